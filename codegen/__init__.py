@@ -1,0 +1,1 @@
+"""The kernel spec, and the two generators that turn a spec into source."""

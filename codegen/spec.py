@@ -1,0 +1,164 @@
+"""The kernel spec: all that a generator must know to emit a kernel, and the arithmetic that the kernel must match.
+
+A spec holds numbers, flags and enums, and never a user's text, so all of it may be printed into source.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.ir import ops
+from qcompile.ir.ops import Activation
+from qcompile.ir.packed import PackedWeight, WeightFormat
+
+GATE_ALIGNMENT = 16
+"""Each half of a gated weight has a multiple of this many rows, so that no tile of rows straddles the two."""
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A weight that was left in float."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype
+
+
+Weight = PackedWeight | Tensor
+Format = WeightFormat | FloatFormat
+
+
+def format_of(weight: Weight) -> Format:
+    if isinstance(weight, PackedWeight):
+        return weight.format
+    return FloatFormat(weight.shape[0], weight.shape[1], weight.dtype)
+
+
+class Norm(Enum):
+    RMS = "rms"
+    LAYER = "layer"
+
+
+@dataclass(frozen=True)
+class RowTransform:
+    """What happens to each row of activations, in the order of the fields. The default does nothing."""
+
+    norm: Norm | None = None
+    eps: float = 0.0
+    gain: bool = False
+    shift: bool = False
+    hadamard: int = 0  # the block of `ops.hadamard`, or 0
+    permute: bool = False
+
+
+@dataclass(frozen=True)
+class RowSpec:
+    """A norm, Hadamard or permutation that no linear could take in."""
+
+    width: int
+    dtype: torch.dtype
+    transform: RowTransform
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """`y = activation(prologue(x) @ w.T + bias) + residual`.
+
+    When `gated`, the activation takes the first half of the outputs and is multiplied by the second half.
+    """
+
+    weight: Format
+    dtype: torch.dtype  # of x, y and the residual
+    prologue: RowTransform = RowTransform()
+    bias: bool = False
+    activation: Activation | None = None
+    gated: bool = False
+    residual: bool = False
+    exact_activations: bool = False  # forbids rounding x to int8
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.rows // 2 if self.gated else self.weight.rows
+
+
+@dataclass(frozen=True)
+class EmbeddingSpec:
+    """Rows of a table, for int64 indices that the caller has checked."""
+
+    weight: Format
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Causal `ops.attention` over a KV cache."""
+
+    heads: int
+    kv_heads: int
+    key_width: int
+    value_width: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+
+
+KernelSpec = LinearSpec | RowSpec | EmbeddingSpec
+
+
+class Operands(NamedTuple):
+    """A kernel's tensors other than its input. Each is present exactly when the spec asks for it."""
+
+    weight: tuple[Tensor, ...] = ()  # in the layout of the generator that built the kernel
+    bias: Tensor | None = None  # float32 [N]
+    gain: Tensor | None = None  # float32 [K]
+    shift: Tensor | None = None  # float32 [K]
+    order: Tensor | None = None  # int32 [K]
+    residual: Tensor | None = None  # shaped like the output
+
+
+def output_type(spec: KernelSpec, x: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
+    """The shape and dtype of a kernel's result. It is always contiguous."""
+    if isinstance(spec, EmbeddingSpec):
+        return (*x.shape, spec.weight.columns), spec.dtype
+    return (*x.shape[:-1], spec.outputs if isinstance(spec, LinearSpec) else spec.width), spec.dtype
+
+
+def oracle(spec: KernelSpec, x: Tensor, weight: Weight | None, operands: Operands) -> Tensor:
+    """What a kernel must compute, from the ops' plain-torch meaning. It reads `weight`, not `operands.weight`."""
+    if isinstance(spec, RowSpec):
+        return _transform(spec.transform, x, operands)
+    assert weight is not None
+    if isinstance(spec, EmbeddingSpec):
+        if isinstance(weight, Tensor):
+            return F.embedding(x, weight).to(spec.dtype)
+        return ops.embedding(x, weight.tensors(), weight.bits, weight.group_size, weight.columns, spec.dtype)
+
+    x = _transform(spec.prologue, x, operands)
+    if isinstance(weight, Tensor):
+        y = F.linear(x, weight.to(x.dtype)).float()
+    else:
+        y = ops.linear(x.float(), weight.tensors(), weight.bits, weight.group_size, None, None)
+    if operands.bias is not None:
+        y = y + operands.bias
+    if spec.activation:
+        y = spec.activation(y[..., : spec.outputs]) * y[..., spec.outputs :] if spec.gated else spec.activation(y)
+    if operands.residual is not None:
+        y = y + operands.residual
+    return y.to(spec.dtype)
+
+
+def _transform(transform: RowTransform, x: Tensor, operands: Operands) -> Tensor:
+    if transform == RowTransform():
+        return x
+    y = x.float()
+    if transform.norm:
+        y = ops.norm(y, operands.gain, operands.shift, transform.eps, transform.norm is Norm.LAYER)
+    if transform.hadamard:
+        y = ops.hadamard(y, transform.hadamard)
+    if operands.order is not None:
+        y = ops.permute_channels(y, operands.order)
+    return y.to(x.dtype)

@@ -1,0 +1,1 @@
+"""qcompile: a quantizing compiler for PyTorch."""

@@ -1,0 +1,1 @@
+"""Quantization algorithms: tensors in, tensors out, with no knowledge of graphs or files."""

@@ -1,0 +1,1 @@
+"""Calibration: the forms of data, running the graph over them, and the statistics that result."""

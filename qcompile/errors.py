@@ -1,0 +1,18 @@
+"""The one error and the one warning that qcompile shows to its users."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QCompileError(Exception):
+    """Something that the caller can put right. The message names the cause and the remedy."""
+
+
+class QCompileWarning(UserWarning):
+    """The result is right, but slower or less accurate than it could be."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the names nearest to a misspelt one, to end an error message with."""
+    nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)
+    return f"The nearest names are {', '.join(map(repr, nearest))}." if nearest else ""

@@ -1,0 +1,1 @@
+"""Checkpoint formats, with each reader beside its writer."""

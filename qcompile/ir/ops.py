@@ -1,0 +1,176 @@
+"""The `qcompile::` ops, each defined by its meaning in plain torch.
+
+That meaning is the oracle for every generated kernel, and the fallback where none can be built. The ops are registered
+as composites, so autograd, fake tensors and export see through them. Sums are float32 or wider, whatever the input.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.ir.packed import PackedWeight
+
+_LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_DEQUANTIZED_ELEMENTS = 1 << 22  # how much of a weight `linear` holds in float at a time
+
+qc: Any = torch.ops.qcompile
+aten: Any = torch.ops.aten
+
+
+def _op(function: _Function) -> _Function:
+    _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+    _LIBRARY.impl(function.__name__, function, "CompositeImplicitAutograd")
+    return function
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Activation(Enum):
+    """The activations that can join a linear's kernel."""
+
+    SILU = "silu"
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    RELU = "relu"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return activation(x, self.value)
+
+
+@_op
+def activation(x: Tensor, kind: str) -> Tensor:
+    """The `Activation` whose value is `kind`."""
+    if kind == "gelu_tanh":
+        return F.gelu(x, approximate="tanh")
+    return {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](x)  # type: ignore[operator]
+
+
+@_op
+def norm(x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, centre: bool) -> Tensor:
+    """RMSNorm over the last axis, or LayerNorm with `centre`."""
+    y = _wide(x)
+    if centre:
+        y = y - y.mean(-1, keepdim=True)
+    y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
+    if gain is not None:
+        y = y * gain
+    if shift is not None:
+        y = y + shift
+    return y.to(x.dtype)
+
+
+def hadamard_blocks(width: int, block: int) -> list[tuple[int, int]]:
+    """`(size, count)` runs that tile `width`: as many of `block` as fit, then the rest's powers of two, descending."""
+    whole, rest = divmod(width, block)
+    runs = [(block, whole)] if whole else []
+    return runs + [(1 << bit, 1) for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+def _sylvester(size: int, like: Tensor) -> Tensor:
+    matrix = like.new_ones(1, 1)
+    while matrix.shape[0] < size:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    return matrix / math.sqrt(size)
+
+
+@_op
+def hadamard(x: Tensor, block: int) -> Tensor:
+    """Multiply the last axis by orthonormal Sylvester matrices along the diagonal, sized by `hadamard_blocks`.
+
+    `block` is a power of two. The transform is symmetric, and so its own inverse.
+    """
+    runs = hadamard_blocks(x.shape[-1], block)
+    parts = []
+    for (size, count), part in zip(runs, _wide(x).split([size * count for size, count in runs], -1), strict=True):
+        inner = min(size, 64)  # H(size) = H(size / inner) (x) H(inner): two small products instead of one large
+        part = part.unflatten(-1, (count, size // inner, inner)) @ _sylvester(inner, part)
+        if size > inner:
+            part = _sylvester(size // inner, part) @ part
+        parts.append(part.flatten(-3))
+    return torch.cat(parts, -1).to(x.dtype)
+
+
+@_op
+def permute_channels(x: Tensor, order: Tensor) -> Tensor:
+    """`y[..., i] = x[..., order[i]]`, with `order` in int32."""
+    return x.index_select(-1, order)
+
+
+@_op
+def linear(
+    x: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, bias: Tensor | None, order: Tensor | None
+) -> Tensor:
+    """`x[..., order] @ w.T + bias` for the packed weight `w`."""
+    packed = PackedWeight.from_tensors(weight, bits, group_size, x.shape[-1])
+    wide = _wide(x if order is None else permute_channels(x, order))
+    step = max(1, _DEQUANTIZED_ELEMENTS // packed.columns)
+    slabs = (packed[start : start + step] for start in range(0, packed.codes.shape[0], step))
+    y = torch.cat([F.linear(wide, slab.dequantize().to(wide.dtype)) for slab in slabs], -1)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+@_op
+def embedding(
+    ids: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, columns: int, dtype: torch.dtype
+) -> Tensor:
+    """The rows `ids` of a packed table."""
+    table = PackedWeight.from_tensors(weight, bits, group_size, columns)
+    return table[ids.flatten()].dequantize().reshape(*ids.shape, columns).to(dtype)
+
+
+@_op
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions, pairing channel `i` with channel `i + D / 2`. `cos` and `sin` broadcast to `x`."""
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin
+
+
+@_op
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Tensor | None,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    """Attention of `q [B, H, L, D]` over `k [B, G, S, D]` and `v [B, G, S, E]`, where `H / G` heads share a key head.
+
+    The queries stand at the last `L` of the `S` positions. Under `causal` a query sees no later key, and with a
+    `window` other than 0 only that many, its own included. Keys where `padding [B, S]` is 0 are hidden. `mask`, boolean
+    or additive, holds what these cannot say. A `softcap` other than 0 turns a score `s` into `softcap * tanh(s /
+    softcap)`. A query that sees no key gives zeros.
+    """
+    length, keys = q.shape[-2], k.shape[-2]
+    grouped = q.shape[1] != k.shape[1]
+    if padding is None and mask is None and not softcap and not window and (not causal or length == keys):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+    visible = torch.ones(length, keys, dtype=torch.bool, device=q.device)
+    if causal:
+        visible = visible.tril(keys - length)
+    if window:
+        visible = visible.triu(keys - length - window + 1)
+    if padding is not None:
+        visible = visible & (padding != 0)[:, None, None, :]
+    if mask is not None and mask.dtype == torch.bool:
+        visible, mask = visible & mask, None
+    bias = torch.where(visible, q.new_zeros(()) if mask is None else mask.to(q.dtype), -math.inf)
+    if not softcap:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=grouped)
+
+    k, v = (_wide(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = softcap * torch.tanh(_wide(q) @ k.mT * (scale / softcap)) + bias
+    weights = scores.softmax(-1).masked_fill(~visible.any(-1, keepdim=True), 0.0)
+    return (weights @ v).to(q.dtype)

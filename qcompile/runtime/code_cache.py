@@ -1,0 +1,44 @@
+"""The disk cache of generated and compiled code, in `$QCOMPILE_CACHE` or the user's cache folder."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from qcompile.ir.dump import dump
+from qcompile.runtime.target import KernelBuildError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("QCOMPILE_CACHE") or user_cache_path("qcompile")).expanduser().absolute()
+
+
+def cached_file(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
+    """The file for `key`, which must hold all that its content depends on. `make` writes it if it is missing.
+
+    The file appears whole or not at all, and processes that want the same one take turns.
+    """
+    path = cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{path}.lock"):
+                if not path.exists():
+                    partial = path.with_suffix(".partial" + suffix)
+                    make(partial)
+                    partial.replace(path)
+    except OSError as error:
+        raise KernelBuildError(
+            f"the kernel cache {path.parent} cannot be written ({error}); set QCOMPILE_CACHE to a folder that can"
+        ) from error
+    return path
+
+
+def cached_source(source: str, suffix: str) -> Path:
+    """Generated source as a file. It is also dumped, under `QCOMPILE_DUMP`."""
+    path = cached_file(source, suffix, lambda partial: partial.write_text(source, encoding="utf-8"))
+    dump(f"kernel-{path.name}", lambda: source)
+    return path

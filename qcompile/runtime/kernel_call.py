@@ -1,0 +1,59 @@
+"""A kernel bound to one layer's tensors: the module that a lowered graph calls."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.codegen.spec import KernelSpec, Operands, output_type
+from qcompile.runtime.target import Kernel
+
+# Tracers cannot see into a generated kernel, so under them it is one opaque op that finds the kernel by its number.
+_KERNELS: list[tuple[KernelSpec, Kernel]] = []
+
+
+@torch.library.custom_op("qcompile::run_kernel", mutates_args=())
+def run_kernel(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
+    """Run a built kernel on `Operands(weight, *others)`."""
+    return _KERNELS[number][1](x, Operands(tuple(weight), *others))
+
+
+@run_kernel.register_fake
+def _(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
+    shape, dtype = output_type(_KERNELS[number][0], x)
+    return x.new_empty(shape, dtype=dtype)
+
+
+class KernelCall(nn.Module):
+    """`forward(x, residual)` runs `kernel`. The operands are buffers, which `state_dict` and export can see."""
+
+    def __init__(self, spec: KernelSpec, kernel: Kernel, operands: Operands) -> None:
+        super().__init__()
+        self.spec = spec
+        self.kernel = kernel
+        if (spec, kernel) not in _KERNELS:
+            _KERNELS.append((spec, kernel))
+        self._number = _KERNELS.index((spec, kernel))
+        self._weight_names = [f"weight{index}" for index in range(len(operands.weight))]
+        for name, tensor in zip(self._weight_names, operands.weight, strict=True):
+            self.register_buffer(name, tensor)
+        for name in ("bias", "gain", "shift", "order"):
+            self.register_buffer(name, getattr(operands, name))
+
+    def operands(self, residual: Tensor | None = None) -> Operands:
+        held: dict[str, Any] = self._buffers
+        weight = tuple(held[name] for name in self._weight_names)
+        return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], residual)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        operands = self.operands(residual)
+        if torch.compiler.is_compiling():
+            return run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
+        return self.kernel(x, operands)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # nothing here is ever written to
+
+    def extra_repr(self) -> str:
+        return f"{self.kernel.name}: {self.spec}"

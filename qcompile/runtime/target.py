@@ -1,0 +1,69 @@
+"""What the runtime asks of a code generator, and the plain-torch target that stands in where none can serve."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands, RowSpec, Weight, oracle
+from qcompile.ir.packed import PackedWeight
+
+
+class KernelBuildError(Exception):
+    """A target cannot work on this machine. The message says why, and how to get it working."""
+
+
+class Kernel(Protocol):
+    """A built spec. It holds no tensors, so every layer with that spec shares it."""
+
+    @property
+    def name(self) -> str:
+        """What the report calls it: "cpp avx512-vnni", "triton", "reference"."""
+
+    def __call__(self, x: Tensor, operands: Operands) -> Tensor:
+        """`codegen.spec.oracle`, for an `x` with any leading axes and strides, empty ones included."""
+
+
+class Target(Protocol):
+    """A code generator, with its weight layout and its way to build and launch."""
+
+    def pack(self, weight: Weight) -> tuple[Tensor, ...]:
+        """Repack for this target's kernels. The layout depends only on the format, so a tied table is stored once."""
+
+    def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
+        """The exact inverse of `pack`. Only the repacked copy is kept in memory, so saving goes through here."""
+
+    def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
+        """Build all of a model's kernels, or raise `KernelBuildError`."""
+
+
+class ReferenceTarget:
+    """Runs each spec's oracle, on weights as they are stored."""
+
+    def pack(self, weight: Weight) -> tuple[Tensor, ...]:
+        if isinstance(weight, Tensor):
+            return (weight,)
+        return tuple(weight.codes.new_empty(0) if tensor is None else tensor for tensor in weight.tensors())
+
+    def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
+        if isinstance(weight_format, FloatFormat):
+            return stored[0]
+        tensors = [tensor if tensor.numel() else None for tensor in stored]
+        return PackedWeight.from_tensors(tensors, weight_format.bits, weight_format.group_size, weight_format.columns)
+
+    def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
+        return {spec: OracleKernel(spec, self) for spec in specs}
+
+
+@dataclass(frozen=True)
+class OracleKernel:
+    """The oracle, on a weight in the layout of `target`."""
+
+    spec: KernelSpec
+    target: Target
+    name: str = "reference"
+
+    def __call__(self, x: Tensor, operands: Operands) -> Tensor:
+        weight = None if isinstance(self.spec, RowSpec) else self.target.unpack(self.spec.weight, operands.weight)
+        return oracle(self.spec, x, weight, operands).contiguous()
