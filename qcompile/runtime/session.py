@@ -1,5 +1,6 @@
 """What the decode loop drives: a step graph, and a session that runs it over a KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
+from qcompile.ir.signature import LanguageModel
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -46,3 +48,13 @@ class Session(Protocol):
         Where the boolean `mask [B, L]` is false, the token is padding, and is hidden from this and all later calls. A
         sliding window counts cache slots, padding included.
         """
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """All that `generate` needs of a model."""
+
+    limits: LanguageModel
+    device: torch.device
+    step: Step | None  # None where the model runs with no cache
+    open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity

@@ -1,0 +1,169 @@
+"""The evenly spaced levels `scale * (code - zero)` that a group of weights is rounded to, and how they are fitted.
+
+A group is the last axis of a tensor; its scale and zero are float32 with that axis of length 1.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.ir.packed import PackedWeight, WeightFormat
+
+Levels = tuple[Tensor, Tensor]  # scale, zero
+
+_SLAB_ELEMENTS = {"cpu": 1 << 17}  # a slab and its temporaries stay in a core's own cache
+_LARGE_SLAB = 1 << 24
+_NARROWING = 1 / 15
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What the levels of a weight may be.
+
+    Args:
+        group_size: `None` for one group a row.
+        integer_zeros: keep the zero points of an asymmetric grid whole. At one bit, that leaves the symmetric grid.
+        scale_dtype: `None` is float16, or float32 for a weight whose range needs it.
+        positive_scales: do not mirror a symmetric group to give its extra level to the side that needs it.
+    """
+
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    _: KW_ONLY
+    integer_zeros: bool = False
+    scale_dtype: torch.dtype | None = None
+    positive_scales: bool = False
+
+    @property
+    def top(self) -> int:
+        """The largest code."""
+        return 2**self.bits - 1
+
+    @property
+    def fixed_zero(self) -> float | None:
+        """The zero point of a grid that stores none."""
+        if self.symmetric or (self.integer_zeros and self.bits == 1):
+            return WeightFormat(1, 1, self.bits, 1).implied_zero
+        return None
+
+    @property
+    def float_zeros(self) -> bool:
+        return not self.symmetric and not self.integer_zeros
+
+    def width(self, columns: int) -> int:
+        """The length of a full group in a row of `columns`."""
+        return min(self.group_size or columns, columns)
+
+    def for_weight(self, weight: Tensor) -> Self:
+        """This grid with its scale type settled."""
+        peaks = torch.maximum(weight.amax(1), -weight.amin(1)).float()
+        if not peaks.isfinite().all():
+            raise QCompileError("A weight holds NaN or infinity, and cannot be quantized. Check the source model.")
+        steps = peaks[peaks > 0] / 2 ** (self.bits - 1)
+        largest = 2 * steps.max().item() if steps.numel() else 0.0
+        if self.scale_dtype is None:
+            # Real models have a few dead rows, which are not worth doubling the size of every scale for.
+            too_fine = (steps < 2.0**-18).sum().item() > 0.01 * steps.numel()
+            too_coarse = largest > torch.finfo(torch.float16).max
+            return replace(self, scale_dtype=torch.float32 if too_fine or too_coarse else torch.float16)
+        if largest > torch.finfo(self.scale_dtype).max:
+            raise QCompileError(f"A weight is too large for {self.scale_dtype} scales. Leave it in float with ignore=.")
+        return self
+
+    def stored(self, scale: Tensor, zero: Tensor) -> Levels:
+        """The nearest levels that can be stored. The scale is never 0, and the zero point lies among the codes."""
+        assert self.scale_dtype is not None
+        limits = torch.finfo(self.scale_dtype)
+        least = max(limits.tiny * limits.eps, 1e-37)  # the least subnormal, if its inverse is a float32
+        scale = scale.abs().clamp_(least, limits.max).copysign_(scale).to(self.scale_dtype).float()
+        if self.fixed_zero is not None:
+            return scale, torch.full_like(scale, self.fixed_zero)
+        zero = zero.clamp(0, self.top)
+        return scale, zero.to(self.scale_dtype).float() if self.float_zeros else zero.round_()
+
+    def codes(self, groups: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        """The nearest code to each value, as a float."""
+        return (groups / scale).add_(zero).round_().clamp_(0, self.top)
+
+    def span(self, groups: Tensor) -> Levels:
+        """The levels that reach from each group's least value to its greatest."""
+        low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
+        if self.bits == 1:  # the two extremes would be no better than all zeros: take the mean distance from the centre
+            centre = groups.mean(-1, keepdim=True) if self.float_zeros else torch.zeros_like(low)
+            reach = (groups - centre).abs_().mean(-1, keepdim=True)
+            low, high = (centre - reach).clamp_(max=0), (centre + reach).clamp_(min=0)
+        if self.fixed_zero is None or self.bits == 1:
+            scale, _ = self.stored((high - low) / self.top, low)
+            return self.stored(scale, -low / scale)
+        # There is one more level below zero than above, and rounding reaches half a step past the highest.
+        mirrored = (high > -low) & (not self.positive_scales)
+        below, above = torch.where(mirrored, high, -low), torch.where(mirrored, -low, high)
+        scale = torch.maximum(below / self.fixed_zero, above / (self.fixed_zero - 0.5))
+        return self.stored(torch.where(mirrored, -scale, scale), low)
+
+    def regress(self, target: Tensor, codes: Tensor, ones: Tensor, levels: Levels) -> Levels:
+        """The levels that minimise `|target - scale * (codes - zero * ones)|`, or `levels` where there are none.
+
+        All three may have been multiplied by the root of an error metric, which is what `ones` is for.
+        """
+        scale, zero = levels
+        slope, offset = codes - zero * ones, ones
+        residual = target / scale - slope
+        if self.float_zeros:
+            norm = offset.square().sum(-1, keepdim=True)
+            lean = (slope * offset).sum(-1, keepdim=True) / norm
+            slope = slope - lean * offset
+        growth = 1 + (residual * slope).sum(-1, keepdim=True) / slope.square().sum(-1, keepdim=True)
+        moved = zero
+        if self.float_zeros:
+            moved = zero - ((residual * offset).sum(-1, keepdim=True) / norm - (growth - 1) * lean) / growth
+        sound = (growth > 0.25) & (growth < 4) & (moved >= 0) & (moved <= self.top)  # also false for NaN
+        return self.stored(torch.where(sound, scale * growth, scale), torch.where(sound, moved, zero))
+
+    def variants(self, scale: Tensor, zero: Tensor, count: int, length: int) -> Levels:
+        """`count` levels to try for groups of `length`, along a new leading axis. The first is the one given.
+
+        They narrow the range and shift it by up to a step. The gain is partly from clipping outliers and partly from
+        luck, since each variant rounds a group's values differently.
+        """
+        index = torch.arange(count, device=scale.device).view(-1, *[1] * scale.dim())
+        # Clipping pays more with coarser steps, and in longer groups, whose extremes lie further out.
+        narrowing = 1 - min(0.7, _NARROWING * math.log2(length) ** 2 / 2**self.bits) * index / count
+        shift = (index * 0.618 + 0.5) % 1 - 0.5  # the golden ratio spreads any number of shifts evenly
+        middle = self.top / 2
+        return self.stored(scale * narrowing, middle + (zero - middle) / narrowing + shift)
+
+    def pack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> PackedWeight:
+        """From codes `[N, K]`, and scales and zeros `[N, G]`."""
+        assert self.scale_dtype is not None
+        kept = None if self.fixed_zero is not None else zeros if self.float_zeros else zeros.to(torch.uint8)
+        return PackedWeight.pack(codes, scales.to(self.scale_dtype), kept, self.bits, self.width(codes.shape[1]))
+
+
+def round_to(weight: Tensor, grid: Grid, fit: Callable[[Tensor, slice], Levels]) -> PackedWeight:
+    """Round `weight [N, K]` to the levels that `fit(groups, columns)` gives, a few rows at a time.
+
+    `groups` is float32 `[rows, count, length]`, and `columns` says where in the row they lie.
+    """
+    rows, columns = weight.shape
+    width = grid.width(columns)
+    whole = columns - columns % width
+    runs = [(slice(0, whole), width)] + ([(slice(whole, columns), columns - whole)] if whole < columns else [])
+    codes = torch.empty(rows, columns, dtype=torch.uint8, device=weight.device)
+    scales, zeros = torch.empty(2, rows, -(-columns // width), dtype=torch.float32, device=weight.device)
+    step = max(1, _SLAB_ELEMENTS.get(weight.device.type, _LARGE_SLAB) // columns)
+    for start in range(0, rows, step):
+        slab = slice(start, start + step)
+        for run, length in runs:
+            groups = weight[slab, run].detach().float().unflatten(1, (-1, length))
+            scale, zero = fit(groups, run)
+            where = slice(run.start // width, run.start // width + groups.shape[1])
+            codes[slab, run] = grid.codes(groups, scale, zero).flatten(1)
+            scales[slab, where], zeros[slab, where] = scale[..., 0], zero[..., 0]
+    return grid.pack(codes, scales, zeros)

@@ -1,0 +1,86 @@
+"""Run a program, or part of one, by the ops' plain-torch meaning. Floats of the model's type run as float32."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from qcompile.ir.nodes import constant_of
+from qcompile.ir.packed import PackedWeight
+from qcompile.ir.program import Program
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a graph runs, and which of its float types are replaced by float32 there."""
+
+    device: torch.device = CPU
+    widened: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+
+    @classmethod
+    def in_float32(cls, program: Program, device: torch.device = CPU) -> "Placement":
+        return cls(device, (torch.float16, torch.bfloat16, program.dtype))
+
+    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if dtype in self.widened else dtype
+
+    def __call__(self, value: Any) -> Any:
+        """An input, a constant or a literal argument, as it is here."""
+        if isinstance(value, Tensor):
+            return value.to(self.device, self.dtype(value.dtype))
+        if isinstance(value, PackedWeight):
+            return value.to(self.device)
+        if isinstance(value, torch.dtype):
+            return self.dtype(value)
+        return self.device if isinstance(value, torch.device) else value
+
+
+def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> Any:
+    """One node's value, given those of its inputs."""
+    if node.op == "get_attr":
+        return placement(constant_of(node).load())
+
+    def resolve(argument: Any) -> Any:
+        value = value_of(argument) if isinstance(argument, Node) else placement(argument)
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        return value.tensors() if is_op and isinstance(value, PackedWeight) else value
+
+    args: Any = map_aggregate(node.args, resolve)
+    kwargs: Any = map_aggregate(node.kwargs, resolve)
+    assert callable(node.target)
+    return node.target(*args, **kwargs)
+
+
+def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any:
+    """A node's value from the `known` values of the nodes that cut it off from the inputs. For small subgraphs."""
+    values = dict(known)
+
+    def value_of(node: Node) -> Any:
+        if node not in values:
+            values[node] = call(node, value_of, placement)
+        return values[node]
+
+    return value_of(node)
+
+
+@torch.no_grad()
+def run(program: Program, inputs: Sequence[Tensor], device: torch.device = CPU) -> list[Tensor]:
+    """The program's flat outputs. A value, a constant's too, is dropped after its last use."""
+    placement = Placement.in_float32(program, device)
+    values = dict(zip(program.inputs, map(placement, inputs), strict=True))
+    waiting = {node: len(node.users) for node in program.graph.nodes}
+    for node in program.graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        values[node] = call(node, values.__getitem__, placement)
+        for used in node.all_input_nodes:
+            waiting[used] -= 1
+            if not waiting[used]:
+                del values[used]
+    return [values[node] for node in program.outputs]

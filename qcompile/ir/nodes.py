@@ -1,0 +1,140 @@
+"""Reading and editing the nodes of a program."""
+
+from collections.abc import Callable
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant, Size, TensorType
+
+LINEARS = (aten.linear.default, qc.linear.default)
+EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
+
+
+def is_call(value: object, *targets: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and value.target in targets
+
+
+def is_tensor(value: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and "type" in value.meta
+
+
+def is_constant(value: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and value.op == "get_attr"
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether each element of the result depends only on the same element of the broadcast inputs."""
+    if node.target in (qc.activation.default, aten._to_copy.default):
+        return True
+    return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.pointwise in node.target.tags
+
+
+def type_of(node: Node) -> TensorType:
+    return node.meta["type"]
+
+
+def shape_of(node: Node) -> tuple[Size, ...]:
+    return node.meta["type"].shape
+
+
+def constant_of(node: Node) -> Constant:
+    return node.meta["constant"]
+
+
+def args_of(node: Node) -> tuple[Any, ...]:
+    """An op's arguments in its schema's order, however they were passed, with defaults filled in."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.args
+    omitted = node.target._schema.arguments[len(node.args) :]
+    return (*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in omitted))
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    return [value for value in node.all_input_nodes if is_tensor(value)]
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def weight_of(layer: Node) -> Node:
+    """The weight operand of a linear or an embedding, float or packed."""
+    return args_of(layer)[0 if layer.target is aten.embedding.default else 1]
+
+
+def bias_position(linear: Node) -> int:
+    return 2 if linear.target is aten.linear.default else 4
+
+
+def is_layer(node: Node) -> bool:
+    """A linear or an embedding whose weight is a constant matrix."""
+    return node.target in LINEARS + EMBEDDINGS and is_constant(weight_of(node)) and len(shape_of(weight_of(node))) == 2
+
+
+def layer_name(layer: Node) -> str:
+    """What the source checkpoint calls a layer."""
+    return weight_of(layer).meta["name"].removesuffix(".weight")
+
+
+def describe(node: Node) -> str:
+    """A node, for the report and for error messages."""
+    if node.op in ("placeholder", "output"):
+        return f"the model's {'input' if node.op == 'placeholder' else 'output'}"
+    if is_constant(node):
+        return f"the constant {node.meta['name']}"
+    return f"node {node.name}" + (f" ({node.meta['origin']})" if node.meta.get("origin") else "")
+
+
+def insert(before: Node, target: Callable[..., Any], *args: Any, type: TensorType | None, **kwargs: Any) -> Node:
+    """A new call just ahead of `before`, whose origin it shares."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta["origin"] = before.meta.get("origin")
+    if type:
+        node.meta["type"] = type
+    return node
+
+
+def rewrite(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Replace `node` by another call with the same type."""
+    return replace_node(node, insert(node, target, *args, type=type_of(node), **kwargs))
+
+
+def replace_node(node: Node, by: Node) -> Node:
+    node.replace_all_uses_with(by)
+    node.graph.erase_node(node)
+    return by
+
+
+def insert_constant(before: Node, name: str, constant: Constant) -> Node:
+    """A node for one use of a constant. `name` is users' text, so it stays in `meta` and out of the node's own name."""
+    with before.graph.inserting_before(before):
+        node = before.graph.create_node("get_attr", "constant")
+    node.meta.update(constant=constant, name=name, type=constant.type)
+    return node
+
+
+def set_operand(node: Node, position: int, constant: Constant | None, name: str = "") -> None:
+    """Give `node` another constant at `position`. It keeps the old one's name, and takes `name` if there was none."""
+    old = node.args[position]
+    new = constant and insert_constant(node, old.meta["name"] if is_constant(old) else name, constant)
+    node.update_arg(position, new)
+    if is_constant(old) and not old.users:
+        node.graph.erase_node(old)
+
+
+def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor]) -> None:
+    """Derive `node`'s constant at `position`, if it has one there. Other users of the constant keep the old value."""
+    if is_constant(old := node.args[position]):
+        set_operand(node, position, constant_of(old).map(function))
+
+
+def remove_dead(graph: fx.Graph) -> None:
+    """Every op is pure, so a result that nothing uses can go. Assertions on sizes stay."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output") and node.target is not aten._assert_scalar.default:
+            graph.erase_node(node)

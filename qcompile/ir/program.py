@@ -1,0 +1,138 @@
+"""A program: an FX graph of ATen and `qcompile::` ops, with typed nodes and constants that are computed on demand.
+
+What a node carries in `meta`:
+
+| key | on | value |
+| --- | --- | --- |
+| `type` | every tensor | a `TensorType` |
+| `constant`, `name` | `get_attr` | the `Constant`, and what the source checkpoint calls it |
+| `size` | arithmetic on sizes, until it is saved | its sympy expression |
+| `origin` | captured ops, until they are saved | the module and source line that it came from |
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor, fx
+
+from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.ir.signature import Signature
+from qcompile.report import Report
+
+Size = Any  # an int, or a sympy expression of the inputs' dynamic sizes
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[Size, ...]
+    dtype: torch.dtype
+
+    def with_width(self, width: int) -> Self:
+        """The same with another last axis."""
+        return replace(self, shape=(*self.shape[:-1], width))
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A weight, as a recipe for its value.
+
+    A pass derives new constants and never writes to one. So the caller's model is untouched, a copy of a program costs
+    no memory, and only the weight at work is ever held in float32. Nodes that hold the same object are tied.
+    """
+
+    type: TensorType  # what the graph sees; a derived value stays in float32 until it is stored
+    load: Callable[[], Any]  # a Tensor, or a PackedWeight where there is a `format`
+    format: WeightFormat | None = None
+
+    @classmethod
+    def of(cls, value: Tensor | PackedWeight, dtype: torch.dtype | None = None) -> Self:
+        """Hold a value. `dtype` is the graph's float type, which a packed weight does not know."""
+        if isinstance(value, Tensor):
+            return cls(TensorType(tuple(value.shape), dtype or value.dtype), lambda: value)
+        shape = (value.format.rows, value.columns)
+        return cls(TensorType(shape, dtype or torch.float32), lambda: value, value.format)
+
+    def float(self) -> Tensor:
+        """The value in float32. It may be the source's own memory, so do not write to it."""
+        return self.load().dequantize() if self.format else self.load().float()
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Constant":
+        """A float constant of the same shape, derived from this one."""
+        return Constant(self.type, lambda: function(self.float()))
+
+    @cached_property
+    def transposed(self) -> "Constant":
+        """Transposing twice gives this object back, which keeps `x @ table.T` tied to its table."""
+        result = Constant(replace(self.type, shape=self.type.shape[::-1]), lambda: self.load().T)
+        result.__dict__["transposed"] = self
+        return result
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.type.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.format.nbytes if self.format else self.numel * self.type.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Program:
+    graph: fx.Graph
+    signature: Signature
+    dtype: torch.dtype  # the model's float type
+    report: Report = field(default_factory=Report)
+
+    def copy(self) -> Self:
+        """A program that passes can change without changing this one. Constants are shared."""
+        return replace(self, graph=copy_graph(self.graph), report=copy.deepcopy(self.report))
+
+    def find(self, *targets: object) -> list[fx.Node]:
+        """The calls of any of `targets`, in order."""
+        return [node for node in self.graph.nodes if node.target in targets]
+
+    def constants(self) -> dict[Constant, str]:
+        """Each constant once, with the name of its first use."""
+        found: dict[Constant, str] = {}
+        for node in self.graph.nodes:
+            if node.op == "get_attr":
+                found.setdefault(node.meta["constant"], node.meta["name"])
+        return found
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        return "\n".join(map(_line, self.graph.nodes)) + "\n"
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    result = fx.Graph()
+    result.output(result.graph_copy(graph, {}))
+    return result
+
+
+def _line(node: fx.Node) -> str:
+    if node.op == "output":
+        return f"return {node.args[0]}"
+    head = f"{node.name}: {node.meta['type']}" if "type" in node.meta else node.name
+    if node.op == "placeholder":
+        return f"{head} = input"
+    if node.op == "get_attr":
+        return f"{head} = constant {node.meta['name']!r} {node.meta['constant'].format or ''}".rstrip()
+    arguments = [*map(str, node.args), *(f"{key}={value}" for key, value in node.kwargs.items())]
+    target = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
+    return f"{head} = {target}({', '.join(arguments)})" + (f"  # {node.meta['spec']}" if "spec" in node.meta else "")

@@ -1,0 +1,183 @@
+"""How a model is called: its nested arguments and results, as data that maps to the graph's flat lists of tensors."""
+
+import dataclasses
+from collections import namedtuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+
+
+class Kind(Enum):
+    TENSOR = "tensor"
+    VALUE = "value"  # None, a bool, a number or a string: fixed at capture
+    TUPLE = "tuple"
+    LIST = "list"
+    DICT = "dict"
+    NAMED_TUPLE = "named_tuple"
+    RECORD = "record"  # a dataclass, such as transformers' `ModelOutput`
+
+
+class Record(dict[str, Any]):
+    """Stands in for a dataclass result whose class is not at hand. Fields read by attribute, key or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __missing__(self, index: int) -> Any:
+        if not isinstance(index, int):
+            raise KeyError(index)
+        return [value for value in self.values() if value is not None][index]
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A nested value with its tensors taken out."""
+
+    kind: Kind
+    children: tuple["Structure", ...] = ()
+    keys: tuple[str | int, ...] = ()
+    value: bool | int | float | str | None = None
+    cls: type | None = field(default=None, compare=False)  # known only in the process that captured it
+
+    def fill(self, tensors: Iterator[Any]) -> Any:
+        """The inverse of `flatten`."""
+        if self.kind is Kind.TENSOR:
+            return next(tensors)
+        if self.kind is Kind.VALUE:
+            return self.value
+        items = [child.fill(tensors) for child in self.children]
+        if self.kind in (Kind.TUPLE, Kind.LIST):
+            return tuple(items) if self.kind is Kind.TUPLE else items
+        if self.kind is Kind.NAMED_TUPLE:
+            return (self.cls or namedtuple("Output", map(str, self.keys), rename=True))(*items)  # type: ignore[misc]
+        fields = dict(zip(self.keys, items, strict=True))
+        return fields if self.kind is Kind.DICT else (self.cls or Record)(**fields)  # type: ignore[arg-type]
+
+
+def flatten(value: object) -> tuple[Structure, list[Tensor]]:
+    """Take the tensors out of a nested value, in order."""
+    if isinstance(value, Tensor):
+        return Structure(Kind.TENSOR), [value]
+    if value is None or isinstance(value, bool | int | float | str):
+        return Structure(Kind.VALUE, value=value), []
+    cls: type | None = None
+    items: Mapping[Any, object]
+    if dataclasses.is_dataclass(value):
+        kind, cls = Kind.RECORD, type(value)
+        items = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value) if entry.init}
+    elif isinstance(value, Mapping):
+        kind, items = Kind.DICT, value
+    elif isinstance(value, tuple) and hasattr(value, "_fields"):
+        kind, cls, items = Kind.NAMED_TUPLE, type(value), dict(zip(value._fields, value, strict=True))
+    elif isinstance(value, tuple | list):
+        kind, items = Kind.TUPLE if isinstance(value, tuple) else Kind.LIST, dict(enumerate(value))
+    else:
+        raise QCompileError(
+            f"A {type(value).__name__} cannot be an argument or result of a compiled model. Use tensors, numbers and "
+            "strings, alone or in tuples, lists, dicts and dataclasses."
+        )
+    parts = [flatten(item) for item in items.values()]
+    keys = () if kind in (Kind.TUPLE, Kind.LIST) else tuple(items)
+    structure = Structure(kind, tuple(child for child, _ in parts), keys, cls=cls)
+    return structure, [tensor for _, tensors in parts for tensor in tensors]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A dynamic size. Axes with the same name are equal."""
+
+    name: str
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    """One tensor input of the graph."""
+
+    name: str  # of the argument that holds it
+    shape: tuple[int | Axis, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """Marks a causal model, whose graph maps `input_ids`, `attention_mask` and `position_ids` to logits."""
+
+    vocabulary: int  # the ids that it accepts
+    context: int | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    positional: tuple[str, ...]  # the names that positional arguments take
+    arguments: Structure  # a dict, by name
+    inputs: tuple[Input, ...]
+    result: Structure
+    language_model: LanguageModel | None = None
+
+    def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+        """The graph's inputs for a call, which must be like the one that was captured."""
+        given = self.by_name(args, kwargs)
+        captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
+        for name, value in given.items():
+            if name not in captured and value is not None:
+                raise QCompileError(
+                    f"The argument {name!r} is not supported: the model was compiled for {list(captured)}. "
+                    "Compile it with an example that passes this argument."
+                )
+        tensors = []
+        for key, expected in captured.items():
+            structure, found = flatten(given.get(str(key)))
+            if structure != expected:
+                problem = "differs from the example's in its value or nesting" if key in given else "is missing"
+                raise QCompileError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
+            tensors += found
+        return self.checked(tensors)
+
+    def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+        if len(args) > len(self.positional):
+            raise QCompileError(f"The model takes {list(self.positional)} by position, but got {len(args)} arguments.")
+        named = dict(zip(self.positional, args, strict=False))
+        if twice := named.keys() & kwargs.keys():
+            raise QCompileError(f"The argument {min(twice)!r} is given both by position and by name.")
+        return named | dict(kwargs)
+
+    def checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Refuse inputs of the wrong shape or kind of dtype, and convert the rest to the captured dtypes."""
+        sizes: dict[str, int] = {}
+        for spec, tensor in zip(self.inputs, tensors, strict=True):
+            if tensor.is_floating_point() != spec.dtype.is_floating_point:
+                raise QCompileError(f"{spec.name!r} has dtype {tensor.dtype}, but the model takes {spec.dtype}.")
+            fits = tensor.ndim == len(spec.shape) and all(
+                _fits(size, axis, sizes) for size, axis in zip(tensor.shape, spec.shape, strict=True)
+            )
+            if not fits:
+                expected = ", ".join(_describe(axis, sizes) for axis in spec.shape)
+                raise QCompileError(f"{spec.name!r} has shape {list(tensor.shape)}, but the model takes [{expected}].")
+        return [tensor.to(spec.dtype) for spec, tensor in zip(self.inputs, tensors, strict=True)]
+
+
+def _fits(size: int, axis: int | Axis, sizes: dict[str, int]) -> bool:
+    if isinstance(axis, int):
+        return size == axis
+    in_range = size >= axis.low and (axis.high is None or size <= axis.high)
+    return in_range and sizes.setdefault(axis.name, size) == size
+
+
+def _describe(axis: int | Axis, sizes: dict[str, int]) -> str:
+    if isinstance(axis, int):
+        return str(axis)
+    if axis.high is not None:
+        return f"{max(axis.low, 1)} to {axis.high}"
+    if axis.low > 1:
+        return f"{axis.low} or more"
+    return f"any (here {sizes[axis.name]})" if axis.name in sizes else "any"

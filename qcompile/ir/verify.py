@@ -1,0 +1,120 @@
+"""The verifier: what must hold of a program after every pass."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qcompile.errors import QCompileError
+from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Program
+
+Problems = Iterator[str]
+
+
+def verify(program: Program, after: str) -> None:
+    """Raise an error that names the step `after` and the node, if the program is malformed."""
+    seen: set[Node] = set()
+    for node in program.graph.nodes:
+        for problem in _problems(node, seen):
+            raise QCompileError(f"The graph is malformed after {after}: {describe(node)} {problem}.")
+        seen.add(node)
+    if len(program.inputs) != len(program.signature.inputs):
+        raise QCompileError(f"The graph is malformed after {after}: its inputs are not those of its signature.")
+
+
+def _problems(node: Node, seen: set[Node]) -> Problems:
+    if not seen.issuperset(node.all_input_nodes):
+        yield "uses a value before it is computed"
+    if node.op == "get_attr" and constant_of(node).type != type_of(node):
+        yield "does not have its constant's type"
+    if node.op == "output" and not all(map(is_tensor, node.all_input_nodes)):
+        yield "is not a list of tensors"
+    if isinstance(node.target, torch._ops.OpOverload):
+        schema = node.target._schema
+        if schema.is_mutable:
+            yield "writes to its input"
+        if [str(result.type) for result in schema.returns] == ["Tensor"] and not is_tensor(node):
+            yield "has no type"
+    if rule := _RULES.get(node.target):
+        yield from rule(node, *args_of(node))
+
+
+def _vectors(width: int, **operands: Node | None) -> Problems:
+    for name, operand in operands.items():
+        if operand is not None and shape_of(operand) != (width,):
+            yield f"has a {name} of shape {list(shape_of(operand))}, not [{width}]"
+
+
+def _keeps_shape(node: Node, x: Node, *_: Any) -> Problems:
+    if shape_of(node) != shape_of(x):
+        yield "does not keep its input's shape"
+
+
+def _product(node: Node, x: Node, weight: Node) -> Problems:
+    if shape_of(weight) != (shape_of(node)[-1], shape_of(x)[-1]):
+        yield f"maps {type_of(x)} to {type_of(node)} with a weight of shape {list(shape_of(weight))}"
+
+
+def _packed(weight: Node, bits: int, group_size: int) -> Problems:
+    stored = constant_of(weight).format if is_constant(weight) else None
+    if stored is None or (stored.bits, stored.group_size) != (bits, group_size):
+        yield f"has no packed weight of {bits} bits in groups of {group_size}"
+
+
+def _float_linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Problems:
+    if len(shape_of(weight)) == 2:
+        yield from _product(node, x, weight)
+    if is_constant(weight) and constant_of(weight).format:
+        yield "reads a packed weight"
+
+
+def _linear(node: Node, x: Node, weight: Node, bits: int, group: int, bias: Node | None, order: Node | None) -> Problems:
+    yield from _packed(weight, bits, group)
+    yield from _product(node, x, weight)
+    yield from _vectors(shape_of(node)[-1], bias=bias)
+    yield from _vectors(shape_of(x)[-1], order=order)
+
+
+def _embedding(node: Node, ids: Node, weight: Node, bits: int, group: int, columns: int, _: torch.dtype) -> Problems:
+    yield from _packed(weight, bits, group)
+    if shape_of(node) != (*shape_of(ids), columns) or shape_of(weight)[1] != columns:
+        yield "does not give one row of its table for each index"
+
+
+def _norm(node: Node, x: Node, gain: Node | None, shift: Node | None, *_: Any) -> Problems:
+    yield from _keeps_shape(node, x)
+    yield from _vectors(shape_of(x)[-1], gain=gain, shift=shift)
+
+
+def _hadamard(node: Node, x: Node, block: int) -> Problems:
+    yield from _keeps_shape(node, x)
+    if block < 1 or block & (block - 1):
+        yield f"has a block of {block}, which is not a power of two"
+
+
+def _permute_channels(node: Node, x: Node, order: Node) -> Problems:
+    yield from _keeps_shape(node, x)
+    yield from _vectors(shape_of(x)[-1], order=order)
+
+
+def _attention(node: Node, q: Node, k: Node, v: Node, *_: Any) -> Problems:
+    if any(len(shape_of(x)) != 4 for x in (q, k, v)):
+        yield "does not take [batch, heads, length, width]"
+    elif shape_of(q)[1] % shape_of(k)[1] or shape_of(k)[1:3] != shape_of(v)[1:3] or shape_of(q)[3] != shape_of(k)[3]:
+        yield f"cannot attend from {type_of(q)} over {type_of(k)} and {type_of(v)}"
+
+
+_RULES: dict[object, Callable[..., Problems]] = {
+    aten.linear.default: _float_linear,
+    qc.linear.default: _linear,
+    qc.embedding.default: _embedding,
+    qc.norm.default: _norm,
+    qc.hadamard.default: _hadamard,
+    qc.permute_channels.default: _permute_channels,
+    qc.activation.default: _keeps_shape,
+    qc.rope.default: _keeps_shape,
+    qc.attention.default: _attention,
+}

@@ -1,0 +1,116 @@
+"""The report: what was done to each layer, what it cost, and what was left alone and why."""
+
+import io
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from rich.console import Console
+from rich.table import Table
+
+_WORST_LAYERS = 5
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One quantized linear or table."""
+
+    name: str
+    shape: tuple[int, int]  # [outputs, inputs]
+    scheme: str
+    method: str
+    error: float | None  # relative: of the output on the calibration data, or of the weight where there was none
+    kernel: str = ""
+    outliers_before: float | None = None  # the largest input channel's RMS over all channels', as captured
+    outliers_after: float | None = None  # the same, as the kernel sees it after rotation and scaling
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Something that was left alone, or that took a slower or less accurate path."""
+
+    what: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One decision of "auto", with the error measured without and with the step, if it was measured."""
+
+    step: str
+    taken: bool
+    why: str
+    error_without: float | None = None
+    error_with: float | None = None
+
+
+@dataclass(repr=False)
+class Report:
+    """Prints as a table; `to_dict` gives the same as plain data."""
+
+    bytes: int = 0
+    bits_per_weight: float = 0.0
+    quantized_fraction: float = 0.0
+    calibration_tokens: int = 0
+    rotations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("R1", "R2", "R3", "R4", "online"), 0))
+    permutations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("folded", "fused", "standalone"), 0))
+    scaled_spaces: int = 0
+    layers: list[Layer] = field(default_factory=list)
+    choices: list[Choice] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+
+    def skip(self, what: str, why: str) -> None:
+        if Skip(what, why) not in self.skipped:
+            self.skipped.append(Skip(what, why))
+
+    def worst_layers(self) -> list[Layer]:
+        """The layers with the largest error: the first candidates for `overrides` or `ignore`."""
+        measured = [layer for layer in self.layers if layer.error is not None]
+        return sorted(measured, key=lambda layer: -(layer.error or 0.0))[:_WORST_LAYERS]
+
+    def to_dict(self) -> dict[str, Any]:
+        data = asdict(self)
+        for layer in data["layers"]:
+            layer["shape"] = list(layer["shape"])
+        return data | {"worst_layers": [layer.name for layer in self.worst_layers()]}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        nested = {
+            "layers": [Layer(**layer | {"shape": tuple(layer["shape"])}) for layer in data["layers"]],
+            "choices": [Choice(**choice) for choice in data["choices"]],
+            "skipped": [Skip(**skip) for skip in data["skipped"]],
+        }
+        return cls(**{key: value for key, value in data.items() if key != "worst_layers"} | nested)
+
+    def summary(self) -> str:
+        """Everything but the table of layers."""
+        lines = [
+            f"{self.bytes / 1e6:,.2f} MB stored, {self.bits_per_weight:.2f} bits per weight, "
+            f"{self.quantized_fraction:.1%} of parameters quantized",
+            f"kernels: {', '.join(sorted({layer.kernel for layer in self.layers})) or 'none'}",
+            f"rotations: {_counts(self.rotations)}; scaled spaces: {self.scaled_spaces}; "
+            f"permutations: {_counts(self.permutations)}",
+            f"calibration: {self.calibration_tokens:,} tokens",
+        ]
+        if worst := self.worst_layers():
+            lines.append("worst layers: " + ", ".join(f"{layer.name} ({layer.error:.3f})" for layer in worst))
+        for choice in self.choices:
+            measured = choice.error_without is not None and choice.error_with is not None
+            gain = f" (error {choice.error_without:.4g} without, {choice.error_with:.4g} with)" if measured else ""
+            lines.append(f"auto {'took' if choice.taken else 'dropped'} {choice.step}: {choice.why}{gain}")
+        lines += [f"skipped {skip.what}: {skip.why}" for skip in self.skipped]
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        table = Table("layer", "shape", "scheme", "method", "error", "kernel", box=None, pad_edge=False)
+        for layer in self.layers:
+            error = "" if layer.error is None else f"{layer.error:.4f}"
+            table.add_row(layer.name, " x ".join(map(str, layer.shape)), layer.scheme, layer.method, error, layer.kernel)
+        text = io.StringIO()
+        Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+        return f"{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items() if count) or "none"
