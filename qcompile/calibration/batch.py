@@ -1,0 +1,13 @@
+"""What calibration runs the graph on."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One call of the graph."""
+
+    inputs: list[Tensor]  # the graph's flat inputs
+    mask: Tensor | None = None  # bool [B, L], true at real tokens; None where all are real
