@@ -1,0 +1,55 @@
+"""The recipe: every decision that the passes need, and which of them "auto" may still change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+import torch
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.calibration.batch import Batch
+from qcompile.ir.interpreter import CPU
+from qcompile.scheme import Scheme
+
+
+class Method(Enum):
+    RTN = "rtn"
+    HQQ = "hqq"
+    GPTQ = "gptq"
+    AWQ = "awq"  # channel scales, then rounding to nearest with a clip search
+
+
+class Rotation(Enum):
+    R1 = "R1"  # the residual stream, fused into the weights
+    R2 = "R2"  # each head's values, fused into the weights
+    R3 = "R3"  # queries and keys, at run time
+    R4 = "R4"  # the input of a linear that follows a nonlinearity, at run time
+    ONLINE = "online"  # each norm's output, at run time
+
+
+class Decision(Enum):
+    """An argument of `compile` that can be left to "auto"."""
+
+    METHOD = "method"  # with `scale` and `clip`
+    ROTATE = "rotate"
+    ACT_ORDER = "act_order"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scheme: Scheme | None = field(default_factory=Scheme)  # None quantizes nothing
+    exceptions: Mapping[str, Scheme | None] = field(default_factory=dict)  # `overrides` and `ignore`, by layer name
+    method: Method = Method.RTN
+    scale: bool = False  # run scale_channels
+    clip: bool = False
+    rotations: frozenset[Rotation] = frozenset()
+    hadamard_block: int = 64  # of the rotations that run online
+    act_order: ActOrder = ActOrder.NONE
+    undecided: frozenset[Decision] = frozenset()
+    batches: Sequence[Batch] = ()
+    device: torch.device = CPU  # where calibration and the solvers run
+    seed: int = 0
+
+    def scheme_for(self, layer: str) -> Scheme | None:
+        """The scheme of the layer that the source checkpoint calls `layer`. `None` leaves it in float."""
+        return self.exceptions.get(layer, self.scheme)
