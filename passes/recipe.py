@@ -49,6 +49,11 @@ class Recipe:
     batches: Sequence[Batch] = ()
     device: torch.device = CPU  # where calibration and the solvers run
     seed: int = 0
+    outliers: Mapping[str, float | None] = field(default_factory=dict)  # of each linear's input before any pass
+    # What an export format may require of the stored weights:
+    integer_zeros: bool = False  # otherwise HQQ and 1-bit weights have fractional ones
+    positive_scales: bool = False
+    scale_dtype: torch.dtype | None = None  # None is float16 wherever its range will do
 
     def scheme_for(self, layer: str) -> Scheme | None:
         """The scheme of the layer that the source checkpoint calls `layer`. `None` leaves it in float."""

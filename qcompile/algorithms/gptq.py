@@ -35,6 +35,7 @@ class Solution:
     weight: PackedWeight
     order: Tensor | None  # int32 [K]: the columns stored are those of `weight[:, order]`
     note: str | None  # the fallback that was used, if any
+    solved: bool = True  # false where the fallback was to round to nearest
 
 
 def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, clip: bool = False) -> Solution:
@@ -49,7 +50,7 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, cl
     sequence = torch.cat(list(groups.values()))
     root, note = _factor(hessian[sequence][:, sequence])
     if root is None:
-        return Solution(rtn(weight, grid, clip=True), order, note)
+        return Solution(rtn(weight, grid, clip=True), order, note, solved=False)
 
     errors = weight.T[sequence].float()  # [K, N]: a column holds its weights until it is rounded
     codes = torch.empty_like(errors, dtype=torch.uint8)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 
 Levels = tuple[Tensor, Tensor]  # scale, zero
 
@@ -59,6 +59,11 @@ class Grid:
     def width(self, columns: int) -> int:
         """The length of a full group in a row of `columns`."""
         return min(self.group_size or columns, columns)
+
+    def format(self, rows: int, columns: int) -> WeightFormat:
+        """How a weight of ordinary range is stored."""
+        zero = Zero.IMPLIED if self.fixed_zero is not None else Zero.FLOAT if self.float_zeros else Zero.INTEGER
+        return WeightFormat(rows, columns, self.bits, self.width(columns), zero, self.scale_dtype or torch.float16)
 
     def for_weight(self, weight: Tensor) -> Self:
         """This grid with its scale type settled."""

@@ -1,65 +1,51 @@
-"""What the algorithms need to know of a linear's inputs."""
+"""What the algorithms need to know of a linear's inputs, given as batches `[tokens, K]` of float32.
 
-from collections.abc import Sequence
-from typing import Self
+A few tokens are hundreds of times the size of the rest, and would own any mean of squares. So each token is first scaled
+down to at most `TOKEN_CAP` median norms. No result depends on how the tokens are split into batches.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 TOKEN_CAP = 3.0
-"""The usual cap, in median norms. A few tokens are hundreds of times the rest, and would own the Hessian."""
 
-_TOKENS = 2048  # a product's worth
+_TOKENS = 1024  # a product's worth
 _PANEL = 192  # the Hessian is symmetric: only the panels on and below its diagonal are multiplied out
 
 
-class Statistics:
-    """Moments of inputs `[tokens, K]`, in float32. They do not depend on how the tokens are split into batches.
+def hessian(batches: Sequence[Tensor]) -> Tensor:
+    """`[K, K]`: the mean of `x' x` over the tokens."""
+    width = batches[0].shape[1]
+    lower = batches[0].new_zeros(width, width)
+    panel = max(_PANEL, width // 8)
+    for chunk in _capped(batches):
+        for start in range(0, width, panel):
+            stop = start + panel
+            lower[start:stop, :stop].addmm_(chunk[:, start:stop].T, chunk[:, :stop])
+    return lower.tril().add_(lower.tril_(-1).T).div_(max(1, sum(map(len, batches))))
 
-    A token whose norm is above `max_norm` is scaled down to it before it enters the moments, but not the maxima.
-    """
 
-    def __init__(self, width: int, *, max_norm: float | None = None, device: torch.device | str = "cpu") -> None:
-        self.tokens = 0
-        self.maxima = torch.zeros(width, dtype=torch.float32, device=device)  # of each channel's magnitude
-        self._lower = self.maxima.new_zeros(width, width)
-        self._max_norm = max_norm
+def second_moments(batches: Sequence[Tensor]) -> Tensor:
+    """`[K]`: the Hessian's diagonal, at far less cost."""
+    total = batches[0].new_zeros(batches[0].shape[1])
+    for chunk in _capped(batches):
+        total += chunk.square().sum(0)
+    return total / max(1, sum(map(len, batches)))
 
-    @classmethod
-    def of(cls, batches: Sequence[Tensor], *, cap: float | None = None) -> Self:
-        """The statistics of all `batches [..., K]`, with tokens capped at `cap` times their median norm."""
-        max_norm = None
-        if cap is not None:
-            norms = torch.cat([torch.linalg.vector_norm(batch.float(), dim=-1).flatten() for batch in batches])
-            norms = norms[norms > 0]
-            max_norm = cap * norms.median().item() if norms.numel() else None
-        statistics = cls(batches[0].shape[-1], max_norm=max_norm, device=batches[0].device)
-        for batch in batches:
-            statistics.add(batch)
-        return statistics
 
-    def add(self, x: Tensor) -> None:
-        """Count the tokens of `x [..., K]`."""
-        if not x.numel():
-            return
-        width = len(self.maxima)
-        for chunk in x.detach().reshape(-1, width).split(_TOKENS):
-            chunk = chunk.to(self.maxima)
-            self.tokens += len(chunk)
-            self.maxima = torch.maximum(self.maxima, torch.maximum(chunk.amax(0), -chunk.amin(0)))
-            if self._max_norm is not None:
-                chunk = chunk * (self._max_norm / torch.linalg.vector_norm(chunk, dim=1, keepdim=True)).clamp_(max=1)
-            panel = max(_PANEL, width // 8)
-            for start in range(0, width, panel):
-                stop = start + panel
-                self._lower[start:stop, :stop].addmm_(chunk[:, start:stop].T, chunk[:, :stop])
+def outlier_ratio(moments: Tensor) -> float | None:
+    """The largest channel's RMS over that of all channels, from their second moments; `None` if all are zero."""
+    ratio = (moments.max() / moments.mean()).sqrt()
+    return ratio.item() if ratio.isfinite() else None
 
-    @property
-    def hessian(self) -> Tensor:
-        """`[K, K]`: the mean of `x' x` over the tokens."""
-        return self._lower.tril().add_(self._lower.tril(-1).T).div_(max(self.tokens, 1))
 
-    @property
-    def second_moments(self) -> Tensor:
-        """`[K]`: the Hessian's diagonal."""
-        return self._lower.diagonal() / max(self.tokens, 1)
+def _capped(batches: Sequence[Tensor]) -> Iterator[Tensor]:
+    chunks = [chunk for batch in batches for chunk in batch.split(_TOKENS)]
+    norms = [torch.linalg.vector_norm(chunk, dim=1, keepdim=True) for chunk in chunks]
+    every = torch.cat(norms)
+    limit = TOKEN_CAP * every[every > 0].median()  # NaN if there is none, which caps nothing
+    for chunk, norm in zip(chunks, norms, strict=True):
+        over = norm > limit
+        yield chunk * torch.where(over, limit / norm, 1.0) if over.any() else chunk

@@ -2,13 +2,15 @@
 
 import inspect
 import re
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
@@ -189,7 +191,8 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
             flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
         )
         if not all(map(_is_plain, exported.graph.nodes)):
-            exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about torch's own code
+                exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise QCompileError(
@@ -213,18 +216,19 @@ def _is_plain(node: fx.Node) -> bool:
 
 def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
     """Copy the graph with qcompile's own metadata, and with a node for each use of a constant, just ahead of it."""
-    aliases: dict[int, list[str]] = defaultdict(list)
+    aliases: dict[Hashable, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases[id(parameter)].append(name)
+        aliases[_memory(parameter)].append(name)
     stored = exported.state_dict | exported.constants
-    shared: dict[int, Constant] = {}
+    shared: dict[Hashable, Constant] = {}
     constants: dict[str, tuple[Constant, list[str]]] = {}
     for spec in exported.graph_signature.input_specs:
         if spec.kind is not InputKind.USER_INPUT:
             tensor = stored[str(spec.target)]
             assert isinstance(tensor, Tensor)
-            constant = shared.setdefault(id(tensor), Constant.of(tensor.detach()))
-            constants[spec.arg.name] = constant, aliases.get(id(tensor)) or [str(spec.target).removeprefix("model.")]
+            constant = shared.setdefault(_memory(tensor), Constant.of(tensor.detach()))
+            names = aliases.get(_memory(tensor)) or [str(spec.target).removeprefix("model.")]
+            constants[spec.arg.name] = constant, names
 
     graph = fx.Graph()
     end = graph.output(())
@@ -238,7 +242,7 @@ def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
         return insert_constant(end, (own or names)[0], constant)
 
     for node in exported.graph.nodes:
-        if node.name in constants or node.target in _TRACING_CHECKS:
+        if node.name in constants or _is_tracing_check(node):
             continue
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: operand(source, node))  # noqa: B023
         if node.op == "output":
@@ -257,6 +261,22 @@ def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
         copies[node] = copy
     remove_dead(graph)
     return graph
+
+
+def _memory(tensor: Tensor) -> Hashable:
+    """What tied tensors share, even when they are distinct objects or have no data."""
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_tracing_check(node: fx.Node) -> bool:
+    """Whether an assertion holds something that only tracing needed, or that the signature already checks."""
+    if node.target is not aten._assert_scalar.default:
+        return node.target in _TRACING_CHECKS
+    condition = _size(node.args[0].meta["val"]) if isinstance(node.args[0], fx.Node) else True
+    if isinstance(condition, sympy.Equality):
+        return condition.lhs.is_Symbol and condition.rhs.is_Symbol
+    # Export asks `size != n` to tell a view from a copy, which gives the same values either way.
+    return not isinstance(condition, sympy.core.relational.Relational) or isinstance(condition, sympy.Unequality)
 
 
 def _size(size: Any) -> Size:

@@ -1,0 +1,96 @@
+"""Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides` applied to a graph."""
+
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from qcompile.algorithms.grid import Grid
+from qcompile.ir.nodes import EMBEDDINGS, LINEARS, constant_of, is_layer, layer_name, type_of, weight_of
+from qcompile.ir.ops import aten
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.recipe import Method, Recipe
+from qcompile.scheme import FLOAT_BITS, Scheme
+
+_HEAD_BITS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One weight to quantize, with all the layers that share it."""
+
+    weight: Constant
+    layers: list[Node]
+    scheme: Scheme
+    grid: Grid
+    is_table: bool  # an embedding table or the output head
+
+    @property
+    def name(self) -> str:
+        """What the source checkpoint calls the tensor."""
+        return weight_of(self.layers[0]).meta["name"]
+
+    @property
+    def linears(self) -> list[Node]:
+        return [layer for layer in self.layers if layer.target in LINEARS]
+
+
+def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
+    """The weights to quantize, in order of first use. Those that stay in float are noted in the report."""
+    if recipe.scheme is None and not any(recipe.exceptions.values()):
+        return []
+    sharers: dict[Constant, list[Node]] = {}
+    for node in filter(is_layer, program.find(aten.linear.default, aten.embedding.default)):
+        weight = constant_of(weight_of(node))
+        if type_of(node).dtype.is_floating_point and weight.numel:
+            sharers.setdefault(weight, []).append(node)
+    tables = tables_and_heads(program)
+    jobs = []
+    for weight, layers in sharers.items():
+        is_table = not tables.isdisjoint(layers)
+        scheme = _scheme(program, recipe, [layer_name(layer) for layer in layers], is_table)
+        if scheme is not None:
+            grid = Grid(
+                scheme.bits,
+                scheme.group_size,
+                scheme.symmetric,
+                integer_zeros=recipe.integer_zeros or not (recipe.method is Method.HQQ or scheme.bits == 1),
+                scale_dtype=recipe.scale_dtype,
+                positive_scales=recipe.positive_scales,
+            )
+            jobs.append(Job(weight, layers, scheme, grid, is_table))
+    return jobs
+
+
+def tables_and_heads(program: Program) -> set[Node]:
+    """The layers that `head_bits` covers: lookups, and each final linear that is as wide as a table is long."""
+    lookups = set(filter(is_layer, program.find(*EMBEDDINGS)))
+    lengths = {type_of(weight_of(lookup)).shape[0] for lookup in lookups}
+    inner: set[Node] = set()  # what some linear depends on
+    for node in reversed(program.graph.nodes):
+        if any(user.target in LINEARS or user in inner for user in node.users):
+            inner.add(node)
+    finals = [node for node in program.find(*LINEARS) if is_layer(node) and node not in inner]
+    return lookups | {node for node in finals if type_of(node).shape[-1] in lengths}
+
+
+def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:
+    """Layers that share a weight get the widest scheme that was asked for any of them."""
+    asked = {name: recipe.exceptions[name] for name in names if name in recipe.exceptions}
+    if ignored := [name for name, scheme in asked.items() if scheme is None]:
+        for name in names:
+            why = "it is ignored" if name in ignored else f"it shares its weight with {ignored[0]}, which is ignored"
+            program.report.skip(name, why)
+        return None
+    if asked:
+        return max(filter(None, asked.values()), key=lambda scheme: scheme.bits)
+    if recipe.scheme is None or not is_table:
+        return recipe.scheme
+    bits = _HEAD_BITS if recipe.scheme.head_bits == "auto" else recipe.scheme.head_bits
+    if bits == FLOAT_BITS:
+        for name in names:
+            program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")
+        return None
+    if bits < _HEAD_BITS:
+        return replace(recipe.scheme, bits=bits)
+    # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
+    return Scheme(bits, None if program.report.rotations["R1"] else recipe.scheme.group_size, symmetric=True)

@@ -1,0 +1,225 @@
+"""Calibration data: read into samples before capture, and made into the graph's batches after it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
+
+from qcompile.calibration import files
+from qcompile.calibration.batch import Batch
+from qcompile.calibration.samples import Sample, as_samples, tokenize
+from qcompile.errors import QCompileError
+from qcompile.ir.signature import Axis, Signature, flatten
+from qcompile.report import Report
+
+ROW_LENGTH = 512
+TEXT_ROWS = 32  # of a text file
+MAX_CHARACTERS = 4_000_000  # of a text file: tokenizing takes some hundred bytes of memory for each
+MAX_RECORDS = 512  # of a file of records, a data set, a loader or a generator
+MAX_TOKENS = 128 * 2048  # of the same
+
+_MAX_BLANKS = 100_000
+_BATCH_TOKENS = 2048
+_LONGEST_ROW = 4096  # attention's cost grows with the square, and the statistics gain nothing more
+
+
+def read_samples(calibration: Any, tokenizer: Any, limit: int | None = None) -> list[Sample]:
+    """Read and check the data. A list is used whole; `limit` replaces the limits above on any other source."""
+    if isinstance(calibration, str | os.PathLike):
+        samples = _from_file(calibration, tokenizer, limit)
+    elif isinstance(calibration, list | tuple) and not files.is_one_sample(calibration):
+        samples = [sample for origin, item in _numbered(calibration) for sample in as_samples(item, origin, tokenizer)]
+    elif isinstance(calibration, Tensor | np.ndarray | Mapping | list | tuple):
+        samples = list(as_samples(calibration, "calibration", tokenizer))
+    elif isinstance(calibration, Dataset) or hasattr(calibration, "column_names"):
+        samples = _from_dataset(calibration, tokenizer, limit)
+    elif isinstance(calibration, Iterable) and not isinstance(calibration, bytes):
+        samples = _take(_numbered(calibration), tokenizer, limit)
+    else:
+        raise QCompileError(
+            f"calibration cannot be of type {type(calibration).__name__}. Give a list of samples, a data set, a "
+            "loader, a file's path or 'self'."
+        )
+    if not any(sample.count() for sample in samples):
+        source = calibration if isinstance(calibration, str | os.PathLike) else "The calibration data"
+        raise QCompileError(
+            f"{source} is empty. Give at least one sample, or calibration=None to quantize without data."
+        )
+    return samples
+
+
+def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) -> tuple[list[Tensor], str]:
+    """`count` evenly spaced rows of a tokenized file, or all of a short one, and a sentence on what was left out."""
+    text = files.read_text(path, MAX_CHARACTERS + 1)
+    ids = tokenize(text[:MAX_CHARACTERS], str(path), tokenizer, special_tokens=False) if text.strip() else []
+    rows = list(torch.tensor(ids).split(length)) if ids else []
+    is_cut = len(text) > MAX_CHARACTERS
+    if len(rows) <= count and not is_cut:
+        return rows, ""
+    rows = rows[:: max(1, len(ids) // length // count)][:count]
+    part = f"the first {MAX_CHARACTERS:,} characters of " if is_cut else ""
+    return rows, f"{len(rows)} evenly spaced rows of {length} tokens were taken from the {len(ids):,} in {part}{path}"
+
+
+def _from_file(name: str | os.PathLike, tokenizer: Any, limit: int | None) -> list[Sample]:
+    path = Path(os.path.expanduser(name))
+    if not os.path.isfile(path):
+        raise QCompileError(
+            f"There is no calibration file {os.fspath(name)!r:.200}. Give a file's path, 'self', or texts in a list."
+        )
+    if not files.is_running_text(path):
+        return _take(files.read_records(path), tokenizer, limit)
+    rows, left_out = text_rows(path, tokenizer, limit or TEXT_ROWS)
+    return _noting([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
+
+
+def _from_dataset(dataset: Any, tokenizer: Any, limit: int | None) -> list[Sample]:
+    """A data set may be sorted, so its rows are taken from all over it. They have no batch axis."""
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        samples = _take(_numbered(dataset), tokenizer, limit)
+    else:
+        size, count = len(dataset), min(len(dataset), limit or MAX_RECORDS)
+        indices = (index * size // count for index in range(count))
+        samples = _take(((f"calibration[{index}]", dataset[index]) for index in indices), tokenizer, limit)
+        if count < size and samples and not samples[-1].left_out:
+            samples = _noting(samples, f"{count} evenly spaced rows were taken from the data set's {size:,}")
+    return [sample if sample.tokenized else _with_batch_axis(sample) for sample in samples]
+
+
+def _with_batch_axis(sample: Sample) -> Sample:
+    structure, tensors = flatten((sample.args, sample.kwargs))
+    args, kwargs = structure.fill(x[None] for x in tensors)
+    return replace(sample, args=args, kwargs=kwargs)
+
+
+def _numbered(items: Iterable[object]) -> files.Records:
+    return ((f"calibration[{index}]", item) for index, item in enumerate(items))
+
+
+def _take(records: files.Records, tokenizer: Any, limit: int | None) -> list[Sample]:
+    """Read a source that may have no end."""
+    samples: list[Sample] = []
+    taken = tokens = blanks = 0
+    for origin, record in records:
+        if not (found := list(as_samples(record, origin, tokenizer))):
+            if (blanks := blanks + 1) < _MAX_BLANKS:
+                continue
+            return _noting(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
+        if taken == (limit or MAX_RECORDS) or (limit is None and tokens >= MAX_TOKENS):
+            return _noting(samples, f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens")
+        samples += found
+        taken, tokens = taken + 1, tokens + sum(sample.count() for sample in found)
+    return samples
+
+
+def _noting(samples: list[Sample], left_out: str) -> list[Sample]:
+    return samples[:-1] + [replace(last, left_out=left_out) for last in samples[-1:]]
+
+
+def make_batches(samples: Sequence[Sample], signature: Signature, report: Report) -> list[Batch]:
+    """The graph's inputs for every sample. Rows of tokens lose their padding, and equal lengths share a batch."""
+    batches: list[Batch] = []
+    rows: dict[int, list[Tensor]] = defaultdict(list)
+    tokens = 0
+    for sample in samples:
+        with _at(sample.origin):
+            if _is_rows(sample, signature):
+                for row in _rows(sample, signature, report):
+                    signature.checked(_token_inputs(row[None], signature))
+                    rows[len(row)].append(row)
+                    tokens += len(row)
+            else:
+                batches.append(_bound(sample, signature))
+                tokens += sample.count()
+        if sample.left_out:
+            report.skip("part of the calibration data", sample.left_out)
+    for length, equal in rows.items():
+        axis = signature.inputs[0].shape[0]
+        size = min(max(1, _BATCH_TOKENS // length), _largest(axis))
+        batches += [Batch(signature.checked(_token_inputs(ids, signature))) for ids in torch.stack(equal).split(size)]
+    if not batches:
+        raise QCompileError(
+            "The calibration data is empty, or all padding. Give at least one sample with a real token."
+        )
+    report.calibration_tokens = tokens
+    return batches
+
+
+@contextmanager
+def _at(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except QCompileError as error:
+        raise QCompileError(f"{origin}: {error}") from error
+
+
+def _is_rows(sample: Sample, signature: Signature) -> bool:
+    """Whether the sample is token ids, and the model needs nothing else that it cannot be given for any row."""
+    if signature.language_model:
+        return True
+    ids, *others = signature.inputs
+    if not sample.tokenized or len(ids.shape) != 2 or ids.dtype.is_floating_point:
+        return False
+    is_rigid = any(isinstance(axis, int) for axis in ids.shape)
+    return all(other.name in ("attention_mask", "position_ids") for other in others) and not (
+        is_rigid and sample.kwargs
+    )
+
+
+def _rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tensor]:
+    if len(sample.args) > 2:
+        raise QCompileError(f"a language model takes (input_ids, attention_mask), not {len(sample.args)} inputs.")
+    named = dict(zip(("input_ids", "attention_mask"), sample.args, strict=False)) | dict(sample.kwargs)
+    ids, mask = named.pop("input_ids", None), named.pop("attention_mask", None)
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.dtype == torch.bool or not ids.ndim:
+        found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, Tensor) else f"the fields {list(sample.kwargs)}"
+        raise QCompileError(f"a language model takes text or integer 'input_ids', but this sample has {found}.")
+    if mask is None:
+        mask = torch.ones_like(ids)
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape or ((mask != 0) & (mask != 1)).any():
+        raise QCompileError(f"the attention_mask must hold a 0 or a 1 for each of the {list(ids.shape)} ids.")
+    for name in named:
+        report.skip(f"the calibration field {name!r}", "each row of token ids is run as a text of its own")
+
+    ids, real = (x.cpu().reshape(-1, x.shape[-1]) for x in (ids.long(), mask != 0))
+    longest = min(_LONGEST_ROW, _largest(signature.inputs[0].shape[1]))
+    if limits := signature.language_model:
+        longest = min(longest, limits.context or longest)
+        if len(outside := ids[real & ((ids < 0) | (ids >= limits.vocabulary))]):
+            raise QCompileError(
+                f"the token id {int(outside[0])} is outside the model's vocabulary, 0 to {limits.vocabulary - 1}. "
+                "Tokenize with the model's own tokenizer."
+            )
+    for row, keep in zip(ids, real, strict=True):
+        if keep.any():
+            yield from row[keep].split(longest)
+
+
+def _largest(axis: int | Axis) -> int:
+    return axis if isinstance(axis, int) else axis.high or _LONGEST_ROW
+
+
+def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
+    derived = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(ids.shape[1]).repeat(len(ids), 1)}
+    return [ids, *(derived[other.name] for other in signature.inputs[1:])]
+
+
+def _bound(sample: Sample, signature: Signature) -> Batch:
+    named = signature.by_name(sample.args, sample.kwargs)
+    mask = named.get("attention_mask")
+    for spec in signature.inputs:  # the example decides whether a tensor has a batch axis
+        if isinstance(x := named.get(spec.name), Tensor):
+            if x.ndim == len(spec.shape) - 1:
+                named[spec.name] = x[None]
+            elif x.ndim == len(spec.shape) + 1:
+                named[spec.name] = x.squeeze(0)
+    is_padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
+    return Batch(signature.bind((), named), mask != 0 if is_padded else None)

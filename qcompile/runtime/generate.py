@@ -1,0 +1,156 @@
+"""The decode loop, with the arguments and the result of transformers' `generate`."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.runtime.options import Options
+from qcompile.runtime.prompt import Prompt
+from qcompile.runtime.sampling import Sampler, most_likely, processors
+from qcompile.runtime.session import Decoder
+
+_DEFAULT_NEW_TOKENS = 20  # transformers' own
+
+
+@torch.no_grad()
+def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Each prompt with its continuation, padded after it stops. `defaults` is the model's generation config."""
+    options = Options.resolve(defaults, args, kwargs)
+    prompt = Prompt.of(options, decoder.limits)
+    batch, start = prompt.ids.shape
+    wanted = _total_length(options, start)
+    total = min(wanted, decoder.limits.context or wanted)
+    if total < wanted and kwargs.get("max_length" if options.max_new_tokens is None else "max_new_tokens"):
+        raise QCompileError(
+            f"A prompt of {start} tokens and {wanted - start} new ones would pass the model's context of {total}. "
+            f"Shorten the prompt, or pass max_new_tokens={total - start} or less."
+        )
+    _check_memory(decoder, batch, total)
+
+    scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
+    logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
+    try:
+        sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
+    finally:  # a reader on another thread waits for the end, even of a failure
+        if options.streamer is not None:
+            options.streamer.end()
+    if total < wanted and not finished:
+        warnings.warn(f"Generation stopped at the model's context of {total} tokens.", QCompileWarning, stacklevel=3)
+
+    sequences = sequences.to(decoder.device if options.input_ids is None else options.input_ids.device)
+    if not options.return_dict_in_generate:
+        return sequences
+    from transformers.generation import GenerateDecoderOnlyOutput
+
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=_tuple(scores), logits=_tuple(logits))
+
+
+def _decode(
+    decoder: Decoder,
+    options: Options,
+    prompt: Prompt,
+    total: int,
+    all_scores: list[Tensor] | None,
+    all_logits: list[Tensor] | None,
+) -> tuple[Tensor, bool]:
+    """The sequences, and whether all of them stopped before `total`.
+
+    Tokens are kept on the host and written through numpy: each torch call costs microseconds that a step does not have.
+    """
+    device, (batch, start) = decoder.device, prompt.ids.shape
+    steps = processors(options, prompt.real.to(device))
+    criteria = _criteria(options)
+    sampler = Sampler.of(options) if options.do_sample else None
+    choose = sampler.draw if sampler else most_likely
+    stop_ids, pad, streamer = frozenset(options.stop_ids), options.pad_id, options.streamer
+    pad_is_a_token = pad is not None and 0 <= pad < decoder.limits.vocabulary
+    deadline = time.monotonic() + (options.max_time or math.inf)
+
+    sequences = torch.empty(batch, total, dtype=torch.int64)
+    sequences[:, :start] = prompt.ids
+    following = torch.empty(2, batch, 1, dtype=torch.int64)  # each row's next token, and its position
+    following[1] = prompt.real.sum(1, keepdim=True) - 1
+    written, (next_tokens, next_positions) = sequences.numpy(), following.numpy()[..., 0]
+    on_device = following.to(device)
+    tokens, positions = on_device
+    finished: set[int] = set()
+
+    if streamer is not None:
+        streamer.put(prompt.ids)
+    session = decoder.open(batch, total)
+    scores = session.advance(*prompt.inputs(device))
+    for end in range(start + 1, total + 1):
+        if all_logits is not None:
+            all_logits.append(scores.clone())
+        if steps:
+            so_far = sequences[:, : end - 1].to(device)
+            for step in steps:
+                scores = step(so_far, scores)
+        if all_scores is not None:
+            all_scores.append(sampler.filtered(scores) if sampler else scores.clone())
+
+        next_tokens[:] = written[:, end - 1] = chosen = choose(scores)
+        if finished and stop_ids:
+            written[list(finished), end - 1] = pad
+            if pad_is_a_token:
+                next_tokens[:] = written[:, end - 1]
+        if not stop_ids.isdisjoint(chosen):
+            finished.update(row for row, token in enumerate(chosen) if token in stop_ids)
+        for criterion in criteria:
+            stopped = torch.as_tensor(criterion(sequences[:, :end].to(device), _tuple(all_scores)))
+            finished.update(stopped.expand(batch).nonzero().flatten().tolist())
+        if streamer is not None:
+            streamer.put(torch.from_numpy(written[:, end - 1].copy()))
+        if len(finished) == batch or end == total or time.monotonic() > deadline:
+            break
+
+        next_positions += 1
+        if on_device is not following:
+            on_device.copy_(following)
+        scores = session.advance(tokens, positions)
+    return sequences[:, :end].clone(memory_format=torch.contiguous_format), len(finished) == batch or end < total
+
+
+def _total_length(options: Options, prompt: int) -> int:
+    if options.max_new_tokens is not None or options.max_length is None:
+        return prompt + (options.max_new_tokens or _DEFAULT_NEW_TOKENS)
+    if options.max_length <= prompt:
+        raise QCompileError(
+            f"The prompt has {prompt} tokens, and max_length={options.max_length} counts them too. Raise it, or pass "
+            "max_new_tokens."
+        )
+    return options.max_length
+
+
+def _check_memory(decoder: Decoder, batch: int, total: int) -> None:
+    needed = batch * total * torch.int64.itemsize + (decoder.step.cache_bytes(batch, total) if decoder.step else 0)
+    if (device := decoder.device).type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + unused
+    else:
+        free = psutil.virtual_memory().available
+    if needed > free:
+        raise QCompileError(
+            f"The KV cache for {batch} x {total:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} has "
+            f"{free / 1e9:,.2f} GB free. Lower max_new_tokens or the batch size."
+        )
+
+
+def _criteria(options: Options) -> list[Callable[..., Any]]:
+    criteria = list(options.stopping_criteria or ())
+    if options.stop_strings:
+        from transformers import StopStringCriteria
+
+        criteria.append(StopStringCriteria(options.tokenizer, options.stop_strings))
+    return criteria
+
+
+def _tuple(tensors: list[Tensor] | None) -> tuple[Tensor, ...] | None:
+    return None if tensors is None else tuple(tensors)

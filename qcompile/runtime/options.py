@@ -1,0 +1,156 @@
+"""The arguments of `generate`: transformers' names, defaults and order of precedence."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Self
+
+from qcompile.errors import QCompileError, suggest
+
+_POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+
+# transformers' other arguments, with the values besides None that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "num_beam_groups": (1,),
+    "penalty_alpha": (0,),
+    "guidance_scale": (1,),
+    "typical_p": (1,),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+    "encoder_repetition_penalty": (1,),
+    "encoder_no_repeat_ngram_size": (0,),
+    "cache_implementation": ("dynamic", "static", "hybrid"),  # these differ in speed alone
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus", "token_healing"), (False,)),
+    **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "use_mtp"), (False,)),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "top_h"), ()),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
+    **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"), ()),
+    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids", "past_key_values", "cache"), ()),
+}
+# These act only within a beam search, so a model's generation config may set them to anything.
+_BEAM_SETTINGS: dict[str, tuple[object, ...]] = {
+    "length_penalty": (1,),
+    "early_stopping": (False,),
+    "diversity_penalty": (0,),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Everything that `generate` supports. `None` turns an option off."""
+
+    input_ids: Any = None
+    attention_mask: Any = None
+
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_new_tokens: int | None = None
+    min_length: int | None = None
+    max_time: float | None = None
+    bos_token_id: int | None = None
+    eos_token_id: Any = None
+    pad_token_id: int | None = None
+    stop_strings: str | Sequence[str] | None = None
+    tokenizer: Any = None
+    stopping_criteria: Sequence[Callable[..., Any]] | None = None
+
+    do_sample: bool | None = False
+    temperature: float | None = None
+    top_k: int | None = 50
+    top_p: float | None = None
+    min_p: float | None = None
+    num_return_sequences: int | None = None
+
+    repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
+    sequence_bias: Any = None
+    bad_words_ids: Any = None
+    suppress_tokens: Any = None
+    begin_suppress_tokens: Any = None
+    prefix_allowed_tokens_fn: Callable[..., Any] | None = None
+    logits_processor: Sequence[Callable[..., Any]] | None = None
+
+    streamer: Any = None
+    return_dict_in_generate: bool | None = False
+    output_scores: bool | None = False
+    output_logits: bool | None = False
+    use_cache: bool | None = True  # the tokens are the same either way
+
+    @classmethod
+    def resolve(cls, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        """Keywords come first, then what `generation_config` sets, then the model's `defaults`."""
+        given = _by_name(args, kwargs)
+        config = given.pop("generation_config", None)
+        if config is not None and not hasattr(config, "to_dict"):
+            raise QCompileError(f"generation_config must be a transformers.GenerationConfig, not {config!r:.60}.")
+        configured = [*defaults.items(), *(() if config is None else config.to_dict().items())]
+        values = {name: value for name, value in configured if value is not None} | given
+
+        supported = [field.name for field in fields(cls)]
+        for name, value in values.items():
+            if name in supported or (name not in given and name not in _UNSUPPORTED):
+                continue  # a config also holds versions, and settings of the modes that are refused here
+            if (neutral := (_UNSUPPORTED | _BEAM_SETTINGS).get(name)) is None:
+                raise QCompileError(f"generate does not support the argument {name!r}. {suggest(name, supported)}")
+            if value is not None and not (isinstance(value, Real | str) and value in neutral):
+                remedy = "Leave it out" if name in given else f"It is in the generation config: pass {name}=None"
+                shown = f"{name}={value!r}" if isinstance(value, Real | str) else f"the argument {name!r}"
+                raise QCompileError(f"generate does not support {shown}. {remedy}.")
+        return cls(**{name: value for name, value in values.items() if name in supported})
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "max_length", "num_return_sequences"):
+            self._require(name, Integral, lambda n: n > 0, "a positive integer")
+        for name in ("min_new_tokens", "min_length", "no_repeat_ngram_size", "bos_token_id"):
+            self._require(name, Integral, lambda n: n >= 0, "an integer, 0 or more")
+        for name in ("repetition_penalty", "max_time"):
+            self._require(name, Real, lambda x: 0 < x < math.inf, "a positive number")
+        for name in ("logits_processor", "stopping_criteria"):
+            self._require(name, Sequence, lambda items: all(map(callable, items)), "a list of callables")
+        self._require("streamer", object, lambda x: hasattr(x, "put") and hasattr(x, "end"), "a transformers streamer")
+        if self.do_sample:
+            self._require("temperature", Real, lambda x: 0 < x < math.inf, "positive (do_sample=False is greedy)")
+            self._require("top_k", Integral, lambda n: n >= 0, "a positive integer, or 0 for no limit")
+            for name in ("top_p", "min_p"):
+                self._require(name, Real, lambda x: 0 <= x <= 1, "from 0 to 1")
+        else:
+            self._require("num_return_sequences", Integral, lambda n: n == 1, "1 unless do_sample=True")
+        if self.stop_strings and self.tokenizer is None:
+            raise QCompileError("stop_strings needs the model's tokenizer. Pass tokenizer= to generate.")
+
+    def _require(self, name: str, kind: type, holds: Callable[[Any], bool], expected: str) -> None:
+        value = getattr(self, name)
+        if value is not None and not (isinstance(value, kind) and holds(value)):
+            raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be {expected}.")
+
+    @property
+    def stop_ids(self) -> list[int]:
+        return _ids("eos_token_id", self.eos_token_id)
+
+    @property
+    def pad_id(self) -> int | None:
+        return next(iter(_ids("pad_token_id", self.pad_token_id) + self.stop_ids), None)
+
+
+def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if len(args) > len(_POSITIONAL):
+        raise QCompileError(f"generate takes {list(_POSITIONAL)} by position, but got {len(args)} arguments.")
+    named = dict(zip(_POSITIONAL, args, strict=False))
+    if twice := named.keys() & kwargs.keys():
+        raise QCompileError(f"The argument {min(twice)!r} is given both by position and by name.")
+    named |= kwargs
+    if (inputs := named.pop("inputs", None)) is not None:
+        if named.get("input_ids") is not None:
+            raise QCompileError("generate got both inputs and input_ids. Pass one of them.")
+        named["input_ids"] = inputs
+    return named
+
+
+def _ids(name: str, value: Any) -> list[int]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(token, Integral) for token in ids):
+        raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be a token id, or a list of them.")
+    return [int(token) for token in ids]

@@ -1,0 +1,75 @@
+"""A batch of prompts, checked against the model's limits and laid out for a session."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.ir.signature import LanguageModel
+from qcompile.runtime.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Both tensors are `[B, L]`, on the CPU, with a row for each sequence to generate."""
+
+    ids: Tensor
+    real: Tensor  # false at padding
+
+    @classmethod
+    def of(cls, options: Options, limits: LanguageModel) -> Self:
+        ids = _ids(options)
+        real = _real(ids, options)
+        if limits.context is not None and ids.shape[1] >= limits.context:
+            raise QCompileError(
+                f"The prompt has {ids.shape[1]} tokens, which leaves no room in the model's context of "
+                f"{limits.context}. Shorten it."
+            )
+        if len(outside := ids[real & ((ids < 0) | (ids >= limits.vocabulary))]):
+            raise QCompileError(
+                f"The token id {int(outside[0])} is outside the model's vocabulary, 0 to {limits.vocabulary - 1}. "
+                "Tokenize with the model's own tokenizer."
+            )
+        copies = options.num_return_sequences or 1
+        return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
+
+    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Tokens, positions and mask. Padding on the right moves to the left, so that each row ends in a real token."""
+        length = self.ids.shape[1]
+        columns = (torch.arange(length) - self.real.flip(1).int().argmax(1, keepdim=True)) % length
+        real = self.real.gather(1, columns)
+        tokens, positions = self.ids.gather(1, columns) * real, (real.cumsum(1) - 1) * real
+        return tokens.to(device), positions.to(device), None if real.all() else real.to(device)
+
+
+def _ids(options: Options) -> Tensor:
+    ids = options.input_ids
+    if ids is None and options.bos_token_id is not None:
+        return torch.tensor([[options.bos_token_id]])
+    if not isinstance(ids, Tensor):
+        raise QCompileError(
+            f"generate takes a tensor of token ids, not {type(ids).__name__}. Call it as "
+            "generate(**tokenizer(text, return_tensors='pt'))."
+        )
+    if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise QCompileError(
+            f"input_ids must be integers of shape [batch, length], and not empty, but is {ids.dtype} {list(ids.shape)}."
+        )
+    return ids.to("cpu", torch.int64)
+
+
+def _real(ids: Tensor, options: Options) -> Tensor:
+    mask, pad = options.attention_mask, options.pad_id
+    if mask is None:  # as in transformers, a pad token is padding unless it is also a stop token
+        if pad is None or pad in options.stop_ids:
+            return torch.ones_like(ids, dtype=torch.bool)
+        return (ids != pad) | (ids == pad).all(1, keepdim=True)
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        found = f"has shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"is a {type(mask).__name__}"
+        raise QCompileError(f"attention_mask must be a tensor shaped like input_ids, {list(ids.shape)}, but {found}.")
+    real = mask.cpu() != 0
+    if not real.any(1).all():
+        raise QCompileError(f"Row {int(real.any(1).int().argmin())} of the prompt is all padding. Give it a token.")
+    return real

@@ -1,0 +1,131 @@
+"""From logits to the next token: the processors, then the greedy or the random choice."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.runtime.options import Options
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+"""Maps the tokens so far `[B, L]` and scores `[B, V]` to scores, which it may change in place."""
+
+
+def most_likely(scores: Tensor) -> list[int]:
+    # On a CPU, numpy's argmax is vectorised and stays on this thread; torch's takes some twenty times as long.
+    return (scores.numpy() if scores.is_cpu else scores).argmax(-1).tolist()
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Temperature, top-k, top-p and min-p, in that order. Only the tokens that can survive them are ever sorted."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+    @classmethod
+    def of(cls, options: Options) -> Self:
+        top_p = 1.0 if options.top_p is None else options.top_p
+        return cls(options.temperature or 1.0, options.top_k or 0, top_p, options.min_p or 0.0)
+
+    def draw(self, scores: Tensor) -> list[int]:
+        """A token for each row, drawn as `torch.multinomial` draws it, so that a seed gives transformers' tokens."""
+        ids, weights = self._candidates(scores)
+        noise = scores.new_empty(scores.shape).exponential_()
+        if ids is None:
+            return most_likely(weights / noise)
+        return ids.gather(1, (weights / noise.gather(1, ids)).argmax(1, keepdim=True)).flatten().tolist()
+
+    def filtered(self, scores: Tensor) -> Tensor:
+        """The scores that `draw` samples from."""
+        ids, weights = self._candidates(scores)
+        kept = weights > 0 if ids is None else torch.zeros_like(scores, dtype=torch.bool).scatter_(1, ids, weights > 0)
+        is_filtered = ids is not None or self.min_p > 0
+        return (scores / self.temperature).masked_fill_(~kept & is_filtered, -math.inf)
+
+    def _candidates(self, scores: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Token ids, most likely first, and weights that are 0 for those filtered out. No ids means every token."""
+        vocabulary, ids = scores.shape[1], None
+        if 0 < self.top_k < vocabulary:
+            values, ids = scores.topk(self.top_k + 1)
+            last = values[:, self.top_k - 1, None]
+            if ((values[:, -1:] == last) & (last > -math.inf)).any():  # all that tie with the k-th stay
+                values, ids = scores.topk(int((scores >= last).sum(1).max()))
+            scores = values.masked_fill(values < last, -math.inf)
+        weights = (scores / self.temperature).softmax(1)
+        if weights[:, 0].isnan().any():
+            raise QCompileError(
+                "No token can be sampled: the logits hold a NaN or an infinity, or the options forbid every token."
+            )
+        if self.top_p < 1:
+            if ids is None:  # tokens at or below this floor hold at most 1 - top_p between them
+                weights, ids = weights.topk(max(1, int((weights > (1 - self.top_p) / vocabulary).sum(1).max())))
+            weights[:, 1:] *= weights.cumsum(1)[:, :-1] < self.top_p
+        if self.min_p:
+            weights *= weights >= self.min_p * weights.amax(1, keepdim=True)
+        return ids, weights
+
+
+def processors(options: Options, real: Tensor) -> list[Processor]:
+    """What the options ask for, in transformers' order, for a prompt whose real tokens are `real [B, L]`."""
+    prompt = real.shape[1]
+    shortest = (options.min_length or 0) if options.min_new_tokens is None else prompt + options.min_new_tokens
+    found: list[Processor] = []
+    if options.sequence_bias:
+        found.append(_from_transformers("sequence_bias", "SequenceBias", options.sequence_bias))
+    if options.repetition_penalty not in (None, 1):
+        found.append(_penalising_repeats(options.repetition_penalty or 1.0, real))
+    if options.no_repeat_ngram_size:
+        found.append(_from_transformers("no_repeat_ngram_size", "NoRepeatNGram", options.no_repeat_ngram_size))
+    if options.bad_words_ids:
+        found.append(_from_transformers("bad_words_ids", "NoBadWords", options.bad_words_ids, options.stop_ids or None))
+    if shortest > prompt and options.stop_ids:
+        found.append(_forbidding(options.stop_ids, shortest))
+    if allowed := options.prefix_allowed_tokens_fn:
+        copies = options.num_return_sequences or 1
+        found.append(_from_transformers("prefix_allowed_tokens_fn", "PrefixConstrained", allowed, copies))
+    if options.suppress_tokens:
+        found.append(_forbidding(options.suppress_tokens, math.inf))
+    if options.begin_suppress_tokens:
+        found.append(_forbidding(options.begin_suppress_tokens, prompt + 1))
+    return found + list(options.logits_processor or ())
+
+
+def _forbidding(tokens: list[int], until_length: float) -> Processor:
+    def process(sequences: Tensor, scores: Tensor) -> Tensor:
+        if sequences.shape[1] < until_length:
+            for token in tokens:
+                if 0 <= token < scores.shape[1]:
+                    scores[:, token] = -math.inf
+        return scores
+
+    return process
+
+
+def _penalising_repeats(penalty: float, real: Tensor) -> Processor:
+    first_real = real.int().argmax(1, keepdim=True)
+    columns = torch.arange(real.shape[1], device=real.device).where(real, first_real)  # padding repeats a real token
+
+    def process(sequences: Tensor, scores: Tensor) -> Tensor:
+        seen = torch.cat([sequences.gather(1, columns), sequences[:, real.shape[1] :]], 1).clamp_(
+            0, scores.shape[1] - 1
+        )
+        values = scores.gather(1, seen)
+        return scores.scatter_(1, seen, torch.where(values < 0, values * penalty, values / penalty))
+
+    return process
+
+
+def _from_transformers(option: str, kind: str, *arguments: Any) -> Processor:
+    from transformers.generation import logits_process
+
+    try:
+        return getattr(logits_process, f"{kind}LogitsProcessor")(*arguments)
+    except ValueError as error:
+        raise QCompileError(f"This {option} is not possible: {error}") from error
