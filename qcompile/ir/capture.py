@@ -72,8 +72,24 @@ def capture_language_model(model: Any) -> Captured:
     example = ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)
     captured = _capture(model, _TOKEN_INPUTS, dict(zip(_TOKEN_INPUTS, example, strict=True)), invoke, None)
     program = captured.program
-    program.signature = replace(program.signature, language_model=LanguageModel(vocabulary, context))
+    limits = LanguageModel(vocabulary, context, "position_ids" in accepted and _positions_skip_padding(model, ids))
+    program.signature = replace(program.signature, language_model=limits)
     return captured
+
+
+@torch.no_grad()
+def _positions_skip_padding(model: Any, ids: Tensor) -> bool:
+    """Which positions the model assumes when it is given none. A gap in the mask tells the two conventions apart."""
+    mask = torch.ones_like(ids)
+    mask[:, 1:-1:2] = 0
+    with _evaluating(model):
+        assumed, counted, skipping = (
+            model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False, return_dict=True)
+            .logits[:, -1]
+            .float()
+            for positions in (None, torch.ones_like(ids).cumsum(1) - 1, mask.cumsum(1) - 1)
+        )
+    return bool(assumed.dist(skipping) < assumed.dist(counted))
 
 
 def capture_module(
@@ -226,7 +242,7 @@ def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
         if spec.kind is not InputKind.USER_INPUT:
             tensor = stored[str(spec.target)]
             assert isinstance(tensor, Tensor)
-            constant = shared.setdefault(_memory(tensor), Constant.of(tensor.detach()))
+            constant = shared.setdefault(_memory(tensor), Constant(Constant.of(tensor).type, tensor.detach().cpu))
             names = aliases.get(_memory(tensor)) or [str(spec.target).removeprefix("model.")]
             constants[spec.arg.name] = constant, names
 

@@ -12,6 +12,17 @@ from qcompile.ir.program import Constant, Size, TensorType
 
 LINEARS = (aten.linear.default, qc.linear.default)
 EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
+RESHAPES = (
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.flatten.using_ints,
+    aten.unflatten.int,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
 
 
 def is_call(value: object, *targets: object) -> TypeGuard[Node]:

@@ -64,6 +64,12 @@ class Constant:
         """The value in float32. It may be the source's own memory, so do not write to it."""
         return self.load().dequantize() if self.format else self.load().float()
 
+    def stored(self) -> Any:
+        """The value as it is kept: rounded to its type, in memory that is not the source model's."""
+        if self.format:
+            return self.load()
+        return self.load().to(self.type.dtype, copy=True, memory_format=torch.contiguous_format)
+
     def map(self, function: Callable[[Tensor], Tensor]) -> "Constant":
         """A float constant of the same shape, derived from this one."""
         return Constant(self.type, lambda: function(self.float()))
@@ -135,4 +141,4 @@ def _line(node: fx.Node) -> str:
         return f"{head} = constant {node.meta['name']!r} {node.meta['constant'].format or ''}".rstrip()
     arguments = [*map(str, node.args), *(f"{key}={value}" for key, value in node.kwargs.items())]
     target = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
-    return f"{head} = {target}({', '.join(arguments)})" + (f"  # {node.meta['spec']}" if "spec" in node.meta else "")
+    return f"{head} = {target}({', '.join(arguments)})"

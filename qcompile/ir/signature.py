@@ -114,6 +114,7 @@ class LanguageModel:
 
     vocabulary: int  # the ids that it accepts
     context: int | None
+    positions_skip_padding: bool = False  # whether default positions count only real tokens
 
 
 @dataclass(frozen=True)

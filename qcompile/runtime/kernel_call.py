@@ -6,17 +6,30 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qcompile.codegen.spec import KernelSpec, Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, Operands, output_type
+from qcompile.errors import QCompileError
 from qcompile.runtime.target import Kernel
 
 # Tracers cannot see into a generated kernel, so under them it is one opaque op that finds the kernel by its number.
 _KERNELS: list[tuple[KernelSpec, Kernel]] = []
 
 
+def _launch(spec: KernelSpec, kernel: Kernel, x: Tensor, operands: Operands) -> Tensor:
+    # Reading an index back would break a CUDA graph's capture, and there the decode loop has checked the tokens.
+    if isinstance(spec, EmbeddingSpec) and x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        for index in map(int, x.aminmax()):
+            if not 0 <= index < spec.weight.rows:
+                raise QCompileError(
+                    f"The index {index} is outside an embedding table of {spec.weight.rows} rows. Check the token ids, "
+                    "and that the input is no longer than the model's context."
+                )
+    return kernel(x, operands)
+
+
 @torch.library.custom_op("qcompile::run_kernel", mutates_args=())
 def run_kernel(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
     """Run a built kernel on `Operands(weight, *others)`."""
-    return _KERNELS[number][1](x, Operands(tuple(weight), *others))
+    return _launch(*_KERNELS[number], x, Operands(tuple(weight), *others))
 
 
 @run_kernel.register_fake
@@ -50,7 +63,7 @@ class KernelCall(nn.Module):
         operands = self.operands(residual)
         if torch.compiler.is_compiling():
             return run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
-        return self.kernel(x, operands)
+        return _launch(self.spec, self.kernel, x, operands)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # nothing here is ever written to

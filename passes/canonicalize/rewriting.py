@@ -1,0 +1,60 @@
+"""Apply local rules until none fits, merging nodes that compute the same value on the way."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from qcompile.ir.nodes import args_of, constant_of, is_call, is_constant, remove_dead
+from qcompile.ir.ops import aten
+
+Rule = Callable[[Node], Node | None]
+"""Gives a node with the same value, having inserted what that takes ahead of its argument, or `None`."""
+
+ADD = (aten.add.Tensor, aten.add.Scalar)
+MUL = (aten.mul.Tensor, aten.mul.Scalar)
+DIV = (aten.div.Tensor, aten.div.Scalar)
+
+
+def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
+    changed = True
+    while changed:
+        changed = False
+        seen: dict[Hashable, Node] = {}
+        for node in list(graph.nodes):
+            if node.op != "call_function" or not node.users:
+                continue
+            result = next(filter(None, (rule(node) for rule in rules)), None)
+            if result is None and not is_random(node):
+                result = seen.setdefault((node.target, _key(node.args), _key(sorted(node.kwargs.items()))), node)
+            if result not in (None, node):
+                node.replace_all_uses_with(result)
+                graph.erase_node(node)
+                changed = True
+        remove_dead(graph)
+
+
+def is_random(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float)
+
+
+def either_order(node: object, targets: Sequence[object]) -> Iterator[tuple[Any, Any]]:
+    """The operands of a plain sum or product, both ways round."""
+    if is_call(node, *targets):
+        left, right, *alpha = args_of(node)
+        if alpha in ([], [1]):
+            yield from ((left, right), (right, left))
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    if isinstance(value, Node):
+        return (constant_of(value), value.meta["name"]) if is_constant(value) else value
+    return repr(value)  # tells 1 from 1.0 and True

@@ -1,0 +1,139 @@
+"""Drop ops that change nothing, and spell each cast, reshape, transposition and split one way."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch.fx import Node
+
+from qcompile.ir.nodes import RESHAPES, args_of, insert, is_call, is_tensor, shape_of, type_of
+from qcompile.ir.ops import aten
+from qcompile.ir.program import Program
+from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
+
+_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default, aten._to_copy.default)
+_COPIES = (
+    aten.alias.default,
+    aten.clone.default,
+    aten.contiguous.default,
+    aten.detach.default,
+    aten.lift_fresh_copy.default,
+)
+_SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
+
+
+def take_sizes_from_inputs(program: Program) -> None:
+    """Read each dynamic size off the first input that has it, so that no value is kept alive for its shape alone."""
+    axes = {size: (x, axis) for x in program.inputs[::-1] for axis, size in enumerate(shape_of(x))}
+    for node in program.find(aten.sym_size.int):
+        if node.meta["size"] in axes:
+            node.args = axes[node.meta["size"]]
+
+
+def permuted(before: Node, x: Node, axes: Sequence[int]) -> Node:
+    shape = tuple(shape_of(x)[axis] for axis in axes)
+    return insert(before, aten.permute.default, x, list(axes), type=replace(type_of(x), shape=shape))
+
+
+def transposed(before: Node, x: Node) -> Node:
+    """`x.mT`."""
+    rank = len(shape_of(x))
+    return permuted(before, x, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _identity(node: Node) -> Node | None:
+    for operation, neutral in ((ADD, 0), (MUL, 1)):
+        for x, other in either_order(node, operation):
+            if is_number(other) and other == neutral and is_tensor(x) and type_of(x) == type_of(node):
+                return x
+    if not (node.args and is_tensor(node) and is_tensor(x := node.args[0]) and type_of(x) == type_of(node)):
+        return None
+    if node.target in (*_CASTS, *_COPIES, *RESHAPES, aten.expand.default, aten.slice.Tensor):
+        return x
+    if node.target is aten.dropout.default and not (node.args[1] and node.args[2]):
+        return x
+    if node.target is aten.permute.default and list(args_of(node)[1]) == list(range(len(shape_of(x)))):
+        return x
+    return x if node.target in DIV and node.args[1] == 1 else None
+
+
+def _lone_part(node: Node) -> Node | None:
+    """A concatenation whose other parts are empty."""
+    if node.target is not aten.cat.default:
+        return None
+    return next((part for part in args_of(node)[0] if type_of(part) == type_of(node)), None)
+
+
+def _cast(node: Node) -> Node | None:
+    """A program has no devices, so all that is left of a `to` is its dtype."""
+    if node.target not in _CASTS or (node.target is aten._to_copy.default and list(node.kwargs) == ["dtype"]):
+        return None
+    return insert(node, aten._to_copy.default, node.args[0], dtype=type_of(node).dtype, type=type_of(node))
+
+
+def _reshape(node: Node) -> Node | None:
+    if node.target not in RESHAPES:
+        return None
+    x, *rest = args_of(node)
+    source = x
+    while is_call(source, *RESHAPES):
+        source = args_of(source)[0]
+    if type_of(source) == type_of(node):
+        return source
+    is_view = node.target in (aten.view.default, aten._unsafe_view.default)
+    if is_view or (node.target is aten.reshape.default and source is not x):
+        return insert(node, aten.reshape.default, source, *rest, type=type_of(node))
+    return None
+
+
+def _permute(node: Node) -> Node | None:
+    if node.target not in (aten.permute.default, aten.transpose.int, aten.t.default, aten.mT.default, aten.numpy_T.default):
+        return None
+    x, *rest = args_of(node)
+    axes = list(range(len(shape_of(x))))
+    if node.target is aten.permute.default:
+        axes = [axes[axis] for axis in rest[0]]
+        if is_call(x, aten.permute.default):
+            inner, first = args_of(x)
+            return permuted(node, inner, [first[axis] for axis in axes])
+        return None if axes == list(rest[0]) else permuted(node, x, axes)
+    if node.target in (aten.t.default, aten.numpy_T.default) or not axes:
+        return permuted(node, x, axes[::-1])
+    a, b = rest or (-2, -1)
+    axes[a], axes[b] = axes[b], axes[a]
+    return permuted(node, x, axes)
+
+
+def _piece(node: Node) -> Node | None:
+    """One result of a split, as a slice."""
+    if node.target is not operator.getitem or not is_call(whole := node.args[0], *_SPLITS, aten.unbind.int):
+        return None
+    index, (x, *rest) = args_of(node)[1], args_of(whole)
+    axis = rest[-1] % len(shape_of(x))
+    if whole.target is aten.unbind.int:
+        return insert(node, aten.select.int, x, axis, index, type=type_of(node))
+    total, how = shape_of(x)[axis], rest[0]
+    if not all(isinstance(size, int) for size in [total, *(how if isinstance(how, Sequence) else [how])]):
+        return None
+    if isinstance(how, Sequence):
+        start = [0, *itertools.accumulate(how)][index]
+    else:
+        start = index * (-(-total // how) if whole.target is aten.chunk.default else how)
+    return insert(node, aten.slice.Tensor, x, axis, start, start + shape_of(node)[axis], type=type_of(node))
+
+
+def _slice(node: Node) -> Node | None:
+    """Along a static axis, a slice gets its axis and both bounds as plain non-negative numbers."""
+    if node.target is not aten.slice.Tensor:
+        return None
+    x, axis, start, end, step = args_of(node)
+    size = shape_of(x)[axis]
+    if step != 1 or not all(isinstance(value, int | None) for value in (size, start, end)):
+        return None
+    start, end, _ = slice(start, end).indices(size)
+    args = x, axis % len(shape_of(x)), start, end
+    return None if args == node.args else insert(node, aten.slice.Tensor, *args, type=type_of(node))
+
+
+RULES = (_identity, _lone_part, _cast, _reshape, _permute, _piece, _slice)

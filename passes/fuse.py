@@ -1,0 +1,176 @@
+"""Join kernels, on a lowered graph.
+
+Siblings stack, since `[x A', x B'] = x [A; B]'`. Then the transforms of a row that only one kernel reads become its
+prologue, and the activation, gating and residual that alone read a kernel become its epilogue.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qcompile.codegen.spec import GATE_ALIGNMENT, LinearSpec, RowSpec, RowTransform, Weight
+from qcompile.ir.nodes import (
+    args_of,
+    constant_of,
+    insert,
+    insert_constant,
+    is_call,
+    is_constant,
+    is_tensor,
+    only_user,
+    remove_dead,
+    replace_node,
+    shape_of,
+    type_of,
+)
+from qcompile.ir.ops import Activation, aten, qc
+from qcompile.ir.packed import PackedWeight
+from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.passes.lower import Launch, format_for, launch
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of one of the program's weights. A stacked weight's node lists its own in `meta["pieces"]`."""
+
+    source: Constant
+    start: int
+    stop: int
+
+
+def stack(parts: Sequence[Any]) -> Weight:
+    return PackedWeight.cat(parts) if isinstance(parts[0], PackedWeight) else torch.cat(list(parts))
+
+
+def pieces_of(weight: Node) -> list[Piece]:
+    return weight.meta.get("pieces") or [Piece(constant_of(weight), 0, shape_of(weight)[0])]
+
+
+def fuse(program: Program) -> None:
+    uses = Counter(constant_of(node) for node in program.graph.nodes if is_constant(node) for _ in node.users)
+    siblings: dict[Hashable, list[Node]] = {}
+    for node in program.find(launch):
+        call = Launch(*args_of(node))
+        # Stacking copies, so a weight that has another use stays apart.
+        if isinstance(call.spec, LinearSpec) and call.weight and uses[constant_of(call.weight)] == 1:
+            key = call.x, replace(call.spec.weight, rows=0), call.order and constant_of(call.order)
+            siblings.setdefault(key, []).append(node)
+    for group in siblings.values():
+        _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])
+    remove_dead(program.graph)
+    for join in (_join_prologue, _join_activation, _join_residual):
+        for node in program.find(launch):
+            join(node)
+    remove_dead(program.graph)
+
+
+def _relaunch(old: Node, call: Launch, layers_of: Node) -> Node:
+    new = insert(old, launch, *call, type=type_of(old))
+    new.meta["layers"] = layers_of.meta.get("layers", ())
+    return replace_node(old, new)
+
+
+def _stacked_weight(before: Node, like: Node, pieces: list[Piece]) -> Node:
+    source, rows = constant_of(like), sum(piece.stop - piece.start for piece in pieces)
+    constant = Constant(
+        replace(source.type, shape=(rows, source.type.shape[1])),
+        lambda: stack([piece.source.load()[piece.start : piece.stop] for piece in pieces]),
+        source.format and replace(source.format, rows=rows),
+    )
+    node = insert_constant(before, like.meta["name"], constant)
+    node.meta["pieces"] = pieces
+    return node
+
+
+def _stack_siblings(group: list[Node]) -> Node:
+    first, calls = group[0], [Launch(*args_of(node)) for node in group]
+    weights = [call.weight for call in calls if call.weight]
+    weight = _stacked_weight(first, weights[0], [piece for node in weights for piece in pieces_of(node)])
+    widths, bias = [shape_of(node)[-1] for node in group], None
+    if any(call.bias for call in calls):
+        parts = [constant_of(c.bias).stored().float() if c.bias else torch.zeros(n) for c, n in zip(calls, widths, strict=True)]
+        bias = insert_constant(first, "bias", Constant.of(torch.cat(parts)))
+    assert isinstance(spec := calls[0].spec, LinearSpec)
+    spec = replace(spec, weight=format_for(constant_of(weight)), bias=bias is not None)
+    call = calls[0]._replace(spec=spec, weight=weight, bias=bias)
+    stacked = insert(first, launch, *call, type=type_of(first).with_width(sum(widths)))
+    stacked.meta["layers"] = tuple(name for node in group for name in node.meta["layers"])
+    start, last = 0, len(shape_of(first)) - 1
+    for node, width in zip(group, widths, strict=True):
+        replace_node(node, insert(node, aten.slice.Tensor, stacked, last, start, start + width, type=type_of(node)))
+        start += width
+    return stacked
+
+
+def _join_gate(node: Node) -> None:
+    """`activation(one half) * the other half`. The kernel wants the activated half first."""
+    call, (*_, width), last = Launch(*args_of(node)), shape_of(node), len(shape_of(node)) - 1
+    half, halves = width // 2, {user.args[1:]: user for user in node.users if is_call(user, aten.slice.Tensor)}
+    low, high = halves.get((last, 0, half)), halves.get((last, half, width))
+    if len(node.users) != 2 or not low or not high or width % (2 * GATE_ALIGNMENT):
+        return
+    for gate, up in ((low, high), (high, low)):
+        activated, product = only_user(gate), only_user(up)
+        if not (is_call(activated, qc.activation.default) and is_call(product, aten.mul.Tensor)):
+            continue
+        if only_user(activated) is not product:
+            continue
+        assert isinstance(call.spec, LinearSpec) and call.weight
+        if gate is high:
+            call = _with_halves_swapped(product, call, half)
+        spec = replace(call.spec, activation=Activation(activated.args[1]), gated=True)  # type: ignore[call-arg]
+        _relaunch(product, call._replace(spec=spec), node)
+        return
+
+
+def _with_halves_swapped(before: Node, call: Launch, half: int) -> Launch:
+    assert call.weight
+    halves, offset = (list[Piece](), list[Piece]()), 0
+    for piece in pieces_of(call.weight):
+        cut = min(max(piece.start + half - offset, piece.start), piece.stop)
+        halves[0].append(replace(piece, stop=cut))
+        halves[1].append(replace(piece, start=cut))
+        offset += piece.stop - piece.start
+    weight = _stacked_weight(before, call.weight, [p for p in halves[1] + halves[0] if p.start < p.stop])
+    bias = call.bias and insert_constant(before, "bias", Constant.of(constant_of(call.bias).stored().roll(half)))
+    return call._replace(weight=weight, bias=bias)
+
+
+def _stages(transform: RowTransform) -> list[int]:
+    return [stage for stage, present in enumerate((transform.norm, transform.hadamard, transform.permute)) if present]
+
+
+def _join_prologue(node: Node) -> None:
+    call = Launch(*args_of(node))
+    before = Launch.of(call.x)
+    if not (before and isinstance(before.spec, RowSpec) and only_user(call.x) is node):
+        return
+    if not isinstance(call.spec, RowSpec | LinearSpec):
+        return
+    first, then = before.spec.transform, call.spec.transform if isinstance(call.spec, RowSpec) else call.spec.prologue
+    if max(_stages(first)) >= min(_stages(then), default=3):
+        return
+    both = replace(first, hadamard=first.hadamard or then.hadamard, permute=first.permute or then.permute)
+    spec = replace(call.spec, transform=both) if isinstance(call.spec, RowSpec) else replace(call.spec, prologue=both)
+    joined = call._replace(spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=before.order or call.order)
+    _relaunch(node, joined, node)
+
+
+def _join_activation(node: Node) -> None:
+    call, user = Launch(*args_of(node)), only_user(node)
+    if isinstance(call.spec, LinearSpec) and not call.spec.activation and is_call(user, qc.activation.default):
+        _relaunch(user, call._replace(spec=replace(call.spec, activation=Activation(user.args[1]))), node)
+
+
+def _join_residual(node: Node) -> None:
+    call, user = Launch(*args_of(node)), only_user(node)
+    if not (isinstance(call.spec, LinearSpec) and is_call(user, aten.add.Tensor) and args_of(user)[2] == 1):
+        return
+    other = user.args[1] if user.args[0] is node else user.args[0]
+    types: set[TensorType] = {type_of(node), type_of(user)}
+    if is_tensor(other) and other is not node and not is_constant(other) and types == {type_of(other)}:
+        _relaunch(user, call._replace(spec=replace(call.spec, residual=True), residual=other), node)

@@ -1,0 +1,130 @@
+"""Give each op that a generator can emit its `KernelSpec`, for one device.
+
+A lowered op is a call of `launch`, whose meaning is the spec's oracle. Its `meta["layers"]` names the source's layers.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from qcompile.codegen.spec import (
+    EmbeddingSpec,
+    FloatFormat,
+    Format,
+    KernelSpec,
+    LinearSpec,
+    Norm,
+    Operands,
+    RowSpec,
+    RowTransform,
+    Weight,
+    oracle,
+)
+from qcompile.ir.interpreter import Placement
+from qcompile.ir.nodes import (
+    EMBEDDINGS,
+    args_of,
+    bias_position,
+    constant_of,
+    insert,
+    is_constant,
+    is_layer,
+    is_tensor,
+    layer_name,
+    replace_node,
+    shape_of,
+    type_of,
+    weight_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant, Program
+
+_KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def launch(spec: KernelSpec, x: Tensor, weight: Weight | None, *others: Tensor | None) -> Tensor:
+    return oracle(spec, x, weight, Operands((), *others))
+
+
+class Launch(NamedTuple):
+    """The arguments of a `launch` node."""
+
+    spec: KernelSpec
+    x: Node
+    weight: Node | None = None
+    bias: Node | None = None
+    gain: Node | None = None
+    shift: Node | None = None
+    order: Node | None = None
+    residual: Node | None = None
+
+    @classmethod
+    def of(cls, node: object) -> "Launch | None":
+        return cls(*args_of(node)) if isinstance(node, Node) and node.target is launch else None
+
+
+def format_for(weight: Constant) -> Format:
+    dtype = weight.type.dtype if weight.type.dtype in _KERNEL_DTYPES else torch.float32
+    return weight.format or FloatFormat(*weight.type.shape, dtype)  # type: ignore[call-arg]
+
+
+def lower(program: Program, placement: Placement, exact_activations: bool = False) -> None:
+    for node in program.graph.nodes:
+        if node.op != "get_attr":
+            _place(node, placement)
+    for node in program.graph.nodes:
+        if not (is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES):
+            continue
+        if is_layer(node) and constant_of(weight_of(node)).numel:
+            _lower_layer(node, exact_activations)
+        elif call := _row_call(node):
+            replace_node(node, insert(node, launch, *call, type=type_of(node)))
+
+
+def _place(node: Node, placement: Placement) -> None:
+    """Name the device, widen the types that it does not compute in, and drop the casts which that makes idle."""
+    node.args, node.kwargs = map_aggregate((node.args, node.kwargs), placement)  # type: ignore[assignment]
+    if is_tensor(node):
+        node.meta["type"] = replace(type_of(node), dtype=placement.dtype(type_of(node).dtype))
+        if node.target is aten._to_copy.default and type_of(x := args_of(node)[0]) == type_of(node):
+            replace_node(node, x)
+
+
+def _lower_layer(node: Node, exact_activations: bool) -> None:
+    weight, args, result = weight_of(node), args_of(node), type_of(node)
+    stored, late_bias = format_for(constant_of(weight)), None
+    if node.target in EMBEDDINGS:
+        ids = args[1 if node.target is aten.embedding.default else 0]
+        if type_of(ids).dtype != torch.int64:
+            ids = insert(node, aten._to_copy.default, ids, dtype=torch.int64, type=replace(type_of(ids), dtype=torch.int64))
+        call = Launch(EmbeddingSpec(stored, result.dtype), ids, weight)
+    else:
+        bias, order = args[bias_position(node)], args[5] if node.target is qc.linear.default else None
+        if bias is not None and not (is_constant(bias) and shape_of(bias) == result.shape[-1:]):
+            bias, late_bias = None, bias
+        prologue = RowTransform(permute=order is not None)
+        spec = LinearSpec(stored, result.dtype, prologue, bias is not None, exact_activations=exact_activations)
+        call = Launch(spec, args[0], weight, bias, order=order)
+    lowered = insert(node, launch, *call, type=result)
+    lowered.meta["layers"] = (layer_name(node),)
+    replace_node(node, insert(node, aten.add.Tensor, lowered, late_bias, type=result) if late_bias else lowered)
+
+
+def _row_call(node: Node) -> Launch | None:
+    if node.target not in (qc.norm.default, qc.hadamard.default, qc.permute_channels.default):
+        return None
+    x, *rest = args_of(node)
+    if not isinstance(width := shape_of(x)[-1], int) or not all(is_constant(n) for n in rest if isinstance(n, Node)):
+        return None
+    spec = RowSpec(width, type_of(node).dtype, RowTransform(permute=True))
+    if node.target is qc.permute_channels.default:
+        return Launch(spec, x, order=rest[0])
+    if node.target is qc.hadamard.default:
+        return Launch(replace(spec, transform=RowTransform(hadamard=rest[0])), x)
+    gain, shift, eps, centre = rest
+    transform = RowTransform(Norm.LAYER if centre else Norm.RMS, eps, gain is not None, shift is not None)
+    return Launch(replace(spec, transform=transform), x, gain=gain, shift=shift)

@@ -1,0 +1,116 @@
+"""Derive a causal model's prefill and decode step from its forward graph.
+
+If attention is the only op that looks across positions, and it looks only back, then the outputs for new tokens need
+nothing of the old ones but their keys and values.
+"""
+
+import math
+import operator
+from dataclasses import replace
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from qcompile.codegen.spec import AttentionSpec
+from qcompile.ir.nodes import (
+    RESHAPES,
+    args_of,
+    describe,
+    insert,
+    is_pointwise,
+    is_tensor,
+    remove_dead,
+    rewrite,
+    shape_of,
+    tensor_inputs,
+    type_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Size, copy_graph
+from qcompile.runtime.bind import Bound
+from qcompile.runtime.session import Step, cached_attention
+
+_ON_ROWS = (aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default)
+_MOVES = (aten.permute.default, aten.expand.default, operator.getitem)
+_ALONG_AN_AXIS = {  # the position of the axis, or axes, among the arguments
+    **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.cat.default, aten.softmax.int), 1),
+    **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.flip.default), 1),
+    aten.repeat_interleave.self_int: 2,
+}
+
+
+class NoStepError(Exception):
+    """The graph has no step. The message names the node in the way."""
+
+
+def derive_step(bound: Bound) -> Step:
+    graph = copy_graph(bound.module.graph)
+    ids, mask, _ = graph.find_nodes(op="placeholder")
+    length, layers = shape_of(ids)[1], list[AttentionSpec]()
+    for node in list(graph.nodes):
+        if node.target is qc.attention.default:
+            q, k, v, padding, explicit, scale, causal, window, softcap = args_of(node)
+            if not causal or explicit or padding is not mask or shape_of(k)[2] != length:
+                raise NoStepError(f"{describe(node)} has a mask that is not causal, a window and padding alone")
+            heads = shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]
+            layers.append(AttentionSpec(*heads, scale, window, softcap))
+            rewrite(node, cached_attention, q, k, v, len(layers) - 1)
+        elif node.op == "call_function" and not _is_positionwise(node, length):
+            raise NoStepError(f"{describe(node)} may look across positions")
+    remove_dead(graph)
+    if mask.users or not layers:
+        raise NoStepError(f"{describe(next(iter(mask.users)))} reads the padding" if mask.users else "it has no attention")
+    graph.erase_node(mask)
+    (logits,) = args_of(graph.output_node())[0]
+    _keep_last_position(logits)
+    vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
+    cache_dtype = torch.float32 if dtype == torch.float64 else dtype
+    return Step(fx.GraphModule(bound.module, graph), tuple(layers), vocabulary, cache_dtype, bound.machine.device)
+
+
+def _is_positionwise(node: Node, length: Size) -> bool:
+    if not is_tensor(node) or isinstance(length, int):
+        return node.target is not aten._assert_scalar.default and not isinstance(length, int)
+    inputs = tensor_inputs(node)
+    if node.target in RESHAPES:
+        return _around_tokens(shape_of(node)) == _around_tokens(shape_of(inputs[0]))
+    if node.target in _MOVES:
+        return shape_of(node).count(length) == 1 or length not in shape_of(node)
+    if len(inputs) < len(node.all_input_nodes):
+        return False  # a size used as a value, or as a bound
+    if node.target in _ON_ROWS or is_pointwise(node):
+        return shape_of(node).count(length) <= 1 and (node.target not in _ON_ROWS or shape_of(node)[-1] != length)
+    if node.target is aten.stack.default:
+        return True
+    if node.target not in _ALONG_AN_AXIS or (axes := args_of(node)[_ALONG_AN_AXIS[node.target]]) in (None, []):
+        return False
+    return all(isinstance(shape_of(x)[axis], int) for x in inputs for axis in ([axes] if isinstance(axes, int) else axes))
+
+
+def _around_tokens(shape: tuple[Size, ...]) -> list[int]:
+    """The number of elements that the static axes make before, between and after the dynamic ones."""
+    runs: list[list[int]] = [[]]
+    for size in shape:
+        if isinstance(size, int):
+            runs[-1].append(size)
+        else:
+            runs.append([])
+    return [math.prod(runs[0]), math.prod(size for run in runs[1:-1] for size in run), math.prod(runs[-1])]
+
+
+def _keep_last_position(logits: Node) -> None:
+    """Slice as far back as the graph is a chain, so that the head runs on one position."""
+    chain, x = [], logits
+    while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x)):
+        sources = [source for source in x.all_input_nodes if source.op != "get_attr"]
+        if len(sources) != 1 or shape_of(sources[0])[:-1] != shape_of(x)[:-1]:
+            break
+        chain.append(x)
+        x = sources[0]
+    batch, _, width = shape_of(x)
+    user = chain[-1] if chain else x.graph.output_node()
+    last = insert(user, aten.slice.Tensor, x, 1, -1, None, type=replace(type_of(x), shape=(batch, 1, width)))
+    user.replace_input_with(x, last)
+    for node in chain:
+        node.meta["type"] = replace(type_of(node), shape=(batch, 1, shape_of(node)[-1]))
