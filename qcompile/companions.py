@@ -1,19 +1,25 @@
 """The files that travel with a transformers model: its config, generation config and tokenizer."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
+
+from qcompile.errors import QCompileError
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
 class Companions:
     """File contents by relative path, as transformers writes them. They outlive the folder that they came from."""
 
-    files: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    source: str | None = None  # the hub id or the folder of the float model
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
@@ -25,11 +31,14 @@ class Companions:
                 if hasattr(config := getattr(model, attribute, None), "to_json_file"):
                     config.to_json_file(folder / f"{attribute}.json")  # type: ignore[union-attr]
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            return cls({path.relative_to(folder).as_posix(): path.read_bytes() for path in paths})
+            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        source = str(getattr(model, "name_or_path", None) or "")
+        return cls(files, os.path.abspath(source) if os.path.isdir(source) else source or None)
 
     def json(self, filename: str) -> dict[str, Any]:
         """A JSON file's content, which is empty if there is no such file."""
-        return json.loads(self.files.get(filename, b"{}"))
+        with _reading(filename):
+            return dict(json.loads(self.files.get(filename, b"{}")).items())
 
     def write(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -43,20 +52,27 @@ class Companions:
         from transformers import CONFIG_MAPPING, PreTrainedConfig
 
         data = self.json("config.json")
-        known = data.get("model_type") in CONFIG_MAPPING
-        return (CONFIG_MAPPING[data["model_type"]] if known else PreTrainedConfig).from_dict(data)
+        with _reading("config.json"):
+            known = data.get("model_type") in CONFIG_MAPPING
+            return (CONFIG_MAPPING[data["model_type"]] if known else PreTrainedConfig).from_dict(data)
 
     def tokenizer(self) -> Any:
-        """The model's tokenizer, or `None`."""
-        if "tokenizer_config.json" not in self.files:
+        """The model's tokenizer, or `None`. It is built from these files alone, and runs no code of theirs."""
+        if _TOKENIZER_CONFIG not in self.files:
             return None
         from transformers import AutoTokenizer
 
-        with self._folder() as folder:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # transformers would open the paths in these settings, wherever they lead.
+        settings = {key: x for key, x in self.json(_TOKENIZER_CONFIG).items() if not key.endswith(("_file", "_files"))}
+        with tempfile.TemporaryDirectory() as folder, _reading("tokenizer"):
+            replace(self, files={**self.files, _TOKENIZER_CONFIG: json.dumps(settings).encode()}).write(Path(folder))
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
-    @contextmanager
-    def _folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory() as name:
-            self.write(Path(name))
-            yield Path(name)
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tokenizers raises the base class itself
+        cause = str(error).strip().partition("\n")[0]
+        raise QCompileError(f"The model's {what} cannot be read: {cause:.300}. Quantize the model again.") from error

@@ -1,0 +1,107 @@
+"""The artifact: a compiled model as a folder of data. `docs/artifact.md` specifies it."""
+
+import json
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact import records
+from qcompile.formats.artifact.constants import ConstantsRecord, Shard, is_shard, read_constants, write_constants
+from qcompile.formats.artifact.folder import check_destination, is_artifact, locate, replacing
+from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
+from qcompile.formats.artifact.manifest import (
+    MANIFEST,
+    FileRecord,
+    check_names,
+    read_manifest,
+    read_small,
+    write_manifest,
+)
+from qcompile.formats.artifact.records import Malformed, within
+from qcompile.ir.program import Program
+from qcompile.report import Report
+
+__all__ = ["check_destination", "is_artifact", "load", "save"]
+
+_GRAPH, _CONSTANTS, _REPORT = _OWN = "graph.json", "constants.json", "report.json"
+_MAX_COMPANION_BYTES = 2**28  # in all
+
+
+def save(program: Program, companions: Companions, folder: str | os.PathLike) -> None:
+    """Write an artifact. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
+    check_destination(folder)
+    folder = Path(os.path.expanduser(folder))
+    try:
+        graph = records.encode(encode_graph(program))
+        check_names([MANIFEST, *_OWN, *companions.files])
+        with replacing(folder) as staging:
+            constants = write_constants(program.constants(), staging)
+            report = json.loads(json.dumps(program.report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
+            (staging / _GRAPH).write_bytes(graph)
+            (staging / _CONSTANTS).write_bytes(records.encode(constants))
+            (staging / _REPORT).write_bytes(json.dumps(report, indent=1).encode() + b"\n")
+            companions.write(staging)
+            write_manifest(
+                staging, {*_OWN, *companions.files, *(c.file for c in constants.constants)}, companions.source
+            )
+            _read(staging)  # what cannot be loaded never replaces what can
+    except Malformed as error:
+        raise QCompileError(
+            f"This model cannot be saved: {error}. It still runs in this process; docs/artifact.md says what a file can hold."
+        ) from None
+    except (OSError, SafetensorError) as error:
+        raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
+
+
+def load(folder: str | os.PathLike) -> tuple[Program, Companions]:
+    """Check every file and read the graph. A constant's value is read when it is asked for, and is not kept."""
+    folder = Path(os.path.expanduser(folder))
+    if not is_artifact(folder):
+        problem = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
+        raise QCompileError(f"{folder} is not a qcompile artifact: {problem}. Give a folder that save() wrote.")
+    try:
+        return _read(folder)
+    except Malformed as error:
+        raise QCompileError(f"The artifact {folder} is damaged. {error}. Copy it or quantize it again.") from None
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    with within(name):
+        try:
+            yield
+        except OSError as error:
+            raise Malformed(f"it cannot be read ({error.strerror or error})") from None
+
+
+def _read(folder: Path) -> tuple[Program, Companions]:
+    def checked(file: FileRecord) -> Shard | bytes:
+        with _reading(file.name):
+            file.check(path := locate(folder, file.name))
+            return Shard(path) if is_shard(file.name) else read_small(path)
+
+    with _reading(MANIFEST):
+        manifest = read_manifest(locate(folder, MANIFEST))
+        names = [file.name for file in manifest.files]
+        if missing := set(_OWN).difference(names):
+            raise Malformed(f"it does not list {min(missing)}")
+        if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:
+            raise Malformed(f"the files besides the weights are over the limit of {_MAX_COMPANION_BYTES:,} bytes")
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashing releases the GIL
+        contents = dict(zip(names, pool.map(checked, manifest.files), strict=True))
+    shards = {name: content for name, content in contents.items() if isinstance(content, Shard)}
+    files = {name: content for name, content in contents.items() if isinstance(content, bytes)}
+
+    with within(_CONSTANTS):
+        constants = read_constants(records.decode(records.parse(files.pop(_CONSTANTS)), ConstantsRecord), shards)
+    with within(_GRAPH):
+        program = decode_graph(records.decode(records.parse(files.pop(_GRAPH)), GraphRecord), constants)
+    with within(_REPORT):
+        program.report = records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True)
+    return program, Companions(files, manifest.source)

@@ -1,0 +1,98 @@
+"""`qcompile.json`: the format's version, and a checksum of every file, its own included."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact import records
+from qcompile.formats.artifact.records import Malformed, shown
+
+MANIFEST = "qcompile.json"
+VERSION = 1
+MAX_FILES = 10_000
+MAX_FILE_BYTES = 2**26  # of any file but a shard
+
+_FORMAT = "qcompile"
+_BLANK = "0" * 64
+_NAME = re.compile(r"(\w[\w.+ -]{0,199}/)?\w[\w.+ -]{0,199}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    name: str
+    bytes: int
+    sha256: str
+
+    def check(self, path: Path) -> None:
+        if (size := size_of(path)) != self.bytes:
+            raise Malformed(f"it has {size:,} bytes, not {self.bytes:,}")
+        if _digest(path) != self.sha256:
+            raise Malformed("its checksum is wrong")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: str
+    version: int
+    sha256: str  # of this file, with these 64 digits all 0
+    files: list[FileRecord]
+    source: str | None = None
+
+
+def write_manifest(folder: Path, names: Iterable[str], source: str | None) -> None:
+    files = [FileRecord(name, size_of(folder / name), _digest(folder / name)) for name in sorted(names)]
+    blank = Manifest(_FORMAT, VERSION, _BLANK, files, source)
+    signed = replace(blank, sha256=hashlib.sha256(records.encode(blank)).hexdigest())
+    (folder / MANIFEST).write_bytes(records.encode(signed))
+
+
+def read_manifest(path: Path) -> Manifest:
+    content = read_small(path)
+    data = records.parse(content)
+    if not isinstance(data, dict) or data.get("format") != _FORMAT:
+        raise Malformed("it is not the manifest of a qcompile artifact")
+    if records.is_number(version := data.get("version")) and version > VERSION:  # type: ignore[operator]
+        raise QCompileError(
+            f"{path} has format version {version}, and this qcompile reads up to version {VERSION}. Upgrade qcompile."
+        )
+    manifest = records.decode(data, Manifest)
+    if manifest.version != VERSION:
+        raise Malformed(f"there is no format version {manifest.version}")
+    blank = content.replace(manifest.sha256.encode(errors="replace"), _BLANK.encode(), 1)
+    if hashlib.sha256(blank).hexdigest() != manifest.sha256:
+        raise Malformed("its checksum is wrong")
+    check_names([MANIFEST, *(file.name for file in manifest.files)])
+    return manifest
+
+
+def check_names(names: list[str]) -> None:
+    """Each name must stay inside the folder, and mean a file of its own even where case does not count."""
+    if len(names) > MAX_FILES:
+        raise Malformed(f"there are {len(names):,} files, over the limit of {MAX_FILES:,}")
+    taken = {name.lower().partition("/")[0] for name in names if "/" in name}
+    for name in names:
+        if not _NAME.fullmatch(name):
+            raise Malformed(f"{shown(name)} is not the name of a file inside the folder")
+        if name.lower() in taken:
+            raise Malformed(f"the name {shown(name)} is used twice")
+        taken.add(name.lower())
+
+
+def size_of(path: Path) -> int:
+    if not path.is_file():  # nor a pipe or a device, which may never end
+        raise Malformed("the file is missing")
+    return path.stat().st_size
+
+
+def read_small(path: Path) -> bytes:
+    if (size := size_of(path)) > MAX_FILE_BYTES:
+        raise Malformed(f"it has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
+    return path.read_bytes()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

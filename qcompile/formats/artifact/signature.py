@@ -1,0 +1,128 @@
+"""How the model is called, as data. A result's classes are not kept: only its nesting and its keys."""
+
+import math
+import unicodedata
+from dataclasses import dataclass, field
+
+from qcompile.formats.artifact.records import Malformed, shown, within
+from qcompile.formats.artifact.types import SizeNames, decode_shape
+from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
+from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure
+
+_KINDS = {
+    "tensor": Kind.TENSOR,
+    "value": Kind.VALUE,
+    "tuple": Kind.TUPLE,
+    "list": Kind.LIST,
+    "dict": Kind.DICT,
+    "named_tuple": Kind.NAMED_TUPLE,
+    "record": Kind.RECORD,
+}
+
+
+@dataclass(frozen=True)
+class StructureRecord:
+    kind: str
+    children: list["StructureRecord"] = field(default_factory=list)
+    keys: list[str | int] = field(default_factory=list)
+    value: bool | int | float | str | None = None
+    non_finite: str | None = None  # in place of a `value` that JSON cannot hold
+
+
+@dataclass(frozen=True)
+class AxisRecord:
+    size: str
+    low: int = 0
+    high: int | None = None
+
+
+@dataclass(frozen=True)
+class InputRecord:
+    name: str
+    dtype: str
+    shape: list[int | AxisRecord]
+
+
+@dataclass(frozen=True)
+class LanguageModelRecord:
+    vocabulary: int
+    context: int | None = None
+
+
+@dataclass(frozen=True)
+class SignatureRecord:
+    positional: list[str]
+    arguments: StructureRecord
+    inputs: list[InputRecord]
+    result: StructureRecord
+    language_model: LanguageModelRecord | None = None
+
+
+def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
+    def axis(size: int | Axis) -> int | AxisRecord:
+        return size if isinstance(size, int) else AxisRecord(sizes.of(size.name), size.low, size.high)
+
+    limits = signature.language_model
+    return SignatureRecord(
+        list(signature.positional),
+        _encode_structure(signature.arguments),
+        [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape))) for x in signature.inputs],
+        _encode_structure(signature.result),
+        limits and LanguageModelRecord(limits.vocabulary, limits.context),
+    )
+
+
+def _encode_structure(structure: Structure) -> StructureRecord:
+    kind = name_in(_KINDS, structure.kind)
+    if isinstance(structure.value, float) and not math.isfinite(structure.value):
+        return StructureRecord(kind, non_finite=str(structure.value))
+    for key in structure.keys:
+        if not isinstance(key, str | int):
+            raise Malformed(f"an argument or result has the key {key!r}, which is not a string or an integer")
+    return StructureRecord(
+        kind, list(map(_encode_structure, structure.children)), list(structure.keys), structure.value
+    )
+
+
+def decode_signature(record: SignatureRecord) -> Signature:
+    with within("the arguments"):
+        arguments = _decode_structure(record.arguments)
+        if arguments.kind is not Kind.DICT or count_tensors(arguments) != len(record.inputs):
+            raise Malformed("they are not a dict that holds each input")
+    with within("the result"):
+        result = _decode_structure(record.result)
+    inputs = tuple(map(_decode_input, record.inputs))
+    if (limits := record.language_model) is None:
+        return Signature(tuple(record.positional), arguments, inputs, result)
+    takes_tokens = len(inputs) == 3 and all(len(x.shape) == 2 and not x.dtype.is_floating_point for x in inputs)
+    if not takes_tokens or result.kind is not Kind.TENSOR:
+        raise Malformed("a language model must map three inputs of tokens to its logits")
+    if limits.vocabulary < 1 or (limits.context is not None and limits.context < 1):
+        raise Malformed("a language model's vocabulary and context must be positive")
+    return Signature(
+        tuple(record.positional), arguments, inputs, result, LanguageModel(limits.vocabulary, limits.context)
+    )
+
+
+def _decode_input(record: InputRecord) -> Input:
+    decode_shape([size if isinstance(size, int) else size.size for size in record.shape])
+    shape = (size if isinstance(size, int) else Axis(size.size, size.low, size.high) for size in record.shape)
+    return Input(record.name, tuple(shape), lookup(DTYPES, record.dtype, "dtype"))
+
+
+def _decode_structure(record: StructureRecord) -> Structure:
+    kind = lookup(_KINDS, record.kind, "kind of structure")
+    is_keyed = kind in (Kind.DICT, Kind.NAMED_TUPLE, Kind.RECORD)
+    if kind in (Kind.TENSOR, Kind.VALUE) and record.children:
+        raise Malformed(f"a {record.kind} has children")
+    if len(record.keys) != len(set(record.keys)) or len(record.keys) != len(record.children) * is_keyed:
+        raise Malformed(f"the keys of a {record.kind} do not match its children")
+    for key in record.keys if kind is not Kind.DICT else ():
+        if not (isinstance(key, str) and key.isidentifier() and unicodedata.is_normalized("NFKC", key)):
+            raise Malformed(f"{shown(key)} is not a field's name")
+    value = record.value if record.non_finite is None else lookup(NON_FINITE, record.non_finite, "float")
+    return Structure(kind, tuple(map(_decode_structure, record.children)), tuple(record.keys), value)
+
+
+def count_tensors(structure: Structure) -> int:
+    return (structure.kind is Kind.TENSOR) + sum(map(count_tensors, structure.children))
