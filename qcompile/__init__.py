@@ -1,1 +1,20 @@
-"""qcompile: a quantizing compiler for PyTorch."""
+"""A quantizing compiler for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.scheme import Scheme
+
+if TYPE_CHECKING:
+    from qcompile.api import compile, load
+    from qcompile.model import CompiledModel
+
+__all__ = ["CompiledModel", "QCompileError", "QCompileWarning", "Scheme", "compile", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch is imported on first use, so that the command answers `--help` at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'qcompile' has no attribute {name!r}")
+    return getattr(importlib.import_module("qcompile.api"), name)

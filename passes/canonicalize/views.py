@@ -81,6 +81,8 @@ def _reshape(node: Node) -> Node | None:
         source = args_of(source)[0]
     if type_of(source) == type_of(node):
         return source
+    if len(shape_of(node)) == 2 and shape_of(node)[-1:] == shape_of(x)[-1:]:
+        source = x  # rows are being flattened, which `keep_leading_axes` can undo
     is_view = node.target in (aten.view.default, aten._unsafe_view.default)
     if is_view or (node.target is aten.reshape.default and source is not x):
         return insert(node, aten.reshape.default, source, *rest, type=type_of(node))

@@ -1,0 +1,25 @@
+"""The report's totals, read off the finished graph."""
+
+from qcompile.ir.nodes import LINEARS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
+from qcompile.ir.program import Program
+from qcompile.passes.layer_grids import tables_and_heads
+
+_NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
+
+
+def count_totals(program: Program) -> None:
+    report, constants = program.report, program.constants()
+    report.bytes = sum(constant.nbytes for constant in constants)
+    parameters = sum(constant.numel for constant in constants if constant.type.dtype.is_floating_point)
+    report.quantized_fraction = sum(constant.numel for constant in constants if constant.format) / max(parameters, 1)
+
+    packed = [node for node in program.find(*LINEARS) if is_layer(node) and constant_of(weight_of(node)).format]
+    heads = tables_and_heads(program)
+    weights = {constant_of(weight_of(node)) for node in [node for node in packed if node not in heads] or packed}
+    report.bits_per_weight = 8 * sum(w.nbytes for w in weights) / max(sum(w.numel for w in weights), 1)
+
+    for node in filter(is_constant, program.graph.nodes) if report.layers else ():
+        is_matrix = type_of(node).dtype.is_floating_point and sum(size > 1 for size in shape_of(node)) > 1
+        if is_matrix and constant_of(node).numel >= _NOTABLE:
+            for user in (user for user in node.users if not is_layer(user)):
+                report.skip(node.meta["name"], f"it stays in float, since {describe(user)} is no linear or lookup")

@@ -1,0 +1,96 @@
+"""Check the arguments of `compile` and `load`, before any work, and turn them into a recipe and a machine."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from enum import Enum
+from typing import Any, TypeVar
+
+import torch
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.errors import QCompileError, suggest
+from qcompile.passes.patterns import regular_expression
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.runtime.bind import Kernels, Machine
+from qcompile.scheme import Scheme, resolve_scheme
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+
+def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
+    names = [member.value for member in kind]
+    if not isinstance(value, str) or value not in names:
+        listed = ", ".join(map(repr, names))
+        raise QCompileError(f"{argument}={value!r} is not known: the choices are {listed}.")
+    return kind(value)
+
+
+def strings(argument: str, value: object) -> tuple[str, ...]:
+    """One string stands for a list of one."""
+    items = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
+    if value is not None and not all(isinstance(item, str) for item in items):
+        raise QCompileError(f"{argument} takes a string or a list of strings, not {value!r}.")
+    return () if value is None else items  # type: ignore[return-value]
+
+
+def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise QCompileError(f"device={device!r} cannot be used ({cause}). Pick one that this machine has.") from error
+    if place.type == "meta":
+        raise QCompileError("A model on the meta device has no weights. Load them, and name a real device.")
+    machine = Machine(place, choice("kernels", Kernels, kernels), bool(exact_activations))
+    machine.check()
+    return machine
+
+
+def recipe_for(scheme: Scheme | str, method: str, rotate: Any, act_order: str, seed: int, calibrated: bool) -> Recipe:
+    """What the caller fixed. `passes.auto` settles the decisions that are left."""
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise QCompileError(f"seed={seed!r} is not possible: give a whole number from 0 up.")
+    given = {Decision.METHOD: method, Decision.ROTATE: rotate, Decision.ACT_ORDER: act_order}
+    undecided = frozenset(decision for decision, value in given.items() if isinstance(value, str) and value == "auto")
+    recipe = Recipe(resolve_scheme(scheme), undecided=undecided, seed=seed)
+    if Decision.METHOD not in undecided:
+        chosen = choice("method", Method, method)
+        recipe = replace(recipe, method=chosen, scale=chosen is Method.AWQ)
+        if chosen in (Method.GPTQ, Method.AWQ) and not calibrated:
+            raise QCompileError(
+                f"method={method!r} needs calibration data. Pass calibration='self' or some samples, or use 'hqq'."
+            )
+    if Decision.ROTATE not in undecided:
+        recipe = replace(recipe, rotations=frozenset(choice("rotate", Rotation, x) for x in strings("rotate", rotate)))
+        if Rotation.R3 in recipe.rotations:
+            raise QCompileError("R3 serves a quantized KV cache, which this version lacks. Leave it out of rotate.")
+    if Decision.ACT_ORDER not in undecided:
+        recipe = replace(recipe, act_order=choice("act_order", ActOrder, act_order))
+        solves = recipe.method is Method.GPTQ or (Decision.METHOD in undecided and calibrated)
+        if recipe.act_order is not ActOrder.NONE and not solves:
+            raise QCompileError(
+                f"act_order={act_order!r} orders GPTQ's solver, so it needs calibration data and method='gptq' or 'auto'."
+            )
+    return recipe
+
+
+def layer_rules(ignore: Any, overrides: Any) -> tuple[tuple[str, ...], dict[str, Scheme | None]]:
+    if not isinstance(overrides, Mapping | None):
+        raise QCompileError(f"overrides maps patterns to schemes, as in {{'*.down_proj': 'W8A16'}}, not {overrides!r}.")
+    ignored, overridden = strings("ignore", ignore), strings("overrides", list(overrides or ()))
+    for pattern in ignored + overridden:
+        if pattern.startswith("re:"):
+            regular_expression(pattern)
+    return ignored, {pattern: resolve_scheme(scheme) for pattern, scheme in (overrides or {}).items()}
+
+
+def refuse_unbuilt(learn: Any, target: Any) -> None:
+    if learned := strings("learn", learn):
+        raise QCompileError(f"learn={learned!r} is not supported: this version takes no gradient steps. Leave it out.")
+    if target is not None:
+        raise QCompileError(f"target={target!r} is not supported: this version writes only its own format. Leave it out.")
+
+
+def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:
+    for name in unknown:
+        raise QCompileError(f"{function} has no argument {name!r}. {suggest(name, known)}")

@@ -1,0 +1,173 @@
+"""The compiled model: called like the original, on generated kernels."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.formats import artifact
+from qcompile.ir.nodes import type_of
+from qcompile.ir.program import Program
+from qcompile.ir.signature import LanguageModel
+from qcompile.report import Report
+from qcompile.runtime.bind import Bound, Machine, bind
+from qcompile.runtime.generate import generate
+from qcompile.runtime.session import Decoder, Session
+from qcompile.runtime.step import NoStepError, derive_step
+from qcompile.runtime.target import KernelBuildError
+from qcompile.runtime.torch_session import TorchSession, UncachedSession
+
+_LANGUAGE_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep", "return_dict")
+
+
+class CompiledModel(nn.Module):
+    """What `compile` and `load` return. It is for inference: its outputs have no gradients."""
+
+    graph_module: fx.GraphModule
+
+    def __init__(self, program: Program, companions: Companions, machine: Machine) -> None:
+        super().__init__()
+        self.companions = companions
+        self.dtype = program.dtype
+        self._bind(program, machine)
+        self.eval()
+
+    def _bind(self, program: Program, machine: Machine) -> None:
+        self._bound: Bound = bind(program, machine)
+        self._slowed: dict[str, str] = {"generated kernels": self._bound.fallback} if self._bound.fallback else {}
+        self._output_dtypes = [type_of(node).dtype for node in program.outputs]
+        self.__dict__.pop("_decoder", None)
+        self.graph_module = self._bound.module
+
+    @property
+    def device(self) -> torch.device:
+        return self._bound.machine.device
+
+    @property
+    def report(self) -> Report:
+        """What was done to each layer, which kernel runs it here, and what was left alone."""
+        report, calls = copy.deepcopy(self._bound.program.report), self._bound.calls
+        report.layers = [replace(x, kernel=calls[x.name].kernel.name) if x.name in calls else x for x in report.layers]
+        for what, why in self._slowed.items():
+            report.skip(what, why)
+        return report
+
+    @cached_property
+    def config(self) -> Any:
+        """The source's transformers config, or `None`."""
+        return self.companions.config()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The source's tokenizer, or `None`."""
+        return self.companions.tokenizer()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self._bound.program.signature
+        if signature.language_model:
+            return self._language_forward(signature.language_model, signature.by_name(args, kwargs))
+        return signature.result.fill(iter(self._run(signature.bind(args, kwargs))))
+
+    @torch.no_grad()
+    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
+        outputs = self.graph_module(*map(self._bound.placement, inputs))
+        own = self._bound.program.dtype
+        return [y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)]
+
+    def _logits(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        return self._run(self._bound.program.signature.checked([ids, mask, positions]))[0]
+
+    def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
+        for name, value in named.items():
+            if name not in _LANGUAGE_ARGUMENTS and value is not None and value is not False:
+                raise QCompileError(
+                    f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
+                    "cache, use generate."
+                )
+        ids, mask, positions, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+            found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
+            raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
+        for name in ("attention_mask", "position_ids", "labels"):
+            if not isinstance(named.get(name), Tensor | None):
+                raise QCompileError(f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}.")
+        mask = torch.ones_like(ids) if mask is None else (mask != 0).long()
+        if positions is None:
+            positions = (mask if limits.positions_skip_padding else torch.ones_like(ids)).cumsum(-1).sub(1).clamp(min=0)
+        logits = self._logits(ids, mask, positions.expand_as(ids) if positions.shape == ids[:1].shape else positions)
+
+        loss = None
+        if labels is not None:
+            if labels.shape != ids.shape:
+                raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
+            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten().to(logits.device))
+        if keep is not None:
+            logits = logits[:, keep if isinstance(keep, Tensor) else slice(-keep, None)]
+        if return_dict is False:
+            return (logits,) if loss is None else (loss, logits)
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Continue prompts, with the arguments and the result of transformers' `generate`."""
+        return generate(self._decoder, self.companions.json("generation_config.json"), *args, **kwargs)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        if (limits := self._bound.program.signature.language_model) is None:
+            raise QCompileError("generate needs a causal language model of transformers. Call this model directly.")
+        try:
+            step = derive_step(self._bound)
+        except NoStepError as error:
+            self._slow("the KV cache", f"{error}, so generate runs the whole sequence for each token")
+            return Decoder(limits, self.device, None, lambda batch, capacity: UncachedSession(self._logits))
+
+        def open_session(batch: int, capacity: int) -> Session:
+            if self._bound.session and "the native decode step" not in self._slowed:
+                try:
+                    return self._bound.session(step, batch, capacity)
+                except KernelBuildError as error:
+                    self._slow("the native decode step", f"{error}, so generate calls each kernel from Python")
+            return TorchSession(step, batch, capacity)
+
+        return Decoder(limits, self.device, step, open_session)
+
+    def _slow(self, what: str, why: str) -> None:
+        self._slowed[what] = why
+        warnings.warn(f"Running without {what}: {why}.", QCompileWarning, stacklevel=2)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
+        program = self._bound.program
+        artifact.save(replace(program, report=replace(program.report, layers=self.report.layers)), self.companions, folder)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""
+        wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
+        if wanted.device != self.device:
+            machine = replace(self._bound.machine, device=wanted.device)
+            machine.check()
+            self._bind(self._bound.program, machine)
+        self.dtype = wanted.dtype
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """Nothing writes to the weights, so copies share them."""
+        twin = object.__new__(type(self))
+        for name, value in self.__dict__.items():
+            if name != "_decoder":
+                twin.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise QCompileError("A compiled model cannot be pickled. Use its save method, and qcompile.load.")
