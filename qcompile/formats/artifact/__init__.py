@@ -52,9 +52,8 @@ def save(program: Program, companions: Companions, folder: str | os.PathLike) ->
             )
             _read(staging)  # what cannot be loaded never replaces what can
     except Malformed as error:
-        raise QCompileError(
-            f"This model cannot be saved: {error}. It still runs in this process; docs/artifact.md says what a file can hold."
-        ) from None
+        remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
+        raise QCompileError(f"This model cannot be saved: {error}. {remedy}.") from None
     except (OSError, SafetensorError) as error:
         raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
 

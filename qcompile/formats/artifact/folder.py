@@ -8,7 +8,7 @@ finished, or thrown away, by the next.
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -54,18 +54,22 @@ def _check_replaceable(folder: Path) -> None:
     if not is_artifact(folder):
         if any(not path.name.startswith(".qcompile-") for path in folder.iterdir()):
             raise QCompileError(
-                f"{folder} is not empty and is not a qcompile artifact, so it will not be replaced. Pick another folder."
+                f"{folder} is not empty and is not a qcompile artifact, so it will not be replaced. Pick another."
             )
         return
     try:
         manifests = [read_manifest(path) for path in (folder / MANIFEST, folder / _NEXT / MANIFEST) if path.exists()]
     except Malformed as error:
         raise QCompileError(
-            f"{folder} will not be replaced, because its {MANIFEST} does not say which files are an artifact's: {error}. "
-            "Delete the folder, or pick another."
+            f"{folder} will not be replaced, because its {MANIFEST} does not say which files are an artifact's: "
+            f"{error}. Delete the folder, or pick another."
         ) from None
     inner = {Path(file.name).parent for manifest in manifests for file in manifest.files} - {Path()}
-    for path in (_NEXT, _LOCK, *inner):
+    _refuse_links(folder, [_NEXT, _LOCK, *inner])
+
+
+def _refuse_links(folder: Path, paths: Iterable[str | Path]) -> None:
+    for path in paths:
         if (folder / path).is_symlink():
             raise QCompileError(f"{folder / path} leads out of the folder. Remove that link, or pick another folder.")
 
@@ -100,6 +104,7 @@ def _replace_within(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial)
     partial.mkdir()
     yield partial
+    _refuse_links(folder, (path.name for path in partial.iterdir() if path.is_dir()))
     for path in (*partial.rglob("*"), partial):
         _flush(path)
     partial.rename(folder / _NEXT)

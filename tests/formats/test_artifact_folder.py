@@ -1,0 +1,179 @@
+"""Saving is atomic, and replaces nothing but an artifact."""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+from artifacts import Function, contents, sign
+from filelock import FileLock
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact import check_destination, constants, is_artifact, load, save
+from qcompile.ir.capture import capture_module
+
+
+def version(number, **files):
+    model = Function(lambda self, x: x * self.a + self.b, a=torch.full((4,), number), b=torch.full((4,), -number))
+    files = {name.replace("__", "/"): str(number).encode() for name in ("config.json", *files)}
+    return capture_module(model, (torch.ones(2, 4),), {}).program, Companions(files)
+
+
+@pytest.fixture(scope="module")
+def old():
+    return version(1.0, only_old=1)
+
+
+@pytest.fixture(scope="module")
+def new():
+    return version(2.0, templates__only_new=1)
+
+
+def identity(program, companions):
+    return [constant.load().tolist() for constant in program.constants()], dict(companions.files)
+
+
+def save_killed_at(step, artifact, folder):
+    """Save in a child that is killed just before its `step`-th use of the file system. Says whether it was."""
+    if child := os.fork():
+        status = os.waitpid(child, 0)[1]
+        assert os.waitstatus_to_exitcode(status) in (0, -signal.SIGKILL)
+        return status != 0
+    try:
+        count = itertools.count()
+
+        def audit(event, _):
+            if event in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod") and next(count) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        sys.addaudithook(audit)
+        save(*artifact, folder)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("over_old", [True, False])
+def test_a_killed_save_leaves_the_old_artifact_or_the_new(old, new, tmp_path, monkeypatch, over_old):
+    monkeypatch.setattr(constants, "SHARD_BYTES", 16)
+    save(*new, tmp_path / "clean")
+    save(*old, tmp_path / "old")
+    found = []
+    for step in itertools.count(step=1 if over_old else 4):
+        folder = tmp_path / str(step) / "out"
+        if over_old:
+            shutil.copytree(tmp_path / "old", folder)
+        was_killed = save_killed_at(step, new, folder)
+        found.append(identity(*load(folder)) if folder.exists() else None)
+        save(*new, folder)  # the next save clears up
+        assert contents(folder) == contents(tmp_path / "clean") and os.listdir(folder.parent) == ["out"]
+        if not was_killed:
+            break
+    assert len(found) > (50 if over_old else 12)
+    assert [state for state, _ in itertools.groupby(found)] == [identity(*old) if over_old else None, identity(*new)]
+
+
+def test_a_full_disk_leaves_the_old_artifact(old, new, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    save(*old, tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(QCompileError, match=r"Cannot save to .*No space left"):
+        save(*new, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_replacing_drops_the_old_files_and_keeps_the_users_own(old, new, tmp_path):
+    save(*old, tmp_path)
+    (tmp_path / "README.md").write_text("mine")
+    save(*new, tmp_path)
+    assert (tmp_path / "README.md").read_text() == "mine" and not (tmp_path / "only_old").exists()
+    assert identity(*load(tmp_path)) == identity(*new)
+
+
+def test_the_current_folder_a_link_and_the_home_folder_are_destinations(old, new, tmp_path, monkeypatch):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.chdir(tmp_path / "real")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for artifact, name in ((old, "."), (new, tmp_path / "link"), (old, "~/real")):
+        save(*artifact, name)
+        assert identity(*load(tmp_path / "real")) == identity(*load(name)) == identity(*artifact)
+    assert (tmp_path / "link").is_symlink()
+
+
+def test_every_file_has_the_usual_permissions(old, tmp_path):
+    save(*old, tmp_path / "out")
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "destination", "message"),
+    [
+        ({"out/model.safetensors": ""}, "out", "not empty and is not a qcompile artifact"),
+        ({"out/qcompile.json": '{"bits": 4}'}, "out", "will not be replaced"),
+        ({"out/qcompile.json": '{"format": "qcompile", "version": 2}'}, "out", "format version 2"),
+        ({"out": ""}, "out", "out is not a folder"),
+        ({"out": ""}, "out/inside", "out is not a folder"),
+        ({}, "x" * 300, "Cannot save to"),
+    ],
+)
+def test_other_destinations_are_refused_early_and_left_alone(old, tmp_path, files, destination, message):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    before = contents(tmp_path)
+    with pytest.raises(QCompileError, match=message):
+        check_destination(tmp_path / destination)
+    with pytest.raises(QCompileError, match=message):
+        save(*old, tmp_path / destination)
+    assert contents(tmp_path) == before
+
+
+def test_an_unwritable_place_is_refused_early(tmp_path, monkeypatch):
+    def denied(*_, **__):  # permissions do not bind root
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "mkdir", denied)
+    with pytest.raises(QCompileError, match="Permission denied"):
+        check_destination(tmp_path / "a" / "b")
+
+
+def test_checking_a_destination_creates_nothing(tmp_path):
+    check_destination(tmp_path / "a" / "b")
+    assert not os.listdir(tmp_path) and not is_artifact(tmp_path / "a" / "b")
+
+
+def test_two_saves_to_one_folder_do_not_mix(old, new, tmp_path):
+    save(*old, tmp_path)
+    with FileLock(tmp_path / ".qcompile-lock"), pytest.raises(QCompileError, match="Another process is saving"):
+        save(*new, tmp_path)
+    assert identity(*load(tmp_path)) == identity(*old)
+
+
+def test_replacing_never_writes_or_deletes_through_a_link(old, new, tmp_path):
+    outside, folder = tmp_path / "outside", tmp_path / "out"
+    outside.mkdir()
+    (outside / "only_new").write_text("keep")
+    save(*old, folder)
+    (folder / "templates").symlink_to(outside)
+    with pytest.raises(QCompileError, match="leads out of the folder"):
+        save(*new, folder)
+    sign(folder, lambda manifest: manifest["files"].append({"name": "templates/only_new", "bytes": 4, "sha256": ""}))
+    with pytest.raises(QCompileError, match="leads out of the folder"):
+        save(*old, folder)
+    assert contents(outside) == {"only_new": b"keep"}
+
+
+@pytest.mark.parametrize("name", ["../up", "/root", "graph.json", "a/b/c", ".qcompile-next"])
+def test_a_companion_cannot_leave_the_folder_or_take_another_files_place(old, tmp_path, name):
+    with pytest.raises(QCompileError, match="cannot be saved"):
+        save(old[0], Companions({name: b""}), tmp_path / "out")
+    assert not os.listdir(tmp_path)
