@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from qcompile.formats.artifact.records import Malformed, shown, within
 from qcompile.formats.artifact.types import SizeNames, decode_shape
@@ -47,6 +47,7 @@ class InputRecord:
 class LanguageModelRecord:
     vocabulary: int
     context: int | None = None
+    positions_skip_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         _encode_structure(signature.arguments),
         [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape))) for x in signature.inputs],
         _encode_structure(signature.result),
-        limits and LanguageModelRecord(limits.vocabulary, limits.context),
+        limits and LanguageModelRecord(**asdict(limits)),
     )
 
 
@@ -99,9 +100,7 @@ def decode_signature(record: SignatureRecord) -> Signature:
         raise Malformed("a language model must map three inputs of tokens to its logits")
     if limits.vocabulary < 1 or (limits.context is not None and limits.context < 1):
         raise Malformed("a language model's vocabulary and context must be positive")
-    return Signature(
-        tuple(record.positional), arguments, inputs, result, LanguageModel(limits.vocabulary, limits.context)
-    )
+    return Signature(tuple(record.positional), arguments, inputs, result, LanguageModel(**asdict(limits)))
 
 
 def _decode_input(record: InputRecord) -> Input:
