@@ -1,0 +1,63 @@
+// Elementary functions of a vector, to about float32's precision. Each gives NaN for NaN.
+#pragma once
+#include "kernel.h"
+
+namespace qc {
+
+constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
+
+// The first `count` floats, and zeros. Nothing past them is read.
+QC_INLINE F load_some(const float* from, i64 count) {
+  if (__builtin_expect(count >= LANES, 1)) return load<F>(from);
+  float lanes[LANES] = {};
+  QC_LOOP for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+  return load<F>(lanes);
+}
+
+QC_INLINE void store_some(float* to, F value, i64 count) {
+  if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+  float lanes[LANES];
+  store(lanes, value);
+  QC_LOOP for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
+QC_INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
+QC_INLINE F with_sign_of(F value, F sign) { return F(U(value) | (U(sign) & 0x80000000)); }
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2. It is 0 below -87, and stops growing at 88.
+QC_INLINE F exp(F x) {
+  const F bounded = x > 88.0f ? splat(88.0f) : x;
+  const F shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  const F r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
+  F series = r * (1.0f / 720) + 1.0f / 120;
+  series = (((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
+  return x < -87.0f ? F{} : (series * r + 1.0f) * F((U(shifted) + 127) << 23);
+}
+
+QC_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exp(-x)); }
+
+QC_INLINE F tanh(F x) {
+  const F square = x * x, decay = exp(-2.0f * magnitude(x));
+  const F near_zero = x + x * square * (((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3);
+  return square < 0.0625f ? near_zero : with_sign_of((1.0f - decay) / (1.0f + decay), x);
+}
+
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.
+QC_INLINE F normal_below(F x) {
+  const F t = 1.0f / (1.0f + magnitude(x) * (0.3275911f * 0.70710678f));
+  const F series = ((((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f) * t;
+  const F tail = 0.5f * series * exp(-0.5f * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+QC_INLINE F activate(Activation kind, F x) {
+  switch (kind) {
+    case Activation::SILU: return x / (1.0f + exp(-x));
+    case Activation::GELU: return x * normal_below(x);
+    case Activation::GELU_TANH: return x / (1.0f + exp(x * (-1.59576912f - 0.0713548163f * x * x)));
+    case Activation::RELU: return x < 0.0f ? F{} : x;
+    default: return x;
+  }
+}
+
+}  // namespace qc

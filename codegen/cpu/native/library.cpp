@@ -1,0 +1,93 @@
+// The entry points of the library that all generated kernels share. qcompile/runtime/cpu/library.py declares them.
+#include <stdlib.h>
+
+#include "linear.h"
+#include "repack.h"
+
+using namespace qc;
+
+namespace {
+
+constexpr int SLAB_ROWS = 512;          // rows prepared at a time, which bounds the workspace
+constexpr i64 THREAD_WORK = 1 << 16;    // elements that make it worth waking a thread
+
+int threads_for(i64 work, int threads) { return max<i64>(1, min<i64>(threads, work / THREAD_WORK)); }
+
+// Runs `body(team)` with memory behind the workspace. False if there is none to be had.
+template <class Body> bool launch_with(Workspace& workspace, int threads, Body body) {
+  void* memory = malloc(workspace.bytes(threads) + 128);
+  if (!memory) return false;
+  workspace.memory = reinterpret_cast<u8*>(round_up(reinterpret_cast<i64>(memory), 128));
+  Team::launch(threads, body);
+  free(memory);
+  return true;
+}
+
+}  // namespace
+
+QC_EXPORT void qc_use_openmp(const OpenMP* entry_points) { openmp = *entry_points; }
+
+QC_EXPORT void qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
+  Team::launch(threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
+    team.split(layout->tiles(), [&](i64 tile) {
+      const Repacker repacker(*layout, *stored, weight, tile);
+      restore ? repacker.restore() : repacker.repack();
+    });
+  });
+}
+
+QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y, i64 rows, int threads) {
+  const Layout& layout = layer->kernel->layout;
+  const int outputs = layer->kernel->gated ? layout.rows / 2 : layout.rows;
+  Workspace workspace = {};
+  Linear::require(*layer, min<i64>(rows, SLAB_ROWS), workspace);
+  return launch_with(workspace, threads_for(rows * layout.rows * layout.columns / 2, threads), [&](Team& team) {
+    Linear::warm(*layer, team);
+    for (i64 row = 0; row < rows; row += SLAB_ROWS) {
+      if (row) team.barrier();
+      Linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team))
+          .run(team, {x + row * layout.columns, layout.columns}, {residual ? residual + row * outputs : nullptr, outputs},
+               {y + row * outputs, outputs});
+    }
+  });
+}
+
+QC_EXPORT bool qc_transform(const Layer* layer, const float* x, float* y, i64 rows, int threads) {
+  const int width = layer->kernel->layout.columns;
+  Workspace workspace = {};
+  workspace.require(0, width * sizeof(float));
+  return launch_with(workspace, threads_for(4 * rows * width, threads), [&](Team& team) {
+    float* spare = reinterpret_cast<float*>(workspace.own(team));
+    team.split(rows, [&](i64 row) { transform(*layer, x + row * width, spare, y + row * width); });
+  });
+}
+
+// False if an index lies outside the table.
+QC_EXPORT bool qc_embed(const Layer* layer, const i64* indices, float* y, i64 rows, int threads) {
+  const Layout& layout = layer->kernel->layout;
+  for (i64 row = 0; row < rows; row++)
+    if (indices[row] < 0 || indices[row] >= layout.rows) return false;
+  Team::launch(threads_for(rows * layout.columns * TILE, threads), [&](Team& team) {
+    team.split(rows, [&](i64 row) { embed(*layer, indices[row], y + row * layout.columns); });
+  });
+  return true;
+}
+
+// Reads memory as the one-row kernels do, in `streams` streams a thread, with nothing to compute.
+QC_EXPORT void qc_read(const u8* memory, i64 bytes, int streams, int threads) {
+  constexpr int PIECE = 8 * LINE;
+  Team::launch(threads, [&](Team& team) {
+    U seen = {};
+    team.split(bytes / streams / PIECE, [&](i64 piece) {
+      for (int stream = 0; stream < streams; stream++) {
+        const u8* from = memory + bytes / streams * stream + piece * PIECE;
+        QC_UNROLL for (int offset = 0; offset < PIECE; offset += LINE) {
+          __builtin_prefetch(from + offset + 2048);
+          seen |= load<U>(from + offset);
+        }
+      }
+    });
+    volatile u32 kept = sum_lanes(seen)[0];
+    (void)kept;
+  });
+}

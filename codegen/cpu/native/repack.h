@@ -1,0 +1,128 @@
+// Between a stored weight and the kernels' layout, a tile at a time and exactly.
+#pragma once
+#include "kernel.h"
+
+namespace qc {
+
+// The tensors of a `PackedWeight`, or a float weight in `codes`. Repacking reads them, and restoring fills them in.
+struct Stored {
+  u8 *codes, *scales, *zeros;
+};
+
+class Repacker {
+ public:
+  Repacker(const Layout& layout, Stored stored, u8* weight, int tile)
+      : layout_(layout), stored_(stored), tile_(weight + layout.tile_offset(tile)), first_row_(i64(tile) * TILE),
+        rows_(min<i64>(TILE, layout.rows - first_row_)), row_bytes_(ceil_div(i64(layout.columns) * layout.bits, 8)) {}
+
+  // Fills a tile that is all zeros.
+  void repack() const {
+    if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, true>() : move_floats<u32, true>();
+    move_headers<true>();
+    const int bits = layout_.bits;
+    const u32 mask = (1u << bits) - 1;
+    each_quad([&](u8* line, int shift, i64 bit, int count) {
+      u32 words[TILE] = {};
+      const u8* from = stored_.codes + first_row_ * row_bytes_ + bit / 8;
+      if (const i64 left = row_bytes_ - bit / 8; left >= 8)
+        for (int row = 0; row < rows_; row++) words[row] = load<u64>(from + row * row_bytes_) >> bit % 8;
+      else
+        for (int row = 0; row < rows_; row++) words[row] = read(from + row * row_bytes_, bit % 8, count * bits);
+      const u32 used = ~0u >> 8 * (4 - count), here = 0x01010101u * (255u >> shift);
+      for (int lane = 0; lane < TILE; lane += LANES) {
+        const U word = load<U>(words + lane);
+        U quad = {};
+        QC_UNROLL for (int byte = 0; byte < 4; byte++) quad |= (word >> byte * bits & mask) << 8 * byte;
+        quad &= used;
+        u8* to = line + 4 * lane;
+        store(to, load<U>(to) | (quad & here) << shift);
+        if (shift + bits > 8) store(to + LINE, (quad & ~here) >> (8 - shift));
+      }
+    });
+  }
+
+  // Fills rows of stored tensors that are all zeros.
+  void restore() const {
+    if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, false>() : move_floats<u32, false>();
+    move_headers<false>();
+    const int bits = layout_.bits;
+    const u32 mask = (1u << bits) - 1;
+    each_quad([&](u8* line, int shift, i64 bit, int count) {
+      u32 words[TILE];
+      const u32 here = 0x01010101u * (255u >> shift);
+      for (int lane = 0; lane < TILE; lane += LANES) {
+        U quad = load<U>(line + 4 * lane) >> shift & here, word = {};
+        if (shift + bits > 8) quad |= load<U>(line + LINE + 4 * lane) << (8 - shift) & ~here;
+        QC_UNROLL for (int byte = 0; byte < 4; byte++) word |= (quad >> 8 * byte & mask) << byte * bits;
+        store(words + lane, word);
+      }
+      u8* to = stored_.codes + first_row_ * row_bytes_ + bit / 8;
+      for (int row = 0; row < rows_; row++) write(to + row * row_bytes_, bit % 8, count * bits, words[row]);
+    });
+  }
+
+ private:
+  const Layout& layout_;
+  Stored stored_;
+  u8* tile_;
+  i64 first_row_;
+  int rows_;
+  i64 row_bytes_;
+
+  // `count` bits from bit `shift` on, and perhaps some of those that follow. No byte without one of them is touched.
+  static u32 read(const u8* from, int shift, int count) {
+    u64 word = 0;
+    for (int byte = 0; 8 * byte < shift + count; byte++) word |= u64(from[byte]) << 8 * byte;
+    return word >> shift;
+  }
+
+  static void write(u8* to, int shift, int count, u32 value) {
+    for (int byte = 0; 8 * byte < shift + count; byte++) to[byte] |= u64(value) << shift >> 8 * byte;
+  }
+
+  template <bool Repacking, class T> static QC_INLINE void move(u8* stored, u8* repacked) {
+    if (Repacking) store(repacked, load<T>(stored));
+    else store(stored, load<T>(repacked));
+  }
+
+  // Calls `body(line, first bit in the line's bytes, first bit in a stored row, columns)` for each quad.
+  template <class Body> QC_INLINE void each_quad(Body body) const {
+    for (int span = 0; span < layout_.spans; span++) {
+      u8* codes = tile_ + layout_.codes_offset(span / layout_.spans_per_bundle);
+      const int first = layout_.first_column(span), count = layout_.columns_in(span);
+      int bit = span % layout_.spans_per_bundle * layout_.quads * layout_.bits;
+      for (int column = 0; column < count; column += 4, bit += layout_.bits)
+        body(codes + bit / 8 * LINE, bit % 8, i64(first + column) * layout_.bits, min(4, count - column));
+    }
+  }
+
+  template <class T, bool Repacking> void move_floats() const {
+    each_quad([&](u8* lines, int, i64 bit, int count) {
+      for (int row = 0; row < rows_; row++) {
+        u8* stored = stored_.codes + (first_row_ + row) * row_bytes_ + bit / 8;
+        for (int i = 0; i < count; i++) move<Repacking, T>(stored + i * sizeof(T), lines + (i * TILE + row) * sizeof(T));
+      }
+    });
+  }
+
+  template <bool Repacking> void move_headers() const {
+    const int groups = ceil_div(layout_.columns, layout_.group_size), size = size_of(layout_.type), bits = layout_.bits;
+    const auto move_float = size == 2 ? move<Repacking, u16> : move<Repacking, u32>;
+    for (int group = 0; group < groups; group++) {
+      const int span = group * layout_.spans_per_group, bundle = layout_.spans_per_bundle;
+      u8* scales = tile_ + layout_.header_offset(span / bundle) + span % bundle * layout_.header_bytes;
+      u8* zeros = scales + TILE * size;
+      for (int row = 0; row < rows_; row++) {
+        const i64 at = ((first_row_ + row) * groups + group) * size;
+        move_float(stored_.scales + at, scales + row * size);
+        if (layout_.zero == Zero::FLOAT) move_float(stored_.zeros + at, zeros + row * size);
+        if (layout_.zero != Zero::INTEGER) continue;
+        u8* packed = stored_.zeros + (first_row_ + row) * ceil_div(groups * bits, 8) + group * bits / 8;
+        if (Repacking) zeros[row] = read(packed, group * bits % 8, bits) & ((1 << bits) - 1);
+        else write(packed, group * bits % 8, bits, zeros[row]);
+      }
+    }
+  }
+};
+
+}  // namespace qc

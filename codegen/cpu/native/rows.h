@@ -1,0 +1,161 @@
+// What happens to one row of activations on its way to a weight: norm, Hadamard, permutation and rounding to int8.
+#pragma once
+#include "functions.h"
+
+namespace qc {
+
+struct RowOperands {
+  const float *gain, *shift;
+  const int* order;
+};
+
+// Calls `body(index, count)` for each vector of a row. In all but the last, `count` is the constant LANES.
+template <class Body> QC_INLINE void each_vector(int width, Body body) {
+  int index = 0;
+  for (; index + LANES <= width; index += LANES) body(index, LANES);
+  if (index < width) body(index, width - index);
+}
+
+inline void normalize(const Transform& transform, const RowOperands& operands, const float* x, int width, float* y) {
+  F mean = {}, squares = {};
+  if (transform.norm == Norm::LAYER) {
+    each_vector(width, [&](int i, int count) { mean += load_some(x + i, count); });
+    mean = sum_lanes(mean) / float(width);
+  }
+  each_vector(width, [&](int i, int count) {
+    F centred = load_some(x + i, count) - mean;
+    if (count < LANES) centred = lane_numbers() < count ? centred : F{};
+    squares += centred * centred;
+  });
+  const float factor = 1.0f / __builtin_sqrtf(sum_lanes(squares)[0] / float(width) + transform.eps);
+  const float *gain = transform.gain ? operands.gain : nullptr, *shift = transform.shift ? operands.shift : nullptr;
+  each_vector(width, [&](int i, int count) {
+    F value = (load_some(x + i, count) - mean) * factor;
+    if (gain) value *= load_some(gain + i, count);
+    if (shift) value += load_some(shift + i, count);
+    store_some(y + i, value, count);
+  });
+}
+
+// The butterflies whose two ends lie in one vector.
+template <int Distance = 1> QC_INLINE F hadamard_lanes(F value) {
+  if constexpr (Distance == LANES) {
+    return value;
+  } else {
+    const F signs = (lane_numbers() & Distance) != 0 ? splat(-1) : splat(1);
+    return hadamard_lanes<2 * Distance>(value * signs + swap_lanes<Distance>(value));
+  }
+}
+
+// Orthonormal Sylvester transforms of `size` channels each, over `width` channels. `y` may be `x`.
+inline void hadamard_run(const float* x, int width, int size, float* y) {
+  const float factor = 1.0f / __builtin_sqrtf(float(size));
+  int distance = 1;
+  if (size >= 4 * LANES) {
+    for (int i = 0; i < width; i += 4 * LANES) {
+      F v[4];
+      QC_UNROLL for (int j = 0; j < 4; j++) v[j] = hadamard_lanes(load<F>(x + i + j * LANES) * factor);
+      const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
+      store(y + i, a + c), store(y + i + LANES, b + d), store(y + i + 2 * LANES, a - c), store(y + i + 3 * LANES, b - d);
+    }
+    distance = 4 * LANES;
+  } else if (size >= LANES) {
+    for (int i = 0; i < width; i += LANES) store(y + i, hadamard_lanes(load<F>(x + i) * factor));
+    distance = LANES;
+  } else {
+    for (int i = 0; i < width; i++) y[i] = x[i] * factor;
+  }
+  for (; distance < size; distance *= 2) {
+    for (float* block = y; block < y + width; block += 2 * distance) {
+      for (float* low = block; low < block + distance; low += LANES) {
+        const int count = min(distance, LANES);
+        const F a = load_some(low, count), b = load_some(low + distance, count);
+        store_some(low, a + b, count), store_some(low + distance, a - b, count);
+      }
+    }
+  }
+}
+
+inline void hadamard(const float* x, int width, int block, float* y) {
+  for (int done = 0, size = block; done < width; size /= 2) {
+    const int run = (width - done) / size * size;
+    if (run) hadamard_run(x + done, run, size, y + done);
+    done += run;
+  }
+}
+
+inline void gather(const float* __restrict x, const int* __restrict order, int width, float* __restrict y) {
+  _Pragma("GCC unroll 8") for (int i = 0; i < width; i++) y[i] = x[order[i]];
+}
+
+// The transformed row: `x` itself if there is nothing to do, or else `y`. `spare` holds `width` floats.
+inline const float* transform_row(const Transform& transform, const RowOperands& operands, const float* x, int width,
+                                  float* spare, float* y) {
+  float* next = transform.permute ? spare : y;
+  if (transform.norm != Norm::NONE) normalize(transform, operands, x, width, next), x = next;
+  if (transform.hadamard) hadamard(x, width, transform.hadamard, next), x = next;
+  if (transform.permute) gather(x, operands.order, width, y), x = y;
+  return x;
+}
+
+QC_INLINE void store_low_bytes(signed char* to, I values) {
+#if defined(QC_AVX512)
+  asm("vpmovdb %1, %0" : "=m"(*reinterpret_cast<signed char(*)[LANES]>(to)) : "v"(values));
+#elif defined(QC_AVX2)
+  asm("vpackssdw %0, %0, %0; vpacksswb %0, %0, %0" : "+x"(values));
+  store(to, values[0]), store(to + 4, values[4]);
+#else
+  store(to, __builtin_convertvector(values, Bytes));
+#endif
+}
+
+// Rounds `count` floats to int8. A NaN or an infinity among them makes the scale NaN, and so every output.
+template <int Vectors> QC_INLINE void round_span(const float* x, int count, Rounded& out) {
+  F values[Vectors];
+  I top = {}, sum = {};  // magnitudes are compared as integers, among which NaN is the largest
+  QC_UNROLL for (int v = 0; v < Vectors; v++) {
+    values[v] = load_some(x + v * LANES, count - v * LANES);
+    top = larger(top, I(magnitude(values[v])));
+  }
+  const F largest = F(larger(max_lanes(top), I(splat(1e-35f))));
+  const float inverse = 127.0f / largest[0];
+  QC_UNROLL for (int v = 0; v < Vectors; v++) {
+    const I codes = I(U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER)));
+    store_low_bytes(out.codes + v * LANES, codes);
+    sum = I(U(sum) + U(codes));
+  }
+  out.scale = largest[0] * (1.0f / 127) + (largest[0] - largest[0]);
+  out.sum = float(int(sum_lanes(U(sum))[0]));
+}
+
+// Calls `body(span, first column, columns)` for each span, without a division.
+template <class Body> QC_INLINE void each_span(const Layout& layout, Body body) {
+  for (int span = 0, group = 0; span < layout.spans; group += layout.group_size) {
+    const int end = min(layout.columns, group + layout.group_size);
+    for (int i = 0, first = group; i < layout.spans_per_group && span < layout.spans; i++, first += layout.width())
+      body(span++, first, max(0, min(layout.width(), end - first)));
+  }
+}
+
+inline void round_row(const Layout& layout, const float* x, Rounded* out, int stride) {
+  each_span(layout, [&](int span, int first, int count) {
+    Rounded& rounded = out[span * stride];
+    if (count == SPAN) round_span<SPAN / LANES>(x + first, SPAN, rounded);
+    else if (count == SPAN / 2 && layout.width() == count) round_span<SPAN / 2 / LANES>(x + first, SPAN / 2, rounded);
+    else {
+      float padded[SPAN] = {};
+      each_vector(count, [&](int i, int some) { store(padded + i, load_some(x + first + i, some)); });
+      round_span<SPAN / LANES>(padded, SPAN, rounded);
+    }
+  });
+}
+
+// The row with each span filled up with zeros, as the weight's are. It writes up to LANES floats past the end.
+inline void pad_row(const Layout& layout, const float* x, float* out) {
+  each_span(layout, [&](int span, int first, int count) {
+    for (int i = 0; i < layout.width(); i += LANES)
+      store(out + span * layout.width() + i, load_some(x + first + i, count - i));
+  });
+}
+
+}  // namespace qc

@@ -1,0 +1,73 @@
+"""The C++ source of a spec's kernel."""
+
+import textwrap
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+
+import jinja2
+import torch
+
+from qcompile.codegen.cpu.layout import FLOAT_TYPES, layout_of
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
+from qcompile.ir.ops import Activation
+from qcompile.ir.packed import WeightFormat, Zero
+
+NATIVE = Path(__file__).with_name("native")
+"""The include path of every source."""
+
+
+def rounds_activations(spec: KernelSpec) -> bool:
+    """Whether the kernel multiplies in int8. Float weights and tables of levels have no integer form."""
+    if not isinstance(spec, LinearSpec) or spec.exact_activations:
+        return False
+    return isinstance(spec.weight, WeightFormat) and not spec.weight.table
+
+
+def kernel_source(spec: KernelSpec) -> str:
+    """A translation unit that exports `qc_kernel`, the `Kernel` of native/kernel.h."""
+    flags: dict[str, object] = {"rounds": rounds_activations(spec)}
+    loops: tuple[str | None, str | None]
+    if isinstance(spec, LinearSpec):
+        weight, transform = spec.weight, spec.prologue
+        flags |= {"bias": spec.bias, "activation": spec.activation or "Activation::NONE"}
+        flags |= {"gated": spec.gated, "residual": spec.residual}
+        loops = ("multiply_rounded", "expand_codes") if flags["rounds"] else ("multiply_floats", "expand_floats")
+    else:
+        flags |= {"bias": False, "activation": "Activation::NONE", "gated": False, "residual": False}
+        if isinstance(spec, EmbeddingSpec):
+            weight, transform, loops = spec.weight, RowTransform(), (None, "expand_floats")
+        else:
+            assert isinstance(spec, RowSpec)
+            weight, transform, loops = FloatFormat(0, spec.width, torch.float32), spec.transform, (None, None)
+    prologue = asdict(transform) | {"norm": f"Norm::{transform.norm.name if transform.norm else 'NONE'}"}
+    prologue["eps"] = float(transform.eps)
+    return _template().render(
+        description=textwrap.wrap(repr(spec), 115),
+        layout=_literals(asdict(layout_of(weight))),
+        prologue=_literals(prologue),
+        flags=_literals(flags),
+        loops=loops,
+    )
+
+
+def _literals(values: dict[str, object]) -> dict[str, str]:
+    return {name: _literal(value) for name, value in values.items()}
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value!r}f"
+    if isinstance(value, torch.dtype):
+        return f"Type::{FLOAT_TYPES[value]}"
+    if isinstance(value, Zero | Activation):
+        return f"{type(value).__name__}::{value.name}"
+    return str(value)
+
+
+@cache
+def _template() -> jinja2.Template:
+    text = Path(__file__).with_name("kernel.cpp.jinja").read_text(encoding="utf-8")
+    return jinja2.Template(text, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)

@@ -1,0 +1,89 @@
+"""The native library that all kernels share: its structures, its entry points and its threads."""
+
+import ctypes
+import os
+from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
+from dataclasses import astuple
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout
+from qcompile.codegen.cpu.source import NATIVE
+from qcompile.ir.packed import Zero
+from qcompile.runtime.cpu.toolchain import Toolchain
+from qcompile.runtime.target import KernelBuildError
+
+_MOST_THREADS = 256  # MOST_THREADS in native/team.h
+_PROCESS = os.getpid()
+
+
+class Layer(ctypes.Structure):
+    """`Layer` in native/linear.h."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("kernel", "weight", "bias", "gain", "shift", "order")),
+        *((name, c_int) for name in ("direct_rows", "block_rows", "chunk_spans")),
+    )
+
+
+_ENTRY_POINTS = {
+    "qc_use_openmp": (None, c_void_p),
+    "qc_repack": (None, c_void_p, c_void_p, c_void_p, c_bool, c_int),
+    "qc_linear": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
+    "qc_transform": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
+    "qc_embed": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
+    "qc_read": (None, c_void_p, c_int64, c_int, c_int),
+}
+
+
+def library_source() -> str:
+    return (NATIVE / "library.cpp").read_text(encoding="utf-8")
+
+
+def shared_library(toolchain: Toolchain) -> ctypes.CDLL:
+    return _declared(toolchain.build(library_source()))
+
+
+@cache
+def load(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise KernelBuildError(
+            f"a built kernel cannot be loaded ({error}); delete that file, or set QCOMPILE_CACHE to a folder that "
+            "programs may run from"
+        ) from error
+
+
+@cache
+def _declared(path: Path) -> ctypes.CDLL:
+    library = load(path)
+    for name, (result, *arguments) in _ENTRY_POINTS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    # The loader also searches what torch's extension links to. GNU's, LLVM's and Intel's OpenMP all have these names.
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    try:
+        functions = [ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], c_void_p) for name in names]
+    except AttributeError as error:
+        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI") from error
+    library.qc_use_openmp((c_void_p * len(names))(*functions))
+    return library
+
+
+def thread_count() -> int:
+    """torch's count. A forked child gets one thread, since it would wait for ever for its parent's OpenMP team."""
+    return min(torch.get_num_threads(), _MOST_THREADS) if os.getpid() == _PROCESS else 1
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def native_layout(layout: Layout) -> "ctypes.Array[c_int]":
+    *numbers, dtype, zero = astuple(layout)
+    fields = [*numbers, list(FLOAT_TYPES).index(dtype), list(Zero).index(zero)]
+    return (c_int * len(fields))(*fields)

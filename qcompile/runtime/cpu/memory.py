@@ -1,0 +1,44 @@
+"""Memory for weights and caches, on huge pages where the system grants them: streaming is then faster."""
+
+import contextlib
+import mmap
+import threading
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 64 << 20
+
+
+def zeroed_pages(size: int, *, huge: bool) -> Tensor:
+    """Bytes that take no memory until they are touched, and return to the system with their last user."""
+    return torch.frombuffer(_mapping(size, huge), dtype=torch.uint8)
+
+
+def _mapping(size: int, huge: bool) -> memoryview:
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel that was built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return memoryview(pages)[start : start + max(size, 1)]
+
+
+class Arena:
+    """Lays weights end to end, since most are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Arena, ()
+
+    def take(self, size: int) -> Tensor:
+        """Zeroed bytes, with a storage of their own."""
+        with self._lock:
+            if len(self._free) < size:
+                self._free = _mapping(size + _SLAB, huge=True)
+            taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return torch.frombuffer(taken, dtype=torch.uint8)

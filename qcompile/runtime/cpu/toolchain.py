@@ -1,0 +1,96 @@
+"""The choice of instruction set, and the system's C++ compiler behind the disk cache."""
+
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.source import NATIVE
+from qcompile.errors import QCompileError
+from qcompile.runtime.code_cache import cached_file, cached_source
+from qcompile.runtime.target import KernelBuildError
+
+_FLAGS = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast", "-fno-tree-vectorize"),
+)
+_REMEDY = "install g++ or clang++ (on Debian and Ubuntu, `apt install g++`), or name a C++17 compiler in $CXX"
+
+
+def supported_isas() -> list[Isa]:
+    """What this processor can run, best first."""
+    has = {name.replace("_", "") for name, value in torch.cpu.get_capabilities().items() if value is True}
+    has |= {"fma"} if "fma3" in has else set()
+    return [isa for isa in Isa if has.issuperset(isa.features)]
+
+
+def chosen_isa() -> Isa:
+    """The best instruction set, or the one that `$QCOMPILE_CPU_ISA` names."""
+    supported = {isa.value: isa for isa in supported_isas()}
+    name = os.environ.get("QCOMPILE_CPU_ISA") or next(iter(supported))
+    if name not in supported:
+        raise QCompileError(
+            f"QCOMPILE_CPU_ISA is {name!r}, but this processor runs only {', '.join(map(repr, supported))}. "
+            "Name one of those, or unset it."
+        )
+    return supported[name]
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A compiler command with its flags, and what tells this compiler and machine from others that share a cache."""
+
+    command: tuple[str, ...]
+    identity: str
+
+    @classmethod
+    def find(cls, isa: Isa) -> Self:
+        named = shlex.split(os.environ.get("CXX", ""))
+        path = next(filter(None, map(shutil.which, named[:1] or ("c++", "g++", "clang++"))), None)
+        if path is None:
+            missing = f"$CXX names {named[0]!r}, which is not a program" if named else "no C++ compiler was found"
+            raise KernelBuildError(f"{missing}; {_REMEDY}")
+        status = os.stat(path)
+        identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, platform.machine(), platform.system())
+        return cls((path, *named[1:], *_FLAGS, *isa.flags), repr(identity))
+
+    def build(self, source: str) -> Path:
+        """The shared library for a source, from the cache if it is there."""
+        path = cached_source(source, ".cpp")
+        key = "\n".join([self.identity, *self.command, source, *map(_header, sorted(_includes(source)))])
+        return cached_file(key, ".so", lambda output: self._compile(path, output))
+
+    def _compile(self, source: Path, output: Path) -> None:
+        command = [*self.command, f"-I{NATIVE}", str(source), "-o", str(output)]
+        try:
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        except OSError as error:
+            raise KernelBuildError(f"{command[0]} cannot be run ({error}); {_REMEDY}") from error
+        if result.returncode or not output.exists():
+            said = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[-300:])
+            raise KernelBuildError(f"{command[0]} could not build {source} ({said or 'it gave no reason'}); {_REMEDY}")
+
+
+@cache
+def _header(name: str) -> str:
+    return (NATIVE / name).read_text(encoding="utf-8")
+
+
+def _includes(source: str) -> set[str]:
+    """The project's headers that a source includes, directly or not."""
+    direct = re.findall(r'^#include "(.+)"', source, re.MULTILINE)
+    return set(direct).union(*map(_nested_includes, direct))
+
+
+@cache
+def _nested_includes(name: str) -> set[str]:
+    return _includes(_header(name))
