@@ -14,13 +14,19 @@ from qcompile.ir.verify import verify
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Recipe
+from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.passes.scale_channels import scale_channels
+from qcompile.passes.rotate_values import rotate_values
+from qcompile.passes.insert_hadamard import insert_hadamard
+from qcompile.passes.reorder_channels import reorder_channels
 
 Pass = Callable[[Program, Recipe], None]
 """Changes a program in place."""
 
 # canonicalize runs before these. lower and fuse run after them, for one device, whenever a model is made or loaded.
-FLOAT_PASSES: tuple[Pass, ...] = ()
-QUANTIZING_PASSES: tuple[Pass, ...] = (quantize_linears,)
+FLOAT_PASSES: tuple[Pass, ...] = (fold_norms, rotate_residual, scale_channels, rotate_values, insert_hadamard)
+QUANTIZING_PASSES: tuple[Pass, ...] = (quantize_linears, reorder_channels)
 
 # The graph runs in float32, so beside a 16-bit model it differs by all of that model's own rounding.
 _TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.05}

@@ -1,0 +1,55 @@
+"""Change the basis of a space, by deriving new constants for its writers and its readers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qcompile.ir.nodes import args_of, bias_position, constant_of, is_constant, map_operand, set_operand, shape_of
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant
+from qcompile.passes.analysis import Port
+
+Transform = Callable[[Tensor], Tensor]
+"""Maps `[..., blocks, copies, width]` to the same shape."""
+
+
+def _along(axis: int, index: Tensor, transform: Transform) -> Transform:
+    is_whole = torch.equal(index.flatten(), torch.arange(index.numel()))
+
+    def apply(value: Tensor) -> Tensor:
+        value = value.movedim(axis, -1)
+        if is_whole and index.numel() == value.shape[-1]:
+            result = transform(value.unflatten(-1, index.shape)).flatten(-3)
+        else:
+            result = value.clone()
+            result[..., index] = transform(value[..., index])
+        return result.movedim(-1, axis).contiguous()
+
+    return apply
+
+
+def change_reader(port: Port, transform: Transform) -> None:
+    map_operand(port.node, 1, _along(1, port.index, transform))
+
+
+def change_writer(port: Port, transform: Transform) -> None:
+    node, first, last = port.node, _along(0, port.index, transform), _along(-1, port.index, transform)
+    if is_constant(node):
+        node.meta["constant"] = constant_of(node).map(last)
+    elif node.target is aten.embedding.default:
+        map_operand(node, 0, last)
+    elif node.target is qc.norm.default:
+        _, gain, shift, *_ = args_of(node)  # float32 from here on: rounding a gain again would undo part of the change
+        gains = constant_of(gain).float() if gain else torch.ones(shape_of(node)[-1])
+        set_operand(node, 1, Constant.of(first(gains)), f"{node.name}.gain")
+        set_operand(node, 2, shift and Constant.of(first(constant_of(shift).float())))
+    else:
+        weight = constant_of(args_of(node)[1])
+        if weight.format:  # only a permutation reaches a packed weight
+            rows = first(torch.arange(weight.format.rows))
+            set_operand(node, 1, replace(weight, load=lambda: weight.load()[rows]))
+        else:
+            map_operand(node, 1, first)
+        map_operand(node, bias_position(node), first)

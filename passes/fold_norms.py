@@ -1,0 +1,38 @@
+"""Move each norm's gain and shift into the linears that read it: `(n g + s) W' = n (W g)' + W s`.
+
+Only a norm without them commutes with a rotation, so this runs for the streams that R1 will rotate, and no others.
+"""
+
+from torch.fx import Node
+
+from qcompile.ir.nodes import args_of, constant_of, layer_name, map_operand, set_operand, shape_of, type_of, weight_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.passes.analysis import Change, linears_behind, spaces
+from qcompile.passes.recipe import Recipe, Rotation
+from qcompile.passes.rotate_residual import is_stream, report_untying
+
+
+def fold_norms(program: Program, recipe: Recipe) -> None:
+    if Rotation.R1 not in recipe.rotations:
+        return
+    streams = [space for space in spaces(program, Change.ROTATION) if is_stream(space) and not space.pinned_by]
+    for space in streams:
+        report_untying(program, space)
+    for norm in dict.fromkeys(norm for space in streams for norm in space.passes(qc.norm.default)):
+        _, gain, shift, *_ = args_of(norm)
+        for linear in linears_behind(norm) or ():
+            if shift:
+                _add_to_bias(linear, constant_of(shift))
+            if gain:
+                map_operand(linear, 1, constant_of(gain).float().mul)
+        set_operand(norm, 1, None)
+        set_operand(norm, 2, None)
+
+
+def _add_to_bias(linear: Node, shift: Constant) -> None:
+    weight, bias = constant_of(weight_of(linear)), args_of(linear)[2]
+    old = bias and constant_of(bias)
+    result = TensorType(shape_of(linear)[-1:], type_of(linear).dtype)
+    new = Constant(result, lambda: weight.float() @ shift.float() + (old.float() if old else 0))
+    set_operand(linear, 2, new, f"{layer_name(linear)}.bias")

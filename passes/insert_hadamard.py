@@ -1,0 +1,52 @@
+"""Rotations that run online, where none can be fused: `x W' = (x H) (W H)'` for a block Hadamard matrix `H`.
+
+R4 is for an input that a nonlinearity has just made. "online" is for the other inputs that neither R1 nor R2 reaches,
+which in most models are the norms' outputs.
+"""
+
+import functools
+
+from torch.fx import Node
+
+from qcompile.calibration.walk import float_linears, siblings
+from qcompile.ir import ops
+from qcompile.ir.nodes import insert, is_pointwise, layer_name, map_operand, shape_of, type_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program
+from qcompile.passes.analysis import Change, Space, spaces
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.recipe import Recipe, Rotation
+from qcompile.passes.rotate_residual import is_stream
+
+
+def insert_hadamard(program: Program, recipe: Recipe) -> None:
+    wanted = recipe.rotations & {Rotation.R4, Rotation.ONLINE}
+    if not wanted:
+        return
+    kinds = {port.node: _kind(space, program) for space in spaces(program, Change.ROTATION) for port in space.readers}
+    heads = tables_and_heads(program)
+    for x, linears in siblings(node for node in float_linears(program) if node not in heads).items():
+        linears = [linear for linear in linears if kinds.get(linear) in wanted]
+        is_ignored = all(recipe.scheme and not recipe.scheme_for(layer_name(linear)) for linear in linears)
+        if not is_ignored and shape_of(x)[-1] > 1:
+            _insert(x, linears, recipe.hadamard_block)
+            program.report.rotations[(kinds[linears[0]] or Rotation.ONLINE).value] += 1
+    for rotation in sorted(wanted, key=lambda rotation: rotation.value):
+        if not program.report.rotations[rotation.value]:
+            why = "follows a nonlinearity" if rotation is Rotation.R4 else "is left that another rotation does not cover"
+            program.report.skip(rotation.value, f"no linear to be quantized {why}")
+
+
+def _kind(space: Space, program: Program) -> Rotation | None:
+    if space.passes(qc.attention.default):
+        return None
+    if not space.pinned_by:
+        return None if is_stream(space) and program.report.rotations["R1"] else Rotation.ONLINE
+    return Rotation.R4 if is_pointwise(space.pinned_by) and not is_stream(space) else Rotation.ONLINE
+
+
+def _insert(x: Node, linears: list[Node], block: int) -> None:
+    rotated = insert(linears[0], qc.hadamard.default, x, block, type=type_of(x))
+    for linear in linears:
+        linear.update_arg(0, rotated)
+        map_operand(linear, 1, functools.partial(ops.hadamard, block=block))

@@ -1,0 +1,48 @@
+"""Remove the ops that act-order left: `x[order]` is what the writers of `x` give if their rows are reordered.
+
+That holds where the permutation is its space's only reader. Elsewhere it becomes the order in which the linears load
+their input, which `fuse` joins with the norm or Hadamard before them.
+"""
+
+import functools
+
+import torch
+
+from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_call, remove_dead, replace_node, shape_of
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Program
+from qcompile.passes.analysis import Change, Space, spaces
+from qcompile.passes.basis import change_writer
+from qcompile.passes.recipe import Recipe
+
+
+def reorder_channels(program: Program, recipe: Recipe) -> None:
+    if not program.find(qc.permute_channels.default):
+        return
+    counts = program.report.permutations
+    for space in filter(_folds, spaces(program, Change.PERMUTATION)):
+        _fold(space)
+        counts["folded"] += 1
+    for node in program.find(qc.permute_channels.default):
+        x, order = args_of(node)
+        for user in [user for user in node.users if user.target is qc.linear.default and user.args[5] is None]:
+            user.update_arg(0, x)
+            user.update_arg(5, insert_constant(user, order.meta["name"], constant_of(order)))
+        counts["standalone" if node.users else "fused"] += 1
+    remove_dead(program.graph)
+
+
+def _folds(space: Space) -> bool:
+    node = space.readers[0].node
+    is_whole = len(space.readers) == 1 and is_call(node, qc.permute_channels.default) and space.width == shape_of(node)[-1]
+    return is_whole and not space.pinned_by and not any(is_call(p.node, aten.embedding.default) for p in space.writers)
+
+
+def _fold(space: Space) -> None:
+    (reader,) = space.readers
+    x, order = args_of(reader.node)
+    places = reader.index.flatten()
+    sources = places.argsort()[constant_of(order).load()[places]]  # the channel whose values each channel takes
+    for port in space.writers:
+        change_writer(port, functools.partial(torch.index_select, dim=-1, index=sources))
+    replace_node(reader.node, x)

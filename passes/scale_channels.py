@@ -1,0 +1,67 @@
+"""Even out what each input channel costs: `x W' = (x / s) (W s)'`, with `1 / s` folded into whatever writes `x`."""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales
+from qcompile.algorithms.grid import Grid
+from qcompile.calibration.walk import input_moments
+from qcompile.ir.nodes import args_of, constant_of, describe, is_call, layer_name, shape_of, weight_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program
+from qcompile.passes.analysis import Change, Port, Space, spaces
+from qcompile.passes.basis import change_reader, change_writer
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.recipe import Method, Recipe
+
+
+def scale_channels(program: Program, recipe: Recipe) -> None:
+    if not recipe.scale:
+        return
+    heads = tables_and_heads(program)
+    moments = input_moments(program, recipe.batches, recipe.device) if recipe.batches else {}
+    blocked: dict[str, list[str]] = {}
+    # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
+    for space in reversed(spaces(program, Change.SCALE)):
+        names = [layer_name(port.node) for port in space.readers if port.node not in heads]
+        if not any(map(recipe.scheme_for, names)) and (recipe.scheme or not names):
+            continue
+        if space.pinned_by:
+            blocked.setdefault(str(space.pinned_by.target), []).extend((names[0], describe(space.pinned_by)))
+            continue
+        _scale(space, _scales(space, moments, recipe).view(space.blocks, 1, space.width))
+        program.report.scaled_spaces += 1
+    for found in blocked.values():
+        others = f" and {len(found) // 2 - 1} like it" if len(found) > 2 else ""
+        program.report.skip(f"scaling the input of {found[-2]}{others}", f"no scale folds into {found[-1]}")
+
+
+def _scale(space: Space, scales: Tensor) -> None:
+    for port in space.writers:
+        change_writer(port, scales.reciprocal().mul)
+    for port in space.readers:
+        change_reader(port, scales.mul)
+
+
+def _scales(space: Space, moments: dict[Node, Tensor], recipe: Recipe) -> Tensor:
+    readers = [_reader(port, moments.get(port.node)) for port in space.readers]
+    scheme = recipe.scheme_for(layer_name(space.readers[0].node))
+    if recipe.method is Method.AWQ and scheme and not recipe.rotations:
+        return searched_scales(readers, Grid(scheme.bits, scheme.group_size, scheme.symmetric, integer_zeros=True))
+    return balanced_scales(readers)
+
+
+def _reader(port: Port, moments: Tensor | None) -> Reader:
+    blocks, copies, width = port.index.shape
+    columns, order = port.index.flatten().sort()
+    channels = torch.arange(blocks * width).view(blocks, 1, width).expand(-1, copies, -1).flatten()[order]
+    moments = _presumed_moments(args_of(port.node)[0]) if moments is None else moments
+    return Reader(constant_of(weight_of(port.node)).float()[:, columns], moments[columns], channels)
+
+
+def _presumed_moments(x: Node) -> Tensor:
+    """With no data, all that is known of a channel's size is the gain and shift of a norm that made it."""
+    gain, shift = args_of(x)[1:3] if is_call(x, qc.norm.default) else (None, None)
+    moments = constant_of(gain).float().square() if gain else torch.ones(shape_of(x)[-1])
+    return moments + constant_of(shift).float().square() if shift else moments
