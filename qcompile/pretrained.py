@@ -42,7 +42,9 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
 
 def refuse_quantized(config: Any, source: str) -> None:
     if getattr(config, "quantization_config", None):
-        raise QCompileError(f"{source} is already quantized by another tool. Give the float model that it was made from.")
+        raise QCompileError(
+            f"{source} is already quantized by another tool. Give the float model that it was made from."
+        )
 
 
 def tokenizer_of(model: nn.Module) -> Any:
@@ -54,10 +56,18 @@ def tokenizer_of(model: nn.Module) -> Any:
     try:
         # Without such a file, transformers builds a tokenizer with an empty vocabulary.
         files = ("tokenizer_config.json", "tokenizer.json")
-        if not any(transformers.utils.cached_file(source, x, _raise_exceptions_for_missing_entries=False) for x in files):
+        if not any(
+            transformers.utils.cached_file(source, x, _raise_exceptions_for_missing_entries=False) for x in files
+        ):
             return None
     except OSError:
         return None  # the folder has gone, or the name was never a hub id
+    return load_tokenizer(source)
+
+
+def load_tokenizer(source: str) -> Any:
+    import transformers
+
     try:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the base class itself

@@ -135,6 +135,13 @@ def _of_encoding(fields: Mapping[str, Any], origin: str) -> Iterator[Sample]:
 
 
 def _of_chat(messages: list | tuple, origin: str, tokenizer: Any) -> Iterator[Sample]:
+    yield from _of_ids(
+        tokenize(chat_text(messages, origin, tokenizer), origin, tokenizer, special_tokens=False), origin
+    )
+
+
+def chat_text(messages: list | tuple, origin: str, tokenizer: Any, *, for_reply: bool = False) -> str:
+    """A chat in the model's template, special tokens included. `for_reply` ends it where the model's turn starts."""
     for message in messages:
         if not (isinstance(message, Mapping) and "role" in message and message.keys() & {"content", "tool_calls"}):
             raise QCompileError(f"{origin}: each message needs a 'role' and a 'content', but one is {message!r:.80}.")
@@ -144,10 +151,9 @@ def _of_chat(messages: list | tuple, origin: str, tokenizer: Any) -> Iterator[Sa
             "pass a tokenizer that has one."
         )
     try:
-        text = tokenizer.apply_chat_template(list(messages), tokenize=False)
+        return tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=for_reply)
     except (TemplateError, TypeError) as error:
         raise QCompileError(f"{origin}: the model's chat template refuses this chat: {error}") from error
-    yield from _of_ids(tokenize(text, origin, tokenizer, special_tokens=False), origin)
 
 
 def _of_ids(ids: Any, origin: str) -> Iterator[Sample]:

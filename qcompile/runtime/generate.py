@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.ir.signature import LanguageModel
 from qcompile.runtime.options import Options
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, most_likely, processors
@@ -22,17 +23,9 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 @torch.no_grad()
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """Each prompt with its continuation, padded after it stops. `defaults` is the model's generation config."""
-    options = Options.resolve(defaults, args, kwargs)
-    prompt = Prompt.of(options, decoder.limits)
-    batch, start = prompt.ids.shape
-    wanted = _total_length(options, start)
+    options, prompt, wanted = checked_request(decoder.limits, defaults, args, kwargs)
     total = min(wanted, decoder.limits.context or wanted)
-    if total < wanted and kwargs.get("max_length" if options.max_new_tokens is None else "max_new_tokens"):
-        raise QCompileError(
-            f"A prompt of {start} tokens and {wanted - start} new ones would pass the model's context of {total}. "
-            f"Shorten the prompt, or pass max_new_tokens={total - start} or less."
-        )
-    _check_memory(decoder, batch, total)
+    _check_memory(decoder, len(prompt.ids), total)
 
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
@@ -50,6 +43,23 @@ def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwa
     from transformers.generation import GenerateDecoderOnlyOutput
 
     return GenerateDecoderOnlyOutput(sequences=sequences, scores=_tuple(scores), logits=_tuple(logits))
+
+
+def checked_request(
+    limits: LanguageModel, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Options, Prompt, int]:
+    """A call's options, prompt and total length. Only a length that came from a default may pass the context."""
+    options = Options.resolve(defaults, args, kwargs)
+    prompt = Prompt.of(options, limits)
+    start = prompt.ids.shape[1]
+    wanted = _total_length(options, start)
+    is_given = kwargs.get("max_length" if options.max_new_tokens is None else "max_new_tokens")
+    if is_given and limits.context and wanted > limits.context:
+        raise QCompileError(
+            f"A prompt of {start} tokens and {wanted - start} new ones would pass the model's context of "
+            f"{limits.context}. Shorten the prompt, or pass max_new_tokens={limits.context - start} or less."
+        )
+    return options, prompt, wanted
 
 
 def _decode(

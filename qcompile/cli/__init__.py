@@ -1,0 +1,50 @@
+"""The `qcompile` command. torch is imported only once a command runs, so help and usage errors are instant."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from qcompile.cli.bench import bench
+from qcompile.cli.evaluate import evaluate
+from qcompile.cli.flags import with_flag_groups
+from qcompile.cli.generate import generate
+from qcompile.cli.inspection import inspect
+from qcompile.cli.output import tell
+from qcompile.cli.quantize import quantize
+from qcompile.errors import QCompileError, QCompileWarning
+
+app = typer.Typer(
+    help="A quantizing compiler for PyTorch. Results go to stdout, and progress to stderr.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_COMMANDS = {"quantize": quantize, "generate": generate, "eval": evaluate, "bench": bench, "inspect": inspect}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(with_flag_groups(_command))  # type: ignore[arg-type]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 0, with 1 after an error in what it was given, or with 2 after one of usage."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers' bars too stay out of logs
+    with warnings.catch_warnings():
+        show_other = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *place: object) -> None:
+            if issubclass(category, QCompileWarning):
+                tell(f"warning: {message}")
+            else:
+                show_other(message, category, *place)  # type: ignore[arg-type]
+
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            app(arguments, prog_name="qcompile")
+        except QCompileError as error:
+            tell(f"error: {error}")
+            sys.exit(1)

@@ -1,0 +1,170 @@
+"""The flags that several commands share, which mirror the arguments of `qcompile.compile`."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qcompile.errors import QCompileError
+from qcompile.scheme import Scheme, resolve_scheme
+
+if TYPE_CHECKING:
+    from qcompile.runtime.bind import Machine
+
+ModelOrArtifact = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL_OR_DIR", help="A folder that `quantize` wrote, or a float model to quantize on the spot."
+    ),
+]
+Original = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The float model. The default is the one that the artifact was made from."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _recipe(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+@dataclass(frozen=True)
+class RecipeFlags:
+    """What to make of a float model. `None` is a flag that was not given."""
+
+    scheme: Annotated[str | None, _recipe("A preset, such as W4A16 or float.", metavar="PRESET")] = None
+    bits: Annotated[int | None, _recipe("1 to 8. Default: 4.")] = None
+    group_size: Annotated[int | None, _recipe("Weights that share a scale; -1 for a whole row. Default: 64.")] = None
+    symmetric: Annotated[bool | None, _recipe("Store no zero points.", "--symmetric/--asymmetric")] = None
+    head_bits: Annotated[int | None, _recipe("For embeddings and the head; 16 is float. Default: 8.")] = None
+    calibration: Annotated[
+        str | None,
+        _recipe(
+            "A .txt, .json, .jsonl or .parquet file; `self` for text that the model writes; or `none`. "
+            "Default: `self` for quantize, and otherwise `none`.",
+            metavar="DATA",
+        ),
+    ] = None
+    tokenizer: Annotated[str | None, _recipe("In place of the model's own.", metavar="MODEL")] = None
+    method: Annotated[str | None, _recipe("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
+    rotate: Annotated[
+        list[str] | None, _recipe("auto, none, or any of R1, R2, R4 and online, with commas.", metavar="LIST")
+    ] = None
+    act_order: Annotated[str | None, _recipe("auto, none, static or group.", metavar="NAME")] = None
+    ignore: Annotated[
+        list[str] | None,
+        _recipe("Layers to leave in float: a name, a glob or re:EXPRESSION. Can be repeated.", metavar="PATTERN"),
+    ] = None
+    override: Annotated[
+        list[str] | None,
+        _recipe(
+            "Another scheme for some layers: a preset, BITS or BITS:GROUP_SIZE. Can be repeated.",
+            "--override",
+            metavar="PATTERN=SCHEME",
+        ),
+    ] = None
+
+    def given(self) -> list[str]:
+        names = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is not None)
+        return ["--" + name.replace("_", "-") for name in names]
+
+    def arguments(self, default_calibration: str) -> dict[str, Any]:
+        """Those of `compile`, but for the tokenizer. They are checked, so that no download comes before an error."""
+        scheme = self._scheme()
+        overrides = dict(_override(text, scheme) for text in self.override or ())
+        calibration = default_calibration if self.calibration is None else self.calibration
+        if calibration not in ("none", "self") and not os.path.isfile(os.path.expanduser(calibration)):
+            raise QCompileError(f"There is no calibration file {calibration!r}. Give a file's path, 'self' or 'none'.")
+        names = [name for text in self.rotate or ["auto"] for name in text.replace(",", " ").split()]
+        rotate = "auto" if names == ["auto"] else () if names == ["none"] else tuple(names)
+        method, act_order = self.method or "auto", self.act_order or "auto"
+        if scheme == "float" and self.calibration is None:
+            calibration = "none"  # nothing would use it
+
+        from qcompile.arguments import layer_rules, recipe_for
+
+        recipe_for(scheme, method, rotate, act_order, seed=0, calibrated=calibration != "none")
+        layer_rules(self.ignore, overrides)
+        return {
+            "scheme": scheme,
+            "calibration": None if calibration == "none" else calibration,
+            "method": method,
+            "rotate": rotate,
+            "act_order": act_order,
+            "ignore": self.ignore or (),
+            "overrides": overrides,
+        }
+
+    def _scheme(self) -> Scheme | str:
+        """The preset, or the default, with what the other flags change."""
+        names = ("bits", "group_size", "symmetric", "head_bits")
+        changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        preset = Scheme() if self.scheme is None else resolve_scheme(self.scheme)
+        if preset is None and changes:
+            raise QCompileError(f"--scheme float quantizes nothing. Leave it out, or leave out {self.given()[1]}.")
+        return "float" if preset is None else replace(preset, **changes)
+
+
+def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:
+    pattern, _, value = text.rpartition("=")
+    if not pattern:
+        raise QCompileError(f"--override {text!r} is not PATTERN=SCHEME. An example is '*.down_proj=8'.")
+    if not (numbers := re.fullmatch(r"([0-9]{1,9})(?::(-?[0-9]{1,9}))?", value)):
+        return pattern, value
+    base = scheme if isinstance(scheme, Scheme) else Scheme()
+    bits, group_size = int(numbers[1]), int(numbers[2]) if numbers[2] else base.group_size
+    return pattern, replace(base, bits=bits, group_size=group_size)
+
+
+@dataclass(frozen=True)
+class RunFlags:
+    """Where and how a model runs."""
+
+    device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1; auto is a GPU if there is one.", metavar="NAME")] = (
+        "auto"
+    )
+    kernels: Annotated[str, typer.Option(help="auto, cpp, triton or reference.", metavar="NAME")] = "auto"
+    exact_activations: Annotated[
+        bool, typer.Option("--exact-activations", help="Keep CPU kernels from rounding activations to int8.")
+    ] = False
+    threads: Annotated[int | None, typer.Option(help="CPU threads. Default: torch's.", min=1, max=4096)] = None
+    seed: Annotated[
+        int | None,
+        typer.Option(help="For rotations, self-calibration and sampling. Default: 0, but sampling is random.", min=0),
+    ] = None
+
+    def start(self) -> "Machine":
+        """Set up this process, and check that the machine can do what is asked."""
+        import torch
+
+        from qcompile.arguments import machine_for
+
+        if self.seed is not None and self.seed >= 2**63:
+            raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        best = "cuda" if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
+        return machine_for(best if self.device == "auto" else self.device, self.kernels, self.exact_activations)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no shared options. So a parameter whose type is a dataclass stands here for all of its fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        grouped = {name: groups[name](**{flag: flags.pop(flag) for flag in members[name]}) for name in groups}
+        command(**flags, **grouped)
+
+    flat = [p for name in own for p in members.get(name, {name: own[name]}).values()]
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run

@@ -1,0 +1,110 @@
+"""`qcompile generate`."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from qcompile.cli.flags import Json, ModelOrArtifact, RecipeFlags, RunFlags
+from qcompile.cli.output import print_json, tell
+from qcompile.cli.timing import TextStream
+from qcompile.errors import QCompileError
+
+_NEW_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    sample: Annotated[
+        bool | None, typer.Option("--sample/--greedy", help="Default: the model's. The next four imply --sample.")
+    ] = None
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy.")] = None
+    top_k: Annotated[int | None, typer.Option(help="0 is no limit.")] = None
+    top_p: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None
+    min_p: Annotated[float | None, typer.Option(help="From 0 to 1.")] = None
+    repetition_penalty: Annotated[float | None, typer.Option(help="1 is none.")] = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `generate`."""
+        filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+        filters = {name: value for name, value in filters.items() if value is not None}
+        is_greedy = self.sample is False or (self.sample is None and self.temperature == 0)
+        if is_greedy and filters and filters != {"temperature": 0}:
+            raise QCompileError("Greedy decoding takes no --temperature, --top-k, --top-p or --min-p. Leave them out.")
+        mode = {"do_sample": False} if is_greedy else {"do_sample": True, **filters} if filters or self.sample else {}
+        return mode if self.repetition_penalty is None else mode | {"repetition_penalty": self.repetition_penalty}
+
+
+def generate(
+    model: ModelOrArtifact,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - to read it from stdin.")],
+    *,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            "--max-new-tokens", "-n", min=1, help=f"Default: {_NEW_TOKENS}, or what the context has room for."
+        ),
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop after this. Can be repeated.")] = None,
+    json: Json = False,
+    sampling: SamplingFlags,
+    recipe: RecipeFlags,
+    run: RunFlags,
+) -> None:
+    """Answer a prompt, through the model's chat template if it has one."""
+    options = sampling.arguments()
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if not prompt:
+        raise QCompileError("The prompt is empty. Give some text.")
+
+    import torch
+
+    from qcompile.cli.subject import kernel_names, open_subject
+    from qcompile.runtime.generate import checked_request
+    from qcompile.runtime.options import Options
+
+    Options(**options)  # checks them
+    subject = open_subject(model, recipe, run)
+    tokenizer = subject.tokenizer()
+    ids = torch.tensor([_prompt_ids(tokenizer, prompt, system, raw)], dtype=torch.int64)
+    room = subject.limits.context - ids.shape[1] if subject.limits.context else _NEW_TOKENS
+    limit = max_new_tokens or max(1, min(_NEW_TOKENS, room))
+    options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": limit}
+    options |= {"stop_strings": stop, "tokenizer": tokenizer} if stop else {}
+    checked_request(subject.limits, {}, (), options)
+
+    compiled = subject.build()
+    if run.seed is not None:
+        torch.manual_seed(run.seed)
+    pieces: list[str] = []
+    stream = TextStream(tokenizer, pieces.append if json else partial(print, end="", flush=True))
+    tokens = compiled.generate(**options, streamer=stream)[0, ids.shape[1] :].tolist()
+
+    rate, kernels = stream.decode_rate, kernel_names(compiled)
+    if json:
+        speed = {"prefill_seconds": stream.prefill_seconds, "tokens_per_second": rate, "kernels": kernels}
+        print_json({"text": "".join(pieces), "token_ids": tokens, "prompt_tokens": ids.shape[1], **speed})
+    else:
+        print(flush=True)
+    count = f"{len(tokens)} tokens" + (" (the limit)" if len(tokens) == limit else "")
+    pace = f" at {rate:.1f} tokens/s" if rate else ""
+    tell(f"{count}{pace}, after a prompt of {ids.shape[1]} in {stream.prefill_seconds:.2f} s; kernels: {kernels}")
+
+
+def _prompt_ids(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+    from qcompile.calibration.samples import chat_text, tokenize
+
+    if raw or not tokenizer.chat_template:
+        if system is not None:
+            cause = "--raw turns it off" if raw else "this model has none"
+            raise QCompileError(f"--system needs a chat template, and {cause}. Put the text in the prompt.")
+        return tokenize(prompt, "the prompt", tokenizer, special_tokens=True)
+    turns = {"system": system, "user": prompt}
+    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    text = chat_text(messages, "the prompt", tokenizer, for_reply=True)
+    return tokenize(text, "the prompt", tokenizer, special_tokens=False)

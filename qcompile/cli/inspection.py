@@ -1,0 +1,59 @@
+"""`qcompile inspect`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qcompile.cli.flags import Json
+from qcompile.cli.output import print_json, print_table, tell
+
+
+def inspect(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A folder that `quantize` wrote.")],
+    *,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw each layer's error and outliers, as .png, .svg or .pdf."),
+    ] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Build the Triton kernels for a GPU such as sm_90. None need be present."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
+    import torch
+
+    from qcompile.formats import artifact
+
+    program, companions = artifact.load(folder)
+    if plot is not None:
+        from qcompile.cli.plot import save_plot
+
+        save_plot(program.report, plot.expanduser())
+        tell(f"Drew {plot}.")
+    kernels = []
+    if arch is not None:
+        from qcompile.progress import progress
+        from qcompile.runtime.bind import kernel_specs
+        from qcompile.runtime.gpu import kernel_resources
+
+        with progress("Building kernels"):
+            dtype = torch.float32 if program.dtype is torch.float64 else program.dtype
+            kernels = kernel_resources(kernel_specs(program, dtype), arch)
+
+    if json:
+        built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}
+        print_json(program.report.to_dict() | {"source": companions.source} | built)
+        return
+    print(program.report)
+    if companions.source:
+        print(f"source: {companions.source}")
+    if arch is not None:
+        print()
+        rows = (
+            (k.name, k.registers, k.spill_bytes, k.shared_bytes, "yes" if k.tensor_cores else "no") for k in kernels
+        )
+        print_table((f"kernel for {arch}", "registers", "spill bytes", "shared bytes", "tensor cores"), rows)

@@ -1,0 +1,76 @@
+"""The picture that `inspect --plot` draws."""
+
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from qcompile.errors import QCompileError
+from qcompile.report import Report
+
+_MOST_SERIES = 10
+
+
+def save_plot(report: Report, path: Path) -> None:
+    try:
+        figure(report).savefig(path, dpi=150, format=path.suffix.removeprefix(".") or "png")
+    except (OSError, ValueError) as error:
+        raise QCompileError(f"The plot cannot be written to {path}: {error}. Name another file.") from error
+
+
+def figure(report: Report) -> Any:
+    """Error by layer above. Below, each layer's activation outliers before and after rotation and scaling."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise QCompileError("--plot needs matplotlib: pip install 'qcompile[plot]'.") from error
+    if not report.worst_layers():
+        raise QCompileError("No layer of this model is quantized, so there is no error to plot.")
+    result = Figure(figsize=(12, 7), layout="constrained")
+    errors, outliers = result.subplots(2, sharex=True)
+    _draw_errors(errors, report)
+    _draw_outliers(outliers, report)
+    outliers.set_xlabel("quantized layer, in the order that they run")
+    for axes in (errors, outliers):
+        axes.spines[["top", "right"]].set_visible(False)
+    return result
+
+
+def _plain(name: str) -> str:
+    """matplotlib reads `$` as mathematics, and leaves a label that starts with `_` out of the legend."""
+    return name.replace("$", r"\$").lstrip("_")
+
+
+def _draw_errors(axes: Any, report: Report) -> None:
+    series = defaultdict(list)  # layers whose names differ only in a number share a colour
+    for position, layer in enumerate(report.layers):
+        if layer.error is not None:
+            series[re.sub(r"\d+", "*", layer.name)].append((position, layer.error))
+    if len(series) > _MOST_SERIES:
+        series = defaultdict(list, {"layers": [bar for bars in series.values() for bar in bars]})
+    for name, bars in series.items():
+        axes.bar(*zip(*bars, strict=True), label=_plain(name))
+    worst = report.worst_layers()[0]
+    place = (report.layers.index(worst), worst.error)
+    axes.annotate(_plain(worst.name), place, (0, 3), textcoords="offset points", ha="center", fontsize=8)
+    measured = "output, on the calibration data" if report.calibration_tokens else "weight"
+    axes.set(title=f"Relative error of each layer's {measured}", ymargin=0.1)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+
+
+def _draw_outliers(axes: Any, report: Report) -> None:
+    axes.set_title("Activation outliers: the RMS of a layer's largest input channel, over that of all channels")
+    before = [layer.outliers_before or math.nan for layer in report.layers]
+    after = [layer.outliers_after or math.nan for layer in report.layers]
+    if all(map(math.isnan, before + after)):
+        axes.text(0.5, 0.5, "Not measured: there was no calibration data.", ha="center", transform=axes.transAxes)
+        axes.set_yticks([])
+        return
+    positions = range(len(report.layers))
+    axes.vlines(positions, before, after, color="0.85", linewidth=0.8)
+    axes.plot(positions, before, "x", color="tab:red", markersize=4, label="as captured")
+    axes.plot(positions, after, "o", color="tab:blue", markersize=3, label="after rotation and scaling")
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)

@@ -1,0 +1,109 @@
+"""The model that a command works on. It is opened first, and built only once all that can be checked has been."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from qcompile.cli.flags import RecipeFlags, RunFlags
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.formats import artifact
+from qcompile.ir.program import Program
+from qcompile.ir.signature import LanguageModel
+from qcompile.model import CompiledModel
+from qcompile.pretrained import load_pretrained, load_tokenizer, tokenizer_of
+from qcompile.progress import progress
+from qcompile.runtime.bind import Machine
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A causal language model, as an artifact or still in float."""
+
+    name: str
+    limits: LanguageModel
+    source: str | None  # of the float model
+    find_tokenizer: Callable[[], Any]
+    build: Callable[[], CompiledModel]
+
+    def tokenizer(self) -> Any:
+        if (tokenizer := self.find_tokenizer()) is None:
+            raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Quantize it with --tokenizer.")
+        return tokenizer
+
+    def original(self, named: str | None) -> str:
+        """The float model to compare with."""
+        if not (source := named or self.source):
+            raise QCompileError(f"{self.name} does not say which model it was made from. Name it with --original.")
+        if artifact.is_artifact(source):
+            raise QCompileError(f"{source} is quantized. --original takes the float model.")
+        return source
+
+
+def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
+    machine = run.start()
+    if artifact.is_artifact(name):
+        return _open_artifact(name, recipe, machine)
+
+    import qcompile.api
+    from qcompile.ir.capture import is_language_model
+
+    arguments = compile_arguments(recipe, run, machine, "none")
+    model: Any = load_pretrained(name)
+    if not is_language_model(model):
+        raise _not_a_language_model(name)
+    arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limits = LanguageModel(model.get_input_embeddings().weight.shape[0], context)
+    build = partial(qcompile.api.compile, model, **arguments, inplace=True)
+    return Subject(name, limits, name, lambda: tokenizer, build)
+
+
+def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str) -> dict[str, Any]:
+    return recipe.arguments(default_calibration) | {
+        "tokenizer": None if recipe.tokenizer is None else load_tokenizer(recipe.tokenizer),
+        "device": machine.device,
+        "kernels": run.kernels,
+        "exact_activations": run.exact_activations,
+        "seed": run.seed or 0,
+    }
+
+
+def load_original(source: str, dtype: torch.dtype | str, device: torch.device) -> nn.Module:
+    from qcompile.ir.capture import is_language_model
+
+    try:
+        model = load_pretrained(source, dtype)
+    except QCompileError as error:
+        raise QCompileError(f"{error} It is the original to compare with, and --original names another.") from error
+    if not is_language_model(model):
+        raise _not_a_language_model(source)
+    return model.to(device)
+
+
+def _open_artifact(folder: str, recipe: RecipeFlags, machine: Machine) -> Subject:
+    if given := recipe.given():
+        raise QCompileError(f"{folder} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
+    program, companions = artifact.load(folder)
+    if (limits := program.signature.language_model) is None:
+        raise _not_a_language_model(folder)
+    return Subject(
+        folder, limits, companions.source, companions.tokenizer, partial(_build, program, companions, machine)
+    )
+
+
+def _build(program: Program, companions: Companions, machine: Machine) -> CompiledModel:
+    with progress("Building kernels"):
+        return CompiledModel(program, companions, machine)
+
+
+def _not_a_language_model(name: str) -> QCompileError:
+    return QCompileError(f"{name} is not a causal language model, which this command needs. Use it from Python.")
+
+
+def kernel_names(model: CompiledModel) -> str:
+    return ", ".join(sorted({layer.kernel for layer in model.report.layers})) or "float"

@@ -1,0 +1,63 @@
+"""Streamers for `generate`: one that times the tokens, and one that also prints them."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+_CONTEXT = 4  # tokens of the prompt that decoding starts from, since a text's first token may lose its space
+
+
+class Stopwatch:
+    """Notes when each step ends. `generate` puts the prompt first, just before it runs it."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    @property
+    def steps(self) -> int:
+        return len(self._times) - 1
+
+    @property
+    def prefill_seconds(self) -> float:
+        return self._times[1] - self._times[0]
+
+    @property
+    def decode_rate(self) -> float | None:
+        """Steps a second after the first, which belongs to the prompt."""
+        return (self.steps - 1) / (self._times[-1] - self._times[1]) if self.steps > 1 else None
+
+
+class TextStream(Stopwatch):
+    """Gives `write` each piece of one sequence's text as soon as it is whole characters."""
+
+    def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
+        super().__init__()
+        self._tokenizer, self._write = tokenizer, write
+        self._written: list[int] = []  # the last tokens whose text is out
+        self._held: list[int] = []
+
+    def put(self, tokens: Any) -> None:
+        super().put(tokens)
+        if not self.steps:
+            self._written = tokens[0, -_CONTEXT:].tolist()
+            return
+        self._held += tokens.tolist()
+        if (text := self._pending()) and not text.endswith("\ufffd"):
+            self._write(text)
+            self._written, self._held = self._held, []
+
+    def end(self) -> None:
+        self._write(self._pending())
+
+    def _pending(self) -> str:
+        before, after = (
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in (self._written, self._written + self._held)
+        )
+        return after[len(before) :]
