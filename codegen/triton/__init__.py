@@ -1,0 +1,1 @@
+"""Spec to Triton source. Nothing here imports Triton."""

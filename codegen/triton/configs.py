@@ -1,0 +1,94 @@
+"""The regimes of a matmul, and the tile that each takes. `configs.json` is shipped, so nothing is tuned at run time."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from qcompile.codegen.spec import LinearSpec
+from qcompile.codegen.triton import layout
+from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.source import power_of_two
+from qcompile.ir.packed import WeightFormat
+
+SHIPPED = Path(__file__).with_name("configs.json")
+_BASELINE = "sm_80"  # its tiles fit the 99 KB of shared memory that every later GPU has
+
+
+class Regime(Enum):
+    """One kernel serves each range of rows. The value is the most that it takes."""
+
+    GEMV1 = 1
+    GEMV4 = 4
+    SPLITK16 = 16
+    SPLITK64 = 64
+    GEMM512 = 512
+    GEMM = math.inf
+
+    @classmethod
+    def of(cls, rows: int) -> Self:
+        return next(regime for regime in cls if rows <= regime.value)
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Config:
+    """How a matmul is cut up. One program takes a tile of `rows` by `outputs`, both powers of two."""
+
+    rows: int
+    outputs: int
+    warps: int
+    stages: int  # of the pipeline that prefetches through shared memory
+    lanes: int = 1  # how many blocks of K one dot takes side by side
+    programs: int = 0  # K is split until a tile of rows has about this many programs
+
+
+def scale_run(weight: WeightFormat) -> int:
+    """The widest run of a block's columns that never straddles two groups."""
+    return layout.BLOCK if weight.groups == 1 else math.gcd(weight.group_size, layout.BLOCK)
+
+
+def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
+    """The entry tuned for this very weight, or else the platform's for the regime, cut down to fit."""
+    weight = spec.weight
+    assert isinstance(weight, WeightFormat)
+    shipped = _read(SHIPPED)
+    tables = shipped.get(platform.name, {})
+    if tuned := tables.get(_key(spec), {}).get(regime.label):
+        return Config(**tuned)
+    # These hold a 32-bit value or more for each weight of the tile, so their tiles must be small.
+    is_heavy = spec.dtype == torch.float32 or weight.table or scale_run(weight) < 16
+    kind = "heavy" if is_heavy else "default"
+    config = Config(**tables.get(kind, shipped[_BASELINE][kind])[regime.label])
+    lanes = min(config.lanes, power_of_two(layout.blocks(weight)))
+    return replace(config, lanes=lanes, outputs=config.outputs * config.lanes // lanes)
+
+
+def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config, path: Path = SHIPPED) -> None:
+    """Make `config` the entry for this weight."""
+    shipped = json.loads(path.read_text(encoding="utf-8"))
+    shipped.setdefault(platform.name, {}).setdefault(_key(spec), {})[regime.label] = asdict(config)
+    text = json.dumps(shipped, indent=2)
+    one_line_each = text.replace("\n" + " " * 8, " ").replace("\n" + " " * 6 + "}", " }")
+    path.write_text(one_line_each + "\n", encoding="utf-8")
+    _read.cache_clear()
+
+
+def _key(spec: LinearSpec) -> str:
+    weight = spec.weight
+    assert isinstance(weight, WeightFormat)
+    kind = f"{weight.bits}-bit{' table' * weight.table}"
+    return f"{weight.rows}x{weight.columns} {kind} g{weight.group_size} a{8 * spec.dtype.itemsize}"
+
+
+@cache
+def _read(path: Path) -> dict[str, dict[str, dict[str, dict[str, int]]]]:
+    return json.loads(path.read_text(encoding="utf-8"))

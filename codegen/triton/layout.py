@@ -1,0 +1,127 @@
+"""How the Triton kernels store a packed weight.
+
+Codes are split into planes of 1, 2, 4 or 8 bits, and rows into blocks of 128 columns. In one block, a row's plane of
+`p` bits is `8 * p` 16-bit words of `16 / p` fields. They are in the order in which a tensor core wants them: it takes
+columns `8 q + 2 t + e` from thread `t` of four, as the halves `e` of its register `q`. With `q = i * 16 / p + f`, that
+column is field `f` of word `[t, i, e]`. So a thread's words are one wide load, and one shift and one mask of 32 bits give
+a register. A plane's rows follow each other, which makes any tile of rows one run of memory.
+
+Scales and zeros are `[G, N]`, and are read as 32-bit words: Triton does not prefetch a narrower load.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, unpack_bits
+
+BLOCK = 128
+_SLAB_ELEMENTS = 1 << 24  # how many codes are held unpacked at a time
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Bits `[low, low + bits)` of every code."""
+
+    bits: int
+    low: int
+
+    @property
+    def words(self) -> int:
+        """For one row of one block."""
+        return BLOCK * self.bits // 16
+
+    @property
+    def start(self) -> int:
+        """The words that the earlier planes take, for one row of one block."""
+        return BLOCK * self.low // 16
+
+    @property
+    def fields(self) -> int:
+        """In one word."""
+        return 16 // self.bits
+
+    @property
+    def mask(self) -> int:
+        return 2**self.bits - 1
+
+
+def planes(bits: int) -> list[Plane]:
+    widths = [width for width in (8, 4, 2, 1) if bits & width]
+    return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
+
+
+def blocks(weight: WeightFormat) -> int:
+    return -(-weight.columns // BLOCK)
+
+
+def padded_rows(weight: WeightFormat) -> int:
+    """The `N` of the scales and zeros: whole 32-bit words, even at one byte each."""
+    return -(-weight.rows // 4) * 4
+
+
+def tensor_types(weight: WeightFormat) -> dict[str, torch.dtype]:
+    """The names and types of what `pack` gives, in order."""
+    types = {"codes": torch.int16, "scales": torch.int32}
+    if weight.zero is not Zero.IMPLIED:
+        types["zeros"] = torch.int32
+    if weight.table:
+        types["table"] = torch.float32
+    return types
+
+
+def pack(weight: PackedWeight) -> tuple[Tensor, ...]:
+    """On the device of `weight`."""
+    form = weight.format
+    codes = weight.codes.new_empty(blocks(form), form.rows * BLOCK * form.bits // 16, dtype=torch.int16)
+    for rows in _slabs(form):
+        slab = F.pad(weight[rows].unpacked_codes(), (0, -form.columns % BLOCK))
+        for plane in planes(form.bits):
+            fields = (slab >> plane.low & plane.mask).reshape(len(slab), -1, plane.bits, plane.fields, 8)
+            words = pack_bits(fields.permute(1, 0, 2, 4, 3), plane.bits).view(
+                torch.int16
+            )  # [blocks, rows, i, (t e), 1]
+            words = words.view(blocks(form), len(slab), plane.bits, 4, 2).transpose(2, 3)
+            _words(codes, form, plane)[:, rows] = words.flatten(2)
+
+    grids = [weight.scales]
+    if weight.zeros is not None:
+        grids.append(weight.zeros if form.zero is Zero.FLOAT else unpack_bits(weight.zeros, form.bits, form.groups))
+    grids = [F.pad(grid.T, (0, padded_rows(form) - form.rows)).flatten().view(torch.int32) for grid in grids]
+    return (codes, *grids) if weight.table is None else (codes, *grids, weight.table.contiguous())
+
+
+def unpack(form: WeightFormat, stored: Sequence[Tensor]) -> PackedWeight:
+    """The inverse of `pack`."""
+    held = dict(zip(tensor_types(form), stored, strict=True))
+    slabs = []
+    for rows in _slabs(form):
+        parts = []
+        for plane in planes(form.bits):
+            words = _words(held["codes"], form, plane)[:, rows, :, None].contiguous().view(torch.uint8)
+            fields = unpack_bits(words, plane.bits, plane.fields).unflatten(2, (4, plane.bits, 2))  # t, i, e, f
+            parts.append(fields.permute(1, 0, 3, 5, 2, 4).flatten(1) << plane.low)
+        slabs.append(pack_bits(sum(parts[1:], parts[0])[:, : form.columns], form.bits))
+
+    def grid(name: str, dtype: torch.dtype) -> Tensor:
+        return held[name].view(dtype).view(form.groups, -1)[:, : form.rows].T.contiguous()
+
+    zeros = None
+    if form.zero is not Zero.IMPLIED:
+        is_float = form.zero is Zero.FLOAT
+        zeros = grid("zeros", form.scale_dtype) if is_float else pack_bits(grid("zeros", torch.uint8), form.bits)
+    scales = grid("scales", form.scale_dtype)
+    return PackedWeight(torch.cat(slabs), scales, zeros, held.get("table"), form.bits, form.group_size, form.columns)
+
+
+def _slabs(form: WeightFormat) -> list[slice]:
+    step = max(1, _SLAB_ELEMENTS // form.columns)
+    return [slice(start, start + step) for start in range(0, form.rows, step)]
+
+
+def _words(codes: Tensor, form: WeightFormat, plane: Plane) -> Tensor:
+    """One plane, as a view `[blocks, N, words]`."""
+    return codes.narrow(1, plane.start * form.rows, plane.words * form.rows).unflatten(1, (form.rows, plane.words))

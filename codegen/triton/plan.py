@@ -1,0 +1,205 @@
+"""From a spec to the kernels that compute it, each feeding the next."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, Norm, RowSpec, RowTransform
+from qcompile.codegen.triton import layout
+from qcompile.codegen.triton.configs import Config, Regime, choose, scale_run
+from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.ptx import TURN, Conversion
+from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
+from qcompile.ir.packed import WeightFormat, Zero
+
+_MOST_SPLITS = 16
+_FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A kernel that reads contiguous rows from `x`, and writes `width` elements for each to `out`."""
+
+    source: Source
+    width: int
+    tiles: int  # programs for each `rows` rows
+    rows: int = 1
+    splits: int = 1
+
+    def grid(self, rows: int) -> tuple[int, int]:
+        return self.tiles * -(-rows // self.rows), self.splits
+
+
+@dataclass(frozen=True)
+class FloatStage:
+    """Torch's own matmul or lookup, for a weight that was left in float."""
+
+
+Plan = tuple[Stage | FloatStage, ...]
+
+
+def has_regimes(spec: KernelSpec) -> bool:
+    """Whether the plan depends on the number of rows."""
+    return isinstance(spec, LinearSpec) and isinstance(spec.weight, WeightFormat)
+
+
+def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | None = None) -> Plan:
+    """`config` replaces the shipped one."""
+    if isinstance(spec, RowSpec):
+        return _transform(spec, platform)
+    if isinstance(spec, EmbeddingSpec):
+        return (FloatStage(),) if isinstance(spec.weight, FloatFormat) else (_embedding(spec, platform),)
+
+    prologue, bare = spec.prologue, replace(spec, prologue=RowTransform())
+    before = () if spec == bare else _transform(RowSpec(spec.weight.columns, spec.dtype, prologue), platform)
+    if isinstance(spec.weight, FloatFormat):
+        has_epilogue = spec.bias or spec.activation or spec.residual
+        return (*before, FloatStage(), *([_finish(bare, 1, spec.dtype, platform)] if has_epilogue else []))
+
+    config = config or choose(spec, regime, platform)
+    # Every program repeats a fused prologue, so only the cheapest is fused, and only where a launch is dear.
+    if regime is Regime.GEMV1 and prologue == RowTransform(Norm.RMS, prologue.eps):
+        before, bare = (), spec
+    matmul = _matmul(bare, regime, config, platform)
+    after = [_finish(bare, matmul.splits, torch.float32, platform)] if matmul.splits > 1 else []
+    return (*before, matmul, *after)
+
+
+def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform) -> Stage:
+    weight = spec.weight
+    assert isinstance(weight, WeightFormat)
+    tiles = -(-weight.rows // config.outputs)
+    all_steps = -(-layout.blocks(weight) // config.lanes)
+    splits = max(1, min(config.programs // tiles, all_steps // _FEWEST_STEPS, _MOST_SPLITS))
+    steps = -(-all_steps // splits)
+    splits = -(-all_steps // steps)
+
+    run = scale_run(weight)
+    fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
+    is_narrow = spec.dtype != torch.float32 and not weight.table
+    # Scaling the sums is cheaper than scaling the weights while there are few of them.
+    scale_after = is_narrow and run == layout.BLOCK and not fractional and config.rows * config.lanes <= 16
+    scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
+    converts = scale_after or (is_narrow and scale_fits)
+
+    pointers = {"x": spec.dtype, **layout.tensor_types(weight)}
+    pointers |= _epilogue_pointers(spec) if splits == 1 else {"out": torch.float32}
+    largest = max(layout.blocks(weight) * layout.BLOCK * weight.bits // 16, weight.groups) * layout.padded_rows(weight)
+    source = render(
+        "matmul",
+        f"{regime.label}_{_describe(weight)}_{type_name(spec.dtype)}",
+        platform,
+        [spec, config],
+        pointers,
+        ["rows"],
+        config.warps,
+        **_weight_context(weight),
+        spec=spec,
+        config=config,
+        activation=spec.activation and spec.activation.value,
+        blocks=layout.blocks(weight),
+        tiles=tiles,
+        splits=splits,
+        steps=steps,
+        run=run,
+        fractional=fractional,
+        scale_after=scale_after,
+        conversion=Conversion(weight.bits, spec.dtype) if converts else None,
+        TURN=TURN,
+        pair=min(8, config.outputs // 2) if spec.gated and splits == 1 else 0,
+        norm_width=min(power_of_two(weight.columns), 256 * config.warps) if spec.prologue.norm else 0,
+        streams=regime.value <= config.rows,  # each weight is read once, and should not push x out of the cache
+        wide=largest >= 2**31,
+    )
+    return Stage(source, spec.outputs if splits == 1 else splits * weight.rows, tiles, config.rows, splits)
+
+
+def _finish(spec: LinearSpec, splits: int, partials: torch.dtype, platform: Platform) -> Stage:
+    chunk = min(512, power_of_two(spec.outputs))
+    tiles = -(-spec.outputs // chunk)
+    source = render(
+        "finish",
+        f"finish_{spec.weight.rows}x{splits}_{type_name(spec.dtype)}",
+        platform,
+        [spec],
+        {"x": partials, **_epilogue_pointers(spec)},
+        ["rows"],
+        _warps(chunk, 4),
+        spec=spec,
+        activation=spec.activation and spec.activation.value,
+        splits=splits,
+        chunk=chunk,
+        tiles=tiles,
+    )
+    return Stage(source, spec.outputs, tiles)
+
+
+def _transform(spec: RowSpec, platform: Platform) -> tuple[Stage, ...]:
+    transform, width = spec.transform, spec.width
+    if transform.hadamard and transform.permute:  # the gather needs the results of all of a row's programs
+        parts = replace(transform, permute=False), RowTransform(permute=True)
+        return tuple(stage for part in parts for stage in _transform(replace(spec, transform=part), platform))
+
+    strides = [1 << bit for bit in range(min(transform.hadamard, width).bit_length() - 1)]
+    chunk = power_of_two(width) if transform.norm else min(power_of_two(width), max(1024, transform.hadamard))
+    tiles = -(-width // chunk)
+    pointers = {"x": spec.dtype}
+    pointers |= {name: torch.float32 for name in ("gain", "shift") if getattr(transform, name)}
+    pointers |= {"order": torch.int32} if transform.permute else {}
+    steps = [
+        transform.norm and transform.norm.value,
+        transform.hadamard and "hadamard",
+        transform.permute and "permute",
+    ]
+    source = render(
+        "row",
+        "_".join(["row", *(step for step in steps if step), str(width), type_name(spec.dtype)]),
+        platform,
+        [spec],
+        pointers | {"out": spec.dtype},
+        [],
+        _warps(chunk, 8),
+        spec=spec,
+        strides=strides,
+        chunk=chunk,
+        tiles=tiles,
+    )
+    return (Stage(source, width, tiles),)
+
+
+def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:
+    weight = spec.weight
+    assert isinstance(weight, WeightFormat)
+    chunk = min(512, power_of_two(weight.columns))
+    tiles = -(-weight.columns // chunk)
+    source = render(
+        "embedding",
+        f"embedding_{_describe(weight)}_{type_name(spec.dtype)}",
+        platform,
+        [spec],
+        {"x": torch.int64, **layout.tensor_types(weight), "out": spec.dtype},
+        [],
+        _warps(chunk, 4),
+        **_weight_context(weight),
+        spec=spec,
+        chunk=chunk,
+        tiles=tiles,
+    )
+    return Stage(source, weight.columns, tiles)
+
+
+def _epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
+    pointers = {"bias": torch.float32} if spec.bias else {}
+    return pointers | ({"residual": spec.dtype} if spec.residual else {}) | {"out": spec.dtype}
+
+
+def _weight_context(weight: WeightFormat) -> dict[str, object]:
+    return {"weight": weight, "planes": layout.planes(weight.bits), "padded_rows": layout.padded_rows(weight)}
+
+
+def _describe(weight: WeightFormat) -> str:
+    return f"{weight.rows}x{weight.columns}_w{weight.bits}g{weight.group_size}"
+
+
+def _warps(elements: int, each_thread: int) -> int:
+    return max(1, min(16, elements // (32 * each_thread)))

@@ -1,0 +1,28 @@
+"""Where generated source is to run, and what it may use there."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Platform:
+    """An NVIDIA compute capability, as 90 for sm_90. With 0 the source is portable: for the interpreter, or for AMD."""
+
+    capability: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.capability}" if self.capability else "portable"
+
+    @property
+    def ptx(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Programmatic dependent launch: a kernel is set up while the one before it still runs."""
+        return self.capability >= 90
+
+    @property
+    def float32_precision(self) -> str:
+        """Three TF32 products on the tensor cores are as good as one in float32."""
+        return "tf32x3" if self.ptx else "ieee"

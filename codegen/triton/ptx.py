@@ -1,0 +1,87 @@
+"""The inline PTX that turns codes into 16-bit floats, two to a register, with no conversion instruction.
+
+With `u` in the low bits, `0x6400 | u` is the fp16 `1024 + u`, and `0x4300 | u` is the bf16 `128 + u`. Every step is
+exact. Sums are written as `fma`, the one bf16 instruction that sm_80 has.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from qcompile.codegen.triton.layout import planes
+
+_AND_OR, _AND_XOR = 0xEA, 0x6A  # the truth tables of (a & b) | c and (a & b) ^ c
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """The arguments of `tl.inline_asm_elementwise(..., pack=2)`."""
+
+    lines: tuple[str, ...]
+    constraints: str
+
+
+TURN = Assembly(
+    (
+        ".reg .b32 other;",
+        ".reg .pred differ;",
+        "shf.r.wrap.b32 $0, $1, $1, $2;",
+        "shf.r.wrap.b32 other, $1, $1, $3;",
+        "setp.ne.b32 differ, $2, $3;",
+        "@differ prmt.b32 $0, $0, other, 0x7610;",
+    ),
+    "=&r,r,r,r",
+)
+"""`(int16 word, int32 turn) -> word` rotated right, among junk from its neighbour.
+
+A dot's layout pairs words with the same turn, and the assembler then keeps only the first instruction.
+"""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """From codes of `bits` bits to `dtype`, which is fp16 or bf16."""
+
+    bits: int
+    dtype: torch.dtype
+
+    @property
+    def magic(self) -> int:
+        return 0x6400 if self.dtype == torch.float16 else 0x4300
+
+    @property
+    def fits(self) -> bool:
+        """Whether a whole code fits in the mantissa."""
+        return self.dtype == torch.float16 or self.bits < 8
+
+    @property
+    def offset(self) -> float:
+        """What the trick adds to a code, and so what `centre` wants added to the zero."""
+        return 1024.0 if self.dtype == torch.float16 else 128.0 if self.fits else -128.0
+
+    @property
+    def centre(self) -> Assembly:
+        """`(offset + zero, fields, ...) -> code - zero`. Each plane's field is at its place in the code, among junk."""
+        one = 0x3C00 if self.dtype == torch.float16 else 0x3F80
+        lines = [".reg .b32 code, top, unit;", f"mov.b32 code, {_both(self.magic)};"]
+        for index, plane in enumerate(planes(self.bits)):
+            mask = plane.mask << plane.low if self.fits else 0x7F
+            lines += [f"lop3.b32 code, ${2 + index}, {_both(mask)}, code, {_AND_OR:#x};"]
+        if not self.fits:  # the eighth bit chooses between adding -256 and -128
+            lines += [f"lop3.b32 top, $2, {_both(0x80)}, {_both(0xC380)}, {_AND_XOR:#x};"]
+            lines += [f"mov.b32 unit, {_both(one)};", f"{self._fma} code, top, unit, code;"]
+        lines += [f"mov.b32 unit, {_both(0x8000 | one)};", f"{self._fma} $0, $1, unit, code;"]
+        return Assembly(tuple(lines), "=r,r" + ",r" * len(planes(self.bits)))
+
+    @property
+    def rescale(self) -> Assembly:
+        """`(a, b, c) -> a * b + c`, rounded once."""
+        return Assembly((f"{self._fma} $0, $1, $2, $3;",), "=r,r,r,r")
+
+    @property
+    def _fma(self) -> str:
+        return "fma.rn.f16x2" if self.dtype == torch.float16 else "fma.rn.bf16x2"
+
+
+def _both(half: int) -> str:
+    return f"{half * 0x10001:#010x}"

@@ -1,0 +1,106 @@
+"""What each kernel costs on a GPU, read from its machine code. No GPU is needed."""
+
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qcompile.codegen.spec import KernelSpec
+from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.plan import Stage, plan
+from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.source import Source
+from qcompile.errors import QCompileError
+from qcompile.runtime.code_cache import cached_source
+from qcompile.runtime.target import KernelBuildError
+
+_ARCHITECTURES = {platform.name: platform for platform in map(Platform, (80, 86, 87, 89, 90, 100, 120))}
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
+
+
+@dataclass(frozen=True)
+class KernelResources:
+    """One compiled kernel."""
+
+    name: str
+    registers: int  # for each thread
+    spill_bytes: int  # a thread's stack
+    shared_bytes: int
+    tensor_cores: bool
+    widest_load: int  # from global memory, in bytes
+    loop_instructions: int  # in the longest loop, or 0 if there is none
+    loop_blocking_loads: int  # loads from global memory in that loop that are not prefetched
+
+
+def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResources]:
+    """Build every kernel of every regime of `specs` for `arch`, such as "sm_90"."""
+    if arch not in _ARCHITECTURES:
+        raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(_ARCHITECTURES)}.")
+    platform = _ARCHITECTURES[arch]
+    stages = (stage for spec in dict.fromkeys(specs) for regime in Regime for stage in plan(spec, regime, platform))
+    return measure(list(dict.fromkeys(stage.source for stage in stages if isinstance(stage, Stage))), platform)
+
+
+def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
+    built = cross_compile(sources, platform)
+    return [_read(source.name, result) for source, result in zip(sources, built, strict=True)]
+
+
+def cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[str, Any]]:
+    """Compile into Triton's cache, on all cores."""
+    if importlib.util.find_spec("triton") is None:
+        raise QCompileError("Building GPU kernels needs Triton. Run `pip install triton`, which works on Linux.")
+    try:
+        jobs = [
+            {
+                "path": str(cached_source(source.text, ".py")),
+                "name": source.name,
+                "signature": source.signature,
+                "options": dict(source.options),
+                "capability": platform.capability,
+            }
+            for source in sources
+        ]
+    except KernelBuildError as error:
+        raise QCompileError(f"No GPU kernel can be built: {error}.") from error
+    script = Path(__file__).with_name("cross_compile.py")
+    done = subprocess.run(
+        [sys.executable, "-P", str(script), str(min(16, len(os.sched_getaffinity(0))))],
+        input=json.dumps(jobs),
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        raise QCompileError(f"Triton could not build for {platform.name}:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def _read(name: str, built: dict[str, Any]) -> KernelResources:
+    command = [built["cuobjdump"], "-res-usage", "-sass", built["cubin"]]
+    tools = {"NVDISASM_PATH": str(Path(built["cuobjdump"]).parent)}
+    listing = subprocess.run(command, env=os.environ | tools, capture_output=True, text=True, check=True).stdout
+    usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
+    code = [(int(address, 16), opcode, operands) for address, opcode, operands in _INSTRUCTION.findall(listing)]
+
+    jumps = [(int(operands.split("0x")[-1], 16), at) for at, opcode, operands in code if opcode.split(".")[0] == "BRA"]
+    start, end = max(jumps, key=lambda jump: jump[1] - jump[0])  # the code ends in a jump to itself
+    loop = [opcode for at, opcode, _ in code if start <= at <= end and start < end]
+    loads = [opcode for _, opcode, _ in code if opcode.startswith(("LDG.", "LDGSTS."))]
+    widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in loads)
+    return KernelResources(
+        name,
+        registers=usage["REG"],
+        spill_bytes=usage["STACK"],
+        shared_bytes=built["shared"],
+        tensor_cores=any("MMA" in opcode.split(".")[0] and "FMA" not in opcode for _, opcode, _ in code),
+        widest_load=max((int(width[1]) // 8 if width else 4 for width in widths), default=0),
+        loop_instructions=len(loop),
+        loop_blocking_loads=sum(opcode.startswith("LDG.") for opcode in loop),
+    )
