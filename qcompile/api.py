@@ -203,11 +203,13 @@ def _capture(model: nn.Module, given: Mapping[str, Any], samples: list[Sample]) 
         return capture_language_model(model)
     if args is None and kwargs is None:
         if samples:
-            args, kwargs = samples[0].args, samples[0].kwargs
+            args, kwargs = samples[0].args_for(model.forward), samples[0].kwargs
         elif getattr(model, "main_input_name", None) == "input_ids":
             kwargs = {name: torch.ones(2, 8, dtype=torch.int64, device=model.device) for name in _ENCODER_INPUTS}
         else:
-            raise QCompileError("qcompile must see the model called once. Pass example_inputs=(x, ...), or calibration.")
+            raise QCompileError(
+                "qcompile must see the model called once. Pass example_inputs=(x, ...), or calibration."
+            )
     return capture_module(model, args or (), kwargs or {}, given["dynamic_shapes"])
 
 

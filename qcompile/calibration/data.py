@@ -137,7 +137,7 @@ def make_batches(samples: Sequence[Sample], signature: Signature, report: Report
                     rows[len(row)].append(row)
                     tokens += len(row)
             else:
-                batches.append(_bound(sample, signature))
+                batches.append(_bound(sample, signature, report))
                 tokens += sample.count()
         if sample.left_out:
             report.skip("part of the calibration data", sample.left_out)
@@ -212,8 +212,10 @@ def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
     return [ids, *(derived[other.name] for other in signature.inputs[1:])]
 
 
-def _bound(sample: Sample, signature: Signature) -> Batch:
-    named = signature.by_name(sample.args, sample.kwargs)
+def _bound(sample: Sample, signature: Signature, report: Report) -> Batch:
+    if len(sample.args) > (taken := len(signature.positional)):  # as in a data set of images and their labels
+        report.skip(f"all but the first {taken} of each calibration sample's entries", "the model takes no more")
+    named = signature.by_name(sample.args[:taken], sample.kwargs)
     mask = named.get("attention_mask")
     for spec in signature.inputs:  # the example decides whether a tensor has a batch axis
         if isinstance(x := named.get(spec.name), Tensor):

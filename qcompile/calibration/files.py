@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TextIO
 
@@ -13,7 +14,7 @@ Records = Iterator[tuple[str, object]]
 """Each record, after the words that say where it stands."""
 
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # what UTF-16, or a byte that is not UTF-8, decodes to
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
 _SEPARATOR = re.compile(r"[\s,]*")
 
 
@@ -59,11 +60,13 @@ def _malformed(path: Path, line: int, error: json.JSONDecodeError, remedy: str) 
 def _json_lines(path: Path) -> Records:
     with _opened(path) as file:
         for number, line in enumerate(file, 1):
-            if line := _checked(line, path, number).lstrip("\ufeff").strip():  # joined files keep their marks
-                try:
-                    yield f"{path}, line {number}", json.loads(line)
-                except json.JSONDecodeError as error:
-                    raise _malformed(path, number, error, "Each line must hold one whole record.") from error
+            line = _checked(line, path, number).rstrip("\n")
+            try:
+                values = list(_values(line, 0, len(line), _SPACE))
+            except json.JSONDecodeError as error:
+                remedy = "Each line must hold a whole record, unless the file is named .json."
+                raise _malformed(path, number, error, remedy) from error
+            yield from ((f"{path}, line {number}", value) for _, value in values)
 
 
 def _json(path: Path) -> Records:
@@ -85,13 +88,21 @@ def _values(text: str, start: int, end: int, between: re.Pattern[str]) -> Iterat
     """The JSON values in `text[start:end]`, each with its offset."""
     decoder = json.JSONDecoder()
     while (gap := between.match(text, start)) and gap.end() < end:
-        value, start = decoder.raw_decode(text, gap.end())
+        try:
+            value, start = decoder.raw_decode(text, gap.end())
+        except json.JSONDecodeError:
+            raise
+        except (RecursionError, ValueError):  # the second is Python's limit on an integer's digits
+            raise json.JSONDecodeError("a value is nested too deeply or too long", text, gap.end()) from None
         yield gap.end(), value
 
 
 def is_one_sample(items: list | tuple) -> bool:
     """Whether a list is the ids of one text or the messages of one chat, and so not a list of samples."""
-    return bool(items) and (type(items[0]) is int or (isinstance(items[0], dict) and "role" in items[0]))
+    first = items[0] if items else None
+    return (isinstance(first, Integral) and not isinstance(first, bool)) or (
+        isinstance(first, dict) and "role" in first
+    )
 
 
 def _parquet(path: Path) -> Records:

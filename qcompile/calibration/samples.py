@@ -1,8 +1,10 @@
 """One item of calibration data, in any of its forms, as the arguments of a call."""
 
+import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,13 @@ class Sample:
     def tensors(self) -> list[Tensor]:
         return flatten((self.args, self.kwargs))[1]
 
+    def args_for(self, function: Callable[..., object]) -> tuple[Any, ...]:
+        """As many of `args` as `function` takes. A data set often has a label after them."""
+        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            return self.args
+        return self.args[: sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+
     def count(self) -> int:
         """How many tokens it holds, or rows of features, or images."""
         if isinstance(mask := self.kwargs.get("attention_mask"), Tensor) and mask.ndim == 2:
@@ -49,6 +58,8 @@ def as_samples(item: Any, origin: str, tokenizer: Any) -> Iterator[Sample]:
     elif isinstance(item, str):
         if item.strip():
             yield from _of_ids(tokenize(item, origin, tokenizer, special_tokens=True), origin)
+    elif isinstance(item, np.ndarray) and item.dtype.kind in "UO":  # texts or ragged rows, as pandas gives them
+        yield from as_samples(item.tolist(), origin, tokenizer)
     elif isinstance(item, Tensor | np.ndarray):
         tensor = _tensor(item, origin)
         is_ids = tensor.ndim == 1 and not tensor.is_floating_point()
@@ -81,7 +92,7 @@ def _of_sequence(items: list | tuple, origin: str, tokenizer: Any) -> Iterator[S
     elif not is_one_sample(items):
         for item in items:
             yield from as_samples(item, origin, tokenizer)
-    elif isinstance(items[0], int):
+    elif isinstance(items[0], Integral):
         yield from _of_ids(items, origin)
     else:
         yield from _of_chat(items, origin, tokenizer)
@@ -118,7 +129,7 @@ def _of_encoding(fields: Mapping[str, Any], origin: str) -> Iterator[Sample]:
     """A tokenizer's output, or a data set's row that holds one among its other columns."""
     columns = {name: fields[name] for name in _TOKEN_FIELDS if fields.get(name) is not None}
     ids = columns["input_ids"]
-    if isinstance(ids, list | tuple) and ids and not isinstance(ids[0], int | float | str | None):  # may be ragged
+    if isinstance(ids, list | tuple) and ids and not isinstance(ids[0], Real | str | None):  # may be ragged
         if any(not isinstance(column, list | tuple) or len(column) != len(ids) for column in columns.values()):
             raise QCompileError(f"{origin}: {' and '.join(columns)} must have the same number of rows.")
         if isinstance(ids[0], Tensor) and ids[0].ndim == 1 and len({row.shape for row in ids}) == 1 and len(ids) > 1:

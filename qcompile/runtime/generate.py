@@ -23,19 +23,22 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 @torch.no_grad()
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """Each prompt with its continuation, padded after it stops. `defaults` is the model's generation config."""
-    options, prompt, wanted = checked_request(decoder.limits, defaults, args, kwargs)
+    try:
+        return _generate(decoder, *checked_request(decoder.limits, defaults, args, kwargs))
+    finally:  # a reader on another thread waits for the end, even of a failure
+        if hasattr(streamer := kwargs.get("streamer"), "end"):
+            streamer.end()  # type: ignore[union-attr]
+
+
+def _generate(decoder: Decoder, options: Options, prompt: Prompt, wanted: int) -> Any:
     total = min(wanted, decoder.limits.context or wanted)
     _check_memory(decoder, len(prompt.ids), total)
 
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
-    try:
-        sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
-    finally:  # a reader on another thread waits for the end, even of a failure
-        if options.streamer is not None:
-            options.streamer.end()
+    sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
     if total < wanted and not finished:
-        warnings.warn(f"Generation stopped at the model's context of {total} tokens.", QCompileWarning, stacklevel=3)
+        warnings.warn(f"Generation stopped at the model's context of {total} tokens.", QCompileWarning, stacklevel=5)
 
     sequences = sequences.to(decoder.device if options.input_ids is None else options.input_ids.device)
     if not options.return_dict_in_generate:
@@ -53,7 +56,8 @@ def checked_request(
     prompt = Prompt.of(options, limits)
     start = prompt.ids.shape[1]
     wanted = _total_length(options, start)
-    is_given = kwargs.get("max_length" if options.max_new_tokens is None else "max_new_tokens")
+    length = "max_length" if options.max_new_tokens is None else "max_new_tokens"
+    is_given = kwargs.get(length) or getattr(options, length) != defaults.get(length)
     if is_given and limits.context and wanted > limits.context:
         raise QCompileError(
             f"A prompt of {start} tokens and {wanted - start} new ones would pass the model's context of "
@@ -158,7 +162,10 @@ def _criteria(options: Options) -> list[Callable[..., Any]]:
     if options.stop_strings:
         from transformers import StopStringCriteria
 
-        criteria.append(StopStringCriteria(options.tokenizer, options.stop_strings))
+        try:
+            criteria.append(StopStringCriteria(options.tokenizer, options.stop_strings))
+        except ValueError as error:
+            raise QCompileError(f"stop_strings={options.stop_strings!r:.60} is not possible: {error}") from error
     return criteria
 
 

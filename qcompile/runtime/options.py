@@ -117,7 +117,10 @@ class Options:
                 self._require(name, Real, lambda x: 0 <= x <= 1, "from 0 to 1")
         else:
             self._require("num_return_sequences", Integral, lambda n: n == 1, "1 unless do_sample=True")
-        if self.stop_strings and self.tokenizer is None:
+        for name in ("eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens"):
+            self.ids(name)
+        self._require("stop_strings", Sequence, lambda texts: all(isinstance(x, str) and x for x in texts), "text")
+        if self.stop_strings and not hasattr(self.tokenizer, "get_vocab"):
             raise QCompileError("stop_strings needs the model's tokenizer. Pass tokenizer= to generate.")
 
     def _require(self, name: str, kind: type, holds: Callable[[Any], bool], expected: str) -> None:
@@ -125,13 +128,22 @@ class Options:
         if value is not None and not (isinstance(value, kind) and holds(value)):
             raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be {expected}.")
 
+    def ids(self, name: str) -> list[int]:
+        """An option that holds a token id, a list or a tensor of them, or `None`."""
+        value = getattr(self, name)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(token, Integral) for token in ids):
+            raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be a token id, or a list of them.")
+        return [int(token) for token in ids]
+
     @property
     def stop_ids(self) -> list[int]:
-        return _ids("eos_token_id", self.eos_token_id)
+        return self.ids("eos_token_id")
 
     @property
     def pad_id(self) -> int | None:
-        return next(iter(_ids("pad_token_id", self.pad_token_id) + self.stop_ids), None)
+        return next(iter(self.ids("pad_token_id") + self.stop_ids), None)
 
 
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,11 +158,3 @@ def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
             raise QCompileError("generate got both inputs and input_ids. Pass one of them.")
         named["input_ids"] = inputs
     return named
-
-
-def _ids(name: str, value: Any) -> list[int]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(token, Integral) for token in ids):
-        raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be a token id, or a list of them.")
-    return [int(token) for token in ids]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -16,8 +17,18 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 
 def most_likely(scores: Tensor) -> list[int]:
-    # On a CPU, numpy's argmax is vectorised and stays on this thread; torch's takes some twenty times as long.
-    return (scores.numpy() if scores.is_cpu else scores).argmax(-1).tolist()
+    """Both kinds of argmax stop at a NaN, so the best score tells whether a row has any."""
+    if scores.is_cpu:  # numpy's is vectorised and stays on this thread; torch's takes some twenty times as long
+        array = scores.numpy()
+        tokens = array.argmax(-1).tolist()
+        is_sound = not any(math.isnan(array[row, token]) for row, token in enumerate(tokens))
+    else:
+        best, ids = scores.max(-1)
+        tokens = ids.where(best == best, -1).tolist()
+        is_sound = min(tokens) >= 0
+    if not is_sound:
+        raise QCompileError("The logits hold a NaN. If the model is float16, it has overflowed: load it in bfloat16.")
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -90,10 +101,9 @@ def processors(options: Options, real: Tensor) -> list[Processor]:
     if allowed := options.prefix_allowed_tokens_fn:
         copies = options.num_return_sequences or 1
         found.append(_from_transformers("prefix_allowed_tokens_fn", "PrefixConstrained", allowed, copies))
-    if options.suppress_tokens:
-        found.append(_forbidding(options.suppress_tokens, math.inf))
-    if options.begin_suppress_tokens:
-        found.append(_forbidding(options.begin_suppress_tokens, prompt + 1))
+    for name, until_length in (("suppress_tokens", math.inf), ("begin_suppress_tokens", prompt + 1)):
+        if tokens := options.ids(name):
+            found.append(_forbidding(tokens, until_length))
     return found + list(options.logits_processor or ())
 
 
@@ -125,7 +135,11 @@ def _penalising_repeats(penalty: float, real: Tensor) -> Processor:
 def _from_transformers(option: str, kind: str, *arguments: Any) -> Processor:
     from transformers.generation import logits_process
 
-    try:
-        return getattr(logits_process, f"{kind}LogitsProcessor")(*arguments)
-    except ValueError as error:
-        raise QCompileError(f"This {option} is not possible: {error}") from error
+    def checked(function: Callable[..., Any], *given: Any) -> Any:
+        try:
+            return function(*given)
+        except ValueError as error:
+            raise QCompileError(f"This {option} is not possible: {error}") from error
+
+    # Some check their token ids only when they first see the scores.
+    return partial(checked, checked(getattr(logits_process, f"{kind}LogitsProcessor"), *arguments))
