@@ -20,7 +20,7 @@ def is_stream(space: Space) -> bool:
     """Whether a space is normalised, summed into or read at several depths, as a residual stream is."""
     depths = {port.node.args[0] for port in space.readers}
     is_shared = len(space.writers) > 1 or len(depths) > 1 or bool(space.through)
-    return is_shared and space.width > 1 and not space.passes(qc.attention.default)
+    return is_shared and not space.passes(qc.attention.default)
 
 
 def rotate(space: Space, generator: torch.Generator) -> None:
@@ -35,7 +35,9 @@ def rotate(space: Space, generator: torch.Generator) -> None:
 def obstacle(space: Space) -> str | None:
     """Why a space cannot be rotated as it stands."""
     if space.pinned_by:
-        return f"{describe(space.pinned_by)} does not commute with a rotation"
+        return f"it is pinned by {describe(space.pinned_by)}, which no rotation can pass"
+    if space.width == 1:
+        return "each of its channels is treated differently"
     gained = [norm for norm in space.passes(qc.norm.default) if any(args_of(norm)[1:3])]
     return f"{describe(gained[0])} still has its gain" if gained else None
 
@@ -53,7 +55,7 @@ def rotate_residual(program: Program, recipe: Recipe) -> None:
     # Where each norm cuts the stream, as in a post-norm model, the pieces are what is left to report.
     pieces = [space for space in found if space.pinned_by and space.pinned_by.target is qc.norm.default]
     for space in [space for space in streams or pieces if obstacle(space)][:_REPORTED]:
-        program.report.skip(f"R1 on the {space.width} channels that {layer_name(space.readers[0].node)} reads", obstacle(space) or "")
+        program.report.skip(f"R1 on the stream that {layer_name(space.readers[0].node)} reads", obstacle(space) or "")
     if not streams and not pieces:
         program.report.skip("R1", "the graph has no residual stream")
 

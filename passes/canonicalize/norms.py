@@ -70,18 +70,18 @@ def _formulas(result: Node) -> Iterator[tuple[Node, list[Node]]]:
         inside.append(latest)
         frontier = (frontier - {latest}) | {x for x in latest.all_input_nodes if not _is_vector(x, shape[-1])}
         if len(frontier) == 1 and is_tensor(x := min(frontier)) and shape_of(x) == shape:
-            yield x, inside
+            yield x, list(inside)
 
 
 def _written_out(node: Node) -> Node | None:
     if node.target not in MUL + DIV or not shape_of(node) or not isinstance(shape_of(node)[-1], int):
         return None
-    for x, inside in _formulas(node):
+    # A LayerNorm holds an RMSNorm of the centred row, so the formula with the most reductions goes first.
+    for x, inside in sorted(_formulas(node), key=lambda found: -sum(_kind(op) in _REDUCTIONS for op in found[1])):
         kinds = set(map(_kind, inside))
-        if type_of(x).dtype.is_floating_point and kinds & (_REDUCTIONS | _CURVES):
-            found = _as_norm(node, x, inside) if kinds & _REDUCTIONS else _as_activation(node, x)
-            if found:
-                return found
+        is_candidate = type_of(x).dtype.is_floating_point and kinds & (_REDUCTIONS | _CURVES)
+        if is_candidate and (found := _as_norm(node, x, inside) if kinds & _REDUCTIONS else _as_activation(node, x)):
+            return found
     return None
 
 

@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,6 +74,11 @@ def capture_language_model(model: Any) -> Captured:
     program = captured.program
     limits = LanguageModel(vocabulary, context, "position_ids" in accepted and _positions_skip_padding(model, ids))
     program.signature = replace(program.signature, language_model=limits)
+    if isinstance(program.signature.inputs[0].shape[1], int):
+        raise QCompileError(
+            "torch.export fixes this model's length at the example's, so it could not generate. To compile it for one "
+            "length alone, pass example_inputs and dynamic_shapes."
+        )
     return captured
 
 
@@ -133,11 +138,11 @@ def _capture(
             ) from error
         if dynamic_shapes is None:
             traced = _without_unit_sizes(flat, example)
-            dims: list[Any] = [dict.fromkeys(range(x.ndim), Dim.AUTO) for x in traced]
+            exported = _export(flat, traced, [_dynamic(x.shape) for x in traced])
+            if dims := _free_axes(exported):
+                exported = _export(flat, traced, dims)
         else:
-            traced = _fresh(example)
-            dims = _flat_dynamic_shapes(named, dynamic_shapes)
-        exported = _export(flat, traced, dims)
+            exported = _export(flat, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
 
     graph = _import_graph(exported, model)
     inputs = tuple(
@@ -181,6 +186,26 @@ def _without_unit_sizes(flat: _Flat, example: Sequence[Tensor]) -> list[Tensor]:
             continue  # the size really is 1, as in an image with one channel; the signature will hold callers to it
         traced = larger
     return traced
+
+
+def _free_axes(exported: ExportedProgram) -> list[Any] | None:
+    """If the graph only asserts that some sizes have one value, such as a layer's width, the axes that are left."""
+    fixed = set()
+    for node in exported.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        condition = _condition(node)
+        if isinstance(condition, sympy.Equality) and any(side.is_Integer and side != 0 for side in condition.args):
+            fixed |= condition.free_symbols
+    names = exported.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in exported.graph.find_nodes(op="placeholder") if node.name in names]
+    return [_dynamic(shape, fixed) for shape in shapes] if fixed else None
+
+
+def _dynamic(shape: torch.Size, fixed: Collection[Size] = ()) -> dict[int, Any]:
+    return {axis: Dim.AUTO for axis, size in enumerate(shape) if _size(size) not in (0, 1, *fixed)}
+
+
+def _condition(assertion: fx.Node) -> Any:
+    return _size(assertion.args[0].meta["val"]) if isinstance(assertion.args[0], fx.Node) else True
 
 
 def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any]:
@@ -288,7 +313,7 @@ def _is_tracing_check(node: fx.Node) -> bool:
     """Whether an assertion holds something that only tracing needed, or that the signature already checks."""
     if node.target is not aten._assert_scalar.default:
         return node.target in _TRACING_CHECKS
-    condition = _size(node.args[0].meta["val"]) if isinstance(node.args[0], fx.Node) else True
+    condition = _condition(node)
     if isinstance(condition, sympy.Equality):
         return condition.lhs.is_Symbol and condition.rhs.is_Symbol
     # Export asks `size != n` to tell a view from a copy, which gives the same values either way.

@@ -15,7 +15,8 @@ from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.dump import dump
 from qcompile.ir.interpreter import CPU, Placement
-from qcompile.ir.nodes import args_of, constant_of, is_constant, remove_dead
+from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
+from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.verify import verify
 from qcompile.passes.fuse import fuse, pieces_of, stack
@@ -111,6 +112,15 @@ def bind(program: Program, machine: Machine) -> Bound:
     return Bound(binder.detached(program), module, machine, placement, binder.calls, session, fallback)
 
 
+def require(holds: bool) -> None:
+    """Stands for a condition on sizes that capture found in the model's code."""
+    if not holds:
+        raise QCompileError(
+            "The model's code took another path, or fails, at these input sizes. Pass sizes like the example's, or "
+            "compile again with an example of this shape."
+        )
+
+
 def _specs(program: Program) -> list[KernelSpec]:
     return list(dict.fromkeys(args_of(node)[0] for node in program.find(launch)))
 
@@ -149,6 +159,8 @@ class _Binder:
             bound.meta = node.meta
             node.replace_all_uses_with(bound)
         remove_dead(graph)
+        for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+            replace_node(node, insert(node, require, node.args[0], type=None))
         for node in filter(is_constant, list(graph.nodes)):
             root.register_buffer(node.name, self._placement(self._value(node.meta.pop("constant"))))
             with graph.inserting_before(node):

@@ -5,7 +5,6 @@ nothing of the old ones but their keys and values.
 """
 
 import math
-import operator
 from dataclasses import replace
 
 import torch
@@ -28,11 +27,11 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Size, copy_graph
-from qcompile.runtime.bind import Bound
+from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.session import Step, cached_attention
 
 _ON_ROWS = (aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default)
-_MOVES = (aten.permute.default, aten.expand.default, operator.getitem)
+_MOVES = (aten.permute.default, aten.expand.default)
 _ALONG_AN_AXIS = {  # the position of the axis, or axes, among the arguments
     **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.cat.default, aten.softmax.int), 1),
     **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.flip.default), 1),
@@ -56,6 +55,8 @@ def derive_step(bound: Bound) -> Step:
             heads = shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]
             layers.append(AttentionSpec(*heads, scale, window, softcap))
             rewrite(node, cached_attention, q, k, v, len(layers) - 1)
+        elif node.target is require:
+            graph.erase_node(node)  # a limit on the length, which `generate` holds the whole sequence to
         elif node.op == "call_function" and not _is_positionwise(node, length):
             raise NoStepError(f"{describe(node)} may look across positions")
     remove_dead(graph)
@@ -70,8 +71,8 @@ def derive_step(bound: Bound) -> Step:
 
 
 def _is_positionwise(node: Node, length: Size) -> bool:
-    if not is_tensor(node) or isinstance(length, int):
-        return node.target is not aten._assert_scalar.default and not isinstance(length, int)
+    if not is_tensor(node):
+        return not tensor_inputs(node) or node.target is aten.sym_size.int
     inputs = tensor_inputs(node)
     if node.target in RESHAPES:
         return _around_tokens(shape_of(node)) == _around_tokens(shape_of(inputs[0]))
@@ -81,7 +82,7 @@ def _is_positionwise(node: Node, length: Size) -> bool:
         return False  # a size used as a value, or as a bound
     if node.target in _ON_ROWS or is_pointwise(node):
         return shape_of(node).count(length) <= 1 and (node.target not in _ON_ROWS or shape_of(node)[-1] != length)
-    if node.target is aten.stack.default:
+    if node.target is aten.stack.default or (node.target is aten.index.Tensor and inputs[0].op == "get_attr"):
         return True
     if node.target not in _ALONG_AN_AXIS or (axes := args_of(node)[_ALONG_AN_AXIS[node.target]]) in (None, []):
         return False
