@@ -1,16 +1,197 @@
-"""Settle the decisions that the caller left to "auto"."""
+"""Settle the decisions that the caller left to "auto", by measuring them on this model.
 
-from dataclasses import replace
+The search starts from every step that usually helps, and changes one at a time. Each candidate is quantized on a small
+part of the calibration data and scored on another. Its cost is that error times the price of its bytes and its time.
+"""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.calibration.batch import Batch
+from qcompile.calibration.split import split
+from qcompile.calibration.walk import input_moments
+from qcompile.ir.interpreter import run
+from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import Program
-from qcompile.passes.recipe import Decision, Method, Recipe
+from qcompile.passes.layer_grids import plan_jobs, tables_and_heads
+from qcompile.passes.pipeline import FLOAT_PASSES
+from qcompile.passes.quantize_linears import quantize_linears
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.progress import track
+from qcompile.report import Choice
+
+_ONLINE_PRICE = 1.02  # a step that runs with the model takes about 1% of its time, and must gain twice that
+_BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
+_HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
+_FINE_BITS = 8  # from here up the error is too small to be worth a search
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One thing that a recipe has or lacks."""
+
+    name: str
+    has: Callable[[Recipe], bool]
+    toggled: Callable[[Recipe], Recipe]
 
 
 def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
-    if Decision.METHOD in recipe.undecided:
-        recipe = replace(recipe, method=Method.GPTQ if calibrated else Method.RTN)
+    """Where the search starts, and all of it where there is no data to measure on."""
+    undecided, bits = recipe.undecided, _narrowest(recipe)
+    if bits is None:
+        return recipe
+    is_coarse = bits < _FINE_BITS
+    if Decision.METHOD in undecided:
+        solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
+        recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, scale=is_coarse, clip=is_coarse)
+    if Decision.ACT_ORDER in undecided and recipe.method is Method.GPTQ:
+        recipe = replace(recipe, act_order=ActOrder.STATIC)
+    if Decision.ROTATE in undecided and calibrated and is_coarse:
+        recipe = replace(recipe, rotations=frozenset({Rotation.R2, Rotation.R4, Rotation.ONLINE}))
     return recipe
 
 
 def decide(program: Program, recipe: Recipe) -> Recipe:
-    return presume(program, recipe, bool(recipe.batches))
+    """The recipe to run. What was chosen, and why, goes into the program's report."""
+    recipe, choices = presume(program, recipe, bool(recipe.batches)), program.report.choices
+    bits = _narrowest(recipe)
+    if recipe.batches and (recipe.scale or recipe.rotations):
+        found = input_moments(program, recipe.batches, recipe.device)
+        recipe = replace(recipe, moments={layer_name(linear): moments for linear, moments in found.items()})
+    if bits is None or not (steps := list(_steps(recipe))):
+        return recipe
+    if bits >= _FINE_BITS:
+        why = f"not measured, since the error at {bits} bits is small either way"
+    elif not recipe.batches:
+        why = "not measured, since there is no calibration data"
+    elif (parts := split(recipe.batches, program.signature)) is None:
+        why = "not measured, since one calibration sample leaves none to hold out"
+    else:
+        return _Search(program, recipe, *parts).through(steps)
+    choices += [Choice(step.name, step.has(recipe), why) for step in steps]
+    return recipe
+
+
+def _narrowest(recipe: Recipe) -> int | None:
+    return min((scheme.bits for scheme in (recipe.scheme, *recipe.exceptions.values()) if scheme), default=None)
+
+
+def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) -> _Step:
+    return _Step(
+        rotation.value,
+        lambda recipe: rotation in recipe.rotations,
+        lambda recipe: replace(recipe, rotations=(recipe.rotations - instead) ^ {rotation}),
+    )
+
+
+def _steps(recipe: Recipe) -> Iterator[_Step]:
+    if Decision.METHOD in recipe.undecided:
+        yield _Step("scaling", lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
+    if Decision.ROTATE in recipe.undecided:
+        yield from map(_rotation, (Rotation.ONLINE, Rotation.R4, Rotation.R2))
+        yield _rotation(Rotation.R1, instead=frozenset({Rotation.ONLINE}))
+    is_ordered_by_caller = Decision.ACT_ORDER not in recipe.undecided and recipe.act_order is not ActOrder.NONE
+    if Decision.METHOD in recipe.undecided and not is_ordered_by_caller:
+        yield _Step("gptq", lambda now: now.method is Method.GPTQ, lambda now: replace(now, method=Method.RTN))
+    if Decision.ACT_ORDER in recipe.undecided and recipe.method is Method.GPTQ:
+        yield _Step(
+            "group act-order",
+            lambda now: now.act_order is ActOrder.GROUP,
+            lambda now: replace(now, act_order=ActOrder.GROUP) if now.method is Method.GPTQ else now,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Candidate:
+    recipe: Recipe
+    program: Program  # after the float passes
+    price: float
+
+    @property
+    def effect(self) -> tuple[Any, ...]:
+        """Two candidates with the same effect are the same model."""
+        report = self.program.report
+        return *report.rotations.values(), report.scaled_spaces, self.recipe.method, self.recipe.act_order
+
+
+class _Search:
+    def __init__(self, program: Program, recipe: Recipe, fitted: list[Batch], held: list[Batch]) -> None:
+        self._program, self._recipe, self._fitted, self._held = program, recipe, fitted, held
+        self._expected = [self._outputs(program, batch) for batch in held]
+        self._weights = sum(job.weight.numel for job in plan_jobs(program.copy(), recipe) if not job.is_table)
+        self._bytes = _stored_bytes(program, recipe)
+
+    def through(self, steps: Sequence[_Step]) -> Recipe:
+        if not self._weights:
+            return self._recipe
+        best = self._candidate(self._recipe)
+        error, choices = self._error(best), self._program.report.choices
+        for step in track(steps, "Choosing the recipe"):
+            other, had = self._candidate(step.toggled(best.recipe)), step.has(best.recipe)
+            is_idle = other.effect == best.effect or (step.name == "R1" and not other.program.report.rotations["R1"])
+            if is_idle:
+                choices.append(Choice(step.name, False, "it has no place in this graph"))
+                best = other if had else best
+                continue
+            if other.price > _HOPELESS * best.price:
+                extra = (_stored_bytes(other.program, other.recipe) - self._bytes) / 1e6
+                choices.append(Choice(step.name, had, f"its {extra:.3g} MB would buy more as bits for the weights"))
+                continue
+            other_error = self._error(other)
+            without, with_it = (other_error, error) if had else (error, other_error)
+            if other_error * other.price < error * best.price:
+                best, error = other, other_error
+            taken = step.has(best.recipe)
+            why = "it lowers the held-out error" if with_it < without else "it does not lower the held-out error"
+            if taken != (with_it < without):
+                why += ", but saves bytes or time" if taken else ", but by less than its bytes and time cost"
+            choices.append(Choice(step.name, taken, why, without, with_it))
+        if Rotation.R1 in best.recipe.rotations:
+            choices[:] = [replace(c, taken=False, why="R1 took its place") if c.step == "online" else c for c in choices]
+        return best.recipe
+
+    def _candidate(self, recipe: Recipe) -> _Candidate:
+        program = self._program.copy()
+        for step in FLOAT_PASSES:
+            step(program, replace(recipe, batches=self._fitted))
+        online = sum(bool(program.report.rotations[name]) for name in ("R4", "online"))
+        online += recipe.act_order is ActOrder.GROUP
+        extra_bits = 8 * (_stored_bytes(program, recipe) - self._bytes) / self._weights
+        return _Candidate(recipe, program, _ONLINE_PRICE**online * _BIT_PRICE ** min(extra_bits, 16))
+
+    def _error(self, candidate: _Candidate) -> float:
+        """Tables stay in float and GPTQ skips its clip search: both cost much, and gain alike for every candidate."""
+        program, recipe = candidate.program.copy(), candidate.recipe
+        in_float = dict.fromkeys(map(layer_name, tables_and_heads(program)))
+        exceptions = {**recipe.exceptions, **in_float}
+        quantize_linears(program, replace(recipe, batches=self._fitted, exceptions=exceptions, clip=False))
+        sums = torch.zeros(2, dtype=torch.float64)
+        for batch, expected in zip(self._held, self._expected, strict=True):
+            for actual, target in zip(self._outputs(program, batch), expected, strict=True):
+                sums += self._distance(actual, target).cpu()
+        return float((sums[0] / sums[1]).nan_to_num(torch.finfo(torch.float32).max))
+
+    def _outputs(self, program: Program, batch: Batch) -> list[Tensor]:
+        outputs = [y for y in run(program, batch.inputs, self._recipe.device) if y.is_floating_point()]
+        if batch.mask is not None:
+            outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
+        return [outputs[0].log_softmax(-1)] if program.signature.language_model else outputs
+
+    def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
+        """A sum and what to divide it by: the KL divergence for a language model, and the squared error otherwise."""
+        finite = target.isfinite()
+        gap = torch.where(finite, target - actual, 0)
+        if self._program.signature.language_model:
+            return torch.tensor([float((target.exp() * gap).sum()), target.shape[:-1].numel()])
+        return torch.stack([gap.square().sum(), target[finite].square().sum()])
+
+
+def _stored_bytes(program: Program, recipe: Recipe) -> int:
+    jobs = plan_jobs(program.copy(), recipe)
+    floats = program.constants().keys() - {job.weight for job in jobs}
+    return sum(job.grid.format(*job.weight.type.shape).nbytes for job in jobs) + sum(x.nbytes for x in floats)

@@ -103,12 +103,9 @@ def readers_of(program: Program, jobs: Sequence[Job]) -> dict[Node, list[Job]]:
 
 
 def solve_in_turn(jobs: Sequence[Job], readers: dict[Node, list[Job]], walk: Walk, recipe: Recipe) -> Iterator[Solved]:
-    """Solve each weight, and put the result in its place on `walk`.
-
-    Only the walk's first batches, those of the recipe, are calibrated on: any others are held out.
-    """
+    """Solve each weight, and put the result in its place on `walk`."""
     for x, group in [*((None, [job]) for job in jobs if not job.linears), *readers.items()]:
-        hessian = None if x is None else statistics.hessian(walk.read(x)[: len(recipe.batches)])
+        hessian = None if x is None else statistics.hessian(walk.read(x))
         alike: dict[tuple[Grid, bool], list[Job]] = {}
         for job in group:
             alike.setdefault((job.grid, job.is_table), []).append(job)
@@ -218,4 +215,5 @@ def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     entry = Layer(name, (rows, columns), str(result.job.scheme), result.method.value, result.error)
     if layer.target is aten.embedding.default:
         return entry
-    return replace(entry, outliers_before=recipe.outliers.get(name, result.outliers), outliers_after=result.outliers)
+    before = statistics.outlier_ratio(recipe.moments[name]) if name in recipe.moments else result.outliers
+    return replace(entry, outliers_before=before, outliers_after=result.outliers)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
+from torch import Tensor
 
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
@@ -49,7 +50,7 @@ class Recipe:
     batches: Sequence[Batch] = ()
     device: torch.device = CPU  # where calibration and the solvers run
     seed: int = 0
-    outliers: Mapping[str, float | None] = field(default_factory=dict)  # of each linear's input before any pass
+    moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     # What an export format may require of the stored weights:
     integer_zeros: bool = False  # otherwise HQQ and 1-bit weights have fractional ones
     positive_scales: bool = False

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales
 from qcompile.algorithms.grid import Grid
-from qcompile.calibration.walk import input_moments
+from qcompile.calibration.walk import float_linears, input_moments
 from qcompile.ir.nodes import args_of, constant_of, describe, is_call, layer_name, shape_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
@@ -20,7 +20,9 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
     if not recipe.scale:
         return
     heads = tables_and_heads(program)
-    moments = input_moments(program, recipe.batches, recipe.device) if recipe.batches else {}
+    moments = {linear: recipe.moments.get(layer_name(linear)) for linear in float_linears(program)}
+    if recipe.batches and (program.report.rotations["R1"] or not recipe.moments):
+        moments |= input_moments(program, recipe.batches, recipe.device)
     blocked: dict[str, list[str]] = {}
     # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
     for space in reversed(spaces(program, Change.SCALE)):
@@ -44,7 +46,7 @@ def _scale(space: Space, scales: Tensor) -> None:
         change_reader(port, scales.mul)
 
 
-def _scales(space: Space, moments: dict[Node, Tensor], recipe: Recipe) -> Tensor:
+def _scales(space: Space, moments: dict[Node, Tensor | None], recipe: Recipe) -> Tensor:
     readers = [_reader(port, moments.get(port.node)) for port in space.readers]
     scheme = recipe.scheme_for(layer_name(space.readers[0].node))
     if recipe.method is Method.AWQ and scheme and not recipe.rotations:

@@ -1,0 +1,38 @@
+"""A small part of the calibration data to fit trial models on, and another to score them on."""
+
+from collections.abc import Sequence
+
+from qcompile.calibration.batch import Batch
+from qcompile.ir.signature import Axis, Signature
+
+_FITTED_TOKENS = 3072
+_HELD_TOKENS = 1536
+_ROW = 192  # many short rows say more than a few long ones
+
+
+def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
+    """Two sets that share no sample, or `None` if there is only one sample."""
+    parts = [part for batch in batches for part in _parts(batch, signature)]
+    if len(parts) < 2:
+        return None
+    fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
+    return _spread(fitted, _FITTED_TOKENS), _spread(parts[1::3], _HELD_TOKENS)
+
+
+def _parts(batch: Batch, signature: Signature) -> list[Batch]:
+    if signature.language_model:
+        return [Batch([x[row : row + 1, :_ROW] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
+    axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
+    if len(axes) != 1 or not isinstance(axis := axes.pop(), Axis) or axis.low or len(batch.inputs[0]) < 3:
+        return [batch]
+    masks = [None] * 3 if batch.mask is None else batch.mask.tensor_split(3)
+    thirds = zip(masks, *(x.tensor_split(3) for x in batch.inputs), strict=True)
+    return [Batch(inputs, mask) for mask, *inputs in thirds]
+
+
+def _spread(parts: list[Batch], tokens: int) -> list[Batch]:
+    """Evenly spaced parts, of about `tokens` in all."""
+    firsts = [part.inputs[0] for part in parts]
+    total = sum(x.shape[:-1].numel() if x.is_floating_point() else x.numel() for x in firsts)
+    count = min(len(parts), max(1, len(parts) * tokens // max(total, 1)))
+    return [parts[index * len(parts) // count] for index in range(count)]
