@@ -1,8 +1,8 @@
 // The entry points of the library that all generated kernels share. qcompile/runtime/cpu/library.py declares them.
 #include <stdlib.h>
 
-#include "linear.h"
 #include "repack.h"
+#include "step.h"
 
 using namespace qc;
 
@@ -70,6 +70,37 @@ QC_EXPORT bool qc_embed(const Layer* layer, const i64* indices, float* y, i64 ro
   Team::launch(threads_for(rows * layout.columns * TILE, threads), [&](Team& team) {
     team.split(rows, [&](i64 row) { embed(*layer, indices[row], y + row * layout.columns); });
   });
+  return true;
+}
+
+// Sets the sizes of the session's workspace.
+QC_EXPORT void qc_measure(Session* session) {
+  for (int index = 0; index < session->instruction_count; index++) {
+    const Instruction& op = session->instructions[index];
+    const int rows = session->cache.batch * (index < session->tail ? session->chunk : 1);
+    if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session->workspace);
+    if (op.code == Code::ATTEND) Attention::require(op.heads, session->cache, session->workspace);
+    if (op.code == Code::TRANSFORM) session->workspace.require(0, op.width * sizeof(float));
+  }
+}
+
+// Appends `count` tokens to each sequence. Nothing is done unless all the tokens and positions have rows in their tables.
+QC_EXPORT bool qc_advance(Session* session, const i64* token_data, i64 token_stride, i64 token_step,
+                          const i64* position_data, i64 position_stride, i64 position_step, int count, int threads) {
+  const Integers tokens = {token_data, token_stride, token_step}, positions = {position_data, position_stride, position_step};
+  for (int sequence = 0; sequence < session->cache.batch; sequence++) {
+    for (int index = 0; index < count; index++) {
+      const i64 token = tokens.at(sequence, index), position = positions.at(sequence, index);
+      if (token < 0 || token >= session->vocabulary) return false;
+      if (position < session->first_position || position >= session->end_position) return false;
+    }
+  }
+  Team::launch(threads, [&](Team& team) {
+    const int size = ceil_div(count, ceil_div(count, session->chunk));  // even chunks, with no short one at the end
+    for (int first = 0; first < count; first += size)
+      Chunk(*session, tokens, positions, first, min(size, count - first), team).run(first + size >= count);
+  });
+  session->length += count;
   return true;
 }
 

@@ -10,7 +10,7 @@ _BYTES = 1 << 30  # well past the largest caches
 
 
 def memory_bandwidth() -> float:
-    """Bytes a second at torch's thread count: the best of a few passes. It raises `KernelBuildError` with no compiler."""
+    """Bytes a second at torch's thread count: the best of a few passes. With no compiler, `KernelBuildError`."""
     library = shared_library(Toolchain.find(chosen_isa()))
     memory = zeroed_pages(_BYTES, huge=True).fill_(1)
 

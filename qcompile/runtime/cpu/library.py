@@ -35,6 +35,8 @@ _ENTRY_POINTS = {
     "qc_linear": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_transform": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
     "qc_embed": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
+    "qc_measure": (None, c_void_p),
+    "qc_advance": (c_bool, c_void_p, *(c_void_p, c_int64, c_int64) * 2, c_int, c_int),
     "qc_read": (None, c_void_p, c_int64, c_int, c_int),
 }
 

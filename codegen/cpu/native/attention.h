@@ -1,0 +1,228 @@
+// Causal attention over the live part of the cache, a block of keys at a time with a running softmax.
+//
+// All the query heads that share a key head, at several positions, are the rows of one product, so a block is read once
+// for all of them. A lone position has too few rows to occupy a team, so its keys are cut into segments, whose results
+// the last thread to finish merges. The cuts depend on the sizes alone, never on the number of threads.
+#pragma once
+#include "cache.h"
+#include "linear.h"
+
+namespace qc {
+
+// A stretch of memory to ask for, a line at a time.
+struct Stream {
+  const u8 *next, *end;
+
+  QC_INLINE void fetch() {
+    if (next < end) __builtin_prefetch(next, 0, 2), next += LINE;
+  }
+};
+
+// c[Rows][Vectors] = keep[row] * c + a[Rows][depth] b[depth][Vectors], or the product alone with no `keep`.
+template <int Rows, int Vectors>
+void small_product(Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
+  Stream ahead = stream;
+  F sums[Rows][Vectors];
+  QC_UNROLL for (int row = 0; row < Rows; row++)
+    QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = keep ? load<F>(c[row] + v * LANES) * keep[row] : F{};
+  QC_LOOP for (int k = 0; k < depth; k++) {
+    F across[Vectors];
+    QC_UNROLL for (int v = 0; v < Vectors; v++) across[v] = load<F>(b[k] + v * LANES);
+    QC_UNROLL for (int row = 0; row < Rows; row++)
+      QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] += across[v] * a[row][k];
+    ahead.fetch();
+  }
+  QC_UNROLL for (int row = 0; row < Rows; row++)
+    QC_UNROLL for (int v = 0; v < Vectors; v++) store(c[row] + v * LANES, sums[row][v]);
+  stream = ahead;
+}
+
+constexpr int QUERY_STRIP = 6;
+
+template <int Vectors = (LANES == 16 ? 4 : 2)>
+void product(int rows, int vectors, Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
+  static constexpr decltype(&small_product<1, 1>) BY_ROWS[QUERY_STRIP] = {
+      small_product<1, Vectors>, small_product<2, Vectors>, small_product<3, Vectors>,
+      small_product<4, Vectors>, small_product<5, Vectors>, small_product<6, Vectors>};
+  for (; vectors >= Vectors; vectors -= Vectors, b.data += Vectors * LANES, c.data += Vectors * LANES)
+    BY_ROWS[rows - 1](a, b, depth, c, keep, stream);
+  if constexpr (Vectors > 1)
+    if (vectors) product<Vectors / 2>(rows, vectors, a, b, depth, c, keep, stream);
+}
+
+// The new tokens that attend. Token `position` of `sequence` is row `position * batch + sequence` of both matrices.
+struct Queries {
+  Matrix in, out;
+  int head_step;  // from one head of `in` to the next
+  int first_slot, positions;
+  bool padded;
+};
+
+class Attention {
+ public:
+  Attention(const Heads& heads, const Cache& cache, u8* common, u8* own)
+      : heads_(heads), cache_(cache), width_(heads.padded_value_width()), common_{common}, own_{own} {
+    const int rows = max(TASK_ROWS, heads.group());
+    segments_ = common_.take<float>(most_segments() * cache.batch * heads.queries * result_width());
+    queries_ = {own_.take<float>(rows * heads.key_width), heads.key_width};
+    results_ = {own_.take<float>(rows * result_width()), result_width()};
+    scores_ = {own_.take<float>(QUERY_STRIP * BLOCK), BLOCK};
+    block_ = own_.take<float>(heads.block_elements());
+  }
+
+  static void require(const Heads& heads, const Cache& cache, Workspace& workspace) {
+    const Attention measured(heads, cache, nullptr, nullptr);
+    workspace.require(measured.common_.used, measured.own_.used);
+  }
+
+  // `finished` holds a zero for each sequence and key head, and does again afterwards.
+  void run(Team& team, const Queries& queries, int* finished) {
+    const i64 pairs = i64(cache_.batch) * heads_.keys;
+    const int first_page = first_key(queries.first_slot) / BLOCK;
+    const int pages = (queries.first_slot + queries.positions - 1) / BLOCK + 1 - first_page;
+    const int step = max(1, TASK_ROWS / heads_.group()), tiles = ceil_div(queries.positions, step);
+    const int segments = queries.positions == 1 ? max(1, min<int>(most_segments(), pages / 4 * 2)) : 1;
+    const auto task_at = [&](i64 index) {
+      const int part = index % (tiles * segments), pair = index / (tiles * segments), position = part / segments * step;
+      Task task = {pair / heads_.keys, pair % heads_.keys, position, min(step, queries.positions - position), 0, 0};
+      task.first_page = first_key(queries.first_slot + position) / BLOCK;
+      task.end_page = (queries.first_slot + position + task.positions - 1) / BLOCK + 1;
+      if (segments > 1) task.first_page += pages * part / segments, task.end_page = first_page + pages * (part + 1) / segments;
+      return task;
+    };
+    const i64 tasks = pairs * tiles * segments;
+    team.share(tasks, queries.positions > 1 || pairs * pages >= 64, [&](i64 index) {
+      const Task task = task_at(index), next = task_at(min(index + 1, tasks - 1));
+      const i64 size = heads_.group() * result_width();
+      const Matrix results = segments == 1 ? results_ : Matrix{segments_ + index * size, result_width()};
+      attend(queries, task, cache_.block(heads_, next.sequence, next.head, next.first_page), results);
+      if (segments == 1) return write(queries, task, results);
+      if (__atomic_add_fetch(finished + index / segments, 1, __ATOMIC_ACQ_REL) < segments) return;
+      finished[index / segments] = 0;
+      merge(segments_ + index / segments * segments * size, segments);
+      write(queries, task, results_);
+    });
+  }
+
+ private:
+  static constexpr int TASK_ROWS = 96;
+  static constexpr float LOWEST = -3e38f;
+
+  struct Task {
+    int sequence, head, position, positions, first_page, end_page;
+  };
+
+  const Heads& heads_;
+  const Cache& cache_;
+  int width_;
+  Carver common_, own_;
+  float *segments_, *block_;
+  Matrix queries_, results_, scores_;
+
+  // A row's running result: its weighted values, then a vector of partial sums of the weights, then one of its top score.
+  int result_width() const { return width_ + 2 * LANES; }
+  i64 most_segments() const { return 2 * ceil_div(12, i64(cache_.batch) * heads_.keys); }
+  int first_key(int slot) const { return heads_.window ? max(0, slot + 1 - heads_.window) : 0; }
+
+  void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
+    const int group = heads_.group(), rows = task.positions * group, slot = queries.first_slot + task.position;
+    const float scale = heads_.softcap ? heads_.scale / heads_.softcap : heads_.scale;
+    for (int row = 0; row < rows; row++) {
+      const float* query = queries.in[i64(task.position + row / group) * cache_.batch + task.sequence] +
+                           (task.head * group + row % group) * queries.head_step;
+      each_vector(heads_.key_width, [&](int i, int count) {
+        store_some(queries_[row] + i, load_some(query + i, count) * scale, count);
+      });
+      for (int i = 0; i <= width_; i += LANES) store(results[row] + i, F{});
+      store(results[row] + width_ + LANES, splat(LOWEST));
+    }
+    for (int page = task.first_page; page < task.end_page; page++) {
+      const u8* next = page + 1 < task.end_page ? cache_.block(heads_, task.sequence, task.head, page + 1) : afterwards;
+      Stream stream = {next, next + cache_.block_bytes(heads_)};
+      const int start = page * BLOCK;
+      float* keys = widened(cache_.block(heads_, task.sequence, task.head, page), slot + task.positions - start, stream);
+      const Matrix values = {keys + BLOCK * heads_.key_width, width_};
+      const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
+      for (int row = 0; row < rows; row += QUERY_STRIP) {
+        const int count = min(QUERY_STRIP, rows - row), live = min(BLOCK, slot + (row + count - 1) / group + 1 - start);
+        if (live <= 0 || first_key(slot + row / group) >= start + BLOCK) continue;
+        const int vectors = ceil_div(live, LANES);
+        float keep[QUERY_STRIP];
+        product(count, vectors, {queries_[row], queries_.stride}, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
+        for (int i = 0, own = slot + row / group, member = row % group; i < count; i++) {
+          keep[i] = weigh(scores_[i], vectors, first_key(own) - start, own + 1 - start, real, results[row + i] + width_);
+          if (++member == group) member = 0, own++;
+        }
+        product(count, width_ / LANES, scores_, values, live, {results[row], results.stride}, keep, stream);
+      }
+    }
+  }
+
+  // The first `slots` slots of a block, as floats.
+  float* widened(u8* block, int slots, Stream& stream) const {
+    if (cache_.type == Type::F32) return reinterpret_cast<float*>(block);
+    const i64 count = i64(BLOCK) * heads_.key_width + min(slots, BLOCK) * width_;
+    cache_.type == Type::BF16 ? widen<Type::BF16>(block, count, stream) : widen<Type::F16>(block, count, stream);
+    return block_;
+  }
+
+  template <Type Stored> QC_INLINE void widen(const u8* from, i64 count, Stream& stream) const {
+    Stream ahead = stream;
+    float* to = block_;
+    for (i64 i = 0; i < count; i += BLOCK) {
+      QC_UNROLL for (int j = 0; j < BLOCK; j += LANES) store(to + i + j, load_floats<Stored>(from + 2 * (i + j)));
+      ahead.fetch();
+    }
+    stream = ahead;
+  }
+
+  // Turns a row's scores into weights, of which those outside [first, end) are 0. Gives the factor for its older sums.
+  QC_INLINE float weigh(float* scores, int vectors, int first, int end, const u8* real, float* state) const {
+    const F before = load<F>(state + LANES), hidden = splat(-__builtin_inff());
+    F top = before;
+    if (heads_.softcap || real || first > 0 || end < vectors * LANES) {
+      for (int i = 0; i < vectors * LANES; i += LANES) {
+        F score = load<F>(scores + i);
+        if (heads_.softcap) score = heads_.softcap * tanh(score);
+        if (real) score = load_bytes(real + i) != 0 ? score : hidden;
+        store(scores + i, U(lane_numbers() + (i - first)) < u32(max(0, end - first)) ? score : hidden);
+      }
+    }
+    for (int i = 0; i < vectors * LANES; i += LANES) top = larger(top, load<F>(scores + i));
+    top = max_lanes(top);
+    const F keep = exp(before - top);
+    F total = load<F>(state) * keep;
+    for (int i = 0; i < vectors * LANES; i += LANES) {
+      const F weight = exp(load<F>(scores + i) - top);
+      store(scores + i, weight);
+      total += weight;
+    }
+    store(state, total), store(state + LANES, top);
+    return keep[0];
+  }
+
+  void merge(const float* parts, int count) {
+    const i64 size = heads_.group() * result_width();
+    for (int row = 0; row < heads_.group(); row++, parts += result_width()) {
+      F top = splat(LOWEST);
+      for (int part = 0; part < count; part++) top = larger(top, load<F>(parts + part * size + width_ + LANES));
+      for (int part = 0; part < count; part++) {
+        const F factor = exp(load<F>(parts + part * size + width_ + LANES) - top);
+        for (int i = 0; i <= width_; i += LANES)
+          store(results_[row] + i, load<F>(parts + part * size + i) * factor + (part ? load<F>(results_[row] + i) : F{}));
+      }
+    }
+  }
+
+  void write(const Queries& queries, const Task& task, Matrix results) const {
+    const int group = heads_.group();
+    for (int row = 0; row < task.positions * group; row++) {
+      float* out = queries.out[i64(task.position + row / group) * cache_.batch + task.sequence] +
+                   (task.head * group + row % group) * heads_.value_width;
+      const float total = sum_lanes(load<F>(results[row] + width_))[0], factor = total == 0 ? 0 : 1 / total;
+      each_vector(heads_.value_width, [&](int i, int count) { store_some(out + i, load<F>(results[row] + i) * factor, count); });
+    }
+  }
+};
+
+}  // namespace qc

@@ -1,0 +1,110 @@
+"""Instructions over *places*, and the buffers that they need.
+
+A place stands for one token's share of a tensor. It is an int64 tensor of that shape, with batch and length at 1, and
+each element is an address: a buffer's number in the high half, and an offset into its row in the low half. So torch
+itself works out any view, by applying it to the place, and views cost nothing when the step runs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.runtime.cpu.instructions import Code, Instruction, Operand
+
+_OFFSET_BITS = 32
+NO_OPERAND = Operand(-1, 0, 0)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A buffer of activations."""
+
+    width: int
+    tall: bool
+
+
+Storage = Rows | Tensor | Node
+"""What a buffer is: activations, a constant row, or the table of a node's values at each position."""
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self.instructions: list[Instruction] = []
+        self.buffers: list[Storage] = []
+        self.arrays: list[np.ndarray] = []  # what `runs` point to
+        self.tail: int | None = None  # the first instruction that only the last position needs
+
+    def place(self, storage: Storage, shape: Sequence[int]) -> Tensor:
+        """A new buffer, filled in order by a tensor of `shape`."""
+        start = len(self.buffers) << _OFFSET_BITS
+        self.buffers.append(storage)
+        return torch.from_numpy(np.arange(start, start + np.prod(shape, dtype=np.int64)).reshape(shape))
+
+    def rows(self, shape: Sequence[int]) -> Tensor:
+        return self.place(Rows(int(np.prod(shape)), self.tail is None), shape)
+
+    def emit(self, code: Code, inputs: Sequence[Operand], out: Operand = NO_OPERAND, **fields: Any) -> None:
+        operands = (*inputs, *[NO_OPERAND] * (3 - len(inputs)))
+        self.instructions.append(Instruction(code, out=out, inputs=operands, **fields))
+
+    def compute(self, code: Code, inputs: Sequence[Operand], shape: Sequence[int], width: int, **fields: Any) -> Tensor:
+        """Emit an instruction that fills a new buffer, in pieces of `width`."""
+        place = self.rows(shape)
+        out = Operand(len(self.buffers) - 1, 0, width)
+        self.emit(code, inputs, out, count=place.numel() // width, width=width, **fields)
+        return place
+
+    def operand(self, place: Tensor, width: int) -> Operand:
+        """The place as evenly spaced pieces of `width` floats. It is copied together if it does not lie so."""
+        pieces = place.numpy().reshape(-1, width)
+        first, step = int(pieces[0, 0]), int(pieces[-1, 0] - pieces[0, 0]) // max(1, len(pieces) - 1)
+        buffer, offset = divmod(first, 1 << _OFFSET_BITS)
+        even = first + step * np.arange(len(pieces))[:, None] + np.arange(width)
+        if pieces[-1, -1] >> _OFFSET_BITS == buffer and np.array_equal(pieces, even):
+            return Operand(buffer, offset, step)
+        return self.copied(place, width)
+
+    def copied(self, place: Tensor, width: int) -> Operand:
+        addresses = place.numpy().reshape(-1)
+        self.rows(place.shape)
+        out = Operand(len(self.buffers) - 1, 0, width)
+        starts = np.flatnonzero(np.diff(addresses, prepend=-2) != 1)
+        sources, offsets = np.divmod(addresses[starts], 1 << _OFFSET_BITS)
+        runs = np.stack([starts, offsets, np.diff(starts, append=len(addresses))], 1).astype(np.int32)
+        for source in np.unique(sources):
+            self.arrays.append(own := runs[sources == source])
+            self.emit(Code.COPY, [Operand(source, 0, 0)], out, count=len(own), runs=own.ctypes.data)
+        return out
+
+    def share_buffers(self, result: int) -> int:
+        """Let buffers of one size take turns, so that a step's memory does not grow with its depth.
+
+        Gives the new number of the buffer `result`, which stays alive. Rows of one size lie alike, so threads that
+        work on different rows never meet in a shared buffer.
+        """
+        used = [[operand for operand in (op.out, *op.inputs) if operand.buffer >= 0] for op in self.instructions]
+        last = {operand.buffer: index for index, operands in enumerate(used) for operand in operands} | {result: -1}
+        buffers: list[Storage] = []
+        numbers: dict[int, int] = {}
+        free: dict[Rows, list[int]] = {}
+        for index, operands in enumerate(used):
+            olds = dict.fromkeys(operand.buffer for operand in operands)
+            for old in (old for old in olds if old not in numbers):
+                storage = self.buffers[old]
+                if isinstance(storage, Rows) and free.get(storage):
+                    numbers[old] = free[storage].pop()
+                else:
+                    numbers[old] = len(buffers)
+                    buffers.append(storage)
+            for operand in operands:
+                operand.buffer = numbers[operand.buffer]
+            for old in olds:
+                if last[old] == index and isinstance(storage := self.buffers[old], Rows):
+                    free.setdefault(storage, []).append(numbers[old])
+        self.buffers = buffers
+        return numbers[result]

@@ -1,0 +1,93 @@
+"""The structures of native/step.h: what a planned step is made of, and the state of a session that runs it."""
+
+from ctypes import Structure, c_bool, c_float, c_int, c_int64, c_void_p
+from enum import IntEnum
+
+from qcompile.runtime.cpu.library import Layer
+
+BLOCK = 64  # slots in a page of the KV cache
+
+
+class Code(IntEnum):
+    """What an instruction does to `count` pieces, `width` long, of each token's row. `a`, `b` and `c` are its inputs."""
+
+    LINEAR = 0  # `layer` on a, with the residual b
+    ATTEND = 1  # the queries a over the cache of `heads`
+    APPEND = 2  # the keys a and the values b to that cache
+    EMBED = 3  # the token's row of `layer`
+    LOOK_UP = 4  # the position's row of the table a
+    COPY = 5  # `count` triples in `runs`: to, from, length
+    TRANSFORM = 6  # `layer` on a
+    ROPE = 7  # a, with the cosines b and the sines c
+    ACTIVATE = 8
+    ADD = 9  # this and the next five take a, and b or else `scalar`
+    SUBTRACT = 10
+    MULTIPLY = 11
+    DIVIDE = 12
+    MAXIMUM = 13
+    MINIMUM = 14
+    TANH = 15
+    SIGMOID = 16
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Operand(Structure):
+    """Pieces of a buffer's row that start at `offset` and lie `step` apart. A `buffer` of -1 is no operand."""
+
+    _fields_ = _fields(c_int, "buffer offset step")
+
+
+class Heads(Structure):
+    _fields_ = (
+        *_fields(c_int, "queries keys key_width value_width window"),
+        *_fields(c_float, "scale softcap"),
+        ("offset", c_int64),
+    )
+
+
+class Instruction(Structure):
+    _fields_ = (
+        *_fields(c_int, "code count width"),
+        ("out", Operand),
+        ("inputs", Operand * 3),
+        ("activation", c_int),
+        ("scalar", c_float),
+        ("runs", c_void_p),
+        ("layer", Layer),
+        ("heads", Heads),
+    )
+
+
+class Buffer(Structure):
+    """A `tall` buffer has a row for each new token, and any other only for the last position's."""
+
+    _fields_ = (("data", c_void_p), ("stride", c_int64), ("tall", c_bool))
+
+
+class Cache(Structure):
+    _fields_ = (
+        ("pages", c_void_p),
+        ("page_elements", c_int64),
+        ("real", c_void_p),
+        *_fields(c_int, "batch capacity type"),
+    )
+
+
+class State(Structure):
+    """`Session` in native/step.h."""
+
+    _fields_ = (
+        ("instructions", c_void_p),
+        *_fields(c_int, "instruction_count tail"),
+        ("buffers", c_void_p),
+        ("cache", Cache),
+        ("workspace", c_void_p),
+        *_fields(c_int64, "common_bytes thread_bytes"),
+        ("finished", c_void_p),
+        *_fields(c_int64, "vocabulary first_position end_position"),
+        *_fields(c_int, "chunk length"),
+        ("padded", c_bool),
+    )

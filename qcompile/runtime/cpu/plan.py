@@ -1,0 +1,228 @@
+"""Turn a step's graph into instructions for native/step.h."""
+
+import ctypes
+import operator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from qcompile.codegen.spec import EmbeddingSpec, RowSpec
+from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
+from qcompile.ir.ops import Activation, aten, qc
+from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage
+from qcompile.runtime.cpu.instructions import BLOCK, Code, Heads, Instruction, Operand
+from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.kernel_call import KernelCall
+from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.target import KernelBuildError
+
+_VIEWS = {
+    *RESHAPES,
+    *(aten.permute.default, aten.transpose.int, aten.expand.default, aten.slice.Tensor, aten.select.int),
+    *(aten.clone.default, aten.alias.default),
+}
+_REARRANGEMENTS = {*_VIEWS, aten.cat.default, aten.stack.default, aten.flip.default, aten.repeat_interleave.self_int}
+_BINARY = {
+    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), Code.ADD),
+    **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), Code.SUBTRACT),
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), Code.MULTIPLY),
+    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), Code.DIVIDE),
+}
+_UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What all the sessions of a step share."""
+
+    library: ctypes.CDLL
+    instructions: "ctypes.Array[Instruction]"
+    tail: int
+    buffers: list[Storage]
+    logits: int  # the buffer
+    page_elements: int  # of the KV cache, for one sequence
+    tokens: int  # that the embedding tables have rows for
+    module: fx.GraphModule
+    held: list[object]  # what the instructions point to
+
+    def tabulate(self, node: Node, positions: range) -> Tensor:
+        """`[positions, width]`, for a node that depends on the positions alone."""
+        ids, position_ids = self.module.graph.find_nodes(op="placeholder")
+        row = torch.arange(positions.start, positions.stop, device="cpu")[None]
+        value = _evaluate(self.module, node, {ids: row, position_ids: row})
+        return value.movedim(shape_of(node).index(shape_of(ids)[1]), 0).reshape(len(positions), -1).contiguous()
+
+
+def plan_step(step: Step) -> Plan:
+    """Raises `KernelBuildError` at the first node that has no instruction."""
+    return _Planner(step).plan()
+
+
+def _evaluate(module: fx.GraphModule, node: Node, values: dict[Node, Any]) -> Any:
+    """Run `node` in torch, and whatever it needs that is not among `values`."""
+    if node not in values:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: _evaluate(module, source, values))
+        target = operator.attrgetter(node.target)(module) if isinstance(node.target, str) else node.target
+        values[node] = target if node.op == "get_attr" else target(*args, **kwargs)
+    return values[node]
+
+
+class _Planner:
+    def __init__(self, step: Step) -> None:
+        self._step, self._module, self._code = step, step.module, Assembler()
+        self._ids, self._positions = step.module.graph.find_nodes(op="placeholder")
+        one = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
+        self._sized: dict[Node, Any] = {self._ids: one, self._positions: one}  # values at batch 1 and length 1
+        self._places: dict[Node, Tensor] = {}  # at first only of the nodes that depend on the tokens
+        self._varying = {self._ids}  # those nodes
+        self._kernels: list[CppKernel] = []
+        self._held: list[object] = []
+        self._page_elements = 0
+        self._attentions_left = len(step.layers)
+
+    def plan(self) -> Plan:
+        code, output = self._code, self._module.graph.output_node()
+        for node in self._module.graph.nodes:
+            is_size = node.target is aten.sym_size.int
+            if is_size:
+                self._sized[node] = size if isinstance(size := shape_of(args_of(node)[0])[args_of(node)[1]], int) else 1
+            elif node is not output and not self._varying.isdisjoint(node.all_input_nodes):
+                self._places[node] = self._translate(node)
+                self._varying.add(node)
+        (result,) = output.all_input_nodes
+        logits = code.operand(self._place(result), self._step.vocabulary)
+        if code.buffers[logits.buffer] != Rows(self._step.vocabulary, tall=False):
+            logits = code.copied(self._place(result), self._step.vocabulary)
+        buffer = code.share_buffers(logits.buffer)
+        assert code.tail is not None
+        instructions = (Instruction * len(code.instructions))(*code.instructions)
+        tokens = min(kernel.spec.weight.rows for kernel in self._kernels if isinstance(kernel.spec, EmbeddingSpec))
+        library, held = self._kernels[0].library, [*self._held, *code.arrays]
+        return Plan(
+            library, instructions, code.tail, code.buffers, buffer, self._page_elements, tokens, self._module, held
+        )
+
+    def _place(self, node: Node) -> Tensor:
+        """Nodes that do not depend on the tokens become constants, or tables with a row for each position."""
+        if node in self._places:
+            return self._places[node]
+        if node is self._ids or not is_tensor(node) or type_of(node).dtype != torch.float32:
+            _refuse(node, "is not a float32 tensor")
+        if node.target in _VIEWS:  # each layer has its own views of one table
+            place = self._rearrange(node)
+        elif shape_of(self._ids)[1] in shape_of(node):
+            shape = _token_shape(node)
+            table = self._code.operand(self._code.place(node, shape), width := int(np.prod(shape)))
+            place = self._code.compute(Code.LOOK_UP, [table], shape, width)
+        else:
+            value = _evaluate(self._module, node, self._sized).detach().contiguous()
+            place = self._code.place(value, value.shape)
+        self._places[node] = place
+        return place
+
+    def _translate(self, node: Node) -> Tensor:
+        if not is_tensor(node) or type_of(node).dtype != torch.float32:
+            _refuse(node, "does not give a float32 tensor")
+        if node.op == "call_module":
+            return self._kernel_call(node)
+        if node.target is cached_attention:
+            return self._attention(*node.args)  # type: ignore[arg-type]
+        if node.target in _REARRANGEMENTS:
+            return self._rearrange(node)
+        if node.target is aten._to_copy.default:
+            return self._place(args_of(node)[0])
+        if node.target is qc.rope.default:
+            return self._elementwise(Code.ROPE, [self._place(source) for source in args_of(node)])
+        return self._pointwise(node)
+
+    def _rearrange(self, node: Node) -> Tensor:
+        """The slice to the last position is among these: at length 1 it changes nothing, and the tail does the rest."""
+
+        def argument(source: Node) -> Any:
+            return self._place(source) if is_tensor(source) else _evaluate(self._module, source, self._sized)
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+        place: Tensor = node.target(*args, **kwargs)  # type: ignore[operator]
+        return place
+
+    def _kernel_call(self, node: Node) -> Tensor:
+        call = self._module.get_submodule(str(node.target))
+        if not isinstance(call, KernelCall) or not isinstance(call.kernel, CppKernel):
+            _refuse(node, "is not a generated C++ kernel")
+        spec, shape, operands = call.spec, _token_shape(node), call.operands()
+        layer = call.kernel.layer(operands)
+        self._kernels.append(call.kernel)
+        self._held.append(operands)
+        if isinstance(spec, EmbeddingSpec):
+            if node.all_input_nodes != [self._ids]:
+                _refuse(node, "looks up something other than the tokens")
+            return self._code.compute(Code.EMBED, [], shape, shape[-1], layer=layer)
+        places = [self._place(source) for source in node.args if isinstance(source, Node)]
+        if not isinstance(spec, RowSpec) and np.prod(shape[:-1]) != 1:
+            _refuse(node, "is a linear with several rows for each token")
+        inputs = [self._code.operand(place, place.shape[-1]) for place in places]
+        code = Code.TRANSFORM if isinstance(spec, RowSpec) else Code.LINEAR
+        return self._code.compute(code, inputs, shape, shape[-1], layer=layer)
+
+    def _attention(self, q: Node, k: Node, v: Node, index: int) -> Tensor:
+        spec, code = self._step.layers[index], self._code
+        sizes = (spec.heads, spec.kv_heads, spec.key_width, spec.value_width)
+        heads = Heads(*sizes, spec.window, spec.scale, spec.softcap, self._page_elements)
+        self._page_elements += spec.kv_heads * BLOCK * (spec.key_width + spec.value_width + -spec.value_width % 16)
+        queries, keys, values = (code.operand(self._place(x), shape_of(x)[-1]) for x in (q, k, v))
+        code.emit(Code.APPEND, [keys, values], count=spec.kv_heads, heads=heads)
+        self._attentions_left -= 1
+        if not self._attentions_left:
+            code.tail = len(code.instructions)
+        return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+
+    def _pointwise(self, node: Node) -> Tensor:
+        target = node.target
+        if target not in (
+            *_BINARY,
+            *_UNARY,
+            qc.activation.default,
+            aten.neg.default,
+            aten.clamp.default,
+            aten.pow.Tensor_Scalar,
+        ):
+            _refuse(node, "has no native instruction")
+        first, *rest = args_of(node)
+        x = self._place(first) if isinstance(first, Node) else self._code.place(torch.tensor(float(first)), ())
+        if target in _UNARY:
+            return self._elementwise(_UNARY[target], [x])
+        if target is qc.activation.default:
+            return self._elementwise(Code.ACTIVATE, [x], activation=1 + list(Activation).index(Activation(rest[0])))
+        if target is aten.neg.default:
+            return self._binary(Code.MULTIPLY, x, -1)
+        if target is aten.clamp.default:
+            for code, bound in zip((Code.MAXIMUM, Code.MINIMUM), rest, strict=True):
+                x = x if bound is None else self._binary(code, x, bound)
+            return x
+        if target is aten.pow.Tensor_Scalar and rest == [2]:
+            return self._binary(Code.MULTIPLY, x, first)
+        if target is aten.pow.Tensor_Scalar or rest[1:] not in ([], [1]):
+            _refuse(node, "has no native instruction for these arguments")
+        return self._binary(_BINARY[target], x, rest[0])
+
+    def _binary(self, code: Code, x: Tensor, other: Node | float) -> Tensor:
+        if isinstance(other, Node):
+            return self._elementwise(code, [x, self._place(other)])
+        return self._elementwise(code, [x], scalar=other)
+
+    def _elementwise(self, code: Code, places: list[Tensor], **fields: Any) -> Tensor:
+        shape = np.broadcast_shapes(*(place.shape for place in places))
+        inputs: list[Operand] = [self._code.operand(place.expand(shape), shape[-1]) for place in places]
+        return self._code.compute(code, inputs, shape, shape[-1], **fields)
+
+
+def _token_shape(node: Node) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else 1 for size in shape_of(node))
+
+
+def _refuse(node: Node, reason: str) -> NoReturn:
+    raise KernelBuildError(f"{describe(node)} {reason}")

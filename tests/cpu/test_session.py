@@ -1,0 +1,115 @@
+"""The native step, against the same graph run by torch and against the original models."""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from models import FAMILIES, VOCABULARY, language_model, relative_error, tokens
+
+import qcompile
+from qcompile.errors import QCompileError
+from qcompile.ir.ops import aten
+from qcompile.ir.program import copy_graph
+from qcompile.runtime.cpu.session import NativeSession
+from qcompile.runtime.target import KernelBuildError
+from qcompile.runtime.torch_session import TorchSession
+
+
+def step_of(model, scheme="float", **options):
+    return qcompile.compile(model, scheme, **{"kernels": "cpp", "rotate": ()} | options)._decoder.step
+
+
+@functools.cache
+def llama_step():
+    return step_of(language_model("llama"), qcompile.Scheme(4, 16))
+
+
+def run(kind, step, ids, cuts, mask=None, first_position=0):
+    """The logits after each of the calls that feed `ids` up to the next cut."""
+    positions = (torch.ones_like(ids) if mask is None else mask).cumsum(1).sub(1).clamp(min=0) + first_position
+    session, logits = kind(step, *ids.shape), []
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        padding = mask[:, start:end] if mask is not None and not mask[:, start:end].all() else None
+        logits.append(session.advance(ids[:, start:end], positions[:, start:end], padding).clone())
+    return torch.stack(logits, 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_the_original(family):
+    model, ids, cuts = language_model(family), tokens(3, 80), [66, 67, 68, 79, 80]
+    mask = torch.arange(80) >= torch.tensor([0, 3, 65])[:, None]
+    positions = mask.cumsum(1).sub(1).clamp(min=0)
+    with torch.no_grad():
+        expected = model(ids, attention_mask=mask.long(), position_ids=positions).logits[:, torch.tensor(cuts) - 1]
+    torch.testing.assert_close(run(NativeSession, step_of(model), ids, cuts, mask), expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_long_prompts_and_every_cache_type(target, window):
+    """Several chunks, several segments of keys, a head width that fills no vector, and seven heads to a key head."""
+    sizes = {"num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 22, "max_position_embeddings": 1024}
+    step = step_of(language_model("mistral", sliding_window=window, **sizes))
+    ids, cuts = tokens(2, 645), [639, 640, 641, 645]
+    mask = torch.arange(645) >= torch.tensor([0, 400])[:, None]
+    for dtype, tolerance in ((torch.float32, 1e-5), (torch.float16, 5e-5), (torch.bfloat16, 3e-4)):
+        typed = dataclasses.replace(step, cache_dtype=dtype)
+        actual, expected = (run(kind, typed, ids, cuts, mask) for kind in (NativeSession, TorchSession))
+        assert relative_error(actual, expected) < tolerance
+
+
+def test_quantized_and_rotated():
+    options = {"method": "rtn", "rotate": ("online", "R2", "R4"), "exact_activations": True}
+    step, ids = step_of(language_model("llama"), qcompile.Scheme(3, 32), **options), tokens(2, 12)
+    actual, expected = (run(kind, step, ids, [9, 10, 12]) for kind in (NativeSession, TorchSession))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_clipping_and_interleaved_rope():
+    """Ops that the common families do not have: clamp, stack, neg and strided slices."""
+    for model in (language_model("olmo", clip_qkv=0.5), language_model("cohere")):
+        ids = tokens(2, 9)
+        with torch.no_grad():
+            expected = model(ids).logits[:, 7:]
+        torch.testing.assert_close(run(NativeSession, step_of(model), ids, [8, 9]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_thread_count_changes_no_bit():
+    ids, before, results = tokens(1, 400), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(run(NativeSession, llama_step(), ids, [398, 399, 400]))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+def test_positions_past_the_capacity():
+    step, ids = step_of(language_model("gpt2")), tokens(2, 6)
+    actual, expected = (run(kind, step, ids, [4, 5, 6], first_position=90) for kind in (NativeSession, TorchSession))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_bad_calls_are_refused_and_change_nothing():
+    ids, positions = tokens(2, 4), torch.arange(4).expand(2, 4)
+    session = NativeSession(llama_step(), 2, 4)
+    with pytest.raises(QCompileError, match="outside the embedding table"):
+        session.advance(ids + VOCABULARY, positions, torch.zeros(2, 4, dtype=torch.bool))
+    with pytest.raises(ValueError, match="int64"):
+        session.advance(ids.int(), positions)
+    assert torch.equal(session.advance(ids, positions), run(NativeSession, llama_step(), ids, [4])[:, 0])
+    with pytest.raises(ValueError, match="holds only 4 tokens"):
+        session.advance(ids[:, :1], positions[:, :1])
+
+
+def test_a_node_with_no_instruction_is_named():
+    step = llama_step()
+    graph = copy_graph(step.module.graph)
+    (logits,) = graph.output_node().all_input_nodes
+    with graph.inserting_after(logits):
+        odd = graph.call_function(aten.erfc.default, (logits,))
+    odd.meta = logits.meta
+    graph.output_node().replace_input_with(logits, odd)
+    with pytest.raises(KernelBuildError, match="erfc"):
+        NativeSession(dataclasses.replace(step, module=torch.fx.GraphModule(step.module, graph)), 1, 4)
