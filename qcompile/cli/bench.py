@@ -40,7 +40,7 @@ def bench(
     import torch
 
     from qcompile.cli import measure
-    from qcompile.cli.subject import load_original, open_subject
+    from qcompile.cli.subject import open_subject
     from qcompile.formats import artifact
 
     subject = open_subject(model, recipe, run)
@@ -52,9 +52,7 @@ def bench(
         repeats,
         subject.limits.vocabulary,
     )
-    source = None if alone else subject.original(original)
-    if source and source != model:
-        load_original(source, "auto", torch.device("cpu"))  # so that it fails now, if it is going to
+    source = None if alone else subject.original(original, "auto", torch.device("cpu"))[0]  # fails now, if it will
 
     with tempfile.TemporaryDirectory() as scratch:
         if not artifact.is_artifact(folder := model):

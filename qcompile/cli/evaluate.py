@@ -37,7 +37,7 @@ def evaluate(
     import torch
 
     from qcompile.calibration.data import text_rows
-    from qcompile.cli.subject import kernel_names, load_original, open_subject
+    from qcompile.cli.subject import kernel_names, open_subject
     from qcompile.metrics import accuracy
 
     subject = open_subject(model, recipe, run)
@@ -47,13 +47,9 @@ def evaluate(
     scored, left_out = text_rows(text, subject.tokenizer(), rows, length or min(_LENGTH, context or _LENGTH))
     if sum(map(len, scored)) < 2:
         raise QCompileError(f"{text} has fewer than 2 tokens, so there is nothing to predict. Give a longer text.")
-    source = subject.original(original)
-    reference = load_original(source, torch.float32, run.start().device)
-    known = reference.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
-    if known != vocabulary or int(torch.cat(scored).max()) >= vocabulary:
-        raise QCompileError(
-            f"{source}, {model} and its tokenizer do not share one vocabulary. Name the model's own --original."
-        )
+    if (largest := int(torch.cat(scored).max())) >= vocabulary:
+        raise QCompileError(f"The tokenizer gives the id {largest}, which {model} lacks. Use the model's own.")
+    source, reference = subject.original(original, torch.float32, run.start().device)
 
     compiled = subject.build()
     result = accuracy(reference, compiled, scored)

@@ -1,6 +1,9 @@
 """`qcompile generate`."""
 
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -62,15 +65,16 @@ def generate(
     if not prompt:
         raise QCompileError("The prompt is empty. Give some text.")
 
-    import torch
+    with _uncollected():
+        import torch
 
-    from qcompile.cli.subject import kernel_names, open_subject
-    from qcompile.runtime.generate import checked_request
-    from qcompile.runtime.options import Options
+        from qcompile.cli.subject import kernel_names, open_subject
+        from qcompile.runtime.generate import checked_request
+        from qcompile.runtime.options import Options
 
-    Options(**options)  # checks them
-    subject = open_subject(model, recipe, run)
-    tokenizer = subject.tokenizer()
+        Options(**options)  # checks them
+        subject = open_subject(model, recipe, run)
+        tokenizer = subject.tokenizer()
     ids = torch.tensor([_prompt_ids(tokenizer, prompt, system, raw)], dtype=torch.int64)
     room = subject.limits.context - ids.shape[1] if subject.limits.context else _NEW_TOKENS
     limit = max_new_tokens or max(1, min(_NEW_TOKENS, room))
@@ -94,6 +98,17 @@ def generate(
     count = f"{len(tokens)} tokens" + (" (the limit)" if len(tokens) == limit else "")
     pace = f" at {rate:.1f} tokens/s" if rate else ""
     tell(f"{count}{pace}, after a prompt of {ids.shape[1]} in {stream.prefill_seconds:.2f} s; kernels: {kernels}")
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make many objects that all live on. The collector's passes over them would delay the first token."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _prompt_ids(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:

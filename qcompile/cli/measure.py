@@ -15,12 +15,13 @@ import torch
 
 from qcompile.cli.flags import RunFlags
 from qcompile.cli.output import tell
-from qcompile.cli.subject import kernel_names, load_original
+from qcompile.cli.subject import kernel_names
 from qcompile.cli.timing import Stopwatch
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
 from qcompile.model import CompiledModel
+from qcompile.pretrained import load_pretrained
 from qcompile.runtime.target import KernelBuildError
 
 _COPY_BYTES = 2**29  # well past a GPU's L2
@@ -66,7 +67,7 @@ def quantized(folder: str, work: Work, run: RunFlags) -> Speed:
 
 
 def original(source: str, dtype: torch.dtype, work: Work, run: RunFlags) -> Speed:
-    model: Any = load_original(source, dtype, run.start().device)
+    model: Any = load_pretrained(source, dtype).to(run.start().device)
     tables = {module for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     read = {weight for module in model.modules() if module not in tables for weight in module.parameters(False)}
     name = f"transformers {str(dtype).removeprefix('torch.')}"

@@ -35,13 +35,19 @@ class Subject:
             raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Quantize it with --tokenizer.")
         return tokenizer
 
-    def original(self, named: str | None) -> str:
-        """The float model to compare with."""
+    def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
+        """The float model to compare with, and where it is from."""
         if not (source := named or self.source):
             raise QCompileError(f"{self.name} does not say which model it was made from. Name it with --original.")
         if artifact.is_artifact(source):
             raise QCompileError(f"{source} is quantized. --original takes the float model.")
-        return source
+        try:
+            model: Any = load_pretrained(source, dtype)
+        except QCompileError as error:
+            raise QCompileError(f"{error} It is the original to compare with, and --original names another.") from error
+        if _limits(model, source).vocabulary != self.limits.vocabulary:
+            raise QCompileError(f"{source} and {self.name} do not share one vocabulary. Name the right --original.")
+        return source, model.to(device)
 
 
 def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
@@ -50,15 +56,11 @@ def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
         return _open_artifact(name, recipe, machine)
 
     import qcompile.api
-    from qcompile.ir.capture import is_language_model
 
     arguments = compile_arguments(recipe, run, machine, "none")
-    model: Any = load_pretrained(name)
-    if not is_language_model(model):
-        raise _not_a_language_model(name)
+    model = load_pretrained(name)
+    limits = _limits(model, name)
     arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limits = LanguageModel(model.get_input_embeddings().weight.shape[0], context)
     build = partial(qcompile.api.compile, model, **arguments, inplace=True)
     return Subject(name, limits, name, lambda: tokenizer, build)
 
@@ -73,16 +75,13 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
     }
 
 
-def load_original(source: str, dtype: torch.dtype | str, device: torch.device) -> nn.Module:
+def _limits(model: Any, name: str) -> LanguageModel:
     from qcompile.ir.capture import is_language_model
 
-    try:
-        model = load_pretrained(source, dtype)
-    except QCompileError as error:
-        raise QCompileError(f"{error} It is the original to compare with, and --original names another.") from error
     if not is_language_model(model):
-        raise _not_a_language_model(source)
-    return model.to(device)
+        raise _not_a_language_model(name)
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return LanguageModel(model.get_input_embeddings().weight.shape[0], context)
 
 
 def _open_artifact(folder: str, recipe: RecipeFlags, machine: Machine) -> Subject:
