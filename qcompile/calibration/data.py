@@ -223,5 +223,5 @@ def _bound(sample: Sample, signature: Signature, report: Report) -> Batch:
                 named[spec.name] = x[None]
             elif x.ndim == len(spec.shape) + 1:
                 named[spec.name] = x.squeeze(0)
-    is_padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
-    return Batch(signature.bind((), named), mask != 0 if is_padded else None)
+    real = mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
+    return Batch(signature.bind((), named), real)

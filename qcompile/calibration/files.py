@@ -49,6 +49,8 @@ def _opened(path: Path) -> Iterator[TextIO]:
 def _checked(text: str, path: Path, first_line: int) -> str:
     if found := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, found.start())
+        if found.group() == "\0":
+            raise QCompileError(f"{path}, line {line}: there is a NUL, as in UTF-16. Save it as UTF-8, with none.")
         raise QCompileError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     return text
 
@@ -116,7 +118,7 @@ def _parquet(path: Path) -> Records:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise QCompileError(f"{path} cannot be read as Parquet: {error}") from error
 
 

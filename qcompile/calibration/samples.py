@@ -161,8 +161,10 @@ def chat_text(messages: list | tuple, origin: str, tokenizer: Any, *, for_reply:
             f"{origin}: a chat needs a tokenizer with a chat template, and this model has none. Give plain text, or "
             "pass a tokenizer that has one."
         )
+    # Parquet gives each message every field that any has, and templates ask only whether a field is there.
+    present = [{key: x for key, x in message.items() if x is not None or key == "content"} for message in messages]
     try:
-        return tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=for_reply)
+        return tokenizer.apply_chat_template(present, tokenize=False, add_generation_prompt=for_reply)
     except (TemplateError, TypeError) as error:
         raise QCompileError(f"{origin}: the model's chat template refuses this chat: {error}") from error
 

@@ -156,7 +156,7 @@ class RunFlags:
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer has no shared options. So a parameter whose type is a dataclass stands here for all of its fields."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

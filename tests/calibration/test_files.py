@@ -76,6 +76,14 @@ def test_parquet_rows_may_mix_kinds_and_leave_fields_null(tmp_path):
     assert read(tmp_path / "a.parquet") == EXPECTED
 
 
+def test_a_field_that_parquet_filled_with_null_is_absent_from_a_message(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.name if m.name is defined else m.role }}{% endfor %}"
+    chat = [CHAT[0] | {"name": "Al"}, CHAT[1]]
+    pyarrow.parquet.write_table(pyarrow.table({"messages": [chat]}), tmp_path / "a.parquet")
+    assert read_samples(tmp_path / "a.parquet", tokenizer)[0].args[0].tolist() == [ids_of("Alassistant")]
+
+
 def test_a_long_text_gives_evenly_spaced_whole_rows(tmp_path):
     text = "".join(f"{number:05} " for number in range(1000))
     (path := tmp_path / "a.txt").write_text(text)
@@ -117,7 +125,7 @@ def test_a_long_file_is_read_only_as_far_as_the_limit_and_says_so(tmp_path, monk
         ("a.jsonl", '"a"\n"caf\xe9"'.encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", "a\nb\ncaf\xe9".encode("cp1252"), "line 3: this is not UTF-8"),
         ("a.txt", "text".encode("utf-16"), "line 1: this is not UTF-8"),
-        ("a.json", '["a"]'.encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("a.json", '["a"]'.encode("utf-16-le"), "line 1: there is a NUL, as in UTF-16"),
         ("a.txt", "\ufeff \r\n", "is empty"),
         ("a.json", "[]", "is empty"),
         ("a.jsonl", '{"text": ""}\n', "is empty"),

@@ -140,7 +140,7 @@ def test_the_models_generation_config_gives_the_defaults():
     model = language_model(num_hidden_layers=1)
     model.generation_config.update(do_sample=True, top_k=4, max_new_tokens=6, eos_token_id=None, num_beams=2)
     compiled = qcompile.compile(model, "float", rotate=(), kernels="reference")
-    with pytest.raises(QCompileError, match="num_beams=2. It is in the generation config"):
+    with pytest.raises(QCompileError, match=r"num_beams=2\. It is in the generation config"):
         compiled.generate(tokens())
     for settings in ({"num_beams": 1}, {"num_beams": 1, "do_sample": False, "max_new_tokens": 3}):
         torch.manual_seed(1)

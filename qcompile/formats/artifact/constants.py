@@ -64,7 +64,7 @@ def is_shard(name: str) -> bool:
 def write_constants(constants: Mapping[Constant, str], folder: Path) -> ConstantsRecord:
     """Write the shards. Their names are not ones that transformers looks for, so it cannot mistake them for a model."""
     shards = _shards(list(constants))
-    records, keys = [], set[str]()
+    records, keys = list[ConstantRecord](), set[str]()
     for number, shard in enumerate(track(shards, "Saving"), 1):
         file = f"weights-{number:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, Tensor] = {}

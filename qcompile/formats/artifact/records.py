@@ -133,11 +133,8 @@ def _contents(kind: Any, skip_unknown: bool) -> _Reader:
             raise Malformed(f"the number {shown(value)} is out of range")
         return value
 
-    return (
-        as_record
-        if dataclasses.is_dataclass(kind)
-        else {list: as_list, dict: as_dict, tuple: as_tuple}.get(origin, as_scalar)
-    )
+    containers: dict[object, _Reader] = {list: as_list, dict: as_dict, tuple: as_tuple}
+    return as_record if dataclasses.is_dataclass(kind) else containers.get(origin, as_scalar)
 
 
 @cache

@@ -69,7 +69,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         _encode_structure(signature.arguments),
         [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape))) for x in signature.inputs],
         _encode_structure(signature.result),
-        limits and LanguageModelRecord(**asdict(limits)),
+        LanguageModelRecord(**asdict(limits)) if limits else None,
     )
 
 

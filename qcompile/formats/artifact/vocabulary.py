@@ -84,8 +84,8 @@ _PACKETS = {"aten": (aten, frozenset(_ATEN.split())), "qcompile": (qc, frozenset
 _UNARY = {"neg": operator.neg, "pos": operator.pos, "abs": operator.abs, "not": operator.not_, "round": round}
 _UNARY |= {"ceil": math.ceil, "floor": math.floor, "trunc": math.trunc, "sqrt": torch.sym_sqrt}
 _UNARY |= {"int": torch.sym_int, "float": torch.sym_float, "is_false": torch.sym_not}
-_BINARY = {name: getattr(operator, name) for name in "add sub mul truediv floordiv mod pow lshift rshift".split()}  # noqa: SIM905
-_BINARY |= {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_BINARY = {name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")}
+_BINARY |= {name: getattr(operator, name) for name in ("lshift", "rshift", "eq", "ne", "lt", "le", "gt", "ge")}
 _BINARY |= {"and": operator.and_, "or": operator.or_, "min": torch.sym_min, "max": torch.sym_max}
 
 ARITHMETIC: dict[str, tuple[Any, int]] = {
