@@ -13,11 +13,11 @@ import torch
 from qcompile.codegen.spec import LinearSpec
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.platform import Platform
-from qcompile.codegen.triton.source import power_of_two
-from qcompile.ir.packed import WeightFormat
+from qcompile.ir.packed import WeightFormat, Zero
 
 SHIPPED = Path(__file__).with_name("configs.json")
-_BASELINE = "sm_80"  # its tiles fit the 99 KB of shared memory that every later GPU has
+_BASELINE = "sm_80"  # for any platform that has no entry of its own
+_ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 
 
 class Regime(Enum):
@@ -68,8 +68,25 @@ def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
     is_heavy = spec.dtype == torch.float32 or weight.table or scale_run(weight) < 16
     kind = "heavy" if is_heavy else "default"
     config = Config(**tables.get(kind, shipped[_BASELINE][kind])[regime.label])
-    lanes = min(config.lanes, power_of_two(layout.blocks(weight)))
-    return replace(config, lanes=lanes, outputs=config.outputs * config.lanes // lanes)
+    # Every program reads all of x, so lanes give way to outputs while there are programs enough.
+    while config.lanes > 1 and (
+        config.lanes >= 2 * layout.blocks(weight) or weight.rows >= 2 * config.outputs * _ENOUGH_PROGRAMS
+    ):
+        config = replace(config, lanes=config.lanes // 2, outputs=config.outputs * 2)
+    while config.rows > 16 and not fits(spec, config, platform):
+        config = replace(config, rows=config.rows // 2)
+    return config
+
+
+def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
+    """Whether the pipeline's buffers leave a little of the shared memory over."""
+    weight = spec.weight
+    assert isinstance(weight, WeightFormat)
+    grids = 4 * layout.BLOCK // scale_run(weight) * (1 if weight.zero is Zero.IMPLIED else 2)
+    weights = config.outputs * (layout.BLOCK * weight.bits // 8 + grids)
+    stage = config.lanes * (weights + config.rows * layout.BLOCK * spec.dtype.itemsize)
+    buffers = config.stages if platform.has_asynchronous_dots else config.stages - 1
+    return buffers * stage + 1024 <= platform.shared_bytes
 
 
 def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config, path: Path = SHIPPED) -> None:

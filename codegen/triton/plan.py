@@ -123,7 +123,7 @@ def _finish(spec: LinearSpec, splits: int, partials: torch.dtype, platform: Plat
         platform,
         [spec],
         {"x": partials, **_epilogue_pointers(spec)},
-        ["rows"],
+        [],
         _warps(chunk, 4),
         spec=spec,
         activation=spec.activation and spec.activation.value,

@@ -23,6 +23,16 @@ class Platform:
         return self.capability >= 90
 
     @property
+    def has_asynchronous_dots(self) -> bool:
+        """Whether a dot can read shared memory while later loads run, which takes one more buffer."""
+        return self.capability in (90, 100)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that one program may have."""
+        return 1024 * {0: 64, 80: 163, 87: 163, 90: 227, 100: 227}.get(self.capability, 99)
+
+    @property
     def float32_precision(self) -> str:
         """Three TF32 products on the tensor cores are as good as one in float32."""
         return "tf32x3" if self.ptx else "ieee"

@@ -1,0 +1,141 @@
+"""The Triton target: its kernels are compiled, and compared with the oracle, when they are first needed."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.codegen.spec import (
+    EmbeddingSpec,
+    FloatFormat,
+    Format,
+    KernelSpec,
+    Operands,
+    RowSpec,
+    Weight,
+    output_type,
+)
+from qcompile.codegen.triton import layout
+from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, plan
+from qcompile.errors import QCompileWarning
+from qcompile.runtime.gpu.check import noise, require_agreement
+from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
+from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel
+
+_FEWEST_CHECKED_ROWS = 16
+
+
+class TritonTarget:
+    """Raises `KernelBuildError` if Triton cannot run on `device`."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        self.platform = platform_of(self.device)
+        self.checks_first_use = not is_interpreted()
+
+    def pack(self, weight: Weight) -> tuple[Tensor, ...]:
+        moved = weight.to(self.device)
+        return (moved.contiguous(),) if isinstance(moved, Tensor) else layout.pack(moved)
+
+    def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
+        return stored[0] if isinstance(weight_format, FloatFormat) else layout.unpack(weight_format, stored)
+
+    def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
+        if is_interpreted() and any(spec.dtype == torch.bfloat16 for spec in specs):
+            raise KernelBuildError("Triton's interpreter gives wrong results in bfloat16; use float32 or float16")
+        return {spec: TritonKernel(spec, self) for spec in specs}
+
+
+class TritonKernel:
+    """A spec's kernels for all regimes. If one of them fails, the oracle takes over from all."""
+
+    def __init__(self, spec: KernelSpec, target: TritonTarget) -> None:
+        self._spec, self._target = spec, target
+        self._plans: dict[Regime, Plan] = {}
+        self._trusted: set[Regime] = set()
+        self._fallback: OracleKernel | None = None
+        for stage in self._plan(Regime.GEMV1):  # a cache that cannot be written is found now, and reported once
+            if isinstance(stage, Stage):
+                load(stage.source)
+
+    @property
+    def name(self) -> str:
+        return self._fallback.name if self._fallback else "triton"
+
+    def __call__(self, x: Tensor, operands: Operands) -> Tensor:
+        rows = x.numel() if isinstance(self._spec, EmbeddingSpec) else math.prod(x.shape[:-1])
+        regime = Regime.of(rows) if has_regimes(self._spec) else Regime.GEMV1
+        # A check reads results back, which a capture forbids. Whoever captures runs the same shapes once before.
+        if rows and regime not in self._trusted and not self._fallback and not is_capturing(x):
+            self._first_use(regime, operands)
+        if self._fallback:
+            return self._fallback(x, operands)
+        return run(self._spec, self._plan(regime), x, operands)
+
+    def _plan(self, regime: Regime) -> Plan:
+        if regime not in self._plans:
+            self._plans[regime] = plan(self._spec, regime, self._target.platform)
+        return self._plans[regime]
+
+    def _first_use(self, regime: Regime, operands: Operands) -> None:
+        try:
+            if self._target.checks_first_use:
+                self._check(regime, operands)
+            self._trusted.add(regime)
+        except KernelBuildError as error:
+            self._fallback = OracleKernel(self._spec, self._target, "reference (the triton kernel failed)")
+            message = f"A layer runs on plain torch, which is slow: {error}. Please report this, with: {self._spec}"
+            warnings.warn(message, QCompileWarning, stacklevel=3)
+
+    @torch.no_grad()
+    def _check(self, regime: Regime, operands: Operands) -> None:
+        """On this layer's own weights, but on random inputs: the caller's might be zeros."""
+        spec, stages, device = self._spec, self._plan(regime), self._target.device
+        tallest = max((stage.rows for stage in stages if isinstance(stage, Stage)), default=1)
+        rows = max(_FEWEST_CHECKED_ROWS, tallest) + 3  # whole tiles and a part of one
+        normal = noise(device)
+        if isinstance(spec, EmbeddingSpec):
+            x = torch.arange(rows, device=device) * (spec.weight.rows - 1) // (rows - 1)
+        else:
+            x = normal(spec.dtype, rows, spec.width if isinstance(spec, RowSpec) else spec.weight.columns)
+        if operands.residual is not None:  # small, so that it hides no error
+            operands = operands._replace(residual=normal(spec.dtype, *output_type(spec, x)[0]) / 16)
+
+        name = " + ".join(stage.source.name for stage in stages if isinstance(stage, Stage))
+        with building(f"{name} could not be built"):
+            actual = run(spec, stages, x, operands)
+        with torch.autocast(device.type, enabled=False):
+            require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands))
+
+
+def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor:
+    """Launch each stage on the result of the one before."""
+    shape, dtype = output_type(spec, x)
+    rows = math.prod(shape[:-1])
+    if not rows:
+        return x.new_empty(shape, dtype=dtype)
+    arguments: dict[str, object] = {"rows": rows}
+    arguments |= {name: aligned(value) for name, value in operands._asdict().items() if isinstance(value, Tensor)}
+    if not isinstance(spec, RowSpec) and not isinstance(spec.weight, FloatFormat):
+        arguments |= zip(layout.tensor_types(spec.weight), operands.weight, strict=True)
+
+    y = aligned(x.long() if isinstance(spec, EmbeddingSpec) else x.to(dtype))
+    for stage in stages:
+        if isinstance(stage, FloatStage):
+            y = _in_torch(spec, y, operands.weight[0])
+        else:
+            out = y.new_empty(rows, stage.width, dtype=dict(stage.source.pointers)["out"])
+            launch(stage.source, stage.grid(rows), arguments | {"x": y, "out": out})
+            y = out
+    return y.view(shape)
+
+
+def _in_torch(spec: KernelSpec, x: Tensor, weight: Tensor) -> Tensor:
+    if isinstance(spec, EmbeddingSpec):
+        return F.embedding(x, weight).to(spec.dtype)
+    with torch.autocast(x.device.type, enabled=False):  # the next stage was compiled for `spec.dtype`
+        return F.linear(x, weight.to(spec.dtype))
