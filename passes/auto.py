@@ -28,6 +28,7 @@ from qcompile.report import Choice
 _ONLINE_PRICE = 1.02  # a step that runs with the model takes about 1% of its time, and must gain twice that
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
+_POSITIONS = 8  # of logits at a time, so that they stay in the cache
 _FINE_BITS = 8  # from here up the error is too small to be worth a search
 
 
@@ -60,8 +61,10 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
     """The recipe to run. What was chosen, and why, goes into the program's report."""
     recipe, choices = presume(program, recipe, bool(recipe.batches)), program.report.choices
     bits = _narrowest(recipe)
+    parts = split(recipe.batches, program.signature)
     if recipe.batches and (recipe.scale or recipe.rotations):
-        found = input_moments(program, recipe.batches, recipe.device)
+        # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
+        found = input_moments(program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device)
         recipe = replace(recipe, moments={layer_name(linear): moments for linear, moments in found.items()})
     if bits is None or not (steps := list(_steps(recipe))):
         return recipe
@@ -69,7 +72,7 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
         why = f"not measured, since the error at {bits} bits is small either way"
     elif not recipe.batches:
         why = "not measured, since there is no calibration data"
-    elif (parts := split(recipe.batches, program.signature)) is None:
+    elif parts is None:
         why = "not measured, since one calibration sample leaves none to hold out"
     else:
         return _Search(program, recipe, *parts).through(steps)
@@ -180,15 +183,18 @@ class _Search:
         outputs = [y for y in run(program, batch.inputs, self._recipe.device) if y.is_floating_point()]
         if batch.mask is not None:
             outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
-        return [outputs[0].log_softmax(-1)] if program.signature.language_model else outputs
+        return outputs
 
     def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
         """A sum and what to divide it by: the KL divergence for a language model, and the squared error otherwise."""
-        finite = target.isfinite()
-        gap = torch.where(finite, target - actual, 0)
-        if self._program.signature.language_model:
-            return torch.tensor([float((target.exp() * gap).sum()), target.shape[:-1].numel()])
-        return torch.stack([gap.square().sum(), target[finite].square().sum()])
+        if not self._program.signature.language_model:
+            finite = target.isfinite()
+            return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
+        total = 0.0
+        for p, q in zip(*(logits.flatten(0, -2).split(_POSITIONS) for logits in (target, actual)), strict=True):
+            p, q = p.log_softmax(-1), q.log_softmax(-1)
+            total += float(q.sub_(p).nan_to_num_(0.0).mul_(p.exp_()).sum())
+        return torch.tensor([-total, target.shape[:-1].numel()])
 
 
 def _stored_bytes(program: Program, recipe: Recipe) -> int:

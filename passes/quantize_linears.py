@@ -19,6 +19,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.walk import Walk, float_linears, siblings
 from qcompile.errors import QCompileError
+from qcompile.ir.interpreter import product
 from qcompile.ir.nodes import (
     args_of,
     constant_of,
@@ -39,7 +40,7 @@ from qcompile.passes.recipe import Method, Recipe
 from qcompile.progress import progress
 from qcompile.report import Layer
 
-_MEASURED_ROWS = 1024  # a layer's error is measured on at most this many evenly spaced rows
+_MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
 _COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
 
 
@@ -106,9 +107,9 @@ def solve_in_turn(jobs: Sequence[Job], readers: dict[Node, list[Job]], walk: Wal
     """Solve each weight, and put the result in its place on `walk`."""
     for x, group in [*((None, [job]) for job in jobs if not job.linears), *readers.items()]:
         hessian = None if x is None else statistics.hessian(walk.read(x))
-        alike: dict[tuple[Grid, bool], list[Job]] = {}
+        alike: dict[tuple[Grid, bool, bool], list[Job]] = {}
         for job in group:
-            alike.setdefault((job.grid, job.is_table), []).append(job)
+            alike.setdefault((job.grid, job.is_table, len(job.layers) > 1), []).append(job)
         for stack in alike.values():
             for result in _solve(stack, hessian, recipe):
                 walk.substitute(result.job.weight, result.stand_in)
@@ -147,6 +148,8 @@ def _round(
         act_order = recipe.act_order
         if job.is_table and act_order is ActOrder.GROUP:  # a lookup gives its columns as they are stored
             act_order = ActOrder.STATIC
+        if len(job.layers) > 1:  # the other uses were not seen, so presume that they hear every direction alike
+            hessian = hessian + hessian.diagonal().mean() * torch.eye(len(hessian), device=hessian.device)
         solution = gptq(weight, hessian, grid, act_order, clip=clip)
         return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note
     if method is Method.HQQ and grid.float_zeros:
@@ -176,7 +179,7 @@ def _relative_error(weight: Tensor, packed: PackedWeight, order: Tensor | None, 
     rows = slice(None, None, -(-len(weight) // _MEASURED_ROWS))
     exact = weight[rows].float()
     both = torch.stack([_restored(packed[rows], order) - exact, exact]) / exact.abs().max().clamp(min=1e-30)
-    error, size = (both * (both if hessian is None else both @ hessian)).sum((1, 2))
+    error, size = (both * (both if hessian is None else product(both, hessian))).sum((1, 2))
     ratio = (error.clamp(min=0) / size).sqrt()
     return ratio.item() if ratio.isfinite() else None
 

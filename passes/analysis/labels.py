@@ -104,7 +104,8 @@ class Channels:
         channels = channel.unique()
         _, block, widths = (marks + cells)[channels].unique(return_inverse=True, return_counts=True)
         _, space, sizes = (marks[channels] + widths[block]).unique(return_inverse=True, return_counts=True)
-        order = block.argsort(stable=True)
+        first = torch.zeros_like(widths).scatter_reduce(0, block, channels, "amin", include_self=False)
+        order = first[block].argsort(stable=True)
         order = order[space[order].argsort(stable=True)]
         rank, space_of, width_of = torch.zeros(3, self._count, dtype=torch.int64)
         rank[channels[order]], space_of[channels], width_of[channels] = torch.arange(len(order)), space, widths[block]

@@ -4,6 +4,7 @@ A rule gives `None` where the op does not commute with the change. Such an op, l
 touches, so an unknown model loses a rewrite and never its function.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -279,6 +280,7 @@ def _reshape(state: _Trace, node: Node) -> Tensor | None:
     return labels.expand(sizes).reshape(shape)
 
 
+@functools.cache
 def _runs(old: tuple[Size, ...], new: tuple[Size, ...]) -> list[tuple[list[int], list[int]]] | None:
     """The shortest runs of axes that hold the same elements before and after a reshape."""
     runs: list[tuple[list[int], list[int]]] = []

@@ -157,7 +157,7 @@ def _pattern(probed: tuple[Tensor, Tensor] | None, padding: Node | None) -> Patt
     length = visible.shape[-1]
     causal = not visible[0, 0, 0, -1]
     seen = int(visible[0, 0, -1].sum())
-    window = seen if seen < length else 0
+    window = seen if causal and seen < length else 0
     expected = torch.ones(length, length, dtype=torch.bool)
     expected = expected.tril() if causal else expected
     expected = expected.triu(1 - window) if window else expected

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from qcompile.calibration.batch import Batch
 from qcompile.ir.signature import Axis, Signature
 
@@ -16,7 +19,15 @@ def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], 
     if len(parts) < 2:
         return None
     fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
-    return _spread(fitted, _FITTED_TOKENS), _spread(parts[1::3], _HELD_TOKENS)
+    fitted, held = _spread(fitted, _FITTED_TOKENS), _spread(parts[1::3], _HELD_TOKENS)
+    return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
+
+
+def _stacked(rows: list[Batch]) -> list[Batch]:
+    by_length: dict[int, list[list[Tensor]]] = {}
+    for row in rows:
+        by_length.setdefault(row.inputs[0].shape[1], []).append(row.inputs)
+    return [Batch([torch.cat(column) for column in zip(*equal, strict=True)]) for equal in by_length.values()]
 
 
 def _parts(batch: Batch, signature: Signature) -> list[Batch]:

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qcompile.ir.interpreter import product
+
 TOKEN_CAP = 3.0
 
 _TOKENS = 1024  # a product's worth
@@ -21,9 +23,10 @@ def hessian(batches: Sequence[Tensor]) -> Tensor:
     lower = batches[0].new_zeros(width, width)
     panel = max(_PANEL, width // 8)
     for chunk in _capped(batches):
+        channels = chunk.T.contiguous()
         for start in range(0, width, panel):
             stop = start + panel
-            lower[start:stop, :stop].addmm_(chunk[:, start:stop].T, chunk[:, :stop])
+            lower[start:stop, :stop] += product(channels[start:stop], channels[:stop])
     return lower.tril().add_(lower.tril_(-1).T).div_(max(1, sum(map(len, batches))))
 
 

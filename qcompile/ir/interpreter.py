@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
@@ -54,7 +55,15 @@ def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> A
     args: Any = map_aggregate(node.args, resolve)
     kwargs: Any = map_aggregate(node.kwargs, resolve)
     assert callable(node.target)
-    return node.target(*args, **kwargs)
+    return (product if node.target is torch.ops.aten.linear.default else node.target)(*args, **kwargs)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
+    is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and weight.ndim == 2 and x.numel() > 0
+    if is_plain and weight.numel() and (bias is None or bias.ndim == 1) and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any:

@@ -95,7 +95,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
         if size > inner:
             part = _sylvester(size // inner, part) @ part
         parts.append(part.flatten(-3))
-    return torch.cat(parts, -1).to(x.dtype)
+    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(x.dtype)
 
 
 @_op

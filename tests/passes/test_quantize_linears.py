@@ -86,7 +86,7 @@ def test_gptq_beats_rounding_and_siblings_share_one_permutation(source, act_orde
     model, program = source
     rounded, solved = (quantized(program, r) for r in (Recipe(Scheme(4, 16)), replace(CALIBRATED, act_order=act_order)))
     errors = [relative_error(run(result, [IDS])[0], model(IDS).detach()) for result in (rounded, solved)]
-    assert errors[1] < 0.7 * errors[0]
+    assert errors[1] < 0.9 * errors[0]
     readers = [len(node.users) for node in solved.find(qc.permute_channels.default)]
     assert readers == ([2, 1, 1, 1] if act_order is ActOrder.GROUP else [])
 

@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import torch
+from graphs import Function, batches_for, canonical, family
+from torch import nn
+
+from qcompile.calibration.batch import Batch
+from qcompile.calibration.split import split
+from qcompile.passes.auto import decide
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.scheme import Scheme
+
+AUTO = Recipe(Scheme(3, 16), undecided=frozenset(Decision))
+
+
+def choices(program):
+    return {choice.step: choice for choice in program.report.choices}
+
+
+def test_every_step_is_measured_or_has_a_reason():
+    _, program = family("llama", vocab_size=4000)
+    recipe = decide(program, replace(AUTO, batches=batches_for(program, 3)))
+    made = choices(program)
+    assert list(made) == ["scaling", "online", "R4", "R2", "R1", "gptq", "group act-order"]
+    assert not made["R1"].taken and "MB" in made.pop("R1").why  # it would untie a table that is most of the model
+    assert all(0 < choice.error_with != choice.error_without > 0 for choice in made.values())
+    assert all(choice.error_with < choice.error_without for choice in made.values() if choice.taken)
+    assert {x.value for x in recipe.rotations} == {name for name in ("online", "R4", "R2") if made[name].taken}
+    assert recipe.scale == made["scaling"].taken and (recipe.method is Method.GPTQ) == made["gptq"].taken
+
+
+def test_a_rotation_is_taken_where_it_helps_and_dropped_where_it_hurts():
+    def decided(weight):
+        model = Function(lambda m, x: m.a(x), a=nn.Linear(64, 64, bias=False))
+        model.a.weight.data = weight
+        program = canonical(model, torch.randn(2, 64))
+        recipe = replace(AUTO, undecided=frozenset({Decision.ROTATE}), batches=[Batch([torch.randn(300, 64)])])
+        return decide(program, replace(recipe, scheme=Scheme(3, 64))).rotations, choices(program)
+
+    rotations, made = decided(torch.randn(64, 64) + 6 * torch.eye(64))  # an outlier in every group
+    assert rotations == {Rotation.ONLINE} and made["R2"].why == "it has no place in this graph"
+    rotations, made = decided(torch.randint(8, (64, 64)) - 4.0)  # already on a grid
+    assert not rotations and made["online"].error_with > made["online"].error_without
+
+
+def test_with_no_data_nothing_is_rotated():
+    _, program = family("llama")
+    assert not decide(program, AUTO).rotations
+    assert all("no calibration data" in choice.why for choice in program.report.choices)
+
+
+def test_what_the_caller_fixed_is_not_reopened():
+    _, program = family("nameless")
+    fixed = replace(AUTO, undecided=frozenset(), rotations=frozenset({Rotation.R1}), batches=batches_for(program, 1))
+    assert replace(decide(program, fixed), moments={}) == fixed
+    assert not program.report.choices
+
+
+def test_held_out_rows_are_not_fitted_on():
+    _, program = family("llama")
+    fitted, held = split(batches_for(program, 3), program.signature)
+    rows = [{tuple(row.tolist()) for batch in part for row in batch.inputs[0]} for part in (fitted, held)]
+    assert (len(rows[0]), len(rows[1])) == (8, 4) and not rows[0] & rows[1]
+    assert split([Batch([x[:1] for x in fitted[0].inputs])], program.signature) is None

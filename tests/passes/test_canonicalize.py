@@ -1,0 +1,149 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graphs import Function, canonical, error_against, family, inputs_for, ops_of
+from models import FAMILIES, relative_error, tokens
+from torch import nn
+
+from qcompile.ir.interpreter import run
+from qcompile.ir.nodes import args_of, shape_of
+from qcompile.ir.ops import qc
+
+LEFTOVERS = {"matmul", "addmm", "einsum", "softmax", "rsqrt", "layer_norm", "scaled_dot_product_attention", "dropout"}
+
+
+def checked(function, *shapes, **parts):
+    model = Function(function, **parts)
+    program = canonical(model, *(torch.randn(shape) for shape in shapes))
+    assert error_against(model, program, *(torch.randn(3, *shape[1:]) for shape in shapes)) < 1e-5
+    return program
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "nameless"])
+def test_each_family_is_left_with_canonical_ops_only(name):
+    model, program = family(name)
+    assert not LEFTOVERS & set(ops_of(program))
+    assert ops_of(program)["attention"] == 2
+    assert all(args_of(node)[4] is None and args_of(node)[6] for node in program.find(qc.attention.default))
+    assert error_against(model, program) < 1e-5
+
+
+def test_written_out_attention_states_its_window_soft_cap_and_key_heads():
+    model, program = family("gemma2", attention="eager")
+    first, second = program.find(qc.attention.default)
+    assert args_of(first)[5:] == (pytest.approx(0.25), True, 5, 2.0)
+    assert args_of(second)[7] == 0
+    assert shape_of(args_of(first)[1])[1] == 2
+
+    ids, mask, positions = inputs_for(program, tokens(2, 12))
+    mask[0, :4] = mask[1, 9:] = 0
+    with torch.no_grad():
+        expected = model(ids, attention_mask=mask).logits
+    assert relative_error(run(program, [ids, mask, positions])[0][mask == 1], expected[mask == 1]) < 1e-5
+
+
+def test_a_window_too_long_to_probe_is_still_found():
+    _, program = family("mistral", sliding_window=131072, num_hidden_layers=1)
+    assert args_of(program.find(qc.attention.default)[0])[7] == 131072
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x @ m.w.T + m.b,
+        lambda m, x: torch.addmm(m.b, x.flatten(0, 1), m.w.t()).view(*x.shape[:2], -1),
+        lambda m, x: torch.einsum("oi,...i->...o", m.w, x),
+        lambda m, x: (m.w @ x.mT).mT,
+        lambda m, x: F.linear(x, m.w * 2 + 1, bias=m.b),
+    ],
+)
+def test_every_spelling_of_a_linear_is_one_op(function):
+    assert set(ops_of(checked(function, (2, 5, 8), w=(6, 8), b=(6,)))) == {"linear"}
+
+
+def centred(m, x):
+    x = x - x.mean(-1, keepdim=True)
+    return x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * m.g + m.b
+
+
+@pytest.mark.parametrize(
+    ("function", "eps", "centre"),
+    [
+        (lambda m, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + m.g), 1e-6, False),
+        (lambda m, x: m.g * x / ((x * x).sum(2, keepdim=True) / 8 + 1e-5).sqrt(), 1e-5, False),
+        (lambda m, x: F.rms_norm(x, (8,), m.g, 1e-4), 1e-4, False),
+        (lambda m, x: (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-12).sqrt() * m.g + m.b, 1e-12, True),
+        (centred, 1e-3, True),
+    ],
+)
+def test_every_spelling_of_a_norm_is_one_op(function, eps, centre):
+    program = checked(function, (2, 5, 8), g=(8,), b=(8,))
+    assert set(ops_of(program)) == {"norm"}
+    assert args_of(program.find(qc.norm.default)[0])[3:] == (pytest.approx(eps, rel=1e-5), centre)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda m, x: x * torch.sigmoid(x), "silu"),
+        (lambda m, x: x / (1 + torch.exp(-x)), "silu"),
+        (lambda m, x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), "gelu"),
+        (lambda m, x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), "gelu_tanh"),
+    ],
+)
+def test_a_written_out_activation_is_one_op(function, kind):
+    program = checked(lambda m, x: function(m, m.a(x)), (2, 8), a=nn.Linear(8, 8))
+    assert [node.args[1] for node in program.find(qc.activation.default)] == [kind]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x * torch.sigmoid(1.702 * x),
+        lambda m, x: x * torch.sigmoid(x.clamp(max=1e4)),
+        lambda m, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-3),
+        lambda m, x: x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt(),
+        lambda m, x: x * (x.pow(4).mean(-1, keepdim=True) + 1e-6).rsqrt(),
+    ],
+)
+def test_a_near_miss_is_left_alone(function):
+    program = checked(lambda m, x: function(m, m.a(x)), (2, 8, 8), a=nn.Linear(8, 8))
+    assert not {"norm", "activation"} & set(ops_of(program))
+
+
+def attend(mask):
+    def function(m, x):
+        q, k, v = m.a(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return mask(q @ k.mT / 2, torch.arange(q.shape[2])).softmax(-1) @ v
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal", "window"),
+    [
+        (lambda s, i: s.masked_fill(i > i[:, None], -math.inf), True, 0),
+        (lambda s, i: torch.where((i <= i[:, None]) & (i[:, None] - i < 3), s, -1e9), True, 3),
+        (lambda s, i: s.masked_fill(i < i[:, None], -math.inf), False, None),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | (i // 64 != i[:, None] // 64), -math.inf), False, None),
+        (lambda s, i: s.masked_fill(i > i[:, None], -1e9) - 0.1 * (i - i[:, None]).abs(), None, None),
+        (lambda s, i: s.masked_fill(i > i[:, None], -1e9) + 0.1 * (i - i[:, None]), False, None),
+    ],
+)
+def test_a_mask_is_stated_only_if_it_is_causal_or_a_window(mask, causal, window):
+    model = Function(attend(mask), a=nn.Linear(8, 24))
+    program = canonical(model, torch.randn(2, 6, 8))
+    assert error_against(model, program, torch.randn(1, 70, 8)) < 1e-5
+    for node in program.find(qc.attention.default):
+        assert (args_of(node)[4] is None) == (window is not None)
+        assert args_of(node)[6:8] == (bool(causal), window or 0)
+    assert causal is None or ops_of(program)["attention"] == 1
+
+
+def test_torchs_own_encoder_layer_gets_a_fixed_width_and_attention():
+    model = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    program = canonical(model, torch.randn(2, 5, 16))
+    assert ops_of(program)["attention"] == 1
+    assert error_against(model, program, torch.randn(3, 7, 16)) < 1e-5
