@@ -17,7 +17,7 @@ from qcompile.ir.dump import dump
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
 from qcompile.ir.ops import aten
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, copy_graph
 from qcompile.ir.verify import verify
 from qcompile.passes.fuse import fuse, pieces_of, stack
 from qcompile.passes.lower import Launch, format_for, launch, lower
@@ -168,7 +168,7 @@ class _Binder:
             bound.meta = node.meta
             node.replace_all_uses_with(bound)
             graph.erase_node(node)
-        return fx.GraphModule(root, graph)
+        return fx.GraphModule(root, copy_graph(graph))  # a graph remembers its erased nodes, and their weights
 
     def detached(self, program: Program) -> Program:
         """A copy that keeps neither the source model nor a second copy of any weight alive."""
