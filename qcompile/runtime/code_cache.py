@@ -16,12 +16,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("QCOMPILE_CACHE") or user_cache_path("qcompile")).expanduser().absolute()
 
 
+def cached_path(key: str, suffix: str) -> Path:
+    """Where the file for `key` is, if it has been made."""
+    return cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
+
+
 def cached_file(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
     """The file for `key`, which must hold all that its content depends on. `make` writes it if it is missing.
 
     The file appears whole or not at all, and processes that want the same one take turns.
     """
-    path = cache_folder() / (hashlib.sha256(key.encode()).hexdigest()[:32] + suffix)
+    path = cached_path(key, suffix)
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
