@@ -8,8 +8,7 @@ from qcompile.codegen.spec import LinearSpec
 
 _PANEL = 2 * TILE
 _STRIP = 8  # a multiple of STRIP in native/gemm.h, for every instruction set
-_L1_BYTES = 32 << 10  # the least that current cores have
-_L2_BYTES = 512 << 10
+_DIRECT_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -21,22 +20,24 @@ class Tiling:
     chunk_spans: int  # spans that are expanded at a time
 
 
-def modelled_tiling(spec: LinearSpec) -> Tiling:
-    """An expanded chunk takes half of L1, and a block of rows is as tall as L2 holds, within bounds."""
+def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
+    """An expanded chunk takes a third of L1, and a block of rows half of L2. A size of 0 is an unknown one."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
     row_bytes = layout.spans * (72 if rounds else 16 * layout.quads)
     # Below 64 rows, expanding again for each block costs more than reading the rows from L3.
-    block_rows = min(max(_L2_BYTES // row_bytes // _STRIP * _STRIP, 64), 256)
-    return Tiling(2, block_rows, _chunk_spans(layout, rounds, _L1_BYTES // 2))
+    block_rows = min(max((l2_bytes or 512 << 10) // 2 // row_bytes // _STRIP * _STRIP, 64), 256)
+    return Tiling(_DIRECT_ROWS, block_rows, _chunk_spans(layout, rounds, (l1_bytes or 32 << 10) // 3))
 
 
-def candidate_tilings(spec: LinearSpec) -> list[Tiling]:
-    """What the tuner tries."""
+def alternatives(spec: LinearSpec) -> dict[str, list[int]]:
+    """The values that the tuner tries for each field."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
-    # The two float paths sum in different orders, so the point at which one gives way to the other stays put.
-    direct = (1, 2, 3, 4) if rounds else (modelled_tiling(spec).direct_rows,)
-    chunks = sorted({_chunk_spans(layout, rounds, size << 10) for size in (4, 8, 16, 32, 128)})
-    return [Tiling(rows, block, chunk) for rows in direct for block in (32, 64, 128, 256, 512) for chunk in chunks]
+    return {
+        # The two float paths sum in different orders, so the point at which one gives way to the other stays put.
+        "direct_rows": [1, 2, 3, 4] if rounds else [],
+        "block_rows": [32, 64, 128, 256],
+        "chunk_spans": sorted({_chunk_spans(layout, rounds, size << 10) for size in (4, 8, 16, 32, 128)}),
+    }
 
 
 def _chunk_spans(layout: Layout, rounds: bool, size: int) -> int:

@@ -9,7 +9,7 @@ BLOCK = 64  # slots in a page of the KV cache
 
 
 class Code(IntEnum):
-    """What an instruction does to `count` pieces, `width` long, of each token's row. `a`, `b` and `c` are its inputs."""
+    """What an instruction does to `count` pieces, `width` long, of each token's row. Its inputs are a, b and c."""
 
     LINEAR = 0  # `layer` on a, with the residual b
     ATTEND = 1  # the queries a over the cache of `heads`

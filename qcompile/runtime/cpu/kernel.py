@@ -14,6 +14,7 @@ from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.library import Layer, address, thread_count
 
 _Expected = tuple[torch.dtype, int] | None
+_UNTILED = Tiling(0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class CppKernel:
     name: str
     library: ctypes.CDLL
     descriptor: int  # the address of the generated `qc_kernel`
-    tiling: Tiling
+    tiling: Tiling = _UNTILED
     _expected: tuple[_Expected, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

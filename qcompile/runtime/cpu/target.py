@@ -11,7 +11,6 @@ from torch import Tensor
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout, layout_of
 from qcompile.codegen.cpu.source import kernel_source
-from qcompile.codegen.cpu.tiling import Tiling, modelled_tiling
 from qcompile.codegen.spec import (
     GATE_ALIGNMENT,
     FloatFormat,
@@ -27,6 +26,7 @@ from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import address, library_source, load, native_layout, shared_library, thread_count
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
+from qcompile.runtime.cpu.tuner import tiled
 from qcompile.runtime.target import Kernel, KernelBuildError
 
 
@@ -83,12 +83,11 @@ class CppTarget:
             _check(spec)
         toolchain = Toolchain.find(self._isa)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            _, *paths = pool.map(toolchain.build, [library_source(), *map(kernel_source, specs)])
+            library, *paths = pool.map(toolchain.build, [library_source(), *map(kernel_source, specs)])
         kernels: dict[KernelSpec, Kernel] = {}
         for spec, path in zip(specs, paths, strict=True):
             descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
-            tiling = modelled_tiling(spec) if isinstance(spec, LinearSpec) else Tiling(0, 0, 0)
-            kernels[spec] = CppKernel(spec, f"cpp {self._isa.value}", self._library, descriptor, tiling)
+            kernels[spec] = tiled(CppKernel(spec, f"cpp {self._isa.value}", self._library, descriptor), (library, path))
         return kernels
 
 

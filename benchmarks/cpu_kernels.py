@@ -1,0 +1,106 @@
+"""One 4096 x 4096 linear on the CPU, beside ATen's int4 kernel and bf16 `linear`.
+
+    python benchmarks/cpu_kernels.py [--size 4096] [--rounds 9]
+
+Every contender cycles through more weights than the caches hold, and they take turns within each round. Each figure is
+the median over the rounds, and includes the call from Python.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from qcompile.codegen.spec import LinearSpec, Operands
+from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.runtime.cpu import CppTarget, memory_bandwidth
+
+CYCLED_BYTES = 400e6
+Calls = Sequence[Callable[[torch.Tensor], object]]  # one for each copy of the weight
+
+
+def copies(nbytes: int) -> range:
+    return range(min(256, int(CYCLED_BYTES // nbytes) + 1))
+
+
+def generated(form: WeightFormat, *, exact: bool = False) -> Calls:
+    target, spec = CppTarget(), LinearSpec(form, torch.float32, exact_activations=exact)
+    kernel = target.build([spec])[spec]
+    codes = torch.randint(2**form.bits, (form.rows, form.columns), dtype=torch.uint8)
+    scales = torch.rand(form.rows, form.groups).to(form.scale_dtype)
+    weight = PackedWeight.pack(codes, scales, codes[:, : form.groups], form.bits, form.group_size)
+    return [partial(kernel, operands=Operands(target.pack(weight))) for _ in copies(form.nbytes)]
+
+
+def aten_int4(size: int) -> Calls:
+    codes = torch.ops.aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (size, size), dtype=torch.int32), 1)
+    scales = torch.rand(size // 64, size, 2).bfloat16()
+
+    def call(codes: torch.Tensor, scales: torch.Tensor, x: torch.Tensor) -> object:
+        return torch.ops.aten._weight_int4pack_mm_for_cpu(x, codes, 64, scales)
+
+    return [partial(call, codes.clone(), scales.clone()) for _ in copies(codes.nbytes + scales.nbytes)]
+
+
+def bf16_linear(size: int) -> Calls:
+    weight = torch.randn(size, size).bfloat16()
+    return [partial(F.linear, weight=weight.clone()) for _ in copies(weight.nbytes)]
+
+
+def race(contenders: dict[str, tuple[Calls, torch.Tensor]], rounds: int) -> dict[str, float]:
+    """Median seconds a call. A turn lasts 30 ms or more, and goes on from the copy where the last one stopped."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    used = dict.fromkeys(contenders, 0)
+    for _ in range(rounds + 1):
+        for name, (calls, x) in contenders.items():
+            first, start = used[name], time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < 0.03:
+                calls[used[name] % len(calls)](x)
+                used[name] += 1
+            times[name].append(elapsed / (used[name] - first))
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
+
+
+def by_rows(size: int, rounds: int) -> None:
+    form = WeightFormat(size, size, 4, 64)
+    ours = {"qcompile": generated(form), "exact activations": generated(form, exact=True)}
+    peers = {"ATen int4": aten_int4(size), "bf16 linear": bf16_linear(size)}
+    print(
+        f"\n4 bits, groups of 64, microseconds\n{'rows':>5}", *(f"{name:>18}" for name in ours | peers), "  speed-ups"
+    )
+    for rows in (1, 4, 16, 128, 512):
+        x = torch.randn(rows, size)
+        contenders = {name: (calls, x if name in ours else x.bfloat16()) for name, calls in (ours | peers).items()}
+        seconds = race(contenders, rounds)
+        ratios = ", ".join(f"{seconds[name] / seconds['qcompile']:.2f} x {name}" for name in peers)
+        print(f"{rows:>5}", *(f"{value * 1e6:>18,.0f}" for value in seconds.values()), " ", ratios)
+
+
+def by_format(size: int, rounds: int) -> None:
+    pairs = [(4, 64), *((bits, 64) for bits in (1, 2, 3, 5, 6, 7, 8)), (4, 32), (4, 40), (4, 128), (4, size)]
+    forms = {f"{bits} bits, groups of {group}": WeightFormat(size, size, bits, group) for bits, group in pairs}
+    x = torch.randn(1, size)
+    seconds = race({name: (generated(form), x) for name, form in forms.items()}, rounds)
+    rates = {name: form.nbytes / seconds[name] for name, form in forms.items()}
+    print(f"\n{'one row':<24}{'microseconds':>14}{'stored GB/s':>14}{'of the first':>14}")
+    for name, rate in rates.items():
+        print(f"{name:<24}{seconds[name] * 1e6:>14,.0f}{rate / 1e9:>14.1f}{rate / next(iter(rates.values())):>14.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--size", type=int, default=4096)
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    print(f"{torch.get_num_threads()} threads, which read memory at {memory_bandwidth() / 1e9:.1f} GB/s")
+    by_rows(arguments.size, arguments.rounds)
+    by_format(arguments.size, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

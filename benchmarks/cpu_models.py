@@ -1,0 +1,242 @@
+"""Whole models on the CPU, beside llama.cpp's Q4_0 and transformers in bf16.
+
+    python benchmarks/cpu_models.py prepare WORK --llama-cpp FOLDER [--model 1b]
+    python benchmarks/cpu_models.py speed WORK --llama-cpp FOLDER [--only decode]
+    python benchmarks/cpu_models.py transformers | rewrites | start | memory WORK
+
+`prepare` fills the folder WORK with all that the others measure, and keeps what is already there. FOLDER is a checkout
+of llama.cpp, built natively in `build`; its converter needs the sentencepiece package. Peers take turns within each
+round, on the same number of threads, and each figure is the median over the rounds.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import qcompile
+
+SMALL = "HuggingFaceTB/SmolLM2-135M"
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+ROTATIONS = ("online", "R2", "R4")
+VARIANTS: dict[str, dict[str, Any]] = {
+    "without-R4": {"rotate": ROTATIONS[:2], "act_order": "none"},
+    "with-R4": {"rotate": ROTATIONS, "act_order": "none"},
+    "with-R4-and-group-order": {"rotate": ROTATIONS, "act_order": "group"},
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    """The rate is that of the new tokens, or of the prompt where there are none."""
+
+    prompt: int
+    new: int
+    batch: int = 1
+
+
+WORK = {"decode": Work(1, 128), "prefill": Work(512, 0), "deep": Work(2048, 128), "batch": Work(1, 128, 8)}
+
+
+class Clock:
+    """A streamer that notes when the prompt and each token arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def run(*command: object, **options: Any) -> str:
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    if result.returncode:
+        sys.exit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
+
+
+def prepare(arguments: argparse.Namespace) -> None:
+    work, llama, large = arguments.work, arguments.llama_cpp, arguments.model == "1b"
+    if not (work / "original").exists():
+        if large:
+            config = transformers.LlamaConfig(**LLAMA_1B, max_position_embeddings=8192)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+        model.save_pretrained(work / "original")
+        transformers.AutoTokenizer.from_pretrained(SMALL if large else arguments.model).save_pretrained(
+            work / "original"
+        )
+    if not (work / "q4_0.gguf").exists():
+        run(sys.executable, llama / "convert_hf_to_gguf.py", work / "original", "--outfile", work / "16.gguf")
+        run(llama / "build/bin/llama-quantize", work / "16.gguf", work / "q4_0.gguf", "Q4_0")
+        (work / "16.gguf").unlink()
+    # Random weights have nothing to calibrate, so they get the default recipe's kernels by rounding to nearest.
+    recipes = {"artifact": {"method": "rtn", "rotate": ROTATIONS} if large else {"calibration": "self"}}
+    if not large:
+        calibration = list(torch.randint(100, (2, 64)))
+        recipes |= {name: recipe | {"method": "gptq", "calibration": calibration} for name, recipe in VARIANTS.items()}
+    for name, recipe in recipes.items():
+        if not (work / name).exists():
+            qcompile.compile(work / "original", **recipe).save(work / name)
+
+
+def generate_rate(model: Any, work: Work) -> float:
+    """Tokens a second through `generate`, choosing each token included."""
+    ids, clock = torch.randint(100, 10000, (work.batch, work.prompt)), Clock()
+    options = {"max_new_tokens": work.new + 1, "do_sample": False, "eos_token_id": None, "streamer": clock}
+    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    start, first, last = clock.times[0], clock.times[1], clock.times[work.new + 1]
+    return work.batch * (work.new / (last - first) if work.new else work.prompt / (first - start))
+
+
+def llama_rate(folder: Path, model: Path, flash: str, work: Work) -> float:
+    common = ("-m", model, "-t", torch.get_num_threads(), "-fa", flash)
+    if work.batch > 1:
+        sizes = ("-npp", work.prompt, "-ntg", work.new, "-npl", work.batch, "-c", 256 * work.batch)
+        output = run(folder / "build/bin/llama-batched-bench", *common, *sizes, "--output-format", "jsonl")
+        return next(json.loads(line)["speed_tg"] for line in output.splitlines() if line.startswith("{"))
+    sizes = ("-p", 0, "-n", work.new, "-d", work.prompt - 1) if work.new else ("-p", work.prompt, "-n", 0)
+    return json.loads(run(folder / "build/bin/llama-bench", *common, *sizes, "-r", 1, "-o", "json"))[0]["avg_ts"]
+
+
+def race(title: str, contenders: dict[str, Callable[[], float]], rounds: int) -> None:
+    """Prints the rates, and the first contender's over the best of the others'."""
+    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
+    rates = {name: [result[name] for result in results] for name in contenders}
+    ours, *peers = (statistics.median(values) for values in rates.values())
+    print(f"{title}: {ours / max(peers):.2f} x")
+    for name, values in rates.items():
+        print(f"  {name:<36}{statistics.median(values):>9,.1f} tokens/s ({min(values):,.1f} to {max(values):,.1f})")
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    model = qcompile.load(arguments.work / "artifact")
+    generate_rate(model, Work(16, 4))  # llama.cpp warms up too
+    for name in arguments.only:
+        contenders = {"qcompile": partial(generate_rate, model, WORK[name])}
+        for flash in ("on", "off"):
+            peer = partial(llama_rate, arguments.llama_cpp, arguments.work / "q4_0.gguf", flash, WORK[name])
+            contenders[f"llama.cpp Q4_0, flash attention {flash}"] = peer
+        race(f"{name}, {WORK[name]}", contenders, arguments.rounds)
+
+
+def beside_transformers(arguments: argparse.Namespace) -> None:
+    original = transformers.AutoModelForCausalLM.from_pretrained(arguments.work / "original", dtype=torch.bfloat16)
+    models = {"qcompile": qcompile.load(arguments.work / "artifact"), "transformers bf16": original}
+    for model in models.values():
+        generate_rate(model, Work(16, 4))
+    for name in ("decode", "prefill"):
+        race(name, {key: partial(generate_rate, model, WORK[name]) for key, model in models.items()}, arguments.rounds)
+
+
+def rewrites(arguments: argparse.Namespace) -> None:
+    """The differences are small, so each variant is compared with its neighbour in many short turns.
+
+    They are loaded afresh for each round, since where the weights lie in memory matters about as much.
+    """
+    added: list[list[float]] = []
+    for _ in range(arguments.rounds):
+        models = [qcompile.load(arguments.work / name) for name in VARIANTS]
+        turns = [[generate_rate(model, Work(56, 16)) for model in models] for _ in range(20)]
+        added.append([statistics.median(turn[i] / turn[i + 1] - 1 for turn in turns) for i in range(len(models) - 1)])
+    for name, values in zip(list(VARIANTS)[1:], zip(*added, strict=True), strict=True):
+        print(f"{name}: {statistics.median(values):+.1%} decode time ({min(values):+.1%} to {max(values):+.1%})")
+
+
+def seconds_to_output(*command: object, **environment: str) -> float:
+    start, words = time.perf_counter(), [sys.executable, *map(str, command)]
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | environment
+    ) as child:
+        if not child.stdout.read(1):
+            sys.exit(f"{words} printed nothing")
+        seconds = time.perf_counter() - start
+        child.communicate()
+    return seconds
+
+
+def start(arguments: argparse.Namespace) -> None:
+    artifact = arguments.work / "artifact"
+    command = ("-m", "qcompile", "generate", artifact, "The capital of France is", "--max-new-tokens", 4)
+    imports = (
+        "import sys, torch, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        generate = partial(seconds_to_output, *command, QCOMPILE_CACHE=cache)
+        print(f"first token with an empty cache: {generate():.1f} s")
+        pairs = [(generate(), seconds_to_output("-c", imports, artifact)) for _ in range(arguments.rounds)]
+    warm, bare = map(statistics.median, zip(*pairs, strict=True))
+    print(f"warm: {warm:.1f} s, {warm - bare:+.1f} s beside importing torch and loading the tokenizer")
+
+
+_DECODE = """
+import sys, psutil, torch, qcompile
+class Watch:
+    most = 0
+    def put(self, tokens): self.most = max(self.most, psutil.Process().memory_info().rss)
+    def end(self): pass
+model, watch = qcompile.load(sys.argv[1]), Watch()
+model.generate(torch.arange(512)[None], max_new_tokens=128, do_sample=False, eos_token_id=None, streamer=watch)
+print(watch.most, *sys.modules)
+"""
+_IMPORT = """
+import importlib.util, sys, psutil, torch
+for name in sys.argv[1:]:
+    if name not in sys.modules and name.partition(".")[0] in ("qcompile", "torch") and importlib.util.find_spec(name):
+        importlib.import_module(name)
+print(psutil.Process().memory_info().rss)
+"""
+
+
+def memory(arguments: argparse.Namespace) -> None:
+    """The peak while decoding 128 tokens after 512, less that of a process with the same imports and no model."""
+    artifact, config = arguments.work / "artifact", transformers.AutoConfig.from_pretrained(arguments.work / "original")
+    resident, *modules = run(sys.executable, "-c", _DECODE, artifact).split()
+    bare = int(run(sys.executable, "-c", _IMPORT, *modules))
+    cache = 640 * config.num_hidden_layers * config.num_key_value_heads * 2 * config.head_dim * torch.bfloat16.itemsize
+    size, held = sum(path.stat().st_size for path in artifact.iterdir()), int(resident) - bare - cache
+    print(
+        f"resident {int(resident) / 1e6:.0f} MB, of which {bare / 1e6:.0f} interpreter and {cache / 1e6:.0f} KV cache"
+    )
+    print(f"the rest, {held / 1e6:.0f} MB, is {held / size:.2f} x the artifact's {size / 1e6:.0f} MB")
+
+
+def main() -> None:
+    tasks = {
+        task.__name__.removeprefix("beside_"): task
+        for task in (prepare, speed, beside_transformers, rewrites, start, memory)
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--llama-cpp", type=Path)
+    parser.add_argument("--model", default=SMALL, help="a hub id, or 1b for a random Llama of Llama-3.2-1B's shape")
+    parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    if arguments.task in ("prepare", "speed") and not arguments.llama_cpp:
+        parser.error(f"{arguments.task} needs --llama-cpp")
+    torch.manual_seed(0)
+    print(f"{torch.get_num_threads()} threads")
+    tasks[arguments.task](arguments)
+
+
+if __name__ == "__main__":
+    main()

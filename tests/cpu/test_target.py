@@ -1,0 +1,132 @@
+"""Building, caching, tuning and threads."""
+
+import copy
+import dataclasses
+import multiprocessing
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cpu.cases import check, random_operands, random_weight
+
+from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.source import NATIVE, kernel_source
+from qcompile.codegen.cpu.tiling import alternatives
+from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Operands
+from qcompile.errors import QCompileError
+from qcompile.ir.packed import WeightFormat
+from qcompile.runtime.cpu import CppTarget, tuner
+from qcompile.runtime.cpu.toolchain import Toolchain
+from qcompile.runtime.target import KernelBuildError
+
+SPEC = LinearSpec(WeightFormat(1000, 1100, 4, 64), torch.float32)
+
+
+def bound(spec=SPEC):
+    target, (weight, values) = CppTarget(), random_weight(spec.weight)
+    return target.build([spec])[spec], values, random_operands(spec, target.pack(weight))
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_threads_and_tilings_change_no_bit(threads, exact):
+    kernel, values, operands = bound(spec := dataclasses.replace(SPEC, exact_activations=exact))
+    for x in (torch.randn(rows, 1100) for rows in (1, 3, 150)):
+        threads(1)
+        first = check(kernel, x, values, operands)
+        for count in (2, 3, 7):
+            threads(count)
+            assert torch.equal(kernel(x, operands), first)
+        threads(2)
+        for field, options in alternatives(spec).items():
+            for tiling in (dataclasses.replace(kernel.tiling, **{field: option}) for option in options):
+                assert torch.equal(dataclasses.replace(kernel, tiling=tiling)(x, operands), first)
+
+
+def test_several_python_threads(threads):
+    threads(2)
+    kernel, _, operands = bound()
+    inputs = [torch.randn(1 + index % 9, 1100) for index in range(60)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda x: kernel(x, operands), inputs))
+    assert all(torch.equal(y, kernel(x, operands)) for x, y in zip(inputs, together, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+def test_a_forked_child(threads):
+    threads(2)
+    (kernel, _, operands), x = bound(), torch.randn(5, 1100)
+    expected = kernel(x, operands).tolist()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: exit(kernel(x, operands).tolist() != expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_warm_build_runs_no_compiler(monkeypatch):
+    kernel, _, _ = bound()
+    monkeypatch.delattr(subprocess, "run")
+    assert CppTarget().build([SPEC])[SPEC] == kernel == copy.deepcopy(kernel)
+
+
+@pytest.mark.parametrize(("compiler", "cause"), [("no-such-compiler", "not a program"), ("false", "could not build")])
+def test_a_missing_or_broken_compiler(monkeypatch, compiler, cause):
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(KernelBuildError, match=rf"{cause}.*install g\+\+"):
+        CppTarget().build([SPEC])
+
+
+def test_an_unknown_instruction_set(monkeypatch):
+    monkeypatch.setenv("QCOMPILE_CPU_ISA", "sse9")
+    with pytest.raises(QCompileError, match=r"sse9.*portable"):
+        CppTarget()
+
+
+def test_wrong_tensors_never_reach_native_code():
+    kernel, _, operands = bound()
+    for x in (torch.randn(2, 1099), torch.randn(2, 1100).double()):
+        with pytest.raises(QCompileError, match=r"takes torch.float32 \[2, 1100\]"):
+            kernel(x, operands)
+    with pytest.raises(QCompileError, match="its weight"):
+        kernel(torch.randn(2, 1100), Operands((operands.weight[0][:-1],)))
+    table = EmbeddingSpec(SPEC.weight, torch.float32)
+    for index in (-1, 1000):
+        with pytest.raises(QCompileError, match="0 to 999"):
+            CppTarget().build([table])[table](torch.tensor([index]), operands)
+
+
+def test_the_tuners_result_is_kept(monkeypatch):
+    spec = LinearSpec(WeightFormat(40, 700, 4, 64), torch.float32, bias=True, residual=True)
+    modelled, fastest = bound(spec)[0].tiling, tuner._fastest
+    with monkeypatch.context() as tuning:
+        tuning.setenv("QCOMPILE_TUNE", "1")
+        tuning.setattr(tuner, "_fastest", lambda *args: dataclasses.replace(fastest(*args), block_rows=24))
+        kernel, values, operands = bound(spec)
+    check(kernel, torch.randn(70, 700), values, operands)
+    assert bound(spec)[0].tiling == kernel.tiling != modelled
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+def test_clang(monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    kernel, values, operands = bound()
+    for rows in (1, 7):
+        check(kernel, torch.randn(rows, 1100), values, operands)
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a compiler for ARM")
+def test_the_portable_code_builds_for_arm(monkeypatch):
+    monkeypatch.setenv("CXX", "aarch64-linux-gnu-g++")
+    for source in (kernel_source(SPEC), (NATIVE / "library.cpp").read_text()):
+        header = Toolchain.find(Isa.PORTABLE).build(source).read_bytes()[:20]
+        assert int.from_bytes(header[18:], "little") == 183  # the ELF number of AArch64
