@@ -73,6 +73,10 @@ def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
         config.lanes >= 2 * layout.blocks(weight) or weight.rows >= 2 * config.outputs * _ENOUGH_PROGRAMS
     ):
         config = replace(config, lanes=config.lanes // 2, outputs=config.outputs * 2)
+    if spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
+        config = replace(config, rows=min(config.rows, 16))
+    elif config.outputs > 16 * config.warps and config.rows > 16 and (weight.bits > 4 or scale_run(weight) < 64):
+        config = replace(config, outputs=16 * config.warps)  # a second tile in each warp would spill
     while config.rows > 16 and not fits(spec, config, platform):
         config = replace(config, rows=config.rows // 2)
     return config

@@ -3,8 +3,8 @@
 Codes are split into planes of 1, 2, 4 or 8 bits, and rows into blocks of 128 columns. In one block, a row's plane of
 `p` bits is `8 * p` 16-bit words of `16 / p` fields. They are in the order in which a tensor core wants them: it takes
 columns `8 q + 2 t + e` from thread `t` of four, as the halves `e` of its register `q`. With `q = i * 16 / p + f`, that
-column is field `f` of word `[t, i, e]`. So a thread's words are one wide load, and one shift and one mask of 32 bits give
-a register. A plane's rows follow each other, which makes any tile of rows one run of memory.
+column is field `f` of word `[t, i, e]`. So a thread's words are one wide load, and one shift and one mask of 32 bits
+give a register. A plane's rows follow each other, which makes any tile of rows one run of memory.
 
 Scales and zeros are `[G, N]`, and are read as 32-bit words: Triton does not prefetch a narrower load.
 """

@@ -64,7 +64,11 @@ def render(
         integers=list(integers),
         **context,
     )
-    options = {"num_warps": warps} | ({"launch_pdl": True} if platform.overlaps_launches else {})
+    options = {"num_warps": warps, "enable_fp_fusion": True}
+    if platform.overlaps_launches:
+        options["launch_pdl"] = True
+    if platform.ptx and template == "matmul":  # left alone, the assembler spills a word or two to reach a round number
+        options["maxnreg"] = min(255, 2048 // warps)
     return Source(name, text, tuple(pointers.items()), tuple(integers), tuple(options.items()))
 
 

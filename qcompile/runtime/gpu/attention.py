@@ -44,15 +44,12 @@ def decode(
 
 @functools.cache
 def check_decode(spec: DecodeSpec, platform: Platform, device: torch.device) -> None:
-    """Raise `KernelBuildError` unless `decode` agrees with `ops.attention`, on a cache long enough to loop and split."""
+    """Raise `KernelBuildError` unless `decode` agrees with `ops.attention`, on a cache that it must split."""
     layer, normal = spec.attention, noise(device)
     batch, capacity = 2, 2**11 + 2 * spec.block
     slot = capacity - 7
     widths = (layer.key_width, layer.value_width)
-    keys, values = (
-        normal(spec.cache_dtype, 1, 1, capacity, width).repeat(batch, layer.kv_heads, 1, 1) for width in widths
-    )
-    values *= normal(spec.cache_dtype, batch, layer.kv_heads, 1, 1).sign()
+    keys, values = (normal(spec.cache_dtype, batch, layer.kv_heads, capacity, width) for width in widths)
     real = (normal(torch.float32, batch, capacity) > -1).int()
     real[:, slot] = 1
     q = normal(spec.dtype, batch, layer.heads, 1, layer.key_width) / (layer.scale * layer.key_width**0.5)

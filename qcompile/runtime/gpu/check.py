@@ -13,8 +13,8 @@ _TF32_EPS = 2.0**-10  # the user may have let the oracle's own float32 matmuls r
 
 def noise(device: torch.device) -> Callable[..., Tensor]:
     """A source of normal tensors, `(dtype, *shape)`, that leaves torch's random state alone."""
-    generator = torch.Generator().manual_seed(0)
-    return lambda dtype, *shape: torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda dtype, *shape: torch.randn(shape, generator=generator, device=device).to(dtype)
 
 
 def require_agreement(name: str, actual: Tensor, expected: Tensor) -> None:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,11 +49,16 @@ def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResou
 
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
-    built = cross_compile(sources, platform)
-    return [_read(source.name, result) for source, result in zip(sources, built, strict=True)]
+    built = _cross_compile(sources, platform)
+    with ThreadPoolExecutor(_workers()) as pool:
+        return list(pool.map(_read, (source.name for source in sources), built))
 
 
-def cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[str, Any]]:
+def _workers() -> int:
+    return min(16, os.cpu_count() or 1)
+
+
+def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[str, Any]]:
     """Compile into Triton's cache, on all cores."""
     if importlib.util.find_spec("triton") is None:
         raise QCompileError("Building GPU kernels needs Triton. Run `pip install triton`, which works on Linux.")
@@ -71,7 +77,7 @@ def cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[st
         raise QCompileError(f"No GPU kernel can be built: {error}.") from error
     script = Path(__file__).with_name("cross_compile.py")
     done = subprocess.run(
-        [sys.executable, "-P", str(script), str(min(16, len(os.sched_getaffinity(0))))],
+        [sys.executable, "-P", str(script), str(_workers())],
         input=json.dumps(jobs),
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -89,7 +95,8 @@ def _read(name: str, built: dict[str, Any]) -> KernelResources:
     usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in _INSTRUCTION.findall(listing)]
 
-    jumps = [(int(operands.split("0x")[-1], 16), at) for at, opcode, operands in code if opcode.split(".")[0] == "BRA"]
+    branches = ((at, re.search(r"0x\w+", operands)) for at, opcode, operands in code if opcode.startswith("BRA"))
+    jumps = [(int(target[0], 16), at) for at, target in branches if target]
     start, end = max(jumps, key=lambda jump: jump[1] - jump[0])  # the code ends in a jump to itself
     loop = [opcode for at, opcode, _ in code if start <= at <= end and start < end]
     loads = [opcode for _, opcode, _ in code if opcode.startswith(("LDG.", "LDGSTS."))]
