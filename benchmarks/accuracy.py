@@ -2,8 +2,8 @@
 
     python benchmarks/accuracy.py wikitext2-valid.txt wikitext2-test.txt --runs auto gptq llmcompressor
 
-Each file is tokenized whole and cut into rows of 512 tokens. 32 evenly spaced rows of the first calibrate, and 16 of the
-second are scored against the float32 model. The peers need `pip install llmcompressor hqq auto-round`.
+Each file is tokenized whole and cut into rows of 512 tokens. 32 evenly spaced rows of the first calibrate, and 16 of
+the second are scored against the float32 model. The peers need `pip install llmcompressor hqq auto-round`.
 """
 
 import argparse
@@ -56,7 +56,9 @@ def hqq_library(model, tokenizer, rows, bits, group_size):
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and layer is not model.get_output_embeddings():
             config = BaseQuantizeConfig(nbits=bits, group_size=group_size)
-            layer.weight.data = HQQLinear(copy.deepcopy(layer), config, compute_dtype=torch.float32, device="cpu").dequantize()
+            layer.weight.data = HQQLinear(
+                copy.deepcopy(layer), config, compute_dtype=torch.float32, device="cpu"
+            ).dequantize()
     return model
 
 

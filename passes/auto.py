@@ -64,7 +64,9 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
     parts = split(recipe.batches, program.signature)
     if recipe.batches and (recipe.scale or recipe.rotations):
         # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
-        found = input_moments(program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device)
+        found = input_moments(
+            program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device
+        )
         recipe = replace(recipe, moments={layer_name(linear): moments for linear, moments in found.items()})
     if bits is None or not (steps := list(_steps(recipe))):
         return recipe
@@ -155,7 +157,9 @@ class _Search:
                 why += ", but saves bytes or time" if taken else ", but by less than its bytes and time cost"
             choices.append(Choice(step.name, taken, why, without, with_it))
         if Rotation.R1 in best.recipe.rotations:
-            choices[:] = [replace(c, taken=False, why="R1 took its place") if c.step == "online" else c for c in choices]
+            choices[:] = [
+                replace(c, taken=False, why="R1 took its place") if c.step == "online" else c for c in choices
+            ]
         return best.recipe
 
     def _candidate(self, recipe: Recipe) -> _Candidate:

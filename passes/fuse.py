@@ -92,10 +92,13 @@ def _stack_siblings(group: list[Node]) -> Node:
     weight = _stacked_weight(first, weights[0], [piece for node in weights for piece in pieces_of(node)])
     widths, bias = [shape_of(node)[-1] for node in group], None
     if any(call.bias for call in calls):
-        parts = [constant_of(c.bias).stored().float() if c.bias else torch.zeros(n) for c, n in zip(calls, widths, strict=True)]
+        parts = [
+            constant_of(c.bias).stored().float() if c.bias else torch.zeros(n)
+            for c, n in zip(calls, widths, strict=True)
+        ]
         bias = insert_constant(first, "bias", Constant.of(torch.cat(parts)))
-    assert isinstance(spec := calls[0].spec, LinearSpec)
-    spec = replace(spec, weight=format_for(constant_of(weight)), bias=bias is not None)
+    assert isinstance(calls[0].spec, LinearSpec)
+    spec = replace(calls[0].spec, weight=format_for(constant_of(weight)), bias=bias is not None)
     call = calls[0]._replace(spec=spec, weight=weight, bias=bias)
     stacked = insert(first, launch, *call, type=type_of(first).with_width(sum(widths)))
     stacked.meta["layers"] = tuple(name for node in group for name in node.meta["layers"])
@@ -120,9 +123,9 @@ def _join_gate(node: Node) -> None:
         if only_user(activated) is not product:
             continue
         assert isinstance(call.spec, LinearSpec) and call.weight
+        spec = replace(call.spec, activation=Activation(activated.args[1]), gated=True)
         if gate is high:
             call = _with_halves_swapped(product, call, half)
-        spec = replace(call.spec, activation=Activation(activated.args[1]), gated=True)  # type: ignore[call-arg]
         _relaunch(product, call._replace(spec=spec), node)
         return
 
@@ -156,7 +159,9 @@ def _join_prologue(node: Node) -> None:
         return
     both = replace(first, hadamard=first.hadamard or then.hadamard, permute=first.permute or then.permute)
     spec = replace(call.spec, transform=both) if isinstance(call.spec, RowSpec) else replace(call.spec, prologue=both)
-    joined = call._replace(spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=before.order or call.order)
+    joined = call._replace(
+        spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=before.order or call.order
+    )
     _relaunch(node, joined, node)
 
 

@@ -33,7 +33,9 @@ def insert_hadamard(program: Program, recipe: Recipe) -> None:
             program.report.rotations[(kinds[linears[0]] or Rotation.ONLINE).value] += 1
     for rotation in sorted(wanted, key=lambda rotation: rotation.value):
         if not program.report.rotations[rotation.value]:
-            why = "follows a nonlinearity" if rotation is Rotation.R4 else "is left that another rotation does not cover"
+            why = (
+                "follows a nonlinearity" if rotation is Rotation.R4 else "is left that another rotation does not cover"
+            )
             program.report.skip(rotation.value, f"no linear to be quantized {why}")
 
 

@@ -1,4 +1,4 @@
-"""Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides` applied to a graph."""
+"""Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides`, applied."""
 
 from dataclasses import dataclass, replace
 

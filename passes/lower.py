@@ -100,7 +100,9 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
     if node.target in EMBEDDINGS:
         ids = args[1 if node.target is aten.embedding.default else 0]
         if type_of(ids).dtype != torch.int64:
-            ids = insert(node, aten._to_copy.default, ids, dtype=torch.int64, type=replace(type_of(ids), dtype=torch.int64))
+            ids = insert(
+                node, aten._to_copy.default, ids, dtype=torch.int64, type=replace(type_of(ids), dtype=torch.int64)
+            )
         call = Launch(EmbeddingSpec(stored, result.dtype), ids, weight)
     else:
         bias, order = args[bias_position(node)], args[5] if node.target is qc.linear.default else None

@@ -13,7 +13,7 @@ def exceptions(
 ) -> dict[str, Scheme | None]:
     """`Recipe.exceptions`. A later override wins over an earlier one, and `ignore` over both."""
     rules = [*(("overrides", *rule) for rule in overrides.items()), *(("ignore", pattern, None) for pattern in ignore)]
-    found = {}
+    found: dict[str, Scheme | None] = {}
     for argument, pattern, scheme in rules:
         if not (meant := select(pattern, layers)):
             depth = pattern.count(".") + 1

@@ -12,14 +12,14 @@ from qcompile.ir.interpreter import run
 from qcompile.ir.program import Program
 from qcompile.ir.verify import verify
 from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.insert_hadamard import insert_hadamard
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Recipe
-from qcompile.passes.fold_norms import fold_norms
-from qcompile.passes.rotate_residual import rotate_residual
-from qcompile.passes.scale_channels import scale_channels
-from qcompile.passes.rotate_values import rotate_values
-from qcompile.passes.insert_hadamard import insert_hadamard
 from qcompile.passes.reorder_channels import reorder_channels
+from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.passes.rotate_values import rotate_values
+from qcompile.passes.scale_channels import scale_channels
 
 Pass = Callable[[Program, Recipe], None]
 """Changes a program in place."""

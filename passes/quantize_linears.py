@@ -59,7 +59,8 @@ class Solved:
     @property
     def stand_in(self) -> Constant:
         """A float weight that acts as the quantized layer does."""
-        return Constant(self.job.weight.type, lambda: _restored(self.packed.load(), self.order and self.order.load()))
+        order = self.order.load() if self.order else None
+        return Constant(self.job.weight.type, lambda: _restored(self.packed.load(), order))
 
 
 def quantize_linears(program: Program, recipe: Recipe) -> None:

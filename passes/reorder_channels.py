@@ -34,7 +34,9 @@ def reorder_channels(program: Program, recipe: Recipe) -> None:
 
 def _folds(space: Space) -> bool:
     node = space.readers[0].node
-    is_whole = len(space.readers) == 1 and is_call(node, qc.permute_channels.default) and space.width == shape_of(node)[-1]
+    is_whole = (
+        len(space.readers) == 1 and is_call(node, qc.permute_channels.default) and space.width == shape_of(node)[-1]
+    )
     return is_whole and not space.pinned_by and not any(is_call(p.node, aten.embedding.default) for p in space.writers)
 
 

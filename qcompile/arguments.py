@@ -69,7 +69,7 @@ def recipe_for(scheme: Scheme | str, method: str, rotate: Any, act_order: str, s
         solves = recipe.method is Method.GPTQ or (Decision.METHOD in undecided and calibrated)
         if recipe.act_order is not ActOrder.NONE and not solves:
             raise QCompileError(
-                f"act_order={act_order!r} orders GPTQ's solver, so it needs calibration data and method='gptq' or 'auto'."
+                f"act_order={act_order!r} orders GPTQ, so it needs calibration data and method='gptq' or 'auto'."
             )
     return recipe
 
@@ -88,7 +88,9 @@ def refuse_unbuilt(learn: Any, target: Any) -> None:
     if learned := strings("learn", learn):
         raise QCompileError(f"learn={learned!r} is not supported: this version takes no gradient steps. Leave it out.")
     if target is not None:
-        raise QCompileError(f"target={target!r} is not supported: this version writes only its own format. Leave it out.")
+        raise QCompileError(
+            f"target={target!r} is not supported: this version writes only its own format. Leave it out."
+        )
 
 
 def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:

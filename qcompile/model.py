@@ -81,7 +81,9 @@ class CompiledModel(nn.Module):
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
         outputs = self.graph_module(*map(self._bound.placement, inputs))
         own = self._bound.program.dtype
-        return [y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)]
+        return [
+            y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
+        ]
 
     def _logits(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         return self._run(self._bound.program.signature.checked([ids, mask, positions]))[0]
@@ -99,7 +101,9 @@ class CompiledModel(nn.Module):
             raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
         for name in ("attention_mask", "position_ids", "labels"):
             if not isinstance(named.get(name), Tensor | None):
-                raise QCompileError(f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}.")
+                raise QCompileError(
+                    f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
+                )
         mask = torch.ones_like(ids) if mask is None else (mask != 0).long()
         if positions is None:
             positions = (mask if limits.positions_skip_padding else torch.ones_like(ids)).cumsum(-1).sub(1).clamp(min=0)
@@ -149,7 +153,9 @@ class CompiledModel(nn.Module):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
         program = self._bound.program
-        artifact.save(replace(program, report=replace(program.report, layers=self.report.layers)), self.companions, folder)
+        artifact.save(
+            replace(program, report=replace(program.report, layers=self.report.layers)), self.companions, folder
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""

@@ -22,14 +22,14 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
         named = [getattr(transformers, name, None) for name in config.architectures or ()]
         classes = [cls for cls in named if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)]
         is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        cls = classes[0] if classes else transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        cls: Any = classes[0] if classes else transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
         model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     except QCompileError:
         raise
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
         cause = str(error).strip().partition("\n")[0]
         raise QCompileError(
-            f"The model {source!r} cannot be loaded: {cause:.300} Give a model's id on the Hugging Face Hub, or a folder "
+            f"The model {source!r} cannot be loaded: {cause:.300} Give a Hugging Face Hub id, or a folder "
             "with its config.json and weights."
         ) from error
     if missing := sorted(loading["missing_keys"]):

@@ -76,7 +76,7 @@ class Report:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         """The inverse of `to_dict`."""
-        nested = {
+        nested: dict[str, Any] = {
             "layers": [Layer(**layer | {"shape": tuple(layer["shape"])}) for layer in data["layers"]],
             "choices": [Choice(**choice) for choice in data["choices"]],
             "skipped": [Skip(**skip) for skip in data["skipped"]],
@@ -106,7 +106,9 @@ class Report:
         table = Table("layer", "shape", "scheme", "method", "error", "kernel", box=None, pad_edge=False)
         for layer in self.layers:
             error = "" if layer.error is None else f"{layer.error:.4f}"
-            table.add_row(layer.name, " x ".join(map(str, layer.shape)), layer.scheme, layer.method, error, layer.kernel)
+            table.add_row(
+                layer.name, " x ".join(map(str, layer.shape)), layer.scheme, layer.method, error, layer.kernel
+            )
         text = io.StringIO()
         Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
         return f"{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()

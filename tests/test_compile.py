@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import random
 import weakref
@@ -32,7 +33,7 @@ def llama():
 
 
 def mlp(*widths, dtype=torch.float32):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.GELU())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.GELU())]
     return randomize(nn.Sequential(*layers[:-1])).to(dtype)
 
 
@@ -123,7 +124,9 @@ def test_a_nan_is_named():
         compiled(model)
 
 
-@pytest.mark.parametrize(("inputs", "outputs", "group", "bits"), [(192, 60, 128, 4.208), (12, 1, 64, 6), (2048, 7, 38, 4.527)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "group", "bits"), [(192, 60, 128, 4.208), (12, 1, 64, 6), (2048, 7, 38, 4.527)]
+)
 def test_awkward_shapes_run_on_generated_kernels_and_report_their_true_size(inputs, outputs, group, bits):
     model, x = mlp(inputs, outputs), torch.randn(50, inputs)
     q = compiled(model, Scheme(4, group))
@@ -168,7 +171,9 @@ def test_nothing_outside_is_changed_and_every_run_gives_the_same_bits():
 
 def test_the_float_weights_are_not_kept_and_copies_agree(tmp_path):
     model, ids = randomize(Nameless()), tokens()
-    q = qcompile.compile(model, calibration=[(tokens(4, 30),)], method="gptq", rotate="R4", act_order="group", ignore="e.0")
+    q = qcompile.compile(
+        model, calibration=[(tokens(4, 30),)], method="gptq", rotate="R4", act_order="group", ignore="e.0"
+    )
     expected, watched = q(ids), [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
     del model
     gc.collect()
@@ -192,7 +197,9 @@ def test_inplace_gives_up_the_original():
 
 def test_exact_activations_agree_with_the_reference():
     model, x = mlp(64, 32, 8), torch.randn(5, 64)
-    exact, rounded, reference = (compiled(model, **k)(x) for k in ({"exact_activations": True}, {}, {"kernels": "reference"}))
+    exact, rounded, reference = (
+        compiled(model, **k)(x) for k in ({"exact_activations": True}, {}, {"kernels": "reference"})
+    )
     assert relative_error(exact, reference) < 1e-5 < relative_error(rounded, reference) < 0.03
 
 

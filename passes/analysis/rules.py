@@ -139,7 +139,9 @@ def _layer(state: _Trace, node: Node) -> Tensor | None:
 
 def _read(state: _Trace, node: Node) -> None:
     labels = state.of(x := args_of(node)[0])
-    state.channels.note(Role.READER, node, state.channels.collapse(labels, _leading(labels)).flatten().expand(shape_of(x)[-1]))
+    state.channels.note(
+        Role.READER, node, state.channels.collapse(labels, _leading(labels)).flatten().expand(shape_of(x)[-1])
+    )
 
 
 def _permute_channels(state: _Trace, node: Node) -> Tensor | None:

@@ -47,7 +47,7 @@ def _scalar(node: Node) -> Node | None:
         x, other = other, x
     if not (_is_scalar(other) and is_tensor(x) and type_of(x) == type_of(node)):
         return None
-    assert isinstance(other, Node) and callable(node.target)
+    assert isinstance(other, Node)
     return insert(node, node.target, x, constant_of(other).load().item(), *rest, type=type_of(node), **node.kwargs)
 
 

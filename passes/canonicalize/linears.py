@@ -101,9 +101,9 @@ def _einsum(node: Node) -> Node | None:
 
 def _bias(node: Node) -> Node | None:
     for y, bias in either_order(node, ADD):
-        if is_call(y, aten.linear.default) and len(y.users) == 1 and args_of(y)[2] is None and is_constant(bias):
-            if type_of(bias) == replace(type_of(y), shape=shape_of(y)[-1:]):
-                return insert(node, aten.linear.default, *y.args[:2], bias, type=type_of(node))
+        lacks_bias = is_call(y, aten.linear.default) and len(y.users) == 1 and args_of(y)[2] is None
+        if lacks_bias and is_constant(bias) and type_of(bias) == replace(type_of(y), shape=shape_of(y)[-1:]):
+            return insert(node, aten.linear.default, *y.args[:2], bias, type=type_of(node))
     return None
 
 
@@ -124,7 +124,6 @@ def keep_leading_axes(node: Node) -> Node | None:
     leading = {shape_of(source)[:-1] for source in sources.values()}
     if len(leading) != 1 or (node.target is aten.linear.default and list(sources) != [node.args[0]]):
         return None
-    assert callable(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: sources.get(x, x))
     result = TensorType((*leading.pop(), shape_of(node)[-1]), type_of(node).dtype)
     moved = insert(node, node.target, *args, type=result, **kwargs)

@@ -120,7 +120,11 @@ def _visible(
     graph, copies = fx.Graph(), dict[Node, Node]()
 
     def swap(value: Any) -> Any:
-        return int(math.copysign(stand_ins[abs(value)], value)) if type(value) is int and abs(value) in stand_ins else value
+        return (
+            int(math.copysign(stand_ins[abs(value)], value))
+            if type(value) is int and abs(value) in stand_ins
+            else value
+        )
 
     for node in nodes:
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
@@ -134,7 +138,9 @@ def _visible(
     real = torch.rand(2, length, generator=torch.Generator().manual_seed(0)) < (0.6 if padding else 2.0)
     real[0] = True
     known = {
-        copies[x]: (real if x is padding else torch.zeros(()).expand([*map(concrete, shape_of(x))])).to(type_of(x).dtype)
+        copies[x]: (real if x is padding else torch.zeros(()).expand([*map(concrete, shape_of(x))])).to(
+            type_of(x).dtype
+        )
         for x in program.inputs
         if x in copies
     }

@@ -6,7 +6,6 @@ differ elsewhere, so a formula that holds one is left alone.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,7 +30,18 @@ from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order
 
 _REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.std, aten.linalg_vector_norm, aten.norm}
 _CURVES = {aten.tanh, aten.sigmoid, aten.erf, aten.exp}
-_ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg, aten.pow, aten.square, aten.sqrt, aten.rsqrt}
+_ARITHMETIC = {
+    aten.add,
+    aten.sub,
+    aten.rsub,
+    aten.mul,
+    aten.div,
+    aten.neg,
+    aten.pow,
+    aten.square,
+    aten.sqrt,
+    aten.rsqrt,
+}
 _SMOOTH = _REDUCTIONS | _CURVES | _ARITHMETIC | {aten.reciprocal, aten._to_copy}
 _LONGEST = 16  # ops in a formula
 _TOLERANCE = 1e-6
@@ -65,7 +75,7 @@ def _is_smooth(node: Node, shape: tuple[int, ...]) -> bool:
 def _formulas(result: Node) -> Iterator[tuple[Node, list[Node]]]:
     """Each `x` of which `result` is a smooth function, nearest first, with the ops in between."""
     shape = shape_of(result)
-    frontier, inside = {result}, []
+    frontier, inside = {result}, list[Node]()
     while frontier and len(inside) < _LONGEST and _is_smooth(latest := max(frontier), shape):
         inside.append(latest)
         frontier = (frontier - {latest}) | {x for x in latest.all_input_nodes if not _is_vector(x, shape[-1])}
@@ -182,9 +192,9 @@ def _between_casts(node: Node) -> Node | None:
     if not (is_call(node, aten._to_copy.default) and is_call(norm := node.args[0], qc.norm.default)):
         return None
     wide, *rest = args_of(norm)
-    if is_call(wide, aten._to_copy.default) and type_of(x := args_of(wide)[0]) == type_of(node):
-        if type_of(wide) == replace(type_of(x), dtype=torch.float32):
-            return insert(node, qc.norm.default, x, *rest, type=type_of(node))
+    is_widened = is_call(wide, aten._to_copy.default) and type_of(wide).dtype == torch.float32
+    if is_widened and type_of(x := args_of(wide)[0]) == type_of(node):
+        return insert(node, qc.norm.default, x, *rest, type=type_of(node))
     return None
 
 

@@ -12,7 +12,14 @@ from qcompile.ir.ops import aten
 from qcompile.ir.program import Program
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
 
-_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other, aten.type_as.default, aten._to_copy.default)
+_CASTS = (
+    aten.to.dtype,
+    aten.to.device,
+    aten.to.dtype_layout,
+    aten.to.other,
+    aten.type_as.default,
+    aten._to_copy.default,
+)
 _COPIES = (
     aten.alias.default,
     aten.clone.default,
@@ -90,7 +97,13 @@ def _reshape(node: Node) -> Node | None:
 
 
 def _permute(node: Node) -> Node | None:
-    if node.target not in (aten.permute.default, aten.transpose.int, aten.t.default, aten.mT.default, aten.numpy_T.default):
+    if node.target not in (
+        aten.permute.default,
+        aten.transpose.int,
+        aten.t.default,
+        aten.mT.default,
+        aten.numpy_T.default,
+    ):
         return None
     x, *rest = args_of(node)
     axes = list(range(len(shape_of(x))))

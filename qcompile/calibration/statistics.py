@@ -1,6 +1,6 @@
 """What the algorithms need to know of a linear's inputs, given as batches `[tokens, K]` of float32.
 
-A few tokens are hundreds of times the size of the rest, and would own any mean of squares. So each token is first scaled
+A few tokens are hundreds of times the size of the rest, and would own any mean of squares. So each is first scaled
 down to at most `TOKEN_CAP` median norms. No result depends on how the tokens are split into batches.
 """
 

@@ -175,9 +175,7 @@ def _without_unit_sizes(flat: _Flat, example: Sequence[Tensor]) -> list[Tensor]:
     """Export fixes any size that is 1 in its example, so repeat the batch and the length where the model allows it."""
     traced = _fresh(example)
     for axis, copies in enumerate((2, 3)):
-        larger = [
-            torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x.clone() for x in traced
-        ]
+        larger = [torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x.clone() for x in traced]
         if all(x.shape == y.shape for x, y in zip(traced, larger, strict=True)):
             continue
         try:

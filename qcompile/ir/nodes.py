@@ -100,7 +100,7 @@ def describe(node: Node) -> str:
     return f"node {node.name}" + (f" ({node.meta['origin']})" if node.meta.get("origin") else "")
 
 
-def insert(before: Node, target: Callable[..., Any], *args: Any, type: TensorType | None, **kwargs: Any) -> Node:
+def insert(before: Node, target: Any, *args: Any, type: TensorType | None, **kwargs: Any) -> Node:
     """A new call just ahead of `before`, whose origin it shares."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
@@ -132,7 +132,7 @@ def insert_constant(before: Node, name: str, constant: Constant) -> Node:
 def set_operand(node: Node, position: int, constant: Constant | None, name: str = "") -> None:
     """Give `node` another constant at `position`. It keeps the old one's name, and takes `name` if there was none."""
     old = node.args[position]
-    new = constant and insert_constant(node, old.meta["name"] if is_constant(old) else name, constant)
+    new = insert_constant(node, old.meta["name"] if is_constant(old) else name, constant) if constant else None
     node.update_arg(position, new)
     if is_constant(old) and not old.users:
         node.graph.erase_node(old)
@@ -147,5 +147,9 @@ def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor])
 def remove_dead(graph: fx.Graph) -> None:
     """Every op is pure, so a result that nothing uses can go. Assertions on sizes stay."""
     for node in reversed(graph.nodes):
-        if not node.users and node.op not in ("placeholder", "output") and node.target is not aten._assert_scalar.default:
+        if (
+            not node.users
+            and node.op not in ("placeholder", "output")
+            and node.target is not aten._assert_scalar.default
+        ):
             graph.erase_node(node)

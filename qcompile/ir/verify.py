@@ -71,7 +71,9 @@ def _float_linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Probl
         yield "reads a packed weight"
 
 
-def _linear(node: Node, x: Node, weight: Node, bits: int, group: int, bias: Node | None, order: Node | None) -> Problems:
+def _linear(
+    node: Node, x: Node, weight: Node, bits: int, group: int, bias: Node | None, order: Node | None
+) -> Problems:
     yield from _packed(weight, bits, group)
     yield from _product(node, x, weight)
     yield from _vectors(shape_of(node)[-1], bias=bias)

@@ -130,11 +130,11 @@ def _back_end(machine: Machine) -> tuple[Target, SessionKind | None]:
     if machine.generator is Kernels.CPP:
         from qcompile.runtime import cpu
 
-        return cpu.CppTarget(), getattr(cpu, "NativeSession", None)
+        return cpu.CppTarget(), cpu.NativeSession
     if machine.generator is Kernels.TRITON:
         from qcompile.runtime import gpu
 
-        return gpu.TritonTarget(machine.device), getattr(gpu, "GraphSession", None)
+        return gpu.TritonTarget(machine.device), gpu.GraphSession
     return ReferenceTarget(), None
 
 
@@ -186,10 +186,9 @@ class _Binder:
 
     def _kernel_call(self, call: Launch) -> KernelCall:
         def vector(node: Node | None, dtype: torch.dtype) -> Tensor | None:
-            return node and self._value(constant_of(node)).to(self._placement.device, dtype)
+            return self._value(constant_of(node)).to(self._placement.device, dtype) if node else None
 
-        floats = (vector(node, torch.float32) for node in (call.bias, call.gain, call.shift))
-        bias, gain, shift = floats
+        bias, gain, shift = (vector(node, torch.float32) for node in (call.bias, call.gain, call.shift))
         weight = self._pack(call.weight) if call.weight else ()
         operands = Operands(weight, bias, gain, shift, vector(call.order, torch.int32))
         return KernelCall(call.spec, self._kernels[call.spec], operands)

@@ -61,7 +61,9 @@ def derive_step(bound: Bound) -> Step:
             raise NoStepError(f"{describe(node)} may look across positions")
     remove_dead(graph)
     if mask.users or not layers:
-        raise NoStepError(f"{describe(next(iter(mask.users)))} reads the padding" if mask.users else "it has no attention")
+        raise NoStepError(
+            f"{describe(next(iter(mask.users)))} reads the padding" if mask.users else "it has no attention"
+        )
     graph.erase_node(mask)
     (logits,) = args_of(graph.output_node())[0]
     _keep_last_position(logits)
@@ -86,7 +88,9 @@ def _is_positionwise(node: Node, length: Size) -> bool:
         return True
     if node.target not in _ALONG_AN_AXIS or (axes := args_of(node)[_ALONG_AN_AXIS[node.target]]) in (None, []):
         return False
-    return all(isinstance(shape_of(x)[axis], int) for x in inputs for axis in ([axes] if isinstance(axes, int) else axes))
+    return all(
+        isinstance(shape_of(x)[axis], int) for x in inputs for axis in ([axes] if isinstance(axes, int) else axes)
+    )
 
 
 def _around_tokens(shape: tuple[Size, ...]) -> list[int]:

@@ -84,7 +84,9 @@ def test_r1_alone_waits_for_the_gains_to_be_folded():
 
 
 def test_biases_on_values_and_a_head_of_width_80():
-    model, program = family("llama", head_dim=80, attention_bias=True, mlp_bias=True, hidden_size=56, intermediate_size=342)
+    model, program = family(
+        "llama", head_dim=80, attention_bias=True, mlp_bias=True, hidden_size=56, intermediate_size=342
+    )
     assert list(rotated(program).report.rotations.values()) == [1, 2, 0, 2, 0]
     assert error_against(model, program) < 1e-5
 

@@ -19,7 +19,9 @@ from qcompile.scheme import Scheme
 
 def group_recipe(program, *rotations):
     batches = batches_for(program, 1)
-    return Recipe(Scheme(4, 16), method=Method.GPTQ, act_order=ActOrder.GROUP, batches=batches, rotations=frozenset(rotations))
+    return Recipe(
+        Scheme(4, 16), method=Method.GPTQ, act_order=ActOrder.GROUP, batches=batches, rotations=frozenset(rotations)
+    )
 
 
 def logits(program):
@@ -49,7 +51,9 @@ def test_a_permutation_is_folded_or_fused_and_changes_nothing(name, rotations, f
 @pytest.mark.parametrize("name", [*FAMILIES, "nameless"])
 def test_fusion_keeps_the_function(name):
     _, program = family(name)
-    run_passes(program, Recipe(rotations=frozenset({Rotation.R4, Rotation.ONLINE})), (*FLOAT_PASSES, *QUANTIZING_PASSES))
+    run_passes(
+        program, Recipe(rotations=frozenset({Rotation.R4, Rotation.ONLINE})), (*FLOAT_PASSES, *QUANTIZING_PASSES)
+    )
     fused = lowered(program, Placement())
     assert not {"linear", "norm", "hadamard", "activation"} & set(ops_of(fused))
     assert sum(isinstance(spec, LinearSpec) for spec in specs(fused)) == 9
@@ -62,7 +66,12 @@ def test_a_llama_layer_is_four_kernels_and_attention():
     fused = lowered(program, Placement())
     _, qkv, out, gate_up, down, *_ = specs(fused)
     assert len(specs(fused)) == 10 and not ops_of(fused)["add"]
-    assert (qkv.weight.rows, qkv.prologue.norm, qkv.prologue.hadamard, qkv.prologue.permute) == (128, Norm.RMS, 64, True)
+    assert (qkv.weight.rows, qkv.prologue.norm, qkv.prologue.hadamard, qkv.prologue.permute) == (
+        128,
+        Norm.RMS,
+        64,
+        True,
+    )
     assert out.residual and gate_up.gated and down.residual and down.prologue.hadamard
     assert relative_error(logits(fused), logits(program)) < 1e-5
 
