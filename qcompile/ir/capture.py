@@ -18,12 +18,17 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import insert_constant, remove_dead
-from qcompile.ir.ops import aten
+from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, Size, TensorType
 from qcompile.ir.signature import Axis, Input, LanguageModel, Signature, Structure, flatten
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_OWN_OPS = {"transformers.grouped_mm_fallback.default": qc.grouped_mm.default}  # an artifact names no other library
 _TRACING_CHECKS = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+
+
+class CaptureError(QCompileError):
+    """The model runs, but is not one graph of ops that qcompile can hold."""
 
 
 @dataclass(frozen=True)
@@ -234,13 +239,13 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
                 exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise QCompileError(
+        raise CaptureError(
             f"torch.export cannot capture this model: {type(error).__name__}: {cause}. Code that branches on a "
             "tensor's value is the usual cause; compile the submodules on either side of it."
         ) from error
     for node in exported.graph.nodes:
         if not _is_plain(node):
-            raise QCompileError(f"The model uses {node.target} ({_origin(node)}), which qcompile cannot compile.")
+            raise CaptureError(f"The model uses {node.target} ({_origin(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
             raise QCompileError(f"The model writes to its own {spec.target} as it runs. Only stateless models compile.")
@@ -289,8 +294,8 @@ def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
             end.args = (tuple(value for spec, value in specs if spec.kind is OutputKind.USER_OUTPUT),)
             continue
         with graph.inserting_before(end):
-            is_input = node.op == "placeholder"
-            copy = graph.placeholder(f"x{len(copies)}") if is_input else graph.call_function(node.target, args, kwargs)
+            is_input, target = node.op == "placeholder", _OWN_OPS.get(str(node.target), node.target)
+            copy = graph.placeholder(f"x{len(copies)}") if is_input else graph.call_function(target, args, kwargs)
         copy.meta["origin"] = _origin(node)
         value = node.meta.get("val")
         if isinstance(value, Tensor):

@@ -127,6 +127,14 @@ def embedding(
 
 
 @_op
+def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Experts: rows `ends[i - 1]` to `ends[i]` of `x [S, K]` times `weights[i] [K, N]`. Any later rows give zeros."""
+    *groups, rest = x.tensor_split(ends.tolist())
+    products = [group @ weight for group, weight in zip(groups, weights, strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])
+
+
+@_op
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions, pairing channel `i` with channel `i + D / 2`. `cos` and `sin` broadcast to `x`."""
     low, high = x.chunk(2, -1)

@@ -25,7 +25,7 @@ from qcompile.formats.artifact import constants, is_artifact, load, save
 from qcompile.ir.capture import capture_language_model, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import constant_of, insert, is_constant, is_tensor, map_operand, shape_of, type_of
-from qcompile.ir.ops import aten
+from qcompile.ir.ops import aten, qc
 from qcompile.report import Layer
 
 
@@ -156,6 +156,13 @@ def test_bf16_language_models_come_back(family, tmp_path):
     loaded = reloaded(captured.program, tmp_path)
     assert loaded.dtype == torch.bfloat16
     assert_same_outputs(captured.program, loaded, captured.inputs)
+
+
+def test_a_mixture_of_experts_comes_back_with_no_op_of_transformers(tmp_path):
+    captured = capture_language_model(language_model("mixtral", num_hidden_layers=1))
+    loaded = reloaded(captured.program, tmp_path)
+    torch.testing.assert_close(run(loaded, captured.inputs), captured.outputs, rtol=1e-4, atol=1e-4)
+    assert loaded.find(qc.grouped_mm.default)
 
 
 @dataclasses.dataclass
