@@ -31,15 +31,16 @@ void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, flo
       do {
         const int end = Dot<Bits>::BURST >= SPAN / 4 ? quads : min(quads, index + Dot<Bits>::BURST);
         do {
+          ahead.fetch();
           const U left = load<U>(codes + index * 2 * LINE), right = load<U>(codes + index * 2 * LINE + sizeof(U));
           QC_UNROLL for (int row = 0; row < Rows; row++) {
             const I four = I{} + load<int>(x[row].codes + 4 * index);
             dots[row][0].add(left, four), dots[row][1].add(right, four);
           }
-          ahead.fetch();
         } while (++index < end);
         QC_UNROLL for (int row = 0; row < Rows; row++) dots[row][0].settle(), dots[row][1].settle();
       } while (index < quads);
+      asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the loop above needs
       QC_UNROLL for (int side = 0; side < 2; side++) {
         const int at = lane + side * LANES;
         const F scale = load<F>(header.scales + at), zero = load<F>(header.zeros + at);

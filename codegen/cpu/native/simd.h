@@ -142,7 +142,11 @@ template <int Entries> QC_INLINE F look_up(const float* table, I index) {
 template <int Bits> struct Dot {
   static constexpr int BURST = 16;
   I total = {};
-  QC_INLINE void add(U codes, I x) { asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(x)); }
+  QC_INLINE void add(U codes, I x) {
+    I sum = total;  // GCC copies a member in and out of the instruction, but not a local
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
+    total = sum;
+  }
   QC_INLINE void settle() {}
 };
 #else
