@@ -99,6 +99,7 @@ def _steps(recipe: Recipe) -> Iterator[_Step]:
         yield _Step("scaling", lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
     if Decision.ROTATE in recipe.undecided:
         yield from map(_rotation, (Rotation.ONLINE, Rotation.R4, Rotation.R2))
+    if Decision.ROTATE in recipe.undecided and not recipe.self_contained:
         yield _rotation(Rotation.R1, instead=frozenset({Rotation.ONLINE}))
     is_ordered_by_caller = Decision.ACT_ORDER not in recipe.undecided and recipe.act_order is not ActOrder.NONE
     if Decision.METHOD in recipe.undecided and not is_ordered_by_caller:

@@ -18,9 +18,15 @@ from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream
 
+_PLACES = {
+    Rotation.R2: "reads an attention that qcompile recognises",
+    Rotation.R4: "follows a nonlinearity",
+    Rotation.ONLINE: "is left that another rotation does not cover",
+}
+
 
 def insert_hadamard(program: Program, recipe: Recipe) -> None:
-    wanted = recipe.rotations & {Rotation.R4, Rotation.ONLINE}
+    wanted = recipe.rotations & {Rotation.R4, Rotation.ONLINE, *([Rotation.R2] if recipe.self_contained else [])}
     if not wanted:
         return
     kinds = {port.node: _kind(space, program) for space in spaces(program, Change.ROTATION) for port in space.readers}
@@ -29,26 +35,25 @@ def insert_hadamard(program: Program, recipe: Recipe) -> None:
         linears = [linear for linear in linears if kinds.get(linear) in wanted]
         is_ignored = all(recipe.scheme and not recipe.scheme_for(layer_name(linear)) for linear in linears)
         if not is_ignored and shape_of(x)[-1] > 1:
-            _insert(x, linears, recipe.hadamard_block)
-            program.report.rotations[(kinds[linears[0]] or Rotation.ONLINE).value] += 1
+            kind = (kinds[linears[0]] or Rotation.ONLINE).value
+            _insert(x, linears, recipe.hadamard_block).meta["rotation"] = kind
+            program.report.rotations[kind] += 1
     for rotation in sorted(wanted, key=lambda rotation: rotation.value):
         if not program.report.rotations[rotation.value]:
-            why = (
-                "follows a nonlinearity" if rotation is Rotation.R4 else "is left that another rotation does not cover"
-            )
-            program.report.skip(rotation.value, f"no linear to be quantized {why}")
+            program.report.skip(rotation.value, f"no linear to be quantized {_PLACES[rotation]}")
 
 
 def _kind(space: Space, program: Program) -> Rotation | None:
     if space.passes(qc.attention.default):
-        return None
+        return Rotation.R2
     if not space.pinned_by:
         return None if is_stream(space) and program.report.rotations["R1"] else Rotation.ONLINE
     return Rotation.R4 if is_pointwise(space.pinned_by) and not is_stream(space) else Rotation.ONLINE
 
 
-def _insert(x: Node, linears: list[Node], block: int) -> None:
+def _insert(x: Node, linears: list[Node], block: int) -> Node:
     rotated = insert(linears[0], qc.hadamard.default, x, block, type=type_of(x))
     for linear in linears:
         linear.update_arg(0, rotated)
         map_operand(linear, 1, functools.partial(ops.hadamard, block=block))
+    return rotated

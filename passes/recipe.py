@@ -51,6 +51,9 @@ class Recipe:
     device: torch.device = CPU  # where calibration and the solvers run
     seed: int = 0
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
+    # Fold no scale and no R2 into another layer, but apply them to a linear's own input. Its weight is then right in
+    # any graph, whatever that graph shares with the outside.
+    self_contained: bool = False
     # What an export format may require of the stored weights:
     integer_zeros: bool = False  # otherwise HQQ and 1-bit weights have fractional ones
     positive_scales: bool = False

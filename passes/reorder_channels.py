@@ -20,7 +20,7 @@ def reorder_channels(program: Program, recipe: Recipe) -> None:
     if not program.find(qc.permute_channels.default):
         return
     counts = program.report.permutations
-    for space in filter(_folds, spaces(program, Change.PERMUTATION)):
+    for space in () if recipe.self_contained else filter(_folds, spaces(program, Change.PERMUTATION)):
         _fold(space)
         counts["folded"] += 1
     for node in program.find(qc.permute_channels.default):

@@ -14,7 +14,7 @@ from qcompile.passes.rotate_residual import obstacle, rotate
 
 
 def rotate_values(program: Program, recipe: Recipe) -> None:
-    if Rotation.R2 not in recipe.rotations:
+    if Rotation.R2 not in recipe.rotations or recipe.self_contained:
         return
     generator = torch.Generator().manual_seed(recipe.seed + 1)
     unread = dict.fromkeys(program.find(qc.attention.default), "no linear reads its result as it is")

@@ -6,10 +6,21 @@ from torch.fx import Node
 
 from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales
 from qcompile.algorithms.grid import Grid
-from qcompile.calibration.walk import float_linears, input_moments
-from qcompile.ir.nodes import args_of, constant_of, describe, is_call, layer_name, shape_of, weight_of
-from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.calibration.walk import float_linears, input_moments, siblings
+from qcompile.ir.nodes import (
+    args_of,
+    constant_of,
+    describe,
+    insert,
+    insert_constant,
+    is_call,
+    layer_name,
+    shape_of,
+    type_of,
+    weight_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
 from qcompile.passes.layer_grids import tables_and_heads
@@ -23,6 +34,12 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
     moments = {linear: recipe.moments.get(layer_name(linear)) for linear in float_linears(program)}
     if recipe.batches and (program.report.rotations["R1"] or not recipe.moments):
         moments |= input_moments(program, recipe.batches, recipe.device)
+    if recipe.self_contained:
+        for x, linears in siblings(node for node in moments if node not in heads).items():
+            if any(recipe.scheme_for(layer_name(linear)) for linear in linears) or not recipe.scheme:
+                _scale_input(x, linears, moments, recipe)
+                program.report.scaled_spaces += 1
+        return
     blocked: dict[str, list[str]] = {}
     # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
     for space in reversed(spaces(program, Change.SCALE)):
@@ -44,6 +61,18 @@ def _scale(space: Space, scales: Tensor) -> None:
         change_writer(port, scales.reciprocal().mul)
     for port in space.readers:
         change_reader(port, scales.mul)
+
+
+def _scale_input(x: Node, linears: list[Node], moments: dict[Node, Tensor | None], recipe: Recipe) -> None:
+    width = shape_of(x)[-1]
+    space = Space(1, width, readers=[Port(linear, torch.arange(width).view(1, 1, -1)) for linear in linears])
+    inverse = _scales(space, moments, recipe).reciprocal().to(type_of(x).dtype)
+    _scale(space, inverse.float().reciprocal())
+    factors = insert_constant(linears[0], "scales", Constant.of(inverse))
+    scaled = insert(linears[0], aten.mul.Tensor, x, factors, type=type_of(x))
+    scaled.meta["is_scaling"] = True
+    for linear in linears:
+        linear.update_arg(0, scaled)
 
 
 def _scales(space: Space, moments: dict[Node, Tensor | None], recipe: Recipe) -> Tensor:

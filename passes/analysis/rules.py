@@ -217,6 +217,8 @@ def _sum(state: _Trace, node: Node) -> Tensor | None:
 
 def _product(state: _Trace, node: Node) -> Tensor | None:
     """A product is linear in each factor, and a quotient in its first. A rotation needs the other to be one number."""
+    if node.meta.get("is_scaling"):  # a self-contained scale is a part of the linears behind it
+        return state.of(args_of(node)[0])
     if state.change is Change.PERMUTATION or node.args[0] is node.args[1] or not shape_of(node):
         return _pointwise(state, node)
     factors = node.args[: 2 if node.target in (aten.mul.Tensor, aten.mul.Scalar) else 1]

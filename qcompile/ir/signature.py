@@ -152,6 +152,14 @@ class Signature:
             raise QCompileError(f"The argument {min(twice)!r} is given both by position and by name.")
         return named | dict(kwargs)
 
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether tensors of the right ranks have sizes that the graph takes."""
+        sizes: dict[str, int] = {}
+        pairs = (
+            pair for spec, x in zip(self.inputs, tensors, strict=True) for pair in zip(x.shape, spec.shape, strict=True)
+        )
+        return all(_fits(size, axis, sizes) for size, axis in pairs)
+
     def checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Refuse inputs of the wrong shape or kind of dtype, and convert the rest to the captured dtypes."""
         sizes: dict[str, int] = {}

@@ -2,10 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
@@ -25,6 +27,7 @@ from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.target import Kernel, KernelBuildError, ReferenceTarget, Target
 
+Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
 
 
@@ -95,7 +98,8 @@ def kernel_specs(program: Program, dtype: torch.dtype) -> list[KernelSpec]:
     return [replace(spec, dtype=dtype) for spec in specs]
 
 
-def bind(program: Program, machine: Machine) -> Bound:
+def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
+    """Programs that are bound with one `repacked`, on one machine, share the copies of the weights that they share."""
     placement = machine.placement(program)
     fused = lowered(program, placement, machine.exact_activations)
     fallback = None
@@ -107,7 +111,7 @@ def bind(program: Program, machine: Machine) -> Bound:
         warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=4)
         target, session = ReferenceTarget(), None
         kernels = target.build(_specs(fused))
-    binder = _Binder(target, kernels, placement)
+    binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
     module = binder.module(fused.graph)
     return Bound(binder.detached(program), module, machine, placement, binder.calls, session, fallback)
 
@@ -141,9 +145,11 @@ def _back_end(machine: Machine) -> tuple[Target, SessionKind | None]:
 class _Binder:
     """Turns `launch` nodes into `KernelCall` modules. Each weight is loaded once, repacked and dropped."""
 
-    def __init__(self, target: Target, kernels: dict[KernelSpec, Kernel], placement: Placement) -> None:
+    def __init__(
+        self, target: Target, kernels: dict[KernelSpec, Kernel], placement: Placement, repacked: Repacked
+    ) -> None:
         self._target, self._kernels, self._placement = target, kernels, placement
-        self._packed: dict[Constant, tuple[Tensor, ...]] = {}
+        self._repacked = repacked
         self._rows: dict[Constant, dict[int, Callable[[], Any]]] = {}  # how to read a weight's rows back, by first row
         self._value = functools.cache(Constant.stored)
         self.calls: dict[str, KernelCall] = {}
@@ -194,18 +200,20 @@ class _Binder:
         return KernelCall(call.spec, self._kernels[call.spec], operands)
 
     def _pack(self, node: Node) -> tuple[Tensor, ...]:
-        if (constant := constant_of(node)) not in self._packed:
-            stored, value = format_for(constant), constant.stored()
+        pieces, stored = pieces_of(node), format_for(constant_of(node))
+        known = self._repacked.setdefault(pieces[0].source, {})
+        key = type(self._target), *((weakref.ref(piece.source), piece.start, piece.stop) for piece in pieces)
+        if key not in known:
+            value = constant_of(node).stored()
             value = value.to(stored.dtype) if isinstance(stored, FloatFormat) else value
-            if isinstance(self._target, ReferenceTarget):
-                value = value.to(self._placement.device)
-            self._packed[constant] = packed = self._target.pack(value)
-            offset = 0
-            for piece in pieces_of(node):
-                rows = slice(offset, offset := offset + piece.stop - piece.start)
-                read = functools.partial(_unpacked, self._target, stored, packed, rows)
-                self._rows.setdefault(piece.source, {})[piece.start] = read
-        return self._packed[constant]
+            is_plain = isinstance(self._target, ReferenceTarget)
+            known[key] = self._target.pack(value.to(self._placement.device) if is_plain else value)
+        offset = 0
+        for piece in pieces:
+            rows = slice(offset, offset := offset + piece.stop - piece.start)
+            read = functools.partial(_unpacked, self._target, stored, known[key], rows)
+            self._rows.setdefault(piece.source, {})[piece.start] = read
+        return known[key]
 
 
 def _unpacked(target: Target, stored: Format, packed: tuple[Tensor, ...], rows: slice) -> Any:

@@ -1,0 +1,122 @@
+"""Quantize the module that a graph came from, as `compile` would.
+
+Calibration data is input for a whole model, and a graph of Dynamo's takes whatever is live at a graph break, at one
+shape. So the module is captured on its own. If it is not one graph, its children are, each on the calls that it gets.
+"""
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch.utils._pytree import tree_map_only
+
+from qcompile.backend.settings import Settings
+from qcompile.calibration.samples import Sample
+from qcompile.companions import Companions
+from qcompile.driver import Work, quantize
+from qcompile.errors import QCompileError
+from qcompile.ir.capture import CaptureError, capture_language_model, capture_module, is_language_model
+from qcompile.ir.nodes import is_constant
+from qcompile.ir.program import Program
+from qcompile.ir.signature import flatten
+from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
+from qcompile.passes.quantize_linears import check_weights
+from qcompile.passes.recipe import Recipe, Rotation
+from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.report import Report
+from qcompile.runtime.bind import Machine
+
+R1_PASSES = (fold_norms, rotate_residual)
+
+
+def owner_of(parameters: Sequence[nn.Parameter]) -> nn.Module | None:
+    """The module being called that holds `parameters`: the one given to `torch.compile`, or else the outermost."""
+    wanted, found, frame = set(map(id, parameters)), None, inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+        if isinstance(module, nn.Module) and wanted <= set(map(id, module.parameters())):
+            if isinstance(module, OptimizedModule):
+                return module._orig_mod
+            found = module
+    return found
+
+
+def keep_rewrites(work: Work, settings: Settings, parameters: Mapping[str, nn.Parameter]) -> None:
+    """Quantize a canonical program, for the sake of its weights."""
+    before = work.program.copy()
+    run_checked(before, work.recipe, R1_PASSES, work.example)
+    after = quantize(work)
+    after.report.skipped = [skip for skip in after.report.skipped if skip not in before.report.skipped]
+    settings.rewrites.keep(before, after, parameters)
+
+
+def calibrate(model: nn.Module, settings: Settings, recipe: Recipe, machine: Machine, report: Report) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    if settings.writes_text and not is_language_model(model):
+        raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
+
+    def visit(module: nn.Module, prefix: str, samples: list[Sample], recipe: Recipe) -> None:
+        try:
+            program, example = _canonical(module, prefix, samples)
+        except CaptureError as error:
+            if settings.writes_text:
+                raise
+            report.skip(f"calibrating {prefix.rstrip('.') or 'the model'} as a whole", str(error).partition(". ")[0])
+            for name, (child, calls) in _calls_of_children(module, samples).items():
+                visit(child, f"{prefix}{name}.", calls, replace(recipe, rotations=recipe.rotations - {Rotation.R1}))
+            return
+        others = machine, Companions(), samples, settings.writes_text, settings.extra_passes
+        keep_rewrites(Work(module, program, example, recipe, *others), settings, parameters)
+
+    with torch.compiler.set_stance("force_eager"):
+        visit(model, "", settings.samples(model), recipe)
+
+
+def _canonical(module: nn.Module, prefix: str, samples: list[Sample]) -> tuple[Program, Example]:
+    if is_language_model(module):
+        captured = capture_language_model(module)
+    else:
+        try:
+            flatten((samples[0].args, samples[0].kwargs))
+        except QCompileError as error:
+            raise CaptureError(str(error)) from error
+        captured = capture_module(module, samples[0].args_for(module.forward), samples[0].kwargs)
+    for node in filter(is_constant, captured.program.graph.nodes):
+        node.meta["name"] = prefix + node.meta["name"]
+    check_weights(captured.program)
+    return captured.program, run_canonicalize(captured.program, Example(captured.inputs, captured.outputs))
+
+
+def _callable_children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from ((f"{name}.{inner}", found) for inner, found in _callable_children(child))
+        elif any(parameter.ndim == 2 for parameter in child.parameters()):
+            yield name, child
+
+
+def _calls_of_children(module: nn.Module, samples: list[Sample]) -> dict[str, tuple[nn.Module, list[Sample]]]:
+    found = {name: (child, list[Sample]()) for name, child in _callable_children(module)}
+    hooks = [
+        child.register_forward_pre_hook(
+            lambda _, args, kwargs, name=name: found[name][1].append(Sample(f"a call of {name}", args, kwargs)),  # type: ignore[misc]
+            with_kwargs=True,
+        )
+        for name, (child, _) in found.items()
+    ]
+    settings = {"use_cache": False} if is_language_model(module) else {}
+    device = next(module.parameters()).device
+    try:
+        for sample in samples:
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda x: x.to(device), (sample.args_for(module.forward), dict(sample.kwargs))
+            )
+            module(*args, **settings | kwargs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return {name: entry for name, entry in found.items() if entry[1]}

@@ -1,0 +1,134 @@
+"""One of Dynamo's graphs as a function of tensors alone, which capture can turn into a program."""
+
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim
+
+from qcompile.ir.capture import Captured, capture_module
+from qcompile.ir.nodes import is_constant
+from qcompile.ir.program import copy_graph
+
+
+def _symbol(size: object) -> Any:
+    is_dynamic = isinstance(size, torch.SymInt) and not size.node.expr.is_number
+    return size.node.expr if is_dynamic else None  # type: ignore[attr-defined]
+
+
+class DynamoGraph:
+    """Sorts the graph's arguments into weights, tensors, sizes of those tensors, and other numbers."""
+
+    def __init__(self, module: fx.GraphModule, example: Sequence[object]) -> None:
+        inputs = module.graph.find_nodes(op="placeholder")
+        fakes = [node.meta.get("example_value") for node in inputs]
+        self.original = module
+        self.weights = [i for i, x in enumerate(example) if isinstance(x, nn.Parameter) and x.is_floating_point()]
+        # A float that Dynamo made dynamic arrives as a tensor that is only ever unwrapped.
+        self._floats = [i for i, x in enumerate(inputs) if x.users and all(user.target == "item" for user in x.users)]
+        taken = {*self.weights, *self._floats}
+        self.tensors = [i for i, fake in enumerate(fakes) if isinstance(fake, Tensor) and i not in taken]
+        self._axes = [[axis for axis, size in enumerate(fakes[i].shape) if _symbol(size)] for i in self.tensors]
+        owners = {
+            _symbol(fakes[i].shape[axis]): (place, axis)
+            for place, i in enumerate(self.tensors)
+            for axis in self._axes[place]
+        }
+        self._sizes = {i: owners[_symbol(fake)] for i, fake in enumerate(fakes) if _symbol(fake) in owners}
+        numbers = [i for i in range(len(inputs)) if i not in {*taken, *self.tensors, *self._sizes}]
+        self._counts = [i for i in numbers if _symbol(fakes[i])]  # such as the length of a cache so far
+        self._fixed = [i for i in numbers if i not in self._counts]
+        self.names = {i: _path(inputs[i]) for i in self.weights}
+
+        graph = copy_graph(module.graph)
+        switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        self.grad_mode = switches[-1].args[0] if switches else None  # what the graph leaves it as
+        for node in switches:
+            graph.erase_node(node)
+        self._module = fx.GraphModule(module, graph)
+
+    def constants(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The numbers that a program is made for."""
+        return *(args[i].item() for i in self._floats), *(min(args[i], 0) for i in self._counts)
+
+    def inputs(self, args: Sequence[Any]) -> list[Tensor]:
+        """A count travels as the size of an empty tensor, 2 higher, since export fixes the sizes 0 and 1."""
+        return [*(args[i] for i in self.tensors), *(_carrier(max(args[i], 0)) for i in self._counts)]
+
+    def capture(self, args: Sequence[Any]) -> tuple[Captured, "Results"]:
+        """The program's outputs are the graph's, and then the new values of the inputs that it writes to."""
+        scratch = [x.clone() if i in self.tensors else x for i, x in enumerate(args)]
+        versions = [scratch[i]._version for i in self.tensors]
+        results = self._module(*scratch)
+        written = [i for i, version in zip(self.tensors, versions, strict=True) if scratch[i]._version != version]
+
+        def call(weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+            full = list(args)
+            for i, x in zip(self.weights + self.tensors, [*weights, *inputs], strict=False):
+                full[i] = x.clone() if i in written else x
+            for i in self._floats:
+                full[i] = SimpleNamespace(item=lambda value=values[i]: value)
+            for i, (place, axis) in self._sizes.items():
+                full[i] = inputs[place].shape[axis]
+            for i, carrier in zip(self._counts, inputs[len(self.tensors) :], strict=True):
+                full[i] = carrier.shape[0] - 2 if args[i] >= 0 else args[i]
+            outputs = [y for y in self._module(*full) if y is not None]
+            return [*(y if isinstance(y, Tensor) else _carrier(y) for y in outputs), *(full[i] for i in written)]
+
+        values = {i: args[i].item() for i in self._floats}
+        dims = [dict.fromkeys(axes, Dim.AUTO) for axes in [*self._axes, *[[0]] * len(self._counts)]]
+        holder = _Holder([args[i] for i in self.weights], call)
+        captured = capture_module(holder, (self.inputs(args),), {}, (dims,))
+        return captured, Results(results, written)
+
+    def rename(self, captured: Captured, names: dict[int, str]) -> None:
+        by_place = {f"weights.{place}": names[i] for place, i in enumerate(self.weights)}
+        for node in filter(is_constant, captured.program.graph.nodes):
+            node.meta["name"] = by_place.get(node.meta["name"], node.meta["name"])
+        captured.program.report.skipped.clear()  # which sizes are fixed is Dynamo's business
+
+
+class Results:
+    """Turns a program's outputs back into the graph's."""
+
+    def __init__(self, example: Sequence[object], written: list[int]) -> None:
+        self._layouts = [(y.dtype, y.is_contiguous()) if isinstance(y, Tensor) else y is not None for y in example]
+        self._written = written
+
+    def of(self, outputs: Sequence[Tensor], args: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
+        remaining, results = iter(outputs), list[Any]()
+        used = {x.untyped_storage().data_ptr() for x in inputs}  # canonicalize drops copies, but callers may write
+        for layout in self._layouts:
+            if not isinstance(layout, tuple):
+                results.append(next(remaining).shape[0] - 2 if layout else None)
+                continue
+            y = next(remaining).to(layout[0])
+            y = y.contiguous() if layout[1] else y
+            results.append(y.clone() if (memory := y.untyped_storage().data_ptr()) in used else y)
+            used.add(memory)
+        for i, value in zip(self._written, remaining, strict=True):
+            args[i].detach().copy_(value)
+        return results
+
+
+class _Holder(nn.Module):
+    def __init__(self, weights: list[nn.Parameter], call: Any) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(weights)
+        self.call = call
+
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        return self.call(list(self.weights), inputs)
+
+
+def _carrier(count: Any) -> Tensor:
+    return torch.empty(count + 2, 0)
+
+
+def _path(node: fx.Node) -> str:
+    """A parameter's dotted name, from the expression by which Dynamo reaches it."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    return ".".join(re.findall(r"(?:_modules|_parameters)\['([^']*)'\]", getattr(source, "name", ""))) or node.name
