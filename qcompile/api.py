@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from qcompile import arguments
+from qcompile import aoti, arguments
 from qcompile.driver import prepare, quantize
 from qcompile.formats import artifact
 from qcompile.model import CompiledModel
+from qcompile.packaged import PackagedModel
 from qcompile.passes import auto
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
@@ -104,9 +105,15 @@ def load(
     *,
     kernels: str = "auto",
     exact_activations: bool = False,
+    allow_native_code: bool = False,
     **unknown: object,
 ) -> CompiledModel:
-    """Open what `save` wrote, and build its kernels for this machine. Nothing in the folder is run."""
+    """Open what `save` wrote, and build its kernels for this machine. Nothing in the folder is run.
+
+    A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
+    """
     arguments.refuse_unknown("load", unknown, inspect.signature(load).parameters)
     machine = arguments.machine_for(device, kernels, exact_activations)
+    if aoti.is_package(folder):
+        return PackagedModel(aoti.load(folder, machine, allow_native_code))
     return CompiledModel(*artifact.load(folder), machine)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from qcompile import aoti
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
@@ -37,7 +38,8 @@ class CompiledModel(nn.Module):
     def __init__(self, program: Program, companions: Companions, machine: Machine) -> None:
         super().__init__()
         self.companions = companions
-        self.dtype = program.dtype
+        self.dtype = self._own_dtype = program.dtype
+        self._signature = program.signature
         self._bind(program, machine)
         self.eval()
 
@@ -72,21 +74,23 @@ class CompiledModel(nn.Module):
         return self.companions.tokenizer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self._bound.program.signature
+        signature = self._signature
         if signature.language_model:
             return self._language_forward(signature.language_model, signature.by_name(args, kwargs))
         return signature.result.fill(iter(self._run(signature.bind(args, kwargs))))
 
     @torch.no_grad()
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
-        outputs = self.graph_module(*map(self._bound.placement, inputs))
-        own = self._bound.program.dtype
+        outputs, own = self._run_graph(inputs), self._own_dtype
         return [
             y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
         ]
 
+    def _run_graph(self, inputs: list[Tensor]) -> list[Tensor]:
+        return list(self.graph_module(*map(self._bound.placement, inputs)))
+
     def _logits(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        return self._run(self._bound.program.signature.checked([ids, mask, positions]))[0]
+        return self._run(self._signature.checked([ids, mask, positions]))[0]
 
     def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
         for name, value in named.items():
@@ -128,8 +132,11 @@ class CompiledModel(nn.Module):
 
     @cached_property
     def _decoder(self) -> Decoder:
-        if (limits := self._bound.program.signature.language_model) is None:
+        if (limits := self._signature.language_model) is None:
             raise QCompileError("generate needs a causal language model of transformers. Call this model directly.")
+        return self._new_decoder(limits)
+
+    def _new_decoder(self, limits: LanguageModel) -> Decoder:
         try:
             step = derive_step(self._bound)
         except NoStepError as error:
@@ -156,6 +163,12 @@ class CompiledModel(nn.Module):
         artifact.save(
             replace(program, report=replace(program.report, layers=self.report.layers)), self.companions, folder
         )
+
+    def export(self, folder: str | os.PathLike[str], format: str) -> None:
+        """Write the model for another runtime. "aoti" is an AOTInductor package, which runs with no compiler."""
+        if format != "aoti":
+            raise QCompileError(f"There is no export format {format!r}. Use 'aoti', or save.")
+        aoti.export(self._bound, self.companions, folder)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""

@@ -39,6 +39,12 @@ class Step:
         return batch * capacity * width * self.cache_dtype.itemsize
 
 
+class Cached(Protocol):
+    """A step of any kind, such as a package's."""
+
+    def cache_bytes(self, batch: int, capacity: int) -> int: ...
+
+
 class Session(Protocol):
     """One batch being decoded. Each kind is made as `Kind(step, batch, capacity)`, with an empty cache."""
 
@@ -56,5 +62,5 @@ class Decoder:
 
     limits: LanguageModel
     device: torch.device
-    step: Step | None  # None where the model runs with no cache
+    step: Cached | None  # None where the model runs with no cache
     open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity

@@ -16,7 +16,7 @@ from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.plan import Plan, plan_step
 from qcompile.runtime.session import Step
 
-_CHUNK_ROWS = 256  # tokens run at a time: enough to hide the reading of the weights, few enough to stay in cache
+CHUNK_ROWS = 256  # tokens run at a time: enough to hide the reading of the weights, few enough to stay in cache
 _PLANS: WeakKeyDictionary[Step, Plan] = WeakKeyDictionary()
 
 
@@ -29,7 +29,7 @@ class NativeSession:
             _PLANS[step] = plan_step(step)
         self._plan = plan = _PLANS[step]
         self._batch, self._capacity, self._threads = batch, capacity, 0
-        pages, chunk = -(-capacity // BLOCK), max(1, min(capacity, _CHUNK_ROWS // batch))
+        pages, chunk = -(-capacity // BLOCK), max(1, min(capacity, CHUNK_ROWS // batch))
         self._pages = zeroed_pages(pages * batch * plan.page_elements * step.cache_dtype.itemsize, huge=True)
         self._real = torch.ones(batch, pages * BLOCK, dtype=torch.bool, device="cpu")
         self._finished = zeroed_pages(4 * batch * max(layer.kv_heads for layer in step.layers), huge=False)

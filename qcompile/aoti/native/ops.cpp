@@ -1,0 +1,364 @@
+// The two ops of qcompile/aoti/graphs.py, in the form that AOTInductor calls: C functions over torch's stable interface.
+//
+// This file and Inductor's own code are built for any processor of the architecture. The kernels are the very binaries
+// that run in process, and they are not even mapped unless the processor has their instructions.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <torch/csrc/stable/c/shim.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "step.h"
+
+using namespace qc;
+
+// The entry points of library.cpp, for their types.
+extern "C" {
+void qc_use_openmp(const OpenMP*);
+bool qc_linear(const Layer*, float*, float*, float*, i64, int);
+bool qc_transform(const Layer*, const float*, float*, i64, int);
+bool qc_embed(const Layer*, const i64*, float*, i64, int);
+void qc_measure(Session*);
+bool qc_advance(Session*, const i64*, i64, i64, const i64*, i64, i64, int, int);
+}
+
+namespace {
+
+// These mirror qcompile/aoti/image.py, which describes them.
+template <class T> using List = std::initializer_list<T>;
+struct Pointer {
+  i64 at, to;
+};
+struct Call {
+  i64 layer;
+  int code, inputs, outputs;
+};
+enum Holds { LAST_ROWS, ALL_ROWS, CONSTANT, TABLE };
+struct Storage {
+  int holds;
+  i64 offset, width;
+};
+struct Plan {
+  i64 instructions;
+  int instruction_count, tail, logits;
+  i64 page_elements;
+  int cache_type, key_heads;
+  i64 tokens, positions;
+  int chunk_rows;
+};
+
+#include "contents.h"
+
+constexpr i64 HUGE_PAGE = 2 << 20;
+thread_local char last_error[600];
+
+template <class... Values> [[noreturn]] void fail(const char* format, Values... values) {
+  snprintf(last_error, sizeof last_error, format, values...);
+  throw std::runtime_error(last_error);
+}
+
+void check(bool holds, const char* message) {
+  if (!holds) fail("%s", message);
+}
+
+void call(AOTITorchError status) { check(status == AOTI_TORCH_SUCCESS, "A call to libtorch failed. Memory may be short."); }
+
+// The files that were unpacked beside this one. They are opened as it is loaded, since their folder may not outlast it.
+struct Files {
+  int image = -1;
+  void* library = nullptr;
+  std::vector<void*> kernels;
+  std::string problem;
+  pid_t process = getpid();
+
+  Files() {
+    if (!processor_suffices()) return;
+    Dl_info self;
+    dladdr(&PLAN, &self);
+    const std::string folder(self.dli_fname, strrchr(self.dli_fname, '/') + 1);
+    const auto load = [&](const char* name) {
+      void* handle = dlopen((folder + name).c_str(), RTLD_NOW);
+      if (!handle) problem = dlerror();
+      return handle;
+    };
+    library = load(LIBRARY_FILE);
+    for (const char* name : KERNEL_FILES) kernels.push_back(load(name));
+    struct stat status;
+    image = open((folder + IMAGE_FILE).c_str(), O_RDONLY | O_CLOEXEC);
+    if (fstat(image, &status) || status.st_size != IMAGE_BYTES) problem = folder + IMAGE_FILE + " is missing or cut short";
+  }
+
+  ~Files() {
+    kernels.push_back(library);
+    for (void* handle : kernels)
+      if (handle) dlclose(handle);
+    close(image);
+  }
+} files;
+
+template <class T> T* symbol(void* handle, const char* name) {
+  void* found = dlsym(handle, name);
+  if (!found) fail("The package cannot find %s. It needs a libtorch that was built with OpenMP.", name);
+  return reinterpret_cast<T*>(found);
+}
+
+void check_processor() {
+  if (!processor_suffices())
+    fail("This package was built for %s instructions, which this processor lacks. Export it again with "
+         "QCOMPILE_CPU_ISA=%s or lower, or on this machine.", ISA, *LESSER_ISAS.begin());
+  const char* limit = getenv("QCOMPILE_CPU_ISA");
+  for (const char* lesser : LESSER_ISAS)
+    if (limit && !strcmp(limit, lesser))
+      fail("This package was built for %s instructions, but QCOMPILE_CPU_ISA allows only %s. Unset it, or export the "
+           "package again with it set.", ISA, lesser);
+}
+
+struct Mapping {
+  u8* start;
+  i64 bytes;
+
+  Mapping(i64 bytes, int file) : bytes(bytes) {
+    const int access = file < 0 ? PROT_READ | PROT_WRITE : PROT_READ;
+    start = static_cast<u8*>(mmap(nullptr, bytes, access, MAP_PRIVATE | (file < 0 ? MAP_ANONYMOUS : 0), file, 0));
+    if (start == MAP_FAILED) fail("The package's weights need %.2f GB of memory, which cannot be had.", bytes / 1e9);
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(start, bytes); }
+};
+
+// The image in memory, with its pointers filled in. Weights go on huge pages, as they do in process.
+class Model {
+ public:
+#define QC_ENTRY_POINT(name) decltype(::name)* const name = symbol<decltype(::name)>(files.library, #name)
+  QC_ENTRY_POINT(qc_use_openmp);
+  QC_ENTRY_POINT(qc_linear);
+  QC_ENTRY_POINT(qc_transform);
+  QC_ENTRY_POINT(qc_embed);
+  QC_ENTRY_POINT(qc_measure);
+  QC_ENTRY_POINT(qc_advance);
+
+  Model() {
+    madvise(memory_.start, memory_.bytes, MADV_HUGEPAGE);
+    for (i64 done = 0, count; done < RESIDENT_BYTES; done += count) {
+      count = pread(files.image, resident_ + done, RESIDENT_BYTES - done, done);
+      check(count > 0, "The package's weights cannot be read. Load it again.");
+    }
+    for (const Pointer& pointer : DATA_POINTERS) *at<void*>(pointer.at) = at<void>(pointer.to);
+    for (const Pointer& pointer : KERNEL_POINTERS)
+      *at<void*>(pointer.at) = symbol<void>(files.kernels[pointer.to], "qc_kernel");
+
+    Dl_info torch;
+    dladdr(reinterpret_cast<void*>(&torch_get_num_threads), &torch);
+    const std::unique_ptr<void, int (*)(void*)> handle(dlopen(torch.dli_fname, RTLD_LAZY | RTLD_NOLOAD), dlclose);
+    const OpenMP threads = {symbol<void(void (*)(void*), void*, unsigned, unsigned)>(handle.get(), "GOMP_parallel"),
+                            symbol<int()>(handle.get(), "omp_get_thread_num"),
+                            symbol<int()>(handle.get(), "omp_get_num_threads")};
+    qc_use_openmp(&threads);
+  }
+
+  template <class T> T* at(i64 offset) const {
+    return reinterpret_cast<T*>((offset < RESIDENT_BYTES ? resident_ : file_.start) + offset);
+  }
+
+ private:
+  Mapping file_{IMAGE_BYTES, files.image}, memory_{RESIDENT_BYTES + HUGE_PAGE, -1};
+  u8* resident_ = memory_.start + -reinterpret_cast<u64>(memory_.start) % HUGE_PAGE;
+};
+
+std::mutex model_lock;
+std::shared_ptr<const Model> shared_model;
+
+std::shared_ptr<const Model> open_model() {
+  const std::lock_guard<std::mutex> lock(model_lock);
+  if (!shared_model) {
+    check_processor();
+    if (!files.problem.empty()) fail("The package cannot be loaded: %s.", files.problem.c_str());
+    shared_model = std::make_shared<const Model>();
+  }
+  return shared_model;
+}
+
+// A forked child gets one thread, since it would wait for ever for its parent's OpenMP team.
+int thread_count() {
+  uint32_t count;
+  call(torch_get_num_threads(&count));
+  return getpid() == files.process ? min<int>(count, MOST_THREADS) : 1;
+}
+
+// A view of a tensor that the caller keeps alive.
+struct Tensor {
+  void* data;
+  int64_t rank, count, *sizes, *strides;
+  int32_t dtype, device;
+  bool contiguous;
+
+  explicit Tensor(AtenTensorHandle handle) {
+    call(aoti_torch_get_data_ptr(handle, &data));
+    call(aoti_torch_get_dim(handle, &rank));
+    call(aoti_torch_get_numel(handle, &count));
+    call(aoti_torch_get_sizes(handle, &sizes));
+    call(aoti_torch_get_strides(handle, &strides));
+    call(aoti_torch_get_dtype(handle, &dtype));
+    call(aoti_torch_get_device_type(handle, &device));
+    call(aoti_torch_is_contiguous(handle, &contiguous));
+  }
+
+  bool is(int32_t wanted) const { return dtype == wanted && device == aoti_torch_device_type_cpu(); }
+  bool has_rows_of(i64 width) const {
+    return is(aoti_torch_dtype_float32()) && contiguous && rank && sizes[rank - 1] == width;
+  }
+  template <class T> T* as() const { return static_cast<T*>(data); }
+};
+
+using Owned = std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)>;
+
+Owned empty(const std::vector<int64_t>& sizes, int32_t dtype) {
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t axis = sizes.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * max<int64_t>(sizes[axis], 1);
+  AtenTensorHandle handle;
+  call(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0, &handle));
+  return {handle, aoti_torch_delete_tensor_object};
+}
+
+// The cache tensor is [batch, pages, PAGE_BYTES]. It holds all the pages of keys and values, then `Cache::real`, then this.
+struct Progress {
+  int length;
+  bool padded;
+};
+
+// Lays out what a call scribbles on, as NativeSession does. With no memory behind `carver`, it measures.
+void carve(const Model& model, Session& session, int threads, Carver& carver, Buffer* buffers) {
+  const i64 batch = session.cache.batch;
+  session.workspace.memory = carver.take<u8>(session.workspace.bytes(threads));
+  session.finished = carver.take<int>(batch * PLAN.key_heads);
+  for (const Storage& storage : BUFFERS) {
+    // An odd number of cache lines, so that a column of rows falls in all of the cache's sets.
+    const i64 stride = (ceil_div(storage.width, 16) | 1) * 16;
+    if (storage.holds == ALL_ROWS) *buffers++ = {{carver.take<float>(batch * session.chunk * stride), stride}, true};
+    else if (storage.holds == LAST_ROWS) *buffers++ = {{carver.take<float>(batch * storage.width), storage.width}, false};
+    else *buffers++ = {{model.at<float>(storage.offset), storage.holds == TABLE ? storage.width : 0}, false};
+  }
+}
+
+}  // namespace
+
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, AtenTensorHandle* residual, int64_t number,
+                                                       int64_t width, AtenTensorHandle* output) {
+  const auto model = open_model();
+  const Call& call = CALLS.begin()[number];
+  const Layer* layer = model->at<Layer>(call.layer);
+  const Code code = Code(call.code);
+  const Tensor x(input);
+  check(code == Code::EMBED ? x.is(aoti_torch_dtype_int64()) && x.contiguous : x.has_rows_of(call.inputs),
+        "A layer's input has the wrong type or width. Pass contiguous inputs like those that the model was compiled for.");
+  std::vector<int64_t> sizes(x.sizes, x.sizes + x.rank - (code != Code::EMBED));
+  sizes.push_back(width);
+  Owned result = empty(sizes, aoti_torch_dtype_float32());
+  const Tensor y(result.get()), added(residual ? *residual : result.get());
+  check(added.has_rows_of(call.outputs) && added.count == y.count, "The inputs' sizes do not agree with each other.");
+
+  const i64 rows = y.count / width;
+  if (code == Code::EMBED) {
+    if (!model->qc_embed(layer, x.as<i64>(), y.as<float>(), rows, thread_count()))
+      fail("An index is outside an embedding table of %d rows. Check the token ids, and that the input is no longer "
+           "than the model's context.", layer->kernel->layout.rows);
+  } else {
+    float *from = x.as<float>(), *to = y.as<float>();
+    check(code == Code::LINEAR
+              ? model->qc_linear(layer, from, residual ? added.as<float>() : nullptr, to, rows, thread_count())
+              : model->qc_transform(layer, from, to, rows, thread_count()),
+          "A kernel could not allocate its workspace. Pass smaller inputs.");
+  }
+  *output = result.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids, AtenTensorHandle attention_mask,
+                                                      AtenTensorHandle position_ids, AtenTensorHandle cache_tensor,
+                                                      int64_t vocabulary, AtenTensorHandle* output) {
+  const auto model = open_model();
+  const Tensor tokens(input_ids), mask(attention_mask), positions(position_ids), cache(cache_tensor);
+  for (const Tensor* x : {&tokens, &mask, &positions})
+    check(x->is(aoti_torch_dtype_int64()) && x->rank == 2 && x->count && x->sizes[0] == tokens.sizes[0] &&
+              x->sizes[1] == tokens.sizes[1],
+          "input_ids, attention_mask and position_ids must be int64 [batch, length] on the CPU, and not empty.");
+  const i64 batch = tokens.sizes[0], count = tokens.sizes[1];
+  if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
+      cache.sizes[0] != batch || cache.sizes[2] != PAGE_BYTES || reinterpret_cast<u64>(cache.data) % 64)
+    fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch, PAGE_BYTES);
+
+  const i64 capacity = cache.sizes[1] * BLOCK;
+  u8* real = cache.as<u8>() + batch * cache.sizes[1] * PLAN.page_elements * size_of(Type(PLAN.cache_type));
+  Progress& progress = *reinterpret_cast<Progress*>(real + batch * capacity);
+  if (progress.length < 0 || progress.length + count > capacity)
+    fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", capacity);
+  if (!progress.length) memset(real, 1, batch * capacity);
+  bool padded = progress.padded;
+  const Integers flags = {mask.as<i64>(), mask.strides[0], mask.strides[1]};
+  for (i64 sequence = 0; sequence < batch; sequence++)
+    for (i64 index = 0; index < count; index++)
+      padded |= !(real[sequence * capacity + progress.length + index] = flags.at(sequence, index) != 0);
+
+  std::vector<Buffer> buffers(BUFFERS.size());
+  Session session = {};
+  session.instructions = model->at<Instruction>(PLAN.instructions);
+  session.instruction_count = PLAN.instruction_count;
+  session.tail = PLAN.tail;
+  session.buffers = buffers.data();
+  session.cache = {cache.as<u8>(), PLAN.page_elements, real, int(batch), int(capacity), Type(PLAN.cache_type)};
+  session.vocabulary = PLAN.tokens;
+  session.end_position = PLAN.positions;
+  session.chunk = max<i64>(1, min<i64>(count, PLAN.chunk_rows / batch));
+  session.length = progress.length;
+  session.padded = padded;
+  model->qc_measure(&session);
+
+  const int threads = thread_count();
+  Carver measured = {nullptr};
+  carve(*model, session, threads, measured, buffers.data());
+  const Owned scratch = empty({measured.used}, aoti_torch_dtype_uint8());
+  Carver carver = {Tensor(scratch.get()).as<u8>()};
+  carve(*model, session, threads, carver, buffers.data());
+  memset(session.finished, 0, batch * PLAN.key_heads * sizeof(int));
+  Owned logits = empty({batch, vocabulary}, aoti_torch_dtype_float32());
+  buffers[PLAN.logits].rows.data = Tensor(logits.get()).as<float>();
+
+  if (!model->qc_advance(&session, tokens.as<i64>(), tokens.strides[0], tokens.strides[1], positions.as<i64>(),
+                         positions.strides[0], positions.strides[1], count, threads))
+    fail("A token or a position is out of range. Use tokens from 0 to %lld, and positions from 0 to %lld.",
+         PLAN.tokens - 1, PLAN.positions - 1);
+  progress = {session.length, padded};
+  *output = logits.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+// Checks the processor and reads the weights, as the first op otherwise would. False if that failed.
+QC_EXPORT bool qcompile_open() {
+  try {
+    return open_model() != nullptr;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+// Frees the weights, since Inductor's code never leaves a process. An op that runs later reads them again.
+QC_EXPORT void qcompile_close() {
+  const std::lock_guard<std::mutex> lock(model_lock);
+  shared_model.reset();
+}
+
+// This thread's last message, which is then forgotten. Not every torch passes it on.
+QC_EXPORT void qcompile_take_error(char* message, size_t size) {
+  snprintf(message, size, "%s", last_error);
+  last_error[0] = 0;
+}

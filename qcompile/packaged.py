@@ -1,0 +1,59 @@
+"""A compiled model that runs from an ahead-of-time package."""
+
+import copy
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.aoti.description import FORWARD
+from qcompile.aoti.package import Package, PackageSession
+from qcompile.errors import QCompileError
+from qcompile.ir.interpreter import CPU, Placement
+from qcompile.ir.signature import LanguageModel
+from qcompile.model import CompiledModel
+from qcompile.report import Report
+from qcompile.runtime.session import Decoder
+from qcompile.runtime.torch_session import UncachedSession
+
+
+class PackagedModel(CompiledModel):
+    """It is called, and generates, like the model that was exported. It has no graph to save or to move."""
+
+    def __init__(self, package: Package) -> None:
+        nn.Module.__init__(self)
+        self._package, self.companions = package, package.companions
+        self._signature, self._output_dtypes = package.signature, package.output_dtypes
+        self.dtype = self._own_dtype = package.dtype
+        self._placement = Placement(CPU, (*Placement.widened, package.dtype))
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return CPU
+
+    @property
+    def report(self) -> Report:
+        return copy.deepcopy(self._package.report)
+
+    def _run_graph(self, inputs: list[Tensor]) -> list[Tensor]:
+        return self._package.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
+
+    def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        if self._package.page is None:
+            return Decoder(limits, CPU, None, lambda batch, capacity: UncachedSession(self._logits))
+        return Decoder(limits, CPU, self._package.page, partial(PackageSession, self._package))
+
+    def save(self, folder: str | os.PathLike[str]) -> NoReturn:
+        raise QCompileError("A package cannot be saved or exported again. Copy its folder, or start from an artifact.")
+
+    def export(self, folder: str | os.PathLike[str], *args: object, **kwargs: object) -> NoReturn:
+        self.save(folder)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if (device := fn(torch.empty(0, device=CPU)).device) != CPU:
+            raise QCompileError(f"A package runs only on the CPU, not on {device}. Load an artifact instead.")
+        return super()._apply(fn, recurse)
