@@ -41,6 +41,7 @@ from qcompile.progress import progress
 from qcompile.report import Layer
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
+_DOUBT = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
 _COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
 
 
@@ -69,7 +70,7 @@ def quantize_linears(program: Program, recipe: Recipe) -> None:
         readers = readers_of(program, jobs)
         results = solve_in_turn(jobs, readers, Walk(program, recipe.batches, readers, recipe.device), recipe)
     else:
-        results = (_solve([job], None, recipe)[0] for job in jobs)
+        results = (_solve([job], None, 0, recipe)[0] for job in jobs)
     solved = {}
     with progress("Quantizing", len(jobs)) as advance:
         for result in results:
@@ -107,22 +108,24 @@ def readers_of(program: Program, jobs: Sequence[Job]) -> dict[Node, list[Job]]:
 def solve_in_turn(jobs: Sequence[Job], readers: dict[Node, list[Job]], walk: Walk, recipe: Recipe) -> Iterator[Solved]:
     """Solve each weight, and put the result in its place on `walk`."""
     for x, group in [*((None, [job]) for job in jobs if not job.linears), *readers.items()]:
-        hessian = None if x is None else statistics.hessian(walk.read(x))
+        rows = [] if x is None else walk.read(x)
+        hessian, tokens = statistics.hessian(rows) if rows else None, sum(map(len, rows))
+        del rows
         alike: dict[tuple[Grid, bool, bool], list[Job]] = {}
         for job in group:
             alike.setdefault((job.grid, job.is_table, len(job.layers) > 1), []).append(job)
         for stack in alike.values():
-            for result in _solve(stack, hessian, recipe):
+            for result in _solve(stack, hessian, tokens, recipe):
                 walk.substitute(result.job.weight, result.stand_in)
                 yield result
 
 
-def _solve(jobs: list[Job], hessian: Tensor | None, recipe: Recipe) -> list[Solved]:
+def _solve(jobs: list[Job], hessian: Tensor | None, tokens: int, recipe: Recipe) -> list[Solved]:
     """Rows are independent, so siblings on one grid are solved as one matrix, with one factorisation."""
     weights = [_check(job.weight.load().detach().to(recipe.device), job.name) for job in jobs]
     stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
     try:
-        whole, order, method, fallback = _round(stacked, hessian, jobs[0], recipe)
+        whole, order, method, fallback = _round(stacked, hessian, tokens, jobs[0], recipe)
     except QCompileError as error:
         raise QCompileError(f"{', '.join(job.name for job in jobs)}: {error}") from error
 
@@ -140,7 +143,7 @@ def _solve(jobs: list[Job], hessian: Tensor | None, recipe: Recipe) -> list[Solv
 
 
 def _round(
-    weight: Tensor, hessian: Tensor | None, job: Job, recipe: Recipe
+    weight: Tensor, hessian: Tensor | None, tokens: int, job: Job, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
     """The packed weight, its column order, the method that made it, and the fallback if there was one."""
     grid, method = job.grid, recipe.method
@@ -149,10 +152,14 @@ def _round(
         act_order = recipe.act_order
         if job.is_table and act_order is ActOrder.GROUP:  # a lookup gives its columns as they are stored
             act_order = ActOrder.STATIC
-        if len(job.layers) > 1:  # the other uses were not seen, so presume that they hear every direction alike
-            hessian = hessian + hessian.diagonal().mean() * torch.eye(len(hessian), device=hessian.device)
+        # What was not seen is presumed to hear every direction alike: more tokens, and the weight's other uses.
+        doubt = _DOUBT * len(hessian) / max(tokens, 1) + (len(job.layers) > 1)
+        hessian = hessian.diagonal_scatter(hessian.diagonal() + doubt * hessian.diagonal().mean())
         solution = gptq(weight, hessian, grid, act_order, clip=clip)
-        return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note
+        scarce = (
+            f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs" if tokens < len(hessian) else None
+        )
+        return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note or scarce
     if method is Method.HQQ and grid.float_zeros:
         return hqq(weight, grid), None, method, None
     if method is Method.HQQ and not job.is_table:

@@ -87,7 +87,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 
     `block` is a power of two. The transform is symmetric, and so its own inverse.
     """
-    runs = hadamard_blocks(x.shape[-1], block)
+    runs = hadamard_blocks(int(x.shape[-1]), int(block))
     parts = []
     for (size, count), part in zip(runs, _wide(x).split([size * count for size, count in runs], -1), strict=True):
         inner = min(size, 64)  # H(size) = H(size / inner) (x) H(inner): two small products instead of one large
@@ -161,7 +161,7 @@ def attention(
     softcap)`. A query that sees no key gives zeros.
     """
     length, keys = q.shape[-2], k.shape[-2]
-    grouped = q.shape[1] != k.shape[1]
+    grouped = bool(q.shape[1] != k.shape[1])
     if padding is None and mask is None and not softcap and not window and (not causal or length == keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
 

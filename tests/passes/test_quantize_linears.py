@@ -14,6 +14,7 @@ from qcompile.ir.nodes import constant_of, layer_name, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.packed import Zero
 from qcompile.ir.verify import verify
+from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.quantize_linears import check_weights, plan_linears, quantize_linears
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import Scheme
@@ -144,3 +145,15 @@ def test_a_bad_weight_is_named(step, bad):
     model.up.weight.data[3, 4] = bad
     with pytest.raises(QCompileError, match=r"The tensor up\.weight holds"):
         step(capture_module(model, (IDS,), {}).program)
+
+
+def test_four_tokens_do_no_harm_and_are_reported():
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(500, 64)
+    program = capture_module(model, (x,), {}).program
+    canonicalize(program)
+    solved, rounded = (
+        quantized(program, r) for r in (replace(CALIBRATED, batches=[Batch([x[:4]])]), Recipe(Scheme(4, 16)))
+    )
+    errors = [relative_error(run(result, [x])[0], model(x).detach()) for result in (solved, rounded)]
+    assert errors[0] < 1.1 * errors[1]
+    assert "4 tokens are too few" in solved.report.skipped[0].why
