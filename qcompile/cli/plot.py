@@ -71,6 +71,5 @@ def _draw_outliers(axes: Any, report: Report) -> None:
     axes.vlines(positions, before, after, color="0.85", linewidth=0.8)
     axes.plot(positions, before, "x", color="tab:red", markersize=4, label="as captured")
     axes.plot(positions, after, "o", color="tab:blue", markersize=3, label="after rotation and scaling")
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_ylim(bottom=1)  # where all channels are alike
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)

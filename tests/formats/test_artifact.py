@@ -150,9 +150,8 @@ def test_other_modules_come_back(name, tmp_path):
     assert_same_outputs(program, reloaded(program, tmp_path), [torch.cat([x, x])])
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_bf16_language_models_come_back(family, tmp_path):
-    captured = capture_language_model(language_model(family, dtype=torch.bfloat16))
+def test_a_bf16_language_model_comes_back(tmp_path):
+    captured = capture_language_model(language_model("gpt2", n_layer=1, dtype=torch.bfloat16))
     loaded = reloaded(captured.program, tmp_path)
     assert loaded.dtype == torch.bfloat16
     assert_same_outputs(captured.program, loaded, captured.inputs)

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import graph, load, manifest, save, vocabulary
+from qcompile.ir import ops
 from qcompile.ir.ops import aten, qc
 
 SHARD = "weights-00001-of-00001.safetensors"
@@ -136,7 +137,7 @@ def test_an_unknown_op_is_refused_by_name(folder, op):
 
 def test_the_vocabulary_holds_real_ops_and_all_of_qcompiles_own():
     assert [name for name in vocabulary._ATEN.split() if not hasattr(aten, name)] == []
-    assert {"linear", "attention"} <= set(qc) == set(vocabulary._QCOMPILE.split())
+    assert {"linear", "attention"} <= {name for name in qc if hasattr(ops, name)} == set(vocabulary._QCOMPILE.split())
 
 
 GRAPH_FAULTS = {

@@ -61,6 +61,7 @@ def save_killed_at(step, artifact, folder):
 @pytest.mark.parametrize("over_old", [True, False])
 def test_a_killed_save_leaves_the_old_artifact_or_the_new(old, new, tmp_path, monkeypatch, over_old):
     monkeypatch.setattr(constants, "SHARD_BYTES", 16)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # it guards against a power cut, and is slow on some disks
     save(*new, tmp_path / "clean")
     save(*old, tmp_path / "old")
     found = []
