@@ -77,16 +77,16 @@ def test_layout_is_dense(bits):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only a host maps 5 GB without filling it")
 def test_offsets_past_two_to_the_31():
     """The last block of this weight starts past 2^31 words. Only the pages that the first tile reads are touched."""
-    small = Layer(LinearSpec(WeightFormat(8, 1024, 8, 1024, Zero.IMPLIED), torch.float16))
+    small = Layer(LinearSpec(WeightFormat(64, 1024, 8, 1024, Zero.IMPLIED), torch.float16))
     form = WeightFormat(5_000_000, 1024, 8, 1024, Zero.IMPLIED)
     codes, scales = torch.empty(8, form.rows * 64, dtype=torch.int16), torch.empty(form.rows // 2, dtype=torch.int32)
     assert codes[-1].storage_offset() > 2**31
-    codes[:, : 8 * 64], scales[:4] = small.packed
+    codes[:, : 64 * 64], scales[:32] = small.packed
 
     def first_tile(x, operands):
-        (stage,), out = plan(LinearSpec(form, x.dtype), Regime.GEMV1, Platform()), x.new_empty(1, 8)
+        (stage,), out = plan(LinearSpec(form, x.dtype), Regime.GEMV1, Platform()), x.new_empty(1, form.rows)
         launch(stage.source, (1, 1), {"x": x, "codes": codes, "scales": scales, "out": out, "rows": 1})
-        return out
+        return out[:, :64].clone()
 
     small.check(small.input(1), first_tile)
     spec = EmbeddingSpec(form, torch.float32)
