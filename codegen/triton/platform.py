@@ -30,7 +30,7 @@ class Platform:
     @property
     def shared_bytes(self) -> int:
         """The most that one program may have."""
-        return 1024 * {0: 64, 80: 163, 87: 163, 90: 227, 100: 227}.get(self.capability, 99)
+        return 1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(self.capability, 99 if self.ptx else 64)
 
     @property
     def float32_precision(self) -> str:
