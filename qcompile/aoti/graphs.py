@@ -109,8 +109,6 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "call_module":
             x, residual, *_ = *args, None
-            if not node.args[0].meta["type"].dtype.is_floating_point:
-                x = graph.call_method("long", (x,))
             layer = numbers[node.target], output_width(calls[node.target].spec)
             copies[node] = graph.call_function(qc.packaged_layer.default, (x, residual, *layer))
         elif node.target is require:

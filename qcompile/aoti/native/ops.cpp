@@ -345,6 +345,7 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
 // Checks the processor and reads the weights, as the first op otherwise would. False if that failed.
 QC_EXPORT bool qcompile_open() {
   try {
+    check_processor();
     return open_model() != nullptr;
   } catch (const std::runtime_error&) {
     return false;
