@@ -25,6 +25,8 @@ from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.progress import track
 from qcompile.report import Choice
 
+SCALING, GROUP_ORDER = "scaling", "group act-order"  # the steps that are not named after a rotation
+
 _ONLINE_PRICE = 1.02  # a step that runs with the model takes about 1% of its time, and must gain twice that
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
@@ -49,11 +51,13 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
     is_coarse = bits < _FINE_BITS
     if Decision.METHOD in undecided:
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
-        recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, scale=is_coarse, clip=is_coarse)
+        recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, clip=is_coarse)
+        recipe = replace(recipe, scale=is_coarse and SCALING not in recipe.barred)
     if Decision.ACT_ORDER in undecided and recipe.method is Method.GPTQ:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
     if Decision.ROTATE in undecided and calibrated and is_coarse:
-        recipe = replace(recipe, rotations=frozenset({Rotation.R2, Rotation.R4, Rotation.ONLINE}))
+        usual = (Rotation.R2, Rotation.R4, Rotation.ONLINE)
+        recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
     return recipe
 
 
@@ -68,7 +72,7 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
             program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device
         )
         recipe = replace(recipe, moments={layer_name(linear): moments for linear, moments in found.items()})
-    if bits is None or not (steps := list(_steps(recipe))):
+    if bits is None or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
         return recipe
     if bits >= _FINE_BITS:
         why = f"not measured, since the error at {bits} bits is small either way"
@@ -96,7 +100,7 @@ def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) ->
 
 def _steps(recipe: Recipe) -> Iterator[_Step]:
     if Decision.METHOD in recipe.undecided:
-        yield _Step("scaling", lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
+        yield _Step(SCALING, lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
     if Decision.ROTATE in recipe.undecided:
         yield from map(_rotation, (Rotation.ONLINE, Rotation.R4, Rotation.R2))
     if Decision.ROTATE in recipe.undecided and not recipe.self_contained:
@@ -106,7 +110,7 @@ def _steps(recipe: Recipe) -> Iterator[_Step]:
         yield _Step("gptq", lambda now: now.method is Method.GPTQ, lambda now: replace(now, method=Method.RTN))
     if Decision.ACT_ORDER in recipe.undecided and recipe.method is Method.GPTQ:
         yield _Step(
-            "group act-order",
+            GROUP_ORDER,
             lambda now: now.act_order is ActOrder.GROUP,
             lambda now: replace(now, act_order=ActOrder.GROUP) if now.method is Method.GPTQ else now,
         )

@@ -53,7 +53,7 @@ def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
                 scheme.bits,
                 scheme.group_size,
                 scheme.symmetric,
-                integer_zeros=recipe.integer_zeros or not (recipe.method is Method.HQQ or scheme.bits == 1),
+                integer_zeros=not (recipe.method is Method.HQQ or scheme.bits == 1),
                 scale_dtype=recipe.scale_dtype,
                 positive_scales=recipe.positive_scales,
             )

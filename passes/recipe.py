@@ -54,8 +54,8 @@ class Recipe:
     # Fold no scale and no R2 into another layer, but apply them to a linear's own input. Its weight is then right in
     # any graph, whatever that graph shares with the outside.
     self_contained: bool = False
-    # What an export format may require of the stored weights:
-    integer_zeros: bool = False  # otherwise HQQ and 1-bit weights have fractional ones
+    # What an export format may require:
+    barred: frozenset[str] = frozenset()  # the steps that "auto" may not take, by their names in the report
     positive_scales: bool = False
     scale_dtype: torch.dtype | None = None  # None is float16 wherever its range will do
 

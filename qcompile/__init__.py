@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from qcompile import auto_classes
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.scheme import Scheme
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from qcompile.model import CompiledModel
 
 __all__ = ["CompiledModel", "QCompileError", "QCompileWarning", "Scheme", "compile", "load"]
+
+auto_classes.register()
 
 
 def __getattr__(name: str) -> Any:

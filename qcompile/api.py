@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from qcompile import aoti, arguments
 from qcompile.driver import prepare, quantize
-from qcompile.formats import artifact
+from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
 from qcompile.packaged import PackagedModel
 from qcompile.passes import auto
@@ -21,12 +22,22 @@ from qcompile.passes.pipeline import (
 )
 from qcompile.passes.quantize_linears import plan_linears
 from qcompile.passes.totals import count_totals
+from qcompile.pretrained import quantized_folder, read_quantized
 from qcompile.progress import progress
 from qcompile.report import Report
 from qcompile.scheme import Scheme
 
 Source = nn.Module | str | os.PathLike[str]
 _DEFAULT_SCHEME = Scheme()
+_HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+_IDLE_ARGUMENTS = (
+    "config",
+    "trust_remote_code",
+    "adapter_kwargs",
+    "low_cpu_mem_usage",
+    "use_safetensors",
+    "max_memory",
+)
 
 
 def compile(
@@ -50,6 +61,7 @@ def compile(
     device: torch.device | str | None = None,
     inplace: bool = False,
     seed: int = 0,
+    tensor_parallel: int = 1,
     extra_passes: Sequence[Pass] = (),
     **unknown: object,
 ) -> CompiledModel:
@@ -65,9 +77,11 @@ def compile(
         method: "rtn", "hqq", "gptq" or "awq".
         rotate: any of "R1", "R2", "R4" and "online".
         act_order: "none", "static" or "group".
-        learn, target: only the defaults are supported.
+        learn: only the default is supported.
         ignore: layers to leave in float, as names, globs or "re:" and an expression.
         overrides: another scheme for the layers that each pattern matches.
+        target: a format for `export`. Every "auto" keeps to what it can hold, and a choice that it cannot is refused.
+        tensor_parallel: with `target`, how many GPUs the server will split the model across.
         kernels: "cpp", "triton" or "reference".
         exact_activations: keep CPU kernels from rounding activations to int8.
         dynamic_shapes: as for `torch.export`. By default every size that the code does not fix is dynamic.
@@ -108,12 +122,58 @@ def load(
     allow_native_code: bool = False,
     **unknown: object,
 ) -> CompiledModel:
-    """Open what `save` wrote, and build its kernels for this machine. Nothing in the folder is run.
+    """Open a quantized model, and build its kernels for this machine. Nothing in the folder is run.
 
+    `folder` may be a hub id. It holds what `save` wrote, or a compressed-tensors, GPTQ, AWQ, HQQ or NF4 checkpoint.
     A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
     """
     arguments.refuse_unknown("load", unknown, inspect.signature(load).parameters)
     machine = arguments.machine_for(device, kernels, exact_activations)
-    if aoti.is_package(folder):
-        return PackagedModel(aoti.load(folder, machine, allow_native_code))
-    return CompiledModel(*artifact.load(folder), machine)
+    if aoti.is_package(found := quantized_folder(folder)):
+        return PackagedModel(aoti.load(found, machine, allow_native_code))
+    return CompiledModel(*read_quantized(found, folder), machine)
+
+
+def convert(source: str, destination: str, format: str, *, tensor_parallel: int, allow: Sequence[str]) -> None:
+    """`load` and `export`, without building kernels where the format has no use for them."""
+    if format == "aoti":
+        return load(source).export(destination, format, tensor_parallel=tensor_parallel, allow=allow)
+    from qcompile.formats.writing import Format, check_destination
+
+    target = Format(format, tensor_parallel)
+    check_destination(Path(destination).expanduser())
+    target.export(*read_quantized(quantized_folder(source), source), destination, allow)
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    *,
+    device_map: Any = None,
+    dtype: Any = None,
+    torch_dtype: Any = None,
+    subfolder: str | None = None,
+    kernels: str = "auto",
+    exact_activations: bool = False,
+    **others: Any,
+) -> CompiledModel:
+    """`load`, with the arguments that `AutoModelForCausalLM.from_pretrained` passes on."""
+    hub = {name: value for name, value in others.items() if name in _HUB_ARGUMENTS}
+    for name, value in others.items():
+        if value and name not in _HUB_ARGUMENTS + _IDLE_ARGUMENTS and not name.startswith("_"):
+            raise QCompileError(f"from_pretrained does not support {name!r} for a qcompile artifact. Leave it out.")
+    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+    if len(places) != 1:
+        raise QCompileError("A compiled model runs on one device. Pass device_map='cuda' or 'cpu'.")
+    device = places.pop()
+    if device in (None, "auto"):
+        device = "cuda" if device == "auto" and torch.cuda.is_available() else "cpu"
+    local = os.path.join(source, subfolder or "")
+    if subfolder and not os.path.isdir(local):
+        raise QCompileError("from_pretrained supports subfolder only in a folder on this machine. Download it first.")
+    found = quantized_folder(local if subfolder else source, **hub)
+    model = load(found, device, kernels=kernels, exact_activations=exact_activations)
+    if (wanted := dtype or torch_dtype) in (None, "auto"):
+        return model
+    if not isinstance(known := vars(torch).get(wanted) if isinstance(wanted, str) else wanted, torch.dtype):
+        raise QCompileError(f"dtype={wanted!r} is not a dtype of torch. Pass torch.bfloat16, say, or 'auto'.")
+    return model.to(known)

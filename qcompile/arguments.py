@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from enum import Enum
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -13,6 +13,9 @@ from qcompile.passes.patterns import regular_expression
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.scheme import Scheme, resolve_scheme
+
+if TYPE_CHECKING:
+    from qcompile.formats.writing import Format
 
 _Choice = TypeVar("_Choice", bound=Enum)
 
@@ -84,13 +87,20 @@ def layer_rules(ignore: Any, overrides: Any) -> tuple[tuple[str, ...], dict[str,
     return ignored, {pattern: resolve_scheme(scheme) for pattern, scheme in (overrides or {}).items()}
 
 
-def refuse_unbuilt(learn: Any, target: Any) -> None:
+def refuse_unbuilt(learn: Any) -> None:
     if learned := strings("learn", learn):
         raise QCompileError(f"learn={learned!r} is not supported: this version takes no gradient steps. Leave it out.")
-    if target is not None:
-        raise QCompileError(
-            f"target={target!r} is not supported: this version writes only its own format. Leave it out."
-        )
+
+
+def target_for(target: Any, tensor_parallel: Any) -> "Format | None":
+    """A package for AOTInductor holds whatever qcompile can make, so it is no constraint."""
+    if target is None or target == "aoti":
+        if tensor_parallel != 1:
+            raise QCompileError("tensor_parallel is for a server's format. Pass target='compressed-tensors' with it.")
+        return None
+    from qcompile.formats.writing import Format
+
+    return Format(target, tensor_parallel)
 
 
 def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:

@@ -6,12 +6,28 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
 from qcompile.errors import QCompileError
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_FILES = (
+    *(_TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
+    "additional_chat_templates/*.jinja",
+)
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
+    with _reading("tokenizer"):
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,9 @@ class Companions:
         with _reading(filename):
             return dict(json.loads(self.files.get(filename, b"{}")).items())
 
+    def updated(self, files: Mapping[str, bytes]) -> Self:
+        return replace(self, files={**self.files, **files})
+
     def write(self, folder: Path) -> None:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +84,7 @@ class Companions:
         # transformers would open the paths in these settings, wherever they lead.
         settings = {key: x for key, x in self.json(_TOKENIZER_CONFIG).items() if not key.endswith(("_file", "_files"))}
         with tempfile.TemporaryDirectory() as folder, _reading("tokenizer"):
-            replace(self, files={**self.files, _TOKENIZER_CONFIG: json.dumps(settings).encode()}).write(Path(folder))
+            self.updated({_TOKENIZER_CONFIG: json.dumps(settings).encode()}).write(Path(folder))
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 

@@ -64,7 +64,8 @@ def prepare(given: Mapping[str, Any]) -> Work:
     choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "seed"))
     recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
     ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"])
-    arguments.refuse_unbuilt(given["learn"], given["target"])
+    arguments.refuse_unbuilt(given["learn"])
+    target = arguments.target_for(given["target"], given["tensor_parallel"])
     own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
     device = own if given["device"] is None else given["device"]
     machine = arguments.machine_for(device, given["kernels"], given["exact_activations"])
@@ -87,6 +88,10 @@ def prepare(given: Mapping[str, Any]) -> Work:
     layers = list(dict.fromkeys(layer_name(node) for node in program.graph.nodes if is_layer(node)))
     recipe = replace(recipe, exceptions=exceptions(layers, ignore, overrides), device=machine.device)
     companions = Companions.of(model, tokenizer)
+    if target:
+        from qcompile.formats.target import constrain
+
+        recipe = constrain(target, program, companions, recipe, calibration is not None)
     return Work(model, program, example, recipe, machine, companions, samples, writes_text, given["extra_passes"])
 
 

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -26,11 +26,12 @@ from qcompile.runtime.session import Decoder, Session
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, UncachedSession
+from qcompile.transformers_model import TransformersModel
 
 _LANGUAGE_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep", "return_dict")
 
 
-class CompiledModel(nn.Module):
+class CompiledModel(TransformersModel, nn.Module):
     """What `compile` and `load` return. It is for inference: its outputs have no gradients."""
 
     graph_module: fx.GraphModule
@@ -128,7 +129,7 @@ class CompiledModel(nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
-        return generate(self._decoder, self.companions.json("generation_config.json"), *args, **kwargs)
+        return generate(self._decoder, self._generation_defaults(), *args, **kwargs)
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -159,16 +160,30 @@ class CompiledModel(nn.Module):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
-        program = self._bound.program
-        artifact.save(
-            replace(program, report=replace(program.report, layers=self.report.layers)), self.companions, folder
-        )
+        self._save(folder, self._current_companions())
 
-    def export(self, folder: str | os.PathLike[str], format: str) -> None:
-        """Write the model for another runtime. "aoti" is an AOTInductor package, which runs with no compiler."""
-        if format != "aoti":
-            raise QCompileError(f"There is no export format {format!r}. Use 'aoti', or save.")
-        aoti.export(self._bound, self.companions, folder)
+    def _save(self, folder: str | os.PathLike[str], companions: Companions) -> None:
+        program = self._bound.program
+        artifact.save(replace(program, report=replace(program.report, layers=self.report.layers)), companions, folder)
+
+    def export(
+        self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
+    ) -> None:
+        """Write the model for another runtime, exactly or not at all.
+
+        Args:
+            folder: a new or empty folder, or for GGUF a new file.
+            format: "compressed-tensors", "gptq", "awq", "gguf", "dense", or "aoti" for an AOTInductor package.
+            tensor_parallel: check that the model can be split across this many GPUs.
+            allow: "g_idx" or "hadamard", to write what some of the format's readers would ignore.
+        """
+        if format == "aoti":
+            if tensor_parallel != 1 or allow:
+                raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
+            return aoti.export(self._bound, self._current_companions(), folder)
+        from qcompile.formats.writing import Format
+
+        Format(format, tensor_parallel).export(self._bound.program, self._current_companions(), folder, allow)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qcompile.aoti.description import FORWARD
 from qcompile.aoti.package import Package, PackageSession
+from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.signature import LanguageModel
@@ -47,11 +48,11 @@ class PackagedModel(CompiledModel):
             return Decoder(limits, CPU, None, lambda batch, capacity: UncachedSession(self._logits))
         return Decoder(limits, CPU, self._package.page, partial(PackageSession, self._package))
 
-    def save(self, folder: str | os.PathLike[str]) -> NoReturn:
+    def _save(self, folder: str | os.PathLike[str], companions: Companions) -> NoReturn:
         raise QCompileError("A package cannot be saved or exported again. Copy its folder, or start from an artifact.")
 
     def export(self, folder: str | os.PathLike[str], *args: object, **kwargs: object) -> NoReturn:
-        self.save(folder)
+        self._save(folder, self.companions)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (device := fn(torch.empty(0, device=CPU)).device) != CPU:

@@ -1,14 +1,71 @@
-"""Float models and tokenizers, from a hub id or a folder. No code of theirs is run."""
+"""Models and tokenizers, from a hub id or a folder. No code of theirs is run."""
 
 import os
+import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from qcompile.errors import QCompileError
+from qcompile.auto_classes import MODEL_TYPE
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.formats import artifact
+from qcompile.ir.program import Program
 
 _LISTED = 3
+_TELLING_FILES = ["config.json", "quantize_config.json", "quant_config.json", "qmodel.pt", artifact.MANIFEST]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
+    """The folder of an artifact or of a quantized checkpoint. Of a float model, only the config is downloaded."""
+    if not isinstance(source, str | os.PathLike):
+        raise QCompileError(f"A saved model is named by a folder or a hub id, not by a {type(source).__name__}.")
+    if os.path.isdir(folder := Path(os.path.expanduser(source))):
+        return folder if _is_quantized(folder) else None
+    import huggingface_hub
+
+    def download(patterns: list[str]) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, **hub))
+        except Exception as error:  # the hub client and its HTTP library each raise their own kinds
+            cause = str(error).strip().partition("\n")[0]
+            raise QCompileError(
+                f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
+                f"{cause:.300} Give a Hugging Face Hub id, or a folder."
+            ) from error
+
+    if not _is_quantized(download(_TELLING_FILES)):
+        return None
+    folder = download([*_SMALL_FILES, "*.safetensors"])
+    return folder if any(folder.glob("*.safetensors")) else download(["pytorch_model*.bin", "qmodel.pt"])
+
+
+def _is_quantized(folder: Path) -> bool:
+    if artifact.is_artifact(folder):
+        return True
+    from qcompile.formats.reading import quantization_of
+
+    return quantization_of(folder) is not None
+
+
+def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
+    if (folder := find_quantized(source, **hub)) is None:
+        raise QCompileError(
+            f"{source} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "
+            f"{artifact.MANIFEST} and no quantization_config. Quantize a float model with qcompile.compile."
+        )
+    return folder
+
+
+def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companions]:
+    if artifact.is_artifact(folder):
+        return artifact.load(folder)
+    from qcompile.formats.reading import read
+
+    return read(folder, name)
 
 
 def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
@@ -16,6 +73,8 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     source = os.path.expanduser(source)
+    if os.path.isdir(source) and _is_quantized(Path(source)):
+        raise _already_quantized(source)
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         refuse_quantized(config, source)
@@ -37,14 +96,23 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
             f"The checkpoint {source!r} lacks {len(missing)} tensors, such as {', '.join(missing[:_LISTED])}, which "
             "would be random. Download or save it again."
         )
+    if extra := sorted(loading["unexpected_keys"]):
+        listed = ", ".join(extra[:_LISTED])
+        message = f"The checkpoint {source!r} has {len(extra)} tensors that its model does not use, such as {listed}."
+        warnings.warn(f"{message} They are left out.", QCompileWarning, stacklevel=2)
     return model
 
 
 def refuse_quantized(config: Any, source: str) -> None:
-    if getattr(config, "quantization_config", None):
-        raise QCompileError(
-            f"{source} is already quantized by another tool. Give the float model that it was made from."
-        )
+    if getattr(config, "quantization_config", None) or getattr(config, "model_type", None) == MODEL_TYPE:
+        raise _already_quantized(source)
+
+
+def _already_quantized(source: str) -> QCompileError:
+    return QCompileError(
+        f"{source} is already quantized. Run it with qcompile.load or `qcompile generate`, convert it with `qcompile "
+        "export`, or give the float model that it was made from."
+    )
 
 
 def tokenizer_of(model: nn.Module) -> Any:

@@ -20,7 +20,17 @@ from qcompile.pretrained import tokenizer_of
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine, Repacked
 
-_DYNAMOS_OWN = ("model", "example_inputs", "example_kwargs", "dynamic_shapes", "device", "inplace", "target", "unknown")
+_DYNAMOS_OWN = (
+    "model",
+    "example_inputs",
+    "example_kwargs",
+    "dynamic_shapes",
+    "device",
+    "inplace",
+    "target",
+    "tensor_parallel",
+    "unknown",
+)
 
 
 class Settings:
@@ -48,7 +58,7 @@ class Settings:
         choices = given["scheme"], given["method"], given["rotate"], given["act_order"], given["seed"]
         self._recipe = replace(arguments.recipe_for(*choices, self.calibrated), self_contained=True)
         self._ignore, self._overrides = arguments.layer_rules(given["ignore"], given["overrides"])
-        arguments.refuse_unbuilt(given["learn"], None)
+        arguments.refuse_unbuilt(given["learn"])
         self._samples: list[Sample] | None = None
         self.rewrites = Rewrites()
         self.repacked: dict[torch.device, Repacked] = {}

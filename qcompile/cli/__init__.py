@@ -9,6 +9,7 @@ import typer
 
 from qcompile.cli.bench import bench
 from qcompile.cli.evaluate import evaluate
+from qcompile.cli.export import export
 from qcompile.cli.flags import with_flag_groups
 from qcompile.cli.generate import generate
 from qcompile.cli.inspection import inspect
@@ -24,7 +25,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = {"quantize": quantize, "generate": generate, "eval": evaluate, "bench": bench, "inspect": inspect}
+_COMMANDS = {
+    "quantize": quantize,
+    "generate": generate,
+    "eval": evaluate,
+    "bench": bench,
+    "inspect": inspect,
+    "export": export,
+}
 for _name, _command in _COMMANDS.items():
     app.command(_name)(with_flag_groups(_command))  # type: ignore[arg-type]
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 ModelOrArtifact = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL_OR_DIR", help="A folder that `quantize` wrote, or a float model to quantize on the spot."
+        metavar="MODEL_OR_DIR", help="An artifact, a quantized checkpoint, or a float model to quantize on the spot."
     ),
 ]
 Original = Annotated[
@@ -69,6 +69,8 @@ class RecipeFlags:
             metavar="PATTERN=SCHEME",
         ),
     ] = None
+    target: Annotated[str | None, _recipe("Keep to what this export format can hold.", metavar="FORMAT")] = None
+    tensor_parallel: Annotated[int | None, _recipe("With --target: the GPUs that will share the model.")] = None
 
     def given(self) -> list[str]:
         names = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is not None)
@@ -87,10 +89,11 @@ class RecipeFlags:
         if scheme == "float" and self.calibration is None:
             calibration = "none"  # nothing would use it
 
-        from qcompile.arguments import layer_rules, recipe_for
+        from qcompile.arguments import layer_rules, recipe_for, target_for
 
         recipe_for(scheme, method, rotate, act_order, seed=0, calibrated=calibration != "none")
         layer_rules(self.ignore, overrides)
+        target_for(self.target, gpus := 1 if self.tensor_parallel is None else self.tensor_parallel)
         return {
             "scheme": scheme,
             "calibration": None if calibration == "none" else calibration,
@@ -99,6 +102,8 @@ class RecipeFlags:
             "act_order": act_order,
             "ignore": self.ignore or (),
             "overrides": overrides,
+            "target": self.target,
+            "tensor_parallel": gpus,
         }
 
     def _scheme(self) -> Scheme | str:

@@ -11,7 +11,7 @@ from qcompile.cli.output import print_json, print_table, tell
 
 
 def inspect(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A folder that `quantize` wrote.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="An artifact, or another tool's quantized checkpoint.")],
     *,
     plot: Annotated[
         Path | None,
@@ -26,9 +26,9 @@ def inspect(
     """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
     import torch
 
-    from qcompile.formats import artifact
+    from qcompile.pretrained import quantized_folder, read_quantized
 
-    program, companions = artifact.load(folder)
+    program, companions = read_quantized(quantized_folder(folder), folder)
     if plot is not None:
         from qcompile.cli.plot import save_plot
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from qcompile.formats import artifact
 from qcompile.ir.program import Program
 from qcompile.ir.signature import LanguageModel
 from qcompile.model import CompiledModel
-from qcompile.pretrained import load_pretrained, load_tokenizer, tokenizer_of
+from qcompile.pretrained import find_quantized, load_pretrained, load_tokenizer, read_quantized, tokenizer_of
 from qcompile.progress import progress
 from qcompile.runtime.bind import Machine
 
@@ -52,8 +53,10 @@ class Subject:
 
 def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     machine = run.start()
-    if artifact.is_artifact(name):
-        return _open_artifact(name, recipe, machine)
+    if not artifact.is_artifact(name):
+        recipe.arguments("none")  # so that no download comes before an error in the flags
+    if folder := find_quantized(name):
+        return _open_quantized(name, folder, recipe, machine)
 
     import qcompile.api
 
@@ -84,15 +87,13 @@ def _limits(model: Any, name: str) -> LanguageModel:
     return LanguageModel(model.get_input_embeddings().weight.shape[0], context)
 
 
-def _open_artifact(folder: str, recipe: RecipeFlags, machine: Machine) -> Subject:
+def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
     if given := recipe.given():
-        raise QCompileError(f"{folder} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
-    program, companions = artifact.load(folder)
+        raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
+    program, companions = read_quantized(folder, name)
     if (limits := program.signature.language_model) is None:
-        raise _not_a_language_model(folder)
-    return Subject(
-        folder, limits, companions.source, companions.tokenizer, partial(_build, program, companions, machine)
-    )
+        raise _not_a_language_model(name)
+    return Subject(name, limits, companions.source, companions.tokenizer, partial(_build, program, companions, machine))
 
 
 def _build(program: Program, companions: Companions, machine: Machine) -> CompiledModel:

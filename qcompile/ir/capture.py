@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.nodes import insert_constant, remove_dead
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, Size, TensorType
-from qcompile.ir.signature import Axis, Input, LanguageModel, Signature, Structure, flatten
+from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure, flatten
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _OWN_OPS = {"transformers.grouped_mm_fallback.default": qc.grouped_mm.default}  # an artifact names no other library
@@ -61,6 +61,15 @@ def is_language_model(model: nn.Module) -> bool:
 
 def capture_language_model(model: Any) -> Captured:
     """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own."""
+    return _capture_language_model(model, is_empty=False)
+
+
+def capture_empty_language_model(model: Any) -> Program:
+    """The same for a model whose parameters have shapes but no values. None of its matrices is multiplied."""
+    return _capture_language_model(model, is_empty=True).program
+
+
+def _capture_language_model(model: Any, is_empty: bool) -> Captured:
     vocabulary = model.get_input_embeddings().weight.shape[0]
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     accepted = inspect.signature(model.forward).parameters
@@ -75,7 +84,8 @@ def capture_language_model(model: Any) -> Captured:
     length = min(13, context or 13)
     ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(model.device)
     example = ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)
-    captured = _capture(model, _TOKEN_INPUTS, dict(zip(_TOKEN_INPUTS, example, strict=True)), invoke, None)
+    named = dict(zip(_TOKEN_INPUTS, example, strict=True))
+    captured = _capture(model, _TOKEN_INPUTS, named, invoke, None, Structure(Kind.TENSOR) if is_empty else None)
     program = captured.program
     limits = LanguageModel(vocabulary, context, "position_ids" in accepted and _positions_skip_padding(model, ids))
     program.signature = replace(program.signature, language_model=limits)
@@ -87,19 +97,31 @@ def capture_language_model(model: Any) -> Captured:
     return captured
 
 
+class _Reached(Exception):
+    """Ends a run that has shown what it was for."""
+
+
 @torch.no_grad()
 def _positions_skip_padding(model: Any, ids: Tensor) -> bool:
-    """Which positions the model assumes when it is given none. A gap in the mask tells the two conventions apart."""
-    mask = torch.ones_like(ids)
+    """Which positions the model assumes when it is given none. A gap in the mask tells the two conventions apart.
+
+    The run ends at the first linear. By then, the positions have been handed to some submodule.
+    """
+    mask = torch.ones_like(ids[:1])
     mask[:, 1:-1:2] = 0
-    with _evaluating(model):
-        assumed, counted, skipping = (
-            model(input_ids=ids, attention_mask=mask, position_ids=positions, use_cache=False, return_dict=True)
-            .logits[:, -1]
-            .float()
-            for positions in (None, torch.ones_like(ids).cumsum(1) - 1, mask.cumsum(1) - 1)
-        )
-    return bool(assumed.dist(skipping) < assumed.dist(counted))
+    handed: list[Any] = []
+
+    def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        handed.extend((*args, *kwargs.values()))
+        if not isinstance(module, nn.Embedding) and any(x.ndim > 1 for x in module.parameters(recurse=False)):
+            raise _Reached
+
+    with _evaluating(model), ExitStack() as hooks, suppress(_Reached):
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(watch, with_kwargs=True))
+        model(input_ids=ids[:1], attention_mask=mask, use_cache=False, return_dict=True)
+    rows = [x[mask.bool()] for x in handed if isinstance(x, Tensor) and x.shape == mask.shape]
+    return not mask.all() and any(bool((row.long().diff() == 1).all()) for row in rows)
 
 
 def capture_module(
@@ -127,13 +149,15 @@ def _capture(
     named: dict[str, Any],
     invoke: Callable[[dict[str, Any]], object],
     dynamic_shapes: Any,
+    result: Structure | None = None,
 ) -> Captured:
+    """The model is run on the example first, unless its `result` is known."""
     arguments, example = flatten(named)
     names = [name for name, value in named.items() for _ in flatten(value)[1]]
     flat = _Flat(model, arguments, invoke)
     with torch.no_grad(), _evaluating(model):
         try:
-            result, outputs = flat.call(_fresh(example))
+            result, outputs = (result, []) if result else flat.call(_fresh(example))
         except QCompileError:
             raise
         except Exception as error:

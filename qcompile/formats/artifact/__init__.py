@@ -9,7 +9,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from qcompile.companions import Companions
+from qcompile.auto_classes import MODEL_TYPE
+from qcompile.companions import Companions, is_tokenizer_file, tokenizer_files
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.constants import ConstantsRecord, Shard, is_shard, read_constants, write_constants
@@ -27,9 +28,10 @@ from qcompile.formats.artifact.records import Malformed, within
 from qcompile.ir.program import Program
 from qcompile.report import Report
 
-__all__ = ["check_destination", "is_artifact", "load", "save"]
+__all__ = ["MANIFEST", "check_destination", "is_artifact", "load", "save"]
 
 _GRAPH, _CONSTANTS, _REPORT = _OWN = "graph.json", "constants.json", "report.json"
+_CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
 _MAX_COMPANION_BYTES = 2**28  # in all
 
 
@@ -37,6 +39,9 @@ def save(program: Program, companions: Companions, folder: str | os.PathLike) ->
     """Write an artifact. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
+    if _CONFIG in companions.files:  # see `auto_classes`
+        own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
+        companions = companions.updated({_SOURCE_CONFIG: companions.files[_CONFIG], _CONFIG: own})
     try:
         graph = records.encode(encode_graph(program))
         check_names([MANIFEST, *_OWN, *companions.files])
@@ -103,4 +108,8 @@ def _read(folder: Path) -> tuple[Program, Companions]:
         program = decode_graph(records.decode(records.parse(files.pop(_GRAPH)), GraphRecord), constants)
     with within(_REPORT):
         program.report = records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True)
+    if _SOURCE_CONFIG in files:
+        files[_CONFIG] = files.pop(_SOURCE_CONFIG)
+    if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest
+        files |= tokenizer_files(folder)
     return program, Companions(files, manifest.source)

@@ -123,10 +123,10 @@ class Shard:
             self._file: Any = safe_open(path, "pt", backend="pread")
         except SafetensorError as error:
             raise Malformed(f"it is not a safetensors file ({error!s:.200})") from None
-        self._keys = frozenset(self._file.keys())
+        self.keys = frozenset(self._file.keys())
 
     def type_of(self, key: str) -> TensorType:
-        if key not in self._keys:
+        if key not in self.keys:
             raise Malformed(f"{self.path.name} has no tensor {shown(key)}")
         view = self._file.get_slice(key)
         return TensorType(tuple(view.get_shape()), lookup(_STORED, view.get_dtype(), "stored dtype"))

@@ -1,0 +1,30 @@
+"""`qcompile export`."""
+
+from typing import Annotated
+
+import typer
+
+from qcompile.cli.output import tell
+
+
+def export(
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="An artifact, or another tool's quantized checkpoint: folder or hub id."),
+    ],
+    *,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="PATH", help="A new or empty folder, or a new .gguf file.")
+    ],
+    format: Annotated[str, typer.Option(metavar="NAME", help="compressed-tensors, gptq, awq, gguf, dense or aoti.")],
+    tensor_parallel: Annotated[int, typer.Option(help="Check that the model can be split across this many GPUs.")] = 1,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Write g_idx or hadamard, which some readers ignore. Can be repeated."),
+    ] = None,
+) -> None:
+    """Write a quantized model in another tool's format, exactly or not at all."""
+    from qcompile import api
+
+    api.convert(model, output, format, tensor_parallel=tensor_parallel, allow=allow or ())
+    tell(f"Exported to {output}.")

@@ -1,0 +1,224 @@
+"""compressed-tensors, `pack-quantized`: codes packed along each row, and zero points packed down each column."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.formats.checkpoint import Checkpoint, Mixing, Site, StoredLayer
+from qcompile.formats.limits import Hazard, Limits
+from qcompile.formats.settings import Settings, UnsupportedError
+from qcompile.formats.skeleton import Skeleton, Source
+from qcompile.formats.tensors import FLOATS
+from qcompile.formats.words import from_words, order_of, to_words, word_bytes, word_count
+from qcompile.ir import ops
+from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
+from qcompile.ir.program import Constant
+
+MARK = "weight_packed"
+LIMITS = Limits(bits=(2, 3, 4, 5, 6, 7, 8), scale_dtype=None, positive_scales=True, hazards=frozenset(Hazard))
+
+_FORMAT = "pack-quantized"
+_DENSE_SINCE = (0, 18)  # before this version, a word held a whole number of codes
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def check(settings: Settings) -> None:
+    settings.one_of("format", (_FORMAT, "mixed-precision"))
+    if settings.data.get("kv_cache_scheme"):
+        raise UnsupportedError("it quantizes the KV cache (kv_cache_scheme), and qcompile runs only quantized weights")
+    settings.part("sparsity_config").one_of("format", ("dense",), "dense")
+    for group in settings.parts("config_groups").values():
+        for key in ("input_activations", "output_activations"):
+            if group.data.get(key):
+                raise UnsupportedError(f"it quantizes {key}, and qcompile runs only quantized weights")
+        group.one_of("format", (_FORMAT,), _FORMAT)
+        group.part("weights").one_of("type", ("int",), "int")
+
+
+def read(source: Source) -> dict[str, StoredLayer]:
+    layers = {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
+    for group_name, group in source.settings.part("transform_config").parts("config_groups").items():
+        _add_transforms(source, group_name, group, layers)
+    return layers
+
+
+def _rank(source: Source, targets: list[str], name: str) -> int | None:
+    """How closely one of the targets names a module: by its name, by an expression, or by its class."""
+    names = set(source.skeleton.names_of(name))
+    expressions = [target.removeprefix("re:") for target in targets if target.startswith("re:")]
+    fits = (
+        not names.isdisjoint(targets),
+        any(source.settings.matches(expression, known) for expression in expressions for known in names),
+        any(cls.__name__ in targets for cls in type(source.skeleton.model.get_submodule(name)).__mro__),
+    )
+    return fits.index(True) if any(fits) else None
+
+
+def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+    groups = source.settings.parts("config_groups").values()
+    ranked = [(rank, x) for x in groups if (rank := _rank(source, x.texts("targets"), name)) is not None]
+    if not ranked or _rank(source, source.settings.texts("ignore"), name) is not None:
+        raise QCompileError(f"it has {name}.{MARK}, but its config leaves that layer in float")
+    weights, tensors = min(ranked, key=lambda found: found[0])[1].part("weights"), source.tensors
+    rows, columns, bits = site.rows, site.columns, weights.one_of("num_bits", range(1, 9))
+    is_grouped = weights.one_of("strategy", ("group", "channel")) == "group"
+    group_size = weights.group_size(columns) if is_grouped else columns
+    if (shape := tensors.take(f"{name}.weight_shape", [2], _INTEGERS).load().tolist()) != [rows, columns]:
+        raise QCompileError(f"{name}.weight_shape is {shape}, but its config implies {[rows, columns]}")
+
+    spaced = _is_spaced(source, tensors.take(f"{name}.{MARK}"), columns, bits)
+    count = (lambda n: -(-n // (32 // bits))) if spaced else (lambda n: word_count(n, bits))
+    unpack = _from_spaced_words if spaced else from_words
+    words = tensors.take(f"{name}.{MARK}", (rows, count(columns)), [torch.int32])
+    scales = tensors.take(f"{name}.weight_scale", (rows, per_row := -(-columns // group_size)), FLOATS)
+    zeros = None
+    if not weights.get("symmetric", bool, True):
+        zeros = tensors.take(f"{name}.weight_zero_point", (count(rows), per_row), [torch.int32])
+    order = None
+    if f"{name}.weight_g_idx" in tensors or weights.data.get("actorder") in ("group", "dynamic", True):
+        g_idx = tensors.take(f"{name}.weight_g_idx", [columns], _INTEGERS).load()
+        order = order_of(g_idx, group_size, f"{name}.weight_g_idx")
+
+    def load() -> PackedWeight:
+        codes = pack_bits(unpack(words.load(), bits, columns), bits) if spaced else word_bytes(words.load())
+        points = pack_bits(unpack(zeros.load().T, bits, rows).T, bits) if zeros else None
+        if bits == 1 and not zeros:  # here the one symmetric zero point is 1, where qcompile's own is a half
+            points = pack_bits(torch.ones(rows, per_row), bits)
+        codes = codes[:, : packed_bytes(columns, bits)].contiguous()
+        return PackedWeight(codes, scales.load(), points, None, bits, group_size, columns)
+
+    zero = Zero.INTEGER if zeros or bits == 1 else Zero.IMPLIED
+    return StoredLayer.packed(WeightFormat(rows, columns, bits, group_size, zero, scales.type.dtype), load, order)
+
+
+def _is_spaced(source: Source, words: Constant, columns: int, bits: int) -> bool:
+    """Whether codes stop at the end of each word. The width tells, except in the narrowest layers."""
+    dense, spaced = word_count(columns, bits), -(-columns // (32 // bits))
+    if dense != spaced or 32 % bits == 0:
+        return dense != spaced and words.type.shape[-1:] == (spaced,)
+    return tuple(map(int, re.findall(r"\d{1,9}", source.settings.get("version", str, "0"))[:2])) < _DENSE_SINCE
+
+
+def _from_spaced_words(words: Tensor, bits: int, count: int) -> Tensor:
+    shifts = torch.arange(32 // bits, dtype=torch.int32) * bits
+    return (words[..., None] >> shifts & (2**bits - 1)).flatten(1)[:, :count].to(torch.uint8)
+
+
+def _add_transforms(source: Source, group_name: str, group: Settings, layers: dict[str, StoredLayer]) -> None:
+    """Those at `weight_input` and `weight_output` are already in the weights. The others run with the model."""
+    rules = list(group.parts("apply").values())
+    locations = ("input", "output", "weight_input", "weight_output", "q_attn", "k_cache")
+    places = {where: [rule for rule in rules if rule.one_of("location", locations) == where] for where in locations}
+    if not any(places[where] for where in ("input", "output", "q_attn", "k_cache")):
+        return
+    kind = group.one_of("type", ("hadamard", "random-hadamard"))
+    queries, keys = ([rule.data | {"location": None} for rule in places[where]] for where in ("q_attn", "k_cache"))
+    if queries != keys:  # one rotation of both leaves every score as it was, so neither needs to run
+        raise UnsupportedError(f"{group.path} does not rotate queries and keys alike")
+    # Equal matrices are stored once, under any one of the layers that use them.
+    pattern = re.compile(rf"\.{re.escape(group_name)}_(?:{'|'.join(locations)})\.(weight|perm)")
+    found = {key: match[1] for key in source.tensors.under("") if (match := pattern.search(key))}
+    stored = {(part, source.tensors.take(key).type.shape[:1]): key for key, part in found.items()}
+
+    def tensor(name: str, rule: Settings, part: str, shape: tuple[int, ...]) -> Tensor:
+        own = f"{name}.{group_name}_{rule.data['location']}.{part}"
+        return source.tensors.take(own if own in found else stored.get((part, shape[:1]), own), shape).load()
+
+    def mixing(name: str, rule: Settings, width: int) -> Mixing:
+        size = group.get("head_dim", int, width)
+        if size < 1 or width % size:
+            raise QCompileError(
+                f"{group.path}.head_dim is {size}, which does not divide the {width} channels of {name}"
+            )
+        is_sylvester, is_permuted = size & (size - 1) == 0, group.get("randomize", bool, False)
+        if kind == "hadamard" and is_sylvester and not is_permuted:
+            return size
+        matrix = tensor(name, rule, "weight", (size, size)).float() / math.sqrt(size)
+        if is_permuted:
+            order = tensor(name, rule, "perm", (size,)).long()
+            if not torch.equal(order.sort().values, torch.arange(size)):
+                raise QCompileError(f"the perm of {group.path} is not a permutation")
+            matrix = matrix[order][:, order]
+        return matrix.T.contiguous() if rule.get("inverse", bool, False) else matrix
+
+    for rule in places["input"] + places["output"]:
+        for name, _ in source.skeleton.model.named_modules():
+            if (
+                _rank(source, rule.texts("targets"), name) is None
+                or _rank(source, rule.texts("ignore"), name) is not None
+            ):
+                continue
+            if not (site := source.sites.get(name)):
+                raise UnsupportedError(f"{rule.path} transforms {name or 'the model'}, which is not a linear")
+            layer = layers.get(name) or StoredLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
+            if rule in places["input"]:
+                layers[name] = replace(layer, before=(mixing(name, rule, site.columns), *layer.before))
+            else:
+                is_lookup = isinstance(source.skeleton.model.get_submodule(name), torch.nn.Embedding)
+                width = site.columns if is_lookup else site.rows
+                layers[name] = replace(layer, after=(*layer.after, mixing(name, rule, width)))
+
+
+def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    layer = checkpoint.layers[name]
+    weight = layer.in_place()
+    scales = weight.scales.to(dtype)
+    yield MARK, to_words(weight.unpacked_codes(), weight.bits)
+    yield "weight_scale", scales if torch.equal(scales.float(), weight.scales.float()) else weight.scales
+    yield "weight_shape", torch.tensor([layer.format.rows, weight.columns])
+    if weight.zeros is not None:
+        yield "weight_zero_point", to_words(weight.zero_points().T, weight.bits).T
+    if layer.order is not None:
+        yield "weight_g_idx", layer.g_idx()
+    for number, block in enumerate(layer.before):
+        assert isinstance(block, int)
+        yield f"{_transform_name(number, block)}_input.weight", ops.hadamard(torch.eye(block), block).sign()
+
+
+def _transform_name(number: int, block: Mixing) -> str:
+    return f"R4_{block}" + "_again" * number
+
+
+def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
+    schemes: dict[tuple[Any, ...], list[str]] = {}
+    rotated: dict[tuple[int, Mixing], list[str]] = {}
+    for name, group_size in checkpoint.group_sizes().items():
+        layer = checkpoint.layers[name]
+        key = layer.format.bits, group_size, layer.format.zero is Zero.IMPLIED, layer.order is not None
+        schemes.setdefault(key, []).append(name)
+        for step in enumerate(layer.before):
+            rotated.setdefault(step, []).append(name)
+
+    groups = {}
+    for (bits, group_size, symmetric, is_ordered), names in schemes.items():
+        weights = {
+            "type": "int",
+            "num_bits": bits,
+            "symmetric": symmetric,
+            "strategy": "channel" if group_size == -1 else "group",
+            "group_size": None if group_size == -1 else group_size,
+            "actorder": "group" if is_ordered else None,
+            "dynamic": False,
+        }
+        targets = names if len(schemes) > 1 else ["Linear"]
+        groups[f"group_{len(groups)}"] = {"targets": targets, "weights": weights, "format": _FORMAT}
+    transforms = {}
+    for (number, block), names in sorted(rotated.items(), reverse=True):  # the last that is listed runs first
+        online = {"targets": names, "location": "input", "inverse": False, "ignore": []}
+        rules = [online, online | {"location": "weight_input", "inverse": True}]
+        transforms[_transform_name(number, block)] = {"type": "hadamard", "head_dim": block, "apply": rules}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "version": "{}.{}.0".format(*_DENSE_SINCE),
+        "config_groups": groups,
+        "ignore": skeleton.float_linears(checkpoint.layers),
+        "transform_config": {"config_groups": transforms} if transforms else {},
+    }

@@ -1,0 +1,167 @@
+"""Open another tool's quantized checkpoint as a program. Its codes are taken over as they are, and read at binding."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from qcompile.companions import Companions, tokenizer_files
+from qcompile.errors import QCompileError
+from qcompile.formats import awq, bitsandbytes, compressed_tensors, gptq, hqq
+from qcompile.formats.checkpoint import StoredLayer
+from qcompile.formats.settings import Settings, UnsupportedError
+from qcompile.formats.skeleton import Skeleton, Source, attach
+from qcompile.formats.tensors import FLOATS, Tensors, read_json
+from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
+from qcompile.ir.packed import Zero
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.pipeline import run_passes
+from qcompile.passes.recipe import Recipe
+from qcompile.passes.reorder_channels import reorder_channels
+from qcompile.passes.totals import count_totals
+from qcompile.progress import progress
+from qcompile.report import Layer
+from qcompile.scheme import Scheme
+
+READERS: dict[str, ModuleType] = {
+    "compressed-tensors": compressed_tensors,
+    "gptq": gptq,
+    "awq": awq,
+    "hqq": hqq,
+    "bitsandbytes": bitsandbytes,
+}
+"""By `quant_method`. Each has `check(settings)`, `read(source)`, and `MARK`, a tensor of each packed layer."""
+
+_LISTED = 3
+_OWN_SETTINGS = ("quantization_config", "compression_config")
+
+
+def quantization_of(folder: Path) -> dict[str, Any] | None:
+    """A folder's `quantization_config`, wherever its tool left it. `None` if it holds no quantized checkpoint."""
+    if not (folder / "config.json").is_file():
+        return None
+    config = read_json(folder / "config.json")
+    found = config.get("quantization_config") or config.get("compression_config") or {}
+    if not isinstance(found, dict):
+        raise QCompileError(f"The quantization_config in {folder / 'config.json'} is not a JSON object.")
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (folder / file).is_file() and found.get("quant_method", method) == method:
+            return {"quant_method": method} | read_json(folder / file) | found
+    if found.get("load_in_4bit") or found.get("load_in_8bit"):
+        return found | {"quant_method": "bitsandbytes"}
+    return found or ({"quant_method": "hqq"} if (folder / "qmodel.pt").is_file() else None)
+
+
+def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companions]:
+    """`name` is what the caller called the folder."""
+    try:
+        with progress("Reading the checkpoint"):
+            return _read(folder)
+    except UnsupportedError as error:
+        remedy = "Quantize the float model with qcompile instead"
+        raise QCompileError(f"The checkpoint {name} is not supported: {str(error).rstrip('.')}. {remedy}.") from None
+    except QCompileError as error:
+        remedy = "Download or save it again"
+        raise QCompileError(f"The checkpoint {name} cannot be loaded: {str(error).rstrip('.')}. {remedy}.") from error
+
+
+def _read(folder: Path) -> tuple[Program, Companions]:
+    settings = Settings(quantization_of(folder) or {})
+    reader = READERS[method := settings.one_of("quant_method", READERS)]
+    reader.check(settings)
+    companions = _companions(folder)
+    config = companions.config()
+    skeleton = Skeleton(config, config.dtype if config.dtype in FLOATS else torch.float16)
+    tensors = Tensors(folder, skeleton.own_name)
+    program, sites = skeleton.program(_float_parameters(skeleton, tensors, reader.MARK))
+    layers: dict[str, StoredLayer] = reader.read(Source(settings, tensors, skeleton, sites))
+    for name in sites:
+        holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", reader.MARK).removesuffix(".weight"))
+        if holder and holder.weight.format:  # itself, or the table that it is tied to
+            layers[name] = replace(
+                layers.get(name, StoredLayer(holder.weight)), weight=holder.weight, order=holder.order
+            )
+    _refuse_leftovers(skeleton, tensors, program)
+    attach(program, layers)
+    _report(program, method, layers)
+    run_passes(program, Recipe(), [reorder_channels])
+    count_totals(program)
+    return program, companions
+
+
+def _companions(folder: Path) -> Companions:
+    config = {key: x for key, x in read_json(folder / "config.json").items() if key not in _OWN_SETTINGS}
+    files = {"config.json": json.dumps(config, indent=2).encode(), **tokenizer_files(folder)}
+    if (folder / "generation_config.json").is_file():
+        generation = read_json(folder / "generation_config.json")
+    else:
+        generation = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    return Companions(files | {"generation_config.json": json.dumps(generation, indent=2).encode()})
+
+
+def _is_packed(tensors: Tensors, name: str, mark: str) -> bool:
+    return name.endswith(".weight") and name.removesuffix("weight") + mark in tensors
+
+
+def _holder(skeleton: Skeleton, tensors: Tensors, name: str, mark: str) -> str:
+    """The name under which a parameter is stored. Tied parameters are often stored once."""
+    names = [name, *skeleton.aliases.get(name, ())]
+    return next((x for x in names if x in tensors or _is_packed(tensors, x, mark)), name)
+
+
+def _float_parameters(skeleton: Skeleton, tensors: Tensors, mark: str) -> dict[str, Constant]:
+    values: dict[str, Constant] = {}
+    typed: dict[Constant, Constant] = {}
+    holders = {name: _holder(skeleton, tensors, name, mark) for name in skeleton.state}
+    floats = {name: holder for name, holder in holders.items() if not _is_packed(tensors, holder, mark)}
+    if missing := [name for name, holder in floats.items() if holder not in tensors]:
+        raise QCompileError(f"it lacks {_some(missing)}")
+    for name, holder in floats.items():
+        like = skeleton.state[name]
+        stored = tensors.take(holder, like.shape, FLOATS if like.is_floating_point() else ())
+        twin = values.get(skeleton.aliases[name][0])
+        is_copy = twin and twin is not typed.get(stored) and torch.equal(twin.load(), stored.load())
+        value = Constant(replace(stored.type, dtype=like.dtype), stored.load)
+        values[name] = twin if twin and is_copy else typed.setdefault(stored, value)
+    return values
+
+
+def _refuse_leftovers(skeleton: Skeleton, tensors: Tensors, program: Program) -> None:
+    """Older checkpoints hold buffers that the class now computes, and a bias of zeros for each layer that has none."""
+    computed = {name.rpartition(".")[2] for name, _ in skeleton.model.named_buffers()}
+    obsolete = skeleton.model._keys_to_ignore_on_load_unexpected or ()
+    unused, unexpected = [], []
+    for name in tensors.left():
+        layer, _, last = name.rpartition(".")
+        is_idle = last == "bias" and f"{layer}.weight" in skeleton.state and not tensors.take(name).load().any()
+        is_harmless = is_idle or last in computed or any(re.search(pattern, name) for pattern in obsolete)
+        (unused if is_harmless else unexpected).append(name)
+    if unexpected:
+        raise QCompileError(f"it holds {_some(unexpected)}, which {type(skeleton.model).__name__} has no place for")
+    if unused:
+        program.report.skip(_some(unused), "the checkpoint holds them, but the model does not use them")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:_LISTED])}{more}"
+
+
+def _report(program: Program, method: str, layers: Mapping[str, StoredLayer]) -> None:
+    for name, node in {layer_name(node): node for node in program.graph.nodes if is_layer(node)}.items():
+        if (stored := constant_of(weight_of(node)).format) is None:
+            program.report.skip(name, "the checkpoint holds it in float")
+            continue
+        scheme = str(Scheme(stored.bits, stored.group_size, symmetric=stored.zero is Zero.IMPLIED))
+        shown = scheme.replace("sym", "table") if stored.table else scheme
+        program.report.layers.append(Layer(name, (stored.rows, stored.columns), shown, f"from {method}", None))
+    for name, layer in layers.items():
+        program.report.rotations["online"] += len(layer.before) + len(layer.after)
+        if not all(isinstance(step, int) for step in layer.before + layer.after):
+            program.report.skip(f"a fast transform for {name}", "its matrix is not Sylvester's, so it is multiplied")

@@ -1,0 +1,60 @@
+"""A `quantization_config`, whose fields are checked as they are read."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from qcompile.errors import QCompileError
+
+
+class UnsupportedError(QCompileError):
+    """A checkpoint that may be sound, in a variant that has no reader here."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: dict[str, Any]
+    path: str = "quantization_config"
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """A field without a default is required. `null` counts as absent."""
+        value = default if self.data.get(key) is None else self.data[key]
+        if type(value) is not kind:
+            raise QCompileError(f"{self.path}.{key} must be of type {kind.__name__}, not {value!r:.60}")
+        return value
+
+    def one_of(self, key: str, known: Collection[Any], default: Any = None) -> Any:
+        value = default if self.data.get(key) is None else self.data[key]
+        value = value.lower() if isinstance(value, str) else value
+        if not any(type(value) is type(choice) and value == choice for choice in known):
+            choices = ", ".join(map(repr, known))
+            raise UnsupportedError(f"{self.path}.{key} is {value!r:.60}, and qcompile reads only {choices}")
+        return value
+
+    def group_size(self, columns: int, default: int | None = None) -> int:
+        if (size := self.get("group_size", int, default)) < 1 and size != -1:
+            raise QCompileError(f"{self.path}.group_size is {size}")
+        return columns if size == -1 else min(size, columns)
+
+    def part(self, key: str) -> "Settings":
+        return Settings(self.get(key, dict, {}), f"{self.path}.{key}")
+
+    def parts(self, key: str) -> dict[str, "Settings"]:
+        """The objects in an object or a list."""
+        listed = self.data.get(key)
+        whole = (
+            Settings({str(i): x for i, x in enumerate(listed)}, f"{self.path}.{key}") if type(listed) is list else None
+        )
+        whole = whole or self.part(key)
+        return {name: whole.part(name) for name in whole.data}
+
+    def texts(self, key: str) -> list[str]:
+        value = self.data.get(key)
+        return [value] if isinstance(value, str) else list(map(str, self.get(key, list, [])))
+
+    def matches(self, expression: str, name: str) -> bool:
+        try:
+            return re.match(expression, name) is not None
+        except re.error as error:
+            raise QCompileError(f"{self.path} holds {expression!r:.100}, which is no regular expression") from error

@@ -1,0 +1,69 @@
+"""`target=`: keep a recipe to what an export format can hold, by trying its plan before anything is calibrated."""
+
+from dataclasses import replace
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.formats.limits import Hazard, Limits
+from qcompile.formats.recover import Template
+from qcompile.formats.writing import Format
+from qcompile.ir.nodes import layer_name
+from qcompile.ir.program import Program
+from qcompile.passes import auto
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.pipeline import FLOAT_PASSES
+from qcompile.passes.quantize_linears import plan_linears
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.progress import progress
+from qcompile.scheme import FLOAT_BITS
+
+_RUN_WITH_THE_MODEL = frozenset({Rotation.R4.value, Rotation.ONLINE.value, auto.GROUP_ORDER})
+
+
+def constrain(target: Format, program: Program, companions: Companions, recipe: Recipe, calibrated: bool) -> Recipe:
+    if limits := target.limits:
+        recipe = _within(target.name, limits, program, recipe)
+    template = target.template(program, companions)
+    with progress(f"Fitting the recipe to {target.name}"):
+        fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {auto.SCALING}), calibrated)
+        _try(target, template, program, fixed)
+        # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
+        optional = {
+            auto.SCALING: (Decision.METHOD, replace(fixed, scale=True)),
+            Rotation.R1.value: (Decision.ROTATE, replace(fixed, rotations=frozenset({Rotation.R1}))),
+        }
+        for step, (decision, trial) in optional.items():
+            try:
+                if decision in recipe.undecided:
+                    _try(target, template, program, trial)
+            except QCompileError as error:
+                program.report.skip(step, str(error).partition(". ")[0])
+                recipe = replace(recipe, barred=recipe.barred | {step})
+    return recipe
+
+
+def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Recipe:
+    if recipe.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
+        raise QCompileError(f"The format {name!r} has no g_idx, which act_order='group' needs. Use act_order='static'.")
+    if recipe.scheme and not limits.packs_tables:
+        if recipe.scheme.head_bits not in ("auto", FLOAT_BITS):
+            raise QCompileError(f"The format {name!r} keeps tables and the head in float. Use head_bits={FLOAT_BITS}.")
+        recipe = replace(recipe, scheme=replace(recipe.scheme, head_bits=FLOAT_BITS))
+    for table in () if limits.packs_tables else sorted(map(layer_name, tables_and_heads(program))):
+        if recipe.exceptions.get(table):
+            raise QCompileError(f"The format {name!r} keeps {table} in float. Make overrides leave it out.")
+    return replace(
+        recipe,
+        barred=_RUN_WITH_THE_MODEL,
+        scale_dtype=limits.scale_dtype or program.dtype,
+        positive_scales=limits.positive_scales,
+    )
+
+
+def _try(target: Format, template: Template, program: Program, recipe: Recipe) -> None:
+    plan = program.copy()
+    quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
+    for step in (*FLOAT_PASSES, plan_linears):
+        step(plan, quick)
+    target.checkpoint(template, plan)

@@ -1,0 +1,136 @@
+"""The tensor files of a transformers checkpoint, single or sharded."""
+
+import json
+import pickle
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact.constants import Shard
+from qcompile.formats.artifact.records import Malformed
+from qcompile.ir.program import Constant
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+PICKLES = ("pytorch_model.bin", "qmodel.pt")
+SHARD_BYTES = 2**31  # writing holds one shard in memory
+
+_INDEX = "model.safetensors.index.json"
+_MAX_JSON_BYTES = 2**27
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError("it is missing, or too large")
+        if not isinstance(data := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise QCompileError(f"{path.name} cannot be read: {error!s:.200}") from error
+    return data
+
+
+class Tensors:
+    """A checkpoint's tensors, read when they are asked for. Those that nobody takes are unexpected."""
+
+    def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
+        self._all: dict[str, Constant] = {}
+        self._taken: set[str] = set()
+        for path in _files(folder):
+            for key, constant in (_safetensors if path.suffix == ".safetensors" else _pickled)(path):
+                if self._all.setdefault(rename(key), constant) is not constant:
+                    raise QCompileError(f"it holds the tensor {key} twice")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._all
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self._all if name.startswith(prefix)]
+
+    def take(self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ()) -> Constant:
+        """Kernels index a weight by its format alone, so each tensor is held to the shape that the config implies."""
+        if name not in self._all:
+            raise QCompileError(f"it lacks the tensor {name}")
+        found = self._all[name].type
+        if shape is not None and found.shape != tuple(shape):
+            raise QCompileError(f"{name} has shape {list(found.shape)}, but its config implies {list(shape)}")
+        if dtypes and found.dtype not in dtypes:
+            raise QCompileError(f"{name} is {found.dtype}, not {' or '.join(map(str, dtypes))}")
+        self._taken.add(name)
+        return self._all[name]
+
+    def left(self) -> list[str]:
+        return [name for name in self._all if name not in self._taken]
+
+
+def _files(folder: Path) -> list[Path]:
+    """In the order in which transformers looks. Older GPTQ checkpoints name their one file as they like."""
+    others = [path.name for path in sorted(folder.glob("*.safetensors"))]
+    names = [_INDEX, "model.safetensors", *(others if len(others) == 1 else ()), f"{PICKLES[0]}.index.json", *PICKLES]
+    if (found := next((folder / name for name in names if (folder / name).is_file()), None)) is None:
+        raise QCompileError(f"it has neither model.safetensors nor {_INDEX}")
+    if found.suffix != ".json":
+        return [found]
+    if not isinstance(places := read_json(found).get("weight_map"), dict):
+        raise QCompileError(f"{found.name} has no weight_map")
+    shards = sorted(set(map(str, places.values())))
+    for shard in shards:
+        if "/" in shard or "\\" in shard or not (folder / shard).is_file():
+            raise QCompileError(f"{found.name} names {shard!r:.200}, which is not a file in the folder")
+    return [folder / shard for shard in shards]
+
+
+def _safetensors(path: Path) -> list[tuple[str, Constant]]:
+    try:
+        shard = Shard(path)
+        return [(key, Constant(shard.type_of(key), partial(shard.read, key))) for key in sorted(shard.keys)]
+    except (Malformed, OSError) as error:
+        raise QCompileError(f"{path.name} cannot be read: {error}") from None
+
+
+def _pickled(path: Path) -> Iterator[tuple[str, Constant]]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+        raise QCompileError(f"{path.name} is damaged, or is a pickle that holds more than tensors") from error
+    if not isinstance(content, Mapping):
+        raise QCompileError(f"{path.name} holds no tensors by name")
+    for key, value in content.items():
+        # HQQ's own file nests each layer's tensors, with its settings as plain values.
+        nested = {f"{key}.{part}": x for part, x in value.items()} if isinstance(value, Mapping) else {key: value}
+        for name, item in nested.items():
+            if isinstance(item, Tensor | torch.Size | int | float):
+                yield str(name), Constant.of(torch.as_tensor(item).detach())
+
+
+def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = room = 0
+
+    def flush() -> None:
+        save_file(held, path := folder / f"{len(shards)}.part", metadata={"format": "pt"})
+        path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it private, whatever the umask
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and tensor.nbytes > room:
+            flush()
+        room = (room if held else SHARD_BYTES) - tensor.nbytes
+        held[name] = tensor.clone(memory_format=torch.contiguous_format)
+        total += tensor.nbytes
+    flush()
+
+    places = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        places |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        (folder / _INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2))

@@ -1,0 +1,61 @@
+"""Codes in int32 words, and groups, as the formats of other tools lay them out."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.ir.packed import pack_bits, unpack_bits
+
+
+def word_count(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def to_words(codes: Tensor, bits: int) -> Tensor:
+    """Pack the last axis densely. A low-bit-first stream is the same in bytes and in little-endian words."""
+    packed = pack_bits(codes, bits)
+    return F.pad(packed, (0, -packed.shape[-1] % 4)).contiguous().view(torch.int32)
+
+
+def word_bytes(words: Tensor) -> Tensor:
+    return words.flatten().view(torch.uint8).view(len(words), -1)
+
+
+def from_words(words: Tensor, bits: int, count: int) -> Tensor:
+    """The inverse of `to_words`, for a matrix."""
+    return unpack_bits(word_bytes(words), bits, count)[:, :count]
+
+
+def order_of(g_idx: Tensor, group_size: int, name: str) -> Tensor | None:
+    """The order of columns that makes each group contiguous, or `None` if they already are."""
+    groups = -(-len(g_idx) // group_size)
+    if g_idx.min() < 0 or g_idx.max() >= groups:
+        found = f"{int(g_idx.min())} to {int(g_idx.max())}"
+        raise QCompileError(f"{name} runs from {found}, but the layer has groups 0 to {groups - 1}")
+    ordered, order = g_idx.sort(stable=True)
+    if not torch.equal(ordered.long(), torch.arange(len(g_idx)) // group_size):
+        raise QCompileError(f"{name} does not give each group {group_size} columns")
+    return None if torch.equal(ordered, g_idx) else order.int()
+
+
+def flat_group_size(columns: int, block: int) -> int:
+    """Blocks of a flattened weight may run across rows. Groups of this size lie within one row and one block."""
+    return math.gcd(columns, block)
+
+
+def by_group(values: Tensor, rows: int, columns: int, block: int) -> Tensor:
+    """One value for each block of the flattened weight, as `[rows, groups]`."""
+    size = flat_group_size(columns, block)
+    return values.flatten().repeat_interleave(block // size)[: rows * columns // size].view(rows, -1)
+
+
+def in_float16(scales: Tensor, name: str) -> Tensor:
+    if not torch.equal(narrow := scales.half(), scales):
+        raise QCompileError(
+            f"{name} has {str(scales.dtype).removeprefix('torch.')} scales that float16 cannot hold. Compile the "
+            "float model with target= set to this format, or export to 'compressed-tensors' or 'dense'"
+        )
+    return narrow

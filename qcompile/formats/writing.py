@@ -1,0 +1,182 @@
+"""Export a program in another tool's format, and keep a recipe to what that format can hold."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError, QCompileWarning, suggest
+from qcompile.formats import awq, compressed_tensors, gguf, gptq
+from qcompile.formats.checkpoint import Checkpoint
+from qcompile.formats.limits import Hazard, Limits, hazards_of
+from qcompile.formats.recover import NoPlaceError, Template
+from qcompile.formats.skeleton import Skeleton
+from qcompile.formats.tensors import write_tensors
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program
+from qcompile.progress import progress, track
+
+WRITERS: dict[str, ModuleType | None] = {
+    "compressed-tensors": compressed_tensors,
+    "gptq": gptq,
+    "awq": awq,
+    "gguf": gguf,
+    "dense": None,
+}
+"""Each has `LIMITS`. Those that write safetensors have `layer_tensors` and `config`, and "dense" needs neither."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """An export format, as it will be served."""
+
+    name: str
+    tensor_parallel: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.name not in WRITERS:
+            nearest = suggest(str(self.name), [*WRITERS, "aoti"])
+            raise QCompileError(f"qcompile does not write the format {self.name!r}. {nearest}")
+        if type(self.tensor_parallel) is not int or self.tensor_parallel < 1:
+            raise QCompileError(f"tensor_parallel={self.tensor_parallel!r} is not possible: give a number of GPUs.")
+        if self.tensor_parallel > 1 and self.name == "gguf":
+            raise QCompileError("tensor_parallel is for the formats that vLLM serves. Leave it out for 'gguf'.")
+
+    @property
+    def limits(self) -> Limits | None:
+        return writer.LIMITS if (writer := WRITERS[self.name]) else None
+
+    def template(self, program: Program, companions: Companions) -> Template:
+        if not program.signature.language_model or (config := companions.config()) is None:
+            raise QCompileError(
+                f"The format {self.name!r} holds causal language models of transformers, and this is none. Use save."
+            )
+        with self._refusing():
+            skeleton = Skeleton(config, program.dtype)
+            if self.name == "gguf":
+                gguf.architecture(skeleton)
+            for q, *_ in (node.args for node in program.find(qc.attention.default)):
+                if (heads := q.meta["type"].shape[1]) % self.tensor_parallel:  # type: ignore[union-attr]
+                    raise QCompileError(
+                        f"{self.tensor_parallel} GPUs cannot share {heads} heads. Change tensor_parallel"
+                    )
+            with progress("Capturing the model's class"):
+                return Template(skeleton)
+
+    def checkpoint(self, template: Template, program: Program) -> Checkpoint:
+        """The program's weights as this format will hold them. None of the matrices is read."""
+        with self._refusing():
+            checkpoint, limits = template.checkpoint(program), self.limits
+            tables = [name for name in checkpoint.layers if checkpoint.sites[name].is_table]
+            plain = list(checkpoint.layers) if limits is None else [] if limits.packs_tables else tables
+            checkpoint = checkpoint.unpacked(plain, program.dtype)
+            for problem in limits.problems(checkpoint, self.tensor_parallel) if limits else ():
+                raise QCompileError(problem)
+            if limits and limits.served and not checkpoint.layers:
+                raise QCompileError("it has no quantized linear. Use the format 'dense'")
+            return checkpoint
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except QCompileError as error:
+            remedy = " With target= and method and rotate left at 'auto', compile makes only what the class can hold."
+            raise QCompileError(
+                f"The format {self.name!r} cannot hold this model: {str(error).rstrip('.')}."
+                + remedy * isinstance(error, NoPlaceError)
+            ) from None
+
+    def export(
+        self, program: Program, companions: Companions, destination: str | os.PathLike[str], allow: str | Iterable[str]
+    ) -> None:
+        allowed = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+        for name in (name for name in allowed if name not in [hazard.value for hazard in Hazard]):
+            raise QCompileError(f"allow={name!r} is not known: the choices are 'g_idx' and 'hadamard'.")
+        check_destination(path := Path(os.path.expanduser(destination)))
+        template = self.template(program, companions)
+        checkpoint = self.checkpoint(template, program)
+        hazards = hazards_of(checkpoint)
+        for hazard in (hazard for hazard in hazards if hazard.value not in allowed):
+            raise QCompileError(
+                f"This model needs its reader to apply {hazard.value!r}, and {hazard.consequence}. Compile the float "
+                f"model with target={self.name!r}, export to 'dense', or pass allow={hazard.value!r} all the same."
+            )
+        with _staging(path) as folder, self._refusing():
+            with progress("Checking the weights against the model"):
+                template.check(checkpoint, program)
+            if self.name == "gguf":
+                file = path.name if path.suffix == gguf.SUFFIX else f"model{gguf.SUFFIX}"
+                gguf.write(checkpoint, template.skeleton, companions, folder / file)
+            else:
+                self._write(checkpoint, template.skeleton, companions, folder)
+        for hazard in hazards:
+            message = f"{destination} is right only for a reader that applies {hazard.value!r}. {hazard.consequence}."
+            warnings.warn(message, QCompileWarning, stacklevel=3)
+
+    def _write(self, checkpoint: Checkpoint, skeleton: Skeleton, companions: Companions, folder: Path) -> None:
+        writer, copies = WRITERS[self.name], skeleton.copies(checkpoint)
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            for name in track([name for name in skeleton.state if name not in copies], "Writing"):
+                if name in checkpoint.floats:
+                    yield skeleton.stored_name(name), checkpoint.floats[name].stored()
+                elif writer:
+                    layer = name.removesuffix(".weight")
+                    for part, tensor in writer.layer_tensors(layer, checkpoint, skeleton.dtype):
+                        yield skeleton.stored_name(f"{layer}.{part}"), tensor
+
+        write_tensors(tensors(), folder)
+        companions.write(folder)
+        config: dict[str, Any] = companions.json("config.json")
+        config |= {
+            "architectures": [type(skeleton.model).__name__],
+            "dtype": str(skeleton.dtype).removeprefix("torch."),
+        }
+        config.pop("torch_dtype", None)
+        if not copies:
+            config["tie_word_embeddings"] = False
+        if writer:
+            config["quantization_config"] = writer.config(checkpoint, skeleton)
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def check_destination(path: Path) -> None:
+    """An export replaces nothing: no file in it would tell it from someone's only copy of a checkpoint."""
+    try:
+        is_free = not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir()))
+    except (OSError, ValueError) as error:
+        raise QCompileError(f"Cannot export to {path}: {error}. Pick another place.") from error
+    if not is_free:
+        raise QCompileError(
+            f"{path} is not an empty folder, and an export replaces nothing. Delete it, or pick another."
+        )
+
+
+@contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    """A folder to write in. Its files appear at `path` only when all are whole, and `config.json` last."""
+    home = path if path.is_dir() else path.absolute().parent
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=home) as scratch:
+            (folder := Path(scratch) / "export").mkdir()
+            yield folder
+            if home == path or (path.suffix == gguf.SUFFIX and (folder / path.name).is_file()):
+                for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
+                    shutil.move(file, home)
+            else:
+                folder.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise QCompileError(f"Cannot export to {path}: {error}. Put that right, or pick another place.") from error
