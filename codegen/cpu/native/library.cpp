@@ -8,10 +8,10 @@ using namespace qc;
 
 namespace {
 
-constexpr int SLAB_ROWS = 512;          // rows prepared at a time, which bounds the workspace
-constexpr i64 THREAD_WORK = 1 << 16;    // elements that make it worth waking a thread
+constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the workspace
 
-int threads_for(i64 work, int threads) { return max<i64>(1, min<i64>(threads, work / THREAD_WORK)); }
+// One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
+int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : threads; }
 
 // Runs `body(team)` with memory behind the workspace. False if there is none to be had.
 template <class Body> bool launch_with(Workspace& workspace, int threads, Body body) {

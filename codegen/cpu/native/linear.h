@@ -144,6 +144,7 @@ class Linear {
       for (int row = 0; row < rows; row += STRIP) {
         const bool half = rows - row <= STRIP / 2;
         float* sums = sums_ + row * PANEL;
+        if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           const Rounded* x = rounded(first_row + row) + first * STRIP;
           codes_product(layout_.bits, half)(panel_, spans, layout_.quads, x, sums, upcoming);
@@ -155,6 +156,17 @@ class Linear {
       }
     }
     finish(panel, first_row, rows);
+  }
+
+  // A panel touches one line in each of many rows, a pattern that the processor does not foresee.
+  void fetch_outputs(int panel, int first_row, int rows) const {
+    for (int half = 0; half < (kernel_.gated ? 1 : 2); half++) {
+      const int column = (panel + half * panels(layout_)) * TILE;
+      for (int row = first_row; row < first_row + rows; row++) {
+        __builtin_prefetch(y_[row] + column, 1, 2);
+        if (kernel_.residual) __builtin_prefetch(residual_[row] + column, 0, 2);
+      }
+    }
   }
 
   // Bias, activation, gate and residual.

@@ -18,6 +18,32 @@ struct OpenMP {
 };
 inline OpenMP openmp;
 
+inline i64 nanoseconds(clockid_t clock) {
+  timespec now;
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1'000'000'000ll + now.tv_nsec;
+}
+
+// On a machine with more busy threads than cores, OpenMP's threads spin through whole time slices while they wait for
+// one another, and a team is several times slower than one thread. So a team that keeps losing is halved for a while.
+class Governor {
+ public:
+  int allowed(int threads, i64 now) const { return now < until_ ? min(threads, limit_) : threads; }
+
+  // A team of `threads` took from `start` to `end` for what one thread would have done in `work`.
+  void record(int threads, i64 start, i64 end, i64 work) {
+    const i64 gain = work - (end - start);
+    if (gain > 0 || gain < -STALL) credit_ = min(credit_ + gain, MOST_CREDIT);
+    if (credit_ < 0) credit_ = 0, limit_ = threads / 2, until_ = end + RESPITE;
+  }
+
+ private:
+  static constexpr i64 STALL = 500'000, MOST_CREDIT = 20'000'000, RESPITE = 200'000'000;
+  i64 credit_ = MOST_CREDIT, until_ = 0;
+  int limit_ = 0;
+};
+inline thread_local Governor governor;  // each calling thread has an OpenMP team of its own
+
 class Team {
  public:
   int id, size;
@@ -27,20 +53,25 @@ class Team {
     struct Launch {
       Shared shared;
       Body* body;
+      i64 work;
     } launch;
-    launch.body = &body;
-    launch.shared.arrivals.value = 0;
-    threads = min(threads, MOST_THREADS);
-    for (int thread = 0; thread < threads; thread++) launch.shared.claims[thread].value = 0;
+    const i64 start = nanoseconds(CLOCK_MONOTONIC);
+    threads = governor.allowed(min(threads, MOST_THREADS), start);
     if (threads == 1) {
       Team team(0, 1, launch.shared);
       return body(team);
     }
-    auto run = [](void* data) {
-      Team team(openmp.thread_number(), openmp.thread_count(), static_cast<Launch*>(data)->shared);
-      (*static_cast<Launch*>(data)->body)(team);
+    launch.body = &body, launch.work = 0, launch.shared.arrivals.value = 0;
+    for (int thread = 0; thread < threads; thread++) launch.shared.claims[thread].value = 0;
+    const auto run = [](void* data) {
+      Launch& launch = *static_cast<Launch*>(data);
+      Team team(openmp.thread_number(), openmp.thread_count(), launch.shared);
+      const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+      (*launch.body)(team);
+      __atomic_add_fetch(&launch.work, nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before - team.waited_, __ATOMIC_RELAXED);
     };
     openmp.parallel(run, &launch, threads, 0);
+    governor.record(threads, start, nanoseconds(CLOCK_MONOTONIC), launch.work);
   }
 
   // Waits for the whole team. A long wait means that a thread has lost its core, so this one gives up its own.
@@ -48,12 +79,16 @@ class Team {
     if (size == 1) return;
     expected_ += size;
     __atomic_add_fetch(&shared_.arrivals.value, 1, __ATOMIC_ACQ_REL);
-    for (int tries = 0; __atomic_load_n(&shared_.arrivals.value, __ATOMIC_ACQUIRE) < expected_; tries++) {
+    for (int tries = 0; tries < 256; tries++, relax())
+      if (all_arrived()) return;
+    const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+    for (int tries = 0; !all_arrived(); tries++) {
       const timespec nap = {0, 20'000};
       if (tries < 1024) relax();
       else if (tries < 2048) sched_yield();
       else nanosleep(&nap, nullptr);
     }
+    waited_ += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before;
   }
 
   // Where the run of tasks that falls to `thread` starts.
@@ -91,8 +126,11 @@ class Team {
 
   Shared& shared_;
   u64 expected_ = 0, round_ = 0;
+  i64 waited_ = 0;  // processor time spent in long waits
 
   Team(int id, int size, Shared& shared) : id(id), size(size), shared_(shared) {}
+
+  bool all_arrived() const { return __atomic_load_n(&shared_.arrivals.value, __ATOMIC_ACQUIRE) >= expected_; }
 
   // A claims word is (round, tasks taken from the back, tasks taken from the front), so it never needs resetting.
   i64 claim(int owner, i64 count) {

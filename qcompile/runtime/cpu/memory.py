@@ -1,6 +1,7 @@
 """Memory for weights and caches, on huge pages where the system grants them: streaming is then faster."""
 
 import contextlib
+import ctypes
 import mmap
 import threading
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_SLAB = 64 << 20
+_SLAB = 128 << 20
 
 
 def zeroed_pages(size: int, *, huge: bool) -> Tensor:
@@ -18,11 +19,17 @@ def zeroed_pages(size: int, *, huge: bool) -> Tensor:
 
 def _mapping(size: int, huge: bool) -> memoryview:
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel that was built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memoryview(pages)[start : start + max(size, 1)]
+
+
+def trim_heap() -> None:
+    """Return what loading has freed to the system. glibc would keep it: for a small model, a tenth of its size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 class Arena:

@@ -12,11 +12,11 @@ from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.assembler import Rows
 from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Cache, State
 from qcompile.runtime.cpu.library import thread_count
-from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.runtime.cpu.memory import trim_heap, zeroed_pages
 from qcompile.runtime.cpu.plan import Plan, plan_step
 from qcompile.runtime.session import Step
 
-CHUNK_ROWS = 256  # tokens run at a time: enough to hide the reading of the weights, few enough to stay in cache
+CHUNK_ROWS = 128  # tokens run at a time: enough to hide the reading of the weights, few enough to stay in cache
 _PLANS: WeakKeyDictionary[Step, Plan] = WeakKeyDictionary()
 
 
@@ -27,6 +27,7 @@ class NativeSession:
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         if step not in _PLANS:
             _PLANS[step] = plan_step(step)
+            trim_heap()
         self._plan = plan = _PLANS[step]
         self._batch, self._capacity, self._threads = batch, capacity, 0
         pages, chunk = -(-capacity // BLOCK), max(1, min(capacity, CHUNK_ROWS // batch))
