@@ -57,7 +57,8 @@ def fuse(program: Program) -> None:
         call = Launch(*args_of(node))
         # Stacking copies, so a weight that has another use stays apart.
         if isinstance(call.spec, LinearSpec) and call.weight and uses[constant_of(call.weight)] == 1:
-            key = call.x, replace(call.spec.weight, rows=0), call.order and constant_of(call.order)
+            order = call.order and constant_of(call.order)
+            key = call.x, replace(call.spec.weight, rows=0), order, call.spec.exact_activations
             siblings.setdefault(key, []).append(node)
     for group in siblings.values():
         _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])

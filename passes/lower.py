@@ -73,6 +73,7 @@ def format_for(weight: Constant) -> Format:
 
 
 def lower(program: Program, placement: Placement, exact_activations: bool = False) -> None:
+    guarded = {layer.name for layer in program.report.layers if layer.exact_activations}
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)
@@ -80,7 +81,7 @@ def lower(program: Program, placement: Placement, exact_activations: bool = Fals
         if not (is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES):
             continue
         if is_layer(node) and constant_of(weight_of(node)).numel:
-            _lower_layer(node, exact_activations)
+            _lower_layer(node, exact_activations or layer_name(node) in guarded)
         elif call := _row_call(node):
             replace_node(node, insert(node, launch, *call, type=type_of(node)))
 

@@ -19,6 +19,7 @@ from qcompile.ir.nodes import is_layer, layer_name
 from qcompile.ir.program import Program
 from qcompile.model import CompiledModel
 from qcompile.passes import auto
+from qcompile.passes.guard_heads import guard_heads
 from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
@@ -105,6 +106,7 @@ def quantize(work: Work) -> Program:
     recipe = auto.decide(program, recipe)
     run_checked(program, recipe, (*FLOAT_PASSES, *work.extra_passes), work.example)
     run_passes(program, recipe, QUANTIZING_PASSES)
+    guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
     return program
 
