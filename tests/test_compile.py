@@ -244,3 +244,9 @@ def test_a_head_with_outliers_in_its_input_keeps_it_in_float(tmp_path):
     q = qcompile.load(tmp_path / "saved")
     assert [layer.name for layer in q.report.layers if layer.exact_activations] == ["lm_head"]
     assert relative_error(q(ids).logits, model(ids).logits) < 0.03
+
+
+def test_torchs_own_encoder_layer_compiles():
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(3, 7, 16)
+    q = qcompile.compile(model, "W8A16", (torch.randn(2, 5, 16),))
+    assert len(q.report.layers) == 4 and relative_error(q(x), model.eval()(x)) < 0.02

@@ -14,6 +14,7 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *constants.RULES)
     views.take_sizes_from_inputs(program)
     apply_rules(program.graph, (*tidy, *linears.RULES))
+    linears.settle_widths(program)
     apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, attention.rope))
     apply_rules(program.graph, (*tidy, attention.Matcher(program), attention.grouped_heads))
     remove_dead(program.graph)

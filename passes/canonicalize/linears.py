@@ -12,13 +12,15 @@ from qcompile.ir.nodes import (
     insert_constant,
     is_call,
     is_constant,
+    is_layer,
     is_pointwise,
     is_tensor,
     shape_of,
     type_of,
+    weight_of,
 )
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import TensorType
+from qcompile.ir.program import Program, TensorType
 from qcompile.passes.canonicalize.rewriting import ADD, either_order
 from qcompile.passes.canonicalize.views import permuted, transposed
 
@@ -105,6 +107,18 @@ def _bias(node: Node) -> Node | None:
         if lacks_bias and is_constant(bias) and type_of(bias) == replace(type_of(y), shape=shape_of(y)[-1:]):
             return insert(node, aten.linear.default, *y.args[:2], bias, type=type_of(node))
     return None
+
+
+def settle_widths(program: Program) -> None:
+    """Export may give a linear's input a width such as `32 * (s // (s // 2))`, which can only be its weight's."""
+    known = {
+        shape_of(node.all_input_nodes[0])[-1]: shape_of(weight_of(node))[1]
+        for node in program.find(aten.linear.default)
+        if is_layer(node)
+    }
+    known = {size: width for size, width in known.items() if not isinstance(size, int)}
+    for node in filter(is_tensor, program.graph.nodes) if known else ():
+        node.meta["type"] = replace(type_of(node), shape=tuple(known.get(size, size) for size in shape_of(node)))
 
 
 def keep_leading_axes(node: Node) -> Node | None:

@@ -10,6 +10,7 @@ from torch import nn
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import args_of, shape_of
 from qcompile.ir.ops import qc
+from qcompile.ir.verify import verify
 
 LEFTOVERS = {"matmul", "addmm", "einsum", "softmax", "rsqrt", "layer_norm", "scaled_dot_product_attention", "dropout"}
 
@@ -147,3 +148,11 @@ def test_torchs_own_encoder_layer_gets_a_fixed_width_and_attention():
     program = canonical(model, torch.randn(2, 5, 16))
     assert ops_of(program)["attention"] == 1
     assert error_against(model, program, torch.randn(3, 7, 16)) < 1e-5
+
+
+def test_a_width_that_export_left_as_a_formula_is_the_weights():
+    def merge_pairs(m, x):
+        return m.b(m.a(x).reshape(x.shape[0], x.shape[1] // 2, -1))
+
+    program = checked(merge_pairs, (2, 6, 8), a=nn.Linear(8, 4), b=nn.Linear(8, 3))
+    verify(program, "canonicalize")
