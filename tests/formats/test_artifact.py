@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from tokenizer import ids_of, tiny_tokenizer
 from torch import nn
 
+import qcompile
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import constants, is_artifact, load, save
@@ -214,7 +215,7 @@ def test_what_cannot_be_loaded_is_refused_at_save(llama, tmp_path, target, args,
     assert contents(tmp_path) == before and os.listdir(tmp_path) == ["old"]
 
 
-def test_transformers_reads_the_tokenizer_and_refuses_the_model(llama, tmp_path):
+def test_transformers_reads_the_tokenizer_and_never_makes_random_weights(llama, tmp_path):
     model, tokenizer = language_model(), tiny_tokenizer()
     model.name_or_path = "org/model"
     model.generation_config.repetition_penalty = 1.25
@@ -227,8 +228,9 @@ def test_transformers_reads_the_tokenizer_and_refuses_the_model(llama, tmp_path)
     for loaded in (companions.tokenizer(), transformers.AutoTokenizer.from_pretrained(tmp_path)):
         assert loaded("a b")["input_ids"] == [1, *ids_of("a b")]
         assert loaded.chat_template == tokenizer.chat_template
+    assert isinstance(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), qcompile.CompiledModel)
     with pytest.raises(OSError, match=r"no file named model\.safetensors"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        transformers.LlamaForCausalLM.from_pretrained(tmp_path, config=model.config)
 
 
 def test_a_tokenizer_runs_no_code_and_opens_no_path_that_its_files_name(tmp_path):
