@@ -33,12 +33,15 @@ _OWN = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
 
 # Inductor has no setting for a library's folder, nor before torch 2.13 for the processor, so it gets this as compiler.
+# Its loops that check an index are built without threads, since an exception on an OpenMP thread ends the process.
 _COMPILER = """#!/bin/sh
+serial=
 for argument; do
   shift
+  case $argument in *.kernel.cpp) grep -q TORCH_CHECK "$argument" && serial=-fno-openmp ;; esac
   case $argument in -march=* | -mcpu=*) ;; *) set -- "$@" "$argument" ;; esac
 done
-exec {command} -Wl,--no-as-needed -L{folder} '-Wl,-rpath,$ORIGIN' "$@" {baseline}
+exec {command} -Wl,--no-as-needed -L{folder} '-Wl,-rpath,$ORIGIN' "$@" $serial {baseline}
 """
 
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qcompile.formats.artifact.folder import is_artifact, locate
-from qcompile.formats.artifact.manifest import MANIFEST, read_manifest
+from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.artifact.signature import SignatureRecord
 
-ARCHIVE, DESCRIPTION, REPORT = OWN_FILES = "model.pt2", "package.json", "report.json"
+DESCRIPTION, REPORT = "package.json", "report.json"
+OWN_FILES = ARCHIVE, DESCRIPTION, REPORT
 FORWARD, STEP = "model", "step"  # the archive's programs. torch's loaders take the first by default.
 
 

@@ -1,7 +1,6 @@
-"""A bound model's forward graph and its step, as exported programs that call the package's two native ops."""
+"""A bound model's forward graph and its step, as exported programs that call the package's native ops."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -26,12 +25,14 @@ _LIBRARY.define(
     tags=(torch.Tag.needs_contiguous_strides,),
 )
 _LIBRARY.define("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int width) -> Tensor")
-_TENSOR = "AtenTensorHandle"
+_LIBRARY.define("packaged_experts(Tensor x, Tensor weights, Tensor ends) -> Tensor")  # `ops.grouped_mm`
 C_SHIMS = {
-    qc.packaged_layer.default: [
-        f"AOTITorchError aoti_torch_cpu_packaged_layer({_TENSOR}, {_TENSOR}*, int64_t, int64_t, {_TENSOR}*)"
-    ],
-    qc.packaged_step.default: [f"AOTITorchError aoti_torch_cpu_packaged_step({f'{_TENSOR}, ' * 4}int64_t, {_TENSOR}*)"],
+    getattr(qc, name).default: [f"AOTITorchError aoti_torch_cpu_{name}({arguments}, AtenTensorHandle*)"]
+    for name, arguments in {
+        "packaged_layer": "AtenTensorHandle, AtenTensorHandle*, int64_t, int64_t",
+        "packaged_step": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, int64_t",
+        "packaged_experts": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
+    }.items()
 }
 _UNITS = (8, 1, 32, 224, 60)  # example sizes are multiples of one of these, since a model may need them to divide
 
@@ -44,6 +45,11 @@ def _(x: Tensor, residual: Tensor | None, number: int, width: int) -> Tensor:
 @torch.library.register_fake("qcompile::packaged_step", lib=_LIBRARY)
 def _(ids: Tensor, mask: Tensor, positions: Tensor, cache: Tensor, width: int) -> Tensor:
     return ids.new_empty((ids.shape[0], width), dtype=torch.float32)
+
+
+@torch.library.register_fake("qcompile::packaged_experts", lib=_LIBRARY)
+def _(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], weights.shape[2]))
 
 
 def kernel_calls(bound: Bound) -> dict[str, KernelCall]:
@@ -70,12 +76,17 @@ def forward_program(bound: Bound) -> ExportedProgram:
     dtypes = [bound.placement.dtype(spec.dtype) for spec in bound.program.signature.inputs]
     for sizes in _example_sizes(bound, shapes):
         example = tuple(torch.zeros(size, dtype=dtype, device="cpu") for size, dtype in zip(sizes, dtypes, strict=True))
-        if _accepts(module, example):
-            dims = [{axis: Dim.DYNAMIC for axis, size in enumerate(x) if not isinstance(size, int)} for x in shapes]
-            return _exported(module, example, tuple(dims))
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
+                module.forward(*(mode.from_tensor(x, static_shapes=True) for x in example))
+        except RuntimeError as error:
+            cause = f"{sizes} gave: {str(error).strip().splitlines()[0]:.200}"
+            continue
+        dims = [{axis: Dim.DYNAMIC for axis, size in enumerate(x) if not isinstance(size, int)} for x in shapes]
+        return _exported(module, example, tuple(dims))
     raise QCompileError(
-        "format='aoti' needs input sizes that the model takes, and found none. Compile it again with dynamic_shapes "
-        "that fix the sizes which its code constrains."
+        f"format='aoti' found no input sizes at which it can trace the model ({cause}). Compile it again with "
+        "dynamic_shapes that fix the sizes which its code constrains, or use save."
     )
 
 
@@ -108,9 +119,12 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
             root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "call_module":
-            x, residual, *_ = *args, None
+            x, residual = (*args, None)[:2]
             layer = numbers[node.target], output_width(calls[node.target].spec)
             copies[node] = graph.call_function(qc.packaged_layer.default, (x, residual, *layer))
+        elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
+            ends = graph.call_method("long", (args[2],))
+            copies[node] = graph.call_function(qc.packaged_experts.default, (*args[:2], ends))
         elif node.target is require:
             graph.call_function(torch._check, args)
         else:
@@ -130,10 +144,3 @@ def _example_sizes(bound: Bound, shapes: Sequence[Sequence[Any]]) -> Iterator[li
                 value = max((2 + spread * index) * unit, -(-axis.low // unit) * unit)
                 values[symbol] = min(value, axis.high or value)
             yield [[int(sympy.sympify(size).subs(values)) for size in shape] for shape in shapes]
-
-
-def _accepts(module: fx.GraphModule, example: Sequence[Tensor]) -> bool:
-    with suppress(RuntimeError), FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
-        module.forward(*(mode.from_tensor(x, static_shapes=True) for x in example))
-        return True
-    return False

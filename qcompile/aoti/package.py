@@ -4,19 +4,18 @@ import ctypes
 import os
 import sysconfig
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from qcompile.aoti.description import ARCHIVE, DESCRIPTION, FORWARD, OWN_FILES, REPORT, STEP, Description
+from qcompile.aoti.description import DESCRIPTION, FORWARD, OWN_FILES, REPORT, STEP, Description
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.folder import locate
-from qcompile.formats.artifact.manifest import MANIFEST, read_manifest, read_small
+from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest, read_small
 from qcompile.formats.artifact.records import Malformed, within
 from qcompile.formats.artifact.signature import decode_signature
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup
@@ -100,7 +99,7 @@ class Package:
             raise QCompileError(self._last_error())
         weakref.finalize(self, self._ops.qcompile_close)
 
-    def run(self, program: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, program: str, inputs: list[Tensor]) -> list[Tensor]:
         """The forward program trusts its inputs to be contiguous, and to fit the signature."""
         try:
             outputs: list[Tensor] = self._programs[program].run(inputs)

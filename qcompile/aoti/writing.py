@@ -15,7 +15,6 @@ import torch
 from qcompile.aoti import graphs
 from qcompile.aoti.build import IMAGE_FILE, Builder
 from qcompile.aoti.description import (
-    ARCHIVE,
     DESCRIPTION,
     FORWARD,
     OWN_FILES,
@@ -31,7 +30,7 @@ from qcompile.companions import Companions
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats.artifact import check_destination, is_artifact, records
 from qcompile.formats.artifact.folder import replacing
-from qcompile.formats.artifact.manifest import MANIFEST, check_names, write_manifest
+from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.artifact.signature import encode_signature
 from qcompile.formats.artifact.types import SizeNames

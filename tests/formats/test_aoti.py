@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import transformers.integrations.moe  # noqa: F401  (it defines the op of the experts)
 from models import VOCABULARY, language_model, randomize, relative_error, tokens
 from tokenizer import tiny_tokenizer
 from torch import nn
@@ -22,8 +23,9 @@ from torch._inductor import config as inductor_config
 
 import qcompile
 from qcompile import QCompileError, aoti
-from qcompile.aoti import build
+from qcompile.aoti import build, writing
 from qcompile.codegen.cpu.isa import Isa
+from qcompile.formats import artifact
 from qcompile.formats.artifact.manifest import MANIFEST, write_manifest
 from qcompile.runtime.bind import Machine
 from qcompile.runtime.cpu.toolchain import chosen_isa
@@ -38,6 +40,12 @@ STRANGE = '*/ #error "'
 
 def opened(folder, **options):
     return qcompile.load(folder, allow_native_code=True, **options)
+
+
+def described_anew(folder, **changes):
+    description = folder / "package.json"
+    description.write_text(json.dumps(json.loads(description.read_text()) | changes))
+    write_manifest(folder, {path.name for path in folder.iterdir()} - {MANIFEST}, None)
 
 
 def global_state():
@@ -61,18 +69,24 @@ def copied(lm, tmp_path):
 
 
 class Mixed(nn.Module):
-    """A table, a convolution, a norm that no linear takes in, and a condition on a size."""
+    """A table, a convolution, a norm that no linear takes in, experts, indexing, and a condition on a size."""
 
     def __init__(self):
         super().__init__()
-        self.table, self.mix, self.norm = nn.Embedding(20, 32), nn.Conv1d(32, 32, 3, padding=1), nn.LayerNorm(24)
+        self.table, self.mix, self.norm = nn.Embedding(30, 32), nn.Conv1d(32, 32, 3, padding=1), nn.LayerNorm(24)
+        self.experts = nn.Parameter(torch.zeros(3, 8, 24))
         self.add_module(STRANGE, nn.Linear(32, 24))
 
     def forward(self, x, *, ids):
         assert x.shape[1] % 2 == 0
         y = self.mix((x + self.table(ids)).mT).mT
         y = self.norm(getattr(self, STRANGE)(y))
-        return {"mean": y.softmax(-1).mean(1), "rest": (y, y.argmax(-1), 3)}
+        ends = torch.stack([(ids < bound).sum() for bound in (0, 7, 15)]).int()  # an empty group, and rows left over
+        z = torch.ops.transformers.grouped_mm_fallback(y.flatten(0, 1), self.experts.mT, ends)
+        return {
+            "mean": y.softmax(-1).mean(1),
+            "rest": (z, self.experts.flatten(0, 1)[ids.long()].exp(), y.argmax(-1), 3),
+        }
 
 
 def mixed_input(batch, length):
@@ -205,7 +219,7 @@ def test_bad_input(lm, plain):
     for call, message in [
         (lambda: lm.package(torch.tensor([[3, VOCABULARY]])), "outside an embedding table of 101 rows"),
         (lambda: lm.package.generate(tokens(), max_new_tokens=500), "context of 128"),
-        (lambda: plain.package(x, ids=ids - 20), "outside an embedding table of 20 rows"),
+        (lambda: plain.package(x, ids=ids - 20), "outside an embedding table of 30 rows"),
         (lambda: plain.package(x[..., :31], ids=ids), "has shape"),
         (lambda: plain.package(x[:, :3], ids=ids[:, :3]), "another path at these sizes"),
         (lambda: plain.package.generate(ids), "needs a causal language model"),
@@ -215,6 +229,34 @@ def test_bad_input(lm, plain):
     ]:
         with pytest.raises(QCompileError, match=message):
             call()
+
+
+def test_a_bad_index_does_not_end_the_process(plain, capfd):
+    x, ids = mixed_input(40, 200)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(QCompileError, match="wrote why to stderr"):
+            plain.package(x, ids=ids + 10)  # inside the table, and outside what is indexed
+    finally:
+        torch.set_num_threads(threads)
+    assert "index out of bounds" in capfd.readouterr().err
+
+
+def test_a_model_with_no_step_says_so_and_still_generates(lm, copied):
+    model = qcompile.compile(
+        language_model("mixtral", num_hidden_layers=1), method="rtn", rotate=(), kernels="reference"
+    )
+    report = model.report
+    with pytest.warns(qcompile.QCompileWarning, match="without the KV cache"):
+        assert writing._native_step(model._bound, report) is None
+    assert report.skipped[-1].what == "the KV cache"
+
+    described_anew(copied, page=None)
+    ids = tokens(1, 4)
+    expected = lm.model(ids).logits[:, -1].float()
+    actual = opened(copied).generate(ids, max_new_tokens=3, min_new_tokens=3, **EVERYTHING)
+    assert actual.sequences.shape == (1, 7) and relative_error(actual.logits[0], expected) < 5e-3
 
 
 def test_the_step_checks_its_inputs_and_keeps_the_cache(lm):
@@ -241,6 +283,8 @@ def test_load_needs_permission_and_fitting_options(lm):
     for allowed in ({}, {"allow_native_code": "no"}):
         with pytest.raises(QCompileError, match=r"holds machine code.*allow_native_code=True"):
             qcompile.load(lm.folder, **allowed)
+    with pytest.raises(QCompileError, match="not an artifact"):  # as the commands open a folder
+        artifact.load(lm.folder)
     with pytest.raises(QCompileError, match="only its own kernels"):
         opened(lm.folder, kernels="reference")
     with pytest.raises(QCompileError, match="round activations"):
@@ -260,9 +304,7 @@ def test_a_changed_bit_is_caught(copied, name):
     ("change", "message"), [({"torch": "12.1.0"}, "built with torch 12.1"), ({"platform": "linux-s390x"}, "s390x")]
 )
 def test_another_system_is_refused(copied, change, message):
-    description = copied / "package.json"
-    description.write_text(json.dumps(json.loads(description.read_text()) | change))
-    write_manifest(copied, {path.name for path in copied.iterdir()} - {MANIFEST}, None)
+    described_anew(copied, **change)
     with pytest.raises(QCompileError, match=message):
         opened(copied)
 

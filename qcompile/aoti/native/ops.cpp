@@ -1,4 +1,4 @@
-// The two ops of qcompile/aoti/graphs.py, in the form that AOTInductor calls: C functions over torch's stable interface.
+// The ops of qcompile/aoti/graphs.py, in the form that AOTInductor calls: C functions over torch's stable interface.
 //
 // This file and Inductor's own code are built for any processor of the architecture. The kernels are the very binaries
 // that run in process, and they are not even mapped unless the processor has their instructions.
@@ -339,6 +339,30 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
          PLAN.tokens - 1, PLAN.positions - 1);
   progress = {session.length, padded};
   *output = logits.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_experts(AtenTensorHandle input, AtenTensorHandle matrices,
+                                                         AtenTensorHandle group_ends, AtenTensorHandle* output) {
+  const Tensor x(input), weights(matrices), ends(group_ends);
+  Owned result = empty({x.sizes[0], weights.sizes[2]}, x.dtype);
+  const Tensor y(result.get());
+  call(aoti_torch_zero_(result.get()));
+  const auto matrix = [](AtenTensorHandle of, i64 rows, i64 columns, const int64_t* strides, i64 offset) {
+    const int64_t sizes[] = {rows, columns};
+    AtenTensorHandle view;
+    call(aoti_torch__reinterpret_tensor(of, 2, sizes, strides, offset, &view));
+    return Owned(view, aoti_torch_delete_tensor_object);
+  };
+  for (i64 expert = 0, start = 0, end; expert < ends.count; expert++, start = end) {
+    end = ends.as<i64>()[expert * ends.strides[0]];
+    check(start <= end && end <= x.sizes[0] && expert < weights.sizes[0], "The experts' groups of rows are out of order.");
+    if (start == end) continue;
+    call(aoti_torch_mm_out(matrix(result.get(), end - start, y.sizes[1], y.strides, start * y.strides[0]).get(),
+                           matrix(input, end - start, x.sizes[1], x.strides, start * x.strides[0]).get(),
+                           matrix(matrices, x.sizes[1], y.sizes[1], weights.strides + 1, expert * weights.strides[0]).get()));
+  }
+  *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
 

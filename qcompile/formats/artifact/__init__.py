@@ -17,6 +17,7 @@ from qcompile.formats.artifact.constants import ConstantsRecord, Shard, is_shard
 from qcompile.formats.artifact.folder import check_destination, is_artifact, locate, replacing
 from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
 from qcompile.formats.artifact.manifest import (
+    ARCHIVE,
     MANIFEST,
     FileRecord,
     check_names,
@@ -93,6 +94,11 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     with _reading(MANIFEST):
         manifest = read_manifest(locate(folder, MANIFEST))
         names = [file.name for file in manifest.files]
+        if ARCHIVE in names:
+            raise QCompileError(
+                f"{folder} is an ahead-of-time package, not an artifact. Give the artifact that it was exported from, "
+                "or open it in Python with qcompile.load and allow_native_code=True."
+            )
         if missing := set(_OWN).difference(names):
             raise Malformed(f"it does not list {min(missing)}")
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:

@@ -11,6 +11,7 @@ from qcompile.formats.artifact import records
 from qcompile.formats.artifact.records import Malformed, shown
 
 MANIFEST = "qcompile.json"
+ARCHIVE = "model.pt2"  # listed in place of a graph by an ahead-of-time package
 VERSION = 1
 MAX_FILES = 10_000
 MAX_FILE_BYTES = 2**26  # of any file but a shard
