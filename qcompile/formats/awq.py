@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.checkpoint import Checkpoint, Site, StoredLayer
+from qcompile.formats.gptq import exclusions
 from qcompile.formats.limits import Limits
 from qcompile.formats.settings import Settings
 from qcompile.formats.skeleton import Skeleton, Source
@@ -71,4 +72,5 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         "group_size": max(checkpoint.group_sizes().values()),
         "zero_point": True,
         "modules_to_not_convert": skeleton.float_linears(checkpoint.layers),
+        **exclusions(checkpoint),
     }

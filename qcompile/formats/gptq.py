@@ -1,7 +1,6 @@
 """GPTQ: codes packed down each column of the transposed weight. Version 1 stores each zero point less one."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,9 @@ from qcompile.formats.words import from_words, in_float16, order_of, to_words, w
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 
 MARK = "qweight"
-LIMITS = Limits(bits=(2, 3, 4, 8), whole_words=True, transposed=True, hazards=frozenset({Hazard.G_IDX}))
+LIMITS = Limits(
+    bits=(2, 3, 4, 8), whole_words=True, one_scheme=True, transposed=True, hazards=frozenset({Hazard.G_IDX})
+)
 
 
 def check(settings: Settings) -> None:
@@ -90,25 +91,28 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
     layer = checkpoint.layers[name]
     weight = layer.in_place()
     yield MARK, to_words(weight.unpacked_codes(), weight.bits).T
-    yield "qzeros", to_words(weight.zero_points().T - (not _needs_version_2(checkpoint)) * 1, weight.bits)
+    yield "qzeros", to_words(weight.zero_points().T - int(not _needs_version_2(checkpoint)), weight.bits)
     yield "scales", in_float16(weight.scales, name).T
     yield "g_idx", layer.g_idx()
 
 
+def exclusions(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The setting by which GPTQModel knows the layers in float. Without it, it would run them on empty codes."""
+    floats = [name for name, site in checkpoint.sites.items() if name not in checkpoint.layers and not site.is_table]
+    return {"dynamic": {f"-:{re.escape(name)}$": {} for name in floats}} if floats else {}
+
+
 def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
-    groups, keys = checkpoint.group_sizes(), ("bits", "group_size", "sym")
-    schemes = {
-        name: (x.format.bits, groups[name], x.format.zero is Zero.IMPLIED) for name, x in checkpoint.layers.items()
-    }
-    usual = Counter(schemes.values()).most_common(1)[0][0]
-    dynamic = {f"+:{re.escape(name)}$": dict(zip(keys, x, strict=True)) for name, x in schemes.items() if x != usual}
-    floats = [name for name, site in checkpoint.sites.items() if name not in schemes and not site.is_table]
-    dynamic |= {f"-:{re.escape(name)}$": {} for name in floats}
-    return dict(zip(keys, usual, strict=True)) | {
+    is_asymmetric, excluded = _needs_version_2(checkpoint), exclusions(checkpoint)
+    return {
         "quant_method": "gptq",
-        "checkpoint_format": "gptq_v2" if _needs_version_2(checkpoint) else "gptq",
+        "checkpoint_format": "gptq_v2" if is_asymmetric else "gptq",
+        "bits": next(iter(checkpoint.layers.values())).format.bits,
+        "group_size": max(checkpoint.group_sizes().values()),
+        "sym": not is_asymmetric,
         "desc_act": any(layer.order is not None for layer in checkpoint.layers.values()),
         "lm_head": False,
         "pack_dtype": "int32",
-        **({"dynamic": dynamic} if dynamic else {}),
+        **excluded,
+        **({"modules_in_block_to_quantize": [list(checkpoint.layers)]} if excluded else {}),  # for transformers
     }

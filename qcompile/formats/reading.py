@@ -19,7 +19,7 @@ from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.skeleton import Skeleton, Source, attach
 from qcompile.formats.tensors import FLOATS, Tensors, read_json
 from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
-from qcompile.ir.packed import Zero
+from qcompile.ir.packed import PackedWeight, Zero
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.pipeline import run_passes
 from qcompile.passes.recipe import Recipe
@@ -81,6 +81,7 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     tensors = Tensors(folder, skeleton.own_name)
     program, sites = skeleton.program(_float_parameters(skeleton, tensors, reader.MARK))
     layers: dict[str, StoredLayer] = reader.read(Source(settings, tensors, skeleton, sites))
+    layers = {name: _checked(name, layer) for name, layer in layers.items()}
     for name in sites:
         holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", reader.MARK).removesuffix(".weight"))
         if holder and holder.weight.format:  # itself, or the table that it is tied to
@@ -93,6 +94,15 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     run_passes(program, Recipe(), [reorder_channels])
     count_totals(program)
     return program, companions
+
+
+def _checked(name: str, layer: StoredLayer) -> StoredLayer:
+    def load() -> PackedWeight:
+        if not (weight := layer.weight.load()).scales.isfinite().all():
+            raise QCompileError(f"The checkpoint's layer {name} has a scale that is not finite. Download it again.")
+        return weight
+
+    return replace(layer, weight=replace(layer.weight, load=load)) if layer.weight.format else layer
 
 
 def _companions(folder: Path) -> Companions:

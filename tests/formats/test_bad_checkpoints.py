@@ -1,0 +1,121 @@
+"""Checkpoints that are damaged, of an unknown variant, or not what they were given as."""
+
+import json
+
+import pytest
+import torch
+from checkpoints import DOWN, QUERY, edited, saved, small_model
+from models import tokens
+from safetensors.torch import load_file
+from tokenizer import tiny_tokenizer
+
+import qcompile
+from qcompile import QCompileError
+from qcompile.cli import main
+
+
+@pytest.fixture(scope="module")
+def model():
+    scheme = qcompile.Scheme(4, 32, symmetric=True, head_bits=16)
+    return qcompile.compile(small_model(), scheme, tokenizer=tiny_tokenizer(), kernels="reference")
+
+
+@pytest.fixture(scope="module")
+def gptq(model, tmp_path_factory):
+    model.export(folder := tmp_path_factory.mktemp("gptq"), "gptq")
+    return folder
+
+
+def load(folder):
+    return qcompile.load(folder, kernels="reference")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.pop(f"{DOWN}.scales"), f"lacks the tensor {DOWN}.scales"),
+        (lambda t: t.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+        (lambda t: t.update({"mtp.head": torch.ones(2)}), "holds the tensor mtp.head"),
+        (lambda t: t.update({f"{DOWN}.bias": torch.ones(64)}), f"holds the tensor {DOWN}.bias"),
+        (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(4), f"{DOWN}.g_idx runs from 0 to 4"),
+        (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(2), "does not give each group 32 columns"),
+        (lambda t: t.update({f"{QUERY}.qweight": t[f"{QUERY}.qweight"].long()}), "qweight is torch.int64"),
+        (lambda t: t[f"{DOWN}.scales"][:1].fill_(torch.nan), f"{DOWN} has a scale that is not finite"),
+    ],
+)
+def test_damaged_tensors(change, message, gptq, tmp_path):
+    with pytest.raises(QCompileError, match=message):
+        load(edited(gptq, tmp_path / "copy", tensors=change))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"bits": 8}, r"qweight has shape \[8, 64\], but its config implies \[16, 64\]"),
+        ({"group_size": "32"}, "group_size must be of type int"),
+        ({"checkpoint_format": "gptq_p"}, "not supported.*'gptq_p'"),
+        ({"checkpoint_format": "marlin"}, "not supported.*'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "not supported.*'gemv'"),
+        ({"quant_method": "aqlm"}, "not supported.*'aqlm'"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "LLM.int8"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "not supported.*nvfp4"),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized", "kv_cache_scheme": {"a": 1}}, "KV cache"),
+    ],
+)
+def test_wrong_or_unknown_settings(settings, message, gptq, tmp_path):
+    with pytest.raises(QCompileError, match=message):
+        load(edited(gptq, tmp_path / "copy", config=lambda config: config.update(settings)))
+
+
+def test_damaged_files(gptq, tmp_path):
+    weights = (folder := edited(gptq, tmp_path / "copy")) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    with pytest.raises(QCompileError, match=r"model\.safetensors cannot be read"):
+        load(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "../model.safetensors"}}))
+    with pytest.raises(QCompileError, match="not a file in the folder"):
+        load(folder)
+
+
+def test_an_old_checkpoint_and_its_pickle(model, gptq, tmp_path):
+    """AutoGPTQ's: the settings in a file of their own, biases of zeros, and a buffer that is now computed."""
+    folder, tensors = edited(gptq, tmp_path / "copy"), load_file(gptq / "model.safetensors")
+    tensors |= {f"{DOWN}.bias": torch.zeros(64), "model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    (folder / "model.safetensors").unlink()
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    torch.save(tensors, folder / "pytorch_model.bin")
+    loaded = load(folder)
+    torch.testing.assert_close(loaded(tokens()).logits, model(tokens()).logits)
+    assert any("inv_freq" in skip.what for skip in loaded.report.skipped)
+
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    torch.save(tensors | {"extra": Payload()}, folder / "pytorch_model.bin")
+    with pytest.raises(QCompileError, match="holds more than tensors"):
+        load(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_quantized_input_is_recognised(gptq, capsys, monkeypatch):
+    with pytest.raises(QCompileError, match=r"already quantized\. Run it with qcompile\.load"):
+        qcompile.compile(gptq)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **settings: {"someone/model": gptq}[name])
+    with pytest.raises(SystemExit, match="0"):
+        main(["inspect", "someone/model", "--json"])
+    assert {layer["method"] for layer in json.loads(capsys.readouterr().out)["layers"]} == {"from gptq"}
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(gptq), "hello", "--max-new-tokens", "3", "--kernels", "reference"])
+    assert capsys.readouterr().out.strip()
+
+
+def test_an_extra_tensor_in_a_float_checkpoint_is_reported(tmp_path):
+    source = saved(small_model(), tmp_path / "float")
+    with pytest.raises(QCompileError, match=r"no quantization_config.*qcompile\.compile"):
+        load(source)
+    extra = edited(source, tmp_path / "extra", tensors=lambda tensors: tensors.update({"mtp.head": torch.ones(2)}))
+    with pytest.warns(qcompile.QCompileWarning, match=r"does not use, such as mtp\.head"):
+        qcompile.compile(extra, method="rtn", kernels="reference")

@@ -1,0 +1,165 @@
+"""Exports, loaded by transformers, and what `target=` and `export` refuse."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from checkpoints import DOWN, QUERY, UP, small_model
+from models import language_model, relative_error, tokens
+from safetensors.torch import load_file
+from tokenizer import tiny_tokenizer
+
+import qcompile
+from qcompile import QCompileError, QCompileWarning, Scheme, driver
+from qcompile.cli import main
+from qcompile.formats import tensors
+
+CT, IDS = "compressed-tensors", tokens()
+CALIBRATION = tokens(8, 32, seed=1)
+SCHEME = Scheme(4, 16)
+
+
+def compiled(model, scheme=SCHEME, **settings):
+    return qcompile.compile(model, scheme, kernels="reference", **settings)
+
+
+def in_transformers(folder):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"]
+    return model.requires_grad_(False)
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("family", "head_bits", "rotate"),
+    [
+        ("gemma3_text", 8, ("online", "R2", "R4")),  # 1 + w gains, a scaled and tied table
+        ("gpt2", 16, ("R1", "R2", "R4")),  # transposed weights, and a shift that R1 makes the head's bias
+        ("gpt_neox", 16, ("R1",)),  # a head that checkpoints and the class name differently
+    ],
+)
+def test_dense_holds_any_recipe(family, head_bits, rotate, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "SHARD_BYTES", 60_000)
+    settings = {"calibration": CALIBRATION, "method": "gptq", "act_order": "group", "rotate": rotate}
+    model = compiled(language_model(family), Scheme(3, 16, head_bits=head_bits), **settings)
+    model.export(tmp_path, "dense")
+    assert relative_error(in_transformers(tmp_path)(IDS).logits, model(IDS).logits) < 1e-4
+    assert config_of(tmp_path)["tie_word_embeddings"] == (family == "gemma3_text")
+    stored = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert ("embed_out.weight" in stored) == (family == "gpt_neox")
+
+
+@pytest.fixture(scope="module")
+def targeted(tmp_path_factory):
+    """A bfloat16 artifact with all that "auto" takes for compressed-tensors, two schemes, and a layer in float."""
+    settings = {"ignore": "o_proj", "overrides": {DOWN: Scheme(3, None, symmetric=True)}, "calibration": CALIBRATION}
+    model = compiled(small_model(dtype=torch.bfloat16), target=CT, tokenizer=tiny_tokenizer(), **settings)
+    model.save(folder := tmp_path_factory.mktemp("targeted"))
+    return model, folder
+
+
+def test_a_target_keeps_auto_to_an_ordinary_checkpoint(targeted, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model, artifact = targeted
+    assert {choice.step for choice in model.report.choices} == {"scaling", "R1", "R2", "gptq"}
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(artifact), "-o", str(folder := tmp_path / "new" / "ct"), "--format", CT])
+    assert load_file(folder / "model.safetensors")[f"{QUERY}.weight_scale"].dtype == torch.bfloat16
+    assert relative_error(in_transformers(folder)(IDS).logits, model(IDS).logits) < 0.02
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny_tokenizer().chat_template
+    with pytest.raises(QCompileError, match="replaces nothing"):
+        model.export(folder, CT)
+    with pytest.raises(QCompileError, match=r"has 3 bits\. Use bits=4"):
+        model.export(tmp_path / "awq", "awq")
+    assert not (tmp_path / "awq").exists()
+
+
+def test_conversion_between_formats_changes_no_code(tmp_path):
+    model = compiled(small_model(dtype=torch.float16), Scheme(4, 32, head_bits=16), method="rtn")
+    model.export(tmp_path / "0", "awq")
+    for number, format in enumerate(("gptq", CT, "awq")):
+        with pytest.raises(SystemExit, match="0"):
+            main(["export", str(tmp_path / str(number)), "-o", str(tmp_path / str(number + 1)), "--format", format])
+    first, last = (load_file(tmp_path / name / "model.safetensors") for name in "03")
+    torch.testing.assert_close(last, first, rtol=0, atol=0)
+
+
+def test_r4_takes_an_explicit_choice_since_transformers_ignores_it(tmp_path):
+    transform = pytest.importorskip("compressed_tensors.transform")
+    model = compiled(small_model(), target=CT, rotate="R4", method="rtn")
+    with pytest.raises(QCompileError, match=r"transformers ignores.*allow='hadamard'"):
+        model.export(tmp_path, CT)
+    with pytest.warns(QCompileWarning, match="wrong output"):
+        model.export(tmp_path, CT, allow="hadamard")
+    theirs, expected = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False),
+        model(IDS).logits,
+    )
+    assert relative_error(theirs(IDS).logits, expected) > 0.1
+
+    # As a server does: the library's own transforms, at the locations that are not already in the weights.
+    config = transform.TransformConfig.model_validate(config_of(tmp_path)["quantization_config"]["transform_config"])
+    for scheme in config.config_groups.values():
+        scheme.apply = [rule for rule in scheme.apply if rule.is_online()]
+    transform.apply_transform_config(theirs, config)
+    assert relative_error(theirs(IDS).logits, expected) < 1e-4
+    key = f"{DOWN}.R4_64_input.weight"
+    assert torch.equal(theirs.state_dict()[key], load_file(tmp_path / "model.safetensors")[key])
+
+
+def test_g_idx_takes_an_explicit_choice(tmp_path):
+    settings = {"calibration": CALIBRATION, "method": "gptq", "act_order": "group", "rotate": ()}
+    model = compiled(small_model(), Scheme(4, 16, head_bits=16), **settings)
+    with pytest.raises(QCompileError, match=r"vLLM has dropped.*allow='g_idx'"):
+        model.export(tmp_path, "gptq")
+    with pytest.raises(QCompileError, match="act_order='static'"):
+        model.export(tmp_path, "awq", allow="g_idx")
+    with pytest.warns(QCompileWarning, match="g_idx"):
+        model.export(tmp_path, CT, allow=["g_idx"])
+    assert relative_error(qcompile.load(tmp_path, kernels="reference")(IDS).logits, model(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("target", "settings", "remedy"),
+    [
+        (CT, {"scheme": Scheme(4, 48)}, r"short last group\. Use group_size=64"),
+        (CT, {"scheme": Scheme(4, 64), "tensor_parallel": 4}, r"on each of 4 GPUs.*group_size=16"),
+        (CT, {"ignore": UP}, "do not share a scheme"),
+        (CT, {"scheme": Scheme(4, 16, head_bits=4)}, "head_bits=16"),
+        ("gptq", {"method": "hqq"}, r"fractional zero points.*method='gptq'"),
+        ("awq", {"rotate": "R4"}, r"online Hadamard.*rotate=\('R2',\)"),
+        ("awq", {"act_order": "group"}, "act_order='static'"),
+        ("gguf", {}, "blocks of 32. Use group_size=64"),
+        ("gptq", {"tensor_parallel": 3}, "cannot share 4 heads"),
+        ("gtpq", {}, "nearest names are 'gptq'"),
+        (None, {"tensor_parallel": 2}, "Pass target="),
+    ],
+)
+def test_what_a_target_cannot_hold_is_refused_before_calibration(target, settings, remedy, monkeypatch):
+    monkeypatch.delattr(driver, "make_batches")
+    with pytest.raises(QCompileError, match=remedy):
+        compiled(small_model(), target=target, calibration=CALIBRATION, **settings)
+
+
+def test_auto_gives_no_gain_to_a_norm_that_has_no_parameter(tmp_path):
+    source = small_model("olmo")
+    with pytest.raises(QCompileError, match=r"a gain at .* no parameter for"):
+        compiled(source).export(tmp_path, "dense")
+    model = compiled(source, target="dense")
+    assert "scaling" in [skip.what for skip in model.report.skipped]
+    model.export(tmp_path, "dense")
+    assert relative_error(in_transformers(tmp_path)(IDS).logits, model(IDS).logits) < 1e-4
+
+
+def test_a_model_that_is_more_than_its_class_is_not_exported(tmp_path):
+    source = small_model()
+    source.get_submodule(UP).register_forward_hook(lambda module, args, y: 2 * y)
+    with pytest.raises(QCompileError, match="more than its class"):
+        compiled(source).export(tmp_path, "dense")
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(QCompileError, match="causal language models"):
+        compiled(torch.nn.Linear(16, 16), example_inputs=(torch.ones(2, 16),)).export(tmp_path, "dense")
