@@ -189,33 +189,35 @@ def start(arguments: argparse.Namespace) -> None:
 _DECODE = """
 import sys, psutil, torch, qcompile
 class Watch:
-    most = 0
-    def put(self, tokens): self.most = max(self.most, psutil.Process().memory_info().rss)
+    most = psutil.Process().memory_info()
+    def put(self, tokens):
+        if tokens.ndim == 1:  # a new token, and not the prompt
+            self.most = max(self.most, psutil.Process().memory_info())
     def end(self): pass
 model, watch = qcompile.load(sys.argv[1]), Watch()
 model.generate(torch.arange(512)[None], max_new_tokens=128, do_sample=False, eos_token_id=None, streamer=watch)
-print(watch.most, *sys.modules)
+print(watch.most.rss, watch.most.shared, *sys.modules)
 """
 _IMPORT = """
 import importlib.util, sys, psutil, torch
 for name in sys.argv[1:]:
     if name not in sys.modules and name.partition(".")[0] in ("qcompile", "torch") and importlib.util.find_spec(name):
         importlib.import_module(name)
-print(psutil.Process().memory_info().rss)
+print((memory := psutil.Process().memory_info()).rss, memory.shared)
 """
 
 
 def memory(arguments: argparse.Namespace) -> None:
-    """The peak while decoding 128 tokens after 512, less that of a process with the same imports and no model."""
+    """The peak while decoding 128 tokens after 512, less the KV cache and a process with the same imports (Linux)."""
     artifact, config = arguments.work / "artifact", transformers.AutoConfig.from_pretrained(arguments.work / "original")
-    resident, *modules = run(sys.executable, "-c", _DECODE, artifact).split()
-    bare = int(run(sys.executable, "-c", _IMPORT, *modules))
+    resident, shared, *modules = run(sys.executable, "-c", _DECODE, artifact).split()
+    bare, bare_shared = map(int, run(sys.executable, "-c", _IMPORT, *modules).split())
     cache = 640 * config.num_hidden_layers * config.num_key_value_heads * 2 * config.head_dim * torch.bfloat16.itemsize
     size, held = sum(path.stat().st_size for path in artifact.iterdir()), int(resident) - bare - cache
-    print(
-        f"resident {int(resident) / 1e6:.0f} MB, of which {bare / 1e6:.0f} interpreter and {cache / 1e6:.0f} KV cache"
-    )
+    code = int(shared) - bare_shared
+    print(f"resident {int(resident) / 1e6:.0f} MB, of which {bare / 1e6:.0f} imports and {cache / 1e6:.0f} KV cache")
     print(f"the rest, {held / 1e6:.0f} MB, is {held / size:.2f} x the artifact's {size / 1e6:.0f} MB")
+    print(f"without {code / 1e6:.0f} MB of libraries' code that was paged in, {(held - code) / size:.2f} x")
 
 
 def main() -> None:

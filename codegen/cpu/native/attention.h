@@ -87,7 +87,10 @@ class Attention {
       Task task = {pair / heads_.keys, pair % heads_.keys, position, min(step, queries.positions - position), 0, 0};
       task.first_page = first_key(queries.first_slot + position) / BLOCK;
       task.end_page = (queries.first_slot + position + task.positions - 1) / BLOCK + 1;
-      if (segments > 1) task.first_page += pages * part / segments, task.end_page = first_page + pages * (part + 1) / segments;
+      if (segments > 1) {
+        task.first_page = first_page + pages * part / segments;
+        task.end_page = first_page + pages * (part + 1) / segments;
+      }
       return task;
     };
     const i64 tasks = pairs * tiles * segments;
@@ -119,7 +122,7 @@ class Attention {
   float *segments_, *block_;
   Matrix queries_, results_, scores_;
 
-  // A row's running result: its weighted values, then a vector of partial sums of the weights, then one of its top score.
+  // A row's running result: its weighted values, a vector of partial sums of the weights, and one of its top score.
   int result_width() const { return width_ + 2 * LANES; }
   i64 most_segments() const { return 2 * ceil_div(12, i64(cache_.batch) * heads_.keys); }
   int first_key(int slot) const { return heads_.window ? max(0, slot + 1 - heads_.window) : 0; }
@@ -140,7 +143,8 @@ class Attention {
       const u8* next = page + 1 < task.end_page ? cache_.block(heads_, task.sequence, task.head, page + 1) : afterwards;
       Stream stream = {next, next + cache_.block_bytes(heads_)};
       const int start = page * BLOCK;
-      float* keys = widened(cache_.block(heads_, task.sequence, task.head, page), slot + task.positions - start, stream);
+      u8* block = cache_.block(heads_, task.sequence, task.head, page);
+      float* keys = widened(block, slot + task.positions - start, stream);
       const Matrix values = {keys + BLOCK * heads_.key_width, width_};
       const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
       for (int row = 0; row < rows; row += QUERY_STRIP) {
@@ -148,9 +152,11 @@ class Attention {
         if (live <= 0 || first_key(slot + row / group) >= start + BLOCK) continue;
         const int vectors = ceil_div(live, LANES);
         float keep[QUERY_STRIP];
-        product(count, vectors, {queries_[row], queries_.stride}, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
+        const Matrix strip = {queries_[row], queries_.stride};
+        product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
         for (int i = 0, own = slot + row / group, member = row % group; i < count; i++) {
-          keep[i] = weigh(scores_[i], vectors, first_key(own) - start, own + 1 - start, real, results[row + i] + width_);
+          float* state = results[row + i] + width_;
+          keep[i] = weigh(scores_[i], vectors, first_key(own) - start, own + 1 - start, real, state);
           if (++member == group) member = 0, own++;
         }
         product(count, width_ / LANES, scores_, values, live, {results[row], results.stride}, keep, stream);
@@ -208,8 +214,10 @@ class Attention {
       for (int part = 0; part < count; part++) top = larger(top, load<F>(parts + part * size + width_ + LANES));
       for (int part = 0; part < count; part++) {
         const F factor = exp(load<F>(parts + part * size + width_ + LANES) - top);
-        for (int i = 0; i <= width_; i += LANES)
-          store(results_[row] + i, load<F>(parts + part * size + i) * factor + (part ? load<F>(results_[row] + i) : F{}));
+        for (int i = 0; i <= width_; i += LANES) {
+          const F so_far = part ? load<F>(results_[row] + i) : F{};
+          store(results_[row] + i, so_far + load<F>(parts + part * size + i) * factor);
+        }
       }
     }
   }
@@ -220,7 +228,9 @@ class Attention {
       float* out = queries.out[i64(task.position + row / group) * cache_.batch + task.sequence] +
                    (task.head * group + row % group) * heads_.value_width;
       const float total = sum_lanes(load<F>(results[row] + width_))[0], factor = total == 0 ? 0 : 1 / total;
-      each_vector(heads_.value_width, [&](int i, int count) { store_some(out + i, load<F>(results[row] + i) * factor, count); });
+      each_vector(heads_.value_width, [&](int i, int count) {
+        store_some(out + i, load<F>(results[row] + i) * factor, count);
+      });
     }
   }
 };

@@ -38,8 +38,8 @@ QC_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exp(-x)); }
 
 QC_INLINE F tanh(F x) {
   const F square = x * x, decay = exp(-2.0f * magnitude(x));
-  const F near_zero = x + x * square * (((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3);
-  return square < 0.0625f ? near_zero : with_sign_of((1.0f - decay) / (1.0f + decay), x);
+  const F series = ((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3;
+  return square < 0.0625f ? x + x * square * series : with_sign_of((1.0f - decay) / (1.0f + decay), x);
 }
 
 // The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun.

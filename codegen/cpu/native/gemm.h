@@ -61,7 +61,8 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
   QC_LOOP for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
     F dots[Rows][2];
     QC_UNROLL for (int row = 0; row < Rows; row++)
-      QC_UNROLL for (int side = 0; side < 2; side++) dots[row][side] = load<F>(sums + row * PANEL + lane + side * LANES);
+      QC_UNROLL for (int side = 0; side < 2; side++)
+        dots[row][side] = load<F>(sums + row * PANEL + lane + side * LANES);
     QC_LOOP for (int column = 0; column < columns; column++) {
       const F left = load<F>(panel + column * PANEL + lane), right = load<F>(panel + column * PANEL + lane + LANES);
       QC_UNROLL for (int row = 0; row < Rows; row++) {

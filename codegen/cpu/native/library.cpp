@@ -45,9 +45,9 @@ QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y
     Linear::warm(*layer, team);
     for (i64 row = 0; row < rows; row += SLAB_ROWS) {
       if (row) team.barrier();
+      const Matrix added = {residual ? residual + row * outputs : nullptr, outputs};
       Linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team))
-          .run(team, {x + row * layout.columns, layout.columns}, {residual ? residual + row * outputs : nullptr, outputs},
-               {y + row * outputs, outputs});
+          .run(team, {x + row * layout.columns, layout.columns}, added, {y + row * outputs, outputs});
     }
   });
 }
@@ -84,10 +84,11 @@ QC_EXPORT void qc_measure(Session* session) {
   }
 }
 
-// Appends `count` tokens to each sequence. Nothing is done unless all the tokens and positions have rows in their tables.
+// Appends `count` tokens to each sequence. Nothing is done if a token or a position has no row in its table.
 QC_EXPORT bool qc_advance(Session* session, const i64* token_data, i64 token_stride, i64 token_step,
                           const i64* position_data, i64 position_stride, i64 position_step, int count, int threads) {
-  const Integers tokens = {token_data, token_stride, token_step}, positions = {position_data, position_stride, position_step};
+  const Integers tokens = {token_data, token_stride, token_step};
+  const Integers positions = {position_data, position_stride, position_step};
   for (int sequence = 0; sequence < session->cache.batch; sequence++) {
     for (int index = 0; index < count; index++) {
       const i64 token = tokens.at(sequence, index), position = positions.at(sequence, index);
@@ -113,7 +114,7 @@ QC_EXPORT void qc_read(const u8* memory, i64 bytes, int streams, int threads) {
       for (int stream = 0; stream < streams; stream++) {
         const u8* from = memory + bytes / streams * stream + piece * PIECE;
         QC_UNROLL for (int offset = 0; offset < PIECE; offset += LINE) {
-          __builtin_prefetch(from + offset + 2048);
+          __builtin_prefetch(from + offset + 4096);
           seen |= load<U>(from + offset);
         }
       }

@@ -80,7 +80,7 @@ class Linear {
   }
 
  private:
-  static constexpr int WARM_BYTES = 2048, TASK_BYTES = 1 << 16;
+  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16;
 
   const Layer& layer_;
   const Kernel& kernel_;
@@ -95,7 +95,7 @@ class Linear {
   bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
   static int panels(const Layout& layout) { return (layout.tiles() + 1) / 2; }
 
-  // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two long streams.
+  // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   static void tiles_of(const Kernel& kernel, int panel, int* tiles) {
     tiles[0] = panel;
     tiles[1] = min(panel + panels(kernel.layout), kernel.layout.tiles() - 1);

@@ -100,7 +100,8 @@ class Repacker {
     each_quad([&](u8* lines, int, i64 bit, int count) {
       for (int row = 0; row < rows_; row++) {
         u8* stored = stored_.codes + (first_row_ + row) * row_bytes_ + bit / 8;
-        for (int i = 0; i < count; i++) move<Repacking, T>(stored + i * sizeof(T), lines + (i * TILE + row) * sizeof(T));
+        for (int i = 0; i < count; i++)
+          move<Repacking, T>(stored + i * sizeof(T), lines + (i * TILE + row) * sizeof(T));
       }
     });
   }

@@ -56,7 +56,8 @@ inline void hadamard_run(const float* x, int width, int size, float* y) {
       F v[4];
       QC_UNROLL for (int j = 0; j < 4; j++) v[j] = hadamard_lanes(load<F>(x + i + j * LANES) * factor);
       const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-      store(y + i, a + c), store(y + i + LANES, b + d), store(y + i + 2 * LANES, a - c), store(y + i + 3 * LANES, b - d);
+      store(y + i, a + c), store(y + i + LANES, b + d);
+      store(y + i + 2 * LANES, a - c), store(y + i + 3 * LANES, b - d);
     }
     distance = 4 * LANES;
   } else if (size >= LANES) {

@@ -19,7 +19,8 @@ using i64 = long long;
 
 #if defined(QC_AVX512)
 constexpr int LANES = 16;
-#define QC_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define QC_EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif defined(QC_AVX2)
 constexpr int LANES = 8;
 #define QC_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)

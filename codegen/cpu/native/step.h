@@ -7,9 +7,11 @@
 
 namespace qc {
 
-// These four mirror qcompile/runtime/cpu/instructions.py, which describes them.
-enum class Code : int { LINEAR, ATTEND, APPEND, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, ACTIVATE, ADD, SUBTRACT, MULTIPLY,
-                        DIVIDE, MAXIMUM, MINIMUM, TANH, SIGMOID };
+// These mirror qcompile/runtime/cpu/instructions.py, which describes them.
+enum class Code : int {
+  LINEAR, ATTEND, APPEND, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE,
+  ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, TANH, SIGMOID,
+};
 
 struct Operand {
   int buffer, offset, step;
@@ -65,7 +67,8 @@ class Chunk {
       skipped_ = next < tail ? 0 : count_ - 1;
       const int rows = (count_ - skipped_) * session_.cache.batch;
       if (next->code == Code::LINEAR) {
-        Linear(next->layer, rows, common_, own_).run(team_, matrix(next->in[0]), matrix(next->in[1]), matrix(next->out));
+        Linear linear(next->layer, rows, common_, own_);
+        linear.run(team_, matrix(next->in[0]), matrix(next->in[1]), matrix(next->out));
         next++;
       } else if (next->code == Code::ATTEND) {
         const Queries queries = {matrix(next->in[0]), matrix(next->out), next->in[0].step, slot(), count_ - skipped_,
@@ -114,11 +117,12 @@ class Chunk {
       for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3)
         __builtin_memcpy(out + run[0], a + run[1], run[2] * sizeof(float));
     } else {
-      for (int i = 0; i < op.count; i++, out += op.out.step, a += op.in[0].step, b += op.in[1].step, c += op.in[2].step) {
+      for (int i = 0; i < op.count; i++) {
         if (op.code == Code::APPEND) session_.cache.append(op.heads, sequence, i, slot() + position, a, b);
         else if (op.code == Code::TRANSFORM) transform(op.layer, a, reinterpret_cast<float*>(own_), out);
         else if (op.code == Code::ROPE) rope(a, b, c, op.width / 2, out);
         else pointwise(op, a, b, out);
+        out += op.out.step, a += op.in[0].step, b += op.in[1].step, c += op.in[2].step;
       }
     }
   }

@@ -1,5 +1,5 @@
-// The loops that read a repacked weight. A generated kernel instantiates them for its layout, so that every shift, mask,
-// offset and trip count is a constant.
+// The loops that read a repacked weight. A generated kernel instantiates them for its layout, so that every shift,
+// mask, offset and trip count is a constant.
 #pragma once
 #include "kernel.h"
 
@@ -8,7 +8,7 @@ namespace qc {
 template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr bool QUANTIZED = L.bits <= 8;
-  static constexpr int LOOK_AHEAD = 2048;  // bytes: the processor's own prefetcher does not run far enough ahead
+  static constexpr int LOOK_AHEAD = 4096;  // bytes: the processor's own prefetcher does not run far enough ahead
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {
@@ -126,7 +126,9 @@ template <const Layout& L> struct Weight {
         Bundle bundle(weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           const F scale = QUANTIZED ? bundle.scale(span) : splat(1);
-          each_column(bundle, span, table, [&](int column, int, F w) { store(out + column * PANEL + lane, w * scale); });
+          each_column(bundle, span, table, [&](int column, int, F w) {
+            store(out + column * PANEL + lane, w * scale);
+          });
         }
       }
       out += L.spans_per_bundle * L.width() * PANEL;

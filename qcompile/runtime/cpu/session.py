@@ -25,9 +25,8 @@ class NativeSession:
 
     @torch.no_grad()
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        if step not in _PLANS:
+        if is_first := step not in _PLANS:
             _PLANS[step] = plan_step(step)
-            trim_heap()
         self._plan = plan = _PLANS[step]
         self._batch, self._capacity, self._threads = batch, capacity, 0
         pages, chunk = -(-capacity // BLOCK), max(1, min(capacity, CHUNK_ROWS // batch))
@@ -37,15 +36,10 @@ class NativeSession:
         self._buffers = (Buffer * len(plan.buffers))()
         self._tensors: dict[int, Tensor] = {}
         for number, storage in enumerate(plan.buffers):
-            if isinstance(storage, Rows):
-                # An odd number of cache lines, so that a column of rows falls in all of the cache's sets.
-                rows, stride = (
-                    (batch * chunk, (-(-storage.width // 16) | 1) * 16) if storage.tall else (batch, storage.width)
-                )
-                memory = zeroed_pages(4 * rows * stride, huge=False)
-                self._set_buffer(number, memory.view(torch.float32).view(rows, stride), stride, tall=storage.tall)
-            elif isinstance(storage, Tensor):
+            if isinstance(storage, Tensor):
                 self._set_buffer(number, storage, 0)
+            elif isinstance(storage, Rows) and not storage.tall:
+                self._set_buffer(number, _matrix(batch, storage.width), storage.width)
 
         cache_type = list(FLOAT_TYPES).index(step.cache_dtype)
         self._state = State(
@@ -62,6 +56,8 @@ class NativeSession:
         )
         plan.library.qc_measure(ctypes.addressof(self._state))
         self._tabulate(range(capacity))
+        if is_first:
+            trim_heap()
 
     def advance(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
         state, (batch, count) = self._state, tokens.shape
@@ -70,8 +66,7 @@ class NativeSession:
         if state.length + count > self._capacity:
             raise ValueError(f"the cache holds only {self._capacity} tokens")
         if (threads := thread_count()) > self._threads:
-            self._workspace = zeroed_pages(state.common_bytes + threads * state.thread_bytes, huge=False)
-            self._threads, state.workspace = threads, self._workspace.data_ptr()
+            self._map_scratch(threads)
 
         if mask is not None:
             self._real[:, state.length : state.length + count] = mask
@@ -83,7 +78,18 @@ class NativeSession:
                 raise QCompileError(f"A token lies outside the embedding table. Use 0 to {state.vocabulary - 1}.")
             first, last = map(int, positions.aminmax())
             self._tabulate(range(min(first, state.first_position), max(last + 1, state.end_position)))
+        if 2 * count > state.chunk > 1:
+            self._map_scratch(threads)  # gives a prompt's pages back: decoding touches few of them
         return self._tensors[self._plan.logits]
+
+    def _map_scratch(self, threads: int) -> None:
+        state = self._state
+        self._workspace = zeroed_pages(state.common_bytes + threads * state.thread_bytes, huge=False)
+        self._threads, state.workspace = threads, self._workspace.data_ptr()
+        for number, storage in enumerate(self._plan.buffers):
+            if isinstance(storage, Rows) and storage.tall:
+                lines = -(-storage.width // 16) | 1  # odd, so that a column of rows falls in all of the cache's sets
+                self._set_buffer(number, _matrix(self._batch * state.chunk, 16 * lines), 16 * lines, tall=True)
 
     def _set_buffer(self, number: int, tensor: Tensor, stride: int, *, tall: bool = False) -> None:
         self._tensors[number] = tensor
@@ -98,6 +104,10 @@ class NativeSession:
         for number, table in tables.items():
             self._set_buffer(number, table, table.shape[1])
         self._state.first_position, self._state.end_position = positions.start, positions.stop
+
+
+def _matrix(rows: int, columns: int) -> Tensor:
+    return zeroed_pages(4 * rows * columns, huge=False).view(torch.float32).view(rows, columns)
 
 
 def _are_indices(tokens: Tensor, positions: Tensor) -> bool:
