@@ -106,8 +106,8 @@ class Package:
         except RuntimeError as error:
             raise QCompileError(
                 self._last_error()
-                or "The package failed on these inputs, and wrote why to stderr. The model's code may take another "
-                "path at these sizes: pass inputs like the example's."
+                or "The package failed on these inputs, and wrote why to stderr. An index may be out of range, or the "
+                "model's code may take another path at these sizes. Pass inputs like the example's."
             ) from error
         return outputs
 
