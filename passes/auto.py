@@ -58,6 +58,8 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
     if Decision.ROTATE in undecided and calibrated and is_coarse:
         usual = (Rotation.R2, Rotation.R4, Rotation.ONLINE)
         recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
+    if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
+        recipe = replace(recipe, clip=True)
     return recipe
 
 
