@@ -51,13 +51,8 @@ def in_transformers(args):
     print(f"{megabytes(*(args.work / CT).glob('*.safetensors')):.1f} MB")
     load = transformers.AutoModelForCausalLM.from_pretrained
     original, rows = load(args.model, dtype=torch.float32), text_rows(args.scoring, ours.tokenizer, 16)[0]
-    models = {
-        "qcompile": lambda: ours,
-        "transformers, as saved": lambda: load(args.work / CT),
-        "transformers, float32": lambda: load(args.work / CT, dtype=torch.float32),
-    }
-    for name, model in models.items():
-        score = accuracy(original, model(), rows)
+    for name, model in {"qcompile": ours, "transformers": load(args.work / CT)}.items():
+        score = accuracy(original, model, rows)
         print(f"{name}: KL {score.kl:.4f}, perplexity {score.perplexity:.2f}", flush=True)
 
 
