@@ -4,6 +4,7 @@ The search starts from every step that usually helps, and changes one at a time.
 part of the calibration data and scored on another. Its cost is that error times the price of its bytes and its time.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -73,7 +74,8 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
         found = input_moments(
             program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device
         )
-        recipe = replace(recipe, moments={layer_name(linear): moments for linear, moments in found.items()})
+        uses = Counter(map(layer_name, found))  # a name with several uses has no one input
+        recipe = replace(recipe, moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
     if bits is None or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
         return recipe
     if bits >= _FINE_BITS:

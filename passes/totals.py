@@ -1,5 +1,8 @@
 """The report's totals, read off the finished graph."""
 
+import warnings
+
+from qcompile.errors import QCompileWarning
 from qcompile.ir.nodes import LINEARS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
 from qcompile.ir.program import Program
 from qcompile.passes.layer_grids import tables_and_heads
@@ -20,7 +23,14 @@ def count_totals(program: Program, *others: Program) -> None:
     weights = {constant_of(weight_of(node)) for node in [node for node in packed if node not in heads] or packed}
     report.bits_per_weight = 8 * sum(w.nbytes for w in weights) / max(sum(w.numel for w in weights), 1)
 
-    for node in filter(is_constant, program.graph.nodes) if report.layers else ():
+
+def report_floats(program: Program) -> None:
+    """List the large tensors that no pass could quantize."""
+    report = program.report
+    if not any(map(is_layer, program.graph.nodes)):
+        report.skip("quantizing", "the graph has no linear or lookup with a constant matrix")
+        warnings.warn("Nothing was quantized: the model has no linear or embedding.", QCompileWarning, stacklevel=4)
+    for node in filter(is_constant, program.graph.nodes):
         is_matrix = type_of(node).dtype.is_floating_point and sum(size > 1 for size in shape_of(node)) > 1
         if is_matrix and constant_of(node).numel >= _NOTABLE:
             for user in (user for user in node.users if not is_layer(user)):

@@ -10,6 +10,7 @@ import torch
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.errors import QCompileError, suggest
 from qcompile.passes.patterns import regular_expression
+from qcompile.passes.pipeline import Pass
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.scheme import Scheme, resolve_scheme
@@ -34,6 +35,13 @@ def strings(argument: str, value: object) -> tuple[str, ...]:
     if value is not None and not all(isinstance(item, str) for item in items):
         raise QCompileError(f"{argument} takes a string or a list of strings, not {value!r}.")
     return () if value is None else items  # type: ignore[return-value]
+
+
+def passes(value: object) -> tuple[Pass, ...]:
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(map(callable, items)):
+        raise QCompileError(f"extra_passes takes functions of (program, recipe), not {value!r}.")
+    return items
 
 
 def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:

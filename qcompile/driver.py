@@ -32,7 +32,7 @@ from qcompile.passes.pipeline import (
 )
 from qcompile.passes.quantize_linears import check_weights
 from qcompile.passes.recipe import Recipe
-from qcompile.passes.totals import count_totals
+from qcompile.passes.totals import count_totals, report_floats
 from qcompile.pretrained import load_pretrained, refuse_quantized, tokenizer_of
 from qcompile.progress import progress
 from qcompile.runtime.bind import Machine
@@ -66,6 +66,7 @@ def prepare(given: Mapping[str, Any]) -> Work:
     recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
     ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"])
     arguments.refuse_unbuilt(given["learn"])
+    extra_passes = arguments.passes(given["extra_passes"])
     target = arguments.target_for(given["target"], given["tensor_parallel"])
     own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
     device = own if given["device"] is None else given["device"]
@@ -93,7 +94,7 @@ def prepare(given: Mapping[str, Any]) -> Work:
         from qcompile.formats.target import constrain
 
         recipe = constrain(target, program, companions, recipe, calibration is not None)
-    return Work(model, program, example, recipe, machine, companions, samples, writes_text, given["extra_passes"])
+    return Work(model, program, example, recipe, machine, companions, samples, writes_text, extra_passes)
 
 
 def quantize(work: Work) -> Program:
@@ -108,6 +109,8 @@ def quantize(work: Work) -> Program:
     run_passes(program, recipe, QUANTIZING_PASSES)
     guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
+    if recipe.scheme:
+        report_floats(program)
     return program
 
 
@@ -129,7 +132,7 @@ def _capture(model: nn.Module, given: Mapping[str, Any], samples: list[Sample]) 
         return capture_language_model(model)
     if args is None and kwargs is None:
         if samples:
-            args, kwargs = samples[0].args_for(model.forward), samples[0].kwargs
+            args, kwargs = samples[0].call_of(model)
         elif getattr(model, "main_input_name", None) == "input_ids":
             ones = torch.ones(2, 8, dtype=torch.int64, device=next(model.parameters()).device)
             kwargs = dict.fromkeys(_ENCODER_INPUTS, ones)

@@ -82,7 +82,8 @@ class CompiledModel(TransformersModel, nn.Module):
 
     @torch.no_grad()
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
-        outputs, own = self._run_graph(inputs), self._own_dtype
+        with torch.autocast(self.device.type, enabled=False):  # each kernel is built for one dtype
+            outputs, own = [y.contiguous() for y in self._run_graph(inputs)], self._own_dtype
         return [
             y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
         ]

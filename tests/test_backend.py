@@ -179,3 +179,34 @@ def test_a_compiled_model_can_itself_be_compiled_and_exported():
     expected = language(ids).logits
     torch.testing.assert_close(torch.compile(language, fullgraph=True, backend="aot_eager")(ids).logits, expected)
     torch.testing.assert_close(torch.export.export(language, (ids,)).module()(ids).logits, expected)
+
+
+def test_each_instance_has_its_own_calibration_and_edited_options_count():
+    x, options = torch.randn(4, 32), {"method": "gptq", "rotate": ()}
+    for bits in (3, 6):
+        fast = compiled(mlp(), scheme=Scheme(bits), calibration=[(torch.randn(80, 32),)], **options)
+        fast(x)
+        assert report(fast).layers[0].scheme.startswith(f"W{bits}")
+    for bits, model in ((2, mlp()), (8, Function(lambda m, x: m.a(x), a=nn.Linear(32, 4)))):
+        options.update(scheme=Scheme(bits), method="rtn")
+        torch.compile(model, backend=backend, options=options)(x)
+        assert report(model).layers[0].scheme.startswith(f"W{bits}")
+
+
+def test_ignoring_a_tied_head_leaves_its_table_in_float():
+    parts = {"table": nn.Embedding(101, 16), "a": nn.Linear(16, 16), "head": nn.Linear(16, 101)}
+    model = Function(lambda m, ids: m.head(m.a(m.table(ids))), **parts)
+    model.head.weight = model.table.weight
+    compiled(model, ignore="head")(tokens())
+    assert [layer.name for layer in report(model).layers] == ["a"]
+
+
+def test_a_view_stays_one_across_a_graph_break():
+    def function(m, x):
+        part = (whole := m.a(x))[:, :4]
+        torch._dynamo.graph_break()
+        part.mul_(0)
+        return m.b(whole)
+
+    model, x = Function(function, a=nn.Linear(8, 8), b=nn.Linear(8, 8)), torch.randn(3, 8)
+    torch.testing.assert_close(compiled(model, scheme="float")(x), model(x))

@@ -60,15 +60,14 @@ def _matmul(node: Node) -> Node | None:
     if node.target not in MATMULS:
         return None
     left, right = args_of(node)
+    has_matrices = min(len(shape_of(left)), len(shape_of(right))) >= 2
+    if has_matrices and shape_of(left)[-1] == 1:  # an outer product, as in positions times frequencies
+        return insert(node, aten.mul.Tensor, left, right, type=type_of(node))
     if _is_matrix(right):
         return _linear(node, left, right)
-    if min(len(shape_of(left)), len(shape_of(right))) < 2:
-        return None
-    if _is_matrix(left):  # W x = (x' W')'
+    if has_matrices and _is_matrix(left):  # W x = (x' W')'
         result = type_of(x := transposed(node, right)).with_width(shape_of(left)[0])
         return transposed(node, insert(node, aten.linear.default, x, left, None, type=result))
-    if shape_of(left)[-1] == 1:  # an outer product, as in positions times frequencies
-        return insert(node, aten.mul.Tensor, left, right, type=type_of(node))
     return None
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import LINEARS, RESHAPES, is_constant, shape_of, type_of
+from qcompile.ir.nodes import LINEARS, RESHAPES, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Axis
@@ -28,6 +28,7 @@ HIDDEN = -1e4
 _LENGTH = 48
 _LONG = 32  # literals from here up are replaced
 _STAND_INS = (7, 12)
+_STRETCHING = ("mul", "div", "floor_divide", "floordiv", "remainder", "fmod", "mod", "pow", "__rshift__", "__lshift__")
 _LONGEST_TABLE = 8192  # a stored mask is checked whole, up to this length
 
 
@@ -63,7 +64,7 @@ def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern |
     padding = inputs[0] if inputs else None
 
     size = _probe_length(program, nodes, length)
-    if size is None:
+    if size is None or (not isinstance(length, int) and any(map(_hides_a_length, nodes))):
         return None
     literals = {abs(value) for node in nodes for value in _literals(node) if abs(value) >= max(_LONG, size - 16)}
     if isinstance(length, int) or not literals:
@@ -97,13 +98,27 @@ def _literals(node: Node) -> list[int]:
     return [value for value in (*node.args, *node.kwargs.values()) if type(value) is int and abs(value) < 2**31]
 
 
+def _is_table(node: Node) -> bool:
+    return is_constant(node) and sum(size > 1 for size in shape_of(node)) > 1
+
+
+def _hides_a_length(node: Node) -> bool:
+    """Whether the mask could change beyond the probe by a number that no stand-in replaces."""
+    if is_constant(node):
+        value = constant_of(node).float()
+        return not _is_table(node) and bool(((value != 0) & (value != 1) & (value > HIDDEN)).any())
+    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+    numbers = [x for x in node.args if type(x) in (int, float) and abs(x) > 1 and x > HIDDEN]  # type: ignore[operator, arg-type]
+    return any(name in _STRETCHING or isinstance(number, float) for number in numbers)
+
+
 def _probe_length(program: Program, nodes: list[Node], length: Size) -> int | None:
     if isinstance(length, int):
         return length if length <= _LONGEST_TABLE else None
     axes = {axis.name: axis for x in program.signature.inputs for axis in x.shape if isinstance(axis, Axis)}
     if (axis := axes.get(str(length))) is None or not length.is_Symbol:
         return None
-    stored = max((size for node in nodes if is_constant(node) for size in shape_of(node)), default=0)
+    stored = max((size for node in nodes if _is_table(node) for size in shape_of(node)), default=0)
     size = max(axis.low, min(stored if stored > 1 else _LENGTH, axis.high or _LONGEST_TABLE + 1))
     return size if size <= _LONGEST_TABLE else None
 

@@ -80,6 +80,8 @@ def _cast(node: Node) -> Node | None:
 
 
 def _reshape(node: Node) -> Node | None:
+    if node.target is aten.view_as.default:  # the copy that made a view possible may be gone
+        return insert(node, aten.reshape_as.default, *node.args, type=type_of(node))
     if node.target not in RESHAPES:
         return None
     x, *rest = args_of(node)

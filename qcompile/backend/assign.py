@@ -27,6 +27,14 @@ def quantize_graph(
     every = dict(owner.named_parameters(remove_duplicate=False)) if owner else parameters
     matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim == 2]
     recipe = settings.recipe(matrices, owner is not None, machine.device, report)
+    # The graph knows a tied weight by one name, so what was asked for any of its names holds for all.
+    asked = {
+        id(every[name]): recipe.exceptions[x]
+        for name in every
+        if (x := name.removesuffix(".weight")) in recipe.exceptions
+    }
+    tied = {name.removesuffix(".weight"): asked[id(weight)] for name, weight in every.items() if id(weight) in asked}
+    recipe = replace(recipe, exceptions=tied | dict(recipe.exceptions))
 
     run_checked(program, recipe, R1_PASSES, example)
     report.skipped = [

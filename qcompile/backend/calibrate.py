@@ -11,7 +11,6 @@ from dataclasses import replace
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
-from torch.utils._pytree import tree_map_only
 
 from qcompile.backend.settings import Settings
 from qcompile.calibration.samples import Sample
@@ -84,7 +83,7 @@ def _canonical(module: nn.Module, prefix: str, samples: list[Sample]) -> tuple[P
             flatten((samples[0].args, samples[0].kwargs))
         except QCompileError as error:
             raise CaptureError(str(error)) from error
-        captured = capture_module(module, samples[0].args_for(module.forward), samples[0].kwargs)
+        captured = capture_module(module, *samples[0].call_of(module))
     for node in filter(is_constant, captured.program.graph.nodes):
         node.meta["name"] = prefix + node.meta["name"]
     check_weights(captured.program)
@@ -109,12 +108,9 @@ def _calls_of_children(module: nn.Module, samples: list[Sample]) -> dict[str, tu
         for name, (child, _) in found.items()
     ]
     settings = {"use_cache": False} if is_language_model(module) else {}
-    device = next(module.parameters()).device
     try:
         for sample in samples:
-            args, kwargs = tree_map_only(
-                torch.Tensor, lambda x: x.to(device), (sample.args_for(module.forward), dict(sample.kwargs))
-            )
+            args, kwargs = sample.call_of(module)
             module(*args, **settings | kwargs)
     finally:
         for hook in hooks:

@@ -1,6 +1,7 @@
 """One of Dynamo's graphs as a function of tensors alone, which capture can turn into a program."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from qcompile.ir.capture import Captured, capture_module
+from qcompile.ir.capture import Captured, CaptureError, capture_module
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import copy_graph
 
@@ -64,6 +65,9 @@ class DynamoGraph:
         versions = [scratch[i]._version for i in self.tensors]
         results = self._module(*scratch)
         written = [i for i, version in zip(self.tensors, versions, strict=True) if scratch[i]._version != version]
+        memory = Counter(args[i].untyped_storage().data_ptr() for i in self.tensors)
+        if any(memory[args[i].untyped_storage().data_ptr()] > 1 for i in written):
+            raise CaptureError("It writes to an input that shares its memory with another.")
 
         def call(weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
             full = list(args)
@@ -82,7 +86,7 @@ class DynamoGraph:
         dims = [dict.fromkeys(axes, Dim.AUTO) for axes in [*self._axes, *[[0]] * len(self._counts)]]
         holder = _Holder([args[i] for i in self.weights], call)
         captured = capture_module(holder, (self.inputs(args),), {}, (dims,))
-        return captured, Results(results, written)
+        return captured, Results(results, written, [scratch[i] for i in self.tensors])
 
     def rename(self, captured: Captured, names: dict[int, str]) -> None:
         by_place = {f"weights.{place}": names[i] for place, i in enumerate(self.weights)}
@@ -94,20 +98,24 @@ class DynamoGraph:
 class Results:
     """Turns a program's outputs back into the graph's."""
 
-    def __init__(self, example: Sequence[object], written: list[int]) -> None:
+    def __init__(self, example: Sequence[object], written: list[int], inputs: list[Tensor]) -> None:
+        tensors = [y for y in (*example, *inputs) if isinstance(y, Tensor) and y.numel()]
+        uses = Counter(y.untyped_storage().data_ptr() for y in tensors)
+        self._views = [isinstance(y, Tensor) and uses[y.untyped_storage().data_ptr()] > 1 for y in example]
+        self.has_views = any(self._views)
         self._layouts = [(y.dtype, y.is_contiguous()) if isinstance(y, Tensor) else y is not None for y in example]
         self._written = written
 
     def of(self, outputs: Sequence[Tensor], args: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:
         remaining, results = iter(outputs), list[Any]()
         used = {x.untyped_storage().data_ptr() for x in inputs}  # canonicalize drops copies, but callers may write
-        for layout in self._layouts:
+        for layout, is_view in zip(self._layouts, self._views, strict=True):
             if not isinstance(layout, tuple):
                 results.append(next(remaining).shape[0] - 2 if layout else None)
                 continue
             y = next(remaining).to(layout[0])
             y = y.contiguous() if layout[1] else y
-            results.append(y.clone() if (memory := y.untyped_storage().data_ptr()) in used else y)
+            results.append(y.clone() if (memory := y.untyped_storage().data_ptr()) in used and not is_view else y)
             used.add(memory)
         for i, value in zip(self._written, remaining, strict=True):
             args[i].detach().copy_(value)

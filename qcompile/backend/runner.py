@@ -68,12 +68,13 @@ class Runner:
         instance = self._instance(weights)
         variant = next((variant for variant in instance.variants if variant.fits(constants, inputs)), None)
         if variant is None and not instance.is_eager:
-            with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+            plain = torch.autocast(weights[0].device.type, enabled=False)
+            with plain, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
                 variant = self._compile(args, instance)
         if variant is None:
             return graph.original(*args)
 
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(weights[0].device.type, enabled=False):
             outputs = variant.bound.module(*map(variant.bound.placement, inputs))
             results = variant.results.of(outputs, args, inputs)
         if (
@@ -118,6 +119,9 @@ class Runner:
 
         machine = settings.machine(weights[0].device)
         bound = bind(program, machine, settings.repacked[machine.device])
+        if results.has_views and bound.placement.dtype(program.dtype) != program.dtype:
+            why = "they are converted from float32 one by one, so a later write to one is not seen in the other"
+            program.report.skip("the memory that two values share across a graph break", why)
         if bound.fallback:
             program.report.skip("generated kernels", bound.fallback)
         remember(weights, Part(program.report, program, bound.calls))

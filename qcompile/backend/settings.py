@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -33,13 +34,21 @@ _DYNAMOS_OWN = (
 )
 
 
+class _Samples(list[Any]):
+    """Dynamo compares the options of two compiled models with `==`, which fails on tensors. This goes by identity."""
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
 class Settings:
     _live: ClassVar[WeakValueDictionary[int, "Settings"]] = WeakValueDictionary()
 
     @classmethod
     def of(cls, options: Mapping[str, Any] | None) -> "Settings":
         """Dynamo passes the same object with each graph. The settings hold it, so its id is not reused."""
-        if (found := cls._live.get(id(options))) is None:
+        found = cls._live.get(id(options))
+        if found is None or [*map(id, (options or {}).values())] != [*map(id, found._values)]:
             found = cls._live[id(options)] = cls(options)
         return found
 
@@ -50,11 +59,15 @@ class Settings:
             if name in _DYNAMOS_OWN:
                 raise QCompileError(f"The option {name!r} has no meaning under torch.compile. Use qcompile.compile.")
         arguments.refuse_unknown("The backend", {name: None for name in options or () if name not in known}, known)
-        self._options = options
+        if isinstance(options, dict) and type(data := options.get("calibration")) in (list, tuple):
+            options["calibration"] = _Samples(data)  # type: ignore[arg-type]
+        elif isinstance(options, dict) and isinstance(data, torch.Tensor | np.ndarray | Mapping):
+            options["calibration"] = _Samples([data])
+        self._options, self._values = options, list((options or {}).values())
         self._given = given = known | dict(options or {})
         self.calibrated = given["calibration"] is not None
         self.writes_text = isinstance(given["calibration"], str) and given["calibration"] == "self"
-        self.extra_passes = given["extra_passes"]
+        self.extra_passes = arguments.passes(given["extra_passes"])
         choices = given["scheme"], given["method"], given["rotate"], given["act_order"], given["seed"]
         self._recipe = replace(arguments.recipe_for(*choices, self.calibrated), self_contained=True)
         self._ignore, self._overrides = arguments.layer_rules(given["ignore"], given["overrides"])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from qcompile.calibration.files import is_one_sample
 from qcompile.errors import QCompileError
@@ -40,6 +41,11 @@ class Sample:
         if inspect.Parameter.VAR_POSITIONAL in kinds:
             return self.args
         return self.args[: sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+
+    def call_of(self, model: torch.nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, on the model's device."""
+        device = next(model.parameters(), torch.empty(0)).device
+        return tree_map_only(Tensor, lambda x: x.to(device), (self.args_for(model.forward), dict(self.kwargs)))
 
     def count(self) -> int:
         """How many tokens it holds, or rows of features, or images."""

@@ -21,6 +21,7 @@ from qcompile.ir.nodes import insert_constant, remove_dead
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, Size, TensorType
 from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure, flatten
+from qcompile.ir.unit_sizes import enlarged, refuse_special_ones
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _OWN_OPS = {"transformers.grouped_mm_fallback.default": qc.grouped_mm.default}  # an artifact names no other library
@@ -165,21 +166,27 @@ def _capture(
             raise QCompileError(
                 f"The model itself fails on the example ({shapes}): {error}. Pass inputs that it accepts."
             ) from error
-        if dynamic_shapes is None:
-            traced = _without_unit_sizes(flat, example)
-            exported = _export(flat, traced, [_dynamic(x.shape) for x in traced])
-            if dims := _free_axes(exported):
-                exported = _export(flat, traced, dims)
-        else:
-            exported = _export(flat, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
 
-    graph = _import_graph(exported, model)
-    inputs = tuple(
-        Input(name, tuple(_axis(size, exported) for size in node.meta["type"].shape), node.meta["type"].dtype)
-        for name, node in zip(names, graph.find_nodes(op="placeholder"), strict=True)
-    )
-    program = Program(graph, Signature(tuple(positional), arguments, inputs, result), _float_type(model))
-    for spec in inputs:
+        def program_of(exported: ExportedProgram) -> Program:
+            graph = _import_graph(exported, model)
+            types = [node.meta["type"] for node in graph.find_nodes(op="placeholder")]
+            shapes = (tuple(_axis(size, exported) for size in found.shape) for found in types)
+            inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
+            return Program(graph, Signature(tuple(positional), arguments, inputs, result), _float_type(model))
+
+        def original(tensors: Sequence[Tensor]) -> list[Tensor]:
+            return flat.call(_fresh(tensors))[1]
+
+        if dynamic_shapes is not None:
+            program = program_of(_export(flat, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes)))
+        else:
+            program = program_of(_export_freely(flat, enlarged(original, example)))
+            if not program.signature.accepts(example):  # a size of 1 was there to be broadcast
+                program = program_of(_export_freely(flat, example))
+            if tuple(positional) != _TOKEN_INPUTS:
+                refuse_special_ones(program, original, example)
+
+    for spec in program.signature.inputs:
         if spec.shape and isinstance(spec.shape[0], int):
             program.report.skip(f"a dynamic batch for {spec.name}", f"its first axis is fixed at {spec.shape[0]}")
     return Captured(program, example, outputs)
@@ -200,19 +207,9 @@ def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _without_unit_sizes(flat: _Flat, example: Sequence[Tensor]) -> list[Tensor]:
-    """Export fixes any size that is 1 in its example, so repeat the batch and the length where the model allows it."""
-    traced = _fresh(example)
-    for axis, copies in enumerate((2, 3)):
-        larger = [torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x.clone() for x in traced]
-        if all(x.shape == y.shape for x, y in zip(traced, larger, strict=True)):
-            continue
-        try:
-            flat.call(_fresh(larger))
-        except (RuntimeError, ValueError, AssertionError, IndexError):
-            continue  # the size really is 1, as in an image with one channel; the signature will hold callers to it
-        traced = larger
-    return traced
+def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
+    exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
+    return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
 
 
 def _free_axes(exported: ExportedProgram) -> list[Any] | None:
@@ -268,7 +265,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
             "tensor's value is the usual cause; compile the submodules on either side of it."
         ) from error
     for node in exported.graph.nodes:
-        if not _is_plain(node):
+        if not _is_plain(node) or node.target is aten.as_strided.default:  # no pass keeps strides
             raise CaptureError(f"The model uses {node.target} ({_origin(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
@@ -343,8 +340,11 @@ def _is_tracing_check(node: fx.Node) -> bool:
     condition = _condition(node)
     if isinstance(condition, sympy.Equality):
         return condition.lhs.is_Symbol and condition.rhs.is_Symbol
-    # Export asks `size != n` to tell a view from a copy, which gives the same values either way.
-    return not isinstance(condition, sympy.core.relational.Relational) or isinstance(condition, sympy.Unequality)
+    # Export asks `size != n` to tell a view from a copy, which gives the same values either way. Whether a size is a
+    # multiple of some number is the model's own question.
+    if isinstance(condition, sympy.Unequality):
+        return not any(type(part).__name__.endswith("Mod") and part.args[1].is_Integer for part in condition.args)
+    return not isinstance(condition, sympy.core.relational.Relational)
 
 
 def _size(size: Any) -> Size:

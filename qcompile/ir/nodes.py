@@ -14,6 +14,7 @@ LINEARS = (aten.linear.default, qc.linear.default)
 EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
 RESHAPES = (
     aten.reshape.default,
+    aten.reshape_as.default,
     aten.view.default,
     aten._unsafe_view.default,
     aten.flatten.using_ints,

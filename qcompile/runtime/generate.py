@@ -24,7 +24,8 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """Each prompt with its continuation, padded after it stops. `defaults` is the model's generation config."""
     try:
-        return _generate(decoder, *checked_request(decoder.limits, defaults, args, kwargs))
+        with torch.autocast(decoder.device.type, enabled=False):  # each kernel is built for one dtype
+            return _generate(decoder, *checked_request(decoder.limits, defaults, args, kwargs))
     finally:  # a reader on another thread waits for the end, even of a failure
         if hasattr(streamer := kwargs.get("streamer"), "end"):
             streamer.end()  # type: ignore[union-attr]

@@ -127,6 +127,9 @@ def attend(mask):
     [
         (lambda s, i: s.masked_fill(i > i[:, None], -math.inf), True, 0),
         (lambda s, i: torch.where((i <= i[:, None]) & (i[:, None] - i < 3), s, -1e9), True, 3),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] - i >= 128 / 2), -math.inf), False, None),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] - i >= torch.tensor(64)), -math.inf), False, None),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] // 16 - i // 16 > 3), -math.inf), False, None),
         (lambda s, i: s.masked_fill(i < i[:, None], -math.inf), False, None),
         (lambda s, i: s.masked_fill((i > i[:, None]) | (i // 64 != i[:, None] // 64), -math.inf), False, None),
         (lambda s, i: s.masked_fill(i > i[:, None], -1e9) - 0.1 * (i - i[:, None]).abs(), None, None),
