@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -27,13 +28,22 @@ def copies(nbytes: int) -> range:
     return range(min(256, int(CYCLED_BYTES // nbytes) + 1))
 
 
-def generated(form: WeightFormat, *, exact: bool = False) -> Calls:
-    target, spec = CppTarget(), LinearSpec(form, torch.float32, exact_activations=exact)
-    kernel = target.build([spec])[spec]
+def generated(specs: dict[str, LinearSpec]) -> dict[str, Calls]:
+    """The specs' copies lie shuffled among one another, since some stretches of memory are faster than others."""
+    target = CppTarget()
+    kernels = target.build(list(specs.values()))
+    weights = {name: random_weight(spec.weight) for name, spec in specs.items()}
+    names = [name for name, spec in specs.items() for _ in copies(spec.weight.nbytes)]
+    calls: dict[str, list[Callable[[torch.Tensor], object]]] = {name: [] for name in specs}
+    for name in (names[index] for index in torch.randperm(len(names))):
+        calls[name].append(partial(kernels[specs[name]], operands=Operands(target.pack(weights[name]))))
+    return calls
+
+
+def random_weight(form: WeightFormat) -> PackedWeight:
     codes = torch.randint(2**form.bits, (form.rows, form.columns), dtype=torch.uint8)
     scales = torch.rand(form.rows, form.groups).to(form.scale_dtype)
-    weight = PackedWeight.pack(codes, scales, codes[:, : form.groups], form.bits, form.group_size)
-    return [partial(kernel, operands=Operands(target.pack(weight))) for _ in copies(form.nbytes)]
+    return PackedWeight.pack(codes, scales, codes[:, : form.groups], form.bits, form.group_size)
 
 
 def aten_int4(size: int) -> Calls:
@@ -66,8 +76,8 @@ def race(contenders: dict[str, tuple[Calls, torch.Tensor]], rounds: int) -> dict
 
 
 def by_rows(size: int, rounds: int) -> None:
-    form = WeightFormat(size, size, 4, 64)
-    ours = {"qcompile": generated(form), "exact activations": generated(form, exact=True)}
+    spec = LinearSpec(WeightFormat(size, size, 4, 64), torch.float32)
+    ours = generated({"qcompile": spec, "exact activations": replace(spec, exact_activations=True)})
     peers = {"ATen int4": aten_int4(size), "bf16 linear": bf16_linear(size)}
     print(
         f"\n4 bits, groups of 64, microseconds\n{'rows':>5}", *(f"{name:>18}" for name in ours | peers), "  speed-ups"
@@ -84,7 +94,8 @@ def by_format(size: int, rounds: int) -> None:
     pairs = [(4, 64), *((bits, 64) for bits in (1, 2, 3, 5, 6, 7, 8)), (4, 32), (4, 40), (4, 128), (4, size)]
     forms = {f"{bits} bits, groups of {group}": WeightFormat(size, size, bits, group) for bits, group in pairs}
     x = torch.randn(1, size)
-    seconds = race({name: (generated(form), x) for name, form in forms.items()}, rounds)
+    kernels = generated({name: LinearSpec(form, torch.float32) for name, form in forms.items()})
+    seconds = race({name: (calls, x) for name, calls in kernels.items()}, rounds)
     rates = {name: form.nbytes / seconds[name] for name, form in forms.items()}
     print(f"\n{'one row':<24}{'microseconds':>14}{'stored GB/s':>14}{'of the first':>14}")
     for name, rate in rates.items():

@@ -18,7 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,16 +27,13 @@ import torch
 import transformers
 
 import qcompile
+from qcompile.codegen.spec import LinearSpec, RowTransform
+from qcompile.runtime.cpu import CppTarget, NativeSession
+from qcompile.runtime.session import Step
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
-ROTATIONS = ("online", "R2", "R4")
-VARIANTS: dict[str, dict[str, Any]] = {
-    "without-R4": {"rotate": ROTATIONS[:2], "act_order": "none"},
-    "with-R4": {"rotate": ROTATIONS, "act_order": "none"},
-    "with-R4-and-group-order": {"rotate": ROTATIONS, "act_order": "group"},
-}
 
 
 @dataclass(frozen=True)
@@ -88,13 +85,9 @@ def prepare(arguments: argparse.Namespace) -> None:
         run(llama / "build/bin/llama-quantize", work / "16.gguf", work / "q4_0.gguf", "Q4_0")
         (work / "16.gguf").unlink()
     # Random weights have nothing to calibrate, so they get the default recipe's kernels by rounding to nearest.
-    recipes = {"artifact": {"method": "rtn", "rotate": ROTATIONS} if large else {"calibration": "self"}}
-    if not large:
-        calibration = list(torch.randint(100, (2, 64)))
-        recipes |= {name: recipe | {"method": "gptq", "calibration": calibration} for name, recipe in VARIANTS.items()}
-    for name, recipe in recipes.items():
-        if not (work / name).exists():
-            qcompile.compile(work / "original", **recipe).save(work / name)
+    recipe = {"method": "rtn", "rotate": ("online", "R2", "R4")} if large else {"calibration": arguments.calibration}
+    if not (work / "artifact").exists():
+        qcompile.compile(work / "original", **recipe).save(work / "artifact")
 
 
 def generate_rate(model: Any, work: Work) -> float:
@@ -146,17 +139,38 @@ def beside_transformers(arguments: argparse.Namespace) -> None:
         race(name, {key: partial(generate_rate, model, WORK[name]) for key, model in models.items()}, arguments.rounds)
 
 
-def rewrites(arguments: argparse.Namespace) -> None:
-    """The differences are small, so each variant is compared with its neighbour in many short turns.
+def session_with(step: Step, change: Callable[[RowTransform], RowTransform], capacity: int) -> NativeSession:
+    """A session over the same weights, with each linear's prologue changed. Only its speed means anything."""
+    calls = [call for call in step.module.modules() if isinstance(getattr(call, "spec", None), LinearSpec)]
+    specs = [replace(call.spec, prologue=change(call.spec.prologue)) for call in calls]
+    kernels = CppTarget().build(specs)
+    for call, spec in zip(calls, specs, strict=True):
+        call.kernel = kernels[spec]
+    return NativeSession(replace(step), 1, capacity)
 
-    They are loaded afresh for each round, since where the weights lie in memory matters about as much.
-    """
-    added: list[list[float]] = []
+
+def rewrites(arguments: argparse.Namespace) -> None:
+    """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token."""
+    step, token = qcompile.load(arguments.work / "artifact")._decoder.step, torch.tensor([[100]])
+    changes = {
+        "everything": lambda prologue: prologue,
+        "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),
+        "group act-order": lambda prologue: replace(prologue, permute=False),
+    }
+    added: dict[str, list[float]] = {name: [] for name in list(changes)[1:]}
     for _ in range(arguments.rounds):
-        models = [qcompile.load(arguments.work / name) for name in VARIANTS]
-        turns = [[generate_rate(model, Work(56, 16)) for model in models] for _ in range(20)]
-        added.append([statistics.median(turn[i] / turn[i + 1] - 1 for turn in turns) for i in range(len(models) - 1)])
-    for name, values in zip(list(VARIANTS)[1:], zip(*added, strict=True), strict=True):
+        sessions = {name: session_with(step, change, 128) for name, change in changes.items()}
+        seconds: dict[str, list[float]] = {name: [] for name in changes}
+        for position in torch.arange(128).view(-1, 1, 1):
+            for name, session in sessions.items():
+                start = time.perf_counter()
+                session.advance(token, position)
+                seconds[name].append(time.perf_counter() - start)
+        for name, values in added.items():
+            values.append(
+                statistics.median(a / b - 1 for a, b in zip(seconds["everything"], seconds[name], strict=True))
+            )
+    for name, values in added.items():
         print(f"{name}: {statistics.median(values):+.1%} decode time ({min(values):+.1%} to {max(values):+.1%})")
 
 
@@ -230,6 +244,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--model", default=SMALL, help="a hub id, or 1b for a random Llama of Llama-3.2-1B's shape")
+    parser.add_argument("--calibration", default="self", help="a text file; by default the model writes its own")
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

@@ -6,18 +6,6 @@ namespace qc {
 
 constexpr int STRIP = LANES == 16 ? 8 : 4;  // rows of activations whose sums, two vectors each, fit in registers
 
-// Memory to ask for while the multipliers are busy, a line of each of two tiles at a time.
-struct Upcoming {
-  const u8 *next, *end;
-  i64 other;  // from the first tile to the second
-
-  QC_INLINE void fetch() {
-    if (next >= end) return;
-    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + other, 0, 2);
-    next += LINE;
-  }
-};
-
 // sums[Rows][PANEL] += x[span][STRIP] times `spans` expanded spans.
 template <int Rows, int Bits>
 void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, float* sums, Upcoming& upcoming) {

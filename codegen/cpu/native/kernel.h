@@ -66,6 +66,18 @@ QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
   return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
 }
 
+// Memory to ask for while the processor is busy with other things, a line of each of two tiles at a time.
+struct Upcoming {
+  const u8 *next, *end;
+  i64 other;  // from the first tile to the second
+
+  QC_INLINE void fetch() {
+    if (next >= end) return;
+    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + other, 0, 2);
+    next += LINE;
+  }
+};
+
 struct Kernel {
   Layout layout;
   Transform prologue;

@@ -49,13 +49,14 @@ class Linear {
     workspace.require(most.common_.used, max(most.own_.used, few.own_.used));
   }
 
-  // Asks for the first weights that this thread will read. They arrive during a barrier, and the prologue.
+  // Asks for what this thread will read first. It arrives during a barrier, and the prologue.
   static void warm(const Layer& layer, const Team& team) {
-    int tiles[2];
     const Layout& layout = layer.kernel->layout;
-    tiles_of(*layer.kernel, team.first_task(panels(layout), team.id), tiles);
-    for (int offset = 0; offset < WARM_BYTES; offset += LINE)
-      for (int tile : tiles) __builtin_prefetch(layer.weight + layout.tile_offset(tile) + offset, 0, 2);
+    const void* vectors[] = {layer.operands.gain, layer.operands.shift, layer.operands.order};
+    for (const void* vector : vectors)
+      for (int offset = 0; vector && offset < 4 * layout.columns; offset += LINE)
+        __builtin_prefetch(static_cast<const u8*>(vector) + offset);
+    for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
   void run(Team& team, Matrix x, Matrix residual, Matrix y) {
@@ -63,14 +64,14 @@ class Linear {
     const i64 count = panels(layout_);
     if (direct()) {
       // Each thread prepares the few rows for itself, which is quicker than meeting at a barrier.
-      for (int row = 0; row < rows_; row++) prepare(x, row);
+      for (int row = 0; row < rows_; row++) prepare(x, row, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
       const i64 run = max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes));
       if (count < 8 * run * team.size) return team.split(count, [&](i64 panel) { multiply_directly(panel); });
       return team.share(ceil_div(count, run), true, [&](i64 task) {
         for (i64 panel = task * run; panel < min(count, (task + 1) * run); panel++) multiply_directly(panel);
       });
     }
-    team.split(round_up(rows_, STRIP), [&](i64 row) { prepare(x, row); });
+    team.split(round_up(rows_, STRIP), [&](i64 row) { prepare(x, row, {}); });
     team.barrier();
     const int block = layer_.tiling.block_rows;
     team.share(ceil_div(rows_, block) * count, true, [&](i64 task) {
@@ -101,6 +102,14 @@ class Linear {
     tiles[1] = min(panel + panels(kernel.layout), kernel.layout.tiles() - 1);
   }
 
+  static Upcoming first_weights(const Layer& layer, const Team& team, int start, int end) {
+    int tiles[2];
+    const Layout& layout = layer.kernel->layout;
+    tiles_of(*layer.kernel, team.first_task(panels(layout), team.id), tiles);
+    const u8* tile = layer.weight + layout.tile_offset(tiles[0]);
+    return {tile + start, tile + end, i64(tiles[1] - tiles[0]) * layout.tile_bytes};
+  }
+
   // Rounded rows lie as [strip][span][row in the strip].
   int strip_rows() const { return direct() ? 1 : STRIP; }
   Rounded* rounded(int row) const {
@@ -109,13 +118,14 @@ class Linear {
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
-  void prepare(Matrix x, int row) {
+  void prepare(Matrix x, int row, Upcoming upcoming) {
     if (row >= rows_) {  // the rest of the last strip is computed and dropped; stale bits could be slow denormals
       if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
       else for (int span = 0; span < layout_.spans; span++) rounded(row)[span * STRIP] = {};
       return;
     }
-    const float* values = transform_row(kernel_.prologue, layer_.operands, x[row], layout_.columns, spare_, row_);
+    const float* values =
+        transform_row(kernel_.prologue, layer_.operands, x[row], layout_.columns, spare_, row_, upcoming);
     if (kernel_.rounds) round_row(layout_, values, rounded(row), strip_rows());
     else pad_row(layout_, values, floats(row));
   }

@@ -85,17 +85,27 @@ inline void hadamard(const float* x, int width, int block, float* y) {
   }
 }
 
-inline void gather(const float* __restrict x, const int* __restrict order, int width, float* __restrict y) {
-  _Pragma("GCC unroll 8") for (int i = 0; i < width; i++) y[i] = x[order[i]];
+// This is the one part of a prologue that is slow enough for the memory to fall idle.
+inline void gather(const float* __restrict x, const int* __restrict order, int width, float* __restrict y,
+                   Upcoming upcoming) {
+  int i = 0;
+  for (; i + 16 <= width; i += 16) {
+    upcoming.fetch();
+    QC_UNROLL for (int j = i; j < i + 16; j += 2) {
+      const u64 pair = load<u64>(order + j);
+      y[j] = x[u32(pair)], y[j + 1] = x[pair >> 32];
+    }
+  }
+  for (; i < width; i++) y[i] = x[order[i]];
 }
 
 // The transformed row: `x` itself if there is nothing to do, or else `y`. `spare` holds `width` floats.
 inline const float* transform_row(const Transform& transform, const RowOperands& operands, const float* x, int width,
-                                  float* spare, float* y) {
+                                  float* spare, float* y, Upcoming upcoming = {}) {
   float* next = transform.permute ? spare : y;
   if (transform.norm != Norm::NONE) normalize(transform, operands, x, width, next), x = next;
   if (transform.hadamard) hadamard(x, width, transform.hadamard, next), x = next;
-  if (transform.permute) gather(x, operands.order, width, y), x = y;
+  if (transform.permute) gather(x, operands.order, width, y, upcoming), x = y;
   return x;
 }
 
