@@ -69,7 +69,7 @@ def gguf(args):
         source = huggingface_hub.snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
         run(sys.executable, args.llama_cpp / "convert_hf_to_gguf.py", source, "--outfile", whole)
         run(tools / "llama-quantize", whole, theirs, "Q4_0")
-    for file in (ours, theirs, whole):
+    for file in (ours, theirs):
         options = ("-m", file, "-f", args.scoring, "-c", 512, "--chunks", args.chunks, "-t", torch.get_num_threads())
         result = subprocess.run([tools / "llama-perplexity", *map(str, options)], capture_output=True, text=True)
         found = re.search(r"Final estimate: PPL = (.*)", result.stdout + result.stderr)

@@ -1,7 +1,10 @@
 """Open another tool's quantized checkpoint as a program. Its codes are taken over as they are, and read at binding."""
 
+import ctypes
+import gc
 import json
 import os
+import platform
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -62,7 +65,13 @@ def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companion
     """`name` is what the caller called the folder."""
     try:
         with progress("Reading the checkpoint"):
-            return _read(folder)
+            program, companions = _read(folder)
+            gc.collect()  # what capture left in cycles
+            run_passes(program, Recipe(), [reorder_channels])
+            count_totals(program)
+            gc.collect()
+            _trim_heap()
+            return program, companions
     except UnsupportedError as error:
         remedy = "Quantize the float model with qcompile instead"
         raise QCompileError(f"The checkpoint {name} is not supported: {str(error).rstrip('.')}. {remedy}.") from None
@@ -91,13 +100,18 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     _refuse_leftovers(skeleton, tensors, program)
     attach(program, layers)
     _report(program, method, layers)
-    run_passes(program, Recipe(), [reorder_channels])
-    count_totals(program)
     return program, companions
+
+
+def _trim_heap() -> None:
+    """Weights get pages of their own, so nothing would reuse what temporaries leave free in glibc's heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _checked(name: str, layer: StoredLayer) -> StoredLayer:
     def load() -> PackedWeight:
+        _trim_heap()
         if not (weight := layer.weight.load()).scales.isfinite().all():
             raise QCompileError(f"The checkpoint's layer {name} has a scale that is not finite. Download it again.")
         return weight

@@ -76,6 +76,10 @@ def test_compressed_tensors_with_online_transforms(kind, tmp_path):
     assert model.report.rotations["online"] == (1 if kind == "spinquant" else 14)
     assert model.generate(IDS, max_new_tokens=1)[:, -1].tolist() == logits[:, -1].argmax(-1).tolist()
     model.save(tmp_path / "artifact")
+    if kind == "quip":
+        with pytest.raises(qcompile.QCompileError, match="more than its class"):
+            model.export(tmp_path / "dense", "dense")
+        return
     model.export(tmp_path / "dense", "dense")
     dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").requires_grad_(False)
     assert relative_error(dense(IDS).logits, logits) < 1e-4

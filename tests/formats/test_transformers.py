@@ -33,8 +33,8 @@ def test_from_pretrained(folder, original):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float16", device_map="cpu")
     assert isinstance(model, qcompile.CompiledModel) and model.config.model_type == "llama"
     torch.testing.assert_close(model(IDS).logits, original(IDS).logits.half(), atol=5e-3, rtol=5e-3)
-    with pytest.raises(qcompile.QCompileError, match="'attn_implementation'"):
-        transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    with pytest.raises(qcompile.QCompileError, match="'rope_theta'"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder, rope_theta=1.0)
 
 
 def test_from_pretrained_fails_until_qcompile_is_imported(folder):
