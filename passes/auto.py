@@ -28,7 +28,7 @@ from qcompile.report import Choice
 
 SCALING, GROUP_ORDER = "scaling", "group act-order"  # the steps that are not named after a rotation
 
-_ONLINE_PRICE = 1.02  # a step that runs with the model takes about 1% of its time, and must gain twice that
+_ONLINE_PRICE = 1.02  # a step that runs with the model adds about this much to its time
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
 _POSITIONS = 8  # of logits at a time, so that they stay in the cache

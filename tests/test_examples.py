@@ -45,3 +45,9 @@ def test_custom_pass(example):
 def test_save_and_load(example, capsys):
     example("save_and_load")
     assert "the same bits: True\n<s>The capital of France is" in capsys.readouterr().out
+
+
+def test_torch_compile(example, capsys):
+    names = example("torch_compile")
+    assert names["output"].shape[1] == names["inputs"]["input_ids"].shape[1] + 8
+    assert "kernels: cpp" in capsys.readouterr().out

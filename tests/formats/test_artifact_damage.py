@@ -3,8 +3,10 @@
 import json
 import os
 import random
+import resource
 import shutil
 
+import psutil
 import pytest
 import torch
 from artifacts import contents, edit, packed_llama, sign
@@ -51,7 +53,15 @@ def damage(content, rng):
     )
 
 
-def test_a_thousand_damaged_artifacts_each_name_their_file(folder):
+@pytest.fixture
+def memory_cap():
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (512 << 20), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_a_thousand_damaged_artifacts_each_name_their_file(folder, memory_cap):
     files, rng = sorted(contents(folder).items()), random.Random(0)
     for _ in range(1000):
         name, content = rng.choice(files)
