@@ -195,7 +195,7 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         for step in enumerate(layer.before):
             rotated.setdefault(step, []).append(name)
 
-    groups = {}
+    groups: dict[str, Any] = {}
     for (bits, group_size, symmetric, is_ordered), names in schemes.items():
         weights = {
             "type": "int",

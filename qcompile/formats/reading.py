@@ -160,7 +160,7 @@ def _refuse_leftovers(skeleton: Skeleton, tensors: Tensors, program: Program) ->
     """Older checkpoints hold buffers that the class now computes, and a bias of zeros for each layer that has none."""
     computed = {name.rpartition(".")[2] for name, _ in skeleton.model.named_buffers()}
     obsolete = skeleton.model._keys_to_ignore_on_load_unexpected or ()
-    unused, unexpected = [], []
+    unused, unexpected = list[str](), list[str]()
     for name in tensors.left():
         layer, _, last = name.rpartition(".")
         is_idle = last == "bias" and f"{layer}.weight" in skeleton.state and not tensors.take(name).load().any()

@@ -127,7 +127,7 @@ def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         total += tensor.nbytes
     flush()
 
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / f"{number}.part").rename(folder / file)

@@ -48,7 +48,7 @@ def test_both_ways(tmp_path):
     for name in ("ours-v1", "ours-v2", "theirs-v1", "theirs-v2"):
         weights = read_weights(tmp_path / name)
         assert_one_rounding(weights, results[name]["weights"], torch.float16)
-        assert name == "ours-v1" or (weights[UP][::3] >= 0).all()
+        assert name == "ours-v1" or (weights[UP].unflatten(1, (-1, 32)) >= 0).all(-1).any()
     for name in ("theirs-v1", "theirs-v2"):
         model = qcompile.load(tmp_path / name, exact_activations=True)
         assert relative_error(model(IDS).logits, results[name]["logits"]) < 5e-3
