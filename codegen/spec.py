@@ -14,6 +14,7 @@ from torch import Tensor
 from qcompile.ir import ops
 from qcompile.ir.ops import Activation
 from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.ir.rounding import Rounding
 
 GATE_ALIGNMENT = 16
 """Each half of a gated weight has a multiple of this many rows, so that no tile of rows straddles the two."""
@@ -53,11 +54,12 @@ class RowTransform:
     shift: bool = False
     hadamard: int = 0  # the block of `ops.hadamard`, or 0
     permute: bool = False
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)
 class RowSpec:
-    """A norm, Hadamard or permutation that no linear could take in."""
+    """A norm, Hadamard, permutation or rounding that no linear could take in."""
 
     width: int
     dtype: torch.dtype
@@ -78,7 +80,7 @@ class LinearSpec:
     activation: Activation | None = None
     gated: bool = False
     residual: bool = False
-    exact_activations: bool = False  # forbids rounding x to int8
+    exact_activations: bool = False  # forbids rounding x to int8 where the prologue does not
 
     @property
     def outputs(self) -> int:
@@ -104,6 +106,7 @@ class AttentionSpec:
     scale: float
     window: int = 0
     softcap: float = 0.0
+    cache_bits: int = 0  # 8 or 4 for a cache that holds what `ops.round_cache` gives, or 0
 
 
 KernelSpec = LinearSpec | RowSpec | EmbeddingSpec
@@ -161,4 +164,6 @@ def _transform(transform: RowTransform, x: Tensor, operands: Operands) -> Tensor
         y = ops.hadamard(y, transform.hadamard)
     if operands.order is not None:
         y = ops.permute_channels(y, operands.order)
+    if transform.rounding:
+        y = transform.rounding(y)
     return y.to(x.dtype)

@@ -9,30 +9,28 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.judge import Judge
 from qcompile.calibration.split import split
 from qcompile.calibration.walk import input_moments
-from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import Program
 from qcompile.passes.layer_grids import plan_jobs, tables_and_heads
-from qcompile.passes.pipeline import FLOAT_PASSES
+from qcompile.passes.pipeline import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.progress import track
 from qcompile.report import Choice
+from qcompile.scheme import FLOAT_BITS
 
 SCALING, GROUP_ORDER = "scaling", "group act-order"  # the steps that are not named after a rotation
 
 _ONLINE_PRICE = 1.02  # a step that runs with the model adds about this much to its time
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
-_POSITIONS = 8  # of logits at a time, so that they stay in the cache
 _FINE_BITS = 8  # from here up the error is too small to be worth a search
+_WIDE_BLOCK = 1024  # of an online rotation, where a whole token shares one step
 
 
 @dataclass(frozen=True)
@@ -46,19 +44,26 @@ class _Step:
 
 def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
     """Where the search starts, and all of it where there is no data to measure on."""
-    undecided, bits = recipe.undecided, _narrowest(recipe)
-    if bits is None:
+    if not recipe.schemes:
         return recipe
-    is_coarse = bits < _FINE_BITS
+    undecided, is_coarse, rounds_inputs = recipe.undecided, _is_coarse(recipe), recipe.activation_bits < FLOAT_BITS
+    if (
+        any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in recipe.schemes)
+        and Rotation.R4.value not in recipe.barred
+    ):
+        recipe = replace(recipe, hadamard_block=_WIDE_BLOCK)
     if Decision.METHOD in undecided:
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
         recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, clip=is_coarse)
         recipe = replace(recipe, scale=is_coarse and SCALING not in recipe.barred)
     if Decision.ACT_ORDER in undecided and recipe.method is Method.GPTQ:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
-    if Decision.ROTATE in undecided and calibrated and is_coarse:
-        usual = (Rotation.R2, Rotation.R4, Rotation.ONLINE)
-        recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
+    if Decision.ROTATE in undecided:
+        usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
+        usual += [Rotation.R3] * (recipe.kv_bits < FLOAT_BITS)
+        recipe = replace(
+            recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred) | recipe.rotations
+        )
     if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
         recipe = replace(recipe, clip=True)
     return recipe
@@ -67,7 +72,6 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
 def decide(program: Program, recipe: Recipe) -> Recipe:
     """The recipe to run. What was chosen, and why, goes into the program's report."""
     recipe, choices = presume(program, recipe, bool(recipe.batches)), program.report.choices
-    bits = _narrowest(recipe)
     parts = split(recipe.batches, program.signature)
     if recipe.batches and (recipe.scale or recipe.rotations):
         # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
@@ -76,12 +80,14 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
         )
         uses = Counter(map(layer_name, found))  # a name with several uses has no one input
         recipe = replace(recipe, moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
-    if bits is None or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
+    if not recipe.schemes or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
         return recipe
-    if bits >= _FINE_BITS:
-        why = f"not measured, since the error at {bits} bits is small either way"
+    if not _is_coarse(recipe):
+        why = f"not measured, since the error at {_FINE_BITS} bits is small either way"
     elif not recipe.batches:
         why = "not measured, since there is no calibration data"
+    elif [step.name for step in steps] == [GROUP_ORDER]:
+        why = "not measured, since the rest of the recipe was given and a search would add half to its time"
     elif parts is None:
         why = "not measured, since one calibration sample leaves none to hold out"
     else:
@@ -90,8 +96,10 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _narrowest(recipe: Recipe) -> int | None:
-    return min((scheme.bits for scheme in (recipe.scheme, *recipe.exceptions.values()) if scheme), default=None)
+def _is_coarse(recipe: Recipe) -> bool:
+    """Activations have outliers that weights lack, so for them 8 bits are not fine."""
+    narrowest = min(recipe.kv_bits, *(scheme.bits for scheme in recipe.schemes))
+    return narrowest < _FINE_BITS or recipe.activation_bits < FLOAT_BITS
 
 
 def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) -> _Step:
@@ -107,6 +115,8 @@ def _steps(recipe: Recipe) -> Iterator[_Step]:
         yield _Step(SCALING, lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
     if Decision.ROTATE in recipe.undecided:
         yield from map(_rotation, (Rotation.ONLINE, Rotation.R4, Rotation.R2))
+    if Decision.ROTATE in recipe.undecided and recipe.kv_bits < FLOAT_BITS:
+        yield _rotation(Rotation.R3)
     if Decision.ROTATE in recipe.undecided and not recipe.self_contained:
         yield _rotation(Rotation.R1, instead=frozenset({Rotation.ONLINE}))
     is_ordered_by_caller = Decision.ACT_ORDER not in recipe.undecided and recipe.act_order is not ActOrder.NONE
@@ -135,8 +145,8 @@ class _Candidate:
 
 class _Search:
     def __init__(self, program: Program, recipe: Recipe, fitted: list[Batch], held: list[Batch]) -> None:
-        self._program, self._recipe, self._fitted, self._held = program, recipe, fitted, held
-        self._expected = [self._outputs(program, batch) for batch in held]
+        self._program, self._recipe, self._fitted = program, recipe, fitted
+        self._judge = Judge(program, held, recipe.device)
         self._weights = sum(job.weight.numel for job in plan_jobs(program.copy(), recipe) if not job.is_table)
         self._bytes = _stored_bytes(program, recipe)
 
@@ -175,7 +185,7 @@ class _Search:
         program = self._program.copy()
         for step in FLOAT_PASSES:
             step(program, replace(recipe, batches=self._fitted))
-        online = sum(bool(program.report.rotations[name]) for name in ("R4", "online"))
+        online = sum(bool(program.report.rotations[name]) for name in ("R3", "R4", "online"))
         online += recipe.act_order is ActOrder.GROUP
         extra_bits = 8 * (_stored_bytes(program, recipe) - self._bytes) / self._weights
         return _Candidate(recipe, program, _ONLINE_PRICE**online * _BIT_PRICE ** min(extra_bits, 16))
@@ -185,29 +195,9 @@ class _Search:
         program, recipe = candidate.program.copy(), candidate.recipe
         in_float = dict.fromkeys(map(layer_name, tables_and_heads(program)))
         exceptions = {**recipe.exceptions, **in_float}
-        quantize_linears(program, replace(recipe, batches=self._fitted, exceptions=exceptions, clip=False))
-        sums = torch.zeros(2, dtype=torch.float64)
-        for batch, expected in zip(self._held, self._expected, strict=True):
-            for actual, target in zip(self._outputs(program, batch), expected, strict=True):
-                sums += self._distance(actual, target).cpu()
-        return float((sums[0] / sums[1]).nan_to_num(torch.finfo(torch.float32).max))
-
-    def _outputs(self, program: Program, batch: Batch) -> list[Tensor]:
-        outputs = [y for y in run(program, batch.inputs, self._recipe.device) if y.is_floating_point()]
-        if batch.mask is not None:
-            outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
-        return outputs
-
-    def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
-        """A sum and what to divide it by: the KL divergence for a language model, and the squared error otherwise."""
-        if not self._program.signature.language_model:
-            finite = target.isfinite()
-            return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
-        total = 0.0
-        for p, q in zip(*(logits.flatten(0, -2).split(_POSITIONS) for logits in (target, actual)), strict=True):
-            p, q = p.log_softmax(-1), q.log_softmax(-1)
-            total += float(q.sub_(p).nan_to_num_(0.0).mul_(p.exp_()).sum())
-        return torch.tensor([-total, target.shape[:-1].numel()])
+        for step in (*ROUNDING_PASSES, quantize_linears):
+            step(program, replace(recipe, batches=self._fitted, exceptions=exceptions, clip=False))
+        return self._judge.error(program)
 
 
 def _stored_bytes(program: Program, recipe: Recipe) -> int:

@@ -58,7 +58,7 @@ def fuse(program: Program) -> None:
         # Stacking copies, so a weight that has another use stays apart.
         if isinstance(call.spec, LinearSpec) and call.weight and uses[constant_of(call.weight)] == 1:
             order = call.order and constant_of(call.order)
-            key = call.x, replace(call.spec.weight, rows=0), order, call.spec.exact_activations
+            key = call.x, replace(call.spec.weight, rows=0), order, call.spec.prologue, call.spec.exact_activations
             siblings.setdefault(key, []).append(node)
     for group in siblings.values():
         _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])
@@ -145,7 +145,8 @@ def _with_halves_swapped(before: Node, call: Launch, half: int) -> Launch:
 
 
 def _stages(transform: RowTransform) -> list[int]:
-    return [stage for stage, present in enumerate((transform.norm, transform.hadamard, transform.permute)) if present]
+    stages = transform.norm, transform.hadamard, transform.permute, transform.rounding
+    return [stage for stage, present in enumerate(stages) if present]
 
 
 def _join_prologue(node: Node) -> None:
@@ -156,9 +157,10 @@ def _join_prologue(node: Node) -> None:
     if not isinstance(call.spec, RowSpec | LinearSpec):
         return
     first, then = before.spec.transform, call.spec.transform if isinstance(call.spec, RowSpec) else call.spec.prologue
-    if max(_stages(first)) >= min(_stages(then), default=3):
+    if max(_stages(first)) >= min(_stages(then), default=4):
         return
     both = replace(first, hadamard=first.hadamard or then.hadamard, permute=first.permute or then.permute)
+    both = replace(both, rounding=first.rounding or then.rounding)
     spec = replace(call.spec, transform=both) if isinstance(call.spec, RowSpec) else replace(call.spec, prologue=both)
     joined = call._replace(
         spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=before.order or call.order

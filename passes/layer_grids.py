@@ -82,7 +82,8 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
             program.report.skip(name, why)
         return None
     if asked:
-        return max(filter(None, asked.values()), key=lambda scheme: scheme.bits)
+        widest = max(filter(None, asked.values()), key=lambda scheme: scheme.bits)
+        return _on_float_inputs(widest) if is_table else widest
     if recipe.scheme is None or not is_table:
         return recipe.scheme
     bits = _HEAD_BITS if recipe.scheme.head_bits == "auto" else recipe.scheme.head_bits
@@ -91,6 +92,10 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
             program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")
         return None
     if bits < _HEAD_BITS:
-        return replace(recipe.scheme, bits=bits)
+        return _on_float_inputs(replace(recipe.scheme, bits=bits))
     # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
     return Scheme(bits, None if program.report.rotations["R1"] else recipe.scheme.group_size, symmetric=True)
+
+
+def _on_float_inputs(scheme: Scheme) -> Scheme:
+    return replace(scheme, activation_bits=FLOAT_BITS, activation_group_size=None)

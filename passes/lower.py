@@ -35,6 +35,7 @@ from qcompile.ir.nodes import (
     is_layer,
     is_tensor,
     layer_name,
+    remove_dead,
     replace_node,
     shape_of,
     type_of,
@@ -42,6 +43,7 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
+from qcompile.passes.round_activations import unrounded
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -77,12 +79,13 @@ def lower(program: Program, placement: Placement, exact_activations: bool = Fals
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)
-    for node in program.graph.nodes:
-        if not (is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES):
-            continue
+    nodes = [node for node in program.graph.nodes if is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES]
+    for node in nodes:
         if is_layer(node) and constant_of(weight_of(node)).numel:
             _lower_layer(node, exact_activations or layer_name(node) in guarded)
-        elif call := _row_call(node):
+    remove_dead(program.graph)
+    for node in nodes:
+        if node.users and (call := _row_call(node)):
             replace_node(node, insert(node, launch, *call, type=type_of(node)))
 
 
@@ -109,16 +112,23 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
         bias, order = args[bias_position(node)], args[5] if node.target is qc.linear.default else None
         if bias is not None and not (is_constant(bias) and shape_of(bias) == result.shape[-1:]):
             bias, late_bias = None, bias
-        prologue = RowTransform(permute=order is not None)
+        # Each linear takes in its rounding, shared or not: only a kernel that sees the integers can multiply them.
+        x, rounding = (args[0], None) if order else unrounded(args[0])
+        prologue = RowTransform(permute=order is not None, rounding=rounding)
         spec = LinearSpec(stored, result.dtype, prologue, bias is not None, exact_activations=exact_activations)
-        call = Launch(spec, args[0], weight, bias, order=order)
+        call = Launch(spec, x, weight, bias, order=order)
     lowered = insert(node, launch, *call, type=result)
     lowered.meta["layers"] = (layer_name(node),)
     replace_node(node, insert(node, aten.add.Tensor, lowered, late_bias, type=result) if late_bias else lowered)
 
 
 def _row_call(node: Node) -> Launch | None:
-    if node.target not in (qc.norm.default, qc.hadamard.default, qc.permute_channels.default):
+    if node.target not in (
+        qc.norm.default,
+        qc.hadamard.default,
+        qc.permute_channels.default,
+        qc.round_activations.default,
+    ):
         return None
     x, *rest = args_of(node)
     if not isinstance(width := shape_of(x)[-1], int) or not all(is_constant(n) for n in rest if isinstance(n, Node)):
@@ -128,6 +138,8 @@ def _row_call(node: Node) -> Launch | None:
         return Launch(spec, x, order=rest[0])
     if node.target is qc.hadamard.default:
         return Launch(replace(spec, transform=RowTransform(hadamard=rest[0])), x)
+    if node.target is qc.round_activations.default:
+        return Launch(replace(spec, transform=RowTransform(rounding=unrounded(node)[1])), x)
     gain, shift, eps, centre = rest
     transform = RowTransform(Norm.LAYER if centre else Norm.RMS, eps, gain is not None, shift is not None)
     return Launch(replace(spec, transform=transform), x, gain=gain, shift=shift)

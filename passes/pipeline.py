@@ -19,14 +19,24 @@ from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.rotate_values import rotate_values
+from qcompile.passes.round_activations import round_activations
+from qcompile.passes.round_cache import rotate_keys, round_cache
 from qcompile.passes.scale_channels import scale_channels
 
 Pass = Callable[[Program, Recipe], None]
 """Changes a program in place."""
 
 # canonicalize runs before these. lower and fuse run after them, for one device, whenever a model is made or loaded.
-FLOAT_PASSES: tuple[Pass, ...] = (fold_norms, rotate_residual, scale_channels, rotate_values, insert_hadamard)
-QUANTIZING_PASSES: tuple[Pass, ...] = (quantize_linears, reorder_channels)
+FLOAT_PASSES: tuple[Pass, ...] = (
+    fold_norms,
+    rotate_residual,
+    scale_channels,
+    rotate_values,
+    rotate_keys,
+    insert_hadamard,
+)
+ROUNDING_PASSES: tuple[Pass, ...] = (round_activations, round_cache)
+QUANTIZING_PASSES: tuple[Pass, ...] = (*ROUNDING_PASSES, quantize_linears, reorder_channels)
 
 # The graph runs in float32, so beside a 16-bit model it differs by all of that model's own rounding.
 _TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.05}

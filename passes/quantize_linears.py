@@ -37,6 +37,7 @@ from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe
+from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.progress import progress
 from qcompile.report import Layer
 
@@ -213,10 +214,11 @@ def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> Non
             continue
         x, _, bias = args_of(layer)
         if result.order is not None:
+            x, rounding = unrounded(x)  # which comes last, so that its groups lie where the weight's do
             if (x, result.order) not in permuted:
                 order = insert_constant(layer, f"{name}.order", result.order)
                 permuted[x, result.order] = insert(layer, qc.permute_channels.default, x, order, type=type_of(x))
-            x = permuted[x, result.order]
+            x = rounded(layer, permuted[x, result.order], rounding)
         rewrite(layer, qc.linear.default, x, *packed, bias, None)
     remove_dead(program.graph)
 

@@ -7,10 +7,11 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
 from qcompile.ir.interpreter import CPU
-from qcompile.scheme import Scheme
+from qcompile.scheme import FLOAT_BITS, Scheme
 
 
 class Method(Enum):
@@ -26,6 +27,11 @@ class Rotation(Enum):
     R3 = "R3"  # queries and keys, at run time
     R4 = "R4"  # the input of a linear that follows a nonlinearity, at run time
     ONLINE = "online"  # each norm's output, at run time
+
+
+class Learn(Enum):
+    ROTATIONS = "rotations"  # R1 and R2
+    SCALES = "scales"  # the weights' scales and the norms' gains
 
 
 class Decision(Enum):
@@ -46,6 +52,9 @@ class Recipe:
     rotations: frozenset[Rotation] = frozenset()
     hadamard_block: int = 64  # of the rotations that run online
     act_order: ActOrder = ActOrder.NONE
+    learn: frozenset[Learn] = frozenset()
+    # Dense matrices for R1 and R2, by their kind and number, in place of the random ones. A pass adds those it lacks.
+    matrices: dict[tuple[Rotation, int], DenseRotation] | None = None
     undecided: frozenset[Decision] = frozenset()
     batches: Sequence[Batch] = ()
     device: torch.device = CPU  # where calibration and the solvers run
@@ -58,6 +67,19 @@ class Recipe:
     barred: frozenset[str] = frozenset()  # the steps that "auto" may not take, by their names in the report
     positive_scales: bool = False
     scale_dtype: torch.dtype | None = None  # None is float16 wherever its range will do
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [scheme for scheme in (self.scheme, *self.exceptions.values()) if scheme]
+
+    @property
+    def activation_bits(self) -> int:
+        """The fewest that any layer has."""
+        return min((scheme.activation_bits for scheme in self.schemes), default=FLOAT_BITS)
+
+    @property
+    def kv_bits(self) -> int:
+        return self.scheme.kv_bits if self.scheme else FLOAT_BITS
 
     def scheme_for(self, layer: str) -> Scheme | None:
         """The scheme of the layer that the source checkpoint calls `layer`. `None` leaves it in float."""

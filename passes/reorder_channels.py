@@ -28,7 +28,9 @@ def reorder_channels(program: Program, recipe: Recipe) -> None:
         for user in [user for user in node.users if user.target is qc.linear.default and user.args[5] is None]:
             user.update_arg(0, x)
             user.update_arg(5, insert_constant(user, order.meta["name"], constant_of(order)))
-        counts["standalone" if node.users else "fused"] += 1
+        # A linear's kernel takes in the rounding before it, and then the permutation before that.
+        is_fused = all(is_call(user, qc.round_activations.default) for user in node.users)
+        counts["fused" if is_fused else "standalone"] += 1
     remove_dead(program.graph)
 
 

@@ -5,12 +5,13 @@
 
 import torch
 
+from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
 from qcompile.ir.nodes import args_of, constant_of, describe, is_layer, layer_name, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
 from qcompile.passes.analysis import Change, Space, spaces
-from qcompile.passes.basis import change_reader, change_writer
+from qcompile.passes.basis import Transform, change_reader, change_writer
 from qcompile.passes.recipe import Recipe, Rotation
 
 _REPORTED = 3
@@ -23,9 +24,14 @@ def is_stream(space: Space) -> bool:
     return is_shared and not space.passes(qc.attention.default)
 
 
-def rotate(space: Space, generator: torch.Generator) -> None:
+def rotate(program: Program, recipe: Recipe, space: Space, kind: Rotation, generator: torch.Generator) -> None:
     centred = any(args_of(norm)[4] for norm in space.passes(qc.norm.default))
-    rotation = RandomRotation.of(space.width, generator, keep_ones=centred)
+    rotation: Transform = RandomRotation.of(space.width, generator, keep_ones=centred)
+    if recipe.matrices is not None:
+        if (key := (kind, program.report.rotations[kind.value])) not in recipe.matrices:
+            recipe.matrices[key] = DenseRotation.of(rotation, space.width, keep_ones=centred)
+        rotation = recipe.matrices[key]
+    program.report.rotations[kind.value] += 1
     for port in space.writers:
         change_writer(port, rotation)
     for port in space.readers:
@@ -50,8 +56,7 @@ def rotate_residual(program: Program, recipe: Recipe) -> None:
     for space in streams:
         if not obstacle(space):
             report_untying(program, space)
-            rotate(space, generator)
-            program.report.rotations["R1"] += 1
+            rotate(program, recipe, space, Rotation.R1, generator)
     # Where each norm cuts the stream, as in a post-norm model, the pieces are what is left to report.
     pieces = [space for space in found if space.pinned_by and space.pinned_by.target is qc.norm.default]
     for space in [space for space in streams or pieces if obstacle(space)][:_REPORTED]:

@@ -26,8 +26,7 @@ def rotate_values(program: Program, recipe: Recipe) -> None:
         if why := obstacle(space):
             unread |= dict.fromkeys(attentions, why)
             continue
-        rotate(space, generator)
-        program.report.rotations["R2"] += 1
+        rotate(program, recipe, space, Rotation.R2, generator)
         unread = {node: why for node, why in unread.items() if node not in attentions}
     for node, why in unread.items():
         program.report.skip(f"R2 at {describe(node)}", why)

@@ -17,6 +17,7 @@ from qcompile.packaged import PackagedModel
 from qcompile.passes import auto
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
+    ROUNDING_PASSES,
     Pass,
     run_passes,
 )
@@ -75,9 +76,9 @@ def compile(
         calibration: samples in a list, a data set, a loader or a file; "self" to have the model write them.
         tokenizer: for calibration text, and to be saved with the model. The default is the one saved beside it.
         method: "rtn", "hqq", "gptq" or "awq".
-        rotate: any of "R1", "R2", "R4" and "online".
+        rotate: any of "R1", "R2", "R3", "R4" and "online".
         act_order: "none", "static" or "group".
-        learn: only the default is supported.
+        learn: any of "rotations" and "scales", to improve by gradient steps on the calibration data.
         ignore: layers to leave in float, as names, globs or "re:" and an expression.
         overrides: another scheme for the layers that each pattern matches.
         target: a format for `export`. Every "auto" keeps to what it can hold, and a choice that it cannot is refused.
@@ -87,13 +88,14 @@ def compile(
         dynamic_shapes: as for `torch.export`. By default every size that the code does not fix is dynamic.
         device: where to calibrate and run. The default is the model's own.
         inplace: free the model's parameters when done, which leaves it unusable.
-        seed: for the rotations, and for the text that the model writes.
+        seed: for the rotations, the learning, and the text that the model writes.
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
     arguments.refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
     with torch.random.fork_rng([]):
         work = prepare(locals())
-        program = quantize(work)
+        with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
+            program = quantize(work)
         with progress("Building kernels"):
             compiled = CompiledModel(program, work.companions, work.machine)
     if inplace:
@@ -108,7 +110,7 @@ def plan(model: Source, *args: Any, **kwargs: Any) -> Report:
     with torch.random.fork_rng([]):
         work = prepare(given.arguments)
         recipe = auto.presume(work.program, work.recipe, calibrated=work.writes_text or bool(work.samples))
-        run_passes(work.program, recipe, (*FLOAT_PASSES, plan_linears))
+        run_passes(work.program, recipe, (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears))
     count_totals(work.program)
     return work.program.report
 

@@ -11,9 +11,9 @@ from qcompile.algorithms.gptq import ActOrder
 from qcompile.errors import QCompileError, suggest
 from qcompile.passes.patterns import regular_expression
 from qcompile.passes.pipeline import Pass
-from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.passes.recipe import Decision, Learn, Method, Recipe, Rotation
 from qcompile.runtime.bind import Kernels, Machine
-from qcompile.scheme import Scheme, resolve_scheme
+from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
 
 if TYPE_CHECKING:
     from qcompile.formats.writing import Format
@@ -57,7 +57,9 @@ def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
     return machine
 
 
-def recipe_for(scheme: Scheme | str, method: str, rotate: Any, act_order: str, seed: int, calibrated: bool) -> Recipe:
+def recipe_for(
+    scheme: Scheme | str, method: str, rotate: Any, act_order: str, learn: Any, seed: int, calibrated: bool
+) -> Recipe:
     """What the caller fixed. `passes.auto` settles the decisions that are left."""
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise QCompileError(f"seed={seed!r} is not possible: give a whole number from 0 up.")
@@ -73,8 +75,6 @@ def recipe_for(scheme: Scheme | str, method: str, rotate: Any, act_order: str, s
             )
     if Decision.ROTATE not in undecided:
         recipe = replace(recipe, rotations=frozenset(choice("rotate", Rotation, x) for x in strings("rotate", rotate)))
-        if Rotation.R3 in recipe.rotations:
-            raise QCompileError("R3 serves a quantized KV cache, which this version lacks. Leave it out of rotate.")
     if Decision.ACT_ORDER not in undecided:
         recipe = replace(recipe, act_order=choice("act_order", ActOrder, act_order))
         solves = recipe.method is Method.GPTQ or (Decision.METHOD in undecided and calibrated)
@@ -82,22 +82,33 @@ def recipe_for(scheme: Scheme | str, method: str, rotate: Any, act_order: str, s
             raise QCompileError(
                 f"act_order={act_order!r} orders GPTQ, so it needs calibration data and method='gptq' or 'auto'."
             )
-    return recipe
+    return replace(recipe, learn=_learned(learn, recipe, calibrated))
 
 
-def layer_rules(ignore: Any, overrides: Any) -> tuple[tuple[str, ...], dict[str, Scheme | None]]:
+def _learned(learn: Any, recipe: Recipe, calibrated: bool) -> frozenset[Learn]:
+    learned = frozenset(choice("learn", Learn, name) for name in strings("learn", learn))
+    if learned and not calibrated:
+        raise QCompileError("learn needs calibration data. Pass calibration='self' or some samples, or leave it out.")
+    has_none = Decision.ROTATE not in recipe.undecided and recipe.rotations.isdisjoint({Rotation.R1, Rotation.R2})
+    if Learn.ROTATIONS in learned and has_none:
+        raise QCompileError("learn='rotations' learns R1 and R2, and rotate has neither. Add one, or leave it 'auto'.")
+    return learned
+
+
+def layer_rules(ignore: Any, overrides: Any, recipe: Recipe) -> tuple[tuple[str, ...], dict[str, Scheme | None]]:
     if not isinstance(overrides, Mapping | None):
         raise QCompileError(f"overrides maps patterns to schemes, as in {{'*.down_proj': 'W8A16'}}, not {overrides!r}.")
     ignored, overridden = strings("ignore", ignore), strings("overrides", list(overrides or ()))
     for pattern in ignored + overridden:
         if pattern.startswith("re:"):
             regular_expression(pattern)
-    return ignored, {pattern: resolve_scheme(scheme) for pattern, scheme in (overrides or {}).items()}
-
-
-def refuse_unbuilt(learn: Any) -> None:
-    if learned := strings("learn", learn):
-        raise QCompileError(f"learn={learned!r} is not supported: this version takes no gradient steps. Leave it out.")
+    schemes = {pattern: resolve_scheme(scheme) for pattern, scheme in (overrides or {}).items()}
+    for pattern, scheme in schemes.items():
+        if scheme and scheme.kv_bits not in (FLOAT_BITS, recipe.kv_bits):
+            raise QCompileError(f"The override {pattern!r} sets kv_bits, which is the whole model's. Set it in scheme.")
+    if recipe.learn and not (recipe.scheme or any(schemes.values())):
+        raise QCompileError("The preset 'float' quantizes nothing, so there is nothing to learn. Leave learn out.")
+    return ignored, schemes
 
 
 def target_for(target: Any, tensor_parallel: Any) -> "Format | None":

@@ -20,6 +20,9 @@ from qcompile.ir.program import Program
 from qcompile.model import CompiledModel
 from qcompile.passes import auto
 from qcompile.passes.guard_heads import guard_heads
+from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.rotations import learn_rotations, with_learnable_rotations
+from qcompile.passes.learning.scales import learn_scales
 from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
@@ -31,7 +34,7 @@ from qcompile.passes.pipeline import (
     run_passes,
 )
 from qcompile.passes.quantize_linears import check_weights
-from qcompile.passes.recipe import Recipe
+from qcompile.passes.recipe import Learn, Recipe
 from qcompile.passes.totals import count_totals, report_floats
 from qcompile.pretrained import load_pretrained, refuse_quantized, tokenizer_of
 from qcompile.progress import progress
@@ -62,10 +65,9 @@ def prepare(given: Mapping[str, Any]) -> Work:
     if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
         found = "is already compiled" if isinstance(model, CompiledModel) else f"is a {type(model).__name__}"
         raise QCompileError(f"The model {found}. Pass a float nn.Module, a hub id or a folder.")
-    choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "seed"))
+    choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "learn", "seed"))
     recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
-    ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"])
-    arguments.refuse_unbuilt(given["learn"])
+    ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)
     extra_passes = arguments.passes(given["extra_passes"])
     target = arguments.target_for(given["target"], given["tensor_parallel"])
     own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
@@ -94,6 +96,8 @@ def prepare(given: Mapping[str, Any]) -> Work:
         from qcompile.formats.target import constrain
 
         recipe = constrain(target, program, companions, recipe, calibration is not None)
+    if Learn.ROTATIONS in recipe.learn:
+        recipe = with_learnable_rotations(program, recipe)
     return Work(model, program, example, recipe, machine, companions, samples, writes_text, extra_passes)
 
 
@@ -104,9 +108,20 @@ def quantize(work: Work) -> Program:
         samples = read_samples(written_rows(program, work.machine, recipe.seed), None)
     if samples:
         recipe = replace(recipe, batches=make_batches(samples, program.signature, program.report))
+    course = Course.of(program.copy(), recipe) if recipe.learn else None
     recipe = auto.decide(program, recipe)
-    run_checked(program, recipe, (*FLOAT_PASSES, *work.extra_passes), work.example)
-    run_passes(program, recipe, QUANTIZING_PASSES)
+
+    def quantized(program: Program, recipe: Recipe) -> Program:
+        run_checked(program, recipe, (*FLOAT_PASSES, *work.extra_passes), work.example)
+        run_passes(program, recipe, QUANTIZING_PASSES)
+        return program
+
+    if course and Learn.ROTATIONS in recipe.learn:
+        program = learn_rotations(program, recipe, course, quantized)
+    else:
+        program = quantized(program, recipe)
+    if course and Learn.SCALES in recipe.learn:
+        learn_scales(program, recipe, course)
     guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
     if recipe.scheme:

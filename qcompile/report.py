@@ -7,6 +7,8 @@ from typing import Any, Self
 from rich.console import Console
 from rich.table import Table
 
+from qcompile.scheme import FLOAT_BITS
+
 _WORST_LAYERS = 5
 
 
@@ -35,7 +37,7 @@ class Skip:
 
 @dataclass(frozen=True)
 class Choice:
-    """One decision of "auto", with the error measured without and with the step, if it was measured."""
+    """One decision of "auto" or of learning, with the error measured without and with the step, if it was measured."""
 
     step: str
     taken: bool
@@ -55,8 +57,10 @@ class Report:
     rotations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("R1", "R2", "R3", "R4", "online"), 0))
     permutations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("folded", "fused", "standalone"), 0))
     scaled_spaces: int = 0
+    kv_bits: int = FLOAT_BITS
     layers: list[Layer] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    learned: list[Choice] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
 
     def skip(self, what: str, why: str) -> None:
@@ -80,6 +84,7 @@ class Report:
         nested: dict[str, Any] = {
             "layers": [Layer(**layer | {"shape": tuple(layer["shape"])}) for layer in data["layers"]],
             "choices": [Choice(**choice) for choice in data["choices"]],
+            "learned": [Choice(**choice) for choice in data.get("learned", ())],
             "skipped": [Skip(**skip) for skip in data["skipped"]],
         }
         return cls(**{key: value for key, value in data.items() if key != "worst_layers"} | nested)
@@ -94,12 +99,12 @@ class Report:
             f"permutations: {_counts(self.permutations)}",
             f"calibration: {self.calibration_tokens:,} tokens",
         ]
+        if self.kv_bits < FLOAT_BITS:
+            lines.append(f"KV cache: {self.kv_bits} bits")
         if worst := self.worst_layers():
             lines.append("worst layers: " + ", ".join(f"{layer.name} ({layer.error:.3f})" for layer in worst))
-        for choice in self.choices:
-            measured = choice.error_without is not None and choice.error_with is not None
-            gain = f" (error {choice.error_without:.4g} without, {choice.error_with:.4g} with)" if measured else ""
-            lines.append(f"auto {'took' if choice.taken else 'dropped'} {choice.step}: {choice.why}{gain}")
+        lines += [f"auto {'took' if x.taken else 'dropped'} {_explained(x)}" for x in self.choices]
+        lines += [f"{'kept' if x.taken else 'dropped'} the learned {_explained(x)}" for x in self.learned]
         lines += [f"skipped {skip.what}: {skip.why}" for skip in self.skipped]
         return "\n".join(lines)
 
@@ -113,6 +118,12 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
         return f"{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()
+
+
+def _explained(choice: Choice) -> str:
+    measured = choice.error_without is not None and choice.error_with is not None
+    gain = f" (error {choice.error_without:.4g} without, {choice.error_with:.4g} with)" if measured else ""
+    return f"{choice.step}: {choice.why}{gain}"
 
 
 def _counts(counts: dict[str, int]) -> str:

@@ -18,7 +18,9 @@ class Scheme:
         group_size: how many consecutive input channels share a scale; `None` or -1 for one group a row. A row's last
             group may be short.
         symmetric: store no zero points.
-        activation_bits, activation_group_size, kv_bits: only the defaults, which mean float, are supported.
+        activation_bits: 8 or 4 to round each linear's input as the model runs; 16 leaves it in float.
+        activation_group_size: how many of those inputs share a scale; `None` or -1 for one scale a token.
+        kv_bits: 8 or 4 for the KV cache of a language model; 16 keeps the model's own type.
         head_bits: for embedding tables and the output head. "auto" is 8, and 16 leaves them in float.
     """
 
@@ -32,8 +34,9 @@ class Scheme:
     head_bits: int | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
-        if type(self.group_size) is int and self.group_size == -1:
-            object.__setattr__(self, "group_size", None)
+        for name in ("group_size", "activation_group_size"):
+            if type(size := getattr(self, name)) is int and size == -1:
+                object.__setattr__(self, name, None)
         self._require("bits", _one_of(self.bits, *range(1, 9)), "from 1 to 8 (the preset 'float' quantizes nothing)")
         self._require("group_size", _is_group(self.group_size), "positive, or None or -1 for one group a row")
         self._require("symmetric", isinstance(self.symmetric, bool), "True or False")
@@ -49,7 +52,9 @@ class Scheme:
 
     def __str__(self) -> str:
         groups = f"g{self.group_size}" if self.group_size else "per-row"
-        return f"W{self.bits} {groups} {'sym' if self.symmetric else 'asym'}"
+        weights = f"W{self.bits} {groups} {'sym' if self.symmetric else 'asym'}"
+        inputs = f"g{self.activation_group_size}" if self.activation_group_size else "per-token"
+        return weights if self.activation_bits == FLOAT_BITS else f"{weights}, A{self.activation_bits} {inputs}"
 
 
 def _one_of(value: object, *allowed: int) -> bool:
@@ -81,9 +86,6 @@ def resolve_scheme(scheme: Scheme | str) -> Scheme | None:
         resolved = PRESETS[scheme]
     else:
         raise QCompileError(f"There is no preset {scheme!r}. {suggest(scheme.upper(), PRESETS)}")
-    if resolved and (min(resolved.activation_bits, resolved.kv_bits) < FLOAT_BITS or resolved.activation_group_size):
-        raise QCompileError(
-            "This version quantizes weights only: leave activation_bits, activation_group_size and kv_bits at their "
-            "defaults, or pick a preset such as 'W4A16'."
-        )
+    if resolved and resolved.activation_group_size and resolved.activation_bits == FLOAT_BITS:
+        raise QCompileError("activation_group_size is for rounded activations. Set activation_bits to 8 or 4 with it.")
     return resolved

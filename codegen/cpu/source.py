@@ -19,9 +19,14 @@ NATIVE = Path(__file__).with_name("native")
 
 def rounds_activations(spec: KernelSpec) -> bool:
     """Whether the kernel multiplies in int8. Float weights and tables of levels have no integer form."""
-    if not isinstance(spec, LinearSpec) or spec.exact_activations:
+    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, WeightFormat) or spec.weight.table:
         return False
-    return isinstance(spec.weight, WeightFormat) and not spec.weight.table
+    if (rounding := spec.prologue.rounding) is None:
+        return not spec.exact_activations
+    # A span has one step, so each of the activations' groups must begin where a span does.
+    layout = layout_of(spec.weight)
+    starts = range(rounding.group_size, layout.columns, rounding.group_size)
+    return all(start % layout.group_size % (4 * layout.quads) == 0 for start in starts)
 
 
 def kernel_source(spec: KernelSpec) -> str:
@@ -41,7 +46,10 @@ def kernel_source(spec: KernelSpec) -> str:
             assert isinstance(spec, RowSpec)
             weight, transform, loops = FloatFormat(0, spec.width, torch.float32), spec.transform, (None, None)
     prologue = asdict(transform) | {"norm": f"Norm::{transform.norm.name if transform.norm else 'NONE'}"}
-    prologue["eps"] = float(transform.eps)
+    prologue["eps"], rounding = float(transform.eps), transform.rounding
+    prologue["rounding"] = (
+        f"{{{rounding.top}, {rounding.group_size}, {float(rounding.reach)!r}f}}" if rounding else "{}"
+    )
     return _template().render(
         description=textwrap.wrap(repr(spec), 115),
         layout=_literals(asdict(layout_of(weight))),

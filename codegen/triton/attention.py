@@ -7,6 +7,7 @@ import torch
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
+from qcompile.ir.rounding import LEAST
 
 _MOST_SPLITS = 32
 _PROGRAMS = 512  # a few for each multiprocessor of a large GPU
@@ -39,7 +40,10 @@ def decode_sources(spec: DecodeSpec, platform: Platform) -> tuple[Source, Source
     name = f"{layer.heads}x{layer.key_width}_{type_name(spec.dtype)}"
     context = {"spec": layer, "dtype": spec.dtype, "value_tile": _tile(layer.value_width)}
     angles = {"cos": spec.rope, "sin": spec.rope} if spec.rope else {}
-    caches = {"keys": spec.cache_dtype, "values": spec.cache_dtype, "real": torch.int32, "length": torch.int32}
+    caches = dict.fromkeys(("keys", "values"), spec.cache_dtype)
+    if layer.cache_bits:
+        caches = dict.fromkeys(("keys", "values", "key_grids", "value_grids"), torch.int32)
+    caches |= {"real": torch.int32, "length": torch.int32}
     strides = [f"{tensor}_{axis}" for tensor in "qkv" for axis in ("batch", "head")]
     attend = render(
         "attend",
@@ -51,6 +55,7 @@ def decode_sources(spec: DecodeSpec, platform: Platform) -> tuple[Source, Source
         4,
         **context,
         cache_dtype=spec.cache_dtype,
+        least=LEAST,
         rope=bool(angles),
         block=spec.block,
         stages=3 if spec.dtype.itemsize == 2 else 2,

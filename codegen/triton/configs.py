@@ -10,13 +10,14 @@ from typing import Self
 
 import torch
 
-from qcompile.codegen.spec import LinearSpec
+from qcompile.codegen.spec import KernelSpec, LinearSpec
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.platform import Platform
 from qcompile.ir.packed import WeightFormat, Zero
 
 SHIPPED = Path(__file__).with_name("configs.json")
 _BASELINE = "sm_80"  # for any platform that has no entry of its own
+_SHORTEST_INTEGER_DOT = 32
 _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 
 
@@ -56,6 +57,16 @@ def scale_run(weight: WeightFormat) -> int:
     return layout.BLOCK if weight.groups == 1 else math.gcd(weight.group_size, layout.BLOCK)
 
 
+def integer_run(spec: KernelSpec) -> int:
+    """The columns that one int8 dot takes, which share one grid on each side. It is 0 for a kernel with float dots."""
+    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, WeightFormat) or weight.table:
+        return 0
+    if (rounding := spec.prologue.rounding) is None:
+        return 0
+    run = math.gcd(scale_run(weight), rounding.group_size if rounding.group_size < weight.columns else layout.BLOCK)
+    return run if run >= _SHORTEST_INTEGER_DOT else 0
+
+
 def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
     """The entry tuned for this very weight, or else the platform's for the regime, cut down to fit."""
     weight = spec.weight
@@ -66,8 +77,10 @@ def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
         return Config(**tuned)
     # These hold a 32-bit value or more for each weight of the tile, so their tiles must be small.
     is_heavy = spec.dtype == torch.float32 or weight.table or scale_run(weight) < 16
-    kind = "heavy" if is_heavy else "default"
+    kind = "integer" if integer_run(spec) else "heavy" if is_heavy else "default"
     config = Config(**tables.get(kind, shipped[_BASELINE][kind])[regime.label])
+    if kind == "integer":
+        return config
     # Every program reads all of x, so lanes give way to outputs while there are programs enough.
     while config.lanes > 1 and (
         config.lanes >= 2 * layout.blocks(weight) or weight.rows >= 2 * config.outputs * _ENOUGH_PROGRAMS
@@ -88,7 +101,7 @@ def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
     assert isinstance(weight, WeightFormat)
     grids = 4 * layout.BLOCK // scale_run(weight) * (1 if weight.zero is Zero.IMPLIED else 2)
     weights = config.outputs * (layout.BLOCK * weight.bits // 8 + grids)
-    stage = config.lanes * (weights + config.rows * layout.BLOCK * spec.dtype.itemsize)
+    stage = config.lanes * (weights + config.rows * layout.BLOCK * _input_bytes(spec))
     buffers = config.stages if platform.has_asynchronous_dots else config.stages - 1
     return buffers * stage + 1024 <= platform.shared_bytes
 
@@ -107,7 +120,11 @@ def _key(spec: LinearSpec) -> str:
     weight = spec.weight
     assert isinstance(weight, WeightFormat)
     kind = f"{weight.bits}-bit{' table' * weight.table}"
-    return f"{weight.rows}x{weight.columns} {kind} g{weight.group_size} a{8 * spec.dtype.itemsize}"
+    return f"{weight.rows}x{weight.columns} {kind} g{weight.group_size} a{8 * _input_bytes(spec)}"
+
+
+def _input_bytes(spec: LinearSpec) -> int:
+    return 1 if integer_run(spec) else spec.dtype.itemsize
 
 
 @cache

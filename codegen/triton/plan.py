@@ -6,14 +6,16 @@ import torch
 
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton import layout
-from qcompile.codegen.triton.configs import Config, Regime, choose, scale_run
+from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run, scale_run
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.ptx import TURN, Conversion
 from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
 from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.rounding import LEAST
 
 _MOST_SPLITS = 16
 _FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
+_MOST_SUMMED = 2**16  # products of int8 that an int32 holds the sum of
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Stage:
     tiles: int  # programs for each `rows` rows
     rows: int = 1
     splits: int = 1
+    steps: int = 0  # that it writes to `x_steps` for each row, beside int8 codes
 
     def grid(self, rows: int) -> tuple[int, int]:
         return self.tiles * -(-rows // self.rows), self.splits
@@ -51,7 +54,8 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
         return (FloatStage(),) if isinstance(spec.weight, FloatFormat) else (_embedding(spec, platform),)
 
     prologue, bare = spec.prologue, replace(spec, prologue=RowTransform())
-    before = () if spec == bare else _transform(RowSpec(spec.weight.columns, spec.dtype, prologue), platform)
+    integer = bool(integer_run(spec))
+    before = () if spec == bare else _transform(RowSpec(spec.weight.columns, spec.dtype, prologue), platform, integer)
     if isinstance(spec.weight, FloatFormat):
         has_epilogue = spec.bias or spec.activation or spec.residual
         return (*before, FloatStage(), *([_finish(bare, 1, spec.dtype, platform)] if has_epilogue else []))
@@ -60,6 +64,8 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
     # Every program repeats a fused prologue, so only the cheapest is fused, and only where a launch is dear.
     if regime is Regime.GEMV1 and prologue == RowTransform(Norm.RMS, prologue.eps):
         before, bare = (), spec
+    if integer:
+        bare = replace(spec, prologue=RowTransform(rounding=prologue.rounding))
     matmul = _matmul(bare, regime, config, platform)
     after = [_finish(bare, matmul.splits, torch.float32, platform)] if matmul.splits > 1 else []
     return (*before, matmul, *after)
@@ -74,20 +80,23 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
     steps = -(-all_steps // splits)
     splits = -(-all_steps // steps)
 
-    run = scale_run(weight)
+    integer = bool(integer_run(spec))
+    run, x_groups = integer_run(spec) or scale_run(weight), _groups(weight.columns, spec.prologue)
     fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
-    is_narrow = spec.dtype != torch.float32 and not weight.table
+    is_narrow = spec.dtype != torch.float32 and not weight.table and not integer
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
     scale_after = is_narrow and run == layout.BLOCK and not fractional and config.rows * config.lanes <= 16
     scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
     converts = scale_after or (is_narrow and scale_fits)
+    is_uniform = weight.groups == x_groups == 1 and weight.zero is Zero.IMPLIED and not fractional
 
-    pointers = {"x": spec.dtype, **layout.tensor_types(weight)}
+    pointers = {"x": torch.int8, "x_steps": torch.float32} if integer else {"x": spec.dtype}
+    pointers |= layout.tensor_types(weight)
     pointers |= _epilogue_pointers(spec) if splits == 1 else {"out": torch.float32}
     largest = max(layout.blocks(weight) * layout.BLOCK * weight.bits // 16, weight.groups) * layout.padded_rows(weight)
     source = render(
         "matmul",
-        f"{regime.label}_{_describe(weight)}_{type_name(spec.dtype)}",
+        f"{regime.label}_{_describe(weight)}_{type_name(pointers['x'])}",
         platform,
         [spec, config],
         pointers,
@@ -102,6 +111,12 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
         splits=splits,
         steps=steps,
         run=run,
+        integer=integer,
+        x_width=_padded(weight.columns) if integer else weight.columns,
+        x_groups=x_groups,
+        middle=2 ** (weight.bits - 1),
+        centres_exactly=not fractional and (weight.bits < 8 or weight.zero is Zero.IMPLIED),  # within int8
+        summed_whole=integer and is_uniform and weight.columns <= _MOST_SUMMED,
         fractional=fractional,
         scale_after=scale_after,
         conversion=Conversion(weight.bits, spec.dtype) if converts else None,
@@ -134,15 +149,22 @@ def _finish(spec: LinearSpec, splits: int, partials: torch.dtype, platform: Plat
     return Stage(source, spec.outputs, tiles)
 
 
-def _transform(spec: RowSpec, platform: Platform) -> tuple[Stage, ...]:
-    transform, width = spec.transform, spec.width
-    if transform.hadamard and transform.permute:  # the gather needs the results of all of a row's programs
-        parts = replace(transform, permute=False), RowTransform(permute=True)
-        return tuple(stage for part in parts for stage in _transform(replace(spec, transform=part), platform))
+def _transform(spec: RowSpec, platform: Platform, integer: bool = False) -> tuple[Stage, ...]:
+    """With `integer`, the last stage gives int8 codes and their steps."""
+    transform, width, rounding = spec.transform, spec.width, spec.transform.rounding
+    group = rounding.group_size if rounding else 1
+    is_ragged = group < width and group != power_of_two(group)  # such groups tile no tensor, so each has a program
+    # A gather needs the results of all of a row's programs, and so do ragged groups.
+    if (transform.hadamard and transform.permute) or (is_ragged and (transform.norm or transform.hadamard)):
+        first = replace(spec, transform=replace(transform, permute=False, rounding=None))
+        then = replace(spec, transform=RowTransform(permute=transform.permute, rounding=rounding))
+        return *_transform(first, platform), *_transform(then, platform, integer)
 
     strides = [1 << bit for bit in range(min(transform.hadamard, width).bit_length() - 1)]
-    chunk = power_of_two(width) if transform.norm else min(power_of_two(width), max(1024, transform.hadamard))
-    tiles = -(-width // chunk)
+    chunk = power_of_two(width if transform.norm else min(width, max(1024, transform.hadamard, group)))
+    chunk = power_of_two(group) if is_ragged else max(chunk, 16) if integer else chunk
+    share = group if is_ragged else chunk
+    tiles, out_width = -(-width // share), _padded(width) if integer else width
     pointers = {"x": spec.dtype}
     pointers |= {name: torch.float32 for name in ("gain", "shift") if getattr(transform, name)}
     pointers |= {"order": torch.int32} if transform.permute else {}
@@ -150,21 +172,37 @@ def _transform(spec: RowSpec, platform: Platform) -> tuple[Stage, ...]:
         transform.norm and transform.norm.value,
         transform.hadamard and "hadamard",
         transform.permute and "permute",
+        rounding and f"round{rounding.bits}",
     ]
     source = render(
         "row",
         "_".join(["row", *(step for step in steps if step), str(width), type_name(spec.dtype)]),
         platform,
         [spec],
-        pointers | {"out": spec.dtype},
+        pointers | ({"x_steps": torch.float32, "out": torch.int8} if integer else {"out": spec.dtype}),
         [],
         _warps(chunk, 8),
         spec=spec,
         strides=strides,
         chunk=chunk,
+        share=share,
         tiles=tiles,
+        groups=1 if is_ragged or group == width else chunk // group,
+        least=LEAST,
+        integer=integer,
+        out_width=out_width,
+        x_groups=_groups(width, transform),
     )
-    return (Stage(source, width, tiles),)
+    return (Stage(source, out_width, tiles, steps=_groups(width, transform) if integer else 0),)
+
+
+def _groups(width: int, transform: RowTransform) -> int:
+    return -(-width // transform.rounding.group_size) if transform.rounding else 0
+
+
+def _padded(width: int) -> int:
+    """A row of int8 codes, to whole loads of 16 bytes."""
+    return width + -width % 16
 
 
 def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:

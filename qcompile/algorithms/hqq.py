@@ -12,7 +12,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.ir.packed import PackedWeight
 
 _P = 0.7
-_BETA = 10.0  # how firmly the sparse part is tied to the error; it grows by _KAPPA each step
+_BETA = 2.0  # ties the sparse part to the error, and grows by _KAPPA. At 2, no error of rounding alone is an outlier
 _KAPPA = 1.01
 _STEPS = 10
 

@@ -1,10 +1,12 @@
 """Round to nearest, on each group's full range or on the levels that a search finds best."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.algorithms.grid import Grid, Levels, round_to
 from qcompile.ir.packed import PackedWeight
+from qcompile.ir.rounding import LEAST
 
 _VARIANTS = 12
 
@@ -18,6 +20,19 @@ def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | 
     if importance is not None:  # the floor keeps a channel that calibration never lit from being clipped at will
         root = (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
     return round_to(weight, grid, lambda groups, run: _search(groups, root[run].view(groups.shape[1:]), grid))
+
+
+def simulated(weight: Tensor, grid: Grid) -> Tensor:
+    """About what `rtn` gives, in float. Its gradient sees how a group's extremes set the size of its error."""
+    columns, width = weight.shape[1], grid.width(weight.shape[1])
+    groups = (F.pad(weight, (0, -columns % width)) if columns % width else weight).unflatten(1, (-1, width))
+    # Gathering the extremes keeps their places for the gradient, where `amax` would keep the whole weight.
+    low, high = (extreme(groups, -1, keepdim=True).values for extreme in (torch.min, torch.max))
+    spread = 2 * torch.maximum(high, -low) if grid.symmetric else high - low
+    step = (spread / grid.top).clamp(min=LEAST)
+    with torch.no_grad():
+        error = (exact := groups / step).round().sub_(exact)
+    return torch.addcmul(groups, error, step).flatten(1)[:, :columns]
 
 
 def _search(groups: Tensor, root: Tensor, grid: Grid) -> Levels:

@@ -61,7 +61,7 @@ class StoredPlan(NamedTuple):
     instruction_count: int = 0
     tail: int = 0
     logits: int = 0
-    page_elements: int = 0
+    page_bytes: int = 0
     cache_type: int = 0
     key_heads: int = 0
     tokens: int = 0
@@ -141,7 +141,7 @@ class _Writer:
             instruction_count=len(plan.instructions),
             tail=plan.tail,
             logits=plan.logits,
-            page_elements=plan.page_elements,
+            page_bytes=plan.page_bytes,
             cache_type=list(FLOAT_TYPES).index(step.cache_dtype),
             key_heads=max(layer.kv_heads for layer in step.layers),
             tokens=plan.tokens,
@@ -149,7 +149,7 @@ class _Writer:
             chunk_rows=CHUNK_ROWS,
         )
         # Besides keys and values, a flag for each slot and room for `Progress`.
-        self.image.page_bytes = plan.page_elements * step.cache_dtype.itemsize + BLOCK + _ALIGNMENT
+        self.image.page_bytes = plan.page_bytes + BLOCK + _ALIGNMENT
         self.end_resident()
         for storage in plan.buffers:
             if isinstance(storage, Rows):

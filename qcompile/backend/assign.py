@@ -51,7 +51,7 @@ def quantize_graph(
         calibrate(owner, settings, recipe if report.rotations["R1"] else without_r1, machine, report)
     if missing := sorted(signatures.keys() - kept().keys()):
         if settings.calibrated:
-            without_r1 = replace(without_r1, method=Method.RTN, clip=True)
+            without_r1 = replace(without_r1, method=Method.RTN, clip=True, learn=frozenset())
             for layer in missing:
                 report.skip(f"calibrating {layer_name(layer)}", "no module that could be captured ran it on the data")
         weights = {constant_of(weight_of(layer)) for layer in missing}

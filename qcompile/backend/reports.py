@@ -42,6 +42,7 @@ def report(model: nn.Module) -> Report:
             replace(x, kernel=part.calls[x.name].kernel.name) if x.name in part.calls else x for x in own.layers
         ]
         whole.choices += [choice for choice in own.choices if choice not in whole.choices]
+        whole.learned += [choice for choice in own.learned if choice not in whole.learned]
         whole.skipped += [skip for skip in own.skipped if skip not in whole.skipped]
         whole.calibration_tokens = max(whole.calibration_tokens, own.calibration_tokens)
         whole.scaled_spaces += own.scaled_spaces

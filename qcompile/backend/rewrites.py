@@ -1,7 +1,8 @@
 """What each weight became, kept so that every graph that uses the weight gets the same result without the work.
 
-Under `Recipe.self_contained` a layer is `linear(hadamard(x * scales)[order], weight)`, which equals the original for
-any `x`. Only R1 reaches further. It is applied to each graph first, and a rewrite is kept for the weight as R1 left it.
+Under `Recipe.self_contained` a layer is `linear(round(hadamard(x * scales)[order]), weight)`, which stands for the
+original at any `x`. Only R1 reaches further. It is applied to each graph first, and a rewrite is kept for the weight as
+R1 left it.
 """
 
 from collections.abc import Hashable, Mapping
@@ -29,7 +30,9 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
+from qcompile.ir.rounding import Rounding
 from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.report import Layer, Report
 
 _SAMPLED = 4  # elements of a parameter that are read at every call
@@ -63,6 +66,7 @@ class Rewrite:
     block: int
     rotation: str | None
     order: Constant | None
+    rounding: Rounding | None
     entry: Layer | None
     origin: Report  # of the program that it was made in
 
@@ -99,16 +103,18 @@ class Rewrites:
             parameter, signature = parameters.get(weight_of(old).meta["name"]), signature_of(old)
             if parameter is None or self.find(parameter, old, signature):
                 continue
-            x, scales, block, rotation = args_of(new)[0], None, 0, None
+            (x, rounding), scales, block, rotation = unrounded(args_of(new)[0]), None, 0, None
+            order = args_of(new)[5] if new.target is qc.linear.default else None
+            if is_call(x, qc.permute_channels.default):
+                x, order = args_of(x)
             if is_call(x, qc.hadamard.default):
                 (x, block), rotation = args_of(x), x.meta["rotation"]
             if x.meta.get("is_scaling"):
                 scales = constant_of(args_of(x)[1])
-            order = args_of(new)[5] if new.target is qc.linear.default else None
             weight = constant_of(weight_of(new))
             if weight not in held and (weight.format or scales or block):
                 held[weight] = Constant.of(weight.stored(), weight.type.dtype)
-            prologue = scales, block, rotation, constant_of(order) if order else None
+            prologue = scales, block, rotation, constant_of(order) if order else None, rounding
             made = Rewrite(
                 Watch(parameter), signature, held.get(weight), *prologue, entries.get(layer_name(new)), after.report
             )
@@ -133,6 +139,7 @@ def install(program: Program, rewrites: Mapping[Node, Rewrite]) -> None:
     for origin in {id(made.origin): made.origin for made in rewrites.values()}.values():
         report.calibration_tokens = max(report.calibration_tokens, origin.calibration_tokens)
         report.choices += [choice for choice in origin.choices if choice not in report.choices]
+        report.learned += [choice for choice in origin.learned if choice not in report.learned]
         for skip in origin.skipped:
             report.skip(skip.what, skip.why)
     canonicalize(program)  # siblings share their new ops, and a scale joins the norm before it
@@ -154,5 +161,8 @@ def _install(layer: Node, made: Rewrite, weight: Constant) -> None:
     if layer.target is aten.embedding.default:
         rewrite(layer, qc.embedding.default, layer.args[1], *packed, stored.columns, type_of(layer).dtype)
     else:
-        order = insert_constant(layer, "order", made.order) if made.order else None
-        rewrite(layer, qc.linear.default, layer.args[0], *packed, layer.args[bias_position(layer)], order)
+        x, order = args_of(layer)[0], insert_constant(layer, "order", made.order) if made.order else None
+        if order and made.rounding:
+            x, order = insert(layer, qc.permute_channels.default, x, order, type=type_of(x)), None
+        x = rounded(layer, x, made.rounding)
+        rewrite(layer, qc.linear.default, x, *packed, layer.args[bias_position(layer)], order)

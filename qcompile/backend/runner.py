@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from qcompile.backend.assign import quantize_graph
 from qcompile.backend.calibrate import owner_of
 from qcompile.backend.graph import DynamoGraph, Results
+from qcompile.backend.lean import lean
 from qcompile.backend.reports import Part, remember
 from qcompile.backend.rewrites import Watch
 from qcompile.backend.settings import Settings
@@ -27,6 +28,7 @@ from qcompile.runtime.bind import Bound, bind
 class _Variant:
     constants: tuple[Any, ...]
     bound: Bound
+    run: Callable[..., Sequence[Tensor]]
     results: Results
 
     def fits(self, constants: tuple[Any, ...], inputs: list[Tensor]) -> bool:
@@ -75,7 +77,7 @@ class Runner:
             return graph.original(*args)
 
         with torch.no_grad(), torch.autocast(weights[0].device.type, enabled=False):
-            outputs = variant.bound.module(*map(variant.bound.placement, inputs))
+            outputs = variant.run(*map(variant.bound.placement, inputs))
             results = variant.results.of(outputs, args, inputs)
         if (
             torch.is_grad_enabled()
@@ -125,7 +127,7 @@ class Runner:
         if bound.fallback:
             program.report.skip("generated kernels", bound.fallback)
         remember(weights, Part(program.report, program, bound.calls))
-        instance.variants.append(variant := _Variant(graph.constants(args), bound, results))
+        instance.variants.append(variant := _Variant(graph.constants(args), bound, lean(bound.module), results))
         return variant
 
 

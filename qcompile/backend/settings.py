@@ -16,10 +16,11 @@ from qcompile.calibration.data import read_samples
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.passes.patterns import exceptions, select
-from qcompile.passes.recipe import Recipe
+from qcompile.passes.recipe import Learn, Recipe, Rotation
 from qcompile.pretrained import tokenizer_of
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine, Repacked
+from qcompile.scheme import FLOAT_BITS
 
 _DYNAMOS_OWN = (
     "model",
@@ -39,6 +40,15 @@ class _Samples(list[Any]):
 
     def __eq__(self, other: object) -> bool:
         return self is other
+
+
+def _refuse_whole_model_steps(recipe: Recipe) -> None:
+    if recipe.kv_bits < FLOAT_BITS or Rotation.R3 in recipe.rotations:
+        raise QCompileError(
+            "Under torch.compile the model keeps its own KV cache. For kv_bits and R3, use qcompile.compile."
+        )
+    if Learn.ROTATIONS in recipe.learn:
+        raise QCompileError("learn='rotations' needs the whole model as one graph. Use qcompile.compile.")
 
 
 class Settings:
@@ -68,10 +78,10 @@ class Settings:
         self.calibrated = given["calibration"] is not None
         self.writes_text = isinstance(given["calibration"], str) and given["calibration"] == "self"
         self.extra_passes = arguments.passes(given["extra_passes"])
-        choices = given["scheme"], given["method"], given["rotate"], given["act_order"], given["seed"]
+        choices = given["scheme"], given["method"], given["rotate"], given["act_order"], given["learn"], given["seed"]
         self._recipe = replace(arguments.recipe_for(*choices, self.calibrated), self_contained=True)
-        self._ignore, self._overrides = arguments.layer_rules(given["ignore"], given["overrides"])
-        arguments.refuse_unbuilt(given["learn"])
+        self._ignore, self._overrides = arguments.layer_rules(given["ignore"], given["overrides"], self._recipe)
+        _refuse_whole_model_steps(self._recipe)
         self._samples: list[Sample] | None = None
         self.rewrites = Rewrites()
         self.repacked: dict[torch.device, Repacked] = {}

@@ -1,4 +1,4 @@
-"""A small part of the calibration data to fit trial models on, and another to score them on."""
+"""Parts of the calibration data to fit or train models on, and others to score them on."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,35 @@ from qcompile.ir.signature import Axis, Signature
 _FITTED_TOKENS = 3072
 _HELD_TOKENS = 1536
 _ROW = 192  # many short rows say more than a few long ones
+_LESSON_TOKENS = 512
+_HELD_LESSONS = 4
 
 
 def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
     """Two sets that share no sample, or `None` if there is only one sample."""
-    parts = [part for batch in batches for part in _parts(batch, signature)]
+    parts = [part for batch in batches for part in _parts(batch, signature, _ROW)]
     if len(parts) < 2:
         return None
     fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
     fitted, held = _spread(fitted, _FITTED_TOKENS), _spread(parts[1::3], _HELD_TOKENS)
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
+
+
+def lessons(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
+    """Batches of a size for one gradient step, and a few more to hold out. `None` if there is only one sample."""
+    parts = [part for batch in batches for part in _parts(batch, signature, _LESSON_TOKENS)]
+    if len(parts) < 2:
+        return None
+    held = _spread(parts[1::4], _HELD_LESSONS * _LESSON_TOKENS)
+    taught = [part for part in parts if part not in held]
+    if not signature.language_model:
+        return taught, held
+    return [part for batch in _stacked(taught) for part in _by_tokens(batch)], _stacked(held)
+
+
+def _by_tokens(batch: Batch) -> list[Batch]:
+    rows = max(1, _LESSON_TOKENS // batch.inputs[0].shape[1])
+    return [Batch(list(inputs)) for inputs in zip(*(x.split(rows) for x in batch.inputs), strict=True)]
 
 
 def _stacked(rows: list[Batch]) -> list[Batch]:
@@ -30,9 +49,9 @@ def _stacked(rows: list[Batch]) -> list[Batch]:
     return [Batch([torch.cat(column) for column in zip(*equal, strict=True)]) for equal in by_length.values()]
 
 
-def _parts(batch: Batch, signature: Signature) -> list[Batch]:
+def _parts(batch: Batch, signature: Signature, length: int) -> list[Batch]:
     if signature.language_model:
-        return [Batch([x[row : row + 1, :_ROW] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
+        return [Batch([x[row : row + 1, :length] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
     axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
     if len(axes) != 1 or not isinstance(axis := axes.pop(), Axis) or axis.low or len(batch.inputs[0]) < 3:
         return [batch]

@@ -42,6 +42,9 @@ class RecipeFlags:
     bits: Annotated[int | None, _recipe("1 to 8. Default: 4.")] = None
     group_size: Annotated[int | None, _recipe("Weights that share a scale; -1 for a whole row. Default: 64.")] = None
     symmetric: Annotated[bool | None, _recipe("Store no zero points.", "--symmetric/--asymmetric")] = None
+    activation_bits: Annotated[int | None, _recipe("8 or 4, to round each linear's input. Default: 16, float.")] = None
+    activation_group_size: Annotated[int | None, _recipe("Inputs that share a scale. Default: -1, a token.")] = None
+    kv_bits: Annotated[int | None, _recipe("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
     head_bits: Annotated[int | None, _recipe("For embeddings and the head; 16 is float. Default: 8.")] = None
     calibration: Annotated[
         str | None,
@@ -54,9 +57,10 @@ class RecipeFlags:
     tokenizer: Annotated[str | None, _recipe("In place of the model's own.", metavar="MODEL")] = None
     method: Annotated[str | None, _recipe("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
     rotate: Annotated[
-        list[str] | None, _recipe("auto, none, or any of R1, R2, R4 and online, with commas.", metavar="LIST")
+        list[str] | None, _recipe("auto, none, or any of R1, R2, R3, R4 and online, with commas.", metavar="LIST")
     ] = None
     act_order: Annotated[str | None, _recipe("auto, none, static or group.", metavar="NAME")] = None
+    learn: Annotated[list[str] | None, _recipe("rotations, scales or both, with commas.", metavar="LIST")] = None
     ignore: Annotated[
         list[str] | None,
         _recipe("Layers to leave in float: a name, a glob or re:EXPRESSION. Can be repeated.", metavar="PATTERN"),
@@ -83,7 +87,7 @@ class RecipeFlags:
         calibration = default_calibration if self.calibration is None else self.calibration
         if calibration not in ("none", "self") and not os.path.isfile(os.path.expanduser(calibration)):
             raise QCompileError(f"There is no calibration file {calibration!r}. Give a file's path, 'self' or 'none'.")
-        names = [name for text in self.rotate or ["auto"] for name in text.replace(",", " ").split()]
+        names = _listed(self.rotate or ["auto"])
         rotate = "auto" if names == ["auto"] else () if names == ["none"] else tuple(names)
         method, act_order = self.method or "auto", self.act_order or "auto"
         if scheme == "float" and self.calibration is None:
@@ -91,8 +95,9 @@ class RecipeFlags:
 
         from qcompile.arguments import layer_rules, recipe_for, target_for
 
-        recipe_for(scheme, method, rotate, act_order, seed=0, calibrated=calibration != "none")
-        layer_rules(self.ignore, overrides)
+        learn = _listed(self.learn or [])
+        recipe = recipe_for(scheme, method, rotate, act_order, learn, seed=0, calibrated=calibration != "none")
+        layer_rules(self.ignore, overrides, recipe)
         target_for(self.target, gpus := 1 if self.tensor_parallel is None else self.tensor_parallel)
         return {
             "scheme": scheme,
@@ -100,6 +105,7 @@ class RecipeFlags:
             "method": method,
             "rotate": rotate,
             "act_order": act_order,
+            "learn": learn,
             "ignore": self.ignore or (),
             "overrides": overrides,
             "target": self.target,
@@ -108,12 +114,16 @@ class RecipeFlags:
 
     def _scheme(self) -> Scheme | str:
         """The preset, or the default, with what the other flags change."""
-        names = ("bits", "group_size", "symmetric", "head_bits")
+        names = [field.name for field in dataclasses.fields(Scheme)]
         changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
         preset = Scheme() if self.scheme is None else resolve_scheme(self.scheme)
         if preset is None and changes:
             raise QCompileError(f"--scheme float quantizes nothing. Leave it out, or leave out {self.given()[1]}.")
         return "float" if preset is None else replace(preset, **changes)
+
+
+def _listed(texts: list[str]) -> list[str]:
+    return [name for text in texts for name in text.replace(",", " ").split()]
 
 
 def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:

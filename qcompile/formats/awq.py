@@ -22,11 +22,12 @@ LIMITS = Limits(bits=(4,), whole_words=True, one_scheme=True)
 _BITS, _PER_WORD = 4, 8
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings) -> str:
     for key in ("version", "format", "checkpoint_format"):
         settings.one_of(key, ("gemm",), "gemm")
     settings.one_of("bits" if "bits" in settings.data else "w_bit", (_BITS,))
     settings.one_of("backend", ("autoawq", "auto", "auto_trainable"), "auto")  # llm-awq packs otherwise
+    return MARK
 
 
 def read(source: Source) -> dict[str, StoredLayer]:

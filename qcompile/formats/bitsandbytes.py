@@ -19,10 +19,11 @@ MARK = "weight.absmax"
 _BITS = 4
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings) -> str:
     if not (settings.data.get("load_in_4bit") or settings.data.get("_load_in_4bit")):
         raise UnsupportedError("it is in bitsandbytes' 8-bit format, LLM.int8, and qcompile reads only NF4 and FP4")
     settings.one_of("bnb_4bit_quant_type", ("nf4", "fp4"), "fp4")
+    return MARK
 
 
 def read(source: Source) -> dict[str, StoredLayer]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from qcompile.ir import ops
 from qcompile.ir.packed import PackedWeight, WeightFormat, pack_bits
 from qcompile.ir.program import Constant, TensorType
+from qcompile.ir.rounding import Rounding
 
 Mixing = int | Tensor
 """A transform at run time: the block of `ops.hadamard`, or a matrix `M` that takes each block of a row to `x M`."""
@@ -17,12 +18,13 @@ Mixing = int | Tensor
 
 @dataclass(frozen=True, eq=False)
 class StoredLayer:
-    """`after(before(x)[order] W' + bias)`, for a weight `[outputs, inputs]` that is packed or float."""
+    """`after(rounding(before(x)[order]) W' + bias)`, for a weight `[outputs, inputs]` that is packed or float."""
 
     weight: Constant
     order: Tensor | None = None  # int32
     before: tuple[Mixing, ...] = ()
     after: tuple[Mixing, ...] = ()
+    rounding: Rounding | None = None
 
     @classmethod
     def packed(

@@ -1,4 +1,6 @@
-"""compressed-tensors, `pack-quantized`: codes packed along each row, and zero points packed down each column."""
+"""compressed-tensors. `pack-quantized` has codes packed along each row, and zero points packed down each column.
+`int-quantized`, which servers want for layers with int8 inputs, has a signed byte for each.
+"""
 
 import math
 import re
@@ -19,30 +21,40 @@ from qcompile.formats.words import from_words, order_of, to_words, word_bytes, w
 from qcompile.ir import ops
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 from qcompile.ir.program import Constant
+from qcompile.ir.rounding import Rounding
 
 MARK = "weight_packed"
-LIMITS = Limits(bits=(2, 3, 4, 5, 6, 7, 8), scale_dtype=None, positive_scales=True, hazards=frozenset(Hazard))
+LIMITS = Limits(
+    bits=(2, 3, 4, 5, 6, 7, 8), scale_dtype=None, positive_scales=True, int8_inputs=True, hazards=frozenset(Hazard)
+)
 
-_FORMAT = "pack-quantized"
+_WORDS, _BYTES, _MIXED = "pack-quantized", "int-quantized", "mixed-precision"
+_INT8_INPUTS = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 _DENSE_SINCE = (0, 18)  # before this version, a word held a whole number of codes
 _INTEGERS = (torch.int32, torch.int64)
 
 
-def check(settings: Settings) -> None:
-    settings.one_of("format", (_FORMAT, "mixed-precision"))
+def check(settings: Settings) -> str:
+    settings.one_of("format", (_WORDS, _BYTES, _MIXED))
     if settings.data.get("kv_cache_scheme"):
-        raise UnsupportedError("it quantizes the KV cache (kv_cache_scheme), and qcompile runs only quantized weights")
+        raise UnsupportedError("it quantizes the KV cache (kv_cache_scheme), and not token by token")
     settings.part("sparsity_config").one_of("format", ("dense",), "dense")
     for group in settings.parts("config_groups").values():
-        for key in ("input_activations", "output_activations"):
-            if group.data.get(key):
-                raise UnsupportedError(f"it quantizes {key}, and qcompile runs only quantized weights")
-        group.one_of("format", (_FORMAT,), _FORMAT)
+        if group.data.get("output_activations"):
+            raise UnsupportedError("it quantizes output_activations, and qcompile rounds only inputs")
+        for key, value in _INT8_INPUTS.items() if group.data.get("input_activations") else ():
+            group.part("input_activations").one_of(key, (value,))
         group.part("weights").one_of("type", ("int",), "int")
+    formats = [_format_of(group, settings) for group in settings.parts("config_groups").values()]
+    return "weight_scale" if _BYTES in formats else MARK
+
+
+def _format_of(group: Settings, settings: Settings) -> str:
+    return group.one_of("format", (_WORDS, _BYTES), _BYTES if settings.data["format"] == _BYTES else _WORDS)
 
 
 def read(source: Source) -> dict[str, StoredLayer]:
-    layers = {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
+    layers = {name: _layer(source, name, site) for name, site in source.marked(check(source.settings)).items()}
     for group_name, group in source.settings.part("transform_config").parts("config_groups").items():
         _add_transforms(source, group_name, group, layers)
     return layers
@@ -64,11 +76,48 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
     groups = source.settings.parts("config_groups").values()
     ranked = [(rank, x) for x in groups if (rank := _rank(source, x.texts("targets"), name)) is not None]
     if not ranked or _rank(source, source.settings.texts("ignore"), name) is not None:
-        raise QCompileError(f"it has {name}.{MARK}, but its config leaves that layer in float")
-    weights, tensors = min(ranked, key=lambda found: found[0])[1].part("weights"), source.tensors
-    rows, columns, bits = site.rows, site.columns, weights.one_of("num_bits", range(1, 9))
+        raise QCompileError(f"it has {name}.{check(source.settings)}, but its config leaves that layer in float")
+    group = min(ranked, key=lambda found: found[0])[1]
+    weights = group.part("weights")
     is_grouped = weights.one_of("strategy", ("group", "channel")) == "group"
-    group_size = weights.group_size(columns) if is_grouped else columns
+    group_size = weights.group_size(site.columns) if is_grouped else site.columns
+    form = WeightFormat(site.rows, site.columns, weights.one_of("num_bits", range(1, 9)), group_size)
+    layer = (_in_bytes if _format_of(group, source.settings) == _BYTES else _in_words)(source, name, weights, form)
+    return replace(layer, rounding=Rounding.of(8, None, site.columns)) if group.data.get("input_activations") else layer
+
+
+def _order(source: Source, name: str, weights: Settings, form: WeightFormat) -> Tensor | None:
+    key = f"{name}.weight_g_idx"
+    if key not in source.tensors and weights.data.get("actorder") not in ("group", "dynamic", True):
+        return None
+    return order_of(source.tensors.take(key, [form.columns], _INTEGERS).load(), form.group_size, key)
+
+
+def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) -> StoredLayer:
+    tensors, grid, half = source.tensors, (form.rows, form.groups), 2 ** (weights.one_of("num_bits", range(2, 9)) - 1)
+    codes = tensors.take(f"{name}.weight", (form.rows, form.columns), [torch.int8])
+    scales = tensors.take(f"{name}.weight_scale", grid, FLOATS)
+    zeros = (
+        None if weights.get("symmetric", bool, True) else tensors.take(f"{name}.weight_zero_point", grid, [torch.int8])
+    )
+
+    def unsigned(signed: Constant) -> Tensor:
+        values = signed.load().short() + half
+        if values.min() < 0 or values.max() >= 2 * half:
+            raise QCompileError(f"The checkpoint's layer {name} has values of more than its config's {form.bits} bits.")
+        return values
+
+    def load() -> PackedWeight:
+        return PackedWeight.pack(
+            unsigned(codes), scales.load(), unsigned(zeros) if zeros else None, form.bits, form.group_size
+        )
+
+    form = replace(form, zero=Zero.INTEGER if zeros else Zero.IMPLIED, scale_dtype=scales.type.dtype)
+    return StoredLayer.packed(form, load, _order(source, name, weights, form))
+
+
+def _in_words(source: Source, name: str, weights: Settings, form: WeightFormat) -> StoredLayer:
+    tensors, rows, columns, bits, group_size = source.tensors, form.rows, form.columns, form.bits, form.group_size
     if (shape := tensors.take(f"{name}.weight_shape", [2], _INTEGERS).load().tolist()) != [rows, columns]:
         raise QCompileError(f"{name}.weight_shape is {shape}, but its config implies {[rows, columns]}")
 
@@ -80,10 +129,6 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
     zeros = None
     if not weights.get("symmetric", bool, True):
         zeros = tensors.take(f"{name}.weight_zero_point", (count(rows), per_row), [torch.int32])
-    order = None
-    if f"{name}.weight_g_idx" in tensors or weights.data.get("actorder") in ("group", "dynamic", True):
-        g_idx = tensors.take(f"{name}.weight_g_idx", [columns], _INTEGERS).load()
-        order = order_of(g_idx, group_size, f"{name}.weight_g_idx")
 
     def load() -> PackedWeight:
         codes = pack_bits(unpack(words.load(), bits, columns), bits) if spaced else word_bytes(words.load())
@@ -94,7 +139,8 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
         return PackedWeight(codes, scales.load(), points, None, bits, group_size, columns)
 
     zero = Zero.INTEGER if zeros or bits == 1 else Zero.IMPLIED
-    return StoredLayer.packed(WeightFormat(rows, columns, bits, group_size, zero, scales.type.dtype), load, order)
+    form = replace(form, zero=zero, scale_dtype=scales.type.dtype)
+    return StoredLayer.packed(form, load, _order(source, name, weights, form))
 
 
 def _is_spaced(source: Source, words: Constant, columns: int, bits: int) -> bool:
@@ -169,11 +215,17 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
     layer = checkpoint.layers[name]
     weight = layer.in_place()
     scales = weight.scales.to(dtype)
-    yield MARK, to_words(weight.unpacked_codes(), weight.bits)
     yield "weight_scale", scales if torch.equal(scales.float(), weight.scales.float()) else weight.scales
-    yield "weight_shape", torch.tensor([layer.format.rows, weight.columns])
-    if weight.zeros is not None:
-        yield "weight_zero_point", to_words(weight.zero_points().T, weight.bits).T
+    if layer.rounding:
+        half = 2 ** (weight.bits - 1)
+        yield "weight", (weight.unpacked_codes().short() - half).to(torch.int8)
+        if weight.zeros is not None:
+            yield "weight_zero_point", (weight.zero_points() - half).to(torch.int8)
+    else:
+        yield MARK, to_words(weight.unpacked_codes(), weight.bits)
+        yield "weight_shape", torch.tensor([layer.format.rows, weight.columns])
+        if weight.zeros is not None:
+            yield "weight_zero_point", to_words(weight.zero_points().T, weight.bits).T
     if layer.order is not None:
         yield "weight_g_idx", layer.g_idx()
     for number, block in enumerate(layer.before):
@@ -190,13 +242,19 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
     rotated: dict[tuple[int, Mixing], list[str]] = {}
     for name, group_size in checkpoint.group_sizes().items():
         layer = checkpoint.layers[name]
-        key = layer.format.bits, group_size, layer.format.zero is Zero.IMPLIED, layer.order is not None
+        key = (
+            layer.format.bits,
+            group_size,
+            layer.format.zero is Zero.IMPLIED,
+            layer.order is not None,
+            bool(layer.rounding),
+        )
         schemes.setdefault(key, []).append(name)
         for step in enumerate(layer.before):
             rotated.setdefault(step, []).append(name)
 
     groups: dict[str, Any] = {}
-    for (bits, group_size, symmetric, is_ordered), names in schemes.items():
+    for (bits, group_size, symmetric, is_ordered, is_rounded), names in schemes.items():
         weights = {
             "type": "int",
             "num_bits": bits,
@@ -207,7 +265,9 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
             "dynamic": False,
         }
         targets = names if len(schemes) > 1 else ["Linear"]
-        groups[f"group_{len(groups)}"] = {"targets": targets, "weights": weights, "format": _FORMAT}
+        storage = {"input_activations": _INT8_INPUTS, "format": _BYTES} if is_rounded else {"format": _WORDS}
+        groups[f"group_{len(groups)}"] = {"targets": targets, "weights": weights, **storage}
+    formats = {group["format"] for group in groups.values()}
     transforms = {}
     for (number, block), names in sorted(rotated.items(), reverse=True):  # the last that is listed runs first
         online = {"targets": names, "location": "input", "inverse": False, "ignore": []}
@@ -215,7 +275,7 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         transforms[_transform_name(number, block)] = {"type": "hadamard", "head_dim": block, "apply": rules}
     return {
         "quant_method": "compressed-tensors",
-        "format": _FORMAT,
+        "format": _MIXED if len(formats) > 1 else formats.pop(),
         "quantization_status": "compressed",
         "version": "{}.{}.0".format(*_DENSE_SINCE),
         "config_groups": groups,

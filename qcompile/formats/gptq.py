@@ -21,13 +21,14 @@ LIMITS = Limits(
 )
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings) -> str:
     _is_version_1(settings)
     settings.one_of("is_marlin_format", (False,), False)
     settings.one_of("pack_dtype", ("int32",), "int32")
     settings.one_of("bits", LIMITS.bits)
     for key in ("adapter", "rotation"):
         settings.one_of(key, (None,))
+    return MARK
 
 
 def _is_version_1(settings: Settings) -> bool:

@@ -26,8 +26,9 @@ _UNUSED = (
 )
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings) -> str:
     """Each layer states its own settings."""
+    return MARK
 
 
 def read(source: Source) -> dict[str, StoredLayer]:

@@ -9,6 +9,7 @@ import torch
 
 from qcompile.formats.checkpoint import Checkpoint, Site, StoredLayer
 from qcompile.ir.packed import Zero
+from qcompile.ir.rounding import Rounding
 
 
 class Hazard(Enum):
@@ -35,6 +36,7 @@ class Limits:
     whole_words: bool = False  # rows and columns must fill int32 words
     one_scheme: bool = False
     packs_tables: bool = False
+    int8_inputs: bool = False  # with one step a token
     transposed: bool = False  # takes layers whose parameter is `[inputs, outputs]`
     served: bool = True  # by vLLM, which stacks siblings and splits layers across GPUs
     hazards: frozenset[Hazard] = frozenset()
@@ -49,7 +51,9 @@ class Limits:
             yield from (f"{name} {problem}" for problem in self._of_layer(layer, site, tensor_parallel))
             yield from (f"{name} {problem}" for problem in self._of_groups(layer, site, tensor_parallel, widths))
         groups = checkpoint.group_sizes()
-        schemes = {name: (x.format.bits, groups[name], x.format.zero) for name, x in checkpoint.layers.items()}
+        schemes = {
+            name: (x.format.bits, groups[name], x.format.zero, x.rounding) for name, x in checkpoint.layers.items()
+        }
         if self.one_scheme and len({scheme[:2] for scheme in schemes.values()}) > 1:
             yield "its layers differ in bits or group size, and it has one scheme for all. Leave out overrides"
         first: dict[str, str] = {}
@@ -71,6 +75,12 @@ class Limits:
             yield f"has zero points, which it lacks at {stored.bits} bits. Use symmetric=True"
         if stored.zero is Zero.FLOAT and not self.float_zeros:
             yield "has fractional zero points, as HQQ gives. Use method='gptq', 'awq' or 'rtn', or export to 'dense'"
+        if layer.rounding and not self.int8_inputs:
+            yield "rounds its input, which the format cannot. Use activation_bits=16, or 'compressed-tensors'"
+        if layer.rounding not in (None, Rounding.of(8, None, stored.columns)):
+            yield "rounds its input other than to 8 bits a token. Use activation_bits=8 with no activation_group_size"
+        if layer.rounding and layer.order is not None:
+            yield "has both a g_idx and rounded inputs, which no reader runs together. Use act_order='static'"
         if site.is_transposed and not self.transposed:
             yield "is stored transposed, which its readers cannot load packed. Use the format 'gptq' or 'dense'"
         if layer.order is not None and Hazard.G_IDX not in self.hazards:

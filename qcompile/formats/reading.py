@@ -30,7 +30,7 @@ from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.passes.totals import count_totals
 from qcompile.progress import progress
 from qcompile.report import Layer
-from qcompile.scheme import Scheme
+from qcompile.scheme import FLOAT_BITS, Scheme
 
 READERS: dict[str, ModuleType] = {
     "compressed-tensors": compressed_tensors,
@@ -39,7 +39,7 @@ READERS: dict[str, ModuleType] = {
     "hqq": hqq,
     "bitsandbytes": bitsandbytes,
 }
-"""By `quant_method`. Each has `check(settings)`, `read(source)`, and `MARK`, a tensor of each packed layer."""
+"""By `quant_method`. Each has `read(source)`, and `check(settings)`, which names a tensor of each packed layer."""
 
 _LISTED = 3
 _OWN_SETTINGS = ("quantization_config", "compression_config")
@@ -83,16 +83,16 @@ def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companion
 def _read(folder: Path) -> tuple[Program, Companions]:
     settings = Settings(quantization_of(folder) or {})
     reader = READERS[method := settings.one_of("quant_method", READERS)]
-    reader.check(settings)
+    mark = reader.check(settings)
     companions = _companions(folder)
     config = companions.config()
     skeleton = Skeleton(config, config.dtype if config.dtype in FLOATS else torch.float16)
     tensors = Tensors(folder, skeleton.own_name)
-    program, sites = skeleton.program(_float_parameters(skeleton, tensors, reader.MARK))
+    program, sites = skeleton.program(_float_parameters(skeleton, tensors, mark))
     layers: dict[str, StoredLayer] = reader.read(Source(settings, tensors, skeleton, sites))
     layers = {name: _checked(name, layer) for name, layer in layers.items()}
     for name in sites:
-        holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", reader.MARK).removesuffix(".weight"))
+        holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", mark).removesuffix(".weight"))
         if holder and holder.weight.format:  # itself, or the table that it is tied to
             layers[name] = replace(
                 layers.get(name, StoredLayer(holder.weight)), weight=holder.weight, order=holder.order
@@ -182,7 +182,10 @@ def _report(program: Program, method: str, layers: Mapping[str, StoredLayer]) ->
         if (stored := constant_of(weight_of(node)).format) is None:
             program.report.skip(name, "the checkpoint holds it in float")
             continue
-        scheme = str(Scheme(stored.bits, stored.group_size, symmetric=stored.zero is Zero.IMPLIED))
+        inputs = rounding.bits if (rounding := layers[name].rounding) else FLOAT_BITS
+        scheme = str(
+            Scheme(stored.bits, stored.group_size, symmetric=stored.zero is Zero.IMPLIED, activation_bits=inputs)
+        )
         shown = scheme.replace("sym", "table") if stored.table else scheme
         program.report.layers.append(Layer(name, (stored.rows, stored.columns), shown, f"from {method}", None))
     for name, layer in layers.items():

@@ -25,12 +25,14 @@ from qcompile.ir.nodes import (
     is_constant,
     is_layer,
     layer_name,
+    replace_node,
     shape_of,
     weight_of,
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import linears_behind
+from qcompile.passes.round_activations import unrounded
 
 _STEPS = 64  # a probe is a multiple of 1 / _STEPS below 2, so that bfloat16 holds it and one more
 _TOLERANCES = {
@@ -116,13 +118,21 @@ class Template:
         length = min(8, limits.context or 8)
         ids = torch.randint(limits.vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
         inputs = ids, torch.ones_like(ids), torch.arange(length)[None]
-        (actual,), (expected,) = run(rebuilt, inputs), run(program, inputs)
+        (actual,), (expected,) = run(_on_floats(rebuilt), inputs), run(_on_floats(program), inputs)
         distance = float(actual.dist(expected) / expected.norm().clamp(min=1e-30))
         if not distance <= _TOLERANCES.get(program.dtype, _FLOAT32_TOLERANCE):
             raise NoPlaceError(
                 f"with these weights, {type(self.skeleton.model).__name__} gives logits that are off by "
                 f"{distance:.2g} of their size, so the model is more than its class and its config describe"
             )
+
+
+def _on_floats(program: Program) -> Program:
+    """Rounding would turn a difference in the last bit into one of a whole step."""
+    result = program.copy()
+    for node in result.find(qc.round_activations.default):
+        replace_node(node, args_of(node)[0])
+    return result
 
 
 def _in_float32(value: Constant, like: Tensor) -> Constant:
@@ -151,11 +161,11 @@ def _stored_layer(node: Node) -> StoredLayer:
     weight = constant_of(weight_of(node))
     if node.target not in LINEARS:
         return StoredLayer(weight)
-    x, order = args_of(node)[0], _operand(node, 5) if node.target is qc.linear.default else None
+    (x, rounding), order = unrounded(args_of(node)[0]), _operand(node, 5) if node.target is qc.linear.default else None
     if not order and is_call(x, qc.permute_channels.default):
         x, order = args_of(x)[0], _operand(x, 1)
     before: list[Mixing] = []
     while is_call(x, qc.hadamard.default):
         x, block = args_of(x)
         before.insert(0, block)
-    return StoredLayer(weight, order.load() if order else None, tuple(before))
+    return StoredLayer(weight, order.load() if order else None, tuple(before), rounding=rounding)

@@ -36,6 +36,7 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.round_activations import rounded
 
 
 class Skeleton:
@@ -170,14 +171,14 @@ def attach(program: Program, layers: Mapping[str, StoredLayer]) -> None:
         name, result, following = layer_name(node), type_of(node), node.next
         layer = layers[name]
         weight = typed.setdefault(layer.weight, replace(layer.weight, type=type_of(weight_of(node))))
-        if node.target in EMBEDDINGS and (layer.order is not None or layer.before):
-            raise UnsupportedError(f"the table {name} has a g_idx, or a transform of its input")
+        if node.target in EMBEDDINGS and (layer.order is not None or layer.before or layer.rounding):
+            raise UnsupportedError(f"the table {name} has a g_idx, or a transform or rounding of its input")
         if node.target not in EMBEDDINGS:
             x = args_of(node)[0]
             for step in (*layer.before, *(() if layer.order is None else (layer.order,))):
                 key = x, step if isinstance(step, int) else step.numpy().tobytes()
                 x = shared[key] = shared.get(key) or _transformed(node, x, step, name)
-            node.update_arg(0, x)
+            node.update_arg(0, rounded(node, x, layer.rounding))
         if stored := weight.format:
             packed = insert_constant(node, f"{name}.weight", weight), stored.bits, stored.group_size
             if node.target in EMBEDDINGS:

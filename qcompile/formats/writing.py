@@ -78,6 +78,10 @@ class Format:
         """The program's weights as this format will hold them. None of the matrices is read."""
         with self._refusing():
             checkpoint, limits = template.checkpoint(program), self.limits
+            if program.find(qc.round_cache.default):
+                raise QCompileError("it has no KV cache that is rounded token by token. Use kv_bits=16")
+            if limits is None and program.find(qc.round_activations.default):
+                raise QCompileError("it cannot round activations. Use activation_bits=16, or 'compressed-tensors'")
             tables = [name for name in checkpoint.layers if checkpoint.sites[name].is_table]
             plain = list(checkpoint.layers) if limits is None else [] if limits.packs_tables else tables
             checkpoint = checkpoint.unpacked(plain, program.dtype)

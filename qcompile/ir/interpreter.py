@@ -62,8 +62,27 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and weight.ndim == 2 and x.numel() > 0
     if is_plain and weight.numel() and (bias is None or bias.ndim == 1) and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+        return _Product.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+class _Product(torch.autograd.Function):
+    """oneDNN's linear has no gradient of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        return torch.ops.mkldnn._linear_pointwise(x, weight.contiguous(), bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), rows = ctx.saved_tensors, gradient.flatten(0, -2)
+        return (
+            None if weight is None else product(gradient, weight.T),
+            None if x is None else product(rows.T, x.flatten(0, -2).T),
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
 
 
 def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any:
@@ -81,6 +100,11 @@ def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any
 @torch.no_grad()
 def run(program: Program, inputs: Sequence[Tensor], device: torch.device = CPU) -> list[Tensor]:
     """The program's flat outputs. A value, a constant's too, is dropped after its last use."""
+    return run_with_gradients(program, inputs, device)
+
+
+def run_with_gradients(program: Program, inputs: Sequence[Tensor], device: torch.device = CPU) -> list[Tensor]:
+    """Constants are computed as they are needed, so a gradient reaches whatever they are derived from."""
     placement = Placement.in_float32(program, device)
     values = dict(zip(program.inputs, map(placement, inputs), strict=True))
     waiting = {node: len(node.users) for node in program.graph.nodes}

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.ir.packed import PackedWeight
+from qcompile.ir.rounding import Rounding, cache_codes
 
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
@@ -102,6 +103,19 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 def permute_channels(x: Tensor, order: Tensor) -> Tensor:
     """`y[..., i] = x[..., order[i]]`, with `order` in int32."""
     return x.index_select(-1, order)
+
+
+@_op
+def round_activations(x: Tensor, bits: int, group_size: int, reach: float) -> Tensor:
+    """`x` as a linear on integers sees it. The arguments are those of `Rounding`."""
+    return Rounding(int(bits), int(group_size), reach)(_wide(x)).to(x.dtype)
+
+
+@_op
+def round_cache(x: Tensor, bits: int) -> Tensor:
+    """Keys or values as a cache of `bits` bits gives them back, on a grid for each token of each head."""
+    codes, low, step = cache_codes(_wide(x), int(bits))
+    return (low + codes * step).to(x.dtype)
 
 
 @_op

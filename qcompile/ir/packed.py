@@ -32,7 +32,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """The inverse of `pack_bits`: uint8 codes `[..., count]`."""
     if bits == 8:
-        return packed
+        return packed[..., :count]
     runs = F.pad(packed, (0, -packed.shape[-1] % bits)).unflatten(-1, (-1, bits))
     codes = []
     for index in range(8):

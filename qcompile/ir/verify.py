@@ -102,6 +102,19 @@ def _permute_channels(node: Node, x: Node, order: Node) -> Problems:
     yield from _vectors(shape_of(x)[-1], order=order)
 
 
+def _round_activations(node: Node, x: Node, bits: int, group_size: int, reach: float) -> Problems:
+    yield from _keeps_shape(node, x)
+    width = shape_of(x)[-1]
+    if bits not in (4, 8) or not isinstance(width, int) or not 1 <= group_size <= width or not 1 <= reach <= 127:
+        yield f"cannot round {type_of(x)} to {bits} bits in groups of {group_size} with a reach of {reach}"
+
+
+def _round_cache(node: Node, x: Node, bits: int) -> Problems:
+    yield from _keeps_shape(node, x)
+    if bits not in (4, 8):
+        yield f"has {bits} bits, not 4 or 8"
+
+
 def _attention(node: Node, q: Node, k: Node, v: Node, *_: Any) -> Problems:
     if any(len(shape_of(x)) != 4 for x in (q, k, v)):
         yield "does not take [batch, heads, length, width]"
@@ -116,6 +129,8 @@ _RULES: dict[object, Callable[..., Problems]] = {
     qc.norm.default: _norm,
     qc.hadamard.default: _hadamard,
     qc.permute_channels.default: _permute_channels,
+    qc.round_activations.default: _round_activations,
+    qc.round_cache.default: _round_cache,
     qc.activation.default: _keeps_shape,
     qc.rope.default: _keeps_shape,
     qc.attention.default: _attention,

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.ir.signature import LanguageModel
+from qcompile.runtime.cache import cache_words
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -35,8 +36,13 @@ class Step:
     device: torch.device
 
     def cache_bytes(self, batch: int, capacity: int) -> int:
-        width = sum(layer.kv_heads * (layer.key_width + layer.value_width) for layer in self.layers)
-        return batch * capacity * width * self.cache_dtype.itemsize
+        def row(width: int, bits: int) -> int:
+            return 4 * (cache_words(width, bits) + 1) if bits else width * self.cache_dtype.itemsize
+
+        slot = sum(
+            x.kv_heads * (row(x.key_width, x.cache_bits) + row(x.value_width, x.cache_bits)) for x in self.layers
+        )
+        return batch * capacity * slot
 
 
 class Cached(Protocol):

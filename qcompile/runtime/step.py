@@ -17,6 +17,7 @@ from qcompile.ir.nodes import (
     args_of,
     describe,
     insert,
+    is_call,
     is_pointwise,
     is_tensor,
     remove_dead,
@@ -30,7 +31,10 @@ from qcompile.ir.program import Size, copy_graph
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.session import Step, cached_attention
 
-_ON_ROWS = (aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default)
+_ON_ROWS = (
+    *(aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default),
+    qc.round_cache.default,
+)
 _MOVES = (aten.permute.default, aten.expand.default)
 _ALONG_AN_AXIS = {  # the position of the axis, or axes, among the arguments
     **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.cat.default, aten.softmax.int), 1),
@@ -53,7 +57,10 @@ def derive_step(bound: Bound) -> Step:
             if not causal or explicit or padding is not mask or shape_of(k)[2] != length:
                 raise NoStepError(f"{describe(node)} has a mask that is not causal, a window and padding alone")
             heads = shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]
-            layers.append(AttentionSpec(*heads, scale, window, softcap))
+            bits = 0
+            if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
+                (k, bits), v = args_of(k), v.args[0]  # the cache rounds them as it packs them
+            layers.append(AttentionSpec(*heads, scale, window, softcap, bits))
             rewrite(node, cached_attention, q, k, v, len(layers) - 1)
         elif node.target is require:
             graph.erase_node(node)  # a limit on the length, which `generate` holds the whole sequence to

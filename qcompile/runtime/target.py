@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands, RowSpec, Weight, oracle
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, RowSpec, Weight, oracle
 from qcompile.ir.packed import PackedWeight
 
 
@@ -23,6 +23,12 @@ class Kernel(Protocol):
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         """`codegen.spec.oracle`, for an `x` with any leading axes and strides, empty ones included."""
+
+
+def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
+    """The report must say where a scheme's integers are multiplied as floats, which is slower."""
+    is_slowed = isinstance(spec, LinearSpec) and spec.prologue.rounding and not is_integer
+    return f"{generator} (float products)" if is_slowed else generator
 
 
 class Target(Protocol):

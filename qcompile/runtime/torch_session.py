@@ -6,8 +6,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, fx
 
+from qcompile.codegen.spec import AttentionSpec
 from qcompile.ir import ops
 from qcompile.ir.program import copy_graph
+from qcompile.runtime.cache import Slots
 from qcompile.runtime.session import Step, cached_attention
 
 _MODULES: WeakKeyDictionary[Step, fx.GraphModule] = WeakKeyDictionary()
@@ -31,13 +33,15 @@ class TorchSession:
     """Runs a step node by node, on any device and any kernels."""
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        def cache(heads: int, width: int) -> Tensor:
-            return torch.empty(batch, heads, capacity, width, dtype=step.cache_dtype, device=step.device)
+        def cache(layer: AttentionSpec, width: int) -> Slots:
+            return Slots.empty(
+                (batch, layer.kv_heads, capacity, width), layer.cache_bits, step.cache_dtype, step.device
+            )
 
         self._module = _taking_session(step)
         self._layers = step.layers
-        self._keys = [cache(layer.kv_heads, layer.key_width) for layer in step.layers]
-        self._values = [cache(layer.kv_heads, layer.value_width) for layer in step.layers]
+        self._keys = [cache(layer, layer.key_width) for layer in step.layers]
+        self._values = [cache(layer, layer.value_width) for layer in step.layers]
         self._real = torch.ones(batch, capacity, dtype=torch.bool, device=step.device)
         self._is_padded = False
         self._start = self._end = 0  # the slots of the tokens being run
@@ -55,10 +59,10 @@ class TorchSession:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         spec, start, end = self._layers[layer], self._start, self._end
-        self._keys[layer][:, :, start:end] = k
-        self._values[layer][:, :, start:end] = v
+        self._keys[layer].write(slice(start, end), k)
+        self._values[layer].write(slice(start, end), v)
         live = slice(max(0, start + 1 - spec.window) if spec.window else 0, end)
-        k, v = (cache[layer][:, :, live].to(q.dtype) for cache in (self._keys, self._values))
+        k, v = (cache[layer].read(live).to(q.dtype) for cache in (self._keys, self._values))
         padding = self._real[:, live] if self._is_padded else None
         several = end - start > 1  # a lone query sees every live key, and needs no mask
         return ops.attention(q, k, v, padding, None, spec.scale, several, spec.window if several else 0, spec.softcap)

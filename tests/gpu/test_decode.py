@@ -8,6 +8,7 @@ from models import language_model, relative_error, tokens
 import qcompile
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.codegen.triton.attention import DecodeSpec
+from qcompile.runtime.cache import Slots
 from qcompile.runtime.gpu import GraphSession, attention
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.target import KernelBuildError
@@ -48,7 +49,8 @@ def test_attention(layer, rope, slot, splits, dtype, monkeypatch):
     turns = torch.randn(batch, 1, 1, layer.key_width)
     angles = [turns.cos().to(dtype), turns[:1].sin().to(dtype)] if rope else []
 
-    cache = attention.Cache(*(x.to(DEVICE, copy=True) for x in (keys, values, real, torch.tensor([slot]).int())))
+    slots = (Slots(x.to(DEVICE, copy=True), None, x.shape[-1], 0) for x in (keys, values))
+    cache = attention.Cache(*slots, real.to(DEVICE), torch.tensor([slot]).int().to(DEVICE))
     inputs = [*merged.to(DEVICE).split([layer.heads, layer.kv_heads], 1), *(x.to(DEVICE) for x in (v, *angles))]
     spec = DecodeSpec(layer, dtype, dtype, dtype if rope else None)
     actual = attention.decode(spec, platform_of(DEVICE), cache, *inputs)
@@ -58,7 +60,7 @@ def test_attention(layer, rope, slot, splits, dtype, monkeypatch):
         merged = (merged.double() * angles[0] + torch.cat([-high, low], -1) * angles[1]).to(dtype)
     q, k = merged.split([layer.heads, layer.kv_heads], 1)
     keys[:, :, slot : slot + 1], values[:, :, slot : slot + 1] = k, v
-    torch.testing.assert_close((cache.keys.cpu(), cache.values.cpu()), (keys, values), equal_nan=True)
+    torch.testing.assert_close((cache.keys.data.cpu(), cache.values.data.cpu()), (keys, values), equal_nan=True)
     expected = attend(layer, q, keys[:, :, : slot + 1], values[:, :, : slot + 1], real[:, : slot + 1])
     eps = torch.finfo(dtype).eps
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=eps, atol=eps)

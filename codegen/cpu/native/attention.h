@@ -166,6 +166,14 @@ class Attention {
 
   // The first `slots` slots of a block, as floats.
   float* widened(u8* block, int slots, Stream& stream) const {
+    if (heads_.bits) {
+      Stream ahead = stream;
+      const auto fetch = [&] { ahead.fetch(); };
+      if (heads_.bits == 4) unpack_block<4>(heads_, block, min(slots, BLOCK), block_, fetch);
+      else unpack_block<8>(heads_, block, min(slots, BLOCK), block_, fetch);
+      stream = ahead;
+      return block_;
+    }
     if (cache_.type == Type::F32) return reinterpret_cast<float*>(block);
     const i64 count = i64(BLOCK) * heads_.key_width + min(slots, BLOCK) * width_;
     cache_.type == Type::BF16 ? widen<Type::BF16>(block, count, stream) : widen<Type::F16>(block, count, stream);

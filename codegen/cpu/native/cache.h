@@ -1,5 +1,8 @@
 // The KV cache. It is a list of pages, each with BLOCK slots of every layer, sequence and head, so the memory in use
 // grows with the text and not with the capacity. In a block, keys lie as [channel][slot] and values as [slot][channel].
+//
+// A packed block holds codes in their place, and then four runs of BLOCK bfloat16: the keys' lows and steps, and the
+// values'. At 4 bits, a byte of keys holds two neighbouring channels, and a byte of values two that lie 16 apart.
 #pragma once
 #include "rows.h"
 
@@ -7,15 +10,17 @@ namespace qc {
 
 constexpr int BLOCK = 64;
 
-// `AttentionSpec` in spec.py, and where the layer's blocks start in a page that holds one sequence.
+// `AttentionSpec` in spec.py, and the byte where the layer's blocks start in a page that holds one sequence.
 struct Heads {
-  int queries, keys, key_width, value_width, window;
+  int queries, keys, key_width, value_width, window, bits;
   float scale, softcap;
   i64 offset;
 
   int group() const { return queries / keys; }
-  int padded_value_width() const { return round_up(value_width, 16); }
+  int padded_value_width() const { return round_up(value_width, bits == 4 ? 32 : 16); }
   i64 block_elements() const { return i64(BLOCK) * (key_width + padded_value_width()); }
+  int key_bytes() const { return ceil_div(key_width * bits, 8); }
+  int value_bytes() const { return padded_value_width() * bits / 8; }
 };
 
 // Each lane's nearest 16-bit float, ties to even, in its low half.
@@ -31,22 +36,97 @@ QC_INLINE U to_float16(F value) {
   return bits | (U(value) >> 16 & 0x8000);
 }
 
+// `cache_codes` in qcompile/ir/rounding.py, for one token of one head. A NaN among its values makes the step NaN.
+struct CacheGrid {
+  F low, step;
+  float top;
+
+  CacheGrid(const float* x, int width, int bits) : top(float((1 << bits) - 1)) {
+    F most = splat(x[0]), least = most, poison = {};
+    each_vector(width, [&](int i, int count) {
+      const F value = lane_numbers() < count ? load_some(x + i, count) : splat(x[0]);
+      most = larger(most, value), least = -larger(-least, -value), poison += value - value;
+    });
+    low = F(to_bfloat16(-max_lanes(-least)) << 16);
+    step = F(to_bfloat16(larger((max_lanes(most) - low) / top, splat(1e-35f)) + sum_lanes(poison)) << 16);
+  }
+
+  // Calls `use(channel, code)` for each channel, in order.
+  template <class Use> QC_INLINE void each_code(const float* x, int width, Use use) const {
+    each_vector(width, [&](int i, int count) {
+      int codes[LANES];
+      store(codes, nearest((load_some(x + i, count) - low) / step, 0, top));
+      for (int lane = 0; lane < count; lane++) use(i + lane, codes[lane]);
+    });
+  }
+
+  void write(u16* to) const { to[0] = U(low)[0] >> 16, to[BLOCK] = U(step)[0] >> 16; }
+};
+
+inline void pack_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
+  u8 *keys = block + slot, *values = block + BLOCK * heads.key_bytes() + slot * heads.value_bytes();
+  u16* grids = reinterpret_cast<u16*>(block + BLOCK * (heads.key_bytes() + heads.value_bytes())) + slot;
+  const CacheGrid key_grid(key, heads.key_width, heads.bits), value_grid(value, heads.value_width, heads.bits);
+  key_grid.write(grids), value_grid.write(grids + 2 * BLOCK);
+  if (heads.bits == 8) {
+    key_grid.each_code(key, heads.key_width, [&](int channel, int code) { keys[channel * BLOCK] = code; });
+    value_grid.each_code(value, heads.value_width, [&](int channel, int code) { values[channel] = code; });
+    return;
+  }
+  const auto put = [](u8& byte, bool high, int code) { byte = high ? byte | code << 4 : code; };
+  key_grid.each_code(key, heads.key_width, [&](int i, int code) { put(keys[i / 2 * BLOCK], i & 1, code); });
+  value_grid.each_code(value, heads.value_width, [&](int i, int code) {
+    put(values[i / 32 * 16 + i % 16], i & 16, code);
+  });
+}
+
+// The first `slots` slots of a packed block, as floats that lie like those of a block in float32.
+template <int Bits, class Idle>
+QC_INLINE void unpack_block(const Heads& heads, const u8* block, int slots, float* to, Idle idle) {
+  const int key_bytes = heads.key_bytes(), value_bytes = heads.value_bytes(), width = heads.padded_value_width();
+  const u8 *values = block + BLOCK * key_bytes, *grids = values + BLOCK * value_bytes;
+  const auto unpack = [](const u8* bytes, F low, F step, float* first, int apart) {
+    const I codes = load_bytes(bytes);
+    store(first, to_float(Bits == 4 ? codes & 15 : codes) * step + low);
+    if constexpr (Bits == 4) store(first + apart, to_float(codes >> 4) * step + low);
+  };
+  for (int slot = 0; slot < slots; slot += LANES) {
+    const F low = load_floats<Type::BF16>(grids + 2 * slot), step = load_floats<Type::BF16>(grids + 2 * (BLOCK + slot));
+    for (int i = 0; i < key_bytes; i++) unpack(block + i * BLOCK + slot, low, step, to + i * (8 / Bits) * BLOCK + slot, BLOCK);
+  }
+  float lows[BLOCK], steps[BLOCK];
+  for (int slot = 0; slot < slots; slot += LANES) {
+    store(lows + slot, load_floats<Type::BF16>(grids + 2 * (2 * BLOCK + slot)));
+    store(steps + slot, load_floats<Type::BF16>(grids + 2 * (3 * BLOCK + slot)));
+  }
+  to += BLOCK * heads.key_width;
+  for (int slot = 0; slot < slots; slot++, values += value_bytes, to += width) {
+    const F low = splat(lows[slot]), step = splat(steps[slot]);
+    for (int run = 0; run < value_bytes; run += 16)
+      QC_UNROLL for (int i = 0; i < 16; i += LANES) unpack(values + run + i, low, step, to + run * (8 / Bits) + i, 16);
+    idle();
+  }
+}
+
 struct Cache {
   u8* pages;
-  i64 page_elements;  // for one sequence
-  u8* real;           // [batch][capacity]: 0 where a slot holds padding
+  i64 page_bytes;  // for one sequence
+  u8* real;        // [batch][capacity]: 0 where a slot holds padding
   int batch, capacity;
   Type type;
 
-  i64 block_bytes(const Heads& heads) const { return heads.block_elements() * size_of(type); }
+  i64 block_bytes(const Heads& heads) const {
+    return heads.bits ? BLOCK * (heads.key_bytes() + heads.value_bytes() + 8) : heads.block_elements() * size_of(type);
+  }
 
   u8* block(const Heads& heads, int sequence, int head, int page) const {
-    const i64 start = (page * page_elements + heads.offset) * batch;
-    return pages + (start + (i64(sequence) * heads.keys + head) * heads.block_elements()) * size_of(type);
+    const i64 start = (page * page_bytes + heads.offset) * batch;
+    return pages + start + (i64(sequence) * heads.keys + head) * block_bytes(heads);
   }
 
   void append(const Heads& heads, int sequence, int head, int slot, const float* key, const float* value) const {
     u8* to = block(heads, sequence, head, slot / BLOCK);
+    if (heads.bits) return pack_token(heads, to, slot % BLOCK, key, value);
     const i64 value_start = i64(BLOCK) * heads.key_width + slot % BLOCK * heads.padded_value_width();
     if (type == Type::F32) {
       float* floats = reinterpret_cast<float*>(to);

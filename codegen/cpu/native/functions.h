@@ -1,4 +1,4 @@
-// Elementary functions of a vector, to about float32's precision. Each gives NaN for NaN.
+// Elementary functions of a vector, to about float32's precision. Each float is NaN for NaN.
 #pragma once
 #include "kernel.h"
 
@@ -23,6 +23,12 @@ QC_INLINE void store_some(float* to, F value, i64 count) {
 
 QC_INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
 QC_INLINE F with_sign_of(F value, F sign) { return F(U(value) | (U(sign) & 0x80000000)); }
+
+// The nearest integer in [low, high], ties to even. NaN gives `low`.
+QC_INLINE I nearest(F x, float low, float high) {
+  const F above = x > low ? x : splat(low);
+  return I(U((above < high ? above : splat(high)) + ROUNDER) - U(splat(ROUNDER)));
+}
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2. It is 0 below -87, and stops growing at 88.
 QC_INLINE F exp(F x) {

@@ -42,12 +42,19 @@ struct Layout {
   }
 };
 
+// `Rounding` in qcompile/ir/rounding.py. A `top` of 0 rounds nothing.
+struct Rounding {
+  int top, group_size;
+  float reach;
+};
+
 struct Transform {
   Norm norm;
   float eps;
   bool gain, shift;
   int hadamard;
   bool permute;
+  Rounding rounding;
 };
 
 // The activations that meet one span: x = scale * codes, and `sum` is the sum of the codes.

@@ -126,8 +126,10 @@ class Linear {
     }
     const float* values =
         transform_row(kernel_.prologue, layer_.operands, x[row], layout_.columns, spare_, row_, upcoming);
-    if (kernel_.rounds) round_row(layout_, values, rounded(row), strip_rows());
-    else pad_row(layout_, values, floats(row));
+    const Rounding& rounding = kernel_.prologue.rounding;
+    if (!kernel_.rounds) pad_row(layout_, as_rounded(rounding, values, layout_.columns, row_), floats(row));
+    else if (rounding.top) round_row(layout_, rounding, values, rounded(row), strip_rows());
+    else round_row(layout_, values, rounded(row), strip_rows());
   }
 
   void multiply_directly(int panel) {
@@ -202,7 +204,8 @@ class Linear {
 // A row transform's kernel has a layout that gives only its width. `spare` holds that many floats.
 inline void transform(const Layer& layer, const float* x, float* spare, float* y) {
   const int width = layer.kernel->layout.columns;
-  if (transform_row(layer.kernel->prologue, layer.operands, x, width, spare, y) != y)
+  const Transform& steps = layer.kernel->prologue;
+  if (as_rounded(steps.rounding, transform_row(steps, layer.operands, x, width, spare, y), width, y) != y)
     __builtin_memcpy(y, x, width * sizeof(float));
 }
 

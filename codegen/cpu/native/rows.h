@@ -1,4 +1,4 @@
-// What happens to one row of activations on its way to a weight: norm, Hadamard, permutation and rounding to int8.
+// What happens to one row of activations on its way to a weight: norm, Hadamard, permutation and rounding.
 #pragma once
 #include "functions.h"
 
@@ -99,7 +99,7 @@ inline void gather(const float* __restrict x, const int* __restrict order, int w
   for (; i < width; i++) y[i] = x[order[i]];
 }
 
-// The transformed row: `x` itself if there is nothing to do, or else `y`. `spare` holds `width` floats.
+// The row up to its rounding: `x` itself if there is nothing to do, or else `y`. `spare` holds `width` floats.
 inline const float* transform_row(const Transform& transform, const RowOperands& operands, const float* x, int width,
                                   float* spare, float* y, Upcoming upcoming = {}) {
   float* next = transform.permute ? spare : y;
@@ -159,6 +159,54 @@ inline void round_row(const Layout& layout, const float* x, Rounded* out, int st
       round_span<SPAN / LANES>(padded, SPAN, rounded);
     }
   });
+}
+
+// One group's grid under a scheme's own rounding. A NaN or an infinity in the group makes its step NaN.
+struct Grid {
+  float inverse, step, top;
+
+  Grid() = default;
+  Grid(const Rounding& rounding, const float* x, int count) : top(float(rounding.top)) {
+    I sizes = I(splat(1e-35f));
+    each_vector(count, [&](int i, int some) { sizes = larger(sizes, I(magnitude(load_some(x + i, some)))); });
+    const float largest = F(max_lanes(sizes))[0];
+    inverse = rounding.reach / largest, step = largest / rounding.reach + (largest - largest);
+  }
+
+  QC_INLINE I codes(F x) const { return nearest(x * inverse, -top - 1, top); }
+};
+
+// As `round_row`, but on the scheme's grids, each of which covers whole spans.
+inline void round_row(const Layout& layout, const Rounding& rounding, const float* x, Rounded* out, int stride) {
+  Grid grid = {};
+  int end = 0;  // of the group that `grid` is for
+  each_span(layout, [&](int span, int first, int count) {
+    if (count && first >= end) {
+      end = min(layout.columns, first + rounding.group_size);
+      grid = Grid(rounding, x + first, end - first);
+    }
+    Rounded& rounded = out[span * stride];
+    U sum = {};
+    for (int i = 0; i < layout.width(); i += LANES) {
+      const I codes = grid.codes(load_some(x + first + i, count - i));
+      store_low_bytes(rounded.codes + i, codes);
+      sum += U(codes);
+    }
+    rounded.scale = grid.step, rounded.sum = float(int(sum_lanes(sum)[0]));
+  });
+}
+
+// The floats that the scheme's integers stand for: `x` itself if it rounds nothing, or else `y`, which may be `x`.
+inline const float* as_rounded(const Rounding& rounding, const float* x, int width, float* y) {
+  if (!rounding.top) return x;
+  for (int first = 0; first < width; first += rounding.group_size) {
+    const int count = min(rounding.group_size, width - first);
+    const Grid grid(rounding, x + first, count);
+    each_vector(count, [&](int i, int some) {
+      store_some(y + first + i, to_float(grid.codes(load_some(x + first + i, some))) * grid.step, some);
+    });
+  }
+  return y;
 }
 
 // The row with each span filled up with zeros, as the weight's are. It writes up to LANES floats past the end.

@@ -51,7 +51,7 @@ struct Storage {
 struct Plan {
   i64 instructions;
   int instruction_count, tail, logits;
-  i64 page_elements;
+  i64 page_bytes;
   int cache_type, key_heads;
   i64 tokens, positions;
   int chunk_rows;
@@ -298,7 +298,7 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
     fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch, PAGE_BYTES);
 
   const i64 capacity = cache.sizes[1] * BLOCK;
-  u8* real = cache.as<u8>() + batch * cache.sizes[1] * PLAN.page_elements * size_of(Type(PLAN.cache_type));
+  u8* real = cache.as<u8>() + batch * cache.sizes[1] * PLAN.page_bytes;
   Progress& progress = *reinterpret_cast<Progress*>(real + batch * capacity);
   if (progress.length < 0 || progress.length + count > capacity)
     fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", capacity);
@@ -315,7 +315,7 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
   session.instruction_count = PLAN.instruction_count;
   session.tail = PLAN.tail;
   session.buffers = buffers.data();
-  session.cache = {cache.as<u8>(), PLAN.page_elements, real, int(batch), int(capacity), Type(PLAN.cache_type)};
+  session.cache = {cache.as<u8>(), PLAN.page_bytes, real, int(batch), int(capacity), Type(PLAN.cache_type)};
   session.vocabulary = PLAN.tokens;
   session.end_position = PLAN.positions;
   session.chunk = max<i64>(1, min<i64>(count, PLAN.chunk_rows / batch));

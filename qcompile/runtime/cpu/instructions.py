@@ -42,7 +42,7 @@ class Operand(Structure):
 
 class Heads(Structure):
     _fields_ = (
-        *_fields(c_int, "queries keys key_width value_width window"),
+        *_fields(c_int, "queries keys key_width value_width window bits"),
         *_fields(c_float, "scale softcap"),
         ("offset", c_int64),
     )
@@ -70,7 +70,7 @@ class Buffer(Structure):
 class Cache(Structure):
     _fields_ = (
         ("pages", c_void_p),
-        ("page_elements", c_int64),
+        ("page_bytes", c_int64),
         ("real", c_void_p),
         *_fields(c_int, "batch capacity type"),
     )

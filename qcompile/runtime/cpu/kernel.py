@@ -1,6 +1,7 @@
 """A built CPU kernel, as torch calls it."""
 
 import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -49,8 +50,28 @@ class CppKernel:
         tiling = self.tiling
         return Layer(self.descriptor, *pointers, tiling.direct_rows, tiling.block_rows, tiling.chunk_spans)
 
+    def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """A linear's kernel as a function of `x` and the residual, for operands that stay where they are."""
+        spec, layer, run = self.spec, self.layer(operands), self.library.qc_linear
+        assert isinstance(spec, LinearSpec)
+        columns, outputs, dtype = spec.weight.columns, spec.outputs, spec.dtype
+
+        def call(x: Tensor, residual: Tensor | None = None, _alive: Operands = operands) -> Tensor:
+            *leading, _ = x.shape
+            x = _checked(x, (*leading, columns), dtype)
+            y = x.new_empty((*leading, outputs))
+            residual = _checked(residual, y.shape, dtype) if spec.residual else None
+            _require_memory(
+                run(layer, x.data_ptr(), address(residual), y.data_ptr(), y.numel() // outputs, thread_count())
+            )
+            return y
+
+        return call
+
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
-        spec, layer = self.spec, self.layer(operands)
+        if isinstance(spec := self.spec, LinearSpec):
+            return self.linear(operands)(x, operands.residual)
+        layer = self.layer(operands)
         shape, dtype = output_type(spec, x)
         y = torch.empty(shape, dtype=dtype, device="cpu")
         rows = y.numel() // shape[-1]
@@ -60,15 +81,14 @@ class CppKernel:
                 raise QCompileError(f"An index lies outside the embedding table. Use 0 to {spec.weight.rows - 1}.")
             return y
 
-        x = _checked(x, (*shape[:-1], spec.width if isinstance(spec, RowSpec) else spec.weight.columns), dtype)
-        if isinstance(spec, RowSpec):
-            done = self.library.qc_transform(layer, x.data_ptr(), y.data_ptr(), rows, thread_count())
-        else:
-            residual = _checked(operands.residual, shape, dtype) if spec.residual else None
-            done = self.library.qc_linear(layer, x.data_ptr(), address(residual), y.data_ptr(), rows, thread_count())
-        if not done:
-            raise MemoryError("a CPU kernel could not allocate its workspace")
+        x = _checked(x, shape, dtype)
+        _require_memory(self.library.qc_transform(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()))
         return y
+
+
+def _require_memory(done: bool) -> None:
+    if not done:
+        raise MemoryError("a CPU kernel could not allocate its workspace")
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from qcompile.codegen.spec import EmbeddingSpec, RowSpec
+from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, RowSpec
 from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
 from qcompile.ir.ops import Activation, aten, qc
+from qcompile.ir.packed import packed_bytes
 from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage
 from qcompile.runtime.cpu.instructions import BLOCK, Code, Heads, Instruction, Operand
 from qcompile.runtime.cpu.kernel import CppKernel
@@ -44,7 +45,7 @@ class Plan:
     tail: int
     buffers: list[Storage]
     logits: int  # the buffer
-    page_elements: int  # of the KV cache, for one sequence
+    page_bytes: int  # of the KV cache, for one sequence
     tokens: int  # that the embedding tables have rows for
     module: fx.GraphModule
     held: list[object]  # what the instructions point to
@@ -81,7 +82,7 @@ class _Planner:
         self._varying = {self._ids}  # those nodes
         self._kernels: list[CppKernel] = []
         self._held: list[object] = []
-        self._page_elements = 0
+        self._page_bytes = 0
         self._attentions_left = len(step.layers)
 
     def plan(self) -> Plan:
@@ -103,7 +104,7 @@ class _Planner:
         tokens = min(kernel.spec.weight.rows for kernel in self._kernels if isinstance(kernel.spec, EmbeddingSpec))
         library, held = self._kernels[0].library, [*self._held, *code.arrays]
         return Plan(
-            library, instructions, code.tail, code.buffers, buffer, self._page_elements, tokens, self._module, held
+            library, instructions, code.tail, code.buffers, buffer, self._page_bytes, tokens, self._module, held
         )
 
     def _place(self, node: Node) -> Tensor:
@@ -171,8 +172,8 @@ class _Planner:
     def _attention(self, q: Node, k: Node, v: Node, index: int) -> Tensor:
         spec, code = self._step.layers[index], self._code
         sizes = (spec.heads, spec.kv_heads, spec.key_width, spec.value_width)
-        heads = Heads(*sizes, spec.window, spec.scale, spec.softcap, self._page_elements)
-        self._page_elements += spec.kv_heads * BLOCK * (spec.key_width + spec.value_width + -spec.value_width % 16)
+        heads = Heads(*sizes, spec.window, spec.cache_bits, spec.scale, spec.softcap, self._page_bytes)
+        self._page_bytes += spec.kv_heads * BLOCK * _slot_bytes(spec, self._step.cache_dtype)
         queries, keys, values = (code.operand(self._place(x), shape_of(x)[-1]) for x in (q, k, v))
         code.emit(Code.APPEND, [keys, values], count=spec.kv_heads, heads=heads)
         self._attentions_left -= 1
@@ -218,6 +219,15 @@ class _Planner:
         shape = np.broadcast_shapes(*(place.shape for place in places))
         inputs: list[Operand] = [self._code.operand(place.expand(shape), shape[-1]) for place in places]
         return self._code.compute(code, inputs, shape, shape[-1], **fields)
+
+
+def _slot_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
+    """Of one token of one head, as native/cache.h lays it out."""
+    bits = spec.cache_bits
+    values = spec.value_width + -spec.value_width % (32 if bits == 4 else 16)
+    if not bits:
+        return (spec.key_width + values) * dtype.itemsize
+    return packed_bytes(spec.key_width, bits) + packed_bytes(values, bits) + 8
 
 
 def _token_shape(node: Node) -> tuple[int, ...]:

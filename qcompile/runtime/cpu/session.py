@@ -30,7 +30,7 @@ class NativeSession:
         self._plan = plan = _PLANS[step]
         self._batch, self._capacity, self._threads = batch, capacity, 0
         pages, chunk = -(-capacity // BLOCK), max(1, min(capacity, CHUNK_ROWS // batch))
-        self._pages = zeroed_pages(pages * batch * plan.page_elements * step.cache_dtype.itemsize, huge=True)
+        self._pages = zeroed_pages(pages * batch * plan.page_bytes, huge=True)
         self._real = torch.ones(batch, pages * BLOCK, dtype=torch.bool, device="cpu")
         self._finished = zeroed_pages(4 * batch * max(layer.kv_heads for layer in step.layers), huge=False)
         self._buffers = (Buffer * len(plan.buffers))()
@@ -47,9 +47,7 @@ class NativeSession:
             instruction_count=len(plan.instructions),
             tail=plan.tail,
             buffers=ctypes.addressof(self._buffers),
-            cache=Cache(
-                self._pages.data_ptr(), plan.page_elements, self._real.data_ptr(), *self._real.shape, cache_type
-            ),
+            cache=Cache(self._pages.data_ptr(), plan.page_bytes, self._real.data_ptr(), *self._real.shape, cache_type),
             finished=self._finished.data_ptr(),
             vocabulary=plan.tokens,
             chunk=chunk,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout, layout_of
-from qcompile.codegen.cpu.source import kernel_source
+from qcompile.codegen.cpu.source import kernel_source, rounds_activations
 from qcompile.codegen.spec import (
     GATE_ALIGNMENT,
     FloatFormat,
@@ -27,7 +27,7 @@ from qcompile.runtime.cpu.library import address, library_source, load, native_l
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.tuner import tiled
-from qcompile.runtime.target import Kernel, KernelBuildError
+from qcompile.runtime.target import Kernel, KernelBuildError, kernel_name
 
 
 class CppTarget:
@@ -87,7 +87,8 @@ class CppTarget:
         kernels: dict[KernelSpec, Kernel] = {}
         for spec, path in zip(specs, paths, strict=True):
             descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
-            kernels[spec] = tiled(CppKernel(spec, f"cpp {self._isa.value}", self._library, descriptor), (library, path))
+            name = kernel_name(f"cpp {self._isa.value}", spec, rounds_activations(spec))
+            kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor), (library, path))
         return kernels
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
 from qcompile.codegen.triton.platform import Platform
 from qcompile.ir import ops
+from qcompile.runtime.cache import Slots
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import building, launch
 
@@ -18,8 +19,8 @@ _sources = functools.cache(decode_sources)
 class Cache(NamedTuple):
     """One layer's cache. All four are contiguous."""
 
-    keys: Tensor  # [B, G, capacity, D]
-    values: Tensor  # [B, G, capacity, E]
+    keys: Slots
+    values: Slots
     real: Tensor  # int32 [B, capacity]: 1, or 0 for padding
     length: Tensor  # int32 [1]: the slots in use, and so the new token's slot
 
@@ -31,6 +32,8 @@ def decode(
     layer, (batch, capacity) = spec.attention, cache.real.shape
     splits = spec.splits(batch, capacity)
     arguments = cache._asdict() | {"capacity": capacity, "splits": splits}
+    for name, slots in (("key", cache.keys), ("value", cache.values)):
+        arguments |= {f"{name}s": slots.data, f"{name}_grids": slots.grids}
     for name, tensor in zip(("q", "k", "v", "cos", "sin"), (q, k, v, *angles), strict=False):
         tensor = (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).expand(batch, -1, -1, -1)
         arguments |= {name: tensor, f"{name}_batch": tensor.stride(0), f"{name}_head": tensor.stride(1)}
@@ -49,7 +52,10 @@ def check_decode(spec: DecodeSpec, platform: Platform, device: torch.device) -> 
     batch, capacity = 2, 2**11 + 2 * spec.block
     slot = capacity - 7
     widths = (layer.key_width, layer.value_width)
-    keys, values = (normal(spec.cache_dtype, batch, layer.kv_heads, capacity, width) for width in widths)
+    shapes = [(batch, layer.kv_heads, capacity, width) for width in widths]
+    keys, values = (Slots.empty(shape, layer.cache_bits, spec.cache_dtype, device) for shape in shapes)
+    for slots, shape in zip((keys, values), shapes, strict=True):
+        slots.write(slice(None), normal(spec.cache_dtype, *shape))
     real = (normal(torch.float32, batch, capacity) > -1).int()
     real[:, slot] = 1
     q = normal(spec.dtype, batch, layer.heads, 1, layer.key_width) / (layer.scale * layer.key_width**0.5)
@@ -62,9 +68,10 @@ def check_decode(spec: DecodeSpec, platform: Platform, device: torch.device) -> 
         actual = decode(spec, platform, Cache(keys, values, real, real.new_full((1,), slot)), q, k, v, *angles)
     if angles:
         q, k = (ops.rope(x.float(), *angles).to(spec.dtype) for x in (q, k))
-    for cache, new in ((keys, k), (values, v)):
-        require_agreement(name, cache[:, :, slot].flatten(0, 1), new.to(spec.cache_dtype).flatten(0, 2))
-    live = [tensor[:, :, : slot + 1].float() for tensor in (keys, values)]
+    live = [slots.read(slice(slot + 1)).float() for slots in (keys, values)]
+    for held, new in zip(live, (k, v), strict=True):
+        slack = 4 / 2**layer.cache_bits if layer.cache_bits else 0.0
+        require_agreement(name, held[:, :, slot].flatten(0, 1), new.to(spec.cache_dtype).flatten(0, 2), slack)
     settings = (layer.scale, True, layer.window, layer.softcap)
     expected = ops.attention(q.float(), live[0], live[1], real[:, : slot + 1], None, *settings)
     require_agreement(name, actual.flatten(0, 2), expected.to(spec.dtype).flatten(0, 2))

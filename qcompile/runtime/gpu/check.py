@@ -17,11 +17,11 @@ def noise(device: torch.device) -> Callable[..., Tensor]:
     return lambda dtype, *shape: torch.randn(shape, generator=generator, device=device).to(dtype)
 
 
-def require_agreement(name: str, actual: Tensor, expected: Tensor) -> None:
-    """Every element of `[rows, columns]` must be right, to within the rounding of its column's largest."""
+def require_agreement(name: str, actual: Tensor, expected: Tensor, slack: float = 0.0) -> None:
+    """Every element of `[rows, columns]` must be right, to within the rounding of its column's largest and `slack`."""
     finite = expected.isfinite()
     size = expected.float().where(finite, 0.0).abs().amax(0)
-    room = _ROUNDINGS * max(torch.finfo(expected.dtype).eps, _TF32_EPS) * (size + size.mean())
+    room = (_ROUNDINGS * max(torch.finfo(expected.dtype).eps, _TF32_EPS) + slack) * (size + size.mean())
     wrong = finite & ~((actual.float() - expected.float()).abs() <= room)
     if count := int(wrong.sum()):
         raise KernelBuildError(f"{name} disagrees with the oracle in {count} of {wrong.numel()} elements")

@@ -53,6 +53,7 @@ class GraphSession(TorchSession):
         if not self._is_compiled and step.cache_dtype == torch.bfloat16:
             step = replace(step, cache_dtype=torch.float32)
         super().__init__(step, batch, capacity)
+        self._cache_dtype = step.cache_dtype
         self._real = self._real.int()  # Triton prefetches nothing narrower
         self._length = self._real.new_zeros(1)
         self._tokens, self._positions = (self._real.new_zeros(batch, 1, dtype=torch.int64) for _ in range(2))
@@ -85,7 +86,7 @@ class GraphSession(TorchSession):
         dtype = torch.promote_types(q.dtype, angles[0].dtype) if angles else q.dtype
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise KernelBuildError(f"there is no attention kernel for {dtype}")
-        spec = DecodeSpec(self._layers[layer], dtype, cache.keys.dtype, angles[0].dtype if angles else None)
+        spec = DecodeSpec(self._layers[layer], dtype, self._cache_dtype, angles[0].dtype if angles else None)
         if self._is_compiled:
             check_decode(spec, self._platform, q.device)  # once for each spec, which is before any capture
         return decode(spec, self._platform, cache, q.to(dtype), k.to(dtype), v.to(dtype), *angles)

@@ -19,12 +19,12 @@ from qcompile.codegen.spec import (
     output_type,
 )
 from qcompile.codegen.triton import layout
-from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, plan
 from qcompile.errors import QCompileWarning
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
-from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel
+from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, kernel_name
 
 _FEWEST_CHECKED_ROWS = 16
 
@@ -64,7 +64,9 @@ class TritonKernel:
 
     @property
     def name(self) -> str:
-        return self._fallback.name if self._fallback else "triton"
+        return (
+            self._fallback.name if self._fallback else kernel_name("triton", self._spec, bool(integer_run(self._spec)))
+        )
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         rows = x.numel() if isinstance(self._spec, EmbeddingSpec) else math.prod(x.shape[:-1])
@@ -109,7 +111,16 @@ class TritonKernel:
         with building(f"{name} could not be built"):
             actual = run(spec, stages, x, operands)
         with torch.autocast(device.type, enabled=False):
-            require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands))
+            require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands), _ties(spec))
+
+
+def _ties(spec: KernelSpec) -> float:
+    """An input near the middle of two codes may fall on either side. This is what that can do to a result."""
+    if isinstance(spec, EmbeddingSpec):
+        return 0.0
+    if (rounding := (spec.transform if isinstance(spec, RowSpec) else spec.prologue).rounding) is None:
+        return 0.0
+    return 2 / rounding.reach if isinstance(spec, RowSpec) else 0.1 / rounding.reach**0.5
 
 
 def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor:
@@ -129,6 +140,8 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor
             y = _in_torch(spec, y, operands.weight[0])
         else:
             out = y.new_empty(rows, stage.width, dtype=dict(stage.source.pointers)["out"])
+            if stage.steps:
+                arguments["x_steps"] = y.new_empty(rows, stage.steps, dtype=torch.float32)
             launch(stage.source, stage.grid(rows), arguments | {"x": y, "out": out})
             y = out
     return y.view(shape)

@@ -1,0 +1,79 @@
+"""The loop that both kinds of learning share. It ends on the state that did best on held-out data."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qcompile.calibration.batch import Batch
+from qcompile.calibration.judge import Judge
+from qcompile.calibration.split import lessons
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.ir.nodes import constant_of, is_constant
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.recipe import Recipe
+from qcompile.progress import track
+
+_CHECKS = 6  # of the held-out error, over one descent
+_WARM_UP = 4  # steps
+
+Update = Callable[[list[Tensor], float], None]
+"""Moves the parameters, given their gradients and the size of the step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Course:
+    """What there is to learn from, and the judge of what was held out."""
+
+    original: Program
+    lessons: list[Batch]
+    judge: Judge
+    device: torch.device
+    seed: int
+
+    @classmethod
+    def of(cls, original: Program, recipe: Recipe) -> Self:
+        if (parts := lessons(recipe.batches, original.signature)) is None:
+            raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
+        return cls(original, parts[0], Judge(original, parts[1], recipe.device), recipe.device, recipe.seed)
+
+    def descend(
+        self, what: str, student: Program, parameters: list[Tensor], update: Update, steps: int, rate: float
+    ) -> tuple[float, float]:
+        """Leave `parameters`, from which `student` derives constants, at their best. Gives the first and best error."""
+        for parameter in parameters:
+            parameter.requires_grad_()
+        _settle(student)
+        first = least = self.judge.error(student)
+        best, generator = [x.detach().clone() for x in parameters], torch.Generator().manual_seed(self.seed)
+        epochs = range(-(-steps // len(self.lessons)))
+        order = torch.cat([torch.randperm(len(self.lessons), generator=generator) for _ in epochs])[:steps].tolist()
+        for step, index in enumerate(track(order, f"Learning the {what}")):
+            gradients = Judge(self.original, [self.lessons[index]], self.device).gradients(student, parameters)
+            if not all(gradient.isfinite().all() for gradient in gradients):
+                why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
+                student.report.skip(f"the rest of learning the {what}", why)
+                warnings.warn(f"Learning the {what} ended early: {why}.", QCompileWarning, stacklevel=5)
+                break
+            update(gradients, rate * min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2))
+            if (steps - step - 1) % -(-steps // _CHECKS) == 0 and (error := self.judge.error(student)) < least:
+                least, best = error, [x.detach().clone() for x in parameters]
+        for parameter, value in zip(parameters, best, strict=True):
+            parameter.requires_grad_(False).copy_(value)
+        return first, least
+
+
+@torch.enable_grad()
+def _settle(student: Program) -> None:
+    """Work out once each constant that no parameter reaches."""
+    settled = {}
+    for constant in student.constants():
+        if not constant.format and not (value := constant.load()).requires_grad:
+            dtype = torch.float32 if value.is_floating_point() else value.dtype
+            settled[constant] = Constant.of(value.to(dtype, copy=value.is_inference()), constant.type.dtype)
+    for node in filter(is_constant, student.graph.nodes):
+        node.meta["constant"] = settled.get(constant_of(node), constant_of(node))

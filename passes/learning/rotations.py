@@ -1,0 +1,81 @@
+"""Learn R1 and R2 (SpinQuant, Liu et al., 2024). Any orthogonal matrix keeps the float model's function, but not the
+quantized one's, so the error of a graph with simulated rounding is descended, from the random Hadamard matrices.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from qcompile.algorithms.cayley import Cayley
+from qcompile.algorithms.rtn import simulated
+from qcompile.errors import QCompileError
+from qcompile.ir.nodes import map_operand
+from qcompile.ir.program import Program
+from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.layer_grids import plan_jobs
+from qcompile.passes.learning.descent import Course
+from qcompile.passes.pipeline import FLOAT_PASSES, ROUNDING_PASSES
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.passes.rotate_values import rotate_values
+from qcompile.report import Choice
+
+_FUSED = frozenset({Rotation.R1, Rotation.R2})
+_STEPS = 84
+_ANGLE = 0.1
+
+
+def with_learnable_rotations(program: Program, recipe: Recipe) -> Recipe:
+    """Refuse, before any long work, a rotation that the graph does not admit."""
+    trial = program.copy()
+    for step in (fold_norms, rotate_residual, rotate_values):
+        step(trial, replace(recipe, rotations=_FUSED))
+    admitted = {x for x in _FUSED if trial.report.rotations[x.value] and x.value not in recipe.barred}
+    is_open = Decision.ROTATE in recipe.undecided
+    missing = (set() if admitted else _FUSED) if is_open else recipe.rotations & _FUSED - admitted
+    for name in sorted(rotation.value for rotation in missing):
+        why = next((skip.why for skip in trial.report.skipped if skip.what.startswith(name)), "it has no place")
+        remedy = "Leave 'rotations' out of learn" if not admitted else f"Leave {name} out of rotate"
+        raise QCompileError(f"{name} cannot be learned, since this graph does not admit it: {why}. {remedy}.")
+    if not is_open:
+        return recipe
+    # No trial can tell what a rotation will be worth once it is learned, so "auto" has no say in these.
+    return replace(recipe, rotations=frozenset(admitted), barred=recipe.barred | {x.value for x in _FUSED})
+
+
+def learn_rotations(
+    original: Program, start: Recipe, course: Course, quantized: Callable[[Program, Recipe], Program]
+) -> Program:
+    """The simulation is no solver, so the model is really quantized with and without what was learned."""
+    recipe = replace(start, matrices={})
+    student = _student(original, recipe)
+    assert recipe.matrices
+    rotations = list(recipe.matrices.values())
+    matrices = [rotation.matrix for rotation in rotations]
+    first, least = course.descend("rotations", student, matrices, Cayley(rotations), _STEPS, _ANGLE)
+    skipped = [skip for skip in student.report.skipped if skip.what.startswith("the rest of learning")]
+    del student
+
+    name = "rotations " + " and ".join(sorted({kind.value for kind, _ in recipe.matrices}))
+    program = quantized(original.copy(), start)
+    choice = Choice(name, False, "they do not lower the held-out error of the simulation", first, least)
+    if least < first:
+        learned = quantized(original.copy(), recipe)
+        without, with_them = course.judge.error(program), course.judge.error(learned)
+        program, verb = (learned, "lower") if with_them < without else (program, "do not lower")
+        choice = Choice(name, program is learned, f"they {verb} the held-out error", without, with_them)
+    program.report.learned.append(choice)
+    program.report.skipped += skipped
+    return program
+
+
+def _student(original: Program, recipe: Recipe) -> Program:
+    student = original.copy()
+    for step in (*FLOAT_PASSES, *ROUNDING_PASSES):
+        step(student, recipe)
+    for job in plan_jobs(student, recipe):
+        # GPTQ makes up for most of a weight's error, and beside that of coarse inputs the rest would only be noise.
+        if not job.is_table and not (recipe.method is Method.GPTQ and job.scheme.activation_bits <= job.scheme.bits):
+            for linear in job.linears:
+                map_operand(linear, 1, functools.partial(simulated, grid=job.grid))
+    return student

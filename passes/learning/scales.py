@@ -1,0 +1,88 @@
+"""With the codes fixed, distil each group's scale and each norm's gain against the original model's output.
+
+A solver minimises one layer's error. These factors see the whole model's, and so make up for other layers too.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.ir.nodes import args_of, constant_of, insert, insert_constant, is_constant, rewrite, type_of, weight_of
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.packed import PackedWeight
+from qcompile.ir.program import Constant, Program
+from qcompile.ir.rounding import straight_through
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.learning.descent import Course
+from qcompile.passes.recipe import Recipe
+from qcompile.report import Choice
+
+_STEPS = 84
+_RATE = 2e-3  # of the factors' logarithms
+
+
+def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
+    tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
+    weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default)]
+    gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
+    values = {weight: weight.load().scales for weight in weights if weight not in tables}
+    values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
+    if not values:
+        return program.report.skip("learning the scales", "no linear but the head is quantized")
+    logarithms = {constant: torch.zeros(value.shape, device=recipe.device) for constant, value in values.items()}
+
+    def moved(constant: Constant) -> Tensor:
+        """As it will be stored."""
+        exact = values[constant].to(recipe.device, torch.float32) * logarithms[constant].exp()
+        return straight_through(exact, exact.detach().to(values[constant].dtype).float())
+
+    student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.device)  # type: ignore[misc]
+    parameters = list(logarithms.values())
+    first, least = course.descend("scales", student, parameters, _Adam(parameters), _STEPS, _RATE)
+    verb = "lower" if least < first else "do not lower"
+    program.report.learned.append(Choice("scales", least < first, f"they {verb} the held-out error", first, least))
+
+    learned = {}
+    for constant, value in values.items():
+        new = moved(constant).to("cpu", value.dtype)
+        learned[constant] = Constant.of(
+            replace(constant.load(), scales=new) if constant.format else new, constant.type.dtype
+        )
+    for node in filter(is_constant, program.graph.nodes):
+        node.meta["constant"] = learned.get(constant_of(node), constant_of(node))
+
+
+def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], device: torch.device) -> Program:
+    """The same function on float linears, whose scales and gains come from `moving`. It shares the report."""
+    student, floats = replace(program.copy(), report=program.report), dict[Constant, Constant]()
+    for linear in student.find(qc.linear.default):
+        x, node, _, _, bias, order = args_of(linear)
+        if (weight := constant_of(node)) not in floats:
+            load = _scaled(weight.load().to(device), moving[weight]) if weight in moving else weight.float
+            floats[weight] = Constant(weight.type, load)
+        x = insert(linear, qc.permute_channels.default, x, order, type=type_of(x)) if order else x
+        rewrite(linear, aten.linear.default, x, insert_constant(linear, node.meta["name"], floats[weight]), bias)
+    for node in filter(is_constant, student.graph.nodes):
+        if (gain := constant_of(node)) in moving and not gain.format:
+            node.meta["constant"] = Constant(gain.type, moving[gain])
+    return student
+
+
+def _scaled(weight: PackedWeight, scales: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    levels = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
+    groups = F.pad(levels, (0, -weight.columns % weight.group_size)).unflatten(1, (-1, weight.group_size))
+    return lambda: (groups * scales()[..., None]).flatten(1)[:, : weight.columns]
+
+
+class _Adam:
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._parameters, self._optimizer = parameters, torch.optim.Adam(parameters, betas=(0.9, 0.99), eps=1e-15)
+
+    def __call__(self, gradients: list[Tensor], rate: float) -> None:
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()

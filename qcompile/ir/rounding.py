@@ -1,0 +1,60 @@
+"""How activations and the KV cache are rounded while a model runs. Every kernel does this arithmetic, in this order."""
+
+import math
+from typing import NamedTuple, Self
+
+import torch.nn.functional as F
+from torch import Tensor
+
+LEAST = 1e-35
+"""The floor under a group's range, which makes a group of zeros give zeros."""
+
+
+class Rounding(NamedTuple):
+    """Signed integers of `bits` bits, times a step for each `group_size` channels: their largest size over `reach`."""
+
+    bits: int
+    group_size: int  # at most the width; the last group of a row may be short
+    reach: float
+
+    @classmethod
+    def of(cls, bits: int, group_size: int | None, width: int) -> Self:
+        """At 4 bits it pays to clip the largest few for a finer step, the more so the more values share that step."""
+        length = min(group_size or width, width)
+        clipped = max(0, round(math.log2(length) / 3) - 1) if bits <= 4 else 0
+        return cls(bits, length, 2.0 ** (bits - 1) - 1 + clipped)  # whole, or the largest would always be a tie
+
+    @property
+    def top(self) -> int:
+        """The largest code. The least is `-top - 1`."""
+        return 2 ** (self.bits - 1) - 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        width = x.shape[-1]
+        rest = -width % self.group_size
+        groups = (F.pad(x, (0, rest)) if rest else x).unflatten(-1, (-1, self.group_size))
+        largest = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST)
+        codes = nearest((groups * (largest.new_tensor(self.reach) / largest)).clamp(-self.top - 1, self.top))
+        return (codes * (largest / self.reach)).flatten(-2)[..., :width]
+
+
+def nearest(x: Tensor) -> Tensor:
+    """The nearest integer, ties to even. A gradient passes as if nothing were rounded."""
+    return straight_through(x, x.detach().round())
+
+
+def straight_through(x: Tensor, value: Tensor) -> Tensor:
+    """`value`, with the gradient of `x`."""
+    return value + (x - x.detach()) if x.requires_grad else value
+
+
+def cache_codes(x: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row of `x` as `low + codes * step`, where `low` and `step` are values that bfloat16 holds."""
+
+    def stored(value: Tensor) -> Tensor:
+        return straight_through(value, value.detach().bfloat16().to(value.dtype))
+
+    top = 2**bits - 1
+    low = stored(x.amin(-1, keepdim=True))
+    step = stored(((x.amax(-1, keepdim=True) - low) / top).clamp(min=LEAST))
+    return nearest(((x - low) / step).clamp(0, top)), low, step

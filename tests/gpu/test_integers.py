@@ -1,0 +1,124 @@
+"""The kernels on int8 tensor cores, and attention over a packed cache."""
+
+import pytest
+import torch
+from gpu.cases import BFLOAT16, DEVICE, Layer, transformed
+from gpu.test_decode import attend
+from models import language_model, relative_error, tokens
+from roundings import cached, clear_of_ties, rounded
+
+import qcompile
+from qcompile.codegen.spec import AttentionSpec, LinearSpec, Norm, RowSpec, RowTransform
+from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
+from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.platform import Platform
+from qcompile.ir.ops import Activation
+from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.rounding import Rounding
+from qcompile.runtime.cache import Slots
+from qcompile.runtime.gpu import attention, kernel_resources
+from qcompile.runtime.gpu.launch import platform_of
+from qcompile.runtime.gpu.resources import measure
+
+pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
+F32, BF16, K = torch.float32, torch.bfloat16, 300
+NORM = {"norm": Norm.RMS, "eps": 1e-6, "gain": True, "hadamard": 256}
+
+
+@pytest.mark.parametrize(
+    ("form", "bits", "group", "rest", "is_integer"),
+    [
+        (WeightFormat(40, K, 8, K, Zero.IMPLIED), 8, None, {}, True),
+        (WeightFormat(40, K, 8, 128), 8, None, {}, True),
+        (WeightFormat(23, K, 4, 64), 4, None, NORM, True),
+        (WeightFormat(40, K, 3, 32, Zero.FLOAT), 8, 96, NORM, True),
+        (WeightFormat(40, K, 1, K, Zero.IMPLIED), 4, 64, NORM | {"permute": True}, True),
+        (WeightFormat(40, 1100, 4, 128, Zero.IMPLIED), 8, None, {}, True),
+        (WeightFormat(40, K, 4, 38), 8, None, {}, False),
+        (WeightFormat(40, K, 4, 64), 4, 24, {}, False),
+    ],
+)
+def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_integer):
+    rounding = Rounding.of(bits, group, form.columns)
+    layer = Layer(LinearSpec(form, F32, RowTransform(**rest, rounding=rounding), bias=True))
+    assert layer.kernel.name == ("triton" if is_integer else "triton (float products)")
+
+    def before(x):
+        return transformed(layer.transform, x.double(), layer.vectors)
+
+    for rows in (1, 7, 70) if form.bits == 4 and rest else (7,):
+        x = clear_of_ties(rounding, before, layer.input, rows, margin=2e-4)
+        x[1:2] = 0
+        inputs, actual = rounded(rounding, before(x)), layer.kernel(x.to(DEVICE), layer.operands()).cpu()
+        error = (actual - (inputs @ layer.dense.T + layer.vectors.bias)).abs()
+        assert (error <= 1e-5 * (inputs.abs() @ layer.dense.abs().T) + 1e-6).all()
+    x[3, -1] = torch.nan
+    assert layer.kernel(x.to(DEVICE), layer.operands()).isnan().all(1).nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_first_use_check_allows_for_ties(bits, dtype):
+    transform = RowTransform(**NORM, permute=True, rounding=Rounding.of(bits, None, K))
+    gated = LinearSpec(WeightFormat(64, K, 4, 64), dtype, transform, activation=Activation.SILU, gated=True)
+    for layer in (Layer(gated), Layer(RowSpec(K, dtype, transform))):
+        layer.kernel._check(Regime.SPLITK64, layer.operands())
+        assert layer.kernel(layer.input(2).to(DEVICE), layer.operands()).isfinite().all()
+
+
+@pytest.mark.parametrize(("bits", "widths", "slot"), [(4, (22, 16), 150), (8, (64, 22), 70), (4, (16, 16), 0)])
+def test_attention_over_a_packed_cache(bits, widths, slot, monkeypatch):
+    monkeypatch.setattr(DecodeSpec, "splits", lambda *_: 2)
+    layer = AttentionSpec(4, 2, *widths, 0.25, cache_bits=bits)
+    q, texts = torch.randn(2, 4, 1, widths[0]), [torch.randn(2, 2, slot + 1, width) + 1 for width in widths]
+    caches = [Slots.empty((2, 2, slot + 3, width), bits, F32, DEVICE) for width in widths]
+    for cache, text in zip(caches, texts, strict=True):
+        cache.grids.fill_(-1)  # NaN, as an unwritten cache may be
+        cache.write(slice(slot), text[:, :, :slot].to(DEVICE))
+    real = torch.ones(2, slot + 3, dtype=torch.int32, device=DEVICE)
+    inputs = [x.to(DEVICE) for x in (q, *(text[:, :, slot:] for text in texts))]
+    cache = attention.Cache(*caches, real, real.new_full((1,), slot))
+    actual = attention.decode(DecodeSpec(layer, F32, F32), platform_of(DEVICE), cache, *inputs)
+
+    held = [cached(text, bits) for text in texts]
+    torch.testing.assert_close([x.read(slice(slot + 1)).cpu().double() for x in caches], held, rtol=1e-5, atol=1e-5)
+    expected = attend(layer, q, *held, torch.ones(2, slot + 1))
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_first_use_check_of_a_packed_cache(monkeypatch):
+    monkeypatch.setattr(DecodeSpec, "splits", lambda *_: 2)
+    layer, half = AttentionSpec(2, 1, 16, 16, 0.25, window=100, cache_bits=4), torch.float16
+    assert attention.check_decode.__wrapped__(DecodeSpec(layer, half, half, half), platform_of(DEVICE), DEVICE) is None
+
+
+def test_w4a4kv4_generates_as_on_the_reference_kernels():
+    model = language_model("llama", num_hidden_layers=1)
+    ours, theirs = (
+        qcompile.compile(model, "W4A4KV4", kernels=kernels, device=device)
+        for kernels, device in (("triton", DEVICE), ("reference", "cpu"))
+    )
+    options = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    generated = ours.generate(tokens(1, 5).to(DEVICE), **options)
+    expected = theirs(generated.sequences.cpu()).logits[:, 4:-1]
+    assert relative_error(torch.stack(generated.logits, 1).cpu(), expected) < 0.02
+    assert {layer.kernel for layer in ours.report.layers} == {"triton"}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_llama_2_7b_builds_without_spills(capability):
+    def spec(form, bits, **rest):
+        return LinearSpec(form, BF16, RowTransform(**rest, rounding=Rounding.of(bits, None, form.columns)))
+
+    specs = [
+        spec(WeightFormat(12288, 4096, 8, 4096, Zero.IMPLIED), 8, norm=Norm.RMS, gain=True, hadamard=1024),
+        spec(WeightFormat(4096, 11008, 4, 128, Zero.IMPLIED), 8, hadamard=1024),
+        spec(WeightFormat(4096, 4096, 4, 64), 4),
+    ]
+    kernels, platform = kernel_resources(specs, f"sm_{capability}"), Platform(capability)
+    packed = DecodeSpec(AttentionSpec(32, 32, 128, 128, 0.1, cache_bits=4), BF16, BF16)
+    kernels += measure(decode_sources(packed, platform), platform)
+    assert [kernel.name for kernel in kernels if kernel.spill_bytes] == []
+    matmuls = [kernel for kernel in kernels if kernel.name.endswith("_i8")]
+    assert len(matmuls) == len(specs) * len(Regime)
+    assert all(kernel.tensor_cores and kernel.shared_bytes <= platform.shared_bytes for kernel in matmuls)

@@ -1,0 +1,32 @@
+"""Activations and caches rounded in float64, a group at a time, with none of the product's own code."""
+
+import torch
+
+
+def rounded(rounding, x):
+    parts = []
+    for group in x.double().split(rounding.group_size, -1):
+        step = (group.abs().amax(-1, keepdim=True) / rounding.reach).clamp(min=1e-300)
+        half = 2 ** (rounding.bits - 1)
+        parts.append((group / step).round().clamp(-half, half - 1) * step)
+    return torch.cat(parts, -1)
+
+
+def clear_of_ties(rounding, transform, make, rows, margin=1e-3):
+    """Rows from `make(count)` whose transformed values all lie well away from the middle of two codes."""
+    kept = []
+    for _ in range(8):
+        x = make(8 * rows)
+        groups = transform(x).double().split(rounding.group_size, -1)
+        steps = torch.cat([g * rounding.reach / g.abs().amax(-1, keepdim=True) for g in groups], -1)
+        near = ((steps % 1 - 0.5).abs() < margin) & (steps.abs() < 2 ** (rounding.bits - 1))
+        kept.append(x[~near.any(-1)])
+    assert sum(map(len, kept)) >= rows
+    return torch.cat(kept)[:rows]
+
+
+def cached(x, bits):
+    x, top = x.double(), 2**bits - 1
+    low = x.amin(-1, keepdim=True).bfloat16().double()
+    step = ((x.amax(-1, keepdim=True) - low) / top).clamp(min=1e-35).bfloat16().double()
+    return low + ((x - low) / step).round().clamp(0, top) * step
