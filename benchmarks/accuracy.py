@@ -8,6 +8,8 @@ the second are scored against the float32 model. The peers need `pip install llm
 
 import argparse
 import copy
+import itertools
+import resource
 import time
 from pathlib import Path
 
@@ -24,6 +26,7 @@ RECIPES = {
     "self": {"calibration": "self"},
     "no-data": {"calibration": None},
     "spinquant": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "group"},
+    "fused": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "static"},
     # The ablation: each method alone, and each step left out of the whole.
     "rtn": {"method": "rtn", "rotate": (), "calibration": None},
     "rtn-rotated": {"method": "rtn", "rotate": ("R1", "R2", "R4"), "calibration": None},
@@ -80,6 +83,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--activation-bits", type=int, default=16, help="for qcompile's runs")
+    parser.add_argument("--learn", nargs="+", default=(), help="likewise: rotations, scales or both")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="likewise: each gives other rotations")
     parser.add_argument("--runs", nargs="+", choices=[*RECIPES, *PEERS], default=list(RECIPES))
     parser.add_argument("--save", type=Path, help="keep each of qcompile's models in a folder under this one")
     args = parser.parse_args()
@@ -89,20 +95,22 @@ def main():
     rows = torch.stack(text_rows(args.calibration, tokenizer, 32)[0])
     scored = text_rows(args.scoring, tokenizer, 16)[0]
     print("| run | KL | top-1 | perplexity | MB | seconds |\n| --- | --- | --- | --- | --- | --- |")
-    for name in args.runs:
+    scheme = qcompile.Scheme(args.bits, args.group_size, activation_bits=args.activation_bits)
+    for name, seed in itertools.product(args.runs, args.seeds):
         start = time.perf_counter()
         if name in PEERS:
             model, size = PEERS[name](copy.deepcopy(original), tokenizer, rows, args.bits, args.group_size), ""
         else:
-            settings = {"calibration": rows} | RECIPES[name]
-            model = qcompile.compile(args.model, qcompile.Scheme(args.bits, args.group_size), **settings)
+            settings = {"calibration": rows, "learn": args.learn, "seed": seed} | RECIPES[name]
+            model = qcompile.compile(args.model, scheme, **settings)
             size = f"{model.report.bytes / 1e6:.1f}"
         seconds = time.perf_counter() - start
         if args.save and name in RECIPES:
             model.save(args.save / name)
         score = accuracy(original, model, scored)
         figures = f"{score.kl:.4f} | {score.top1_agreement:.3f} | {score.perplexity:.2f} | {size} | {seconds:.0f}"
-        print(f"| {name} | {figures} |", flush=True)
+        print(f"| {name}{f', seed {seed}' if seed else ''} | {figures} |", flush=True)
+    print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":

@@ -27,12 +27,13 @@ import transformers
 from torch import Tensor
 
 import qcompile
-from qcompile.codegen.spec import LinearSpec, Operands
+from qcompile.codegen.spec import LinearSpec, Operands, RowTransform
 from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import Plan, Stage, plan
 from qcompile.errors import QCompileWarning
 from qcompile.ir.packed import PackedWeight
+from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.check import require_agreement
 from qcompile.runtime.gpu.launch import building, load
@@ -95,7 +96,7 @@ def microseconds(calls: Calls, x: Tensor, replays: int) -> float:
 class Layer:
     """One random weight, as each contender takes it."""
 
-    def __init__(self, shape: tuple[int, int], bits: int, sizes: Sizes) -> None:
+    def __init__(self, shape: tuple[int, int], bits: int, sizes: Sizes, activation_bits: int = 0) -> None:
         rows, columns = shape
         self.sizes, self.target = sizes, TritonTarget(DEVICE)
         self.codes = torch.randint(2**bits, shape, dtype=torch.uint8, device=DEVICE)
@@ -103,8 +104,9 @@ class Layer:
         # Powers of two, so that no contender's way of storing scales and zeros rounds them.
         self.scales = (2.0 ** -(torch.randint_like(self.zeros, 3).float() + bits + 3)).to(DTYPE)
         self.weight = PackedWeight.pack(self.codes, self.scales, self.zeros, bits, GROUP)
-        self.spec = LinearSpec(self.weight.format, DTYPE)
-        self.name = f"{rows} x {columns}, {bits} bits"
+        self.rounding = Rounding.of(activation_bits, None, columns) if activation_bits else None
+        self.spec = LinearSpec(self.weight.format, DTYPE, RowTransform(rounding=self.rounding))
+        self.name = f"{rows} x {columns}, {bits} bits" + f" by A{activation_bits}" * bool(activation_bits)
 
     @cached_property
     def dense(self) -> Tensor:
@@ -147,7 +149,8 @@ class Layer:
     def time(self, name: str, calls: Calls, rows: int) -> float:
         """Microseconds. A peer's errors need only show that it was given the same weight: some add in 16 bits."""
         x = torch.randn(rows, self.spec.weight.columns, dtype=DTYPE, device=DEVICE)
-        actual, expected = calls[0](x), x.float() @ self.dense.T
+        inputs = self.rounding(x.float()) if self.rounding and name == "qcompile" else x.float()
+        actual, expected = calls[0](x), inputs @ self.dense.T
         if name == "qcompile":
             require_agreement(f"{self.name} at {rows} rows", actual, expected.to(DTYPE))
         elif not (actual - expected).norm() < 0.05 * expected.norm():
@@ -184,6 +187,10 @@ def time_kernels(sizes: Sizes) -> None:
             race(layer, rows, ["tinygemm", "gemlite"] if has_gemlite else ["tinygemm"], 1)
         for rows in sizes.many_rows:
             race(layer, rows, ["cublas"], 0.85)
+    for bits, activation_bits in ((8, 8), (4, 8), (4, 4)):  # the kernel that rounds the rows is timed too
+        layer = Layer((sizes.hidden, sizes.hidden), bits, sizes, activation_bits)
+        for rows in (1, *sizes.many_rows):
+            race(layer, rows, ["cublas"], 1)
     if not has_gemlite:
         print("| GemLite was not run: it needs a GPU and `pip install gemlite` | | | | | | |")
 

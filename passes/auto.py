@@ -47,10 +47,8 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
     if not recipe.schemes:
         return recipe
     undecided, is_coarse, rounds_inputs = recipe.undecided, _is_coarse(recipe), recipe.activation_bits < FLOAT_BITS
-    if (
-        any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in recipe.schemes)
-        and Rotation.R4.value not in recipe.barred
-    ):
+    is_per_token = any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in recipe.schemes)
+    if is_per_token and Rotation.R4.value not in recipe.barred:  # an export's blocks must tile the width
         recipe = replace(recipe, hadamard_block=_WIDE_BLOCK)
     if Decision.METHOD in undecided:
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
@@ -61,9 +59,7 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
     if Decision.ROTATE in undecided:
         usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
         usual += [Rotation.R3] * (recipe.kv_bits < FLOAT_BITS)
-        recipe = replace(
-            recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred) | recipe.rotations
-        )
+        recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
     if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
         recipe = replace(recipe, clip=True)
     return recipe

@@ -21,7 +21,7 @@ from qcompile.model import CompiledModel
 from qcompile.passes import auto
 from qcompile.passes.guard_heads import guard_heads
 from qcompile.passes.learning.descent import Course
-from qcompile.passes.learning.rotations import learn_rotations, with_learnable_rotations
+from qcompile.passes.learning.rotations import learn_rotations, learnable
 from qcompile.passes.learning.scales import learn_scales
 from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import (
@@ -97,7 +97,7 @@ def prepare(given: Mapping[str, Any]) -> Work:
 
         recipe = constrain(target, program, companions, recipe, calibration is not None)
     if Learn.ROTATIONS in recipe.learn:
-        recipe = with_learnable_rotations(program, recipe)
+        learnable(program, recipe)
     return Work(model, program, example, recipe, machine, companions, samples, writes_text, extra_passes)
 
 

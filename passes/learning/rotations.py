@@ -25,29 +25,28 @@ _STEPS = 84
 _ANGLE = 0.1
 
 
-def with_learnable_rotations(program: Program, recipe: Recipe) -> Recipe:
-    """Refuse, before any long work, a rotation that the graph does not admit."""
+def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
+    """The fused rotations to learn. One that the graph does not admit is refused, so this is called before any work."""
     trial = program.copy()
     for step in (fold_norms, rotate_residual, rotate_values):
         step(trial, replace(recipe, rotations=_FUSED))
-    admitted = {x for x in _FUSED if trial.report.rotations[x.value] and x.value not in recipe.barred}
-    is_open = Decision.ROTATE in recipe.undecided
-    missing = (set() if admitted else _FUSED) if is_open else recipe.rotations & _FUSED - admitted
-    for name in sorted(rotation.value for rotation in missing):
+    admitted = frozenset(x for x in _FUSED if trial.report.rotations[x.value] and x.value not in recipe.barred)
+    wanted = recipe.rotations & _FUSED
+    if Decision.ROTATE in recipe.undecided:
+        # R2 is free. R1 folds the norms' gains and may untie a table, so it is learned where the search took it.
+        wanted = (wanted | {Rotation.R2}) & admitted or admitted or _FUSED
+    for name in sorted(rotation.value for rotation in wanted - admitted):
         why = next((skip.why for skip in trial.report.skipped if skip.what.startswith(name)), "it has no place")
-        remedy = "Leave 'rotations' out of learn" if not admitted else f"Leave {name} out of rotate"
+        remedy = f"Leave {name} out of rotate" if admitted else "Leave 'rotations' out of learn"
         raise QCompileError(f"{name} cannot be learned, since this graph does not admit it: {why}. {remedy}.")
-    if not is_open:
-        return recipe
-    # No trial can tell what a rotation will be worth once it is learned, so "auto" has no say in these.
-    return replace(recipe, rotations=frozenset(admitted), barred=recipe.barred | {x.value for x in _FUSED})
+    return wanted
 
 
 def learn_rotations(
     original: Program, start: Recipe, course: Course, quantized: Callable[[Program, Recipe], Program]
 ) -> Program:
     """The simulation is no solver, so the model is really quantized with and without what was learned."""
-    recipe = replace(start, matrices={})
+    recipe = replace(start, rotations=start.rotations | learnable(original, start), matrices={})
     student = _student(original, recipe)
     assert recipe.matrices
     rotations = list(recipe.matrices.values())
