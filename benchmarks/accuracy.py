@@ -110,6 +110,8 @@ def main():
         score = accuracy(original, model, scored)
         figures = f"{score.kl:.4f} | {score.top1_agreement:.3f} | {score.perplexity:.2f} | {size} | {seconds:.0f}"
         print(f"| {name}{f', seed {seed}' if seed else ''} | {figures} |", flush=True)
+        for choice in model.report.learned if name in RECIPES else ():
+            print(f"  {choice.step}: held-out KL {choice.error_without:.4f} without, {choice.error_with:.4f} with")
     print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
 
 

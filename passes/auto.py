@@ -58,7 +58,7 @@ def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
     if Decision.ROTATE in undecided:
         usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
-        usual += [Rotation.R3] * (recipe.kv_bits < FLOAT_BITS)
+        usual += [Rotation.R3] * (recipe.kv_bits < FLOAT_BITS and bool(program.signature.language_model))
         recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
     if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
         recipe = replace(recipe, clip=True)

@@ -1,6 +1,7 @@
 """From `compile`'s arguments to a quantized program."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,7 @@ from qcompile import arguments
 from qcompile.calibration.data import make_batches, read_samples
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
 from qcompile.ir.capture import Captured, capture_language_model, capture_module, is_language_model
 from qcompile.ir.nodes import is_layer, layer_name
@@ -108,7 +109,7 @@ def quantize(work: Work) -> Program:
         samples = read_samples(written_rows(program, work.machine, recipe.seed), None)
     if samples:
         recipe = replace(recipe, batches=make_batches(samples, program.signature, program.report))
-    course = Course.of(program.copy(), recipe) if recipe.learn else None
+    course = Course.of(program.copy(), recipe, work.example.inputs) if recipe.learn else None
     recipe = auto.decide(program, recipe)
 
     def quantized(program: Program, recipe: Recipe) -> Program:
@@ -126,6 +127,9 @@ def quantize(work: Work) -> Program:
     count_totals(program)
     if recipe.scheme:
         report_floats(program)
+    if program.signature.language_model and recipe.kv_bits < program.report.kv_bits:
+        message = f"kv_bits={recipe.kv_bits} has no effect on this model. The report says why."
+        warnings.warn(message, QCompileWarning, stacklevel=3)
     return program
 
 

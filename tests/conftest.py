@@ -1,4 +1,6 @@
+import copy
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -21,6 +23,36 @@ def kernel_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("QCOMPILE_CACHE", str(shared / "kernels"))
+
+
+_CAPTURED = {}
+
+
+def _once(capture):
+    def cached(model):
+        tensors = {**model.state_dict(), **dict(model.named_buffers())}
+        values = [(name, x.dtype, x.device, x.double().cpu().numpy().tobytes()) for name, x in tensors.items()]
+        key = capture, type(model), model.config.to_json_string(), model.config._attn_implementation, *values
+        key += tuple(name for name, _ in model.named_parameters())  # which shows the ties
+        if key not in _CAPTURED:
+            _CAPTURED[key] = capture(copy.deepcopy(model))
+        found = _CAPTURED[key]
+        return replace(found, program=found.program.copy()) if hasattr(found, "program") else found.copy()
+
+    return cached
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_captures(request):
+    """torch.export is most of a test's time, so equal language models are traced once, unless a module opts out."""
+    from qcompile import driver
+    from qcompile.formats import skeleton
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("traces"):
+            patch.setattr(driver, "capture_language_model", _once(driver.capture_language_model))
+            patch.setattr(skeleton, "capture_empty_language_model", _once(skeleton.capture_empty_language_model))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -107,6 +107,21 @@ def test_an_artifact_gives_the_same_bits_on_the_native_step(scheme, settings, tm
     assert relative_error(qcompile.load(tmp_path, kernels="reference")(IDS).logits, compiled(IDS).logits) < 0.05
 
 
+def test_what_is_slow_or_has_no_effect_warns():
+    scheme = Scheme(4, 64, activation_bits=4, activation_group_size=32)
+    with pytest.warns(qcompile.QCompileWarning, match="as floats"):
+        qcompile.compile(torch.nn.Linear(128, 16), scheme, (torch.ones(2, 128),), rotate=())
+    with pytest.warns(qcompile.QCompileWarning, match="kv_bits=4 has no effect"):
+        qcompile.compile(small_model("bloom"), Scheme(kv_bits=4), kernels="reference")
+
+
+def test_a_hadamard_block_wider_than_its_layer_is_exported_as_it_runs(tmp_path):
+    compiled = qcompile.compile(small_model(), "W8A8", rotate="R4", kernels="reference")
+    with pytest.warns(qcompile.QCompileWarning, match="hadamard"):
+        compiled.export(tmp_path, CT, allow="hadamard")
+    assert relative_error(qcompile.load(tmp_path, kernels="reference")(IDS).logits, compiled(IDS).logits) < 0.02
+
+
 def test_a_plain_module_gives_zeros_for_zeros_and_has_no_cache():
     compiled = qcompile.compile(torch.nn.Linear(64, 8, bias=False), "W4A4KV4", (torch.ones(2, 64),))
     assert torch.equal(compiled(torch.zeros(3, 64)), torch.zeros(3, 8))
@@ -115,7 +130,7 @@ def test_a_plain_module_gives_zeros_for_zeros_and_has_no_cache():
 
 @pytest.mark.parametrize(
     ("scheme", "overrides"),
-    [("W8A8", None), ("W4A8", None), (Scheme(4, 32, activation_bits=8), {DOWN: Scheme(4, 32)})],
+    [("W8A8", None), ("W4A8", None), (Scheme(4, 32, symmetric=True, activation_bits=8), {DOWN: Scheme(4, 32)})],
 )
 def test_compressed_tensors_runs_the_export(scheme, overrides, tmp_path):
     pytest.importorskip("compressed_tensors")
@@ -155,6 +170,9 @@ def test_llmcompressors_w8a8_is_read(tmp_path):
         ("W4A8", {"target": "gptq"}, "activation_bits=16"),
         ("W4A8", {"target": "dense"}, "cannot round activations"),
         (Scheme(activation_bits=4), {"target": CT}, "activation_bits=8"),
+        (Scheme(activation_bits=8), {"target": CT}, "only for symmetric"),
+        (Scheme(8, 32, symmetric=True, activation_bits=8), {"target": CT}, "one group a row"),
+        ("W4A8", {"target": CT, "calibration": CALIBRATION, "act_order": "group"}, "g_idx with rounded"),
         (Scheme(kv_bits=8), {"target": CT}, "kv_bits=16"),
         (Scheme(activation_group_size=32), {}, "Set activation_bits"),
         ("W4A8", {"overrides": {DOWN: "W4A4KV4"}}, "whole model's"),

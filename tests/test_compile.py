@@ -17,7 +17,7 @@ from torch import nn
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.traces]
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,8 +12,10 @@ from torch import Tensor
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.judge import Judge
 from qcompile.calibration.split import lessons
+from qcompile.calibration.walk import float_linears
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.ir.nodes import constant_of, is_constant
+from qcompile.ir.interpreter import run_with_gradients
+from qcompile.ir.nodes import constant_of, is_constant, map_operand
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.recipe import Recipe
 from qcompile.progress import track
@@ -30,15 +32,16 @@ class Course:
     """What there is to learn from, and the judge of what was held out."""
 
     original: Program
-    lessons: list[Batch]
+    lessons: list[list[Batch]]
     judge: Judge
     device: torch.device
     seed: int
 
     @classmethod
-    def of(cls, original: Program, recipe: Recipe) -> Self:
+    def of(cls, original: Program, recipe: Recipe, example: Sequence[Tensor]) -> Self:
         if (parts := lessons(recipe.batches, original.signature)) is None:
             raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
+        _check_gradients(original.copy(), example, recipe.device)
         return cls(original, parts[0], Judge(original, parts[1], recipe.device), recipe.device, recipe.seed)
 
     def descend(
@@ -53,7 +56,7 @@ class Course:
         epochs = range(-(-steps // len(self.lessons)))
         order = torch.cat([torch.randperm(len(self.lessons), generator=generator) for _ in epochs])[:steps].tolist()
         for step, index in enumerate(track(order, f"Learning the {what}")):
-            gradients = Judge(self.original, [self.lessons[index]], self.device).gradients(student, parameters)
+            gradients = Judge(self.original, self.lessons[index], self.device).gradients(student, parameters)
             if not all(gradient.isfinite().all() for gradient in gradients):
                 why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
                 student.report.skip(f"the rest of learning the {what}", why)
@@ -65,6 +68,22 @@ class Course:
         for parameter, value in zip(parameters, best, strict=True):
             parameter.requires_grad_(False).copy_(value)
         return first, least
+
+
+@torch.enable_grad()
+def _check_gradients(trial: Program, example: Sequence[Tensor], device: torch.device) -> None:
+    """Refuse, before any long work, a model whose linears no gradient can reach."""
+    offset = torch.zeros((), requires_grad=True)
+    for linear in float_linears(trial):
+        map_operand(linear, 1, offset.add)
+    _settle(trial)
+    outputs = [y.sum() for y in run_with_gradients(trial, [x.clone() for x in example], device) if y.requires_grad]
+    if not outputs:
+        raise QCompileError("learn needs a float output that depends on a linear, and this model has none.")
+    try:
+        torch.autograd.grad(outputs, offset)
+    except RuntimeError as error:
+        raise QCompileError(f"learn needs gradients, and this model has none: {error}. Leave learn out.") from error
 
 
 @torch.enable_grad()

@@ -21,7 +21,7 @@ from qcompile.passes.rotate_values import rotate_values
 from qcompile.report import Choice
 
 _FUSED = frozenset({Rotation.R1, Rotation.R2})
-_STEPS = 84
+_STEPS = 40
 _ANGLE = 0.1
 
 

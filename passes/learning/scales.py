@@ -20,7 +20,7 @@ from qcompile.passes.learning.descent import Course
 from qcompile.passes.recipe import Recipe
 from qcompile.report import Choice
 
-_STEPS = 84
+_STEPS = 56
 _RATE = 2e-3  # of the factors' logarithms
 
 

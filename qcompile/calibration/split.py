@@ -17,7 +17,9 @@ _HELD_LESSONS = 4
 
 def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
     """Two sets that share no sample, or `None` if there is only one sample."""
-    parts = [part for batch in batches for part in _parts(batch, signature, _ROW)]
+    if signature.language_model:
+        batches = [Batch([x[:, :_ROW] for x in batch.inputs]) for batch in batches]
+    parts = [part for batch in batches for part in _parts(batch, signature)]
     if len(parts) < 2:
         return None
     fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
@@ -25,21 +27,36 @@ def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], 
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
 
 
-def lessons(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
-    """Batches of a size for one gradient step, and a few more to hold out. `None` if there is only one sample."""
-    parts = [part for batch in batches for part in _parts(batch, signature, _LESSON_TOKENS)]
+def lessons(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]] | None:
+    """Sets of batches of a size for one gradient step, and a few to hold out. `None` if there is only one sample."""
+    if signature.language_model:
+        parts = [part for batch in batches for window in _windows(batch) for part in _parts(window, signature)]
+    else:
+        parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _LESSON_TOKENS))]
     if len(parts) < 2:
         return None
-    held = _spread(parts[1::4], _HELD_LESSONS * _LESSON_TOKENS)
-    taught = [part for part in parts if part not in held]
-    if not signature.language_model:
-        return taught, held
-    return [part for batch in _stacked(taught) for part in _by_tokens(batch)], _stacked(held)
+    held = dict.fromkeys(_spread(parts[1::4], _HELD_LESSONS * _LESSON_TOKENS))
+    taught: list[list[Batch]] = []
+    room = 0
+    for part in (part for part in parts if part not in held):
+        if not taught or _tokens(part) > room:
+            taught.append([])
+            room = _LESSON_TOKENS
+        taught[-1].append(part)
+        room -= _tokens(part)
+    return (list(map(_stacked, taught)), _stacked(list(held))) if signature.language_model else (taught, list(held))
 
 
-def _by_tokens(batch: Batch) -> list[Batch]:
-    rows = max(1, _LESSON_TOKENS // batch.inputs[0].shape[1])
-    return [Batch(list(inputs)) for inputs in zip(*(x.split(rows) for x in batch.inputs), strict=True)]
+def _windows(batch: Batch) -> list[Batch]:
+    """Long rows, cut into rows of a lesson's length that each start at the first position."""
+    ids, mask, positions = batch.inputs
+    cuts = zip(ids.split(_LESSON_TOKENS, 1), mask.split(_LESSON_TOKENS, 1), strict=True)
+    return [Batch([x, ones, positions[:, : x.shape[1]]]) for x, ones in cuts]
+
+
+def _tokens(batch: Batch) -> int:
+    first = batch.inputs[0]
+    return first.shape[:-1].numel() if first.is_floating_point() else first.numel()
 
 
 def _stacked(rows: list[Batch]) -> list[Batch]:
@@ -49,20 +66,20 @@ def _stacked(rows: list[Batch]) -> list[Batch]:
     return [Batch([torch.cat(column) for column in zip(*equal, strict=True)]) for equal in by_length.values()]
 
 
-def _parts(batch: Batch, signature: Signature, length: int) -> list[Batch]:
+def _parts(batch: Batch, signature: Signature, count: int = 3) -> list[Batch]:
+    """A language model's rows, or else up to `count` shares of the batch, if its inputs can be shared out."""
     if signature.language_model:
-        return [Batch([x[row : row + 1, :length] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
+        return [Batch([x[row : row + 1] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
     axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
     if len(axes) != 1 or not isinstance(axis := axes.pop(), Axis) or axis.low or len(batch.inputs[0]) < 3:
         return [batch]
-    masks = [None] * 3 if batch.mask is None else batch.mask.tensor_split(3)
-    thirds = zip(masks, *(x.tensor_split(3) for x in batch.inputs), strict=True)
-    return [Batch(inputs, mask) for mask, *inputs in thirds]
+    count = min(count, len(batch.inputs[0]))
+    masks = [None] * count if batch.mask is None else batch.mask.tensor_split(count)
+    shares = zip(masks, *(x.tensor_split(count) for x in batch.inputs), strict=True)
+    return [Batch(inputs, mask) for mask, *inputs in shares]
 
 
 def _spread(parts: list[Batch], tokens: int) -> list[Batch]:
     """Evenly spaced parts, of about `tokens` in all."""
-    firsts = [part.inputs[0] for part in parts]
-    total = sum(x.shape[:-1].numel() if x.is_floating_point() else x.numel() for x in firsts)
-    count = min(len(parts), max(1, len(parts) * tokens // max(total, 1)))
+    count = min(len(parts), max(1, len(parts) * tokens // max(sum(map(_tokens, parts)), 1)))
     return [parts[index * len(parts) // count] for index in range(count)]

@@ -26,7 +26,7 @@ def figure(report: Report) -> Any:
     except ImportError as error:
         raise QCompileError("--plot needs matplotlib: pip install 'qcompile[plot]'.") from error
     if not report.worst_layers():
-        raise QCompileError("No layer of this model is quantized, so there is no error to plot.")
+        raise QCompileError("There is no error to plot: qcompile records one only for the layers that it quantizes.")
     result = Figure(figsize=(12, 7), layout="constrained")
     errors, outliers = result.subplots(2, sharex=True)
     _draw_errors(errors, report)

@@ -33,7 +33,7 @@ class Subject:
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:
-            raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Quantize it with --tokenizer.")
+            raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Name one with --tokenizer.")
         return tokenizer
 
     def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
@@ -88,12 +88,13 @@ def _limits(model: Any, name: str) -> LanguageModel:
 
 
 def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
-    if given := recipe.given():
+    if given := [flag for flag in recipe.given() if flag != "--tokenizer"]:
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
     program, companions = read_quantized(folder, name)
     if (limits := program.signature.language_model) is None:
         raise _not_a_language_model(name)
-    return Subject(name, limits, companions.source, companions.tokenizer, partial(_build, program, companions, machine))
+    tokenizer = companions.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
+    return Subject(name, limits, companions.source, tokenizer, partial(_build, program, companions, machine))
 
 
 def _build(program: Program, companions: Companions, machine: Machine) -> CompiledModel:

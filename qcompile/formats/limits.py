@@ -79,6 +79,12 @@ class Limits:
             yield "rounds its input, which the format cannot. Use activation_bits=16, or 'compressed-tensors'"
         if layer.rounding not in (None, Rounding.of(8, None, stored.columns)):
             yield "rounds its input other than to 8 bits a token. Use activation_bits=8 with no activation_group_size"
+        is_served = stored.zero is Zero.IMPLIED and (stored.bits == 4 or (stored.bits, stored.groups) == (8, 1))
+        if layer.rounding and not is_served:
+            yield (
+                "rounds its input, which vLLM does only for symmetric weights of 4 bits, or of 8 with one group a row. "
+                "Use the scheme 'W4A8' or 'W8A8'"
+            )
         if layer.rounding and layer.order is not None:
             yield "has both a g_idx and rounded inputs, which no reader runs together. Use act_order='static'"
         if site.is_transposed and not self.transposed:
@@ -89,7 +95,7 @@ class Limits:
             yield "follows an online Hadamard rotation. Use rotate=('R2',), or ('R1', 'R2')"
         for block in layer.before:
             if not isinstance(block, int) or stored.columns % block:
-                yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. Use rotate=('R2',)"
+                yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. Use target="
             if site.has_bias or tensor_parallel > 1:
                 cause = "has a bias" if site.has_bias else "is split across GPUs"
                 yield f"{cause}, and vLLM runs no online Hadamard rotation there. Use rotate=('R2',)"

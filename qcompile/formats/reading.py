@@ -1,6 +1,7 @@
 """Open another tool's quantized checkpoint as a program. Its codes are taken over as they are, and read at binding."""
 
 import ctypes
+import functools
 import gc
 import json
 import os
@@ -112,8 +113,11 @@ def _trim_heap() -> None:
 def _checked(name: str, layer: StoredLayer) -> StoredLayer:
     def load() -> PackedWeight:
         _trim_heap()
-        if not (weight := layer.weight.load()).scales.isfinite().all():
-            raise QCompileError(f"The checkpoint's layer {name} has a scale that is not finite. Download it again.")
+        weight = layer.weight.load()
+        if not all(x.isfinite().all() for x in weight.tensors() if x is not None and x.is_floating_point()):
+            raise QCompileError(
+                f"The checkpoint's layer {name} has a scale or zero point that is not finite. Download it again."
+            )
         return weight
 
     return replace(layer, weight=replace(layer.weight, load=load)) if layer.weight.format else layer
@@ -151,9 +155,15 @@ def _float_parameters(skeleton: Skeleton, tensors: Tensors, mark: str) -> dict[s
         stored = tensors.take(holder, like.shape, FLOATS if like.is_floating_point() else ())
         twin = values.get(skeleton.aliases[name][0])
         is_copy = twin and twin is not typed.get(stored) and torch.equal(twin.load(), stored.load())
-        value = Constant(replace(stored.type, dtype=like.dtype), stored.load)
+        value = Constant(replace(stored.type, dtype=like.dtype), functools.partial(_without_nan, holder, stored))
         values[name] = twin if twin and is_copy else typed.setdefault(stored, value)
     return values
+
+
+def _without_nan(name: str, stored: Constant) -> torch.Tensor:
+    if (value := stored.load()).numel() and value.max().isnan():
+        raise QCompileError(f"The checkpoint's tensor {name} holds a NaN. Download it again.")
+    return value
 
 
 def _refuse_leftovers(skeleton: Skeleton, tensors: Tensors, program: Program) -> None:

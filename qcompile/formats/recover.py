@@ -29,7 +29,7 @@ from qcompile.ir.nodes import (
     shape_of,
     weight_of,
 )
-from qcompile.ir.ops import aten, qc
+from qcompile.ir.ops import aten, hadamard_blocks, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import linears_behind
 from qcompile.passes.round_activations import unrounded
@@ -71,6 +71,8 @@ class Template:
         for name, tensor in self.skeleton.state.items():
             if name not in floats and name.removesuffix(".weight") not in stored:
                 if name not in named or named[name].format or named[name].type.shape != tensor.shape:
+                    if tensor.ndim > 2:
+                        raise QCompileError(f"{name} holds experts, which qcompile cannot export. Use save")
                     raise NoPlaceError(f"the compiled model no longer holds {name} as its class does")
                 floats[name] = named[name]
         whole = Checkpoint(stored, floats, self._sites)
@@ -167,5 +169,6 @@ def _stored_layer(node: Node) -> StoredLayer:
     before: list[Mixing] = []
     while is_call(x, qc.hadamard.default):
         x, block = args_of(x)
-        before.insert(0, block)
+        runs = hadamard_blocks(shape_of(x)[-1], block)
+        before.insert(0, runs[0][0] if len(runs) == 1 else block)
     return StoredLayer(weight, order.load() if order else None, tuple(before), rounding=rounding)

@@ -46,6 +46,8 @@ def constrain(target: Format, program: Program, companions: Companions, recipe: 
 def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Recipe:
     if recipe.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
         raise QCompileError(f"The format {name!r} has no g_idx, which act_order='group' needs. Use act_order='static'.")
+    if recipe.act_order is ActOrder.GROUP and recipe.activation_bits < FLOAT_BITS:
+        raise QCompileError(f"No reader of {name!r} runs a g_idx with rounded activations. Use act_order='static'.")
     if recipe.scheme and not limits.packs_tables:
         if recipe.scheme.head_bits not in ("auto", FLOAT_BITS):
             raise QCompileError(f"The format {name!r} keeps tables and the head in float. Use head_bits={FLOAT_BITS}.")

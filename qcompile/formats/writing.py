@@ -109,6 +109,8 @@ class Format:
         for name in (name for name in allowed if name not in [hazard.value for hazard in Hazard]):
             raise QCompileError(f"allow={name!r} is not known: the choices are 'g_idx' and 'hadamard'.")
         check_destination(path := Path(os.path.expanduser(destination)))
+        if path.suffix == gguf.SUFFIX and self.name != "gguf":
+            raise QCompileError(f"The format {self.name!r} is a folder, and {path} names a GGUF file. Change either.")
         template = self.template(program, companions)
         checkpoint = self.checkpoint(template, program)
         hazards = hazards_of(checkpoint)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -51,8 +52,10 @@ def straight_through(x: Tensor, value: Tensor) -> Tensor:
 def cache_codes(x: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each row of `x` as `low + codes * step`, where `low` and `step` are values that bfloat16 holds."""
 
-    def stored(value: Tensor) -> Tensor:
-        return straight_through(value, value.detach().bfloat16().to(value.dtype))
+    def stored(value: Tensor) -> Tensor:  # on the bits, since Inductor drops a cast to bfloat16 and back
+        word = value.detach().float().view(torch.int32)
+        short = ((word + 0x7FFF + (word >> 16 & 1)) & -0x10000).view(torch.float32).to(value.dtype)
+        return straight_through(value, short.where(~value.isnan(), value.detach()))
 
     top = 2**bits - 1
     low = stored(x.amin(-1, keepdim=True))

@@ -25,7 +25,7 @@ from qcompile.passes.fuse import fuse, pieces_of, stack
 from qcompile.passes.lower import Launch, format_for, launch, lower
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
-from qcompile.runtime.target import Kernel, KernelBuildError, ReferenceTarget, Target
+from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
@@ -111,6 +111,12 @@ def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -
         warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=4)
         target, session = ReferenceTarget(), None
         kernels = target.build(_specs(fused))
+    if any(kernel.name.endswith(FLOAT_PRODUCTS) for kernel in kernels.values()):
+        message = (
+            "Some layers multiply their rounded inputs as floats, which is slow; the report names them. Use a "
+            "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None."
+        )
+        warnings.warn(message, QCompileWarning, stacklevel=4)
     binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
     module = binder.module(fused.graph)
     return Bound(binder.detached(program), module, machine, placement, binder.calls, session, fallback)

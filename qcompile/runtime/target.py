@@ -9,6 +9,8 @@ from torch import Tensor
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, RowSpec, Weight, oracle
 from qcompile.ir.packed import PackedWeight
 
+FLOAT_PRODUCTS = "(float products)"
+
 
 class KernelBuildError(Exception):
     """A target cannot work on this machine. The message says why, and how to get it working."""
@@ -28,7 +30,7 @@ class Kernel(Protocol):
 def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
     """The report must say where a scheme's integers are multiplied as floats, which is slower."""
     is_slowed = isinstance(spec, LinearSpec) and spec.prologue.rounding and not is_integer
-    return f"{generator} (float products)" if is_slowed else generator
+    return f"{generator} {FLOAT_PRODUCTS}" if is_slowed else generator
 
 
 class Target(Protocol):

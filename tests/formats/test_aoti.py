@@ -86,6 +86,7 @@ class Mixed(nn.Module):
         return {
             "mean": y.softmax(-1).mean(1),
             "rest": (z, self.experts.flatten(0, 1)[ids.long()].exp(), y.argmax(-1), 3),
+            "cached": torch.ops.qcompile.round_cache(x, 4),
         }
 
 

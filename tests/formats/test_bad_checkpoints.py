@@ -40,7 +40,8 @@ def load(folder):
         (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(4), f"{DOWN}.g_idx runs from 0 to 4"),
         (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(2), "does not give each group 32 columns"),
         (lambda t: t.update({f"{QUERY}.qweight": t[f"{QUERY}.qweight"].long()}), "qweight is torch.int64"),
-        (lambda t: t[f"{DOWN}.scales"][:1].fill_(torch.nan), f"{DOWN} has a scale that is not finite"),
+        (lambda t: t[f"{DOWN}.scales"][:1].fill_(torch.nan), f"{DOWN} has a scale or zero point that is not finite"),
+        (lambda t: t["model.norm.weight"][3:4].fill_(torch.nan), "model.norm.weight holds a NaN"),
     ],
 )
 def test_damaged_tensors(change, message, gptq, tmp_path):
@@ -110,6 +111,21 @@ def test_quantized_input_is_recognised(gptq, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(gptq), "hello", "--max-new-tokens", "3", "--kernels", "reference"])
     assert capsys.readouterr().out.strip()
+
+
+def test_a_checkpoint_without_a_tokenizer_takes_one(gptq, tmp_path, capsys):
+    for file in edited(gptq, tmp_path / "bare").glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(tmp_path / "bare"), "hello", "-n", "3", "--kernels=reference", "--tokenizer", str(gptq)])
+    assert capsys.readouterr().out.strip()
+
+
+def test_what_no_export_holds_is_named(model, tmp_path):
+    with pytest.raises(QCompileError, match="names a GGUF file"):
+        model.export(tmp_path / "model.gguf", "gptq")
+    with pytest.raises(QCompileError, match="holds experts"):
+        qcompile.compile(small_model("mixtral", intermediate_size=96), target="dense")
 
 
 def test_an_extra_tensor_in_a_float_checkpoint_is_reported(tmp_path):

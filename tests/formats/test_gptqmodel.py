@@ -37,7 +37,7 @@ def test_both_ways(tmp_path):
 
     torch.save(IDS, tmp_path / "ids.pt")
     command = [sys.executable, Path(__file__).with_name("gptqmodel_peer.py"), tmp_path]
-    settings = {"GPTQMODEL_CPU_WORKERS": "2", "TORCHDYNAMO_DISABLE": "1"}
+    settings = {"GPTQMODEL_CPU_WORKERS": "2", "GPTQMODEL_DISABLE_PACK_EXT": "1", "TORCHDYNAMO_DISABLE": "1"}
     peer = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | settings)
     assert peer.returncode == 0, peer.stderr[-3000:]
     results = torch.load(tmp_path / "results.pt")

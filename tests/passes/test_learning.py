@@ -1,12 +1,15 @@
 import pytest
 import torch
+from graphs import Function, canonical, family, inputs_for
 from models import language_model, relative_error, tokens
 
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme, driver
 from qcompile.algorithms.cayley import Cayley, DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
+from qcompile.calibration.batch import Batch
 from qcompile.calibration.judge import Judge
+from qcompile.calibration.split import lessons
 from qcompile.ir.interpreter import product
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
@@ -111,7 +114,7 @@ def test_a_loss_that_is_not_finite_ends_with_the_best_state(what, monkeypatch):
     monkeypatch.setattr(Judge, "_slope", lambda *args: slope(*args) * (1 if next(calls) < 13 else torch.nan))
     model = with_a_mean("llama")
     with pytest.warns(QCompileWarning, match="not finite at step 14"):
-        learned = compiled(model, Scheme(3, 16, activation_bits=4), learn=what)
+        learned = compiled(model, Scheme(8 if what == "rotations" else 3, 16, activation_bits=4), learn=what)
     assert learned.report.learned[0].taken and learned(FRESH).logits.isfinite().all()
     assert f"the rest of learning the {what}" in [skip.what for skip in learned.report.skipped]
 
@@ -126,6 +129,31 @@ def test_a_plain_module_learns_by_squared_error():
     )
     x = torch.randn(300, 32)
     assert relative_error(learned(x), model(x).detach()) < relative_error(plain(x), model(x).detach())
+
+
+@pytest.mark.parametrize("lengths", [range(9, 94), (2000, 2000), (3000,)])
+def test_a_step_takes_about_512_tokens_of_any_text(lengths):
+    program = family("llama")[1]
+    taught, held = lessons([Batch(inputs_for(program, tokens(1, n))) for n in lengths], program.signature)
+    sizes = [sum(batch.inputs[0].numel() for batch in lesson) for lesson in (*taught, held)]
+    assert sum(sizes) == sum(lengths) and all(400 < size <= 512 for size in sizes[:-2])
+    assert all(batch.inputs[2][0, 0] == 0 for batch in held)
+
+
+def test_a_large_batch_is_shared_out():
+    signature = canonical(torch.nn.Linear(4, 4), torch.ones(2, 4)).signature
+    taught, held = lessons([Batch([torch.ones(512 * 40, 4)])], signature)
+    assert [len(batch.inputs[0]) for (batch,) in taught] == [512] * 36 and len(held) == 4
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"), [(lambda y: y + y // 1, "floor_divide"), (lambda y: y.argmax(-1), "a float output")]
+)
+def test_a_model_without_gradients_is_refused_at_the_start(ending, message, monkeypatch):
+    monkeypatch.delattr(driver.auto, "decide")
+    model = Function(lambda m, x: ending(m.a(x)), a=torch.nn.Linear(16, 16))
+    with pytest.raises(QCompileError, match=message):
+        compiled(model, "W4A16", calibration=[torch.randn(9, 16)], rotate=(), learn="scales")
 
 
 def test_auto_learns_what_the_graph_admits():
