@@ -78,7 +78,18 @@ class CompiledModel(TransformersModel, nn.Module):
         signature = self._signature
         if signature.language_model:
             return self._language_forward(signature.language_model, signature.by_name(args, kwargs))
-        return signature.result.fill(iter(self._run(signature.bind(args, kwargs))))
+        inputs = signature.bind(args, kwargs)
+        try:
+            return signature.result.fill(iter(self._run(inputs)))
+        except (QCompileError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
+            shapes = ", ".join(
+                f"{spec.name}: {list(x.shape)}" for spec, x in zip(signature.inputs, inputs, strict=True)
+            )
+            raise QCompileError(
+                f"The model fails on these inputs ({shapes}): {error}. Pass inputs that the original accepts."
+            ) from error
 
     @torch.no_grad()
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:

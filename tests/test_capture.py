@@ -22,6 +22,13 @@ def test_a_branch_on_a_multiple_is_not_baked_in():
         q(torch.randn(2, 8, 8))
 
 
+def test_a_size_that_follows_from_another_is_checked():
+    _, q = pair(lambda m, x, y: m.a(torch.cat([x, x], 1) + y), (2, 3, 8), (2, 6, 8))
+    assert q(torch.randn(2, 4, 8), torch.randn(2, 8, 8)).shape == (2, 8, 8)
+    with pytest.raises(QCompileError):
+        q(torch.randn(2, 4, 8), torch.randn(2, 6, 8))
+
+
 def test_a_branch_on_a_size_of_one_is_not_baked_in():
     model, q = pair(lambda m, x: m.a(x - x.mean(1, keepdim=True) if x.shape[1] > 1 else x), (2, 7, 8))
     torch.testing.assert_close(q(x := torch.randn(1, 2, 8)), model(x))

@@ -92,7 +92,8 @@ QC_INLINE void unpack_block(const Heads& heads, const u8* block, int slots, floa
   };
   for (int slot = 0; slot < slots; slot += LANES) {
     const F low = load_floats<Type::BF16>(grids + 2 * slot), step = load_floats<Type::BF16>(grids + 2 * (BLOCK + slot));
-    for (int i = 0; i < key_bytes; i++) unpack(block + i * BLOCK + slot, low, step, to + i * (8 / Bits) * BLOCK + slot, BLOCK);
+    for (int i = 0; i < key_bytes; i++)
+      unpack(block + i * BLOCK + slot, low, step, to + i * (8 / Bits) * BLOCK + slot, BLOCK);
   }
   float lows[BLOCK], steps[BLOCK];
   for (int slot = 0; slot < slots; slot += LANES) {

@@ -71,7 +71,9 @@ void check(bool holds, const char* message) {
   if (!holds) fail("%s", message);
 }
 
-void call(AOTITorchError status) { check(status == AOTI_TORCH_SUCCESS, "A call to libtorch failed. Memory may be short."); }
+void call(AOTITorchError status) {
+  check(status == AOTI_TORCH_SUCCESS, "A call to libtorch failed. Memory may be short.");
+}
 
 // The files that were unpacked beside this one. They are opened as it is loaded, since their folder may not outlast it.
 struct Files {
@@ -95,7 +97,8 @@ struct Files {
     for (const char* name : KERNEL_FILES) kernels.push_back(load(name));
     struct stat status;
     image = open((folder + IMAGE_FILE).c_str(), O_RDONLY | O_CLOEXEC);
-    if (fstat(image, &status) || status.st_size != IMAGE_BYTES) problem = folder + IMAGE_FILE + " is missing or cut short";
+    if (fstat(image, &status) || status.st_size != IMAGE_BYTES)
+      problem = folder + IMAGE_FILE + " is missing or cut short";
   }
 
   ~Files() {
@@ -226,11 +229,13 @@ Owned empty(const std::vector<int64_t>& sizes, int32_t dtype) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (size_t axis = sizes.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * max<int64_t>(sizes[axis], 1);
   AtenTensorHandle handle;
-  call(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0, &handle));
+  call(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0,
+                                &handle));
   return {handle, aoti_torch_delete_tensor_object};
 }
 
-// The cache tensor is [batch, pages, PAGE_BYTES]. It holds all the pages of keys and values, then `Cache::real`, then this.
+// The cache tensor is [batch, pages, PAGE_BYTES]. It holds all the pages of keys and values, then `Cache::real`,
+// then this.
 struct Progress {
   int length;
   bool padded;
@@ -245,7 +250,8 @@ void carve(const Model& model, Session& session, int threads, Carver& carver, Bu
     // An odd number of cache lines, so that a column of rows falls in all of the cache's sets.
     const i64 stride = (ceil_div(storage.width, 16) | 1) * 16;
     if (storage.holds == ALL_ROWS) *buffers++ = {{carver.take<float>(batch * session.chunk * stride), stride}, true};
-    else if (storage.holds == LAST_ROWS) *buffers++ = {{carver.take<float>(batch * storage.width), storage.width}, false};
+    else if (storage.holds == LAST_ROWS)
+      *buffers++ = {{carver.take<float>(batch * storage.width), storage.width}, false};
     else *buffers++ = {{model.at<float>(storage.offset), storage.holds == TABLE ? storage.width : 0}, false};
   }
 }
@@ -260,7 +266,7 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, A
   const Code code = Code(call.code);
   const Tensor x(input);
   check(code == Code::EMBED ? x.is(aoti_torch_dtype_int64()) && x.contiguous : x.has_rows_of(call.inputs),
-        "A layer's input has the wrong type or width. Pass contiguous inputs like those that the model was compiled for.");
+        "A layer's input has the wrong type or width. Pass contiguous inputs like those that it was compiled for.");
   std::vector<int64_t> sizes(x.sizes, x.sizes + x.rank - (code != Code::EMBED));
   sizes.push_back(width);
   Owned result = empty(sizes, aoti_torch_dtype_float32());
@@ -295,7 +301,8 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
   const i64 batch = tokens.sizes[0], count = tokens.sizes[1];
   if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
       cache.sizes[0] != batch || cache.sizes[2] != PAGE_BYTES || reinterpret_cast<u64>(cache.data) % 64)
-    fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch, PAGE_BYTES);
+    fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch,
+         PAGE_BYTES);
 
   const i64 capacity = cache.sizes[1] * BLOCK;
   u8* real = cache.as<u8>() + batch * cache.sizes[1] * PLAN.page_bytes;
@@ -356,7 +363,8 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_experts(AtenTensorHandle input,
   };
   for (i64 expert = 0, start = 0, end; expert < ends.count; expert++, start = end) {
     end = ends.as<i64>()[expert * ends.strides[0]];
-    check(start <= end && end <= x.sizes[0] && expert < weights.sizes[0], "The experts' groups of rows are out of order.");
+    check(start <= end && end <= x.sizes[0] && expert < weights.sizes[0],
+          "The experts' groups of rows are out of order.");
     if (start == end) continue;
     call(aoti_torch_mm_out(matrix(result.get(), end - start, y.sizes[1], y.strides, start * y.strides[0]).get(),
                            matrix(input, end - start, x.sizes[1], x.strides, start * x.strides[0]).get(),
