@@ -27,6 +27,7 @@ RECIPES = {
     "no-data": {"calibration": None},
     "spinquant": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "group"},
     "fused": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "static"},
+    "online": {"rotate": ALL, "act_order": "group"},  # about what "auto" takes for SmolLM2, with less of a search
     # The ablation: each method alone, and each step left out of the whole.
     "rtn": {"method": "rtn", "rotate": (), "calibration": None},
     "rtn-rotated": {"method": "rtn", "rotate": ("R1", "R2", "R4"), "calibration": None},

@@ -15,7 +15,7 @@ Transform = Callable[[Tensor], Tensor]
 """Maps `[..., blocks, copies, width]` to the same shape."""
 
 
-def _along(axis: int, index: Tensor, transform: Transform) -> Transform:
+def along(axis: int, index: Tensor, transform: Transform) -> Transform:
     is_whole = torch.equal(index.flatten(), torch.arange(index.numel()))
 
     def apply(value: Tensor) -> Tensor:
@@ -31,11 +31,11 @@ def _along(axis: int, index: Tensor, transform: Transform) -> Transform:
 
 
 def change_reader(port: Port, transform: Transform) -> None:
-    map_operand(port.node, 1, _along(1, port.index, transform))
+    map_operand(port.node, 1, along(1, port.index, transform))
 
 
 def change_writer(port: Port, transform: Transform) -> None:
-    node, first, last = port.node, _along(0, port.index, transform), _along(-1, port.index, transform)
+    node, first, last = port.node, along(0, port.index, transform), along(-1, port.index, transform)
     if is_constant(node):
         node.meta["constant"] = constant_of(node).map(last)
     elif node.target is aten.embedding.default:

@@ -11,6 +11,7 @@ from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
 from qcompile.ir.interpreter import CPU
+from qcompile.passes.analysis import Space
 from qcompile.scheme import FLOAT_BITS, Scheme
 
 
@@ -55,6 +56,7 @@ class Recipe:
     learn: frozenset[Learn] = frozenset()
     # Dense matrices for R1 and R2, by their kind and number, in place of the random ones. A pass adds those it lacks.
     matrices: dict[tuple[Rotation, int], DenseRotation] | None = None
+    spaces: dict[DenseRotation, Space] | None = None  # where a pass notes what it turned with each
     undecided: frozenset[Decision] = frozenset()
     batches: Sequence[Batch] = ()
     device: torch.device = CPU  # where calibration and the solvers run

@@ -30,7 +30,9 @@ def rotate(program: Program, recipe: Recipe, space: Space, kind: Rotation, gener
     if recipe.matrices is not None:
         if (key := (kind, program.report.rotations[kind.value])) not in recipe.matrices:
             recipe.matrices[key] = DenseRotation.of(rotation, space.width, keep_ones=centred)
-        rotation = recipe.matrices[key]
+        rotation = dense = recipe.matrices[key]
+        if recipe.spaces is not None:
+            recipe.spaces[dense] = space
     program.report.rotations[kind.value] += 1
     for port in space.writers:
         change_writer(port, rotation)

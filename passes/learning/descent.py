@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,7 +20,7 @@ from qcompile.ir.program import Constant, Program
 from qcompile.passes.recipe import Recipe
 from qcompile.progress import track
 
-_CHECKS = 6  # of the held-out error, over one descent
+_CHECKS = 4  # of the held-out error, over one descent
 _WARM_UP = 4  # steps
 
 Update = Callable[[list[Tensor], float], None]
@@ -44,19 +44,31 @@ class Course:
         _check_gradients(original.copy(), example, recipe.device)
         return cls(original, parts[0], Judge(original, parts[1], recipe.device), recipe.device, recipe.seed)
 
+    def gradients(self, student: Program, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Of the error on one lesson after another, in a new order each time round."""
+        generator = torch.Generator().manual_seed(self.seed)
+        while True:
+            for index in torch.randperm(len(self.lessons), generator=generator).tolist():
+                yield Judge(self.original, self.lessons[index], self.device).gradients(student, parameters)
+
     def descend(
-        self, what: str, student: Program, parameters: list[Tensor], update: Update, steps: int, rate: float
+        self,
+        what: str,
+        student: Program,
+        parameters: list[Tensor],
+        slopes: Iterator[list[Tensor]],
+        update: Update,
+        steps: int,
+        rate: float,
     ) -> tuple[float, float]:
         """Leave `parameters`, from which `student` derives constants, at their best. Gives the first and best error."""
         for parameter in parameters:
             parameter.requires_grad_()
-        _settle(student)
+        settle(student)
         first = least = self.judge.error(student)
-        best, generator = [x.detach().clone() for x in parameters], torch.Generator().manual_seed(self.seed)
-        epochs = range(-(-steps // len(self.lessons)))
-        order = torch.cat([torch.randperm(len(self.lessons), generator=generator) for _ in epochs])[:steps].tolist()
-        for step, index in enumerate(track(order, f"Learning the {what}")):
-            gradients = Judge(self.original, self.lessons[index], self.device).gradients(student, parameters)
+        best = [x.detach().clone() for x in parameters]
+        for step in track(range(steps), f"Learning the {what}"):
+            gradients = next(slopes)
             if not all(gradient.isfinite().all() for gradient in gradients):
                 why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
                 student.report.skip(f"the rest of learning the {what}", why)
@@ -76,7 +88,7 @@ def _check_gradients(trial: Program, example: Sequence[Tensor], device: torch.de
     offset = torch.zeros((), requires_grad=True)
     for linear in float_linears(trial):
         map_operand(linear, 1, offset.add)
-    _settle(trial)
+    settle(trial)
     outputs = [y.sum() for y in run_with_gradients(trial, [x.clone() for x in example], device) if y.requires_grad]
     if not outputs:
         raise QCompileError("learn needs a float output that depends on a linear, and this model has none.")
@@ -87,7 +99,7 @@ def _check_gradients(trial: Program, example: Sequence[Tensor], device: torch.de
 
 
 @torch.enable_grad()
-def _settle(student: Program) -> None:
+def settle(student: Program) -> None:
     """Work out once each constant that no parameter reaches."""
     settled = {}
     for constant in student.constants():

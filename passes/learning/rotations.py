@@ -1,19 +1,26 @@
 """Learn R1 and R2 (SpinQuant, Liu et al., 2024). Any orthogonal matrix keeps the float model's function, but not the
-quantized one's, so the error of a graph with simulated rounding is descended, from the random Hadamard matrices.
+quantized one's, so what rounding costs in a graph that simulates it is descended, from the random Hadamard matrices.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from qcompile.algorithms.cayley import Cayley
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.algorithms.cayley import Cayley, DenseRotation
+from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import simulated
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import map_operand
-from qcompile.ir.program import Program
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.analysis import Space
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.layer_grids import plan_jobs
 from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.pools import Pool, measure
 from qcompile.passes.pipeline import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
@@ -21,8 +28,9 @@ from qcompile.passes.rotate_values import rotate_values
 from qcompile.report import Choice
 
 _FUSED = frozenset({Rotation.R1, Rotation.R2})
-_STEPS = 40
-_ANGLE = 0.1
+_STEPS = 160
+_ANGLE = 0.025
+_ROWS, _MOST_ROWS = 8, 4096  # that a step draws from a pool: for each channel of the rotation, and in all
 
 
 def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
@@ -47,13 +55,18 @@ def learn_rotations(
 ) -> Program:
     """The simulation is no solver, so the model is really quantized with and without what was learned."""
     recipe = replace(start, rotations=start.rotations | learnable(original, start), matrices={})
-    student = _student(original, recipe)
+    spaces: dict[DenseRotation, Space] = {}
+    probed, weights = _student(original, replace(recipe, spaces=spaces))
+    pools = measure(probed, spaces, weights, course)
+    del probed, spaces, weights
+    student = _student(original, recipe)[0]
     assert recipe.matrices
     rotations = list(recipe.matrices.values())
     matrices = [rotation.matrix for rotation in rotations]
-    first, least = course.descend("rotations", student, matrices, Cayley(rotations), _STEPS, _ANGLE)
+    slopes = _gradients(pools, matrices, course)
+    first, least = course.descend("rotations", student, matrices, slopes, Cayley(rotations), _STEPS, _ANGLE)
     skipped = [skip for skip in student.report.skipped if skip.what.startswith("the rest of learning")]
-    del student
+    del student, pools, slopes
 
     name = "rotations " + " and ".join(sorted({kind.value for kind, _ in recipe.matrices}))
     program = quantized(original.copy(), start)
@@ -68,13 +81,27 @@ def learn_rotations(
     return program
 
 
-def _student(original: Program, recipe: Recipe) -> Program:
-    student = original.copy()
+def _gradients(pools: list[Pool], matrices: list[Tensor], course: Course) -> Iterator[list[Tensor]]:
+    generator = torch.Generator().manual_seed(course.seed)
+    while True:
+        sums = {id(matrix): torch.zeros_like(matrix) for matrix in matrices}
+        for pool in pools:
+            matrix = pool.rotation.matrix
+            with torch.enable_grad():
+                error = pool.error(min(_ROWS * len(matrix), _MOST_ROWS), generator, course.device)
+                sums[id(matrix)] += torch.autograd.grad(error, matrix)[0]
+        yield list(sums.values())
+
+
+def _student(original: Program, recipe: Recipe) -> tuple[Program, dict[Node, tuple[Constant, Grid]]]:
+    """The graph with simulated rounding, and each weight that it rounds."""
+    student, weights = original.copy(), {}
     for step in (*FLOAT_PASSES, *ROUNDING_PASSES):
         step(student, recipe)
     for job in plan_jobs(student, recipe):
         # GPTQ makes up for most of a weight's error, and beside that of coarse inputs the rest would only be noise.
         if not job.is_table and not (recipe.method is Method.GPTQ and job.scheme.activation_bits <= job.scheme.bits):
             for linear in job.linears:
+                weights[linear] = job.weight, job.grid
                 map_operand(linear, 1, functools.partial(simulated, grid=job.grid))
-    return student
+    return student, weights

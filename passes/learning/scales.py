@@ -41,7 +41,8 @@ def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
 
     student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.device)  # type: ignore[misc]
     parameters = list(logarithms.values())
-    first, least = course.descend("scales", student, parameters, _Adam(parameters), _STEPS, _RATE)
+    slopes = course.gradients(student, parameters)
+    first, least = course.descend("scales", student, parameters, slopes, _Adam(parameters), _STEPS, _RATE)
     verb = "lower" if least < first else "do not lower"
     program.report.learned.append(Choice("scales", least < first, f"they {verb} the held-out error", first, least))
 

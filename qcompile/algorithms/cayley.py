@@ -44,7 +44,7 @@ class Cayley:
 
     @torch.no_grad()
     def __call__(self, gradients: list[Tensor], angle: float) -> None:
-        """No plane is turned by much more than `angle`. Most of a gradient lies in a few, those of the outliers."""
+        """A gradient that always points one way turns a typical vector by `angle` each step."""
         self._steps += 1
         for index, (rotation, gradient) in enumerate(zip(self._rotations, gradients, strict=True)):
             matrix, mean = rotation.matrix, self._means[index]
@@ -53,7 +53,7 @@ class Cayley:
             if rotation.keep_ones:  # `1 A = 0`
                 skew = skew - skew.mean(0) - skew.mean(1, keepdim=True)
             mean.lerp_(skew, 1 - _MOMENTUM)
-            self._squares[index] += (1 - _MEMORY) * (float(skew.square().sum()) / 2 - self._squares[index])
+            self._squares[index] += (1 - _MEMORY) * (float(skew.square().sum()) / len(skew) - self._squares[index])
             size = (self._squares[index] / (1 - _MEMORY**self._steps)) ** 0.5 * (1 - _MOMENTUM**self._steps)
             half, identity = mean * (angle / 2 / max(size, 1e-30)), torch.eye(len(skew), dtype=torch.float64)
             matrix.copy_(matrix @ torch.linalg.solve(identity + half, identity - half))

@@ -8,13 +8,13 @@ from qcompile import QCompileError, QCompileWarning, Scheme, driver
 from qcompile.algorithms.cayley import Cayley, DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
 from qcompile.calibration.batch import Batch
-from qcompile.calibration.judge import Judge
 from qcompile.calibration.split import lessons
 from qcompile.ir.interpreter import product
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.metrics import accuracy
 from qcompile.passes.learning import rotations, scales
+from qcompile.passes.learning.descent import Course
 
 CALIBRATION, FRESH = tokens(48, 32, seed=1), tokens(24, 32, seed=2)
 
@@ -63,10 +63,17 @@ def test_the_fast_product_has_the_gradients_of_linear():
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_learned_rotations_beat_their_start(family):
+@pytest.mark.parametrize(
+    ("family", "scheme"),
+    [
+        ("llama", Scheme(8, 16, activation_bits=4, kv_bits=8)),
+        ("gpt2", Scheme(8, 16, activation_bits=4)),
+        ("llama", Scheme(4, 16, symmetric=True)),
+    ],
+)
+def test_learned_rotations_beat_their_start(family, scheme):
     """The float model with the learned matrices is checked against the original inside `compile`."""
-    model, scheme = with_a_mean(family), Scheme(8, 16, activation_bits=4)
+    model = with_a_mean(family)
     learned = compiled(model, scheme, learn="rotations")
     (choice,) = learned.report.learned
     assert choice.taken and choice.step == "rotations R1 and R2" and choice.error_with < choice.error_without
@@ -110,8 +117,15 @@ def test_steps_that_only_do_harm_leave_the_model_as_it_was(monkeypatch):
 
 @pytest.mark.parametrize("what", ["rotations", "scales"])
 def test_a_loss_that_is_not_finite_ends_with_the_best_state(what, monkeypatch):
-    calls, slope = iter(range(100)), Judge._slope
-    monkeypatch.setattr(Judge, "_slope", lambda *args: slope(*args) * (1 if next(calls) < 13 else torch.nan))
+    def spoiled(gradients):
+        def slopes(*args):
+            for step, found in enumerate(gradients(*args)):
+                yield [gradient * (1 if step < 13 else torch.nan) for gradient in found]
+
+        return slopes
+
+    monkeypatch.setattr(Course, "gradients", spoiled(Course.gradients))
+    monkeypatch.setattr(rotations, "_gradients", spoiled(rotations._gradients))
     model = with_a_mean("llama")
     with pytest.warns(QCompileWarning, match="not finite at step 14"):
         learned = compiled(model, Scheme(8 if what == "rotations" else 3, 16, activation_bits=4), learn=what)
