@@ -96,9 +96,9 @@ def measure(
 
     for number, place in enumerate(places):
         first, position = place.readers[0]
-        x = insert(first, probe, args_of(first)[position], number, type=type_of(args_of(first)[position]))
+        node = insert(first, probe, args_of(first)[position], number, type=type_of(args_of(first)[position]))
         for reader, position in place.readers:
-            reader.update_arg(position, x)
+            reader.update_arg(position, node)
     settle(student)
     lessons = course.lessons[:: -(-len(course.lessons) // _LESSONS)]
     for lesson in track(lessons, "Measuring what rounding costs"):
