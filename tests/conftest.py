@@ -30,6 +30,8 @@ _CAPTURED = {}
 
 def _once(capture):
     def cached(model):
+        if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+            return capture(model)
         tensors = {**model.state_dict(), **dict(model.named_buffers())}
         values = [(name, x.dtype, x.device, x.double().cpu().numpy().tobytes()) for name, x in tensors.items()]
         key = capture, type(model), model.config.to_json_string(), model.config._attn_implementation, *values
