@@ -17,7 +17,8 @@ def test_a_smoke_run_tunes_and_fills_the_table(tmp_path, capsys, monkeypatch):
     output = capsys.readouterr().out
     rows = [line.split(" | ") for line in output.splitlines() if line.endswith(("met |", "MISSED |"))]
     peers = [row[2] for row in rows if row[2] != "gemlite"]
-    assert peers == ["cublas", "4 bits", "4 bits", "tinygemm", "tinygemm", "cublas", "torch.compile"]
+    assert peers == ["cublas", "4 bits", "4 bits", "tinygemm", "tinygemm", *["cublas"] * 7, "torch.compile"]
+    assert all(f"{bits} bits by A{inputs}" in output for bits, inputs in ((8, 8), (4, 8), (4, 4)))
     assert "Passed over" not in output
 
     assert json.loads(copy.read_text())["sm_80"]["heavy"] == json.loads(configs.SHIPPED.read_text())["sm_80"]["heavy"]
