@@ -30,7 +30,7 @@ _CAPTURED = {}
 
 def _once(capture):
     def cached(model):
-        if any(module._forward_hooks or module._forward_pre_hooks for module in model.modules()):
+        if any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in model.modules()):
             return capture(model)
         tensors = {**model.state_dict(), **dict(model.named_buffers())}
         values = [(name, x.dtype, x.device, x.double().cpu().numpy().tobytes()) for name, x in tensors.items()]
