@@ -72,7 +72,7 @@ class _Place:
     rotation: DenseRotation
     index: Tensor
     rounder: Rounder | None
-    readers: list[tuple[Node, int]] = field(default_factory=list)  # with the position at which each takes it
+    readers: list[Node] = field(default_factory=list)  # whose first argument it is
     weights: list[tuple[Constant, Grid]] = field(default_factory=list)
     rows: list[Tensor] = field(default_factory=list)
     costs: list[Tensor] = field(default_factory=list)
@@ -95,10 +95,11 @@ def measure(
         return values[-1]
 
     for number, place in enumerate(places):
-        first, position = place.readers[0]
-        node = insert(first, probe, args_of(first)[position], number, type=type_of(args_of(first)[position]))
-        for reader, position in place.readers:
-            reader.update_arg(position, node)
+        first = min(place.readers)
+        source = args_of(first)[0]
+        node = insert(first, probe, source, number, type=type_of(source))
+        for reader in place.readers:
+            reader.update_arg(0, node)
     settle(student)
     lessons = course.lessons[:: -(-len(course.lessons) // _LESSONS)]
     for lesson in track(lessons, "Measuring what rounding costs"):
@@ -119,11 +120,11 @@ def _places(rotation: DenseRotation, space: Space, weights: Mapping[Node, tuple[
         x = args_of(port.node)[0]
         if (rounding := unrounded(x)[1]) or port.node in weights:
             place = found.setdefault(x, _Place(rotation, port.index, rounding))
-            place.readers = [(x, 0)] if rounding else sorted([*place.readers, (port.node, 0)])
+            place.readers = [x] if rounding else [*place.readers, port.node]
             place.weights += [weights[port.node]] if port.node in weights else []
     for v in (args_of(attention)[2] for attention in space.passes(qc.attention.default)):
         if is_call(v, qc.round_cache.default) and shape_of(v)[-1] == space.width:
-            found[v] = _Place(rotation, torch.arange(space.width).view(1, 1, -1), args_of(v)[1], [(v, 0)])
+            found[v] = _Place(rotation, torch.arange(space.width).view(1, 1, -1), args_of(v)[1], [v])
     return list(found.values())
 
 
