@@ -4,51 +4,9 @@
 // for all of them. A lone position has too few rows to occupy a team, so its keys are cut into segments, whose results
 // the last thread to finish merges. The cuts depend on the sizes alone, never on the number of threads.
 #pragma once
-#include "cache.h"
-#include "linear.h"
+#include "products.h"
 
 namespace qc {
-
-// A stretch of memory to ask for, a line at a time.
-struct Stream {
-  const u8 *next, *end;
-
-  QC_INLINE void fetch() {
-    if (next < end) __builtin_prefetch(next, 0, 2), next += LINE;
-  }
-};
-
-// c[Rows][Vectors] = keep[row] * c + a[Rows][depth] b[depth][Vectors], or the product alone with no `keep`.
-template <int Rows, int Vectors>
-void small_product(Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
-  Stream ahead = stream;
-  F sums[Rows][Vectors];
-  QC_UNROLL for (int row = 0; row < Rows; row++)
-    QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = keep ? load<F>(c[row] + v * LANES) * keep[row] : F{};
-  QC_LOOP for (int k = 0; k < depth; k++) {
-    F across[Vectors];
-    QC_UNROLL for (int v = 0; v < Vectors; v++) across[v] = load<F>(b[k] + v * LANES);
-    QC_UNROLL for (int row = 0; row < Rows; row++)
-      QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] += across[v] * a[row][k];
-    ahead.fetch();
-  }
-  QC_UNROLL for (int row = 0; row < Rows; row++)
-    QC_UNROLL for (int v = 0; v < Vectors; v++) store(c[row] + v * LANES, sums[row][v]);
-  stream = ahead;
-}
-
-constexpr int QUERY_STRIP = 6;
-
-template <int Vectors = (LANES == 16 ? 4 : 2)>
-void product(int rows, int vectors, Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
-  static constexpr decltype(&small_product<1, 1>) BY_ROWS[QUERY_STRIP] = {
-      small_product<1, Vectors>, small_product<2, Vectors>, small_product<3, Vectors>,
-      small_product<4, Vectors>, small_product<5, Vectors>, small_product<6, Vectors>};
-  for (; vectors >= Vectors; vectors -= Vectors, b.data += Vectors * LANES, c.data += Vectors * LANES)
-    BY_ROWS[rows - 1](a, b, depth, c, keep, stream);
-  if constexpr (Vectors > 1)
-    if (vectors) product<Vectors / 2>(rows, vectors, a, b, depth, c, keep, stream);
-}
 
 // The new tokens that attend. Token `position` of `sequence` is row `position * batch + sequence` of both matrices.
 struct Queries {
@@ -64,7 +22,7 @@ class Attention {
       : heads_(heads), cache_(cache), width_(heads.padded_value_width()), common_{common}, own_{own} {
     const int rows = max(TASK_ROWS, heads.group());
     segments_ = common_.take<float>(most_segments() * cache.batch * heads.queries * result_width());
-    queries_ = {own_.take<float>(rows * heads.key_width), heads.key_width};
+    queries_ = {own_.take<float>(rows * (heads.key_width + 1)), round_up(heads.key_width, 2)};
     results_ = {own_.take<float>(rows * result_width()), result_width()};
     scores_ = {own_.take<float>(QUERY_STRIP * BLOCK), BLOCK};
     block_ = own_.take<float>(heads.block_elements());
@@ -130,12 +88,20 @@ class Attention {
   void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
     const int group = heads_.group(), rows = task.positions * group, slot = queries.first_slot + task.position;
     const float scale = heads_.softcap ? heads_.scale / heads_.softcap : heads_.scale;
+    // Expanding a packed block to floats pays only where many rows then read them.
+    const bool from_codes = heads_.bits && rows <= 2 * PACKED_STRIP;
+    const int height = from_codes ? PACKED_STRIP : QUERY_STRIP;
+    float totals[2 * PACKED_STRIP];
     for (int row = 0; row < rows; row++) {
       const float* query = queries.in[i64(task.position + row / group) * cache_.batch + task.sequence] +
                            (task.head * group + row % group) * queries.head_step;
+      F total = {};
+      queries_[row][heads_.key_width] = 0;
       each_vector(heads_.key_width, [&](int i, int count) {
-        store_some(queries_[row] + i, load_some(query + i, count) * scale, count);
+        const F scaled = load_some(query + i, count) * scale;
+        store_some(queries_[row] + i, scaled, count), total += scaled;
       });
+      if (from_codes) totals[row] = sum_lanes(total)[0];
       for (int i = 0; i <= width_; i += LANES) store(results[row] + i, F{});
       store(results[row] + width_ + LANES, splat(LOWEST));
     }
@@ -144,22 +110,26 @@ class Attention {
       Stream stream = {next, next + cache_.block_bytes(heads_)};
       const int start = page * BLOCK;
       u8* block = cache_.block(heads_, task.sequence, task.head, page);
-      float* keys = widened(block, slot + task.positions - start, stream);
+      float* keys = from_codes ? block_ : widened(block, slot + task.positions - start, stream);
       const Matrix values = {keys + BLOCK * heads_.key_width, width_};
       const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
-      for (int row = 0; row < rows; row += QUERY_STRIP) {
-        const int count = min(QUERY_STRIP, rows - row), live = min(BLOCK, slot + (row + count - 1) / group + 1 - start);
+      for (int row = 0; row < rows; row += height) {
+        const int count = min(height, rows - row), live = min(BLOCK, slot + (row + count - 1) / group + 1 - start);
         if (live <= 0 || first_key(slot + row / group) >= start + BLOCK) continue;
         const int vectors = ceil_div(live, LANES);
         float keep[QUERY_STRIP];
         const Matrix strip = {queries_[row], queries_.stride};
-        product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
+        const Matrix sums = {results[row], results.stride};
+        const PackedProducts packed = heads_.bits == 4 ? PackedProducts::of<4>(count) : PackedProducts::of<8>(count);
+        if (from_codes) packed.score(heads_, block, live, strip, totals + row, scores_, stream);
+        else product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
         for (int i = 0, own = slot + row / group, member = row % group; i < count; i++) {
           float* state = results[row + i] + width_;
           keep[i] = weigh(scores_[i], vectors, first_key(own) - start, own + 1 - start, real, state);
           if (++member == group) member = 0, own++;
         }
-        product(count, width_ / LANES, scores_, values, live, {results[row], results.stride}, keep, stream);
+        if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums);
+        else product(count, width_ / LANES, scores_, values, live, sums, keep, stream);
       }
     }
   }
