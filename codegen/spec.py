@@ -3,7 +3,8 @@
 A spec holds numbers, flags and enums, and never a user's text, so all of it may be printed into source.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -70,7 +71,8 @@ class RowSpec:
 class LinearSpec:
     """`y = activation(prologue(x) @ w.T + bias) + residual`.
 
-    When `gated`, the activation takes the first half of the outputs and is multiplied by the second half.
+    When `gated`, the activation takes the first half of the outputs and is multiplied by the second half. With
+    `experts`, there are that many weights of this format, and each row takes the one chosen for it, as in `ops.routed`.
     """
 
     weight: Format
@@ -81,6 +83,8 @@ class LinearSpec:
     gated: bool = False
     residual: bool = False
     exact_activations: bool = False  # forbids rounding x to int8 where the prologue does not
+    experts: int = 0  # they have no bias and no residual
+    fan: int = 1  # the choices for each row of x. If there are several, x has an axis of 1 for them
 
     @property
     def outputs(self) -> int:
@@ -121,12 +125,15 @@ class Operands(NamedTuple):
     shift: Tensor | None = None  # float32 [K]
     order: Tensor | None = None  # int32 [K]
     residual: Tensor | None = None  # shaped like the output
+    chosen: Tensor | None = None  # int64: the expert for each row of the output
 
 
 def output_type(spec: KernelSpec, x: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of a kernel's result. It is always contiguous."""
     if isinstance(spec, EmbeddingSpec):
         return (*x.shape, spec.weight.columns), spec.dtype
+    if isinstance(spec, LinearSpec) and spec.fan > 1:
+        return (*x.shape[:-2], spec.fan, spec.outputs), spec.dtype
     return (*x.shape[:-1], spec.outputs if isinstance(spec, LinearSpec) else spec.width), spec.dtype
 
 
@@ -139,6 +146,8 @@ def oracle(spec: KernelSpec, x: Tensor, weight: Weight | None, operands: Operand
         if isinstance(weight, Tensor):
             return F.embedding(x, weight).to(spec.dtype)
         return ops.embedding(x, weight.tensors(), weight.bits, weight.group_size, weight.columns, spec.dtype)
+    if spec.experts:
+        return experts_oracle(spec, x, each_expert(weight, spec.experts).__getitem__, operands)
 
     x = _transform(spec.prologue, x, operands)
     if isinstance(weight, Tensor):
@@ -152,6 +161,20 @@ def oracle(spec: KernelSpec, x: Tensor, weight: Weight | None, operands: Operand
     if operands.residual is not None:
         y = y + operands.residual
     return y.to(spec.dtype)
+
+
+def each_expert(weight: Weight, count: int) -> Sequence[Weight]:
+    return weight.unbind() if isinstance(weight, Tensor) else weight.chunks(count)
+
+
+def experts_oracle(spec: LinearSpec, x: Tensor, weight: Callable[[int], Weight], operands: Operands) -> Tensor:
+    assert operands.chosen is not None
+    single = replace(spec, experts=0, fan=1)
+
+    def expert(index: int, rows: Tensor) -> Tensor:
+        return oracle(single, rows, weight(index), operands)
+
+    return ops.routed(x.to(spec.dtype), operands.chosen, spec.experts, spec.outputs, expert)
 
 
 def _transform(transform: RowTransform, x: Tensor, operands: Operands) -> Tensor:

@@ -71,9 +71,8 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
     parts = split(recipe.batches, program.signature)
     if recipe.batches and (recipe.scale or recipe.rotations):
         # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
-        found = input_moments(
-            program, parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches, recipe.device
-        )
+        seen = parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches
+        found = input_moments(program, seen, recipe.device, recipe.journal.ranks)
         uses = Counter(map(layer_name, found))  # a name with several uses has no one input
         recipe = replace(recipe, moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
     if not recipe.schemes or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
@@ -90,6 +89,11 @@ def decide(program: Program, recipe: Recipe) -> Recipe:
         return _Search(program, recipe, *parts).through(steps)
     choices += [Choice(step.name, step.has(recipe), why) for step in steps]
     return recipe
+
+
+def searches(recipe: Recipe) -> bool:
+    """Whether `decide` may run trials, given data."""
+    return bool(recipe.schemes) and _is_coarse(recipe) and any(step.name != GROUP_ORDER for step in _steps(recipe))
 
 
 def _is_coarse(recipe: Recipe) -> bool:
@@ -187,8 +191,12 @@ class _Search:
         return _Candidate(recipe, program, _ONLINE_PRICE**online * _BIT_PRICE ** min(extra_bits, 16))
 
     def _error(self, candidate: _Candidate) -> float:
+        return self._recipe.journal.keep(lambda: (self._measured(candidate), [])).data
+
+    def _measured(self, candidate: _Candidate) -> float:
         """Tables stay in float and GPTQ skips its clip search: both cost much, and gain alike for every candidate."""
-        program, recipe = candidate.program.copy(), candidate.recipe
+        program = candidate.program.copy()
+        recipe = replace(candidate.recipe, journal=candidate.recipe.journal.scratch())
         in_float = dict.fromkeys(map(layer_name, tables_and_heads(program)))
         exceptions = {**recipe.exceptions, **in_float}
         for step in (*ROUNDING_PASSES, quantize_linears):
@@ -199,4 +207,4 @@ class _Search:
 def _stored_bytes(program: Program, recipe: Recipe) -> int:
     jobs = plan_jobs(program.copy(), recipe)
     floats = program.constants().keys() - {job.weight for job in jobs}
-    return sum(job.grid.format(*job.weight.type.shape).nbytes for job in jobs) + sum(x.nbytes for x in floats)
+    return sum(job.format.nbytes for job in jobs) + sum(x.nbytes for x in floats)

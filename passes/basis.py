@@ -6,7 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcompile.ir.nodes import args_of, bias_position, constant_of, is_constant, map_operand, set_operand, shape_of
+from qcompile.ir.nodes import (
+    args_of,
+    bias_of,
+    bias_position,
+    constant_of,
+    is_constant,
+    map_operand,
+    set_operand,
+    shape_of,
+)
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant
 from qcompile.passes.analysis import Port
@@ -14,18 +23,27 @@ from qcompile.passes.analysis import Port
 Transform = Callable[[Tensor], Tensor]
 """Maps `[..., blocks, copies, width]` to the same shape."""
 
+_SLAB = 1 << 20  # elements that are changed at a time, so that a large weight has no large temporaries
+
 
 def along(axis: int, index: Tensor, transform: Transform) -> Transform:
     is_whole = torch.equal(index.flatten(), torch.arange(index.numel()))
 
+    def on_rows(rows: Tensor) -> Tensor:
+        if is_whole and index.numel() == rows.shape[-1]:
+            return transform(rows.unflatten(-1, index.shape)).flatten(-3)
+        result = rows.clone()
+        result[..., index] = transform(rows[..., index])
+        return result
+
     def apply(value: Tensor) -> Tensor:
-        value = value.movedim(axis, -1)
-        if is_whole and index.numel() == value.shape[-1]:
-            result = transform(value.unflatten(-1, index.shape)).flatten(-3)
-        else:
-            result = value.clone()
-            result[..., index] = transform(value[..., index])
-        return result.movedim(-1, axis).contiguous()
+        rows = value.movedim(axis, -1)
+        if value.ndim != 2 or value.numel() <= _SLAB or torch.is_grad_enabled():
+            return on_rows(rows).movedim(-1, axis).contiguous()
+        result, step = value.new_empty(value.shape), -(-_SLAB // rows.shape[1])
+        for slab, place in zip(rows.split(step), result.movedim(axis, -1).split(step), strict=True):
+            place.copy_(on_rows(slab))
+        return result
 
     return apply
 
@@ -52,4 +70,5 @@ def change_writer(port: Port, transform: Transform) -> None:
             set_operand(node, 1, replace(weight, load=lambda: weight.load()[rows]))
         else:
             map_operand(node, 1, first)
-        map_operand(node, bias_position(node), first)
+        if bias_of(node):
+            map_operand(node, bias_position(node), first)

@@ -59,7 +59,7 @@ def fuse(program: Program) -> None:
         if isinstance(call.spec, LinearSpec) and call.weight and uses[constant_of(call.weight)] == 1:
             order = call.order and constant_of(call.order)
             key = call.x, replace(call.spec.weight, rows=0), order, call.spec.prologue, call.spec.exact_activations
-            siblings.setdefault(key, []).append(node)
+            siblings.setdefault(node if call.chosen else key, []).append(node)
     for group in siblings.values():
         _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])
     remove_dead(program.graph)
@@ -121,7 +121,7 @@ def _join_gate(node: Node) -> None:
         activated, product = only_user(gate), only_user(up)
         if not (is_call(activated, qc.activation.default) and is_call(product, aten.mul.Tensor)):
             continue
-        if only_user(activated) is not product:
+        if only_user(activated) is not product or (gate is high and call.chosen):
             continue
         assert isinstance(call.spec, LinearSpec) and call.weight
         spec = replace(call.spec, activation=Activation(activated.args[1]), gated=True)
@@ -176,7 +176,11 @@ def _join_activation(node: Node) -> None:
 
 def _join_residual(node: Node) -> None:
     call, user = Launch(*args_of(node)), only_user(node)
-    if not (isinstance(call.spec, LinearSpec) and is_call(user, aten.add.Tensor) and args_of(user)[2] == 1):
+    if (
+        not (isinstance(call.spec, LinearSpec) and is_call(user, aten.add.Tensor))
+        or args_of(user)[2] != 1
+        or call.chosen
+    ):
         return
     other = user.args[1] if user.args[0] is node else user.args[0]
     types: set[TensorType] = {type_of(node), type_of(user)}

@@ -14,7 +14,7 @@ from qcompile.ir.nodes import insert, is_pointwise, layer_name, map_operand, sha
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
 from qcompile.passes.analysis import Change, Space, spaces
-from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.layer_grids import routers, tables_and_heads
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream
 
@@ -30,7 +30,7 @@ def insert_hadamard(program: Program, recipe: Recipe) -> None:
     if not wanted:
         return
     kinds = {port.node: _kind(space, program) for space in spaces(program, Change.ROTATION) for port in space.readers}
-    heads = tables_and_heads(program)
+    heads = tables_and_heads(program) | routers(program)
     for x, linears in siblings(node for node in float_linears(program) if node not in heads).items():
         linears = [linear for linear in linears if kinds.get(linear) in wanted]
         is_ignored = all(recipe.scheme and not recipe.scheme_for(layer_name(linear)) for linear in linears)

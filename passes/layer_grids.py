@@ -5,11 +5,26 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
-from qcompile.ir.nodes import EMBEDDINGS, LINEARS, constant_of, is_layer, layer_name, type_of, weight_of
+from qcompile.ir.nodes import (
+    EMBEDDINGS,
+    EXPERTS,
+    FLOAT_PRODUCTS,
+    LINEARS,
+    PRODUCTS,
+    chosen_of,
+    constant_of,
+    is_layer,
+    layer_name,
+    type_of,
+    weight_of,
+)
 from qcompile.ir.ops import aten
+from qcompile.ir.packed import WeightFormat
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme
+
+ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
 
 _HEAD_BITS = 8
 
@@ -31,7 +46,17 @@ class Job:
 
     @property
     def linears(self) -> list[Node]:
-        return [layer for layer in self.layers if layer.target in LINEARS]
+        return [layer for layer in self.layers if layer.target in PRODUCTS]
+
+    @property
+    def is_experts(self) -> bool:
+        return self.layers[0].target in EXPERTS
+
+    @property
+    def format(self) -> WeightFormat:
+        """How it will be stored, if its range is ordinary. Experts' rows follow each other."""
+        columns = self.weight.type.shape[-1]
+        return self.grid.format(self.weight.numel // columns, columns)
 
 
 def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
@@ -39,15 +64,19 @@ def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
     if recipe.scheme is None and not any(recipe.exceptions.values()):
         return []
     sharers: dict[Constant, list[Node]] = {}
-    for node in filter(is_layer, program.find(aten.linear.default, aten.embedding.default)):
+    for node in filter(is_layer, program.find(*FLOAT_PRODUCTS, aten.embedding.default)):
         weight = constant_of(weight_of(node))
         if type_of(node).dtype.is_floating_point and weight.numel:
             sharers.setdefault(weight, []).append(node)
-    tables = tables_and_heads(program)
+    tables, choosers = tables_and_heads(program), routers(program)
     jobs = []
     for weight, layers in sharers.items():
         is_table = not tables.isdisjoint(layers)
-        scheme = _scheme(program, recipe, [layer_name(layer) for layer in layers], is_table)
+        names = [layer_name(layer) for layer in layers]
+        if not choosers.isdisjoint(layers) and recipe.exceptions.keys().isdisjoint(names):
+            program.report.skip(names[0], ROUTER)
+            continue
+        scheme = _scheme(program, recipe, names, is_table)
         if scheme is not None:
             grid = Grid(
                 scheme.bits,
@@ -65,12 +94,24 @@ def tables_and_heads(program: Program) -> set[Node]:
     """The layers that `head_bits` covers: lookups, and each final linear that is as wide as a table is long."""
     lookups = set(filter(is_layer, program.find(*EMBEDDINGS)))
     lengths = {type_of(weight_of(lookup)).shape[0] for lookup in lookups}
+    lengths.update(*(x.meta.get("table_lengths", ()) for x in program.inputs))
     inner: set[Node] = set()  # what some linear depends on
     for node in reversed(program.graph.nodes):
-        if any(user.target in LINEARS or user in inner for user in node.users):
+        if any(user.target in PRODUCTS or user in inner for user in node.users):
             inner.add(node)
     finals = [node for node in program.find(*LINEARS) if is_layer(node) and node not in inner]
     return lookups | {node for node in finals if type_of(node).shape[-1] in lengths}
+
+
+def routers(program: Program) -> set[Node]:
+    """The last linears that the choice of experts depends on."""
+    pending = [chosen_of(node) for node in program.find(*EXPERTS)]
+    seen = set(pending)
+    while pending:
+        if not is_layer(node := pending.pop()) and node.target is not aten.sym_size.int:
+            pending += (unseen := set(node.all_input_nodes) - seen)
+            seen |= unseen
+    return {node for node in seen if node.target in LINEARS}
 
 
 def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:

@@ -27,8 +27,10 @@ from qcompile.codegen.spec import (
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.nodes import (
     EMBEDDINGS,
+    EXPERTS,
     args_of,
-    bias_position,
+    bias_of,
+    chosen_of,
     constant_of,
     insert,
     is_constant,
@@ -63,15 +65,19 @@ class Launch(NamedTuple):
     shift: Node | None = None
     order: Node | None = None
     residual: Node | None = None
+    chosen: Node | None = None
 
     @classmethod
     def of(cls, node: object) -> "Launch | None":
         return cls(*args_of(node)) if isinstance(node, Node) and node.target is launch else None
 
 
-def format_for(weight: Constant) -> Format:
+def format_for(weight: Constant, experts: int = 0) -> Format:
+    """With `experts`, that of one of them."""
+    if weight.format:
+        return replace(weight.format, rows=weight.format.rows // (experts or 1))
     dtype = weight.type.dtype if weight.type.dtype in _KERNEL_DTYPES else torch.float32
-    return weight.format or FloatFormat(*weight.type.shape, dtype)  # type: ignore[call-arg]
+    return FloatFormat(*weight.type.shape[-2:], dtype)  # type: ignore[call-arg]
 
 
 def lower(program: Program, placement: Placement, exact_activations: bool = False) -> None:
@@ -108,8 +114,14 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
                 node, aten._to_copy.default, ids, dtype=torch.int64, type=replace(type_of(ids), dtype=torch.int64)
             )
         call = Launch(EmbeddingSpec(stored, result.dtype), ids, weight)
+    elif node.target in EXPERTS:
+        count, chosen = args[5] if node.target is qc.experts.default else shape_of(weight)[0], chosen_of(node)
+        (x, rounding), each = unrounded(args[0]), format_for(constant_of(weight), count)
+        fan = 1 if shape_of(x)[:-1] == shape_of(chosen) else shape_of(chosen)[-1]
+        spec = LinearSpec(each, result.dtype, RowTransform(rounding=rounding), exact_activations=exact_activations)
+        call = Launch(replace(spec, experts=count, fan=fan), x, weight, chosen=chosen)
     else:
-        bias, order = args[bias_position(node)], args[5] if node.target is qc.linear.default else None
+        bias, order = bias_of(node), args[5] if node.target is qc.linear.default else None
         if bias is not None and not (is_constant(bias) and shape_of(bias) == result.shape[-1:]):
             bias, late_bias = None, bias
         # Each linear takes in its rounding, shared or not: only a kernel that sees the integers can multiply them.

@@ -60,8 +60,16 @@ def run_passes(program: Program, recipe: Recipe, passes: Sequence[Pass]) -> None
 
 def run_canonicalize(program: Program, original: Example) -> Example:
     """Canonicalize, check against the original model, and give the float32 outputs that later passes must keep."""
+    make_canonical(program)
+    return check_canonical(program, original)
+
+
+def make_canonical(program: Program) -> None:
     dump("capture.txt", program.__str__)
     run_passes(program, Recipe(), [canonicalize])
+
+
+def check_canonical(program: Program, original: Example) -> Example:
     outputs = run(program, original.inputs)
     rounded = [program.dtype, *(output.dtype for output in original.outputs)]
     _compare(outputs, original, max(_TOLERANCES.get(dtype, _FLOAT32_TOLERANCE) for dtype in rounded), canonicalize)
@@ -70,11 +78,15 @@ def run_canonicalize(program: Program, original: Example) -> Example:
 
 def run_checked(program: Program, recipe: Recipe, passes: Sequence[Pass], example: Example) -> None:
     """Run passes that must keep the model's function. The graph is run once, and after each pass only if that fails."""
-    stages = []
+    stages, before = [], (program.constants(), str(program))
     for step in passes:
         run_passes(program, recipe, [step])
         stages.append((step, program.copy()))
-    if stages and not _distance(run(program, example.inputs, recipe.device), example) <= _FLOAT32_TOLERANCE:
+    if (
+        stages
+        and (program.constants(), str(program)) != before
+        and not _distance(run(program, example.inputs, recipe.device), example) <= _FLOAT32_TOLERANCE
+    ):
         for step, stage in stages:
             _compare(run(stage, example.inputs, recipe.device), example, _FLOAT32_TOLERANCE, step)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.journal import Journal
 from qcompile.ir.interpreter import CPU
 from qcompile.passes.analysis import Space
 from qcompile.scheme import FLOAT_BITS, Scheme
@@ -61,6 +62,7 @@ class Recipe:
     batches: Sequence[Batch] = ()
     device: torch.device = CPU  # where calibration and the solvers run
     seed: int = 0
+    journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     # Fold no scale and no R2 into another layer, but apply them to a linear's own input. Its weight is then right in
     # any graph, whatever that graph shares with the outside.

@@ -8,6 +8,7 @@ from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales
 from qcompile.algorithms.grid import Grid
 from qcompile.calibration.walk import float_linears, input_moments, siblings
 from qcompile.ir.nodes import (
+    RESHAPES,
     args_of,
     constant_of,
     describe,
@@ -23,17 +24,17 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
-from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.layer_grids import routers, tables_and_heads
 from qcompile.passes.recipe import Method, Recipe
 
 
 def scale_channels(program: Program, recipe: Recipe) -> None:
     if not recipe.scale:
         return
-    heads = tables_and_heads(program)
+    heads = tables_and_heads(program) | routers(program)
     moments = {linear: recipe.moments.get(layer_name(linear)) for linear in float_linears(program)}
     if recipe.batches and (program.report.rotations["R1"] or not recipe.moments):
-        moments |= input_moments(program, recipe.batches, recipe.device)
+        moments |= input_moments(program, recipe.batches, recipe.device, recipe.journal.ranks)
     if recipe.self_contained:
         for x, linears in siblings(node for node in moments if node not in heads).items():
             if any(recipe.scheme_for(layer_name(linear)) for linear in linears) or not recipe.scheme:
@@ -88,11 +89,13 @@ def _reader(port: Port, moments: Tensor | None) -> Reader:
     columns, order = port.index.flatten().sort()
     channels = torch.arange(blocks * width).view(blocks, 1, width).expand(-1, copies, -1).flatten()[order]
     moments = _presumed_moments(args_of(port.node)[0]) if moments is None else moments
-    return Reader(constant_of(weight_of(port.node)).float()[:, columns], moments[columns], channels)
+    return Reader(constant_of(weight_of(port.node)).float().flatten(0, -2)[:, columns], moments[columns], channels)
 
 
 def _presumed_moments(x: Node) -> Tensor:
     """With no data, all that is known of a channel's size is the gain and shift of a norm that made it."""
+    while is_call(x, *RESHAPES) and shape_of(args_of(x)[0])[-1:] == shape_of(x)[-1:]:
+        x = args_of(x)[0]
     gain, shift = args_of(x)[1:3] if is_call(x, qc.norm.default) else (None, None)
     moments = constant_of(gain).float().square() if gain else torch.ones(shape_of(x)[-1])
     return moments + constant_of(shift).float().square() if shift else moments

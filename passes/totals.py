@@ -3,24 +3,26 @@
 import warnings
 
 from qcompile.errors import QCompileWarning
-from qcompile.ir.nodes import LINEARS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
+from qcompile.ir.assembly import Assembly, programs_of
+from qcompile.ir.nodes import PRODUCTS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
 from qcompile.ir.program import Program
 from qcompile.passes.layer_grids import tables_and_heads
 
 _NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
 
 
-def count_totals(program: Program, *others: Program) -> None:
-    """Into the report of `program`, over it and any `others` that are parts of the same model."""
-    report, parts = program.report, (program, *others)
-    constants = {constant for part in parts for constant in part.constants()}
+def count_totals(model: Program | Assembly, *others: Program) -> None:
+    """Into the report of `model`, over it and any `others` that are parts of the same one."""
+    report, parts = model.report, (*programs_of(model), *others)
+    constants = {constant for part in (model, *others) for constant in part.constants()}
     report.bytes = sum(constant.nbytes for constant in constants)
     parameters = sum(constant.numel for constant in constants if constant.type.dtype.is_floating_point)
     report.quantized_fraction = sum(constant.numel for constant in constants if constant.format) / max(parameters, 1)
 
-    packed = [x for part in parts for x in part.find(*LINEARS) if is_layer(x) and constant_of(weight_of(x)).format]
-    heads = {node for part in parts for node in tables_and_heads(part)}
-    weights = {constant_of(weight_of(node)) for node in [node for node in packed if node not in heads] or packed}
+    packed = [x for part in parts for x in part.find(*PRODUCTS) if is_layer(x) and constant_of(weight_of(x)).format]
+    heads = {constant_of(weight_of(node)) for part in parts for node in tables_and_heads(part)}
+    weights = {constant_of(weight_of(node)) for node in packed}
+    weights = weights - heads or weights
     report.bits_per_weight = 8 * sum(w.nbytes for w in weights) / max(sum(w.numel for w in weights), 1)
 
 

@@ -2,7 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,24 @@ import torch
 from torch import nn
 
 from qcompile import aoti, arguments
-from qcompile.driver import prepare, quantize
-from qcompile.errors import QCompileError
+from qcompile.calibration.ranks import Ranks
+from qcompile.driver import Whole
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.estimate import Needs
+from qcompile.formats import artifact
+from qcompile.hosted import Split, needs_own_code, one_graph, runnable
+from qcompile.ir.assembly import Assembly, programs_of
+from qcompile.ir.capture import CaptureError
+from qcompile.ir.program import Program
 from qcompile.model import CompiledModel
 from qcompile.packaged import PackagedModel
-from qcompile.passes import auto
-from qcompile.passes.pipeline import (
-    FLOAT_PASSES,
-    ROUNDING_PASSES,
-    Pass,
-    run_passes,
-)
-from qcompile.passes.quantize_linears import plan_linears
-from qcompile.passes.totals import count_totals
+from qcompile.passes.pipeline import Pass
 from qcompile.pretrained import quantized_folder, read_quantized
 from qcompile.progress import progress
-from qcompile.report import Report
+from qcompile.report import Plan, Report
+from qcompile.request import Request
+from qcompile.resume import journal_for
+from qcompile.runtime.bind import kernel_names
 from qcompile.scheme import Scheme
 
 Source = nn.Module | str | os.PathLike[str]
@@ -69,10 +73,10 @@ def compile(
     """Quantize a model, and generate its kernels.
 
     Args:
-        model: a module, or the hub id or folder of a transformers model.
+        model: a module, or the hub id or folder of a transformers model, whose weights are then streamed.
         scheme: a `Scheme`, or a preset's name such as "W4A16" or "float".
-        example_inputs, example_kwargs: one call's arguments. A causal language model needs none, nor does a model
-            whose calibration samples are calls.
+        example_inputs, example_kwargs: one call's arguments. A transformers model of text, images or sound needs none,
+            nor does a model whose calibration samples are calls.
         calibration: samples in a list, a data set, a loader or a file; "self" to have the model write them.
         tokenizer: for calibration text, and to be saved with the model. The default is the one saved beside it.
         method: "rtn", "hqq", "gptq" or "awq".
@@ -92,27 +96,66 @@ def compile(
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
     arguments.refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
-    with torch.random.fork_rng([]):
-        work = prepare(locals())
-        with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
-            program = quantize(work)
+    with torch.random.fork_rng([]), _quantized(job := _job(Request.of(locals()))) as (result, ranks):
         with progress("Building kernels"):
-            compiled = CompiledModel(program, work.companions, work.machine)
-    if inplace:
-        work.model.to_empty(device="meta")
+            compiled = runnable(result, job.request.companions, job.request.machine, job.request.model)
+        compiled._ranks = ranks
+    if inplace and isinstance(model, nn.Module):
+        model.to_empty(device="meta")
     return compiled
 
 
-def plan(model: Source, *args: Any, **kwargs: Any) -> Report:
-    """The report that `compile` would give, short of errors: nothing is calibrated, measured or quantized."""
+def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -> Report | None:
+    """`compile` and `save`, with the result never in memory. Among several ranks, only the first writes and reports."""
+    with torch.random.fork_rng([]):
+        job = _job(request := _request(model, (), settings, Path(folder).expanduser()))
+        with _quantized(job) as (result, ranks):
+            if ranks.rank == 0:
+                with progress("Building kernels"):
+                    result.report.name_kernels(kernel_names(programs_of(result), request.machine))
+                artifact.save(result, request.companions, folder)
+            ranks.from_first(b"")  # the others end well only if it did
+    return None if ranks.rank else result.report
+
+
+def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -> Plan:
+    """The report that `compile` would give, or with an `output` `compile_to`, short of errors. Nothing is quantized."""
+    with torch.random.fork_rng([]):
+        job = _job(request := _request(model, args, kwargs, output))
+        needs = Needs.of(job.programs, job.recipe, request)
+        report = job.plan().report
+    try:
+        needs.check(request)
+    except QCompileError as error:
+        warnings.warn(f"The real run would be refused. {error}", QCompileWarning, stacklevel=2)
+    disk = needs.journal + report.bytes * bool(output)
+    return Plan(**vars(report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
+
+
+def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], output: Path | None) -> Request:
     given = inspect.signature(compile).bind(model, *args, **kwargs)
     given.apply_defaults()
-    with torch.random.fork_rng([]):
-        work = prepare(given.arguments)
-        recipe = auto.presume(work.program, work.recipe, calibrated=work.writes_text or bool(work.samples))
-        run_passes(work.program, recipe, (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears))
-    count_totals(work.program)
-    return work.program.report
+    return Request.of(given.arguments, output)
+
+
+def _job(request: Request) -> Whole | Split:
+    """One graph where that will do, and otherwise the model's own code around the graphs that there are."""
+    if needs_own_code(request):
+        return Split.of(request)
+    try:
+        return Whole.of(request)
+    except CaptureError as error:
+        return Split.of(request, error)
+
+
+@contextmanager
+def _quantized(job: Whole | Split) -> Iterator[tuple[Program | Assembly, Ranks]]:
+    """The result's weights may be in the journal, which lasts as long as the block."""
+    Needs.of(job.programs, job.recipe, job.request).check(job.request)
+    with journal_for(job.request, job.programs, job.recipe, job.check()) as journal:
+        with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
+            result = job.quantize(journal)
+        yield result, journal.ranks
 
 
 def load(
@@ -122,18 +165,23 @@ def load(
     kernels: str = "auto",
     exact_activations: bool = False,
     allow_native_code: bool = False,
+    model: nn.Module | None = None,
     **unknown: object,
 ) -> CompiledModel:
     """Open a quantized model, and build its kernels for this machine. Nothing in the folder is run.
 
     `folder` may be a hub id. It holds what `save` wrote, or a compressed-tensors, GPTQ, AWQ, HQQ or NF4 checkpoint.
     A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
+    A model that is not one graph, and not one of transformers' own, needs its code: pass an instance of its class as
+    `model`. That is copied, and its weights are not read, so it may be on the meta device.
     """
     arguments.refuse_unknown("load", unknown, inspect.signature(load).parameters)
     machine = arguments.machine_for(device, kernels, exact_activations)
     if aoti.is_package(found := quantized_folder(folder)):
         return PackagedModel(aoti.load(found, machine, allow_native_code))
-    return CompiledModel(*read_quantized(found, folder), machine)
+    if not isinstance(model, nn.Module | None):
+        raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
+    return runnable(*read_quantized(found, folder), machine, model)
 
 
 def convert(source: str, destination: str, format: str, *, tensor_parallel: int, allow: Sequence[str]) -> None:
@@ -144,7 +192,8 @@ def convert(source: str, destination: str, format: str, *, tensor_parallel: int,
 
     target = Format(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
-    target.export(*read_quantized(quantized_folder(source), source), destination, allow)
+    program, companions = read_quantized(quantized_folder(source), source)
+    target.export(one_graph(program, format), companions, destination, allow)
 
 
 def from_pretrained(

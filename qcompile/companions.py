@@ -54,7 +54,7 @@ class Companions:
     def json(self, filename: str) -> dict[str, Any]:
         """A JSON file's content, which is empty if there is no such file."""
         with _reading(filename):
-            return dict(json.loads(self.files.get(filename, b"{}")).items())
+            return dict(json.loads(self.files.get(filename, b"{}"), object_hook=_non_finite).items())
 
     def updated(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
@@ -86,6 +86,11 @@ class Companions:
         with tempfile.TemporaryDirectory() as folder, _reading("tokenizer"):
             self.updated({_TOKENIZER_CONFIG: json.dumps(settings).encode()}).write(Path(folder))
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _non_finite(fields: dict[str, Any]) -> Any:
+    """transformers writes an infinity as `{"__float__": "Infinity"}`."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 @contextmanager

@@ -1,114 +1,133 @@
-"""From `compile`'s arguments to a quantized program."""
+"""From a request to a quantized program."""
 
-import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
 import torch
-from torch import Tensor, nn
 
-from qcompile import arguments
+from qcompile.calibration.batch import Batch
 from qcompile.calibration.data import make_batches, read_samples
+from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.formats import artifact
-from qcompile.ir.capture import Captured, capture_language_model, capture_module, is_language_model
+from qcompile.errors import QCompileWarning
+from qcompile.example import capture_call
+from qcompile.ir.capture import capture_empty_language_model, language_example
 from qcompile.ir.nodes import is_layer, layer_name
 from qcompile.ir.program import Program
 from qcompile.model import CompiledModel
 from qcompile.passes import auto
 from qcompile.passes.guard_heads import guard_heads
-from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.descent import Course, lessons_of
 from qcompile.passes.learning.rotations import learn_rotations, learnable
 from qcompile.passes.learning.scales import learn_scales
-from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
     QUANTIZING_PASSES,
+    ROUNDING_PASSES,
     Example,
     Pass,
-    run_canonicalize,
+    check_canonical,
+    make_canonical,
     run_checked,
     run_passes,
 )
-from qcompile.passes.quantize_linears import check_weights
+from qcompile.passes.quantize_linears import check_weights, matrices_of, plan_linears
 from qcompile.passes.recipe import Learn, Recipe
 from qcompile.passes.totals import count_totals, report_floats
-from qcompile.pretrained import load_pretrained, refuse_quantized, tokenizer_of
 from qcompile.progress import progress
+from qcompile.request import Request
 from qcompile.runtime.bind import Machine
-from qcompile.self_calibration import written_rows
-
-_ENCODER_INPUTS = ("input_ids", "attention_mask")
+from qcompile.self_calibration import draft_recipe, written_rows
 
 
 @dataclass(frozen=True)
 class Work:
-    """A canonical program, with every argument checked."""
+    """A canonical program that has been checked against its model."""
 
-    model: nn.Module
     program: Program
     example: Example
     recipe: Recipe
     machine: Machine
-    companions: Companions
-    samples: list[Sample]
-    writes_text: bool
-    extra_passes: Sequence[Pass]
+    samples: Sequence[Sample] = ()
+    writes_text: bool = False
+    extra_passes: Sequence[Pass] = ()
 
 
-def prepare(given: Mapping[str, Any]) -> Work:
-    """All that can fail on a caller's argument, cheapest first."""
-    model, calibration = given["model"], given["calibration"]
-    if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
-        found = "is already compiled" if isinstance(model, CompiledModel) else f"is a {type(model).__name__}"
-        raise QCompileError(f"The model {found}. Pass a float nn.Module, a hub id or a folder.")
-    choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "learn", "seed"))
-    recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
-    ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)
-    extra_passes = arguments.passes(given["extra_passes"])
-    target = arguments.target_for(given["target"], given["tensor_parallel"])
-    own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
-    device = own if given["device"] is None else given["device"]
-    machine = arguments.machine_for(device, given["kernels"], given["exact_activations"])
+@dataclass(eq=False)
+class Whole:
+    """A model that is one graph. Until `check`, no matrix of a language model has been read."""
 
-    model = model if isinstance(model, nn.Module) else _load_float(model)
-    refuse_quantized(getattr(model, "config", None), "The model")
-    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-        raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
-    tokenizer = tokenizer_of(model) if given["tokenizer"] is None else given["tokenizer"]
-    writes_text = isinstance(calibration, str) and calibration == "self"
-    if writes_text and not is_language_model(model):
-        raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
-    samples = [] if writes_text or calibration is None else read_samples(calibration, tokenizer)
+    request: Request
+    captured: Program
+    program: Program
+    recipe: Recipe
+    example: Example | None
 
-    with progress("Capturing the graph"):
-        captured = _capture(model, given, samples)
-        check_weights(program := captured.program)
-        example = run_canonicalize(program, Example(captured.inputs, captured.outputs))
-        check_weights(program)
-    layers = list(dict.fromkeys(layer_name(node) for node in program.graph.nodes if is_layer(node)))
-    recipe = replace(recipe, exceptions=exceptions(layers, ignore, overrides), device=machine.device)
-    companions = Companions.of(model, tokenizer)
-    if target:
-        from qcompile.formats.target import constrain
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        """Raises `CaptureError` for any other."""
+        with progress("Capturing the graph"):
+            if request.call is None:
+                program, example = capture_empty_language_model(request.model), None
+            else:
+                found = capture_call(request.model, request.call)
+                program, example = found.program, Example(found.inputs, found.outputs)
+            captured = program.copy()
+            make_canonical(program)
+        recipe = request.recipe_for([layer_name(node) for node in program.graph.nodes if is_layer(node)])
+        if request.target:
+            from qcompile.formats.target import constrain
 
-        recipe = constrain(target, program, companions, recipe, calibration is not None)
-    if Learn.ROTATIONS in recipe.learn:
-        learnable(program, recipe)
-    return Work(model, program, example, recipe, machine, companions, samples, writes_text, extra_passes)
+            recipe = constrain(request.target, program, request.companions, recipe, request.is_calibrated)
+        if Learn.ROTATIONS in recipe.learn:
+            learnable(program, recipe)
+        return cls(request, captured, program, recipe, example)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [self.program]
+
+    def check(self) -> int:
+        """Read the weights, and compare the graph with the model. Gives the weights' checksum."""
+        with progress("Checking the weights"):
+            checksum = check_weights(self.captured)
+            check_weights(self.program, known=matrices_of(self.captured))
+            self.example = check_canonical(self.program, self.example or Example(*language_example(self.request.model)))
+        return checksum
+
+    def plan(self) -> Program:
+        program, samples = self.program, self.request.samples
+        if samples:
+            batches = make_batches(samples, program.signature, program.report)
+            if self.recipe.learn:
+                lessons_of(batches, program.signature)
+        return planned(program, auto.presume(program, self.recipe, self.request.is_calibrated))
+
+    def quantize(self, journal: Journal) -> Program:
+        assert self.example
+        request, recipe = self.request, replace(self.recipe, journal=journal)
+        data = request.samples, request.writes_text
+        program = quantize(Work(self.program, self.example, recipe, request.machine, *data, request.extra_passes))
+        if recipe.scheme:
+            report_floats(program)
+        return program
+
+
+def planned(program: Program, recipe: Recipe) -> Program:
+    """As it would be quantized, with no matrix read until it is asked for. Scaling changes no size, and is left out."""
+    run_passes(program, replace(recipe, scale=False), (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears))
+    count_totals(program)
+    return program
 
 
 def quantize(work: Work) -> Program:
     """Calibrate, and run every pass that comes before a device is known."""
-    program, recipe, samples = work.program, work.recipe, work.samples
-    if work.writes_text:
-        samples = read_samples(written_rows(program, work.machine, recipe.seed), None)
-    if samples:
-        recipe = replace(recipe, batches=make_batches(samples, program.signature, program.report))
+    program, recipe = work.program, work.recipe
+    if work.samples or work.writes_text:
+        recipe = replace(recipe, batches=_batches(work))
     course = Course.of(program.copy(), recipe, work.example.inputs) if recipe.learn else None
     recipe = auto.decide(program, recipe)
 
@@ -125,38 +144,18 @@ def quantize(work: Work) -> Program:
         learn_scales(program, recipe, course)
     guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
-    if recipe.scheme:
-        report_floats(program)
     if program.signature.language_model and recipe.kv_bits < program.report.kv_bits:
         message = f"kv_bits={recipe.kv_bits} has no effect on this model. The report says why."
         warnings.warn(message, QCompileWarning, stacklevel=3)
     return program
 
 
-def _load_float(source: str | os.PathLike[str]) -> nn.Module:
-    if artifact.is_artifact(source):
-        raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
-    return load_pretrained(source)
+def _batches(work: Work) -> list[Batch]:
+    program, samples = work.program, work.samples
 
+    def writer() -> torch.nn.Module:
+        return CompiledModel(planned(program.copy(), draft_recipe(work.recipe)), Companions(), work.machine)
 
-def _capture(model: nn.Module, given: Mapping[str, Any], samples: list[Sample]) -> Captured:
-    args, kwargs = given["example_inputs"], given["example_kwargs"]
-    if isinstance(args, Mapping) and kwargs is None:
-        args, kwargs = None, args
-    args = (args,) if isinstance(args, Tensor) else args
-    if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
-        raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
-    token_arguments = {"input_ids", "attention_mask", "position_ids"}
-    if is_language_model(model) and token_arguments.issuperset(kwargs or ()) and given["dynamic_shapes"] is None:
-        return capture_language_model(model)
-    if args is None and kwargs is None:
-        if samples:
-            args, kwargs = samples[0].call_of(model)
-        elif getattr(model, "main_input_name", None) == "input_ids":
-            ones = torch.ones(2, 8, dtype=torch.int64, device=next(model.parameters()).device)
-            kwargs = dict.fromkeys(_ENCODER_INPUTS, ones)
-        else:
-            raise QCompileError(
-                "qcompile must see the model called once. Pass example_inputs=(x, ...), or calibration."
-            )
-    return capture_module(model, args or (), kwargs or {}, given["dynamic_shapes"])
+    if work.writes_text:
+        samples = read_samples(written_rows(writer, program.signature.language_model, work.recipe), None)
+    return make_batches(samples, program.signature, program.report)

@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from qcompile import aoti
+from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
+from qcompile.ir.assembly import Assembly
 from qcompile.ir.nodes import type_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import LanguageModel
@@ -35,6 +37,7 @@ class CompiledModel(TransformersModel, nn.Module):
     """What `compile` and `load` return. It is for inference: its outputs have no gradients."""
 
     graph_module: fx.GraphModule
+    _ranks: Ranks = ALONE  # that compiled it together
 
     def __init__(self, program: Program, companions: Companions, machine: Machine) -> None:
         super().__init__()
@@ -45,9 +48,12 @@ class CompiledModel(TransformersModel, nn.Module):
         self.eval()
 
     def _bind(self, program: Program, machine: Machine) -> None:
-        self._bound: Bound = bind(program, machine)
-        self._slowed: dict[str, str] = {"generated kernels": self._bound.fallback} if self._bound.fallback else {}
-        self._output_dtypes = [type_of(node).dtype for node in program.outputs]
+        self._adopt(bind(program, machine))
+
+    def _adopt(self, bound: Bound) -> None:
+        self._bound = bound
+        self._slowed: dict[str, str] = {"generated kernels": bound.fallback} if bound.fallback else {}
+        self._output_dtypes = [type_of(node).dtype for node in bound.program.outputs]
         self.__dict__.pop("_decoder", None)
         self.graph_module = self._bound.module
 
@@ -58,11 +64,18 @@ class CompiledModel(TransformersModel, nn.Module):
     @property
     def report(self) -> Report:
         """What was done to each layer, which kernel runs it here, and what was left alone."""
-        report, calls = copy.deepcopy(self._bound.program.report), self._bound.calls
-        report.layers = [replace(x, kernel=calls[x.name].kernel.name) if x.name in calls else x for x in report.layers]
+        report = copy.deepcopy(self._stored.report)
+        report.name_kernels(self._kernel_names())
         for what, why in self._slowed.items():
             report.skip(what, why)
         return report
+
+    @property
+    def _stored(self) -> Program | Assembly:
+        return self._bound.program
+
+    def _kernel_names(self) -> dict[str, str]:
+        return self._bound.kernel_names
 
     @cached_property
     def config(self) -> Any:
@@ -146,7 +159,10 @@ class CompiledModel(TransformersModel, nn.Module):
     @cached_property
     def _decoder(self) -> Decoder:
         if (limits := self._signature.language_model) is None:
-            raise QCompileError("generate needs a causal language model of transformers. Call this model directly.")
+            raise QCompileError(
+                "generate needs a causal language model of transformers, or an encoder-decoder that was compiled "
+                "without extra_passes or learned rotations. Call this model directly."
+            )
         return self._new_decoder(limits)
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
@@ -175,8 +191,8 @@ class CompiledModel(TransformersModel, nn.Module):
         self._save(folder, self._current_companions())
 
     def _save(self, folder: str | os.PathLike[str], companions: Companions) -> None:
-        program = self._bound.program
-        artifact.save(replace(program, report=replace(program.report, layers=self.report.layers)), companions, folder)
+        stored = replace(self._stored, report=replace(self._stored.report, layers=self.report.layers))
+        self._ranks.write_once(folder, lambda: artifact.save(stored, companions, folder))
 
     def export(
         self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
@@ -201,11 +217,13 @@ class CompiledModel(TransformersModel, nn.Module):
         """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.device != self.device:
-            machine = replace(self._bound.machine, device=wanted.device)
-            machine.check()
-            self._bind(self._bound.program, machine)
+            self._move(wanted.device)
         self.dtype = wanted.dtype
         return self
+
+    def _move(self, device: torch.device) -> None:
+        (machine := replace(self._bound.machine, device=device)).check()
+        self._bind(self._bound.program, machine)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Nothing writes to the weights, so copies share them."""

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from qcompile.auto_classes import MODEL_TYPE
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
+from qcompile.formats.streaming import stream
+from qcompile.ir.assembly import Assembly
 from qcompile.ir.program import Program
 
 _LISTED = 3
@@ -60,7 +64,7 @@ def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
     return folder
 
 
-def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companions]:
+def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program | Assembly, Companions]:
     if artifact.is_artifact(folder):
         return artifact.load(folder)
     from qcompile.formats.reading import read
@@ -69,20 +73,37 @@ def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program,
 
 
 def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
-    import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
+    """The whole model, in memory."""
     source = os.path.expanduser(source)
-    if os.path.isdir(source) and _is_quantized(Path(source)):
-        raise _already_quantized(source)
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        refuse_quantized(config, source)
-        named = [getattr(transformers, name, None) for name in config.architectures or ()]
-        classes = [cls for cls in named if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)]
-        is_causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        cls: Any = classes[0] if classes else transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    with _loading(source):
+        cls = _class_and_config(source)[0]
         model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    _check_keys(source, loading)
+    return model
+
+
+def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False) -> nn.Module:
+    """The model with its weights left in their files. With `shapes_only`, those on a hub are not even fetched."""
+    if artifact.is_artifact(source):
+        raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
+    source = os.path.expanduser(source)
+    with _loading(source):
+        cls, config = _class_and_config(source)
+    try:
+        model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
+    except Exception as error:  # noqa: BLE001  (transformers' own loader then says if the checkpoint is at fault)
+        model, cause = load_pretrained(source), str(error).strip().partition("\n")[0]
+        message = f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory."
+        warnings.warn(message, QCompileWarning, stacklevel=2)
+        return model
+    _check_keys(source, loading)
+    return model
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
     except QCompileError:
         raise
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
@@ -91,6 +112,31 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
             f"The model {source!r} cannot be loaded: {cause:.300} Give a Hugging Face Hub id, or a folder "
             "with its config.json and weights."
         ) from error
+
+
+def _class_and_config(source: str) -> tuple[Any, Any]:
+    import transformers
+
+    if os.path.isdir(source) and _is_quantized(Path(source)):
+        raise _already_quantized(source)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    refuse_quantized(config, source)
+    if classes := list(filter(None, map(model_class, config.architectures or ()))):
+        return classes[0], config
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    found = causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple) else found, config
+
+
+def model_class(name: str) -> Any:
+    """The model of transformers' own that has this name, or `None`."""
+    import transformers
+
+    found = getattr(transformers, name, None) if name.isidentifier() else None
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
     if missing := sorted(loading["missing_keys"]):
         raise QCompileError(
             f"The checkpoint {source!r} lacks {len(missing)} tensors, such as {', '.join(missing[:_LISTED])}, which "
@@ -99,8 +145,7 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
     if extra := sorted(loading["unexpected_keys"]):
         listed = ", ".join(extra[:_LISTED])
         message = f"The checkpoint {source!r} has {len(extra)} tensors that its model does not use, such as {listed}."
-        warnings.warn(f"{message} They are left out.", QCompileWarning, stacklevel=2)
-    return model
+        warnings.warn(f"{message} They are left out.", QCompileWarning, stacklevel=3)
 
 
 def refuse_quantized(config: Any, source: str) -> None:

@@ -23,6 +23,11 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[]
         yield lambda: bar.advance(task)
 
 
+def note(message: str) -> None:
+    """A line that shows in logs too."""
+    Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+
+
 def track(items: Sequence[T], description: str) -> Iterator[T]:
     """Iterate under a bar."""
     with progress(description, len(items)) as advance:

@@ -1,7 +1,8 @@
 """The report: what was done to each layer, what it cost, and what was left alone and why."""
 
 import io
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from rich.console import Console
@@ -17,7 +18,7 @@ class Layer:
     """One quantized linear or table."""
 
     name: str
-    shape: tuple[int, int]  # [outputs, inputs]
+    shape: tuple[int, int]  # [outputs, inputs]; the outputs of experts are those of all of them
     scheme: str
     method: str
     error: float | None  # relative: of the output on the calibration data, or of the weight where there was none
@@ -66,6 +67,9 @@ class Report:
     def skip(self, what: str, why: str) -> None:
         if Skip(what, why) not in self.skipped:
             self.skipped.append(Skip(what, why))
+
+    def name_kernels(self, kernels: Mapping[str, str]) -> None:
+        self.layers = [replace(x, kernel=kernels.get(x.name, x.kernel)) for x in self.layers]
 
     def worst_layers(self) -> list[Layer]:
         """The layers with the largest error: the first candidates for `overrides` or `ignore`."""
@@ -118,6 +122,20 @@ class Report:
         text = io.StringIO()
         Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
         return f"{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()
+
+
+@dataclass(repr=False)
+class Plan(Report):
+    """A dry run's report, with what the real run is estimated to need."""
+
+    peak_memory_bytes: int = 0
+    peak_gpu_bytes: int = 0
+    disk_bytes: int = 0
+
+    def summary(self) -> str:
+        gpu = f", {self.peak_gpu_bytes / 1e9:,.2f} GB on the GPU" if self.peak_gpu_bytes else ""
+        needs = f"about {self.peak_memory_bytes / 1e9:,.2f} GB{gpu}; disk: {self.disk_bytes / 1e9:,.2f} GB"
+        return f"{super().summary()}\npeak memory: {needs}"
 
 
 def _explained(choice: Choice) -> str:

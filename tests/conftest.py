@@ -1,6 +1,4 @@
-import copy
 import os
-from dataclasses import replace
 
 import pytest
 import torch
@@ -32,28 +30,32 @@ def _once(capture):
     def cached(model):
         if any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in model.modules()):
             return capture(model)
-        tensors = {**model.state_dict(), **dict(model.named_buffers())}
-        values = [(name, x.dtype, x.device, x.double().cpu().numpy().tobytes()) for name, x in tensors.items()]
-        key = capture, type(model), model.config.to_json_string(), model.config._attn_implementation, *values
-        key += tuple(name for name, _ in model.named_parameters())  # which shows the ties
+        from qcompile.ir.state import constants_of, use_constants
+
+        constants = constants_of(model)
+        first = {constant: name for name, constant in reversed(constants.items())}  # which shows the ties
+        key = type(model), model.config.to_json_string(), model.config._attn_implementation, model.device
+        key += tuple((name, x.type, first[x]) for name, x in constants.items())
+        key += tuple(map(type, model.modules()))
         if key not in _CAPTURED:
-            _CAPTURED[key] = capture(copy.deepcopy(model))
-        found = _CAPTURED[key]
-        return replace(found, program=found.program.copy()) if hasattr(found, "program") else found.copy()
+            _CAPTURED[key] = capture(model)
+        use_constants(program := _CAPTURED[key].copy(), constants)
+        return program
 
     return cached
 
 
 @pytest.fixture(scope="module", autouse=True)
 def shared_captures(request):
-    """torch.export is most of a test's time, so equal language models are traced once, unless a module opts out."""
+    """torch.export is most of a test's time, so each language model's config is traced once, bar an opt-out."""
     from qcompile import driver
     from qcompile.formats import skeleton
+    from qcompile.ir import capture
 
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("traces"):
-            patch.setattr(driver, "capture_language_model", _once(driver.capture_language_model))
-            patch.setattr(skeleton, "capture_empty_language_model", _once(skeleton.capture_empty_language_model))
+            for module in (capture, driver, skeleton):
+                patch.setattr(module, "capture_empty_language_model", _once(module.capture_empty_language_model))
         yield
 
 

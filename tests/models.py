@@ -31,6 +31,16 @@ FAMILIES = {
     "gpt_neox": _DECODER | {"hidden_size": 64},
     "gpt2": _COMMON | {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 128},
 }
+_STATE = {"chunk_size": 8}
+OTHER_FAMILIES = {
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "qwen3_moe": _GROUPED | {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "mamba2": _DECODER | _STATE | {"num_heads": 6, "head_dim": 16, "n_groups": 1, "state_size": 8},
+    "zamba2": _DECODER
+    | _STATE
+    | {"num_hidden_layers": 3, "n_mamba_heads": 4, "mamba_d_state": 8, "adapter_rank": 8}
+    | {"layers_block_type": ["mamba", "hybrid", "hybrid"]},
+}
 
 
 def randomize(model, seed=0):
@@ -49,7 +59,7 @@ def randomize(model, seed=0):
 
 
 def language_model(family="llama", *, dtype=torch.float32, attention=None, **changes):
-    config = transformers.AutoConfig.for_model(family, **FAMILIES.get(family, _GROUPED) | changes)
+    config = transformers.AutoConfig.for_model(family, **(FAMILIES | OTHER_FAMILIES).get(family, _GROUPED) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype)

@@ -26,9 +26,9 @@ def fresh_dynamo():
 @pytest.fixture
 def solved(monkeypatch):
     """The names of the weights that are quantized, each time that they are."""
-    names, solve = [], quantize_linears._solve
+    names, solve = [], quantize_linears.solve
     monkeypatch.setattr(
-        quantize_linears, "_solve", lambda jobs, *rest: names.extend(j.name for j in jobs) or solve(jobs, *rest)
+        quantize_linears, "solve", lambda jobs, *rest: names.extend(j.name for j in jobs) or solve(jobs, *rest)
     )
     return names
 

@@ -46,6 +46,11 @@ class Layout:
     def nbytes(self) -> int:
         return self.table_bytes + _ceil_div(self.rows, TILE) * self.tile_bytes
 
+    @property
+    def stride(self) -> int:
+        """From one expert's weight to the next."""
+        return _ceil_div(self.nbytes, LINE) * LINE
+
 
 @cache
 def layout_of(weight: Format) -> Layout:

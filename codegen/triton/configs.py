@@ -35,6 +35,11 @@ class Regime(Enum):
     def of(cls, rows: int) -> Self:
         return next(regime for regime in cls if rows <= regime.value)
 
+    @classmethod
+    def of_experts(cls, choices: int, experts: int) -> Self:
+        """While few choices share an expert, each has programs of its own. More are sorted by expert, into tiles."""
+        return cls.of(-(-choices // experts))
+
     @property
     def label(self) -> str:
         return self.name.lower()

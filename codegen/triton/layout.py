@@ -73,6 +73,18 @@ def tensor_types(weight: WeightFormat) -> dict[str, torch.dtype]:
     return types
 
 
+def tensor_sizes(weight: WeightFormat) -> dict[str, int]:
+    """How many elements each of them has."""
+    grid, scale_bytes = weight.groups * padded_rows(weight), weight.scale_dtype.itemsize
+    sizes = {
+        "codes": blocks(weight) * weight.rows * BLOCK * weight.bits // 16,
+        "scales": grid * scale_bytes // 4,
+        "zeros": grid * (scale_bytes if weight.zero is Zero.FLOAT else 1) // 4,
+        "table": 2**weight.bits,
+    }
+    return {name: sizes[name] for name in tensor_types(weight)}
+
+
 def pack(weight: PackedWeight) -> tuple[Tensor, ...]:
     """On the device of `weight`."""
     form = weight.format

@@ -29,6 +29,11 @@ class Stage:
     splits: int = 1
     steps: int = 0  # that it writes to `x_steps` for each row, beside int8 codes
 
+    @property
+    def is_routed(self) -> bool:
+        """Whether it is the product of experts, which has `tiles` programs for each entry of `chosen`."""
+        return "chosen" in dict(self.source.pointers)
+
     def grid(self, rows: int) -> tuple[int, int]:
         return self.tiles * -(-rows // self.rows), self.splits
 
@@ -76,7 +81,8 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
     assert isinstance(weight, WeightFormat)
     tiles = -(-weight.rows // config.outputs)
     all_steps = -(-layout.blocks(weight) // config.lanes)
-    splits = max(1, min(config.programs // tiles, all_steps // _FEWEST_STEPS, _MOST_SPLITS))
+    alike = spec.fan if regime is Regime.GEMV1 else spec.experts or 1  # experts that run side by side
+    splits = max(1, min(config.programs // (tiles * alike), all_steps // _FEWEST_STEPS, _MOST_SPLITS))
     steps = -(-all_steps // splits)
     splits = -(-all_steps // steps)
 
@@ -91,12 +97,12 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
     is_uniform = weight.groups == x_groups == 1 and weight.zero is Zero.IMPLIED and not fractional
 
     pointers = {"x": torch.int8, "x_steps": torch.float32} if integer else {"x": spec.dtype}
-    pointers |= layout.tensor_types(weight)
+    pointers |= layout.tensor_types(weight) | ({"chosen": torch.int64} if spec.experts else {})
     pointers |= _epilogue_pointers(spec) if splits == 1 else {"out": torch.float32}
     largest = max(layout.blocks(weight) * layout.BLOCK * weight.bits // 16, weight.groups) * layout.padded_rows(weight)
     source = render(
         "matmul",
-        f"{regime.label}_{_describe(weight)}_{type_name(pointers['x'])}",
+        f"{'experts_' * bool(spec.experts)}{regime.label}_{_describe(weight)}_{type_name(pointers['x'])}",
         platform,
         [spec, config],
         pointers,
@@ -125,6 +131,8 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
         norm_width=min(power_of_two(weight.columns), 256 * config.warps) if spec.prologue.norm else 0,
         streams=regime.value <= config.rows,  # each weight is read once, and should not push x out of the cache
         wide=largest >= 2**31,
+        is_sorted=regime is not Regime.GEMV1,
+        strides=layout.tensor_sizes(weight),
     )
     return Stage(source, spec.outputs if splits == 1 else splits * weight.rows, tiles, config.rows, splits)
 

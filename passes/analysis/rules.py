@@ -17,10 +17,12 @@ from torch.fx import Node
 
 from qcompile.ir.nodes import (
     EMBEDDINGS,
-    LINEARS,
+    EXPERTS,
+    FLOAT_PRODUCTS,
+    PRODUCTS,
     RESHAPES,
     args_of,
-    bias_position,
+    bias_of,
     constant_of,
     is_constant,
     is_layer,
@@ -92,10 +94,10 @@ def _shared(program: Program, change: Change) -> set[Constant]:
 
 
 def linears_behind(node: Node) -> list[Node] | None:
-    """The float linears that read the rows of `node`, if nothing else does."""
+    """The float linears and experts that read the rows of `node`, if nothing else does."""
     found = []
     for user in node.users:
-        if user.target is aten.linear.default and _is_free_layer(user) and user.args[0] is node:
+        if user.target in FLOAT_PRODUCTS and _is_free_layer(user) and user.args[0] is node:
             found.append(user)
             continue
         picks_rows = user.target in (aten.slice.Tensor, aten.select.int) and args_of(user)[1] not in _last_axis(node)
@@ -118,8 +120,7 @@ def _is_float(node: Node) -> bool:
 def _is_free_layer(node: Node) -> bool:
     if not (is_layer(node) and _is_float(node)):
         return False
-    bias = args_of(node)[bias_position(node)] if node.target in LINEARS else None
-    return bias is None or (is_constant(bias) and shape_of(bias) == shape_of(node)[-1:])
+    return (bias := bias_of(node)) is None or (is_constant(bias) and shape_of(bias) == shape_of(node)[-1:])
 
 
 def _leading(labels: Tensor) -> list[int]:
@@ -127,12 +128,14 @@ def _leading(labels: Tensor) -> list[int]:
 
 
 def _layer(state: _Trace, node: Node) -> Tensor | None:
-    """Any change folds into a float weight. A packed one can only have its rows reordered."""
+    """Any change folds into a float weight. A packed linear can only have its rows reordered."""
     if not _is_free_layer(node) or constant_of(weight_of(node)) in state.shared:
         return None
-    if constant_of(weight_of(node)).format and (state.change is not Change.PERMUTATION or node.target in EMBEDDINGS):
+    if constant_of(weight_of(node)).format and (
+        state.change is not Change.PERMUTATION or node.target in EMBEDDINGS + EXPERTS
+    ):
         return None
-    if node.target in LINEARS:
+    if node.target in PRODUCTS:
         _read(state, node)
     return state.channels.fresh(node, Role.WRITER)
 
@@ -161,6 +164,8 @@ def _norm(state: _Trace, node: Node) -> Tensor | None:
         return state.channels.fresh(node, Role.WRITER)
     if (gain or shift) and (state.change is Change.PERMUTATION or not linears_behind(node)):
         return None
+    if shift and any(reader.target in EXPERTS for reader in linears_behind(node) or ()):
+        return None  # they have no bias to take it
     labels = state.of(x)
     state.channels.note(Role.THROUGH, node, labels)
     state.channels.separate(labels, _leading(labels))
@@ -305,7 +310,7 @@ def _runs(old: tuple[Size, ...], new: tuple[Size, ...]) -> list[tuple[list[int],
 
 
 _RULES: dict[object, Rule] = {
-    **dict.fromkeys(LINEARS + EMBEDDINGS, _layer),
+    **dict.fromkeys(PRODUCTS + EMBEDDINGS, _layer),
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((aten.slice.Tensor, aten.select.int), _slice),
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor), _sum),

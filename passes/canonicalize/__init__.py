@@ -1,11 +1,11 @@
-"""Give every spelling of a linear, a norm, an activation, rotary positions and attention one op.
+"""Give every spelling of a linear, experts, a norm, an activation, rotary positions and attention one op.
 
 Each rule replaces a node by one with the same value, so a spelling that no rule knows is simply kept.
 """
 
 from qcompile.ir.nodes import remove_dead
 from qcompile.ir.program import Program
-from qcompile.passes.canonicalize import attention, constants, linears, norms, views
+from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, views
 from qcompile.passes.canonicalize.rewriting import apply_rules
 from qcompile.passes.recipe import Recipe
 
@@ -13,8 +13,8 @@ from qcompile.passes.recipe import Recipe
 def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *constants.RULES)
     views.take_sizes_from_inputs(program)
-    apply_rules(program.graph, (*tidy, *linears.RULES))
+    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES))
     linears.settle_widths(program)
     apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, attention.rope))
-    apply_rules(program.graph, (*tidy, attention.Matcher(program), attention.grouped_heads))
+    apply_rules(program.graph, (*tidy, experts.by_token, attention.Matcher(program), attention.grouped_heads))
     remove_dead(program.graph)

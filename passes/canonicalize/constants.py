@@ -25,7 +25,7 @@ def _fold(node: Node) -> Node | None:
     if math.prod(shape_of(node)) > max(_SMALL, sum(constant_of(x).numel for x in inputs)):
         return None
     name = largest.meta["name"] if largest else "constant"
-    if largest and node.target is aten.permute.default and list(args_of(node)[1]) == [1, 0]:
+    if largest and node.target is aten.permute.default and list(args_of(node)[1]) in ([1, 0], [0, 2, 1]):
         return insert_constant(node, name, constant_of(largest).transposed)
 
     operands, target, arguments = {x: constant_of(x) for x in inputs}, node.target, (node.args, node.kwargs)

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import LINEARS, RESHAPES, constant_of, is_constant, shape_of, type_of
+from qcompile.ir.nodes import PRODUCTS, RESHAPES, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Axis
@@ -55,7 +55,7 @@ class Pattern:
 def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern | None:
     """The pattern that `masks` make together over `length` positions, or `None` if they say more than one can."""
     nodes = _ancestors([mask.node for mask in masks])
-    if any(node.target in LINEARS for node in nodes):
+    if any(node.target in PRODUCTS for node in nodes):
         return None
     read = {x for node in nodes if node.target is not aten.sym_size.int for x in node.all_input_nodes}
     inputs = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)]

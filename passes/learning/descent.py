@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.journal import Journal, Result
 from qcompile.calibration.judge import Judge
 from qcompile.calibration.split import lessons
 from qcompile.calibration.walk import float_linears
@@ -17,6 +18,7 @@ from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.interpreter import run_with_gradients
 from qcompile.ir.nodes import constant_of, is_constant, map_operand
 from qcompile.ir.program import Constant, Program
+from qcompile.ir.signature import Signature
 from qcompile.passes.recipe import Recipe
 from qcompile.progress import track
 
@@ -25,6 +27,12 @@ _WARM_UP = 4  # steps
 
 Update = Callable[[list[Tensor], float], None]
 """Moves the parameters, given their gradients and the size of the step."""
+
+
+def lessons_of(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]]:
+    if (parts := lessons(batches, signature)) is None:
+        raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
+    return parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +44,14 @@ class Course:
     judge: Judge
     device: torch.device
     seed: int
+    journal: Journal
 
     @classmethod
     def of(cls, original: Program, recipe: Recipe, example: Sequence[Tensor]) -> Self:
-        if (parts := lessons(recipe.batches, original.signature)) is None:
-            raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
+        parts = lessons_of(recipe.batches, original.signature)
         _check_gradients(original.copy(), example, recipe.device)
-        return cls(original, parts[0], Judge(original, parts[1], recipe.device), recipe.device, recipe.seed)
+        judge = Judge(original, parts[1], recipe.device)
+        return cls(original, parts[0], judge, recipe.device, recipe.seed, recipe.journal)
 
     def gradients(self, student: Program, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Of the error on one lesson after another, in a new order each time round."""
@@ -62,23 +71,30 @@ class Course:
         rate: float,
     ) -> tuple[float, float]:
         """Leave `parameters`, from which `student` derives constants, at their best. Gives the first and best error."""
-        for parameter in parameters:
-            parameter.requires_grad_()
-        settle(student)
-        first = least = self.judge.error(student)
-        best = [x.detach().clone() for x in parameters]
-        for step in track(range(steps), f"Learning the {what}"):
-            gradients = next(slopes)
-            if not all(gradient.isfinite().all() for gradient in gradients):
-                why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
-                student.report.skip(f"the rest of learning the {what}", why)
-                warnings.warn(f"Learning the {what} ended early: {why}.", QCompileWarning, stacklevel=5)
-                break
-            update(gradients, rate * min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2))
-            if (steps - step - 1) % -(-steps // _CHECKS) == 0 and (error := self.judge.error(student)) < least:
-                least, best = error, [x.detach().clone() for x in parameters]
-        for parameter, value in zip(parameters, best, strict=True):
-            parameter.requires_grad_(False).copy_(value)
+
+        def descent() -> Result:
+            for parameter in parameters:
+                parameter.requires_grad_()
+            settle(student)
+            first = least = self.judge.error(student)
+            best, why = [x.detach().clone() for x in parameters], None
+            for step in track(range(steps), f"Learning the {what}"):
+                gradients = next(slopes)
+                if not all(gradient.isfinite().all() for gradient in gradients):
+                    why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
+                    break
+                update(gradients, rate * min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2))
+                if (steps - step - 1) % -(-steps // _CHECKS) == 0 and (error := self.judge.error(student)) < least:
+                    least, best = error, [x.detach().clone() for x in parameters]
+            return (first, least, why), [{"value": x} for x in best]
+
+        kept = self.journal.keep(descent)
+        first, least, why = kept.data
+        if why:
+            student.report.skip(f"the rest of learning the {what}", why)
+            warnings.warn(f"Learning the {what} ended early: {why}.", QCompileWarning, stacklevel=5)
+        for index, parameter in enumerate(parameters):
+            parameter.requires_grad_(False).copy_(kept.tensors(index)["value"])
         return first, least
 
 

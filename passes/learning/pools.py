@@ -136,7 +136,7 @@ def _pools(places: list[_Place]) -> list[Pool]:
         costs = torch.cat(place.costs)
         if not costs.any():
             continue
-        matrices = [(grid, weight.float()[::stride]) for weight, grid in place.weights]
+        matrices = [(grid, weight.float().flatten(0, -2)[::stride]) for weight, grid in place.weights]
         size = sum(rows.square().sum() for _, rows in matrices)
         parts: list[tuple[Rounder, Tensor, Tensor]] = [
             (grid, F.normalize(rows), rows.square().sum(1) * (costs.sum() / size)) for grid, rows in matrices if size

@@ -73,7 +73,7 @@ def learn_rotations(
     choice = Choice(name, False, "they do not lower the held-out error of the simulation", first, least)
     if least < first:
         learned = quantized(original.copy(), recipe)
-        without, with_them = course.judge.error(program), course.judge.error(learned)
+        without, with_them = course.journal.keep(lambda: ([*map(course.judge.error, (program, learned))], [])).data
         program, verb = (learned, "lower") if with_them < without else (program, "do not lower")
         choice = Choice(name, program is learned, f"they {verb} the held-out error", without, with_them)
     program.report.learned.append(choice)

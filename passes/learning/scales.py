@@ -26,7 +26,7 @@ _RATE = 2e-3  # of the factors' logarithms
 
 def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
     tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
-    weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default)]
+    weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
     values = {weight: weight.load().scales for weight in weights if weight not in tables}
     values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
@@ -59,17 +59,29 @@ def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
 def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], device: torch.device) -> Program:
     """The same function on float linears, whose scales and gains come from `moving`. It shares the report."""
     student, floats = replace(program.copy(), report=program.report), dict[Constant, Constant]()
-    for linear in student.find(qc.linear.default):
-        x, node, _, _, bias, order = args_of(linear)
+    for layer in student.find(qc.linear.default, qc.experts.default):
+        x, node, _, _, *rest = args_of(layer)
         if (weight := constant_of(node)) not in floats:
             load = _scaled(weight.load().to(device), moving[weight]) if weight in moving else weight.float
             floats[weight] = Constant(weight.type, load)
-        x = insert(linear, qc.permute_channels.default, x, order, type=type_of(x)) if order else x
-        rewrite(linear, aten.linear.default, x, insert_constant(linear, node.meta["name"], floats[weight]), bias)
+        if layer.target is qc.experts.default:
+            chosen, count = rest
+            stack = insert_constant(layer, node.meta["name"], _stacked(floats[weight], count))
+            rewrite(layer, qc.float_experts.default, x, stack, chosen)
+        else:
+            bias, order = rest
+            x = insert(layer, qc.permute_channels.default, x, order, type=type_of(x)) if order else x
+            rewrite(layer, aten.linear.default, x, insert_constant(layer, node.meta["name"], floats[weight]), bias)
     for node in filter(is_constant, student.graph.nodes):
         if (gain := constant_of(node)) in moving and not gain.format:
             node.meta["constant"] = Constant(gain.type, moving[gain])
     return student
+
+
+def _stacked(weight: Constant, count: int) -> Constant:
+    rows, columns = weight.type.shape
+    shape = count, rows // count, columns
+    return Constant(replace(weight.type, shape=shape), lambda: weight.load().reshape(shape))
 
 
 def _scaled(weight: PackedWeight, scales: Callable[[], Tensor]) -> Callable[[], Tensor]:

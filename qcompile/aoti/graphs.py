@@ -11,6 +11,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from qcompile.aoti.image import output_width
+from qcompile.codegen.spec import LinearSpec
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import describe, shape_of
 from qcompile.ir.ops import qc
@@ -24,12 +25,17 @@ _LIBRARY.define(
     "packaged_layer(Tensor x, Tensor? residual, int number, int width) -> Tensor",
     tags=(torch.Tag.needs_contiguous_strides,),
 )
+_LIBRARY.define(
+    "packaged_routed(Tensor x, Tensor chosen, int number, int width) -> Tensor",
+    tags=(torch.Tag.needs_contiguous_strides,),
+)
 _LIBRARY.define("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int width) -> Tensor")
 _LIBRARY.define("packaged_experts(Tensor x, Tensor weights, Tensor ends) -> Tensor")  # `ops.grouped_mm`
 C_SHIMS = {
     getattr(qc, name).default: [f"AOTITorchError aoti_torch_cpu_{name}({arguments}, AtenTensorHandle*)"]
     for name, arguments in {
         "packaged_layer": "AtenTensorHandle, AtenTensorHandle*, int64_t, int64_t",
+        "packaged_routed": "AtenTensorHandle, AtenTensorHandle, int64_t, int64_t",
         "packaged_step": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, int64_t",
         "packaged_experts": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
     }.items()
@@ -40,6 +46,11 @@ _UNITS = (8, 1, 32, 224, 60)  # example sizes are multiples of one of these, sin
 @torch.library.register_fake("qcompile::packaged_layer", lib=_LIBRARY)
 def _(x: Tensor, residual: Tensor | None, number: int, width: int) -> Tensor:
     return x.new_empty((*(x.shape[:-1] if x.is_floating_point() else x.shape), width), dtype=torch.float32)
+
+
+@torch.library.register_fake("qcompile::packaged_routed", lib=_LIBRARY)
+def _(x: Tensor, chosen: Tensor, number: int, width: int) -> Tensor:
+    return x.new_empty((*chosen.shape, width))
 
 
 @torch.library.register_fake("qcompile::packaged_step", lib=_LIBRARY)
@@ -119,9 +130,10 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
             root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "call_module":
-            x, residual = (*args, None)[:2]
-            layer = numbers[node.target], output_width(calls[node.target].spec)
-            copies[node] = graph.call_function(qc.packaged_layer.default, (x, residual, *layer))
+            spec = calls[node.target].spec
+            op = qc.packaged_routed if isinstance(spec, LinearSpec) and spec.experts else qc.packaged_layer
+            layer = numbers[node.target], output_width(spec)
+            copies[node] = graph.call_function(op.default, (*(*args, None)[:2], *layer))
         elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
             ends = graph.call_method("long", (args[2],))
             copies[node] = graph.call_function(qc.packaged_experts.default, (*args[:2], ends))

@@ -7,7 +7,6 @@ import sys
 import sysconfig
 import tempfile
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -56,9 +55,7 @@ def export(bound: Bound, companions: Companions, folder: str | os.PathLike[str])
         check_names([MANIFEST, *OWN_FILES, *companions.files])
         bound = _on_kernels_for(bound, isa)
         report = copy.deepcopy(bound.program.report)
-        report.layers = [
-            replace(x, kernel=bound.calls[x.name].kernel.name) if x.name in bound.calls else x for x in report.layers
-        ]
+        report.name_kernels(bound.kernel_names)
         step = _native_step(bound, report)
         with replacing(folder) as staging, progress("Building the package"), torch.random.fork_rng([]):
             description = _write_archive(bound, step, isa, companions, staging / ARCHIVE)

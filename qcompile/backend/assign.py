@@ -8,7 +8,6 @@ from torch.fx import Node
 from qcompile.backend.calibrate import R1_PASSES, calibrate, keep_rewrites
 from qcompile.backend.rewrites import Rewrite, install, layers_of, signature_of
 from qcompile.backend.settings import Settings
-from qcompile.companions import Companions
 from qcompile.driver import Work
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import constant_of, layer_name, weight_of
@@ -25,7 +24,7 @@ def quantize_graph(
         raise QCompileError("Calibration needs a module to call. Give torch.compile the module, or its forward method.")
     machine, report = settings.machine(next(iter(parameters.values())).device), program.report
     every = dict(owner.named_parameters(remove_duplicate=False)) if owner else parameters
-    matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim == 2]
+    matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim in (2, 3)]
     recipe = settings.recipe(matrices, owner is not None, machine.device, report)
     # The graph knows a tied weight by one name, so what was asked for any of its names holds for all.
     asked = {
@@ -59,7 +58,7 @@ def quantize_graph(
         done -= set(map(layer_name, missing))
         recipe = replace(without_r1, exceptions={**recipe.exceptions, **dict.fromkeys(done)})
         draft = replace(program.copy(), report=Report(rotations=dict(report.rotations)))
-        work = Work(nn.Module(), draft, example, recipe, machine, Companions(), [], False, settings.extra_passes)
+        work = Work(draft, example, recipe, machine, extra_passes=settings.extra_passes)
         keep_rewrites(work, settings, parameters)
         draft.report.skipped = [skip for skip in draft.report.skipped if skip.what not in done]
     install(program, kept())

@@ -14,7 +14,6 @@ from torch._dynamo.eval_frame import OptimizedModule
 
 from qcompile.backend.settings import Settings
 from qcompile.calibration.samples import Sample
-from qcompile.companions import Companions
 from qcompile.driver import Work, quantize
 from qcompile.errors import QCompileError
 from qcompile.ir.capture import CaptureError, capture_language_model, capture_module, is_language_model
@@ -26,6 +25,7 @@ from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
 from qcompile.passes.quantize_linears import check_weights
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.passes.totals import report_floats
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine
 
@@ -49,6 +49,8 @@ def keep_rewrites(work: Work, settings: Settings, parameters: Mapping[str, nn.Pa
     before = work.program.copy()
     run_checked(before, work.recipe, R1_PASSES, work.example)
     after = quantize(work)
+    if work.recipe.scheme:
+        report_floats(after)
     after.report.skipped = [skip for skip in after.report.skipped if skip not in before.report.skipped]
     settings.rewrites.keep(before, after, parameters)
 
@@ -64,12 +66,12 @@ def calibrate(model: nn.Module, settings: Settings, recipe: Recipe, machine: Mac
         except CaptureError as error:
             if settings.writes_text:
                 raise
-            report.skip(f"calibrating {prefix.rstrip('.') or 'the model'} as a whole", str(error).partition(". ")[0])
+            report.skip(f"calibrating {prefix.rstrip('.') or 'the model'} as a whole", str(error).rstrip("."))
             for name, (child, calls) in _calls_of_children(module, samples).items():
                 visit(child, f"{prefix}{name}.", calls, replace(recipe, rotations=recipe.rotations - {Rotation.R1}))
             return
-        others = machine, Companions(), samples, settings.writes_text, settings.extra_passes
-        keep_rewrites(Work(module, program, example, recipe, *others), settings, parameters)
+        others = machine, samples, settings.writes_text, settings.extra_passes
+        keep_rewrites(Work(program, example, recipe, *others), settings, parameters)
 
     with torch.compiler.set_stance("force_eager"):
         visit(model, "", settings.samples(model), recipe)
@@ -94,7 +96,7 @@ def _callable_children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield from ((f"{name}.{inner}", found) for inner, found in _callable_children(child))
-        elif any(parameter.ndim == 2 for parameter in child.parameters()):
+        elif any(parameter.ndim in (2, 3) for parameter in child.parameters()):
             yield name, child
 
 

@@ -16,14 +16,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     args_of,
-    bias_position,
     constant_of,
     insert,
     insert_constant,
     is_call,
     is_layer,
     layer_name,
-    rewrite,
+    rewrite_packed,
     set_operand,
     type_of,
     weight_of,
@@ -77,7 +76,7 @@ def layers_of(program: Program) -> list[Node]:
 
 def signature_of(layer: Node) -> Tensor:
     """Tells apart the weights that come from one parameter: its slices, and its rotated and unrotated forms."""
-    weight = constant_of(weight_of(layer)).float()
+    weight = constant_of(weight_of(layer)).float().flatten(0, -2)
     return weight @ torch.randn(weight.shape[1], generator=torch.Generator().manual_seed(0))
 
 
@@ -146,23 +145,16 @@ def install(program: Program, rewrites: Mapping[Node, Rewrite]) -> None:
 
 
 def _install(layer: Node, made: Rewrite, weight: Constant) -> None:
-    name, stored = weight_of(layer).meta["name"], weight.format
-    if layer.target is aten.linear.default:
-        x = args_of(layer)[0]
-        if made.scales:
-            x = insert(layer, aten.mul.Tensor, x, insert_constant(layer, "scales", made.scales), type=type_of(x))
-        if made.block:
-            x = insert(layer, qc.hadamard.default, x, made.block, type=type_of(x))
+    x = args_of(layer)[0]
+    if made.scales:
+        x = insert(layer, aten.mul.Tensor, x, insert_constant(layer, "scales", made.scales), type=type_of(x))
+    if made.block:
+        x = insert(layer, qc.hadamard.default, x, made.block, type=type_of(x))
+    if weight.format is None:
         layer.update_arg(0, x)
-    if stored is None:
         set_operand(layer, 1, weight)
         return
-    packed = insert_constant(layer, name, weight), stored.bits, stored.group_size
-    if layer.target is aten.embedding.default:
-        rewrite(layer, qc.embedding.default, layer.args[1], *packed, stored.columns, type_of(layer).dtype)
-    else:
-        x, order = args_of(layer)[0], insert_constant(layer, "order", made.order) if made.order else None
-        if order and made.rounding:
-            x, order = insert(layer, qc.permute_channels.default, x, order, type=type_of(x)), None
-        x = rounded(layer, x, made.rounding)
-        rewrite(layer, qc.linear.default, x, *packed, layer.args[bias_position(layer)], order)
+    order = insert_constant(layer, "order", made.order) if made.order else None
+    if order and made.rounding:
+        x, order = insert(layer, qc.permute_channels.default, x, order, type=type_of(x)), None
+    rewrite_packed(layer, x if layer.target in EMBEDDINGS else rounded(layer, x, made.rounding), weight, order)

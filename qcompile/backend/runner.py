@@ -12,7 +12,6 @@ from torch import Tensor, fx, nn
 from qcompile.backend.assign import quantize_graph
 from qcompile.backend.calibrate import owner_of
 from qcompile.backend.graph import DynamoGraph, Results
-from qcompile.backend.lean import lean
 from qcompile.backend.reports import Part, remember
 from qcompile.backend.rewrites import Watch
 from qcompile.backend.settings import Settings
@@ -22,6 +21,7 @@ from qcompile.passes.pipeline import Example, run_canonicalize
 from qcompile.passes.quantize_linears import check_weights
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, bind
+from qcompile.runtime.lean import lean
 
 
 @dataclass(frozen=True, eq=False)

@@ -169,9 +169,9 @@ def _is_rows(sample: Sample, signature: Signature) -> bool:
     if not sample.tokenized or len(ids.shape) != 2 or ids.dtype.is_floating_point:
         return False
     is_rigid = any(isinstance(axis, int) for axis in ids.shape)
-    return all(other.name in ("attention_mask", "position_ids") for other in others) and not (
-        is_rigid and sample.kwargs
-    )
+    derived = ("attention_mask", "position_ids")
+    is_alone = all(x.name in derived or (x.default is not None and x.name not in sample.kwargs) for x in others)
+    return is_alone and not (is_rigid and sample.kwargs)
 
 
 def _rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tensor]:
@@ -209,7 +209,7 @@ def _largest(axis: int | Axis) -> int:
 
 def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
     derived = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(ids.shape[1]).repeat(len(ids), 1)}
-    return [ids, *(derived[other.name] for other in signature.inputs[1:])]
+    return [ids, *(derived.get(x.name, torch.full_like(ids, x.default or 0)) for x in signature.inputs[1:])]
 
 
 def _bound(sample: Sample, signature: Signature, report: Report) -> Batch:

@@ -1,32 +1,79 @@
 """How far a program's outputs are from the original's: KL divergence for a language model, or else squared error."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from qcompile.calibration.batch import Batch
-from qcompile.ir.interpreter import run_with_gradients
+from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients
+from qcompile.ir.nodes import LINEARS, constant_of, is_constant, is_pointwise, remove_dead
 from qcompile.ir.program import Program
 
+_SLAB = 256  # positions that the head takes at a time
 _POSITIONS = 8  # of logits at a time, so that they stay in the cache
 
 
-class Judge:
-    """Holds what `original` gives on some batches."""
+class _Cut:
+    """A language model, cut where its head begins. Logits are as wide as the vocabulary, so none are kept."""
 
-    @torch.no_grad()
+    def __init__(self, program: Program, batches: Sequence[Batch], device: torch.device) -> None:
+        self._placement, (self._logits,) = Placement.in_float32(program, device), program.outputs
+        self._constants: list[Node] = []
+        x = self._logits
+        while x.target in LINEARS or is_pointwise(x):
+            if len(sources := [source for source in x.all_input_nodes if not is_constant(source)]) != 1:
+                break
+            self._constants += filter(is_constant, x.all_input_nodes)
+            is_head, x = x.target in LINEARS, sources[0]
+            if is_head:
+                break
+        self._hidden, body = x, program.copy()
+        body.graph.output_node().args = ((dict(zip(program.graph.nodes, body.graph.nodes, strict=True))[x],),)
+        remove_dead(body.graph)
+        self._states = [_outputs(body, batch, device)[0].flatten(0, -2) for batch in batches]
+
+    def logits(self) -> Iterator[Tensor]:
+        known = {node: self._placement(constant_of(node).load()) for node in self._constants}
+        for slab in (slab for state in self._states for slab in state.split(_SLAB)):
+            yield from evaluate(self._logits, known | {self._hidden: slab}, self._placement).split(_POSITIONS)
+
+
+def _outputs(program: Program, batch: Batch, device: torch.device) -> list[Tensor]:
+    outputs = [y for y in run_with_gradients(program, batch.inputs, device) if y.is_floating_point()]
+    if batch.mask is not None:
+        outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
+    return outputs
+
+
+class Judge:
+    """Compares programs with `original` on some batches."""
+
     def __init__(self, original: Program, batches: Sequence[Batch], device: torch.device) -> None:
-        self._batches, self._device, self._has_logits = batches, device, bool(original.signature.language_model)
-        self._expected = [self._outputs(original, batch) for batch in batches]
+        self._original, self._batches, self._device = original, batches, device
+        self._has_logits = bool(original.signature.language_model)
+
+    @cached_property
+    @torch.no_grad()
+    def _expected(self) -> list[Tensor]:
+        return self._all_outputs(self._original)
+
+    @cached_property
+    def _cut(self) -> _Cut:
+        return _Cut(self._original, self._batches, self._device)
 
     @torch.no_grad()
     def error(self, program: Program) -> float:
         """The mean divergence, or the squared error over the outputs' own size. NaN counts as the worst there is."""
+        if self._has_logits:
+            pairs = zip(_Cut(program, self._batches, self._device).logits(), self._cut.logits(), strict=True)
+        else:
+            pairs = zip(self._all_outputs(program), self._expected, strict=True)
         sums = torch.zeros(2, dtype=torch.float64)
-        for batch, expected in zip(self._batches, self._expected, strict=True):
-            for actual, target in zip(self._outputs(program, batch), expected, strict=True):
-                sums += self._distance(actual, target).cpu()
+        for actual, target in pairs:
+            sums += self._distance(actual, target).cpu()
         return float((sums[0] / sums[1]).nan_to_num(torch.finfo(torch.float32).max))
 
     @torch.enable_grad()
@@ -34,8 +81,7 @@ class Judge:
         """Of `error`, up to a positive factor, for tensors that the program's constants are derived from."""
         pairs = [
             (actual, self._slope(actual.detach(), target))
-            for batch, expected in zip(self._batches, self._expected, strict=True)
-            for actual, target in zip(self._outputs(program, batch), expected, strict=True)
+            for target, actual in zip(self._expected, self._all_outputs(program), strict=True)
             if actual.requires_grad
         ]
         if not pairs:
@@ -43,22 +89,16 @@ class Judge:
         outputs, slopes = zip(*pairs, strict=True)
         return list(torch.autograd.grad(outputs, parameters, slopes, materialize_grads=True))
 
-    def _outputs(self, program: Program, batch: Batch) -> list[Tensor]:
-        outputs = [y for y in run_with_gradients(program, batch.inputs, self._device) if y.is_floating_point()]
-        if batch.mask is not None:
-            outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
-        return outputs
+    def _all_outputs(self, program: Program) -> list[Tensor]:
+        return [y for batch in self._batches for y in _outputs(program, batch, self._device)]
 
     def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
         """A sum, and what to divide it by."""
         if not self._has_logits:
             finite = target.isfinite()
             return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
-        total = 0.0
-        for p, q in zip(*(logits.flatten(0, -2).split(_POSITIONS) for logits in (target, actual)), strict=True):
-            p, q = p.log_softmax(-1), q.log_softmax(-1)
-            total += float(q.sub_(p).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum())
-        return torch.tensor([-total, target.shape[:-1].numel()])
+        p, q = target.log_softmax(-1), actual.log_softmax(-1)
+        return torch.tensor([-float(q.sub_(p).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum()), len(p)])
 
     def _slope(self, actual: Tensor, target: Tensor) -> Tensor:
         if not self._has_logits:

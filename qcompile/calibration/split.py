@@ -1,4 +1,4 @@
-"""Parts of the calibration data to fit or train models on, and others to score them on."""
+"""Parts of the calibration data to fit or train models on, and others to score them on, or one for each rank."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.ranks import Ranks
 from qcompile.ir.signature import Axis, Signature
 
 _FITTED_TOKENS = 3072
@@ -45,6 +46,19 @@ def lessons(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[B
         taught[-1].append(part)
         room -= _tokens(part)
     return (list(map(_stacked, taught)), _stacked(list(held))) if signature.language_model else (taught, list(held))
+
+
+def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> list[Batch]:
+    """This rank's part of the data. The samples are dealt out in turn."""
+    if ranks.size == 1:
+        return list(batches)
+    mine, dealt = list[Batch](), 0
+    for batch in batches:
+        parts = _parts(batch, signature, ranks.size)
+        own = parts[(ranks.rank - dealt) % ranks.size :: ranks.size]
+        mine += _stacked(own) if signature.language_model else own
+        dealt += len(parts)
+    return mine
 
 
 def _windows(batch: Batch) -> list[Batch]:

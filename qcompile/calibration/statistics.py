@@ -1,7 +1,8 @@
 """What the algorithms need to know of a linear's inputs, given as batches `[tokens, K]` of float32.
 
 A few tokens are hundreds of times the size of the rest, and would own any mean of squares. So each is first scaled
-down to at most `TOKEN_CAP` median norms. No result depends on how the tokens are split into batches.
+down to at most `TOKEN_CAP` median norms. No result depends on how the tokens are split into batches or among
+ranks. A rank with no tokens gives one batch of no rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.ir.interpreter import product
 
 TOKEN_CAP = 3.0
@@ -17,25 +19,30 @@ _TOKENS = 1024  # a product's worth
 _PANEL = 192  # the Hessian is symmetric: only the panels on and below its diagonal are multiplied out
 
 
-def hessian(batches: Sequence[Tensor]) -> Tensor:
+def token_count(batches: Sequence[Tensor], ranks: Ranks = ALONE) -> int:
+    return int(ranks.summed(torch.tensor(sum(map(len, batches)))))
+
+
+def hessian(batches: Sequence[Tensor], ranks: Ranks = ALONE) -> Tensor:
     """`[K, K]`: the mean of `x' x` over the tokens."""
     width = batches[0].shape[1]
     lower = batches[0].new_zeros(width, width)
     panel = max(_PANEL, width // 8)
-    for chunk in _capped(batches):
+    for chunk in _capped(batches, ranks):
         channels = chunk.T.contiguous()
         for start in range(0, width, panel):
             stop = start + panel
             lower[start:stop, :stop] += product(channels[start:stop], channels[:stop])
-    return lower.tril().add_(lower.tril_(-1).T).div_(max(1, sum(map(len, batches))))
+    lower = ranks.summed(lower)
+    return lower.tril().add_(lower.tril_(-1).T).div_(max(1, token_count(batches, ranks)))
 
 
-def second_moments(batches: Sequence[Tensor]) -> Tensor:
+def second_moments(batches: Sequence[Tensor], ranks: Ranks = ALONE) -> Tensor:
     """`[K]`: the Hessian's diagonal, at far less cost."""
     total = batches[0].new_zeros(batches[0].shape[1])
-    for chunk in _capped(batches):
+    for chunk in _capped(batches, ranks):
         total += chunk.square().sum(0)
-    return total / max(1, sum(map(len, batches)))
+    return ranks.summed(total) / max(1, token_count(batches, ranks))
 
 
 def outlier_ratio(moments: Tensor) -> float | None:
@@ -44,10 +51,10 @@ def outlier_ratio(moments: Tensor) -> float | None:
     return ratio.item() if ratio.isfinite() else None
 
 
-def _capped(batches: Sequence[Tensor]) -> Iterator[Tensor]:
+def _capped(batches: Sequence[Tensor], ranks: Ranks) -> Iterator[Tensor]:
     chunks = [chunk for batch in batches for chunk in batch.split(_TOKENS)]
     norms = [torch.linalg.vector_norm(chunk, dim=1, keepdim=True) for chunk in chunks]
-    every = torch.cat(norms)
+    every = ranks.joined(torch.cat(norms).flatten())
     limit = TOKEN_CAP * every[every > 0].median()  # NaN if there is none, which caps nothing
     for chunk, norm in zip(chunks, norms, strict=True):
         over = norm > limit

@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.ranks import ALONE, Ranks
+from qcompile.calibration.split import share_of
 from qcompile.calibration.statistics import second_moments
 from qcompile.ir.interpreter import CPU, Placement, call
-from qcompile.ir.nodes import LINEARS, constant_of, is_constant, is_layer, shape_of
+from qcompile.ir.nodes import FLOAT_PRODUCTS, PRODUCTS, constant_of, is_constant, is_layer, shape_of, type_of
 from qcompile.ir.program import Constant, Program
 
 
@@ -45,14 +47,18 @@ class Walk:
         self._substitutes[constant] = by
 
     @torch.no_grad()
-    def read(self, node: Node) -> list[Tensor]:
-        """Run as far as `node`, and give its real tokens `[tokens, width]` in each batch."""
+    def read(self, node: Node, *, has_width: bool = True) -> list[Tensor]:
+        """Run as far as `node`, and give its real tokens `[tokens, width]` in each batch, or else `[tokens, 1]`."""
         for segment in _segments(self._pending([node])):
             self._run(segment)
         found = [self._load(node) if is_constant(node) else values[node] for values in self._values]
         for dead in self._release([node]):
             for values in self._values:
                 del values[dead]
+        if not self._batches:  # a rank may have none
+            width = shape_of(node)[-1] if has_width else 1
+            return [self._placement(torch.empty(0, width, dtype=type_of(node).dtype))]
+        found = found if has_width else [value[..., None] for value in found]
         return [self._real_tokens(node, value, batch) for value, batch in zip(found, self._batches, strict=True)]
 
     def _pending(self, targets: list[Node]) -> list[Node]:
@@ -109,7 +115,7 @@ def _segments(nodes: list[Node]) -> Iterator[list[Node]]:
     """Cut ahead of each linear whose input is new, so that a segment loads only one set of siblings' weights."""
     segment: dict[Node, None] = {}
     for node in nodes:
-        if node.target in LINEARS and node.args[0] in segment:
+        if node.target in PRODUCTS and node.args[0] in segment:
             yield list(segment)
             segment = {}
         segment[node] = None
@@ -117,8 +123,8 @@ def _segments(nodes: list[Node]) -> Iterator[list[Node]]:
 
 
 def float_linears(program: Program) -> list[Node]:
-    """The linears that have a float matrix for a weight, in order."""
-    return [node for node in program.find(torch.ops.aten.linear.default) if is_layer(node)]
+    """The linears and experts that have a float constant for a weight, in order."""
+    return [node for node in program.find(*FLOAT_PRODUCTS) if is_layer(node)]
 
 
 def siblings(linears: Iterable[Node]) -> dict[Node, list[Node]]:
@@ -129,11 +135,13 @@ def siblings(linears: Iterable[Node]) -> dict[Node, list[Node]]:
     return found
 
 
-def input_moments(program: Program, batches: Sequence[Batch], device: torch.device = CPU) -> dict[Node, Tensor]:
+def input_moments(
+    program: Program, batches: Sequence[Batch], device: torch.device = CPU, ranks: Ranks = ALONE
+) -> dict[Node, Tensor]:
     """`E[x^2] [K]` of each float linear's input, on the CPU, with outsized tokens capped."""
     readers = siblings(float_linears(program))
-    walk = Walk(program, batches, readers, device)
+    walk = Walk(program, share_of(batches, program.signature, ranks), readers, device)
     moments: dict[Node, Tensor] = {}
     for x, linears in readers.items():
-        moments |= dict.fromkeys(linears, second_moments(walk.read(x)).cpu())
+        moments |= dict.fromkeys(linears, second_moments(walk.read(x), ranks).cpu())
     return moments

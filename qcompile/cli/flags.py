@@ -50,7 +50,7 @@ class RecipeFlags:
         str | None,
         _recipe(
             "A .txt, .json, .jsonl or .parquet file; `self` for text that the model writes; or `none`. "
-            "Default: `self` for quantize, and otherwise `none`.",
+            "Default: `self` where quantize is given a causal language model, and otherwise `none`.",
             metavar="DATA",
         ),
     ] = None
@@ -164,7 +164,8 @@ class RunFlags:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")
         if self.threads:
             torch.set_num_threads(self.threads)
-        best = "cuda" if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
+        gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"  # as torchrun sets it
+        best = gpu if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
         return machine_for(best if self.device == "auto" else self.device, self.kernels, self.exact_activations)
 
 

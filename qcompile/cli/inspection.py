@@ -36,13 +36,14 @@ def inspect(
         tell(f"Drew {plot}.")
     kernels = []
     if arch is not None:
+        from qcompile.ir.assembly import programs_of
         from qcompile.progress import progress
         from qcompile.runtime.bind import kernel_specs
         from qcompile.runtime.gpu import kernel_resources
 
         with progress("Building kernels"):
             dtype = torch.float32 if program.dtype is torch.float64 else program.dtype
-            kernels = kernel_resources(kernel_specs(program, dtype), arch)
+            kernels = kernel_resources([x for part in programs_of(program) for x in kernel_specs(part, dtype)], arch)
 
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}

@@ -19,8 +19,9 @@ from qcompile.cli.subject import kernel_names
 from qcompile.cli.timing import Stopwatch
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
+from qcompile.hosted import runnable
+from qcompile.ir.assembly import programs_of
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
-from qcompile.model import CompiledModel
 from qcompile.pretrained import load_pretrained
 from qcompile.runtime.target import KernelBuildError
 
@@ -60,8 +61,8 @@ def apart(description: str, function: Callable[..., Speed], *arguments: Any) -> 
 
 def quantized(folder: str, work: Work, run: RunFlags) -> Speed:
     program, companions = artifact.load(folder)
-    model = CompiledModel(program, companions, run.start())
-    nodes = filter(is_constant, program.graph.nodes)
+    model = runnable(program, companions, run.start())
+    nodes = (node for part in programs_of(program) for node in part.graph.nodes if is_constant(node))
     read = {constant_of(node) for node in nodes if any(user.target not in EMBEDDINGS for user in node.users)}
     return _speed(model, kernel_names(model), work, sum(constant.nbytes for constant in read), program.report.bytes)
 

@@ -1,5 +1,6 @@
 """`qcompile quantize`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,29 +18,33 @@ def quantize(
         typer.Option("--output", "-o", metavar="DIR", help="Where to save. Only an artifact there is ever replaced."),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check everything and print the plan. Nothing is quantized or written.")
+        bool,
+        typer.Option("--dry-run", help="Check everything and print the plan, size and memory. Nothing is written."),
     ] = False,
     json: Json = False,
     recipe: RecipeFlags,
     run: RunFlags,
 ) -> None:
-    """Quantize a model, and save it as an artifact."""
+    """Quantize a model, and save it as an artifact. Run it again to resume."""
     if not output and not dry_run:
         raise QCompileError("There is nowhere to save the model. Pass -o DIR, or --dry-run.")
 
     from qcompile import api
     from qcompile.cli.subject import compile_arguments
     from qcompile.formats.artifact import check_destination
+    from qcompile.ir.capture import is_language_model
+    from qcompile.pretrained import open_pretrained
 
     if output:
         check_destination(output)
     arguments = compile_arguments(recipe, run, run.start(), "self")
+    opened = open_pretrained(model, shapes_only=dry_run)
+    if not is_language_model(opened):  # it cannot write its own data
+        arguments |= recipe.arguments("none")
     if dry_run or not output:
-        report = api.plan(model, **arguments)
-    else:
-        compiled = api.compile(model, **arguments, inplace=True)
-        compiled.save(output)
-        report = compiled.report
+        report = api.plan(opened, **arguments, output=Path(output or ".").expanduser())
+    elif (report := api.compile_to(output, opened, **arguments)) is None:  # type: ignore[assignment]
+        return  # another rank has written it
     if json:
         print_json(report.to_dict())
     else:

@@ -13,10 +13,19 @@ from qcompile.cli.flags import RecipeFlags, RunFlags
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
+from qcompile.hosted import runnable
+from qcompile.ir.assembly import Assembly, language_model_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import LanguageModel
 from qcompile.model import CompiledModel
-from qcompile.pretrained import find_quantized, load_pretrained, load_tokenizer, read_quantized, tokenizer_of
+from qcompile.pretrained import (
+    find_quantized,
+    load_pretrained,
+    load_tokenizer,
+    open_pretrained,
+    read_quantized,
+    tokenizer_of,
+)
 from qcompile.progress import progress
 from qcompile.runtime.bind import Machine
 
@@ -61,10 +70,10 @@ def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     import qcompile.api
 
     arguments = compile_arguments(recipe, run, machine, "none")
-    model = load_pretrained(name)
+    model = open_pretrained(name)
     limits = _limits(model, name)
     arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
-    build = partial(qcompile.api.compile, model, **arguments, inplace=True)
+    build = partial(qcompile.api.compile, model, **arguments)
     return Subject(name, limits, name, lambda: tokenizer, build)
 
 
@@ -79,27 +88,26 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
 
 
 def _limits(model: Any, name: str) -> LanguageModel:
-    from qcompile.ir.capture import is_language_model
+    from qcompile.ir.capture import is_language_model, limits_of
 
     if not is_language_model(model):
         raise _not_a_language_model(name)
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return LanguageModel(model.get_input_embeddings().weight.shape[0], context)
+    return limits_of(model)
 
 
 def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
     if given := [flag for flag in recipe.given() if flag != "--tokenizer"]:
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
     program, companions = read_quantized(folder, name)
-    if (limits := program.signature.language_model) is None:
+    if (limits := language_model_of(program)) is None:
         raise _not_a_language_model(name)
     tokenizer = companions.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
     return Subject(name, limits, companions.source, tokenizer, partial(_build, program, companions, machine))
 
 
-def _build(program: Program, companions: Companions, machine: Machine) -> CompiledModel:
+def _build(program: Program | Assembly, companions: Companions, machine: Machine) -> CompiledModel:
     with progress("Building kernels"):
-        return CompiledModel(program, companions, machine)
+        return runnable(program, companions, machine)
 
 
 def _not_a_language_model(name: str) -> QCompileError:

@@ -1,11 +1,9 @@
 """Open another tool's quantized checkpoint as a program. Its codes are taken over as they are, and read at binding."""
 
-import ctypes
 import functools
 import gc
 import json
 import os
-import platform
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +20,7 @@ from qcompile.formats.checkpoint import StoredLayer
 from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.skeleton import Skeleton, Source, attach
 from qcompile.formats.tensors import FLOATS, Tensors, read_json
+from qcompile.heap import trim_heap
 from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
 from qcompile.ir.packed import PackedWeight, Zero
 from qcompile.ir.program import Constant, Program
@@ -71,7 +70,7 @@ def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Companion
             run_passes(program, Recipe(), [reorder_channels])
             count_totals(program)
             gc.collect()
-            _trim_heap()
+            trim_heap()
             return program, companions
     except UnsupportedError as error:
         remedy = "Quantize the float model with qcompile instead"
@@ -104,15 +103,9 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     return program, companions
 
 
-def _trim_heap() -> None:
-    """Weights get pages of their own, so nothing would reuse what temporaries leave free in glibc's heap."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _checked(name: str, layer: StoredLayer) -> StoredLayer:
     def load() -> PackedWeight:
-        _trim_heap()
+        trim_heap()
         weight = layer.weight.load()
         if not all(x.isfinite().all() for x in weight.tensors() if x is not None and x.is_floating_point()):
             raise QCompileError(

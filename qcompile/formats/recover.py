@@ -16,6 +16,7 @@ from qcompile.formats.checkpoint import Checkpoint, Mixing, StoredLayer
 from qcompile.formats.skeleton import Skeleton, attach
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import (
+    EXPERTS,
     LINEARS,
     args_of,
     bias_position,
@@ -63,6 +64,8 @@ class Template:
     def checkpoint(self, program: Program) -> Checkpoint:
         """No matrix is read here, so this also serves to try a plan."""
         layers = {layer_name(node): node for node in program.graph.nodes if is_layer(node)}
+        for node in program.find(*EXPERTS):
+            raise QCompileError(f"{layer_name(node)} holds experts, which qcompile cannot export. Use save")
         if missing := self._sites.keys() - layers.keys():
             raise NoPlaceError(f"the model has no layer {min(missing)}, which its class has")
         stored = {name: _stored_layer(layers[name]) for name in self._sites}

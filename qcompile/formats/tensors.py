@@ -38,10 +38,11 @@ def read_json(path: Path) -> dict[str, Any]:
 class Tensors:
     """A checkpoint's tensors, read when they are asked for. Those that nobody takes are unexpected."""
 
-    def __init__(self, folder: Path, rename: Callable[[str], str]) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str], first: str | None = None) -> None:
+        """`first` is the file or the index to start from, if that is known."""
         self._all: dict[str, Constant] = {}
         self._taken: set[str] = set()
-        for path in _files(folder):
+        for path in _files(folder, first):
             for key, constant in (_safetensors if path.suffix == ".safetensors" else _pickled)(path):
                 if self._all.setdefault(rename(key), constant) is not constant:
                     raise QCompileError(f"it holds the tensor {key} twice")
@@ -68,10 +69,11 @@ class Tensors:
         return [name for name in self._all if name not in self._taken]
 
 
-def _files(folder: Path) -> list[Path]:
+def _files(folder: Path, first: str | None) -> list[Path]:
     """In the order in which transformers looks. Older GPTQ checkpoints name their one file as they like."""
     others = [path.name for path in sorted(folder.glob("*.safetensors"))]
     names = [_INDEX, "model.safetensors", *(others if len(others) == 1 else ()), f"{PICKLES[0]}.index.json", *PICKLES]
+    names = [first] if first else names
     if (found := next((folder / name for name in names if (folder / name).is_file()), None)) is None:
         raise QCompileError(f"it has neither model.safetensors nor {_INDEX}")
     if found.suffix != ".json":

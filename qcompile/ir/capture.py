@@ -1,12 +1,14 @@
 """Capture a model as a program, with `torch.export`."""
 
 import inspect
-import re
+import io
+import linecache
+import traceback
 import warnings
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +16,26 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
+from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import insert_constant, remove_dead
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, Size, TensorType
-from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure, flatten
+from qcompile.ir.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
+from qcompile.ir.ops import aten
+from qcompile.ir.program import Program, Size
+from qcompile.ir.signature import Input, Kind, LanguageModel, Signature, Structure, flatten
+from qcompile.ir.state import constants_of, evaluating, float_type, traceable, use_constants
 from qcompile.ir.unit_sizes import enlarged, refuse_special_ones
 
-_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
-_OWN_OPS = {"transformers.grouped_mm_fallback.default": qc.grouped_mm.default}  # an artifact names no other library
-_TRACING_CHECKS = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
 class CaptureError(QCompileError):
     """The model runs, but is not one graph of ops that qcompile can hold."""
+
+    def __init__(self, cause: str, modules: Sequence[nn.Module] = ()) -> None:
+        super().__init__(cause)
+        self.modules = modules  # those that were running at the line in the way
 
 
 @dataclass(frozen=True)
@@ -62,40 +68,66 @@ def is_language_model(model: nn.Module) -> bool:
 
 def capture_language_model(model: Any) -> Captured:
     """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own."""
-    return _capture_language_model(model, is_empty=False)
+    return Captured(capture_empty_language_model(model), *language_example(model))
 
 
 def capture_empty_language_model(model: Any) -> Program:
-    """The same for a model whose parameters have shapes but no values. None of its matrices is multiplied."""
-    return _capture_language_model(model, is_empty=True).program
-
-
-def _capture_language_model(model: Any, is_empty: bool) -> Captured:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    accepted = inspect.signature(model.forward).parameters
-
-    def invoke(tokens: dict[str, Any]) -> Tensor:
-        for tensor in tokens.values():  # tells export that the three inputs share their sizes
-            torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
-            torch._check(tensor.shape[1] == tokens["input_ids"].shape[1])
-        given = {name: tensor for name, tensor in tokens.items() if name in accepted}
-        return model(**given, use_cache=False, return_dict=True).logits
-
-    length = min(13, context or 13)
-    ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(model.device)
-    example = ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)
-    named = dict(zip(_TOKEN_INPUTS, example, strict=True))
-    captured = _capture(model, _TOKEN_INPUTS, named, invoke, None, Structure(Kind.TENSOR) if is_empty else None)
-    program = captured.program
-    limits = LanguageModel(vocabulary, context, "position_ids" in accepted and _positions_skip_padding(model, ids))
-    program.signature = replace(program.signature, language_model=limits)
+    """The same with no example, so that no matrix is multiplied. The parameters need no values."""
+    named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
+    program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
+        raise CaptureError("torch.export fixes this model's length at the example's.", [model])
+    skips = "position_ids" in _accepted(model) and _positions_skip_padding(model, named["input_ids"])
+    limits = replace(limits_of(model), positions_skip_padding=skips)
+    program.signature = replace(program.signature, language_model=limits)
+    return program
+
+
+def limits_of(model: Any) -> LanguageModel:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return LanguageModel(model.get_input_embeddings().weight.shape[0], context)
+
+
+def example_tokens(model: Any) -> list[Tensor]:
+    limits = limits_of(model)
+    length = min(13, limits.context or 13)
+    ids = torch.randint(limits.vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(model.device)
+    return [ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)]
+
+
+def language_example(model: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs for a language model's program, and what the model gives on them."""
+    inputs = example_tokens(model)
+    named = dict(zip(TOKEN_INPUTS, _fresh(inputs), strict=True))
+    with torch.no_grad(), evaluating(model), on_example(named):
+        return inputs, [_logits(model, named)]
+
+
+def _accepted(model: nn.Module) -> Collection[str]:
+    return inspect.signature(model.forward).parameters
+
+
+def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
+    for tensor in tokens.values():  # tells export that the three inputs share their sizes
+        torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
+        torch._check(tensor.shape[1] == tokens["input_ids"].shape[1])
+    given = {name: tensor for name, tensor in tokens.items() if name in _accepted(model)}
+    return model(**given, use_cache=False, return_dict=True).logits
+
+
+@contextmanager
+def on_example(named: Mapping[str, object]) -> Iterator[None]:
+    """Blames the arguments for an error of the model's own."""
+    try:
+        yield
+    except QCompileError:
+        raise
+    except Exception as error:
+        tensors = ((name, x) for name, value in named.items() for x in tree_leaves(value) if isinstance(x, Tensor))
+        shapes = ", ".join(f"{name}: {list(x.shape)} {x.dtype}" for name, x in tensors)
         raise QCompileError(
-            "torch.export fixes this model's length at the example's, so it could not generate. To compile it for one "
-            "length alone, pass example_inputs and dynamic_shapes."
-        )
-    return captured
+            f"The model itself fails on the example ({shapes}): {error}. Pass inputs that it accepts."
+        ) from error
 
 
 class _Reached(Exception):
@@ -117,7 +149,7 @@ def _positions_skip_padding(model: Any, ids: Tensor) -> bool:
         if not isinstance(module, nn.Embedding) and any(x.ndim > 1 for x in module.parameters(recurse=False)):
             raise _Reached
 
-    with _evaluating(model), ExitStack() as hooks, suppress(_Reached):
+    with evaluating(model), ExitStack() as hooks, suppress(_Reached):
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(watch, with_kwargs=True))
         model(input_ids=ids[:1], attention_mask=mask, use_cache=False, return_dict=True)
@@ -125,23 +157,30 @@ def _positions_skip_padding(model: Any, ids: Tensor) -> bool:
     return not mask.all() and any(bool((row.long().diff() == 1).all()) for row in rows)
 
 
+def named_arguments(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    return dict(zip(_positional(model, len(args)), args, strict=False)) | dict(kwargs)
+
+
+def _positional(model: nn.Module, count: int) -> list[str]:
+    """The names that at least `count` positional arguments take."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [name for name, parameter in inspect.signature(model.forward).parameters.items() if parameter.kind in kinds]
+    return names + [f"args[{index}]" for index in range(count - len(names))]
+
+
 def capture_module(
     model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], dynamic_shapes: Any = None
 ) -> Captured:
     """Capture `model(*args, **kwargs)`. Every size that the code does not fix stays dynamic, unless told otherwise."""
-    parameters = inspect.signature(model.forward).parameters
-    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    positional = [name for name, parameter in parameters.items() if parameter.kind in kinds]
-    positional += [f"args[{index}]" for index in range(len(args) - len(positional))]
+    positional = _positional(model, len(args))
     by_position = positional[: len(args)]
-    settings = {"use_cache": False} if "use_cache" in parameters and hasattr(model, "config") else {}
+    settings = {"use_cache": False} if "use_cache" in _accepted(model) and hasattr(model, "config") else {}
 
     def invoke(named: dict[str, Any]) -> object:
         keywords = {name: value for name, value in named.items() if name not in by_position}
         return model(*(named[name] for name in by_position), **settings | keywords)
 
-    named = dict(zip(by_position, args, strict=True)) | dict(kwargs)
-    return _capture(model, positional, named, invoke, dynamic_shapes)
+    return _capture(model, positional, named_arguments(model, args, kwargs), invoke, dynamic_shapes)
 
 
 def _capture(
@@ -156,51 +195,36 @@ def _capture(
     arguments, example = flatten(named)
     names = [name for name, value in named.items() for _ in flatten(value)[1]]
     flat = _Flat(model, arguments, invoke)
-    with torch.no_grad(), _evaluating(model):
-        try:
+    with torch.no_grad(), evaluating(model):
+        with on_example(named):
             result, outputs = (result, []) if result else flat.call(_fresh(example))
-        except QCompileError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{name}: {list(x.shape)} {x.dtype}" for name, x in zip(names, example, strict=True))
-            raise QCompileError(
-                f"The model itself fails on the example ({shapes}): {error}. Pass inputs that it accepts."
-            ) from error
 
-        def program_of(exported: ExportedProgram) -> Program:
-            graph = _import_graph(exported, model)
+        def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
+            with traceable(model):
+                graph = import_graph(exported := export(flat, *given), model)
             types = [node.meta["type"] for node in graph.find_nodes(op="placeholder")]
-            shapes = (tuple(_axis(size, exported) for size in found.shape) for found in types)
+            shapes = (tuple(axis_of(size, exported) for size in found.shape) for found in types)
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
-            return Program(graph, Signature(tuple(positional), arguments, inputs, result), _float_type(model))
+            program = Program(graph, Signature(tuple(positional), arguments, inputs, result), float_type(model))
+            use_constants(program, constants_of(model))
+            return program
 
         def original(tensors: Sequence[Tensor]) -> list[Tensor]:
             return flat.call(_fresh(tensors))[1]
 
         if dynamic_shapes is not None:
-            program = program_of(_export(flat, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes)))
+            program = program_of(_export, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
         else:
-            program = program_of(_export_freely(flat, enlarged(original, example)))
+            program = program_of(_export_freely, enlarged(original, example))
             if not program.signature.accepts(example):  # a size of 1 was there to be broadcast
-                program = program_of(_export_freely(flat, example))
-            if tuple(positional) != _TOKEN_INPUTS:
+                program = program_of(_export_freely, example)
+            if tuple(positional) != TOKEN_INPUTS:
                 refuse_special_ones(program, original, example)
 
     for spec in program.signature.inputs:
         if spec.shape and isinstance(spec.shape[0], int):
             program.report.skip(f"a dynamic batch for {spec.name}", f"its first axis is fixed at {spec.shape[0]}")
     return Captured(program, example, outputs)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -216,7 +240,7 @@ def _free_axes(exported: ExportedProgram) -> list[Any] | None:
     """If the graph only asserts that some sizes have one value, such as a layer's width, the axes that are left."""
     fixed = set()
     for node in exported.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
-        condition = _condition(node)
+        condition = condition_of(node)
         if isinstance(condition, sympy.Equality) and any(side.is_Integer and side != 0 for side in condition.args):
             fixed |= condition.free_symbols
     names = exported.graph_signature.user_inputs
@@ -225,11 +249,7 @@ def _free_axes(exported: ExportedProgram) -> list[Any] | None:
 
 
 def _dynamic(shape: torch.Size, fixed: Collection[Size] = ()) -> dict[int, Any]:
-    return {axis: Dim.AUTO for axis, size in enumerate(shape) if _size(size) not in (0, 1, *fixed)}
-
-
-def _condition(assertion: fx.Node) -> Any:
-    return _size(assertion.args[0].meta["val"]) if isinstance(assertion.args[0], fx.Node) else True
+    return {axis: Dim.AUTO for axis, size in enumerate(shape) if size_of(size) not in (0, 1, *fixed)}
 
 
 def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any]:
@@ -252,133 +272,36 @@ def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any
 
 def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
     try:
-        exported = torch.export.export(
-            flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
-        )
+        with redirect_stderr(io.StringIO()):  # where it fails, it prints the whole graph so far
+            exported = torch.export.export(
+                flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
+            )
         if not all(map(_is_plain, exported.graph.nodes)):
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about torch's own code
                 exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise CaptureError(
-            f"torch.export cannot capture this model: {type(error).__name__}: {cause}. Code that branches on a "
-            "tensor's value is the usual cause; compile the submodules on either side of it."
-        ) from error
+        raise _untraceable(error) from error
     for node in exported.graph.nodes:
         if not _is_plain(node) or node.target is aten.as_strided.default:  # no pass keeps strides
-            raise CaptureError(f"The model uses {node.target} ({_origin(node)}), which qcompile cannot compile.")
+            raise CaptureError(f"The model uses {node.target} ({origin_of(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
             raise QCompileError(f"The model writes to its own {spec.target} as it runs. Only stateless models compile.")
     return exported
 
 
+def _untraceable(error: Exception) -> QCompileError:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.160}".rstrip(".")
+    if isinstance(error, torch._dynamo.exc.UserError) and not any(f.f_code.co_name == "forward" for f, _ in frames):
+        return QCompileError(f"torch.export refuses dynamic_shapes ({cause}). Correct it, or leave it out.")
+    own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]
+    places = [f" at {Path(file).name}:{line}, `{linecache.getline(file, line).strip()}`" for file, line in own[-1:]]
+    modules = [module for frame, _ in frames if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    return CaptureError(f"torch.export cannot capture the code{''.join(places)} ({cause}).", modules)
+
+
 def _is_plain(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
         return not node.target._schema.is_mutable
     return not isinstance(node.target, torch._ops.HigherOrderOperator)
-
-
-def _import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
-    """Copy the graph with qcompile's own metadata, and with a node for each use of a constant, just ahead of it."""
-    aliases: dict[Hashable, list[str]] = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases[_memory(parameter)].append(name)
-    stored = exported.state_dict | exported.constants
-    shared: dict[Hashable, Constant] = {}
-    constants: dict[str, tuple[Constant, list[str]]] = {}
-    for spec in exported.graph_signature.input_specs:
-        if spec.kind is not InputKind.USER_INPUT:
-            tensor = stored[str(spec.target)]
-            assert isinstance(tensor, Tensor)
-            constant = shared.setdefault(_memory(tensor), Constant(Constant.of(tensor).type, tensor.detach().cpu))
-            names = aliases.get(_memory(tensor)) or [str(spec.target).removeprefix("model.")]
-            constants[spec.arg.name] = constant, names
-
-    graph = fx.Graph()
-    end = graph.output(())
-    copies: dict[fx.Node, fx.Node] = {}
-
-    def operand(source: fx.Node, user: fx.Node) -> fx.Node:
-        if source.name not in constants:
-            return copies[source]
-        constant, names = constants[source.name]
-        own = [name for name in names if name.rpartition(".")[0] == _module(user)]  # a tied weight has several
-        return insert_constant(end, (own or names)[0], constant)
-
-    for node in exported.graph.nodes:
-        if node.name in constants or _is_tracing_check(node):
-            continue
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: operand(source, node))  # noqa: B023
-        if node.op == "output":
-            specs = zip(exported.graph_signature.output_specs, args[0], strict=True)  # type: ignore[arg-type]
-            end.args = (tuple(value for spec, value in specs if spec.kind is OutputKind.USER_OUTPUT),)
-            continue
-        with graph.inserting_before(end):
-            is_input, target = node.op == "placeholder", _OWN_OPS.get(str(node.target), node.target)
-            copy = graph.placeholder(f"x{len(copies)}") if is_input else graph.call_function(target, args, kwargs)
-        copy.meta["origin"] = _origin(node)
-        value = node.meta.get("val")
-        if isinstance(value, Tensor):
-            copy.meta["type"] = TensorType(tuple(map(_size, value.shape)), value.dtype)
-        elif isinstance(value, torch.SymInt | torch.SymBool | int):
-            copy.meta["size"] = _size(value)
-        copies[node] = copy
-    remove_dead(graph)
-    return graph
-
-
-def _memory(tensor: Tensor) -> Hashable:
-    """What tied tensors share, even when they are distinct objects or have no data."""
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _is_tracing_check(node: fx.Node) -> bool:
-    """Whether an assertion holds something that only tracing needed, or that the signature already checks."""
-    if node.target is not aten._assert_scalar.default:
-        return node.target in _TRACING_CHECKS
-    condition = _condition(node)
-    if isinstance(condition, sympy.Equality):
-        return condition.lhs.is_Symbol and condition.rhs.is_Symbol
-    # Export asks `size != n` to tell a view from a copy, which gives the same values either way. Whether a size is a
-    # multiple of some number is the model's own question.
-    if isinstance(condition, sympy.Unequality):
-        return not any(type(part).__name__.endswith("Mod") and part.args[1].is_Integer for part in condition.args)
-    return not isinstance(condition, sympy.core.relational.Relational)
-
-
-def _size(size: Any) -> Size:
-    expression = size if isinstance(size, int) else size.node.expr
-    return int(expression) if getattr(expression, "is_Integer", False) else expression
-
-
-def _axis(size: Size, exported: ExportedProgram) -> int | Axis:
-    if isinstance(size, int):
-        return size
-    bounds = exported.range_constraints.get(size)
-    if bounds is None:
-        return Axis(str(size))
-    # Export assumes that a dynamic size is at least 2, which is not a condition of the model's.
-    low = int(bounds.lower) if bounds.lower > 2 else 0
-    return Axis(str(size), low, int(bounds.upper) if bounds.upper.is_Integer else None)
-
-
-def _module(node: fx.Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1].partition(".")[2] if paths else ""
-
-
-def _origin(node: fx.Node) -> str:
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    library = str(Path(torch.__file__).parent)
-    lines = [f"{Path(file).name}:{line}" for file, line in frames if not file.startswith((library, __file__))]
-    return ", ".join(filter(None, [_module(node), *lines[-1:]]))
-
-
-def _float_type(model: nn.Module) -> torch.dtype:
-    """The dtype that most of the parameters have."""
-    counts: Counter[torch.dtype] = Counter({torch.float32: 0})
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            counts[parameter.dtype] += parameter.numel()
-    return counts.most_common(1)[0][0]

@@ -1,5 +1,6 @@
 """Reading and editing the nodes of a program."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -11,6 +12,9 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Size, TensorType
 
 LINEARS = (aten.linear.default, qc.linear.default)
+EXPERTS = (qc.float_experts.default, qc.experts.default)
+PRODUCTS = LINEARS + EXPERTS
+FLOAT_PRODUCTS = (aten.linear.default, qc.float_experts.default)
 EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
 RESHAPES = (
     aten.reshape.default,
@@ -74,7 +78,7 @@ def only_user(node: Node) -> Node | None:
 
 
 def weight_of(layer: Node) -> Node:
-    """The weight operand of a linear or an embedding, float or packed."""
+    """The weight operand of a linear, of experts or of an embedding, float or packed."""
     return args_of(layer)[0 if layer.target is aten.embedding.default else 1]
 
 
@@ -82,9 +86,19 @@ def bias_position(linear: Node) -> int:
     return 2 if linear.target is aten.linear.default else 4
 
 
+def bias_of(layer: Node) -> Node | None:
+    return args_of(layer)[bias_position(layer)] if layer.target in LINEARS else None
+
+
+def chosen_of(experts: Node) -> Node:
+    return args_of(experts)[2 if experts.target is qc.float_experts.default else 4]
+
+
 def is_layer(node: Node) -> bool:
-    """A linear or an embedding whose weight is a constant matrix."""
-    return node.target in LINEARS + EMBEDDINGS and is_constant(weight_of(node)) and len(shape_of(weight_of(node))) == 2
+    """A linear, experts or an embedding whose weight is a constant matrix, or for float experts a stack of them."""
+    if node.target not in PRODUCTS + EMBEDDINGS or not is_constant(weight := weight_of(node)):
+        return False
+    return len(shape_of(weight)) == 2 + (node.target is qc.float_experts.default)
 
 
 def layer_name(layer: Node) -> str:
@@ -140,9 +154,35 @@ def set_operand(node: Node, position: int, constant: Constant | None, name: str 
 
 
 def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor]) -> None:
-    """Derive `node`'s constant at `position`, if it has one there. Other users of the constant keep the old value."""
+    """Derive `node`'s constant at `position`, if it has one there. Other users of the constant keep the old value.
+
+    Of experts' weights, `function` is given each matrix in turn.
+    """
+    if node.target is qc.float_experts.default:
+        function = functools.partial(_on_each, function)
     if is_constant(old := node.args[position]):
         set_operand(node, position, constant_of(old).map(function))
+
+
+def _on_each(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+    if torch.is_grad_enabled():  # the gradient of each write below would copy the whole stack
+        return torch.stack([function(matrix) for matrix in matrices])
+    result = matrices.new_empty(matrices.shape)
+    for index, matrix in enumerate(matrices):
+        result[index] = function(matrix)
+    return result
+
+
+def rewrite_packed(layer: Node, x: Node, weight: Constant, order: Node | None = None) -> Node:
+    """Replace a float layer by its op on the packed `weight`. `x` is a product's input, and a lookup ignores it."""
+    stored = weight.format
+    assert stored is not None
+    packed = insert_constant(layer, weight_of(layer).meta["name"], weight), stored.bits, stored.group_size
+    if layer.target is aten.embedding.default:
+        return rewrite(layer, qc.embedding.default, layer.args[1], *packed, stored.columns, type_of(layer).dtype)
+    if layer.target is qc.float_experts.default:
+        return rewrite(layer, qc.experts.default, x, *packed, chosen_of(layer), shape_of(weight_of(layer))[0])
+    return rewrite(layer, qc.linear.default, x, *packed, bias_of(layer), order)
 
 
 def remove_dead(graph: fx.Graph) -> None:

@@ -140,6 +140,40 @@ def embedding(
     return table[ids.flatten()].dequantize().reshape(*ids.shape, columns).to(dtype)
 
 
+def routed(x: Tensor, chosen: Tensor, count: int, width: int, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """Each row of `x` through `expert(index, rows)` for its index in `chosen`, or zeros if there is no such expert.
+
+    The leading axes of `x` are those of `chosen`, but the last of them may be 1: then all choices take the same row.
+    """
+    rows, indices = x.expand(*chosen.shape, -1).reshape(-1, x.shape[-1]), chosen.flatten()
+    y = rows.new_zeros(len(rows), width)
+    for index in indices.unique().tolist():
+        if 0 <= index < count:
+            (at,) = (indices == index).nonzero(as_tuple=True)
+            y[at] = expert(index, rows[at])
+    return y.view(*chosen.shape, width)
+
+
+@_op
+def float_experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+    """`routed`, through the matrices `weight [E, N, K]`."""
+    matrices = weight.unbind()
+    return routed(x, chosen, len(weight), weight.shape[1], lambda index, rows: F.linear(rows, matrices[index]))
+
+
+@_op
+def experts(
+    x: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, chosen: Tensor, count: int
+) -> Tensor:
+    """`routed`, through `count` packed matrices whose rows follow each other."""
+    parts = PackedWeight.from_tensors(weight, bits, group_size, x.shape[-1]).chunks(count)
+
+    def expert(index: int, rows: Tensor) -> Tensor:
+        return linear(rows, parts[index].tensors(), bits, group_size, None, None)
+
+    return routed(x, chosen, count, len(parts[0].codes), expert)
+
+
 @_op
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Experts: rows `ends[i - 1]` to `ends[i]` of `x [S, K]` times `weights[i] [K, N]`. Any later rows give zeros."""

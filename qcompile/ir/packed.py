@@ -153,13 +153,18 @@ class PackedWeight:
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
+    def chunks(self, count: int) -> list[Self]:
+        """Views of `count` equal runs of rows."""
+        rows = len(self.codes) // count
+        return [self[index * rows : (index + 1) * rows] for index in range(count)]
+
     def to(self, device: torch.device | str) -> Self:
         moved = [None if tensor is None else tensor.to(device) for tensor in self.tensors()]
         return self.from_tensors(moved, self.bits, self.group_size, self.columns)
 
     @classmethod
     def cat(cls, parts: Sequence[Self]) -> Self:
-        """Stack weights whose formats differ only in their rows."""
+        """Stack weights whose formats differ only in their rows, or in their scales' type, which is then widened."""
         zeros = [part.zeros for part in parts if part.zeros is not None]
         return replace(
             parts[0],

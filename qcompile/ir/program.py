@@ -8,6 +8,7 @@ What a node carries in `meta`:
 | `constant`, `name` | `get_attr` | the `Constant`, and what the source checkpoint calls it |
 | `size` | arithmetic on sizes, until it is saved | its sympy expression |
 | `origin` | captured ops, until they are saved | the module and source line that it came from |
+| `table_lengths` | an input of the last part of a model | those of the tables in the other parts |
 """
 
 import copy
@@ -76,8 +77,9 @@ class Constant:
 
     @cached_property
     def transposed(self) -> "Constant":
-        """Transposing twice gives this object back, which keeps `x @ table.T` tied to its table."""
-        result = Constant(replace(self.type, shape=self.type.shape[::-1]), lambda: self.load().T)
+        """Of the last two axes. Twice gives this object back, which keeps `x @ table.T` tied to its table."""
+        *stack, rows, columns = self.type.shape
+        result = Constant(replace(self.type, shape=(*stack, columns, rows)), lambda: self.load().mT)
         result.__dict__["transposed"] = self
         return result
 

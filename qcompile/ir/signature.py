@@ -106,6 +106,7 @@ class Input:
     name: str  # of the argument that holds it
     shape: tuple[int | Axis, ...]
     dtype: torch.dtype
+    default: int | None = None  # if it may be left out: what a tensor shaped like the first input is then filled with
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,10 @@ class Signature:
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""
+        return self.checked(self.tensors(args, kwargs))
+
+    def tensors(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
+        """The same, with their shapes and dtypes unchecked."""
         given = self.by_name(args, kwargs)
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
         for name, value in given.items():
@@ -135,6 +140,10 @@ class Signature:
                     f"The argument {name!r} is not supported: the model was compiled for {list(captured)}. "
                     "Compile it with an example that passes this argument."
                 )
+        first = given.get(self.inputs[0].name) if self.inputs else None
+        for spec in self.inputs:
+            if spec.default is not None and given.get(spec.name) is None and isinstance(first, Tensor):
+                given[spec.name] = torch.full_like(first, spec.default, dtype=spec.dtype)
         tensors = []
         for key, expected in captured.items():
             structure, found = flatten(given.get(str(key)))
@@ -142,7 +151,7 @@ class Signature:
                 problem = "differs from the example's in its value or nesting" if key in given else "is missing"
                 raise QCompileError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
             tensors += found
-        return self.checked(tensors)
+        return tensors
 
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         if len(args) > len(self.positional):

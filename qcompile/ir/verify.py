@@ -80,6 +80,29 @@ def _linear(
     yield from _vectors(shape_of(x)[-1], order=order)
 
 
+def _routing(node: Node, x: Node, chosen: Node, matrix: tuple[Any, ...]) -> Problems:
+    choices = shape_of(chosen)
+    if type_of(chosen).dtype != torch.int64 or not choices or shape_of(x)[:-1] not in (choices, (*choices[:-1], 1)):
+        yield f"cannot send {type_of(x)} to the experts that {type_of(chosen)} names"
+    elif shape_of(x)[:-1] != choices and not isinstance(choices[-1], int):
+        yield "sends each row to a number of experts that is not fixed"
+    if (*shape_of(node), shape_of(x)[-1]) != (*choices, *matrix):
+        yield f"maps {type_of(x)} to {type_of(node)} with matrices of shape {list(matrix)}"
+
+
+def _float_experts(node: Node, x: Node, weight: Node, chosen: Node) -> Problems:
+    yield from _routing(node, x, chosen, shape_of(weight)[1:])
+
+
+def _experts(node: Node, x: Node, weight: Node, bits: int, group: int, chosen: Node, count: int) -> Problems:
+    yield from _packed(weight, bits, group)
+    rows, columns = shape_of(weight)
+    if count < 1 or rows % count:
+        yield f"cannot share {rows} rows among {count} experts"
+    else:
+        yield from _routing(node, x, chosen, (rows // count, columns))
+
+
 def _embedding(node: Node, ids: Node, weight: Node, bits: int, group: int, columns: int, _: torch.dtype) -> Problems:
     yield from _packed(weight, bits, group)
     if shape_of(node) != (*shape_of(ids), columns) or shape_of(weight)[1] != columns:
@@ -125,6 +148,8 @@ def _attention(node: Node, q: Node, k: Node, v: Node, *_: Any) -> Problems:
 _RULES: dict[object, Callable[..., Problems]] = {
     aten.linear.default: _float_linear,
     qc.linear.default: _linear,
+    qc.float_experts.default: _float_experts,
+    qc.experts.default: _experts,
     qc.embedding.default: _embedding,
     qc.norm.default: _norm,
     qc.hadamard.default: _hadamard,

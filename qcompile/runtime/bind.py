@@ -3,7 +3,7 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -13,19 +13,20 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, each_expert
 from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.ir.assembly import with_constants
 from qcompile.ir.dump import dump
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program, copy_graph
 from qcompile.ir.verify import verify
-from qcompile.passes.fuse import fuse, pieces_of, stack
+from qcompile.passes.fuse import Piece, fuse, pieces_of, stack
 from qcompile.passes.lower import Launch, format_for, launch, lower
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
-from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target
+from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target, unpack_expert
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
@@ -81,6 +82,10 @@ class Bound:
     session: SessionKind | None  # the back end's own way to run a step
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
 
+    @property
+    def kernel_names(self) -> dict[str, str]:
+        return {layer: call.kernel.name for layer, call in self.calls.items()}
+
 
 def lowered(program: Program, placement: Placement, exact_activations: bool = False) -> Program:
     result = replace(program, graph=program.copy().graph)
@@ -100,26 +105,54 @@ def kernel_specs(program: Program, dtype: torch.dtype) -> list[KernelSpec]:
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
     """Programs that are bound with one `repacked`, on one machine, share the copies of the weights that they share."""
-    placement = machine.placement(program)
-    fused = lowered(program, placement, machine.exact_activations)
+    return bind_all([program], machine, repacked)[0][0]
+
+
+def bind_all(
+    programs: Sequence[Program], machine: Machine, repacked: Repacked | None = None
+) -> tuple[list[Bound], Callable[[Constant], Constant]]:
+    """The kernels are built together. The function gives a constant as it is held from then on."""
+    if not programs:
+        return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
+    placement = machine.placement(programs[0])
+    graphs = [lowered(program, placement, machine.exact_activations) for program in programs]
+    target, session, kernels, fallback = _built(graphs, machine)
+    binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
+    modules, held = [binder.module(fused.graph) for fused in graphs], functools.cache(binder.held)
+    return [
+        Bound(with_constants(program, held), module, machine, placement, calls, session, fallback)
+        for program, (module, calls) in zip(programs, modules, strict=True)
+    ], held
+
+
+def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str]:
+    """What would run each layer. The kernels are built, and no weight is read."""
+    graphs = [lowered(program, machine.placement(program), machine.exact_activations) for program in programs]
+    kernels = _built(graphs, machine)[2]
+    nodes = (node for fused in graphs for node in fused.find(launch))
+    return {name: kernels[args_of(node)[0]].name for node in nodes for name in node.meta.get("layers", ())}
+
+
+def _built(
+    graphs: Sequence[Program], machine: Machine
+) -> tuple[Target, SessionKind | None, dict[KernelSpec, Kernel], str | None]:
+    specs = list(dict.fromkeys(spec for fused in graphs for spec in _specs(fused)))
     fallback = None
     try:
         target, session = _back_end(machine)
-        kernels = target.build(_specs(fused))
+        kernels = target.build(specs)
     except KernelBuildError as error:
         fallback = str(error)
-        warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=4)
+        warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=6)
         target, session = ReferenceTarget(), None
-        kernels = target.build(_specs(fused))
+        kernels = target.build(specs)
     if any(kernel.name.endswith(FLOAT_PRODUCTS) for kernel in kernels.values()):
         message = (
             "Some layers multiply their rounded inputs as floats, which is slow; the report names them. Use a "
             "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None."
         )
-        warnings.warn(message, QCompileWarning, stacklevel=4)
-    binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
-    module = binder.module(fused.graph)
-    return Bound(binder.detached(program), module, machine, placement, binder.calls, session, fallback)
+        warnings.warn(message, QCompileWarning, stacklevel=6)
+    return target, session, kernels, fallback
 
 
 def require(holds: bool) -> None:
@@ -158,16 +191,15 @@ class _Binder:
         self._repacked = repacked
         self._rows: dict[Constant, dict[int, Callable[[], Any]]] = {}  # how to read a weight's rows back, by first row
         self._value = functools.cache(Constant.stored)
-        self.calls: dict[str, KernelCall] = {}
 
-    def module(self, graph: fx.Graph) -> fx.GraphModule:
-        root = nn.Module()
+    def module(self, graph: fx.Graph) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
+        root, calls = nn.Module(), dict[str, KernelCall]()
         for node in graph.find_nodes(op="call_function", target=launch):
             call = Launch(*args_of(node))
             root.add_module(node.name, kernel_call := self._kernel_call(call))
-            self.calls |= dict.fromkeys(node.meta.get("layers", ()), kernel_call)
+            calls |= dict.fromkeys(node.meta.get("layers", ()), kernel_call)
             with graph.inserting_before(node):
-                bound = graph.call_module(node.name, (call.x, call.residual) if call.residual else (call.x,))
+                bound = graph.call_module(node.name, (call.x, *filter(None, (call.residual, call.chosen))))
             bound.meta = node.meta
             node.replace_all_uses_with(bound)
         remove_dead(graph)
@@ -180,50 +212,53 @@ class _Binder:
             bound.meta = node.meta
             node.replace_all_uses_with(bound)
             graph.erase_node(node)
-        return fx.GraphModule(root, copy_graph(graph))  # a graph remembers its erased nodes, and their weights
+        return fx.GraphModule(root, copy_graph(graph)), calls  # a graph remembers its erased nodes, and their weights
 
-    def detached(self, program: Program) -> Program:
-        """A copy that keeps neither the source model nor a second copy of any weight alive."""
-        held = {}
-        for constant in program.constants():
-            if constant in self._rows:
-                parts = [read for _, read in sorted(self._rows[constant].items())]
-                held[constant] = replace(constant, load=functools.partial(_stacked, parts))
-            else:
-                held[constant] = Constant.of(self._value(constant))
-        result = program.copy()
-        for node in filter(is_constant, result.graph.nodes):
-            node.meta["constant"] = held[constant_of(node)]
-        return result
+    def held(self, constant: Constant) -> Constant:
+        """One that keeps neither the source model nor a second copy of the weight alive."""
+        if constant not in self._rows:
+            return Constant.of(self._value(constant), constant.type.dtype)
+        parts = [read for _, read in sorted(self._rows[constant].items())]
+        held, whole = replace(constant, load=functools.partial(_stacked, parts)), constant.type.shape[0]
+        if packed := self._repacked.get(constant, {}).get(self._key([Piece(constant, 0, whole)])):
+            self._repacked[held] = {self._key([Piece(held, 0, whole)]): packed}
+        return held
+
+    def _key(self, pieces: Sequence[Piece]) -> Hashable:
+        return type(self._target), *((weakref.ref(piece.source), piece.start, piece.stop) for piece in pieces)
 
     def _kernel_call(self, call: Launch) -> KernelCall:
         def vector(node: Node | None, dtype: torch.dtype) -> Tensor | None:
             return self._value(constant_of(node)).to(self._placement.device, dtype) if node else None
 
         bias, gain, shift = (vector(node, torch.float32) for node in (call.bias, call.gain, call.shift))
-        weight = self._pack(call.weight) if call.weight else ()
+        experts = call.spec.experts if isinstance(call.spec, LinearSpec) else 0
+        weight = self._pack(call.weight, experts) if call.weight else ()
         operands = Operands(weight, bias, gain, shift, vector(call.order, torch.int32))
         return KernelCall(call.spec, self._kernels[call.spec], operands)
 
-    def _pack(self, node: Node) -> tuple[Tensor, ...]:
-        pieces, stored = pieces_of(node), format_for(constant_of(node))
+    def _pack(self, node: Node, experts: int) -> tuple[Tensor, ...]:
+        pieces, stored = pieces_of(node), format_for(constant_of(node), experts)
         known = self._repacked.setdefault(pieces[0].source, {})
-        key = type(self._target), *((weakref.ref(piece.source), piece.start, piece.stop) for piece in pieces)
-        if key not in known:
+        if (key := self._key(pieces)) not in known:
             value = constant_of(node).stored()
             value = value.to(stored.dtype) if isinstance(stored, FloatFormat) else value
             is_plain = isinstance(self._target, ReferenceTarget)
-            known[key] = self._target.pack(value.to(self._placement.device) if is_plain else value)
+            value = value.to(self._placement.device) if is_plain else value
+            known[key] = self._target.pack_experts(each_expert(value, experts)) if experts else self._target.pack(value)
         offset = 0
         for piece in pieces:
             rows = slice(offset, offset := offset + piece.stop - piece.start)
-            read = functools.partial(_unpacked, self._target, stored, known[key], rows)
+            read = functools.partial(_unpacked, self._target, stored, known[key], rows, experts)
             self._rows.setdefault(piece.source, {})[piece.start] = read
         return known[key]
 
 
-def _unpacked(target: Target, stored: Format, packed: tuple[Tensor, ...], rows: slice) -> Any:
-    return target.unpack(stored, packed)[rows].to(CPU)
+def _unpacked(target: Target, stored: Format, packed: tuple[Tensor, ...], rows: slice, experts: int) -> Any:
+    if not experts:
+        return target.unpack(stored, packed)[rows].to(CPU)
+    parts: list[Any] = [unpack_expert(target, stored, packed, index).to(CPU) for index in range(experts)]
+    return torch.stack(parts) if isinstance(stored, FloatFormat) else stack(parts)
 
 
 def _stacked(parts: list[Callable[[], Any]]) -> Any:

@@ -144,13 +144,13 @@ def _total_length(options: Options, prompt: int) -> int:
     return options.max_length
 
 
+def free_gpu_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def _check_memory(decoder: Decoder, batch: int, total: int) -> None:
     needed = batch * total * torch.int64.itemsize + (decoder.step.cache_bytes(batch, total) if decoder.step else 0)
-    if (device := decoder.device).type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + unused
-    else:
-        free = psutil.virtual_memory().available
+    free = free_gpu_memory(device) if (device := decoder.device).type == "cuda" else psutil.virtual_memory().available
     if needed > free:
         raise QCompileError(
             f"The KV cache for {batch} x {total:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} has "

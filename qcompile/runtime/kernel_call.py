@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, output_type
 from qcompile.errors import QCompileError
 from qcompile.runtime.target import Kernel
 
@@ -39,12 +39,16 @@ def _(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor 
 
 
 class KernelCall(nn.Module):
-    """`forward(x, residual)` runs `kernel`. The operands are buffers, which `state_dict` and export can see."""
+    """`forward(x, second)` runs `kernel`, where `second` is the residual, or else the choice of experts.
+
+    The other operands are buffers, which `state_dict` and export can see.
+    """
 
     def __init__(self, spec: KernelSpec, kernel: Kernel, operands: Operands) -> None:
         super().__init__()
         self.spec = spec
         self.kernel = kernel
+        self._is_routed = isinstance(spec, LinearSpec) and spec.experts > 0
         if (spec, kernel) not in _KERNELS:
             _KERNELS.append((spec, kernel))
         self._number = _KERNELS.index((spec, kernel))
@@ -54,13 +58,14 @@ class KernelCall(nn.Module):
         for name in ("bias", "gain", "shift", "order"):
             self.register_buffer(name, getattr(operands, name))
 
-    def operands(self, residual: Tensor | None = None) -> Operands:
+    def operands(self, second: Tensor | None = None) -> Operands:
         held: dict[str, Any] = self._buffers
         weight = tuple(held[name] for name in self._weight_names)
-        return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], residual)
+        varying = (None, second) if self._is_routed else (second, None)
+        return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], *varying)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        operands = self.operands(residual)
+    def forward(self, x: Tensor, second: Tensor | None = None) -> Tensor:
+        operands = self.operands(second)
         if torch.compiler.is_compiling():
             return run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
         return _launch(self.spec, self.kernel, x, operands)

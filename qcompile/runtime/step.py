@@ -5,6 +5,7 @@ nothing of the old ones but their keys and values.
 """
 
 import math
+import operator
 from dataclasses import replace
 
 import torch
@@ -39,7 +40,8 @@ _MOVES = (aten.permute.default, aten.expand.default)
 _ALONG_AN_AXIS = {  # the position of the axis, or axes, among the arguments
     **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.cat.default, aten.softmax.int), 1),
     **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.flip.default), 1),
-    aten.repeat_interleave.self_int: 2,
+    **dict.fromkeys((aten.gather.default, aten.scatter.src, aten.scatter.value, aten.argmax.default, aten.max.dim), 1),
+    **dict.fromkeys((aten.repeat_interleave.self_int, aten.topk.default), 2),
 }
 
 
@@ -80,8 +82,10 @@ def derive_step(bound: Bound) -> Step:
 
 
 def _is_positionwise(node: Node, length: Size) -> bool:
-    if not is_tensor(node):
+    if not is_tensor(node) and node.target not in _ALONG_AN_AXIS:
         return not tensor_inputs(node) or node.target is aten.sym_size.int
+    if node.target in (operator.getitem, aten.zeros_like.default, aten.masked_fill.Scalar):
+        return True
     inputs = tensor_inputs(node)
     if node.target in RESHAPES:
         return _around_tokens(shape_of(node)) == _around_tokens(shape_of(inputs[0]))

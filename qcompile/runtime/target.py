@@ -1,12 +1,24 @@
 """What the runtime asks of a code generator, and the plain-torch target that stands in where none can serve."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, RowSpec, Weight, oracle
+from qcompile.codegen.spec import (
+    FloatFormat,
+    Format,
+    KernelSpec,
+    LinearSpec,
+    Operands,
+    RowSpec,
+    Weight,
+    experts_oracle,
+    oracle,
+)
 from qcompile.ir.packed import PackedWeight
 
 FLOAT_PRODUCTS = "(float products)"
@@ -39,6 +51,9 @@ class Target(Protocol):
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         """Repack for this target's kernels. The layout depends only on the format, so a tied table is stored once."""
 
+    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
+        """What `pack` gives for each, stacked along a new first axis."""
+
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
         """The exact inverse of `pack`. Only the repacked copy is kept in memory, so saving goes through here."""
 
@@ -46,7 +61,20 @@ class Target(Protocol):
         """Build all of a model's kernels, or raise `KernelBuildError`."""
 
 
-class ReferenceTarget:
+class Stacking:
+    """`pack_experts`, for a target whose tensors may lie anywhere."""
+
+    pack: Callable[..., tuple[Tensor, ...]]
+
+    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
+        return tuple(map(torch.stack, zip(*map(self.pack, weights), strict=True)))
+
+
+def unpack_expert(target: Target, weight_format: Format, stored: Sequence[Tensor], index: int) -> Weight:
+    return target.unpack(weight_format, [tensor[index] for tensor in stored])
+
+
+class ReferenceTarget(Stacking):
     """Runs each spec's oracle, on weights as they are stored."""
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
@@ -73,5 +101,8 @@ class OracleKernel:
     name: str = "reference"
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
+        if isinstance(self.spec, LinearSpec) and self.spec.experts:
+            expert = partial(unpack_expert, self.target, self.spec.weight, operands.weight)
+            return experts_oracle(self.spec, x, expert, operands)
         weight = None if isinstance(self.spec, RowSpec) else self.target.unpack(self.spec.weight, operands.weight)
         return oracle(self.spec, x, weight, operands).contiguous()

@@ -8,8 +8,6 @@ using namespace qc;
 
 namespace {
 
-constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the workspace
-
 // One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
 int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : threads; }
 
@@ -47,8 +45,20 @@ QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y
       if (row) team.barrier();
       const Matrix added = {residual ? residual + row * outputs : nullptr, outputs};
       Linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team))
-          .run(team, {x + row * layout.columns, layout.columns}, added, {y + row * outputs, outputs});
+          .run(team, Matrix{x + row * layout.columns, layout.columns}, added, Matrix{y + row * outputs, outputs});
     }
+  });
+}
+
+// Each row of `x` serves `fan` of the `count` choices.
+QC_EXPORT bool qc_experts(const Layer* layer, float* x, const i64* chosen, float* y, i64 count, i64 fan, int threads) {
+  const Layout& layout = layer->kernel->layout;
+  const int outputs = layer->kernel->gated ? layout.rows / 2 : layout.rows;
+  Workspace workspace = {};
+  Linear::require(*layer, min<i64>(count, SLAB_ROWS), workspace);
+  const auto routes = [&](i64 choice) { return Route{chosen[choice], choice / fan * layout.columns, choice * outputs}; };
+  return launch_with(workspace, threads_for(count * layout.rows * layout.columns / 2, threads), [&](Team& team) {
+    run_experts(*layer, team, count, routes, x, y, workspace.common(), workspace.own(team));
   });
 }
 
@@ -79,6 +89,7 @@ QC_EXPORT void qc_measure(Session* session) {
     const Instruction& op = session->instructions[index];
     const int rows = session->cache.batch * (index < session->tail ? session->chunk : 1);
     if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session->workspace);
+    if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session->workspace);
     if (op.code == Code::ATTEND) Attention::require(op.heads, session->cache, session->workspace);
     if (op.code == Code::TRANSFORM) session->workspace.require(0, op.width * sizeof(float));
   }

@@ -18,6 +18,7 @@ struct Layer {
   const float* bias;
   RowOperands operands;
   Tiling tiling;
+  int experts;  // whose weights follow each other, or 0
 };
 
 struct Matrix {
@@ -26,6 +27,17 @@ struct Matrix {
 
   float* operator[](i64 row) const { return data + row * stride; }
 };
+
+// The rows of a matrix, or those that start at `offsets` in it.
+struct Picked {
+  Matrix matrix;
+  const i64* offsets;
+
+  Picked(Matrix matrix = {}, const i64* offsets = nullptr) : matrix(matrix), offsets(offsets) {}
+  float* operator[](i64 row) const { return offsets ? matrix.data + offsets[row] : matrix[row]; }
+};
+
+constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the workspace
 
 class Linear {
  public:
@@ -59,7 +71,7 @@ class Linear {
     for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
-  void run(Team& team, Matrix x, Matrix residual, Matrix y) {
+  void run(Team& team, Picked x, Matrix residual, Picked y) {
     residual_ = residual, y_ = y;
     const i64 count = panels(layout_);
     if (direct()) {
@@ -80,6 +92,9 @@ class Linear {
     });
   }
 
+  // Whether threads share no memory but their outputs.
+  bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
+
  private:
   static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16;
 
@@ -91,9 +106,9 @@ class Linear {
   i64 float_stride_;
   u8 *inputs_, *panel_;
   float *row_, *spare_, *sums_;
-  Matrix residual_, y_;
+  Matrix residual_;
+  Picked y_;
 
-  bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
   static int panels(const Layout& layout) { return (layout.tiles() + 1) / 2; }
 
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
@@ -118,7 +133,7 @@ class Linear {
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
-  void prepare(Matrix x, int row, Upcoming upcoming) {
+  void prepare(Picked x, int row, Upcoming upcoming) {
     if (row >= rows_) {  // the rest of the last strip is computed and dropped; stale bits could be slow denormals
       if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
       else for (int span = 0; span < layout_.spans; span++) rounded(row)[span * STRIP] = {};

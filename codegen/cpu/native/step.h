@@ -4,12 +4,13 @@
 // values matters for any other position, so from there on, in the *tail*, only those rows are computed.
 #pragma once
 #include "attention.h"
+#include "experts.h"
 
 namespace qc {
 
 // These mirror qcompile/runtime/cpu/instructions.py, which describes them.
 enum class Code : int {
-  LINEAR, ATTEND, APPEND, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE,
+  LINEAR, EXPERTS, ATTEND, APPEND, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K,
   ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, TANH, SIGMOID,
 };
 
@@ -70,6 +71,8 @@ class Chunk {
         Linear linear(next->layer, rows, common_, own_);
         linear.run(team_, matrix(next->in[0]), matrix(next->in[1]), matrix(next->out));
         next++;
+      } else if (next->code == Code::EXPERTS) {
+        route(*next++, rows);
       } else if (next->code == Code::ATTEND) {
         const Queries queries = {matrix(next->in[0]), matrix(next->out), next->in[0].step, slot(), count_ - skipped_,
                                  session_.padded};
@@ -105,6 +108,15 @@ class Chunk {
     return {buffer.rows[buffer.tall ? skipped_ * session_.cache.batch : 0] + operand.offset, buffer.rows.stride};
   }
 
+  void route(const Instruction& op, int rows) {
+    const Matrix x = matrix(op.in[0]), chosen = matrix(op.in[1]), y = matrix(op.out);
+    const auto routes = [&](int choice) {
+      const int row = choice / op.count, i = choice % op.count;
+      return Route{i64(chosen[row][i]), row * x.stride + i * op.in[0].step, row * y.stride + i * op.out.step};
+    };
+    run_experts(op.layer, team_, rows * op.count, routes, x.data, y.data, common_, own_);
+  }
+
   void run_row(const Instruction& op, int row) const {
     const int sequence = row % session_.cache.batch, position = row / session_.cache.batch;
     float* out = matrix(op.out)[row];
@@ -121,7 +133,9 @@ class Chunk {
         if (op.code == Code::APPEND) session_.cache.append(op.heads, sequence, i, slot() + position, a, b);
         else if (op.code == Code::TRANSFORM) transform(op.layer, a, reinterpret_cast<float*>(own_), out);
         else if (op.code == Code::ROPE) rope(a, b, c, op.width / 2, out);
-        else pointwise(op, a, b, out);
+        else if (op.code == Code::SOFTMAX) softmax(a, op.width, out);
+        else if (op.code == Code::TOP_K) top_k(a, int(op.scalar), op.width / 2, out);
+        else pointwise(op, a, b, c ? *c : op.scalar, out);
         out += op.out.step, a += op.in[0].step, b += op.in[1].step, c += op.in[2].step;
       }
     }
@@ -135,9 +149,9 @@ class Chunk {
     });
   }
 
-  static void pointwise(const Instruction& op, const float* a, const float* b, float* y) {
+  static void pointwise(const Instruction& op, const float* a, const float* b, float scalar, float* y) {
     for (int i = 0; i < op.width; i += LANES) {
-      const F x = load_some(a + i, op.width - i), other = b ? load_some(b + i, op.width - i) : splat(op.scalar);
+      const F x = load_some(a + i, op.width - i), other = b ? load_some(b + i, op.width - i) : splat(scalar);
       store_some(y + i, apply(op, x, other), op.width - i);
     }
   }

@@ -26,6 +26,7 @@ using namespace qc;
 extern "C" {
 void qc_use_openmp(const OpenMP*);
 bool qc_linear(const Layer*, float*, float*, float*, i64, int);
+bool qc_experts(const Layer*, float*, const i64*, float*, i64, i64, int);
 bool qc_transform(const Layer*, const float*, float*, i64, int);
 bool qc_embed(const Layer*, const i64*, float*, i64, int);
 void qc_measure(Session*);
@@ -145,6 +146,7 @@ class Model {
 #define QC_ENTRY_POINT(name) decltype(::name)* const name = symbol<decltype(::name)>(files.library, #name)
   QC_ENTRY_POINT(qc_use_openmp);
   QC_ENTRY_POINT(qc_linear);
+  QC_ENTRY_POINT(qc_experts);
   QC_ENTRY_POINT(qc_transform);
   QC_ENTRY_POINT(qc_embed);
   QC_ENTRY_POINT(qc_measure);
@@ -285,6 +287,25 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, A
               : model->qc_transform(layer, from, to, rows, thread_count()),
           "A kernel could not allocate its workspace. Pass smaller inputs.");
   }
+  *output = result.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_routed(AtenTensorHandle input, AtenTensorHandle choices, int64_t number,
+                                                        int64_t width, AtenTensorHandle* output) {
+  const auto model = open_model();
+  const Call& call = CALLS.begin()[number];
+  const Tensor x(input), chosen(choices);
+  const i64 rows = max<i64>(1, x.count / call.inputs), fan = max<i64>(1, chosen.count / rows);
+  check(x.has_rows_of(call.inputs) && chosen.is(aoti_torch_dtype_int64()) && chosen.contiguous &&
+            x.count * fan == chosen.count * call.inputs,
+        "The inputs' sizes do not agree with each other.");
+  std::vector<int64_t> sizes(chosen.sizes, chosen.sizes + chosen.rank);
+  sizes.push_back(width);
+  Owned result = empty(sizes, aoti_torch_dtype_float32());
+  check(model->qc_experts(model->at<Layer>(call.layer), x.as<float>(), chosen.as<i64>(),
+                          Tensor(result.get()).as<float>(), chosen.count, fan, thread_count()),
+        "A kernel could not allocate its workspace. Pass smaller inputs.");
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,6 +14,7 @@ from qcompile.auto_classes import MODEL_TYPE
 from qcompile.companions import Companions, is_tokenizer_file, tokenizer_files
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
+from qcompile.formats.artifact.assembly import AssemblyRecord, decode_assembly, encode_assembly
 from qcompile.formats.artifact.constants import ConstantsRecord, Shard, is_shard, read_constants, write_constants
 from qcompile.formats.artifact.folder import check_destination, is_artifact, locate, replacing
 from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
@@ -26,17 +28,19 @@ from qcompile.formats.artifact.manifest import (
     write_manifest,
 )
 from qcompile.formats.artifact.records import Malformed, within
+from qcompile.ir.assembly import Assembly
 from qcompile.ir.program import Program
 from qcompile.report import Report
 
 __all__ = ["MANIFEST", "check_destination", "is_artifact", "load", "save"]
 
-_GRAPH, _CONSTANTS, _REPORT = _OWN = "graph.json", "constants.json", "report.json"
+_GRAPH, _ASSEMBLY = "graph.json", "assembly.json"  # an artifact has one of these
+_CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
 _MAX_COMPANION_BYTES = 2**28  # in all
 
 
-def save(program: Program, companions: Companions, folder: str | os.PathLike) -> None:
+def save(program: Program | Assembly, companions: Companions, folder: str | os.PathLike) -> None:
     """Write an artifact. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
@@ -44,18 +48,17 @@ def save(program: Program, companions: Companions, folder: str | os.PathLike) ->
         own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
         companions = companions.updated({_SOURCE_CONFIG: companions.files[_CONFIG], _CONFIG: own})
     try:
-        graph = records.encode(encode_graph(program))
-        check_names([MANIFEST, *_OWN, *companions.files])
+        name, graph, version = _encoded(program)
+        check_names([MANIFEST, name, *_OWN, *companions.files])
         with replacing(folder) as staging:
             constants = write_constants(program.constants(), staging)
             report = json.loads(json.dumps(program.report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
-            (staging / _GRAPH).write_bytes(graph)
+            (staging / name).write_bytes(graph)
             (staging / _CONSTANTS).write_bytes(records.encode(constants))
             (staging / _REPORT).write_bytes(json.dumps(report, indent=1).encode() + b"\n")
             companions.write(staging)
-            write_manifest(
-                staging, {*_OWN, *companions.files, *(c.file for c in constants.constants)}, companions.source
-            )
+            names = {name, *_OWN, *companions.files, *(c.file for c in constants.constants)}
+            write_manifest(staging, names, companions.source, version)
             _read(staging)  # what cannot be loaded never replaces what can
     except Malformed as error:
         remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
@@ -64,7 +67,16 @@ def save(program: Program, companions: Companions, folder: str | os.PathLike) ->
         raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
 
 
-def load(folder: str | os.PathLike) -> tuple[Program, Companions]:
+def _encoded(model: Program | Assembly) -> tuple[str, bytes, int]:
+    """The file of its graphs, and the version of the format that it needs."""
+    numbers = {constant: number for number, constant in enumerate(model.constants())}
+    if isinstance(model, Assembly):
+        return _ASSEMBLY, records.encode(encode_assembly(model, numbers)), 2
+    has_defaults = any(x.default is not None for x in model.signature.inputs)
+    return _GRAPH, records.encode(encode_graph(model, numbers)), 2 if has_defaults else 1
+
+
+def load(folder: str | os.PathLike) -> tuple[Program | Assembly, Companions]:
     """Check every file and read the graph. A constant's value is read when it is asked for, and is not kept."""
     folder = Path(os.path.expanduser(folder))
     if not is_artifact(folder):
@@ -85,7 +97,7 @@ def _reading(name: str) -> Iterator[None]:
             raise Malformed(f"it cannot be read ({error.strerror or error})") from None
 
 
-def _read(folder: Path) -> tuple[Program, Companions]:
+def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
     def checked(file: FileRecord) -> Shard | bytes:
         with _reading(file.name):
             file.check(path := locate(folder, file.name))
@@ -99,7 +111,8 @@ def _read(folder: Path) -> tuple[Program, Companions]:
                 f"{folder} is an ahead-of-time package, not an artifact. Give the artifact that it was exported from, "
                 "or open it in Python with qcompile.load and allow_native_code=True."
             )
-        if missing := set(_OWN).difference(names):
+        is_assembly = manifest.version > 1 and _ASSEMBLY in names
+        if missing := {_ASSEMBLY if is_assembly else _GRAPH, *_OWN}.difference(names):
             raise Malformed(f"it does not list {min(missing)}")
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:
             raise Malformed(f"the files besides the weights are over the limit of {_MAX_COMPANION_BYTES:,} bytes")
@@ -110,10 +123,15 @@ def _read(folder: Path) -> tuple[Program, Companions]:
 
     with within(_CONSTANTS):
         constants = read_constants(records.decode(records.parse(files.pop(_CONSTANTS)), ConstantsRecord), shards)
-    with within(_GRAPH):
-        program = decode_graph(records.decode(records.parse(files.pop(_GRAPH)), GraphRecord), constants)
+    with within(name := _ASSEMBLY if is_assembly else _GRAPH):
+        data = records.parse(files.pop(name))
+        program: Program | Assembly
+        if is_assembly:
+            program = decode_assembly(records.decode(data, AssemblyRecord), constants)
+        else:
+            program = decode_graph(records.decode(data, GraphRecord), constants)
     with within(_REPORT):
-        program.report = records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True)
+        program = replace(program, report=records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True))
     if _SOURCE_CONFIG in files:
         files[_CONFIG] = files.pop(_SOURCE_CONFIG)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest

@@ -41,11 +41,10 @@ class GraphRecord:
     outputs: list[int]
 
 
-def encode_graph(program: Program) -> GraphRecord:
-    """Constants are numbered in the order of `program.constants()`."""
+def encode_graph(program: Program, constants: Mapping[Constant, int]) -> GraphRecord:
+    """`constants` has their positions in `constants.json`."""
     sizes = SizeNames()
     signature = encode_signature(program.signature, sizes)
-    constants = {constant: number for number, constant in enumerate(program.constants())}
     numbers = {node: number for number, node in enumerate(program.graph.nodes)}
     nodes = []
     for node in list(numbers)[:-1]:

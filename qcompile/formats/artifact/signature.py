@@ -41,6 +41,7 @@ class InputRecord:
     name: str
     dtype: str
     shape: list[int | AxisRecord]
+    default: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
     return SignatureRecord(
         list(signature.positional),
         _encode_structure(signature.arguments),
-        [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape))) for x in signature.inputs],
+        [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape)), x.default) for x in signature.inputs],
         _encode_structure(signature.result),
         LanguageModelRecord(**asdict(limits)) if limits else None,
     )
@@ -106,7 +107,7 @@ def decode_signature(record: SignatureRecord) -> Signature:
 def _decode_input(record: InputRecord) -> Input:
     decode_shape([size if isinstance(size, int) else size.size for size in record.shape])
     shape = (size if isinstance(size, int) else Axis(size.size, size.low, size.high) for size in record.shape)
-    return Input(record.name, tuple(shape), lookup(DTYPES, record.dtype, "dtype"))
+    return Input(record.name, tuple(shape), lookup(DTYPES, record.dtype, "dtype"), record.default)
 
 
 def _decode_structure(record: StructureRecord) -> Structure:

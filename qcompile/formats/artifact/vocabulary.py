@@ -78,9 +78,10 @@ _ATEN = """
 
     _assert_async _assert_scalar _local_scalar_dense item sym_numel sym_size sym_storage_offset sym_stride
 """
-_QCOMPILE = (
-    "activation attention embedding grouped_mm hadamard linear norm permute_channels rope round_activations round_cache"
-)
+_QCOMPILE = """
+    activation attention embedding experts float_experts grouped_mm hadamard linear norm permute_channels rope
+    round_activations round_cache
+"""
 _PACKETS = {"aten": (aten, frozenset(_ATEN.split())), "qcompile": (qc, frozenset(_QCOMPILE.split()))}
 
 _UNARY = {"neg": operator.neg, "pos": operator.pos, "abs": operator.abs, "not": operator.not_, "round": round}

@@ -1,7 +1,7 @@
 """The structures of native/step.h: what a planned step is made of, and the state of a session that runs it."""
 
 from ctypes import Structure, c_bool, c_float, c_int, c_int64, c_void_p
-from enum import IntEnum
+from enum import IntEnum, auto
 
 from qcompile.runtime.cpu.library import Layer
 
@@ -12,22 +12,25 @@ class Code(IntEnum):
     """What an instruction does to `count` pieces, `width` long, of each token's row. Its inputs are a, b and c."""
 
     LINEAR = 0  # `layer` on a, with the residual b
-    ATTEND = 1  # the queries a over the cache of `heads`
-    APPEND = 2  # the keys a and the values b to that cache
-    EMBED = 3  # the token's row of `layer`
-    LOOK_UP = 4  # the position's row of the table a
-    COPY = 5  # `count` triples in `runs`: to, from, length
-    TRANSFORM = 6  # `layer` on a
-    ROPE = 7  # a, with the cosines b and the sines c
-    ACTIVATE = 8
-    ADD = 9  # this and the next five take a, and b or else `scalar`
-    SUBTRACT = 10
-    MULTIPLY = 11
-    DIVIDE = 12
-    MAXIMUM = 13
-    MINIMUM = 14
-    TANH = 15
-    SIGMOID = 16
+    EXPERTS = auto()  # `layer` on each piece of a, for the expert whose number b holds
+    ATTEND = auto()  # the queries a over the cache of `heads`
+    APPEND = auto()  # the keys a and the values b to that cache
+    EMBED = auto()  # the token's row of `layer`
+    LOOK_UP = auto()  # the position's row of the table a
+    COPY = auto()  # `count` triples in `runs`: to, from, length
+    TRANSFORM = auto()  # `layer` on a
+    ROPE = auto()  # a, with the cosines b and the sines c
+    SOFTMAX = auto()
+    TOP_K = auto()  # the largest of the `scalar` values in a, and then their places, as floats
+    ACTIVATE = auto()
+    ADD = auto()  # this and the next five take a, and b, or else one number for each piece from c, or else `scalar`
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    TANH = auto()
+    SIGMOID = auto()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:

@@ -47,8 +47,8 @@ class CppKernel:
                     f"A CPU kernel needs its {name} as {expected[1]} contiguous {expected[0]} values on the CPU. Do "
                     "not cast or move a compiled model's buffers; compile or load the model again."
                 )
-        tiling = self.tiling
-        return Layer(self.descriptor, *pointers, tiling.direct_rows, tiling.block_rows, tiling.chunk_spans)
+        tiling, experts = self.tiling, self.spec.experts if isinstance(self.spec, LinearSpec) else 0
+        return Layer(self.descriptor, *pointers, tiling.direct_rows, tiling.block_rows, tiling.chunk_spans, experts)
 
     def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:
         """A linear's kernel as a function of `x` and the residual, for operands that stay where they are."""
@@ -69,7 +69,7 @@ class CppKernel:
         return call
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
-        if isinstance(spec := self.spec, LinearSpec):
+        if isinstance(spec := self.spec, LinearSpec) and not spec.experts:
             return self.linear(operands)(x, operands.residual)
         layer = self.layer(operands)
         shape, dtype = output_type(spec, x)
@@ -79,6 +79,12 @@ class CppKernel:
             x = _checked(x.long(), x.shape, torch.int64)
             if not self.library.qc_embed(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()):
                 raise QCompileError(f"An index lies outside the embedding table. Use 0 to {spec.weight.rows - 1}.")
+            return y
+        if isinstance(spec, LinearSpec):
+            x = _checked(x, (*shape[:-2], 1 if spec.fan > 1 else shape[-2], spec.weight.columns), dtype)
+            chosen = _checked(operands.chosen, shape[:-1], torch.int64)
+            pointers = (tensor.data_ptr() for tensor in (x, chosen, y))
+            _require_memory(self.library.qc_experts(layer, *pointers, rows, spec.fan, thread_count()))
             return y
 
         x = _checked(x, shape, dtype)
@@ -107,7 +113,8 @@ def _expected_operands(spec: KernelSpec) -> tuple[_Expected, ...]:
     if isinstance(spec, RowSpec):
         weight, width, transform = None, spec.width, spec.transform
     else:
-        weight, width = (torch.uint8, layout_of(spec.weight).nbytes), spec.weight.columns
+        layout, experts = layout_of(spec.weight), spec.experts if isinstance(spec, LinearSpec) else 0
+        weight, width = (torch.uint8, experts * layout.stride or layout.nbytes), spec.weight.columns
         transform = spec.prologue if isinstance(spec, LinearSpec) else RowTransform()
     return (
         weight,

@@ -25,7 +25,7 @@ class Layer(ctypes.Structure):
 
     _fields_ = (
         *((name, c_void_p) for name in ("kernel", "weight", "bias", "gain", "shift", "order")),
-        *((name, c_int) for name in ("direct_rows", "block_rows", "chunk_spans")),
+        *((name, c_int) for name in ("direct_rows", "block_rows", "chunk_spans", "experts")),
     )
 
 
@@ -33,6 +33,7 @@ _ENTRY_POINTS = {
     "qc_use_openmp": (None, c_void_p),
     "qc_repack": (None, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_linear": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
+    "qc_experts": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int),
     "qc_transform": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
     "qc_embed": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
     "qc_measure": (None, c_void_p),

@@ -1,7 +1,6 @@
 """Memory for weights and caches, on huge pages where the system grants them: streaming is then faster."""
 
 import contextlib
-import ctypes
 import mmap
 import threading
 
@@ -24,12 +23,6 @@ def _mapping(size: int, huge: bool) -> memoryview:
         with contextlib.suppress(OSError):  # a kernel that was built without them
             pages.madvise(mmap.MADV_HUGEPAGE, start, size)
     return memoryview(pages)[start : start + max(size, 1)]
-
-
-def trim_heap() -> None:
-    """Return what loading has freed to the system. glibc would keep it: for a small model, a tenth of its size."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(ctypes.c_size_t(0))
 
 
 class Arena:

@@ -1,6 +1,7 @@
 """Turn a step's graph into instructions for native/step.h."""
 
 import ctypes
+import functools
 import operator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, RowSpec
+from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
 from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.packed import packed_bytes
-from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage
+from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage
 from qcompile.runtime.cpu.instructions import BLOCK, Code, Heads, Instruction, Operand
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.kernel_call import KernelCall
@@ -34,6 +35,7 @@ _BINARY = {
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), Code.DIVIDE),
 }
 _UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
+_MOST_TERMS = 64  # of a sum, each of which is an instruction
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +128,16 @@ class _Planner:
         return place
 
     def _translate(self, node: Node) -> Tensor:
+        if node.target is aten.topk.default:
+            return self._top_k(node)
+        if node.target is operator.getitem:
+            return self._places[args_of(node)[0]].select(-2, args_of(node)[1])
+        if node.target in _VIEWS:  # which may be of experts' numbers
+            return self._rearrange(node)
         if not is_tensor(node) or type_of(node).dtype != torch.float32:
             _refuse(node, "does not give a float32 tensor")
+        if node.target in (aten.softmax.int, aten.sum.dim_IntList):
+            return self._along_an_axis(node)
         if node.op == "call_module":
             return self._kernel_call(node)
         if node.target is cached_attention:
@@ -163,6 +173,13 @@ class _Planner:
                 _refuse(node, "looks up something other than the tokens")
             return self._code.compute(Code.EMBED, [], shape, shape[-1], layer=layer)
         places = [self._place(source) for source in node.args if isinstance(source, Node)]
+        if isinstance(spec, LinearSpec) and spec.experts:
+            (x, chosen), columns = places, spec.weight.columns
+            inputs = [
+                self._code.operand(x.expand(*shape[:-1], -1), columns),
+                self._code.operand(chosen, chosen.numel()),
+            ]
+            return self._code.compute(Code.EXPERTS, inputs, shape, shape[-1], layer=layer)
         if not isinstance(spec, RowSpec) and np.prod(shape[:-1]) != 1:
             _refuse(node, "is a linear with several rows for each token")
         inputs = [self._code.operand(place, place.shape[-1]) for place in places]
@@ -180,6 +197,25 @@ class _Planner:
         if not self._attentions_left:
             code.tail = len(code.instructions)
         return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+
+    def _top_k(self, node: Node) -> Tensor:
+        """The values and their places, as `[..., 2, k]`."""
+        source, count, axis, largest, _ = args_of(node)
+        x = self._place(source)
+        if axis % x.ndim != x.ndim - 1 or not largest or not isinstance(count, int):
+            _refuse(node, "has no native instruction for these arguments")
+        inputs = [self._code.operand(x, x.shape[-1])]
+        return self._code.compute(Code.TOP_K, inputs, (*x.shape[:-1], 2, count), 2 * count, scalar=x.shape[-1])
+
+    def _along_an_axis(self, node: Node) -> Tensor:
+        source, axes, *_ = args_of(node)
+        x = self._place(source)
+        if node.target is aten.softmax.int:
+            return self._elementwise(Code.SOFTMAX, [x.movedim(axes, -1)]).movedim(-1, axes)
+        if len(axes) != 1 or x.shape[axes[0]] > _MOST_TERMS:
+            _refuse(node, "has no native instruction for so long a sum")
+        total = functools.reduce(lambda a, b: self._elementwise(Code.ADD, [a, b]), x.split(1, axes[0]))
+        return total.reshape(_token_shape(node))
 
     def _pointwise(self, node: Node) -> Tensor:
         target = node.target
@@ -211,9 +247,13 @@ class _Planner:
         return self._binary(_BINARY[target], x, rest[0])
 
     def _binary(self, code: Code, x: Tensor, other: Node | float) -> Tensor:
-        if isinstance(other, Node):
-            return self._elementwise(code, [x, self._place(other)])
-        return self._elementwise(code, [x], scalar=other)
+        if not isinstance(other, Node):
+            return self._elementwise(code, [x], scalar=other)
+        y = self._place(other)
+        if y.shape[-1:] != (1,) or np.broadcast_shapes(x.shape, y.shape) != x.shape:
+            return self._elementwise(code, [x, y])
+        inputs = [self._code.operand(x, x.shape[-1]), NO_OPERAND, self._code.operand(y.expand(*x.shape[:-1], 1), 1)]
+        return self._code.compute(code, inputs, x.shape, x.shape[-1])
 
     def _elementwise(self, code: Code, places: list[Tensor], **fields: Any) -> Tensor:
         shape = np.broadcast_shapes(*(place.shape for place in places))

@@ -45,14 +45,22 @@ class CppTarget:
         return shared_library(Toolchain.find(self._isa))
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
-        layout = layout_of(format_of(weight))
-        repacked = self._arena.take(layout.nbytes)
+        repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
+        self._pack_into(repacked, weight)
+        return (repacked,)
+
+    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
+        repacked = self._arena.take(len(weights) * layout_of(format_of(weights[0])).stride).view(len(weights), -1)
+        for place, weight in zip(repacked, weights, strict=True):
+            self._pack_into(place, weight)
+        return (repacked,)
+
+    def _pack_into(self, repacked: Tensor, weight: Weight) -> None:
         tensors = [weight, None, None, None] if isinstance(weight, Tensor) else weight.tensors()
         *stored, table = (None if tensor is None else tensor.detach().cpu().contiguous() for tensor in tensors)
         if table is not None:
             repacked[: 4 * len(table)] = table.float().view(torch.uint8)
-        self._repack(layout, stored, repacked, restore=False)
-        return (repacked,)
+        self._repack(layout_of(format_of(weight)), stored, repacked, restore=False)
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
         layout, repacked = layout_of(weight_format), stored[0].contiguous()

@@ -13,6 +13,7 @@ from qcompile.codegen.spec import (
     FloatFormat,
     Format,
     KernelSpec,
+    LinearSpec,
     Operands,
     RowSpec,
     Weight,
@@ -24,12 +25,13 @@ from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, p
 from qcompile.errors import QCompileWarning
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
-from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, kernel_name
+from qcompile.runtime.gpu.routing import Sorted
+from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, Stacking, kernel_name
 
 _FEWEST_CHECKED_ROWS = 16
 
 
-class TritonTarget:
+class TritonTarget(Stacking):
     """Raises `KernelBuildError` if Triton cannot run on `device`."""
 
     def __init__(self, device: torch.device | str) -> None:
@@ -58,6 +60,9 @@ class TritonKernel:
         self._plans: dict[Regime, Plan] = {}
         self._trusted: set[Regime] = set()
         self._fallback: OracleKernel | None = None
+        self._experts = spec.experts if isinstance(spec, LinearSpec) else 0
+        if self._experts and not has_regimes(spec):
+            self._fallback = OracleKernel(spec, target, "reference (float experts)")
         for stage in self._plan(Regime.GEMV1):  # a cache that cannot be written is found now, and reported once
             if isinstance(stage, Stage):
                 load(stage.source)
@@ -71,12 +76,14 @@ class TritonKernel:
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         rows = x.numel() if isinstance(self._spec, EmbeddingSpec) else math.prod(x.shape[:-1])
         regime = Regime.of(rows) if has_regimes(self._spec) else Regime.GEMV1
+        if operands.chosen is not None:
+            regime = Regime.of_experts(operands.chosen.numel(), self._experts)
         # A check reads results back, which a capture forbids. Whoever captures runs the same shapes once before.
         if rows and regime not in self._trusted and not self._fallback and not is_capturing(x):
             self._first_use(regime, operands)
         if self._fallback:
             return self._fallback(x, operands)
-        return run(self._spec, self._plan(regime), x, operands)
+        return run(self._spec, self._plan(regime), x, operands, is_sorted=regime is not Regime.GEMV1)
 
     def _plan(self, regime: Regime) -> Plan:
         if regime not in self._plans:
@@ -104,14 +111,17 @@ class TritonKernel:
             x = torch.arange(rows, device=device) * (spec.weight.rows - 1) // (rows - 1)
         else:
             x = normal(spec.dtype, rows, spec.width if isinstance(spec, RowSpec) else spec.weight.columns)
+        if isinstance(spec, LinearSpec) and spec.experts:
+            chosen = torch.arange(rows * spec.fan, device=device).square().view(rows, -1) % spec.experts
+            x, operands = x[:, None], operands._replace(chosen=chosen)
         if operands.residual is not None:  # small, so that it hides no error
             operands = operands._replace(residual=normal(spec.dtype, *output_type(spec, x)[0]) / 16)
 
         name = " + ".join(stage.source.name for stage in stages if isinstance(stage, Stage))
         with building(f"{name} could not be built"):
-            actual = run(spec, stages, x, operands)
+            actual = run(spec, stages, x, operands, is_sorted=regime is not Regime.GEMV1).flatten(0, -2)
         with torch.autocast(device.type, enabled=False):
-            require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands), _ties(spec))
+            require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands).flatten(0, -2), _ties(spec))
 
 
 def _ties(spec: KernelSpec) -> float:
@@ -123,8 +133,8 @@ def _ties(spec: KernelSpec) -> float:
     return 2 / rounding.reach if isinstance(spec, RowSpec) else 0.1 / rounding.reach**0.5
 
 
-def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor:
-    """Launch each stage on the result of the one before."""
+def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sorted: bool = False) -> Tensor:
+    """Launch each stage on the result of the one before. `is_sorted` says how the stages take experts' rows."""
     shape, dtype = output_type(spec, x)
     rows = math.prod(shape[:-1])
     if not rows:
@@ -135,16 +145,26 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor
         arguments |= zip(layout.tensor_types(spec.weight), operands.weight, strict=True)
 
     y = aligned(x.long() if isinstance(spec, EmbeddingSpec) else x.to(dtype))
+    slots, order, height = rows, None, rows
+    if isinstance(spec, LinearSpec) and operands.chosen is not None:
+        height = rows // spec.fan  # until the product
+        if is_sorted:
+            tile = next(stage.rows for stage in stages if isinstance(stage, Stage) and stage.is_routed)
+            routing = Sorted.of(operands.chosen, spec.experts, tile)
+            arguments["chosen"], slots, order, height = routing.tiles, len(routing.tiles), routing.order, rows
+            y = y.flatten(0, -2)[order // spec.fan]
     for stage in stages:
         if isinstance(stage, FloatStage):
             y = _in_torch(spec, y, operands.weight[0])
-        else:
-            out = y.new_empty(rows, stage.width, dtype=dict(stage.source.pointers)["out"])
-            if stage.steps:
-                arguments["x_steps"] = y.new_empty(rows, stage.steps, dtype=torch.float32)
-            launch(stage.source, stage.grid(rows), arguments | {"x": y, "out": out})
-            y = out
-    return y.view(shape)
+            continue
+        height = rows if stage.is_routed else height
+        out = y.new_empty(height, stage.width, dtype=dict(stage.source.pointers)["out"])
+        if stage.steps:
+            arguments["x_steps"] = y.new_empty(height, stage.steps, dtype=torch.float32)
+        grid = stage.grid(slots * stage.rows if stage.is_routed else height)
+        launch(stage.source, grid, arguments | {"x": y, "out": out})
+        y = out
+    return (y if order is None else torch.empty_like(y).index_copy_(0, order, y)).view(shape)
 
 
 def _in_torch(spec: KernelSpec, x: Tensor, weight: Tensor) -> Tensor:

@@ -50,6 +50,6 @@ def lean(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
 
 
 def _prepared(call: KernelCall) -> Callable[..., Tensor]:
-    if isinstance(call.kernel, CppKernel) and isinstance(call.spec, LinearSpec):
+    if isinstance(call.kernel, CppKernel) and isinstance(call.spec, LinearSpec) and not call.spec.experts:
         return call.kernel.linear(call.operands())
     return call.forward

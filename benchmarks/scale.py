@@ -1,0 +1,100 @@
+"""How time and memory grow with a model's size, on random Llamas. Each run of the command has a process to itself.
+
+python benchmarks/scale.py large FOLDER    a checkpoint of Llama-2-7B's shape: it needs 22 GB of disk
+python benchmarks/scale.py growth FOLDER   GPTQ with ten times the layers, and with ten times the samples
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+QCOMPILE = [sys.executable, "-m", "qcompile"]
+LARGE = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+SMALL = {"vocab_size": 65536, "hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
+
+
+def write_checkpoint(folder, sizes):
+    """A block to a shard, so that this too fits in memory. Each matrix is its own window on one pool of noise."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.LlamaConfig(**sizes, architectures=["LlamaForCausalLM"], dtype="float16")
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = {name: x.shape for name, x in transformers.LlamaForCausalLM(config).state_dict().items()}
+    torch.manual_seed(0)
+    pool = (0.02 * torch.randn(2 * max(shape.numel() for shape in shapes.values()))).half()
+    files = {name: f"{'-'.join(name.split('.')[:3])}.safetensors" for name in shapes}
+
+    def noise(shape):
+        start = int(torch.randint(len(pool) // 2, ()))
+        return pool[start : start + shape.numel()].view(shape) + (len(shape) == 1)
+
+    for file in dict.fromkeys(files.values()):
+        save_file({name: noise(shapes[name]) for name in shapes if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def checkpoint(folder, sizes):
+    """Written by a child, since a process hands its own peak memory down to those that it starts."""
+    if not (folder / "model.safetensors.index.json").exists():
+        subprocess.run([sys.executable, __file__, "write", folder, json.dumps(sizes)], check=True)
+    return folder
+
+
+def measured(*arguments):
+    """The command's JSON, its seconds, and its peak resident bytes."""
+    start = time.perf_counter()
+    command = [sys.executable, __file__, "run", ".", *map(str, arguments), "--json"]
+    *result, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return json.loads("".join(result)), time.perf_counter() - start, int(peak)
+
+
+def quantized(name, source, *flags):
+    output = source.with_name(f"{source.name}-out")
+    plan, planning, _ = measured("quantize", source, "-o", output, "--dry-run", *flags)
+    report, seconds, peak = measured("quantize", source, "-o", output, *flags)
+    sizes = (f"{size / 1e9:.2f}" for size in (peak, plan["peak_memory_bytes"], report["bytes"]))
+    print(f"| {name} | {seconds:.0f} | {' | '.join(sizes)} | {planning:.0f} |", flush=True)
+    return output
+
+
+def large(folder):
+    flags = ["--method", "rtn", "--rotate", "R1,R2,R4", "--calibration", "none"]
+    output = quantized("Llama-2-7B's shape", checkpoint(folder / "large", LARGE), *flags)
+    speed = measured("bench", output, "--alone", "--prompt-tokens", 32, "--new-tokens", 16)[0]["quantized"]
+    print(f"decode: {speed['decode_tokens_per_second']:.2f} tokens/s, in {speed['peak_bytes'] / 1e9:.2f} GB")
+
+
+def growth(folder):
+    for layers, samples in ((2, 8), (20, 8), (2, 80)):
+        source = checkpoint(folder / f"layers{layers}", SMALL | {"num_hidden_layers": layers})
+        rows = ([(7919 * (256 * row + i) ** 2 + i) % SMALL["vocab_size"] for i in range(256)] for row in range(samples))
+        (data := folder / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
+        flags = ["--method", "gptq", "--rotate", "R1,R2,R4", "--calibration", data]
+        quantized(f"{layers} layers, {samples} samples", source, *flags)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=["large", "growth", "write", "run"], metavar="{large,growth}")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.task == "write":
+        write_checkpoint(args.folder, json.loads(args.rest[0]))
+    elif args.task == "run":
+        subprocess.run([*QCOMPILE, *args.rest], check=True)
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+    else:
+        print("| run | seconds | peak GB | estimated GB | artifact GB | dry run, seconds |")
+        {"large": large, "growth": growth}[args.task](args.folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,205 @@
+"""Every product with matrices that are picked from a constant stack becomes `float_experts(x, weight, chosen)`."""
+
+from dataclasses import replace
+
+import torch
+from torch.fx import Node, map_arg
+
+from qcompile.ir.interpreter import CPU
+from qcompile.ir.nodes import (
+    RESHAPES,
+    args_of,
+    chosen_of,
+    insert,
+    insert_constant,
+    is_call,
+    is_constant,
+    is_pointwise,
+    is_tensor,
+    shape_of,
+    tensor_inputs,
+    type_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant, Size, TensorType
+from qcompile.passes.canonicalize.linears import MATMULS
+from qcompile.passes.canonicalize.views import transposed
+
+_RANKINGS = (aten.topk.default, aten.sort.default, aten.max.dim)
+
+
+def _is_stack(value: Node) -> bool:
+    return is_constant(value) and len(shape_of(value)) == 3 and type_of(value).dtype.is_floating_point
+
+
+def _shaped(before: Node, target: object, x: Node, argument: object, shape: tuple[Size, ...]) -> Node:
+    return insert(before, target, x, argument, type=replace(type_of(x), shape=shape))
+
+
+def _unsqueezed(before: Node, x: Node, axis: int) -> Node:
+    place = axis % (len(shape_of(x)) + 1)
+    return _shaped(before, aten.unsqueeze.default, x, axis, (*shape_of(x)[:place], 1, *shape_of(x)[place:]))
+
+
+def _experts(before: Node, x: Node, stack: Node, chosen: Node, *, is_transposed: bool) -> Node:
+    weight = transposed(before, stack) if is_transposed else stack
+    result = TensorType((*shape_of(chosen), shape_of(weight)[1]), type_of(x).dtype)
+    return insert(before, qc.float_experts.default, x, weight, chosen, type=result)
+
+
+def _picked(value: Node) -> tuple[Node, Node] | None:
+    """The stack and the indices of `stack[indices]`."""
+    if not is_call(value, aten.index.Tensor):
+        return None
+    stack, indices = args_of(value)
+    is_plain = _is_stack(stack) and len(indices) == 1 and type_of(indices[0]).dtype == torch.int64
+    return (stack, indices[0]) if is_plain and shape_of(indices[0]) else None
+
+
+def _serves(rows: tuple[Size, ...], chosen: Node) -> bool:
+    *leading, last = shape_of(chosen)
+    return rows == shape_of(chosen) or (rows == (*leading, 1) and isinstance(last, int))
+
+
+def _from_zero(before: Node, indices: Node, count: int) -> Node:
+    """Indexing counts a negative index from the end. A ranking gives none."""
+    source = indices
+    while is_call(source, *RESHAPES):
+        source = args_of(source)[0]
+    if source.target is aten.argmax.default or (source.args and is_call(source.args[0], *_RANKINGS)):
+        return indices
+    return insert(before, aten.remainder.Scalar, indices, count, type=type_of(indices))
+
+
+def _gathered(node: Node) -> Node | None:
+    """`stack[chosen] @ column`, or `row @ stack[chosen]`."""
+    if node.target not in MATMULS:
+        return None
+    left, right = args_of(node)
+    for matrices, x, axis in ((left, right, -1), (right, left, -2)):
+        if (found := _picked(matrices)) and len(shape_of(x)) > 2 and shape_of(x)[axis] == 1:
+            (stack, chosen), width = found, shape_of(x)[-3 - axis]
+            if _serves(shape_of(x)[:-2], chosen):
+                rows = _shaped(node, aten.squeeze.dim, x, axis, (*shape_of(x)[:-2], width))
+                chosen = _from_zero(node, chosen, shape_of(stack)[0])
+                return _unsqueezed(node, _experts(node, rows, stack, chosen, is_transposed=axis == -2), axis)
+    return None
+
+
+def _gathered_einsum(node: Node) -> Node | None:
+    """As in "ti,taoi->tao", with the second operand picked from a stack."""
+    if node.target is not aten.einsum.default:
+        return None
+    equation, operands, *_ = args_of(node)
+    inputs, _, out = equation.replace(" ", "").partition("->")
+    if len(operands) != 2 or "." in equation or not out:
+        return None
+    (a, x), (b, y) = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: bool(_picked(term[1])))
+    if not (found := _picked(y)) or len(set(b)) != len(b) or b[:-2] != out[:-1] or {*b[-2:]} != {a[-1], out[-1]}:
+        return None
+    (stack, chosen), is_shared = found, a[:-1] == b[:-3]
+    if not (is_shared or a[:-1] == b[:-2]) or not _serves((*shape_of(x)[:-1], *[1] * is_shared), chosen):
+        return None
+    x, chosen = _unsqueezed(node, x, -2) if is_shared else x, _from_zero(node, chosen, shape_of(stack)[0])
+    return _experts(node, x, stack, chosen, is_transposed=b[-1] == out[-1])
+
+
+def _size(before: Node, x: Node, axis: int) -> Node | int:
+    if isinstance(size := shape_of(x)[axis], int):
+        return size
+    node = insert(before, aten.sym_size.int, x, axis, type=None)
+    node.meta["size"] = size
+    return node
+
+
+def _grouped(node: Node) -> Node | None:
+    """Runs of rows, one for each expert. A row's expert is the number of runs that end before it."""
+    if node.target not in (qc.grouped_mm.default, aten._grouped_mm.default):
+        return None
+    x, stack, ends, *rest = args_of(node)
+    if not _is_stack(stack) or len(shape_of(x)) != 2 or ends is None or any(rest):
+        return None
+    indices = TensorType(shape_of(x)[:1], torch.int64)
+    rows = insert(node, aten.arange.default, _size(node, x, 0), device=CPU, type=indices)
+    ends = insert(node, aten._to_copy.default, ends, dtype=torch.int64, type=replace(type_of(ends), dtype=torch.int64))
+    chosen = insert(node, aten.searchsorted.Tensor, ends, rows, right=True, type=indices)
+    return _experts(node, x, stack, chosen, is_transposed=True)
+
+
+def _batched(node: Node) -> Node | None:
+    """`x [E, T, K] @ stack`, where each expert has rows of its own."""
+    if node.target not in MATMULS:
+        return None
+    x, stack = args_of(node)
+    if not _is_stack(stack) or 1 in shape_of(stack) or is_constant(x) or shape_of(x)[:-2] != shape_of(stack)[:1]:
+        return None
+    count = shape_of(stack)[0]
+    each = insert_constant(node, "experts", Constant.of(torch.arange(count)[:, None]))
+    chosen = _shaped(node, aten.expand.default, each, [count, _size(node, x, 1)], shape_of(x)[:2])
+    return _experts(node, x, stack, chosen, is_transposed=True)
+
+
+def _is_on_rows(node: Node) -> bool:
+    if not is_tensor(node) or len(shape_of(node)) != 2:
+        return False
+    if node.target is aten.slice.Tensor:
+        return args_of(node)[1] in (1, -1)
+    return node.target is qc.norm.default or is_pointwise(node) or _is_flat(node)
+
+
+def _is_flat(node: Node) -> bool:
+    return node.target is qc.float_experts.default and len(shape_of(chosen_of(node))) == 1
+
+
+def _leads_to_experts(node: Node) -> bool:
+    pending, seen = [node], {node}
+    while pending:
+        if _is_flat(node := pending.pop()):
+            return True
+        if _is_on_rows(node):
+            pending += (unseen := set(tensor_inputs(node)) - seen)
+            seen |= unseen
+    return False
+
+
+def by_token(node: Node) -> Node | None:
+    """Experts that run on a row for each choice, `[T * k, K]`, come to run on `[T, k, K]`, or `[T, 1, K]` at first.
+
+    Each op then treats every token on its own, which is what a decode step needs, and no row is copied.
+    """
+    if node.target not in RESHAPES or len(shape_of(node)) != 3 or not isinstance(shape_of(node)[1], int):
+        return None
+    flat, (tokens, choices, width) = args_of(node)[0], shape_of(node)
+    if shape_of(flat)[1:] != (width,) or not _leads_to_experts(flat):
+        return None
+    done: dict[Node, Node] = {}
+
+    def split(x: Node) -> Node:
+        if x not in done:
+            done[x] = unflattened(x)
+        return done[x]
+
+    def unflattened(x: Node) -> Node:
+        rest = shape_of(x)[1:]
+        if is_call(x, aten.repeat_interleave.self_int) and args_of(x)[1:3] == (choices, 0):
+            return _unsqueezed(node, args_of(x)[0], 1)
+        if not _leads_to_experts(x):
+            return _shaped(node, aten.reshape.default, x, [-1, choices, *rest], (tokens, choices, *rest))
+        if _is_flat(x):
+            rows, weight, chosen = args_of(x)
+            if shape_of(chosen := split(chosen))[1] != choices:
+                chosen = _shaped(node, aten.expand.default, chosen, [-1, choices], (tokens, choices))
+            args, kwargs = (split(rows), weight, chosen), {}
+        elif x.target is aten.slice.Tensor:
+            args, kwargs = (split(args_of(x)[0]), 2, *x.args[2:]), {}  # type: ignore[assignment]
+        else:
+            args, kwargs = map_arg((x.args, x.kwargs), lambda y: split(y) if has_rows(y) else y)  # type: ignore[assignment]
+        return insert(node, x.target, *args, type=replace(type_of(x), shape=(tokens, choices, *rest)), **kwargs)
+
+    def has_rows(x: Node) -> bool:
+        return is_tensor(x) and shape_of(x)[:-1] == shape_of(flat)[:1]
+
+    return split(flat)
+
+
+RULES = (_gathered, _gathered_einsum, _grouped, _batched)

@@ -1,0 +1,210 @@
+"""From float weights and their inputs to packed weights, by the recipe's method. Each result goes to the journal."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qcompile.algorithms.gptq import ActOrder, gptq
+from qcompile.algorithms.hqq import hqq
+from qcompile.algorithms.rtn import rtn
+from qcompile.calibration import statistics
+from qcompile.calibration.journal import Kept, Result
+from qcompile.errors import QCompileError
+from qcompile.ir.interpreter import product
+from qcompile.ir.packed import PackedWeight
+from qcompile.ir.program import Constant, TensorType
+from qcompile.passes.layer_grids import Job
+from qcompile.passes.recipe import Method, Recipe
+
+_MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
+_DOUBT = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
+_COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
+_SLAB = 1 << 22  # elements that are dequantized at a time
+_PARTS = ("codes", "scales", "zeros", "table")
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Solved:
+    """What became of one weight."""
+
+    job: Job
+    packed: Constant
+    method: Method
+    order: Constant | None = None  # siblings hold the same object
+    error: float | None = None
+    outliers: float | None = None
+    fallback: str | None = None
+
+    @property
+    def stand_in(self) -> Constant:
+        """A float weight that acts as the quantized layer does."""
+        order, shape = self.order.load() if self.order else None, self.job.weight.type.shape
+        return Constant(self.job.weight.type, lambda: _restored(self.packed.load(), order).view(shape))
+
+
+class Moments(NamedTuple):
+    """Of a layer's inputs."""
+
+    hessian: Tensor | None = None
+    tokens: int = 0
+
+    @classmethod
+    def of(cls, rows: Sequence[Tensor], recipe: Recipe) -> "Moments":
+        tokens = statistics.token_count(rows, recipe.journal.ranks)
+        return cls(statistics.hessian(rows, recipe.journal.ranks) if tokens else None, tokens)
+
+
+class _Outcome(NamedTuple):
+    method: str
+    error: float | None
+    outliers: float | None
+    fallback: str | None
+
+
+def solve(jobs: list[Job], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
+    """Rows are independent, so siblings on one grid are solved as one matrix, with one factorisation."""
+
+    def step() -> Result:
+        (hessian, tokens), weights = moments(), [_loaded(job, recipe) for job in jobs]
+        stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
+        weights = list(stacked.split([len(weight) for weight in weights]))
+        whole, order, method, fallback = _named_round(stacked, hessian, tokens, jobs, recipe)
+        outliers = None if hessian is None else statistics.outlier_ratio(hessian.diagonal())
+        outcomes, sets, start = [], [], 0
+        for weight in weights:
+            # Indexing by a tensor copies, so that no two stored weights share memory.
+            part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(jobs) > 1 else whole
+            start += len(weight)
+            outcomes.append(_Outcome(method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
+            sets.append(_tensors(part))
+        return outcomes, [*sets, {} if order is None else {"order": order}]
+
+    kept = recipe.journal.keep(step)
+    order = kept.tensors(len(jobs)).get("order")
+    shared_order = None if order is None else Constant.of(order)
+    return [_solved(job, kept, index, shared_order) for index, job in enumerate(jobs)]
+
+
+def solve_experts(job: Job, rows: Sequence[Tensor], chosen: Sequence[Tensor], recipe: Recipe) -> Solved:
+    """Each expert on the inputs that were sent to it. With calibration, `rows` and `chosen` have an entry a batch."""
+
+    def step() -> Result:
+        parts, errors, idle, scarce, methods = [], [], [], [], []
+        for index, weight in enumerate(_loaded(job, recipe, "cpu")):
+            weight = weight.to(recipe.device)
+            own = [_sent_to(index, x, indices) for x, indices in zip(rows, chosen, strict=True)]
+            hessian, tokens = Moments.of(own, recipe) if own else Moments()
+            packed, _, method, fallback = _named_round(weight, hessian, tokens, [job], recipe)
+            parts.append(packed.to("cpu"))
+            errors.append(_relative_error(weight, packed, None, hessian))
+            methods.append(method)
+            if own and not tokens:
+                idle.append(index)
+            elif fallback:
+                scarce.append((index, fallback))
+        notes = [f"{_experts(idle)} saw no calibration token, so each was rounded to nearest"] if idle else []
+        notes += [f"for {_experts([index for index, _ in scarce])}, {scarce[0][1]}"] if scarce else []
+        if recipe.act_order is ActOrder.GROUP:
+            notes.append("its act-order is static, since all the experts read their inputs in one order")
+        method = recipe.method if recipe.method in methods else methods[0]
+        error = max((error for error in errors if error is not None), default=None)
+        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [_tensors(PackedWeight.cat(parts))]
+
+    return _solved(job, recipe.journal.keep(step), 0, None)
+
+
+def _sent_to(expert: int, rows: Tensor, chosen: Tensor) -> Tensor:
+    """A row may have several choices."""
+    return rows[(chosen.flatten() == expert).nonzero()[:, 0] // max(1, len(chosen) // max(1, len(rows)))]
+
+
+def _experts(indices: list[int]) -> str:
+    more = f" and {len(indices) - _LISTED} more" if len(indices) > _LISTED else ""
+    return f"the expert{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:_LISTED]))}{more}"
+
+
+def _loaded(job: Job, recipe: Recipe, device: Any = None) -> Tensor:
+    return finite(job.weight.load().detach().to(device or recipe.device), job.name)
+
+
+def _tensors(packed: PackedWeight) -> dict[str, Tensor]:
+    return {part: x for part, x in zip(_PARTS, packed.tensors(), strict=True) if x is not None}
+
+
+def _solved(job: Job, kept: Kept, index: int, order: Constant | None) -> Solved:
+    planned = job.format
+
+    def load() -> PackedWeight:
+        tensors = list(map(kept.tensors(index).get, _PARTS))
+        return PackedWeight.from_tensors(tensors, planned.bits, planned.group_size, planned.columns)
+
+    packed = Constant(TensorType((planned.rows, planned.columns), job.weight.type.dtype), load, load().format)
+    method, *rest = kept.data[index]
+    return Solved(job, packed, Method(method), order, *rest)
+
+
+def _named_round(
+    weight: Tensor, hessian: Tensor | None, tokens: int, jobs: list[Job], recipe: Recipe
+) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
+    try:
+        return _round(weight, hessian, tokens, jobs[0], recipe)
+    except QCompileError as error:
+        raise QCompileError(f"{', '.join(job.name for job in jobs)}: {error}") from error
+
+
+def _round(
+    weight: Tensor, hessian: Tensor | None, tokens: int, job: Job, recipe: Recipe
+) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
+    """The packed weight, its column order, the method that made it, and the fallback if there was one."""
+    grid, method = job.grid, recipe.method
+    clip = (recipe.clip or method is Method.AWQ or grid.bits <= _COARSE_BITS) and grid.bits < 8
+    if method is Method.GPTQ and hessian is not None:
+        act_order = recipe.act_order
+        if (job.is_table or job.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
+            act_order = ActOrder.STATIC
+        # What was not seen is presumed to hear every direction alike: more tokens, and the weight's other uses.
+        doubt = _DOUBT * len(hessian) / max(tokens, 1) + (len(job.layers) > 1)
+        hessian = hessian.diagonal_scatter(hessian.diagonal() + doubt * hessian.diagonal().mean())
+        solution = gptq(weight, hessian, grid, act_order, clip=clip)
+        scarce = (
+            f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs" if tokens < len(hessian) else None
+        )
+        return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note or scarce
+    if method is Method.HQQ and grid.float_zeros:
+        return hqq(weight, grid), None, method, None
+    if method is Method.HQQ and not job.is_table:
+        why = "rounded to nearest with a clip search: HQQ moves fractional zero points, and this scheme has none"
+        return rtn(weight, grid, clip=True), None, Method.RTN, why
+    packed = rtn(weight, grid, clip=clip, importance=None if hessian is None else hessian.diagonal())
+    return packed, None, method if method is Method.AWQ and hessian is not None else Method.RTN, None
+
+
+def finite(value: Tensor, name: str, *, allow_infinity: bool = False) -> Tensor:
+    extremes = torch.stack(value.aminmax())
+    if extremes.isnan().any() or not (allow_infinity or extremes.isfinite().all()):
+        kind = "NaN" if extremes.isnan().any() else "an infinity"
+        raise QCompileError(f"The tensor {name} holds {kind}, and cannot be quantized. Check the source checkpoint.")
+    return value
+
+
+def _restored(packed: PackedWeight, order: Tensor | None) -> Tensor:
+    """In float, with the columns where the source has them."""
+    result = packed.scales.new_empty(len(packed.codes), packed.columns, dtype=torch.float32)
+    places, step = slice(None) if order is None else order.argsort(), -(-_SLAB // packed.columns)
+    for start in range(0, len(result), step):
+        result[start : start + step] = packed[start : start + step].dequantize()[:, places]
+    return result
+
+
+def _relative_error(weight: Tensor, packed: PackedWeight, order: Tensor | None, hessian: Tensor | None) -> float | None:
+    """Of the layer's output, or of its weight without a Hessian. `None` if the output is zero or overflows."""
+    rows = slice(None, None, -(-len(weight) // _MEASURED_ROWS))
+    exact = weight[rows].float()
+    both = torch.stack([_restored(packed[rows], order) - exact, exact]) / exact.abs().max().clamp(min=1e-30)
+    error, size = (both * (both if hessian is None else product(both, hessian))).sum((1, 2))
+    ratio = (error.clamp(min=0) / size).sqrt()
+    return ratio.item() if ratio.isfinite() else None

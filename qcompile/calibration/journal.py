@@ -1,0 +1,108 @@
+"""The results of a run's long steps, in the order of the steps, in a file that only grows.
+
+So a quantized weight leaves memory as soon as it is made, and a run that starts again finds what the last one finished.
+A record is its length and its CRC-32, then a line of JSON, then safetensors. One that was cut short ends the file.
+"""
+
+import itertools
+import json
+import struct
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+from torch import Tensor
+
+from qcompile.calibration.ranks import ALONE, Ranks
+from qcompile.errors import QCompileError
+
+_HEAD = struct.Struct("<QI")
+
+Result = tuple[Any, Sequence[Mapping[str, Tensor]]]
+"""Data that JSON can hold, and some sets of tensors."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    data: Any
+    tensors: Callable[[int], Mapping[str, Tensor]]  # reads one of the sets
+
+
+class Journal:
+    """With no file, results stay in memory. Among several ranks, the first one's results hold for all."""
+
+    def __init__(self, file: IO[bytes] | None = None, folder: Path | None = None, ranks: Ranks = ALONE) -> None:
+        self.ranks, self._file, self._folder, self._end = ranks, file, folder, 0
+        if file:
+            weakref.finalize(self, file.close)
+
+    def scratch(self) -> "Journal":
+        """For work of this rank alone, which is not worth resuming."""
+        return Journal(tempfile.TemporaryFile(dir=self._folder), self._folder) if self._folder else Journal()
+
+    def begin(self, key: str) -> bool:
+        """Drop what was kept under another key. Gives whether there is anything to resume."""
+        if self._found() != (record := _encoded((key, []))):
+            self._append(record)
+            return False
+        self._end += _HEAD.size + len(record)
+        return bool(self._found())
+
+    def keep(self, step: Callable[[], Result]) -> Kept:
+        """The next result, for which `step` runs only if there is none."""
+        if self._file is None and self.ranks.size == 1:
+            data, sets = step()
+            return Kept(data, [{name: x.cpu() for name, x in tensors.items()} for tensors in sets].__getitem__)
+        found = self._found()
+        record = self.ranks.from_first(found) or self.ranks.from_first(_encoded(step()))
+        line = record[: record.index(b"\n") + 1]
+        data, lengths = json.loads(line)
+        edges = list(itertools.accumulate(lengths, initial=len(line)))
+        if self._file is None:
+            return Kept(data, lambda index: safetensors.torch.load(record[edges[index] : edges[index + 1]]))
+        start = self._end + _HEAD.size
+        if record == found:
+            self._end = start + len(record)
+        else:
+            self._append(record)
+        return self._kept(data, [start + edge for edge in edges])
+
+    def _kept(self, data: Any, edges: list[int]) -> Kept:
+        return Kept(data, lambda i: safetensors.torch.load(self._read(edges[i], edges[i + 1] - edges[i])))
+
+    def _read(self, start: int, length: int) -> bytes:
+        assert self._file
+        self._file.seek(start)
+        return self._file.read(length)
+
+    def _found(self) -> bytes:
+        """The record at the end of those in use, if it is whole."""
+        if self._file is None or len(head := self._read(self._end, _HEAD.size)) < _HEAD.size:
+            return b""
+        length, checksum = _HEAD.unpack(head)
+        record = self._read(self._end + _HEAD.size, min(length, self._file.seek(0, 2)))
+        return record if zlib.crc32(record) == checksum else b""
+
+    def _append(self, record: bytes) -> None:
+        assert self._file
+        try:
+            self._file.truncate(self._file.seek(self._end))
+            self._file.writelines([_HEAD.pack(len(record), zlib.crc32(record)), record])
+            self._file.flush()
+        except OSError as error:
+            raise QCompileError(
+                f"The quantized weights cannot be kept in {self._folder}: {error.strerror}. Make room and run again to "
+                "resume, or set QCOMPILE_CACHE to another folder."
+            ) from error
+        self._end += _HEAD.size + len(record)
+
+
+def _encoded(result: Result) -> bytes:
+    data, sets = result
+    parts = [safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()}) for tensors in sets]
+    return b"".join([json.dumps([data, list(map(len, parts))]).encode(), b"\n", *parts])

@@ -1,0 +1,160 @@
+"""What a run will need of memory and disk, from the shapes alone, and the refusal of one that cannot fit."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact.constants import SHARD_BYTES
+from qcompile.ir.nodes import args_of, shape_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program
+from qcompile.passes import auto
+from qcompile.passes.layer_grids import Job, plan_jobs
+from qcompile.passes.recipe import Method, Recipe, Rotation
+from qcompile.request import Request
+from qcompile.resume import is_journalled, journal_folder
+from qcompile.runtime.generate import free_gpu_memory
+from qcompile.self_calibration import WRITTEN_ROWS
+
+_FLOAT = 4
+_BATCH_TOKENS = 2048
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes. Memory is what comes on top of the process as it is."""
+
+    memory: int
+    gpu: int
+    journal: int
+    stored: int
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], recipe: Recipe, request: Request) -> Self:
+        """The phases follow each other, so the largest decides."""
+        recipe = auto.presume(programs[0], recipe, request.is_calibrated) if programs else recipe
+        jobs = [job for program in programs for job in plan_jobs(program.copy(), recipe)]
+        floats = {constant for program in programs for constant in program.constants()} - {job.weight for job in jobs}
+        untied = [job for job in jobs if job.is_table and len(job.layers) > 1 and Rotation.R1 in recipe.rotations]
+        packed = sum(job.format.nbytes for job in jobs + untied)
+        stored = packed + sum(constant.nbytes for constant in floats)
+        weights = sum(job.weight.numel for job in jobs)
+        largest = max((constant.numel for constant in (*floats, *(job.weight for job in jobs))), default=0)
+
+        deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
+        solving = _solving(jobs, recipe, request)
+        writing = weights + _cache(programs) if request.writes_text else 0
+        learning = _learning(jobs) if recipe.learn else 0
+        running = 0 if request.output else stored + 3 * max((job.format.nbytes for job in jobs), default=0)
+        saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
+        held = 0 if is_journalled(request) else packed
+        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(recipe))
+        journal = packed * copies * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * is_journalled(request)
+        if recipe.device.type == "cpu":
+            return cls(held + max(deriving + max(solving, writing, learning), running, saving), 0, journal, stored)
+        gpu = max(_FLOAT * largest + max(solving, writing, learning), running)
+        return cls(held + max(deriving, saving), gpu, journal, stored)
+
+    @property
+    def peak(self) -> int:
+        return psutil.Process().memory_info().rss + self.memory
+
+    def check(self, request: Request) -> None:
+        ways = "Use fewer calibration tokens, or method='rtn'" if request.samples else "Use a larger machine"
+        ways = "Give a calibration file in place of 'self'" if request.writes_text else ways
+        if not request.output:
+            ways += "; `qcompile quantize` also saves holding the result"
+        if self.memory > (free := _free_memory()):
+            raise QCompileError(
+                f"This needs about {_shown(self.memory)} more memory, and {_shown(free)} is free. {ways}. To try all "
+                "the same, set QCOMPILE_MEMORY to the GB that it may count on."
+            )
+        if self.gpu and self.gpu > (free := free_gpu_memory(device := request.machine.device)):
+            raise QCompileError(f"This needs about {_shown(self.gpu)} on {device}, and {_shown(free)} is free. {ways}.")
+        places = {_existing(journal_folder() or Path(tempfile.gettempdir())): self.journal}
+        wanted = Counter({os.stat(place).st_dev: size for place, size in places.items()})
+        if request.output:
+            places[place := _existing(request.output)] = self.stored
+            wanted[os.stat(place).st_dev] += self.stored
+        kept = sum(path.stat().st_size for path in _journals())
+        for place in places:
+            if (size := wanted[os.stat(place).st_dev]) > (free := shutil.disk_usage(place).free) + kept:
+                raise QCompileError(
+                    f"This needs about {_shown(size)} of disk at {place}, and {_shown(free)} is free. Make room, or "
+                    "name another folder with -o for the result, or with QCOMPILE_CACHE for the work in progress."
+                )
+
+
+def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request) -> int:
+    """The live activations, one batch's temporaries, and the solver's copies of a Hessian and of siblings' weights."""
+    linears = [job for job in jobs if job.linears]
+    if not linears or not request.is_calibrated:
+        return 0
+    tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
+    tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
+    widths = [_per_token(args_of(job.linears[0])[0]) for job in linears]
+    live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, _BATCH_TOKENS) * max(widths)
+    stacks: Counter[object] = Counter()
+    for job in linears:
+        stacks[args_of(job.linears[0])[0]] += math.prod(job.weight.type.shape[-2:])
+    hessian = max(job.format.columns for job in linears) ** 2
+    return _FLOAT * (live + (5 * hessian + max(stacks.values()) if recipe.method is Method.GPTQ else 2 * hessian))
+
+
+def _per_token(x: torch.fx.Node) -> int:
+    return math.prod(size for size in shape_of(x)[1:] if isinstance(size, int)) or 1
+
+
+def _cache(programs: Sequence[Program]) -> int:
+    keys = [args_of(node)[1] for program in programs for node in program.find(qc.attention.default)]
+    return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _per_token(key) for key in keys)
+
+
+def _learning(jobs: Sequence[Job]) -> int:
+    """Two float32 models and a gradient, and what one lesson's backward pass keeps."""
+    kept = sum(job.format.columns + job.weight.type.shape[-2] for job in jobs if job.linears)
+    return _FLOAT * (3 * sum(job.weight.numel for job in jobs) + 4 * ROW_LENGTH * kept)
+
+
+def _free_memory() -> int:
+    if given := os.environ.get("QCOMPILE_MEMORY"):
+        try:
+            return int(float(given) * 1e9)
+        except (ValueError, OverflowError):
+            raise QCompileError(f"QCOMPILE_MEMORY is {given!r}. Set it to a number of GB, or unset it.") from None
+    return max(0, min(psutil.virtual_memory().available + psutil.swap_memory().free, *_limits(), 2**63))
+
+
+def _limits() -> Iterator[int]:
+    """What a container, or `ulimit -v`, leaves this process."""
+    used = psutil.Process().memory_info()
+    for path in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            yield int(limit) - used.rss
+    if hasattr(psutil, "RLIMIT_AS") and (space := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        yield space - used.vms
+
+
+def _journals() -> list[Path]:
+    """A run reuses or replaces its own, so their room is given the benefit of the doubt."""
+    return list(folder.glob("*.journal")) if (folder := journal_folder()) else []
+
+
+def _existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
+def _shown(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

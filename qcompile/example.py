@@ -1,0 +1,121 @@
+"""The call that a model is captured on: the caller's, a calibration sample, or one made up from its config."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.calibration.samples import Sample
+from qcompile.errors import QCompileError
+from qcompile.ir.capture import TOKEN_INPUTS, Captured, capture_module, is_language_model, named_arguments
+from qcompile.ir.signature import flatten
+from qcompile.ir.state import evaluating, float_type
+
+_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}  # what transformers takes them for when they are left out
+_BATCH, _LENGTH = 2, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sample]) -> Call | None:
+    """`None` stands for a causal language model's tokens."""
+    args, kwargs, dynamic_shapes = given["example_inputs"], given["example_kwargs"], given["dynamic_shapes"]
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = None, args
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
+        raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
+    if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
+        return None
+    if args is None and kwargs is None:
+        made_up = _made_up(model)
+        is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
+        if samples and (not is_text or dynamic_shapes is not None):
+            args, kwargs = samples[0].call_of(model)
+        elif not (kwargs := made_up):
+            raise QCompileError(
+                "qcompile must see the model called once. Pass example_inputs=(x, ...), or calibration."
+            )
+    args, kwargs = args or (), dict(kwargs or {})
+    named = named_arguments(model, args, kwargs)
+    if lacks_decoder_input(model, named) and isinstance(first := next(iter(named.values()), None), Tensor):
+        kwargs["decoder_input_ids"] = _ids(model, len(first), _LENGTH - 3).to(first.device)
+    return Call(args, kwargs, dynamic_shapes)
+
+
+def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
+    if not (is_encoder_decoder(model) and "decoder_input_ids" in inspect.signature(model.forward).parameters):
+        return False
+    return all(named.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+
+
+def _ids(model: Any, batch: int, length: int) -> Tensor:
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 2)
+    return torch.randint(vocabulary, (batch, length), generator=torch.Generator().manual_seed(length))
+
+
+def _made_up(model: Any) -> dict[str, Tensor]:
+    """Arguments for a transformers model of text, images or sound, or none."""
+    name, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    shape: tuple[int, ...]
+    if name == "input_ids" and hasattr(config, "get_text_config"):
+        ids, accepted = _ids(model, _BATCH, _LENGTH), inspect.signature(model.forward).parameters
+        others = ["attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 0)]
+        named = {name: ids} | {x: torch.full_like(ids, _DEFAULTS[x]) for x in others if x in accepted}
+        return {key: x.to(model.device) for key, x in named.items()}
+    if name == "pixel_values" and hasattr(config, "num_channels"):
+        size = getattr(config, "image_size", 224)
+        shape = (config.num_channels, *((size, size) if isinstance(size, int) else size))  # type: ignore[union-attr]
+    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)  # type: ignore[union-attr]
+    elif name == "input_values":
+        shape = (16000,)
+    else:
+        return {}
+    values = torch.randn(_BATCH, *shape, generator=torch.Generator().manual_seed(0))
+    return {name: values.to(model.device, float_type(model))}
+
+
+def capture_call(model: nn.Module, call: Call) -> Captured:
+    """A mask or token types may later be left out, if the model then does what it does with their usual values."""
+    captured = capture_module(model, call.args, call.kwargs, call.dynamic_shapes)
+    signature, named = captured.program.signature, named_arguments(model, call.args, call.kwargs)
+    if hasattr(model, "config") and signature.inputs and signature.inputs[0].name == "input_ids":
+        inputs = [
+            replace(x, default=_DEFAULTS[x.name]) if x.name in _DEFAULTS and _is_optional(model, named, x.name) else x
+            for x in signature.inputs
+        ]
+        captured.program.signature = replace(signature, inputs=tuple(inputs))
+    return captured
+
+
+@torch.no_grad()
+def _is_optional(model: Any, named: Mapping[str, Any], name: str) -> bool:
+    ids, given = named["input_ids"], named[name]
+    if not isinstance(given, Tensor) or not isinstance(ids, Tensor) or given.shape != ids.shape:
+        return False
+    accepted = inspect.signature(model.forward).parameters
+    if name not in accepted or accepted[name].default is not None:
+        return False
+    ids = ids.clone()
+    ids[..., -1] = getattr(model.config, "pad_token_id", None) or 0  # from which some models work out a mask
+    settings = {"use_cache": False} if "use_cache" in accepted else {}
+    with evaluating(model):
+        without, filled = (
+            flatten(model(**settings | {**named, "input_ids": ids, name: value}))[1]
+            for value in (None, torch.full_like(given, _DEFAULTS[name]))
+        )
+    room = 8 * max(torch.finfo(float_type(model)).eps, 1e-5)
+    return all(x.float().dist(y.float()) <= room * y.float().norm() for x, y in zip(without, filled, strict=True))

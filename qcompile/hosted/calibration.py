@@ -1,0 +1,143 @@
+"""Quantize each unit as the model's own code comes to it, so that it sees what the quantized ones before it give."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.calibration.batch import Batch
+from qcompile.errors import QCompileError
+from qcompile.example import Call
+from qcompile.hosted.lockstep import in_lockstep, pause
+from qcompile.hosted.survey import InFloat, running_on
+from qcompile.hosted.units import Unit
+from qcompile.ir.assembly import Stand
+from qcompile.ir.capture import named_arguments, on_example
+from qcompile.ir.interpreter import Placement, run
+from qcompile.ir.nodes import constant_of, weight_of
+from qcompile.ir.program import Constant
+
+Stands = dict[tuple[Constant, bool], Stand]
+
+
+class _Rows(NamedTuple):
+    x: Tensor
+    expert: int | None
+
+
+def calibrate(
+    template: nn.Module,
+    constants: Mapping[str, Constant],
+    units: Sequence[Unit],
+    calls: Sequence[Call],
+    placement: Placement,
+    quantize: Callable[[Unit, list[Batch]], None],
+    stands: Stands,
+) -> None:
+    """`quantize` is called for each unit that the data reaches, and adds to `stands`."""
+    place = {name: index for index, name in enumerate(constants)}
+    left = {unit: min(map(place.__getitem__, _names(unit, constants)), default=0) for unit in units if _hears(unit)}
+    gathered: dict[Unit, list[_Rows]] = {}  # experts run one after another, so theirs wait for the next pause
+    load = functools.lru_cache(2)(lambda constant: placement(constant.load()))
+    lone = {unit.weight: unit for unit in left if unit.weight}
+
+    def arrive(weight: Constant, is_transposed: bool, rows: _Rows) -> None:
+        if (unit := lone.get(weight)) in left and unit and is_transposed == _is_transposed(unit):
+            pause(unit, rows) if rows.expert is None else gathered.setdefault(unit, []).append(rows)
+
+    matrices = {
+        x for unit in units for x in map(constants.__getitem__, _names(unit, constants)) if len(x.type.shape) > 1
+    }
+    uses = {x: _Calibrating(x, load, arrive, stands, placement) for x in matrices if len(x.type.shape) < 4}
+    model = running_on(template, constants, uses, placement)
+    for unit in (unit for unit in left if unit.module):
+        model.get_submodule(unit.module or "").register_forward_pre_hook(
+            functools.partial(_enter, unit, left), with_kwargs=True
+        )
+
+    def forward(call: Call) -> None:
+        args, kwargs = [placement(x) for x in call.args], {name: placement(x) for name, x in call.kwargs.items()}
+        with on_example(named_arguments(model, args, kwargs)):
+            model(*args, **kwargs)
+
+    def settle(unit: Unit, batches: list[Batch]) -> None:
+        del left[unit]
+        quantize(unit, batches)
+
+    def settle_experts() -> None:
+        for unit in list(gathered):
+            settle(unit, [_batch(unit, rows, None) for rows in gathered.pop(unit) if rows.x.numel()])
+
+    masks = [_mask(call) for call in calls]
+    with closing(in_lockstep([functools.partial(forward, call) for call in calls], left.__getitem__)) as pauses:  # type: ignore[type-var]
+        for unit, values in pauses:
+            settle_experts()
+            settle(unit, [_batch(unit, value, masks[index]) for index, value in values.items()])
+            if not left:
+                break
+    settle_experts()
+
+
+def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
+    return [name for name, x in constants.items() if x is unit.weight or name.startswith(f"{unit.module}.")]
+
+
+def _hears(unit: Unit) -> bool:
+    """Whether calibration has anything to tell it."""
+    return not unit.is_spare and (unit.module is not None or unit.example.inputs[0].is_floating_point())
+
+
+def _is_transposed(unit: Unit) -> bool:
+    return constant_of(weight_of(unit.program.outputs[0])) is not unit.weight
+
+
+def _enter(unit: Unit, left: Mapping[Unit, int], _: nn.Module, args: Any, kwargs: Any) -> None:
+    if unit in left:
+        try:
+            inputs = unit.program.signature.bind(args, kwargs)
+        except QCompileError:
+            return  # a call that the part does not take
+        pause(unit, inputs)
+
+
+def _mask(call: Call) -> Tensor | None:
+    mask = call.kwargs.get("attention_mask")
+    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
+
+
+def _batch(unit: Unit, value: Any, mask: Tensor | None) -> Batch:
+    first = value.x if isinstance(value, _Rows) else value[0]
+    mask = mask if mask is not None and first.ndim > 2 and first.shape[:2] == mask.shape else None
+    if not isinstance(value, _Rows):
+        return Batch(value, mask)
+    rows = (first if mask is None else first[mask]).reshape(-1, first.shape[-1])
+    # The second input is the experts' numbers, or the ids of a table that is tied to this linear.
+    indices = torch.full((len(rows),), value.expert or 0)
+    return Batch([rows, indices][: len(unit.example.inputs)])
+
+
+class _Calibrating(InFloat):
+    """In float until the weight has been quantized."""
+
+    def __init__(
+        self,
+        weight: Constant,
+        load: Callable[[Constant], Tensor],
+        arrive: Callable[[Constant, bool, _Rows], None],
+        stands: Stands,
+        placement: Placement,
+    ) -> None:
+        super().__init__(lambda: load(weight))
+        self._weight, self._arrive, self._stands, self._device = weight, arrive, stands, placement.device
+
+    def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
+        self._arrive(self._weight, is_transposed, _Rows(x, expert))
+        if (stand := self._stands.get((self._weight, False))) is None or stand.is_transposed != is_transposed:
+            return super().product(x, is_transposed, expert)
+        rows = x.reshape(-1, x.shape[-1])
+        chosen = [] if expert is None else [torch.full((len(rows),), expert)]
+        (y,) = run(stand.program, [rows, *chosen], self._device)
+        return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)

@@ -1,0 +1,89 @@
+"""Copies of a model's code, around other tensors. The caller's model is never changed."""
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact.assembly import ATTENTIONS
+from qcompile.ir.assembly import Origin
+from qcompile.ir.interpreter import Placement
+from qcompile.ir.state import expert_configs, set_tensor, tensors_of
+from qcompile.pretrained import model_class
+from qcompile.runtime.bind import Machine
+
+
+def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """Each parameter and buffer is replaced, wherever the model holds it."""
+    old, new = tensors_of(model), dict[str, Tensor]()
+    for name, tensor in old.items():
+        value = tensor_for(name, tensor)
+        is_demoted = isinstance(tensor, nn.Parameter) and not isinstance(value, nn.Parameter)
+        new[name] = nn.Parameter(value, requires_grad=False) if is_demoted else value
+    try:
+        result = copy.deepcopy(model, {id(old[name]): value for name, value in reversed(new.items())})
+    except Exception as error:  # whatever an attribute's own hooks for copying raise
+        raise QCompileError(
+            f"This model keeps its own code, so it must be copied, and that fails: {type(error).__name__}: {error}. "
+            "Remove the attribute that cannot be copied."
+        ) from error
+    for name, value in new.items():  # two names may be tied in the model, and not here
+        set_tensor(result, name, value)
+    for config in expert_configs(result):
+        config._experts_implementation = "eager"  # type: ignore[attr-defined]  # a linear for each chosen expert
+    return result.eval()
+
+
+def hollow(model: nn.Module) -> nn.Module:
+    """A copy that holds no memory."""
+    return copy_around(model, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+
+
+def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placement) -> nn.Module:
+    """A copy that runs on `tensors`."""
+    result = copy_around(template, lambda name, _: tensors[name])
+    for module in result.modules():
+        vars(module).update({name: placement(x) for name, x in vars(module).items() if type(x) is Tensor})
+    return result
+
+
+def placement_for(origin: Origin, dtype: torch.dtype, machine: Machine) -> Placement:
+    """transformers' own code runs in any dtype, and so in float32 on a CPU. Other code may name its own."""
+    if origin.attention and machine.device.type == "cpu":
+        return Placement(machine.device, (torch.float16, torch.bfloat16, dtype))
+    return Placement(machine.device, ())
+
+
+def origin_of(model: Any, companions: Companions, dtype: torch.dtype) -> Origin:
+    """A model can be built again only if it is just what its class makes of its config."""
+    name, attention = type(model).__name__, getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if type(model).__module__.startswith("transformers.") and model_class(name) is type(model):
+        origin = Origin(name, attention if attention in ATTENTIONS else "eager")
+        with suppress(QCompileError):  # then `load` asks for an instance
+            if _outline(rebuilt(origin, companions, dtype)) == _outline(model):
+                return origin
+    return Origin(name)
+
+
+def _outline(model: nn.Module) -> object:
+    modules = [(name, type(x), "forward" in vars(x)) for name, x in model.named_modules(remove_duplicate=False)]
+    return modules, {name: x.shape for name, x in tensors_of(model).items()}
+
+
+def rebuilt(origin: Origin, companions: Companions, dtype: torch.dtype) -> nn.Module:
+    """One of transformers' own models, with no weights. Only the installed library's code is run."""
+    if (cls := model_class(origin.name)) is None or (config := companions.config()) is None:
+        raise QCompileError(f"This transformers has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
+    config._attn_implementation, config._experts_implementation = origin.attention, None
+    try:
+        with torch.device("meta"), torch.random.fork_rng([]):
+            return cls._from_config(config, dtype=dtype, attn_implementation=origin.attention)
+    except Exception as error:  # a model's constructor may raise anything
+        raise QCompileError(
+            f"{origin.name} cannot be built from its saved config ({error!s:.200}). Pass model= to load."
+        ) from error

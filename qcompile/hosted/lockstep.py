@@ -1,0 +1,81 @@
+"""Run a model's own code over all batches at once, pausing wherever the caller wants to look.
+
+This is `calibration.walk` for code with no graph. Each batch has a thread, and only one of them runs at a time. So
+memory holds just the values that are live at the pause, and each layer runs once.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+
+class _Stopped(BaseException):
+    """Unwinds a run that is no longer needed. The model's own `except Exception` does not catch it."""
+
+
+class _Run(threading.Thread):
+    def __init__(self, body: Callable[[], object], turn: threading.Semaphore) -> None:
+        super().__init__(daemon=True)
+        self.body, self.turn, self.resumed = body, turn, threading.Semaphore(0)
+        self.waiting: tuple[Hashable, Any] | None = None
+        self.error: BaseException | None = None
+        self.is_stopped = False
+
+    def run(self) -> None:
+        try:
+            with torch.no_grad():
+                self.body()
+        except _Stopped:
+            pass
+        except BaseException as error:  # noqa: BLE001  (it is raised again in the caller's thread)
+            self.error = error
+        finally:
+            self.turn.release()
+
+
+def pause(place: Hashable, value: object) -> None:
+    """Called from the model's code: wait at `place` with `value`, until the caller has seen it."""
+    if isinstance(run := threading.current_thread(), _Run):
+        if not run.is_stopped:
+            run.waiting = place, value
+            run.turn.release()
+            run.resumed.acquire()
+        if run.is_stopped:
+            raise _Stopped
+
+
+def in_lockstep(
+    bodies: Sequence[Callable[[], object]], order: Callable[[Any], int]
+) -> Iterator[tuple[Any, dict[int, Any]]]:
+    """Each place where runs wait, with their values by run. Where branches part them, the least in `order` is next."""
+    turn = threading.Semaphore(0)
+    runs = [_Run(body, turn) for body in bodies]
+
+    def advance(run: _Run) -> None:
+        run.waiting = None
+        run.resumed.release() if run.ident else run.start()
+        turn.acquire()
+        if run.error:
+            raise run.error
+
+    try:
+        for run in runs:
+            advance(run)
+        while waiting := {index: run.waiting for index, run in enumerate(runs) if run.waiting}:
+            place = min((place for place, _ in waiting.values()), key=order)
+            here = [index for index, (at, _) in waiting.items() if at is place]
+            values = {index: waiting[index][1] for index in here}
+            del waiting
+            yield place, values
+            values.clear()
+            for index in here:
+                advance(runs[index])
+    finally:
+        for run in runs:
+            run.is_stopped = True
+            run.resumed.release()
+        for run in runs:
+            if run.ident:
+                run.join()

@@ -1,0 +1,309 @@
+"""A compiled model that runs a copy of the original's code, where kernels stand for its modules and weights."""
+
+import functools
+import inspect
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.hosted.copies import filled, hollow, placement_for, rebuilt
+from qcompile.hosted.units import attributes
+from qcompile.hosted.weights import StandIn
+from qcompile.ir.assembly import ROOT, Assembly, Stand
+from qcompile.ir.interpreter import Placement, run
+from qcompile.ir.nodes import EMBEDDINGS, EXPERTS, args_of, constant_of, replace_node, shape_of, type_of, weight_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program
+from qcompile.ir.state import tensors_of
+from qcompile.model import CompiledModel
+from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
+from qcompile.runtime.lean import lean
+
+_OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
+
+
+def runnable(
+    stored: Program | Assembly, companions: Companions, machine: Machine, model: nn.Module | None = None
+) -> CompiledModel:
+    """`model` supplies the code, where that is needed and is not transformers' own."""
+    if isinstance(stored, Program):
+        return CompiledModel(stored, companions, machine)
+    if model is None and not stored.origin.attention and ROOT not in stored.parts:
+        raise QCompileError(
+            f"This {stored.origin.name:.80} is not one graph, and an artifact holds no code. Give an instance of that "
+            "class, with any weights: qcompile.load(folder, model=...)."
+        )
+    compiled = HostedModel(stored, companions, machine, model and hollow(model))
+    if ROOT not in stored.parts:
+        compiled._own  # noqa: B018  (so that code that does not fit is refused now)
+    return compiled
+
+
+def one_graph(stored: Program | Assembly, format: str) -> Program:
+    if isinstance(stored, Program):
+        return stored
+    if ROOT not in stored.parts:
+        raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
+    return replace(stored.parts[ROOT], report=stored.report)
+
+
+class HostedModel(CompiledModel):
+    """A call that the graph of the whole model takes, if there is one, goes to that. Any other runs the own code."""
+
+    def __init__(
+        self, assembly: Assembly, companions: Companions, machine: Machine, template: nn.Module | None
+    ) -> None:
+        nn.Module.__init__(self)
+        self.companions, self._code = companions, [template]  # in a list, or it would be a submodule
+        self.dtype = self._own_dtype = assembly.dtype
+        self._assemble(assembly, machine)
+        self.eval()
+
+    def _assemble(self, assembly: Assembly, machine: Machine) -> None:
+        self._machine, self._placement = machine, placement_for(assembly.origin, assembly.dtype, machine)
+        self._repacked: Repacked = WeakKeyDictionary()
+        needed = [index for index, stand in enumerate(assembly.stands) if not stand.is_spare]
+        programs = [*assembly.parts.values(), *(assembly.stands[index].program for index in needed)]
+        bound, held = bind_all([replace(x, report=assembly.report) for x in programs], machine, self._repacked)
+        self._assembly = assembly.with_constants(held)
+        self._parts = dict(zip(assembly.parts, bound, strict=False))
+        self._layers = dict(zip(needed, bound[len(assembly.parts) :], strict=True))
+        self._slowed = {"generated kernels": bound[0].fallback} if bound and bound[0].fallback else {}
+        vars(self).pop("_own", None)
+        if root := self._parts.get(ROOT):
+            self._adopt(root)
+            self._signature = root.program.signature
+        else:
+            vars(self)["graph_module"] = None
+
+    @property
+    def device(self) -> torch.device:
+        return self._machine.device
+
+    @property
+    def main_input_name(self) -> str:  # type: ignore[override]
+        return getattr(self._own, "main_input_name", "input_ids")
+
+    @property
+    def _stored(self) -> Assembly:
+        return self._assembly
+
+    def _kernel_names(self) -> dict[str, str]:
+        return {
+            name: x
+            for bound in (*self._layers.values(), *self._parts.values())
+            for name, x in bound.kernel_names.items()
+        }
+
+    def _move(self, device: torch.device) -> None:
+        (machine := replace(self._machine, device=device)).check()
+        self._assemble(self._assembly, machine)
+
+    def _layer(self, index: int) -> Bound:
+        """The spare layers are bound together, when the first is needed."""
+        if index not in self._layers:
+            stands, report = self._assembly.stands, self._assembly.report
+            spare = [number for number in range(len(stands)) if number not in self._layers]
+            programs = [replace(stands[number].program, report=report) for number in spare]
+            self._layers |= zip(spare, bind_all(programs, self._machine, self._repacked)[0], strict=True)
+        return self._layers[index]
+
+    @functools.cached_property
+    def _own(self) -> Any:
+        assembly, placement = self._assembly, self._placement
+        if (template := self._code[0]) is None:
+            if not assembly.origin.attention:
+                raise QCompileError(f"This needs the code of {assembly.origin.name:.80}. Pass model= to qcompile.load.")
+            template = rebuilt(assembly.origin, self.companions, assembly.dtype)
+        tensors = {name: placement(constant.load()) for name, constant in assembly.floats.items()}
+        uses: dict[tuple[str, ...], _Packed] = {}
+        for index, stand in enumerate(assembly.stands):
+            uses.setdefault(stand.names, _Packed(self._slow)).add(stand, functools.partial(self._layer, index))
+        for names, packed in uses.items():
+            tensors |= dict.fromkeys(names, StandIn(packed, packed.shape, placement.dtype(packed.dtype), self.device))
+        _require_same(template, tensors, assembly)
+        model = filled(template, tensors, placement)
+        for name, bound in self._parts.items():
+            if name != ROOT:
+                _Part(name, bound, placement, self._slowed).install(model.get_submodule(name))
+        return model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if ROOT in self._parts:
+            try:
+                return super().forward(*args, **kwargs)
+            except QCompileError as error:
+                if not (self._code[0] or self._assembly.origin.attention):
+                    raise
+                self._slowed.setdefault("the graph, for some calls", f"the model's own code ran: {error}".rstrip("."))
+        with self._running("fails on these inputs"):
+            return self._narrowed(self._own(*self._placed(args), **self._placed(kwargs)))
+
+    def can_generate(self) -> bool:
+        return hasattr(self._own, "generate") and getattr(self._own, "can_generate", lambda: True)()
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `generate`, with all of its arguments."""
+        if not self.can_generate():
+            raise QCompileError(f"{self._assembly.origin.name:.80} has no generate. Call this model directly.")
+        if hasattr(self._own, "generation_config"):
+            self._own.generation_config = self.generation_config
+        with self._running("cannot generate with these arguments"):
+            return self._own.generate(*self._placed(args), **self._placed(kwargs))
+
+    @contextmanager
+    def _running(self, failure: str) -> Iterator[None]:
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError:
+            raise
+        except _OWN_ERRORS as error:
+            raise QCompileError(f"The model {failure}: {error}. Pass what the original accepts.") from error
+
+    def _placed(self, value: Any) -> Any:
+        def placed(x: Tensor) -> Tensor:
+            is_cast = x.dtype == self.dtype != self._own_dtype  # the caller follows `to(dtype)`
+            return self._placement(x.to(self._own_dtype) if is_cast else x.clone() if x.is_inference() else x)
+
+        return _mapped(value, placed)
+
+    def _narrowed(self, value: Any) -> Any:
+        wide = self._placement.dtype(self._own_dtype)
+        return _mapped(value, lambda y: y.to(self.dtype) if y.dtype == wide and y.ndim else y)
+
+    def export(
+        self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
+    ) -> None:
+        one_graph(self._assembly, format)
+        super().export(folder, format, tensor_parallel=tensor_parallel, allow=allow)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        twin = super().__deepcopy__(memo)
+        vars(twin).pop("_own", None)  # its code may have a state
+        return twin
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Over the tensors of plain containers and of transformers' results. Any other object, such as a cache, stays."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(_mapped(item, function) for item in value)
+    if type(value) is dict or (isinstance(value, dict) and hasattr(value, "to_tuple")):
+        items = {key: _mapped(item, function) for key, item in value.items()}
+        return items if type(value) is dict else type(value)(**items)
+    return value
+
+
+def _require_same(template: nn.Module, tensors: Mapping[str, Tensor], assembly: Assembly) -> None:
+    own, modules = tensors_of(template), dict(template.named_modules(remove_duplicate=False))
+    names = [
+        x for x in own.keys() | tensors.keys() if x not in own or x not in tensors or own[x].shape != tensors[x].shape
+    ]
+    if names := names + [name for name in assembly.parts if name not in modules]:
+        raise QCompileError(
+            f"This {type(template).__name__} differs from the {assembly.origin.name:.80} that was compiled, in "
+            f"{min(names):.200}. Pass model= with the same class and sizes, or use the transformers that saved it."
+        )
+
+
+class _Packed:
+    """The uses of a quantized parameter."""
+
+    def __init__(self, slow: Callable[[str, str], None]) -> None:
+        self._slow, self._stands = slow, dict[bool | None, tuple[Stand, Callable[[], Bound]]]()
+        self._runner = functools.cache(self._prepare)
+        self._values: Tensor | None = None
+
+    def add(self, stand: Stand, bound: Callable[[], Bound]) -> None:
+        layer = stand.program.outputs[0]
+        rows, columns = shape_of(weight_of(layer))
+        stack = (args_of(layer)[5],) if layer.target in EXPERTS else ()
+        matrix = rows // max(stack, default=1), columns
+        self.shape, self.dtype = (*stack, *matrix[:: -1 if stand.is_transposed else 1]), type_of(weight_of(layer)).dtype
+        self._stands[None if layer.target in EMBEDDINGS else stand.is_transposed] = stand, bound
+
+    def _prepare(self, kind: bool | None) -> tuple[Callable[..., Sequence[Tensor]], torch.dtype]:
+        bound = self._stands[kind][1]()
+        return lean(bound.module), bound.placement.dtype(bound.program.dtype)
+
+    def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
+        if is_transposed not in self._stands:
+            matrix = self.dense("a product of another kind") if expert is None else self.dense("a product")[expert]
+            return x @ (matrix if is_transposed else matrix.T).to(x)
+        layer, dtype = self._runner(is_transposed)
+        if expert is None:
+            return layer(x)[0] if x.dtype == dtype else layer(x.to(dtype))[0].to(x.dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        (y,) = layer(rows, torch.full((len(rows),), expert, device=x.device))
+        return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self._runner(None)[0](ids.long())[0] if None in self._stands else self.dense("a lookup")[ids]
+
+    def dense(self, op: object) -> Tensor:
+        if self._values is None:
+            stand, bound = self._stands.get(None) or next(iter(self._stands.values()))
+            self._slow(f"a kernel for {stand.names[0]}", f"{op} needs its values, which are now held in float too")
+            self._values = _effective(stand, self.shape).to(bound().machine.device)
+        return self._values
+
+
+def _effective(stand: Stand, shape: tuple[int, ...]) -> Tensor:
+    """The float parameter that acts as the layer does, with its rotation and scales undone."""
+    program = stand.program.copy()
+    if (layer := program.outputs[0]).target in EMBEDDINGS:
+        return constant_of(weight_of(layer)).float()
+    for node in program.find(qc.round_activations.default):
+        replace_node(node, args_of(node)[0])
+    unit = torch.eye(shape_of(program.inputs[0])[-1])
+    choices = [[torch.full((len(unit),), index)] for index in range(shape[0])] if len(shape) == 3 else [[]]
+    matrices = torch.stack([run(program, [unit, *chosen])[0] for chosen in choices])
+    return (matrices if stand.is_transposed else matrices.mT).reshape(shape)
+
+
+class _Part:
+    """A module's `forward`: its graph, for a call like the one that was captured, and otherwise its own code."""
+
+    def __init__(self, name: str, bound: Bound, placement: Placement, slowed: dict[str, str]) -> None:
+        self._name, self._bound, self._placement, self._slowed = name, bound, placement, slowed
+        self._graph = lean(bound.module)
+        self._dtypes = [placement.dtype(type_of(node).dtype) for node in bound.program.outputs]
+
+    def install(self, module: nn.Module) -> None:
+        self._own, self.__signature__ = module.forward, inspect.signature(module.forward)
+        module.forward = self
+        self._module, self._attributes = module, attributes(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._run(args, kwargs)
+        except QCompileError as error:
+            self._slowed.setdefault(f"the graph of {self._name}, for some calls", str(error).partition(". ")[0])
+        return self._own(*args, **kwargs)
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        signature, now = self._bound.program.signature, attributes(self._module)
+        if len(now) != len(self._attributes) or not all(map(operator.is_, now, self._attributes)):
+            raise QCompileError("One of its attributes has changed.")
+        inputs = signature.tensors(args, kwargs)
+        kinds = [(self._placement.dtype(spec.dtype), len(spec.shape)) for spec in signature.inputs]
+        if [(x.dtype, x.ndim) for x in inputs] != kinds or not signature.accepts(inputs):
+            raise QCompileError("Its inputs have other types or sizes than the example's.")
+        outputs = self._graph(*map(self._bound.placement, inputs))
+        # A graph drops copies, but the code around it may write to what it gets.
+        fresh = (
+            y.to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for y, dtype in zip(outputs, self._dtypes, strict=True)
+        )
+        return signature.result.fill(fresh)

@@ -1,0 +1,141 @@
+"""A tensor that stands for a parameter in a model's own code. It has no values: products with it go to a `Uses`."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from qcompile.ir.ops import aten
+
+
+class Uses(Protocol):
+    """What can be done with a parameter `P`, which is a matrix or a stack of experts' matrices."""
+
+    def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
+        """`x @ P.T`, or if the parameter `is_transposed`, `x @ P`."""
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        """`P[ids]`."""
+
+    def dense(self, op: object) -> Tensor:
+        """The values, for an `op` that is neither."""
+
+
+@dataclass(frozen=True)
+class _View:
+    """`P[expert][rows]`, perhaps transposed, and perhaps then repeated along new leading axes."""
+
+    is_stack: bool  # of several matrices, until an expert is picked
+    expert: int | None = None
+    rows: tuple[int, int] | None = None
+    is_flipped: bool = False
+
+
+class StandIn(Tensor):
+    uses: Uses
+    part: _View
+
+    def __new__(
+        cls, uses: Uses, shape: Any, dtype: torch.dtype, device: torch.device, part: _View | None = None
+    ) -> Self:
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self.uses, self.part, self._is_param = uses, part or _View(len(shape) == 3), part is None
+        return self
+
+    def __repr__(self, **settings: Any) -> str:
+        return f"quantized weight {list(self.shape)}"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """The short way for nearly every call. That this exists also keeps torch's fused transformer ops away."""
+        with torch._C.DisableTorchFunctionSubclass():
+            is_linear = func is F.linear and not kwargs and type(args[0]) is not cls and type(args[1]) is cls
+            if is_linear and (y := args[1]._times(args[0], not args[1].part.is_flipped)) is not None:
+                return y if len(args) < 3 or args[2] is None else y + args[2]
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, op = kwargs or {}, func.overloadpacket
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(f"{func} writes to a quantized weight. Name its layer in ignore")
+        result = args[0]._viewed(op, args[1:], kwargs) if isinstance(args[0], cls) else None
+        if result is None and op in (aten.mm, aten.bmm, aten.addmm):
+            result = _product(*args[-2:])
+            if result is not None and op is aten.addmm:
+                result = result * kwargs.get("alpha", 1) + args[0] * kwargs.get("beta", 1)
+        if result is None and op is aten.embedding and args[0].part == _View(False):
+            result = args[0].uses.lookup(args[1]).to(args[0].dtype)
+        if result is None:
+            positional, named = tree_map_only(cls, lambda x: x._values(func), (args, kwargs))
+            return func(*positional, **named)
+        return result
+
+    def _times(self, x: Tensor, is_flipped: bool) -> Tensor | None:
+        """`x @ P[rows].T` if `is_flipped`, and else `x @ P`."""
+        if self.part.is_stack or (self.part.rows and not is_flipped):
+            return None
+        if x.shape[-1:] != (width := self.shape[-1 if is_flipped != self.part.is_flipped else -2],):
+            raise RuntimeError(f"a layer of {width} inputs cannot take a tensor of shape {list(x.shape)}")
+        y = self.uses.product(x, not is_flipped, self.part.expert)
+        return y[..., slice(*self.part.rows)].contiguous() if self.part.rows else y
+
+    def _like(self, shape: Any, dtype: torch.dtype | None = None, **changes: Any) -> "StandIn":
+        return StandIn(self.uses, shape, dtype or self.dtype, self.device, replace(self.part, **changes))
+
+    def _viewed(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of an op that needs no values, or `None`."""
+        shape, part, rank = tuple(self.shape), self.part, self.ndim
+        if op in (aten.detach, aten.alias):
+            return self._like(shape)
+        if op is aten._to_copy:
+            dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
+            return self._like(shape, dtype) if dtype.is_floating_point and device == self.device else None
+        if _swaps_last_two(op, args, rank):
+            return self._like((*shape[:-2], shape[-1], shape[-2]), is_flipped=not part.is_flipped)
+        if part.is_stack:
+            if op is aten.select and args[0] % rank == 0 and -shape[0] <= args[1] < shape[0]:
+                return self._like(shape[1:], is_stack=False, expert=args[1] % shape[0])
+            if op is aten.unbind and (not args or args[0] % rank == 0):
+                return [self._like(shape[1:], is_stack=False, expert=index) for index in range(shape[0])]
+            return None
+        if op in (aten.expand, aten.view, aten._unsafe_view):
+            return self._like(args[0]) if tuple(args[0][-2:]) == shape[-2:] and min(args[0]) >= 0 else None
+        return self._sliced(op, args) if rank == 2 and not part.is_flipped else None
+
+    def _sliced(self, op: Any, args: Any) -> Any:
+        count, first = self.shape[0], self.part.rows[0] if self.part.rows else 0
+
+        def rows(start: int, stop: int) -> StandIn:
+            return self._like((stop - start, self.shape[1]), rows=(first + start, first + stop))
+
+        if op is aten.slice and len(args) == 3 and args[0] == 0:
+            start, stop, _ = slice(*args[1:]).indices(count)
+            return rows(start, stop) if start < stop else None
+        if op in (aten.split, aten.split_with_sizes) and args[1:] in ((), (0,)):
+            return [rows(int(run[0]), int(run[-1]) + 1) for run in torch.arange(count).split(args[0])]
+        return None
+
+    def _values(self, op: object) -> Tensor:
+        value, part = self.uses.dense(op), self.part
+        value = value if part.expert is None else value[part.expert]
+        value = value[slice(*part.rows)] if part.rows else value
+        return (value.mT if part.is_flipped else value).to(self.device, self.dtype).expand(self.shape).contiguous()
+
+
+def _swaps_last_two(op: Any, args: Any, rank: int) -> bool:
+    if op is aten.transpose:
+        return {axis % rank for axis in args} == {rank - 2, rank - 1}
+    if op is aten.permute:
+        return [axis % rank for axis in args[0]] == [*range(rank - 2), rank - 1, rank - 2]
+    return op is aten.t
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor | None:
+    if isinstance(right, StandIn):
+        return None if isinstance(left, StandIn) else right._times(left, right.part.is_flipped)
+    y = left._times(right.mT, not left.part.is_flipped) if isinstance(left, StandIn) else None
+    return None if y is None else y.mT.contiguous()

@@ -1,0 +1,81 @@
+"""A model that keeps its own code: the programs that stand in for its modules and its weights.
+
+Each quantized layer rotates, scales and permutes its own input, so it is right wherever that code calls it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+
+from qcompile.ir.nodes import constant_of, is_constant
+from qcompile.ir.program import Constant, Program
+from qcompile.ir.signature import LanguageModel
+from qcompile.report import Report
+
+ROOT = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Stand:
+    """One use of a parameter, as a program: a product with rows, one with rows and their experts, or a lookup."""
+
+    names: tuple[str, ...]  # the parameter's
+    program: Program
+    is_transposed: bool = False  # its matrices are `[inputs, outputs]`
+    is_spare: bool = False  # a part runs it, so it is needed only for a call that the part does not take
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model's class. Only one of transformers' own can be built again, from the config."""
+
+    name: str
+    attention: str | None = None  # "eager" or "sdpa", for such a class
+
+
+@dataclass(frozen=True, eq=False)
+class Assembly:
+    origin: Origin
+    parts: Mapping[str, Program]  # by module. With `ROOT` among them, the whole forward pass is one graph
+    stands: Sequence[Stand]
+    floats: Mapping[str, Constant]  # every other parameter and buffer
+    dtype: torch.dtype
+    language_model: LanguageModel | None = None
+    report: Report = field(default_factory=Report)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [*self.parts.values(), *(stand.program for stand in self.stands)]
+
+    def constants(self) -> dict[Constant, str]:
+        """Each constant once, with the name of its first use."""
+        found: dict[Constant, str] = {}
+        for named in (*(x.constants() for x in self.programs), {x: name for name, x in self.floats.items()}):
+            for constant, name in named.items():
+                found.setdefault(constant, name)
+        return found
+
+    def with_constants(self, new: Callable[[Constant], Constant]) -> Self:
+        return replace(
+            self,
+            parts={name: with_constants(program, new) for name, program in self.parts.items()},
+            stands=[replace(stand, program=with_constants(stand.program, new)) for stand in self.stands],
+            floats={name: new(constant) for name, constant in self.floats.items()},
+        )
+
+
+def with_constants(program: Program, new: Callable[[Constant], Constant]) -> Program:
+    result = program.copy()
+    for node in filter(is_constant, result.graph.nodes):
+        node.meta["constant"] = new(constant_of(node))
+    return result
+
+
+def programs_of(model: Program | Assembly) -> list[Program]:
+    return model.programs if isinstance(model, Assembly) else [model]
+
+
+def language_model_of(model: Program | Assembly) -> LanguageModel | None:
+    return model.language_model if isinstance(model, Assembly) else model.signature.language_model

@@ -1,0 +1,57 @@
+"""Tensors that stay in their files. A model made of them takes no memory, and reads each weight when an op needs it."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qcompile.ir.ops import aten
+
+# What a loader does to a checkpoint's tensors: cast them, and join, split or transpose them into parameters.
+_REARRANGEMENTS = (
+    *(aten._to_copy, aten.clone, aten.cat, aten.stack, aten.split, aten.split_with_sizes, aten.unbind, aten.select),
+    *(aten.slice, aten.view, aten._unsafe_view, aten.squeeze, aten.unsqueeze, aten.t, aten.transpose, aten.permute),
+)
+
+
+class Deferred(Tensor):
+    """Until it `is_final`, rearranging it gives another of its kind. After that, every op reads it."""
+
+    load: Callable[[], Tensor]
+    is_final = False
+
+    def __new__(cls, like: Tensor, load: Callable[[], Tensor]) -> Self:
+        self: Any = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        self.load = load
+        return self
+
+    def __repr__(self, **settings: Any) -> str:
+        return f"Deferred({list(self.shape)}, {self.dtype})"
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def call(stand_in: Callable[[Deferred], Tensor], **changes: Any) -> Any:
+            positional, named = tree_map_only(cls, stand_in, (args, kwargs or {}))
+            return func(*positional, **named | changes)
+
+        def compute() -> Any:
+            return call(lambda x: x.load())
+
+        if func.overloadpacket in (aten.detach, aten.alias):
+            twin = cls(args[0], args[0].load)
+            twin.is_final = args[0].is_final
+            return twin
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError(f"{func} writes to a weight that stays in its file")
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        if func.overloadpacket not in _REARRANGEMENTS or any(not isinstance(x, cls) or x.is_final for x in tensors):
+            return compute()
+        place = {"device": "meta"} if "device" in (kwargs or {}) else {}
+        shapes = call(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), **place)
+        if isinstance(shapes, Tensor):
+            return cls(shapes, compute)
+        return [cls(like, lambda index=index: compute()[index]) for index, like in enumerate(shapes)]  # type: ignore[misc]

@@ -1,0 +1,80 @@
+"""What `compile` was asked for, with all checked that can be before the model is captured."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import nn
+
+from qcompile import arguments
+from qcompile.calibration.data import read_samples
+from qcompile.calibration.samples import Sample
+from qcompile.companions import Companions
+from qcompile.errors import QCompileError
+from qcompile.example import Call, example_for
+from qcompile.ir.capture import is_language_model
+from qcompile.model import CompiledModel
+from qcompile.passes.patterns import exceptions
+from qcompile.passes.pipeline import Pass
+from qcompile.passes.recipe import Recipe
+from qcompile.pretrained import open_pretrained, refuse_quantized, tokenizer_of
+from qcompile.runtime.bind import Machine
+from qcompile.scheme import Scheme
+
+if TYPE_CHECKING:
+    from qcompile.formats.writing import Format
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    model: nn.Module
+    call: Call | None
+    recipe: Recipe
+    ignore: Sequence[str]
+    overrides: Mapping[str, Scheme | None]
+    target: "Format | None"
+    machine: Machine
+    companions: Companions
+    samples: list[Sample]
+    writes_text: bool
+    extra_passes: Sequence[Pass]
+    output: Path | None  # where the result goes, if it is not to be run
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], output: Path | None = None) -> Self:
+        """The cheapest checks come first."""
+        model, calibration = given["model"], given["calibration"]
+        if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
+            found = "is already compiled" if isinstance(model, CompiledModel) else f"is a {type(model).__name__}"
+            raise QCompileError(f"The model {found}. Pass a float nn.Module, a hub id or a folder.")
+        choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "learn", "seed"))
+        recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
+        ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)
+        passes = arguments.passes(given["extra_passes"])
+        target = arguments.target_for(given["target"], given["tensor_parallel"])
+        own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
+        device = own if given["device"] is None else given["device"]
+        machine = arguments.machine_for(device, given["kernels"], given["exact_activations"])
+
+        model = model if isinstance(model, nn.Module) else open_pretrained(model)
+        refuse_quantized(getattr(model, "config", None), "The model")
+        if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+            raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
+        tokenizer = tokenizer_of(model) if given["tokenizer"] is None else given["tokenizer"]
+        writes = isinstance(calibration, str) and calibration == "self"
+        if writes and not is_language_model(model):
+            raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
+        samples = [] if writes or calibration is None else read_samples(calibration, tokenizer)
+        call, companions = example_for(model, given, samples), Companions.of(model, tokenizer)
+        recipe = replace(recipe, device=machine.device)
+        return cls(model, call, recipe, ignore, overrides, target, machine, companions, samples, writes, passes, output)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.writes_text or bool(self.samples)
+
+    def recipe_for(self, layers: Sequence[str]) -> Recipe:
+        return replace(self.recipe, exceptions=exceptions(list(dict.fromkeys(layers)), self.ignore, self.overrides))

@@ -1,0 +1,122 @@
+"""A run's journal on disk: where it lies, what it is valid for, and when it goes."""
+
+import functools
+import hashlib
+import inspect
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from qcompile import distributed
+from qcompile.calibration.journal import Journal
+from qcompile.calibration.ranks import ALONE
+from qcompile.errors import QCompileWarning
+from qcompile.ir.program import Program
+from qcompile.ir.signature import flatten
+from qcompile.ir.state import is_streamed, tensors_of
+from qcompile.passes.quantize_linears import checksum_of
+from qcompile.passes.recipe import Recipe
+from qcompile.progress import note
+from qcompile.request import Request
+from qcompile.runtime.code_cache import cache_folder
+
+_KEPT_SECONDS = 14 * 24 * 3600
+
+
+def is_journalled(request: Request) -> bool:
+    """Rounding a model that is in memory already takes little time, and less memory than the model."""
+    return request.is_calibrated or is_streamed(request.model) or request.output is not None
+
+
+def journal_folder() -> Path | None:
+    """`None` if it cannot be written."""
+    with suppress(OSError):
+        (folder := cache_folder() / "runs").mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    return None
+
+
+@contextmanager
+def journal_for(request: Request, programs: Sequence[Program], recipe: Recipe, checksum: int) -> Iterator[Journal]:
+    """It is deleted if the block ends well, so the block must be done with the weights that it holds."""
+    if not is_journalled(request):
+        yield Journal()
+        return
+    key, is_command = _key(request, programs, recipe, checksum), request.output is not None
+    ranks = distributed.join(key, recipe.device, is_command) if request.is_calibrated or is_command else ALONE
+    folder = journal_folder()
+    with ExitStack() as held:
+        path = None
+        if ranks.rank == 0:
+            path = _claim(folder, request, held)
+        if path is None:
+            place = folder or Path(tempfile.gettempdir())
+            yield Journal(held.enter_context(tempfile.TemporaryFile(dir=place)), place, ranks)
+            return
+        with path.open("a+b") as file:
+            journal = Journal(file, folder, ranks)
+            if journal.begin(key):
+                note(f"Resuming from {path}.")
+            yield journal
+        path.unlink()
+
+
+def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | None:
+    """There is one journal for each model, so that changed options leave none behind."""
+    if folder is None:
+        why = f"{cache_folder()} cannot be written. Set QCOMPILE_CACHE to a folder that can"
+        warnings.warn(f"This run cannot be resumed if it is interrupted: {why}.", QCompileWarning, stacklevel=5)
+    if folder is None or request.extra_passes:  # nothing tells whether a function has changed
+        return None
+    for old in folder.glob("*.journal"):
+        with suppress(OSError), FileLock(old.with_suffix(".lock"), timeout=0):
+            if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
+                old.unlink()
+    shapes = [(name, *x.shape) for name, x in tensors_of(request.model).items()]
+    path = folder / f"{_digest(request.companions.source, shapes)[:32]}.journal"
+    try:
+        held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
+    except Timeout:
+        note("Another process is quantizing this model, so this run cannot be resumed if it is interrupted.")
+        return None
+    return path
+
+
+def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum: int) -> str:
+    """Everything that a result depends on, but for the threads and ranks, which change only its last bits."""
+    values = {x.name: getattr(recipe, x.name) for x in fields(recipe) if x.name not in ("journal", "device")}
+    options = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in values.items()}
+    calls = [(x.args, x.kwargs) for x in (*request.samples, *filter(None, [request.call]))]
+    data = [
+        (structure, [(x.shape, x.dtype, checksum_of(x)) for x in found]) for structure, found in map(flatten, calls)
+    ]
+    machine = request.machine.device.type, request.machine.kernels, request.machine.exact_activations
+    classes = sorted(_source_of(cls) for cls in {type(module) for module in request.model.modules()})
+    model = checksum, [str(program) for program in programs], classes, request.companions.files.get("config.json")
+    return _digest(model, options, data, request.writes_text, machine, torch.__version__, _own_source())
+
+
+def _source_of(cls: type) -> str:
+    """A model that keeps its own code has no graph that would show a change to it."""
+    with suppress(TypeError, OSError):
+        return _digest(Path(inspect.getfile(cls)).read_bytes())
+    return cls.__qualname__
+
+
+@functools.cache
+def _own_source() -> str:
+    package = Path(__file__).parent
+    return _digest([path.read_bytes() for path in sorted({*package.glob("*.py"), *package.glob("*/**/*.py")})])
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()

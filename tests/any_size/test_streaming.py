@@ -1,0 +1,97 @@
+"""Checkpoints that stay in their files, and the estimate."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from models import language_model, tokens
+
+import qcompile
+from qcompile import QCompileError, QCompileWarning, Scheme, api, driver
+from qcompile.cli import main
+from qcompile.formats.artifact.constants import Shard
+from qcompile.ir.deferred import Deferred
+from qcompile.pretrained import load_pretrained, open_pretrained
+
+SETTINGS = {"scheme": Scheme(4, 16), "rotate": ("R1", "R2"), "method": "rtn", "kernels": "reference"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    language_model().save_pretrained(folder := tmp_path_factory.mktemp("llama"), max_shard_size="50KB")
+    return folder
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    keys, read = [], Shard.read
+    monkeypatch.setattr(Shard, "read", lambda self, key: keys.append(key) or read(self, key))
+    return keys
+
+
+@pytest.mark.filterwarnings("error::qcompile.QCompileWarning")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "qwen3_moe", "zamba2"])
+def test_each_parameter_is_what_transformers_loads(family, tmp_path):
+    language_model(family).save_pretrained(tmp_path, max_shard_size="50KB")
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    opened, loaded = open_pretrained(tmp_path), load_pretrained(tmp_path)
+    assert all(isinstance(x, Deferred) for x in opened.parameters() if x.ndim > 1)
+    assert [name for name, _ in opened.named_parameters()] == [name for name, _ in loaded.named_parameters()]
+    for name, value in loaded.state_dict().items():
+        torch.testing.assert_close(opened.state_dict()[name].clone(), value, rtol=0, atol=0)
+    assert opened.generation_config.to_diff_dict() == loaded.generation_config.to_diff_dict()
+
+
+def test_a_streamed_model_gives_the_bytes_of_one_in_memory(folder, tmp_path):
+    qcompile.compile(load_pretrained(folder), **SETTINGS).save(tmp_path / "memory")
+    qcompile.compile(folder, **SETTINGS).save(tmp_path / "streamed")
+    api.compile_to(tmp_path / "direct", folder, **SETTINGS)
+    assert len({(tmp_path / name / "qcompile.json").read_bytes() for name in ("memory", "streamed", "direct")}) == 1
+
+
+def test_a_pickled_checkpoint_streams_too(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    torch.save(language_model().state_dict(), tmp_path / "pytorch_model.bin")
+    opened = open_pretrained(tmp_path)
+    assert isinstance(opened.lm_head.weight, Deferred)
+    assert torch.equal(opened(tokens()).logits, language_model()(tokens()).logits)
+
+
+def test_a_dry_run_reads_no_linear_and_gives_the_size(folder, reads, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            [
+                "quantize",
+                str(folder),
+                "--dry-run",
+                "--json",
+                "--group-size",
+                "16",
+                "--rotate",
+                "R1,R2",
+                "--method",
+                "rtn",
+            ]
+        )
+    plan = json.loads(capsys.readouterr().out)
+    assert not [key for key in reads if "proj" in key]
+    assert plan["bytes"] == qcompile.compile(folder, **SETTINGS).report.bytes
+    assert plan["peak_memory_bytes"] > plan["disk_bytes"] > plan["bytes"]
+
+
+def test_too_little_memory_or_disk_is_refused_before_a_weight_is_read(folder, reads, monkeypatch, tmp_path):
+    monkeypatch.delattr(driver.Whole, "check")
+    with monkeypatch.context() as patch:
+        patch.setenv("QCOMPILE_MEMORY", "0.00001")
+        with pytest.raises(QCompileError, match=r"more memory, and 0\.0 MB is free"):
+            qcompile.compile(folder, **SETTINGS)
+        with pytest.warns(QCompileWarning, match="would be refused"):
+            api.plan(folder, **SETTINGS)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(QCompileError, match="of disk at"):
+        api.compile_to(tmp_path / "out", folder, **SETTINGS)
+    assert not [key for key in reads if "proj" in key] and not (tmp_path / "out").exists()
