@@ -28,6 +28,7 @@ SCALING, GROUP_ORDER = "scaling", "group act-order"  # the steps that are not na
 
 _ONLINE_PRICE = 1.02  # a step that runs with the model adds about this much to its time
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
+_CHANCE = 1.2  # each trial's error is off by about a tenth, so two of them may differ by this much
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
 _FINE_BITS = 8  # from here up the error is too small to be worth a search
 _WIDE_BLOCK = 1024  # of an online rotation, where a whole token shares one step
@@ -168,11 +169,14 @@ class _Search:
                 continue
             other_error = self._error(other)
             without, with_it = (other_error, error) if had else (error, other_error)
-            if other_error * other.price < error * best.price:
+            margin = _CHANCE if step.name == SCALING and had else 1.0
+            if margin * other_error * other.price < error * best.price:
                 best, error = other, other_error
             taken = step.has(best.recipe)
             why = "it lowers the held-out error" if with_it < without else "it does not lower the held-out error"
-            if taken != (with_it < without):
+            if taken and margin > 1 and with_it >= without:
+                why = "it is free and usually helps, and trials differ by this much by chance"
+            elif taken != (with_it < without):
                 why += ", but saves bytes or time" if taken else ", but by less than its bytes and time cost"
             choices.append(Choice(step.name, taken, why, without, with_it))
         if Rotation.R1 in best.recipe.rotations:

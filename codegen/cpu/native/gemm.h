@@ -4,7 +4,8 @@
 
 namespace qc {
 
-constexpr int STRIP = LANES == 16 ? 8 : 4;  // rows of activations whose sums, two vectors each, fit in registers
+// Rows of activations whose sums fit in registers. Each has two `Dot`s, which are several vectors without VNNI.
+constexpr int STRIP = sizeof(Dot<8>) == sizeof(I) ? 8 : 4;
 
 // sums[Rows][PANEL] += x[span][STRIP] times `spans` expanded spans.
 template <int Rows, int Bits>

@@ -139,7 +139,7 @@ template <int Entries> QC_INLINE F look_up(const float* table, I index) {
 
 // In each lane, a running sum of four unsigned codes of `Bits` bits times four signed bytes. Call `settle` after at
 // most BURST calls of `add`, and before reading `total`.
-#ifdef QC_AVX512
+#ifdef QC_VNNI
 template <int Bits> struct Dot {
   static constexpr int BURST = 16;
   I total = {};
@@ -152,9 +152,9 @@ template <int Bits> struct Dot {
 };
 #else
 QC_INLINE Shorts pair_products(U codes, I x) {
-#ifdef QC_AVX2
+#ifndef QC_PORTABLE
   Shorts pairs;
-  asm("vpmaddubsw %2, %1, %0" : "=x"(pairs) : "x"(codes), "x"(x));
+  asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(codes), "v"(x));
   return pairs;
 #else
   const UnsignedShorts both = UnsignedShorts(codes);
@@ -163,9 +163,9 @@ QC_INLINE Shorts pair_products(U codes, I x) {
 }
 
 QC_INLINE I add_pairs(Shorts pairs, short factor) {
-#ifdef QC_AVX2
+#ifndef QC_PORTABLE
   I sums;
-  asm("vpmaddwd %2, %1, %0" : "=x"(sums) : "x"(pairs), "x"(Shorts{} + factor));
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(pairs), "v"(Shorts{} + factor));
   return sums;
 #else
   return ((I(U(pairs) << 16) >> 16) + (I(pairs) >> 16)) * factor;
@@ -180,9 +180,9 @@ template <int Bits> struct Dot {
   QC_INLINE void add(U codes, I x) {
     low += pair_products(Bits == 8 ? codes & 0x0f0f0f0f : codes, x);
     if constexpr (Bits == 8) high += pair_products(codes >> 4 & 0x0f0f0f0f, x);
-#ifdef QC_AVX2
-    asm("" : "+x"(low));  // keeps GCC from putting off every sum until the end, and spilling the products
-    if constexpr (Bits == 8) asm("" : "+x"(high));
+#ifndef QC_PORTABLE
+    asm("" : "+v"(low));  // keeps GCC from putting off every sum until the end, and spilling the products
+    if constexpr (Bits == 8) asm("" : "+v"(high));
 #endif
   }
   QC_INLINE void settle() {
