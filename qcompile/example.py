@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.ir.capture import TOKEN_INPUTS, Captured, capture_module, is_language_model, named_arguments
+from qcompile.ir.capture import TOKEN_INPUTS, Captured, capture_module, is_language_model, named_arguments, on_example
 from qcompile.ir.signature import flatten
 from qcompile.ir.state import evaluating, float_type
 
@@ -50,7 +51,8 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
             )
     args, kwargs = args or (), dict(kwargs or {})
     named = named_arguments(model, args, kwargs)
-    if lacks_decoder_input(model, named) and isinstance(first := next(iter(named.values()), None), Tensor):
+    first = next(iter(named.values()), None)
+    if lacks_decoder_input(model, named) and isinstance(first, Tensor) and not _runs(model, args, kwargs):
         kwargs["decoder_input_ids"] = _ids(model, len(first), _LENGTH - 3).to(first.device)
     return Call(args, kwargs, dynamic_shapes)
 
@@ -59,6 +61,15 @@ def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
     if not (is_encoder_decoder(model) and "decoder_input_ids" in inspect.signature(model.forward).parameters):
         return False
     return all(named.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+
+
+@torch.no_grad()
+def _runs(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Some decoders work out their inputs from the encoder's."""
+    with evaluating(model), suppress(QCompileError), on_example({}):
+        model(*args, **kwargs)
+        return True
+    return False
 
 
 def _ids(model: Any, batch: int, length: int) -> Tensor:

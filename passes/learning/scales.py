@@ -21,7 +21,7 @@ from qcompile.passes.recipe import Recipe
 from qcompile.report import Choice
 
 _STEPS = 56
-_RATE = 2e-3  # of the factors' logarithms
+_RATE = 3e-4  # of the factors' logarithms. A million of them move together, and at 2e-3 they overshoot
 
 
 def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:

@@ -150,8 +150,9 @@ class Split:
 
         if request.writes_text:
             return read_samples(written_rows(writer, _limits(request), recipe), None)
-        can_answer = hasattr(request.model, "generate")
-        return with_answers(writer, request.model, request.samples, recipe) if can_answer else request.samples
+        if request.call and "decoder_input_ids" in request.call.kwargs and hasattr(request.model, "generate"):
+            return with_answers(writer, request.model, request.samples, recipe)
+        return request.samples
 
     def _assembled(
         self, work: Callable[[Unit, list[Batch]], Program], recipe: Recipe, samples: Sequence[Sample]
