@@ -36,7 +36,7 @@ class SharedRanks(Ranks):
             "cpu": dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _STEP)
         }
         if device.type == "cuda":
-            self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size)
+            self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, _STEP)  # type: ignore[arg-type]
 
     def summed(self, x: Tensor) -> Tensor:
         with _together():

@@ -95,7 +95,8 @@ def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum
     """Everything that a result depends on, but for the threads and ranks, which change only its last bits."""
     values = {x.name: getattr(recipe, x.name) for x in fields(recipe) if x.name not in ("journal", "device")}
     options = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in values.items()}
-    calls = [(x.args, x.kwargs) for x in (*request.samples, *filter(None, [request.call]))]
+    calls: list[object] = [(sample.args, sample.kwargs) for sample in request.samples]
+    calls += [(request.call.args, request.call.kwargs)] if request.call else []
     data = [
         (structure, [(x.shape, x.dtype, checksum_of(x)) for x in found]) for structure, found in map(flatten, calls)
     ]

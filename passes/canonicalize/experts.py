@@ -1,6 +1,7 @@
 """Every product with matrices that are picked from a constant stack becomes `float_experts(x, weight, chosen)`."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
@@ -181,6 +182,8 @@ def by_token(node: Node) -> Node | None:
 
     def unflattened(x: Node) -> Node:
         rest = shape_of(x)[1:]
+        args: Any
+        kwargs: Any
         if is_call(x, aten.repeat_interleave.self_int) and args_of(x)[1:3] == (choices, 0):
             return _unsqueezed(node, args_of(x)[0], 1)
         if not _leads_to_experts(x):
@@ -191,9 +194,9 @@ def by_token(node: Node) -> Node | None:
                 chosen = _shaped(node, aten.expand.default, chosen, [-1, choices], (tokens, choices))
             args, kwargs = (split(rows), weight, chosen), {}
         elif x.target is aten.slice.Tensor:
-            args, kwargs = (split(args_of(x)[0]), 2, *x.args[2:]), {}  # type: ignore[assignment]
+            args, kwargs = (split(args_of(x)[0]), 2, *x.args[2:]), {}
         else:
-            args, kwargs = map_arg((x.args, x.kwargs), lambda y: split(y) if has_rows(y) else y)  # type: ignore[assignment]
+            args, kwargs = map_arg((x.args, x.kwargs), lambda y: split(y) if has_rows(y) else y)
         return insert(node, x.target, *args, type=replace(type_of(x), shape=(tokens, choices, *rest)), **kwargs)
 
     def has_rows(x: Node) -> bool:

@@ -1,10 +1,8 @@
 """A compiled model that runs a copy of the original's code, where kernels stand for its modules and weights."""
 
 import functools
-import inspect
-import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -16,17 +14,13 @@ from torch import Tensor, nn
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.hosted.copies import filled, hollow, placement_for, rebuilt
-from qcompile.hosted.units import attributes
+from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
-from qcompile.ir.assembly import ROOT, Assembly, Stand
-from qcompile.ir.interpreter import Placement, run
-from qcompile.ir.nodes import EMBEDDINGS, EXPERTS, args_of, constant_of, replace_node, shape_of, type_of, weight_of
-from qcompile.ir.ops import qc
+from qcompile.ir.assembly import ROOT, Assembly
 from qcompile.ir.program import Program
 from qcompile.ir.state import tensors_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
-from qcompile.runtime.lean import lean
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 
@@ -125,16 +119,16 @@ class HostedModel(CompiledModel):
                 raise QCompileError(f"This needs the code of {assembly.origin.name:.80}. Pass model= to qcompile.load.")
             template = rebuilt(assembly.origin, self.companions, assembly.dtype)
         tensors = {name: placement(constant.load()) for name, constant in assembly.floats.items()}
-        uses: dict[tuple[str, ...], _Packed] = {}
+        uses: dict[tuple[str, ...], Packed] = {}
         for index, stand in enumerate(assembly.stands):
-            uses.setdefault(stand.names, _Packed(self._slow)).add(stand, functools.partial(self._layer, index))
+            uses.setdefault(stand.names, Packed(self._slow)).add(stand, functools.partial(self._layer, index))
         for names, packed in uses.items():
             tensors |= dict.fromkeys(names, StandIn(packed, packed.shape, placement.dtype(packed.dtype), self.device))
         _require_same(template, tensors, assembly)
         model = filled(template, tensors, placement)
         for name, bound in self._parts.items():
             if name != ROOT:
-                _Part(name, bound, placement, self._slowed).install(model.get_submodule(name))
+                Part(name, bound, placement, self._slowed).install(model.get_submodule(name))
         return model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -215,95 +209,3 @@ def _require_same(template: nn.Module, tensors: Mapping[str, Tensor], assembly: 
             f"This {type(template).__name__} differs from the {assembly.origin.name:.80} that was compiled, in "
             f"{min(names):.200}. Pass model= with the same class and sizes, or use the transformers that saved it."
         )
-
-
-class _Packed:
-    """The uses of a quantized parameter."""
-
-    def __init__(self, slow: Callable[[str, str], None]) -> None:
-        self._slow, self._stands = slow, dict[bool | None, tuple[Stand, Callable[[], Bound]]]()
-        self._runner = functools.cache(self._prepare)
-        self._values: Tensor | None = None
-
-    def add(self, stand: Stand, bound: Callable[[], Bound]) -> None:
-        layer = stand.program.outputs[0]
-        rows, columns = shape_of(weight_of(layer))
-        stack = (args_of(layer)[5],) if layer.target in EXPERTS else ()
-        matrix = rows // max(stack, default=1), columns
-        self.shape, self.dtype = (*stack, *matrix[:: -1 if stand.is_transposed else 1]), type_of(weight_of(layer)).dtype
-        self._stands[None if layer.target in EMBEDDINGS else stand.is_transposed] = stand, bound
-
-    def _prepare(self, kind: bool | None) -> tuple[Callable[..., Sequence[Tensor]], torch.dtype]:
-        bound = self._stands[kind][1]()
-        return lean(bound.module), bound.placement.dtype(bound.program.dtype)
-
-    def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
-        if is_transposed not in self._stands:
-            matrix = self.dense("a product of another kind") if expert is None else self.dense("a product")[expert]
-            return x @ (matrix if is_transposed else matrix.T).to(x)
-        layer, dtype = self._runner(is_transposed)
-        if expert is None:
-            return layer(x)[0] if x.dtype == dtype else layer(x.to(dtype))[0].to(x.dtype)
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        (y,) = layer(rows, torch.full((len(rows),), expert, device=x.device))
-        return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)
-
-    def lookup(self, ids: Tensor) -> Tensor:
-        return self._runner(None)[0](ids.long())[0] if None in self._stands else self.dense("a lookup")[ids]
-
-    def dense(self, op: object) -> Tensor:
-        if self._values is None:
-            stand, bound = self._stands.get(None) or next(iter(self._stands.values()))
-            self._slow(f"a kernel for {stand.names[0]}", f"{op} needs its values, which are now held in float too")
-            self._values = _effective(stand, self.shape).to(bound().machine.device)
-        return self._values
-
-
-def _effective(stand: Stand, shape: tuple[int, ...]) -> Tensor:
-    """The float parameter that acts as the layer does, with its rotation and scales undone."""
-    program = stand.program.copy()
-    if (layer := program.outputs[0]).target in EMBEDDINGS:
-        return constant_of(weight_of(layer)).float()
-    for node in program.find(qc.round_activations.default):
-        replace_node(node, args_of(node)[0])
-    unit = torch.eye(shape_of(program.inputs[0])[-1])
-    choices = [[torch.full((len(unit),), index)] for index in range(shape[0])] if len(shape) == 3 else [[]]
-    matrices = torch.stack([run(program, [unit, *chosen])[0] for chosen in choices])
-    return (matrices if stand.is_transposed else matrices.mT).reshape(shape)
-
-
-class _Part:
-    """A module's `forward`: its graph, for a call like the one that was captured, and otherwise its own code."""
-
-    def __init__(self, name: str, bound: Bound, placement: Placement, slowed: dict[str, str]) -> None:
-        self._name, self._bound, self._placement, self._slowed = name, bound, placement, slowed
-        self._graph = lean(bound.module)
-        self._dtypes = [placement.dtype(type_of(node).dtype) for node in bound.program.outputs]
-
-    def install(self, module: nn.Module) -> None:
-        self._own, self.__signature__ = module.forward, inspect.signature(module.forward)
-        module.forward = self
-        self._module, self._attributes = module, attributes(module)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._run(args, kwargs)
-        except QCompileError as error:
-            self._slowed.setdefault(f"the graph of {self._name}, for some calls", str(error).partition(". ")[0])
-        return self._own(*args, **kwargs)
-
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        signature, now = self._bound.program.signature, attributes(self._module)
-        if len(now) != len(self._attributes) or not all(map(operator.is_, now, self._attributes)):
-            raise QCompileError("One of its attributes has changed.")
-        inputs = signature.tensors(args, kwargs)
-        kinds = [(self._placement.dtype(spec.dtype), len(spec.shape)) for spec in signature.inputs]
-        if [(x.dtype, x.ndim) for x in inputs] != kinds or not signature.accepts(inputs):
-            raise QCompileError("Its inputs have other types or sizes than the example's.")
-        outputs = self._graph(*map(self._bound.placement, inputs))
-        # A graph drops copies, but the code around it may write to what it gets.
-        fresh = (
-            y.to(dtype, copy=True, memory_format=torch.contiguous_format)
-            for y, dtype in zip(outputs, self._dtypes, strict=True)
-        )
-        return signature.result.fill(fresh)

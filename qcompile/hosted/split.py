@@ -20,8 +20,9 @@ from qcompile.example import Call, capture_call, is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
 from qcompile.hosted.copies import copy_around, hollow, origin_of, placement_for
 from qcompile.hosted.model import HostedModel
+from qcompile.hosted.parts import find_parts, part
 from qcompile.hosted.survey import Survey, Use, is_matrix, survey
-from qcompile.hosted.units import Unit, checked, find_parts, lone, part, stands_of
+from qcompile.hosted.units import Unit, checked, lone, stands_of
 from qcompile.ir.assembly import ROOT, Assembly, Origin
 from qcompile.ir.capture import TOKEN_INPUTS, CaptureError, example_tokens, is_language_model, limits_of
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_layer, layer_name, shape_of, weight_of

@@ -1,19 +1,16 @@
 """The pieces of a model that are quantized one at a time: a module that is one graph, or a weight outside any."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx import Node
 
-from qcompile.errors import QCompileError
-from qcompile.example import Call
-from qcompile.hosted.survey import Survey, Use, is_matrix
+from qcompile.hosted.survey import Use
 from qcompile.ir.assembly import Stand
-from qcompile.ir.capture import Captured, CaptureError, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import (
     EMBEDDINGS,
@@ -32,9 +29,7 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, TensorType
 from qcompile.ir.signature import Axis, Input, Signature, flatten
-from qcompile.ir.state import use_constants
-from qcompile.passes.pipeline import Example, run_canonicalize
-from qcompile.report import Report
+from qcompile.passes.pipeline import Example
 
 Names = Mapping[Constant, tuple[str, ...]]
 
@@ -50,75 +45,6 @@ class Unit:
     module: str | None = None  # of a part
     weight: Constant | None = None  # of a lone weight
     is_spare: bool = False
-
-
-# Parts
-
-
-def find_parts(
-    model: nn.Module, found: Survey, constants: Mapping[str, Constant], failed: Sequence[nn.Module], report: Report
-) -> Iterator[Unit]:
-    """The outermost modules with several matrices that are pure functions, and that can be captured."""
-    hopeless = set(map(_outline, failed))  # each try takes seconds, and a model repeats its blocks
-
-    def visit(name: str, module: nn.Module) -> Iterator[Unit]:
-        inside = {x for key, x in constants.items() if key.startswith(f"{name}.") and is_matrix(x)}
-        if name and len(inside) < 2:
-            return
-        is_shared = any(x in inside and not key.startswith(f"{name}.") for key, x in constants.items())
-        if name and not is_shared and _outline(module) not in hopeless and _is_pure(module, found.calls.get(name)):
-            try:
-                yield part(capture_module(module, found.calls[name].args, found.calls[name].kwargs), constants, name)
-                return
-            except QCompileError as error:
-                hopeless.update(map(_outline, [module, *(error.modules if isinstance(error, CaptureError) else ())]))
-                report.skip(f"one graph for {name} and the modules like it", str(error).rstrip("."))
-        for child, inner in module.named_children():
-            yield from visit(f"{name}.{child}" if name else child, inner)
-
-    return visit("", model)
-
-
-def part(captured: Captured, constants: Mapping[str, Constant], name: str) -> Unit:
-    use_constants(program := captured.program, constants, f"{name}." if name else "")
-    if name:
-        program.report.skipped.clear()  # a call of other sizes goes to the module's own code
-    return Unit(program, run_canonicalize(program, Example(captured.inputs, captured.outputs)), name)
-
-
-def _outline(module: nn.Module) -> Hashable:
-    return tuple(map(type, module.modules()))
-
-
-def attributes(module: nn.Module) -> list[Any]:
-    """All that its code may branch on, besides its arguments."""
-    return [value for inner in module.modules() for value in vars(inner).values()]
-
-
-@torch.no_grad()
-def _is_pure(module: nn.Module, call: Call | None) -> bool:
-    """A graph does nothing but give its result, so the module may leave no trace in its arguments or in itself."""
-    if call is None or module._forward_hooks or module._forward_pre_hooks:  # which would then run twice
-        return False
-    try:
-        structure, tensors = flatten((call.args, call.kwargs))
-        if not tensors or any(type(x) is not Tensor for x in tensors):
-            return False
-        given = structure.fill(iter(copies := [x.clone() for x in tensors]))
-
-        def state() -> list[Any]:
-            values = [*attributes(module), *module.buffers(), *copies]
-            marks = (x._version if type(x) is Tensor else len(x) if isinstance(x, list | dict) else 0 for x in values)
-            return [values, list(map(id, values)), list(marks), flatten(given)[0]]
-
-        before = state()
-        flatten(module(*given[0], **given[1]))
-    except QCompileError:  # it takes or gives an object, such as a cache
-        return False
-    return state()[1:] == before[1:]
-
-
-# Lone weights
 
 
 def lone(weight: Constant, names: Sequence[str], product: Use | None, lookup: Use | None, dtype: torch.dtype) -> Unit:
@@ -170,9 +96,6 @@ def _program(graph: fx.Graph, outputs: list[Node], dtype: torch.dtype) -> Progra
     names = tuple(x.name for x in inputs)
     arguments, result = flatten(dict.fromkeys(names, any_tensor))[0], flatten([any_tensor] * len(outputs))[0]
     return Program(graph, Signature(names, arguments, inputs, result), dtype)
-
-
-# What a quantized unit gives the model's own code
 
 
 def stands_of(before: Unit, after: Program, names: Names) -> dict[tuple[Constant, bool], Stand]:

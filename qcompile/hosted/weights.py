@@ -45,7 +45,7 @@ class StandIn(Tensor):
         self.uses, self.part, self._is_param = uses, part or _View(len(shape) == 3), part is None
         return self
 
-    def __repr__(self, **settings: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"quantized weight {list(self.shape)}"
 
     @classmethod
@@ -70,7 +70,7 @@ class StandIn(Tensor):
         if result is None and op is aten.embedding and args[0].part == _View(False):
             result = args[0].uses.lookup(args[1]).to(args[0].dtype)
         if result is None:
-            positional, named = tree_map_only(cls, lambda x: x._values(func), (args, kwargs))
+            positional, named = tree_map_only(cls, lambda x: x._in_float(func), (args, kwargs))
             return func(*positional, **named)
         return result
 
@@ -119,7 +119,7 @@ class StandIn(Tensor):
             return [rows(int(run[0]), int(run[-1]) + 1) for run in torch.arange(count).split(args[0])]
         return None
 
-    def _values(self, op: object) -> Tensor:
+    def _in_float(self, op: object) -> Tensor:
         value, part = self.uses.dense(op), self.part
         value = value if part.expert is None else value[part.expert]
         value = value[slice(*part.rows)] if part.rows else value

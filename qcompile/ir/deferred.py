@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qcompile.ir.interpreter import CPU
 from qcompile.ir.ops import aten
 
 # What a loader does to a checkpoint's tensors: cast them, and join, split or transpose them into parameters.
@@ -23,11 +24,11 @@ class Deferred(Tensor):
     is_final = False
 
     def __new__(cls, like: Tensor, load: Callable[[], Tensor]) -> Self:
-        self: Any = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        self: Any = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=CPU)
         self.load = load
         return self
 
-    def __repr__(self, **settings: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Deferred({list(self.shape)}, {self.dtype})"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

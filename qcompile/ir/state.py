@@ -50,7 +50,7 @@ def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     """`setattr` would check the kind of tensor, and call whatever hooks are registered."""
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
-    (module._parameters if last in module._parameters else module._buffers)[last] = value  # type: ignore[index]
+    (module._parameters if last in module._parameters else module._buffers)[last] = value  # type: ignore[assignment]
 
 
 def float_type(model: nn.Module) -> torch.dtype:
