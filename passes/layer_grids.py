@@ -104,14 +104,15 @@ def tables_and_heads(program: Program) -> set[Node]:
 
 
 def routers(program: Program) -> set[Node]:
-    """The last linears that the choice of experts depends on."""
+    """The last linears that the choice of experts depends on. Where all experts run, a top-k weighs them instead."""
     pending = [chosen_of(node) for node in program.find(*EXPERTS)]
+    pending += program.find(aten.topk.default) if pending else ()
     seen = set(pending)
     while pending:
         if not is_layer(node := pending.pop()) and node.target is not aten.sym_size.int:
             pending += (unseen := set(node.all_input_nodes) - seen)
             seen |= unseen
-    return {node for node in seen if node.target in LINEARS}
+    return {node for node in seen if node.target in LINEARS} - (tables_and_heads(program) if seen else set())
 
 
 def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:

@@ -7,6 +7,7 @@ from qcompile.ir.assembly import Assembly, programs_of
 from qcompile.ir.nodes import PRODUCTS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
 from qcompile.ir.program import Program
 from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.report import Report
 
 _NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
 
@@ -26,12 +27,16 @@ def count_totals(model: Program | Assembly, *others: Program) -> None:
     report.bits_per_weight = 8 * sum(w.nbytes for w in weights) / max(sum(w.numel for w in weights), 1)
 
 
+def report_nothing(report: Report) -> None:
+    report.skip("quantizing", "the graph has no linear or lookup with a constant matrix")
+    warnings.warn("Nothing was quantized: the model has no linear or embedding.", QCompileWarning, stacklevel=7)
+
+
 def report_floats(program: Program) -> None:
     """List the large tensors that no pass could quantize."""
     report = program.report
     if not any(map(is_layer, program.graph.nodes)):
-        report.skip("quantizing", "the graph has no linear or lookup with a constant matrix")
-        warnings.warn("Nothing was quantized: the model has no linear or embedding.", QCompileWarning, stacklevel=4)
+        report_nothing(report)
     for node in filter(is_constant, program.graph.nodes):
         is_matrix = type_of(node).dtype.is_floating_point and sum(size > 1 for size in shape_of(node)) > 1
         if is_matrix and constant_of(node).numel >= _NOTABLE:

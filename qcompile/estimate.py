@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Self
 
 import psutil
-import torch
 
 from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.constants import SHARD_BYTES
-from qcompile.ir.nodes import args_of, shape_of
+from qcompile.ir.nodes import args_of, shape_of, type_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, Size
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe, Rotation
@@ -54,7 +53,7 @@ class Needs:
         largest = max((constant.numel for constant in (*floats, *(job.weight for job in jobs))), default=0)
 
         deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
-        solving = _solving(jobs, recipe, request)
+        solving = _solving(jobs, recipe, request, _counted(programs))
         writing = weights + _cache(programs) if request.writes_text else 0
         learning = _learning(jobs) if recipe.learn else 0
         running = 0 if request.output else stored + 3 * max((job.format.nbytes for job in jobs), default=0)
@@ -97,14 +96,14 @@ class Needs:
                 )
 
 
-def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request) -> int:
+def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int) -> int:
     """The live activations, one batch's temporaries, and the solver's copies of a Hessian and of siblings' weights."""
     linears = [job for job in jobs if job.linears]
     if not linears or not request.is_calibrated:
         return 0
     tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
-    widths = [_per_token(args_of(job.linears[0])[0]) for job in linears]
+    widths = [_fixed(shape_of(args_of(job.linears[0])[0])[1:]) // counted for job in linears]
     live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, _BATCH_TOKENS) * max(widths)
     stacks: Counter[object] = Counter()
     for job in linears:
@@ -113,13 +112,20 @@ def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request) -> int:
     return _FLOAT * (live + (5 * hessian + max(stacks.values()) if recipe.method is Method.GPTQ else 2 * hessian))
 
 
-def _per_token(x: torch.fx.Node) -> int:
-    return math.prod(size for size in shape_of(x)[1:] if isinstance(size, int)) or 1
+def _fixed(sizes: Sequence[Size]) -> int:
+    return math.prod(size for size in sizes if isinstance(size, int)) or 1
+
+
+def _counted(programs: Sequence[Program]) -> int:
+    """The fixed sizes that are already in the samples' count of tokens. Of a model in pieces, the most that any has."""
+    types = [type_of(program.inputs[0]) for program in programs if program.inputs]
+    shapes = (x.shape[1:-1] * (len(x.shape) <= 3) if x.dtype.is_floating_point else x.shape[1:] for x in types)
+    return max(map(_fixed, shapes), default=1)
 
 
 def _cache(programs: Sequence[Program]) -> int:
     keys = [args_of(node)[1] for program in programs for node in program.find(qc.attention.default)]
-    return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _per_token(key) for key in keys)
+    return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _fixed(shape_of(key)[1::2]) for key in keys)
 
 
 def _learning(jobs: Sequence[Job]) -> int:

@@ -40,6 +40,7 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
         raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
     if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
         return None
+    generates = args is None and kwargs is None and getattr(model, "can_generate", bool)()
     if args is None and kwargs is None:
         made_up = _made_up(model)
         is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
@@ -52,7 +53,11 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
     args, kwargs = args or (), dict(kwargs or {})
     named = named_arguments(model, args, kwargs)
     first = next(iter(named.values()), None)
-    if lacks_decoder_input(model, named) and isinstance(first, Tensor) and not _runs(model, args, kwargs):
+    if (
+        lacks_decoder_input(model, named)
+        and isinstance(first, Tensor)
+        and (generates or not _runs(model, args, kwargs))
+    ):
         kwargs["decoder_input_ids"] = _ids(model, len(first), _LENGTH - 3).to(first.device)
     return Call(args, kwargs, dynamic_shapes)
 

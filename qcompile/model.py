@@ -161,7 +161,7 @@ class CompiledModel(TransformersModel, nn.Module):
         if (limits := self._signature.language_model) is None:
             raise QCompileError(
                 "generate needs a causal language model of transformers, or an encoder-decoder that was compiled "
-                "without extra_passes or learned rotations. Call this model directly."
+                "without extra_passes, a target or learned rotations. Call this model directly."
             )
         return self._new_decoder(limits)
 

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
+from torch.utils._pytree import tree_leaves, tree_structure
 
 from qcompile import distributed
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.ranks import ALONE
 from qcompile.errors import QCompileWarning
 from qcompile.ir.program import Program
-from qcompile.ir.signature import flatten
 from qcompile.ir.state import is_streamed, tensors_of
 from qcompile.passes.quantize_linears import checksum_of
 from qcompile.passes.recipe import Recipe
@@ -97,13 +97,25 @@ def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum
     options = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in values.items()}
     calls: list[object] = [(sample.args, sample.kwargs) for sample in request.samples]
     calls += [(request.call.args, request.call.kwargs)] if request.call else []
-    data = [
-        (structure, [(x.shape, x.dtype, checksum_of(x)) for x in found]) for structure, found in map(flatten, calls)
-    ]
+    data = [_plain(leaf) for leaf in tree_leaves(calls)], str(tree_structure(calls))
     machine = request.machine.device.type, request.machine.kernels, request.machine.exact_activations
     classes = sorted(_source_of(cls) for cls in {type(module) for module in request.model.modules()})
-    model = checksum, [str(program) for program in programs], classes, request.companions.files.get("config.json")
+    attributes = [(name, x) for module in request.model.modules() for name, x in vars(module).items()]
+    settings = [(name, x) for name, x in attributes if isinstance(x, int | float | str) and name != "training"]
+    model = (
+        checksum,
+        settings,
+        [str(program) for program in programs],
+        classes,
+        request.companions.files.get("config.json"),
+    )
     return _digest(model, options, data, request.writes_text, machine, torch.__version__, _own_source())
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, checksum_of(value)
+    return value if isinstance(value, int | float | str | None) else type(value).__qualname__
 
 
 def _source_of(cls: type) -> str:

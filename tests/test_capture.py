@@ -46,8 +46,9 @@ def test_nothing_depends_on_strides():
     model, q = pair(lambda m, x: (m.a(x).mT.contiguous().view_as(x), m.b(x)), (2, 7, 8))
     torch.testing.assert_close(actual := q(x := torch.randn(3, 5, 8)), model(x))
     assert all(y.is_contiguous() for y in actual)
-    with pytest.raises(QCompileError, match="as_strided"):
-        pair(lambda m, x: m.a(x).as_strided((2, 2), (8, 1)) + m.b(x).sum(), (2, 8))
+    with pytest.warns(QCompileWarning, match="own code.*as_strided"):
+        model, q = pair(lambda m, x: m.a(x).as_strided((2, 2), (8, 1)) + m.b(x).sum(), (2, 8))
+    torch.testing.assert_close(q(x[0]), model(x[0]))
 
 
 def test_frequencies_are_not_weights():

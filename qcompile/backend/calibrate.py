@@ -19,7 +19,6 @@ from qcompile.errors import QCompileError
 from qcompile.ir.capture import CaptureError, capture_language_model, capture_module, is_language_model
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Program
-from qcompile.ir.signature import flatten
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
 from qcompile.passes.quantize_linears import check_weights
@@ -81,10 +80,6 @@ def _canonical(module: nn.Module, prefix: str, samples: list[Sample]) -> tuple[P
     if is_language_model(module):
         captured = capture_language_model(module)
     else:
-        try:
-            flatten((samples[0].args, samples[0].kwargs))
-        except QCompileError as error:
-            raise CaptureError(str(error)) from error
         captured = capture_module(module, *samples[0].call_of(module))
     for node in filter(is_constant, captured.program.graph.nodes):
         node.meta["name"] = prefix + node.meta["name"]

@@ -164,9 +164,11 @@ class RunFlags:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")
         if self.threads:
             torch.set_num_threads(self.threads)
-        gpu = f"cuda:{os.environ['LOCAL_RANK']}" if "LOCAL_RANK" in os.environ else "cuda"  # as torchrun sets it
-        best = gpu if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
-        return machine_for(best if self.device == "auto" else self.device, self.kernels, self.exact_activations)
+        best = "cuda" if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
+        device = best if self.device == "auto" else self.device
+        if device == "cuda" and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and torch.cuda.is_available():
+            torch.cuda.set_device(int(rank) % torch.cuda.device_count())  # as torchrun sets it
+        return machine_for(device, self.kernels, self.exact_activations)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

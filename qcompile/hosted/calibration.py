@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qcompile.calibration.batch import Batch
 from qcompile.errors import QCompileError
 from qcompile.example import Call
+from qcompile.hosted.copies import as_written, copy_around
 from qcompile.hosted.lockstep import in_lockstep, pause
 from qcompile.hosted.survey import InFloat, running_on
 from qcompile.hosted.units import Unit
@@ -52,16 +53,21 @@ def calibrate(
         x for unit in units for x in map(constants.__getitem__, _names(unit, constants)) if len(x.type.shape) > 1
     }
     uses = {x: _Calibrating(x, load, arrive, stands, placement) for x in matrices if len(x.type.shape) < 4}
-    model = running_on(template, constants, uses, placement)
-    for unit in (unit for unit in left if unit.module):
-        model.get_submodule(unit.module or "").register_forward_pre_hook(
-            functools.partial(_enter, unit, left), with_kwargs=True
-        )
+    with as_written():
+        model = running_on(template, constants, uses, placement)
 
-    def forward(call: Call) -> None:
+    def forward(own: nn.Module, call: Call) -> None:
         args, kwargs = [placement(x) for x in call.args], {name: placement(x) for name, x in call.kwargs.items()}
-        with on_example(named_arguments(model, args, kwargs)):
-            model(*args, **kwargs)
+        with on_example(named_arguments(own, args, kwargs)):
+            own(*args, **kwargs)
+
+    def apart(call: Call) -> None:
+        """Code may keep a value on a module from one line to another, so each batch has modules of its own."""
+        own = copy_around(model, lambda _, x: x)
+        for unit in (unit for unit in left if unit.module):
+            hook = functools.partial(_enter, unit, left)
+            own.get_submodule(unit.module or "").register_forward_pre_hook(hook, with_kwargs=True)
+        forward(own, call)
 
     def settle(unit: Unit, batches: list[Batch]) -> None:
         del left[unit]
@@ -72,7 +78,10 @@ def calibrate(
             settle(unit, [_batch(unit, rows, None) for rows in gathered.pop(unit) if rows.x.numel()])
 
     masks = [_mask(call) for call in calls]
-    with closing(in_lockstep([functools.partial(forward, call) for call in calls], left.__getitem__)) as pauses:  # type: ignore[type-var]
+    runs = in_lockstep([functools.partial(apart, call) for call in calls], left.__getitem__)
+    with as_written(), closing(runs) as pauses:  # type: ignore[type-var]
+        forward(model, calls[0])  # so that what the code does only once, as to its weights, is not done for each batch
+        gathered.clear()
         for unit, values in pauses:
             settle_experts()
             settle(unit, [_batch(unit, value, masks[index]) for index, value in values.items()])

@@ -1,8 +1,9 @@
 """Copies of a model's code, around other tensors. The caller's model is never changed."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.artifact.assembly import ATTENTIONS
 from qcompile.ir.assembly import Origin
 from qcompile.ir.interpreter import Placement
-from qcompile.ir.state import expert_configs, set_tensor, tensors_of
+from qcompile.ir.state import attribute_tensors, expert_configs, set_tensor, tensors_of
 from qcompile.pretrained import model_class
 from qcompile.runtime.bind import Machine
 
@@ -25,8 +26,10 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
         value = tensor_for(name, tensor)
         is_demoted = isinstance(tensor, nn.Parameter) and not isinstance(value, nn.Parameter)
         new[name] = nn.Parameter(value, requires_grad=False) if is_demoted else value
+    memo: dict[int, Any] = {id(x): x.detach().clone() for x in attribute_tensors(model).values()}
+    memo |= {id(old[name]): value for name, value in reversed(new.items())}
     try:
-        result = copy.deepcopy(model, {id(old[name]): value for name, value in reversed(new.items())})
+        result = copy.deepcopy(model, memo)
     except Exception as error:  # whatever an attribute's own hooks for copying raise
         raise QCompileError(
             f"This model keeps its own code, so it must be copied, and that fails: {type(error).__name__}: {error}. "
@@ -34,9 +37,25 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
         ) from error
     for name, value in new.items():  # two names may be tied in the model, and not here
         set_tensor(result, name, value)
+    for module in result.modules():
+        _rebind_functions(vars(module), memo)
     for config in expert_configs(result):
         config._experts_implementation = "eager"  # type: ignore[attr-defined]  # a linear for each chosen expert
     return result.eval()
+
+
+def _rebind_functions(holder: Any, copies: Mapping[int, Any]) -> None:
+    """`deepcopy` shares functions, so one that closes over the model would go on calling the original."""
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, dict | list):
+            _rebind_functions(value, copies)
+        elif isinstance(value, FunctionType):
+            cells = [cell for cell in value.__closure__ or () if cell != CellType()]  # which leaves out empty ones
+            moved = {id(x): CellType(copies[id(x.cell_contents)]) for x in cells if id(x.cell_contents) in copies}
+            closure = tuple(moved.get(id(cell), cell) for cell in value.__closure__ or ())
+            defaults = tuple(copies.get(id(x), x) for x in value.__defaults__ or ())
+            holder[key] = rebound = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, closure)
+            rebound.__kwdefaults__, rebound.__dict__ = value.__kwdefaults__, value.__dict__
 
 
 def hollow(model: nn.Module) -> nn.Module:
@@ -47,9 +66,20 @@ def hollow(model: nn.Module) -> nn.Module:
 def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placement) -> nn.Module:
     """A copy that runs on `tensors`."""
     result = copy_around(template, lambda name, _: tensors[name])
-    for module in result.modules():
-        vars(module).update({name: placement(x) for name, x in vars(module).items() if type(x) is Tensor})
+    for name, own in attribute_tensors(result).items():
+        if name not in tensors and own.is_meta:
+            raise QCompileError(f"The model's {name} is on the meta device, and was not saved. Give a real instance.")
+        set_tensor(result, name, tensors[name] if name in tensors else placement(own))
+    for name in tensors.keys() - tensors_of(result).keys():  # an instance may not have made such an attribute yet
+        set_tensor(result, name, tensors[name])
     return result
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """How a copy is run. Dynamo stays out of it, so that `torch.cond` is a plain branch."""
+    with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def placement_for(origin: Origin, dtype: torch.dtype, machine: Machine) -> Placement:

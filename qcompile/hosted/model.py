@@ -1,6 +1,7 @@
 """A compiled model that runs a copy of the original's code, where kernels stand for its modules and weights."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
-from qcompile.hosted.copies import filled, hollow, placement_for, rebuilt
+from qcompile.hosted.copies import as_written, filled, hollow, placement_for, rebuilt
+from qcompile.hosted.parts import Attributes
 from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
 from qcompile.ir.assembly import ROOT, Assembly
@@ -36,7 +38,7 @@ def runnable(
             f"This {stored.origin.name:.80} is not one graph, and an artifact holds no code. Give an instance of that "
             "class, with any weights: qcompile.load(folder, model=...)."
         )
-    compiled = HostedModel(stored, companions, machine, model and hollow(model))
+    compiled = HostedModel(stored, companions, machine, None if model is None else hollow(model))
     if ROOT not in stored.parts:
         compiled._own  # noqa: B018  (so that code that does not fit is refused now)
     return compiled
@@ -112,13 +114,15 @@ class HostedModel(CompiledModel):
         return self._layers[index]
 
     @functools.cached_property
+    @as_written()
     def _own(self) -> Any:
         assembly, placement = self._assembly, self._placement
         if (template := self._code[0]) is None:
             if not assembly.origin.attention:
                 raise QCompileError(f"This needs the code of {assembly.origin.name:.80}. Pass model= to qcompile.load.")
             template = rebuilt(assembly.origin, self.companions, assembly.dtype)
-        tensors = {name: placement(constant.load()) for name, constant in assembly.floats.items()}
+        copies = {x: placement(x.stored()) for x in assembly.floats.values()}  # the code may write to them
+        tensors = {name: copies[constant] for name, constant in assembly.floats.items()}
         uses: dict[tuple[str, ...], Packed] = {}
         for index, stand in enumerate(assembly.stands):
             uses.setdefault(stand.names, Packed(self._slow)).add(stand, functools.partial(self._layer, index))
@@ -136,11 +140,11 @@ class HostedModel(CompiledModel):
             try:
                 return super().forward(*args, **kwargs)
             except QCompileError as error:
-                if not (self._code[0] or self._assembly.origin.attention):
+                if not self._has_code:
                     raise
                 self._slowed.setdefault("the graph, for some calls", f"the model's own code ran: {error}".rstrip("."))
         with self._running("fails on these inputs"):
-            return self._narrowed(self._own(*self._placed(args), **self._placed(kwargs)))
+            return self._narrowed(self._call(self._own, args, kwargs))
 
     def can_generate(self) -> bool:
         return hasattr(self._own, "generate") and getattr(self._own, "can_generate", lambda: True)()
@@ -152,28 +156,38 @@ class HostedModel(CompiledModel):
         if hasattr(self._own, "generation_config"):
             self._own.generation_config = self.generation_config
         with self._running("cannot generate with these arguments"):
-            return self._own.generate(*self._placed(args), **self._placed(kwargs))
+            return self._call(self._own.generate, args, kwargs)
 
     @contextmanager
     def _running(self, failure: str) -> Iterator[None]:
         try:
-            with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with as_written(), torch.autocast(self.device.type, enabled=False):
                 yield
         except torch.OutOfMemoryError:
             raise
         except _OWN_ERRORS as error:
             raise QCompileError(f"The model {failure}: {error}. Pass what the original accepts.") from error
 
-    def _placed(self, value: Any) -> Any:
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Where a list or a dict had to be copied to be placed, what the code wrote to it is written back."""
+
         def placed(x: Tensor) -> Tensor:
             is_cast = x.dtype == self.dtype != self._own_dtype  # the caller follows `to(dtype)`
             return self._placement(x.to(self._own_dtype) if is_cast else x.clone() if x.is_inference() else x)
 
-        return _mapped(value, placed)
+        copied: list[tuple[Any, Any]] = []
+        args, kwargs = _mapped((args, kwargs), placed, copied)
+        before = [Attributes(own) for _, own in copied]
+        result = function(*args, **kwargs)
+        for (given, own), state in zip(copied, before, strict=True):
+            if not state.hold():
+                given.clear()
+                (given.update if isinstance(given, dict) else given.extend)(own)
+        return result
 
     def _narrowed(self, value: Any) -> Any:
         wide = self._placement.dtype(self._own_dtype)
-        return _mapped(value, lambda y: y.to(self.dtype) if y.dtype == wide and y.ndim else y)
+        return _mapped(value, lambda y: y.to(self.dtype) if y.dtype == wide and y.ndim else y, [])
 
     def export(
         self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
@@ -181,29 +195,48 @@ class HostedModel(CompiledModel):
         one_graph(self._assembly, format)
         super().export(folder, format, tensor_parallel=tensor_parallel, allow=allow)
 
+    def __getattr__(self, name: str) -> Any:
+        """The rest of the original's interface, such as `get_encoder`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or hasattr(type(self), name) or not self._has_code:
+                raise
+        return getattr(self._own, name)
+
+    @property
+    def _has_code(self) -> bool:
+        return "_assembly" in vars(self) and (self._code[0] is not None or bool(self._assembly.origin.attention))
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = super().__deepcopy__(memo)
         vars(twin).pop("_own", None)  # its code may have a state
         return twin
 
 
-def _mapped(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Over the tensors of plain containers and of transformers' results. Any other object, such as a cache, stays."""
+def _mapped(value: Any, function: Callable[[Tensor], Tensor], copied: list[tuple[Any, Any]]) -> Any:
+    """Over the tensors of plain containers and of transformers' results. Any other object, such as a cache, stays.
+
+    So does a container in which nothing changes. Lists and dicts that are copied are noted, beside their copies.
+    """
     if isinstance(value, Tensor):
         return function(value)
-    if type(value) in (tuple, list):
-        return type(value)(_mapped(item, function) for item in value)
-    if type(value) is dict or (isinstance(value, dict) and hasattr(value, "to_tuple")):
-        items = {key: _mapped(item, function) for key, item in value.items()}
-        return items if type(value) is dict else type(value)(**items)
-    return value
+    if type(value) not in (tuple, list, dict) and not (isinstance(value, dict) and hasattr(value, "to_tuple")):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    if all(map(operator.is_, old, new := [_mapped(item, function, copied) for item in old])):
+        return value
+    items = dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+    if type(value) in (list, dict):
+        copied.append((value, items))
+    return items if type(value) is type(items) else type(value)(**items)
 
 
 def _require_same(template: nn.Module, tensors: Mapping[str, Tensor], assembly: Assembly) -> None:
     own, modules = tensors_of(template), dict(template.named_modules(remove_duplicate=False))
-    names = [
-        x for x in own.keys() | tensors.keys() if x not in own or x not in tensors or own[x].shape != tensors[x].shape
-    ]
+    names = [name for name, x in own.items() if name not in tensors or x.shape != tensors[name].shape]
+    names += [name for name in tensors.keys() - own.keys() if name.rpartition(".")[0] not in modules]
+    names += [name for stand in assembly.stands for name in stand.names if name not in own]
     if names := names + [name for name in assembly.parts if name not in modules]:
         raise QCompileError(
             f"This {type(template).__name__} differs from the {assembly.origin.name:.80} that was compiled, in "

@@ -1,6 +1,9 @@
 """Find the submodules that can stand as graphs inside code that cannot."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from operator import is_
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,12 +13,15 @@ from qcompile.errors import QCompileError
 from qcompile.example import Call
 from qcompile.hosted.survey import Survey, is_matrix
 from qcompile.hosted.units import Unit
+from qcompile.hosted.weights import StandIn
 from qcompile.ir.capture import Captured, CaptureError, capture_module
 from qcompile.ir.program import Constant
 from qcompile.ir.signature import flatten
 from qcompile.ir.state import use_constants
 from qcompile.passes.pipeline import Example, run_canonicalize
 from qcompile.report import Report
+
+_DEPTH = 4  # of containers within an attribute
 
 
 def find_parts(
@@ -53,9 +59,35 @@ def _outline(module: nn.Module) -> Hashable:
     return tuple(map(type, module.modules()))
 
 
-def attributes(module: nn.Module) -> list[Any]:
-    """All that its code may branch on, besides its arguments."""
-    return [value for inner in module.modules() for value in vars(inner).values()]
+class Attributes:
+    """All that a module's code may depend on besides its arguments, as it was at one time."""
+
+    def __init__(self, *roots: object) -> None:
+        self._holders: list[Any] = []
+        self._tensors: list[Tensor] = []
+        seen, pending = set[int](), [(root, 0) for root in roots]
+        while pending:
+            value, depth = pending.pop()
+            if id(value) in seen or depth > _DEPTH:
+                continue
+            seen.add(id(value))
+            if isinstance(value, Tensor):
+                self._tensors += [] if isinstance(value, StandIn) or value.is_inference() else [value]
+            elif isinstance(value, nn.Module):
+                pending.append((vars(value), 0))
+            elif isinstance(value, dict | list | tuple):
+                self._holders.append(items := value.values() if isinstance(value, dict) else value)
+                pending += ((item, depth + 1) for item in items)
+            elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType):
+                pending.append((vars(value), depth))  # such as a config
+        self._values, self._versions = self._now()
+
+    def _now(self) -> tuple[list[object], list[int]]:
+        return list(itertools.chain.from_iterable(self._holders)), [x._version for x in self._tensors]
+
+    def hold(self) -> bool:
+        values, versions = self._now()
+        return versions == self._versions and len(values) == len(self._values) and all(map(is_, values, self._values))
 
 
 @torch.no_grad()
@@ -67,15 +99,9 @@ def _is_pure(module: nn.Module, call: Call | None) -> bool:
         structure, tensors = flatten((call.args, call.kwargs))
         if not tensors or any(type(x) is not Tensor for x in tensors):
             return False
-        given = structure.fill(iter(copies := [x.clone() for x in tensors]))
-
-        def state() -> list[Any]:
-            values = [*attributes(module), *module.buffers(), *copies]
-            marks = (x._version if type(x) is Tensor else len(x) if isinstance(x, list | dict) else 0 for x in values)
-            return [values, list(map(id, values)), list(marks), flatten(given)[0]]
-
-        before = state()
+        given = structure.fill(x.clone() for x in tensors)
+        before = Attributes(module, given)
         flatten(module(*given[0], **given[1]))
     except QCompileError:  # it takes or gives an object, such as a cache
         return False
-    return state()[1:] == before[1:]
+    return before.hold()

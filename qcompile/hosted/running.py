@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
-from qcompile.hosted.parts import attributes
+from qcompile.hosted.parts import Attributes
+from qcompile.hosted.survey import unwritable
 from qcompile.ir.assembly import Stand
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import EMBEDDINGS, EXPERTS, args_of, constant_of, replace_node, shape_of, type_of, weight_of
@@ -53,6 +53,9 @@ class Packed:
     def lookup(self, ids: Tensor) -> Tensor:
         return self._runner(None)[0](ids.long())[0] if None in self._stands else self.dense("a lookup")[ids]
 
+    def written(self, op: object) -> Tensor:
+        raise unwritable(op)
+
     def dense(self, op: object) -> Tensor:
         if self._values is None:
             stand, bound = self._stands.get(None) or next(iter(self._stands.values()))
@@ -85,7 +88,7 @@ class Part:
     def install(self, module: nn.Module) -> None:
         self._own, self.__signature__ = module.forward, inspect.signature(module.forward)
         module.forward = self
-        self._module, self._attributes = module, attributes(module)
+        self._attributes = Attributes(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -95,8 +98,8 @@ class Part:
         return self._own(*args, **kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        signature, now = self._bound.program.signature, attributes(self._module)
-        if len(now) != len(self._attributes) or not all(map(operator.is_, now, self._attributes)):
+        signature = self._bound.program.signature
+        if not self._attributes.hold():
             raise QCompileError("One of its attributes has changed.")
         inputs = signature.tensors(args, kwargs)
         kinds = [(self._placement.dtype(spec.dtype), len(spec.shape)) for spec in signature.inputs]

@@ -18,7 +18,7 @@ from qcompile.driver import Work, planned, quantize
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.example import Call, capture_call, is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
-from qcompile.hosted.copies import copy_around, hollow, origin_of, placement_for
+from qcompile.hosted.copies import as_written, copy_around, hollow, origin_of, placement_for
 from qcompile.hosted.model import HostedModel
 from qcompile.hosted.parts import find_parts, part
 from qcompile.hosted.survey import Survey, Use, is_matrix, survey
@@ -33,7 +33,7 @@ from qcompile.passes import auto
 from qcompile.passes.layer_grids import ROUTER
 from qcompile.passes.quantize_linears import check_weight, matrices_of
 from qcompile.passes.recipe import Learn, Method, Recipe, Rotation
-from qcompile.passes.totals import count_totals, report_floats
+from qcompile.passes.totals import count_totals, report_floats, report_nothing
 from qcompile.progress import progress
 from qcompile.report import Choice, Report
 from qcompile.request import Request
@@ -131,6 +131,8 @@ class Split:
                 program.report.skip(f"calibrating {layer.name}", "no sample reached it, so it is rounded to nearest")
             return program
 
+        if recipe.scheme and not self.units:
+            report_nothing(self.report)
         return self._assembled(work, alike, [] if is_whole else samples)
 
     def _presumed(self, recipe: Recipe) -> Recipe:
@@ -234,13 +236,17 @@ def _pieces(
     parameters = {constants[name] for name, _ in model.named_parameters()}
     device = next(model.parameters(), torch.empty(0)).device
     found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
-    plain = copy_around(model, lambda _, x: x if isinstance(x, nn.Parameter) else x.clone())
+    unchanged = parameters - found.written.keys()
+    with as_written():
+        plain = copy_around(model, lambda name, x: x if constants[name] in unchanged else x.detach().clone())
     units = list(find_parts(plain, found, constants, failed, report))
     inside = tuple(f"{unit.module}." for unit in units)
     for weight, (name, *_) in names.items():
         if name.startswith(inside) or weight not in parameters or not is_matrix(weight):
             continue
-        if weight in found.products or weight in found.lookups:
+        if weight in found.written:
+            report.skip(name, f"it stays in float, since {found.written[weight]} writes to it")
+        elif weight in found.products or weight in found.lookups:
             units.append(lone(weight, names[weight], found.products.get(weight), found.lookups.get(weight), dtype))
             if weight in found.routers:
                 report.skip(layer_name(units[-1].program.outputs[0]), ROUTER)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.example import Call
-from qcompile.hosted.copies import filled
+from qcompile.hosted.copies import as_written, filled
 from qcompile.hosted.weights import StandIn, Uses
 from qcompile.ir.capture import named_arguments, on_example
 from qcompile.ir.interpreter import Placement, product
@@ -42,6 +42,13 @@ class InFloat:
     def dense(self, op: object) -> Tensor:
         return self._value()
 
+    def written(self, op: object) -> Tensor:
+        raise unwritable(op)
+
+
+def unwritable(op: object) -> RuntimeError:
+    return RuntimeError(f"{op} writes to a weight, which it did not do on the example")
+
 
 def running_on(
     template: nn.Module, constants: Mapping[str, Constant], uses: Mapping[Constant, Uses], placement: Placement
@@ -68,6 +75,7 @@ class Survey:
     products: dict[Constant, Use] = field(default_factory=dict)  # in the order of their first use
     lookups: dict[Constant, Use] = field(default_factory=dict)
     others: dict[Constant, str] = field(default_factory=dict)  # the op that took the values
+    written: dict[Constant, str] = field(default_factory=dict)  # the op that changed them
     routers: set[Constant] = field(default_factory=set)
     last: Constant | None = None  # the last product of the run
 
@@ -77,7 +85,8 @@ def survey(
 ) -> Survey:
     found, running, placement = Survey(), [""], Placement(device, ())
     uses = {constant: _Noting(constant, found, running, placement) for constant in matrices}
-    model = running_on(template, constants, uses, placement)
+    with as_written():
+        model = running_on(template, constants, uses, placement)
 
     def enter(name: str, args: Any, kwargs: Any) -> None:
         running.append(name)
@@ -87,7 +96,7 @@ def survey(
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True)  # type: ignore[misc]
         module.register_forward_hook(lambda *_: running.__delitem__(-1), always_call=True)
-    with torch.no_grad(), torch.inference_mode(False):
+    with as_written():
         args, kwargs = _copied((call.args, call.kwargs))
         with on_example(named_arguments(model, args, kwargs)), _Routing(found):
             model(*args, **kwargs)
@@ -138,6 +147,12 @@ class _Noting(InFloat):
     def dense(self, op: object) -> Tensor:
         self._found.others.setdefault(self.constant, str(op))
         return super().dense(op)
+
+    def written(self, op: object) -> Tensor:
+        if self.constant not in self._found.written:
+            self._found.written[self.constant], own = str(op), self._value().clone()
+            self._value = lambda: own
+        return self._value()
 
 
 class _Routing(TorchFunctionMode):

@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from qcompile.ir.ops import aten
 
+_READ_DIRECTLY = (Tensor.numpy, Tensor.tolist, Tensor.__array__)  # by no op
+
 
 class Uses(Protocol):
     """What can be done with a parameter `P`, which is a matrix or a stack of experts' matrices."""
@@ -22,6 +24,9 @@ class Uses(Protocol):
 
     def dense(self, op: object) -> Tensor:
         """The values, for an `op` that is neither."""
+
+    def written(self, op: object) -> Tensor:
+        """The values, for an `op` that changes them."""
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,16 @@ class StandIn(Tensor):
             is_linear = func is F.linear and not kwargs and type(args[0]) is not cls and type(args[1]) is cls
             if is_linear and (y := args[1]._times(args[0], not args[1].part.is_flipped)) is not None:
                 return y if len(args) < 3 or args[2] is None else y + args[2]
+            if func in _READ_DIRECTLY:
+                args = (args[0]._in_float(func.__name__), *args[1:])
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, op = kwargs or {}, func.overloadpacket
         if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError(f"{func} writes to a quantized weight. Name its layer in ignore")
+            func(args[0]._cut(args[0].uses.written(func)), *args[1:], **kwargs)
+            return args[0]
         result = args[0]._viewed(op, args[1:], kwargs) if isinstance(args[0], cls) else None
         if result is None and op in (aten.mm, aten.bmm, aten.addmm):
             result = _product(*args[-2:])
@@ -120,10 +128,12 @@ class StandIn(Tensor):
         return None
 
     def _in_float(self, op: object) -> Tensor:
-        value, part = self.uses.dense(op), self.part
-        value = value if part.expert is None else value[part.expert]
-        value = value[slice(*part.rows)] if part.rows else value
-        return (value.mT if part.is_flipped else value).to(self.device, self.dtype).expand(self.shape).contiguous()
+        return self._cut(self.uses.dense(op)).to(self.device, self.dtype).expand(self.shape).contiguous()
+
+    def _cut(self, value: Tensor) -> Tensor:
+        value = value if self.part.expert is None else value[self.part.expert]
+        value = value[slice(*self.part.rows)] if self.part.rows else value
+        return value.mT if self.part.is_flipped else value
 
 
 def _swaps_last_two(op: Any, args: Any, rank: int) -> bool:

@@ -47,13 +47,20 @@ class Captured:
     outputs: list[Tensor]
 
 
+def _flattened(value: object) -> tuple[Structure, list[Tensor]]:
+    try:
+        return flatten(value)
+    except QCompileError as error:
+        raise CaptureError(str(error)) from None
+
+
 class _Flat(nn.Module):
     """The model as a function from tensors to tensors, so that export needs to know none of its containers."""
 
     def __init__(self, model: nn.Module, arguments: Structure, invoke: Callable[[dict[str, Any]], object]) -> None:
         super().__init__()
         self.model = model
-        self.call = lambda tensors: flatten(invoke(arguments.fill(iter(tensors))))
+        self.call = lambda tensors: _flattened(invoke(arguments.fill(iter(tensors))))
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         return self.call(tensors)[1]
@@ -192,7 +199,7 @@ def _capture(
     result: Structure | None = None,
 ) -> Captured:
     """The model is run on the example first, unless its `result` is known."""
-    arguments, example = flatten(named)
+    arguments, example = _flattened(named)
     names = [name for name, value in named.items() for _ in flatten(value)[1]]
     flat = _Flat(model, arguments, invoke)
     with torch.no_grad(), evaluating(model):
@@ -233,7 +240,11 @@ def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
     exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
-    return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
+    for _ in example:  # fixing one input's width may show that another's is fixed too
+        if not (dims := _free_axes(exported)):
+            break
+        exported = _export(flat, _fresh(example), dims)
+    return exported
 
 
 def _free_axes(exported: ExportedProgram) -> list[Any] | None:
@@ -286,7 +297,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
             raise CaptureError(f"The model uses {node.target} ({origin_of(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
-            raise QCompileError(f"The model writes to its own {spec.target} as it runs. Only stateless models compile.")
+            raise CaptureError(f"The model writes to its own {spec.target} as it runs, which a graph cannot do.")
     return exported
 
 

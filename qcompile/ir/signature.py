@@ -34,7 +34,10 @@ class Record(dict[str, Any]):
     def __missing__(self, index: int) -> Any:
         if not isinstance(index, int):
             raise KeyError(index)
-        return [value for value in self.values() if value is not None][index]
+        return self.to_tuple()[index]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(value for value in self.values() if value is not None)
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def flatten(value: object) -> tuple[Structure, list[Tensor]]:
         kind, items = Kind.TUPLE if isinstance(value, tuple) else Kind.LIST, dict(enumerate(value))
     else:
         raise QCompileError(
-            f"A {type(value).__name__} cannot be an argument or result of a compiled model. Use tensors, numbers and "
+            f"A {type(value).__name__} cannot be an argument or result of a graph, which takes tensors, numbers and "
             "strings, alone or in tuples, lists, dicts and dataclasses."
         )
     parts = [flatten(item) for item in items.values()]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +29,17 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
 
 
+def attribute_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Those that modules hold without registering them."""
+    modules = model.named_modules(remove_duplicate=False)
+    held = ((f"{path}.{name}".lstrip("."), x) for path, module in modules for name, x in vars(module).items())
+    return {name: x for name, x in held if type(x) is Tensor}
+
+
 def constants_of(model: nn.Module) -> dict[str, Constant]:
     """Tied tensors are one constant."""
-    shared: dict[Hashable, Constant] = {}
-    return {name: shared.setdefault(memory_of(x), constant_for(x)) for name, x in tensors_of(model).items()}
+    shared, tensors = dict[Hashable, Constant](), tensors_of(model) | attribute_tensors(model)
+    return {name: shared.setdefault(memory_of(x), constant_for(x)) for name, x in tensors.items()}
 
 
 def use_constants(program: Program, constants: Mapping[str, Constant], prefix: str = "") -> None:
@@ -50,7 +58,8 @@ def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     """`setattr` would check the kind of tensor, and call whatever hooks are registered."""
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
-    (module._parameters if last in module._parameters else module._buffers)[last] = value  # type: ignore[assignment]
+    places: Any = module._parameters, module._buffers
+    next((place for place in places if last in place), vars(module))[last] = value
 
 
 def float_type(model: nn.Module) -> torch.dtype:
@@ -64,13 +73,20 @@ def float_type(model: nn.Module) -> torch.dtype:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """The modes are put back afterwards, and so are the buffers, which a run may write to."""
     modes = {module: module.training for module in model.modules()}
+    buffers = {name: x for name, x in model.named_buffers() if type(x) is Tensor and not x.is_inference()}
+    saved = {name: (x._version, x.clone()) for name, x in buffers.items()}
     try:
         model.eval()
         yield
     finally:
         for module, training in modes.items():
             module.training = training
+        for name, (version, value) in saved.items():
+            set_tensor(model, name, buffers[name])
+            if buffers[name]._version != version:
+                buffers[name].detach().copy_(value)
 
 
 def expert_configs(model: nn.Module) -> list[object]:
@@ -82,9 +98,15 @@ def expert_configs(model: nn.Module) -> list[object]:
 
 @contextmanager
 def traceable(model: nn.Module) -> Iterator[None]:
-    """Weights that are in their files become empty ones, and experts take the spelling that has no sort or loop."""
+    """Weights that are in their files become empty ones, and experts take the spelling that has no sort or loop.
+
+    Attributes are put back afterwards, since the code may have left tracing's own values in them.
+    """
     hollow: dict[Hashable, Tensor] = {}
     with ExitStack() as undo:
+        for attributes in map(vars, model.modules()):
+            undo.callback(attributes.update, dict(attributes))
+            undo.callback(attributes.clear)
         for name, tensor in tensors_of(model).items():
             if isinstance(tensor, Deferred):
                 empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)

@@ -84,7 +84,7 @@ def test_every_spelling_is_found(spelling):
     import transformers.integrations.moe  # noqa: F401  (it defines the grouped op)
 
     model, x = randomize(Mixture(SPELLINGS[spelling])), torch.randn(300, 32)
-    compiled = qcompile.compile(model, Scheme(8, 16), (x[:7],), ignore="a")
+    compiled = qcompile.compile(model, Scheme(8, 16), (x[:7],))
     assert [(layer.name, layer.shape, layer.kernel[:3]) for layer in compiled.report.layers] == [
         ("b", (120, 32), "cpp")
     ]

@@ -154,6 +154,60 @@ def test_side_effects_are_kept_and_a_weight_can_be_read():
     assert "attributes has changed" in skipped(result)["the graph of c, for some calls"]
 
 
+class Quirky(nn.Module):
+    """Each of its habits is one that a copy of the code could lose."""
+
+    class Scaled(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self.gain * self.settings["factor"]
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = self.Scaled(*block()), *(nn.Linear(32, 32) for _ in range(3))
+        self.a.register_buffer("gain", torch.ones(32))
+        self.register_buffer("calls", torch.zeros(()))
+        self.a.settings, self.offset = {"factor": 1.0}, torch.randn(32)
+        self.through_b = lambda x: self.b(x)
+
+    def forward(self, x, notes=None):
+        self.d.weight.detach().clamp_(-0.1, 0.1)
+        if x.mean() < -2:
+            self.a.settings["factor"] = 3.0
+        elif x.mean() < 0:
+            self.a.gain.fill_(-2)
+        self.calls += 1
+        self.rows = len(x)
+        y = self.d(self.through_b(self.a(x) + self.offset)).view(self.rows, 32)
+        y = torch.cond(y.sum() > 0, self.c, lambda y: -self.c(y), (y,)) * y.sum().sign()
+        if notes is not None:
+            y = y + notes.get("last", 0)
+            notes["last"] = y
+        return torch.distributions.Normal(y * self.calls, 1.0)
+
+
+@pytest.mark.parametrize("shift", [-1, -4])
+def test_a_copy_of_the_code_has_the_originals_habits(shift, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return randomize(Quirky())
+
+    x = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
+    result = compiled(make(), x + 1, calibration=[x + 1, x[:4] + 1], method="gptq", rotate=())
+    assert "writes to it" in skipped(result)["d.weight"] and list(result._parts) == ["a"]
+    result.save(tmp_path)
+    with torch.device("meta"):
+        empty = Quirky()
+    for twin in (result, copy.deepcopy(result), qcompile.load(tmp_path, model=empty, kernels="reference")):
+        original, ours, theirs = make(), {}, {}
+        for inputs in (x + 1, x + shift):
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                expected = original(inputs, theirs).mean
+            with torch.inference_mode():
+                ours |= {"last": ours["last"].clone()} if ours else {}
+                assert relative_error(twin(inputs, ours).mean, expected) < 0.03
+        assert relative_error(ours["last"], theirs["last"]) < 0.03
+
+
 class Looping(nn.Module):
     def __init__(self):
         super().__init__()

@@ -81,6 +81,14 @@ def test_a_dry_run_reads_no_linear_and_gives_the_size(folder, reads, capsys, tmp
     assert plan["peak_memory_bytes"] > plan["disk_bytes"] > plan["bytes"]
 
 
+def test_a_fixed_length_is_not_counted_twice():
+    def peak(**settings):
+        return api.plan(model, calibration=[torch.ones(1, 2048, 64)] * 4, method="gptq", **settings).peak_memory_bytes
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 64))
+    assert peak(dynamic_shapes=({0: torch.export.Dim.AUTO},)) == pytest.approx(peak(), abs=2e8)
+
+
 def test_too_little_memory_or_disk_is_refused_before_a_weight_is_read(folder, reads, monkeypatch, tmp_path):
     monkeypatch.delattr(driver.Whole, "check")
     with monkeypatch.context() as patch:

@@ -83,6 +83,8 @@ class Mixed(nn.Module):
         y = self.norm(getattr(self, STRANGE)(y))
         ends = torch.stack([(ids < bound).sum() for bound in (0, 7, 15)]).int()  # an empty group, and rows left over
         z = torch.ops.transformers.grouped_mm_fallback(y.flatten(0, 1), self.experts.mT, ends)
+        varying = self.experts.mT * x.mean()  # no constant, so it stays a grouped product
+        z = z + torch.ops.transformers.grouped_mm_fallback(y.flatten(0, 1), varying, ends)
         return {
             "mean": y.softmax(-1).mean(1),
             "rest": (z, self.experts.flatten(0, 1)[ids.long()].exp(), y.argmax(-1), 3),
@@ -245,9 +247,7 @@ def test_a_bad_index_does_not_end_the_process(plain, capfd):
 
 
 def test_a_model_with_no_step_says_so_and_still_generates(lm, copied):
-    model = qcompile.compile(
-        language_model("mixtral", num_hidden_layers=1), method="rtn", rotate=(), kernels="reference"
-    )
+    model = qcompile.compile(language_model("bloom", num_hidden_layers=1), method="rtn", rotate=(), kernels="reference")
     report = model.report
     with pytest.warns(qcompile.QCompileWarning, match="without the KV cache"):
         assert writing._native_step(model._bound, report) is None

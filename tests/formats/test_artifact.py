@@ -27,6 +27,7 @@ from qcompile.ir.capture import capture_language_model, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import constant_of, insert, is_constant, is_tensor, map_operand, shape_of, type_of
 from qcompile.ir.ops import aten, qc
+from qcompile.passes.canonicalize import canonicalize
 from qcompile.report import Layer
 
 
@@ -160,9 +161,10 @@ def test_a_bf16_language_model_comes_back(tmp_path):
 
 def test_a_mixture_of_experts_comes_back_with_no_op_of_transformers(tmp_path):
     captured = capture_language_model(language_model("mixtral", num_hidden_layers=1))
+    canonicalize(captured.program)
     loaded = reloaded(captured.program, tmp_path)
     torch.testing.assert_close(run(loaded, captured.inputs), captured.outputs, rtol=1e-4, atol=1e-4)
-    assert loaded.find(qc.grouped_mm.default)
+    assert len(loaded.find(qc.float_experts.default)) == 2
 
 
 @dataclasses.dataclass

@@ -1,9 +1,12 @@
 from dataclasses import replace
 
+import pytest
 import torch
 from graphs import Function, batches_for, canonical, family
+from models import language_model, tokens
 from torch import nn
 
+import qcompile
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.split import split
 from qcompile.passes.auto import decide
@@ -41,6 +44,13 @@ def test_a_rotation_is_taken_where_it_helps_and_dropped_where_it_hurts():
     assert rotations == {Rotation.ONLINE} and made["R2"].why == "it has no place in this graph"
     rotations, made = decided(torch.randint(8, (64, 64)) - 4.0)  # already on a grid
     assert not rotations and made["online"].error_with > made["online"].error_without
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(1.15, True), (1.3, False)])
+def test_scaling_is_dropped_only_for_more_than_chance(gain, kept, monkeypatch):
+    monkeypatch.setattr("qcompile.passes.auto._Search._measured", lambda _, x: gain if x.recipe.scale else 1.0)
+    compiled = qcompile.compile(language_model(), calibration=tokens(6, 16), rotate=(), kernels="reference")
+    assert (compiled.report.scaled_spaces > 0) == kept == compiled.report.choices[0].taken
 
 
 def test_with_no_data_nothing_is_rotated():
