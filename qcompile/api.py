@@ -17,7 +17,8 @@ from qcompile.driver import Whole
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.estimate import Needs
 from qcompile.formats import artifact
-from qcompile.hosted import Split, needs_own_code, one_graph, runnable
+from qcompile.hosted.model import one_graph, runnable
+from qcompile.hosted.split import Split, needs_own_code
 from qcompile.ir.assembly import Assembly, programs_of
 from qcompile.ir.capture import CaptureError
 from qcompile.ir.program import Program

@@ -28,6 +28,7 @@ from qcompile.self_calibration import WRITTEN_ROWS
 
 _FLOAT = 4
 _BATCH_TOKENS = 2048
+_TRIED = 1024  # elements for each row, in the variants of a group that GPTQ's clip search tries side by side
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -109,7 +110,9 @@ def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int
     for job in linears:
         stacks[args_of(job.linears[0])[0]] += math.prod(job.weight.type.shape[-2:])
     hessian = max(job.format.columns for job in linears) ** 2
-    return _FLOAT * (live + (5 * hessian + max(stacks.values()) if recipe.method is Method.GPTQ else 2 * hessian))
+    trials = 3 * _TRIED * max(job.weight.type.shape[-2] for job in linears)
+    solver = 5 * hessian + max(stacks.values()) + trials if recipe.method is Method.GPTQ else 2 * hessian
+    return _FLOAT * (live + solver)
 
 
 def _fixed(sizes: Sequence[Size]) -> int:

@@ -68,6 +68,17 @@ class Report:
         if Skip(what, why) not in self.skipped:
             self.skipped.append(Skip(what, why))
 
+    def add(self, piece: "Report") -> None:
+        """Take in the report of one more piece of the model. The totals of sizes are left to be counted."""
+        self.layers += piece.layers
+        self.choices += [choice for choice in piece.choices if choice not in self.choices]
+        self.learned += [choice for choice in piece.learned if choice not in self.learned]
+        self.skipped += [skip for skip in piece.skipped if skip not in self.skipped]
+        self.calibration_tokens = max(self.calibration_tokens, piece.calibration_tokens)
+        self.scaled_spaces += piece.scaled_spaces
+        for total, counts in ((self.rotations, piece.rotations), (self.permutations, piece.permutations)):
+            total.update({name: total[name] + count for name, count in counts.items()})
+
     def name_kernels(self, kernels: Mapping[str, str]) -> None:
         self.layers = [replace(x, kernel=kernels.get(x.name, x.kernel)) for x in self.layers]
 

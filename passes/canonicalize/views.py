@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from qcompile.ir.nodes import RESHAPES, args_of, insert, is_call, is_tensor, shape_of, type_of
 from qcompile.ir.ops import aten
@@ -36,9 +36,6 @@ def take_sizes_from_inputs(program: Program) -> None:
     for node in program.find(aten.sym_size.int):
         if node.meta["size"] in axes:
             node.args = axes[node.meta["size"]]
-    fixed = {node: size for node in program.graph.nodes if type(size := node.meta.get("size")) is int}
-    for user in {user for node in fixed for user in node.users}:  # export may find that out only after it was read
-        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: fixed.get(x, x))
 
 
 def permuted(before: Node, x: Node, axes: Sequence[int]) -> Node:

@@ -1,6 +1,5 @@
 """One report for a model, from those of its graphs."""
 
-import copy
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -37,17 +36,8 @@ def report(model: nn.Module) -> Report:
         raise QCompileError("The backend has not seen this model's weights. Call the compiled model once first.")
     whole = Report()
     for part in parts:
-        own = copy.deepcopy(part.report)
-        whole.layers += [
-            replace(x, kernel=part.calls[x.name].kernel.name) if x.name in part.calls else x for x in own.layers
-        ]
-        whole.choices += [choice for choice in own.choices if choice not in whole.choices]
-        whole.learned += [choice for choice in own.learned if choice not in whole.learned]
-        whole.skipped += [skip for skip in own.skipped if skip not in whole.skipped]
-        whole.calibration_tokens = max(whole.calibration_tokens, own.calibration_tokens)
-        whole.scaled_spaces += own.scaled_spaces
-        for total, counts in ((whole.rotations, own.rotations), (whole.permutations, own.permutations)):
-            total.update({name: total[name] + count for name, count in counts.items()})
+        whole.add(part.report)
+        whole.name_kernels({layer: call.kernel.name for layer, call in part.calls.items()})
     if programs := [part.program for part in parts if part.program]:
         count_totals(replace(programs[0], report=whole), *programs[1:])
     return whole

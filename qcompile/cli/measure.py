@@ -19,7 +19,7 @@ from qcompile.cli.subject import kernel_names
 from qcompile.cli.timing import Stopwatch
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.hosted import runnable
+from qcompile.hosted.model import runnable
 from qcompile.ir.assembly import programs_of
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
 from qcompile.pretrained import load_pretrained

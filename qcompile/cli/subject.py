@@ -13,7 +13,6 @@ from qcompile.cli.flags import RecipeFlags, RunFlags
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.hosted import runnable
 from qcompile.ir.assembly import Assembly, language_model_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import LanguageModel
@@ -107,6 +106,10 @@ def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machi
 
 def _build(program: Program | Assembly, companions: Companions, machine: Machine) -> CompiledModel:
     with progress("Building kernels"):
+        if isinstance(program, Program):  # so that the first token does not wait for the import below
+            return CompiledModel(program, companions, machine)
+        from qcompile.hosted.model import runnable
+
         return runnable(program, companions, machine)
 
 

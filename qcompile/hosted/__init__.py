@@ -4,8 +4,3 @@ That serves code that `torch.export` cannot trace, and models whose generation h
 `split` finds the modules that can be captured and the weights outside them, `calibration` quantizes each as the code
 comes to it, and `model` runs a copy of the code, in which `weights` stand for the parameters.
 """
-
-from qcompile.hosted.model import one_graph, runnable
-from qcompile.hosted.split import Split, needs_own_code
-
-__all__ = ["Split", "needs_own_code", "one_graph", "runnable"]

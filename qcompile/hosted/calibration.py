@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from qcompile.calibration.batch import Batch
 from qcompile.errors import QCompileError
 from qcompile.example import Call
 from qcompile.hosted.copies import as_written, copy_around
-from qcompile.hosted.lockstep import in_lockstep, pause
+from qcompile.hosted.lockstep import can_pause, in_lockstep, pause
 from qcompile.hosted.survey import InFloat, running_on
 from qcompile.hosted.units import Unit
 from qcompile.ir.assembly import Stand
@@ -41,13 +41,27 @@ def calibrate(
     """`quantize` is called for each unit that the data reaches, and adds to `stands`."""
     place = {name: index for index, name in enumerate(constants)}
     left = {unit: min(map(place.__getitem__, _names(unit, constants)), default=0) for unit in units if _hears(unit)}
-    gathered: dict[Unit, list[_Rows]] = {}  # experts run one after another, so theirs wait for the next pause
+    gathered: dict[Unit, list[Batch]] = {}  # inputs that wait for the next pause
     load = functools.lru_cache(2)(lambda constant: placement(constant.load()))
     lone = {unit.weight: unit for unit in left if unit.weight}
 
+    def reach(unit: Unit, value: Any) -> None:
+        """Experts run one after another, so there is no pausing at the first."""
+        if can_pause() and not (isinstance(value, _Rows) and value.expert is not None):
+            pause(unit, value)
+        else:
+            gathered.setdefault(unit, []).append(_batch(unit, value, None))
+
     def arrive(weight: Constant, is_transposed: bool, rows: _Rows) -> None:
-        if (unit := lone.get(weight)) in left and unit and is_transposed == _is_transposed(unit):
-            pause(unit, rows) if rows.expert is None else gathered.setdefault(unit, []).append(rows)
+        if (unit := lone.get(weight)) and unit in left and is_transposed == _is_transposed(unit) and rows.x.numel():
+            reach(unit, rows)
+
+    def enter(unit: Unit, _: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = None
+        with suppress(QCompileError):  # a call that the part does not take
+            inputs = unit.program.signature.bind(args, kwargs) if unit in left else None
+        if inputs:
+            reach(unit, inputs)
 
     matrices = {
         x for unit in units for x in map(constants.__getitem__, _names(unit, constants)) if len(x.type.shape) > 1
@@ -65,7 +79,7 @@ def calibrate(
         """Code may keep a value on a module from one line to another, so each batch has modules of its own."""
         own = copy_around(model, lambda _, x: x)
         for unit in (unit for unit in left if unit.module):
-            hook = functools.partial(_enter, unit, left)
+            hook = functools.partial(enter, unit)
             own.get_submodule(unit.module or "").register_forward_pre_hook(hook, with_kwargs=True)
         forward(own, call)
 
@@ -73,9 +87,9 @@ def calibrate(
         del left[unit]
         quantize(unit, batches)
 
-    def settle_experts() -> None:
+    def settle_gathered() -> None:
         for unit in list(gathered):
-            settle(unit, [_batch(unit, rows, None) for rows in gathered.pop(unit) if rows.x.numel()])
+            settle(unit, gathered.pop(unit))
 
     masks = [_mask(call) for call in calls]
     runs = in_lockstep([functools.partial(apart, call) for call in calls], left.__getitem__)
@@ -83,11 +97,13 @@ def calibrate(
         forward(model, calls[0])  # so that what the code does only once, as to its weights, is not done for each batch
         gathered.clear()
         for unit, values in pauses:
-            settle_experts()
-            settle(unit, [_batch(unit, value, masks[index]) for index, value in values.items()])
+            batches = gathered.pop(unit, []) + [_batch(unit, value, masks[index]) for index, value in values.items()]
+            settle_gathered()
+            settle(unit, batches)
+            del batches
             if not left:
                 break
-    settle_experts()
+    settle_gathered()
 
 
 def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
@@ -101,15 +117,6 @@ def _hears(unit: Unit) -> bool:
 
 def _is_transposed(unit: Unit) -> bool:
     return constant_of(weight_of(unit.program.outputs[0])) is not unit.weight
-
-
-def _enter(unit: Unit, left: Mapping[Unit, int], _: nn.Module, args: Any, kwargs: Any) -> None:
-    if unit in left:
-        try:
-            inputs = unit.program.signature.bind(args, kwargs)
-        except QCompileError:
-            return  # a call that the part does not take
-        pause(unit, inputs)
 
 
 def _mask(call: Call) -> Tensor | None:

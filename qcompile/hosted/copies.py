@@ -1,8 +1,9 @@
 """Copies of a model's code, around other tensors. The caller's model is never changed."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, FunctionType
 from typing import Any
 
@@ -75,10 +76,31 @@ def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placem
     return result
 
 
+class _WithoutDynamo:
+    """Dynamo's stance is the whole process's, so the first of several threads sets it and the last restores it."""
+
+    _lock, _users, _stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_WITHOUT_DYNAMO = _WithoutDynamo()
+
+
 @contextmanager
 def as_written() -> Iterator[None]:
     """How a copy is run. Dynamo stays out of it, so that `torch.cond` is a plain branch."""
-    with torch.inference_mode(False), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with torch.inference_mode(False), torch.no_grad(), _WITHOUT_DYNAMO:
         yield
 
 

@@ -5,6 +5,7 @@ memory holds just the values that are live at the pause, and each layer runs onc
 """
 
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -33,6 +34,12 @@ class _Run(threading.Thread):
             self.error = error
         finally:
             self.turn.release()
+
+
+def can_pause() -> bool:
+    """Not inside `torch.cond` and its like, whose settings are the whole process's and must be undone in order."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return not any(name.startswith("torch._higher_order_ops") for name in modules)
 
 
 def pause(place: Hashable, value: object) -> None:

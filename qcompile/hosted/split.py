@@ -303,16 +303,8 @@ def _merge(report: Report, pieces: Sequence[tuple[Unit, Report]], recipe: Recipe
     kinds = {rotation.value for rotation in Rotation}
     routers = {skip.what for skip in report.skipped if skip.why == ROUTER}
     for unit, piece in pieces:
-        report.layers += piece.layers
-        report.choices += piece.choices
-        report.learned += piece.learned
-        report.scaled_spaces += piece.scaled_spaces
-        report.calibration_tokens = report.calibration_tokens or piece.calibration_tokens
-        for total, counts in ((report.rotations, piece.rotations), (report.permutations, piece.permutations)):
-            total.update({name: total[name] + count for name, count in counts.items()})
-        for skip in piece.skipped:
-            if (unit.module == ROOT or skip.what not in kinds) and skip.what not in routers:
-                report.skip(skip.what, skip.why)
+        idle = routers if unit.module == ROOT else routers | kinds
+        report.add(replace(piece, skipped=[skip for skip in piece.skipped if skip.what not in idle]))
     if all(unit.module != ROOT for unit, _ in pieces):
         for name in sorted(rotation.value for rotation in recipe.rotations if not report.rotations[rotation.value]):
             report.skip(name, "no captured part has a place for it")

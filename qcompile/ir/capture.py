@@ -240,11 +240,7 @@ def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
     exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
-    for _ in example:  # fixing one input's width may show that another's is fixed too
-        if not (dims := _free_axes(exported)):
-            break
-        exported = _export(flat, _fresh(example), dims)
-    return exported
+    return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
 
 
 def _free_axes(exported: ExportedProgram) -> list[Any] | None:
@@ -252,8 +248,12 @@ def _free_axes(exported: ExportedProgram) -> list[Any] | None:
     fixed = set()
     for node in exported.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         condition = condition_of(node)
-        if isinstance(condition, sympy.Equality) and any(side.is_Integer and side != 0 for side in condition.args):
+        if not isinstance(condition, sympy.Equality) or 0 in condition.args:
+            continue
+        if any(side.is_Integer for side in condition.args):
             fixed |= condition.free_symbols
+        for ratio in (condition.lhs / condition.rhs, condition.rhs / condition.lhs):  # other sizes may cancel
+            fixed |= {size} if (size := ratio.as_coeff_Mul()[1]).is_Symbol else set()
     names = exported.graph_signature.user_inputs
     shapes = [node.meta["val"].shape for node in exported.graph.find_nodes(op="placeholder") if node.name in names]
     return [_dynamic(shape, fixed) for shape in shapes] if fixed else None

@@ -117,6 +117,14 @@ def test_multihead_attention(is_traceable):
     assert all(agrees(result, model, inputs) for inputs in (x, -x, x[:1, :5]))
 
 
+def test_a_width_that_only_a_count_of_elements_fixes(tmp_path):
+    model = randomize(nn.TransformerDecoderLayer(32, 4, 64, batch_first=True))
+    inputs = torch.randn(2, 7, 32), torch.randn(2, 3, 32)
+    qcompile.compile(model, FINE, inputs, kernels="reference").save(tmp_path)
+    loaded = qcompile.load(tmp_path, kernels="reference")
+    assert loaded.report.quantized_fraction > 0.95 and agrees(loaded, model, *inputs)
+
+
 class Meddling(nn.Module):
     """It does to its children what no graph of theirs would show."""
 
@@ -185,6 +193,20 @@ class Quirky(nn.Module):
         return torch.distributions.Normal(y * self.calls, 1.0)
 
 
+def graphs_across_a_break():
+    """Fewer than two, if Dynamo has been left in another state."""
+
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    graphs = []
+    torch.compiler.reset()
+    torch.compile(broken, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    return len(graphs)
+
+
 @pytest.mark.parametrize("shift", [-1, -4])
 def test_a_copy_of_the_code_has_the_originals_habits(shift, tmp_path):
     def make():
@@ -194,6 +216,7 @@ def test_a_copy_of_the_code_has_the_originals_habits(shift, tmp_path):
     x = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
     result = compiled(make(), x + 1, calibration=[x + 1, x[:4] + 1], method="gptq", rotate=())
     assert "writes to it" in skipped(result)["d.weight"] and list(result._parts) == ["a"]
+    assert {layer.method for layer in result.report.layers} == {"gptq"} and graphs_across_a_break() == 2
     result.save(tmp_path)
     with torch.device("meta"):
         empty = Quirky()

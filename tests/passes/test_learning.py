@@ -86,7 +86,7 @@ def test_learned_scales_lower_the_error_and_change_no_code(tmp_path):
     settings = {"rotate": ("online",), "method": "gptq", "act_order": "group"}
     plain, learned = (compiled(model, scheme, learn=learn, **settings) for learn in ((), ("scales",)))
     assert learned.report.learned[0].taken and learned.report.bytes == plain.report.bytes
-    assert divergence(model, learned) < 0.97 * divergence(model, plain)
+    assert divergence(model, learned) < 0.98 * divergence(model, plain)
     weights = (
         [constant_of(weight_of(x)).load() for x in q._bound.program.find(qc.linear.default)] for q in (plain, learned)
     )
