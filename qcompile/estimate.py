@@ -28,7 +28,6 @@ from qcompile.self_calibration import WRITTEN_ROWS
 
 _FLOAT = 4
 _BATCH_TOKENS = 2048
-_TRIED = 1024  # elements for each row, in the variants of a group that GPTQ's clip search tries side by side
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -106,13 +105,11 @@ def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
     widths = [_fixed(shape_of(args_of(job.linears[0])[0])[1:]) // counted for job in linears]
     live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, _BATCH_TOKENS) * max(widths)
-    stacks: Counter[object] = Counter()
+    stacks: Counter[tuple[object, int]] = Counter()
     for job in linears:
-        stacks[args_of(job.linears[0])[0]] += math.prod(job.weight.type.shape[-2:])
-    hessian = max(job.format.columns for job in linears) ** 2
-    trials = 3 * _TRIED * max(job.weight.type.shape[-2] for job in linears)
-    solver = 5 * hessian + max(stacks.values()) + trials if recipe.method is Method.GPTQ else 2 * hessian
-    return _FLOAT * (live + solver)
+        stacks[args_of(job.linears[0])[0], job.format.columns] += job.weight.type.shape[-2]
+    hessians, copies = (5, 3) if recipe.method is Method.GPTQ else (2, 1)
+    return _FLOAT * (live + max((hessians * width + copies * rows) * width for (_, width), rows in stacks.items()))
 
 
 def _fixed(sizes: Sequence[Size]) -> int:
