@@ -42,6 +42,7 @@ from qcompile.self_calibration import draft_recipe, with_answers, written_rows
 
 _MOST_BATCHES = 512  # each has a thread
 _NOTABLE = 1 << 12  # elements: a float matrix of this size is worth a line in the report
+_RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
 _STATEFUL = "its generation has a state of its own, besides keys and values"
 
 
@@ -52,7 +53,10 @@ def needs_own_code(request: Request) -> bool:
         return False
     if is_encoder_decoder(model):
         return hasattr(model, "can_generate") and model.can_generate()
-    return request.call is None and bool(getattr(model, "_is_stateful", False))
+    if request.call is not None:
+        return False
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, "_is_stateful", False))  # as older versions say it
 
 
 @dataclass(eq=False)

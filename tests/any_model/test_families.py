@@ -52,6 +52,7 @@ def test_an_encoder_takes_whatever_its_tokenizer_gives(tmp_path):
     model = randomize(transformers.BertModel(transformers.BertConfig(vocab_size=VOCABULARY, **SIZES)))
     compiled = qcompile.compile(model, FINE, calibration=[tokens(2, 9)], kernels="reference")
     compiled.save(tmp_path)
+    assert relative_error(compiled(tokens(1, 6))[0], model(tokens(1, 6))[0].detach()) < 0.02
     ids = tokens(3, 6)
     extras = {"attention_mask": (torch.arange(6) < 4).long().repeat(3, 1), "token_type_ids": ids % 2}
     for given in ({}, {"attention_mask": extras["attention_mask"]}, extras):
@@ -90,6 +91,7 @@ def test_an_encoder_decoder_is_one_graph_and_generates(make, tmp_path):
     assert {layer.method for layer in compiled.report.layers if "proj" in layer.name or ".q" in layer.name} == {"gptq"}
     exact = model(x, decoder_input_ids=answer).logits.detach()
     assert relative_error(compiled(x, decoder_input_ids=answer).logits, exact) < 0.03
+    assert relative_error(compiled(x[:1], decoder_input_ids=answer[:1]).logits, exact[:1]) < 0.03
     assert "_own" not in vars(compiled)  # so that was the graph
     assert compiled(x, labels=answer).loss == pytest.approx(model(x, labels=answer).loss.item(), rel=0.03)
 
