@@ -50,7 +50,7 @@ class StandIn(Tensor):
         self.uses, self.part, self._is_param = uses, part or _View(len(shape) == 3), part is None
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"quantized weight {list(self.shape)}"
 
     @classmethod
