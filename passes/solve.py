@@ -23,7 +23,6 @@ _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly 
 _DOUBT = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
 _COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
 _SLAB = 1 << 22  # elements that are dequantized at a time
-_PARTS = ("codes", "scales", "zeros", "table")
 _LISTED = 8
 
 
@@ -80,7 +79,7 @@ def solve(jobs: list[Job], moments: Callable[[], Moments], recipe: Recipe) -> li
             part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(jobs) > 1 else whole
             start += len(weight)
             outcomes.append(_Outcome(method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
-            sets.append(_tensors(part))
+            sets.append(part.parts())
         return outcomes, [*sets, {} if order is None else {"order": order}]
 
     kept = recipe.journal.keep(step)
@@ -112,7 +111,7 @@ def solve_experts(job: Job, rows: Sequence[Tensor], chosen: Sequence[Tensor], re
             notes.append("its act-order is static, since all the experts read their inputs in one order")
         method = recipe.method if recipe.method in methods else methods[0]
         error = max((error for error in errors if error is not None), default=None)
-        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [_tensors(PackedWeight.cat(parts))]
+        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [PackedWeight.cat(parts).parts()]
 
     return _solved(job, recipe.journal.keep(step), 0, None)
 
@@ -131,16 +130,11 @@ def _loaded(job: Job, recipe: Recipe, device: Any = None) -> Tensor:
     return finite(job.weight.load().detach().to(device or recipe.device), job.name)
 
 
-def _tensors(packed: PackedWeight) -> dict[str, Tensor]:
-    return {part: x for part, x in zip(_PARTS, packed.tensors(), strict=True) if x is not None}
-
-
 def _solved(job: Job, kept: Kept, index: int, order: Constant | None) -> Solved:
     planned = job.format
 
     def load() -> PackedWeight:
-        tensors = list(map(kept.tensors(index).get, _PARTS))
-        return PackedWeight.from_tensors(tensors, planned.bits, planned.group_size, planned.columns)
+        return PackedWeight.from_parts(kept.tensors(index), planned.bits, planned.group_size, planned.columns)
 
     packed = Constant(TensorType((planned.rows, planned.columns), job.weight.type.dtype), load, load().format)
     method, *rest = kept.data[index]

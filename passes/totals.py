@@ -9,7 +9,7 @@ from qcompile.ir.program import Program
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Report
 
-_NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
+NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
 
 
 def count_totals(model: Program | Assembly, *others: Program) -> None:
@@ -39,6 +39,6 @@ def report_floats(program: Program) -> None:
         report_nothing(report)
     for node in filter(is_constant, program.graph.nodes):
         is_matrix = type_of(node).dtype.is_floating_point and sum(size > 1 for size in shape_of(node)) > 1
-        if is_matrix and constant_of(node).numel >= _NOTABLE:
+        if is_matrix and constant_of(node).numel >= NOTABLE:
             for user in (user for user in node.users if not is_layer(user)):
                 report.skip(node.meta["name"], f"it stays in float, since {describe(user)} is no linear or lookup")

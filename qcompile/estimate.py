@@ -12,7 +12,7 @@ from typing import Self
 
 import psutil
 
-from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
+from qcompile.calibration.data import BATCH_TOKENS, ROW_LENGTH, TEXT_ROWS
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.constants import SHARD_BYTES
 from qcompile.ir.nodes import args_of, shape_of, type_of
@@ -27,7 +27,6 @@ from qcompile.runtime.generate import free_gpu_memory
 from qcompile.self_calibration import WRITTEN_ROWS
 
 _FLOAT = 4
-_BATCH_TOKENS = 2048
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -104,7 +103,7 @@ def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int
     tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
     widths = [_fixed(shape_of(args_of(job.linears[0])[0])[1:]) // counted for job in linears]
-    live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, _BATCH_TOKENS) * max(widths)
+    live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
     stacks: Counter[tuple[object, int]] = Counter()
     for job in linears:
         stacks[args_of(job.linears[0])[0], job.format.columns] += job.weight.type.shape[-2]
@@ -140,7 +139,7 @@ def _free_memory() -> int:
             return int(float(given) * 1e9)
         except (ValueError, OverflowError):
             raise QCompileError(f"QCOMPILE_MEMORY is {given!r}. Set it to a number of GB, or unset it.") from None
-    return max(0, min(psutil.virtual_memory().available + psutil.swap_memory().free, *_limits(), 2**63))
+    return max(0, min([psutil.virtual_memory().available + psutil.swap_memory().free, *_limits()]))
 
 
 def _limits() -> Iterator[int]:

@@ -27,7 +27,7 @@ MAX_RECORDS = 512  # of a file of records, a data set, a loader or a generator
 MAX_TOKENS = 128 * 2048  # of the same
 
 _MAX_BLANKS = 100_000
-_BATCH_TOKENS = 2048
+BATCH_TOKENS = 2048
 _LONGEST_ROW = 4096  # attention's cost grows with the square, and the statistics gain nothing more
 
 
@@ -143,7 +143,7 @@ def make_batches(samples: Sequence[Sample], signature: Signature, report: Report
             report.skip("part of the calibration data", sample.left_out)
     for length, equal in rows.items():
         axis = signature.inputs[0].shape[0]
-        size = min(max(1, _BATCH_TOKENS // length), _largest(axis))
+        size = min(max(1, BATCH_TOKENS // length), _largest(axis))
         batches += [Batch(signature.checked(_token_inputs(ids, signature))) for ids in torch.stack(equal).split(size)]
     if not batches:
         raise QCompileError(

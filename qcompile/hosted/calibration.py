@@ -40,7 +40,8 @@ def calibrate(
 ) -> None:
     """`quantize` is called for each unit that the data reaches, and adds to `stands`."""
     place = {name: index for index, name in enumerate(constants)}
-    left = {unit: min(map(place.__getitem__, _names(unit, constants)), default=0) for unit in units if _hears(unit)}
+    names = {unit: _names(unit, constants) for unit in units}
+    left = {unit: min(map(place.__getitem__, names[unit]), default=0) for unit in units if unit.is_calibrated}
     gathered: dict[Unit, list[Batch]] = {}  # inputs that wait for the next pause
     load = functools.lru_cache(2)(lambda constant: placement(constant.load()))
     lone = {unit.weight: unit for unit in left if unit.weight}
@@ -63,10 +64,8 @@ def calibrate(
         if inputs:
             reach(unit, inputs)
 
-    matrices = {
-        x for unit in units for x in map(constants.__getitem__, _names(unit, constants)) if len(x.type.shape) > 1
-    }
-    uses = {x: _Calibrating(x, load, arrive, stands, placement) for x in matrices if len(x.type.shape) < 4}
+    owned = {constants[name] for unit in units for name in names[unit]}
+    uses = {x: _Calibrating(x, load, arrive, stands, placement) for x in owned if len(x.type.shape) in (2, 3)}
     with as_written():
         model = running_on(template, constants, uses, placement)
 
@@ -108,11 +107,6 @@ def calibrate(
 
 def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
     return [name for name, x in constants.items() if x is unit.weight or name.startswith(f"{unit.module}.")]
-
-
-def _hears(unit: Unit) -> bool:
-    """Whether calibration has anything to tell it."""
-    return not unit.is_spare and (unit.module is not None or unit.example.inputs[0].is_floating_point())
 
 
 def _is_transposed(unit: Unit) -> bool:

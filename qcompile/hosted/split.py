@@ -33,7 +33,7 @@ from qcompile.passes import auto
 from qcompile.passes.layer_grids import ROUTER
 from qcompile.passes.quantize_linears import check_weight, matrices_of
 from qcompile.passes.recipe import Learn, Method, Recipe, Rotation
-from qcompile.passes.totals import count_totals, report_floats, report_nothing
+from qcompile.passes.totals import NOTABLE, count_totals, report_floats, report_nothing
 from qcompile.progress import progress
 from qcompile.report import Choice, Report
 from qcompile.request import Request
@@ -41,7 +41,6 @@ from qcompile.scheme import FLOAT_BITS
 from qcompile.self_calibration import draft_recipe, with_answers, written_rows
 
 _MOST_BATCHES = 512  # each has a thread
-_NOTABLE = 1 << 12  # elements: a float matrix of this size is worth a line in the report
 _RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
 _STATEFUL = "its generation has a state of its own, besides keys and values"
 
@@ -129,9 +128,7 @@ class Split:
             if batches or not request.is_calibrated:
                 return quantize(given)
             program = quantize(replace(given, recipe=replace(alike, method=Method.RTN, clip=True, learn=frozenset())))
-            for layer in (
-                program.report.layers if unit.example.inputs[0].is_floating_point() and not unit.is_spare else ()
-            ):
+            for layer in program.report.layers if unit.is_calibrated else ():
                 program.report.skip(f"calibrating {layer.name}", "no sample reached it, so it is rounded to nearest")
             return program
 
@@ -254,7 +251,7 @@ def _pieces(
             units.append(lone(weight, names[weight], found.products.get(weight), found.lookups.get(weight), dtype))
             if weight in found.routers:
                 report.skip(layer_name(units[-1].program.outputs[0]), ROUTER)
-        elif weight.numel >= _NOTABLE:
+        elif weight.numel >= NOTABLE:
             use = (
                 f"{found.others[weight]} is no linear or lookup"
                 if weight in found.others

@@ -46,6 +46,11 @@ class Unit:
     weight: Constant | None = None  # of a lone weight
     is_spare: bool = False
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether calibration has anything to tell it."""
+        return not self.is_spare and (self.module is not None or self.example.inputs[0].is_floating_point())
+
 
 def lone(weight: Constant, names: Sequence[str], product: Use | None, lookup: Use | None, dtype: torch.dtype) -> Unit:
     """The program `(rows, ids) -> (product, lookup)`, or the half of it that is needed."""

@@ -1,6 +1,6 @@
 """The one stored weight: `w = scale * (table[u] - zero)`, with the codes `u` packed densely and for no one device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Self
@@ -8,6 +8,8 @@ from typing import Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_PARTS = ("codes", "scales", "zeros", "table")
 
 
 def packed_bytes(count: int, bits: int) -> int:
@@ -118,9 +120,18 @@ class PackedWeight:
         assert codes is not None and scales is not None
         return cls(codes, scales, zeros, table, bits, group_size, columns)
 
+    @classmethod
+    def from_parts(cls, parts: Mapping[str, Tensor], bits: int, group_size: int, columns: int) -> Self:
+        """The inverse of `parts`."""
+        return cls.from_tensors(list(map(parts.get, _PARTS)), bits, group_size, columns)
+
     def tensors(self) -> list[Tensor | None]:
         """The form in which ops take a packed weight."""
         return [self.codes, self.scales, self.zeros, self.table]
+
+    def parts(self) -> dict[str, Tensor]:
+        """The form in which files hold it: the tensors that it has, by name."""
+        return {part: x for part, x in zip(_PARTS, self.tensors(), strict=True) if x is not None}
 
     @property
     def format(self) -> WeightFormat:

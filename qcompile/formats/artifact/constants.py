@@ -31,7 +31,6 @@ _STORED = {
     "F8_E5M2": torch.float8_e5m2,
     "C64": torch.complex64,
 }
-_PARTS = ("codes", "scales", "zeros", "table")  # in the order of `PackedWeight.tensors`
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) 
     """Add a constant's value to `tensors`."""
     value, type = constant.load(), SizeNames().record(constant.type)
     if isinstance(value, PackedWeight):
-        parts = {part: x for part, x in zip(_PARTS, value.tensors(), strict=True) if x is not None}
+        parts = value.parts()
         tensors |= {f"{key}:{part}": _own_copy(x, x.dtype) for part, x in parts.items()}
         packed = PackedRecord(value.bits, value.group_size, **{part: f"{key}:{part}" for part in parts})
         return ConstantRecord(type, file, packed=packed)
