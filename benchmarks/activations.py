@@ -1,6 +1,6 @@
 """Integer activations and the packed KV cache on a CPU. `accuracy.py` has the errors of the activations' schemes.
 
-python benchmarks/activations.py prefill
+python benchmarks/activations.py prefill ARTIFACT   (from `accuracy.py --activation-bits 8 --save`)
 python benchmarks/activations.py cache-speed
 python benchmarks/activations.py cache-accuracy wikitext2-test.txt
 """
@@ -26,9 +26,8 @@ def beside(title, models, work, rounds):
 
 
 def prefill(args):
-    """With no data, "auto" takes the same online rotations for integer activations as it starts from with data."""
     models = {
-        "qcompile W4A8": qcompile.compile(args.model, Scheme(activation_bits=8)),
+        "qcompile W4A8": qcompile.load(args.path),
         "transformers bf16": transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16),
     }
     beside("prefill of 512 tokens", models, Work(512, 0), args.rounds)
@@ -54,7 +53,7 @@ def decoded(model, rows):
 def cache_accuracy(args):
     """Weights have 8 bits and activations stay in float, so that nearly all of the error is the cache's."""
     original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    rows = text_rows(args.scoring, transformers.AutoTokenizer.from_pretrained(args.model), 16)[0]
+    rows = text_rows(args.path, transformers.AutoTokenizer.from_pretrained(args.model), 16)[0]
     with torch.no_grad():
         expected = [original(row[None]).logits for row in rows]
     print("| cache bits | R3 | KL | perplexity |\n| --- | --- | --- | --- |")
@@ -74,12 +73,12 @@ def main():
     tasks = {task.__name__.replace("_", "-"): task for task in (prefill, cache_speed, cache_accuracy)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("scoring", type=Path, nargs="?")
+    parser.add_argument("path", type=Path, nargs="?")
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.task == "cache-accuracy" and not args.scoring:
-        parser.error("cache-accuracy needs a text file")
+    if args.task != "cache-speed" and not args.path:
+        parser.error(f"{args.task} needs a path")
     tasks[args.task](args)
 
 
