@@ -1,5 +1,6 @@
 """Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides`, applied."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -11,16 +12,19 @@ from qcompile.ir.nodes import (
     FLOAT_PRODUCTS,
     LINEARS,
     PRODUCTS,
+    args_of,
     chosen_of,
     constant_of,
     is_layer,
     layer_name,
+    shape_of,
     type_of,
     weight_of,
 )
 from qcompile.ir.ops import aten
 from qcompile.ir.packed import WeightFormat
 from qcompile.ir.program import Constant, Program
+from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme
 
@@ -105,14 +109,33 @@ def tables_and_heads(program: Program) -> set[Node]:
 
 def routers(program: Program) -> set[Node]:
     """The last linears that the choice of experts depends on. Where all experts run, a top-k weighs them instead."""
-    pending = [chosen_of(node) for node in program.find(*EXPERTS)]
-    pending += program.find(aten.topk.default) if pending else ()
-    seen = set(pending)
+    if choices := [chosen_of(node) for node in program.find(*EXPERTS)]:
+        found = _last_linears([*choices, *program.find(aten.topk.default)])
+    else:
+        found = {x for ranking in program.find(*RANKINGS, aten.argmax.default) for x in _choosing_layers(ranking)}
+    return found - tables_and_heads(program) if found else found
+
+
+def _choosing_layers(ranking: Node) -> set[Node]:
+    """Where experts are separate linears: a ranking routes if its result meets as many other layers as it ranks."""
+    after = _reached([ranking], lambda node: (user for user in node.users if user.op != "output"))
+    before, met = (_reached(nodes, lambda node: node.all_input_nodes) for nodes in ([ranking], after))
+    others = sum(map(is_layer, met - before))
+    ranked = shape_of(args_of(ranking)[0])
+    return {x for x in _last_linears([ranking]) if is_layer(x) and (n := shape_of(x)[-1]) in ranked and n <= others}
+
+
+def _last_linears(nodes: Iterable[Node]) -> set[Node]:
+    reached = _reached(nodes, lambda x: () if is_layer(x) or x.target is aten.sym_size.int else x.all_input_nodes)
+    return {node for node in reached if node.target in LINEARS}
+
+
+def _reached(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    pending = list(seen := set(start))
     while pending:
-        if not is_layer(node := pending.pop()) and node.target is not aten.sym_size.int:
-            pending += (unseen := set(node.all_input_nodes) - seen)
-            seen |= unseen
-    return {node for node in seen if node.target in LINEARS} - (tables_and_heads(program) if seen else set())
+        pending += (unseen := set(neighbours(pending.pop())) - seen)
+        seen |= unseen
+    return seen
 
 
 def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:

@@ -1,5 +1,6 @@
 """Every product with matrices that are picked from a constant stack becomes `float_experts(x, weight, chosen)`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ from qcompile.ir.program import Constant, Size, TensorType
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.views import transposed
 
-_RANKINGS = (aten.topk.default, aten.sort.default, aten.max.dim)
+RANKINGS = (aten.topk.default, aten.sort.default, aten.max.dim)
 
 
 def _is_stack(value: Node) -> bool:
@@ -50,9 +51,12 @@ def _experts(before: Node, x: Node, stack: Node, chosen: Node, *, is_transposed:
 
 def _picked(value: Node) -> tuple[Node, Node] | None:
     """The stack and the indices of `stack[indices]`."""
-    if not is_call(value, aten.index.Tensor):
+    if is_call(value, aten.index_select.default) and args_of(value)[1] in (0, -3):
+        stack, _, *indices = args_of(value)
+    elif is_call(value, aten.index.Tensor):
+        stack, indices = args_of(value)
+    else:
         return None
-    stack, indices = args_of(value)
     is_plain = _is_stack(stack) and len(indices) == 1 and type_of(indices[0]).dtype == torch.int64
     return (stack, indices[0]) if is_plain and shape_of(indices[0]) else None
 
@@ -67,7 +71,7 @@ def _from_zero(before: Node, indices: Node, count: int) -> Node:
     source = indices
     while is_call(source, *RESHAPES):
         source = args_of(source)[0]
-    if source.target is aten.argmax.default or (source.args and is_call(source.args[0], *_RANKINGS)):
+    if source.target is aten.argmax.default or (source.args and is_call(source.args[0], *RANKINGS)):
         return indices
     return insert(before, aten.remainder.Scalar, indices, count, type=type_of(indices))
 
@@ -87,15 +91,23 @@ def _gathered(node: Node) -> Node | None:
     return None
 
 
-def _gathered_einsum(node: Node) -> Node | None:
-    """As in "ti,taoi->tao", with the second operand picked from a stack."""
+def _terms(node: Node, is_weight: Callable[[Node], bool]) -> tuple[tuple[str, Node], tuple[str, Node], str] | None:
+    """An einsum's two operands with their letters, the weight last, and the result's letters."""
     if node.target is not aten.einsum.default:
         return None
     equation, operands, *_ = args_of(node)
     inputs, _, out = equation.replace(" ", "").partition("->")
     if len(operands) != 2 or "." in equation or not out:
         return None
-    (a, x), (b, y) = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: bool(_picked(term[1])))
+    rows, weight = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: is_weight(term[1]))
+    return rows, weight, out
+
+
+def _gathered_einsum(node: Node) -> Node | None:
+    """As in "ti,taoi->tao", with the second operand picked from a stack."""
+    if not (terms := _terms(node, lambda operand: bool(_picked(operand)))):
+        return None
+    (a, x), (b, y), out = terms
     if not (found := _picked(y)) or len(set(b)) != len(b) or b[:-2] != out[:-1] or {*b[-2:]} != {a[-1], out[-1]}:
         return None
     (stack, chosen), is_shared = found, a[:-1] == b[:-3]
@@ -138,6 +150,24 @@ def _batched(node: Node) -> Node | None:
     each = insert_constant(node, "experts", Constant.of(torch.arange(count)[:, None]))
     chosen = _shaped(node, aten.expand.default, each, [count, _size(node, x, 1)], shape_of(x)[:2])
     return _experts(node, x, stack, chosen, is_transposed=True)
+
+
+def _batched_einsum(node: Node) -> Node | None:
+    """As in "tei,eoi->teo", where each expert has rows of its own."""
+    if not (terms := _terms(node, _is_stack)):
+        return None
+    (a, x), (b, stack), out = terms
+    if not _is_stack(stack) or 1 in shape_of(stack) or is_constant(x) or len({*a, out[-1]}) != len(a) + 1:
+        return None
+    if a[:-1] != out[:-1] or a[-2:-1] != b[0] or {*b[1:]} != {a[-1], out[-1]}:
+        return None
+    count, width = shape_of(stack)[0], shape_of(stack)[b.index(a[-1])]
+    if shape_of(x)[-2:] != (count, width):  # einsum broadcasts a size of 1
+        return None
+    each = insert_constant(node, "experts", Constant.of(torch.arange(count)))
+    sizes = [_size(node, x, axis) for axis in range(len(a) - 1)]
+    chosen = _shaped(node, aten.expand.default, each, sizes, shape_of(x)[:-1])
+    return _experts(node, x, stack, chosen, is_transposed=b[-1] == out[-1])
 
 
 def _is_on_rows(node: Node) -> bool:
@@ -205,4 +235,4 @@ def by_token(node: Node) -> Node | None:
     return split(flat)
 
 
-RULES = (_gathered, _gathered_einsum, _grouped, _batched)
+RULES = (_gathered, _gathered_einsum, _grouped, _batched, _batched_einsum)

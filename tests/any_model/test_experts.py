@@ -76,6 +76,12 @@ SPELLINGS = {
         (x.expand(5, -1, -1) @ stack.mT).transpose(0, 1).gather(1, chosen[..., None].expand(-1, -1, 24))
     ),
     "grouped": grouped,
+    "index_select": lambda stack, x, chosen: torch.bmm(
+        stack.index_select(0, chosen.flatten()), x.repeat_interleave(2, 0)[..., None]
+    ).view(-1, 2, 24),
+    "dense einsum": lambda stack, x, chosen: torch.einsum("tei,eoi->teo", x[:, None].expand(-1, 5, -1), stack).gather(
+        1, chosen[..., None].expand(-1, -1, 24)
+    ),
 }
 
 
@@ -89,6 +95,31 @@ def test_every_spelling_is_found(spelling):
         ("b", (120, 32), "cpp")
     ]
     assert relative_error(compiled(x), model(x).detach()) < 0.015
+
+
+class Loop(nn.Module):
+    def __init__(self, routes):
+        super().__init__()
+        self.a, self.routes = nn.Linear(32, 4), routes
+        self.b = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+
+    def forward(self, x):
+        if not self.routes:
+            scores = self.a(nn.Sequential(*self.b)(x))
+            return scores, scores.topk(2).values
+        weights, chosen = self.a(x).softmax(-1).topk(2)
+        y = torch.zeros_like(x)
+        for index, expert in enumerate(self.b):
+            rows, slots = torch.where(chosen == index)
+            y.index_add_(0, rows, expert(x[rows]) * weights[rows, slots, None])
+        return y
+
+
+@pytest.mark.parametrize("routes", [True, False])
+def test_a_router_of_separate_linears_stays_in_float_and_a_classifier_does_not(routes):
+    compiled = qcompile.compile(Loop(routes), Scheme(8, 16), (torch.randn(9, 32),), kernels="reference")
+    assert compiled.graph_module is not None
+    assert {layer.name for layer in compiled.report.layers} == {"b.0", "b.1", "b.2", "b.3", *([] if routes else ["a"])}
 
 
 def test_each_expert_is_solved_on_its_own_tokens_and_an_idle_one_is_reported():
