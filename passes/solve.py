@@ -82,7 +82,7 @@ def solve(jobs: list[Job], moments: Callable[[], Moments], recipe: Recipe) -> li
             sets.append(part.parts())
         return outcomes, [*sets, {} if order is None else {"order": order}]
 
-    kept = recipe.journal.keep(step)
+    kept = recipe.journal.keep(step, jobs[0].name)
     order = kept.tensors(len(jobs)).get("order")
     shared_order = None if order is None else Constant.of(order)
     return [_solved(job, kept, index, shared_order) for index, job in enumerate(jobs)]
@@ -113,7 +113,7 @@ def solve_experts(job: Job, rows: Sequence[Tensor], chosen: Sequence[Tensor], re
         error = max((error for error in errors if error is not None), default=None)
         return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [PackedWeight.cat(parts).parts()]
 
-    return _solved(job, recipe.journal.keep(step), 0, None)
+    return _solved(job, recipe.journal.keep(step, job.name), 0, None)
 
 
 def _sent_to(expert: int, rows: Tensor, chosen: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,19 +15,19 @@ import psutil
 from qcompile.calibration.data import BATCH_TOKENS, ROW_LENGTH, TEXT_ROWS
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.constants import SHARD_BYTES
+from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, shape_of, type_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, Size
+from qcompile.memory import free_memory
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.request import Request
-from qcompile.resume import is_journalled, journal_folder
-from qcompile.runtime.generate import free_gpu_memory
+from qcompile.resume import is_journalled, journal_folder, kept_bytes
 from qcompile.self_calibration import WRITTEN_ROWS
 
 _FLOAT = 4
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Needs:
         saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
         held = 0 if is_journalled(request) else packed
         copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(recipe))
-        journal = packed * copies * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * is_journalled(request)
+        journal = packed * copies * _local_ranks() * is_journalled(request)
         if recipe.device.type == "cpu":
             return cls(held + max(deriving + max(solving, writing, learning), running, saving), 0, journal, stored)
         gpu = max(_FLOAT * largest + max(solving, writing, learning), running)
@@ -74,21 +74,22 @@ class Needs:
         ways = "Give a calibration file in place of 'self'" if request.writes_text else ways
         if not request.output:
             ways += "; `qcompile quantize` also saves holding the result"
-        if self.memory > (free := _free_memory()):
+        if (ranks := _local_ranks()) > 1:
+            ways += f"; each of this machine's {ranks} ranks needs its own share, so fewer would need less"
+        if (needed := self.memory * ranks) > (free := free_memory(CPU)):
             raise QCompileError(
-                f"This needs about {_shown(self.memory)} more memory, and {_shown(free)} is free. {ways}. To try all "
+                f"This needs about {_shown(needed)} more memory, and {_shown(free)} is free. {ways}. To try all "
                 "the same, set QCOMPILE_MEMORY to the GB that it may count on."
             )
-        if self.gpu and self.gpu > (free := free_gpu_memory(device := request.machine.device)):
+        if self.gpu and self.gpu > (free := free_memory(device := request.machine.device)):
             raise QCompileError(f"This needs about {_shown(self.gpu)} on {device}, and {_shown(free)} is free. {ways}.")
         places = {_existing(journal_folder() or Path(tempfile.gettempdir())): self.journal}
-        wanted = Counter({os.stat(place).st_dev: size for place, size in places.items()})
+        wanted = Counter({os.stat(place).st_dev: size - kept_bytes(request) for place, size in places.items()})
         if request.output:
             places[place := _existing(request.output)] = self.stored
             wanted[os.stat(place).st_dev] += self.stored
-        kept = sum(path.stat().st_size for path in _journals())
         for place in places:
-            if (size := wanted[os.stat(place).st_dev]) > (free := shutil.disk_usage(place).free) + kept:
+            if (size := wanted[os.stat(place).st_dev]) > (free := shutil.disk_usage(place).free):
                 raise QCompileError(
                     f"This needs about {_shown(size)} of disk at {place}, and {_shown(free)} is free. Make room, or "
                     "name another folder with -o for the result, or with QCOMPILE_CACHE for the work in progress."
@@ -133,28 +134,8 @@ def _learning(jobs: Sequence[Job]) -> int:
     return _FLOAT * (3 * sum(job.weight.numel for job in jobs) + 4 * ROW_LENGTH * kept)
 
 
-def _free_memory() -> int:
-    if given := os.environ.get("QCOMPILE_MEMORY"):
-        try:
-            return int(float(given) * 1e9)
-        except (ValueError, OverflowError):
-            raise QCompileError(f"QCOMPILE_MEMORY is {given!r}. Set it to a number of GB, or unset it.") from None
-    return max(0, min([psutil.virtual_memory().available + psutil.swap_memory().free, *_limits()]))
-
-
-def _limits() -> Iterator[int]:
-    """What a container, or `ulimit -v`, leaves this process."""
-    used = psutil.Process().memory_info()
-    for path in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
-        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
-            yield int(limit) - used.rss
-    if hasattr(psutil, "RLIMIT_AS") and (space := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
-        yield space - used.vms
-
-
-def _journals() -> list[Path]:
-    """A run reuses or replaces its own, so their room is given the benefit of the doubt."""
-    return list(folder.glob("*.journal")) if (folder := journal_folder()) else []
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _existing(path: Path) -> Path:

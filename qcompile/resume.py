@@ -7,10 +7,12 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import fields
+from logging import Logger
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from filelock import FileLock, Timeout
@@ -29,6 +31,8 @@ from qcompile.request import Request
 from qcompile.runtime.code_cache import cache_folder
 
 _KEPT_SECONDS = 14 * 24 * 3600
+_DEPTH = 6  # to which attributes are followed
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def is_journalled(request: Request) -> bool:
@@ -70,8 +74,18 @@ def journal_for(request: Request, programs: Sequence[Program], recipe: Recipe, c
         path.unlink()
 
 
-def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | None:
+def kept_bytes(request: Request) -> int:
+    """Of the journal that this run will reuse or replace."""
+    return path.stat().st_size if (folder := journal_folder()) and (path := _path(folder, request)).exists() else 0
+
+
+def _path(folder: Path, request: Request) -> Path:
     """There is one journal for each model, so that changed options leave none behind."""
+    shapes = [(name, *x.shape) for name, x in tensors_of(request.model).items()]
+    return folder / f"{_digest(request.companions.source, shapes)[:32]}.journal"
+
+
+def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | None:
     if folder is None:
         why = f"{cache_folder()} cannot be written. Set QCOMPILE_CACHE to a folder that can"
         warnings.warn(f"This run cannot be resumed if it is interrupted: {why}.", QCompileWarning, stacklevel=5)
@@ -81,8 +95,7 @@ def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | Non
         with suppress(OSError), FileLock(old.with_suffix(".lock"), timeout=0):
             if time.time() - old.stat().st_mtime > _KEPT_SECONDS:
                 old.unlink()
-    shapes = [(name, *x.shape) for name, x in tensors_of(request.model).items()]
-    path = folder / f"{_digest(request.companions.source, shapes)[:32]}.journal"
+    path = _path(folder, request)
     try:
         held.enter_context(FileLock(path.with_suffix(".lock"), timeout=0))
     except Timeout:
@@ -100,8 +113,9 @@ def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum
     data = [_plain(leaf) for leaf in tree_leaves(calls)], str(tree_structure(calls))
     machine = request.machine.device.type, request.machine.kernels, request.machine.exact_activations
     classes = sorted(_source_of(cls) for cls in {type(module) for module in request.model.modules()})
-    attributes = [(name, x) for module in request.model.modules() for name, x in vars(module).items()]
-    settings = [(name, x) for name, x in attributes if isinstance(x, int | float | str) and name != "training"]
+    seen = {id(module) for module in request.model.modules()}
+    attributes = (item for module in request.model.modules() for item in vars(module).items())
+    settings = [(name, _setting(x, seen, _DEPTH)) for name, x in attributes if name not in _TORCHS_OWN]
     model = (
         checksum,
         settings,
@@ -116,6 +130,24 @@ def _plain(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, checksum_of(value)
     return value if isinstance(value, int | float | str | None) else type(value).__qualname__
+
+
+def _setting(value: object, seen: set[int], depth: int) -> object:
+    """The numbers and strings in an attribute, its containers and its objects, the same in every process."""
+    if isinstance(value, int | float | str | None):
+        return value
+    if not depth or id(value) in seen or isinstance(value, torch.Tensor | ModuleType | Logger):
+        return type(value).__qualname__
+    if isinstance(value, list | tuple):
+        return [_setting(x, seen, depth - 1) for x in value]
+    if isinstance(value, set | frozenset):
+        return sorted(ascii(_setting(x, seen, depth - 1)) for x in value)
+    if isinstance(value, Mapping):
+        return [_setting(list(item), seen, depth) for item in value.items()]
+    if isinstance(value, type) or inspect.isroutine(value):
+        return getattr(value, "__qualname__", None)
+    seen.add(id(value))
+    return type(value).__qualname__, _setting(getattr(value, "__dict__", None), seen, depth - 1)
 
 
 def _source_of(cls: type) -> str:

@@ -47,21 +47,21 @@ class Journal:
 
     def begin(self, key: str) -> bool:
         """Drop what was kept under another key. Gives whether there is anything to resume."""
-        if self._found() != (record := _encoded((key, []))):
+        if self._found() != (record := _encoded((None, []), key)):
             self._append(record)
             return False
         self._end += _HEAD.size + len(record)
         return bool(self._found())
 
-    def keep(self, step: Callable[[], Result]) -> Kept:
-        """The next result, for which `step` runs only if there is none."""
+    def keep(self, step: Callable[[], Result], label: str = "") -> Kept:
+        """The next result, for which `step` runs only if there is none with this label."""
         if self._file is None and self.ranks.size == 1:
             data, sets = step()
             return Kept(data, [{name: x.cpu() for name, x in tensors.items()} for tensors in sets].__getitem__)
-        found = self._found()
-        record = self.ranks.from_first(found) or self.ranks.from_first(_encoded(step()))
-        line = record[: record.index(b"\n") + 1]
-        data, lengths = json.loads(line)
+        if (found := self._found()) and json.loads(_line(found))[0] != label:
+            found = b""
+        record = self.ranks.from_first(found) or self.ranks.from_first(_encoded(step(), label))
+        _, data, lengths = json.loads(line := _line(record))
         edges = list(itertools.accumulate(lengths, initial=len(line)))
         if self._file is None:
             return Kept(data, lambda index: safetensors.torch.load(record[edges[index] : edges[index + 1]]))
@@ -102,7 +102,11 @@ class Journal:
         self._end += _HEAD.size + len(record)
 
 
-def _encoded(result: Result) -> bytes:
+def _line(record: bytes) -> bytes:
+    return record[: record.index(b"\n") + 1]
+
+
+def _encoded(result: Result, label: str) -> bytes:
     data, sets = result
     parts = [safetensors.torch.save({name: x.cpu().contiguous() for name, x in tensors.items()}) for tensors in sets]
-    return b"".join([json.dumps([data, list(map(len, parts))]).encode(), b"\n", *parts])
+    return b"".join([json.dumps([label, data, list(map(len, parts))]).encode(), b"\n", *parts])

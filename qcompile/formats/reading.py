@@ -20,10 +20,10 @@ from qcompile.formats.checkpoint import StoredLayer
 from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.skeleton import Skeleton, Source, attach
 from qcompile.formats.tensors import FLOATS, Tensors, read_json
-from qcompile.heap import trim_heap
 from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
 from qcompile.ir.packed import PackedWeight, Zero
 from qcompile.ir.program import Constant, Program
+from qcompile.memory import trim_heap
 from qcompile.passes.pipeline import run_passes
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels

@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.signature import LanguageModel
+from qcompile.memory import free_memory
 from qcompile.runtime.options import Options
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, most_likely, processors
@@ -144,14 +144,9 @@ def _total_length(options: Options, prompt: int) -> int:
     return options.max_length
 
 
-def free_gpu_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-
-
 def _check_memory(decoder: Decoder, batch: int, total: int) -> None:
     needed = batch * total * torch.int64.itemsize + (decoder.step.cache_bytes(batch, total) if decoder.step else 0)
-    free = free_gpu_memory(device) if (device := decoder.device).type == "cuda" else psutil.virtual_memory().available
-    if needed > free:
+    if needed > (free := free_memory(device := decoder.device)):
         raise QCompileError(
             f"The KV cache for {batch} x {total:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} has "
             f"{free / 1e9:,.2f} GB free. Lower max_new_tokens or the batch size."

@@ -1,5 +1,7 @@
 """A run that is interrupted, and run again."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from models import language_model, tokens
@@ -87,6 +89,34 @@ def test_what_no_longer_holds_is_not_used(change, runs):
         journal.write_bytes(content[:-9] + (b"" if change == "cut" else bytes(x ^ 1 for x in content[-9:])))
     (found, count), (expected, total) = runs.run(model, settings), runs.run(model, settings)
     assert found == expected and count == (total - 4 if change in ("cut", "damage") else total)
+
+
+_OUTSIDE = {}
+
+
+class Ordered(torch.nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.layers, self.settings = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(3)), settings
+
+    def forward(self, x):
+        x = x if x.sum() > 0 else -x
+        for index in _OUTSIDE["order"]:
+            x = self.layers[index](x.clamp(min=self.settings.floors[0]))
+        return x
+
+
+@pytest.mark.parametrize("change", ["nested attribute", "order", "nothing"])
+def test_a_change_that_no_graph_shows_is_noticed(change, runs, monkeypatch):
+    monkeypatch.setitem(_OUTSIDE, "order", [0, 1, 2])
+    model = Ordered(SimpleNamespace(floors=[0.0]))
+    settings = {"scheme": Scheme(4, 16), "calibration": [torch.randn(64, 32)], "method": "gptq", "rotate": ()}
+    with pytest.warns(qcompile.QCompileWarning, match="own code"):
+        runs.interrupt(model, settings, 2)
+        model.settings = SimpleNamespace(floors=[-1.0 if change == "nested attribute" else 0.0])
+        _OUTSIDE["order"] = [1, 0, 2] if change == "order" else [0, 1, 2]
+        (found, count), (expected, _) = runs.run(model, settings), runs.run(model, settings)
+    assert found == expected and count == (1 if change == "nothing" else 3)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_the_resuming(tmp_path, monkeypatch):

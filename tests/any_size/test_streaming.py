@@ -97,6 +97,12 @@ def test_too_little_memory_or_disk_is_refused_before_a_weight_is_read(folder, re
             qcompile.compile(folder, **SETTINGS)
         with pytest.warns(QCompileWarning, match="would be refused"):
             api.plan(folder, **SETTINGS)
+        patch.setenv("QCOMPILE_MEMORY", "0.01")
+        patch.setenv("LOCAL_WORLD_SIZE", "1000")
+        with pytest.raises(QCompileError, match="1000 ranks"):
+            qcompile.compile(folder, **SETTINGS)
+    (tmp_path / "cache" / "runs").mkdir(parents=True)
+    (tmp_path / "cache" / "runs" / "of-another-model.journal").write_bytes(bytes(10**7))
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path / "cache"))

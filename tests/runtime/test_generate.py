@@ -4,7 +4,6 @@ import threading
 from functools import cache
 from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -196,10 +195,11 @@ def test_the_context_can_be_filled_and_a_default_length_stops_there():
 
 
 def test_a_cache_too_large_for_memory_is_refused(monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=20_000))
-    assert pair()[1].generate(tokens(1, 5), max_new_tokens=2).shape == (1, 7)
+    compiled = pair()[1]
+    monkeypatch.setenv("QCOMPILE_MEMORY", "0.00002")
+    assert compiled.generate(tokens(1, 5), max_new_tokens=2).shape == (1, 7)
     with pytest.raises(QCompileError, match=r"KV cache for 2 x 111 tokens needs .* free"):
-        pair()[1].generate(tokens(), max_new_tokens=100)
+        compiled.generate(tokens(), max_new_tokens=100)
 
 
 @pytest.mark.parametrize(

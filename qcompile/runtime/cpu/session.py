@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.errors import QCompileError
-from qcompile.heap import trim_heap
+from qcompile.memory import trim_heap
 from qcompile.runtime.cpu.assembler import Rows
 from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Cache, State
 from qcompile.runtime.cpu.library import thread_count

@@ -1,0 +1,43 @@
+"""How much memory this process may still take, and giving back what it has freed."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+from qcompile.errors import QCompileError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes. A CPU's includes swap."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if given := os.environ.get("QCOMPILE_MEMORY"):
+        try:
+            return int(float(given) * 1e9)
+        except (ValueError, OverflowError):
+            raise QCompileError(f"QCOMPILE_MEMORY is {given!r}. Set it to a number of GB, or unset it.") from None
+    return max(0, min([psutil.virtual_memory().available + psutil.swap_memory().free, *_limits()]))
+
+
+def _limits() -> Iterator[int]:
+    """What a container, or `ulimit -v`, leaves this process."""
+    used = psutil.Process().memory_info()
+    for path in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
+        if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():
+            yield int(limit) - used.rss
+    if hasattr(psutil, "RLIMIT_AS") and (space := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        yield space - used.vms
+
+
+def trim_heap() -> None:
+    """Return freed memory to the system. Weights get pages of their own, so nothing would reuse what glibc keeps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
