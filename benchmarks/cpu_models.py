@@ -84,8 +84,9 @@ def prepare(arguments: argparse.Namespace) -> None:
         run(sys.executable, llama / "convert_hf_to_gguf.py", work / "original", "--outfile", work / "16.gguf")
         run(llama / "build/bin/llama-quantize", work / "16.gguf", work / "q4_0.gguf", "Q4_0")
         (work / "16.gguf").unlink()
-    # Random weights have nothing to calibrate, so they get the default recipe's kernels by rounding to nearest.
-    recipe = {"method": "rtn", "rotate": ("online", "R2", "R4")} if large else {"calibration": arguments.calibration}
+    # Every step that "auto" may add to a token's time. Random weights have nothing to calibrate, so no act-order.
+    recipe = {"method": "rtn"} if large else {"calibration": arguments.calibration, "act_order": "group"}
+    recipe["rotate"] = ("online", "R2", "R4")
     if not (work / "artifact").exists():
         qcompile.compile(work / "original", **recipe).save(work / "artifact")
 

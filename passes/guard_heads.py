@@ -1,14 +1,13 @@
 """Keep a head's input in float where rounding it to int8, as CPU kernels do, would be heard in the probabilities.
 
-A head is never rotated, and its input may hold channels hundreds of times the size of their neighbours. Those do not
-depend on the text, so the example shows them.
+No online rotation reaches a head, whose input may hold channels hundreds of times the size of their neighbours. Those
+do not depend on the text, so the example shows them.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.calibration.batch import Batch
@@ -17,6 +16,7 @@ from qcompile.ir import ops
 from qcompile.ir.nodes import args_of, constant_of, layer_name
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
+from qcompile.ir.rounding import Rounding
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Choice
 
@@ -32,7 +32,7 @@ def guard_heads(program: Program, inputs: Sequence[Tensor], device: torch.device
         x, weight, bits, group_size, bias, order = args_of(head)
         rows = walk.read(x)[0][:_TOKENS].cpu()
         rows = rows if order is None else ops.permute_channels(rows, constant_of(order).load())
-        both = torch.stack([rows, _rounded(rows, min(group_size, _ROUNDED_TOGETHER))])
+        both = torch.stack([rows, Rounding.of(8, min(group_size, _ROUNDED_TOGETHER), rows.shape[1])(rows)])
         offsets = constant_of(bias).float() if bias and bias.op == "get_attr" else None
         p, q = ops.linear(both, constant_of(weight).load().tensors(), bits, group_size, offsets, None).log_softmax(-1)
         if (divergence := float((p.exp() * (p - q)).sum(-1).mean())) > _AUDIBLE:
@@ -40,9 +40,3 @@ def guard_heads(program: Program, inputs: Sequence[Tensor], device: torch.device
             report.layers = [replace(x, exact_activations=True) if x.name == name else x for x in report.layers]
             why = f"on a CPU, rounding them to int8 would add a KL divergence of {divergence:.3f}"
             report.choices.append(Choice(f"float inputs for {name}", True, why))
-
-
-def _rounded(rows: Tensor, size: int) -> Tensor:
-    groups = F.pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
-    steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-    return ((groups / steps).round() * steps).flatten(1)[:, : rows.shape[1]]

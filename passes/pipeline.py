@@ -14,13 +14,14 @@ from qcompile.ir.verify import verify
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.insert_hadamard import insert_hadamard
-from qcompile.passes.quantize_linears import quantize_linears
+from qcompile.passes.quantize_linears import plan_linears, quantize_linears
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
+from qcompile.passes.rotate_keys import rotate_keys
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.rotate_values import rotate_values
 from qcompile.passes.round_activations import round_activations
-from qcompile.passes.round_cache import rotate_keys, round_cache
+from qcompile.passes.round_cache import round_cache
 from qcompile.passes.scale_channels import scale_channels
 
 Pass = Callable[[Program, Recipe], None]
@@ -36,6 +37,7 @@ FLOAT_PASSES: tuple[Pass, ...] = (
     insert_hadamard,
 )
 ROUNDING_PASSES: tuple[Pass, ...] = (round_activations, round_cache)
+PLANNING_PASSES: tuple[Pass, ...] = (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears)
 QUANTIZING_PASSES: tuple[Pass, ...] = (*ROUNDING_PASSES, quantize_linears, reorder_channels)
 
 # The graph runs in float32, so beside a 16-bit model it differs by all of that model's own rounding.
@@ -54,8 +56,12 @@ class Example:
 def run_passes(program: Program, recipe: Recipe, passes: Sequence[Pass]) -> None:
     for step in passes:
         step(program, recipe)
-        verify(program, _name(step))
-        dump(f"{_name(step)}.txt", program.__str__)
+        finish_pass(program, _name(step))
+
+
+def finish_pass(program: Program, name: str) -> None:
+    verify(program, name)
+    dump(f"{name}.txt", program.__str__)
 
 
 def run_canonicalize(program: Program, original: Example) -> Example:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from qcompile.algorithms.gptq import ActOrder
-from qcompile.errors import QCompileError, suggest
+from qcompile.errors import QCompileError, first_line, suggest
 from qcompile.passes.patterns import regular_expression
 from qcompile.passes.pipeline import Pass
 from qcompile.passes.recipe import Decision, Learn, Method, Recipe, Rotation
@@ -48,7 +48,7 @@ def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise QCompileError(f"device={device!r} cannot be used ({cause}). Pick one that this machine has.") from error
     if place.type == "meta":
         raise QCompileError("A model on the meta device has no weights. Load them, and name a real device.")

@@ -33,7 +33,7 @@ class _Opener:
 
     @staticmethod
     def from_pretrained(source: Any, **arguments: Any) -> Any:
-        return importlib.import_module("qcompile.api").from_pretrained(source, **arguments)
+        return importlib.import_module("qcompile.auto_loading").from_pretrained(source, **arguments)
 
     @staticmethod
     def _from_config(config: Any, **arguments: Any) -> None:

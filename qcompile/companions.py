@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKENIZER_FILES = (
@@ -98,5 +98,5 @@ def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # tokenizers raises the base class itself
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise QCompileError(f"The model's {what} cannot be read: {cause:.300}. Quantize the model again.") from error

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcompile.calibration.ranks import ALONE, Ranks
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, QCompileWarning, first_line
 
 _PATIENCE = timedelta(minutes=2)  # for the others to call `compile` at all
 _STEP = timedelta(hours=2)  # for them to finish a step. One that has died is noticed at once
@@ -84,7 +84,7 @@ def _together() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise QCompileError(f"Another rank has failed ({cause:.200}). Start the job again, and it resumes.") from error
 
 

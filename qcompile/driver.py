@@ -25,16 +25,17 @@ from qcompile.passes.learning.rotations import learn_rotations, learnable
 from qcompile.passes.learning.scales import learn_scales
 from qcompile.passes.pipeline import (
     FLOAT_PASSES,
+    PLANNING_PASSES,
     QUANTIZING_PASSES,
-    ROUNDING_PASSES,
     Example,
     Pass,
     check_canonical,
+    finish_pass,
     make_canonical,
     run_checked,
     run_passes,
 )
-from qcompile.passes.quantize_linears import check_weights, matrices_of, plan_linears
+from qcompile.passes.quantize_linears import check_weights, matrices_of
 from qcompile.passes.recipe import Learn, Recipe
 from qcompile.passes.totals import count_totals, report_floats
 from qcompile.progress import progress
@@ -118,7 +119,7 @@ class Whole:
 
 def planned(program: Program, recipe: Recipe) -> Program:
     """As it would be quantized, with no matrix read until it is asked for. Scaling changes no size, and is left out."""
-    run_passes(program, replace(recipe, scale=False), (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears))
+    run_passes(program, replace(recipe, scale=False), PLANNING_PASSES)
     count_totals(program)
     return program
 
@@ -142,6 +143,7 @@ def quantize(work: Work) -> Program:
         program = quantized(program, recipe)
     if course and Learn.SCALES in recipe.learn:
         learn_scales(program, recipe, course)
+        finish_pass(program, "learn_scales")
     guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
     if program.signature.language_model and recipe.kv_bits < program.report.kv_bits:

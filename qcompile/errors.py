@@ -12,6 +12,11 @@ class QCompileWarning(UserWarning):
     """The result is right, but slower or less accurate than it could be."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence with the names nearest to a misspelt one, to end an error message with."""
     nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)

@@ -12,7 +12,7 @@ from torch import nn
 
 from qcompile.auto_classes import MODEL_TYPE
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, QCompileWarning, first_line
 from qcompile.formats import artifact
 from qcompile.formats.streaming import stream
 from qcompile.ir.assembly import Assembly
@@ -35,7 +35,7 @@ def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
         try:
             return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, **hub))
         except Exception as error:  # the hub client and its HTTP library each raise their own kinds
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise QCompileError(
                 f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
                 f"{cause:.300} Give a Hugging Face Hub id, or a folder."
@@ -92,7 +92,7 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
     try:
         model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
     except Exception as error:  # noqa: BLE001  (transformers' own loader then says if the checkpoint is at fault)
-        model, cause = load_pretrained(source), str(error).strip().partition("\n")[0]
+        model, cause = load_pretrained(source), first_line(error)
         message = f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory."
         warnings.warn(message, QCompileWarning, stacklevel=2)
         return model
@@ -107,7 +107,7 @@ def _loading(source: str) -> Iterator[None]:
     except QCompileError:
         raise
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise QCompileError(
             f"The model {source!r} cannot be loaded: {cause:.300} Give a Hugging Face Hub id, or a folder "
             "with its config.json and weights."
@@ -184,5 +184,5 @@ def load_tokenizer(source: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the base class itself
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise QCompileError(f"The tokenizer of {source!r} cannot be loaded: {cause:.300} Pass tokenizer=.") from error

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from qcompile.aoti.image import output_width
 from qcompile.codegen.spec import LinearSpec
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 from qcompile.ir.nodes import describe, shape_of
 from qcompile.ir.ops import qc
 from qcompile.ir.signature import Axis
@@ -91,7 +91,7 @@ def forward_program(bound: Bound) -> ExportedProgram:
             with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
                 module.forward(*(mode.from_tensor(x, static_shapes=True) for x in example))
         except RuntimeError as error:
-            cause = f"{sizes} gave: {str(error).strip().splitlines()[0]:.200}"
+            cause = f"{sizes} gave: {first_line(error):.200}"
             continue
         dims = [{axis: Dim.DYNAMIC for axis, size in enumerate(x) if not isinstance(size, int)} for x in shapes]
         return _exported(module, example, tuple(dims))

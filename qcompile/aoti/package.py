@@ -12,7 +12,7 @@ from torch.torch_version import TorchVersion
 
 from qcompile.aoti.description import DESCRIPTION, FORWARD, OWN_FILES, REPORT, STEP, Description
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.folder import locate
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest, read_small
@@ -89,7 +89,7 @@ class Package:
             }
             self._ops = ctypes.CDLL(description.library, os.RTLD_NOLOAD)
         except (RuntimeError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise QCompileError(
                 f"torch cannot load {archive}: {cause:.300}. It is unpacked in /tmp, which must have room and let "
                 "programs run. Otherwise export it again on a system like this one."

@@ -26,7 +26,7 @@ from qcompile.aoti.description import (
 from qcompile.aoti.image import NativeStep, write_image
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, QCompileWarning, first_line
 from qcompile.formats.artifact import check_destination, is_artifact, records
 from qcompile.formats.artifact.folder import replacing
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
@@ -140,7 +140,7 @@ def _write_archive(bound: Bound, step: NativeStep | None, isa: Isa, companions: 
         except (QCompileError, OSError):
             raise
         except Exception as error:  # export and Inductor share no base class
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise QCompileError(
                 f"AOTInductor cannot compile this model: {type(error).__name__}: {cause:.300}. Use save instead."
             ) from error

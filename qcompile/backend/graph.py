@@ -41,7 +41,6 @@ class DynamoGraph:
         self._sizes = {i: owners[_symbol(fake)] for i, fake in enumerate(fakes) if _symbol(fake) in owners}
         numbers = [i for i in range(len(inputs)) if i not in {*taken, *self.tensors, *self._sizes}]
         self._counts = [i for i in numbers if _symbol(fakes[i])]  # such as the length of a cache so far
-        self._fixed = [i for i in numbers if i not in self._counts]
         self.names = {i: _path(inputs[i]) for i in self.weights}
 
         graph = copy_graph(module.graph)

@@ -31,18 +31,18 @@ BATCH_TOKENS = 2048
 _LONGEST_ROW = 4096  # attention's cost grows with the square, and the statistics gain nothing more
 
 
-def read_samples(calibration: Any, tokenizer: Any, limit: int | None = None) -> list[Sample]:
-    """Read and check the data. A list is used whole; `limit` replaces the limits above on any other source."""
+def read_samples(calibration: Any, tokenizer: Any) -> list[Sample]:
+    """Read and check the data. A list is used whole, and any other source up to the limits above."""
     if isinstance(calibration, str | os.PathLike):
-        samples = _from_file(calibration, tokenizer, limit)
+        samples = _from_file(calibration, tokenizer)
     elif isinstance(calibration, list | tuple) and not files.is_one_sample(calibration):
         samples = [sample for origin, item in _numbered(calibration) for sample in as_samples(item, origin, tokenizer)]
     elif isinstance(calibration, Tensor | np.ndarray | Mapping | list | tuple):
         samples = list(as_samples(calibration, "calibration", tokenizer))
     elif isinstance(calibration, Dataset) or hasattr(calibration, "column_names"):
-        samples = _from_dataset(calibration, tokenizer, limit)
+        samples = _from_dataset(calibration, tokenizer)
     elif isinstance(calibration, Iterable) and not isinstance(calibration, bytes):
-        samples = _take(_numbered(calibration), tokenizer, limit)
+        samples = _take(_numbered(calibration), tokenizer)
     else:
         raise QCompileError(
             f"calibration cannot be of type {type(calibration).__name__}. Give a list of samples, a data set, a "
@@ -69,26 +69,26 @@ def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) 
     return rows, f"{len(rows)} evenly spaced rows of {length} tokens were taken from the {len(ids):,} in {part}{path}"
 
 
-def _from_file(name: str | os.PathLike, tokenizer: Any, limit: int | None) -> list[Sample]:
+def _from_file(name: str | os.PathLike, tokenizer: Any) -> list[Sample]:
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise QCompileError(
             f"There is no calibration file {os.fspath(name)!r:.200}. Give a file's path, 'self', or texts in a list."
         )
     if not files.is_running_text(path):
-        return _take(files.read_records(path), tokenizer, limit)
-    rows, left_out = text_rows(path, tokenizer, limit or TEXT_ROWS)
+        return _take(files.read_records(path), tokenizer)
+    rows, left_out = text_rows(path, tokenizer, TEXT_ROWS)
     return _noting([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
 
 
-def _from_dataset(dataset: Any, tokenizer: Any, limit: int | None) -> list[Sample]:
+def _from_dataset(dataset: Any, tokenizer: Any) -> list[Sample]:
     """A data set may be sorted, so its rows are taken from all over it. They have no batch axis."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        samples = _take(_numbered(dataset), tokenizer, limit)
+        samples = _take(_numbered(dataset), tokenizer)
     else:
-        size, count = len(dataset), min(len(dataset), limit or MAX_RECORDS)
+        size, count = len(dataset), min(len(dataset), MAX_RECORDS)
         indices = (index * size // count for index in range(count))
-        samples = _take(((f"calibration[{index}]", dataset[index]) for index in indices), tokenizer, limit)
+        samples = _take(((f"calibration[{index}]", dataset[index]) for index in indices), tokenizer)
         if count < size and samples and not samples[-1].left_out:
             samples = _noting(samples, f"{count} evenly spaced rows were taken from the data set's {size:,}")
     return [sample if sample.tokenized else _with_batch_axis(sample) for sample in samples]
@@ -104,7 +104,7 @@ def _numbered(items: Iterable[object]) -> files.Records:
     return ((f"calibration[{index}]", item) for index, item in enumerate(items))
 
 
-def _take(records: files.Records, tokenizer: Any, limit: int | None) -> list[Sample]:
+def _take(records: files.Records, tokenizer: Any) -> list[Sample]:
     """Read a source that may have no end."""
     samples: list[Sample] = []
     taken = tokens = blanks = 0
@@ -113,7 +113,7 @@ def _take(records: files.Records, tokenizer: Any, limit: int | None) -> list[Sam
             if (blanks := blanks + 1) < _MAX_BLANKS:
                 continue
             return _noting(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
-        if taken == (limit or MAX_RECORDS) or (limit is None and tokens >= MAX_TOKENS):
+        if taken == MAX_RECORDS or tokens >= MAX_TOKENS:
             return _noting(samples, f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens")
         samples += found
         taken, tokens = taken + 1, tokens + sum(sample.count() for sample in found)
@@ -193,11 +193,7 @@ def _rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tens
     longest = min(_LONGEST_ROW, _largest(signature.inputs[0].shape[1]))
     if limits := signature.language_model:
         longest = min(longest, limits.context or longest)
-        if len(outside := ids[real & ((ids < 0) | (ids >= limits.vocabulary))]):
-            raise QCompileError(
-                f"the token id {int(outside[0])} is outside the model's vocabulary, 0 to {limits.vocabulary - 1}. "
-                "Tokenize with the model's own tokenizer."
-            )
+        limits.check_ids(ids[real])
     for row, keep in zip(ids, real, strict=True):
         if keep.any():
             yield from row[keep].split(longest)

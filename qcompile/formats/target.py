@@ -12,8 +12,7 @@ from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import Program
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.passes.pipeline import FLOAT_PASSES, ROUNDING_PASSES
-from qcompile.passes.quantize_linears import plan_linears
+from qcompile.passes.pipeline import PLANNING_PASSES
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.progress import progress
 from qcompile.scheme import FLOAT_BITS
@@ -66,6 +65,6 @@ def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Reci
 def _try(target: Format, template: Template, program: Program, recipe: Recipe) -> None:
     plan = program.copy()
     quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
-    for step in (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears):
+    for step in PLANNING_PASSES:
         step(plan, quick)
     target.checkpoint(template, plan)

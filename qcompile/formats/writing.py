@@ -1,4 +1,4 @@
-"""Export a program in another tool's format, and keep a recipe to what that format can hold."""
+"""Export a program in another tool's format."""
 
 import json
 import os

@@ -120,6 +120,13 @@ class LanguageModel:
     context: int | None
     positions_skip_padding: bool = False  # whether default positions count only real tokens
 
+    def check_ids(self, ids: Tensor) -> None:
+        if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):
+            raise QCompileError(
+                f"The token id {int(outside[0])} is outside the model's vocabulary, 0 to {self.vocabulary - 1}. "
+                "Tokenize with the model's own tokenizer."
+            )
+
 
 @dataclass(frozen=True)
 class Signature:

@@ -27,11 +27,7 @@ class Prompt:
                 f"The prompt has {ids.shape[1]} tokens, which leaves no room in the model's context of "
                 f"{limits.context}. Shorten it."
             )
-        if len(outside := ids[real & ((ids < 0) | (ids >= limits.vocabulary))]):
-            raise QCompileError(
-                f"The token id {int(outside[0])} is outside the model's vocabulary, 0 to {limits.vocabulary - 1}. "
-                "Tokenize with the model's own tokenizer."
-            )
+        limits.check_ids(ids[real])
         copies = options.num_return_sequences or 1
         return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
 

@@ -24,10 +24,10 @@ LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECO
 ARRAY = json.dumps(RECORDS, indent=2)
 
 
-def read(path, content=None, **settings):
+def read(path, content=None):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [sample.tensors()[0][0].tolist() for sample in read_samples(path, TOKENIZER, **settings)]
+    return [sample.tensors()[0][0].tolist() for sample in read_samples(path, TOKENIZER)]
 
 
 HABITS = {
