@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -40,26 +39,47 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
         raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
     if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
         return None
-    generates = args is None and kwargs is None and getattr(model, "can_generate", bool)()
-    if args is None and kwargs is None:
-        made_up = _made_up(model)
-        is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
-        if samples and (not is_text or dynamic_shapes is not None):
-            args, kwargs = samples[0].call_of(model)
-        elif not (kwargs := made_up):
-            raise QCompileError(
-                "qcompile must see the model called once. Pass example_inputs=(x, ...), or calibration."
-            )
-    args, kwargs = args or (), dict(kwargs or {})
-    named = named_arguments(model, args, kwargs)
-    first = next(iter(named.values()), None)
-    if (
-        lacks_decoder_input(model, named)
-        and isinstance(first, Tensor)
-        and (generates or not _runs(model, args, kwargs))
-    ):
-        kwargs["decoder_input_ids"] = _ids(model, len(first), _LENGTH - 3).to(first.device)
-    return Call(args, kwargs, dynamic_shapes)
+    if args is not None or kwargs is not None:
+        return _completed(model, Call(args or (), dict(kwargs or {}), dynamic_shapes))
+    generates, made_up = getattr(model, "can_generate", bool)(), _made_up(model)
+    is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
+    failure = None
+    if made_up and (not samples or (is_text and samples[0].tensors()[0].ndim <= 2 and dynamic_shapes is None)):
+        call = Call((), made_up, dynamic_shapes)
+        if _needs_answer(model, call, generates):
+            call = _with_answer(model, call)
+        if (failure := _failure(model, call)) is None:
+            return call
+    if samples:
+        return _completed(model, Call(*samples[0].call_of(model), dynamic_shapes), generates)
+    tried = f", and the inputs that it made up do not suit this one ({failure!s:.200})" if failure else ""
+    raise QCompileError(
+        f"qcompile must see the model called once{tried}. Pass example_inputs=(x, ...), or calibration."
+    )
+
+
+def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
+    if not _needs_answer(model, call, generates):
+        return call
+    if failure := _failure(model, completed := _with_answer(model, call)):
+        raise QCompileError(
+            f"The model fails on the example, with the decoder_input_ids that qcompile made up: {failure!s:.200}. Pass "
+            "example_kwargs that it accepts, with the decoder's inputs among them."
+        ) from failure
+    return completed
+
+
+def _needs_answer(model: nn.Module, call: Call, generates: bool) -> bool:
+    """Some decoders work out their inputs from the encoder's."""
+    named = named_arguments(model, call.args, call.kwargs)
+    is_lacking = lacks_decoder_input(model, named) and isinstance(next(iter(named.values()), None), Tensor)
+    return is_lacking and (generates or _failure(model, call) is not None)
+
+
+def _with_answer(model: nn.Module, call: Call) -> Call:
+    first = next(iter((*call.args, *call.kwargs.values())))
+    answer = _ids(model, len(first), _LENGTH - 3).to(first.device)
+    return replace(call, kwargs={**call.kwargs, "decoder_input_ids": answer})
 
 
 def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
@@ -69,12 +89,13 @@ def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
 
 
 @torch.no_grad()
-def _runs(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Some decoders work out their inputs from the encoder's."""
-    with evaluating(model), suppress(QCompileError), on_example({}):
-        model(*args, **kwargs)
-        return True
-    return False
+def _failure(model: nn.Module, call: Call) -> BaseException | None:
+    try:
+        with evaluating(model), on_example({}):
+            model(*call.args, **call.kwargs)
+    except QCompileError as error:
+        return error.__cause__ or error
+    return None
 
 
 def _ids(model: Any, batch: int, length: int) -> Tensor:

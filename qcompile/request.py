@@ -50,6 +50,8 @@ class Request:
         if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
             found = "is already compiled" if isinstance(model, CompiledModel) else f"is a {type(model).__name__}"
             raise QCompileError(f"The model {found}. Pass a float nn.Module, a hub id or a folder.")
+        if isinstance(model, torch.jit.ScriptModule):
+            raise QCompileError("The model is TorchScript. Pass it as it was before torch.jit.script or trace.")
         choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "learn", "seed"))
         recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
         ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)

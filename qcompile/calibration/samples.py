@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map_only
 
 from qcompile.calibration.files import is_one_sample
 from qcompile.errors import QCompileError
-from qcompile.ir.signature import flatten
 
 _TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TARGET_FIELDS = ("label", "labels")
@@ -33,7 +32,8 @@ class Sample:
     left_out: str = ""  # what a limit kept from being read after this sample, for the report
 
     def tensors(self) -> list[Tensor]:
-        return flatten((self.args, self.kwargs))[1]
+        """Those within other objects than containers and dataclasses are left out."""
+        return [x for value in (*self.args, *self.kwargs.values()) for x in _tensors_in(value)]
 
     def args_for(self, function: Callable[..., object]) -> tuple[Any, ...]:
         """As many of `args` as `function` takes. A data set often has a label after them."""
@@ -55,6 +55,16 @@ class Sample:
         if not first.is_floating_point():
             return first.numel()
         return first.shape[:-1].numel() if first.ndim <= 3 else len(first)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | tuple | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+    elif is_dataclass(value):
+        yield from _tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
 
 
 def as_samples(item: Any, origin: str, tokenizer: Any) -> Iterator[Sample]:
