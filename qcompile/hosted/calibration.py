@@ -13,7 +13,7 @@ from qcompile.errors import QCompileError
 from qcompile.example import Call
 from qcompile.hosted.copies import as_written, copy_around
 from qcompile.hosted.lockstep import can_pause, in_lockstep, pause
-from qcompile.hosted.survey import InFloat, running_on
+from qcompile.hosted.survey import InFloat, copied, running_on
 from qcompile.hosted.units import Unit
 from qcompile.ir.assembly import Stand
 from qcompile.ir.capture import named_arguments, on_example
@@ -71,6 +71,7 @@ def calibrate(
 
     def forward(own: nn.Module, call: Call) -> None:
         args, kwargs = [placement(x) for x in call.args], {name: placement(x) for name, x in call.kwargs.items()}
+        args, kwargs = copied((args, kwargs))  # the code may write to them
         with on_example(named_arguments(own, args, kwargs)):
             own(*args, **kwargs)
 

@@ -1,10 +1,11 @@
 """Copies of a model's code, around other tensors. The caller's model is never changed."""
 
 import copy
+import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from types import CellType, FunctionType
+from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.assembly import ATTENTIONS
 from qcompile.ir.assembly import Origin
+from qcompile.ir.attributes import Attributes
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.state import attribute_tensors, expert_configs, set_tensor, tensors_of
 from qcompile.pretrained import model_class
 from qcompile.runtime.bind import Machine
+
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
@@ -27,8 +31,14 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
         value = tensor_for(name, tensor)
         is_demoted = isinstance(tensor, nn.Parameter) and not isinstance(value, nn.Parameter)
         new[name] = nn.Parameter(value, requires_grad=False) if is_demoted else value
-    memo: dict[int, Any] = {id(x): x.detach().clone() for x in attribute_tensors(model).values()}
-    memo |= {id(old[name]): value for name, value in reversed(new.items())}
+    memo: dict[int, Any] = {id(old[name]): value for name, value in reversed(new.items())}
+    for held in (x for x in Attributes(model).leaves if id(x) not in memo):
+        if type(held) is Tensor:  # `deepcopy` refuses one that has a history
+            memo[id(held)] = held.detach().clone()
+        elif type(held) in _LOCKS:
+            memo[id(held)] = _LOCKS[type(held)]()
+        elif _is_handle(held):
+            memo[id(held)] = held
     try:
         result = copy.deepcopy(model, memo)
     except Exception as error:  # whatever an attribute's own hooks for copying raise
@@ -43,6 +53,17 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
     for config in expert_configs(result):
         config._experts_implementation = "eager"  # type: ignore[attr-defined]  # a linear for each chosen expert
     return result.eval()
+
+
+def _is_handle(value: object) -> bool:
+    """Whether it stands for something outside, as an open file does, so that copies can only share it."""
+    if callable(value) or hasattr(value, "__deepcopy__") or isinstance(value, GeneratorType):
+        return False
+    try:
+        value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        return True
+    return False
 
 
 def _rebind_functions(holder: Any, copies: Mapping[int, Any]) -> None:
@@ -123,8 +144,16 @@ def origin_of(model: Any, companions: Companions, dtype: torch.dtype) -> Origin:
 
 
 def _outline(model: nn.Module) -> object:
-    modules = [(name, type(x), "forward" in vars(x)) for name, x in model.named_modules(remove_duplicate=False)]
+    modules = [(name, type(x), _is_patched(x)) for name, x in model.named_modules(remove_duplicate=False)]
     return modules, {name: x.shape for name, x in tensors_of(model).items()}
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """transformers adds hooks of its own, whenever it needs them."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return "forward" in vars(module) or any(
+        not str(getattr(x, "__module__", "")).startswith("transformers.") for x in hooks
+    )
 
 
 def rebuilt(origin: Origin, companions: Companions, dtype: torch.dtype) -> nn.Module:

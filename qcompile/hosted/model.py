@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.hosted.copies import as_written, filled, hollow, placement_for, rebuilt
-from qcompile.hosted.parts import Attributes
 from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
 from qcompile.ir.assembly import ROOT, Assembly
+from qcompile.ir.attributes import Attributes
+from qcompile.ir.interpreter import Placement
 from qcompile.ir.program import Program
 from qcompile.ir.state import tensors_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 
-_OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
+_OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
 
 
 def runnable(
@@ -61,6 +62,8 @@ class HostedModel(CompiledModel):
         nn.Module.__init__(self)
         self.companions, self._code = companions, [template]  # in a list, or it would be a submodule
         self.dtype = self._own_dtype = assembly.dtype
+        self._assigned: dict[str, Any] = {}  # by the caller, to the own code
+        self._is_graph_stale = False
         self._assemble(assembly, machine)
         self.eval()
 
@@ -130,13 +133,19 @@ class HostedModel(CompiledModel):
             tensors |= dict.fromkeys(names, StandIn(packed, packed.shape, placement.dtype(packed.dtype), self.device))
         _require_same(template, tensors, assembly)
         model = filled(template, tensors, placement)
+        if placement.dtype(assembly.dtype) != assembly.dtype:
+            for inner in (x for x in model.modules() if x is not model and hasattr(x, "main_input_name")):
+                inner.register_forward_pre_hook(functools.partial(_widened, placement), with_kwargs=True)
         for name, bound in self._parts.items():
             if name != ROOT:
-                Part(name, bound, placement, self._slowed).install(model.get_submodule(name))
+                part = Part(name, bound, placement, self._slowed)
+                part.install(model.get_submodule(name), assembly.settings.get(name))
+        for name, value in self._assigned.items():
+            setattr(model, name, value)
         return model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if ROOT in self._parts:
+        if ROOT in self._parts and not self._is_graph_stale:
             try:
                 return super().forward(*args, **kwargs)
             except QCompileError as error:
@@ -169,16 +178,24 @@ class HostedModel(CompiledModel):
             raise QCompileError(f"The model {failure}: {error}. Pass what the original accepts.") from error
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Where a list or a dict had to be copied to be placed, what the code wrote to it is written back."""
+        """Where a tensor, a list or a dict had to be copied to be placed, what the code wrote to it is written back."""
+        tensors: list[tuple[Tensor, Tensor, int]] = []
 
         def placed(x: Tensor) -> Tensor:
             is_cast = x.dtype == self.dtype != self._own_dtype  # the caller follows `to(dtype)`
-            return self._placement(x.to(self._own_dtype) if is_cast else x.clone() if x.is_inference() else x)
+            own = self._placement(x.to(self._own_dtype) if is_cast else x.clone() if x.is_inference() else x)
+            if own is not x:
+                tensors.append((x, own, own._version))
+            return own
 
         copied: list[tuple[Any, Any]] = []
         args, kwargs = _mapped((args, kwargs), placed, copied)
         before = [Attributes(own) for _, own in copied]
         result = function(*args, **kwargs)
+        for x, own, version in tensors:
+            if own._version != version:
+                with torch.inference_mode(x.is_inference()):
+                    x.detach().copy_(own)
         for (given, own), state in zip(copied, before, strict=True):
             if not state.hold():
                 given.clear()
@@ -204,6 +221,17 @@ class HostedModel(CompiledModel):
                 raise
         return getattr(self._own, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What `__getattr__` would look for in the own code is set there."""
+        is_ours = name in (*vars(self), *CompiledModel.__annotations__) or hasattr(type(self), name)
+        if name.startswith("_") or is_ours or not self._has_code:
+            return super().__setattr__(name, value)
+        if ROOT in self._parts and hasattr(self._own, name) and getattr(self._own, name) is not value:
+            self._is_graph_stale = True
+            self._slowed["the graph"] = f"{name} has been set, so the model's own code runs"
+        setattr(self._own, name, value)
+        self._assigned[name] = value
+
     @property
     def _has_code(self) -> bool:
         return "_assembly" in vars(self) and (self._code[0] is not None or bool(self._assembly.origin.attention))
@@ -212,6 +240,11 @@ class HostedModel(CompiledModel):
         twin = super().__deepcopy__(memo)
         vars(twin).pop("_own", None)  # its code may have a state
         return twin
+
+
+def _widened(placement: Placement, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    """A model within the model, such as an encoder, may be called by itself, in the original's dtype."""
+    return _mapped((args, kwargs), placement, [])
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Tensor], copied: list[tuple[Any, Any]]) -> Any:

@@ -1,27 +1,23 @@
 """Find the submodules that can stand as graphs inside code that cannot."""
 
-import itertools
+import hashlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from operator import is_
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
 from qcompile.example import Call
+from qcompile.hosted.reach import outside_value
 from qcompile.hosted.survey import Survey, is_matrix
 from qcompile.hosted.units import Unit
-from qcompile.hosted.weights import StandIn
-from qcompile.ir.capture import Captured, CaptureError, capture_module
+from qcompile.ir.attributes import Attributes, settings_of
+from qcompile.ir.capture import Captured, CaptureError, capture_module, on_example
 from qcompile.ir.program import Constant
 from qcompile.ir.signature import flatten
-from qcompile.ir.state import use_constants
+from qcompile.ir.state import evaluating, use_constants
 from qcompile.passes.pipeline import Example, run_canonicalize
 from qcompile.report import Report
-
-_DEPTH = 4  # of containers within an attribute
 
 
 def find_parts(
@@ -35,7 +31,11 @@ def find_parts(
         if name and len(inside) < 2:
             return
         is_shared = any(x in inside and not key.startswith(f"{name}.") for key, x in constants.items())
-        if name and not is_shared and _outline(module) not in hopeless and _is_pure(module, found.calls.get(name)):
+        is_changed = any(x in found.changed and key.startswith(f"{name}.") for key, x in constants.items())
+        is_candidate = name and not is_shared and not is_changed and _outline(module) not in hopeless
+        if is_candidate and (outside := outside_value(module)):
+            report.skip(f"one graph for {name}", f"its code can read {outside}, which may change between calls")
+        elif is_candidate and _is_pure(module, found.calls.get(name)):
             try:
                 yield part(capture_module(module, found.calls[name].args, found.calls[name].kwargs), constants, name)
                 return
@@ -59,49 +59,24 @@ def _outline(module: nn.Module) -> Hashable:
     return tuple(map(type, module.modules()))
 
 
-class Attributes:
-    """All that a module's code may depend on besides its arguments, as it was at one time."""
-
-    def __init__(self, *roots: object) -> None:
-        self._holders: list[Any] = []
-        self._tensors: list[Tensor] = []
-        seen, pending = set[int](), [(root, 0) for root in roots]
-        while pending:
-            value, depth = pending.pop()
-            if id(value) in seen or depth > _DEPTH:
-                continue
-            seen.add(id(value))
-            if isinstance(value, Tensor):
-                self._tensors += [] if isinstance(value, StandIn) or value.is_inference() else [value]
-            elif isinstance(value, nn.Module):
-                pending.append((vars(value), 0))
-            elif isinstance(value, dict | list | tuple):
-                self._holders.append(items := value.values() if isinstance(value, dict) else value)
-                pending += ((item, depth + 1) for item in items)
-            elif hasattr(value, "__dict__") and not callable(value) and not isinstance(value, ModuleType):
-                pending.append((vars(value), depth))  # such as a config
-        self._values, self._versions = self._now()
-
-    def _now(self) -> tuple[list[object], list[int]]:
-        return list(itertools.chain.from_iterable(self._holders)), [x._version for x in self._tensors]
-
-    def hold(self) -> bool:
-        values, versions = self._now()
-        return versions == self._versions and len(values) == len(self._values) and all(map(is_, values, self._values))
+def settings_digest(module: nn.Module) -> str:
+    """A part's graph is right only for a module with the settings that it was captured with."""
+    return hashlib.sha256(settings_of(module).encode()).hexdigest()[:16]
 
 
 @torch.no_grad()
 def _is_pure(module: nn.Module, call: Call | None) -> bool:
     """A graph does nothing but give its result, so the module may leave no trace in its arguments or in itself."""
-    if call is None or module._forward_hooks or module._forward_pre_hooks:  # which would then run twice
+    if call is None or any(x._forward_hooks or x._forward_pre_hooks for x in module.modules()):
         return False
     try:
         structure, tensors = flatten((call.args, call.kwargs))
         if not tensors or any(type(x) is not Tensor for x in tensors):
             return False
         given = structure.fill(x.clone() for x in tensors)
-        before = Attributes(module, given)
-        flatten(module(*given[0], **given[1]))
-    except QCompileError:  # it takes or gives an object, such as a cache
+        with evaluating(module), on_example({}):
+            before = Attributes(module, given)
+            flatten(module(*given[0], **given[1]))
+            return before.hold()
+    except QCompileError:  # it takes or gives an object, such as a cache, or needs an attribute that its parent sets
         return False
-    return before.hold()

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
-from qcompile.hosted.parts import Attributes
+from qcompile.hosted.parts import settings_digest
 from qcompile.hosted.survey import unwritable
 from qcompile.ir.assembly import Stand
+from qcompile.ir.attributes import Attributes
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import EMBEDDINGS, EXPERTS, args_of, constant_of, replace_node, shape_of, type_of, weight_of
 from qcompile.ir.ops import qc
@@ -85,7 +86,12 @@ class Part:
         self._graph = lean(bound.module)
         self._dtypes = [placement.dtype(type_of(node).dtype) for node in bound.program.outputs]
 
-    def install(self, module: nn.Module) -> None:
+    def install(self, module: nn.Module, settings: str | None) -> None:
+        if settings not in (None, settings_digest(module)):
+            self._slowed[f"the graph of {self._name}"] = (
+                "this instance has other settings than the one that was compiled"
+            )
+            return
         self._own, self.__signature__ = module.forward, inspect.signature(module.forward)
         module.forward = self
         self._attributes = Attributes(module)
@@ -102,6 +108,8 @@ class Part:
         if not self._attributes.hold():
             raise QCompileError("One of its attributes has changed.")
         inputs = signature.tensors(args, kwargs)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            raise QCompileError("Its inputs need gradients.")
         kinds = [(self._placement.dtype(spec.dtype), len(spec.shape)) for spec in signature.inputs]
         if [(x.dtype, x.ndim) for x in inputs] != kinds or not signature.accepts(inputs):
             raise QCompileError("Its inputs have other types or sizes than the example's.")

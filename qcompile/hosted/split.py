@@ -20,7 +20,7 @@ from qcompile.example import Call, capture_call, is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
 from qcompile.hosted.copies import as_written, copy_around, hollow, origin_of, placement_for
 from qcompile.hosted.model import HostedModel
-from qcompile.hosted.parts import find_parts, part
+from qcompile.hosted.parts import find_parts, part, settings_digest
 from qcompile.hosted.survey import Survey, Use, is_matrix, survey
 from qcompile.hosted.units import Unit, checked, lone, stands_of
 from qcompile.ir.assembly import ROOT, Assembly, Origin
@@ -52,7 +52,7 @@ def needs_own_code(request: Request) -> bool:
         return False
     if is_encoder_decoder(model):
         return hasattr(model, "can_generate") and model.can_generate()
-    if request.call is not None:
+    if request.call is not None and (not is_language_model(model) or request.recipe.learn):
         return False
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, "_is_stateful", False))  # as older versions say it
@@ -72,9 +72,10 @@ class Split:
     def of(cls, request: Request, error: CaptureError | None = None) -> Self:
         """`error` is why the whole model could not be captured, if that has been tried."""
         model, report, units = request.model, Report(), list[Unit]()
+        _refuse_torchscript(model, error)
         constants, dtype = constants_of(model), float_type(model)
         with progress("Capturing the graph"):
-            if error is None and request.call is not None:
+            if error is None and request.call is not None and is_encoder_decoder(model):
                 try:
                     units = [part(capture_call(model, request.call), constants, ROOT)]
                 except CaptureError as found:
@@ -185,9 +186,19 @@ class Split:
         parts = {unit.module: done[unit] for unit in self.units if unit.module is not None}
         packed = {weight for weight, _ in stands}
         floats = {name: constant for name, constant in self.constants.items() if constant not in packed}
-        assembly = Assembly(self.origin, parts, list(stands.values()), floats, dtype, _limits(self.request), report)
+        settings = {name: settings_digest(self.template.get_submodule(name)) for name in parts if name != ROOT}
+        limits = _limits(self.request)
+        assembly = Assembly(self.origin, parts, list(stands.values()), floats, dtype, limits, report, settings)
         count_totals(assembly)
         return assembly
+
+
+def _refuse_torchscript(model: nn.Module, error: CaptureError | None) -> None:
+    for name in (name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)):
+        raise QCompileError(
+            f"This model must run its own code, but {name} is TorchScript, whose weights cannot be replaced. Pass it "
+            "as it was before torch.jit.script or trace."
+        ) from error
 
 
 def _refuse_whole_model_steps(request: Request, why: str) -> None:
@@ -234,7 +245,7 @@ def _pieces(
     """The parts, and a unit for each other weight that is multiplied or looked up."""
     model, names, dtype = request.model, _names(constants), float_type(request.model)
     call = request.call or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
-    parameters = {constants[name] for name, _ in model.named_parameters()}
+    parameters = {constants[name] for name, _ in model.named_parameters() if name in constants}
     device = next(model.parameters(), torch.empty(0)).device
     found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
     unchanged = parameters - found.written.keys()

@@ -16,6 +16,7 @@ from qcompile.hosted.weights import StandIn, Uses
 from qcompile.ir.capture import named_arguments, on_example
 from qcompile.ir.interpreter import Placement, product
 from qcompile.ir.program import Constant
+from qcompile.ir.state import tensors_of
 
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "multinomial", "max")
 _EXAMPLE_ROWS = 32
@@ -76,6 +77,7 @@ class Survey:
     lookups: dict[Constant, Use] = field(default_factory=dict)
     others: dict[Constant, str] = field(default_factory=dict)  # the op that took the values
     written: dict[Constant, str] = field(default_factory=dict)  # the op that changed them
+    changed: set[Constant] = field(default_factory=set)  # those, and any other whose values differ after the run
     routers: set[Constant] = field(default_factory=set)
     last: Constant | None = None  # the last product of the run
 
@@ -91,16 +93,19 @@ def survey(
     def enter(name: str, args: Any, kwargs: Any) -> None:
         running.append(name)
         if name not in found.calls:
-            found.calls[name] = Call(*_copied((args, kwargs)))
+            found.calls[name] = Call(*copied((args, kwargs)))
 
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True)  # type: ignore[misc]
         module.register_forward_hook(lambda *_: running.__delitem__(-1), always_call=True)
     with as_written():
-        args, kwargs = _copied((call.args, call.kwargs))
+        args, kwargs = copied((call.args, call.kwargs))
         with on_example(named_arguments(model, args, kwargs)), _Routing(found):
             model(*args, **kwargs)
         calls, last = dict(found.calls), found.last
+        own = {constants[name]: x for name, x in tensors_of(model).items() if name in constants}
+        found.changed = {x for x in own.keys() - matrices if not torch.equal(own[x], placement(x.stored()))}
+        found.changed |= found.written.keys()
         for name, module in model.named_modules():
             if name not in calls and not next(module.children(), None):
                 _try_alone(module)
@@ -108,12 +113,12 @@ def survey(
     return found
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """Containers are kept as they are, unless they are plain: a cache may be registered as one."""
     if type(value) in (tuple, list):
-        return type(value)(map(_copied, value))
+        return type(value)(map(copied, value))
     if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     return value.clone() if type(value) is Tensor else value
 
 

@@ -44,6 +44,7 @@ class Assembly:
     dtype: torch.dtype
     language_model: LanguageModel | None = None
     report: Report = field(default_factory=Report)
+    settings: Mapping[str, str] = field(default_factory=dict)  # by part, a digest of its module's at capture
 
     @property
     def programs(self) -> list[Program]:

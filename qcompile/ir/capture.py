@@ -20,14 +20,17 @@ from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError
+from qcompile.ir.attributes import LIBRARIES, package_of
+from qcompile.ir.effects import effect_of
 from qcompile.ir.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, LanguageModel, Signature, Structure, flatten
-from qcompile.ir.state import constants_of, evaluating, float_type, traceable, use_constants
+from qcompile.ir.state import constants_of, evaluating, float_type, is_sparse, is_streamed, traceable, use_constants
 from qcompile.ir.unit_sizes import enlarged, refuse_special_ones
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
 
 
 class CaptureError(QCompileError):
@@ -79,7 +82,7 @@ def capture_language_model(model: Any) -> Captured:
 
 
 def capture_empty_language_model(model: Any) -> Program:
-    """The same with no example, so that no matrix is multiplied. The parameters need no values."""
+    """The same with no example. If all of its code is transformers', no matrix is multiplied or needs its values."""
     named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
     program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
@@ -202,9 +205,15 @@ def _capture(
     arguments, example = _flattened(named)
     names = [name for name, value in named.items() for _ in flatten(value)[1]]
     flat = _Flat(model, arguments, invoke)
+    if any(map(is_sparse, example)):
+        raise CaptureError(_SPARSE)
     with torch.no_grad(), evaluating(model):
-        with on_example(named):
-            result, outputs = (result, []) if result else flat.call(_fresh(example))
+        outputs: list[Tensor] = []
+        if not _is_transformers(model) and not (result and is_streamed(model)):
+            result, outputs = _run_without_effects(model, lambda: arguments.fill(iter(_fresh(example))), invoke)
+        elif result is None:
+            with on_example(named):
+                result, outputs = flat.call(_fresh(example))
 
         def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
             with traceable(model):
@@ -232,6 +241,28 @@ def _capture(
         if spec.shape and isinstance(spec.shape[0], int):
             program.report.skip(f"a dynamic batch for {spec.name}", f"its first axis is fixed at {spec.shape[0]}")
     return Captured(program, example, outputs)
+
+
+def _is_transformers(model: nn.Module) -> bool:
+    """What such a model assigns as it runs, such as RoPE's frequencies, is no state."""
+    return package_of(type(model)) == "transformers" and all(package_of(type(x)) in LIBRARIES for x in model.modules())
+
+
+def _run_without_effects(
+    model: nn.Module, arguments: Callable[[], dict[str, Any]], invoke: Callable[[dict[str, Any]], object]
+) -> tuple[Structure, list[Tensor]]:
+    results: list[Structure] = []
+
+    def call(named: dict[str, Any]) -> list[Tensor]:
+        with on_example(named):
+            result, outputs = _flattened(invoke(named))
+        results.append(result)
+        return outputs
+
+    effect, outputs = effect_of(model, arguments, call)
+    if effect:
+        raise CaptureError(effect)
+    return results[0], outputs
 
 
 def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -293,6 +324,8 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
     except Exception as error:
         raise _untraceable(error) from error
     for node in exported.graph.nodes:
+        if node.users and isinstance(value := node.meta.get("val"), Tensor) and is_sparse(value):
+            raise CaptureError(_SPARSE)
         if not _is_plain(node) or node.target is aten.as_strided.default:  # no pass keeps strides
             raise CaptureError(f"The model uses {node.target} ({origin_of(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:

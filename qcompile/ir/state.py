@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qcompile.ir.attributes import Attributes, is_dense
 from qcompile.ir.deferred import Deferred
 from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program
@@ -17,7 +18,14 @@ def memory_of(tensor: Tensor) -> Hashable:
     """What tied tensors share, even when they are distinct objects or have no data."""
     if isinstance(tensor, Deferred):
         return tensor.load
+    if is_sparse(tensor):
+        return id(tensor)
     return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    """Such a tensor is no constant: it stays with the model's own code."""
+    return tensor.layout is not torch.strided
 
 
 def constant_for(tensor: Tensor) -> Constant:
@@ -26,14 +34,15 @@ def constant_for(tensor: Tensor) -> Constant:
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Parameters, then buffers, under each of their names."""
-    return {**dict(model.named_parameters(remove_duplicate=False)), **dict(model.named_buffers(remove_duplicate=False))}
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name: x for name, x in named if not is_sparse(x)}
 
 
 def attribute_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Those that modules hold without registering them."""
     modules = model.named_modules(remove_duplicate=False)
     held = ((f"{path}.{name}".lstrip("."), x) for path, module in modules for name, x in vars(module).items())
-    return {name: x for name, x in held if type(x) is Tensor}
+    return {name: x for name, x in held if type(x) is Tensor and not is_sparse(x)}
 
 
 def constants_of(model: nn.Module) -> dict[str, Constant]:
@@ -73,20 +82,19 @@ def float_type(model: nn.Module) -> torch.dtype:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """The modes are put back afterwards, and so are the buffers, which a run may write to."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {name: x for name, x in model.named_buffers() if type(x) is Tensor and not x.is_inference()}
-    saved = {name: (x._version, x.clone()) for name, x in buffers.items()}
+    """The modes are put back afterwards, and so are the attributes and buffers, which a run may change."""
+    modes, attributes = {module: module.training for module in model.modules()}, Attributes(model)
+    saved = [(x, x._version, x.clone()) for x in model.buffers() if is_dense(x) and not x.is_inference()]
     try:
         model.eval()
         yield
     finally:
+        attributes.restore()
         for module, training in modes.items():
             module.training = training
-        for name, (version, value) in saved.items():
-            set_tensor(model, name, buffers[name])
-            if buffers[name]._version != version:
-                buffers[name].detach().copy_(value)
+        for buffer, version, value in saved:
+            if buffer._version != version:
+                buffer.detach().copy_(value)
 
 
 def expert_configs(model: nn.Module) -> list[object]:
@@ -104,9 +112,7 @@ def traceable(model: nn.Module) -> Iterator[None]:
     """
     hollow: dict[Hashable, Tensor] = {}
     with ExitStack() as undo:
-        for attributes in map(vars, model.modules()):
-            undo.callback(attributes.update, dict(attributes))
-            undo.callback(attributes.clear)
+        undo.callback(Attributes(model).restore)
         for name, tensor in tensors_of(model).items():
             if isinstance(tensor, Deferred):
                 empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)

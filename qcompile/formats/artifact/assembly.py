@@ -19,6 +19,7 @@ ATTENTIONS = ("eager", "sdpa")  # any other name may stand for code on a hub
 class PartRecord:
     module: str
     graph: GraphRecord
+    settings: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def encode_assembly(assembly: Assembly, numbers: Mapping[Constant, int]) -> Asse
         name_in(DTYPES, assembly.dtype),
         assembly.origin.attention,
         LanguageModelRecord(**asdict(limits)) if limits else None,
-        [PartRecord(name, encode_graph(program, numbers)) for name, program in assembly.parts.items()],
+        [PartRecord(name, encode_graph(x, numbers), assembly.settings.get(name)) for name, x in assembly.parts.items()],
         [
             StandRecord(list(x.names), encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
             for x in assembly.stands
@@ -82,4 +83,6 @@ def decode_assembly(record: AssemblyRecord, constants: Sequence[Constant]) -> As
         floats[entry.name] = constants[entry.constant]
     limits = LanguageModel(**asdict(record.language_model)) if record.language_model else None
     dtype = lookup(DTYPES, record.dtype, "dtype")
-    return Assembly(Origin(record.model_class, record.attention), parts, stands, floats, dtype, limits)
+    settings = {part.module: part.settings for part in record.parts if part.settings}
+    origin = Origin(record.model_class, record.attention)
+    return Assembly(origin, parts, stands, floats, dtype, limits, settings=settings)
