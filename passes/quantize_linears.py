@@ -6,11 +6,9 @@ quantized layers before it give. Under act-order "group" the stored columns are 
 """
 
 import functools
-import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
@@ -21,15 +19,12 @@ from qcompile.calibration.walk import Walk, float_linears, siblings
 from qcompile.ir.nodes import (
     args_of,
     chosen_of,
-    constant_of,
     insert,
     insert_constant,
-    is_layer,
     layer_name,
     remove_dead,
     rewrite_packed,
     type_of,
-    weight_of,
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.packed import PackedWeight
@@ -37,7 +32,7 @@ from qcompile.ir.program import Constant, Program, TensorType
 from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.passes.round_activations import rounded, unrounded
-from qcompile.passes.solve import Moments, Solved, finite, solve, solve_experts
+from qcompile.passes.solve import Moments, Solved, solve, solve_experts
 from qcompile.progress import progress
 from qcompile.report import Layer
 
@@ -65,35 +60,6 @@ def plan_linears(program: Program, recipe: Recipe) -> None:
 
 def _nearest(job: Job) -> PackedWeight:
     return rtn(job.weight.load().flatten(0, -2), replace(job.grid, scale_dtype=job.format.scale_dtype))
-
-
-def matrices_of(program: Program) -> set[Constant]:
-    return {constant_of(weight_of(node)) for node in program.graph.nodes if is_layer(node)}
-
-
-def check_weights(program: Program, known: Collection[Constant] = ()) -> int:
-    """Refuse a model with a NaN in any constant or an infinity in a matrix, before a pass spreads it to others.
-
-    Since that reads them all, but for those that are `known` to be sound, it gives their CRC-32 too.
-    """
-    matrices, checksum = matrices_of(program), 0
-    for constant, name in program.constants().items():
-        if constant.format is None and constant.numel and constant not in known:
-            checksum = check_weight(constant, name, checksum, is_matrix=constant in matrices)
-    return checksum
-
-
-def check_weight(constant: Constant, name: str, checksum: int, *, is_matrix: bool) -> int:
-    value = constant.load()
-    if value.is_floating_point():
-        finite(value, name, allow_infinity=not is_matrix)
-    return checksum_of(value, checksum)
-
-
-def checksum_of(value: torch.Tensor, start: int = 0) -> int:
-    value = value.mT if value.ndim > 1 and value.mT.is_contiguous() else value  # which saves a copy
-    flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
-    return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data, start)
 
 
 def _data_free(job: Job, recipe: Recipe) -> Solved:

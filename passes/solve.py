@@ -16,6 +16,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import product
 from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, TensorType
+from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import Job
 from qcompile.passes.recipe import Method, Recipe
 
@@ -175,14 +176,6 @@ def _round(
         return rtn(weight, grid, clip=True), None, Method.RTN, why
     packed = rtn(weight, grid, clip=clip, importance=None if hessian is None else hessian.diagonal())
     return packed, None, method if method is Method.AWQ and hessian is not None else Method.RTN, None
-
-
-def finite(value: Tensor, name: str, *, allow_infinity: bool = False) -> Tensor:
-    extremes = torch.stack(value.aminmax())
-    if extremes.isnan().any() or not (allow_infinity or extremes.isfinite().all()):
-        kind = "NaN" if extremes.isnan().any() else "an infinity"
-        raise QCompileError(f"The tensor {name} holds {kind}, and cannot be quantized. Check the source checkpoint.")
-    return value
 
 
 def _restored(packed: PackedWeight, order: Tensor | None) -> Tensor:

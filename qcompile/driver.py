@@ -17,6 +17,7 @@ from qcompile.example import capture_call
 from qcompile.ir.capture import capture_empty_language_model, language_example
 from qcompile.ir.nodes import is_layer, layer_name
 from qcompile.ir.program import Program
+from qcompile.ir.weights import check_weights, matrices_of
 from qcompile.model import CompiledModel
 from qcompile.passes import auto
 from qcompile.passes.guard_heads import guard_heads
@@ -35,7 +36,6 @@ from qcompile.passes.pipeline import (
     run_checked,
     run_passes,
 )
-from qcompile.passes.quantize_linears import check_weights, matrices_of
 from qcompile.passes.recipe import Learn, Recipe
 from qcompile.passes.totals import count_totals, report_floats
 from qcompile.progress import progress

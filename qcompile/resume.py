@@ -24,7 +24,7 @@ from qcompile.calibration.ranks import ALONE
 from qcompile.errors import QCompileWarning
 from qcompile.ir.program import Program
 from qcompile.ir.state import is_streamed, tensors_of
-from qcompile.passes.quantize_linears import checksum_of
+from qcompile.ir.weights import checksum_of
 from qcompile.passes.recipe import Recipe
 from qcompile.progress import note
 from qcompile.request import Request

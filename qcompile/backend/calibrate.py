@@ -19,9 +19,9 @@ from qcompile.errors import QCompileError
 from qcompile.ir.capture import CaptureError, capture_language_model, capture_module, is_language_model
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Program
+from qcompile.ir.weights import check_weights
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
-from qcompile.passes.quantize_linears import check_weights
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.totals import report_floats

@@ -17,8 +17,8 @@ from qcompile.backend.rewrites import Watch
 from qcompile.backend.settings import Settings
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.capture import CaptureError
+from qcompile.ir.weights import check_weights
 from qcompile.passes.pipeline import Example, run_canonicalize
-from qcompile.passes.quantize_linears import check_weights
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, bind
 from qcompile.runtime.lean import lean

@@ -168,7 +168,7 @@ def _is_rows(sample: Sample, signature: Signature) -> bool:
     ids, *others = signature.inputs
     if not sample.tokenized or len(ids.shape) != 2 or ids.dtype.is_floating_point:
         return False
-    is_rigid = any(isinstance(axis, int) for axis in ids.shape)
+    is_rigid = any(isinstance(axis, int) or axis.low > 1 for axis in ids.shape)
     derived = ("attention_mask", "position_ids")
     is_alone = all(x.name in derived or (x.default is not None and x.name not in sample.kwargs) for x in others)
     return is_alone and not (is_rigid and sample.kwargs)

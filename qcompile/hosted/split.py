@@ -29,9 +29,9 @@ from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_layer, layer_name, sha
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure
 from qcompile.ir.state import constants_of, float_type
+from qcompile.ir.weights import check_weight, matrices_of
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import ROUTER
-from qcompile.passes.quantize_linears import check_weight, matrices_of
 from qcompile.passes.recipe import Learn, Method, Recipe, Rotation
 from qcompile.passes.totals import NOTABLE, count_totals, report_floats, report_nothing
 from qcompile.progress import progress

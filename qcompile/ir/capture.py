@@ -19,7 +19,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 from qcompile.ir.attributes import LIBRARIES, package_of
 from qcompile.ir.effects import effect_of
 from qcompile.ir.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
@@ -223,6 +223,8 @@ def _capture(
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
             program = Program(graph, Signature(tuple(positional), arguments, inputs, result), float_type(model))
             use_constants(program, constants_of(model))
+            if exported.graph_signature.user_inputs_to_mutate:
+                program.report.skip("writing to the first argument", "the result is the same, and the argument is kept")
             return program
 
         def original(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -251,9 +253,11 @@ def _is_transformers(model: nn.Module) -> bool:
 def _run_without_effects(
     model: nn.Module, arguments: Callable[[], dict[str, Any]], invoke: Callable[[dict[str, Any]], object]
 ) -> tuple[Structure, list[Tensor]]:
+    """A first argument that is overwritten, as by `ReLU(inplace=True)`, is scratch space and no state."""
     results: list[Structure] = []
 
     def call(named: dict[str, Any]) -> list[Tensor]:
+        named = named | {name: x.clone() for name, x in list(named.items())[:1] if isinstance(x, Tensor)}
         with on_example(named):
             result, outputs = _flattened(invoke(named))
         results.append(result)
@@ -336,7 +340,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
 
 def _untraceable(error: Exception) -> QCompileError:
     frames = list(traceback.walk_tb(error.__traceback__))
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.160}".rstrip(".")
+    cause = f"{type(error).__name__}: {first_line(error):.160}".rstrip(".")
     if isinstance(error, torch._dynamo.exc.UserError) and not any(f.f_code.co_name == "forward" for f, _ in frames):
         return QCompileError(f"torch.export refuses dynamic_shapes ({cause}). Correct it, or leave it out.")
     own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]

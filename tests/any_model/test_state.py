@@ -181,6 +181,13 @@ def test_writes_to_an_argument_are_kept(is_inference):
     assert not example.any() and relative_error(cache, model.mlp(X).detach()) < 0.02
 
 
+def test_overwriting_the_first_argument_leaves_one_graph_and_is_reported():
+    model = nn.Sequential(nn.ReLU(inplace=True), mlp())
+    result = compiled(model, X)
+    assert result.graph_module and "writing to the first argument" in [skip.what for skip in result.report.skipped]
+    assert relative_error(result(X - 1), model(X - 1).detach()) < 0.02
+
+
 def test_sparse_tensors(tmp_path):
     links = torch.eye(4).flip(0).to_sparse()
     assert not isinstance(compiled(module(lambda m, x: m.mlp(x), links=links), X), HostedModel)

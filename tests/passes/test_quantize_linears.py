@@ -14,8 +14,9 @@ from qcompile.ir.nodes import constant_of, layer_name, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.packed import Zero
 from qcompile.ir.verify import verify
+from qcompile.ir.weights import check_weights
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.quantize_linears import check_weights, plan_linears, quantize_linears
+from qcompile.passes.quantize_linears import plan_linears, quantize_linears
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import Scheme
 

@@ -1,0 +1,48 @@
+"""Checks of a model's weights, and their checksum."""
+
+import zlib
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.ir.nodes import constant_of, is_layer, weight_of
+from qcompile.ir.program import Constant, Program
+
+
+def matrices_of(program: Program) -> set[Constant]:
+    return {constant_of(weight_of(node)) for node in program.graph.nodes if is_layer(node)}
+
+
+def check_weights(program: Program, known: Collection[Constant] = ()) -> int:
+    """Refuse a model with a NaN in any constant or an infinity in a matrix, before a pass spreads it to others.
+
+    Since that reads them all, but for those that are `known` to be sound, it gives their CRC-32 too.
+    """
+    matrices, checksum = matrices_of(program), 0
+    for constant, name in program.constants().items():
+        if constant.format is None and constant.numel and constant not in known:
+            checksum = check_weight(constant, name, checksum, is_matrix=constant in matrices)
+    return checksum
+
+
+def check_weight(constant: Constant, name: str, checksum: int, *, is_matrix: bool) -> int:
+    value = constant.load()
+    if value.is_floating_point():
+        finite(value, name, allow_infinity=not is_matrix)
+    return checksum_of(value, checksum)
+
+
+def checksum_of(value: Tensor, start: int = 0) -> int:
+    value = value.mT if value.ndim > 1 and value.mT.is_contiguous() else value  # which saves a copy
+    flat = value.detach().cpu().resolve_conj().contiguous().view(-1)
+    return zlib.crc32(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data, start)
+
+
+def finite(value: Tensor, name: str, *, allow_infinity: bool = False) -> Tensor:
+    extremes = torch.stack(value.aminmax())
+    if extremes.isnan().any() or not (allow_infinity or extremes.isfinite().all()):
+        kind = "NaN" if extremes.isnan().any() else "an infinity"
+        raise QCompileError(f"The tensor {name} holds {kind}, and cannot be quantized. Check the source checkpoint.")
+    return value
