@@ -35,6 +35,11 @@ _STATE = {"chunk_size": 8}
 OTHER_FAMILIES = {
     "mixtral": _GROUPED | {"num_local_experts": 4},
     "qwen3_moe": _GROUPED | {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "phimoe": _GROUPED | {"num_local_experts": 4},
+    "deepseek_v3": _DECODER
+    | {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    | {"v_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 8}
+    | {"n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     "mamba2": _DECODER | _STATE | {"num_heads": 6, "head_dim": 16, "n_groups": 1, "state_size": 8},
     "zamba2": _DECODER
     | _STATE

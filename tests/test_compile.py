@@ -222,6 +222,17 @@ def test_a_model_with_no_step_generates_without_a_cache_and_says_so():
         assert torch.equal(q.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
 
 
+def test_a_step_does_not_mix_tokens_through_a_flat_axis():
+    def mix(module, args, y):
+        return (y.flatten(0, 1).T.reshape(-1) * 2).reshape(y.shape)
+
+    model, ids = language_model("llama", num_hidden_layers=1), tokens(1, 5)
+    model.model.layers[0].mlp.register_forward_hook(mix)
+    q = qcompile.compile(model, "float")
+    with pytest.warns(QCompileWarning, match="look across positions"):
+        assert torch.equal(q.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4, use_cache=False))
+
+
 def test_every_pass_and_kernel_is_dumped(monkeypatch, tmp_path):
     monkeypatch.setenv("QCOMPILE_DUMP", str(tmp_path))
     compiled(mlp(24, 5))

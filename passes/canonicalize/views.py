@@ -65,8 +65,10 @@ def _identity(node: Node) -> Node | None:
     return x if node.target in DIV and node.args[1] == 1 else None
 
 
-def _lone_part(node: Node) -> Node | None:
-    """A concatenation whose other parts are empty."""
+def _cat(node: Node) -> Node | None:
+    """A concatenation under another name, or one whose other parts are empty."""
+    if node.target in (aten.concat.default, aten.concatenate.default):
+        return insert(node, aten.cat.default, *args_of(node), type=type_of(node))
     if node.target is not aten.cat.default:
         return None
     return next((part for part in args_of(node)[0] if type_of(part) == type_of(node)), None)
@@ -153,4 +155,4 @@ def _slice(node: Node) -> Node | None:
     return None if args == node.args else insert(node, aten.slice.Tensor, *args, type=type_of(node))
 
 
-RULES = (_identity, _lone_part, _cast, _reshape, _permute, _piece, _slice)
+RULES = (_identity, _cat, _cast, _reshape, _permute, _piece, _slice)

@@ -169,3 +169,14 @@ def test_the_backend_quantizes_experts():
         logits = torch.compile(model, backend="qcompile", options=options)(ids, use_cache=False).logits
         assert relative_error(logits, model(ids).logits) < 0.05
     assert "model.layers.0.mlp.experts.gate_up_proj" in [layer.name for layer in report(model).layers]
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "phimoe"])
+@pytest.mark.filterwarnings("ignore:Running without the native decode step")
+@pytest.mark.filterwarnings("error:Running without the KV cache")
+def test_other_routers_and_attentions_keep_the_cache(family):
+    model, ids = language_model(family), tokens(2, 12)
+    mask = (torch.arange(12) >= torch.tensor([[0], [3]])).long()
+    settings = GREEDY | {"attention_mask": mask, "return_dict_in_generate": True, "output_logits": True}
+    actual, expected = (x.generate(ids, **settings).logits for x in (qcompile.compile(model, "float"), model))
+    assert relative_error(torch.stack(actual), torch.stack(expected)) < 1e-5
