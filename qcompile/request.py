@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from qcompile import arguments
-from qcompile.calibration.data import read_samples
+from qcompile.calibration.data import CANNOT_WRITE, read_samples
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
@@ -68,7 +68,7 @@ class Request:
         tokenizer = tokenizer_of(model) if given["tokenizer"] is None else given["tokenizer"]
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
-            raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
+            raise QCompileError(CANNOT_WRITE)
         samples = [] if writes or calibration is None else read_samples(calibration, tokenizer)
         call, companions = example_for(model, given, samples), Companions.of(model, tokenizer)
         recipe = replace(recipe, device=machine.device)

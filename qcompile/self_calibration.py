@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
+from qcompile.calibration.data import CANNOT_WRITE, ROW_LENGTH, TEXT_ROWS
 from qcompile.calibration.journal import Result
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
@@ -32,7 +32,7 @@ def draft_recipe(recipe: Recipe) -> Recipe:
 def written_rows(writer: Writer, limits: LanguageModel | None, recipe: Recipe) -> list[Tensor]:
     """Each row grows from a random token, so that the rows differ in subject. A stop token ends none of them."""
     if limits is None:
-        raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
+        raise QCompileError(CANNOT_WRITE)
     length, device = min(ROW_LENGTH, limits.context or ROW_LENGTH), recipe.device
 
     def write() -> Result:

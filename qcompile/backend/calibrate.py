@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
 from qcompile.backend.settings import Settings
+from qcompile.calibration.data import CANNOT_WRITE
 from qcompile.calibration.samples import Sample
 from qcompile.driver import Work, quantize
 from qcompile.errors import QCompileError
@@ -57,7 +58,7 @@ def keep_rewrites(work: Work, settings: Settings, parameters: Mapping[str, nn.Pa
 def calibrate(model: nn.Module, settings: Settings, recipe: Recipe, machine: Machine, report: Report) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if settings.writes_text and not is_language_model(model):
-        raise QCompileError("calibration='self' needs a causal language model. Pass samples, or calibration=None.")
+        raise QCompileError(CANNOT_WRITE)
 
     def visit(module: nn.Module, prefix: str, samples: list[Sample], recipe: Recipe) -> None:
         try:

@@ -21,6 +21,7 @@ from qcompile.ir.signature import Axis, Signature, flatten
 from qcompile.report import Report
 
 ROW_LENGTH = 512
+CANNOT_WRITE = "calibration='self' needs a causal language model. Pass samples, or calibration=None."
 TEXT_ROWS = 32  # of a text file
 MAX_CHARACTERS = 4_000_000  # of a text file: tokenizing takes some hundred bytes of memory for each
 MAX_RECORDS = 512  # of a file of records, a data set, a loader or a generator
