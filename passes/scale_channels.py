@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales
+from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales, solver_scales
 from qcompile.algorithms.grid import Grid
 from qcompile.calibration.walk import float_linears, input_moments, siblings
 from qcompile.ir.nodes import (
@@ -25,7 +25,7 @@ from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
 from qcompile.passes.layer_grids import routers, tables_and_heads
-from qcompile.passes.recipe import Method, Recipe
+from qcompile.passes.recipe import Method, Recipe, Rotation
 
 
 def scale_channels(program: Program, recipe: Recipe) -> None:
@@ -81,6 +81,10 @@ def _scales(space: Space, moments: dict[Node, Tensor | None], recipe: Recipe) ->
     scheme = recipe.scheme_for(layer_name(space.readers[0].node))
     if recipe.method is Method.AWQ and scheme and not recipe.rotations:
         return searched_scales(readers, Grid(scheme.bits, scheme.group_size, scheme.symmetric, integer_zeros=True))
+    is_rotated = Rotation.ONLINE in recipe.rotations and Rotation.R1 not in recipe.rotations  # R1 comes before scales
+    # Inputs that are rounded as coarsely as the weights need their outliers scaled down for their own sake.
+    if recipe.method is Method.GPTQ and is_rotated and scheme and scheme.activation_bits > scheme.bits:
+        return solver_scales(readers)
     return balanced_scales(readers)
 
 

@@ -2,6 +2,9 @@
 
 Rounding noise grows with `sum(s^2 |W[:, i]|^2)` and is heard through `sum(E[x_i^2] / s^2)`. Their product is least at
 `s = (E[x_i^2] / |W[:, i]|^2)^(1/4)`, which is `balanced_scales`; `searched_scales` measures other exponents.
+
+After a rotation GPTQ hears noise through little more than the Hessian's determinant, which only the product of all `s`
+changes. The best `s` is then near `1 / |W[:, i]|`, which `solver_scales` leans to.
 """
 
 from collections.abc import Sequence
@@ -44,6 +47,11 @@ def balanced_scales(readers: Sequence[Reader], input_power: float = 0.25, weight
     weights = torch.stack([reader.per_channel(n.square()) for reader, n in zip(readers, norms, strict=True)]).sum(0)
     logs = input_power * _log_relative(inputs) - weight_power * _log_relative(weights).to(inputs)
     return (logs - logs.median()).exp().clamp(1 / _LIMIT, _LIMIT).float()
+
+
+def solver_scales(readers: Sequence[Reader]) -> Tensor:
+    """For GPTQ on rotated channels. The inputs keep a small say, since damping and short blocks still hear them."""
+    return balanced_scales(readers, 0.1, 0.4)
 
 
 def searched_scales(readers: Sequence[Reader], grid: Grid) -> Tensor:

@@ -2,6 +2,7 @@ import pytest
 import torch
 from models import relative_error
 
+from qcompile.algorithms.awq import Reader, balanced_scales, solver_scales
 from qcompile.algorithms.gptq import ActOrder, gptq
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
@@ -21,6 +22,20 @@ def restored(solution):
 
 def output_error(x, quantized, weight):
     return relative_error(x.double() @ quantized.double().T, x.double() @ weight.double().T)
+
+
+def test_after_a_rotation_the_solver_s_scales_beat_those_for_rounding():
+    weight, x, held_out = torch.randn(3, 2000, 64)
+    weight, sizes = weight * torch.randn(64).mul(0.5).exp(), torch.randn(64).mul(0.7).exp()
+    x, held_out = x * sizes, held_out * sizes
+    rotation, readers = torch.linalg.qr(torch.randn(64, 64)).Q, [Reader(weight, x.square().mean(0))]
+
+    def error(scales):
+        turned = x / scales @ rotation
+        solution = gptq(weight * scales @ rotation, turned.T @ turned, GRID, ActOrder.STATIC)
+        return output_error(held_out, restored(solution) @ rotation.T / scales, weight)
+
+    assert error(solver_scales(readers)) < 0.97 * min(error(balanced_scales(readers)), error(torch.ones(64)))
 
 
 def test_the_codes_are_those_of_the_paper_s_recursion():
