@@ -72,7 +72,7 @@ def large(folder):
 
 
 def growth(folder):
-    for layers, samples in ((2, 8), (20, 8), (2, 80)):
+    for layers, samples in ((10, 16), (100, 16), (10, 160)):
         source = checkpoint(folder / f"layers{layers}", SMALL | {"num_hidden_layers": layers})
         rows = ([(7919 * (256 * row + i) ** 2 + i) % SMALL["vocab_size"] for i in range(256)] for row in range(samples))
         (data := folder / "data.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
