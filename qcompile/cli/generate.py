@@ -1,5 +1,6 @@
 """`qcompile generate`."""
 
+import atexit
 import gc
 import sys
 from collections.abc import Iterator
@@ -109,6 +110,7 @@ def _uncollected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report what was frozen as leaked
 
 
 def _prompt_ids(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:

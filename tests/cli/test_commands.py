@@ -118,6 +118,13 @@ def test_generate_runs_an_artifact_in_a_new_process_without_the_models_code(file
     assert "transformers.modeling_utils" not in done.stderr and "qcompile.passes.auto" not in done.stderr
 
 
+def test_generate_leaves_nothing_frozen_at_exit(files):
+    script = "import atexit, gc, qcompile.cli as c; atexit.register(lambda: print(gc.get_freeze_count())); c.main()"
+    command = [sys.executable, "-c", script, "generate", files.artifact, "Hi", "-n", "1", *REFERENCE]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
+    assert done.stdout.splitlines()[-1] == "0"
+
+
 def test_a_missing_compiler_is_one_warning(cli, files, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "c++"))
