@@ -1,4 +1,4 @@
-"""The files that travel with a transformers model: its config, generation config and tokenizer."""
+"""The files that travel with a transformers model: its config, generation config, tokenizer and processor."""
 
 import json
 import os
@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from qcompile.errors import QCompileError, first_line
 
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKENIZER_FILES = (
-    *(_TOKENIZER_CONFIG, "tokenizer.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *(TOKENIZER_CONFIG, TOKENIZER, "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
     "additional_chat_templates/*.jinja",
 )
@@ -39,15 +40,13 @@ class Companions:
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            if hasattr(tokenizer, "save_pretrained"):
-                tokenizer.save_pretrained(folder)
+        """What these objects write of themselves. `tokenizer` may be a processor."""
+        files = saved_files(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
+        with tempfile.TemporaryDirectory() as folder:
             for attribute in ("config", "generation_config"):
                 if hasattr(config := getattr(model, attribute, None), "to_json_file"):
-                    config.to_json_file(folder / f"{attribute}.json")  # type: ignore[union-attr]
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+                    config.to_json_file(path := Path(folder, f"{attribute}.json"))  # type: ignore[union-attr]
+                    files[path.name] = path.read_bytes()
         source = str(getattr(model, "name_or_path", None) or "")
         return cls(files, os.path.abspath(source) if os.path.isdir(source) else source or None)
 
@@ -77,15 +76,56 @@ class Companions:
 
     def tokenizer(self) -> Any:
         """The model's tokenizer, or `None`. It is built from these files alone, and runs no code of theirs."""
-        if _TOKENIZER_CONFIG not in self.files:
+        if TOKENIZER_CONFIG not in self.files and TOKENIZER not in self.files:
             return None
         from transformers import AutoTokenizer
 
-        # transformers would open the paths in these settings, wherever they lead.
-        settings = {key: x for key, x in self.json(_TOKENIZER_CONFIG).items() if not key.endswith(("_file", "_files"))}
-        with tempfile.TemporaryDirectory() as folder, _reading("tokenizer"):
-            self.updated({_TOKENIZER_CONFIG: json.dumps(settings).encode()}).write(Path(folder))
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        return self._loaded(AutoTokenizer, "tokenizer")
+
+    def processor(self) -> Any:
+        """What prepares the model's pictures or sound, or `None`. It is built as the tokenizer is."""
+        if self.files.keys().isdisjoint(PROCESSOR_FILES):
+            return None
+        from transformers import AutoProcessor
+
+        return self._loaded(AutoProcessor, "processor")
+
+    def _loaded(self, auto_class: Any, what: str) -> Any:
+        files = dict(self.files)
+        for name in files.keys() & {TOKENIZER_CONFIG, *PROCESSOR_FILES}:
+            files[name] = json.dumps(_without_paths(self.json(name))).encode()
+        with tempfile.TemporaryDirectory() as folder, _reading(what):
+            Companions(files).write(Path(folder))
+            return auto_class.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers would open the paths in these settings, wherever they lead."""
+    kept = {key: x for key, x in settings.items() if not key.endswith(("_file", "_files"))}
+    return {key: _without_paths(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+
+def text_tokenizer(tool: Any) -> Any:
+    """A processor's tokenizer, or `None` if it takes no text. Anything else is taken for a tokenizer."""
+    if hasattr(tool, "model_input_names") and not hasattr(tool, "convert_tokens_to_ids"):
+        return getattr(tool, "tokenizer", None)
+    return tool
+
+
+def saved_files(tool: Any) -> dict[str, bytes]:
+    """What a tokenizer or a processor writes, less the truncation and padding that its last call left switched on."""
+    with tempfile.TemporaryDirectory() as name:
+        tool.save_pretrained(folder := Path(name))
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    for name in (name for name in files if Path(name).name == TOKENIZER):
+        if (core := json.loads(files[name])).get("truncation") or core.get("padding"):
+            files[name] = json_bytes(core | {"truncation": None, "padding": None})
+    return files
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
 
 
 def _non_finite(fields: dict[str, Any]) -> Any:

@@ -17,6 +17,20 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
+def with_hub_hint(error: BaseException) -> str:
+    """Of an error in loading, on one line. The hub says how to get access in its later lines, or in the cause."""
+    text, cause = f"{_one_line(error):.600}", error
+    while not hasattr(cause, "server_message") and cause.__cause__:  # as the hub client's HTTP errors have
+        cause = cause.__cause__
+    if hasattr(cause, "server_message") and (hint := f"{_one_line(cause):.1000}") not in text:
+        return hint if cause is error else f"{first_line(error):.300} {hint}"
+    return text
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence with the names nearest to a misspelt one, to end an error message with."""
     nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from qcompile.auto_classes import MODEL_TYPE
-from qcompile.companions import Companions
-from qcompile.errors import QCompileError, QCompileWarning, first_line
+from qcompile.companions import PROCESSOR_FILES, Companions
+from qcompile.errors import QCompileError, QCompileWarning, first_line, with_hub_hint
 from qcompile.formats import artifact
 from qcompile.formats.streaming import stream
 from qcompile.ir.assembly import Assembly
@@ -35,10 +35,9 @@ def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
         try:
             return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, **hub))
         except Exception as error:  # the hub client and its HTTP library each raise their own kinds
-            cause = first_line(error)
             raise QCompileError(
                 f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
-                f"{cause:.300} Give a Hugging Face Hub id, or a folder."
+                f"{with_hub_hint(error)} Give a Hugging Face Hub id, or a folder."
             ) from error
 
     if not _is_quantized(download(_TELLING_FILES)):
@@ -107,9 +106,8 @@ def _loading(source: str) -> Iterator[None]:
     except QCompileError:
         raise
     except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
-        cause = first_line(error)
         raise QCompileError(
-            f"The model {source!r} cannot be loaded: {cause:.300} Give a Hugging Face Hub id, or a folder "
+            f"The model {source!r} cannot be loaded: {with_hub_hint(error)} Give a Hugging Face Hub id, or a folder "
             "with its config.json and weights."
         ) from error
 
@@ -160,6 +158,20 @@ def _already_quantized(source: str) -> QCompileError:
     )
 
 
+def companions_of(model: nn.Module, tokenizer: Any) -> Companions:
+    own = Companions.of(model, tokenizer)
+    if not own.source or not own.files.keys().isdisjoint(PROCESSOR_FILES):
+        return own
+    from transformers.utils import cached_file
+
+    names = (*PROCESSOR_FILES, "chat_template.json")
+    try:
+        paths = {name: cached_file(own.source, name, _raise_exceptions_for_missing_entries=False) for name in names}
+    except OSError:
+        return own  # the folder has gone, or the name was never a hub id
+    return own.updated({name: Path(path).read_bytes() for name, path in paths.items() if path})
+
+
 def tokenizer_of(model: nn.Module) -> Any:
     """The tokenizer that was saved beside a transformers model, or `None`."""
     if not (source := getattr(model, "name_or_path", None)):
@@ -184,5 +196,5 @@ def load_tokenizer(source: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the base class itself
-        cause = first_line(error)
-        raise QCompileError(f"The tokenizer of {source!r} cannot be loaded: {cause:.300} Pass tokenizer=.") from error
+        cause = with_hub_hint(error)
+        raise QCompileError(f"The tokenizer of {source!r} cannot be loaded: {cause} Pass tokenizer=.") from error

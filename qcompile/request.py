@@ -12,7 +12,7 @@ from torch import nn
 from qcompile import arguments
 from qcompile.calibration.data import CANNOT_WRITE, read_samples
 from qcompile.calibration.samples import Sample
-from qcompile.companions import Companions
+from qcompile.companions import Companions, text_tokenizer
 from qcompile.errors import QCompileError
 from qcompile.example import Call, example_for
 from qcompile.ir.capture import is_language_model
@@ -20,7 +20,7 @@ from qcompile.model import CompiledModel
 from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import Pass
 from qcompile.passes.recipe import Recipe
-from qcompile.pretrained import open_pretrained, refuse_quantized, tokenizer_of
+from qcompile.pretrained import companions_of, open_pretrained, refuse_quantized, tokenizer_of
 from qcompile.runtime.bind import Machine
 from qcompile.scheme import Scheme
 
@@ -69,8 +69,8 @@ class Request:
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        samples = [] if writes or calibration is None else read_samples(calibration, tokenizer)
-        call, companions = example_for(model, given, samples), Companions.of(model, tokenizer)
+        samples = [] if writes or calibration is None else read_samples(calibration, text_tokenizer(tokenizer))
+        call, companions = example_for(model, given, samples), companions_of(model, tokenizer)
         recipe = replace(recipe, device=machine.device)
         return cls(model, call, recipe, ignore, overrides, target, machine, companions, samples, writes, passes, output)
 
