@@ -54,6 +54,7 @@ def compile(
     exact_activations: bool = False,
     *,
     example_kwargs: Mapping[str, object] | None = None,
+    calibration_column: str | Sequence[str] = (),
     dynamic_shapes: Any = None,
     device: torch.device | str | None = None,
     inplace: bool = False,
@@ -70,7 +71,9 @@ def compile(
         example_inputs, example_kwargs: one call's arguments. A transformers model of text, images or sound needs none,
             nor does a model whose calibration samples are calls.
         calibration: samples in a list, a data set, a loader or a file; "self" to have the model write them.
-        tokenizer: for calibration text, and to be saved with the model. The default is the one saved beside it.
+        calibration_column: the column of a table that holds the text, or several to be joined.
+        tokenizer: for calibration text, and to be saved with the model. It may be a processor, which takes pictures
+            too. The default is the one saved beside the model.
         method: "rtn", "hqq", "gptq" or "awq".
         rotate: any of "R1", "R2", "R3", "R4" and "online".
         act_order: "none", "static" or "group".

@@ -12,7 +12,7 @@ from torch import nn
 from qcompile import arguments
 from qcompile.calibration.data import CANNOT_WRITE, read_samples
 from qcompile.calibration.samples import Sample
-from qcompile.companions import Companions, text_tokenizer
+from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.example import Call, example_for
 from qcompile.ir.capture import is_language_model
@@ -69,8 +69,11 @@ class Request:
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        samples = [] if writes or calibration is None else read_samples(calibration, text_tokenizer(tokenizer))
-        call, companions = example_for(model, given, samples), companions_of(model, tokenizer)
+        companions, samples = companions_of(model, tokenizer), list[Sample]()
+        if not writes and calibration is not None:
+            columns = arguments.strings("calibration_column", given["calibration_column"])
+            samples = read_samples(calibration, tokenizer, model, companions, columns)
+        call = example_for(model, given, samples)
         recipe = replace(recipe, device=machine.device)
         return cls(model, call, recipe, ignore, overrides, target, machine, companions, samples, writes, passes, output)
 

@@ -17,7 +17,7 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.passes.patterns import exceptions, select
 from qcompile.passes.recipe import Learn, Recipe, Rotation
-from qcompile.pretrained import tokenizer_of
+from qcompile.pretrained import companions_of, tokenizer_of
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine, Repacked
 from qcompile.scheme import FLOAT_BITS
@@ -105,5 +105,7 @@ class Settings:
         """Read once, since the source may be a generator."""
         if self._samples is None:
             tokenizer = tokenizer_of(model) if self._given["tokenizer"] is None else self._given["tokenizer"]
-            self._samples = [] if self.writes_text else read_samples(self._given["calibration"], tokenizer)
+            columns = arguments.strings("calibration_column", self._given["calibration_column"])
+            context = tokenizer, model, companions_of(model, tokenizer), columns
+            self._samples = [] if self.writes_text else read_samples(self._given["calibration"], *context)
         return self._samples

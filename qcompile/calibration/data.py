@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from qcompile.calibration import files
 from qcompile.calibration.batch import Batch
-from qcompile.calibration.samples import Sample, as_samples, tokenize
+from qcompile.calibration.forms import MEDIA, Reader, is_one_sample, tokenize
+from qcompile.calibration.records import without_nulls
+from qcompile.calibration.samples import Sample
+from qcompile.companions import Companions, text_tokenizer
 from qcompile.errors import QCompileError
 from qcompile.ir.signature import Axis, Signature, flatten
 from qcompile.report import Report
@@ -32,18 +35,30 @@ BATCH_TOKENS = 2048
 _LONGEST_ROW = 4096  # attention's cost grows with the square, and the statistics gain nothing more
 
 
-def read_samples(calibration: Any, tokenizer: Any) -> list[Sample]:
-    """Read and check the data. A list is used whole, and any other source up to the limits above."""
+def read_samples(
+    calibration: Any,
+    tokenizer: Any,
+    model: nn.Module | None = None,
+    companions: Companions | None = None,
+    columns: Sequence[str] = (),
+) -> list[Sample]:
+    """Read and check the data. A list is used whole, and any other source up to the limits above.
+
+    `tokenizer` may be a processor. `columns` are those that hold a record's text, if the caller chose any.
+    """
+    reader = Reader(text_tokenizer(tokenizer), model, (companions or Companions()).processor, columns)
+    if reader.tokenizer is not tokenizer:
+        reader.load_processor = lambda: tokenizer
     if isinstance(calibration, str | os.PathLike):
-        samples = _from_file(calibration, tokenizer)
-    elif isinstance(calibration, list | tuple) and not files.is_one_sample(calibration):
-        samples = [sample for origin, item in _numbered(calibration) for sample in as_samples(item, origin, tokenizer)]
+        samples = _from_file(calibration, reader)
+    elif isinstance(calibration, list | tuple) and not is_one_sample(calibration):
+        samples = [sample for origin, item in _numbered(calibration) for sample in reader.samples(item, origin)]
     elif isinstance(calibration, Tensor | np.ndarray | Mapping | list | tuple):
-        samples = list(as_samples(calibration, "calibration", tokenizer))
-    elif isinstance(calibration, Dataset) or hasattr(calibration, "column_names"):
-        samples = _from_dataset(calibration, tokenizer)
+        samples = reader.samples(calibration, "calibration")
+    elif isinstance(calibration, Dataset) or hasattr(calibration, "column_names") or hasattr(calibration, "columns"):
+        samples = _from_dataset(calibration, reader)
     elif isinstance(calibration, Iterable) and not isinstance(calibration, bytes):
-        samples = _take(_numbered(calibration), tokenizer)
+        samples = _take(_numbered(calibration), reader)
     else:
         raise QCompileError(
             f"calibration cannot be of type {type(calibration).__name__}. Give a list of samples, a data set, a "
@@ -60,7 +75,8 @@ def read_samples(calibration: Any, tokenizer: Any) -> list[Sample]:
 def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) -> tuple[list[Tensor], str]:
     """`count` evenly spaced rows of a tokenized file, or all of a short one, and a sentence on what was left out."""
     text = files.read_text(path, MAX_CHARACTERS + 1)
-    ids = tokenize(text[:MAX_CHARACTERS], str(path), tokenizer, special_tokens=False) if text.strip() else []
+    with _at(str(path)):
+        ids = tokenize(text[:MAX_CHARACTERS], tokenizer, special_tokens=False) if text.strip() else []
     rows = list(torch.tensor(ids).split(length)) if ids else []
     is_cut = len(text) > MAX_CHARACTERS
     if len(rows) <= count and not is_cut:
@@ -70,29 +86,39 @@ def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) 
     return rows, f"{len(rows)} evenly spaced rows of {length} tokens were taken from the {len(ids):,} in {part}{path}"
 
 
-def _from_file(name: str | os.PathLike, tokenizer: Any) -> list[Sample]:
+def _from_file(name: str | os.PathLike, reader: Reader) -> list[Sample]:
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise QCompileError(
             f"There is no calibration file {os.fspath(name)!r:.200}. Give a file's path, 'self', or texts in a list."
         )
     if not files.is_running_text(path):
-        return _take(files.read_records(path), tokenizer)
-    rows, left_out = text_rows(path, tokenizer, TEXT_ROWS)
+        return _take(files.read_records(path), replace(reader, folder=path.parent))
+    rows, left_out = text_rows(path, reader.tokenizer, TEXT_ROWS)
     return _noting([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
 
 
-def _from_dataset(dataset: Any, tokenizer: Any) -> list[Sample]:
+def _from_dataset(dataset: Any, reader: Reader) -> list[Sample]:
     """A data set may be sorted, so its rows are taken from all over it. They have no batch axis."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        samples = _take(_numbered(dataset), tokenizer)
+        rows, left_out = _numbered(dataset), ""
     else:
         size, count = len(dataset), min(len(dataset), MAX_RECORDS)
         indices = (index * size // count for index in range(count))
-        samples = _take(((f"calibration[{index}]", dataset[index]) for index in indices), tokenizer)
-        if count < size and samples and not samples[-1].left_out:
-            samples = _noting(samples, f"{count} evenly spaced rows were taken from the data set's {size:,}")
-    return [sample if sample.tokenized else _with_batch_axis(sample) for sample in samples]
+        rows = ((f"calibration[{index}]", _row(dataset, index)) for index in indices)
+        left_out = f"{count} evenly spaced rows were taken from the data set's {size:,}" if count < size else ""
+    if hasattr(dataset, "column_names"):
+        rows = ((origin, without_nulls(row)) for origin, row in rows)
+    samples = _noting(_take(rows, reader), left_out)
+    return [sample if sample.tokenized or sample.batched else _with_batch_axis(sample) for sample in samples]
+
+
+def _row(table: Any, index: int) -> Any:
+    if hasattr(table, "iloc"):  # pandas
+        return table.iloc[index : index + 1].to_dict("records")[0]
+    if hasattr(table, "to_pylist"):  # Arrow
+        return table.slice(index, 1).to_pylist()[0]
+    return table.row(index, named=True) if hasattr(table, "iter_rows") else table[index]  # Polars, or a data set
 
 
 def _with_batch_axis(sample: Sample) -> Sample:
@@ -105,12 +131,12 @@ def _numbered(items: Iterable[object]) -> files.Records:
     return ((f"calibration[{index}]", item) for index, item in enumerate(items))
 
 
-def _take(records: files.Records, tokenizer: Any) -> list[Sample]:
+def _take(records: files.Records, reader: Reader) -> list[Sample]:
     """Read a source that may have no end."""
     samples: list[Sample] = []
     taken = tokens = blanks = 0
     for origin, record in records:
-        if not (found := list(as_samples(record, origin, tokenizer))):
+        if not (found := reader.samples(record, origin)):
             if (blanks := blanks + 1) < _MAX_BLANKS:
                 continue
             return _noting(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
@@ -122,7 +148,7 @@ def _take(records: files.Records, tokenizer: Any) -> list[Sample]:
 
 
 def _noting(samples: list[Sample], left_out: str) -> list[Sample]:
-    return samples[:-1] + [replace(last, left_out=left_out) for last in samples[-1:]]
+    return samples[:-1] + [last.noting(left_out) for last in samples[-1:]]
 
 
 def make_batches(samples: Sequence[Sample], signature: Signature, report: Report) -> list[Batch]:
@@ -187,6 +213,8 @@ def _rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tens
         mask = torch.ones_like(ids)
     if not isinstance(mask, Tensor) or mask.shape != ids.shape or ((mask != 0) & (mask != 1)).any():
         raise QCompileError(f"the attention_mask must hold a 0 or a 1 for each of the {list(ids.shape)} ids.")
+    if media := [name for name in named if MEDIA.fullmatch(name)]:
+        raise QCompileError(f"it holds {media[0]!r}, but the model was captured for text alone. Give it only text.")
     for name in named:
         report.skip(f"the calibration field {name!r}", "each row of token ids is run as a text of its own")
 

@@ -1,110 +1,147 @@
-"""Calibration files: running text, and records in JSON, JSON Lines and Parquet."""
+"""Calibration files: running text, and records in JSON, JSON Lines, CSV, TSV and Parquet. Any may be gzipped."""
 
-import json
+import csv
+import gzip
+import io
+import itertools
 import re
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from numbers import Integral
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import IO, Any
 
+from qcompile.calibration.json_stream import JsonStream, MalformedError
+from qcompile.calibration.records import without_nulls
 from qcompile.errors import QCompileError
 
 Records = Iterator[tuple[str, object]]
 """Each record, after the words that say where it stands."""
 
+_TEXTS = (".txt", ".md")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # what UTF-16, or a byte that is not UTF-8, decodes to
-_SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined keep their byte-order marks
-_SEPARATOR = re.compile(r"[\s,]*")
+_LONGEST_CELL = 2**31 - 1
 
 
 def is_running_text(path: Path) -> bool:
-    return path.suffix.lower() == ".txt"
+    return _kind(path) in _TEXTS
 
 
 def read_text(path: Path, characters: int = -1) -> str:
     """The start of a UTF-8 file, or all of it."""
     with _opened(path) as file:
-        return _checked(file.read(characters), path, 1)
+        return _Text(file, path).read(characters)
 
 
 def read_records(path: Path) -> Records:
     """A file's records, read only as far as they are asked for."""
-    if reader := _READERS.get(path.suffix.lower()):
+    if reader := _READERS.get(_kind(path)):
         return reader(path)
     raise QCompileError(
-        f"{path} is not a kind of file that qcompile reads. Its name must end in .txt, {', '.join(_READERS)}."
+        f"{path} is not a kind of file that qcompile reads. Its name must end in {', '.join((*_TEXTS, *_READERS))}, "
+        "with or without .gz."
     )
 
 
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file
-    except OSError as error:
-        raise QCompileError(f"{path} cannot be read: {error.strerror}.") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise QCompileError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _checked(text: str, path: Path, first_line: int) -> str:
-    if found := _NOT_TEXT.search(text):
-        line = first_line + text.count("\n", 0, found.start())
-        if found.group() == "\0":
-            raise QCompileError(f"{path}, line {line}: there is a NUL, as in UTF-16. Save it as UTF-8, with none.")
-        raise QCompileError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
-    return text
+class _Text:
+    """A file's characters, with any line ends as '\\n'. What is not UTF-8 is an error that names its line."""
 
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        self._file = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
+        self._path, self._line = path, 1
 
-def _malformed(path: Path, line: int, error: json.JSONDecodeError, remedy: str) -> QCompileError:
-    return QCompileError(f"{path}, line {line}: this is not JSON ({error.msg}: column {error.colno}). {remedy}")
+    def read(self, characters: int) -> str:
+        return self._checked(self._file.read(characters))
+
+    def lines(self) -> Iterator[str]:
+        return map(self._checked, self._file)
+
+    def _checked(self, text: str) -> str:
+        if found := _NOT_TEXT.search(text):
+            line = self._line + text.count("\n", 0, found.start())
+            if found.group() == "\0":
+                raise QCompileError(f"{self._path}, line {line}: there is a NUL, as in UTF-16. Save it as UTF-8.")
+            raise QCompileError(f"{self._path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        self._line += text.count("\n")
+        return text
 
 
 def _json_lines(path: Path) -> Records:
     with _opened(path) as file:
-        for number, line in enumerate(file, 1):
-            line = _checked(line, path, number).rstrip("\n")
+        for number, line in enumerate(_Text(file, path).lines(), 1):
             try:
-                values = list(_values(line, 0, len(line), _SPACE))
-            except json.JSONDecodeError as error:
-                remedy = "Each line must hold a whole record, unless the file is named .json."
-                raise _malformed(path, number, error, remedy) from error
+                values = list(JsonStream(io.StringIO(line.rstrip("\n")).read).values())
+            except MalformedError as error:
+                raise QCompileError(
+                    f"{path}, line {number}: this is not JSON ({error}). Each line must hold a whole record, unless "
+                    "the file is named .json."
+                ) from error
             yield from ((f"{path}, line {number}", value) for _, value in values)
 
 
 def _json(path: Path) -> Records:
     """An array of records, or records one after another, which is what `datasets` writes under this suffix."""
-    text = read_text(path)
-    try:
-        values = list(_values(text, 0, len(text), _SPACE))
-    except json.JSONDecodeError as error:
-        raise _malformed(path, error.lineno, error, "Correct it there.") from error
-    if len(values) == 1 and isinstance(array := values[0][1], list) and not is_one_sample(array):
-        values = list(_values(text, text.index("[") + 1, text.rindex("]"), _SEPARATOR))
-    line, counted = 1, 0
-    for start, value in values:
-        line, counted = line + text.count("\n", counted, start), start
-        yield f"{path}, line {line}", value
-
-
-def _values(text: str, start: int, end: int, between: re.Pattern[str]) -> Iterator[tuple[int, object]]:
-    """The JSON values in `text[start:end]`, each with its offset."""
-    decoder = json.JSONDecoder()
-    while (gap := between.match(text, start)) and gap.end() < end:
+    with _opened(path) as file:
         try:
-            value, start = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError:
-            raise
-        except (RecursionError, ValueError):  # the second is Python's limit on an integer's digits
-            raise json.JSONDecodeError("a value is nested too deeply or too long", text, gap.end()) from None
-        yield gap.end(), value
+            for line, record in JsonStream(_Text(file, path).read).records():
+                yield f"{path}, line {line}", record
+        except MalformedError as error:
+            raise QCompileError(f"{path}, line {error.line}: this is not JSON ({error}). Correct it there.") from error
 
 
-def is_one_sample(items: list | tuple) -> bool:
-    """Whether a list is the ids of one text or the messages of one chat, and so not a list of samples."""
-    first = items[0] if items else None
-    return (isinstance(first, Integral) and not isinstance(first, bool)) or (
-        isinstance(first, dict) and "role" in first
-    )
+def _table(path: Path, delimiters: str) -> Records:
+    """The first row names the columns. Spreadsheets separate them by whichever of `delimiters` their locale has."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    with _opened(path) as file:
+        lines, above, start = _Text(file, path).lines(), [], 1
+        for line in lines:
+            above.append(line)
+            if line.strip(delimiters + " \n"):
+                break
+        delimiter = max(delimiters, key="".join(above[-1:]).count)
+        rows, names = csv.reader(itertools.chain(above, lines), delimiter=delimiter, strict=True), None
+        try:
+            for row in rows:
+                origin, start = f"{path}, line {start}", rows.line_num + 1
+                if not any(map(str.strip, row)):
+                    continue
+                if names is None:
+                    names = _column_names(row, origin)
+                elif any(map(str.strip, row[len(names) :])):
+                    raise QCompileError(
+                        f"{origin}: it has {len(row)} cells, and the first row names {len(names)} columns, "
+                        f"{names!r:.200}. Put the names first, and quotes around a cell that holds {delimiter!r}."
+                    )
+                else:
+                    cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")
+                    yield origin, {name: cell for name, cell in cells if name}
+        except csv.Error as error:
+            raise QCompileError(
+                f"{path}, line {start}: a quote is out of place ({error}). Put quotes around a cell that holds any, "
+                "and double those within it."
+            ) from error
+
+
+def _column_names(row: list[str], origin: str) -> list[str]:
+    names = [name.strip() for name in row]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise QCompileError(f"{origin}: two columns are named {repeated[0]!r}. The first row must give each a name.")
+    return names
 
 
 def _parquet(path: Path) -> Records:
@@ -113,13 +150,20 @@ def _parquet(path: Path) -> Records:
         import pyarrow.parquet
     except ImportError as error:
         raise QCompileError(f"Reading {path} needs pyarrow: pip install 'qcompile[parquet]'.") from error
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield f"{path}, row {number}", row
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise QCompileError(f"{path} cannot be read as Parquet: {error}") from error
+    with _opened(path) as file:
+        try:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", without_nulls(row)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise QCompileError(f"{path} cannot be read as Parquet: {error}") from error
 
 
-_READERS: dict[str, Callable[[Path], Records]] = {".json": _json, ".jsonl": _json_lines, ".parquet": _parquet}
+_READERS: dict[str, Callable[[Path], Records]] = {
+    ".json": _json,
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".csv": partial(_table, delimiters=",;\t|"),
+    ".tsv": partial(_table, delimiters="\t"),
+    ".parquet": _parquet,
+}

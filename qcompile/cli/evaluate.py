@@ -31,7 +31,7 @@ def evaluate(
     """Score a quantized model against its float32 original: KL divergence, top-1 agreement and perplexity."""
     if not (text := text.expanduser()).is_file():
         raise QCompileError(f"There is no file {str(text)!r}. Give --text a file of plain text.")
-    if text.suffix.lower() in (".json", ".jsonl", ".parquet"):
+    if Path(text.name.lower().removesuffix(".gz")).suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"):
         raise QCompileError(f"{text} holds records, and eval scores running text. Give a plain text file.")
 
     import torch

@@ -49,10 +49,14 @@ class RecipeFlags:
     calibration: Annotated[
         str | None,
         _recipe(
-            "A .txt, .json, .jsonl or .parquet file; `self` for text that the model writes; or `none`. "
+            "A .txt, .md, .json, .jsonl, .ndjson, .csv, .tsv or .parquet file, or a .gz of one; `self` for text that "
+            "the model writes; or `none`. "
             "Default: `self` where quantize is given a causal language model, and otherwise `none`.",
             metavar="DATA",
         ),
+    ] = None
+    calibration_column: Annotated[
+        list[str] | None, _recipe("The column that holds the text. Can be repeated, to join several.", metavar="NAME")
     ] = None
     tokenizer: Annotated[str | None, _recipe("In place of the model's own.", metavar="MODEL")] = None
     method: Annotated[str | None, _recipe("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
@@ -87,6 +91,8 @@ class RecipeFlags:
         calibration = default_calibration if self.calibration is None else self.calibration
         if calibration not in ("none", "self") and not os.path.isfile(os.path.expanduser(calibration)):
             raise QCompileError(f"There is no calibration file {calibration!r}. Give a file's path, 'self' or 'none'.")
+        if self.calibration_column and calibration in ("none", "self"):
+            raise QCompileError("--calibration-column chooses among a file's columns. Give --calibration the file.")
         names = _listed(self.rotate or ["auto"])
         rotate = "auto" if names == ["auto"] else () if names == ["none"] else tuple(names)
         method, act_order = self.method or "auto", self.act_order or "auto"
@@ -102,6 +108,7 @@ class RecipeFlags:
         return {
             "scheme": scheme,
             "calibration": None if calibration == "none" else calibration,
+            "calibration_column": self.calibration_column or (),
             "method": method,
             "rotate": rotate,
             "act_order": act_order,

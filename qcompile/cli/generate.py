@@ -114,14 +114,15 @@ def _uncollected() -> Iterator[None]:
 
 
 def _prompt_ids(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
-    from qcompile.calibration.samples import chat_text, tokenize
+    from qcompile.calibration.chats import Chat
+    from qcompile.calibration.forms import tokenize
 
     if raw or not tokenizer.chat_template:
         if system is not None:
             cause = "--raw turns it off" if raw else "this model has none"
             raise QCompileError(f"--system needs a chat template, and {cause}. Put the text in the prompt.")
-        return tokenize(prompt, "the prompt", tokenizer, special_tokens=True)
+        return tokenize(prompt, tokenizer, special_tokens=True)
     turns = {"system": system, "user": prompt}
     messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    text = chat_text(messages, "the prompt", tokenizer, for_reply=True)
-    return tokenize(text, "the prompt", tokenizer, special_tokens=False)
+    text = Chat.of(messages).text(tokenizer, for_reply=True)
+    return tokenize(text, tokenizer, special_tokens=False)

@@ -155,7 +155,7 @@ def test_a_list_is_used_whole_and_an_endless_source_is_stopped_and_reported(monk
         ([torch.randn(2, 5)], "takes text or integer 'input_ids'"),
         ([{"input_ids": tokens(), "attention_mask": torch.ones(2, 3)}], "a 0 or a 1 for each"),
         ([(tokens(), tokens())], "a 0 or a 1 for each"),
-        ([{"question": "a"}], "needs a field 'text'"),
+        ([{"question": "a", "answer": "b"}], "may be in any of"),
         ({"train": Table(["a"])}, "pick one split"),
         (DataLoader([{"input_ids": [4, 5, 6]}] * 2, batch_size=2), r"with_format\('torch'\)"),
     ],

@@ -1,5 +1,6 @@
 """Calibration files as people save them, and errors that say where a file goes wrong."""
 
+import gzip
 import json
 
 import pyarrow
@@ -110,11 +111,11 @@ def test_a_long_file_is_read_only_as_far_as_the_limit_and_says_so(tmp_path, monk
         ("a.jsonl", '"a"\n{"text": "b\n', "line 2: this is not JSON"),
         ("a.jsonl", ARRAY, "line 1: this is not JSON.*unless the file is named .json"),
         ("a.json", '[\n"a",\n{\'text\': "b"}\n]', "line 3: this is not JSON"),
-        ("a.json", '[\n"a",\n\n{"body": "b"}\n]', r"line 4: a record needs a field 'text'.*\['body'\]"),
-        ("a.jsonl", '"a"\n{"body": "b"}', r"line 2: a record needs a field 'text'.*'body'"),
+        ("a.json", '[\n"a",\n\n{"body": 7}\n]', r"line 4: no column holds text.*\['body'\]"),
+        ("a.jsonl", '"a"\n{"a": "b", "c": "d"}', r"line 2: the text may be in any of \['a', 'c'\]"),
         ("a.jsonl", '"a"\n{"text": 5}', "line 2: 'text' must be a string"),
         ("a.jsonl", '{"messages": "hello"}', "line 1: 'messages' must be a list"),
-        ("a.jsonl", '{"messages": [{"from": "human", "value": "a"}]}', "line 1: each message needs a 'role'"),
+        ("a.jsonl", '{"messages": [{"speaker": "human", "value": "a"}]}', "line 1: each message needs a 'role'"),
         ("a.jsonl", '{"messages": [{"role": "cat", "content": "a"}]}', "line 1: .*template refuses.*unknown role"),
         ("a.jsonl", '{"input_ids": [1, "a"]}', "line 1: .* is not an array of numbers"),
         ("a.jsonl", '{"input_ids": [1, 99999999999999999999]}', "line 1: .* is not an array of numbers"),
@@ -130,7 +131,16 @@ def test_a_long_file_is_read_only_as_far_as_the_limit_and_says_so(tmp_path, monk
         ("a.json", "[]", "is empty"),
         ("a.jsonl", '{"text": ""}\n', "is empty"),
         ("a.parquet", "text\na\n", "cannot be read as Parquet"),
-        ("a.csv", "text\na\n", r"must end in \.txt, \.json, \.jsonl, \.parquet"),
+        ("a.xlsx", "text\na\n", r"must end in \.txt, \.md, \.json"),
+        ("a.csv.gz", "text\na\n", "cannot be read: Not a gzipped file"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-20], "cannot be read: Compressed file ended"),
+        ("a.csv", 'text\na\n"b\nc\n', "line 3: a quote is out of place"),
+        ("a.csv", "text\na\nb, c\n", "line 3: it has 2 cells, and the first row names 1"),
+        ("a.csv", "text,text\na,b\n", "line 1: two columns are named 'text'"),
+        ("a.csv", "text\ncaf\xe9".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.tsv", "text\n", "is empty"),
+        ("a.json", '["a"\n"b"]', "line 2: this is not JSON"),
+        ("a.json", '["a",\n', "line 2: this is not JSON"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -140,8 +150,8 @@ def test_an_error_names_the_file_the_line_and_the_cause(tmp_path, name, content,
 
 
 def test_a_parquet_error_names_the_row(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"sentence": ["a"]}), tmp_path / "a.parquet")
-    with pytest.raises(QCompileError, match=r"a\.parquet, row 1: a record needs a field 'text'.*'sentence'"):
+    pyarrow.parquet.write_table(pyarrow.table({"sentence": [1]}), tmp_path / "a.parquet")
+    with pytest.raises(QCompileError, match=r"a\.parquet, row 1: no column holds text.*'sentence'"):
         read(tmp_path / "a.parquet")
 
 
