@@ -75,13 +75,13 @@ def text_part(text: str) -> Message:
 def decoded(record: Mapping[str, Any], name: str, kind: type[list] | type[dict]) -> Any:
     """A field that holds a list or a dict, or the JSON of one, as a table's cell must. It is empty if absent."""
     value = record.get(name)
-    value = _from_json(value.strip() or None) if isinstance(value, str) else value
+    value = from_json(value.strip() or None) if isinstance(value, str) else value
     if not isinstance(value, (list | tuple if kind is list else Mapping) | None):
         raise QCompileError(f"{name!r} must be a {kind.__name__}, or the JSON of one, not {value!r:.60}.")
     return kind(value or ())
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """What a string spells in JSON. Anything else is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -104,7 +104,7 @@ def _message(given: Any) -> Message:
         role, content = str(message.pop("from")).lower(), message.pop("value")
         message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": content}
     if message.get("role") == "function_call":
-        calls = _from_json(message.get("content"))
+        calls = from_json(message.get("content"))
         message |= {"role": "assistant", "content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
     elif message.get("function_call"):
         message["tool_calls"] = [message.pop("function_call")]
@@ -114,6 +114,8 @@ def _message(given: Any) -> Message:
         )
     if calls := decoded(message, "tool_calls", list):
         message["tool_calls"] = list(map(_tool_call, calls))
+    elif message.get("content") is None:
+        message["content"] = ""
     if isinstance(message.get("content"), list | tuple) and (parts := _parts(message["content"])) is not None:
         message["content"] = parts
     elif message["role"] == "tool" and not isinstance(message.get("content"), str | None):
@@ -137,6 +139,6 @@ def _tool_call(call: Any) -> Message:
     """OpenAI writes a call's arguments as a string of JSON. Templates take a dict, and would quote the string."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function", call), Mapping):
         raise QCompileError(f"a tool call needs a 'name' and 'arguments', but one is {call!r:.80}.")
-    function = {key: _from_json(x) if key == "arguments" else x for key, x in function.items()}
+    function = {key: from_json(x) if key == "arguments" else x for key, x in function.items()}
     # Some templates read `call.name`, and others `call.function.name`.
     return {**call, "function": function} if "function" in call else {**function, "function": function}

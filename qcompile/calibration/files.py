@@ -113,8 +113,9 @@ def _table(path: Path, delimiters: str) -> Records:
             above.append(line)
             if line.strip(delimiters + " \n"):
                 break
-        delimiter = max(delimiters, key="".join(above[-1:]).count)
-        rows, names = csv.reader(itertools.chain(above, lines), delimiter=delimiter, strict=True), None
+        delimiter = max(delimiters, key=(header := "".join(above[-1:])).count)
+        is_spaced, names = f"{delimiter} " in header, None
+        rows = csv.reader(itertools.chain(above, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         try:
             for row in rows:
                 origin, start = f"{path}, line {start}", rows.line_num + 1
@@ -128,8 +129,7 @@ def _table(path: Path, delimiters: str) -> Records:
                         f"{names!r:.200}. Put the names first, and quotes around a cell that holds {delimiter!r}."
                     )
                 else:
-                    cells = itertools.zip_longest(names, row[: len(names)], fillvalue="")
-                    yield origin, {name: cell for name, cell in cells if name}
+                    yield origin, dict(itertools.zip_longest(names, row[: len(names)], fillvalue=""))
         except csv.Error as error:
             raise QCompileError(
                 f"{path}, line {start}: a quote is out of place ({error}). Put quotes around a cell that holds any, "
@@ -138,8 +138,9 @@ def _table(path: Path, delimiters: str) -> Records:
 
 
 def _column_names(row: list[str], origin: str) -> list[str]:
-    names = [name.strip() for name in row]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    last = max(index for index, name in enumerate(row) if name.strip())
+    names = [name.strip() or f"column {number}" for number, name in enumerate(row[: last + 1], 1)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise QCompileError(f"{origin}: two columns are named {repeated[0]!r}. The first row must give each a name.")
     return names
 
@@ -164,6 +165,6 @@ _READERS: dict[str, Callable[[Path], Records]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".csv": partial(_table, delimiters=",;\t|"),
-    ".tsv": partial(_table, delimiters="\t"),
+    ".tsv": partial(_table, delimiters="\t,;"),
     ".parquet": _parquet,
 }

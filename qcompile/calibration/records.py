@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from qcompile.calibration.chats import Chat, decoded
+from qcompile.calibration.chats import Chat, decoded, from_json
 from qcompile.calibration.pictures import PICTURE_FIELDS
 from qcompile.errors import QCompileError
 
@@ -14,17 +14,21 @@ TARGET_FIELDS = ("label", "labels")
 _CHATS = ("messages", "conversations", "conversation")
 _ANSWERS = ("output", "response")
 _NUMBER = re.compile(r"[\d\s.,:/%+-]+(e[+-]?\d+)?|true|false", re.IGNORECASE)  # or a date, in a table's cell
+_CHAT_IN_JSON = re.compile(r'\[\s*{\s*"(role|from|content)"')
+_NAME = re.compile(r"[\w.-]+")
 _KNOWN = {"text", "instruction", "input", "context", "prompt", "completion", "system", "input_ids", "tools"}
 _KNOWN |= {*_CHATS, *_ANSWERS, *TARGET_FIELDS, *PICTURE_FIELDS}
 
 
 def tidy(record: Record) -> dict[str, Any]:
-    """Spreadsheets write 'Text' for 'text', and pandas gives arrays for lists and NaN for an empty cell."""
+    """Tables have 'Text' for 'text' and JSON for a chat. pandas has arrays for lists, and NaN for an empty cell."""
     fields = {}
     for name, value in record.items():
         known = str(name).strip().lower()
         if getattr(getattr(value, "dtype", None), "kind", "") in ("O", "U"):
             value = value.tolist()
+        elif known != "text" and isinstance(value, str) and _CHAT_IN_JSON.match(value):
+            value = from_json(value)
         is_missing = isinstance(value, float) and value != value
         fields[known if known in _KNOWN and known not in record else name] = None if is_missing else value
     return fields
@@ -78,7 +82,7 @@ def content_of(record: Record, has_template: Callable[[], bool]) -> str | Chat |
         asked = ("instruction", "input", "context") if "instruction" in record else ("prompt",)
         answer = next(filter(None, (_string(record, name) for name in (*_ANSWERS, "completion"))), "")
         return _exchange(record, _joined([_string(record, name) for name in asked]), answer, has_template)
-    return "" if "text" in record or "messages" in record else None
+    return "" if "text" in record or "messages" in record or not record else None
 
 
 def _exchange(record: Record, question: str, answer: str, has_template: Callable[[], bool]) -> str | Chat:
@@ -105,10 +109,12 @@ def only_text_column(record: Record) -> str:
     """The one column that can hold the text of a record with no known layout."""
     others = (*TARGET_FIELDS, *PICTURE_FIELDS)
     found = [name for name, x in record.items() if name not in others and _may_be_text(x)]
-    if len(found) == 1:
+    if len(found) == 1 and _NAME.fullmatch(str(found[0])):
         return found[0]
     example = max(found, key=lambda name: len(record[name]), default="NAME")
     problem = f"the text may be in any of {found}" if found else "no column holds text"
+    if len(found) == 1:
+        problem = f"{example!r:.80} may be a title or a text, and a table's first row must name its columns"
     raise QCompileError(
         f"{problem}. The columns are {list(record)}. Choose with calibration_column={example!r}, or the command's "
         f"--calibration-column {example!r}" + ("." if found else ", or pick one split of a data set.")
