@@ -17,6 +17,7 @@ from qcompile.driver import Whole
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.estimate import Needs
 from qcompile.formats import artifact
+from qcompile.formats.carried import report_companions
 from qcompile.hosted.model import one_graph, runnable
 from qcompile.hosted.split import Split, needs_own_code
 from qcompile.ir.assembly import Assembly, programs_of
@@ -34,12 +35,11 @@ from qcompile.runtime.bind import kernel_names
 from qcompile.scheme import Scheme
 
 Source = nn.Module | str | os.PathLike[str]
-_DEFAULT_SCHEME = Scheme()
 
 
 def compile(
     model: Source,
-    scheme: Scheme | str = _DEFAULT_SCHEME,
+    scheme: Scheme | str = arguments.DEFAULT_SCHEME,
     example_inputs: Sequence[object] | None = None,
     calibration: Any = None,
     tokenizer: Any = None,
@@ -108,7 +108,7 @@ def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -
             if ranks.rank == 0:
                 with progress("Building kernels"):
                     result.report.name_kernels(kernel_names(programs_of(result), request.machine))
-                artifact.save(result, request.companions, folder)
+                artifact.save(result, job.request.companions, folder)
             ranks.from_first(b"")  # the others end well only if it did
     return None if ranks.rank else result.report
 
@@ -118,12 +118,12 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     with torch.random.fork_rng([]):
         job = _job(request := _request(model, args, kwargs, output))
         needs = Needs.of(job.programs, job.recipe, request)
-        report = job.plan().report
+        report_companions(report := job.plan().report, job.request.companions)
     try:
         needs.check(request)
     except QCompileError as error:
         warnings.warn(f"The real run would be refused. {error}", QCompileWarning, stacklevel=2)
-    disk = needs.journal + report.bytes * bool(output)
+    disk = needs.journal + (report.bytes + job.request.companions.tensor_bytes) * bool(output)
     return Plan(**vars(report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
 
 
@@ -150,6 +150,7 @@ def _quantized(job: Whole | Split) -> Iterator[tuple[Program | Assembly, Ranks]]
     with journal_for(job.request, job.programs, job.recipe, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
             result = job.quantize(journal)
+        report_companions(result.report, job.request.companions)
         yield result, journal.ranks
 
 

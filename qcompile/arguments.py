@@ -20,6 +20,16 @@ if TYPE_CHECKING:
 
 _Choice = TypeVar("_Choice", bound=Enum)
 
+DEFAULT_SCHEME = Scheme()
+"""This very object stands for "no scheme was chosen"."""
+
+
+def default_scheme(target: object, bits: int | None = None) -> Scheme:
+    """With no zero points where vLLM takes none in the target's format."""
+    scheme = DEFAULT_SCHEME if bits is None else Scheme(bits)
+    lacks_zeros = target == "gptq" or (target == "compressed-tensors" and scheme.bits not in (4, 8))
+    return replace(scheme, symmetric=lacks_zeros or (target == "gguf" and scheme.bits == 8))
+
 
 def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
     names = [member.value for member in kind]

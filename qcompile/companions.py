@@ -1,4 +1,4 @@
-"""The files that travel with a transformers model: its config, generation config, tokenizer and processor."""
+"""What travels with a model and is no part of its graph: config, tokenizer, other files, and unused tensors."""
 
 import json
 import os
@@ -11,17 +11,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from qcompile.errors import QCompileError, first_line
+from qcompile.ir.program import Constant
+from qcompile.report import Skip
 
+CARD = "README.md"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKENIZER_FILES = (
     *(TOKENIZER_CONFIG, TOKENIZER, "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
-    "additional_chat_templates/*.jinja",
+    *("additional_chat_templates/*.jinja", "spiece.model", "sentencepiece.bpe.model", *PROCESSOR_FILES),
 )
+_OF_THE_LOAD = ("is_local", "local_files_only", "name_or_path")  # which transformers saves among the settings
 
 
 def is_tokenizer_file(name: str) -> bool:
+    """Or a processor's."""
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
 
 
@@ -37,6 +42,8 @@ class Companions:
 
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     source: str | None = None  # the hub id or the folder of the float model
+    tensors: Mapping[str, Constant] = field(default_factory=dict, repr=False)  # carried over, and never run
+    left_out: tuple[Skip, ...] = ()  # of the source, for the report
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
@@ -55,8 +62,15 @@ class Companions:
         with _reading(filename):
             return dict(json.loads(self.files.get(filename, b"{}"), object_hook=_non_finite).items())
 
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
     def updated(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
+
+    def without(self, *left_out: Skip) -> Self:
+        return replace(self, left_out=self.left_out + left_out)
 
     def write(self, folder: Path) -> None:
         for name, content in self.files.items():
@@ -91,7 +105,7 @@ class Companions:
         return self._loaded(AutoProcessor, "processor")
 
     def _loaded(self, auto_class: Any, what: str) -> Any:
-        files = dict(self.files)
+        files = {name: x for name, x in self.files.items() if not name.endswith(".py")}
         for name in files.keys() & {TOKENIZER_CONFIG, *PROCESSOR_FILES}:
             files[name] = json.dumps(_without_paths(self.json(name))).encode()
         with tempfile.TemporaryDirectory() as folder, _reading(what):
@@ -114,13 +128,21 @@ def text_tokenizer(tool: Any) -> Any:
 
 def saved_files(tool: Any) -> dict[str, bytes]:
     """What a tokenizer or a processor writes, less the truncation and padding that its last call left switched on."""
+    from tokenizers import Tokenizer
+
     with tempfile.TemporaryDirectory() as name:
         tool.save_pretrained(folder := Path(name))
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
     for name in (name for name in files if Path(name).name == TOKENIZER):
-        if (core := json.loads(files[name])).get("truncation") or core.get("padding"):
-            files[name] = json_bytes(core | {"truncation": None, "padding": None})
+        core = Tokenizer.from_buffer(files[name])
+        if core.truncation or core.padding:
+            core.no_truncation()
+            core.no_padding()
+            files[name] = core.to_str(pretty=True).encode()
+    if TOKENIZER_CONFIG in files:
+        settings = json.loads(files[TOKENIZER_CONFIG])
+        files[TOKENIZER_CONFIG] = json_bytes({key: x for key, x in settings.items() if key not in _OF_THE_LOAD})
     return files
 
 

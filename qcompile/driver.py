@@ -78,6 +78,7 @@ class Whole:
                 program, example = found.program, Example(found.inputs, found.outputs)
             captured = program.copy()
             make_canonical(program)
+        request = request.with_unused(captured)
         recipe = request.recipe_for([layer_name(node) for node in program.graph.nodes if is_layer(node)])
         if request.target:
             from qcompile.formats.target import constrain

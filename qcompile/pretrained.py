@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ import torch
 from torch import nn
 
 from qcompile.auto_classes import MODEL_TYPE
-from qcompile.companions import PROCESSOR_FILES, Companions
+from qcompile.companions import PROCESSOR_FILES, Companions, is_tokenizer_file, text_tokenizer
 from qcompile.errors import QCompileError, QCompileWarning, first_line, with_hub_hint
 from qcompile.formats import artifact
+from qcompile.formats.carried import with_unloaded
+from qcompile.formats.source_files import OTHER_WEIGHTS, cached_folder, folder_files, hub_files
 from qcompile.formats.streaming import stream
+from qcompile.formats.tokenizer_files import files_for
 from qcompile.ir.assembly import Assembly
 from qcompile.ir.program import Program
 
 _LISTED = 3
 _TELLING_FILES = ["config.json", "quantize_config.json", "quant_config.json", "qmodel.pt", artifact.MANIFEST]
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
@@ -31,19 +34,20 @@ def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
         return folder if _is_quantized(folder) else None
     import huggingface_hub
 
-    def download(patterns: list[str]) -> Path:
+    def download(**patterns: Any) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(os.fspath(source), allow_patterns=patterns, **hub))
+            return Path(huggingface_hub.snapshot_download(os.fspath(source), **patterns, **hub))
         except Exception as error:  # the hub client and its HTTP library each raise their own kinds
             raise QCompileError(
                 f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
                 f"{with_hub_hint(error)} Give a Hugging Face Hub id, or a folder."
             ) from error
 
-    if not _is_quantized(download(_TELLING_FILES)):
+    if not _is_quantized(download(allow_patterns=_TELLING_FILES)):
         return None
-    folder = download([*_SMALL_FILES, "*.safetensors"])
-    return folder if any(folder.glob("*.safetensors")) else download(["pytorch_model*.bin", "qmodel.pt"])
+    if any((folder := download(ignore_patterns=list(OTHER_WEIGHTS))).glob("*.safetensors")):
+        return folder
+    return download(allow_patterns=["pytorch_model*.bin", "qmodel.pt"])
 
 
 def _is_quantized(folder: Path) -> bool:
@@ -143,7 +147,7 @@ def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
     if extra := sorted(loading["unexpected_keys"]):
         listed = ", ".join(extra[:_LISTED])
         message = f"The checkpoint {source!r} has {len(extra)} tensors that its model does not use, such as {listed}."
-        warnings.warn(f"{message} They are left out.", QCompileWarning, stacklevel=3)
+        warnings.warn(f"{message} The report says what becomes of them.", QCompileWarning, stacklevel=3)
 
 
 def refuse_quantized(config: Any, source: str) -> None:
@@ -158,18 +162,27 @@ def _already_quantized(source: str) -> QCompileError:
     )
 
 
-def companions_of(model: nn.Module, tokenizer: Any) -> Companions:
-    own = Companions.of(model, tokenizer)
-    if not own.source or not own.files.keys().isdisjoint(PROCESSOR_FILES):
-        return own
-    from transformers.utils import cached_file
+def companions_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Companions:
+    """All of the model's source but its graph. A `tokenizer` that `is_given` takes the place of the source's."""
+    own = Companions.of(model)
+    found = _files_of(own.source)
+    files = dict(found.files)
+    if hasattr(tokenizer, "save_pretrained"):
+        origin = getattr(text_tokenizer(tokenizer), "name_or_path", None)
+        theirs = _files_of(origin).files if is_given and origin != getattr(model, "name_or_path", None) else files
+        theirs = {name: content for name, content in theirs.items() if is_tokenizer_file(name)}
+        is_processor = text_tokenizer(tokenizer) is not tokenizer
+        kept = () if is_processor else (*PROCESSOR_FILES, "chat_template.json")
+        files = {name: content for name, content in files.items() if name in kept or not is_tokenizer_file(name)}
+        files |= files_for(tokenizer, theirs, is_unchanged=not is_given)
+    companions = replace(found, files=files | dict(own.files), source=own.source)
+    return with_unloaded(companions, model, cached_folder(own.source)) if own.source else companions
 
-    names = (*PROCESSOR_FILES, "chat_template.json")
-    try:
-        paths = {name: cached_file(own.source, name, _raise_exceptions_for_missing_entries=False) for name in names}
-    except OSError:
-        return own  # the folder has gone, or the name was never a hub id
-    return own.updated({name: Path(path).read_bytes() for name, path in paths.items() if path})
+
+def _files_of(source: str | None) -> Companions:
+    if not source:
+        return Companions()
+    return folder_files(Path(source)) if os.path.isdir(source) else hub_files(source)
 
 
 def tokenizer_of(model: nn.Module) -> Any:

@@ -1,7 +1,7 @@
 """The report: what was done to each layer, what it cost, and what was left alone and why."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -147,6 +147,12 @@ class Plan(Report):
         gpu = f", {self.peak_gpu_bytes / 1e9:,.2f} GB on the GPU" if self.peak_gpu_bytes else ""
         needs = f"about {self.peak_memory_bytes / 1e9:,.2f} GB{gpu}; disk: {self.disk_bytes / 1e9:,.2f} GB"
         return f"{super().summary()}\npeak memory: {needs}"
+
+
+def some(noun: str, names: Sequence[str], most: int = 3) -> str:
+    """As in "the tensors a, b, c and 2 more"."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return f"the {noun}{'s' * (len(names) > 1)} {', '.join(names[:most])}{more}"
 
 
 def _explained(choice: Choice) -> str:

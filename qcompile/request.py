@@ -15,11 +15,13 @@ from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.example import Call, example_for
+from qcompile.formats.carried import with_unused
 from qcompile.ir.capture import is_language_model
+from qcompile.ir.program import Program
 from qcompile.model import CompiledModel
 from qcompile.passes.patterns import exceptions
 from qcompile.passes.pipeline import Pass
-from qcompile.passes.recipe import Recipe
+from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.pretrained import companions_of, open_pretrained, refuse_quantized, tokenizer_of
 from qcompile.runtime.bind import Machine
 from qcompile.scheme import Scheme
@@ -52,8 +54,10 @@ class Request:
             raise QCompileError(f"The model {found}. Pass a float nn.Module, a hub id or a folder.")
         if isinstance(model, torch.jit.ScriptModule):
             raise QCompileError("The model is TorchScript. Pass it as it was before torch.jit.script or trace.")
-        choices = (given[name] for name in ("scheme", "method", "rotate", "act_order", "learn", "seed"))
-        recipe = arguments.recipe_for(*choices, calibration is not None)  # type: ignore[call-arg]
+        scheme = given["scheme"]
+        scheme = arguments.default_scheme(given["target"]) if scheme is arguments.DEFAULT_SCHEME else scheme
+        choices = (given[name] for name in ("method", "rotate", "act_order", "learn", "seed"))
+        recipe = arguments.recipe_for(scheme, *choices, calibration is not None)  # type: ignore[call-arg]
         ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)
         passes = arguments.passes(given["extra_passes"])
         target = arguments.target_for(given["target"], given["tensor_parallel"])
@@ -69,7 +73,7 @@ class Request:
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        companions, samples = companions_of(model, tokenizer), list[Sample]()
+        companions, samples = companions_of(model, tokenizer, is_given=given["tokenizer"] is not None), list[Sample]()
         if not writes and calibration is not None:
             columns = arguments.strings("calibration_column", given["calibration_column"])
             samples = read_samples(calibration, tokenizer, model, companions, columns)
@@ -81,5 +85,12 @@ class Request:
     def is_calibrated(self) -> bool:
         return self.writes_text or bool(self.samples)
 
+    def with_unused(self, captured: Program) -> Self:
+        """For a model that is this one graph, with the parameters that it never reads among the companions."""
+        return replace(self, companions=with_unused(self.companions, self.model, captured))
+
     def recipe_for(self, layers: Sequence[str]) -> Recipe:
-        return replace(self.recipe, exceptions=exceptions(list(dict.fromkeys(layers)), self.ignore, self.overrides))
+        recipe = replace(self.recipe, exceptions=exceptions(list(dict.fromkeys(layers)), self.ignore, self.overrides))
+        if self.companions.tensors and is_language_model(self.model):  # see `formats.carried`
+            recipe = replace(recipe, barred=recipe.barred | {Rotation.R1.value})
+        return recipe

@@ -4,6 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ class TransformersModel:
             raise QCompileError(f"save_pretrained does not support the argument {min(unknown)!r}. Leave it out.")
         folder, companions = Path(os.path.expanduser(save_directory)), self._current_companions()
         loose = {name: content for name, content in companions.files.items() if is_tokenizer_file(name)}
-        listed = Companions({name: x for name, x in companions.files.items() if name not in loose}, companions.source)
+        listed = replace(companions, files={name: x for name, x in companions.files.items() if name not in loose})
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         if present and not artifact.is_artifact(folder) and all(map(is_tokenizer_file, present)):
             with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=folder) as staging:  # the tokenizer came first

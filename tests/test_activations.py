@@ -136,7 +136,8 @@ def test_compressed_tensors_runs_the_export(scheme, overrides, tmp_path):
     pytest.importorskip("compressed_tensors")
     compiled = qcompile.compile(small_model(), scheme, calibration=CALIBRATION, overrides=overrides, target=CT)
     compiled.export(tmp_path, CT)
-    assert load_file(tmp_path / "model.safetensors")[f"{QUERY}.weight"].dtype == torch.int8
+    name, dtype = ("weight", torch.int8) if scheme == "W8A8" else ("weight_packed", torch.int32)
+    assert load_file(tmp_path / "model.safetensors")[f"{QUERY}.{name}"].dtype == dtype
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     assert theirs.get_submodule(QUERY).quantization_scheme.input_activations.dynamic

@@ -36,7 +36,7 @@ from qcompile.formats.artifact.types import SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, name_in
 from qcompile.ir.nodes import type_of
 from qcompile.progress import progress
-from qcompile.report import Report
+from qcompile.report import Report, some
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
 from qcompile.runtime.cpu.instructions import BLOCK
 from qcompile.runtime.cpu.plan import plan_step
@@ -56,6 +56,8 @@ def export(bound: Bound, companions: Companions, folder: str | os.PathLike[str])
         bound = _on_kernels_for(bound, isa)
         report = copy.deepcopy(bound.program.report)
         report.name_kernels(bound.kernel_names)
+        if companions.tensors:
+            report.skip(some("tensor", list(companions.tensors)), "left out: a package holds only what it runs")
         step = _native_step(bound, report)
         with replacing(folder) as staging, progress("Building the package"), torch.random.fork_rng([]):
             description = _write_archive(bound, step, isa, companions, staging / ARCHIVE)

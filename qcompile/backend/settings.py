@@ -104,8 +104,9 @@ class Settings:
     def samples(self, model: nn.Module) -> list[Sample]:
         """Read once, since the source may be a generator."""
         if self._samples is None:
-            tokenizer = tokenizer_of(model) if self._given["tokenizer"] is None else self._given["tokenizer"]
+            is_given = self._given["tokenizer"] is not None
+            tokenizer = self._given["tokenizer"] if is_given else tokenizer_of(model)
             columns = arguments.strings("calibration_column", self._given["calibration_column"])
-            context = tokenizer, model, companions_of(model, tokenizer), columns
+            context = tokenizer, model, companions_of(model, tokenizer, is_given=is_given), columns
             self._samples = [] if self.writes_text else read_samples(self._given["calibration"], *context)
         return self._samples

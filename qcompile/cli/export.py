@@ -20,7 +20,9 @@ def export(
     tensor_parallel: Annotated[int, typer.Option(help="Check that the model can be split across this many GPUs.")] = 1,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Write g_idx or hadamard, which some readers ignore. Can be repeated."),
+        typer.Option(
+            metavar="NAME", help="g_idx or hadamard, which some readers ignore; no_vocabulary. Can be repeated."
+        ),
     ] = None,
 ) -> None:
     """Write a quantized model in another tool's format, exactly or not at all."""

@@ -121,9 +121,11 @@ class RecipeFlags:
 
     def _scheme(self) -> Scheme | str:
         """The preset, or the default, with what the other flags change."""
+        from qcompile.arguments import default_scheme
+
         names = [field.name for field in dataclasses.fields(Scheme)]
         changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-        preset = Scheme() if self.scheme is None else resolve_scheme(self.scheme)
+        preset = default_scheme(self.target, self.bits) if self.scheme is None else resolve_scheme(self.scheme)
         if preset is None and changes:
             raise QCompileError(f"--scheme float quantizes nothing. Leave it out, or leave out {self.given()[1]}.")
         return "float" if preset is None else replace(preset, **changes)

@@ -1,6 +1,7 @@
 """AWQ, version `gemm`: 4-bit codes packed along each row of the transposed weight, the even columns of a word first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,9 +16,18 @@ from qcompile.formats.skeleton import Skeleton, Source
 from qcompile.formats.tensors import FLOATS
 from qcompile.formats.words import from_words, in_float16, to_words
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
+from qcompile.ir.program import Constant
 
 MARK = "qweight"
-LIMITS = Limits(bits=(4,), whole_words=True, one_scheme=True)
+LIMITS = Limits(
+    bits=(4,),
+    whole_words=True,
+    one_scheme=True,
+    divisors=True,
+    served_bits=(4,),
+    served_zeros=(4,),
+    readers="transformers and AutoAWQ",
+)
 
 _BITS, _PER_WORD = 4, 8
 
@@ -31,7 +41,36 @@ def check(settings: Settings) -> str:
 
 
 def read(source: Source) -> dict[str, StoredLayer]:
-    return {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
+    layers = {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
+    for key, name in _activation_scales(source.skeleton, source.sites).items():
+        if key in source.tensors:
+            scales = source.tensors.take(key, [source.sites[name].columns], FLOATS)
+            if not (values := scales.load()).isfinite().all() or not values.all():
+                raise QCompileError(f"{key} holds a value that is 0 or not finite")
+            if (values != 1).any():
+                layer = layers.get(name) or StoredLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
+                layers[name] = replace(layer, divisors=scales)
+    return layers
+
+
+def _activation_scales(skeleton: Skeleton, sites: Mapping[str, Site]) -> dict[str, str]:
+    """The vectors by which readers divide the output of an MLP's activation, each with the layer that follows."""
+    from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
+
+    if not (names := AWQ_SCALES_MAPPINGS.get(skeleton.model.config.model_type)):
+        return {}
+    last = {name.rpartition(".")[0]: name for name in sites}
+    mlps = [mlp for mlp in last if f"{mlp}.{names['layer_before_act']}" in sites]
+    return {f"{mlp}.{names['act']}.scales": last[mlp] for mlp in mlps}
+
+
+def other_tensors(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Tensor]:
+    """transformers leaves these uninitialized if they are absent, so they are written even where all are 1."""
+    found = {}
+    for key, name in _activation_scales(skeleton, checkpoint.sites).items():
+        divisors = layer.divisors if (layer := checkpoint.layers.get(name)) else None
+        found[key] = divisors.stored() if divisors else torch.ones(checkpoint.sites[name].columns, dtype=skeleton.dtype)
+    return found
 
 
 def _unpacked(words: Tensor) -> Tensor:
@@ -72,6 +111,6 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         "bits": _BITS,
         "group_size": max(checkpoint.group_sizes().values()),
         "zero_point": True,
-        "modules_to_not_convert": skeleton.float_linears(checkpoint.layers),
-        **exclusions(checkpoint),
+        "modules_to_not_convert": skeleton.float_linears(checkpoint),
+        **exclusions(checkpoint, skeleton),
     }

@@ -11,6 +11,9 @@ from qcompile.ir import ops
 from qcompile.ir.packed import PackedWeight, WeightFormat, pack_bits
 from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.rounding import Rounding
+from qcompile.report import Skip
+
+DIVISORS = ".divisors"  # after its layer's name, that of such a constant in a graph
 
 Mixing = int | Tensor
 """A transform at run time: the block of `ops.hadamard`, or a matrix `M` that takes each block of a row to `x M`."""
@@ -18,13 +21,14 @@ Mixing = int | Tensor
 
 @dataclass(frozen=True, eq=False)
 class StoredLayer:
-    """`after(rounding(before(x)[order]) W' + bias)`, for a weight `[outputs, inputs]` that is packed or float."""
+    """`after(rounding(before(x / divisors)[order]) W' + bias)`, for a packed or float `W [outputs, inputs]`."""
 
     weight: Constant
     order: Tensor | None = None  # int32
     before: tuple[Mixing, ...] = ()
     after: tuple[Mixing, ...] = ()
     rounding: Rounding | None = None
+    divisors: Constant | None = None  # AWQ's scales after an activation, which fold into neither it nor the groups
 
     @classmethod
     def packed(
@@ -54,7 +58,7 @@ class StoredLayer:
         weight = self.weight.float() if self.order is None else self.weight.float()[:, self.order.argsort()]
         for mixing in reversed(self.before):
             weight = mix(weight, mixing if isinstance(mixing, int) else mixing.T)
-        return weight
+        return weight / self.divisors.float() if self.divisors else weight
 
 
 def mix(x: Tensor, mixing: Mixing) -> Tensor:
@@ -85,6 +89,14 @@ class Checkpoint:
     layers: Mapping[str, StoredLayer]  # the packed ones
     floats: Mapping[str, Constant]  # every other parameter. Tied ones are the same object
     sites: Mapping[str, Site] = field(default_factory=dict)
+    carried: Mapping[str, Constant] = field(default_factory=dict)  # what the class does not load, by stored name
+    left_out: tuple[Skip, ...] = ()
+
+    def carried_linears(self) -> list[str]:
+        """A reader that does load them must know that they are float. Some match a name anywhere in another."""
+        matrices = [name for name, x in self.carried.items() if name.endswith(".weight") and len(x.type.shape) == 2]
+        names = [name.removesuffix(".weight") for name in matrices]
+        return [name for name in names if not any(name in layer for layer in self.layers)]
 
     def unpacked(self, names: Iterable[str], dtype: torch.dtype) -> "Checkpoint":
         """The same with these layers in float, rounded once to `dtype`, as any reader of their codes would do."""
@@ -92,7 +104,7 @@ class Checkpoint:
         plain: dict[object, Constant] = {}
         for name in names:
             layer = layers.pop(name)
-            is_bare = layer.order is None and not layer.before
+            is_bare = layer.order is None and not layer.before and not layer.divisors
             weight = Constant(replace(layer.weight.type, dtype=dtype), layer.folded)
             weight = plain.setdefault(layer.weight if is_bare else layer, weight)
             floats[f"{name}.weight"] = weight.transposed if self.sites[name].is_transposed else weight

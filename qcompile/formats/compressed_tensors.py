@@ -1,5 +1,5 @@
 """compressed-tensors. `pack-quantized` has codes packed along each row, and zero points packed down each column.
-`int-quantized`, which servers want for layers with int8 inputs, has a signed byte for each.
+`int-quantized`, which vLLM wants for 8-bit layers with int8 inputs, has a signed byte for each.
 """
 
 import math
@@ -25,7 +25,15 @@ from qcompile.ir.rounding import Rounding
 
 MARK = "weight_packed"
 LIMITS = Limits(
-    bits=(2, 3, 4, 5, 6, 7, 8), scale_dtype=None, positive_scales=True, int8_inputs=True, hazards=frozenset(Hazard)
+    bits=(2, 3, 4, 5, 6, 7, 8),
+    scale_dtype=None,
+    positive_scales=True,
+    int8_inputs=True,
+    hazards=frozenset({Hazard.G_IDX, Hazard.HADAMARD}),
+    served_bits=(4, 8),
+    served_zeros=(4, 8),
+    humming=True,
+    readers="transformers",
 )
 
 _WORDS, _BYTES, _MIXED = "pack-quantized", "int-quantized", "mixed-precision"
@@ -216,7 +224,7 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
     weight = layer.in_place()
     scales = weight.scales.to(dtype)
     yield "weight_scale", scales if torch.equal(scales.float(), weight.scales.float()) else weight.scales
-    if layer.rounding:
+    if _storage(weight.bits, bool(layer.rounding)) == _BYTES:
         half = 2 ** (weight.bits - 1)
         yield "weight", (weight.unpacked_codes().short() - half).to(torch.int8)
         if weight.zeros is not None:
@@ -231,6 +239,10 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
     for number, block in enumerate(layer.before):
         assert isinstance(block, int)
         yield f"{_transform_name(number, block)}_input.weight", ops.hadamard(torch.eye(block), block).sign()
+
+
+def _storage(bits: int, is_rounded: bool) -> str:
+    return _BYTES if is_rounded and bits == 8 else _WORDS
 
 
 def _transform_name(number: int, block: Mixing) -> str:
@@ -265,7 +277,7 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
             "dynamic": False,
         }
         targets = names if len(schemes) > 1 else ["Linear"]
-        storage = {"input_activations": _INT8_INPUTS, "format": _BYTES} if is_rounded else {"format": _WORDS}
+        storage = {"format": _storage(bits, is_rounded)} | ({"input_activations": _INT8_INPUTS} if is_rounded else {})
         groups[f"group_{len(groups)}"] = {"targets": targets, "weights": weights, **storage}
     formats = {group["format"] for group in groups.values()}
     transforms = {}
@@ -279,6 +291,6 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         "quantization_status": "compressed",
         "version": "{}.{}.0".format(*_DENSE_SINCE),
         "config_groups": groups,
-        "ignore": skeleton.float_linears(checkpoint.layers),
+        "ignore": skeleton.float_linears(checkpoint),
         "transform_config": {"config_groups": transforms} if transforms else {},
     }

@@ -8,10 +8,10 @@ import gguf
 import torch
 from torch import Tensor
 
-from qcompile.companions import Companions
+from qcompile.companions import Companions, is_tokenizer_file
 from qcompile.errors import QCompileError
 from qcompile.formats.checkpoint import Checkpoint
-from qcompile.formats.gguf_vocabulary import add_vocabulary
+from qcompile.formats.gguf_vocabulary import Vocabulary
 from qcompile.formats.limits import Limits
 from qcompile.formats.skeleton import Skeleton
 from qcompile.formats.words import in_float16
@@ -48,7 +48,9 @@ def architecture(skeleton: Skeleton) -> gguf.MODEL_ARCH:
     return arch
 
 
-def write(checkpoint: Checkpoint, skeleton: Skeleton, companions: Companions, path: Path) -> None:
+def write(
+    checkpoint: Checkpoint, skeleton: Skeleton, companions: Companions, vocabulary: Vocabulary | None, path: Path
+) -> None:
     arch, config = architecture(skeleton), skeleton.model.config
     names, copies = gguf.get_tensor_name_map(arch, config.num_hidden_layers), skeleton.copies(checkpoint)
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -80,7 +82,11 @@ def write(checkpoint: Checkpoint, skeleton: Skeleton, companions: Companions, pa
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_name(Path(companions.source or path.stem).name)
     _add_sizes(writer, config, head)
-    add_vocabulary(writer, companions, config.vocab_size)
+    _add_sampling(writer, companions.json("generation_config.json"))
+    if vocabulary:
+        vocabulary.write(writer)
+    else:
+        writer.add_tokenizer_model("none")
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -89,6 +95,21 @@ def write(checkpoint: Checkpoint, skeleton: Skeleton, companions: Companions, pa
             writer.write_tensor_data(content().contiguous().view(torch.uint8).numpy())
     finally:
         writer.close()
+
+
+def other_files(companions: Companions, *, has_vocabulary: bool) -> dict[str, bytes]:
+    """Those whose content is not in the file's metadata, such as a licence."""
+    files = {name: x for name, x in companions.files.items() if name not in ("config.json", "generation_config.json")}
+    return {name: x for name, x in files.items() if not (has_vocabulary and is_tokenizer_file(name))}
+
+
+def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    keys = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"} if generation.get("do_sample") else {}
+    for name, key in (keys | {"repetition_penalty": "penalty_repeat"}).items():
+        if generation.get(name) is not None:
+            writer.add_float32(f"general.sampling.{key}", generation[name])
+    if keys and generation.get("top_k") is not None:
+        writer.add_int32("general.sampling.top_k", generation["top_k"])
 
 
 def _add_sizes(writer: gguf.GGUFWriter, config: Any, head: int) -> None:

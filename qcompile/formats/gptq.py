@@ -17,7 +17,13 @@ from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, pack
 
 MARK = "qweight"
 LIMITS = Limits(
-    bits=(2, 3, 4, 8), whole_words=True, one_scheme=True, transposed=True, hazards=frozenset({Hazard.G_IDX})
+    bits=(2, 3, 4, 8),
+    whole_words=True,
+    one_scheme=True,
+    transposed=True,
+    hazards=frozenset({Hazard.G_IDX}),
+    served_bits=(4, 8),
+    readers="GPTQModel, and transformers with it",
 )
 
 
@@ -97,14 +103,16 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
     yield "g_idx", layer.g_idx()
 
 
-def exclusions(checkpoint: Checkpoint) -> dict[str, Any]:
+def exclusions(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
     """The setting by which GPTQModel knows the layers in float. Without it, it would run them on empty codes."""
     floats = [name for name, site in checkpoint.sites.items() if name not in checkpoint.layers and not site.is_table]
+    unused = [name.removesuffix(".weight") for name in skeleton.unused() if skeleton.state[name].ndim == 2]
+    floats += [known for name in unused for known in skeleton.names_of(name)] + checkpoint.carried_linears()
     return {"dynamic": {f"-:{re.escape(name)}$": {} for name in floats}} if floats else {}
 
 
 def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
-    is_asymmetric, excluded = _needs_version_2(checkpoint), exclusions(checkpoint)
+    is_asymmetric, excluded = _needs_version_2(checkpoint), exclusions(checkpoint, skeleton)
     return {
         "quant_method": "gptq",
         "checkpoint_format": "gptq_v2" if is_asymmetric else "gptq",

@@ -11,6 +11,8 @@ from qcompile.formats.checkpoint import Checkpoint, Site, StoredLayer
 from qcompile.ir.packed import Zero
 from qcompile.ir.rounding import Rounding
 
+_SERVED_GROUPS = (32, 64, 128, -1)
+
 
 class Hazard(Enum):
     """What a format can hold, and some of its readers ignore without a word."""
@@ -40,6 +42,29 @@ class Limits:
     transposed: bool = False  # takes layers whose parameter is `[inputs, outputs]`
     served: bool = True  # by vLLM, which stacks siblings and splits layers across GPUs
     hazards: frozenset[Hazard] = frozenset()
+    divisors: bool = False  # of an activation's output
+    # Of all that the format holds, vLLM on CUDA takes:
+    served_bits: tuple[int, ...] = ()
+    served_zeros: tuple[int, ...] = ()  # the widths at which it takes zero points
+    humming: bool = False  # other widths too, and packed weights with int8 inputs, if it has those kernels
+    readers: str = ""  # who takes the rest
+
+    def unserved(self, checkpoint: Checkpoint) -> list[str]:
+        """Why vLLM would refuse a checkpoint that the format can hold, each with the setting that it takes."""
+        found, groups = dict[str, None](), checkpoint.group_sizes()
+        for name, layer in checkpoint.layers.items() if self.served else ():
+            bits, widths = layer.format.bits, " or ".join(map(str, self.served_bits))
+            only = "only with its Humming kernels" if self.humming else "in this format"
+            verb = "runs" if self.humming else "does not run"
+            if bits not in self.served_bits:
+                found[f"vLLM {verb} {bits} bits {only}: use bits={widths}"] = None
+            elif layer.rounding and bits < 8:
+                found[f"vLLM {verb} {bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"] = None
+            if layer.format.zero is not Zero.IMPLIED and bits not in self.served_zeros:
+                found[f"vLLM takes no zero points at {bits} bits in this format: use symmetric=True"] = None
+            if groups[name] not in _SERVED_GROUPS:
+                found[f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"] = None
+        return list(found)
 
     def problems(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
         widths = [
@@ -68,6 +93,8 @@ class Limits:
         stored, setting = layer.format, "head_bits" if site.is_table else "bits"
         if stored.table:
             yield "has unevenly spaced levels, as NF4 does. Export to 'dense'"
+        if layer.divisors and not self.divisors:
+            yield "divides its input by AWQ's act.scales, which only that format has. Export to 'awq' or 'dense'"
         if stored.bits not in self.bits + self.symmetric_bits:
             widths = " or ".join(map(str, sorted(self.bits + self.symmetric_bits)))
             yield f"has {stored.bits} bits. Use {setting}={widths}"

@@ -2,9 +2,8 @@
 
 import functools
 import gc
-import json
 import os
-import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +12,14 @@ from typing import Any
 
 import torch
 
-from qcompile.companions import Companions, tokenizer_files
+from qcompile.companions import Companions, json_bytes
 from qcompile.errors import QCompileError
 from qcompile.formats import awq, bitsandbytes, compressed_tensors, gptq, hqq
+from qcompile.formats.carried import COMPUTED, is_computed, is_ignored, is_within_a_layer, report_companions
 from qcompile.formats.checkpoint import StoredLayer
 from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.skeleton import Skeleton, Source, attach
+from qcompile.formats.source_files import folder_files
 from qcompile.formats.tensors import FLOATS, Tensors, read_json
 from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
 from qcompile.ir.packed import PackedWeight, Zero
@@ -29,7 +30,7 @@ from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.passes.totals import count_totals
 from qcompile.progress import progress
-from qcompile.report import Layer
+from qcompile.report import Layer, Skip, some
 from qcompile.scheme import FLOAT_BITS, Scheme
 
 READERS: dict[str, ModuleType] = {
@@ -41,7 +42,6 @@ READERS: dict[str, ModuleType] = {
 }
 """By `quant_method`. Each has `read(source)`, and `check(settings)`, which names a tensor of each packed layer."""
 
-_LISTED = 3
 _OWN_SETTINGS = ("quantization_config", "compression_config")
 
 
@@ -88,8 +88,8 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     config = companions.config()
     skeleton = Skeleton(config, config.dtype if config.dtype in FLOATS else torch.float16)
     tensors = Tensors(folder, skeleton.own_name)
-    program, sites = skeleton.program(_float_parameters(skeleton, tensors, mark))
-    layers: dict[str, StoredLayer] = reader.read(Source(settings, tensors, skeleton, sites))
+    program, sites = skeleton.program(floats := _float_parameters(skeleton, tensors, mark))
+    layers: dict[str, StoredLayer] = reader.read(source := Source(settings, tensors, skeleton, sites))
     layers = {name: _checked(name, layer) for name, layer in layers.items()}
     for name in sites:
         holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", mark).removesuffix(".weight"))
@@ -97,7 +97,9 @@ def _read(folder: Path) -> tuple[Program, Companions]:
             layers[name] = replace(
                 layers.get(name, StoredLayer(holder.weight)), weight=holder.weight, order=holder.order
             )
-    _refuse_leftovers(skeleton, tensors, program)
+    unused = {name: floats[name] for name in skeleton.unused() if name in floats}
+    companions = _with_leftovers(replace(companions, tensors=unused), source, mark)
+    report_companions(program.report, companions)
     attach(program, layers)
     _report(program, method, layers)
     return program, companions
@@ -118,12 +120,13 @@ def _checked(name: str, layer: StoredLayer) -> StoredLayer:
 
 def _companions(folder: Path) -> Companions:
     config = {key: x for key, x in read_json(folder / "config.json").items() if key not in _OWN_SETTINGS}
-    files = {"config.json": json.dumps(config, indent=2).encode(), **tokenizer_files(folder)}
     if (folder / "generation_config.json").is_file():
         generation = read_json(folder / "generation_config.json")
     else:
         generation = {key: config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    return Companions(files | {"generation_config.json": json.dumps(generation, indent=2).encode()})
+    return folder_files(folder).updated(
+        {"config.json": json_bytes(config), "generation_config.json": json_bytes(generation)}
+    )
 
 
 def _is_packed(tensors: Tensors, name: str, mark: str) -> bool:
@@ -142,7 +145,7 @@ def _float_parameters(skeleton: Skeleton, tensors: Tensors, mark: str) -> dict[s
     holders = {name: _holder(skeleton, tensors, name, mark) for name in skeleton.state}
     floats = {name: holder for name, holder in holders.items() if not _is_packed(tensors, holder, mark)}
     if missing := [name for name, holder in floats.items() if holder not in tensors]:
-        raise QCompileError(f"it lacks {_some(missing)}")
+        raise QCompileError(f"it lacks {some('tensor', missing)}")
     for name, holder in floats.items():
         like = skeleton.state[name]
         stored = tensors.take(holder, like.shape, FLOATS if like.is_floating_point() else ())
@@ -159,25 +162,27 @@ def _without_nan(name: str, stored: Constant) -> torch.Tensor:
     return value
 
 
-def _refuse_leftovers(skeleton: Skeleton, tensors: Tensors, program: Program) -> None:
+def _with_leftovers(companions: Companions, source: Source, mark: str) -> Companions:
     """Older checkpoints hold buffers that the class now computes, and a bias of zeros for each layer that has none."""
-    computed = {name.rpartition(".")[2] for name, _ in skeleton.model.named_buffers()}
-    obsolete = skeleton.model._keys_to_ignore_on_load_unexpected or ()
-    unused, unexpected = list[str](), list[str]()
-    for name in tensors.left():
+    model, tensors, left = source.skeleton.model, source.tensors, source.tensors.left()
+    packed = tuple(name.removesuffix(mark) for name in left if name.endswith(f".{mark}"))
+    skipped, carried, unexpected = defaultdict[str, list[str]](list), dict[str, Constant](), list[str]()
+    for name in left:
         layer, _, last = name.rpartition(".")
-        is_idle = last == "bias" and f"{layer}.weight" in skeleton.state and not tensors.take(name).load().any()
-        is_harmless = is_idle or last in computed or any(re.search(pattern, name) for pattern in obsolete)
-        (unused if is_harmless else unexpected).append(name)
+        if last == "bias" and f"{layer}.weight" in source.skeleton.state and not tensors.take(name).load().any():
+            skipped["left out: they are zeros, on layers that have no bias"].append(name)
+        elif is_computed(model, name):
+            skipped[COMPUTED].append(name)
+        elif name.startswith(packed) and is_ignored(model, name):
+            skipped["left out: they are quantized layers that the model's class does not have"].append(name)
+        elif name.startswith(packed) or is_within_a_layer(model, name):
+            unexpected.append(name)
+        else:
+            carried[tensors.key(name)] = tensors.keep(name)
     if unexpected:
-        raise QCompileError(f"it holds {_some(unexpected)}, which {type(skeleton.model).__name__} has no place for")
-    if unused:
-        program.report.skip(_some(unused), "the checkpoint holds them, but the model does not use them")
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:_LISTED])}{more}"
+        raise QCompileError(f"it holds {some('tensor', unexpected)}, which {type(model).__name__} has no place for")
+    skips = (Skip(some("tensor", names), why) for why, names in skipped.items())
+    return replace(companions, tensors={**companions.tensors, **carried}).without(*skips)
 
 
 def _report(program: Program, method: str, layers: Mapping[str, StoredLayer]) -> None:

@@ -4,7 +4,7 @@ Matrices keep their names. Vectors do not: a gain may have become `1 + w`, or ha
 captured again with a probe in each vector, which shows the operand that each one ends up as.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.formats.checkpoint import Checkpoint, Mixing, StoredLayer
+from qcompile.formats.carried import ROTATED, is_within_a_layer
+from qcompile.formats.checkpoint import DIVISORS, Checkpoint, Mixing, StoredLayer
 from qcompile.formats.skeleton import Skeleton, attach
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import (
@@ -34,6 +35,7 @@ from qcompile.ir.ops import aten, hadamard_blocks, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import linears_behind
 from qcompile.passes.round_activations import unrounded
+from qcompile.report import Skip, some
 
 _STEPS = 64  # a probe is a multiple of 1 / _STEPS below 2, so that bfloat16 holds it and one more
 _TOLERANCES = {
@@ -61,7 +63,7 @@ class Template:
         values = {name: Constant.of(self._probes.get(name, x)) for name, x in skeleton.state.items()}
         self._program, self._sites = skeleton.program(values)
 
-    def checkpoint(self, program: Program) -> Checkpoint:
+    def checkpoint(self, program: Program, carried: Mapping[str, Constant]) -> Checkpoint:
         """No matrix is read here, so this also serves to try a plan."""
         layers = {layer_name(node): node for node in program.graph.nodes if is_layer(node)}
         for node in program.find(*EXPERTS):
@@ -69,7 +71,13 @@ class Template:
         if missing := self._sites.keys() - layers.keys():
             raise NoPlaceError(f"the model has no layer {min(missing)}, which its class has")
         stored = {name: _stored_layer(layers[name]) for name in self._sites}
-        named = {node.meta["name"]: constant_of(node) for node in program.graph.nodes if is_constant(node)}
+        state, is_rotated = self.skeleton.state, bool(program.report.rotations["R1"])
+        unused = {alias: carried[name] for name in carried if name in state for alias in self.skeleton.aliases[name]}
+        if unused and is_rotated:
+            raise NoPlaceError(f"its class has {some('tensor', list(unused))}, and {ROTATED}")
+        if absent := [name for name in self.skeleton.unused() if name not in unused]:
+            raise QCompileError(f"its class has {some('tensor', absent)}, which its graph does not hold. Use save")
+        named = unused | {node.meta["name"]: constant_of(node) for node in program.graph.nodes if is_constant(node)}
         floats = dict(self._vectors(program, layers))
         for name, tensor in self.skeleton.state.items():
             if name not in floats and name.removesuffix(".weight") not in stored:
@@ -78,8 +86,18 @@ class Template:
                         raise QCompileError(f"{name} holds experts, which qcompile cannot export. Use save")
                     raise NoPlaceError(f"the compiled model no longer holds {name} as its class does")
                 floats[name] = named[name]
-        whole = Checkpoint(stored, floats, self._sites)
+        whole = Checkpoint(stored, floats, self._sites, *self._foreign(carried, is_rotated))
         return whole.unpacked([name for name, layer in stored.items() if not layer.weight.format], program.dtype)
+
+    def _foreign(
+        self, carried: Mapping[str, Constant], is_rotated: bool
+    ) -> tuple[dict[str, Constant], tuple[Skip, ...]]:
+        """Of the tensors that the class has no place for: those that can be written, and those that cannot."""
+        skeleton, foreign = self.skeleton, [name for name in carried if name not in self.skeleton.state]
+        inner = [name for name in foreign if is_within_a_layer(skeleton.model, skeleton.own_name(name))]
+        unfit, why = (foreign, ROTATED) if is_rotated else (inner, "a reader could take them for part of a layer")
+        skips = (Skip(some("tensor", unfit), why),) if unfit else ()
+        return {name: carried[name] for name in foreign if name not in unfit}, skips
 
     def _vectors(self, program: Program, layers: dict[str, Node]) -> Iterator[tuple[str, Constant]]:
         norms, own_norms = self._program.find(qc.norm.default), program.find(qc.norm.default)
@@ -174,4 +192,6 @@ def _stored_layer(node: Node) -> StoredLayer:
         x, block = args_of(x)
         runs = hadamard_blocks(shape_of(x)[-1], block)
         before.insert(0, runs[0][0] if len(runs) == 1 else block)
-    return StoredLayer(weight, order.load() if order else None, tuple(before), rounding=rounding)
+    is_divided = is_call(x, aten.div.Tensor) and is_constant(last := args_of(x)[1])
+    divisors = constant_of(last) if is_divided and last.meta["name"].endswith(DIVISORS) else None
+    return StoredLayer(weight, order.load() if order else None, tuple(before), rounding=rounding, divisors=divisors)

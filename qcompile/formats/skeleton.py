@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.formats.checkpoint import Checkpoint, Mixing, Site, StoredLayer
+from qcompile.formats.carried import unread
+from qcompile.formats.checkpoint import DIVISORS, Checkpoint, Mixing, Site, StoredLayer
 from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.tensors import Tensors
 from qcompile.ir.capture import capture_empty_language_model
@@ -44,7 +45,8 @@ class Skeleton:
         import transformers
 
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UnsupportedError(f"transformers has no causal language model of type {config.model_type!r:.60}")
+            cause = f"transformers has no causal language model of type {config.model_type!r:.60}"
+            raise UnsupportedError(_only_text(config, cause))
         self.dtype, config = dtype, copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
         try:
@@ -52,6 +54,8 @@ class Skeleton:
                 self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError, AssertionError, ImportError) as error:
             raise QCompileError(f"its config describes no model that can be built ({error!s:.200})") from error
+        if config.sub_configs and self.model.config.model_type != config.model_type:
+            raise UnsupportedError(_only_text(config, f"{type(self.model).__name__} has only the text part"))
         self._hollow_out()
         self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         aliases: dict[int, list[str]] = defaultdict(list)
@@ -98,10 +102,11 @@ class Skeleton:
         """A config may speak of a layer as the class does, or as checkpoints do."""
         return list(dict.fromkeys([layer, self.stored_name(f"{layer}.weight").removesuffix(".weight")]))
 
-    def float_linears(self, packed: Collection[str]) -> list[str]:
+    def float_linears(self, checkpoint: Checkpoint) -> list[str]:
         """The modules that a reader would take for quantized unless it is told otherwise."""
         linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
-        return [known for name in linears if name not in packed for known in self.names_of(name)]
+        own = [known for name in linears if name not in checkpoint.layers for known in self.names_of(name)]
+        return own + checkpoint.carried_linears()
 
     def copies(self, checkpoint: Checkpoint) -> set[str]:
         """The parameters that need not be stored, since the config's ties all still hold."""
@@ -115,6 +120,10 @@ class Skeleton:
     @functools.cached_property
     def _captured(self) -> Program:
         return capture_empty_language_model(self.model)
+
+    def unused(self) -> list[str]:
+        """The parameters that the graph does not read."""
+        return list(unread(self.model, self._captured))
 
     def program(self, values: Mapping[str, Constant]) -> tuple[Program, dict[str, Site]]:
         """The canonical program with these parameters, and its layers. `attach` must supply those that are left out."""
@@ -152,6 +161,11 @@ class Source:
         return {name: site for name, site in self.sites.items() if f"{name}.{suffix}" in self.tensors}
 
 
+def _only_text(config: Any, cause: str) -> str:
+    towers = [name for name in config.sub_configs if getattr(config, name, None) is not config.get_text_config()]
+    return f"{cause}, so the tower that its {' and '.join(towers)} describes would be lost" if towers else cause
+
+
 def _not_a_layer(name: str) -> NoReturn:
     raise UnsupportedError(f"{name} is quantized, but the model uses it other than as a linear's or a table's weight.")
 
@@ -175,6 +189,11 @@ def attach(program: Program, layers: Mapping[str, StoredLayer]) -> None:
             raise UnsupportedError(f"the table {name} has a g_idx, or a transform or rounding of its input")
         if node.target not in EMBEDDINGS:
             x = args_of(node)[0]
+            if layer.divisors:
+                divisors = replace(layer.divisors, type=replace(layer.divisors.type, dtype=type_of(x).dtype))
+                x = insert(
+                    node, aten.div.Tensor, x, insert_constant(node, f"{name}{DIVISORS}", divisors), type=type_of(x)
+                )
             for step in (*layer.before, *(() if layer.order is None else (layer.order,))):
                 key = x, step if isinstance(step, int) else step.numpy().tobytes()
                 x = shared[key] = shared.get(key) or _transformed(node, x, step, name)

@@ -1,10 +1,12 @@
 """`target=`: keep a recipe to what an export format can hold, by trying its plan before anything is calibrated."""
 
+import warnings
 from dataclasses import replace
 
 from qcompile.algorithms.gptq import ActOrder
-from qcompile.companions import Companions
-from qcompile.errors import QCompileError
+from qcompile.companions import Companions, is_tokenizer_file
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.formats.checkpoint import Checkpoint
 from qcompile.formats.limits import Hazard, Limits
 from qcompile.formats.recover import Template
 from qcompile.formats.writing import Format
@@ -24,9 +26,19 @@ def constrain(target: Format, program: Program, companions: Companions, recipe: 
     if limits := target.limits:
         recipe = _within(target.name, limits, program, recipe)
     template = target.template(program, companions)
+    if target.name == "gguf" and any(map(is_tokenizer_file, companions.files)):
+        target.vocabulary(companions)
+    elif target.name == "gguf":
+        message = (
+            "The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it."
+        )
+        warnings.warn(message, QCompileWarning, stacklevel=5)
     with progress(f"Fitting the recipe to {target.name}"):
         fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {auto.SCALING}), calibrated)
-        _try(target, template, program, fixed)
+        checkpoint = _try(target, template, program, companions, fixed)
+        target.warn(checkpoint, template.skeleton)
+        for skip in checkpoint.left_out:
+            program.report.skip(f"exporting {skip.what}", skip.why)
         # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
         optional = {
             auto.SCALING: (Decision.METHOD, replace(fixed, scale=True)),
@@ -34,8 +46,8 @@ def constrain(target: Format, program: Program, companions: Companions, recipe: 
         }
         for step, (decision, trial) in optional.items():
             try:
-                if decision in recipe.undecided:
-                    _try(target, template, program, trial)
+                if decision in recipe.undecided and step not in recipe.barred:
+                    _try(target, template, program, companions, trial)
             except QCompileError as error:
                 program.report.skip(step, str(error).partition(". ")[0])
                 recipe = replace(recipe, barred=recipe.barred | {step})
@@ -56,15 +68,15 @@ def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Reci
             raise QCompileError(f"The format {name!r} keeps {table} in float. Make overrides leave it out.")
     return replace(
         recipe,
-        barred=_RUN_WITH_THE_MODEL,
+        barred=recipe.barred | _RUN_WITH_THE_MODEL,
         scale_dtype=limits.scale_dtype or program.dtype,
         positive_scales=limits.positive_scales,
     )
 
 
-def _try(target: Format, template: Template, program: Program, recipe: Recipe) -> None:
+def _try(target: Format, template: Template, program: Program, companions: Companions, recipe: Recipe) -> Checkpoint:
     plan = program.copy()
     quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
     for step in PLANNING_PASSES:
         step(plan, quick)
-    target.checkpoint(template, plan)
+    return target.checkpoint(template, plan, companions)

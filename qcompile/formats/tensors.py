@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +41,14 @@ class Tensors:
         """`first` is the file or the index to start from, if that is known."""
         self._all: dict[str, Constant] = {}
         self._taken: set[str] = set()
+        self._keys: dict[str, str] = {}
+        self._is_mapped = False
         for path in _files(folder, first):
             for key, constant in (_safetensors if path.suffix == ".safetensors" else _pickled)(path):
                 if self._all.setdefault(rename(key), constant) is not constant:
                     raise QCompileError(f"it holds the tensor {key} twice")
+                self._keys[rename(key)] = key
+            self._is_mapped |= path.suffix != ".safetensors"
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
@@ -64,6 +67,14 @@ class Tensors:
             raise QCompileError(f"{name} is {found.dtype}, not {' or '.join(map(str, dtypes))}")
         self._taken.add(name)
         return self._all[name]
+
+    def keep(self, name: str) -> Constant:
+        """A tensor that outlives its file. A pickle is mapped, and could be written over."""
+        return Constant.of(self.take(name).stored()) if self._is_mapped else self.take(name)
+
+    def key(self, name: str) -> str:
+        """What its file calls it."""
+        return self._keys[name]
 
     def left(self) -> list[str]:
         return [name for name in self._all if name not in self._taken]
@@ -89,8 +100,7 @@ def _files(folder: Path, first: str | None) -> list[Path]:
 
 def _safetensors(path: Path) -> list[tuple[str, Constant]]:
     try:
-        shard = Shard(path)
-        return [(key, Constant(shard.type_of(key), partial(shard.read, key))) for key in sorted(shard.keys)]
+        return Shard(path).constants()
     except (Malformed, OSError) as error:
         raise QCompileError(f"{path.name} cannot be read: {error}") from None
 

@@ -1,13 +1,12 @@
 """Export a program in another tool's format."""
 
-import json
 import os
 import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,9 +14,9 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from qcompile.companions import Companions
+from qcompile.companions import Companions, json_bytes
 from qcompile.errors import QCompileError, QCompileWarning, suggest
-from qcompile.formats import awq, compressed_tensors, gguf, gptq
+from qcompile.formats import awq, compressed_tensors, config, gguf, gguf_vocabulary, gptq, tokenizer_files
 from qcompile.formats.checkpoint import Checkpoint
 from qcompile.formats.limits import Hazard, Limits, hazards_of
 from qcompile.formats.recover import NoPlaceError, Template
@@ -26,7 +25,9 @@ from qcompile.formats.tensors import write_tensors
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
 from qcompile.progress import progress, track
+from qcompile.report import Skip, some
 
+NO_VOCABULARY = "no_vocabulary"
 WRITERS: dict[str, ModuleType | None] = {
     "compressed-tensors": compressed_tensors,
     "gptq": gptq,
@@ -58,12 +59,12 @@ class Format:
         return writer.LIMITS if (writer := WRITERS[self.name]) else None
 
     def template(self, program: Program, companions: Companions) -> Template:
-        if not program.signature.language_model or (config := companions.config()) is None:
+        if not program.signature.language_model or (settings := companions.config()) is None:
             raise QCompileError(
                 f"The format {self.name!r} holds causal language models of transformers, and this is none. Use save."
             )
         with self._refusing():
-            skeleton = Skeleton(config, program.dtype)
+            skeleton = Skeleton(settings, program.dtype)
             if self.name == "gguf":
                 gguf.architecture(skeleton)
             for q, *_ in (node.args for node in program.find(qc.attention.default)):
@@ -74,10 +75,10 @@ class Format:
             with progress("Capturing the model's class"):
                 return Template(skeleton)
 
-    def checkpoint(self, template: Template, program: Program) -> Checkpoint:
+    def checkpoint(self, template: Template, program: Program, companions: Companions) -> Checkpoint:
         """The program's weights as this format will hold them. None of the matrices is read."""
         with self._refusing():
-            checkpoint, limits = template.checkpoint(program), self.limits
+            checkpoint, limits = template.checkpoint(program, companions.tensors), self.limits
             if program.find(qc.round_cache.default):
                 raise QCompileError("it has no KV cache that is rounded token by token. Use kv_bits=16")
             if limits is None and program.find(qc.round_activations.default):
@@ -89,7 +90,32 @@ class Format:
                 raise QCompileError(problem)
             if limits and limits.served and not checkpoint.layers:
                 raise QCompileError("it has no quantized linear. Use the format 'dense'")
+            if self.name == "gguf" and checkpoint.carried:
+                skip = Skip(some("tensor", list(checkpoint.carried)), "llama.cpp refuses tensors that it does not know")
+                return replace(checkpoint, carried={}, left_out=(*checkpoint.left_out, skip))
             return checkpoint
+
+    def warn(self, checkpoint: Checkpoint, skeleton: Skeleton) -> None:
+        """Of what an export will lack, and of who will not load it."""
+        messages = [f"An export to {self.name!r} leaves out {x.what}: {x.why}." for x in checkpoint.left_out]
+        reasons = self.limits.unserved(checkpoint) if self.limits else []
+        if self.name == "awq" and awq.other_tensors(checkpoint, skeleton):
+            reasons.append(
+                "vLLM has dropped the act.scales that AWQ has in this architecture: use 'compressed-tensors'"
+            )
+        if reasons and self.limits:
+            messages.append(f"This model in {self.name!r} is for {self.limits.readers}. {'. '.join(reasons)}.")
+        for message in messages:
+            warnings.warn(message, QCompileWarning, stacklevel=4)
+
+    def vocabulary(self, companions: Companions) -> gguf_vocabulary.Vocabulary:
+        try:
+            return gguf_vocabulary.Vocabulary.of(companions)
+        except QCompileError as error:
+            raise QCompileError(
+                f"llama.cpp could not chat with this model: {str(error).rstrip('.')}. Compile it with a tokenizer= "
+                f"that it has, or pick another format. export with allow={NO_VOCABULARY!r} writes a file for token ids."
+            ) from None
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -106,13 +132,16 @@ class Format:
         self, program: Program, companions: Companions, destination: str | os.PathLike[str], allow: str | Iterable[str]
     ) -> None:
         allowed = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
-        for name in (name for name in allowed if name not in [hazard.value for hazard in Hazard]):
-            raise QCompileError(f"allow={name!r} is not known: the choices are 'g_idx' and 'hadamard'.")
+        for name in (name for name in allowed if name not in [*(hazard.value for hazard in Hazard), NO_VOCABULARY]):
+            raise QCompileError(
+                f"allow={name!r} is not known: the choices are 'g_idx', 'hadamard' and {NO_VOCABULARY!r}."
+            )
         check_destination(path := Path(os.path.expanduser(destination)))
         if path.suffix == gguf.SUFFIX and self.name != "gguf":
             raise QCompileError(f"The format {self.name!r} is a folder, and {path} names a GGUF file. Change either.")
         template = self.template(program, companions)
-        checkpoint = self.checkpoint(template, program)
+        checkpoint = self.checkpoint(template, program, companions)
+        vocabulary = self.vocabulary(companions) if self.name == "gguf" and NO_VOCABULARY not in allowed else None
         hazards = hazards_of(checkpoint)
         for hazard in (hazard for hazard in hazards if hazard.value not in allowed):
             raise QCompileError(
@@ -124,9 +153,16 @@ class Format:
                 template.check(checkpoint, program)
             if self.name == "gguf":
                 file = path.name if path.suffix == gguf.SUFFIX else f"model{gguf.SUFFIX}"
-                gguf.write(checkpoint, template.skeleton, companions, folder / file)
+                gguf.write(checkpoint, template.skeleton, companions, vocabulary, folder / file)
+                others = gguf.other_files(companions, has_vocabulary=vocabulary is not None)
+                if path.suffix != gguf.SUFFIX:
+                    Companions(others).write(folder)
+                elif others:
+                    skip = Skip(some("file", list(others), 20), "a GGUF file has no place for them. Export to a folder")
+                    checkpoint = replace(checkpoint, left_out=(*checkpoint.left_out, skip))
             else:
                 self._write(checkpoint, template.skeleton, companions, folder)
+        self.warn(checkpoint, template.skeleton)
         for hazard in hazards:
             message = f"{destination} is right only for a reader that applies {hazard.value!r}. {hazard.consequence}."
             warnings.warn(message, QCompileWarning, stacklevel=3)
@@ -142,20 +178,24 @@ class Format:
                     layer = name.removesuffix(".weight")
                     for part, tensor in writer.layer_tensors(layer, checkpoint, skeleton.dtype):
                         yield skeleton.stored_name(f"{layer}.{part}"), tensor
+            for name, tensor in awq.other_tensors(checkpoint, skeleton).items() if writer is awq else ():
+                yield skeleton.stored_name(name), tensor
+            yield from ((name, tensor.load()) for name, tensor in checkpoint.carried.items())
 
         write_tensors(tensors(), folder)
-        companions.write(folder)
-        config: dict[str, Any] = companions.json("config.json")
-        config |= {
+        tokenizer_files.portable(companions).write(folder)
+        settings: dict[str, Any] = Companions.of(skeleton.model).json("config.json")
+        settings |= {
             "architectures": [type(skeleton.model).__name__],
             "dtype": str(skeleton.dtype).removeprefix("torch."),
+            "tie_word_embeddings": bool(copies),
         }
-        config.pop("torch_dtype", None)
-        if not copies:
-            config["tie_word_embeddings"] = False
+        if not copies and isinstance(settings.get("text_config"), dict):
+            settings["text_config"]["tie_word_embeddings"] = False
+        settings = config.portable(settings)
         if writer:
-            config["quantization_config"] = writer.config(checkpoint, skeleton)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            settings["quantization_config"] = writer.config(checkpoint, skeleton)
+        (folder / "config.json").write_bytes(json_bytes(settings))
 
 
 def check_destination(path: Path) -> None:

@@ -35,7 +35,7 @@ def load(folder):
     [
         (lambda t: t.pop(f"{DOWN}.scales"), f"lacks the tensor {DOWN}.scales"),
         (lambda t: t.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
-        (lambda t: t.update({"mtp.head": torch.ones(2)}), "holds the tensor mtp.head"),
+        (lambda t: t.update({"model.layers.1.up.qweight": torch.ones(2)}), "holds the tensor model.layers.1.up"),
         (lambda t: t.update({f"{DOWN}.bias": torch.ones(64)}), f"holds the tensor {DOWN}.bias"),
         (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(4), f"{DOWN}.g_idx runs from 0 to 4"),
         (lambda t: t[f"{DOWN}.g_idx"][5:6].fill_(2), "does not give each group 32 columns"),

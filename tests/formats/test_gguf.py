@@ -61,9 +61,11 @@ def test_symmetric_codes_go_into_blocks_exactly(tmp_path):
 
 def test_zero_points_become_offsets(tmp_path):
     source = small_model("qwen2")
-    model = qcompile.compile(source, method="hqq", rotate=("R1", "R2"), target="gguf", kernels="reference")
-    with pytest.warns(qcompile.QCompileWarning, match="no vocabulary"):
+    with pytest.warns(qcompile.QCompileWarning, match="no tokenizer"):
+        model = qcompile.compile(source, method="hqq", rotate=("R1", "R2"), target="gguf", kernels="reference")
+    with pytest.raises(qcompile.QCompileError, match=r"could not chat.*no tokenizer"):
         model.export(tmp_path / "out", "gguf")
+    model.export(tmp_path / "out", "gguf", allow="no_vocabulary")
     file = gguf.GGUFReader(tmp_path / "out" / "model.gguf")
     assert {tensor.tensor_type.name for tensor in file.tensors} == {"Q4_1", "Q8_0", "F32"}
     theirs, left = rebuilt(file, source, gguf.MODEL_ARCH.QWEN2)

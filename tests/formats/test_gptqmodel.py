@@ -34,6 +34,9 @@ def test_both_ways(tmp_path):
         ordered = {"calibration": IDS, "method": "gptq", "act_order": "group", "rotate": ()}
         export("ours-v2", "gptq", Scheme(3, 32), "g_idx", **ordered)
     export("ours-awq", "awq", Scheme(4, 32), ignore=DOWN)
+    source = saved(small_model("gpt_neox", dtype=torch.float16), tmp_path / "neox")
+    with pytest.warns(qcompile.QCompileWarning, match="vLLM has dropped the act.scales"):
+        export("ours-awq-neox", "awq", Scheme(4, 32))
 
     torch.save(IDS, tmp_path / "ids.pt")
     command = [sys.executable, Path(__file__).with_name("gptqmodel_peer.py"), tmp_path]

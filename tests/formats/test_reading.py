@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import DOWN, QUERY, assert_one_rounding, edited, read_weights, saved, small_model, with_weights
-from models import language_model, relative_error, tokens
+from models import language_model, randomize, relative_error, tokens
 from safetensors.torch import load_file, save_file
 from tokenizer import tiny_tokenizer
 
@@ -192,3 +192,41 @@ def test_autoawq_writes_what_is_read_and_reads_what_is_written(tmp_path):
     loaded.export(tmp_path / "ours", "awq")
     ours, theirs = (load_file(path / "model.safetensors") for path in (tmp_path / "ours", folder))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*vLLM has dropped the act.scales")
+@pytest.mark.parametrize(("family", "activation"), [("gpt_neox", "act"), ("falcon", "act"), ("bloom", "gelu_impl")])
+def test_autoawqs_scaled_activations_both_ways(family, activation, tmp_path):
+    gemm = pytest.importorskip("awq.modules.linear.gemm")
+    from awq.modules.act import ScaledActivation
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 128}
+    config = transformers.AutoConfig.for_model(family, vocab_size=101, **sizes)
+    model = randomize(transformers.AutoModelForCausalLM.from_config(config)).requires_grad_(False)
+    mlp = next(x for name, x in model.named_modules() if name.endswith(".mlp"))
+    setattr(mlp, activation, ScaledActivation(getattr(mlp, activation), torch.rand(128) * 3 + 0.3))
+    layers = {}
+    for name, linear in linears(model.base_model).items():
+        rows, columns = linear.weight.shape
+        scales, zeros = torch.full((columns // 32, rows), 2**-5).half(), torch.randint(16, (columns // 32, rows))
+        linear.weight.data = (torch.randint(16, (rows, columns)) - zeros.T.repeat_interleave(32, 1)) * 2**-5
+        if linear.bias is not None:
+            linear.bias.data = linear.bias.half().float()
+        layers[name] = gemm.WQLinear_GEMM.from_linear(linear, 4, 32, False, scales, zeros)
+    expected = model(IDS).logits
+    for name, layer in layers.items():
+        model.base_model.set_submodule(name, layer)
+    saved(model, folder := tmp_path / "theirs")
+    (folder / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 32, "version": "GEMM"}))
+    assert_logits(folder, expected, ("reference",)).save(tmp_path / "artifact")
+
+    loaded = assert_logits(tmp_path / "artifact", expected)
+    loaded.export(tmp_path / "ours", "awq")
+    ours, theirs = (load_file(path / "model.safetensors") for path in (tmp_path / "ours", folder))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_dtype=False)
+    if family == "gpt_neox":
+        loaded.export(tmp_path / "dense", "dense")
+        dense = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").requires_grad_(False)
+        assert relative_error(dense(IDS).logits, expected) < 1e-4
+        with pytest.raises(qcompile.QCompileError, match=r"act\.scales"):
+            loaded.export(tmp_path / "gptq", "gptq")

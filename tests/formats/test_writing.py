@@ -1,6 +1,7 @@
 """Exports, loaded by transformers, and what `target=` and `export` refuse."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tokenizer import tiny_tokenizer
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme, driver
 from qcompile.cli import main
+from qcompile.cli.flags import RecipeFlags
 from qcompile.formats import tensors
 
 CT, IDS = "compressed-tensors", tokens()
@@ -163,3 +165,42 @@ def test_a_model_that_is_more_than_its_class_is_not_exported(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(QCompileError, match="causal language models"):
         compiled(torch.nn.Linear(16, 16), example_inputs=(torch.ones(2, 16),)).export(tmp_path, "dense")
+
+
+@pytest.mark.parametrize("target", [CT, "gptq", "awq"])
+def test_a_targets_default_scheme_is_one_that_vllm_takes(target, tmp_path):
+    with warnings.catch_warnings(action="error", category=QCompileWarning):
+        qcompile.compile(small_model(), target=target, method="rtn", kernels="reference").export(tmp_path, target)
+    settings = config_of(tmp_path)["quantization_config"]
+    assert target != "gptq" or (settings["sym"], settings["checkpoint_format"], settings["bits"]) == (True, "gptq", 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "symmetric"),
+    [
+        ({"target": "gptq", "group_size": 128}, True),
+        ({"target": "gptq", "symmetric": False}, False),
+        ({"target": CT, "bits": 3}, True),
+        ({"target": "gguf", "bits": 8}, True),
+        ({"target": CT}, False),
+    ],
+)
+def test_flags_that_are_not_given_follow_the_target(flags, symmetric):
+    assert RecipeFlags(**flags).arguments("none")["scheme"].symmetric == symmetric
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "message"),
+    [
+        ("gptq", Scheme(), "for GPTQModel.*no zero points at 4 bits.*symmetric=True"),
+        ("gptq", Scheme(3, symmetric=True), "for GPTQModel.*does not run 3 bits"),
+        ("awq", Scheme(4, 16), "for transformers and AutoAWQ.*no groups of 16"),
+        (CT, "W4A8", "for transformers.*int8 inputs only with its Humming kernels"),
+    ],
+)
+def test_a_choice_that_vllm_does_not_take_is_written_with_a_warning(target, scheme, message, tmp_path):
+    with pytest.warns(QCompileWarning, match=message):
+        model = compiled(small_model(), scheme, target=target, method="rtn", rotate=())
+    with pytest.warns(QCompileWarning, match=message):
+        model.export(tmp_path, target)
+    assert (tmp_path / "model.safetensors").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,12 +12,20 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from qcompile.auto_classes import MODEL_TYPE
-from qcompile.companions import Companions, is_tokenizer_file, tokenizer_files
-from qcompile.errors import QCompileError
+from qcompile.companions import CARD, Companions, is_tokenizer_file, tokenizer_files
+from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.assembly import AssemblyRecord, decode_assembly, encode_assembly
-from qcompile.formats.artifact.constants import ConstantsRecord, Shard, is_shard, read_constants, write_constants
-from qcompile.formats.artifact.folder import check_destination, is_artifact, locate, replacing
+from qcompile.formats.artifact.constants import (
+    ConstantsRecord,
+    Shard,
+    is_shard,
+    read_carried,
+    read_constants,
+    write_carried,
+    write_constants,
+)
+from qcompile.formats.artifact.folder import check_destination, is_artifact, locate, replacing, users_files
 from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
 from qcompile.formats.artifact.manifest import (
     ARCHIVE,
@@ -30,13 +39,14 @@ from qcompile.formats.artifact.manifest import (
 from qcompile.formats.artifact.records import Malformed, within
 from qcompile.ir.assembly import Assembly
 from qcompile.ir.program import Program
-from qcompile.report import Report
+from qcompile.report import Report, some
 
-__all__ = ["MANIFEST", "check_destination", "is_artifact", "load", "save"]
+__all__ = ["MANIFEST", "OWN_NAMES", "check_destination", "is_artifact", "load", "save"]
 
 _GRAPH, _ASSEMBLY = "graph.json", "assembly.json"  # an artifact has one of these
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
+OWN_NAMES = (MANIFEST, _GRAPH, _ASSEMBLY, *_OWN, _SOURCE_CONFIG)
 _MAX_COMPANION_BYTES = 2**28  # in all
 
 
@@ -51,6 +61,7 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
         name, graph, version = _encoded(program)
         check_names([MANIFEST, name, *_OWN, *companions.files])
         with replacing(folder) as staging:
+            companions = _around_users_files(companions, folder)
             constants = write_constants(program.constants(), staging)
             report = json.loads(json.dumps(program.report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
             (staging / name).write_bytes(graph)
@@ -58,6 +69,7 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
             (staging / _REPORT).write_bytes(json.dumps(report, indent=1).encode() + b"\n")
             companions.write(staging)
             names = {name, *_OWN, *companions.files, *(c.file for c in constants.constants)}
+            names.update(write_carried(companions.tensors, staging))
             write_manifest(staging, names, companions.source, version)
             _read(staging)  # what cannot be loaded never replaces what can
     except Malformed as error:
@@ -65,6 +77,19 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
         raise QCompileError(f"This model cannot be saved: {error}. {remedy}.") from None
     except (OSError, SafetensorError) as error:
         raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
+
+
+def _around_users_files(companions: Companions, folder: Path) -> Companions:
+    """A model card or a licence that the user has put in the folder is not replaced by the source's."""
+    needed = (_CONFIG, _SOURCE_CONFIG, "generation_config.json")
+    theirs = users_files(
+        folder, [name for name in companions.files if name not in needed and not is_tokenizer_file(name)]
+    )
+    paths = {name: folder / name for name in theirs}
+    if lost := [name for name, x in paths.items() if not x.is_file() or x.read_bytes() != companions.files[name]]:
+        message = f"{folder} keeps its own version of {some('file', lost)}, and the model's is left out."
+        warnings.warn(message, QCompileWarning, stacklevel=5)
+    return replace(companions, files={name: x for name, x in companions.files.items() if name not in theirs})
 
 
 def _encoded(model: Program | Assembly) -> tuple[str, bytes, int]:
@@ -105,7 +130,8 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
 
     with _reading(MANIFEST):
         manifest = read_manifest(locate(folder, MANIFEST))
-        names = [file.name for file in manifest.files]
+        listed = [file for file in manifest.files if file.name != CARD]  # which is the user's to edit
+        names = [file.name for file in listed]
         if ARCHIVE in names:
             raise QCompileError(
                 f"{folder} is an ahead-of-time package, not an artifact. Give the artifact that it was exported from, "
@@ -117,7 +143,7 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:
             raise Malformed(f"the files besides the weights are over the limit of {_MAX_COMPANION_BYTES:,} bytes")
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashing releases the GIL
-        contents = dict(zip(names, pool.map(checked, manifest.files), strict=True))
+        contents = dict(zip(names, pool.map(checked, listed), strict=True))
     shards = {name: content for name, content in contents.items() if isinstance(content, Shard)}
     files = {name: content for name, content in contents.items() if isinstance(content, bytes)}
 
@@ -136,4 +162,8 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
         files[_CONFIG] = files.pop(_SOURCE_CONFIG)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest
         files |= tokenizer_files(folder)
-    return program, Companions(files, manifest.source)
+    for file in (file for file in manifest.files if file.name == CARD):
+        with _reading(CARD):  # a link could lead to any file, which an export would then publish
+            if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
+                files[CARD] = read_small(card)
+    return program, Companions(files, manifest.source, read_carried(shards))

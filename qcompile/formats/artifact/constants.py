@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from qcompile.progress import track
 
 SHARD_BYTES = 2**29  # saving holds one shard in memory
 
+_CARRIED = "carried-"
 _STORED = {
     "BOOL": torch.bool,
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -57,7 +59,28 @@ class ConstantsRecord:
 
 
 def is_shard(name: str) -> bool:
-    return name.endswith(".safetensors")
+    return name.endswith(".safetensors") and "/" not in name
+
+
+def write_carried(tensors: Mapping[str, Constant], folder: Path) -> list[str]:
+    """Write the tensors that no graph reads under their own names, and give the files."""
+    names = {Constant(x.type, x.load): name for name, x in tensors.items()}  # one object may have several names
+    shards = _shards(list(names))
+    files = [f"{_CARRIED}{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
+    for file, shard in zip(files, shards, strict=True):
+        if odd := [names[x] for x in shard if x.type.dtype not in _STORED.values()]:
+            raise Malformed(f"safetensors cannot hold the dtype of {odd[0]}")
+        _save({names[x]: _own_copy(x.load(), x.type.dtype) for x in shard}, folder / file)
+    return files
+
+
+def read_carried(shards: Mapping[str, "Shard"]) -> dict[str, Constant]:
+    return {key: x for name, shard in shards.items() if name.startswith(_CARRIED) for key, x in shard.constants()}
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it private, whatever the umask
 
 
 def write_constants(constants: Mapping[Constant, str], folder: Path) -> ConstantsRecord:
@@ -72,8 +95,7 @@ def write_constants(constants: Mapping[Constant, str], folder: Path) -> Constant
             keys.add(key := stem if stem and stem not in keys else f"{stem}#{len(records)}")
             with within(f"the constant {constants[constant]}"):
                 records.append(_store(constant, key, file, tensors))
-        save_file(tensors, folder / file)
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it private, whatever the umask
+        _save(tensors, folder / file)
     return ConstantsRecord(records)
 
 
@@ -129,6 +151,9 @@ class Shard:
             raise Malformed(f"{self.path.name} has no tensor {shown(key)}")
         view = self._file.get_slice(key)
         return TensorType(tuple(view.get_shape()), lookup(_STORED, view.get_dtype(), "stored dtype"))
+
+    def constants(self) -> list[tuple[str, Constant]]:
+        return [(key, Constant(self.type_of(key), partial(self.read, key))) for key in sorted(self.keys)]
 
     def expect(self, key: str, type: TensorType) -> None:
         if (found := self.type_of(key)) != type:

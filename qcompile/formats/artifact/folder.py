@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from qcompile.companions import CARD
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.manifest import MANIFEST, read_manifest
 from qcompile.formats.artifact.records import Malformed
@@ -30,6 +31,20 @@ def is_artifact(folder: str | os.PathLike) -> bool:
     """Whether `folder` was written by `save`. It may since have been damaged."""
     folder = Path(os.path.expanduser(folder))
     return os.path.isfile(folder / MANIFEST) or os.path.isfile(folder / _NEXT / MANIFEST)
+
+
+def users_files(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are in the folder, and are not its artifact's to replace."""
+    own = _own_files(folder)
+    present = [name for name in names if name not in own and os.path.lexists(folder / name)]
+    _refuse_links(folder, {Path(name).parent for name in present} - {Path()})
+    return present
+
+
+def _own_files(folder: Path) -> set[str]:
+    """A model card that has been edited is the user's."""
+    files = read_manifest(folder / MANIFEST).files if (folder / MANIFEST).exists() else []
+    return {file.name for file in files if file.name != CARD or file.is_intact(folder / CARD)}
 
 
 def check_destination(folder: str | os.PathLike) -> None:
@@ -117,8 +132,7 @@ def _settle(folder: Path) -> None:
     pending = folder / _NEXT
     if (pending / MANIFEST).exists():
         names = [file.name for file in read_manifest(pending / MANIFEST).files]
-        old = read_manifest(folder / MANIFEST).files if (folder / MANIFEST).exists() else []
-        for name in {file.name for file in old}.difference(names):
+        for name in _own_files(folder).difference(names):
             (folder / name).unlink(missing_ok=True)
         for name in (*names, MANIFEST):
             if (pending / name).exists():

@@ -33,6 +33,9 @@ class FileRecord:
         if _digest(path) != self.sha256:
             raise Malformed("its checksum is wrong")
 
+    def is_intact(self, path: Path) -> bool:
+        return path.is_file() and _digest(path) == self.sha256
+
 
 @dataclass(frozen=True)
 class Manifest:

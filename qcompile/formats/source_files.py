@@ -1,0 +1,126 @@
+"""The files beside a checkpoint's weights: which of them are kept, and why each of the others is not."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from qcompile.companions import Companions, is_tokenizer_file
+from qcompile.errors import with_hub_hint
+from qcompile.formats.artifact import OWN_NAMES
+from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
+from qcompile.formats.artifact.records import Malformed
+from qcompile.report import Skip, some
+
+OTHER_WEIGHTS = (
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.onnx", "*.onnx_data"),
+    *("*.tflite", "*.mlmodel", "*.nemo"),
+)
+_MOST_FILES, _MOST_BYTES = 500, 3 * MAX_FILE_BYTES
+# What is read into the model, and so is written again in another form.
+_READ = (
+    *("config.json", "quantize_config.json", "quant_config.json", "model*.safetensors", "pytorch_model*.bin"),
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json", "qmodel.pt"),
+)
+_RESERVED = (*OWN_NAMES, "package.json", "model.pt2", "hf_quant_config.json", "adapter_config.json", "*.index.json")
+
+
+def folder_files(folder: Path) -> Companions:
+    sizes, left_out = dict[str, int](), defaultdict[str, list[str]](list)
+    is_snapshot = folder.absolute().parent.name == "snapshots"  # in the hub's cache, where every file is a link
+    for parent, folders, names in os.walk(folder):
+        depth = len(Path(parent).relative_to(folder).parts)
+        for path in sorted(Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
+            name = path.relative_to(folder).as_posix()
+            is_outside = path.is_symlink() and not path.resolve().is_relative_to(folder.resolve())
+            if is_outside and not (is_snapshot or is_tokenizer_file(name) or _matches(name, _READ)):
+                left_out["links out of the source's folder are not followed"].append(name)
+            elif path.is_file():
+                sizes[name] = path.stat().st_size
+            elif depth or path.is_symlink() or not path.is_dir():
+                left_out["only plain files at most one folder deep are kept"].append(name)
+        folders[:] = [] if depth else [name for name in folders if not name.startswith(".")]
+    return _chosen(sizes, lambda name: (folder / name).read_bytes(), left_out)
+
+
+def hub_files(repository: str) -> Companions:
+    """Only the files that are kept are downloaded. If the hub cannot be reached, those in its cache are taken."""
+    import huggingface_hub as hub
+
+    try:
+        entries = hub.list_repo_tree(repository, recursive=True)
+        sizes = {x.path: x.size for x in entries if hasattr(x, "size") and "/." not in f"/{x.path}"}
+    except Exception as error:  # noqa: BLE001  (the hub client and its HTTP library each raise their own kinds)
+        folder, why = cached_folder(repository), f"it cannot be listed: {with_hub_hint(error):.200}"
+        found = folder_files(folder) if folder else Companions()
+        return found.without(Skip(f"any files of {repository} that are not on this machine", why))
+    fetch = partial(hub.hf_hub_download, repository)
+    return _chosen(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
+
+
+def cached_folder(source: str) -> Path | None:
+    """Where a folder's or a hub id's config is on this machine."""
+    if os.path.isdir(source):
+        return Path(source)
+    import huggingface_hub as hub
+
+    try:
+        found = hub.try_to_load_from_cache(source, "config.json")
+    except ValueError:  # it is no hub id
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _chosen(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Companions:
+    files, room = dict[str, bytes](), _MOST_BYTES
+    models = set[str]()  # subfolders, such as a trainer's checkpoints
+
+    def priority(name: str) -> tuple[object, ...]:
+        return not is_tokenizer_file(name), "/" in name, not name.endswith("/config.json"), sizes[name], name
+
+    for name in sorted((name for name in sizes if not _matches(name, _READ)), key=priority):
+        subfolder = name.rpartition("/")[0]
+        if not (why := _objection(name, sizes[name], list(files), room)) and subfolder not in models:
+            try:
+                content = read(name)
+            except Exception as error:  # noqa: BLE001  (the hub client's kinds, and the file system's)
+                why = f"reading failed: {with_hub_hint(error):.200}"
+            else:
+                if name.endswith("/config.json") and _is_models_config(content):
+                    models.add(subfolder)
+                else:
+                    files[name], room = content, room - len(content)
+        if subfolder in models:
+            left_out["such a folder holds another model"].append(f"{subfolder}/")
+        elif why:
+            left_out[why].append(name)
+    skips = (Skip(some("file", sorted(set(names)), 20), f"left out: {why}") for why, names in left_out.items())
+    return Companions(dict(sorted(files.items()))).without(*skips)
+
+
+def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
+    if _matches(name, OTHER_WEIGHTS) or (name.endswith(".safetensors") and "/" not in name):
+        return "pickles, other formats and further files of weights are not carried over"
+    if "/" not in name and _matches(name.lower(), _RESERVED):
+        return "under that name it would be read as a description of the quantized model"
+    try:
+        check_names([*kept, name])
+    except Malformed:
+        return "a kept file is at most one folder deep, and has a plain ASCII name of its own"
+    if size > min(room, MAX_FILE_BYTES) or len(kept) == _MOST_FILES:
+        return f"the limit is {_MOST_FILES} files, of {MAX_FILE_BYTES >> 20} MiB each and {_MOST_BYTES >> 20} in all"
+    return None
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, x) and ("/" not in name or x.startswith("*")) for x in patterns)
+
+
+def _is_models_config(content: bytes) -> bool:
+    try:
+        return "model_type" in dict(json.loads(content))
+    except (ValueError, TypeError):
+        return False

@@ -1,0 +1,128 @@
+"""A GGUF file's tokenizer: its metadata, and where llama.cpp is installed, what that makes of it."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import transformers
+from checkpoints import small_model
+from tokenizer import tiny_tokenizer
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors, trainers
+from tokenizers.models import BPE
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+import qcompile
+from qcompile import QCompileError, driver
+from qcompile.companions import Companions
+from qcompile.formats.gguf_vocabulary import Vocabulary
+
+TEXT = "In 2024,  12345 McDonald's iPhones weren't sold:\n\n  a/b.\n/c na\xefve  3 \xbd"
+SPECIAL = ["<s>", "<end>", "<stop1>", "<stop2>", "<stop3>", "<|im_end|>"]
+SIZE = 384
+QUICK = {"method": "rtn", "rotate": (), "kernels": "reference"}
+
+
+def trained(split, *, bos=False, whole_words=False, normalizer=None):
+    """Its merges cross every boundary that some split makes, so that a wrong split shows."""
+    core = Tokenizer(BPE(ignore_merges=whole_words))
+    core.pre_tokenizer = uncut = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    core.train_from_iterator([TEXT], trainer)
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    own = {"gpt-2": [words], "smollm": [pre_tokenizers.Digits(individual_digits=True), words]}
+    cut = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS.get(split, split)), "isolated")
+    core.pre_tokenizer, core.normalizer = pre_tokenizers.Sequence(own.get(split, [cut, uncut])), normalizer
+    if bos:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", bos_token="<s>" if bos else None
+    )
+
+
+def companions(tokenizer, stops=1):
+    config = transformers.LlamaConfig(vocab_size=SIZE, bos_token_id=0)
+    files = {"config.json": config.to_json_string(), "generation_config.json": json.dumps({"eos_token_id": stops})}
+    return Companions.of(None, tokenizer).updated({name: x.encode() for name, x in files.items()})
+
+
+def written(companions, path):
+    writer = gguf.GGUFWriter(path, "llama")
+    Vocabulary.of(companions).write(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return fields_of(path)
+
+
+def fields_of(path):
+    return {name.removeprefix("tokenizer.ggml."): x.contents() for name, x in gguf.GGUFReader(path).fields.items()}
+
+
+def assert_llama_cpp_agrees(path, ids, stops=None):
+    if shutil.which("llama-tokenize"):
+        command = ["llama-tokenize", "-m", path, "--stdin", "--no-escape", "--ids"]
+        result = subprocess.run(command, input=TEXT.encode(), capture_output=True, check=True)
+        assert json.loads(result.stdout) == ids
+        assert not stops or set(map(int, re.findall(rb"EOG token += (\d+)", result.stderr))) == stops
+
+
+@pytest.mark.parametrize("split", ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
+def test_each_split_has_its_name(split, tmp_path):
+    tokenizer = trained(split, bos=split in ("llama-bpe", "smollm"), normalizer=normalizers.NFC())
+    fields = written(companions(tokenizer), tmp_path / "file")
+    assert (fields["pre"], fields["add_bos_token"]) == (split, split in ("llama-bpe", "smollm"))
+    assert fields["bos_token_id"] == 0  # the config's, where the tokenizer has none, as in Qwen
+    assert_llama_cpp_agrees(tmp_path / "file", tokenizer.encode(TEXT))
+
+
+def test_a_token_that_no_merge_makes_decides_between_names(tmp_path):
+    def unmerged(split, whole_words):
+        found = companions(trained(split, whole_words=whole_words))
+        core = found.json("tokenizer.json")
+        core["model"]["vocab"]["\u0120sold"] = SIZE - 1
+        core["model"]["merges"] = []
+        return found.updated({"tokenizer.json": json.dumps(core).encode()})
+
+    assert [Vocabulary.of(unmerged("llama-bpe", x)).split for x in (True, False)] == ["llama-bpe", "smaug-bpe"]
+    with pytest.raises(QCompileError, match="ignore_merges=True"):
+        Vocabulary.of(unmerged("qwen2", True))
+
+
+def test_an_export_splits_and_stops_as_its_source_does(tmp_path):
+    """GPT2Tokenizer, which SmolLM2 names, drops the step for digits from the file that it loads."""
+    model, tokenizer = small_model(vocab_size=SIZE), trained("smollm")
+    model.generation_config.update(eos_token_id=[5, 2, 1, 3], do_sample=True, temperature=0.5, top_k=7)
+    model.save_pretrained(source := tmp_path / "source")
+    tokenizer.save_pretrained(source)
+    names = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<end>")
+    (source / "tokenizer_config.json").write_text(json.dumps(names | {"tokenizer_class": "GPT2Tokenizer"}))
+    (given := transformers.AutoTokenizer.from_pretrained(source)).pad_token = "<end>"
+    qcompile.compile(source, tokenizer=given, target="gguf", **QUICK).export(path := tmp_path / "file.gguf", "gguf")
+    fields = fields_of(path)
+    assert [fields[f"{name}_token_id"] for name in ("eos", "eot", "eom")] == [1, 2, 3]  # 5 is known by its text
+    assert (fields["pre"], fields["eos_token_ids"]) == ("smollm", [1, 2, 3, 5])
+    assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (0.5, 7)
+    assert_llama_cpp_agrees(path, tokenizer.encode(TEXT), {1, 2, 3, 5})
+
+
+@pytest.mark.parametrize(
+    ("settings", "stops", "cause"),
+    [
+        ({"split": r"\w+"}, 1, "splits a text in a way"),
+        ({"split": "gpt-2", "normalizer": normalizers.Lowercase()}, 1, "applies Lowercase"),
+        ({"split": "gpt-2"}, [2, 3, 4], "would not stop at '<stop3>'"),
+    ],
+)
+def test_what_llama_cpp_would_do_otherwise_is_refused(settings, stops, cause):
+    with pytest.raises(QCompileError, match=cause):
+        Vocabulary.of(companions(trained(**settings), stops))
+
+
+def test_the_refusal_comes_before_calibration(monkeypatch):
+    monkeypatch.delattr(driver, "make_batches")
+    with pytest.raises(QCompileError, match=r"could not chat.*WordLevel"):
+        qcompile.compile(small_model(), tokenizer=tiny_tokenizer(), target="gguf", calibration=["text"])
