@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.ir.dump import dump
-from qcompile.ir.interpreter import run
+from qcompile.ir.interpreter import draws, run
 from qcompile.ir.program import Program
 from qcompile.ir.verify import verify
 from qcompile.passes.canonicalize import canonicalize
@@ -53,6 +53,11 @@ class Example:
     outputs: Sequence[Tensor]
 
 
+def tolerance_for(dtype: torch.dtype) -> float:
+    """How far a graph's output may be from that of an original in this dtype, over its size."""
+    return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
+
+
 def run_passes(program: Program, recipe: Recipe, passes: Sequence[Pass]) -> None:
     for step in passes:
         step(program, recipe)
@@ -78,7 +83,8 @@ def make_canonical(program: Program) -> None:
 def check_canonical(program: Program, original: Example) -> Example:
     outputs = run(program, original.inputs)
     rounded = [program.dtype, *(output.dtype for output in original.outputs)]
-    _compare(outputs, original, max(_TOLERANCES.get(dtype, _FLOAT32_TOLERANCE) for dtype in rounded), canonicalize)
+    if not draws(program):  # the original drew other numbers; only the proof gives both the same
+        _compare(outputs, original, max(map(tolerance_for, rounded)), canonicalize)
     return Example(original.inputs, outputs)
 
 
@@ -117,7 +123,7 @@ def _distance(outputs: Sequence[Tensor], example: Example) -> float:
 def _compare(outputs: Sequence[Tensor], example: Example, tolerance: float, step: Pass) -> None:
     if not (distance := _distance(outputs, example)) <= tolerance:
         remedy = (
-            "If the model's output is random or overflows its dtype, make it deterministic or load it in float32."
+            "If the model's output overflows its dtype, load it in float32."
             if step is canonicalize
             else "Switch that pass off: rotate=() and method='gptq' or 'rtn' run none of qcompile's own."
         )

@@ -16,10 +16,11 @@ from qcompile.calibration.ranks import Ranks
 from qcompile.driver import Whole
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.estimate import Needs
+from qcompile.example import capture
 from qcompile.formats import artifact
 from qcompile.formats.carried import report_companions
 from qcompile.hosted.model import one_graph, runnable
-from qcompile.hosted.split import Split, needs_own_code
+from qcompile.hosted.split import Split, is_stateful, needs_own_code
 from qcompile.ir.assembly import Assembly, programs_of
 from qcompile.ir.capture import CaptureError
 from qcompile.ir.program import Program
@@ -135,12 +136,14 @@ def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], outp
 
 def _job(request: Request) -> Whole | Split:
     """One graph where that will do, and otherwise the model's own code around the graphs that there are."""
-    if needs_own_code(request):
+    if is_stateful(request):
         return Split.of(request)
     try:
-        return Whole.of(request)
+        with progress("Capturing the graph"):
+            captured = capture(request.model, request.call)
     except CaptureError as error:
         return Split.of(request, error)
+    return Split.around(request, captured) if needs_own_code(request, captured) else Whole.of(request, captured)
 
 
 @contextmanager

@@ -13,8 +13,7 @@ from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.errors import QCompileWarning
-from qcompile.example import capture_call
-from qcompile.ir.capture import capture_empty_language_model, language_example
+from qcompile.ir.capture import Captured, language_example
 from qcompile.ir.nodes import is_layer, layer_name
 from qcompile.ir.program import Program
 from qcompile.ir.weights import check_weights, matrices_of
@@ -68,17 +67,13 @@ class Whole:
     example: Example | None
 
     @classmethod
-    def of(cls, request: Request) -> Self:
-        """Raises `CaptureError` for any other."""
+    def of(cls, request: Request, found: Captured) -> Self:
+        example = None if request.call is None else Example(found.inputs, found.outputs)
         with progress("Capturing the graph"):
-            if request.call is None:
-                program, example = capture_empty_language_model(request.model), None
-            else:
-                found = capture_call(request.model, request.call)
-                program, example = found.program, Example(found.inputs, found.outputs)
-            captured = program.copy()
-            make_canonical(program)
-        request = request.with_unused(captured)
+            make_canonical(program := found.program.copy())
+        for gap in found.gaps:
+            program.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
+        request = request.with_unused(found.program)
         recipe = request.recipe_for([layer_name(node) for node in program.graph.nodes if is_layer(node)])
         if request.target:
             from qcompile.formats.target import constrain
@@ -86,7 +81,7 @@ class Whole:
             recipe = constrain(request.target, program, request.companions, recipe, request.is_calibrated)
         if Learn.ROTATIONS in recipe.learn:
             learnable(program, recipe)
-        return cls(request, captured, program, recipe, example)
+        return cls(request, found.program, program, recipe, example)
 
     @property
     def programs(self) -> list[Program]:

@@ -8,6 +8,10 @@ class QCompileError(Exception):
     """Something that the caller can put right. The message names the cause and the remedy."""
 
 
+class NotCapturedError(QCompileError):
+    """The original may take this call, but its graph does not."""
+
+
 class QCompileWarning(UserWarning):
     """The result is right, but slower or less accurate than it could be."""
 

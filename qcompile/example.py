@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.ir.capture import TOKEN_INPUTS, Captured, capture_module, is_language_model, named_arguments, on_example
-from qcompile.ir.signature import flatten
+from qcompile.ir.capture import Captured, CaptureError, is_language_model, named_arguments, on_example
+from qcompile.ir.language import TOKEN_INPUTS, Positions
 from qcompile.ir.state import evaluating, float_type
+from qcompile.proof import proved_language_model, proved_module
 
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}  # what transformers takes them for when they are left out
 _BATCH, _LENGTH = 2, 8
@@ -23,6 +25,7 @@ class Call:
     args: Sequence[Any] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
+    is_made_up: bool = False
 
 
 def is_encoder_decoder(model: Any) -> bool:
@@ -45,7 +48,7 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
     is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
     failure = None
     if made_up and (not samples or (is_text and samples[0].tensors()[0].ndim <= 2 and dynamic_shapes is None)):
-        call = Call((), made_up, dynamic_shapes)
+        call = Call((), made_up, dynamic_shapes, is_made_up=True)
         if _needs_answer(model, call, generates):
             call = _with_answer(model, call)
         if (failure := _failure(model, call)) is None:
@@ -125,34 +128,20 @@ def _made_up(model: Any) -> dict[str, Tensor]:
     return {name: values.to(model.device, float_type(model))}
 
 
-def capture_call(model: nn.Module, call: Call) -> Captured:
-    """A mask or token types may later be left out, if the model then does what it does with their usual values."""
-    captured = capture_module(model, call.args, call.kwargs, call.dynamic_shapes)
-    signature, named = captured.program.signature, named_arguments(model, call.args, call.kwargs)
-    if hasattr(model, "config") and signature.inputs and signature.inputs[0].name == "input_ids":
-        inputs = [
-            replace(x, default=_DEFAULTS[x.name]) if x.name in _DEFAULTS and _is_optional(model, named, x.name) else x
-            for x in signature.inputs
-        ]
-        captured.program.signature = replace(signature, inputs=tuple(inputs))
-    return captured
+def capture(model: nn.Module, call: Call | None) -> Captured:
+    """The proved program of a causal language model, or of any other on its `call`."""
+    if call is None:
+        return proved_language_model(model)
+    if call.is_made_up and (positioned := _with_positions(model, call)):
+        with suppress(CaptureError):  # then positions are no input, and the graph has the model's own
+            if not (captured := proved_module(model, (), positioned, call.dynamic_shapes)).gaps:
+                return captured
+    return proved_module(model, call.args, call.kwargs, call.dynamic_shapes)
 
 
-@torch.no_grad()
-def _is_optional(model: Any, named: Mapping[str, Any], name: str) -> bool:
-    ids, given = named["input_ids"], named[name]
-    if not isinstance(given, Tensor) or not isinstance(ids, Tensor) or given.shape != ids.shape:
-        return False
-    accepted = inspect.signature(model.forward).parameters
-    if name not in accepted or accepted[name].default is not None:
-        return False
-    ids = ids.clone()
-    ids[..., -1] = getattr(model.config, "pad_token_id", None) or 0  # from which some models work out a mask
-    settings = {"use_cache": False} if "use_cache" in accepted else {}
-    with evaluating(model):
-        without, filled = (
-            flatten(model(**settings | {**named, "input_ids": ids, name: value}))[1]
-            for value in (None, torch.full_like(given, _DEFAULTS[name]))
-        )
-    room = 8 * max(torch.finfo(float_type(model)).eps, 1e-5)
-    return all(x.float().dist(y.float()) <= room * y.float().norm() for x, y in zip(without, filled, strict=True))
+def _with_positions(model: nn.Module, call: Call) -> dict[str, Any] | None:
+    ids, is_taken = call.kwargs.get("input_ids"), "position_ids" in inspect.signature(model.forward).parameters
+    if ids is None or not is_taken or call.dynamic_shapes is not None or is_encoder_decoder(model):
+        return None
+    positioned = {**call.kwargs, "position_ids": Positions().of(ids, None)}
+    return None if _failure(model, Call((), positioned)) else positioned

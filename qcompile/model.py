@@ -9,7 +9,6 @@ from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from qcompile import aoti
@@ -18,9 +17,10 @@ from qcompile.companions import Companions
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
 from qcompile.ir.assembly import Assembly
+from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.nodes import type_of
 from qcompile.ir.program import Program
-from qcompile.ir.signature import LanguageModel
+from qcompile.ir.variants import with_chosen_positions, with_documents_apart, without_padding
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.generate import generate
@@ -83,6 +83,11 @@ class CompiledModel(TransformersModel, nn.Module):
         return self.companions.config()
 
     @cached_property
+    def processor(self) -> Any:
+        """The source's processor of pictures or sound, or `None`."""
+        return self.companions.processor()
+
+    @cached_property
     def tokenizer(self) -> Any:
         """The source's tokenizer, or `None`."""
         return self.companions.tokenizer()
@@ -105,18 +110,27 @@ class CompiledModel(TransformersModel, nn.Module):
             ) from error
 
     @torch.no_grad()
-    def _run(self, inputs: list[Tensor]) -> list[Tensor]:
+    def _run(self, inputs: list[Tensor], module: Callable[..., Any] | None = None) -> list[Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # each kernel is built for one dtype
-            outputs, own = [y.contiguous() for y in self._run_graph(inputs)], self._own_dtype
+            outputs, own = [y.contiguous() for y in self._run_graph(inputs, module)], self._own_dtype
         return [
             y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
         ]
 
-    def _run_graph(self, inputs: list[Tensor]) -> list[Tensor]:
-        return list(self.graph_module(*map(self._bound.placement, inputs)))
+    def _run_graph(self, inputs: list[Any], module: Callable[..., Any] | None) -> list[Tensor]:
+        return list((module or self.graph_module)(*map(self._bound.placement, inputs)))
 
-    def _logits(self, ids: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        return self._run(self._signature.checked([ids, mask, positions]))[0]
+    def _logits(
+        self, ids: Tensor, mask: Tensor, positions: Tensor, are_apart: bool = False, keep: Tensor | slice | None = None
+    ) -> Tensor:
+        """Of the positions to `keep`, on the variant of the graph that does least."""
+        inputs: list[Any] = self._signature.checked([ids, mask, positions])
+        if torch.compiler.is_compiling() and not are_apart:
+            return self._run(inputs)[0][:, slice(None) if keep is None else keep]
+        changes = [with_documents_apart] if are_apart else [without_padding] if mask.all() else []
+        if keep is not None:
+            changes, inputs = [*changes, with_chosen_positions], [*inputs, keep]
+        return self._run(inputs, self._bound.variant(*changes))[0]
 
     def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
         for name, value in named.items():
@@ -134,18 +148,17 @@ class CompiledModel(TransformersModel, nn.Module):
                 raise QCompileError(
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
                 )
-        mask = torch.ones_like(ids) if mask is None else (mask != 0).long()
-        if positions is None:
-            positions = (mask if limits.positions_skip_padding else torch.ones_like(ids)).cumsum(-1).sub(1).clamp(min=0)
-        logits = self._logits(ids, mask, positions.expand_as(ids) if positions.shape == ids[:1].shape else positions)
-
-        loss = None
-        if labels is not None:
+        inputs = limits.inputs(ids, mask, positions)
+        are_apart = mask is None and positions is not None and limits.separates(positions, named.get("use_cache"))
+        keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
+        if labels is None:
+            loss, logits = None, self._logits(*inputs, are_apart=are_apart, keep=keep)
+        else:
+            limits.require(Case.LABELS)
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten().to(logits.device))
-        if keep is not None:
-            logits = logits[:, keep if isinstance(keep, Tensor) else slice(-keep, None)]
+            loss = limits.loss(logits := self._logits(*inputs, are_apart=are_apart), labels)
+            logits = logits if keep is None else logits[:, keep]
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)
         from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -225,6 +238,15 @@ class CompiledModel(TransformersModel, nn.Module):
     def _move(self, device: torch.device) -> None:
         (machine := replace(self._bound.machine, device=device)).check()
         self._bind(self._bound.program, machine)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = name in (*vars(self), *CompiledModel.__annotations__) or hasattr(type(self), name)
+        if not is_ours and name in getattr(vars(self).get("_signature"), "attributes", ()):
+            raise QCompileError(
+                f"Setting {name} would have no effect: the graph has fixed the value that it had. Set it on the "
+                "original, and compile that again."
+            )
+        super().__setattr__(name, value)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Nothing writes to the weights, so copies share them."""

@@ -14,7 +14,7 @@ from qcompile.aoti.package import Package, PackageSession
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import CPU, Placement
-from qcompile.ir.signature import LanguageModel
+from qcompile.ir.language import LanguageModel
 from qcompile.model import CompiledModel
 from qcompile.report import Report
 from qcompile.runtime.session import Decoder
@@ -40,8 +40,15 @@ class PackagedModel(CompiledModel):
     def report(self) -> Report:
         return copy.deepcopy(self._package.report)
 
-    def _run_graph(self, inputs: list[Tensor]) -> list[Tensor]:
+    def _run_graph(self, inputs: list[Tensor], module: object) -> list[Tensor]:
         return self._package.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
+
+    def _logits(
+        self, ids: Tensor, mask: Tensor, positions: Tensor, are_apart: bool = False, keep: Tensor | slice | None = None
+    ) -> Tensor:
+        if are_apart:
+            raise QCompileError("A package cannot keep packed documents apart. Give each a row of its own.")
+        return self._run(self._signature.checked([ids, mask, positions]))[0][:, slice(None) if keep is None else keep]
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
         if self._package.page is None:

@@ -13,7 +13,7 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.example import lacks_decoder_input
 from qcompile.ir.capture import named_arguments
-from qcompile.ir.signature import LanguageModel
+from qcompile.ir.language import LanguageModel
 from qcompile.passes.recipe import Recipe
 from qcompile.progress import track
 from qcompile.scheme import Scheme

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -34,13 +35,20 @@ def _once(capture):
 
         constants = constants_of(model)
         first = {constant: name for name, constant in reversed(constants.items())}  # which shows the ties
-        key = type(model), model.config.to_json_string(), model.config._attn_implementation, model.device
+        key = (
+            capture.__name__,
+            type(model),
+            model.config.to_json_string(),
+            model.config._attn_implementation,
+            model.device,
+        )
         key += tuple((name, x.type, first[x]) for name, x in constants.items())
         key += tuple(map(type, model.modules()))
         if key not in _CAPTURED:
             _CAPTURED[key] = capture(model)
-        use_constants(program := _CAPTURED[key].copy(), constants)
-        return program
+        found = _CAPTURED[key]
+        use_constants(program := getattr(found, "program", found).copy(), constants)
+        return dataclasses.replace(found, program=program) if hasattr(found, "program") else program
 
     return cached
 
@@ -48,14 +56,16 @@ def _once(capture):
 @pytest.fixture(scope="module", autouse=True)
 def shared_captures(request):
     """torch.export is most of a test's time, so each language model's config is traced once, bar an opt-out."""
-    from qcompile import driver
+    from qcompile import example
     from qcompile.formats import skeleton
     from qcompile.ir import capture
+    from qcompile.proof import language
 
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("traces"):
-            for module in (capture, driver, skeleton):
+            for module in (capture, language, skeleton):
                 patch.setattr(module, "capture_empty_language_model", _once(module.capture_empty_language_model))
+            patch.setattr(example, "proved_language_model", _once(example.proved_language_model))
         yield
 
 

@@ -12,6 +12,7 @@ from qcompile.passes.recipe import Recipe
 
 def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *constants.RULES)
+    views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
     apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES))
     linears.settle_widths(program)

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, constant_of, is_call, is_constant, remove_dead
+from qcompile.ir.nodes import args_of, constant_of, is_call, is_constant, is_random, remove_dead
 from qcompile.ir.ops import aten
 
 Rule = Callable[[Node], Node | None]
@@ -34,10 +33,6 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
                 graph.erase_node(node)
                 changed = True
         remove_dead(graph)
-
-
-def is_random(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def is_number(value: object) -> bool:

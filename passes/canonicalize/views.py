@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import RESHAPES, args_of, insert, is_call, is_tensor, shape_of, type_of
+from qcompile.ir.nodes import RESHAPES, args_of, insert, is_call, is_tensor, remove_dead, shape_of, type_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
@@ -30,6 +30,13 @@ _COPIES = (
 _SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
 
 
+def drop_assumptions(program: Program) -> None:
+    for node in program.find(aten._assert_scalar.default):
+        if node.meta.get("is_assumed"):
+            program.graph.erase_node(node)
+    remove_dead(program.graph)
+
+
 def take_sizes_from_inputs(program: Program) -> None:
     """Read each dynamic size off the first input that has it, so that no value is kept alive for its shape alone."""
     axes = {size: (x, axis) for x in program.inputs[::-1] for axis, size in enumerate(shape_of(x))}
@@ -49,6 +56,15 @@ def transposed(before: Node, x: Node) -> Node:
     return permuted(before, x, [*range(rank - 2), rank - 1, rank - 2])
 
 
+def _is_reshape(node: object) -> bool:
+    """A squeeze of a dynamic axis is none: it drops the axis where that is 1, which its traced type does not show."""
+    if not is_call(node, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+        return is_call(node, *RESHAPES)
+    x, *named = args_of(node)
+    axes = range(len(shape_of(x))) if not named else named if isinstance(named[0], int) else named[0]
+    return not shape_of(x) or all(isinstance(shape_of(x)[axis], int) for axis in axes)
+
+
 def _identity(node: Node) -> Node | None:
     for operation, neutral in ((ADD, 0), (MUL, 1)):
         for x, other in either_order(node, operation):
@@ -56,7 +72,7 @@ def _identity(node: Node) -> Node | None:
                 return x
     if not (node.args and is_tensor(node) and is_tensor(x := node.args[0]) and type_of(x) == type_of(node)):
         return None
-    if node.target in (*_CASTS, *_COPIES, *RESHAPES, aten.expand.default, aten.slice.Tensor):
+    if _is_reshape(node) or node.target in (*_CASTS, *_COPIES, aten.expand.default, aten.slice.Tensor):
         return x
     if node.target is aten.dropout.default and not (node.args[1] and node.args[2]):
         return x
@@ -84,11 +100,11 @@ def _cast(node: Node) -> Node | None:
 def _reshape(node: Node) -> Node | None:
     if node.target is aten.view_as.default:  # the copy that made a view possible may be gone
         return insert(node, aten.reshape_as.default, *node.args, type=type_of(node))
-    if node.target not in RESHAPES:
+    if not _is_reshape(node):
         return None
     x, *rest = args_of(node)
     source = x
-    while is_call(source, *RESHAPES):
+    while _is_reshape(source):
         source = args_of(source)[0]
     if type_of(source) == type_of(node):
         return source

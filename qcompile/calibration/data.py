@@ -20,6 +20,7 @@ from qcompile.calibration.records import without_nulls
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions, text_tokenizer
 from qcompile.errors import QCompileError
+from qcompile.ir.language import Positions
 from qcompile.ir.signature import Axis, Signature, flatten
 from qcompile.report import Report
 
@@ -233,8 +234,11 @@ def _largest(axis: int | Axis) -> int:
 
 
 def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
-    derived = {"attention_mask": torch.ones_like(ids), "position_ids": torch.arange(ids.shape[1]).repeat(len(ids), 1)}
-    return [ids, *(derived.get(x.name, torch.full_like(ids, x.default or 0)) for x in signature.inputs[1:])]
+    if limits := signature.language_model:
+        return [ids, torch.ones_like(ids), limits.positions.of(ids, None)]
+    usual = {"attention_mask": 1, "position_ids": Positions()}
+    specs = (replace(x, default=usual.get(x.name)) if x.default is None else x for x in signature.inputs[1:])
+    return [ids, *(spec.default_for(ids) for spec in specs)]
 
 
 def _bound(sample: Sample, signature: Signature, report: Report) -> Batch:

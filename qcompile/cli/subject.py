@@ -14,8 +14,8 @@ from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.ir.assembly import Assembly, language_model_of
+from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
-from qcompile.ir.signature import LanguageModel
 from qcompile.model import CompiledModel
 from qcompile.pretrained import (
     find_quantized,

@@ -88,6 +88,7 @@ def _read(folder: Path) -> tuple[Program, Companions]:
     config = companions.config()
     skeleton = Skeleton(config, config.dtype if config.dtype in FLOATS else torch.float16)
     tensors = Tensors(folder, skeleton.own_name)
+    skeleton.prove()
     program, sites = skeleton.program(floats := _float_parameters(skeleton, tensors, mark))
     layers: dict[str, StoredLayer] = reader.read(source := Source(settings, tensors, skeleton, sites))
     layers = {name: _checked(name, layer) for name, layer in layers.items()}

@@ -16,7 +16,7 @@ from qcompile.formats.carried import unread
 from qcompile.formats.checkpoint import DIVISORS, Checkpoint, Mixing, Site, StoredLayer
 from qcompile.formats.settings import Settings, UnsupportedError
 from qcompile.formats.tensors import Tensors
-from qcompile.ir.capture import capture_empty_language_model
+from qcompile.ir.capture import CaptureError, capture_empty_language_model
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     args_of,
@@ -38,6 +38,7 @@ from qcompile.ir.program import Constant, Program
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.round_activations import rounded
+from qcompile.proof.language import prove_language_model
 
 
 class Skeleton:
@@ -124,6 +125,15 @@ class Skeleton:
     def unused(self) -> list[str]:
         """The parameters that the graph does not read."""
         return list(unread(self.model, self._captured))
+
+    def prove(self) -> None:
+        """Find how the model is called, for a program that will be run."""
+        try:
+            gaps = prove_language_model(self.model, self._captured)
+        except CaptureError as error:
+            raise UnsupportedError(f"{type(self.model).__name__} is not one graph. {error}") from error
+        for gap in gaps:
+            self._captured.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
 
     def program(self, values: Mapping[str, Constant]) -> tuple[Program, dict[str, Site]]:
         """The canonical program with these parameters, and its layers. `attach` must supply those that are left out."""

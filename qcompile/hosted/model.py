@@ -13,17 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError
+from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.hosted.copies import as_written, filled, hollow, placement_for, rebuilt
 from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
 from qcompile.ir.assembly import ROOT, Assembly
 from qcompile.ir.attributes import Attributes
 from qcompile.ir.interpreter import Placement
+from qcompile.ir.language import LanguageModel
+from qcompile.ir.nested import clear_padding
 from qcompile.ir.program import Program
 from qcompile.ir.state import tensors_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
+from qcompile.runtime.generate import checked_request
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
 
@@ -90,7 +93,7 @@ class HostedModel(CompiledModel):
 
     @property
     def main_input_name(self) -> str:  # type: ignore[override]
-        return getattr(self._own, "main_input_name", "input_ids")
+        return "input_ids" if self._limits else getattr(self._own, "main_input_name", "input_ids")
 
     @property
     def _stored(self) -> Assembly:
@@ -140,26 +143,50 @@ class HostedModel(CompiledModel):
             if name != ROOT:
                 part = Part(name, bound, placement, self._slowed)
                 part.install(model.get_submodule(name), assembly.settings.get(name))
+        clear_padding(model)
         for name, value in self._assigned.items():
             setattr(model, name, value)
         return model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if ROOT in self._parts and not self._is_graph_stale:
-            try:
+            with self._or_own_code("the graph, for some calls"):
                 return super().forward(*args, **kwargs)
-            except QCompileError as error:
-                if not self._has_code:
-                    raise
-                self._slowed.setdefault("the graph, for some calls", f"the model's own code ran: {error}".rstrip("."))
         with self._running("fails on these inputs"):
             return self._narrowed(self._call(self._own, args, kwargs))
 
+    @contextmanager
+    def _or_own_code(self, what: str) -> Iterator[None]:
+        """A refusal in the block is reported, and the code after it runs."""
+        try:
+            yield
+        except QCompileError as error:
+            if self._has_code:
+                self._slowed.setdefault(what, f"the model's own code ran: {error}".rstrip("."))
+            elif isinstance(error, NotCapturedError):
+                remedy = f"Or give the code of {self._assembly.origin.name:.80} to qcompile.load, with model=."
+                raise NotCapturedError(f"{error} {remedy}") from error
+            else:
+                raise
+
+    @property
+    def _limits(self) -> LanguageModel | None:
+        """If the graph is a language model's."""
+        return self._signature.language_model if ROOT in self._parts else None
+
     def can_generate(self) -> bool:
+        if self._limits:
+            return True
         return hasattr(self._own, "generate") and getattr(self._own, "can_generate", lambda: True)()
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own `generate`, with all of its arguments."""
+        """qcompile's, if the graph serves the call, and otherwise the model's own, with all of its arguments."""
+        is_served = False
+        if self._limits and not self._is_graph_stale:
+            with self._or_own_code("qcompile's generate, for some calls"):
+                is_served = bool(checked_request(self._limits, self._generation_defaults(), args, kwargs))
+        if is_served:
+            return super().generate(*args, **kwargs)
         if not self.can_generate():
             raise QCompileError(f"{self._assembly.origin.name:.80} has no generate. Call this model directly.")
         if hasattr(self._own, "generation_config"):

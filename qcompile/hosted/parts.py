@@ -12,11 +12,12 @@ from qcompile.hosted.reach import outside_value
 from qcompile.hosted.survey import Survey, is_matrix
 from qcompile.hosted.units import Unit
 from qcompile.ir.attributes import Attributes, settings_of
-from qcompile.ir.capture import Captured, CaptureError, capture_module, on_example
+from qcompile.ir.capture import Captured, CaptureError, on_example
 from qcompile.ir.program import Constant
 from qcompile.ir.signature import flatten
 from qcompile.ir.state import evaluating, use_constants
 from qcompile.passes.pipeline import Example, run_canonicalize
+from qcompile.proof import proved_module
 from qcompile.report import Report
 
 
@@ -37,7 +38,8 @@ def find_parts(
             report.skip(f"one graph for {name}", f"its code can read {outside}, which may change between calls")
         elif is_candidate and _is_pure(module, found.calls.get(name)):
             try:
-                yield part(capture_module(module, found.calls[name].args, found.calls[name].kwargs), constants, name)
+                call = found.calls[name]
+                yield part(proved_module(module, call.args, call.kwargs, finds_gaps=False), constants, name)
                 return
             except QCompileError as error:
                 hopeless.update(map(_outline, [module, *(error.modules if isinstance(error, CaptureError) else ())]))

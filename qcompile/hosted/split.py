@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.driver import Work, planned, quantize
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.example import Call, capture_call, is_encoder_decoder
+from qcompile.example import Call, is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
 from qcompile.hosted.copies import as_written, copy_around, hollow, origin_of, placement_for
 from qcompile.hosted.model import HostedModel
@@ -24,11 +25,12 @@ from qcompile.hosted.parts import find_parts, part, settings_digest
 from qcompile.hosted.survey import Survey, Use, is_matrix, survey
 from qcompile.hosted.units import Unit, checked, lone, stands_of
 from qcompile.ir.assembly import ROOT, Assembly, Origin
-from qcompile.ir.capture import TOKEN_INPUTS, CaptureError, example_tokens, is_language_model, limits_of
+from qcompile.ir.capture import Captured, CaptureError, example_tokens, is_language_model, language_example, limits_of
+from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_layer, layer_name, shape_of, weight_of
 from qcompile.ir.program import Constant, Program
-from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure
-from qcompile.ir.state import constants_of, float_type
+from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
+from qcompile.ir.state import constants_of, float_type, use_constants
 from qcompile.ir.weights import check_weight, matrices_of
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import ROUTER
@@ -45,17 +47,40 @@ _RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"}
 _STATEFUL = "its generation has a state of its own, besides keys and values"
 
 
-def needs_own_code(request: Request) -> bool:
-    """Whether only the model's own `generate` can serve it. A request for what needs one graph gets that instead."""
+def is_stateful(request: Request) -> bool:
+    """Whether it is a language model that only its own `generate` can serve, and so is not worth tracing."""
     model: Any = request.model
-    if request.target or request.extra_passes or Learn.ROTATIONS in request.recipe.learn:
-        return False
-    if is_encoder_decoder(model):
-        return hasattr(model, "can_generate") and model.can_generate()
-    if request.call is not None and (not is_language_model(model) or request.recipe.learn):
+    if _needs_one_graph(request) or not is_language_model(model) or (request.call and request.recipe.learn):
         return False
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, "_is_stateful", False))  # as older versions say it
+
+
+def needs_own_code(request: Request, captured: Captured) -> bool:
+    """Whether the model does more than its graph. A request for what needs the graph alone gets that instead."""
+    if _needs_one_graph(request) or not _gaps(request, captured):
+        return False
+    with suppress(QCompileError):  # then the calls in the gaps are refused, as the report says
+        _refuse_torchscript(request.model, None)
+        hollow(request.model)
+        return True
+    return False
+
+
+def _needs_one_graph(request: Request) -> bool:
+    return bool(request.target or request.extra_passes or Learn.ROTATIONS in request.recipe.learn)
+
+
+def _gaps(request: Request, captured: Captured) -> list[str]:
+    model: Any = request.model
+    if not getattr(model, "can_generate", bool)():
+        return list(captured.gaps)
+    if request.call is not None:
+        return [*captured.gaps, *["generate"] * (is_encoder_decoder(model) or bool(captured.gaps))]
+    constants = constants_of(model)
+    used = {constants.get(name) for name in captured.program.constants().values()}
+    unused = [name for name, x in model.named_parameters() if x.ndim > 1 and constants.get(name) not in used]
+    return [*captured.gaps, *(f"a call that needs {name} and the like" for name in unused[:1])]
 
 
 @dataclass(eq=False)
@@ -71,26 +96,40 @@ class Split:
     @classmethod
     def of(cls, request: Request, error: CaptureError | None = None) -> Self:
         """`error` is why the whole model could not be captured, if that has been tried."""
-        model, report, units = request.model, Report(), list[Unit]()
-        _refuse_torchscript(model, error)
-        constants, dtype = constants_of(model), float_type(model)
+        _refuse_torchscript(request.model, error)
+        constants, report = constants_of(request.model), Report()
+        why = str(error).rstrip(".") if error else _STATEFUL
+        _refuse_whole_model_steps(request, why)
+        report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
         with progress("Capturing the graph"):
-            if error is None and request.call is not None and is_encoder_decoder(model):
-                try:
-                    units = [part(capture_call(model, request.call), constants, ROOT)]
-                except CaptureError as found:
-                    error = found
-            if not units:
-                why = str(error).rstrip(".") if error else _STATEFUL
-                _refuse_whole_model_steps(request, why)
-                report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
-                units = _pieces(request, constants, error.modules if error else (), report)
+            units = _pieces(request, constants, error.modules if error else (), report)
         if error:
             message = f"The model runs its own code, which is slower than one graph: {error} The report has the rest."
             warnings.warn(message, QCompileWarning, stacklevel=4)
+        return cls._of_units(request, constants, units, report)
+
+    @classmethod
+    def around(cls, request: Request, captured: Captured) -> Self:
+        """The model is one graph, and its own code serves the calls that the graph does not."""
+        constants, report = constants_of(request.model), Report()
+        for gap in _gaps(request, captured):
+            report.skip(f"the graph, for {gap}", "the model's own code serves that, on the same weights")
+        if request.call is None:
+            captured = Captured(captured.program, *language_example(request.model))
+        use_constants(captured.program, constants)
+        used = set(captured.program.constants())
+        with progress("Capturing the graph"):
+            units = [part(captured, constants, ROOT), *_beside(request, constants, used, report)]
+        return cls._of_units(request, constants, units, report)
+
+    @classmethod
+    def _of_units(cls, request: Request, constants: Mapping[str, Constant], units: list[Unit], report: Report) -> Self:
+        model, dtype = request.model, float_type(request.model)
         units += _spares(units, constants, dtype)
         layers = [layer_name(node) for unit in units for node in unit.program.graph.nodes if is_layer(node)]
-        recipe = _self_contained(request.recipe_for(layers), report)
+        recipe = _self_contained(
+            request.recipe_for(layers), report, any(x.program.signature.language_model for x in units)
+        )
         routers = {skip.what for skip in report.skipped if skip.why == ROUTER}
         recipe = replace(recipe, exceptions=dict.fromkeys(routers) | dict(recipe.exceptions))
         report.skipped = [x for x in report.skipped if x.why != ROUTER or recipe.exceptions[x.what] is None]
@@ -116,13 +155,18 @@ class Split:
 
     def quantize(self, journal: Journal) -> Assembly:
         request, recipe = self.request, replace(self.recipe, journal=journal)
-        samples, is_whole = self._samples(recipe), any(unit.module == ROOT for unit in self.units)
+        samples = graph_samples = self._samples(recipe)
+        if any(unit.module == ROOT for unit in self.units):
+            samples = _with_more_than_text(request)
+            graph_samples = [
+                _words_of(sample, request.model) if sample in samples else sample for sample in graph_samples
+            ]
         alike = self._presumed(recipe)
 
         def work(unit: Unit, batches: list[Batch]) -> Program:
             given = Work(unit.program.copy(), checked(unit).example, replace(alike, batches=batches), request.machine)
             if unit.module == ROOT:
-                program = quantize(replace(given, recipe=recipe, samples=samples))
+                program = quantize(replace(given, recipe=recipe, samples=graph_samples))
                 if recipe.scheme:
                     report_floats(program)
                 return program
@@ -135,7 +179,7 @@ class Split:
 
         if recipe.scheme and not self.units:
             report_nothing(self.report)
-        return self._assembled(work, alike, [] if is_whole else samples)
+        return self._assembled(work, alike, samples)
 
     def _presumed(self, recipe: Recipe) -> Recipe:
         """With no one graph there is no output to judge a trial by, so every unit gets the starting recipe."""
@@ -176,7 +220,10 @@ class Split:
             if samples:
                 placement = placement_for(self.origin, dtype, self.request.machine)
                 calls = _calls(self.request, samples, report)
-                calibrate(self.template, self.constants, self.units, calls, placement, settle, stands)
+                for unit in (unit for unit in self.units if unit.module == ROOT):
+                    settle(unit, [])
+                units = [unit for unit in self.units if unit not in done]
+                calibrate(self.template, self.constants, units, calls, placement, settle, stands)
             for unit in self.units:
                 if unit not in done:
                     settle(unit, [])
@@ -207,20 +254,21 @@ def _refuse_whole_model_steps(request: Request, why: str) -> None:
         raise QCompileError(f"{name} needs the whole model as one graph, but {why}. Leave {name} out.")
 
 
-def _self_contained(recipe: Recipe, report: Report) -> Recipe:
+def _self_contained(recipe: Recipe, report: Report, has_step: bool) -> Recipe:
     """What reaches from one layer to another, or into the cache, cannot be done in code that no graph shows."""
     instead = "each layer turns, scales and permutes its own input as it runs"
     report.skip(
         "R1, and folding R2, scales and permutations", f"the model's own code must see its own values: {instead}"
     )
-    rotations = recipe.rotations - {Rotation.R1, Rotation.R3}
-    rotations |= {Rotation.ONLINE} if Rotation.R1 in recipe.rotations else set()
+    rotations = recipe.rotations - {Rotation.R1} | ({Rotation.ONLINE} if Rotation.R1 in recipe.rotations else set())
+    if has_step:  # so the cache is qcompile's
+        return replace(recipe, rotations=rotations, self_contained=True)
     if Rotation.R3 in recipe.rotations or recipe.kv_bits < FLOAT_BITS:
         report.skip("kv_bits and R3", "the model keeps its own cache")
     if recipe.scheme and recipe.kv_bits < FLOAT_BITS:
         warnings.warn("kv_bits has no effect on a model that keeps its own cache.", QCompileWarning, stacklevel=5)
         recipe = replace(recipe, scheme=replace(recipe.scheme, kv_bits=FLOAT_BITS))
-    return replace(recipe, rotations=rotations, self_contained=True)
+    return replace(recipe, rotations=rotations - {Rotation.R3}, self_contained=True)
 
 
 def _names(constants: Mapping[str, Constant]) -> dict[Constant, tuple[str, ...]]:
@@ -245,6 +293,8 @@ def _pieces(
     """The parts, and a unit for each other weight that is multiplied or looked up."""
     model, names, dtype = request.model, _names(constants), float_type(request.model)
     call = request.call or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
+    for sample in _with_more_than_text(request)[:1]:
+        call = Call(*sample.call_of(model))
     parameters = {constants[name] for name, _ in model.named_parameters() if name in constants}
     device = next(model.parameters(), torch.empty(0)).device
     found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
@@ -273,6 +323,36 @@ def _pieces(
     return units
 
 
+def _beside(request: Request, constants: Mapping[str, Constant], used: set[Constant], report: Report) -> list[Unit]:
+    """Of the weights that the graph does not use, such as a vision tower's, those that calibration samples reach."""
+    model, names, dtype = request.model, _names(constants), float_type(request.model)
+    others = {constants[name] for name, _ in model.named_parameters() if name in constants} - used
+    found = Survey()
+    for sample in _with_more_than_text(request)[:1]:
+        device = next(model.parameters()).device
+        found = survey(model, constants, set(filter(is_matrix, others)), Call(*sample.call_of(model)), device)
+        report.skip("the pictures and sound, in calibrating the language model", "its graph takes only their words")
+    reached = [x for x in found.products if x not in found.others and x not in found.written]
+    if left := [x for x in names if x in others and x not in reached and x.numel >= NOTABLE]:
+        what = f"{names[left[0]][0]} and {len(left) - 1} more" if left[1:] else names[left[0]][0]
+        report.skip(what, "they stay in float, since neither the graph nor a calibration sample multiplies by them")
+    return [lone(x, names[x], found.products[x], None, dtype) for x in reached]
+
+
+def _with_more_than_text(request: Request) -> list[Sample]:
+    """The samples of a language model that only its own code can run."""
+    return [x for x in request.samples if not x.is_text] if request.call is None else []
+
+
+def _words_of(sample: Sample, model: Any) -> Sample:
+    """The tokens that only hold the place of a picture or of sound are masked."""
+    ids = sample.kwargs["input_ids"]
+    places = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
+    mask = is_word & (sample.kwargs.get("attention_mask", is_word) != 0)
+    return Sample(sample.origin, kwargs={"input_ids": ids, "attention_mask": mask}, left_out=sample.left_out)
+
+
 def _mark_head(units: Sequence[Unit], found: Survey) -> None:
     lengths = {shape_of(weight_of(node))[0] for unit in units for node in unit.program.find(*EMBEDDINGS)}
     for unit in units:
@@ -294,16 +374,18 @@ def _spares(units: Sequence[Unit], constants: Mapping[str, Constant], dtype: tor
 
 
 def _calls(request: Request, samples: Sequence[Sample], report: Report) -> list[Call]:
-    if limits := _limits(request):
+    limits, calls = _limits(request), list[Call]()
+    texts, others = ([x for x in samples if bool(limits and x.is_text) == is_text] for is_text in (True, False))
+    report.calibration_tokens = 0
+    if texts:
         inputs = tuple(Input(name, (Axis("batch"), Axis("length")), torch.int64) for name in TOKEN_INPUTS)
         signature = Signature(TOKEN_INPUTS, Structure(Kind.DICT), inputs, Structure(Kind.TENSOR), limits)
-        rows = (batch.inputs[:2] for batch in make_batches(samples, signature, report))
+        rows = (batch.inputs[:2] for batch in make_batches(texts, signature, report))
         calls = [Call((), {"input_ids": ids, "attention_mask": mask, "use_cache": False}) for ids, mask in rows]
-    else:
-        calls = [Call(*sample.call_of(request.model)) for sample in samples]
-        report.calibration_tokens = sum(sample.count() for sample in samples)
-        for sample in (sample for sample in samples if sample.left_out):
-            report.skip("part of the calibration data", sample.left_out)
+    calls += [Call(*sample.call_of(request.model)) for sample in others]
+    report.calibration_tokens += sum(sample.count() for sample in others)
+    for sample in (sample for sample in others if sample.left_out):
+        report.skip("part of the calibration data", sample.left_out)
     if (count := len(calls)) > _MOST_BATCHES:
         report.skip("part of the calibration data", f"{_MOST_BATCHES} evenly spaced batches of {count:,} were run")
         calls = [calls[index * count // _MOST_BATCHES] for index in range(_MOST_BATCHES)]

@@ -9,9 +9,9 @@ from typing import Self
 
 import torch
 
+from qcompile.ir.language import LanguageModel
 from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program
-from qcompile.ir.signature import LanguageModel
 from qcompile.report import Report
 
 ROOT = ""

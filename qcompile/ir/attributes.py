@@ -47,6 +47,15 @@ def class_data(cls: type) -> Iterator[tuple[type, str, object]]:
                 yield base, name, value
 
 
+def public_names(model: nn.Module) -> tuple[str, ...]:
+    """Of its data, tensors and submodules, and of its class's own properties."""
+    bases = [base for base in type(model).__mro__ if package_of(base) not in LIBRARIES]
+    names = {*vars(model), *model._modules, *model._parameters, *model._buffers}
+    names |= {name for _, name, _ in class_data(type(model))}
+    names |= {name for base in bases for name, value in vars(base).items() if isinstance(value, property)}
+    return tuple(sorted(name for name in names - _EVERY_MODULES if not name.startswith("_")))
+
+
 class Attributes:
     """All that some modules or arguments hold, as it was at one time."""
 

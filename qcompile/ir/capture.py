@@ -6,7 +6,7 @@ import linecache
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,16 +20,16 @@ from torch.export.graph_signature import OutputKind
 from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError, first_line
-from qcompile.ir.attributes import LIBRARIES, package_of
+from qcompile.ir.attributes import LIBRARIES, package_of, public_names
 from qcompile.ir.effects import effect_of
 from qcompile.ir.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
+from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
+from qcompile.ir.nested import clear_padding
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
-from qcompile.ir.signature import Input, Kind, LanguageModel, Signature, Structure, flatten
+from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
 from qcompile.ir.state import constants_of, evaluating, float_type, is_sparse, is_streamed, traceable, use_constants
-from qcompile.ir.unit_sizes import enlarged, refuse_special_ones
 
-TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
 
 
@@ -48,6 +48,7 @@ class Captured:
     program: Program
     inputs: list[Tensor]
     outputs: list[Tensor]
+    gaps: tuple[str, ...] = ()  # the calls that the model takes and its program refuses, as the proof found them
 
 
 def _flattened(value: object) -> tuple[Structure, list[Tensor]]:
@@ -87,9 +88,9 @@ def capture_empty_language_model(model: Any) -> Program:
     program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
         raise CaptureError("torch.export fixes this model's length at the example's.", [model])
-    skips = "position_ids" in _accepted(model) and _positions_skip_padding(model, named["input_ids"])
-    limits = replace(limits_of(model), positions_skip_padding=skips)
-    program.signature = replace(program.signature, language_model=limits)
+    own = _positional(model, 0)
+    positional = tuple(own) if len(own) > 1 and own[0] == TOKEN_INPUTS[0] else TOKEN_INPUTS
+    program.signature = replace(program.signature, positional=positional, language_model=limits_of(model))
     return program
 
 
@@ -121,8 +122,17 @@ def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
         torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
         torch._check(tensor.shape[1] == tokens["input_ids"].shape[1])
-    given = {name: tensor for name, tensor in tokens.items() if name in _accepted(model)}
-    return model(**given, use_cache=False, return_dict=True).logits
+    return call_on_tokens(model, tokens, use_cache=False).logits
+
+
+def call_on_tokens(model: nn.Module, tokens: Mapping[str, Tensor], **settings: Any) -> Any:
+    """A mask and positions are passed even where `forward` does not name them, unless it then refuses them."""
+    try:
+        return model(**tokens, **settings, return_dict=True)
+    except TypeError:
+        if not (unnamed := [name for name in tokens if name not in (TOKEN_INPUTS[0], *_accepted(model))]):
+            raise
+    return call_on_tokens(model, {name: x for name, x in tokens.items() if name != unnamed[-1]}, **settings)
 
 
 @contextmanager
@@ -140,33 +150,6 @@ def on_example(named: Mapping[str, object]) -> Iterator[None]:
         ) from error
 
 
-class _Reached(Exception):
-    """Ends a run that has shown what it was for."""
-
-
-@torch.no_grad()
-def _positions_skip_padding(model: Any, ids: Tensor) -> bool:
-    """Which positions the model assumes when it is given none. A gap in the mask tells the two conventions apart.
-
-    The run ends at the first linear. By then, the positions have been handed to some submodule.
-    """
-    mask = torch.ones_like(ids[:1])
-    mask[:, 1:-1:2] = 0
-    handed: list[Any] = []
-
-    def watch(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        handed.extend((*args, *kwargs.values()))
-        if not isinstance(module, nn.Embedding) and any(x.ndim > 1 for x in module.parameters(recurse=False)):
-            raise _Reached
-
-    with evaluating(model), ExitStack() as hooks, suppress(_Reached):
-        for module in model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(watch, with_kwargs=True))
-        model(input_ids=ids[:1], attention_mask=mask, use_cache=False, return_dict=True)
-    rows = [x[mask.bool()] for x in handed if isinstance(x, Tensor) and x.shape == mask.shape]
-    return not mask.all() and any(bool((row.long().diff() == 1).all()) for row in rows)
-
-
 def named_arguments(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
     return dict(zip(_positional(model, len(args)), args, strict=False)) | dict(kwargs)
 
@@ -179,18 +162,31 @@ def _positional(model: nn.Module, count: int) -> list[str]:
 
 
 def capture_module(
-    model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object], dynamic_shapes: Any = None
+    model: nn.Module,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    dynamic_shapes: Any = None,
+    *,
+    enlarge: bool = True,
 ) -> Captured:
-    """Capture `model(*args, **kwargs)`. Every size that the code does not fix stays dynamic, unless told otherwise."""
-    positional = _positional(model, len(args))
-    by_position = positional[: len(args)]
-    settings = {"use_cache": False} if "use_cache" in _accepted(model) and hasattr(model, "config") else {}
+    """Capture `model(*args, **kwargs)`. Every size that the code does not fix stays dynamic, unless told otherwise.
 
-    def invoke(named: dict[str, Any]) -> object:
-        keywords = {name: value for name, value in named.items() if name not in by_position}
-        return model(*(named[name] for name in by_position), **settings | keywords)
+    Export fixes each size of 1. To `enlarge` the example is to repeat a batch or a length of 1, where the model allows.
+    """
+    invoke = partial(call_by_name, model, len(args), **without_cache(model))
+    named = named_arguments(model, args, kwargs)
+    return _capture(model, _positional(model, len(args)), named, invoke, dynamic_shapes, enlarge=enlarge)
 
-    return _capture(model, positional, named_arguments(model, args, kwargs), invoke, dynamic_shapes)
+
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    return {"use_cache": False} if "use_cache" in _accepted(model) and hasattr(model, "config") else {}
+
+
+def call_by_name(model: nn.Module, count: int, named: Mapping[str, Any], /, **settings: Any) -> object:
+    """The first `count` arguments are passed by position."""
+    by_position = _positional(model, count)[:count]
+    keywords = {name: value for name, value in named.items() if name not in by_position}
+    return model(*(named.get(name) for name in by_position), **settings | keywords)
 
 
 def _capture(
@@ -200,6 +196,7 @@ def _capture(
     invoke: Callable[[dict[str, Any]], object],
     dynamic_shapes: Any,
     result: Structure | None = None,
+    enlarge: bool = False,
 ) -> Captured:
     """The model is run on the example first, unless its `result` is known."""
     arguments, example = _flattened(named)
@@ -209,35 +206,31 @@ def _capture(
         raise CaptureError(_SPARSE)
     with torch.no_grad(), evaluating(model):
         outputs: list[Tensor] = []
-        if not _is_transformers(model) and not (result and is_streamed(model)):
+        if not is_transformers(model) and not (result and is_streamed(model)):
             result, outputs = _run_without_effects(model, lambda: arguments.fill(iter(_fresh(example))), invoke)
         elif result is None:
             with on_example(named):
                 result, outputs = flat.call(_fresh(example))
 
         def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
-            with traceable(model):
+            with traceable(model), clear_padding(model):
                 graph = import_graph(exported := export(flat, *given), model)
             types = [node.meta["type"] for node in graph.find_nodes(op="placeholder")]
             shapes = (tuple(axis_of(size, exported) for size in found.shape) for found in types)
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
-            program = Program(graph, Signature(tuple(positional), arguments, inputs, result), float_type(model))
+            signature = Signature(tuple(positional), arguments, inputs, result, attributes=public_names(model))
+            program = Program(graph, signature, float_type(model))
             use_constants(program, constants_of(model))
             if exported.graph_signature.user_inputs_to_mutate:
                 program.report.skip("writing to the first argument", "the result is the same, and the argument is kept")
             return program
 
-        def original(tensors: Sequence[Tensor]) -> list[Tensor]:
-            return flat.call(_fresh(tensors))[1]
-
         if dynamic_shapes is not None:
             program = program_of(_export, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
         else:
-            program = program_of(_export_freely, enlarged(original, example))
+            program = program_of(_export_freely, _enlarged(flat, example) if enlarge else example)
             if not program.signature.accepts(example):  # a size of 1 was there to be broadcast
                 program = program_of(_export_freely, example)
-            if tuple(positional) != TOKEN_INPUTS:
-                refuse_special_ones(program, original, example)
 
     for spec in program.signature.inputs:
         if spec.shape and isinstance(spec.shape[0], int):
@@ -245,7 +238,17 @@ def _capture(
     return Captured(program, example, outputs)
 
 
-def _is_transformers(model: nn.Module) -> bool:
+def _enlarged(flat: _Flat, example: list[Tensor]) -> list[Tensor]:
+    for axis, copies in enumerate((2, 3)):
+        larger = [torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x for x in example]
+        if any(x is not y for x, y in zip(example, larger, strict=True)):
+            with suppress(RuntimeError, ValueError, AssertionError, IndexError):  # as for an image with one channel
+                flat.call(_fresh(larger))
+                example = larger
+    return example
+
+
+def is_transformers(model: nn.Module) -> bool:
     """What such a model assigns as it runs, such as RoPE's frequencies, is no state."""
     return package_of(type(model)) == "transformers" and all(package_of(type(x)) in LIBRARIES for x in model.modules())
 

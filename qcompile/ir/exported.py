@@ -63,6 +63,8 @@ def import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
             is_input, target = node.op == "placeholder", _OWN_OPS.get(str(node.target), node.target)
             copy = graph.placeholder(f"x{len(copies)}") if is_input else graph.call_function(target, args, kwargs)
         copy.meta["origin"] = origin_of(node)
+        if node.target is aten._assert_scalar.default:
+            copy.meta.update(condition=condition_of(node), is_assumed=_is_assumed(condition_of(node)))
         value = node.meta.get("val")
         if isinstance(value, Tensor):
             copy.meta["type"] = TensorType(tuple(map(size_of, value.shape)), value.dtype)
@@ -84,8 +86,15 @@ def _is_tracing_check(node: fx.Node) -> bool:
     condition = condition_of(node)
     if isinstance(condition, sympy.Equality):
         return condition.lhs.is_Symbol and condition.rhs.is_Symbol
-    # Export asks `size != n` to tell a view from a copy, which gives the same values either way. Whether a size is a
-    # multiple of some number is the model's own question.
+    return not isinstance(condition, sympy.Basic) or not condition.free_symbols
+
+
+def _is_assumed(condition: Any) -> bool:
+    """Whether it is most likely tracing's question. It is dropped, unless the proof finds that it matters.
+
+    Export asks `size != n` to tell a view from a copy, which gives the same values either way. Whether a size is a
+    multiple of some number is the model's own question.
+    """
     if isinstance(condition, sympy.Unequality):
         return not any(type(part).__name__.endswith("Mod") and part.args[1].is_Integer for part in condition.args)
     return not isinstance(condition, sympy.core.relational.Relational)

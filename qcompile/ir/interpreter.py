@@ -1,6 +1,7 @@
 """Run a program, or part of one, by the ops' plain-torch meaning. Floats of the model's type run as float32."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from qcompile.ir.nodes import constant_of
+from qcompile.ir.nodes import constant_of, is_random
 from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Program
 
@@ -55,12 +56,16 @@ def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> A
     args: Any = map_aggregate(node.args, resolve)
     kwargs: Any = map_aggregate(node.kwargs, resolve)
     assert callable(node.target)
+    if placement.device != CPU and is_random(node):  # so that every device draws the same numbers
+        args, kwargs = map_aggregate((args, kwargs), Placement(CPU, ()))
+        return map_aggregate(node.target(*args, **kwargs), placement)
     return (product if node.target is torch.ops.aten.linear.default else node.target)(*args, **kwargs)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and weight.ndim == 2 and x.numel() > 0
+    is_plain = is_plain and weight.stride() != (1, 1)  # the proof's surrogates, whose rows overlap, are never copied
     if is_plain and weight.numel() and (bias is None or bias.ndim == 1) and torch.backends.mkldnn.is_available():
         return _Product.apply(x, weight, bias)
     return F.linear(x, weight, bias)
@@ -109,12 +114,25 @@ def run_with_gradients(program: Program, inputs: Sequence[Tensor], device: torch
     placement = Placement.in_float32(program, device)
     values = dict(zip(program.inputs, map(placement, inputs), strict=True))
     waiting = {node: len(node.users) for node in program.graph.nodes}
-    for node in program.graph.nodes:
-        if node.op in ("placeholder", "output"):
-            continue
-        values[node] = call(node, values.__getitem__, placement)
-        for used in node.all_input_nodes:
-            waiting[used] -= 1
-            if not waiting[used]:
-                del values[used]
+    with same_draws() if draws(program) else nullcontext():
+        for node in program.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            values[node] = call(node, values.__getitem__, placement)
+            for used in node.all_input_nodes:
+                waiting[used] -= 1
+                if not waiting[used]:
+                    del values[used]
     return [values[node] for node in program.outputs]
+
+
+def draws(program: Program) -> bool:
+    return any(map(is_random, program.graph.nodes))
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Each such block gets the same random numbers on the CPU, so that two runs can be compared."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        yield

@@ -49,6 +49,15 @@ def is_pointwise(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.pointwise in node.target.tags
 
 
+def is_random(node: Node) -> bool:
+    """Attention and dropout have the tag too, but draw nothing in inference."""
+    if node.target is aten.scaled_dot_product_attention.default:
+        return bool(args_of(node)[4])
+    if getattr(node.target, "__name__", "").partition(".")[0].endswith("dropout"):
+        return bool(args_of(node)[1] and args_of(node)[2])
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def type_of(node: Node) -> TensorType:
     return node.meta["type"]
 

@@ -18,6 +18,7 @@ from qcompile.ir.rounding import Rounding, cache_codes
 
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_QUERIES_AT_A_TIME = 512  # where `attention` needs a mask, so that its size is linear in the length
 _DEQUANTIZED_ELEMENTS = 1 << 22  # how much of a weight `linear` holds in float at a time
 
 qc: Any = torch.ops.qcompile
@@ -212,6 +213,17 @@ def attention(
     grouped = bool(q.shape[1] != k.shape[1])
     if padding is None and mask is None and not softcap and not window and (not causal or length == keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+    if isinstance(length, int) and length > _QUERIES_AT_A_TIME and mask is None and (causal or not window):
+        blocks = []
+        for index, block in enumerate(q.split(_QUERIES_AT_A_TIME, -2)):
+            first = keys - length + index * _QUERIES_AT_A_TIME
+            seen = (
+                slice(max(0, first + 1 - window) if window else 0, first + block.shape[-2]) if causal else slice(None)
+            )
+            operands = k[:, :, seen], v[:, :, seen], None if padding is None else padding[:, seen], None
+            blocks.append(attention(block, *operands, scale, causal, window, softcap))
+        return torch.cat(blocks, -2)
 
     visible = torch.ones(length, keys, dtype=torch.bool, device=q.device)
     if causal:

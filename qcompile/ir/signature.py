@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.errors import QCompileError
+from qcompile.errors import NotCapturedError, QCompileError
+from qcompile.ir.language import LanguageModel, Positions
 
 
 class Kind(Enum):
@@ -65,8 +66,8 @@ class Structure:
         return fields if self.kind is Kind.DICT else (self.cls or Record)(**fields)  # type: ignore[arg-type]
 
 
-def flatten(value: object) -> tuple[Structure, list[Tensor]]:
-    """Take the tensors out of a nested value, in order."""
+def flatten(value: object, *, skip_objects: bool = False) -> tuple[Structure, list[Tensor]]:
+    """Take the tensors out of a nested value, in order. `skip_objects` takes a cache, or the like, for `None`."""
     if isinstance(value, Tensor):
         return Structure(Kind.TENSOR), [value]
     if value is None or isinstance(value, bool | int | float | str):
@@ -82,12 +83,14 @@ def flatten(value: object) -> tuple[Structure, list[Tensor]]:
         kind, cls, items = Kind.NAMED_TUPLE, type(value), dict(zip(value._fields, value, strict=True))
     elif isinstance(value, tuple | list):
         kind, items = Kind.TUPLE if isinstance(value, tuple) else Kind.LIST, dict(enumerate(value))
+    elif skip_objects:
+        return Structure(Kind.VALUE), []
     else:
         raise QCompileError(
             f"A {type(value).__name__} cannot be an argument or result of a graph, which takes tensors, numbers and "
             "strings, alone or in tuples, lists, dicts and dataclasses."
         )
-    parts = [flatten(item) for item in items.values()]
+    parts = [flatten(item, skip_objects=skip_objects) for item in items.values()]
     keys = () if kind in (Kind.TUPLE, Kind.LIST) else tuple(items)
     structure = Structure(kind, tuple(child for child, _ in parts), keys, cls=cls)
     return structure, [tensor for _, tensors in parts for tensor in tensors]
@@ -109,23 +112,14 @@ class Input:
     name: str  # of the argument that holds it
     shape: tuple[int | Axis, ...]
     dtype: torch.dtype
-    default: int | None = None  # if it may be left out: what a tensor shaped like the first input is then filled with
+    default: int | Positions | None = None  # if it may be left out: what it then holds
+    is_exact: bool = False  # the model's result depends on which integer type it has
 
-
-@dataclass(frozen=True)
-class LanguageModel:
-    """Marks a causal model, whose graph maps `input_ids`, `attention_mask` and `position_ids` to logits."""
-
-    vocabulary: int  # the ids that it accepts
-    context: int | None
-    positions_skip_padding: bool = False  # whether default positions count only real tokens
-
-    def check_ids(self, ids: Tensor) -> None:
-        if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):
-            raise QCompileError(
-                f"The token id {int(outside[0])} is outside the model's vocabulary, 0 to {self.vocabulary - 1}. "
-                "Tokenize with the model's own tokenizer."
-            )
+    def default_for(self, first: Tensor, mask: Tensor | None = None) -> Tensor:
+        """It is shaped like the leading axes of the `first` input."""
+        if isinstance(self.default, Positions):
+            return self.default.of(first, mask).to(self.dtype)
+        return first.new_full(first.shape[: len(self.shape)], self.default or 0, dtype=self.dtype)
 
 
 @dataclass(frozen=True)
@@ -135,6 +129,7 @@ class Signature:
     inputs: tuple[Input, ...]
     result: Structure
     language_model: LanguageModel | None = None
+    attributes: tuple[str, ...] = ()  # the model's public ones, whose values the graph has fixed
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""
@@ -146,20 +141,27 @@ class Signature:
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
         for name, value in given.items():
             if name not in captured and value is not None:
-                raise QCompileError(
+                raise NotCapturedError(
                     f"The argument {name!r} is not supported: the model was compiled for {list(captured)}. "
                     "Compile it with an example that passes this argument."
                 )
         first = given.get(self.inputs[0].name) if self.inputs else None
         for spec in self.inputs:
-            if spec.default is not None and given.get(spec.name) is None and isinstance(first, Tensor):
-                given[spec.name] = torch.full_like(first, spec.default, dtype=spec.dtype)
+            if spec.default is None or not isinstance(first, Tensor):
+                continue
+            if (value := given.get(spec.name)) is None:
+                mask = given.get("attention_mask")
+                given[spec.name] = spec.default_for(
+                    first, mask if getattr(mask, "shape", None) == first.shape else None
+                )
+            elif isinstance(spec.default, Positions) and getattr(value, "shape", None) == first[:1].shape:
+                given[spec.name] = value.expand_as(first)
         tensors = []
         for key, expected in captured.items():
             structure, found = flatten(given.get(str(key)))
             if structure != expected:
                 problem = "differs from the example's in its value or nesting" if key in given else "is missing"
-                raise QCompileError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
+                raise NotCapturedError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
             tensors += found
         return tensors
 
@@ -183,15 +185,28 @@ class Signature:
         """Refuse inputs of the wrong shape or kind of dtype, and convert the rest to the captured dtypes."""
         sizes: dict[str, int] = {}
         for spec, tensor in zip(self.inputs, tensors, strict=True):
-            if tensor.is_floating_point() != spec.dtype.is_floating_point:
-                raise QCompileError(f"{spec.name!r} has dtype {tensor.dtype}, but the model takes {spec.dtype}.")
+            if tensor.dtype != spec.dtype and not _converts(tensor, spec):
+                raise NotCapturedError(
+                    f"{spec.name!r} has dtype {tensor.dtype}, but the model takes {spec.dtype}, and converting it "
+                    "could change the result."
+                )
             fits = tensor.ndim == len(spec.shape) and all(
                 _fits(size, axis, sizes) for size, axis in zip(tensor.shape, spec.shape, strict=True)
             )
             if not fits:
                 expected = ", ".join(_describe(axis, sizes) for axis in spec.shape)
-                raise QCompileError(f"{spec.name!r} has shape {list(tensor.shape)}, but the model takes [{expected}].")
+                shape = list(tensor.shape)
+                raise NotCapturedError(f"{spec.name!r} has shape {shape}, but the model takes [{expected}].")
         return [tensor.to(spec.dtype) for spec, tensor in zip(self.inputs, tensors, strict=True)]
+
+
+def _converts(tensor: Tensor, spec: Input) -> bool:
+    """Floats may be rounded. Integers must keep their values."""
+    if (tensor.is_floating_point(), tensor.is_complex()) != (spec.dtype.is_floating_point, spec.dtype.is_complex):
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return True
+    return not spec.is_exact and (spec.dtype == torch.int64 or torch.equal(tensor.to(spec.dtype).long(), tensor.long()))
 
 
 def _fits(size: int, axis: int | Axis, sizes: dict[str, int]) -> bool:

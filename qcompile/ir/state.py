@@ -105,6 +105,15 @@ def expert_configs(model: nn.Module) -> list[object]:
 
 
 @contextmanager
+def using_experts(model: nn.Module, spelling: str) -> Iterator[None]:
+    with ExitStack() as undo:
+        for config in expert_configs(model):
+            undo.callback(setattr, config, "_experts_implementation", config._experts_implementation)  # type: ignore[attr-defined]
+            config._experts_implementation = spelling  # type: ignore[attr-defined]
+        yield
+
+
+@contextmanager
 def traceable(model: nn.Module) -> Iterator[None]:
     """Weights that are in their files become empty ones, and experts take the spelling that has no sort or loop.
 
@@ -119,7 +128,5 @@ def traceable(model: nn.Module) -> Iterator[None]:
                 empty = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
                 set_tensor(model, name, hollow.setdefault(memory_of(tensor), empty))
                 undo.callback(set_tensor, model, name, tensor)
-        for config in expert_configs(model):
-            undo.callback(setattr, config, "_experts_implementation", config._experts_implementation)  # type: ignore[attr-defined]
-            config._experts_implementation = "batched_mm"  # type: ignore[attr-defined]
-        yield
+        with using_experts(model, "batched_mm"):
+            yield

@@ -4,7 +4,7 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, each_expert
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.ir.assembly import with_constants
 from qcompile.ir.dump import dump
 from qcompile.ir.interpreter import CPU, Placement
@@ -81,6 +81,16 @@ class Bound:
     calls: dict[str, KernelCall]  # by layer name
     session: SessionKind | None  # the back end's own way to run a step
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
+    _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
+
+    def variant(self, *changes: Callable[[fx.Graph], None]) -> fx.GraphModule:
+        """The module with its graph changed, on the same kernels and weights."""
+        if changes and changes not in self._variants:
+            graph = copy_graph(self.module.graph)
+            for change in changes:
+                change(graph)
+            self._variants[changes] = fx.GraphModule(self.module, graph)
+        return self._variants[changes] if changes else self.module
 
     @property
     def kernel_names(self) -> dict[str, str]:
@@ -158,7 +168,7 @@ def _built(
 def require(holds: bool) -> None:
     """Stands for a condition on sizes that capture found in the model's code."""
     if not holds:
-        raise QCompileError(
+        raise NotCapturedError(
             "The model's code took another path, or fails, at these input sizes. Pass sizes like the example's, or "
             "compile again with an example of this shape."
         )

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.ir.signature import LanguageModel
+from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.ir.language import LanguageModel
 from qcompile.memory import free_memory
 from qcompile.runtime.options import Options
 from qcompile.runtime.prompt import Prompt
@@ -64,6 +64,9 @@ def checked_request(
             f"A prompt of {start} tokens and {wanted - start} new ones would pass the model's context of "
             f"{limits.context}. Shorten the prompt, or pass max_new_tokens={limits.context - start} or less."
         )
+    if limits.longest_text is not None and min(wanted, limits.context or wanted) > limits.longest_text:
+        beyond = f" past {limits.longest_text} tokens" if limits.longest_text else ""
+        raise NotCapturedError(f"The model's graph does not generate as the original does{beyond}.")
     return options, prompt, wanted
 
 

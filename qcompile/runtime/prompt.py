@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.signature import LanguageModel
+from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import Options
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
-from qcompile.ir.signature import LanguageModel
+from qcompile.ir.language import LanguageModel
 from qcompile.runtime.cache import cache_words
 
 

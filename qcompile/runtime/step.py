@@ -6,7 +6,6 @@ nothing of the old ones but their keys and values.
 
 import math
 import operator
-from dataclasses import replace
 
 import torch
 from torch import fx
@@ -17,7 +16,6 @@ from qcompile.ir.nodes import (
     RESHAPES,
     args_of,
     describe,
-    insert,
     is_call,
     is_pointwise,
     is_tensor,
@@ -25,10 +23,10 @@ from qcompile.ir.nodes import (
     rewrite,
     shape_of,
     tensor_inputs,
-    type_of,
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Size, copy_graph
+from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.session import Step, cached_attention
 
@@ -65,7 +63,7 @@ def derive_step(bound: Bound) -> Step:
             layers.append(AttentionSpec(*heads, scale, window, softcap, bits))
             rewrite(node, cached_attention, q, k, v, len(layers) - 1)
         elif node.target is require:
-            graph.erase_node(node)  # a limit on the length, which `generate` holds the whole sequence to
+            graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`
         elif node.op == "call_function" and not _is_positionwise(node, length):
             raise NoStepError(f"{describe(node)} may look across positions")
     remove_dead(graph)
@@ -74,8 +72,8 @@ def derive_step(bound: Bound) -> Step:
             f"{describe(next(iter(mask.users)))} reads the padding" if mask.users else "it has no attention"
         )
     graph.erase_node(mask)
+    with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
-    _keep_last_position(logits)
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
     cache_dtype = torch.float32 if dtype == torch.float64 else dtype
     return Step(fx.GraphModule(bound.module, graph), tuple(layers), vocabulary, cache_dtype, bound.machine.device)
@@ -126,20 +124,3 @@ def _around_tokens(shape: tuple[Size, ...]) -> list[int]:
         else:
             runs.append([])
     return [math.prod(runs[0]), math.prod(size for run in runs[1:-1] for size in run), math.prod(runs[-1])]
-
-
-def _keep_last_position(logits: Node) -> None:
-    """Slice as far back as the graph is a chain, so that the head runs on one position."""
-    chain, x = [], logits
-    while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x)):
-        sources = [source for source in x.all_input_nodes if source.op != "get_attr"]
-        if len(sources) != 1 or shape_of(sources[0])[:-1] != shape_of(x)[:-1]:
-            break
-        chain.append(x)
-        x = sources[0]
-    batch, _, width = shape_of(x)
-    user = chain[-1] if chain else x.graph.output_node()
-    last = insert(user, aten.slice.Tensor, x, 1, -1, None, type=replace(type_of(x), shape=(batch, 1, width)))
-    user.replace_input_with(x, last)
-    for node in chain:
-        node.meta["type"] = replace(type_of(node), shape=(batch, 1, shape_of(node)[-1]))

@@ -58,7 +58,7 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
         own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
         companions = companions.updated({_SOURCE_CONFIG: companions.files[_CONFIG], _CONFIG: own})
     try:
-        name, graph, version = _encoded(program)
+        name, graph = _encoded(program)
         check_names([MANIFEST, name, *_OWN, *companions.files])
         with replacing(folder) as staging:
             companions = _around_users_files(companions, folder)
@@ -70,7 +70,7 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
             companions.write(staging)
             names = {name, *_OWN, *companions.files, *(c.file for c in constants.constants)}
             names.update(write_carried(companions.tensors, staging))
-            write_manifest(staging, names, companions.source, version)
+            write_manifest(staging, names, companions.source)
             _read(staging)  # what cannot be loaded never replaces what can
     except Malformed as error:
         remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
@@ -92,13 +92,12 @@ def _around_users_files(companions: Companions, folder: Path) -> Companions:
     return replace(companions, files={name: x for name, x in companions.files.items() if name not in theirs})
 
 
-def _encoded(model: Program | Assembly) -> tuple[str, bytes, int]:
-    """The file of its graphs, and the version of the format that it needs."""
+def _encoded(model: Program | Assembly) -> tuple[str, bytes]:
+    """The name and the content of the file that holds its graphs."""
     numbers = {constant: number for number, constant in enumerate(model.constants())}
     if isinstance(model, Assembly):
-        return _ASSEMBLY, records.encode(encode_assembly(model, numbers)), 2
-    has_defaults = any(x.default is not None for x in model.signature.inputs)
-    return _GRAPH, records.encode(encode_graph(model, numbers)), 2 if has_defaults else 1
+        return _ASSEMBLY, records.encode(encode_assembly(model, numbers))
+    return _GRAPH, records.encode(encode_graph(model, numbers))
 
 
 def load(folder: str | os.PathLike) -> tuple[Program | Assembly, Companions]:

@@ -1,16 +1,15 @@
 """`assembly.json`: the graphs that stand in for the modules and weights of a model that keeps its own code."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
 from qcompile.formats.artifact.records import Malformed, shown, within
-from qcompile.formats.artifact.signature import LanguageModelRecord
+from qcompile.formats.artifact.signature import LanguageModelRecord, decode_language_model, encode_language_model
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
 from qcompile.ir.assembly import Assembly, Origin, Stand
 from qcompile.ir.nodes import constant_of, is_layer, weight_of
 from qcompile.ir.program import Constant
-from qcompile.ir.signature import LanguageModel
 
 ATTENTIONS = ("eager", "sdpa")  # any other name may stand for code on a hub
 
@@ -48,12 +47,11 @@ class AssemblyRecord:
 
 
 def encode_assembly(assembly: Assembly, numbers: Mapping[Constant, int]) -> AssemblyRecord:
-    limits = assembly.language_model
     return AssemblyRecord(
         assembly.origin.name,
         name_in(DTYPES, assembly.dtype),
         assembly.origin.attention,
-        LanguageModelRecord(**asdict(limits)) if limits else None,
+        encode_language_model(assembly.language_model),
         [PartRecord(name, encode_graph(x, numbers), assembly.settings.get(name)) for name, x in assembly.parts.items()],
         [
             StandRecord(list(x.names), encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
@@ -81,7 +79,7 @@ def decode_assembly(record: AssemblyRecord, constants: Sequence[Constant]) -> As
         if not 0 <= entry.constant < len(constants) or constants[entry.constant].format:
             raise Malformed(f"there is no float constant {entry.constant}")
         floats[entry.name] = constants[entry.constant]
-    limits = LanguageModel(**asdict(record.language_model)) if record.language_model else None
+    limits = decode_language_model(record.language_model)
     dtype = lookup(DTYPES, record.dtype, "dtype")
     settings = {part.module: part.settings for part in record.parts if part.settings}
     origin = Origin(record.model_class, record.attention)

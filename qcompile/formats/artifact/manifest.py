@@ -12,7 +12,7 @@ from qcompile.formats.artifact.records import Malformed, shown
 
 MANIFEST = "qcompile.json"
 ARCHIVE = "model.pt2"  # listed in place of a graph by an ahead-of-time package
-VERSION = 2
+VERSION = 3
 MAX_FILES = 10_000
 MAX_FILE_BYTES = 2**26  # of any file but a shard
 
@@ -46,10 +46,9 @@ class Manifest:
     source: str | None = None
 
 
-def write_manifest(folder: Path, names: Iterable[str], source: str | None, version: int = 1) -> None:
-    """`version` is the least that can hold the files, so that older readers open all that they can."""
+def write_manifest(folder: Path, names: Iterable[str], source: str | None) -> None:
     files = [FileRecord(name, size_of(folder / name), _digest(folder / name)) for name in sorted(names)]
-    blank = Manifest(_FORMAT, version, _BLANK, files, source)
+    blank = Manifest(_FORMAT, VERSION, _BLANK, files, source)
     signed = replace(blank, sha256=hashlib.sha256(records.encode(blank)).hexdigest())
     (folder / MANIFEST).write_bytes(records.encode(signed))
 

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, field
 from qcompile.formats.artifact.records import Malformed, shown, within
 from qcompile.formats.artifact.types import SizeNames, decode_shape
 from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
-from qcompile.ir.signature import Axis, Input, Kind, LanguageModel, Signature, Structure
+from qcompile.ir.language import Case, Documents, LanguageModel, Positions
+from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
 
 _KINDS = {
     "tensor": Kind.TENSOR,
@@ -18,6 +19,12 @@ _KINDS = {
     "named_tuple": Kind.NAMED_TUPLE,
     "record": Kind.RECORD,
 }
+_DOCUMENTS = {
+    "joined": Documents.JOINED,
+    "apart": Documents.APART,
+    "apart_without_cache": Documents.APART_WITHOUT_CACHE,
+}
+_CASES = {"forward": Case.FORWARD, "no_mask": Case.NO_MASK, "no_positions": Case.NO_POSITIONS, "labels": Case.LABELS}
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,18 @@ class AxisRecord:
 
 
 @dataclass(frozen=True)
+class PositionsRecord:
+    skips_padding: bool = False
+    padding_id: int | None = None
+
+
+@dataclass(frozen=True)
 class InputRecord:
     name: str
     dtype: str
     shape: list[int | AxisRecord]
-    default: int | None = None
+    default: int | PositionsRecord | None = None
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,11 @@ class LanguageModelRecord:
     vocabulary: int
     context: int | None = None
     positions_skip_padding: bool = False
+    positions_padding_id: int | None = None
+    documents: str | None = None
+    label_shift: int = 1
+    longest_text: int | None = None
+    uncaptured: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -58,19 +77,57 @@ class SignatureRecord:
     inputs: list[InputRecord]
     result: StructureRecord
     language_model: LanguageModelRecord | None = None
+    attributes: list[str] = field(default_factory=list)
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
     def axis(size: int | Axis) -> int | AxisRecord:
         return size if isinstance(size, int) else AxisRecord(sizes.of(size.name), size.low, size.high)
 
-    limits = signature.language_model
+    def encoded(x: Input) -> InputRecord:
+        default = PositionsRecord(**asdict(x.default)) if isinstance(x.default, Positions) else x.default
+        return InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape)), default, x.is_exact)
+
     return SignatureRecord(
         list(signature.positional),
         _encode_structure(signature.arguments),
-        [InputRecord(x.name, name_in(DTYPES, x.dtype), list(map(axis, x.shape)), x.default) for x in signature.inputs],
+        list(map(encoded, signature.inputs)),
         _encode_structure(signature.result),
-        LanguageModelRecord(**asdict(limits)) if limits else None,
+        encode_language_model(signature.language_model),
+        list(signature.attributes),
+    )
+
+
+def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord | None:
+    if limits is None:
+        return None
+    return LanguageModelRecord(
+        limits.vocabulary,
+        limits.context,
+        limits.positions.skips_padding,
+        limits.positions.padding_id,
+        name_in(_DOCUMENTS, limits.documents) if limits.documents else None,
+        limits.label_shift,
+        limits.longest_text,
+        sorted(name_in(_CASES, case) for case in limits.uncaptured),
+    )
+
+
+def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel | None:
+    if record is None:
+        return None
+    if record.vocabulary < 1 or (record.context is not None and record.context < 1):
+        raise Malformed("a language model's vocabulary and context must be positive")
+    if record.label_shift not in (0, 1):
+        raise Malformed("a language model's label_shift must be 0 or 1")
+    return LanguageModel(
+        record.vocabulary,
+        record.context,
+        Positions(record.positions_skip_padding, record.positions_padding_id),
+        None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents"),
+        record.label_shift,
+        record.longest_text,
+        frozenset(lookup(_CASES, name, "kind of call") for name in record.uncaptured),
     )
 
 
@@ -94,20 +151,18 @@ def decode_signature(record: SignatureRecord) -> Signature:
     with within("the result"):
         result = _decode_structure(record.result)
     inputs = tuple(map(_decode_input, record.inputs))
-    if (limits := record.language_model) is None:
-        return Signature(tuple(record.positional), arguments, inputs, result)
     takes_tokens = len(inputs) == 3 and all(len(x.shape) == 2 and not x.dtype.is_floating_point for x in inputs)
-    if not takes_tokens or result.kind is not Kind.TENSOR:
+    if record.language_model and not (takes_tokens and result.kind is Kind.TENSOR):
         raise Malformed("a language model must map three inputs of tokens to its logits")
-    if limits.vocabulary < 1 or (limits.context is not None and limits.context < 1):
-        raise Malformed("a language model's vocabulary and context must be positive")
-    return Signature(tuple(record.positional), arguments, inputs, result, LanguageModel(**asdict(limits)))
+    limits = decode_language_model(record.language_model)
+    return Signature(tuple(record.positional), arguments, inputs, result, limits, tuple(record.attributes))
 
 
 def _decode_input(record: InputRecord) -> Input:
     decode_shape([size if isinstance(size, int) else size.size for size in record.shape])
     shape = (size if isinstance(size, int) else Axis(size.size, size.low, size.high) for size in record.shape)
-    return Input(record.name, tuple(shape), lookup(DTYPES, record.dtype, "dtype"), record.default)
+    default = Positions(**asdict(record.default)) if isinstance(record.default, PositionsRecord) else record.default
+    return Input(record.name, tuple(shape), lookup(DTYPES, record.dtype, "dtype"), default, record.exact)
 
 
 def _decode_structure(record: StructureRecord) -> Structure:

@@ -17,7 +17,8 @@ from qcompile.ir.ops import aten, qc
 
 T = TypeVar("T")
 
-# ATen ops that compute their result from their arguments and do nothing else. Overloads that write are left out below.
+# ATen ops that compute their result from their arguments, or draw it at random, and do nothing else. Overloads that
+# write are left out below.
 _ATEN = """
     abs absolute acos acosh add addcdiv addcmul angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
     atan atan2 atanh ceil clamp clamp_max clamp_min clip complex conj conj_physical copysign cos cosh deg2rad digamma
@@ -75,6 +76,9 @@ _ATEN = """
 
     arange empty empty_like eye fill full full_like linspace logspace new_empty new_full new_ones new_zeros ones
     ones_like scalar_tensor tril_indices triu_indices zero zeros zeros_like
+
+    bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like randint
+    randint_like randn randn_like randperm uniform
 
     _assert_async _assert_scalar _local_scalar_dense item sym_numel sym_size sym_storage_offset sym_stride
 """

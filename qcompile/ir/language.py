@@ -1,0 +1,98 @@
+"""How a call of a causal language model maps to its graph, `(input_ids, attention_mask, position_ids) -> logits`.
+
+Models differ in what they make of an argument that is left out. `qcompile.proof` finds each model's way by trial.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.errors import NotCapturedError, QCompileError
+
+TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+
+
+@dataclass(frozen=True)
+class Positions:
+    """The positions that a model takes when it is given none."""
+
+    skips_padding: bool = False  # they count only the tokens that the mask shows
+    padding_id: int | None = None  # they count only other tokens than this, from one past it, as RoBERTa's do
+
+    def of(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        if self.padding_id is not None:
+            return (real := ids != self.padding_id).cumsum(-1) * real + self.padding_id
+        counted = mask != 0 if self.skips_padding and mask is not None else torch.ones_like(ids)
+        return counted.cumsum(-1).sub(1).clamp(min=0)
+
+
+class Documents(Enum):
+    """What a model does with no mask, where positions jump or start again as they do between packed documents."""
+
+    JOINED = "joined"  # each token sees all earlier ones
+    APART = "apart"  # it sees only its own document
+    APART_WITHOUT_CACHE = "apart_without_cache"  # the same, but only under `use_cache=False`
+
+
+class Case(Enum):
+    """The calls that a graph may have no answer for, as messages name them."""
+
+    FORWARD = "a direct call"
+    NO_MASK = "a call with no attention_mask"
+    NO_POSITIONS = "a call with no position_ids"
+    LABELS = "a call with labels"
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    vocabulary: int  # the ids that it accepts
+    context: int | None
+    positions: Positions = Positions()
+    documents: Documents | None = None  # `None` if the graph can follow no way of the model's
+    label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
+    longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
+    uncaptured: frozenset[Case] = frozenset()
+
+    def check_ids(self, ids: Tensor) -> None:
+        if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):
+            raise QCompileError(
+                f"The token id {int(outside[0])} is outside the model's vocabulary, 0 to {self.vocabulary - 1}. "
+                "Tokenize with the model's own tokenizer."
+            )
+
+    def require(self, case: Case) -> None:
+        if case in self.uncaptured:
+            raise NotCapturedError(f"The model's graph does not give the original's result for {case.value}.")
+
+    def inputs(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Tensor]:
+        """The graph's, with the model's own defaults."""
+        self.require(Case.FORWARD)
+        if mask is None:
+            self.require(Case.NO_MASK)
+        if positions is None:
+            self.require(Case.NO_POSITIONS)
+            positions = self.positions.of(ids, mask if mask is not None and mask.shape == ids.shape else None)
+        positions = positions.expand_as(ids) if positions.shape == ids[:1].shape else positions
+        return [ids, torch.ones_like(ids) if mask is None else (mask != 0).long(), positions]
+
+    def separates(self, positions: Tensor, use_cache: bool | None) -> bool:
+        """Whether a call with these positions and no mask holds documents that must not see each other."""
+        if self.documents is Documents.JOINED or (
+            self.documents is Documents.APART_WITHOUT_CACHE and use_cache is None
+        ):
+            return False
+        if not (positions.diff() != 1).any():
+            return False
+        if self.documents is None:
+            raise NotCapturedError(
+                "The model's graph is not known to give the original's result where position_ids jump or start again. "
+                "Pass an attention_mask, with a row for each document."
+            )
+        return True
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        scored, targets = logits[:, : logits.shape[1] - self.label_shift], labels[:, self.label_shift :]
+        return F.cross_entropy(scored.flatten(0, 1).float(), targets.flatten().to(logits.device, torch.int64))

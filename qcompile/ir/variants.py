@@ -1,0 +1,77 @@
+"""A language model's graph, changed in place to suit one kind of call. The graph may be a program's or a bound one."""
+
+import operator
+from dataclasses import replace
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from qcompile.ir.nodes import args_of, insert, is_pointwise, is_tensor, rewrite, shape_of, type_of
+from qcompile.ir.ops import aten, qc
+
+
+def without_padding(graph: fx.Graph) -> None:
+    """For a mask of ones. Causal attention then needs no mask of `[length, length]`."""
+    for node in graph.find_nodes(op="call_function", target=qc.attention.default):
+        node.update_arg(3, None)
+
+
+def with_documents_apart(graph: fx.Graph) -> None:
+    """For a mask of ones, and positions that jump between documents. No token sees another document's."""
+    ids, mask, positions = graph.find_nodes(op="placeholder")[:3]
+    length, first = shape_of(ids)[1], next(node for node in graph.nodes if node.op != "placeholder")
+    same, from_mask = insert(first, same_document, positions, type=None), {mask}
+    for node in list(graph.nodes):
+        if node.target is qc.attention.default and args_of(node)[3] is mask:
+            rewrite(node, node.target, *args_of(node)[:3], None, same, *args_of(node)[5:])
+        elif from_mask.isdisjoint(node.all_input_nodes):
+            continue
+        elif is_tensor(node) and type_of(node).dtype == torch.bool and shape_of(node)[2:] == (length, length):
+            users = list(node.users)  # this is where the padding becomes a mask that the model's own ops apply
+            apart = insert(node.next, operator.and_, node, same, type=type_of(node))
+            for user in users:
+                user.replace_input_with(node, apart)
+        elif node.target is not aten.sym_size.int:
+            from_mask.add(node)
+
+
+def same_document(positions: Tensor) -> Tensor:
+    """`[B, 1, L, L]`."""
+    documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
+    return documents[:, None, :, None] == documents[:, None, None, :]
+
+
+def with_chosen_positions(graph: fx.Graph) -> None:
+    """A last input indexes the positions whose logits are wanted, and the head runs on those alone."""
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        chosen = graph.placeholder("chosen")
+    x, head = _head(graph)
+    head[-1].replace_input_with(x, insert(head[-1], _at_positions, x, chosen, type=None))
+
+
+def _at_positions(x: Tensor, chosen: Tensor | slice) -> Tensor:
+    return x[:, chosen].contiguous()
+
+
+def with_last_position(graph: fx.Graph) -> None:
+    """The head runs on the last position alone."""
+    x, head = _head(graph)
+    batch, _, width = shape_of(x)
+    last = insert(head[-1], aten.slice.Tensor, x, 1, -1, None, type=replace(type_of(x), shape=(batch, 1, width)))
+    head[-1].replace_input_with(x, last)
+    for node in head[1:]:
+        node.meta["type"] = replace(type_of(node), shape=(batch, 1, shape_of(node)[-1]))
+
+
+def _head(graph: fx.Graph) -> tuple[Node, list[Node]]:
+    """The chain of nodes that treat each position alone, from the output back, and the value that it starts from."""
+    chain = [graph.output_node()]
+    (x,) = args_of(chain[0])[0]
+    while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x)):
+        sources = [source for source in x.all_input_nodes if source.op != "get_attr"]
+        if len(sources) != 1 or shape_of(sources[0])[:-1] != shape_of(x)[:-1]:
+            break
+        chain.append(x)
+        x = sources[0]
+    return x, chain
