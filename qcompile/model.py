@@ -148,16 +148,17 @@ class CompiledModel(TransformersModel, nn.Module):
                 raise QCompileError(
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
                 )
-        inputs = limits.inputs(ids, mask, positions)
-        are_apart = mask is None and positions is not None and limits.separates(positions, named.get("use_cache"))
+        may_be_packed = mask is None and positions is not None
+        ids, mask, positions = limits.inputs(ids, mask, positions)
+        are_apart = may_be_packed and limits.separates(positions, named.get("use_cache"))
         keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
         if labels is None:
-            loss, logits = None, self._logits(*inputs, are_apart=are_apart, keep=keep)
+            loss, logits = None, self._logits(ids, mask, positions, are_apart, keep)
         else:
             limits.require(Case.LABELS)
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = limits.loss(logits := self._logits(*inputs, are_apart=are_apart), labels)
+            loss = limits.loss(logits := self._logits(ids, mask, positions, are_apart), labels)
             logits = logits if keep is None else logits[:, keep]
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)

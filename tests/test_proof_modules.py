@@ -114,7 +114,7 @@ def test_an_optional_argument_may_be_left_out(tmp_path):
 
 def test_setting_an_attribute_takes_effect_or_is_refused(tmp_path):
     model, x = Scaled(), torch.randn(2, 5, 8)
-    for q in (q := compiled(model, x), reloaded(q, tmp_path)):
+    for q in (fresh := compiled(model, x), reloaded(fresh, tmp_path)):
         for name, value in (("temperature", 4.0), ("layer", nn.Linear(8, 8))):
             with pytest.raises(QCompileError, match=f"Setting {name} would have no effect"):
                 setattr(q, name, value)

@@ -236,7 +236,7 @@ def _largest(axis: int | Axis) -> int:
 def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
     if limits := signature.language_model:
         return [ids, torch.ones_like(ids), limits.positions.of(ids, None)]
-    usual = {"attention_mask": 1, "position_ids": Positions()}
+    usual: dict[str, int | Positions] = {"attention_mask": 1, "position_ids": Positions()}
     specs = (replace(x, default=usual.get(x.name)) if x.default is None else x for x in signature.inputs[1:])
     return [ids, *(spec.default_for(ids) for spec in specs)]
 

@@ -41,7 +41,7 @@ def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
 
 
 def padding_id_of(model: Any) -> int | None:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     found = getattr(config, "pad_token_id", None)
     return found if isinstance(found, int) and 0 <= found < getattr(config, "vocab_size", found + 1) else None
