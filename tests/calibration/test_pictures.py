@@ -4,48 +4,31 @@ import base64
 import io
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from models import language_model
 from tokenizer import tiny_tokenizer
+from vision import PICTURE, llava, llava_processor
 
 import qcompile
 from qcompile import QCompileError
 from qcompile.calibration.data import read_samples
 from qcompile.companions import Companions
 
-Image = pytest.importorskip("PIL.Image")
-
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 24, 3), dtype=np.uint8))
 PICTURE.save(_png := io.BytesIO(), "PNG")
 PNG = _png.getvalue()
 DATA_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
-# As LLaVA's does, it passes over a content that is not a list.
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]"
-    "{% for x in m.content | selectattr('type', 'equalto', 'image') %}<image>{% endfor %}"
-    "{% for x in m.content | selectattr('type', 'equalto', 'text') %}{{ x.text }}{% endfor %}{% endfor %}"
-)
 
 
 @pytest.fixture(scope="module")
 def processor():
-    tokenizer = tiny_tokenizer(chat=False)
-    tokenizer.add_tokens(["<image>"], special_tokens=True)
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
-    settings = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    return transformers.LlavaProcessor(images, tokenizer, patch_size=8, chat_template=TEMPLATE, **settings)
+    return llava_processor()
 
 
 @pytest.fixture(scope="module")
 def model():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes)
-    text = transformers.LlamaConfig(vocab_size=102, **sizes)
-    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=101)
-    return transformers.LlavaForConditionalGeneration(config).eval()
+    return llava()
 
 
 def asking(*parts):
