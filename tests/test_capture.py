@@ -18,8 +18,7 @@ def pair(function, *shapes, scheme="float", **settings):
 def test_a_branch_on_a_multiple_is_not_baked_in():
     model, q = pair(lambda m, x: m.a(F.pad(x, (0, 0, 0, 4 - x.shape[1] % 4)) if x.shape[1] % 4 else x), (2, 7, 8))
     torch.testing.assert_close(q(x := torch.randn(2, 10, 8)), model(x))
-    with pytest.raises(QCompileError, match="another path"):
-        q(torch.randn(2, 8, 8))
+    torch.testing.assert_close(q(x := torch.randn(2, 8, 8)), model(x))
 
 
 def test_a_size_that_follows_from_another_is_checked():
@@ -32,8 +31,7 @@ def test_a_size_that_follows_from_another_is_checked():
 def test_a_branch_on_a_size_of_one_is_not_baked_in():
     model, q = pair(lambda m, x: m.a(x - x.mean(1, keepdim=True) if x.shape[1] > 1 else x), (2, 7, 8))
     torch.testing.assert_close(q(x := torch.randn(1, 2, 8)), model(x))
-    with pytest.raises(QCompileError, match="2 or more"):
-        q(torch.randn(2, 1, 8))
+    torch.testing.assert_close(q(x := torch.randn(2, 1, 8)), model(x))
 
 
 @pytest.mark.parametrize("other", [(1, 7, 8), (2, 1, 8)])

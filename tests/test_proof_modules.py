@@ -60,13 +60,14 @@ def test_a_squeeze_drops_a_batch_of_one_with_no_need_of_the_code(function, batch
         lambda m, x: m.a(x) * (2 if x.shape[1] == 6 else 3),
         lambda m, x: m.a(x) * (2 if x.shape[0] == x.shape[1] else 3),
         lambda m, x: m.a(x) * (2 if x.shape[1] > 700 else 3),
+        lambda m, x: m.a(x) * (2 if x.shape[1] == 5000 else 3),
         lambda m, x: torch.stack([m.a(row) * index for index, row in enumerate(x)]),
     ],
 )
 def test_a_branch_on_sizes_is_followed(function, batch):
     q = compiled(model := layers(function), torch.randn(batch, 4, 8))
     assert q.graph_module is not None
-    for shape in ((1, 4), (3, 4), (1, 1), (2, 6), (5, 5), (2, 701)):
+    for shape in ((1, 4), (3, 4), (1, 1), (2, 6), (5, 5), (2, 701), (2, 5000)):
         assert_same(q, model, torch.randn(*shape, 8))
 
 

@@ -11,38 +11,37 @@ import torch
 from torch import nn
 
 from qcompile.calibration.batch import Batch
-from qcompile.calibration.data import make_batches, read_samples
+from qcompile.calibration.data import read_samples
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.driver import Work, planned, quantize
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.example import Call, is_encoder_decoder
+from qcompile.example import is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
-from qcompile.hosted.copies import as_written, copy_around, hollow, origin_of, placement_for
+from qcompile.hosted.calls import calls_of, with_more_than_text, words_of
+from qcompile.hosted.copies import hollow, origin_of, placement_for
 from qcompile.hosted.model import HostedModel
-from qcompile.hosted.parts import find_parts, part, settings_digest
-from qcompile.hosted.survey import Survey, Use, is_matrix, survey
-from qcompile.hosted.units import Unit, checked, lone, stands_of
+from qcompile.hosted.parts import part, settings_digest
+from qcompile.hosted.pieces import names_of, spare_units, units_beside, units_within
+from qcompile.hosted.units import Unit, checked, stands_of
 from qcompile.ir.assembly import ROOT, Assembly, Origin
-from qcompile.ir.capture import Captured, CaptureError, example_tokens, is_language_model, language_example, limits_of
-from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_layer, layer_name, shape_of, weight_of
+from qcompile.ir.capture import Captured, CaptureError, is_language_model, language_example, limits_of
+from qcompile.ir.language import LanguageModel
+from qcompile.ir.nodes import is_layer, layer_name
 from qcompile.ir.program import Constant, Program
-from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
 from qcompile.ir.state import constants_of, float_type, use_constants
 from qcompile.ir.weights import check_weight, matrices_of
 from qcompile.passes import auto
 from qcompile.passes.layer_grids import ROUTER
 from qcompile.passes.recipe import Learn, Method, Recipe, Rotation
-from qcompile.passes.totals import NOTABLE, count_totals, report_floats, report_nothing
+from qcompile.passes.totals import count_totals, report_floats, report_nothing
 from qcompile.progress import progress
 from qcompile.report import Choice, Report
 from qcompile.request import Request
 from qcompile.scheme import FLOAT_BITS
 from qcompile.self_calibration import draft_recipe, with_answers, written_rows
 
-_MOST_BATCHES = 512  # each has a thread
 _RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
 _STATEFUL = "its generation has a state of its own, besides keys and values"
 
@@ -102,7 +101,7 @@ class Split:
         _refuse_whole_model_steps(request, why)
         report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
         with progress("Capturing the graph"):
-            units = _pieces(request, constants, error.modules if error else (), report)
+            units = units_within(request, constants, error.modules if error else (), report)
         if error:
             message = f"The model runs its own code, which is slower than one graph: {error} The report has the rest."
             warnings.warn(message, QCompileWarning, stacklevel=4)
@@ -119,13 +118,13 @@ class Split:
         use_constants(captured.program, constants)
         used = set(captured.program.constants())
         with progress("Capturing the graph"):
-            units = [part(captured, constants, ROOT), *_beside(request, constants, used, report)]
+            units = [part(captured, constants, ROOT), *units_beside(request, constants, used, report)]
         return cls._of_units(request, constants, units, report)
 
     @classmethod
     def _of_units(cls, request: Request, constants: Mapping[str, Constant], units: list[Unit], report: Report) -> Self:
         model, dtype = request.model, float_type(request.model)
-        units += _spares(units, constants, dtype)
+        units += spare_units(units, constants, dtype)
         layers = [layer_name(node) for unit in units for node in unit.program.graph.nodes if is_layer(node)]
         recipe = _self_contained(
             request.recipe_for(layers), report, any(x.program.signature.language_model for x in units)
@@ -145,7 +144,7 @@ class Split:
         """Read the weights, and give their checksum."""
         matrices, checksum = {x for program in self.programs for x in matrices_of(program)}, 0
         with progress("Checking the weights"):
-            for constant, (name, *_) in _names(self.constants).items():
+            for constant, (name, *_) in names_of(self.constants).items():
                 if constant.numel:
                     checksum = check_weight(constant, name, checksum, is_matrix=constant in matrices)
         return checksum
@@ -157,9 +156,9 @@ class Split:
         request, recipe = self.request, replace(self.recipe, journal=journal)
         samples = graph_samples = self._samples(recipe)
         if any(unit.module == ROOT for unit in self.units):
-            samples = _with_more_than_text(request)
+            samples = with_more_than_text(request)
             graph_samples = [
-                _words_of(sample, request.model) if sample in samples else sample for sample in graph_samples
+                words_of(sample, request.model) if sample in samples else sample for sample in graph_samples
             ]
         alike = self._presumed(recipe)
 
@@ -206,7 +205,7 @@ class Split:
     def _assembled(
         self, work: Callable[[Unit, list[Batch]], Program], recipe: Recipe, samples: Sequence[Sample]
     ) -> Assembly:
-        names, dtype, report = _names(self.constants), float_type(self.request.model), copy.deepcopy(self.report)
+        names, dtype, report = names_of(self.constants), float_type(self.request.model), copy.deepcopy(self.report)
         done: dict[Unit, Program] = {}
         stands: Stands = {}
         with progress("Quantizing the parts", len(self.units)) as advance:
@@ -219,7 +218,7 @@ class Split:
 
             if samples:
                 placement = placement_for(self.origin, dtype, self.request.machine)
-                calls = _calls(self.request, samples, report)
+                calls = calls_of(self.request, samples, report)
                 for unit in (unit for unit in self.units if unit.module == ROOT):
                     settle(unit, [])
                 units = [unit for unit in self.units if unit not in done]
@@ -271,13 +270,6 @@ def _self_contained(recipe: Recipe, report: Report, has_step: bool) -> Recipe:
     return replace(recipe, rotations=rotations - {Rotation.R3}, self_contained=True)
 
 
-def _names(constants: Mapping[str, Constant]) -> dict[Constant, tuple[str, ...]]:
-    found: dict[Constant, tuple[str, ...]] = {}
-    for name, constant in constants.items():
-        found[constant] = (*found.get(constant, ()), name)
-    return found
-
-
 def _limits(request: Request) -> LanguageModel | None:
     return limits_of(request.model) if is_language_model(request.model) else None
 
@@ -285,111 +277,6 @@ def _limits(request: Request) -> LanguageModel | None:
 def _config(companions: Companions) -> dict[str, bytes]:
     """Without the generation config, whose settings would narrow what the model writes."""
     return {name: content for name, content in companions.files.items() if name == "config.json"}
-
-
-def _pieces(
-    request: Request, constants: Mapping[str, Constant], failed: Sequence[nn.Module], report: Report
-) -> list[Unit]:
-    """The parts, and a unit for each other weight that is multiplied or looked up."""
-    model, names, dtype = request.model, _names(constants), float_type(request.model)
-    call = request.call or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
-    for sample in _with_more_than_text(request)[:1]:
-        call = Call(*sample.call_of(model))
-    parameters = {constants[name] for name, _ in model.named_parameters() if name in constants}
-    device = next(model.parameters(), torch.empty(0)).device
-    found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
-    unchanged = parameters - found.written.keys()
-    with as_written():
-        plain = copy_around(model, lambda name, x: x if constants[name] in unchanged else x.detach().clone())
-    units = list(find_parts(plain, found, constants, failed, report))
-    inside = tuple(f"{unit.module}." for unit in units)
-    for weight, (name, *_) in names.items():
-        if name.startswith(inside) or weight not in parameters or not is_matrix(weight):
-            continue
-        if weight in found.written:
-            report.skip(name, f"it stays in float, since {found.written[weight]} writes to it")
-        elif weight in found.products or weight in found.lookups:
-            units.append(lone(weight, names[weight], found.products.get(weight), found.lookups.get(weight), dtype))
-            if weight in found.routers:
-                report.skip(layer_name(units[-1].program.outputs[0]), ROUTER)
-        elif weight.numel >= NOTABLE:
-            use = (
-                f"{found.others[weight]} is no linear or lookup"
-                if weight in found.others
-                else "the example does not use it"
-            )
-            report.skip(name, f"it stays in float, since {use}")
-    _mark_head(units, found)
-    return units
-
-
-def _beside(request: Request, constants: Mapping[str, Constant], used: set[Constant], report: Report) -> list[Unit]:
-    """Of the weights that the graph does not use, such as a vision tower's, those that calibration samples reach."""
-    model, names, dtype = request.model, _names(constants), float_type(request.model)
-    others = {constants[name] for name, _ in model.named_parameters() if name in constants} - used
-    found = Survey()
-    for sample in _with_more_than_text(request)[:1]:
-        device = next(model.parameters()).device
-        found = survey(model, constants, set(filter(is_matrix, others)), Call(*sample.call_of(model)), device)
-        report.skip("the pictures and sound, in calibrating the language model", "its graph takes only their words")
-    reached = [x for x in found.products if x not in found.others and x not in found.written]
-    if left := [x for x in names if x in others and x not in reached and x.numel >= NOTABLE]:
-        what = f"{names[left[0]][0]} and {len(left) - 1} more" if left[1:] else names[left[0]][0]
-        report.skip(what, "they stay in float, since neither the graph nor a calibration sample multiplies by them")
-    return [lone(x, names[x], found.products[x], None, dtype) for x in reached]
-
-
-def _with_more_than_text(request: Request) -> list[Sample]:
-    """The samples of a language model that only its own code can run."""
-    return [x for x in request.samples if not x.is_text] if request.call is None else []
-
-
-def _words_of(sample: Sample, model: Any) -> Sample:
-    """The tokens that only hold the place of a picture or of sound are masked."""
-    ids = sample.kwargs["input_ids"]
-    places = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
-    is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
-    mask = is_word & (sample.kwargs.get("attention_mask", is_word) != 0)
-    return Sample(sample.origin, kwargs={"input_ids": ids, "attention_mask": mask}, left_out=sample.left_out)
-
-
-def _mark_head(units: Sequence[Unit], found: Survey) -> None:
-    lengths = {shape_of(weight_of(node))[0] for unit in units for node in unit.program.find(*EMBEDDINGS)}
-    for unit in units:
-        if found.last and {found.last, found.last.transposed} & matrices_of(unit.program):
-            unit.program.inputs[0].meta["table_lengths"] = lengths
-
-
-def _spares(units: Sequence[Unit], constants: Mapping[str, Constant], dtype: torch.dtype) -> list[Unit]:
-    """Where a part quantizes only pieces of a parameter, the model's own code gets the whole of it, quantized again."""
-    names = _names(constants)
-    layers = [node for unit in units for node in unit.program.graph.nodes if is_layer(node)]
-    whole = {x for node in layers for x in (constant_of(weight_of(node)), constant_of(weight_of(node)).transposed)}
-    cut = dict.fromkeys(constants.get(weight_of(node).meta["name"]) for node in layers)
-    return [
-        replace(lone(x, names[x], Use("", torch.ones(2, x.type.shape[1])), None, dtype), is_spare=True)
-        for x in cut
-        if x and x not in whole and len(x.type.shape) == 2
-    ]
-
-
-def _calls(request: Request, samples: Sequence[Sample], report: Report) -> list[Call]:
-    limits, calls = _limits(request), list[Call]()
-    texts, others = ([x for x in samples if bool(limits and x.is_text) == is_text] for is_text in (True, False))
-    report.calibration_tokens = 0
-    if texts:
-        inputs = tuple(Input(name, (Axis("batch"), Axis("length")), torch.int64) for name in TOKEN_INPUTS)
-        signature = Signature(TOKEN_INPUTS, Structure(Kind.DICT), inputs, Structure(Kind.TENSOR), limits)
-        rows = (batch.inputs[:2] for batch in make_batches(texts, signature, report))
-        calls = [Call((), {"input_ids": ids, "attention_mask": mask, "use_cache": False}) for ids, mask in rows]
-    calls += [Call(*sample.call_of(request.model)) for sample in others]
-    report.calibration_tokens += sum(sample.count() for sample in others)
-    for sample in (sample for sample in others if sample.left_out):
-        report.skip("part of the calibration data", sample.left_out)
-    if (count := len(calls)) > _MOST_BATCHES:
-        report.skip("part of the calibration data", f"{_MOST_BATCHES} evenly spaced batches of {count:,} were run")
-        calls = [calls[index * count // _MOST_BATCHES] for index in range(_MOST_BATCHES)]
-    return calls
 
 
 def _merge(report: Report, pieces: Sequence[tuple[Unit, Report]], recipe: Recipe) -> None:

@@ -74,7 +74,7 @@ class SizeTrials:
             if not (is_assumed or self.finds_gaps) or (sizes := self._violating(condition)) is None:
                 continue
             if any(size > _LARGEST_TRIED and size > self._sizes[symbol] for symbol, size in sizes.items()):
-                is_gap = not is_assumed
+                is_gap = not (is_assumed and self._ends_a_table(max(sizes.values())))
             else:
                 if (key := tuple(sizes.values())) not in tried and len(tried) < _MOST_BRANCHES:
                     tried[key] = self._differs(sizes, counts_refusal=True)
@@ -83,6 +83,10 @@ class SizeTrials:
                 if node:
                     node.meta["is_assumed"] = False
                 yield self._gap(sizes)
+
+    def _ends_a_table(self, size: int) -> bool:
+        """Export asks whether a slice is the whole of its table, which may begin with two special rows."""
+        return any(0 <= length - size <= 2 for x in self.program.constants() for length in x.type.shape)
 
     def _fixed_axes(self) -> Iterator[str]:
         specs = self.program.signature.inputs

@@ -1,7 +1,5 @@
 """Models with a state of their own, encoders, and encoder-decoders. `benchmarks/models.py` has their checkpoints."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -101,6 +99,5 @@ def test_an_encoder_decoder_is_one_graph_and_generates(make, tmp_path):
     compiled.save(tmp_path)
     beams = {"max_new_tokens": 4, "num_beams": 2}
     assert torch.equal(qcompile.load(tmp_path, kernels="reference").generate(x, **beams), compiled.generate(x, **beams))
-    assert json.loads((tmp_path / "qcompile.json").read_text())["version"] == 2
     with pytest.raises(QCompileError, match="no_such_option"):
         compiled.generate(x, no_such_option=1)

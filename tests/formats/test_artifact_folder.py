@@ -120,7 +120,7 @@ def test_every_file_has_the_usual_permissions(old, tmp_path):
     [
         ({"out/model.safetensors": ""}, "out", "not empty and is not a qcompile artifact"),
         ({"out/qcompile.json": '{"bits": 4}'}, "out", "will not be replaced"),
-        ({"out/qcompile.json": '{"format": "qcompile", "version": 3}'}, "out", "format version 3"),
+        ({"out/qcompile.json": '{"format": "qcompile", "version": 99}'}, "out", "format version 99"),
         ({"out": ""}, "out", "out is not a folder"),
         ({"out": ""}, "out/inside", "out is not a folder"),
         ({}, "x" * 300, "Cannot save to"),
