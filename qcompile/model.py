@@ -14,13 +14,13 @@ from torch import Tensor, fx, nn
 from qcompile import aoti
 from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.companions import Companions
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.formats import artifact
 from qcompile.ir.assembly import Assembly
-from qcompile.ir.language import Case, LanguageModel
+from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel
 from qcompile.ir.nodes import type_of
 from qcompile.ir.program import Program
-from qcompile.ir.variants import with_chosen_positions, with_documents_apart, without_padding
+from qcompile.ir.variants import with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.generate import generate
@@ -30,7 +30,8 @@ from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, UncachedSession
 from qcompile.transformers_model import TransformersModel
 
-_LANGUAGE_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep", "return_dict")
+_TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
+_LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
 
 
 class CompiledModel(TransformersModel, nn.Module):
@@ -121,16 +122,32 @@ class CompiledModel(TransformersModel, nn.Module):
         return list((module or self.graph_module)(*map(self._bound.placement, inputs)))
 
     def _logits(
-        self, ids: Tensor, mask: Tensor, positions: Tensor, are_apart: bool = False, keep: Tensor | slice | None = None
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        are_apart: bool = False,
+        types: Tensor | None = None,
+        keep: Tensor | slice | None = None,
     ) -> Tensor:
         """Of the positions to `keep`, on the variant of the graph that does least."""
         inputs: list[Any] = self._signature.checked([ids, mask, positions])
-        if torch.compiler.is_compiling() and not are_apart:
+        if torch.compiler.is_compiling() and not are_apart and types is None:
             return self._run(inputs)[0][:, slice(None) if keep is None else keep]
         changes = [with_documents_apart] if are_apart else [without_padding] if mask.all() else []
+        if types is not None:
+            changes, inputs = [*changes, self._variant_for(types, ids)], [*inputs, types.long()]
         if keep is not None:
             changes, inputs = [*changes, with_chosen_positions], [*inputs, keep]
         return self._run(inputs, self._bound.variant(*changes))[0]
+
+    def _variant_for(self, types: Tensor, ids: Tensor) -> Callable[[fx.Graph], None]:
+        limits = self._signature.language_model
+        if not (limits and limits.token_types):
+            raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
+        if types.shape != ids.shape or types.is_floating_point():
+            raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(ids.shape)}.")
+        return with_token_types(limits.token_types)
 
     def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
         for name, value in named.items():
@@ -139,11 +156,11 @@ class CompiledModel(TransformersModel, nn.Module):
                     f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
                     "cache, use generate."
                 )
-        ids, mask, positions, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
+        ids, mask, positions, types, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
             raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
-        for name in ("attention_mask", "position_ids", "labels"):
+        for name in _TENSORS:
             if not isinstance(named.get(name), Tensor | None):
                 raise QCompileError(
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
@@ -153,12 +170,12 @@ class CompiledModel(TransformersModel, nn.Module):
         are_apart = may_be_packed and limits.separates(positions, named.get("use_cache"))
         keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
         if labels is None:
-            loss, logits = None, self._logits(ids, mask, positions, are_apart, keep)
+            loss, logits = None, self._logits(ids, mask, positions, are_apart, types, keep)
         else:
             limits.require(Case.LABELS)
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = limits.loss(logits := self._logits(ids, mask, positions, are_apart), labels)
+            loss = limits.loss(logits := self._logits(ids, mask, positions, are_apart, types), labels)
             logits = logits if keep is None else logits[:, keep]
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)

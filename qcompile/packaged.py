@@ -14,7 +14,7 @@ from qcompile.aoti.package import Package, PackageSession
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import CPU, Placement
-from qcompile.ir.language import LanguageModel
+from qcompile.ir.language import LanguageModel, TokenTypes
 from qcompile.model import CompiledModel
 from qcompile.report import Report
 from qcompile.runtime.session import Decoder
@@ -44,10 +44,18 @@ class PackagedModel(CompiledModel):
         return self._package.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
 
     def _logits(
-        self, ids: Tensor, mask: Tensor, positions: Tensor, are_apart: bool = False, keep: Tensor | slice | None = None
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        are_apart: bool = False,
+        types: Tensor | None = None,
+        keep: Tensor | slice | None = None,
     ) -> Tensor:
         if are_apart:
             raise QCompileError("A package cannot keep packed documents apart. Give each a row of its own.")
+        if types is not None and self._signature.language_model.token_types != TokenTypes():  # type: ignore[union-attr]
+            raise QCompileError("A package does not take token_type_ids. Leave them out, or load an artifact.")
         return self._run(self._signature.checked([ids, mask, positions]))[0][:, slice(None) if keep is None else keep]
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:

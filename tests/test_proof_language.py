@@ -108,6 +108,18 @@ def test_positions_that_are_left_out_are_the_models_own(family, tmp_path):
     assert is_on_its_graph(q)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "roberta", "llama"])
+def test_token_types_mean_what_they_do_to_the_original(family, tmp_path):
+    """GPT-2 looks them up in its table of words, RoBERTa has a table for them, and Llama ignores them."""
+    model = language_model(family, **{"is_decoder": True} if family == "roberta" else {})
+    q, types = reloaded(compiled(model), tmp_path), IDS % 2
+    assert_same(q, model, token_type_ids=types, attention_mask=LEFT, labels=IDS)
+    assert is_on_its_graph(q)
+    q = qcompile.compile(model, "W8A16", rotate=["R1"])
+    actual, expected = (x(IDS, token_type_ids=types, logits_to_keep=3).logits for x in (q, model))
+    assert relative_error(actual, expected) < 0.03
+
+
 def test_arguments_by_position_are_the_models_own():
     q = compiled(language_model("bert", is_decoder=True, pad_token_id=1))
     with pytest.raises(QCompileError, match="token_type_ids"):

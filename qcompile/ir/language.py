@@ -37,6 +37,14 @@ class Documents(Enum):
     APART_WITHOUT_CACHE = "apart_without_cache"  # the same, but only under `use_cache=False`
 
 
+@dataclass(frozen=True)
+class TokenTypes:
+    """What a model does with `token_type_ids`, which its graph does not take."""
+
+    lookup: int | None = None  # which of the graph's lookups reads them, in order; `None` if the model ignores them
+    is_added: bool = False  # their rows are added to that lookup's own, as in GPT-2, and do not replace them
+
+
 class Case(Enum):
     """The calls that a graph may have no answer for, as messages name them."""
 
@@ -52,6 +60,7 @@ class LanguageModel:
     context: int | None
     positions: Positions = Positions()
     documents: Documents | None = None  # `None` if the graph can follow no way of the model's
+    token_types: TokenTypes | None = None  # likewise
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
     longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
     uncaptured: frozenset[Case] = frozenset()

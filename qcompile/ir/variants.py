@@ -1,13 +1,16 @@
 """A language model's graph, changed in place to suit one kind of call. The graph may be a program's or a bound one."""
 
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_pointwise, is_tensor, rewrite, shape_of, type_of
+from qcompile.ir.language import TokenTypes
+from qcompile.ir.nodes import EMBEDDINGS, args_of, insert, is_pointwise, is_tensor, rewrite, shape_of, type_of
 from qcompile.ir.ops import aten, qc
 
 
@@ -42,11 +45,42 @@ def same_document(positions: Tensor) -> Tensor:
     return documents[:, None, :, None] == documents[:, None, None, :]
 
 
+@functools.cache
+def with_token_types(way: TokenTypes) -> Callable[[fx.Graph], None]:
+    """A last input is the token types."""
+
+    def change(graph: fx.Graph) -> None:
+        types = _new_input(graph, "token_types")
+        for index, (lookup, ids) in enumerate(lookups_of(graph)):
+            if index != way.lookup:
+                continue
+            if way.is_added:
+                with graph.inserting_before(lookup):
+                    own = graph.node_copy(lookup)
+                users = list(lookup.users)
+                total = insert(lookup.next, aten.add.Tensor, own, lookup, type=type_of(lookup))
+                for user in users:
+                    user.replace_input_with(lookup, total)
+            lookup.replace_input_with(ids, types)
+
+    return change
+
+
+def lookups_of(graph: fx.Graph) -> list[tuple[Node, Node]]:
+    """Each lookup of a table's rows, with its indices."""
+    nodes = (node for node in graph.nodes if node.target in EMBEDDINGS or node.op == "call_module")
+    firsts = ((node, node.args[node.target is aten.embedding.default]) for node in nodes)
+    return [(node, x) for node, x in firsts if not type_of(x).dtype.is_floating_point]
+
+
+def _new_input(graph: fx.Graph, name: str) -> Node:
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        return graph.placeholder(name)
+
+
 def with_chosen_positions(graph: fx.Graph) -> None:
     """A last input indexes the positions whose logits are wanted, and the head runs on those alone."""
-    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-        chosen = graph.placeholder("chosen")
-    x, head = _head(graph)
+    chosen, (x, head) = _new_input(graph, "chosen"), _head(graph)
     head[-1].replace_input_with(x, insert(head[-1], _at_positions, x, chosen, type=None))
 
 

@@ -44,11 +44,11 @@ class Comparison:
 
     def run(self, inputs: Sequence[Tensor], variant: Callable[[fx.Graph], None] | None = None) -> list[Tensor] | None:
         """What the program gives, or `None` if it refuses or fails."""
-        program = self.program
+        program, own = self.program, len(self.program.inputs)  # a variant may take more
         if variant:
             variant((program := replace(program, graph=copy_graph(program.graph))).graph)
         try:
-            return run(program, inputs) if program.signature.accepts(inputs) else None
+            return run(program, inputs) if program.signature.accepts(inputs[:own]) else None
         except (RuntimeError, ValueError, IndexError, AssertionError):
             return None
 

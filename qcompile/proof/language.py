@@ -1,5 +1,6 @@
-"""The proof for a causal language model: padding, positions, packed documents, the loss and `generate`."""
+"""The proof for a causal language model: padding, positions, packed documents, token types, the loss and `generate`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from qcompile.ir.attributes import package_of
 from qcompile.ir.capture import Captured, call_on_tokens, capture_empty_language_model, example_tokens
-from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, Positions
+from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, Positions, TokenTypes
 from qcompile.ir.nodes import shape_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import flatten
-from qcompile.ir.variants import with_documents_apart
+from qcompile.ir.variants import lookups_of, with_documents_apart, with_token_types
 from qcompile.proof.comparison import Comparison, compared, disagreement
 from qcompile.proof.sizes import SizeTrials
 
@@ -77,11 +78,14 @@ class _Trials:
         sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
-        limits = replace(limits, documents=self._documents(), longest_text=self._longest_text(sizes))
+        limits = replace(limits, documents=self._documents(), token_types=self._token_types())
+        limits = replace(limits, longest_text=self._longest_text(sizes))
         self.program.signature = replace(self.program.signature, language_model=limits)
 
         gaps += [case.value for case in Case if case in limits.uncaptured]
         gaps += ["packed documents"] * (limits.documents is None)
+        if limits.token_types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
+            gaps.append("a call with token_type_ids")
         return *gaps, *["generate"] * (limits.longest_text is not None)
 
     def _call(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, **settings: Any) -> Any:
@@ -152,6 +156,16 @@ class _Trials:
                 found.append(True if self._gives(expected, inputs, with_documents_apart) else None)
         ways = {(False, False): Documents.JOINED, (True, True): Documents.APART}
         return (ways | {(True, False): Documents.APART_WITHOUT_CACHE}).get(tuple(found))  # type: ignore[arg-type]
+
+    def _token_types(self) -> TokenTypes | None:
+        """A table of types may have one row."""
+        inputs, places = [self.ids, self.ones, self.counted], range(len(lookups_of(self.comparison.program.graph)))
+        ways = [TokenTypes(place, is_added) for place in places for is_added in (True, False)]
+        for types in (self.counted % 2 * (getattr(self.model.config, "type_vocab_size", 2) > 1), self.ones * 0):
+            if expected := self._call(*inputs, token_type_ids=types.clone(), use_cache=False):
+                ways.insert(0 if types.any() else len(ways), TokenTypes())
+                return next((x for x in ways if self._gives(expected, [*inputs, types], with_token_types(x))), None)
+        return None
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:
         """With its cache, the model's code sees other sizes than the graph does, and may take another branch."""

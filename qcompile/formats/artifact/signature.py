@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from qcompile.formats.artifact.records import Malformed, shown, within
 from qcompile.formats.artifact.types import SizeNames, decode_shape
 from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
-from qcompile.ir.language import Case, Documents, LanguageModel, Positions
+from qcompile.ir.language import Case, Documents, LanguageModel, Positions, TokenTypes
 from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
 
 _KINDS = {
@@ -59,12 +59,19 @@ class InputRecord:
 
 
 @dataclass(frozen=True)
+class TokenTypesRecord:
+    lookup: int | None = None
+    is_added: bool = False
+
+
+@dataclass(frozen=True)
 class LanguageModelRecord:
     vocabulary: int
     context: int | None = None
     positions_skip_padding: bool = False
     positions_padding_id: int | None = None
     documents: str | None = None
+    token_types: TokenTypesRecord | None = None
     label_shift: int = 1
     longest_text: int | None = None
     uncaptured: list[str] = field(default_factory=list)
@@ -107,6 +114,7 @@ def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord |
         limits.positions.skips_padding,
         limits.positions.padding_id,
         name_in(_DOCUMENTS, limits.documents) if limits.documents else None,
+        TokenTypesRecord(**asdict(limits.token_types)) if limits.token_types else None,
         limits.label_shift,
         limits.longest_text,
         sorted(name_in(_CASES, case) for case in limits.uncaptured),
@@ -125,6 +133,7 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
         record.context,
         Positions(record.positions_skip_padding, record.positions_padding_id),
         None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents"),
+        TokenTypes(**asdict(record.token_types)) if record.token_types else None,
         record.label_shift,
         record.longest_text,
         frozenset(lookup(_CASES, name, "kind of call") for name in record.uncaptured),
