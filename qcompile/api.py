@@ -191,5 +191,6 @@ def convert(source: str, destination: str, format: str, *, tensor_parallel: int,
 
     target = Format(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
-    program, companions = read_quantized(quantized_folder(source), source)
-    target.export(one_graph(program, format), companions, destination, allow)
+    stored, companions = read_quantized(quantized_folder(source), source)
+    with one_graph(stored, format) as program:
+        target.export(program, companions, destination, allow)

@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -134,6 +135,7 @@ class CompiledModel(TransformersModel, nn.Module):
         inputs: list[Any] = self._signature.checked([ids, mask, positions])
         if torch.compiler.is_compiling() and not are_apart and types is None:
             return self._run(inputs)[0][:, slice(None) if keep is None else keep]
+        changes: list[Callable[[fx.Graph], None]]
         changes = [with_documents_apart] if are_apart else [without_padding] if mask.all() else []
         if types is not None:
             changes, inputs = [*changes, self._variant_for(types, ids)], [*inputs, types.long()]
@@ -237,13 +239,17 @@ class CompiledModel(TransformersModel, nn.Module):
             allow: "g_idx" or "hadamard", to write what some of the format's readers would ignore;
                 "no_vocabulary", for a GGUF file that takes only token ids.
         """
-        if format == "aoti":
-            if tensor_parallel != 1 or allow:
-                raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
-            return aoti.export(self._bound, self._current_companions(), folder)
-        from qcompile.formats.writing import Format
+        if format == "aoti" and (tensor_parallel != 1 or allow):
+            raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
+        with self._exporting(format) as bound:
+            if format == "aoti":
+                return aoti.export(bound, self._current_companions(), folder)
+            from qcompile.formats.writing import Format
 
-        Format(format, tensor_parallel).export(self._bound.program, self._current_companions(), folder, allow)
+            Format(format, tensor_parallel).export(bound.program, self._current_companions(), folder, allow)
+
+    def _exporting(self, format: str) -> AbstractContextManager[Bound]:
+        return nullcontext(self._bound)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""

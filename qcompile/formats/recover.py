@@ -76,7 +76,8 @@ class Template:
         if unused and is_rotated:
             raise NoPlaceError(f"its class has {some('tensor', list(unused))}, and {ROTATED}")
         if absent := [name for name in self.skeleton.unused() if name not in unused]:
-            raise QCompileError(f"its class has {some('tensor', absent)}, which its graph does not hold. Use save")
+            remedy = "Compile it with target=, which carries them over in float, or use save"
+            raise QCompileError(f"its class has {some('tensor', absent)}, which its graph does not hold. {remedy}")
         named = unused | {node.meta["name"]: constant_of(node) for node in program.graph.nodes if is_constant(node)}
         floats = dict(self._vectors(program, layers))
         for name, tensor in self.skeleton.state.items():

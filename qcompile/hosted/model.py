@@ -1,9 +1,10 @@
 """A compiled model that runs a copy of the original's code, where kernels stand for its modules and weights."""
 
+import copy
 import functools
 import operator
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.companions import Companions
-from qcompile.errors import NotCapturedError, QCompileError
+from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.hosted.copies import as_written, filled, hollow, placement_for, rebuilt
 from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
@@ -25,6 +26,7 @@ from qcompile.ir.nested import clear_padding
 from qcompile.ir.program import Program
 from qcompile.ir.state import tensors_of
 from qcompile.model import CompiledModel
+from qcompile.report import some
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.generate import checked_request
 
@@ -48,12 +50,21 @@ def runnable(
     return compiled
 
 
-def one_graph(stored: Program | Assembly, format: str) -> Program:
+@contextmanager
+def one_graph(stored: Program | Assembly, format: str) -> Iterator[Program]:
+    """The program to export in the block. Its report, and then a warning, name the weights that it lacks."""
     if isinstance(stored, Program):
-        return stored
+        yield stored
+        return
     if ROOT not in stored.parts:
         raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
-    return replace(stored.parts[ROOT], report=stored.report)
+    report, why = copy.deepcopy(stored.report), "only the model's own code runs them, and an export holds its graph"
+    if lost := stored.matrices_beside_the_graph():
+        report.skip(some("tensor", lost), f"left out: {why}")
+    yield replace(stored.parts[ROOT], report=report)
+    if lost:
+        message = f"An export to {format!r} leaves out {some('tensor', lost)}: {why}."
+        warnings.warn(message, QCompileWarning, stacklevel=4)
 
 
 class HostedModel(CompiledModel):
@@ -233,11 +244,10 @@ class HostedModel(CompiledModel):
         wide = self._placement.dtype(self._own_dtype)
         return _mapped(value, lambda y: y.to(self.dtype) if y.dtype == wide and y.ndim else y, [])
 
-    def export(
-        self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
-    ) -> None:
-        one_graph(self._assembly, format)
-        super().export(folder, format, tensor_parallel=tensor_parallel, allow=allow)
+    @contextmanager
+    def _exporting(self, format: str) -> Iterator[Bound]:
+        with one_graph(self._assembly, format) as program:
+            yield replace(self._bound, program=replace(self._bound.program, report=program.report))
 
     def __getattr__(self, name: str) -> Any:
         """The rest of the original's interface, such as `get_encoder`."""

@@ -58,6 +58,17 @@ class Assembly:
                 found.setdefault(constant, name)
         return found
 
+    def matrices_beside_the_graph(self) -> list[str]:
+        """Those that the graph of the whole model does not read, such as a tower's. Tied ones are listed once."""
+        tied: dict[Constant, tuple[str, ...]] = {}
+        for name, constant in self.floats.items():
+            if len(constant.type.shape) > 1 and name.endswith("weight"):
+                tied[constant] = (*tied.get(constant, ()), name)
+        read = {node.meta["name"] for node in self.parts[ROOT].graph.nodes if is_constant(node)}
+        return sorted(
+            {names[0] for names in (*tied.values(), *(x.names for x in self.stands)) if read.isdisjoint(names)}
+        )
+
     def with_constants(self, new: Callable[[Constant], Constant]) -> Self:
         return replace(
             self,

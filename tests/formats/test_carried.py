@@ -144,11 +144,14 @@ def vision_language_model(kind, text, **settings):
     return randomize(transformers.AutoModelForImageTextToText.from_config(config))
 
 
+def gemma3():
+    text = FAMILIES["gemma3_text"] | SIZES | {"layer_types": ["full_attention"]}
+    return vision_language_model("gemma3", text, mm_tokens_per_image=4, image_token_index=VOCABULARY - 1)
+
+
 def test_an_export_holds_the_tower(tmp_path):
     pytest.importorskip("compressed_tensors")
-    text = FAMILIES["gemma3_text"] | SIZES | {"layer_types": ["full_attention"]}
-    model = vision_language_model("gemma3", text, mm_tokens_per_image=4, image_token_index=VOCABULARY - 1)
-    compiled = qcompile.compile(model, target=CT, **QUICK)
+    compiled = qcompile.compile(model := gemma3(), target=CT, **QUICK)
     compiled.export(tmp_path, CT)
     theirs, loading = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
@@ -162,3 +165,15 @@ def test_an_export_that_would_lose_the_tower_is_refused_early():
     model = vision_language_model("llava", FAMILIES["llama"] | SIZES | {"model_type": "llama"}, image_token_index=3)
     with pytest.raises(QCompileError, match=r"tower .* would be lost"):
         qcompile.compile(model, target=CT, **QUICK)
+
+
+def test_a_tower_that_runs_as_own_code_is_named_by_every_export(tmp_path, monkeypatch):
+    compiled, programs = qcompile.compile(gemma3(), **QUICK), []
+    with pytest.raises(QCompileError, match=r"vision_tower.*target="):
+        compiled.export(tmp_path, "dense")
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setattr(qcompile.aoti, "export", lambda bound, *_: programs.append(bound.program))
+    with pytest.warns(QCompileWarning, match="leaves out the tensors model.(multi_modal|vision_tower)"):
+        compiled.export(tmp_path, "aoti")
+    (lost,) = [skip.what for skip in programs[0].report.skipped if skip.why.startswith("left out")]
+    assert "language_model" not in lost and "lm_head" not in lost and "left out" not in why(compiled, "tower")
