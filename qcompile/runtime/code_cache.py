@@ -22,24 +22,34 @@ def cached_path(key: str, suffix: str) -> Path:
 
 
 def cached_file(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file for `key`, which must hold all that its content depends on. `make` writes it if it is missing.
+    """The file for `key`, which must hold all that its content depends on. `make` writes a missing or damaged one.
 
-    The file appears whole or not at all, and processes that want the same one take turns.
+    A checksum lies beside each file, and processes that want the same one take turns.
     """
     path = cached_path(key, suffix)
+    checksum = Path(f"{path}.sha256")
+
+    def is_whole() -> bool:
+        return path.exists() and checksum.exists() and checksum.read_bytes() == _digest(path)
+
     try:
-        if not path.exists():
+        if not is_whole():
             path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{path}.lock"):
-                if not path.exists():
+                if not is_whole():
                     partial = path.with_suffix(".partial" + suffix)
                     make(partial)
-                    partial.replace(path)
+                    checksum.write_bytes(_digest(partial))
+                    partial.replace(path)  # a process that has mapped the old file keeps it
     except OSError as error:
         raise KernelBuildError(
             f"the kernel cache {path.parent} cannot be written ({error}); set QCOMPILE_CACHE to a folder that can"
         ) from error
     return path
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
 def cached_source(source: str, suffix: str) -> Path:

@@ -28,13 +28,12 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
         return kernel
     kernel = replace(kernel, tiling=modelled_tiling(spec, processor["l1d_cache_size"], processor["l2_cache_size"]))
     key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, thread_count()))
-    if os.environ.get("QCOMPILE_TUNE") == "1":
-        single = replace(spec, experts=0, fan=1)
-        tried = replace(kernel, spec=single)
-        cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(tried, single)))))
-    if (path := cached_path(key, ".json")).exists():
-        return replace(kernel, tiling=Tiling(**json.loads(path.read_text())))
-    return kernel
+    if os.environ.get("QCOMPILE_TUNE") != "1" and not cached_path(key, ".json").exists():
+        return kernel
+    single = replace(spec, experts=0, fan=1)
+    tried = replace(kernel, spec=single)
+    found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(tried, single)))))
+    return replace(kernel, tiling=Tiling(**json.loads(found.read_text())))
 
 
 def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:

@@ -1,10 +1,10 @@
 """Loading and launching generated source: the one place in this process where Triton is imported."""
 
 import functools
-import importlib.util
 import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -58,10 +58,8 @@ def building(what: str) -> Iterator[None]:
 def load(source: Source) -> Any:
     """The `triton.jit` function, which compiles at its first launch. Triton wants its source in a real file."""
     path = cached_source(source.text, ".py")
-    spec = importlib.util.spec_from_file_location(f"qcompile_kernel_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = ModuleType(f"qcompile_kernel_{path.stem}")
+    exec(compile(source.text, path, "exec"), vars(module))  # an import would cache bytecode that nothing checks
     return getattr(module, source.name)
 
 
