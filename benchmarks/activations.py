@@ -1,11 +1,13 @@
 """Integer activations and the packed KV cache on a CPU. `accuracy.py` has the errors of the activations' schemes.
 
 python benchmarks/activations.py prefill ARTIFACT   (from `accuracy.py --activation-bits 8 --save`)
+python benchmarks/activations.py guard wikitext2-test.txt
 python benchmarks/activations.py cache-speed
 python benchmarks/activations.py cache-accuracy wikitext2-test.txt
 """
 
 import argparse
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +33,18 @@ def prefill(args):
         "transformers bf16": transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16),
     }
     beside("prefill of 512 tokens", models, Work(512, 0), args.rounds)
+
+
+def guard(args):
+    """What the kernels' own rounding to int8 adds to the error of 8-bit weights."""
+    original = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    rows = text_rows(args.path, transformers.AutoTokenizer.from_pretrained(args.model), 16)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        qcompile.compile(args.model, "W8A16").save(folder)
+        rounded, exact = (
+            accuracy(original, qcompile.load(folder, exact_activations=x), rows).kl for x in (False, True)
+        )
+    print(f"KL at W8A16: {rounded:.4f}, and {exact:.4f} with exact_activations: {rounded / exact:.2f} x")
 
 
 def cache_speed(args):
@@ -70,7 +84,7 @@ def _next(logits, row):
 
 
 def main():
-    tasks = {task.__name__.replace("_", "-"): task for task in (prefill, cache_speed, cache_accuracy)}
+    tasks = {task.__name__.replace("_", "-"): task for task in (prefill, guard, cache_speed, cache_accuracy)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("path", type=Path, nargs="?")

@@ -81,14 +81,13 @@ def format_for(weight: Constant, experts: int = 0) -> Format:
 
 
 def lower(program: Program, placement: Placement, exact_activations: bool = False) -> None:
-    guarded = {layer.name for layer in program.report.layers if layer.exact_activations}
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)
     nodes = [node for node in program.graph.nodes if is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES]
     for node in nodes:
         if is_layer(node) and constant_of(weight_of(node)).numel:
-            _lower_layer(node, exact_activations or layer_name(node) in guarded)
+            _lower_layer(node, exact_activations)
     remove_dead(program.graph)
     for node in nodes:
         if node.users and (call := _row_call(node)):

@@ -19,7 +19,6 @@ from qcompile.ir.program import Program
 from qcompile.ir.weights import check_weights, matrices_of
 from qcompile.model import CompiledModel
 from qcompile.passes import auto
-from qcompile.passes.guard_heads import guard_heads
 from qcompile.passes.learning.descent import Course, lessons_of
 from qcompile.passes.learning.rotations import learn_rotations, learnable
 from qcompile.passes.learning.scales import learn_scales
@@ -140,7 +139,6 @@ def quantize(work: Work) -> Program:
     if course and Learn.SCALES in recipe.learn:
         learn_scales(program, recipe, course)
         finish_pass(program, "learn_scales")
-    guard_heads(program, work.example.inputs, recipe.device)
     count_totals(program)
     if program.signature.language_model and recipe.kv_bits < program.report.kv_bits:
         message = f"kv_bits={recipe.kv_bits} has no effect on this model. The report says why."

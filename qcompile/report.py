@@ -25,7 +25,6 @@ class Layer:
     kernel: str = ""
     outliers_before: float | None = None  # the largest input channel's RMS over all channels', as captured
     outliers_after: float | None = None  # the same, as the kernel sees it after rotation and scaling
-    exact_activations: bool = False  # binds the kernel: it may not round this layer's input
 
 
 @dataclass(frozen=True)

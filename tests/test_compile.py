@@ -247,16 +247,6 @@ def test_a_plan_gives_the_size_without_the_work():
     assert (planned.bytes, planned.rotations) == (made.bytes, made.rotations)
 
 
-def test_a_head_with_outliers_in_its_input_keeps_it_in_float(tmp_path):
-    model, ids = language_model("gpt2", n_layer=1), tokens()
-    assert not any(layer.exact_activations for layer in qcompile.compile(model, "W8A16").report.layers)
-    model.transformer.ln_f.bias[7], model.lm_head.weight[:, 7] = 300, 0
-    qcompile.compile(model, "W8A16").save(tmp_path / "saved")
-    q = qcompile.load(tmp_path / "saved")
-    assert [layer.name for layer in q.report.layers if layer.exact_activations] == ["lm_head"]
-    assert relative_error(q(ids).logits, model(ids).logits) < 0.03
-
-
 def test_torchs_own_encoder_layer_compiles():
     model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(3, 7, 16)
     q = qcompile.compile(model, "W8A16", (torch.randn(2, 5, 16),))

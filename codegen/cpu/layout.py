@@ -7,6 +7,9 @@ the next line, so codes of any width lie densely and come out with a shift and a
 
 A group is cut into equal *spans* of up to 64 columns, and activations are rounded once a span. A *bundle* is one span,
 or as many small ones as fill whole lines. Each group's *header*, 16 scales and 16 zeros, stands before its codes.
+
+After the last tile come float32s that tell native/guard.h how much of the activations' rounding error reaches the
+outputs: each tile's two *gains*, and then the *profile*: each span's mean squared weight over the whole weight's.
 """
 
 from dataclasses import dataclass
@@ -44,7 +47,8 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return self.table_bytes + _ceil_div(self.rows, TILE) * self.tile_bytes
+        gains = 16 * _ceil_div(self.rows, 2 * TILE)  # for an even number of tiles
+        return self.table_bytes + _ceil_div(self.rows, TILE) * self.tile_bytes + gains + 4 * self.spans
 
     @property
     def stride(self) -> int:

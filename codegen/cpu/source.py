@@ -31,20 +31,15 @@ def rounds_activations(spec: KernelSpec) -> bool:
 
 def kernel_source(spec: KernelSpec) -> str:
     """A translation unit that exports `qc_kernel`, the `Kernel` of native/kernel.h."""
-    flags: dict[str, object] = {"rounds": rounds_activations(spec)}
-    loops: tuple[str | None, str | None]
+    epilogue: dict[str, object] = {"bias": False, "activation": "Activation::NONE", "gated": False, "residual": False}
     if isinstance(spec, LinearSpec):
         weight, transform = spec.weight, spec.prologue
-        flags |= {"bias": spec.bias, "activation": spec.activation or "Activation::NONE"}
-        flags |= {"gated": spec.gated, "residual": spec.residual}
-        loops = ("multiply_rounded", "expand_codes") if flags["rounds"] else ("multiply_floats", "expand_floats")
+        epilogue = {name: getattr(spec, name) or absent for name, absent in epilogue.items()}
+    elif isinstance(spec, EmbeddingSpec):
+        weight, transform = spec.weight, RowTransform()
     else:
-        flags |= {"bias": False, "activation": "Activation::NONE", "gated": False, "residual": False}
-        if isinstance(spec, EmbeddingSpec):
-            weight, transform, loops = spec.weight, RowTransform(), (None, "expand_floats")
-        else:
-            assert isinstance(spec, RowSpec)
-            weight, transform, loops = FloatFormat(0, spec.width, torch.float32), spec.transform, (None, None)
+        assert isinstance(spec, RowSpec)
+        weight, transform = FloatFormat(0, spec.width, torch.float32), spec.transform
     prologue = asdict(transform) | {"norm": f"Norm::{transform.norm.name if transform.norm else 'NONE'}"}
     prologue["eps"], rounding = float(transform.eps), transform.rounding
     prologue["rounding"] = (
@@ -54,9 +49,24 @@ def kernel_source(spec: KernelSpec) -> str:
         description=textwrap.wrap(repr(spec), 115),
         layout=_literals(asdict(layout_of(weight))),
         prologue=_literals(prologue),
-        flags=_literals(flags),
-        loops=loops,
+        rounds=_literal(rounds_activations(spec)),
+        epilogue=_literals(epilogue),
+        loops=_loops(spec),
     )
+
+
+def _loops(spec: KernelSpec) -> dict[str, str | bool]:
+    """The function for each pointer of `Kernel`, in order, or False where the kernel has no use for one."""
+    is_linear, rounds = isinstance(spec, LinearSpec), rounds_activations(spec)
+    is_guarded = isinstance(spec, LinearSpec) and rounds and not spec.prologue.rounding  # the scheme did not ask for it
+    return {
+        "multiply_rounded": rounds and "Weight<LAYOUT>::multiply_rounded",
+        "multiply_floats": is_linear and (is_guarded or not rounds) and "Weight<LAYOUT>::multiply_floats",
+        "expand": not isinstance(spec, RowSpec) and f"Weight<LAYOUT>::expand_{'codes' if rounds else 'floats'}",
+        "add_outliers": is_guarded and "Weight<LAYOUT>::add_outliers",
+        "check": is_guarded and "Check<LAYOUT, EPILOGUE.bias>::failures",
+        "finish": is_linear and "Outputs<LAYOUT, EPILOGUE>::finish",
+    }
 
 
 def _literals(values: dict[str, object]) -> dict[str, str]:

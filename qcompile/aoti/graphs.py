@@ -29,6 +29,7 @@ _LIBRARY.define(
     "packaged_routed(Tensor x, Tensor chosen, int number, int width) -> Tensor",
     tags=(torch.Tag.needs_contiguous_strides,),
 )
+_LIBRARY.define("packaged_input(Tensor x, Tensor like, int number) -> Tensor")
 _LIBRARY.define("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int width) -> Tensor")
 _LIBRARY.define("packaged_experts(Tensor x, Tensor weights, Tensor ends) -> Tensor")  # `ops.grouped_mm`
 C_SHIMS = {
@@ -36,6 +37,7 @@ C_SHIMS = {
     for name, arguments in {
         "packaged_layer": "AtenTensorHandle, AtenTensorHandle*, int64_t, int64_t",
         "packaged_routed": "AtenTensorHandle, AtenTensorHandle, int64_t, int64_t",
+        "packaged_input": "AtenTensorHandle, AtenTensorHandle, int64_t",
         "packaged_step": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, int64_t",
         "packaged_experts": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
     }.items()
@@ -51,6 +53,11 @@ def _(x: Tensor, residual: Tensor | None, number: int, width: int) -> Tensor:
 @torch.library.register_fake("qcompile::packaged_routed", lib=_LIBRARY)
 def _(x: Tensor, chosen: Tensor, number: int, width: int) -> Tensor:
     return x.new_empty((*chosen.shape, width))
+
+
+@torch.library.register_fake("qcompile::packaged_input", lib=_LIBRARY)
+def _(x: Tensor, like: Tensor, number: int) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 @torch.library.register_fake("qcompile::packaged_step", lib=_LIBRARY)
@@ -125,7 +132,10 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
     for index, node in enumerate(bound.module.graph.nodes):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
         if node.op == "placeholder":
-            copies[node] = graph.placeholder(f"input{index}")
+            # Inductor's code trusts an input's type, shape and strides. `like` has those that it takes for granted.
+            x = graph.placeholder(f"input{index}")
+            like = graph.call_function(torch.empty_like, (x,))
+            copies[node] = graph.call_function(qc.packaged_input.default, (x, like, index))
         elif node.op == "get_attr":
             root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
             copies[node] = graph.get_attr(f"constant{index}")

@@ -100,7 +100,6 @@ class Package:
         weakref.finalize(self, self._ops.qcompile_close)
 
     def run(self, program: str, inputs: list[Tensor]) -> list[Tensor]:
-        """The forward program trusts its inputs to be contiguous, and to fit the signature."""
         try:
             outputs: list[Tensor] = self._programs[program].run(inputs)
         except RuntimeError as error:

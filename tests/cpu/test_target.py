@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import multiprocessing
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cpu.cases import check, random_operands, random_weight
+from models import language_model, tokens
 
+import qcompile
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import NATIVE, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Operands
 from qcompile.errors import QCompileError
 from qcompile.ir.packed import WeightFormat
+from qcompile.runtime.code_cache import cache_folder
 from qcompile.runtime.cpu import CppTarget, tuner
-from qcompile.runtime.cpu.toolchain import Toolchain
+from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.target import KernelBuildError
 
 SPEC = LinearSpec(WeightFormat(1000, 1100, 4, 64), torch.float32)
@@ -61,16 +65,44 @@ def test_several_python_threads(threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
-def test_a_forked_child(threads):
+@pytest.mark.parametrize("kernels", ["cpp", "reference"])
+def test_a_forked_child_calls_the_model(threads, kernels):
     threads(2)
-    (kernel, _, operands), x = bound(), torch.randn(5, 1100)
-    expected = kernel(x, operands).tolist()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: exit(kernel(x, operands).tolist() != expected), daemon=True
-    )
+    model, ids = qcompile.compile(language_model("llama", num_hidden_layers=1), kernels=kernels), tokens(16, 64)
+
+    def results():
+        return model(ids).logits, model.generate(ids, max_new_tokens=3)
+
+    def agrees():
+        return all(map(torch.equal, results(), expected)) and torch.get_num_threads() == 2
+
+    expected = results()
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(not agrees()))
     child.start()
     child.join(60)
-    assert child.exitcode == 0
+    child.kill()
+    assert child.exitcode == 0 and agrees()
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "cut short": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+}
+
+
+def test_damaged_files_of_the_cache_are_made_again(monkeypatch, tmp_path):
+    spec = LinearSpec(WeightFormat(16, 32, 4, 32), torch.float32, exact_activations=True)
+    toolchain, source = Toolchain.find(chosen_isa()), kernel_source(spec)
+    monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path))
+    toolchain.build(source)
+    whole = {path: path.read_bytes() for path in tmp_path.iterdir() if path.suffix in (".so", ".cpp")}
+    assert len(whole) == 2
+    for name, damage in DAMAGE.items():
+        for path, content in whole.items():
+            path.write_bytes(damage(content))
+        toolchain.build(source)
+        assert all(path.read_bytes() == content for path, content in whole.items()), name
 
 
 def test_a_warm_build_runs_no_compiler(monkeypatch):
@@ -105,15 +137,22 @@ def test_wrong_tensors_never_reach_native_code():
             CppTarget().build([table])[table](torch.tensor([index]), operands)
 
 
-def test_the_tuners_result_is_kept(monkeypatch):
+def test_the_tuners_result_is_kept_and_found_again_if_damaged(monkeypatch):
     spec = LinearSpec(WeightFormat(40, 700, 4, 64), torch.float32, bias=True, residual=True)
     modelled, fastest = bound(spec)[0].tiling, tuner._fastest
+    others = set(cache_folder().glob("*.json"))
     with monkeypatch.context() as tuning:
         tuning.setenv("QCOMPILE_TUNE", "1")
         tuning.setattr(tuner, "_fastest", lambda *args: dataclasses.replace(fastest(*args), block_rows=24))
         kernel, values, operands = bound(spec)
     check(kernel, torch.randn(70, 700), values, operands)
     assert bound(spec)[0].tiling == kernel.tiling != modelled
+    (result,) = set(cache_folder().glob("*.json")) - others
+    monkeypatch.setattr(tuner, "_fastest", lambda *args: kernel.tiling)
+    for damage in DAMAGE.values():
+        result.write_bytes(damage(result.read_bytes()))
+        assert bound(spec)[0].tiling == kernel.tiling
+    result.unlink()
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")

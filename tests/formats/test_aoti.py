@@ -1,10 +1,12 @@
 """Ahead-of-time packages, against the models that they were exported from. An export is slow, so there are two."""
 
 import copy
+import ctypes
 import gc
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -55,8 +57,9 @@ def global_state():
 
 @pytest.fixture(scope="module")
 def lm(tmp_path_factory):
-    """bfloat16, with a sliding window, tied tables and online rotations."""
+    """bfloat16, with a sliding window, tied tables, online rotations, and an outlier that the head ignores."""
     source = language_model("mistral", dtype=torch.bfloat16, tie_word_embeddings=True)
+    source.model.norm.weight.data[7], source.lm_head.weight.data[:, 7] = 2000, 0
     model = qcompile.compile(source, method="rtn", rotate=("online", "R4"), tokenizer=tiny_tokenizer())
     folder, before = tmp_path_factory.mktemp("aoti") / "it's a package", global_state()
     model.export(folder, format="aoti")
@@ -141,6 +144,12 @@ def test_generate_gives_the_same_bits(lm, batch, length, new):
     assert torch.equal(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
+def test_the_rounding_is_guarded(lm, tmp_path):
+    lm.model.save(tmp_path / "artifact")
+    unrounded, ids = qcompile.load(tmp_path / "artifact", kernels="reference"), tokens(2, 20)
+    assert relative_error(lm.package(ids).logits, unrounded(ids).logits) < 0.04
+
+
 def test_sampling_from_text(lm):
     def sample(model):
         torch.manual_seed(1)
@@ -156,6 +165,24 @@ def test_threads_share_a_package(lm):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(generate, range(6))) == [generate(seed, lm.model) for seed in range(6)]
+
+
+def test_a_child_that_was_forked_in_c_calls_the_package(lm):
+    def results():
+        return lm.package(ids).logits, lm.package.generate(ids, max_new_tokens=3)
+
+    ids, threads = tokens(16, 64), torch.get_num_threads()
+    torch.set_num_threads(2)
+    expected = results()
+    if not (child := ctypes.PyDLL(None).fork()):  # this runs none of Python's own hooks
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            os._exit(not all(map(torch.equal, results(), expected)))
+        finally:
+            os._exit(2)
+    torch.set_num_threads(threads)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_report_and_config_come_along(lm):
@@ -258,6 +285,15 @@ def test_a_model_with_no_step_says_so_and_still_generates(lm, copied):
     expected = lm.model(ids).logits[:, -1].float()
     actual = opened(copied).generate(ids, max_new_tokens=3, min_new_tokens=3, **EVERYTHING)
     assert actual.sequences.shape == (1, 7) and relative_error(actual.logits[0], expected) < 5e-3
+
+
+def test_the_forward_program_checks_its_inputs(lm):
+    package, ids = aoti.load(lm.folder, Machine(), True), tokens(2, 9)[:, :6]
+    good = [ids, torch.ones_like(ids), torch.arange(6).expand(2, 6)]
+    assert torch.equal(package.run("model", good)[0], package.run("model", [x.contiguous() for x in good])[0])
+    for index, bad in [(0, ids.int()), (1, good[1].bool()), (1, good[1][:, :5]), (2, good[2][None])]:
+        with pytest.raises(QCompileError, match=r"wrong type, shape or device|wrote why to stderr"):
+            package.run("model", [*good[:index], bad, *good[index + 1 :]])
 
 
 def test_the_step_checks_its_inputs_and_keeps_the_cache(lm):

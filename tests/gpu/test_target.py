@@ -9,13 +9,14 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu.cases import DEVICE, Layer, random_weight
+from models import relative_error
 
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, Operands, RowSpec, RowTransform, oracle
 from qcompile.codegen.triton.configs import Regime
 from qcompile.errors import QCompileWarning
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat
-from qcompile.runtime.gpu import TritonTarget, target
+from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.runtime.gpu import TritonTarget, launch, target
 from qcompile.runtime.target import KernelBuildError
 
 SPEC = LinearSpec(WeightFormat(16, 128, 4, 128), torch.float16, residual=True)
@@ -86,6 +87,27 @@ def test_a_check_waits_until_a_capture_is_over(monkeypatch):
         layer.kernel(x, layer.operands())
     with pytest.warns(QCompileWarning):
         layer.kernel(x, layer.operands())
+
+
+def test_an_input_is_not_rounded_unasked():
+    weight = torch.randint(-127, 128, (16, 128)).index_fill(1, torch.tensor(5), 0)
+    packed = PackedWeight.pack(weight + 128, torch.ones(16, 1).half(), None, 8, 128)
+    spec, generator = LinearSpec(packed.format, torch.float16), TritonTarget(DEVICE)
+    for rows in (1, 7, 70):
+        x = torch.randn(rows, 128).index_fill(1, torch.tensor(5), 2020).half()
+        y = generator.build([spec])[spec](x.to(DEVICE), Operands(generator.pack(packed)))
+        assert relative_error(y.cpu(), x.double() @ weight.double().T) < 1e-3
+
+
+def test_a_damaged_source_is_written_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path))
+    layer = Layer(SPEC)
+    for _ in range(2):
+        launch.load.cache_clear()
+        layer.check(layer.input(1))
+        (source,) = tmp_path.glob("*.py")
+        source.write_text(source.read_text()[:300])
+    launch.load.cache_clear()
 
 
 def test_a_cpu_needs_the_interpreter_and_importing_needs_no_triton():

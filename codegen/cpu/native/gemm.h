@@ -5,37 +5,70 @@
 namespace qc {
 
 // Rows of activations whose sums fit in registers. Each has two `Dot`s, which are several vectors without VNNI.
-constexpr int STRIP = sizeof(Dot<8>) == sizeof(I) ? 8 : 4;
+constexpr int STRIP = VNNI ? 8 : 4;
 
-// sums[Rows][PANEL] += x[span][STRIP] times `spans` expanded spans.
-template <int Rows, int Bits>
+// Some rows' products with a span, for two vectors of a panel.
+template <int Rows, int Bits> struct Dots {
+  Dot<Bits> of[Rows][2];
+
+  QC_INLINE void add(const u8* codes, const Rounded* x, int index, int shift = 0, u32 mask = ~0u) {
+    const u8* quad = codes + index * 2 * LINE;
+    const U left = load<U>(quad) >> shift & mask, right = load<U>(quad + sizeof(U)) >> shift & mask;
+    QC_UNROLL for (int row = 0; row < Rows; row++) {
+      const I four = I{} + load<int>(x[row].codes + 4 * index);
+      of[row][0].add(left, four), of[row][1].add(right, four);
+    }
+  }
+
+  QC_INLINE void settle() {
+    QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
+  }
+};
+
+// sums[Rows][PANEL] += x[span][STRIP] times `spans` expanded spans. `Quads` is `quads`, or 0 for any number.
+template <int Rows, int Bits, int Quads>
 void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, float* sums, Upcoming& upcoming) {
+  // Without VNNI, a pass for each half of the 8-bit codes needs fewer registers than one for both.
+  constexpr bool HALVES = Quads && Bits == 8 && !VNNI;
+  constexpr int BURST = Dot<Bits>::BURST;
   Upcoming ahead = upcoming;
   for (int span = 0; span < spans; span++, x += STRIP, panel += sizeof(Expanded) + quads * 2 * LINE) {
     const Expanded& header = *reinterpret_cast<const Expanded*>(panel);
     QC_LOOP for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
-      Dot<Bits> dots[Rows][2];
+      Dots<Rows, HALVES ? 4 : Bits> dots;
       const u8* codes = panel + sizeof(Expanded) + 4 * lane;
-      int index = 0;
-      do {
-        const int end = Dot<Bits>::BURST >= SPAN / 4 ? quads : min(quads, index + Dot<Bits>::BURST);
+      if constexpr (HALVES) {
+        QC_UNROLL for (int index = 0; index < Quads; index++) dots.add(codes, x, index, 4, 0x0f0f0f0f);
+        dots.settle();
+        QC_UNROLL for (int row = 0; row < Rows; row++) dots.of[row][0].total <<= 4, dots.of[row][1].total <<= 4;
+        asm volatile("" ::: "memory");  // or GCC keeps what the first pass loaded, and spills it
+        QC_UNROLL for (int index = 0; index < Quads; index++) {
+          if (index % (16 / LANES) == 0) ahead.fetch();
+          dots.add(codes, x, index, 0, 0x0f0f0f0f);
+        }
+        dots.settle();
+      } else if constexpr (Quads != 0) {
+        QC_UNROLL for (int index = 0; index < Quads; index++) {
+          if (index % (16 / LANES) == 0) ahead.fetch();
+          dots.add(codes, x, index);
+          if ((index + 1) % BURST == 0 || index + 1 == Quads) dots.settle();
+        }
+      } else {
+        int index = 0;
         do {
-          ahead.fetch();
-          const U left = load<U>(codes + index * 2 * LINE), right = load<U>(codes + index * 2 * LINE + sizeof(U));
-          QC_UNROLL for (int row = 0; row < Rows; row++) {
-            const I four = I{} + load<int>(x[row].codes + 4 * index);
-            dots[row][0].add(left, four), dots[row][1].add(right, four);
-          }
-        } while (++index < end);
-        QC_UNROLL for (int row = 0; row < Rows; row++) dots[row][0].settle(), dots[row][1].settle();
-      } while (index < quads);
+          const int end = BURST >= SPAN / 4 ? quads : min(quads, index + BURST);
+          do ahead.fetch(), dots.add(codes, x, index);
+          while (++index < end);
+          dots.settle();
+        } while (index < quads);
+      }
       asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the loop above needs
       QC_UNROLL for (int side = 0; side < 2; side++) {
         const int at = lane + side * LANES;
         const F scale = load<F>(header.scales + at), zero = load<F>(header.zeros + at);
         QC_UNROLL for (int row = 0; row < Rows; row++) {
           float* sum = sums + row * PANEL + at;
-          store(sum, add_span(load<F>(sum), dots[row][side].total, scale, zero, x[row]));
+          store(sum, add_span(load<F>(sum), dots.of[row][side].total, scale, zero, x[row]));
         }
       }
     }
@@ -66,13 +99,19 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
   upcoming = ahead;
 }
 
-// The integer product for codes of a width, for half a strip or a whole one.
-inline auto codes_product(int bits, bool half) {
-  if constexpr (Dot<8>::BURST < Dot<1>::BURST) {
-    if (bits <= 4) return half ? multiply_codes<STRIP / 2, 4> : multiply_codes<STRIP, 4>;
-    if (bits <= 7) return half ? multiply_codes<STRIP / 2, 7> : multiply_codes<STRIP, 7>;
+template <int Bits, int Quads> auto strip_product(bool half) {
+  return half ? multiply_codes<STRIP / 2, Bits, 0> : multiply_codes<STRIP, Bits, Quads>;
+}
+
+// The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
+inline auto codes_product(const Layout& layout, bool half) {
+  if constexpr (!VNNI) {
+    if (layout.bits <= 4 && layout.quads == 16) return strip_product<4, 16>(half);
+    if (layout.bits <= 4) return strip_product<4, 0>(half);
+    if (layout.bits <= 7) return strip_product<7, 0>(half);
+    if (layout.quads == 8) return strip_product<8, 8>(half);
   }
-  return half ? multiply_codes<STRIP / 2, 8> : multiply_codes<STRIP, 8>;
+  return strip_product<8, 0>(half);
 }
 
 }  // namespace qc

@@ -13,6 +13,12 @@ enum class Zero : int { IMPLIED, INTEGER, FLOAT };
 enum class Norm : int { NONE, RMS, LAYER };
 enum class Activation : int { NONE, SILU, GELU, GELU_TANH, RELU };
 
+// How an error in a row of activations reaches a tile's outputs. Both are sums over the tile's rows.
+struct TileGains {
+  float noise;  // of each row's mean squared weight
+  float drift;  // of the square of each row's mean weight
+};
+
 // A repacked weight. The fields are those of `Layout` in layout.py, which describes them.
 struct Layout {
   int rows, columns, bits, group_size;
@@ -22,8 +28,15 @@ struct Layout {
   Zero zero;
 
   constexpr int tiles() const { return (rows + TILE - 1) / TILE; }
+  constexpr int panels() const { return (tiles() + 1) / 2; }
   constexpr int width() const { return 4 * quads; }
+  constexpr float implied_zero() const { return table_bytes ? 0.0f : (1 << bits) / 2 - (bits == 1 ? 0.5f : 0.0f); }
+  // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
+  constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
   constexpr i64 tile_offset(i64 tile) const { return table_bytes + tile * tile_bytes; }
+  constexpr i64 gains_offset(i64 tile) const { return tile_offset(tiles()) + tile * sizeof(TileGains); }
+  constexpr i64 profile_offset() const { return gains_offset(2 * panels()); }
+  constexpr i64 bytes() const { return profile_offset() + spans * sizeof(float); }
 
   constexpr int first_column(int span) const {
     return span / spans_per_group * group_size + span % spans_per_group * width();
@@ -41,6 +54,13 @@ struct Layout {
     return (bundle / spans_per_group + 1) * spans_per_bundle * header_bytes + bundle * bundle_bytes;
   }
 };
+
+// Four columns' codes, a byte each, which start at bit `shift` of a line's bytes and may run on into the next line.
+QC_INLINE U read_quad(const u8* line, int shift, int bits) {
+  const u32 all = 0x01010101u * ((1u << bits) - 1), here = all & 0x01010101u * (255u >> shift);
+  const U low = load<U>(line) >> shift & here;
+  return here == all ? low : low | (load<U>(line + LINE) << (8 - shift) & (all ^ here));
+}
 
 // `Rounding` in qcompile/ir/rounding.py. A `top` of 0 rounds nothing.
 struct Rounding {
@@ -61,6 +81,20 @@ struct Transform {
 struct Rounded {
   signed char codes[SPAN];
   float scale, sum;
+};
+
+// An activation that was left out of its span's rounding, and is multiplied in float.
+struct Outlier {
+  float value;
+  u32 row;
+  u32 header, line;  // where its column's scales and codes lie in a tile
+  u32 shift;         // of its code in a row's four bytes of that line
+};
+
+// What rounding did to a row of activations.
+struct RowError {
+  float noise;  // the expected sum of its squared errors, each weighted by the weight's profile
+  float drift;  // the square of the sum of its errors, which is large where many equal values round the same way
 };
 
 // A span of a panel, expanded for the integer product. `quads` runs of 2 * LINE bytes follow it.
@@ -85,17 +119,49 @@ struct Upcoming {
   }
 };
 
+struct Matrix {
+  float* data;
+  i64 stride;
+
+  float* operator[](i64 row) const { return data + row * stride; }
+};
+
+// The rows of a matrix, or those that start at `offsets` in it.
+struct Picked {
+  Matrix matrix;
+  const i64* offsets;
+
+  Picked(Matrix matrix = {}, const i64* offsets = nullptr) : matrix(matrix), offsets(offsets) {}
+  float* operator[](i64 row) const { return offsets ? matrix.data + offsets[row] : matrix[row]; }
+};
+
+// The sums of some rows for one panel, or of one row for some panels, with PANEL floats for each.
+struct Sums {
+  float* data;
+  int row, rows, panel, panels;
+};
+
+struct Epilogue {
+  bool bias;
+  Activation activation;
+  bool gated, residual;
+};
+
 struct Kernel {
   Layout layout;
   Transform prologue;
   bool rounds;  // whether activations are rounded to int8
-  bool bias;
-  Activation activation;
-  bool gated, residual;
-  // Two tiles times one row, to PANEL sums. The row is one `Rounded` a span, `stride` apart, or else padded floats.
-  void (*multiply)(const u8* weight, const int* tiles, const void* row, int stride, float* sums);
+  Epilogue epilogue;
+  // A panel times one row, to PANEL sums. The row is one `Rounded` a span, or padded floats.
+  void (*multiply_rounded)(const u8* weight, int panel, const Rounded* row, float* sums);
+  void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);
   // Some spans of a tile, to its half of a panel of `Expanded` spans, or else of floats [column][PANEL].
   void (*expand)(const u8* weight, int tile, int first_span, int end_span, void* panel, int half);
+  // Only a kernel whose rounding is guarded has these two. The first adds to a panel's sums [row][PANEL], which start
+  // at `first_row`. The second lists the runs of PANEL sums whose error is too large, and gives their number.
+  void (*add_outliers)(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row, float* sums);
+  int (*check)(const u8* weight, const float* bias, const RowError* errors, const Sums& sums, int* failed);
+  void (*finish)(const float* bias, const Matrix& residual, const Picked& y, const Sums& sums);
 };
 
 }  // namespace qc

@@ -25,18 +25,25 @@ template <class Body> bool launch_with(Workspace& workspace, int threads, Body b
 
 QC_EXPORT void qc_use_openmp(const OpenMP* entry_points) { openmp = *entry_points; }
 
-QC_EXPORT void qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
-  Team::launch(threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
+QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
+  const bool measures = !restore && layout->bits <= 8 && !layout->table_bytes;  // the formats that multiply in int8
+  Workspace workspace = {};
+  if (measures) workspace.require(i64(layout->tiles()) * layout->spans * sizeof(float), 0);
+  return launch_with(workspace, threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
+    float* squares = reinterpret_cast<float*>(workspace.common());
     team.split(layout->tiles(), [&](i64 tile) {
       const Repacker repacker(*layout, *stored, weight, tile);
       restore ? repacker.restore() : repacker.repack();
+      if (measures) repacker.measure(weight + layout->gains_offset(tile), squares + tile * layout->spans);
     });
+    team.barrier();
+    if (measures && team.id == 0) store_profile(*layout, squares, weight);
   });
 }
 
 QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y, i64 rows, int threads) {
   const Layout& layout = layer->kernel->layout;
-  const int outputs = layer->kernel->gated ? layout.rows / 2 : layout.rows;
+  const int outputs = layer->kernel->epilogue.gated ? layout.rows / 2 : layout.rows;
   Workspace workspace = {};
   Linear::require(*layer, min<i64>(rows, SLAB_ROWS), workspace);
   return launch_with(workspace, threads_for(rows * layout.rows * layout.columns / 2, threads), [&](Team& team) {
@@ -53,7 +60,7 @@ QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y
 // Each row of `x` serves `fan` of the `count` choices.
 QC_EXPORT bool qc_experts(const Layer* layer, float* x, const i64* chosen, float* y, i64 count, i64 fan, int threads) {
   const Layout& layout = layer->kernel->layout;
-  const int outputs = layer->kernel->gated ? layout.rows / 2 : layout.rows;
+  const int outputs = layer->kernel->epilogue.gated ? layout.rows / 2 : layout.rows;
   Workspace workspace = {};
   Linear::require(*layer, min<i64>(count, SLAB_ROWS), workspace);
   const auto routes = [&](i64 choice) { return Route{chosen[choice], choice / fan * layout.columns, choice * outputs}; };

@@ -1,7 +1,7 @@
 // Runs a generated kernel on a team: a linear, a row transform or an embedding.
 #pragma once
 #include "gemm.h"
-#include "rows.h"
+#include "guard.h"
 #include "team.h"
 
 namespace qc {
@@ -21,22 +21,6 @@ struct Layer {
   int experts;  // whose weights follow each other, or 0
 };
 
-struct Matrix {
-  float* data;
-  i64 stride;
-
-  float* operator[](i64 row) const { return data + row * stride; }
-};
-
-// The rows of a matrix, or those that start at `offsets` in it.
-struct Picked {
-  Matrix matrix;
-  const i64* offsets;
-
-  Picked(Matrix matrix = {}, const i64* offsets = nullptr) : matrix(matrix), offsets(offsets) {}
-  float* operator[](i64 row) const { return offsets ? matrix.data + offsets[row] : matrix[row]; }
-};
-
 constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the workspace
 
 class Linear {
@@ -47,10 +31,18 @@ class Linear {
     const int padded_rows = direct() ? rows : round_up(rows, STRIP);
     float_stride_ = round_up(layout_.spans * layout_.width(), 2 * SPAN) + 16;  // rows fall in different cache sets
     const i64 row_bytes = kernel_.rounds ? layout_.spans * sizeof(Rounded) : float_stride_ * sizeof(float);
-    inputs_ = (direct() ? own_ : common_).take<u8>(padded_rows * row_bytes);
+    Carver& prepared = direct() ? own_ : common_;
+    inputs_ = prepared.take<u8>(padded_rows * row_bytes);
+    if (guarded()) {
+      errors_ = prepared.take<RowError>(rows);
+      lists_ = prepared.take<List>(rows);
+      outliers_ = prepared.take<Outlier>(i64(rows) * most_outliers(layout_));
+      failed_ = own_.take<int>(max(rows, BATCH));
+      unrounded_ = own_.take<float>(float_stride_);
+    }
     row_ = own_.take<float>(layout_.columns);
     spare_ = own_.take<float>(layout_.columns);
-    sums_ = own_.take<float>(round_up(min(rows, max(tiling.block_rows, tiling.direct_rows)), STRIP) * PANEL);
+    sums_ = own_.take<float>((direct() ? rows * BATCH : round_up(min(rows, tiling.block_rows), STRIP)) * PANEL);
     const i64 span_bytes = kernel_.rounds ? sizeof(Expanded) + layout_.width() * PANEL : layout_.width() * PANEL * 4;
     panel_ = own_.take<u8>(tiling.chunk_spans * span_bytes);
   }
@@ -68,22 +60,26 @@ class Linear {
     for (const void* vector : vectors)
       for (int offset = 0; vector && offset < 4 * layout.columns; offset += LINE)
         __builtin_prefetch(static_cast<const u8*>(vector) + offset);
+    for (i64 offset = layout.profile_offset(); offset < layout.bytes() + LINE - 1; offset += LINE)
+      __builtin_prefetch(layer.weight + offset);
     for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
   void run(Team& team, Picked x, Matrix residual, Picked y) {
-    residual_ = residual, y_ = y;
-    const i64 count = panels(layout_);
+    x_ = x, residual_ = residual, y_ = y;
+    const i64 count = layout_.panels();
     if (direct()) {
       // Each thread prepares the few rows for itself, which is quicker than meeting at a barrier.
-      for (int row = 0; row < rows_; row++) prepare(x, row, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
-      const i64 run = max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes));
-      if (count < 8 * run * team.size) return team.split(count, [&](i64 panel) { multiply_directly(panel); });
+      prepare(0, rows_, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
+      const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
+      if (count < 8 * run * team.size)
+        return multiply_directly(team.first_task(count, team.id), team.first_task(count, team.id + 1));
       return team.share(ceil_div(count, run), true, [&](i64 task) {
-        for (i64 panel = task * run; panel < min(count, (task + 1) * run); panel++) multiply_directly(panel);
+        multiply_directly(task * run, min(count, (task + 1) * run));
       });
     }
-    team.split(round_up(rows_, STRIP), [&](i64 row) { prepare(x, row, {}); });
+    const i64 padded_rows = round_up(rows_, STRIP);
+    prepare(team.first_task(padded_rows, team.id), team.first_task(padded_rows, team.id + 1), {});
     team.barrier();
     const int block = layer_.tiling.block_rows;
     team.share(ceil_div(rows_, block) * count, true, [&](i64 task) {
@@ -96,7 +92,13 @@ class Linear {
   bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
 
  private:
-  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16;
+  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16, BATCH = 8;
+
+  // A row's outliers. One thread prepares the rows up to `run_end`, and lays their lists end to end.
+  struct List {
+    Outlier *begin, *end;
+    int run_end;
+  };
 
   const Layer& layer_;
   const Kernel& kernel_;
@@ -106,23 +108,26 @@ class Linear {
   i64 float_stride_;
   u8 *inputs_, *panel_;
   float *row_, *spare_, *sums_;
+  RowError* errors_;
+  List* lists_;
+  Outlier* outliers_;
+  int* failed_;
+  float* unrounded_;
+  int unrounded_row_ = -1;
   Matrix residual_;
-  Picked y_;
+  Picked x_, y_;
 
-  static int panels(const Layout& layout) { return (layout.tiles() + 1) / 2; }
+  bool guarded() const { return kernel_.add_outliers; }
 
-  // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
-  static void tiles_of(const Kernel& kernel, int panel, int* tiles) {
-    tiles[0] = panel;
-    tiles[1] = min(panel + panels(kernel.layout), kernel.layout.tiles() - 1);
+  static i64 between_tiles(const Layout& layout, int panel) {
+    return i64(layout.tile_of(panel, 1) - panel) * layout.tile_bytes;
   }
 
   static Upcoming first_weights(const Layer& layer, const Team& team, int start, int end) {
-    int tiles[2];
     const Layout& layout = layer.kernel->layout;
-    tiles_of(*layer.kernel, team.first_task(panels(layout), team.id), tiles);
-    const u8* tile = layer.weight + layout.tile_offset(tiles[0]);
-    return {tile + start, tile + end, i64(tiles[1] - tiles[0]) * layout.tile_bytes};
+    const int panel = team.first_task(layout.panels(), team.id);
+    const u8* tile = layer.weight + layout.tile_offset(panel);
+    return {tile + start, tile + end, between_tiles(layout, panel)};
   }
 
   // Rounded rows lie as [strip][span][row in the strip].
@@ -133,48 +138,69 @@ class Linear {
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
-  void prepare(Picked x, int row, Upcoming upcoming) {
-    if (row >= rows_) {  // the rest of the last strip is computed and dropped; stale bits could be slow denormals
-      if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
-      else for (int span = 0; span < layout_.spans; span++) rounded(row)[span * STRIP] = {};
-      return;
-    }
-    const float* values =
-        transform_row(kernel_.prologue, layer_.operands, x[row], layout_.columns, spare_, row_, upcoming);
-    const Rounding& rounding = kernel_.prologue.rounding;
-    if (!kernel_.rounds) pad_row(layout_, as_rounded(rounding, values, layout_.columns, row_), floats(row));
-    else if (rounding.top) round_row(layout_, rounding, values, rounded(row), strip_rows());
-    else round_row(layout_, values, rounded(row), strip_rows());
+  const float* transformed(int row, Upcoming upcoming = {}) const {
+    return transform_row(kernel_.prologue, layer_.operands, x_[row], layout_.columns, spare_, row_, upcoming);
   }
 
-  void multiply_directly(int panel) {
-    int tiles[2];
-    tiles_of(kernel_, panel, tiles);
-    for (int row = 0; row < rows_; row++) {
-      const void* input = kernel_.rounds ? static_cast<void*>(rounded(row)) : floats(row);
-      kernel_.multiply(layer_.weight, tiles, input, 1, sums_ + row * PANEL);
+  void prepare(int first, int end, Upcoming upcoming) {
+    const Rounding& rounding = kernel_.prologue.rounding;
+    for (int row = first; row < min(end, rows_); row++) {
+      const float* values = transformed(row, upcoming);
+      if (guarded()) {
+        Outlier* const list = row == first ? outliers_ + i64(row) * most_outliers(layout_) : lists_[row - 1].end;
+        RowRounder rounder(layout_, layer_.weight, row, list);
+        errors_[row] = rounder.round(values, rounded(row), strip_rows());
+        lists_[row] = {list, rounder.end(), end};
+      } else if (kernel_.rounds) {
+        round_row(layout_, rounding, values, rounded(row), strip_rows());
+      } else {
+        pad_row(layout_, as_rounded(rounding, values, layout_.columns, row_), floats(row));
+      }
     }
-    finish(panel, 0, rows_);
+    // The rest of the last strip is computed and dropped; stale bits could be slow denormals.
+    for (int row = max(first, rows_); row < end; row++) {
+      if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
+      else for (int span = 0; span < layout_.spans; span++) rounded(row)[span * STRIP] = {};
+    }
+  }
+
+  // Short panels are checked and finished several at a time, since each of those steps waits for the one before it.
+  int batch() const { return 2 * BATCH * i64(layout_.tile_bytes) <= 4 * TASK_BYTES ? BATCH : 1; }
+
+  void multiply_directly(int first, int end) {
+    for (int panels; first < end; first += panels) {
+      panels = min(batch(), end - first);
+      for (int half = 0; half < 2; half++)
+        __builtin_prefetch(layer_.weight + layout_.gains_offset(first + panels - 1 + half * layout_.panels()));
+      for (int index = 0; index < panels; index++) {
+        for (int row = 0; row < rows_; row++) {
+          float* sums = sums_ + (row * BATCH + index) * PANEL;
+          if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row), sums);
+          else kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
+          if (guarded()) add_outliers(first + index, row, row + 1, row, sums);
+        }
+      }
+      for (int row = 0; row < rows_; row++) finish({sums_ + row * BATCH * PANEL, row, 1, first, panels});
+    }
   }
 
   void multiply_expanded(int panel, int first_row, int rows) {
-    int tiles[2];
-    tiles_of(kernel_, panel, tiles);
     __builtin_memset(sums_, 0, round_up(rows, STRIP) * PANEL * sizeof(float));
-    const u8* tile = layer_.weight + layout_.tile_offset(tiles[0]);
+    const u8* tile = layer_.weight + layout_.tile_offset(panel);
     const i64 span_bytes = layout_.tile_bytes / layout_.spans + 1;
     for (int first = 0; first < layout_.spans; first += layer_.tiling.chunk_spans) {
       const int spans = min(layer_.tiling.chunk_spans, layout_.spans - first), end = first + spans;
-      for (int half = 0; half < 2; half++) kernel_.expand(layer_.weight, tiles[half], first, end, panel_, half);
+      for (int half = 0; half < 2; half++)
+        kernel_.expand(layer_.weight, layout_.tile_of(panel, half), first, end, panel_, half);
       Upcoming upcoming = {tile + end * span_bytes - LINE, tile + (end + layer_.tiling.chunk_spans) * span_bytes,
-                           i64(tiles[1] - tiles[0]) * layout_.tile_bytes};
+                           between_tiles(layout_, panel)};
       for (int row = 0; row < rows; row += STRIP) {
         const bool half = rows - row <= STRIP / 2;
         float* sums = sums_ + row * PANEL;
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           const Rounded* x = rounded(first_row + row) + first * STRIP;
-          codes_product(layout_.bits, half)(panel_, spans, layout_.quads, x, sums, upcoming);
+          codes_product(layout_, half)(panel_, spans, layout_.quads, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
           const auto product = half ? multiply_floats<STRIP / 2> : multiply_floats<STRIP>;
@@ -182,35 +208,47 @@ class Linear {
         }
       }
     }
-    finish(panel, first_row, rows);
+    for (int row = first_row, end; guarded() && row < first_row + rows; row = end) {
+      end = min(first_row + rows, lists_[row].run_end);
+      add_outliers(panel, row, end, first_row, sums_);
+    }
+    finish({sums_, first_row, rows, panel, 1});
+  }
+
+  // Those of rows [first, end), which one thread prepared. `sums` starts at `first_row`.
+  QC_INLINE void add_outliers(int panel, int first, int end, int first_row, float* sums) const {
+    const Outlier *from = lists_[first].begin, *to = lists_[end - 1].end;
+    if (from != to) kernel_.add_outliers(layer_.weight, panel, from, to, first_row, sums);
+  }
+
+  void finish(const Sums& sums) {
+    if (guarded()) redo_failures(sums);
+    kernel_.finish(layer_.bias, residual_, y_, sums);
+  }
+
+  // Multiplies again, in float, where the rounding's error is too large.
+  void redo_failures(const Sums& sums) {
+    const int count = kernel_.check(layer_.weight, layer_.bias, errors_, sums, failed_);
+    for (const int* run = failed_; run < failed_ + count; run++) {
+      const float* row = unrounded(sums.row + *run / sums.panels);
+      kernel_.multiply_floats(layer_.weight, sums.panel + *run % sums.panels, row, sums.data + *run * PANEL);
+    }
+  }
+
+  // The padded floats of a row that was rounded. They are seldom needed, so only the latest are kept.
+  const float* unrounded(int row) {
+    if (unrounded_row_ != row) pad_row(layout_, transformed(row), unrounded_);
+    unrounded_row_ = row;
+    return unrounded_;
   }
 
   // A panel touches one line in each of many rows, a pattern that the processor does not foresee.
   void fetch_outputs(int panel, int first_row, int rows) const {
-    for (int half = 0; half < (kernel_.gated ? 1 : 2); half++) {
-      const int column = (panel + half * panels(layout_)) * TILE;
+    for (int half = 0; half < (kernel_.epilogue.gated ? 1 : 2); half++) {
+      const int column = (panel + half * layout_.panels()) * TILE;
       for (int row = first_row; row < first_row + rows; row++) {
         __builtin_prefetch(y_[row] + column, 1, 2);
-        if (kernel_.residual) __builtin_prefetch(residual_[row] + column, 0, 2);
-      }
-    }
-  }
-
-  // Bias, activation, gate and residual.
-  void finish(int panel, int first_row, int rows) const {
-    const int second = panels(layout_) * TILE, outputs = kernel_.gated ? second : layout_.rows;
-    const Activation activation = kernel_.activation;
-    const bool gated = kernel_.gated, residual = kernel_.residual;
-    for (int lane = 0; lane < (gated ? TILE : PANEL); lane += LANES) {
-      const int column = panel * TILE + lane % TILE + lane / TILE * second, count = outputs - column;
-      if (count <= 0) continue;
-      const F bias = kernel_.bias ? load_some(layer_.bias + column, count) : F{};
-      const F gate_bias = kernel_.bias && gated ? load<F>(layer_.bias + second + column) : F{};
-      for (int row = 0; row < rows; row++) {
-        F value = activate(activation, load<F>(sums_ + row * PANEL + lane) + bias);
-        if (gated) value *= load<F>(sums_ + row * PANEL + TILE + lane) + gate_bias;
-        if (residual) value += load_some(residual_[first_row + row] + column, count);
-        store_some(y_[first_row + row] + column, value, count);
+        if (kernel_.epilogue.residual) __builtin_prefetch(residual_[row] + column, 0, 2);
       }
     }
   }

@@ -41,6 +41,39 @@ class Repacker {
     });
   }
 
+  // Stores the gains of a repacked tile of codes. `squares` gets the sum of its squared weights in each span.
+  void measure(u8* gains, float* squares) const {
+    const u32 mask = (1u << layout_.bits) - 1;
+    F row_sums[TILE / LANES] = {};
+    float all_squares = 0;
+    for (int span = 0; span < layout_.spans; span++) {
+      const int bundle = span / layout_.spans_per_bundle, within = span % layout_.spans_per_bundle;
+      const u8 *header = tile_ + layout_.header_offset(bundle) + within * layout_.header_bytes;
+      const u8 *codes = tile_ + layout_.codes_offset(bundle), *zeros = header + TILE * size_of(layout_.type);
+      const int count = layout_.columns_in(span);
+      F total = {};
+      for (int lane = 0; count && lane < TILE; lane += LANES) {
+        F zero = splat(layout_.implied_zero()), sum = {}, squared = {};
+        if (layout_.zero == Zero::INTEGER) zero = to_float(load_bytes(zeros + lane));
+        if (layout_.zero == Zero::FLOAT) zero = floats(zeros, lane);
+        for (int column = 0, bit = within * layout_.quads * layout_.bits; column < count; bit += layout_.bits) {
+          U quad = read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, layout_.bits);
+          for (const int end = min(count, column + 4); column < end; column++, quad >>= 8) {
+            const F weight = to_float(I(quad & mask)) - zero;
+            sum += weight, squared += weight * weight;
+          }
+        }
+        const F scale = floats(header, lane);
+        row_sums[lane / LANES] += sum * scale, total += squared * scale * scale;
+      }
+      all_squares += squares[span] = sum_lanes(total)[0];
+    }
+    const float columns = float(layout_.columns);
+    F drift = {};
+    for (const F sum : row_sums) drift += (sum / columns) * (sum / columns);
+    store(gains, TileGains{all_squares / columns, sum_lanes(drift)[0]});
+  }
+
   // Fills rows of stored tensors that are all zeros.
   void restore() const {
     if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, false>() : move_floats<u32, false>();
@@ -49,10 +82,9 @@ class Repacker {
     const u32 mask = (1u << bits) - 1;
     each_quad([&](u8* line, int shift, i64 bit, int count) {
       u32 words[TILE];
-      const u32 here = 0x01010101u * (255u >> shift);
       for (int lane = 0; lane < TILE; lane += LANES) {
-        U quad = load<U>(line + 4 * lane) >> shift & here, word = {};
-        if (shift + bits > 8) quad |= load<U>(line + LINE + 4 * lane) << (8 - shift) & ~here;
+        const U quad = read_quad(line + 4 * lane, shift, bits);
+        U word = {};
         QC_UNROLL for (int byte = 0; byte < 4; byte++) word |= (quad >> 8 * byte & mask) << byte * bits;
         store(words + lane, word);
       }
@@ -68,6 +100,12 @@ class Repacker {
   i64 first_row_;
   int rows_;
   i64 row_bytes_;
+
+  F floats(const u8* header, int lane) const {
+    if (layout_.type == Type::F32) return load_floats<Type::F32>(header + 4 * lane);
+    if (layout_.type == Type::F16) return load_floats<Type::F16>(header + 2 * lane);
+    return load_floats<Type::BF16>(header + 2 * lane);
+  }
 
   // `count` bits from bit `shift` on, and perhaps some of those that follow. No byte without one of them is touched.
   static u32 read(const u8* from, int shift, int count) {
@@ -125,5 +163,17 @@ class Repacker {
     }
   }
 };
+
+// Stores a weight's profile, from the `squares` [tile][span] that `Repacker::measure` gave. It overwrites them.
+inline void store_profile(const Layout& layout, float* squares, u8* weight) {
+  for (i64 tile = 1; tile < layout.tiles(); tile++)
+    for (int span = 0; span < layout.spans; span++) squares[span] += squares[tile * layout.spans + span];
+  float mean = 0;
+  for (int span = 0; span < layout.spans; span++) mean += squares[span] / float(layout.columns);
+  for (int span = 0; span < layout.spans; span++) {
+    const float share = squares[span] > 0 ? squares[span] / float(layout.columns_in(span)) / mean : 0;
+    store(weight + layout.profile_offset() + span * sizeof(float), share);
+  }
+}
 
 }  // namespace qc

@@ -120,25 +120,6 @@ QC_INLINE void store_low_bytes(signed char* to, I values) {
 #endif
 }
 
-// Rounds `count` floats to int8. A NaN or an infinity among them makes the scale NaN, and so every output.
-template <int Vectors> QC_INLINE void round_span(const float* x, int count, Rounded& out) {
-  F values[Vectors];
-  I top = {}, sum = {};  // magnitudes are compared as integers, among which NaN is the largest
-  QC_UNROLL for (int v = 0; v < Vectors; v++) {
-    values[v] = load_some(x + v * LANES, count - v * LANES);
-    top = larger(top, I(magnitude(values[v])));
-  }
-  const F largest = F(larger(max_lanes(top), I(splat(1e-35f))));
-  const float inverse = 127.0f / largest[0];
-  QC_UNROLL for (int v = 0; v < Vectors; v++) {
-    const I codes = I(U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER)));
-    store_low_bytes(out.codes + v * LANES, codes);
-    sum = I(U(sum) + U(codes));
-  }
-  out.scale = largest[0] * (1.0f / 127) + (largest[0] - largest[0]);
-  out.sum = float(int(sum_lanes(U(sum))[0]));
-}
-
 // Calls `body(span, first column, columns)` for each span, without a division.
 template <class Body> QC_INLINE void each_span(const Layout& layout, Body body) {
   for (int span = 0, group = 0; span < layout.spans; group += layout.group_size) {
@@ -146,19 +127,6 @@ template <class Body> QC_INLINE void each_span(const Layout& layout, Body body) 
     for (int i = 0, first = group; i < layout.spans_per_group && span < layout.spans; i++, first += layout.width())
       body(span++, first, max(0, min(layout.width(), end - first)));
   }
-}
-
-inline void round_row(const Layout& layout, const float* x, Rounded* out, int stride) {
-  each_span(layout, [&](int span, int first, int count) {
-    Rounded& rounded = out[span * stride];
-    if (count == SPAN) round_span<SPAN / LANES>(x + first, SPAN, rounded);
-    else if (count == SPAN / 2 && layout.width() == count) round_span<SPAN / 2 / LANES>(x + first, SPAN / 2, rounded);
-    else {
-      float padded[SPAN] = {};
-      each_vector(count, [&](int i, int some) { store(padded + i, load_some(x + first + i, some)); });
-      round_span<SPAN / LANES>(padded, SPAN, rounded);
-    }
-  });
 }
 
 // One group's grid under a scheme's own rounding. A NaN or an infinity in the group makes its step NaN.
@@ -176,7 +144,7 @@ struct Grid {
   QC_INLINE I codes(F x) const { return nearest(x * inverse, -top - 1, top); }
 };
 
-// As `round_row`, but on the scheme's grids, each of which covers whole spans.
+// Rounds a row on the scheme's grids, each of which covers whole spans.
 inline void round_row(const Layout& layout, const Rounding& rounding, const float* x, Rounded* out, int stride) {
   Grid grid = {};
   int end = 0;  // of the group that `grid` is for

@@ -85,6 +85,20 @@ template <class V, int Distance = LANES / 2> QC_INLINE V max_lanes(V value) {
   else return max_lanes<V, Distance / 2>(larger(value, swap_lanes<Distance>(value)));
 }
 
+// A comparison's result, as a bit for each lane.
+QC_INLINE u32 lane_bits(I mask) {
+#if defined(QC_AVX512)
+  u16 bits;
+  asm("vpmovd2m %1, %0" : "=k"(bits) : "v"(mask));
+#elif defined(QC_AVX2)
+  u32 bits;
+  asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+#else
+  const u32 bits = sum_lanes(mask & (1 << lane_numbers()))[0];
+#endif
+  return bits;
+}
+
 QC_INLINE I load_bytes(const void* from) {
 #ifdef QC_PORTABLE
   return __builtin_convertvector(load<Bytes>(from), I);
@@ -137,9 +151,11 @@ template <int Entries> QC_INLINE F look_up(const float* table, I index) {
   return found;
 }
 
-// In each lane, a running sum of four unsigned codes of `Bits` bits times four signed bytes. Call `settle` after at
-// most BURST calls of `add`, and before reading `total`.
+// `Dot` is, in each lane, a running sum of four unsigned codes of `Bits` bits times four signed bytes. Call `settle`
+// after at most BURST calls of `add`, and before reading `total`.
 #ifdef QC_VNNI
+constexpr bool VNNI = true;
+
 template <int Bits> struct Dot {
   static constexpr int BURST = 16;
   I total = {};
@@ -151,6 +167,8 @@ template <int Bits> struct Dot {
   QC_INLINE void settle() {}
 };
 #else
+constexpr bool VNNI = false;
+
 QC_INLINE Shorts pair_products(U codes, I x) {
 #ifndef QC_PORTABLE
   Shorts pairs;

@@ -7,8 +7,9 @@ namespace qc {
 
 template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
+  static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
   static constexpr bool QUANTIZED = L.bits <= 8;
-  static constexpr int LOOK_AHEAD = 4096;  // bytes: the processor's own prefetcher does not run far enough ahead
+  static constexpr int LOOK_AHEAD = 3072;  // bytes: the processor's own prefetcher does not run far enough ahead
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {
@@ -16,7 +17,8 @@ template <const Layout& L> struct Weight {
     int lane;
 
     QC_INLINE Bundle(const u8* tile, u32 bundle, int lane)
-        : headers(tile + L.header_offset(bundle)), codes(tile + L.codes_offset(bundle)), lane(lane) {}
+        : Bundle(tile + L.header_offset(bundle), tile + L.codes_offset(bundle), lane) {}
+    QC_INLINE Bundle(const u8* headers, const u8* codes, int lane) : headers(headers), codes(codes), lane(lane) {}
 
     QC_INLINE F scale(int span) const {
       return load_floats<L.type>(headers + span * L.header_bytes + lane * size_of(L.type));
@@ -26,16 +28,13 @@ template <const Layout& L> struct Weight {
       const u8* zeros = headers + span * L.header_bytes + TILE * size_of(L.type);
       if constexpr (L.zero == Zero::INTEGER) return to_float(load_bytes(zeros + lane));
       else if constexpr (L.zero == Zero::FLOAT) return load_floats<L.type>(zeros + lane * size_of(L.type));
-      else return splat(L.table_bytes ? 0.0f : (1 << L.bits) / 2 - (L.bits == 1 ? 0.5f : 0.0f));
+      else return splat(L.implied_zero());
     }
 
     // Four columns' codes, a byte each.
     QC_INLINE U quad(int span, int index) const {
-      const int bit = (span * L.quads + index) * L.bits, shift = bit % 8;
-      const u8* line = codes + bit / 8 * LINE + 4 * lane;
-      const u32 all = 0x01010101u * ((1u << L.bits) - 1), here = all & 0x01010101u * (255u >> shift);
-      const U low = load<U>(line) >> shift & here;
-      return here == all ? low : low | (load<U>(line + LINE) << (8 - shift) & (all ^ here));
+      const u32 bit = (span * L.quads + index) * L.bits;
+      return read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, L.bits);
     }
 
     // A column's weights, short of their scale.
@@ -50,32 +49,65 @@ template <const Layout& L> struct Weight {
     }
   };
 
-  static QC_INLINE void look_ahead(const u8* tile, u32 bundle) {
-    constexpr int BYTES = L.bundle_bytes + L.spans_per_bundle * L.header_bytes;
-    const u8* ahead = tile + L.codes_offset(bundle) + LOOK_AHEAD;
-    QC_UNROLL for (int offset = 0; offset < BYTES; offset += LINE) __builtin_prefetch(ahead + offset);
+  static QC_INLINE const u8* tile_of(const u8* weight, int panel, int half) {
+    return weight + L.tile_offset(half ? L.tile_of(panel, 1) : panel);
   }
 
-  static void multiply_rounded(const u8* weight, const int* tiles, const void* row, int stride, float* sums) {
-    F total[PANEL / LANES] = {};
-    const Rounded* spans = static_cast<const Rounded*>(row);
-    QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans += L.spans_per_bundle * stride) {
-      QC_LOOP for (u32 part = 0; part < PANEL / LANES; part++) {
-        const u8* tile = weight + L.tile_offset(tiles[part * LANES / TILE]);
-        const Bundle bundle(tile, number, part * LANES % TILE);
-        if (bundle.lane == 0) look_ahead(tile, number);
+  // Asks for as many lines as some quads of a bundle take. Requests that are spread out hold the arithmetic up less.
+  static QC_INLINE void look_ahead(const Bundle& bundle, int first, int quads = 1) {
+    constexpr int LINES = ceil_div(L.bundle_bytes + L.spans_per_bundle * L.header_bytes, LINE);
+    QC_UNROLL for (int line = first * LINES / QUADS; line < (first + quads) * LINES / QUADS; line++)
+      __builtin_prefetch(bundle.codes + LOOK_AHEAD + line * LINE);
+  }
+
+  static QC_INLINE void clear(float* sums) {
+    QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) store(sums + lane, F{});
+  }
+
+  static void multiply_rounded(const u8* weight, int panel, const Rounded* spans, float* sums) {
+    constexpr int CHAINS = VNNI ? 2 : 1;  // which hide the latency of VNNI's instruction
+    const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
+    clear(sums);
+    QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans += L.spans_per_bundle) {
+      QC_LOOP for (int lane = 0; lane < TILE; lane += LANES) {
+        const Bundle bundles[] = {{both[0], number, lane}, {both[1], number, lane}};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
-          const Rounded& x = spans[span * stride];
-          Dot<L.bits> dots[2];  // two chains hide the multiplier's latency
+          const Rounded& x = spans[span];
+          Dot<L.bits> dots[2][CHAINS];
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
-            dots[index % 2].add(bundle.quad(span, index), I{} + load<int>(x.codes + 4 * index));
-            if ((index / 2 + 1) % Dot<L.bits>::BURST == 0 || index + 2 >= L.quads) dots[index % 2].settle();
+            const I four = I{} + load<int>(x.codes + 4 * index);
+            QC_UNROLL for (int half = 0; half < 2; half++) {
+              if (lane == 0) look_ahead(bundles[half], span * L.quads + index);
+              Dot<L.bits>& dot = dots[half][index % CHAINS];
+              dot.add(bundles[half].quad(span, index), four);
+              if ((index / CHAINS + 1) % Dot<L.bits>::BURST == 0 || index + CHAINS >= L.quads) dot.settle();
+            }
           }
-          total[part] = add_span(total[part], dots[0].total + dots[1].total, bundle.scale(span), bundle.zero(span), x);
+          QC_UNROLL for (int half = 0; half < 2; half++) {
+            const I dot = CHAINS == 1 ? dots[half][0].total : dots[half][0].total + dots[half][CHAINS - 1].total;
+            float* sum = sums + half * TILE + lane;
+            store(sum, add_span(load<F>(sum), dot, bundles[half].scale(span), bundles[half].zero(span), x));
+          }
         }
       }
     }
-    __builtin_memcpy(sums, total, sizeof total);
+  }
+
+  static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
+                           float* sums) {
+    const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
+    QC_LOOP for (; x < end; x++) {
+      const Outlier outlier = *x;
+      float* row = sums + (outlier.row - first_row) * PANEL;
+      QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
+        const Bundle bundle(both[lane / TILE] + outlier.header, both[lane / TILE] + outlier.line, lane % TILE);
+        const u8* line = bundle.codes + 4 * bundle.lane;
+        const U codes = 8 % L.bits == 0 ? load<U>(line) >> outlier.shift
+                                        : read_quad(line, outlier.shift % 8, L.bits) >> outlier.shift / 8 * 8;
+        const F w = (to_float(I(codes) & ((1 << L.bits) - 1)) - bundle.zero(0)) * bundle.scale(0);
+        store(row + lane, load<F>(row + lane) + w * outlier.value);
+      }
+    }
   }
 
   static void expand_codes(const u8* weight, int tile, int first_span, int end_span, void* panel, int half) {
@@ -99,23 +131,22 @@ template <const Layout& L> struct Weight {
   // The quads after which the codes' shifts repeat. Unrolling the float loops any further would only slow the build.
   static constexpr int PERIOD = !QUANTIZED || L.bits == 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
 
-  static void multiply_floats(const u8* weight, const int* tiles, const void* row, int, float* sums) {
-    const float *table = reinterpret_cast<const float*>(weight), *x = static_cast<const float*>(row);
-    F total[PANEL / LANES] = {};
+  static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
+    const float* table = reinterpret_cast<const float*>(weight);
+    clear(sums);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, x += L.spans_per_bundle * L.width()) {
       QC_LOOP for (u32 part = 0; part < PANEL / LANES; part++) {
-        const u8* tile = weight + L.tile_offset(tiles[part * LANES / TILE]);
+        const u8* tile = tile_of(weight, panel, part * LANES / TILE);
         Bundle bundle(tile, number, part * LANES % TILE);
-        if (bundle.lane == 0) look_ahead(tile, number);
+        if (bundle.lane == 0) look_ahead(bundle, 0, QUADS);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           F dots[4] = {};
           each_column(bundle, span, table, [&](int column, int byte, F w) { dots[byte] += w * x[column]; });
           const F dot = (dots[0] + dots[1]) + (dots[2] + dots[3]);
-          total[part] += QUANTIZED ? dot * bundle.scale(span) : dot;
+          store(sums + part * LANES, load<F>(sums + part * LANES) + (QUANTIZED ? dot * bundle.scale(span) : dot));
         }
       }
     }
-    __builtin_memcpy(sums, total, sizeof total);
   }
 
   static void expand_floats(const u8* weight, int tile, int first_span, int end_span, void* panel, int half) {
@@ -137,10 +168,11 @@ template <const Layout& L> struct Weight {
 
   // Calls `use(column in the bundle, column in its quad, unscaled weights)` for each column of a span.
   template <class Use> static QC_INLINE void each_column(Bundle bundle, int span, const float* table, Use use) {
+    constexpr int RUN = min(PERIOD, L.quads);
     F zero = {};
     if constexpr (QUANTIZED) zero = bundle.zero(span);
     QC_LOOP for (int first = 0; first < L.quads; first += PERIOD, bundle.codes += PERIOD * L.bits / 8 * LINE) {
-      QC_UNROLL for (int index = 0; index < min(PERIOD, L.quads); index++) {
+      QC_UNROLL for (int index = 0; index < RUN; index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
         QC_UNROLL for (int byte = 0; byte < 4; byte++)
           use(4 * (span * L.quads + first + index) + byte, byte, bundle.column(span, index, byte, zero, table));

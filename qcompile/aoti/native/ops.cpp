@@ -4,6 +4,7 @@
 // that run in process, and they are not even mapped unless the processor has their instructions.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -82,7 +83,6 @@ struct Files {
   void* library = nullptr;
   std::vector<void*> kernels;
   std::string problem;
-  pid_t process = getpid();
 
   Files() {
     if (!processor_suffices()) return;
@@ -169,6 +169,11 @@ class Model {
                             symbol<int()>(handle.get(), "omp_get_thread_num"),
                             symbol<int()>(handle.get(), "omp_get_num_threads")};
     qc_use_openmp(&threads);
+
+    // As in qcompile/runtime/openmp.py: a forked child would wait for ever for its parent's threads.
+    static const auto end_threads = symbol<int(int)>(handle.get(), "omp_pause_resource_all");
+    constexpr int PAUSE_SOFT = 1;
+    [[maybe_unused]] static const int once = pthread_atfork([] { end_threads(PAUSE_SOFT); }, nullptr, nullptr);
   }
 
   template <class T> T* at(i64 offset) const {
@@ -193,11 +198,10 @@ std::shared_ptr<const Model> open_model() {
   return shared_model;
 }
 
-// A forked child gets one thread, since it would wait for ever for its parent's OpenMP team.
 int thread_count() {
   uint32_t count;
   call(torch_get_num_threads(&count));
-  return getpid() == files.process ? min<int>(count, MOST_THREADS) : 1;
+  return min<int>(count, MOST_THREADS);
 }
 
 // A view of a tensor that the caller keeps alive.
@@ -259,6 +263,19 @@ void carve(const Model& model, Session& session, int threads, Carver& carver, Bu
 }
 
 }  // namespace
+
+// A contiguous copy of an input, which must have the type and the shape of `like`.
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_input(AtenTensorHandle input, AtenTensorHandle like, int64_t number,
+                                                       AtenTensorHandle* output) {
+  const Tensor x(input), wanted(like);
+  const std::vector<int64_t> sizes(wanted.sizes, wanted.sizes + wanted.rank);
+  if (!x.is(wanted.dtype) || sizes != std::vector<int64_t>(x.sizes, x.sizes + x.rank))
+    fail("Input %d has the wrong type, shape or device. Pass what signature.inputs in package.json lists.", int(number));
+  Owned result = empty(sizes, wanted.dtype);
+  call(aoti_torch_copy_(result.get(), input, false));
+  *output = result.release();
+  return AOTI_TORCH_SUCCESS;
+}
 
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, AtenTensorHandle* residual, int64_t number,
                                                        int64_t width, AtenTensorHandle* output) {

@@ -12,7 +12,7 @@ from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.tiling import Tiling
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, RowSpec, RowTransform, output_type
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.library import Layer, address, thread_count
+from qcompile.runtime.cpu.library import Layer, address, require_memory, thread_count
 
 _Expected = tuple[torch.dtype, int] | None
 _UNTILED = Tiling(0, 0, 0)
@@ -61,7 +61,7 @@ class CppKernel:
             x = _checked(x, (*leading, columns), dtype)
             y = x.new_empty((*leading, outputs))
             residual = _checked(residual, y.shape, dtype) if spec.residual else None
-            _require_memory(
+            require_memory(
                 run(layer, x.data_ptr(), address(residual), y.data_ptr(), y.numel() // outputs, thread_count())
             )
             return y
@@ -84,17 +84,12 @@ class CppKernel:
             x = _checked(x, (*shape[:-2], 1 if spec.fan > 1 else shape[-2], spec.weight.columns), dtype)
             chosen = _checked(operands.chosen, shape[:-1], torch.int64)
             pointers = (tensor.data_ptr() for tensor in (x, chosen, y))
-            _require_memory(self.library.qc_experts(layer, *pointers, rows, spec.fan, thread_count()))
+            require_memory(self.library.qc_experts(layer, *pointers, rows, spec.fan, thread_count()))
             return y
 
         x = _checked(x, shape, dtype)
-        _require_memory(self.library.qc_transform(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()))
+        require_memory(self.library.qc_transform(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()))
         return y
-
-
-def _require_memory(done: bool) -> None:
-    if not done:
-        raise MemoryError("a CPU kernel could not allocate its workspace")
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 """The native library that all kernels share: its structures, its entry points and its threads."""
 
 import ctypes
-import os
 from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from dataclasses import astuple
 from functools import cache
@@ -13,11 +12,11 @@ from torch import Tensor
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout
 from qcompile.codegen.cpu.source import NATIVE
 from qcompile.ir.packed import Zero
+from qcompile.runtime import openmp
 from qcompile.runtime.cpu.toolchain import Toolchain
 from qcompile.runtime.target import KernelBuildError
 
 _MOST_THREADS = 256  # MOST_THREADS in native/team.h
-_PROCESS = os.getpid()
 
 
 class Layer(ctypes.Structure):
@@ -31,7 +30,7 @@ class Layer(ctypes.Structure):
 
 _ENTRY_POINTS = {
     "qc_use_openmp": (None, c_void_p),
-    "qc_repack": (None, c_void_p, c_void_p, c_void_p, c_bool, c_int),
+    "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_linear": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_experts": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int),
     "qc_transform": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
@@ -56,8 +55,7 @@ def load(path: Path) -> ctypes.CDLL:
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise KernelBuildError(
-            f"a built kernel cannot be loaded ({error}); delete that file, or set QCOMPILE_CACHE to a folder that "
-            "programs may run from"
+            f"a built kernel cannot be loaded ({error}); set QCOMPILE_CACHE to a folder that programs may run from"
         ) from error
 
 
@@ -67,10 +65,9 @@ def _declared(path: Path) -> ctypes.CDLL:
     for name, (result, *arguments) in _ENTRY_POINTS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    # The loader also searches what torch's extension links to. GNU's, LLVM's and Intel's OpenMP all have these names.
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's OpenMP have these too
     try:
-        functions = [ctypes.cast(ctypes.CDLL(torch._C.__file__)[name], c_void_p) for name in names]
+        functions = [ctypes.cast(openmp.function(name), c_void_p) for name in names]
     except AttributeError as error:
         raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI") from error
     library.qc_use_openmp((c_void_p * len(names))(*functions))
@@ -78,8 +75,13 @@ def _declared(path: Path) -> ctypes.CDLL:
 
 
 def thread_count() -> int:
-    """torch's count. A forked child gets one thread, since it would wait for ever for its parent's OpenMP team."""
-    return min(torch.get_num_threads(), _MOST_THREADS) if os.getpid() == _PROCESS else 1
+    return min(torch.get_num_threads(), _MOST_THREADS)
+
+
+def require_memory(done: bool) -> None:
+    """Takes the result of an entry point that allocates a workspace."""
+    if not done:
+        raise MemoryError("a CPU kernel could not allocate its workspace")
 
 
 def address(tensor: Tensor | None) -> int | None:

@@ -23,7 +23,15 @@ from qcompile.codegen.spec import (
 )
 from qcompile.ir.packed import PackedWeight, Zero, packed_bytes
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import address, library_source, load, native_layout, shared_library, thread_count
+from qcompile.runtime.cpu.library import (
+    address,
+    library_source,
+    load,
+    native_layout,
+    require_memory,
+    shared_library,
+    thread_count,
+)
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.tuner import tiled
@@ -83,7 +91,9 @@ class CppTarget:
 
     def _repack(self, layout: Layout, stored: Sequence[Tensor | None], repacked: Tensor, *, restore: bool) -> None:
         pointers = (ctypes.c_void_p * 3)(*map(address, stored))
-        self._library.qc_repack(native_layout(layout), pointers, repacked.data_ptr(), restore, thread_count())
+        require_memory(
+            self._library.qc_repack(native_layout(layout), pointers, repacked.data_ptr(), restore, thread_count())
+        )
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         specs = list(dict.fromkeys(specs))

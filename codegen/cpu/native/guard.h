@@ -1,0 +1,195 @@
+// Rounding to int8 that the scheme did not ask for, and the two guards that keep its error near a Gaussian row's, which
+// is 0.6% of the output.
+//
+// Before the product, values far above the row's ordinary ones are left out of the rounding and multiplied in float.
+// That is cheap, and enough for a few outliers. After the product, the error that rounding is expected to have added to
+// a tile's sums is compared with those sums, and a tile that fails is computed again in float. That catches whatever
+// else the weights ignore or cancel: many outliers, an offset, or an outlier that a rotation has spread out.
+//
+// The estimate takes a weight's mean square in a tile and a span to be the tile's gain times the span's profile, and
+// the errors to be independent but for their mean.
+#pragma once
+#include "rows.h"
+
+namespace qc {
+
+struct Guard {
+  float outlier;    // a value is an outlier above this many times the mean magnitude of the ordinary ones
+  float tolerance;  // of the expected error, over the norm of a tile's sums
+
+  // Narrow weights have an error many times the tolerance, so less time is spent on their inputs.
+  static constexpr Guard of(const Layout& layout) { return layout.bits <= 4 ? Guard{10, 0.02f} : Guard{7, 0.015f}; }
+};
+
+// At most one value in four is left out of a span. With more, it is merely a span of large values.
+constexpr int most_outliers(const Layout& layout) { return layout.spans * layout.quads; }
+
+// The magnitude above which a value is an outlier. Zeros round exactly, so they do not count as ordinary values.
+inline float outlier_limit(const float* x, int width, float ratio) {
+  for (float limit = __builtin_inff();;) {
+    F total = {}, top = {};
+    I count = {};
+    const auto ordinary = [&](F value) {
+      const F size = magnitude(value) <= limit ? magnitude(value) : F{};
+      count = size > 0 ? count + 1 : count;
+      return size;
+    };
+    int i = 0;
+    for (; i + 4 * LANES <= width; i += 4 * LANES) {
+      F sizes[4];
+      QC_UNROLL for (int v = 0; v < 4; v++) sizes[v] = ordinary(load<F>(x + i + v * LANES));
+      total += (sizes[0] + sizes[1]) + (sizes[2] + sizes[3]);
+      top = larger(top, larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3])));
+    }
+    for (; i < width; i += LANES) {
+      const F size = ordinary(load_some(x + i, width - i));
+      total += size, top = larger(top, size);
+    }
+    const float sum = sum_lanes(total)[0], largest = max_lanes(top)[0];
+    limit = ratio * (sum / float(sum_lanes(count)[0]));
+    if (!(2 * limit < largest)) return limit;  // or else outliers may have raised the mean, and hide others
+  }
+}
+
+// The first guard. It rounds a row with a step for each span, and appends what it leaves out to a list.
+class RowRounder {
+ public:
+  RowRounder(const Layout& layout, const u8* weight, int row, Outlier* list)
+      : layout_(layout), profile_(weight + layout.profile_offset()), row_(row), end_(list) {}
+
+  QC_INLINE RowError round(const float* x, Rounded* out, int stride) {
+    limit_ = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier);
+    each_span(layout_, [&](int span, int first, int count) __attribute__((always_inline)) {
+      Rounded& to = out[span * stride];
+      if (count == SPAN) round_span<SPAN / LANES>(x + first, SPAN, span, to);
+      else if (count == SPAN / 2 && layout_.width() == count) round_span<SPAN / 2 / LANES>(x + first, count, span, to);
+      else round_span<SPAN / LANES>(x + first, count, span, to);
+    });
+    // An error is uniform within half a step, so its mean square is a twelfth of the step's square.
+    const float drift = sum_lanes(errors_)[0];
+    return {sum_lanes(squared_steps_)[0] * (1.0f / 12), drift * drift};
+  }
+
+  Outlier* end() const { return end_; }
+
+ private:
+  const Layout layout_;
+  const u8* profile_;
+  u32 row_;
+  Outlier* end_;
+  float limit_;
+  F squared_steps_ = {}, errors_ = {};
+
+  // A NaN or an infinity makes the step NaN, which no tile accepts.
+  template <int Vectors> QC_INLINE void round_span(const float* x, int count, int span, Rounded& out) {
+    F values[Vectors];
+    QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_some(x + v * LANES, count - v * LANES);
+    I top = tops(values);
+    if (lane_bits(F(top) > limit_) && set_aside(values, x, span)) top = tops(values);
+    const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
+    const F step = largest * (1.0f / 127) + (largest - largest);
+    U sum = {};
+    I inexact = {};
+    F exact_sum = {};
+    QC_UNROLL for (int v = 0; v < Vectors; v++) {
+      const U codes = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
+      store_low_bytes(out.codes + v * LANES, I(codes));
+      sum += codes, exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
+    }
+    out.scale = step[0], out.sum = float(int(sum_lanes(sum)[0]));
+    const F counted = larger(splat(1e-15f), step);  // whose square does not vanish
+    squared_steps_ += to_float(inexact) * (counted * load<float>(profile_ + span * sizeof(float))) * counted;
+    errors_ += exact_sum - to_float(I(sum)) * step;
+  }
+
+  template <int Vectors> static QC_INLINE I tops(const F (&values)[Vectors]) {
+    I top = I(splat(1e-35f));  // magnitudes are compared as integers, among which NaN is the largest
+    QC_UNROLL for (int v = 0; v < Vectors; v++) top = larger(top, I(magnitude(values[v])));
+    return top;
+  }
+
+  // Moves a span's outliers from `values` to the list, unless there are too many.
+  template <int Vectors> QC_INLINE bool set_aside(F (&values)[Vectors], const float* x, int span) {
+    u64 columns = 0;
+    QC_UNROLL for (int v = 0; v < Vectors; v++) columns |= u64(lane_bits(magnitude(values[v]) > limit_)) << v * LANES;
+    if (__builtin_popcountll(columns) > layout_.quads) return false;
+    const u32 bundle = u32(span) / layout_.spans_per_bundle, within = u32(span) % layout_.spans_per_bundle;
+    const u32 header = layout_.header_offset(bundle) + within * layout_.header_bytes;
+    for (const u32 codes = layout_.codes_offset(bundle); columns; columns &= columns - 1) {
+      const u32 column = __builtin_ctzll(columns), bit = (within * layout_.quads + column / 4) * layout_.bits;
+      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8};
+    }
+    QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = magnitude(values[v]) > limit_ ? F{} : values[v];
+    return true;
+  }
+};
+
+// The second guard, which a generated kernel instantiates. Rounding adds a row's noise and drift, each times a tile's
+// gain for it, to the sum of the tile's squared errors. Each lane judges a tile, so a pair of lanes a run of PANEL sums.
+template <const Layout& L, bool Biased> struct Check {
+  static int failures(const u8* weight, const float* bias, const RowError* errors, const Sums& sums, int* failed) {
+    const int runs = sums.rows * sums.panels, across = sums.panels > 1;
+    int count = 0;
+    QC_LOOP for (int run = 0, some; run < runs; run += some) {
+      const Check check = {sums.data + run * PANEL, bias, sums.panel + across * run, across};
+      const RowError* error = errors + sums.row + !across * run;
+      some = runs - run < LANES / 2 ? 1 : LANES / 2;
+      u32 tiles = some == 1 ? check.failing<2>(weight, error) : check.failing<LANES>(weight, error);
+      for (tiles = (tiles | tiles >> 1) & 0x5555; tiles; tiles &= tiles - 1)
+        failed[count++] = run + __builtin_ctz(tiles) / 2;
+    }
+    return count;
+  }
+
+  const float *sums, *bias;
+  int panel, across;  // 1 if each run is of the next panel, and 0 if it is of the next row
+
+  // A bit for each tile whose sums are too small for their error, or are NaN. A bias may cancel the sums and leave the
+  // error, so they are judged with it. A large bias says nothing of the input, so they are also judged without.
+  template <int Tiles> QC_INLINE u32 failing(const u8* weight, const RowError* error) const {
+    constexpr float TOLERANCE = Guard::of(L).tolerance;
+    const F errors = pairs(error, Tiles > 2 && !across);
+    const F first = pairs(weight + L.gains_offset(panel), Tiles > 2 && across);
+    const F second = pairs(weight + L.gains_offset(panel + L.panels()), Tiles > 2 && across);
+    const F least = sum_pairs<1>(errors * first, errors * second) * (1 / (TOLERANCE * TOLERANCE));
+    I passes = sum_from<Tiles>(squares<Tiles, false>(0)) - least >= 0;
+    if constexpr (Biased) passes &= sum_from<Tiles>(squares<Tiles, true>(0)) - least >= 0;
+    return ~lane_bits(passes) & ((1u << Tiles) - 1);
+  }
+
+  // Lane i has a part of the sum of squares of `tile + i % Tiles`. No sum's order depends on `Tiles`.
+  template <int Tiles, bool WithBias> QC_INLINE F squares(int tile) const {
+    if constexpr (Tiles > 1) {
+      constexpr int HALF = Tiles / 2;
+      return sum_pairs<HALF>(squares<HALF, WithBias>(tile), squares<HALF, WithBias>(tile + HALF));
+    } else {
+      const int output = (panel + tile / 2 * across + tile % 2 * L.panels()) * TILE;
+      F total = {};
+      QC_UNROLL for (int lane = 0; lane < TILE; lane += LANES) {
+        F value = load<F>(sums + tile * TILE + lane);
+        if (WithBias) value += load_some(bias + output + lane, L.rows % PANEL ? L.rows - output - lane : LANES);
+        total = value * value + total;
+      }
+      return total;
+    }
+  }
+
+  // Adds lanes that lie `Distance` apart: those of `a` in the lower one's place, and those of `b` in the upper one's.
+  template <int Distance> static QC_INLINE F sum_pairs(F a, F b) {
+    const I upper = (lane_numbers() & Distance) != 0;
+    return (upper ? b : a) + swap_lanes<Distance>(upper ? a : b);
+  }
+
+  template <int Distance> static QC_INLINE F sum_from(F value) {
+    if constexpr (Distance == LANES) return value;
+    else return sum_from<2 * Distance>(value + swap_lanes<Distance>(value));
+  }
+
+  // Successive pairs of floats, or else the first one throughout.
+  static QC_INLINE F pairs(const void* first, bool successive) {
+    typedef u64 Pairs __attribute__((vector_size(sizeof(F))));
+    return successive ? load<F>(first) : F(Pairs{} + load<u64>(first));
+  }
+};
+
+}  // namespace qc
