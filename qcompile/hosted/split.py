@@ -17,7 +17,6 @@ from qcompile.calibration.samples import Sample
 from qcompile.companions import Companions
 from qcompile.driver import Work, planned, quantize
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.example import is_encoder_decoder
 from qcompile.hosted.calibration import Stands, calibrate
 from qcompile.hosted.calls import calls_of, with_more_than_text, words_of
 from qcompile.hosted.copies import hollow, origin_of, placement_for
@@ -75,7 +74,7 @@ def _gaps(request: Request, captured: Captured) -> list[str]:
     if not getattr(model, "can_generate", bool)():
         return list(captured.gaps)
     if request.call is not None:
-        return [*captured.gaps, *["generate"] * (is_encoder_decoder(model) or bool(captured.gaps))]
+        return [*captured.gaps, *["generate"] * (not is_language_model(model) or bool(captured.gaps))]
     constants = constants_of(model)
     used = {constants.get(name) for name in captured.program.constants().values()}
     unused = [name for name, x in model.named_parameters() if x.ndim > 1 and constants.get(name) not in used]

@@ -74,7 +74,9 @@ def is_language_model(model: nn.Module) -> bool:
     """Whether `model` has the calling convention of transformers' causal models."""
     config = getattr(model, "config", None)
     generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
-    return generates and model.main_input_name == "input_ids" and not getattr(config, "is_encoder_decoder", False)
+    if not generates or model.main_input_name != "input_ids" or getattr(config, "is_encoder_decoder", False):
+        return False
+    return hasattr(model.get_input_embeddings(), "weight")  # type: ignore[operator]  # and no table for each codebook
 
 
 def capture_language_model(model: Any) -> Captured:
