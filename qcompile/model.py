@@ -96,11 +96,16 @@ class CompiledModel(TransformersModel, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
+        given = named = signature.by_name(args, kwargs)
         if signature.language_model:
-            return self._language_forward(signature.language_model, signature.by_name(args, kwargs))
-        inputs = signature.bind(args, kwargs)
+            return self._language_forward(signature.language_model, named)
+        is_transformers = "config.json" in self.companions.files  # and so was captured without a cache
+        if is_transformers and named.get("use_cache") is False and "use_cache" not in signature.arguments.keys:
+            given = named | {"use_cache": None}
+        inputs = signature.bind((), given)
+        module = self._variant(with_documents_apart) if signature.separates(named) else None
         try:
-            return signature.result.fill(iter(self._run(inputs)))
+            return signature.result.fill(iter(self._run(inputs, module)))
         except (QCompileError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
@@ -138,12 +143,15 @@ class CompiledModel(TransformersModel, nn.Module):
         changes: list[Callable[[fx.Graph], None]]
         changes = [with_documents_apart] if are_apart else [without_padding] if mask.all() else []
         if types is not None:
-            changes, inputs = [*changes, self._variant_for(types, ids)], [*inputs, types.long()]
+            changes, inputs = [*changes, self._change_for(types, ids)], [*inputs, types.long()]
         if keep is not None:
             changes, inputs = [*changes, with_chosen_positions], [*inputs, keep]
-        return self._run(inputs, self._bound.variant(*changes))[0]
+        return self._run(inputs, self._variant(*changes))[0]
 
-    def _variant_for(self, types: Tensor, ids: Tensor) -> Callable[[fx.Graph], None]:
+    def _variant(self, *changes: Callable[[fx.Graph], None]) -> Callable[..., Any]:
+        return self._bound.variant(*changes)
+
+    def _change_for(self, types: Tensor, ids: Tensor) -> Callable[[fx.Graph], None]:
         limits = self._signature.language_model
         if not (limits and limits.token_types):
             raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
@@ -167,9 +175,8 @@ class CompiledModel(TransformersModel, nn.Module):
                 raise QCompileError(
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
                 )
-        may_be_packed = mask is None and positions is not None
         ids, mask, positions = limits.inputs(ids, mask, positions)
-        are_apart = may_be_packed and limits.separates(positions, named.get("use_cache"))
+        are_apart = self._signature.separates(named)
         keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
         if labels is None:
             loss, logits = None, self._logits(ids, mask, positions, are_apart, types, keep)

@@ -43,6 +43,9 @@ class PackagedModel(CompiledModel):
     def _run_graph(self, inputs: list[Tensor], module: object) -> list[Tensor]:
         return self._package.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
 
+    def _variant(self, *changes: object) -> NoReturn:
+        raise QCompileError("A package cannot keep packed documents apart. Give each a row of its own.")
+
     def _logits(
         self,
         ids: Tensor,
@@ -53,7 +56,7 @@ class PackagedModel(CompiledModel):
         keep: Tensor | slice | None = None,
     ) -> Tensor:
         if are_apart:
-            raise QCompileError("A package cannot keep packed documents apart. Give each a row of its own.")
+            self._variant()
         if types is not None and self._signature.language_model.token_types != TokenTypes():  # type: ignore[union-attr]
             raise QCompileError("A package does not take token_type_ids. Leave them out, or load an artifact.")
         return self._run(self._signature.checked([ids, mask, positions]))[0][:, slice(None) if keep is None else keep]

@@ -228,6 +228,7 @@ def test_a_step_does_not_mix_tokens_through_a_flat_axis():
 
     model, ids = language_model("llama", num_hidden_layers=1), tokens(1, 5)
     model.model.layers[0].mlp.register_forward_hook(mix)
+    model.generation_config.use_cache = False
     q = qcompile.compile(model, "float")
     with pytest.warns(QCompileWarning, match="look across positions"):
         assert torch.equal(q.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4, use_cache=False))

@@ -181,11 +181,12 @@ def test_a_model_that_draws_random_numbers_calibrates():
     assert relative_error(q(x := torch.randn(1, 30, 8)), model(x)) < 0.03
 
 
-@pytest.mark.parametrize("family", ["roberta", "qwen2"])
-def test_a_classifier_takes_positions_or_works_out_its_own(family, tmp_path):
-    config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | {"pad_token_id": 1})
+@pytest.mark.parametrize(("family", "padding_id"), [("roberta", 1), ("esm", 0), ("qwen2", 1)])
+def test_a_classifier_takes_positions_or_works_out_its_own(family, padding_id, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | {"pad_token_id": padding_id})
     model = randomize(transformers.AutoModelForSequenceClassification.from_config(config))
     q, mask = reloaded(compiled(model), tmp_path), (torch.arange(9) >= torch.tensor([[4], [0]])).long()
-    ids, positions = tokens(2, 9).where(mask.bool(), 1).clamp(max=VOCABULARY - 1), torch.arange(9)[None] % 4 * 5
-    for arguments in ({}, {"attention_mask": mask}, {"position_ids": positions}):
+    ids, positions = tokens(2, 9).where(mask.bool(), padding_id).clamp(max=VOCABULARY - 1), torch.arange(9)[None] % 4 * 5
+    packed = {"position_ids": positions}
+    for arguments in ({}, {"attention_mask": mask}, packed, packed | {"use_cache": False}):
         assert relative_error(q(ids, **arguments).logits, model(ids, **arguments).logits) < 1e-4

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qcompile.errors import QCompileError
 from qcompile.example import Call
 from qcompile.hosted.calls import with_more_than_text
 from qcompile.hosted.copies import as_written, copy_around
@@ -34,7 +35,14 @@ def units_within(
         call = Call(*sample.call_of(model))
     parameters = {constants[name] for name, _ in model.named_parameters() if name in constants}
     device = next(model.parameters(), torch.empty(0)).device
-    found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
+    try:
+        found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
+    except QCompileError as error:
+        if request.call or not error.__cause__ or with_more_than_text(request):
+            raise
+        raise QCompileError(
+            f"The model fails on text alone: {error.__cause__!s:.200}. Pass example_kwargs that it accepts."
+        ) from error
     unchanged = parameters - found.written.keys()
     with as_written():
         plain = copy_around(model, lambda name, x: x if constants[name] in unchanged else x.detach().clone())

@@ -98,7 +98,7 @@ def capture_empty_language_model(model: Any) -> Program:
 
 def limits_of(model: Any) -> LanguageModel:
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return LanguageModel(model.get_input_embeddings().weight.shape[0], context)
+    return LanguageModel(model.get_input_embeddings().weight.shape[0], context if (context or 0) > 0 else None)
 
 
 def example_tokens(model: Any) -> list[Tensor]:

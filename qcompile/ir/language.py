@@ -59,8 +59,7 @@ class LanguageModel:
     vocabulary: int  # the ids that it accepts
     context: int | None
     positions: Positions = Positions()
-    documents: Documents | None = None  # `None` if the graph can follow no way of the model's
-    token_types: TokenTypes | None = None  # likewise
+    token_types: TokenTypes | None = None  # `None` if the graph can follow no way of the model's
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
     longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
     uncaptured: frozenset[Case] = frozenset()
@@ -86,21 +85,6 @@ class LanguageModel:
             positions = self.positions.of(ids, mask if mask is not None and mask.shape == ids.shape else None)
         positions = positions.expand_as(ids) if positions.shape == ids[:1].shape else positions
         return [ids, torch.ones_like(ids) if mask is None else (mask != 0).long(), positions]
-
-    def separates(self, positions: Tensor, use_cache: bool | None) -> bool:
-        """Whether a call with these positions and no mask holds documents that must not see each other."""
-        if self.documents is Documents.JOINED or (
-            self.documents is Documents.APART_WITHOUT_CACHE and use_cache is None
-        ):
-            return False
-        if not (positions.diff() != 1).any():
-            return False
-        if self.documents is None:
-            raise NotCapturedError(
-                "The model's graph is not known to give the original's result where position_ids jump or start again. "
-                "Pass an attention_mask, with a row for each document."
-            )
-        return True
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         scored, targets = logits[:, : logits.shape[1] - self.label_shift], labels[:, self.label_shift :]

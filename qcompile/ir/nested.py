@@ -16,7 +16,7 @@ def clear_padding(model: nn.Module) -> ExitStack:
     """Have each such encoder give those zeros on any path, until the result is closed."""
     hooks = ExitStack()
     for module in model.modules() if torch.backends.mha.get_fastpath_enabled() else ():
-        if type(module).forward is nn.TransformerEncoder.forward and getattr(module, "use_nested_tensor", False):
+        if getattr(module, "use_nested_tensor", False) and type(module).forward is nn.TransformerEncoder.forward:
             hooks.enter_context(module.register_forward_hook(_cleared, with_kwargs=True))
     return hooks
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError
-from qcompile.ir.language import LanguageModel, Positions
+from qcompile.ir.language import Documents, LanguageModel, Positions
 
 
 class Kind(Enum):
@@ -130,6 +130,7 @@ class Signature:
     result: Structure
     language_model: LanguageModel | None = None
     attributes: tuple[str, ...] = ()  # the model's public ones, whose values the graph has fixed
+    documents: Documents | None = None  # `None` if the graph can follow no way of the model's
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""
@@ -164,6 +165,21 @@ class Signature:
                 raise NotCapturedError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
             tensors += found
         return tensors
+
+    def separates(self, named: Mapping[str, Any]) -> bool:
+        """Whether a call leaves out its mask, and holds packed documents that must not see each other."""
+        positions, has_mask = named.get("position_ids"), any(x.name == "attention_mask" for x in self.inputs)
+        if positions is None or not has_mask or named.get("attention_mask") is not None:
+            return False
+        is_cached = self.documents is Documents.APART_WITHOUT_CACHE and named.get("use_cache") is None
+        if self.documents is Documents.JOINED or is_cached or not (positions.diff() != 1).any():
+            return False
+        if self.documents is None:
+            raise NotCapturedError(
+                "The model's graph is not known to give the original's result where position_ids jump or start again. "
+                "Pass an attention_mask, with a row for each document."
+            )
+        return True
 
     def by_name(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
         if len(args) > len(self.positional):

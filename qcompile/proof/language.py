@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,16 @@ def ways_to_count(model: Any) -> list[Positions]:
     return [Positions(), Positions(skips_padding=True), *after_padding]
 
 
+def way_with_documents(expect: Callable[..., Any], gives: Callable[[Any, Any], bool]) -> Documents | None:
+    """`expect` calls the model on packed documents, and `gives` compares its result with a variant of the graph's."""
+    found: list[bool | None] = []
+    for expected in (expect(use_cache=False), expect()):
+        is_joined = not expected or gives(expected, None)
+        found.append(False if is_joined else gives(expected, with_documents_apart) or None)
+    ways = {(False, False): Documents.JOINED, (True, True): Documents.APART}
+    return (ways | {(True, False): Documents.APART_WITHOUT_CACHE}).get(tuple(found))  # type: ignore[arg-type]
+
+
 @dataclass
 class _Trials:
     model: Any
@@ -78,12 +89,12 @@ class _Trials:
         sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
-        limits = replace(limits, documents=self._documents(), token_types=self._token_types())
-        limits = replace(limits, longest_text=self._longest_text(sizes))
-        self.program.signature = replace(self.program.signature, language_model=limits)
+        limits = replace(limits, token_types=self._token_types(), longest_text=self._longest_text(sizes))
+        documents = self._documents()
+        self.program.signature = replace(self.program.signature, language_model=limits, documents=documents)
 
         gaps += [case.value for case in Case if case in limits.uncaptured]
-        gaps += ["packed documents"] * (limits.documents is None)
+        gaps += ["packed documents"] * (documents is None)
         if limits.token_types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
             gaps.append("a call with token_type_ids")
         return *gaps, *["generate"] * (limits.longest_text is not None)
@@ -125,9 +136,11 @@ class _Trials:
         is_extended = package_of(type(expected)) != "transformers" or getattr(expected, "loss", None) is not None
         if is_extended and len(flatten(expected, skip_objects=True)[1]) > 1:
             limits = _without(limits, Case.FORWARD)
+        if expected.logits.shape[:2] != labels.shape:
+            return _without(limits, Case.LABELS)
         if not labelled or getattr(labelled, "loss", None) is None:
             return limits
-        for shift in (1, 0) if expected.logits.shape[:2] == labels.shape else ():
+        for shift in (1, 0):
             loss = replace(limits, label_shift=shift).loss(expected.logits, labels)
             room = max(_LOSS_TOLERANCE, torch.finfo(expected.logits.dtype).eps * 4)
             if loss.shape == labelled.loss.shape and loss.isclose(labelled.loss.float(), room, equal_nan=True):
@@ -148,14 +161,8 @@ class _Trials:
         positions = torch.stack([self.counted[0] % 5, self.counted[1] + 3 * (self.counted[1] > 3)]).clamp(
             max=self.counted.max()
         )
-        inputs, found = [self.ids, self.ones, positions], list[bool | None]()
-        for settings in ({"use_cache": False}, {}):
-            if not (expected := self._call(self.ids, None, positions, **settings)) or self._gives(expected, inputs):
-                found.append(False)
-            else:
-                found.append(True if self._gives(expected, inputs, with_documents_apart) else None)
-        ways = {(False, False): Documents.JOINED, (True, True): Documents.APART}
-        return (ways | {(True, False): Documents.APART_WITHOUT_CACHE}).get(tuple(found))  # type: ignore[arg-type]
+        inputs, expect = [self.ids, self.ones, positions], partial(self._call, self.ids, None, positions)
+        return way_with_documents(expect, lambda expected, variant: self._gives(expected, inputs, variant))
 
     def _token_types(self) -> TokenTypes | None:
         """A table of types may have one row."""

@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qcompile.ir.capture import Captured, CaptureError, call_by_name, capture_module, without_cache
-from qcompile.ir.language import Positions
+from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions
 from qcompile.ir.nodes import is_pointwise, is_tensor, type_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import Input, Kind, flatten
 from qcompile.proof.comparison import Comparison, compared, disagreement
-from qcompile.proof.language import padding_id_of, ways_to_count
+from qcompile.proof.language import padding_id_of, way_with_documents, ways_to_count
 from qcompile.proof.sizes import SizeTrials
 
 _INTEGERS = (torch.int64, torch.uint8, torch.bool)
@@ -63,7 +64,9 @@ class _Trials:
             finds_gaps = self.finds_gaps and self.are_sizes_free
             sizes = SizeTrials(self.model, self.program, comparison, self._original, inputs, finds_gaps).run()
             self._values(comparison, inputs)
-            return *sizes, *self._integer_types(comparison, inputs), *self._absent(comparison, inputs)
+            gaps = *sizes, *self._integer_types(comparison, inputs), *self._absent(comparison, inputs)
+            self.program.signature = replace(self.program.signature, documents=self._documents(comparison, inputs))
+            return gaps
 
         return compared(self.model, self.program, self._original, example, trials)
 
@@ -84,10 +87,10 @@ class _Trials:
         are_data = all(x.is_floating_point() or x.ndim > 1 for x in example)  # and not indices into those rows
         return small if is_free and are_data and self.program.signature.accepts(small) else example
 
-    def _original(self, inputs: Sequence[Tensor], absent: str | None = None) -> list[Tensor]:
+    def _original(self, inputs: Sequence[Tensor], absent: str | None = None, **given: Any) -> list[Tensor]:
         """The model is called as its user would, which may make it keep a cache."""
         signature = self.program.signature
-        for settings in ({}, without_cache(self.model)):
+        for settings in (given, without_cache(self.model)):
             named = signature.arguments.fill(x.clone() for x in inputs)
             named.pop(absent, None)
             outputs = flatten(call_by_name(self.model, self.by_position, named, **settings), skip_objects=True)[1]
@@ -133,25 +136,42 @@ class _Trials:
         signature = self.program.signature
         parameters = inspect.signature(self.model.forward).parameters
         given = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
-        inputs = _padded([x if _is_mask(x) or not index else _shuffled(x) for index, x in enumerate(example)], 1)
-        if inputs and signature.inputs[0].name == "input_ids":  # some models work out a mask from the ids
-            inputs[0] = inputs[0].index_fill(
-                -1, inputs[0].new_zeros(1, dtype=torch.int64), padding_id_of(self.model) or 0
-            )
+        padded = _padded([x if _is_mask(x) or not index else _shuffled(x) for index, x in enumerate(example)], 1)
+        if padded and signature.inputs[0].name == "input_ids":  # some models work out a mask from the ids
+            padded[0] = padded[0].index_fill(-1, padded[0].new_zeros(1).long(), padding_id_of(self.model) or 0)
+
+        def gives(spec: Input, index: int, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+            mask = next((x for x, y in zip(inputs, signature.inputs, strict=True) if y.name == "attention_mask"), None)
+            filled = spec.default_for(inputs[0], mask).to(inputs[index].dtype)
+            return comparison.agree(comparison.run([*inputs[:index], filled, *inputs[index + 1 :]]), expected)
+
         for index, spec in enumerate(signature.inputs):
             is_optional = getattr(parameters.get(spec.name), "default", None) is None and "[" not in spec.name
             if not (index and self.finds_gaps and is_optional and given[spec.name].kind is Kind.TENSOR):
                 continue
-            if (expected := comparison.expect(self._original, inputs, spec.name)) is None:
-                continue
-            mask = next((x for x, y in zip(inputs, signature.inputs, strict=True) if y.name == "attention_mask"), None)
-            for default in self._defaults(spec, inputs[index], inputs[0]):
-                filled = replace(spec, default=default).default_for(inputs[0], mask).to(inputs[index].dtype)
-                if comparison.agree(comparison.run([*inputs[:index], filled, *inputs[index + 1 :]]), expected):
+            calls = [(x, y) for x in (padded, example) if (y := comparison.expect(self._original, x, spec.name))]
+            for default in self._defaults(spec, padded[index], padded[0]) if calls else ():
+                if all(gives(replace(spec, default=default), index, *call) for call in calls):
                     self._change_input(index, default=default)
                     break
             else:
-                yield f"a call with no {spec.name}"
+                yield from [f"a call with no {spec.name}"] * bool(calls)
+
+    def _documents(self, comparison: Comparison, example: Sequence[Tensor]) -> Documents | None:
+        specs = self.program.signature.inputs
+        names = tuple(spec.name for spec in specs)
+        if "position_ids" not in names or not any(x.name == "attention_mask" and x.default is not None for x in specs):
+            return None
+        inputs = [
+            spec.default_for(example[0]) if spec.name == "attention_mask" else _shuffled(x)
+            for spec, x in zip(specs, example, strict=True)
+        ]
+
+        def gives(expected: Sequence[Tensor], variant: Any) -> bool:
+            is_possible = variant is None or names[:3] == TOKEN_INPUTS
+            return is_possible and comparison.agree(comparison.run(inputs, variant), expected)
+
+        return way_with_documents(partial(comparison.expect, self._original, inputs, "attention_mask"), gives)
 
     def _defaults(self, spec: Input, example: Tensor, first: Tensor) -> Sequence[int | Positions]:
         if example.shape != first.shape[: example.ndim] or spec.dtype.is_complex:

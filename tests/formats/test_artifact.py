@@ -200,7 +200,7 @@ def test_an_error_that_is_not_a_number_is_saved_as_unknown(llama, tmp_path):
     ("target", "args", "message"),
     [
         (aten.from_file.default, ("/etc/passwd",), "aten.from_file.default"),
-        (aten.rand.default, ([2],), "aten.rand.default"),
+        (aten.empty_strided.default, ([2], [1]), "aten.empty_strided.default"),
         (print, ("hello",), "'print' is not one"),
         (aten.einsum.default, ("a'b", []), "cannot take"),
         (aten.ones.default, (slice(1),), "slice has no form"),

@@ -83,7 +83,7 @@ def test_every_bit_of_the_manifest_counts(folder):
 
 def test_a_newer_version_is_refused_by_name(folder):
     (folder / "qcompile.json").write_text('{"format": "qcompile", "version": 7, "layout": "unheard of"}')
-    with pytest.raises(QCompileError, match=r"format version 7.*up to version 2\. Upgrade"):
+    with pytest.raises(QCompileError, match=r"format version 7.*up to version 3\. Upgrade"):
         load(folder)
 
 

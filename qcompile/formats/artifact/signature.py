@@ -70,7 +70,6 @@ class LanguageModelRecord:
     context: int | None = None
     positions_skip_padding: bool = False
     positions_padding_id: int | None = None
-    documents: str | None = None
     token_types: TokenTypesRecord | None = None
     label_shift: int = 1
     longest_text: int | None = None
@@ -85,6 +84,7 @@ class SignatureRecord:
     result: StructureRecord
     language_model: LanguageModelRecord | None = None
     attributes: list[str] = field(default_factory=list)
+    documents: str | None = None
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
@@ -102,6 +102,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         _encode_structure(signature.result),
         encode_language_model(signature.language_model),
         list(signature.attributes),
+        name_in(_DOCUMENTS, signature.documents) if signature.documents else None,
     )
 
 
@@ -113,7 +114,6 @@ def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord |
         limits.context,
         limits.positions.skips_padding,
         limits.positions.padding_id,
-        name_in(_DOCUMENTS, limits.documents) if limits.documents else None,
         TokenTypesRecord(**asdict(limits.token_types)) if limits.token_types else None,
         limits.label_shift,
         limits.longest_text,
@@ -132,7 +132,6 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
         record.vocabulary,
         record.context,
         Positions(record.positions_skip_padding, record.positions_padding_id),
-        None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents"),
         TokenTypes(**asdict(record.token_types)) if record.token_types else None,
         record.label_shift,
         record.longest_text,
@@ -164,7 +163,8 @@ def decode_signature(record: SignatureRecord) -> Signature:
     if record.language_model and not (takes_tokens and result.kind is Kind.TENSOR):
         raise Malformed("a language model must map three inputs of tokens to its logits")
     limits = decode_language_model(record.language_model)
-    return Signature(tuple(record.positional), arguments, inputs, result, limits, tuple(record.attributes))
+    documents = None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents")
+    return Signature(tuple(record.positional), arguments, inputs, result, limits, tuple(record.attributes), documents)
 
 
 def _decode_input(record: InputRecord) -> Input:

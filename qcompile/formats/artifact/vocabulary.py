@@ -60,6 +60,7 @@ _ATEN = """
     all amax amin aminmax any argmax argmin argsort bincount bucketize count_nonzero cummax cummin cumprod cumsum diff
     histc kthvalue linalg_matrix_norm linalg_norm linalg_vector_norm logcumsumexp logsumexp max mean median min nanmean
     nansum norm prod searchsorted sort std std_mean sum topk trace var var_mean
+    _unique2 unique_consecutive unique_dim
 
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy_loss huber_loss kl_div l1_loss mse_loss
     nll_loss_nd smooth_l1_loss
