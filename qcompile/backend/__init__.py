@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from qcompile.backend.dynamo import lift_recompile_limit
 from qcompile.backend.reports import report
 from qcompile.backend.runner import Runner
 
@@ -21,6 +22,7 @@ def backend(
     graph: fx.GraphModule, example_inputs: Sequence[object], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Sequence[Tensor]]:
     """The entry point. Options are checked at the first call, where an error reaches the caller unwrapped."""
+    lift_recompile_limit()
     if not any(isinstance(x, nn.Parameter) and x.ndim > 1 for x in example_inputs):
         return graph.forward
     return Runner(graph, example_inputs, options, mode).run

@@ -8,16 +8,19 @@ import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 
+from qcompile.backend.dynamo import exporting
 from qcompile.backend.settings import Settings
+from qcompile.backend.watch import values_of
 from qcompile.calibration.data import CANNOT_WRITE
 from qcompile.calibration.samples import Sample
 from qcompile.driver import Work, quantize
 from qcompile.errors import QCompileError
-from qcompile.ir.capture import CaptureError, capture_language_model, capture_module, is_language_model
+from qcompile.hosted.copies import copy_around
+from qcompile.ir.capture import Captured, CaptureError, capture_module, is_language_model, language_example
+from qcompile.ir.eager import without_dynamo
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Program
 from qcompile.ir.weights import check_weights
@@ -26,6 +29,7 @@ from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.totals import report_floats
+from qcompile.proof import proved_language_model
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine
 
@@ -73,15 +77,27 @@ def calibrate(model: nn.Module, settings: Settings, recipe: Recipe, machine: Mac
         others = machine, samples, settings.writes_text, settings.extra_passes
         keep_rewrites(Work(program, example, recipe, *others), settings, parameters)
 
-    with torch.compiler.set_stance("force_eager"):
-        visit(model, "", settings.samples(model), recipe)
+    with without_dynamo():
+        visit(_uncompiled_copy(model), "", settings.samples(model), recipe)
+
+
+def _uncompiled_copy(model: nn.Module) -> nn.Module:
+    """Capture changes a module while it lasts, and other threads may be calling this one. No weight is copied."""
+    copy = copy_around(model, lambda _, x: values_of(x) if isinstance(x, nn.Parameter) else x.detach().clone())
+    for module in copy.modules():
+        if isinstance(module, OptimizedModule):
+            module.forward = module._orig_mod.__call__
+        elif hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            del module.forward
+    return copy
 
 
 def _canonical(module: nn.Module, prefix: str, samples: list[Sample]) -> tuple[Program, Example]:
-    if is_language_model(module):
-        captured = capture_language_model(module)
-    else:
-        captured = capture_module(module, *samples[0].call_of(module))
+    with exporting():
+        if is_language_model(module):
+            captured = Captured(proved_language_model(module).program, *language_example(module))
+        else:
+            captured = capture_module(module, *samples[0].call_of(module))
     for node in filter(is_constant, captured.program.graph.nodes):
         node.meta["name"] = prefix + node.meta["name"]
     check_weights(captured.program)

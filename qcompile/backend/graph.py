@@ -10,7 +10,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
+from qcompile.backend.dynamo import exporting
+from qcompile.backend.fused import spell_out
+from qcompile.backend.watch import values_of
+from qcompile.ir.attributes import Attributes
 from qcompile.ir.capture import Captured, CaptureError, capture_module
+from qcompile.ir.effects import watching
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import copy_graph
 
@@ -41,6 +46,8 @@ class DynamoGraph:
         self._sizes = {i: owners[_symbol(fake)] for i, fake in enumerate(fakes) if _symbol(fake) in owners}
         numbers = [i for i in range(len(inputs)) if i not in {*taken, *self.tensors, *self._sizes}]
         self._counts = [i for i in numbers if _symbol(fakes[i])]  # such as the length of a cache so far
+        returned = (getattr(x, "meta", {}).get("example_value") for x in module.graph.output_node().args[0])  # type: ignore[union-attr]
+        self._dtypes = [getattr(fake, "dtype", None) for fake in returned]  # autocast's, if it is on
         self.names = {i: _path(inputs[i]) for i in self.weights}
 
         graph = copy_graph(module.graph)
@@ -48,6 +55,7 @@ class DynamoGraph:
         self.grad_mode = switches[-1].args[0] if switches else None  # what the graph leaves it as
         for node in switches:
             graph.erase_node(node)
+        spell_out(graph, dict(zip(graph.find_nodes(op="placeholder"), example, strict=True)))
         self._module = fx.GraphModule(module, graph)
 
     def constants(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -60,10 +68,15 @@ class DynamoGraph:
 
     def capture(self, args: Sequence[Any]) -> tuple[Captured, "Results"]:
         """The program's outputs are the graph's, and then the new values of the inputs that it writes to."""
+        args = [values_of(x) if i in self.weights else x for i, x in enumerate(args)]
         scratch = [x.clone() if i in self.tensors else x for i, x in enumerate(args)]
-        versions = [scratch[i]._version for i in self.tensors]
-        results = self._module(*scratch)
-        written = [i for i, version in zip(self.tensors, versions, strict=True) if scratch[i]._version != version]
+        with watching(Attributes([args[i] for i in self.weights])) as seen:
+            results = self._module(*scratch)
+        for i in (i for i in self.weights if args[i].untyped_storage() in seen.saved):
+            raise CaptureError(f"It writes to the parameter {self.names[i]}.")
+        # Batch norm does not declare that it writes to its statistics.
+        changed = [i for i in self.tensors if not torch.allclose(scratch[i], args[i], 0, 0, equal_nan=True)]
+        written = [i for i in self.tensors if i in changed or scratch[i].untyped_storage() in seen.written]
         memory = Counter(args[i].untyped_storage().data_ptr() for i in self.tensors)
         if any(memory[args[i].untyped_storage().data_ptr()] > 1 for i in written):
             raise CaptureError("It writes to an input that shares its memory with another.")
@@ -84,8 +97,9 @@ class DynamoGraph:
         values = {i: args[i].item() for i in self._floats}
         dims = [dict.fromkeys(axes, Dim.AUTO) for axes in [*self._axes, *[[0]] * len(self._counts)]]
         holder = _Holder([args[i] for i in self.weights], call)
-        captured = capture_module(holder, (self.inputs(args),), {}, (dims,))
-        return captured, Results(results, written, [scratch[i] for i in self.tensors])
+        with exporting():
+            captured = capture_module(holder, (self.inputs(args),), {}, (dims,))
+        return captured, Results(results, self._dtypes, written, [scratch[i] for i in self.tensors])
 
     def rename(self, captured: Captured, names: dict[int, str]) -> None:
         by_place = {f"weights.{place}": names[i] for place, i in enumerate(self.weights)}
@@ -97,12 +111,17 @@ class DynamoGraph:
 class Results:
     """Turns a program's outputs back into the graph's."""
 
-    def __init__(self, example: Sequence[object], written: list[int], inputs: list[Tensor]) -> None:
+    def __init__(
+        self, example: Sequence[object], dtypes: Sequence[Any], written: list[int], inputs: list[Tensor]
+    ) -> None:
         tensors = [y for y in (*example, *inputs) if isinstance(y, Tensor) and y.numel()]
         uses = Counter(y.untyped_storage().data_ptr() for y in tensors)
         self._views = [isinstance(y, Tensor) and uses[y.untyped_storage().data_ptr()] > 1 for y in example]
         self.has_views = any(self._views)
-        self._layouts = [(y.dtype, y.is_contiguous()) if isinstance(y, Tensor) else y is not None for y in example]
+        self._layouts = [
+            (dtype or y.dtype, y.is_contiguous()) if isinstance(y, Tensor) else y is not None
+            for y, dtype in zip(example, dtypes, strict=True)
+        ]
         self._written = written
 
     def of(self, outputs: Sequence[Tensor], args: Sequence[Any], inputs: Sequence[Tensor]) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qcompile.backend.watch import Watch
 from qcompile.errors import QCompileError
 from qcompile.ir.program import Program
 from qcompile.passes.totals import count_totals
@@ -38,6 +39,13 @@ def report(model: nn.Module) -> Report:
     for part in parts:
         whole.add(part.report)
         whole.name_kernels({layer: call.kernel.name for layer, call in part.calls.items()})
+    named = getattr(model, "_orig_mod", model).named_parameters()
+    if exposed := [name for name, x in named if x in _LATEST and Watch.of(x).is_exposed()]:
+        whole.skip(
+            f"the quick check for changes to {len(exposed)} parameters, such as {exposed[0]}",
+            "every call reads them whole, since an alias of each is alive, as in a state_dict, or they were made in "
+            "inference mode",
+        )
     if programs := [part.program for part in parts if part.program]:
         count_totals(replace(programs[0], report=whole), *programs[1:])
     return whole

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qcompile.backend.watch import values_of
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     args_of,
@@ -34,31 +35,10 @@ from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.report import Layer, Report
 
-_SAMPLED = 4  # elements of a parameter that are read at every call
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class Watch:
-    """Tells whether a parameter has changed. A write through `.data` leaves no version, so some values are read too."""
-
-    def __init__(self, parameter: Tensor) -> None:
-        self._counts = not parameter.is_inference()
-        self._values = None
-        if parameter.is_cpu and parameter.is_contiguous():
-            flat = parameter.detach().flatten().view(_INTEGERS[parameter.itemsize])
-            self._values = flat[:: len(flat) // _SAMPLED + 1].numpy()
-        self._seen = self._state(parameter)
-
-    def _state(self, parameter: Tensor) -> Hashable:
-        return parameter.data_ptr(), self._counts and parameter._version, self._values is None or self._values.tobytes()
-
-    def holds(self, parameter: Tensor) -> bool:
-        return self._state(parameter) == self._seen
-
 
 @dataclass(frozen=True, eq=False)
 class Rewrite:
-    watch: Watch
+    values: nn.Parameter  # as the watch gave them
     signature: Tensor  # of the float weight that this stands for
     weight: Constant | None  # None where the layer is as it was
     scales: Constant | None
@@ -87,7 +67,8 @@ class Rewrites:
         self._known = WeakIdKeyDictionary()
 
     def find(self, parameter: nn.Parameter, layer: Node, signature: Tensor) -> Rewrite | None:
-        current = self._known[parameter] = [x for x in self._known.get(parameter, ()) if x.watch.holds(parameter)]
+        values = values_of(parameter)
+        current = self._known[parameter] = [x for x in self._known.get(parameter, ()) if x.values is values]
         for found in current:
             if layer.target in EMBEDDINGS and (found.scales or found.block or found.order):
                 continue
@@ -115,7 +96,7 @@ class Rewrites:
                 held[weight] = Constant.of(weight.stored(), weight.type.dtype)
             prologue = scales, block, rotation, constant_of(order) if order else None, rounding
             made = Rewrite(
-                Watch(parameter), signature, held.get(weight), *prologue, entries.get(layer_name(new)), after.report
+                values_of(parameter), signature, held.get(weight), *prologue, entries.get(layer_name(new)), after.report
             )
             self._known[parameter].append(made)
 

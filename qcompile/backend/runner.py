@@ -1,5 +1,6 @@
 """What Dynamo calls in a graph's place: it finds or makes the program for the weights that the call brings."""
 
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +12,11 @@ from torch import Tensor, fx, nn
 
 from qcompile.backend.assign import quantize_graph
 from qcompile.backend.calibrate import owner_of
+from qcompile.backend.dynamo import COMPILE_LOCK
 from qcompile.backend.graph import DynamoGraph, Results
 from qcompile.backend.reports import Part, remember
-from qcompile.backend.rewrites import Watch
 from qcompile.backend.settings import Settings
+from qcompile.backend.watch import Watch
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.capture import CaptureError
 from qcompile.ir.weights import check_weights
@@ -41,8 +43,15 @@ class _Instance:
     """One set of weights."""
 
     watches: list[Watch]
+    values: list[nn.Parameter]
     variants: list[_Variant] = field(default_factory=list)
     is_eager: bool = False
+
+    def holds(self, weights: list[nn.Parameter]) -> bool:
+        return all(map(operator.is_, map(Watch.values, self.watches, weights), self.values))
+
+    def variant_for(self, constants: tuple[Any, ...], inputs: list[Tensor]) -> _Variant | None:
+        return next((variant for variant in self.variants if variant.fits(constants, inputs)), None)
 
 
 class _NoGradients(torch.autograd.Function):
@@ -68,11 +77,11 @@ class Runner:
         graph = self._graph
         weights, inputs, constants = [args[i] for i in graph.weights], graph.inputs(args), graph.constants(args)
         instance = self._instance(weights)
-        variant = next((variant for variant in instance.variants if variant.fits(constants, inputs)), None)
+        variant = instance.variant_for(constants, inputs)
         if variant is None and not instance.is_eager:
             plain = torch.autocast(weights[0].device.type, enabled=False)
-            with plain, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
-                variant = self._compile(args, instance)
+            with COMPILE_LOCK, plain, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+                variant = instance.variant_for(constants, inputs) or self._compile(args, instance)
         if variant is None:
             return graph.original(*args)
 
@@ -90,13 +99,16 @@ class Runner:
 
     def _instance(self, weights: list[nn.Parameter]) -> _Instance:
         key = tuple(map(id, weights))
-        found = self._instances.get(key)
-        if found is None:
-            for weight in weights:  # an id means nothing once its tensor has gone
-                weakref.finalize(weight, _forget, weakref.ref(self), key)
-        if found is None or not all(map(Watch.holds, found.watches, weights)):
-            found = self._instances[key] = _Instance(list(map(Watch, weights)))
-        return found
+        if (found := self._instances.get(key)) and (found.is_eager or found.holds(weights)):
+            return found
+        with COMPILE_LOCK:
+            if (found := self._instances.get(key)) is None:
+                for weight in weights:  # an id means nothing once its tensor has gone
+                    weakref.finalize(weight, _forget, weakref.ref(self), key)
+            if found is None or not found.holds(weights):
+                watches = list(map(Watch.of, weights))
+                found = self._instances[key] = _Instance(watches, list(map(Watch.values, watches, weights)))
+            return found
 
     def _compile(self, args: Sequence[Any], instance: _Instance) -> _Variant | None:
         if self._mode not in (None, "default"):

@@ -114,6 +114,8 @@ def _table(path: Path, delimiters: str) -> Records:
             if line.strip(delimiters + " \n"):
                 break
         delimiter = max(delimiters, key=(header := "".join(above[-1:])).count)
+        if stated := re.fullmatch("sep=(.)\n", header):  # as Excel reads it
+            delimiter, above[-1] = stated[1], "\n"
         is_spaced, names = f"{delimiter} " in header, None
         rows = csv.reader(itertools.chain(above, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         try:

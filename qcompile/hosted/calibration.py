@@ -81,7 +81,8 @@ def calibrate(
         for unit in (unit for unit in left if unit.module):
             hook = functools.partial(enter, unit)
             own.get_submodule(unit.module or "").register_forward_pre_hook(hook, with_kwargs=True)
-        forward(own, call)
+        with as_written():  # which each thread sets for itself
+            forward(own, call)
 
     def settle(unit: Unit, batches: list[Batch]) -> None:
         del left[unit]

@@ -4,7 +4,7 @@ import copy
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, GeneratorType
 from typing import Any
 
@@ -16,6 +16,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.artifact.assembly import ATTENTIONS
 from qcompile.ir.assembly import Origin
 from qcompile.ir.attributes import Attributes
+from qcompile.ir.eager import without_dynamo
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.state import attribute_tensors, expert_configs, set_tensor, tensors_of
 from qcompile.pretrained import model_class
@@ -97,31 +98,10 @@ def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placem
     return result
 
 
-class _WithoutDynamo:
-    """Dynamo's stance is the whole process's, so the first of several threads sets it and the last restores it."""
-
-    _lock, _users, _stance = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stance.close()
-
-
-_WITHOUT_DYNAMO = _WithoutDynamo()
-
-
 @contextmanager
 def as_written() -> Iterator[None]:
     """How a copy is run. Dynamo stays out of it, so that `torch.cond` is a plain branch."""
-    with torch.inference_mode(False), torch.no_grad(), _WITHOUT_DYNAMO:
+    with torch.inference_mode(False), torch.no_grad(), without_dynamo():
         yield
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from qcompile.ir.capture import CaptureError, on_example
+from qcompile.ir.eager import without_dynamo
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
 from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program, copy_graph
@@ -123,7 +124,7 @@ def _quietly() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+        with warnings.catch_warnings(action="ignore"), without_dynamo():
             yield
     finally:
         logger.setLevel(level)

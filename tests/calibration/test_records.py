@@ -151,6 +151,7 @@ def test_a_chat_keeps_its_documents_and_the_templates_settings(tmp_path):
         '\n,,\nid, text\n1, "a, b"\n2, "c\nd"\n3\n',
         ',body,date\n0,"a, b",2024-01-02\n1,"c\nd",\n',
         'text\n"a, b"\n"c\nd"\n',
+        'sep=;\r\nid;text\r\n1;a, b\r\n2;"c\nd"\r\n',
     ],
 )
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path, content):

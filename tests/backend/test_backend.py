@@ -13,24 +13,6 @@ from torch import nn
 import qcompile
 from qcompile import QCompileError, Scheme
 from qcompile.backend import backend, report
-from qcompile.passes import quantize_linears
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch.compiler.reset()
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def solved(monkeypatch):
-    """The names of the weights that are quantized, each time that they are."""
-    names, solve = [], quantize_linears.solve
-    monkeypatch.setattr(
-        quantize_linears, "solve", lambda jobs, *rest: names.extend(j.name for j in jobs) or solve(jobs, *rest)
-    )
-    return names
 
 
 def compiled(model, dynamic=None, **options):
@@ -42,7 +24,7 @@ def mlp(seed=0):
 
 
 def test_the_entry_point_is_this_backend():
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert resolve_name(project["entry-points"]["torch_dynamo_backends"]["qcompile"]) is backend
 
 
@@ -54,9 +36,10 @@ def test_many_shapes_quantize_each_weight_once_and_agree_with_compile(solved, mo
     outputs = list(map(fast, inputs))
     assert sorted(solved) == ["0.weight", "2.weight"] and 1 < len(builds) <= 5
     assert len({bound.calls["0"].weight0.data_ptr() for bound in builds}) == 1
+    made = report(fast)
     q = qcompile.compile(model, example_inputs=(inputs[4],), method="rtn", rotate=())
     assert all(torch.equal(y, q(x)) for x, y in zip(inputs, outputs, strict=True))
-    assert report(fast).to_dict() == q.report.to_dict()
+    assert made.to_dict() == q.report.to_dict()
 
 
 def test_two_instances_have_their_own_weights_and_changes_are_noticed():
