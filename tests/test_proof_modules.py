@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from graphs import Function
 from models import FAMILIES, VOCABULARY, randomize, relative_error, tokens
@@ -186,7 +187,22 @@ def test_a_classifier_takes_positions_or_works_out_its_own(family, padding_id, t
     config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | {"pad_token_id": padding_id})
     model = randomize(transformers.AutoModelForSequenceClassification.from_config(config))
     q, mask = reloaded(compiled(model), tmp_path), (torch.arange(9) >= torch.tensor([[4], [0]])).long()
-    ids, positions = tokens(2, 9).where(mask.bool(), padding_id).clamp(max=VOCABULARY - 1), torch.arange(9)[None] % 4 * 5
+    ids, positions = (
+        tokens(2, 9).where(mask.bool(), padding_id).clamp(max=VOCABULARY - 1),
+        torch.arange(9)[None] % 4 * 5,
+    )
     packed = {"position_ids": positions}
     for arguments in ({}, {"attention_mask": mask}, packed, packed | {"use_cache": False}):
         assert relative_error(q(ids, **arguments).logits, model(ids, **arguments).logits) < 1e-4
+
+
+def test_a_picture_that_is_padded_to_windows_keeps_its_size_in_the_graph():
+    def windows(m, x):
+        x = F.pad(x, (0, 0, 0, (3 - x.shape[2] % 3) % 3, 0, (3 - x.shape[1] % 3) % 3))
+        x = F.pad(x, (0, 0, 0, (2 - x.shape[2] % 2) % 2, 0, (2 - x.shape[1] % 2) % 2))
+        return m.a(x.flatten(0, 2))
+
+    q = compiled(model := layers(windows), torch.randn(2, 7, 7, 8))
+    assert any("another size than 7" in skip.what for skip in q.report.skipped)
+    for shape in ((3, 7, 7), (1, 4, 9)):
+        assert_same(q, model, torch.randn(*shape, 8))

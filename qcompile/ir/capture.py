@@ -6,7 +6,7 @@ import linecache
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from qcompile.ir.nested import clear_padding
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
+from qcompile.ir.size_budget import SizeBudgetError, size_budget
 from qcompile.ir.state import constants_of, evaluating, float_type, is_sparse, is_streamed, traceable, use_constants
 
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
@@ -279,7 +280,14 @@ def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
-    exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
+    """Pictures keep the example's height and width, if tracing with those free would take too long."""
+    try:
+        with size_budget(flat) if any(x.ndim > 3 for x in example) else nullcontext():
+            exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
+    except CaptureError as error:
+        if not isinstance(error.__cause__, SizeBudgetError):
+            raise
+        return _export(flat, _fresh(example), [_dynamic(x.shape[:1] if x.ndim > 3 else x.shape) for x in example])
     return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
 
 
