@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -18,10 +18,10 @@ from qcompile.companions import Companions
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.formats import artifact
 from qcompile.ir.assembly import Assembly
-from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel
+from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
 from qcompile.ir.nodes import type_of
 from qcompile.ir.program import Program
-from qcompile.ir.variants import with_chosen_positions, with_documents_apart, with_token_types, without_padding
+from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.generate import generate
@@ -96,16 +96,16 @@ class CompiledModel(TransformersModel, nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        given = named = signature.by_name(args, kwargs)
+        named = signature.by_name(args, kwargs)
         if signature.language_model:
             return self._language_forward(signature.language_model, named)
-        is_transformers = "config.json" in self.companions.files  # and so was captured without a cache
-        if is_transformers and named.get("use_cache") is False and "use_cache" not in signature.arguments.keys:
-            given = named | {"use_cache": None}
+        is_uncached = named.get("use_cache") is False and "config.json" in self.companions.files  # as at capture
+        served = {"use_cache": is_uncached, "token_type_ids": signature.token_types is not None}
+        given = {name: x for name, x in named.items() if name in signature.arguments.keys or not served.get(name)}
         inputs = signature.bind((), given)
-        module = self._variant(with_documents_apart) if signature.separates(named) else None
+        changes, more = self._changes_for(named, inputs)
         try:
-            return signature.result.fill(iter(self._run(inputs, module)))
+            return signature.result.fill(iter(self._run([*inputs, *more], *changes)))
         except (QCompileError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
@@ -117,47 +117,47 @@ class CompiledModel(TransformersModel, nn.Module):
             ) from error
 
     @torch.no_grad()
-    def _run(self, inputs: list[Tensor], module: Callable[..., Any] | None = None) -> list[Tensor]:
+    def _run(self, inputs: list[Any], *changes: Change) -> list[Tensor]:
         with torch.autocast(self.device.type, enabled=False):  # each kernel is built for one dtype
-            outputs, own = [y.contiguous() for y in self._run_graph(inputs, module)], self._own_dtype
+            outputs, own = [y.contiguous() for y in self._run_graph(inputs, changes)], self._own_dtype
         return [
             y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
         ]
 
-    def _run_graph(self, inputs: list[Any], module: Callable[..., Any] | None) -> list[Tensor]:
-        return list((module or self.graph_module)(*map(self._bound.placement, inputs)))
+    def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
+        module = self._bound.variant(*changes) if changes else self.graph_module
+        return list(module(*map(self._bound.placement, inputs)))
+
+    def _changes_for(self, named: Mapping[str, Any], inputs: list[Tensor]) -> tuple[list[Change], list[Any]]:
+        """Those that a call needs made to the graph, and the inputs that they add."""
+        signature, types = self._signature, named.get("token_type_ids")
+        changes: list[Change] = [with_documents_apart] if signature.separates(named) else []
+        if types is None or "token_type_ids" in signature.arguments.keys or signature.token_types == TokenTypes():
+            return changes, []
+        if signature.token_types is None:
+            raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
+        if not isinstance(types, Tensor) or types.shape != inputs[0].shape or types.is_floating_point():
+            raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(inputs[0].shape)}.")
+        return [*changes, with_token_types(signature.token_types)], [types.long()]
 
     def _logits(
         self,
         ids: Tensor,
         mask: Tensor,
         positions: Tensor,
-        are_apart: bool = False,
-        types: Tensor | None = None,
+        named: Mapping[str, Any] | None = None,
         keep: Tensor | slice | None = None,
     ) -> Tensor:
-        """Of the positions to `keep`, on the variant of the graph that does least."""
-        inputs: list[Any] = self._signature.checked([ids, mask, positions])
-        if torch.compiler.is_compiling() and not are_apart and types is None:
-            return self._run(inputs)[0][:, slice(None) if keep is None else keep]
-        changes: list[Callable[[fx.Graph], None]]
-        changes = [with_documents_apart] if are_apart else [without_padding] if mask.all() else []
-        if types is not None:
-            changes, inputs = [*changes, self._change_for(types, ids)], [*inputs, types.long()]
+        """Of the positions to `keep`, on the variant of the graph that does least. `named` is the caller's call."""
+        inputs = self._signature.checked([ids, mask, positions])
+        changes, more = self._changes_for(named or {}, inputs)
+        if torch.compiler.is_compiling() or self.graph_module is None:
+            return self._run([*inputs, *more], *changes)[0][:, slice(None) if keep is None else keep]
+        if with_documents_apart not in changes and mask.all():
+            changes.append(without_padding)
         if keep is not None:
-            changes, inputs = [*changes, with_chosen_positions], [*inputs, keep]
-        return self._run(inputs, self._variant(*changes))[0]
-
-    def _variant(self, *changes: Callable[[fx.Graph], None]) -> Callable[..., Any]:
-        return self._bound.variant(*changes)
-
-    def _change_for(self, types: Tensor, ids: Tensor) -> Callable[[fx.Graph], None]:
-        limits = self._signature.language_model
-        if not (limits and limits.token_types):
-            raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
-        if types.shape != ids.shape or types.is_floating_point():
-            raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(ids.shape)}.")
-        return with_token_types(limits.token_types)
+            changes, more = [*changes, with_chosen_positions], [*more, keep]
+        return self._run([*inputs, *more], *changes)[0]
 
     def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
         for name, value in named.items():
@@ -166,7 +166,7 @@ class CompiledModel(TransformersModel, nn.Module):
                     f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
                     "cache, use generate."
                 )
-        ids, mask, positions, types, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
+        ids, mask, positions, _, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
             raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
@@ -176,15 +176,14 @@ class CompiledModel(TransformersModel, nn.Module):
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
                 )
         ids, mask, positions = limits.inputs(ids, mask, positions)
-        are_apart = self._signature.separates(named)
         keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
         if labels is None:
-            loss, logits = None, self._logits(ids, mask, positions, are_apart, types, keep)
+            loss, logits = None, self._logits(ids, mask, positions, named, keep)
         else:
             limits.require(Case.LABELS)
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = limits.loss(logits := self._logits(ids, mask, positions, are_apart, types), labels)
+            loss = limits.loss(logits := self._logits(ids, mask, positions, named), labels)
             logits = logits if keep is None else logits[:, keep]
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)

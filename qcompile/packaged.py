@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn, Self
 
@@ -14,7 +14,8 @@ from qcompile.aoti.package import Package, PackageSession
 from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import CPU, Placement
-from qcompile.ir.language import LanguageModel, TokenTypes
+from qcompile.ir.language import LanguageModel
+from qcompile.ir.variants import Change
 from qcompile.model import CompiledModel
 from qcompile.report import Report
 from qcompile.runtime.session import Decoder
@@ -30,6 +31,7 @@ class PackagedModel(CompiledModel):
         self._signature, self._output_dtypes = package.signature, package.output_dtypes
         self.dtype = self._own_dtype = package.dtype
         self._placement = Placement(CPU, (*Placement.widened, package.dtype))
+        vars(self)["graph_module"] = None
         self.eval()
 
     @property
@@ -40,26 +42,12 @@ class PackagedModel(CompiledModel):
     def report(self) -> Report:
         return copy.deepcopy(self._package.report)
 
-    def _run_graph(self, inputs: list[Tensor], module: object) -> list[Tensor]:
+    def _run_graph(self, inputs: list[Tensor], changes: Sequence[Change]) -> list[Tensor]:
+        if changes:
+            raise QCompileError(
+                "A package takes neither packed documents nor token_type_ids that its graph lacks. Load an artifact."
+            )
         return self._package.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
-
-    def _variant(self, *changes: object) -> NoReturn:
-        raise QCompileError("A package cannot keep packed documents apart. Give each a row of its own.")
-
-    def _logits(
-        self,
-        ids: Tensor,
-        mask: Tensor,
-        positions: Tensor,
-        are_apart: bool = False,
-        types: Tensor | None = None,
-        keep: Tensor | slice | None = None,
-    ) -> Tensor:
-        if are_apart:
-            self._variant()
-        if types is not None and self._signature.language_model.token_types != TokenTypes():  # type: ignore[union-attr]
-            raise QCompileError("A package does not take token_type_ids. Leave them out, or load an artifact.")
-        return self._run(self._signature.checked([ids, mask, positions]))[0][:, slice(None) if keep is None else keep]
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
         if self._package.page is None:

@@ -196,6 +196,14 @@ def test_a_classifier_takes_positions_or_works_out_its_own(family, padding_id, t
         assert relative_error(q(ids, **arguments).logits, model(ids, **arguments).logits) < 1e-4
 
 
+@pytest.mark.parametrize("family", ["gpt2", "deberta-v2"])
+def test_a_classifier_takes_the_token_types_that_its_tokenizer_gives(family, tmp_path):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | {"num_hidden_layers": 1})
+    model = randomize(transformers.AutoModelForSequenceClassification.from_config(config))
+    q, ids = reloaded(compiled(model), tmp_path), tokens(2, 9)
+    assert relative_error(*(x(ids, token_type_ids=ids % 2).logits for x in (q, model))) < 1e-4
+
+
 def test_a_picture_that_is_padded_to_windows_keeps_its_size_in_the_graph():
     def windows(m, x):
         x = F.pad(x, (0, 0, 0, (3 - x.shape[2] % 3) % 3, 0, (3 - x.shape[1] % 3) % 3))

@@ -59,7 +59,6 @@ class LanguageModel:
     vocabulary: int  # the ids that it accepts
     context: int | None
     positions: Positions = Positions()
-    token_types: TokenTypes | None = None  # `None` if the graph can follow no way of the model's
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
     longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
     uncaptured: frozenset[Case] = frozenset()

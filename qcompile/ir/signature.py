@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError
-from qcompile.ir.language import Documents, LanguageModel, Positions
+from qcompile.ir.language import Documents, LanguageModel, Positions, TokenTypes
 
 
 class Kind(Enum):
@@ -131,6 +131,7 @@ class Signature:
     language_model: LanguageModel | None = None
     attributes: tuple[str, ...] = ()  # the model's public ones, whose values the graph has fixed
     documents: Documents | None = None  # `None` if the graph can follow no way of the model's
+    token_types: TokenTypes | None = None  # likewise, and if they are an input of the graph
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""

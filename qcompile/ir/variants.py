@@ -1,4 +1,4 @@
-"""A language model's graph, changed in place to suit one kind of call. The graph may be a program's or a bound one."""
+"""A text model's graph, changed in place to suit one kind of call. The graph may be a program's or a bound one."""
 
 import functools
 import operator
@@ -12,6 +12,8 @@ from torch.fx import Node
 from qcompile.ir.language import TokenTypes
 from qcompile.ir.nodes import EMBEDDINGS, args_of, insert, is_pointwise, is_tensor, rewrite, shape_of, type_of
 from qcompile.ir.ops import aten, qc
+
+Change = Callable[[fx.Graph], None]
 
 
 def without_padding(graph: fx.Graph) -> None:
@@ -46,7 +48,7 @@ def same_document(positions: Tensor) -> Tensor:
 
 
 @functools.cache
-def with_token_types(way: TokenTypes) -> Callable[[fx.Graph], None]:
+def with_token_types(way: TokenTypes) -> Change:
     """A last input is the token types."""
 
     def change(graph: fx.Graph) -> None:

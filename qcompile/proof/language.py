@@ -11,12 +11,12 @@ from torch import Tensor
 
 from qcompile.ir.attributes import package_of
 from qcompile.ir.capture import Captured, call_on_tokens, capture_empty_language_model, example_tokens
-from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, Positions, TokenTypes
+from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, TokenTypes
 from qcompile.ir.nodes import shape_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import flatten
-from qcompile.ir.variants import lookups_of, with_documents_apart, with_token_types
 from qcompile.proof.comparison import Comparison, compared, disagreement
+from qcompile.proof.conventions import padding_id_of, way_with_documents, way_with_token_types, ways_to_count
 from qcompile.proof.sizes import SizeTrials
 
 _NEW_TOKENS = 3
@@ -40,28 +40,6 @@ def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
         return _Trials(model, program, comparison, *map(comparison.placement, example)).run(original)
 
     return compared(model, program, original, example := example_tokens(model), trials)
-
-
-def padding_id_of(model: Any) -> int | None:
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    found = getattr(config, "pad_token_id", None)
-    return found if isinstance(found, int) and 0 <= found < getattr(config, "vocab_size", found + 1) else None
-
-
-def ways_to_count(model: Any) -> list[Positions]:
-    after_padding = [] if (padding_id := padding_id_of(model)) is None else [Positions(padding_id=padding_id)]
-    return [Positions(), Positions(skips_padding=True), *after_padding]
-
-
-def way_with_documents(expect: Callable[..., Any], gives: Callable[[Any, Any], bool]) -> Documents | None:
-    """`expect` calls the model on packed documents, and `gives` compares its result with a variant of the graph's."""
-    found: list[bool | None] = []
-    for expected in (expect(use_cache=False), expect()):
-        is_joined = not expected or gives(expected, None)
-        found.append(False if is_joined else gives(expected, with_documents_apart) or None)
-    ways = {(False, False): Documents.JOINED, (True, True): Documents.APART}
-    return (ways | {(True, False): Documents.APART_WITHOUT_CACHE}).get(tuple(found))  # type: ignore[arg-type]
 
 
 @dataclass
@@ -89,13 +67,14 @@ class _Trials:
         sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
-        limits = replace(limits, token_types=self._token_types(), longest_text=self._longest_text(sizes))
-        documents = self._documents()
-        self.program.signature = replace(self.program.signature, language_model=limits, documents=documents)
+        limits = replace(limits, longest_text=self._longest_text(sizes))
+        documents, types = self._documents(), self._token_types()
+        signature = replace(self.program.signature, language_model=limits, documents=documents, token_types=types)
+        self.program.signature = signature
 
         gaps += [case.value for case in Case if case in limits.uncaptured]
         gaps += ["packed documents"] * (documents is None)
-        if limits.token_types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
+        if types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
             gaps.append("a call with token_type_ids")
         return *gaps, *["generate"] * (limits.longest_text is not None)
 
@@ -165,14 +144,13 @@ class _Trials:
         return way_with_documents(expect, lambda expected, variant: self._gives(expected, inputs, variant))
 
     def _token_types(self) -> TokenTypes | None:
-        """A table of types may have one row."""
-        inputs, places = [self.ids, self.ones, self.counted], range(len(lookups_of(self.comparison.program.graph)))
-        ways = [TokenTypes(place, is_added) for place in places for is_added in (True, False)]
-        for types in (self.counted % 2 * (getattr(self.model.config, "type_vocab_size", 2) > 1), self.ones * 0):
-            if expected := self._call(*inputs, token_type_ids=types.clone(), use_cache=False):
-                ways.insert(0 if types.any() else len(ways), TokenTypes())
-                return next((x for x in ways if self._gives(expected, [*inputs, types], with_token_types(x))), None)
-        return None
+        inputs = [self.ids, self.ones, self.counted]
+
+        def gives(expected: Any, types: Tensor, variant: Any) -> bool:
+            return self._gives(expected, [*inputs, types], variant)
+
+        expect = partial(self._call, *inputs, use_cache=False)
+        return way_with_token_types(self.model, self.comparison.program, self.ids, expect, gives)
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:
         """With its cache, the model's code sees other sizes than the graph does, and may take another branch."""

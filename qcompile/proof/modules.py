@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.ir.capture import Captured, CaptureError, call_by_name, capture_module, without_cache
-from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions
+from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions, TokenTypes
 from qcompile.ir.nodes import is_pointwise, is_tensor, type_of
 from qcompile.ir.program import Program
 from qcompile.ir.signature import Input, Kind, flatten
 from qcompile.proof.comparison import Comparison, compared, disagreement
-from qcompile.proof.language import padding_id_of, way_with_documents, ways_to_count
+from qcompile.proof.conventions import padding_id_of, way_with_documents, way_with_token_types, ways_to_count
 from qcompile.proof.sizes import SizeTrials
 
 _INTEGERS = (torch.int64, torch.uint8, torch.bool)
@@ -65,7 +65,8 @@ class _Trials:
             sizes = SizeTrials(self.model, self.program, comparison, self._original, inputs, finds_gaps).run()
             self._values(comparison, inputs)
             gaps = *sizes, *self._integer_types(comparison, inputs), *self._absent(comparison, inputs)
-            self.program.signature = replace(self.program.signature, documents=self._documents(comparison, inputs))
+            documents, types = self._documents(comparison, inputs), self._token_types(comparison, inputs)
+            self.program.signature = replace(self.program.signature, documents=documents, token_types=types)
             return gaps
 
         return compared(self.model, self.program, self._original, example, trials)
@@ -90,10 +91,12 @@ class _Trials:
     def _original(self, inputs: Sequence[Tensor], absent: str | None = None, **given: Any) -> list[Tensor]:
         """The model is called as its user would, which may make it keep a cache."""
         signature = self.program.signature
-        for settings in (given, without_cache(self.model)):
+        for settings in ({}, without_cache(self.model)):
             named = signature.arguments.fill(x.clone() for x in inputs)
             named.pop(absent, None)
-            outputs = flatten(call_by_name(self.model, self.by_position, named, **settings), skip_objects=True)[1]
+            outputs = flatten(call_by_name(self.model, self.by_position, named, **settings | given), skip_objects=True)[
+                1
+            ]
             if len(outputs) == len(self.program.outputs) or settings == without_cache(self.model):
                 break
         return outputs
@@ -172,6 +175,18 @@ class _Trials:
             return is_possible and comparison.agree(comparison.run(inputs, variant), expected)
 
         return way_with_documents(partial(comparison.expect, self._original, inputs, "attention_mask"), gives)
+
+    def _token_types(self, comparison: Comparison, example: Sequence[Tensor]) -> TokenTypes | None:
+        """Many tokenizers give them, whether or not their model has a use for them."""
+        names = self.program.signature.arguments.keys
+        if names[:1] != ("input_ids",) or "token_type_ids" in names or not hasattr(self.model, "config"):
+            return None
+
+        def gives(expected: Sequence[Tensor], types: Tensor, variant: Any) -> bool:
+            return comparison.agree(comparison.run([*example, types], variant), expected)
+
+        expect = partial(comparison.expect, self._original, example)
+        return way_with_token_types(self.model, comparison.program, example[0], expect, gives)
 
     def _defaults(self, spec: Input, example: Tensor, first: Tensor) -> Sequence[int | Positions]:
         if example.shape != first.shape[: example.ndim] or spec.dtype.is_complex:

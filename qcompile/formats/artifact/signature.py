@@ -70,7 +70,6 @@ class LanguageModelRecord:
     context: int | None = None
     positions_skip_padding: bool = False
     positions_padding_id: int | None = None
-    token_types: TokenTypesRecord | None = None
     label_shift: int = 1
     longest_text: int | None = None
     uncaptured: list[str] = field(default_factory=list)
@@ -85,6 +84,7 @@ class SignatureRecord:
     language_model: LanguageModelRecord | None = None
     attributes: list[str] = field(default_factory=list)
     documents: str | None = None
+    token_types: TokenTypesRecord | None = None
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
@@ -103,6 +103,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         encode_language_model(signature.language_model),
         list(signature.attributes),
         name_in(_DOCUMENTS, signature.documents) if signature.documents else None,
+        TokenTypesRecord(**asdict(signature.token_types)) if signature.token_types else None,
     )
 
 
@@ -114,7 +115,6 @@ def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord |
         limits.context,
         limits.positions.skips_padding,
         limits.positions.padding_id,
-        TokenTypesRecord(**asdict(limits.token_types)) if limits.token_types else None,
         limits.label_shift,
         limits.longest_text,
         sorted(name_in(_CASES, case) for case in limits.uncaptured),
@@ -132,7 +132,6 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
         record.vocabulary,
         record.context,
         Positions(record.positions_skip_padding, record.positions_padding_id),
-        TokenTypes(**asdict(record.token_types)) if record.token_types else None,
         record.label_shift,
         record.longest_text,
         frozenset(lookup(_CASES, name, "kind of call") for name in record.uncaptured),
@@ -164,7 +163,9 @@ def decode_signature(record: SignatureRecord) -> Signature:
         raise Malformed("a language model must map three inputs of tokens to its logits")
     limits = decode_language_model(record.language_model)
     documents = None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents")
-    return Signature(tuple(record.positional), arguments, inputs, result, limits, tuple(record.attributes), documents)
+    types = TokenTypes(**asdict(record.token_types)) if record.token_types else None
+    positional, attributes = tuple(record.positional), tuple(record.attributes)
+    return Signature(positional, arguments, inputs, result, limits, attributes, documents, types)
 
 
 def _decode_input(record: InputRecord) -> Input:
