@@ -204,6 +204,15 @@ def test_a_classifier_takes_the_token_types_that_its_tokenizer_gives(family, tmp
     assert relative_error(*(x(ids, token_type_ids=ids % 2).logits for x in (q, model))) < 1e-4
 
 
+def test_padding_is_tried_though_the_model_has_one_token_type():
+    """Its positions start at 2, which is RoBERTa's way too until there is padding."""
+    sizes = {"num_hidden_layers": 1, "type_vocab_size": 1, "pad_token_id": 1}
+    model = randomize(transformers.MraForSequenceClassification(transformers.MraConfig(**FAMILIES["qwen2"] | sizes)))
+    mask = (torch.arange(9) >= torch.tensor([[4], [0]])).long()
+    ids = tokens(2, 9).where(mask.bool(), 1)
+    assert relative_error(*(x(ids, attention_mask=mask).logits for x in (compiled(model), model))) < 1e-4
+
+
 def test_a_picture_that_is_padded_to_windows_keeps_its_size_in_the_graph():
     def windows(m, x):
         x = F.pad(x, (0, 0, 0, (3 - x.shape[2] % 3) % 3, 0, (3 - x.shape[1] % 3) % 3))

@@ -1,7 +1,7 @@
 """The proof for a model that is captured on an example: other sizes, masks, integer types and absent arguments."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -63,6 +63,7 @@ class _Trials:
             inputs = list(map(comparison.placement, example))
             finds_gaps = self.finds_gaps and self.are_sizes_free
             sizes = SizeTrials(self.model, self.program, comparison, self._original, inputs, finds_gaps).run()
+            self._masks = self._find_masks(comparison, inputs)
             self._values(comparison, inputs)
             gaps = *sizes, *self._integer_types(comparison, inputs), *self._absent(comparison, inputs)
             documents, types = self._documents(comparison, inputs), self._token_types(comparison, inputs)
@@ -101,13 +102,20 @@ class _Trials:
                 break
         return outputs
 
+    def _find_masks(self, comparison: Comparison, example: Sequence[Tensor]) -> set[int]:
+        """The inputs that take padding. Token types look the same, but a model with one type fails on another."""
+        found = {index for index, x in enumerate(example) if _is_mask(x)}
+        if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)):
+            return found
+        return {index for index in found if comparison.expect(self._original, _padded(example, 1, {index}))}
+
     def _values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
         """Code may ask whether it is being traced, and look at its inputs' values only when it is not."""
         variations = {
-            "with padding on the right": _padded(example, -1),
-            "with padding on the left": _padded(example, 1),
+            "with padding on the right": _padded(example, -1, self._masks),
+            "with padding on the left": _padded(example, 1, self._masks),
         }
-        variations["with no padding"] = _padded(example, 0)
+        variations["with no padding"] = _padded(example, 0, self._masks)
         variations["for integers in another order"] = [x if _is_mask(x) else _shuffled(x) for x in example]
         for where, inputs in variations.items():
             if (
@@ -139,7 +147,8 @@ class _Trials:
         signature = self.program.signature
         parameters = inspect.signature(self.model.forward).parameters
         given = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
-        padded = _padded([x if _is_mask(x) or not index else _shuffled(x) for index, x in enumerate(example)], 1)
+        shuffled = [x if _is_mask(x) or not index else _shuffled(x) for index, x in enumerate(example)]
+        padded = _padded(shuffled, 1, self._masks)
         if padded and signature.inputs[0].name == "input_ids":  # some models work out a mask from the ids
             padded[0] = padded[0].index_fill(-1, padded[0].new_zeros(1).long(), padding_id_of(self.model) or 0)
 
@@ -150,10 +159,10 @@ class _Trials:
 
         for index, spec in enumerate(signature.inputs):
             is_optional = getattr(parameters.get(spec.name), "default", None) is None and "[" not in spec.name
-            if not (index and self.finds_gaps and is_optional and given[spec.name].kind is Kind.TENSOR):
+            if not (self.finds_gaps and is_optional and given[spec.name].kind is Kind.TENSOR):
                 continue
             calls = [(x, y) for x in (padded, example) if (y := comparison.expect(self._original, x, spec.name))]
-            for default in self._defaults(spec, padded[index], padded[0]) if calls else ():
+            for default in self._defaults(spec, padded[index], padded[0]) if calls and index else ():
                 if all(gives(replace(spec, default=default), index, *call) for call in calls):
                     self._change_input(index, default=default)
                     break
@@ -208,7 +217,7 @@ def _is_mask(x: Tensor) -> bool:
     )
 
 
-def _padded(example: Sequence[Tensor], side: int) -> list[Tensor]:
+def _padded(example: Sequence[Tensor], side: int, masks: Collection[int]) -> list[Tensor]:
     """Each mask has its usual value, but in a third of its first row: at the start for 1, and at the end for -1."""
 
     def padded(x: Tensor) -> Tensor:
@@ -218,7 +227,7 @@ def _padded(example: Sequence[Tensor], side: int) -> list[Tensor]:
         result[0, :count] = 0 if usual else -torch.inf if is_additive else 1
         return result.flip(1) if side < 0 else result
 
-    return [padded(x) if _is_mask(x) else x for x in example]
+    return [padded(x) if index in masks else x for index, x in enumerate(example)]
 
 
 def _shuffled(x: Tensor) -> Tensor:
