@@ -134,7 +134,8 @@ def capture(model: nn.Module, call: Call | None) -> Captured:
         return proved_language_model(model)
     if call.is_made_up and (positioned := _with_positions(model, call)):
         with suppress(CaptureError):  # then positions are no input, and the graph has the model's own
-            if not (captured := proved_module(model, (), positioned, call.dynamic_shapes)).gaps:
+            captured = proved_module(model, (), positioned)
+            if not any(name in gap for gap in captured.gaps for name in ("no position_ids", "no attention_mask")):
                 return captured
     return proved_module(model, call.args, call.kwargs, call.dynamic_shapes)
 
