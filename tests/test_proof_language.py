@@ -120,6 +120,15 @@ def test_token_types_mean_what_they_do_to_the_original(family, tmp_path):
     assert relative_error(actual, expected) < 0.03
 
 
+def test_token_types_that_matter_only_within_a_run_go_to_the_models_own_code():
+    def forward(self, input_ids, attention_mask=None, token_type_ids=None, **kwargs):
+        if token_type_ids is not None:
+            input_ids = input_ids.where((token_type_ids * token_type_ids.roll(1, 1)) == 0, 3)
+        return parent(self).forward(input_ids, attention_mask, **kwargs)
+
+    assert_same(compiled(model := subclassed(forward)), model, token_type_ids=LEFT)
+
+
 def test_arguments_by_position_are_the_models_own():
     q = compiled(language_model("bert", is_decoder=True, pad_token_id=1))
     with pytest.raises(QCompileError, match="token_type_ids"):

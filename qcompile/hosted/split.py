@@ -70,15 +70,16 @@ def _needs_one_graph(request: Request) -> bool:
 
 
 def _gaps(request: Request, captured: Captured) -> list[str]:
-    model: Any = request.model
-    if not getattr(model, "can_generate", bool)():
-        return list(captured.gaps)
-    if request.call is not None:
-        return [*captured.gaps, *["generate"] * (not is_language_model(model) or bool(captured.gaps))]
-    constants = constants_of(model)
-    used = {constants.get(name) for name in captured.program.constants().values()}
-    unused = [name for name, x in model.named_parameters() if x.ndim > 1 and constants.get(name) not in used]
-    return [*captured.gaps, *(f"a call that needs {name} and the like" for name in unused[:1])]
+    """The proof's, and those that it does not try: weights that qcompile's own example missed, and `generate`."""
+    model, gaps = request.model, list(captured.gaps)
+    if request.call is None or request.call.is_made_up:
+        constants = constants_of(model)
+        used = {constants.get(name) for name in captured.program.constants().values()}
+        matrices = (name for name, x in model.named_parameters() if sum(size > 1 for size in x.shape) > 1)
+        gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
+    if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
+        gaps.append("generate")
+    return gaps
 
 
 @dataclass(eq=False)

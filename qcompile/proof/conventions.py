@@ -38,7 +38,8 @@ def way_with_token_types(
 ) -> TokenTypes | None:
     """As above, but `expect` and `gives` also take the types. A model's table of types may have only one row."""
     has_one_row = getattr(model.config, "type_vocab_size", None) == 1
-    types = (torch.arange(ids.shape[-1], device=ids.device) % (2 - has_one_row)).expand_as(ids)
+    runs = torch.arange(ids.shape[-1], device=ids.device) % 5 < 3  # within a run, a picture's tokens see each other
+    types = (runs * int(not has_one_row)).expand_as(ids)
     if not (expected := expect(token_type_ids=types.clone())):
         return None
     places = range(len(lookups_of(program.graph)))
