@@ -30,10 +30,19 @@ def is_tokenizer_file(name: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
 
 
+def read_within(folder: Path, name: str) -> bytes:
+    """A link could lead to any file, which an export would then publish, so only two kinds are followed."""
+    target = (folder / name).resolve()
+    is_shared = is_tokenizer_file(name) and target.name == name
+    if not (target == folder.resolve() / name or is_shared or target.match("models--*/blobs/*")):
+        raise QCompileError(f"{name} is a link, and not one into the hub's cache or to a tokenizer's file of that name")
+    return target.read_bytes()
+
+
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
     with _reading("tokenizer"):
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return {name: read_within(folder, name) for name in (path.relative_to(folder).as_posix() for path in paths)}
 
 
 @dataclass(frozen=True)

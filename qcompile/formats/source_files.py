@@ -4,15 +4,17 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from qcompile.companions import Companions, is_tokenizer_file
+from qcompile.companions import Companions, is_tokenizer_file, read_within
 from qcompile.errors import with_hub_hint
 from qcompile.formats.artifact import OWN_NAMES
 from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
 from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.tensors import first_weights
 from qcompile.report import Skip, some
 
 OTHER_WEIGHTS = (
@@ -20,30 +22,32 @@ OTHER_WEIGHTS = (
     *("*.tflite", "*.mlmodel", "*.nemo"),
 )
 _MOST_FILES, _MOST_BYTES = 500, 3 * MAX_FILE_BYTES
-# What is read into the model, and so is written again in another form.
-_READ = (
-    *("config.json", "quantize_config.json", "quant_config.json", "model*.safetensors", "pytorch_model*.bin"),
-    *("model.safetensors.index.json", "pytorch_model.bin.index.json", "qmodel.pt"),
+# These are read into the model, and so are written again in another form.
+_SETTINGS = ("config.json", "quantize_config.json", "quant_config.json")
+_MODULE = "[1-9]*_*/"  # the folder of one of sentence-transformers' modules, such as its pooling
+# A model's folder may be someone's working folder too, so only what is published with models is taken. In lower case.
+_PUBLISHED = (
+    *("generation_config.json", "readme*", "licen[sc]e*", "notice*", "copying*", "*use_policy*", "*model_card*"),
+    *("*.jinja", "*.tiktoken", "*.spm", "tokenizer.model*", "tekken.json", "vocab*.json", "vocab*.txt", "*_vocab.json"),
+    *("bpe.codes", "normalizer.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *(f"{kind}_*.py" for kind in ("modeling", "configuration", "tokenization", "*processing", "feature_extraction")),
+    *(f"{_MODULE}config.json", f"{_MODULE}model.safetensors"),
 )
 _RESERVED = (*OWN_NAMES, "package.json", "model.pt2", "hf_quant_config.json", "adapter_config.json", "*.index.json")
 
 
 def folder_files(folder: Path) -> Companions:
     sizes, left_out = dict[str, int](), defaultdict[str, list[str]](list)
-    is_snapshot = folder.absolute().parent.name == "snapshots"  # in the hub's cache, where every file is a link
     for parent, folders, names in os.walk(folder):
         depth = len(Path(parent).relative_to(folder).parts)
         for path in sorted(Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
             name = path.relative_to(folder).as_posix()
-            is_outside = path.is_symlink() and not path.resolve().is_relative_to(folder.resolve())
-            if is_outside and not (is_snapshot or is_tokenizer_file(name) or _matches(name, _READ)):
-                left_out["links out of the source's folder are not followed"].append(name)
-            elif path.is_file():
+            if path.is_file():
                 sizes[name] = path.stat().st_size
             elif depth or path.is_symlink() or not path.is_dir():
                 left_out["only plain files at most one folder deep are kept"].append(name)
         folders[:] = [] if depth else [name for name in folders if not name.startswith(".")]
-    return _chosen(sizes, lambda name: (folder / name).read_bytes(), left_out)
+    return _chosen(sizes, partial(read_within, folder), left_out)
 
 
 def hub_files(repository: str) -> Companions:
@@ -76,29 +80,36 @@ def cached_folder(source: str) -> Path | None:
 
 def _chosen(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Companions:
     files, room = dict[str, bytes](), _MOST_BYTES
-    models = set[str]()  # subfolders, such as a trainer's checkpoints
+    parents = (name.removesuffix("config.json") for name in sizes if name.endswith("/config.json"))
+    models = tuple(parent for parent in parents if not fnmatchcase(parent, _MODULE))  # such as a trainer's checkpoints
+    if models:
+        left_out["such a folder holds another model"] += models
 
     def priority(name: str) -> tuple[object, ...]:
-        return not is_tokenizer_file(name), "/" in name, not name.endswith("/config.json"), sizes[name], name
+        return not is_tokenizer_file(name), "/" in name, sizes[name], name
 
-    for name in sorted((name for name in sizes if not _matches(name, _READ)), key=priority):
-        subfolder = name.rpartition("/")[0]
-        if not (why := _objection(name, sizes[name], list(files), room)) and subfolder not in models:
-            try:
-                content = read(name)
-            except Exception as error:  # noqa: BLE001  (the hub client's kinds, and the file system's)
-                why = f"reading failed: {with_hub_hint(error):.200}"
-            else:
-                if name.endswith("/config.json") and _is_models_config(content):
-                    models.add(subfolder)
-                else:
-                    files[name], room = content, room - len(content)
-        if subfolder in models:
-            left_out["such a folder holds another model"].append(f"{subfolder}/")
-        elif why:
+    names = sizes.keys() - {*_SETTINGS, *_weights(sizes, read)}
+    for name in sorted((name for name in names if not name.startswith(models)), key=priority):
+        if why := _objection(name, sizes[name], list(files), room):
             left_out[why].append(name)
+            continue
+        try:
+            files[name] = read(name)
+            room -= len(files[name])
+        except Exception as error:  # noqa: BLE001  (the hub client's kinds, and the file system's)
+            left_out[f"reading failed: {with_hub_hint(error):.200}"].append(name)
     skips = (Skip(some("file", sorted(set(names)), 20), f"left out: {why}") for why, names in left_out.items())
     return Companions(dict(sorted(files.items()))).without(*skips)
+
+
+def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str]:
+    """The files that the model's tensors come from."""
+    if (first := first_weights(sizes)) is None:
+        return []
+    if first.endswith(".json") and sizes[first] <= MAX_FILE_BYTES:
+        with suppress(Exception):  # the report then names the shards with the other files
+            return [first, *map(str, json.loads(read(first))["weight_map"].values())]
+    return [first]
 
 
 def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
@@ -106,6 +117,8 @@ def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
         return "pickles, other formats and further files of weights are not carried over"
     if "/" not in name and _matches(name.lower(), _RESERVED):
         return "under that name it would be read as a description of the quantized model"
+    if not (is_tokenizer_file(name.rpartition("/")[2]) or _matches(name.lower(), _PUBLISHED)):
+        return "only tokenizers, processors, cards, licences and models' code are copied, since others may be private"
     try:
         check_names([*kept, name])
     except Malformed:
@@ -116,11 +129,4 @@ def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, x) and ("/" not in name or x.startswith("*")) for x in patterns)
-
-
-def _is_models_config(content: bytes) -> bool:
-    try:
-        return "model_type" in dict(json.loads(content))
-    except (ValueError, TypeError):
-        return False
+    return any(fnmatchcase(name, x) and ("/" not in name or x.startswith("*") or "/" in x) for x in patterns)

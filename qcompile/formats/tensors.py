@@ -80,14 +80,24 @@ class Tensors:
         return [name for name in self._all if name not in self._taken]
 
 
+def first_weights(names: Collection[str]) -> str | None:
+    """The file or the index that transformers would start from. Older GPTQ checkpoints name their file as they like."""
+    others = [name for name in names if name.endswith(".safetensors") and "/" not in name]
+    order = [
+        "model.safetensors",
+        _INDEX,
+        *others * (len(others) == 1),
+        PICKLES[0],
+        f"{PICKLES[0]}.index.json",
+        *PICKLES,
+    ]
+    return next((name for name in order if name in names), None)
+
+
 def _files(folder: Path, first: str | None) -> list[Path]:
-    """In the order in which transformers looks. Older GPTQ checkpoints name their one file as they like."""
-    others = [path.name for path in sorted(folder.glob("*.safetensors"))]
-    names = [_INDEX, "model.safetensors", *(others if len(others) == 1 else ()), f"{PICKLES[0]}.index.json", *PICKLES]
-    names = [first] if first else names
-    if (found := next((folder / name for name in names if (folder / name).is_file()), None)) is None:
+    if (first := first or first_weights([path.name for path in folder.iterdir() if path.is_file()])) is None:
         raise QCompileError(f"it has neither model.safetensors nor {_INDEX}")
-    if found.suffix != ".json":
+    if (found := folder / first).suffix != ".json":
         return [found]
     if not isinstance(places := read_json(found).get("weight_map"), dict):
         raise QCompileError(f"{found.name} has no weight_map")

@@ -8,6 +8,7 @@ import torch
 import transformers
 from checkpoints import saved, small_model
 from PIL import Image
+from safetensors.torch import save_model
 from tokenizer import tiny_tokenizer
 from tokenizers import Tokenizer
 
@@ -67,12 +68,16 @@ def source(tmp_path_factory):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
     (secret := tmp_path_factory.mktemp("elsewhere") / "secret").write_text("secret")
-    (folder / "link.txt").symlink_to(secret)
+    (folder / ".env").write_text("secret")
+    for link, target in zip(LINKS, (secret, secret, folder / ".env"), strict=True):
+        (folder / link).symlink_to(target)
     return folder
 
 
-KEPT = ["README.md", "LICENSE", "1_Pooling/config.json", "2_Dense/model.safetensors", "own.py"]
+KEPT = ["README.md", "LICENSE", "1_Pooling/config.json", "2_Dense/model.safetensors", "modeling_own.py"]
 LEFT_OUT = ["training_args.bin", "onnx/model.onnx", "consolidated.safetensors", "report.json", "a/b/c", "\xe9.txt"]
+LEFT_OUT += ["model_mtp.safetensors", "hf_token.txt", "train.py", "data/train.jsonl", "wandb_config.json"]
+LINKS = ["LICENSE.txt", "merges.txt", "NOTICE"]
 TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
@@ -93,16 +98,34 @@ def test_each_file_is_kept_or_named(given, source, tmp_path):
         assert {name: found.get(name) for name in expected} == expected
         assert b"secret" not in found.values() and not any(name.startswith((".", "check", "onnx")) for name in found)
     named = " ".join(skip.what for skip in loaded.report.skipped if skip.why.startswith("left out"))
-    assert all(name.removesuffix("/c") in named for name in [*LEFT_OUT, "checkpoint-5/", "link.txt"])
+    assert all(name.removesuffix("/c") in named for name in [*LEFT_OUT, *LINKS, "checkpoint-5/"])
+    assert not found.keys() & {*LEFT_OUT, *LINKS}
 
 
 def test_files_over_the_limit_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(source_files, "_MOST_BYTES", 100)
-    for name, size in (("tokenizer.json", 80), ("data.csv", 30), ("LICENSE", 10)):
+    for name, size in (("tokenizer.json", 80), ("README.md", 30), ("LICENSE", 10)):
         (tmp_path / name).write_bytes(b"x" * size)
     found = source_files.folder_files(tmp_path)
     assert list(found.files) == ["LICENSE", "tokenizer.json"]
-    assert [skip.what for skip in found.left_out] == ["the file data.csv"]
+    assert [skip.what for skip in found.left_out] == ["the file README.md"]
+
+
+def test_links_are_followed_into_the_hubs_cache_and_to_a_shared_tokenizer(tmp_path):
+    (folder := tmp_path / "models--a--b/snapshots/c").mkdir(parents=True)
+    (tmp_path / "models--a--b/blobs").mkdir()
+    links = {"README.md": "models--a--b/blobs/0f", "vocab.txt": "vocab.txt", "LICENSE": "LICENSE"}
+    for name, target in links.items():
+        (tmp_path / target).write_text(target)
+        (folder / name).symlink_to(tmp_path / target)
+    assert source_files.folder_files(folder).files == {"README.md": b"models--a--b/blobs/0f", "vocab.txt": b"vocab.txt"}
+
+
+def test_only_the_weights_that_were_read_go_unnamed(tmp_path):
+    (model := small_model()).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert (tmp_path / "model.safetensors.index.json").exists() and not source_files.folder_files(tmp_path).left_out
+    save_model(model, tmp_path / "model.safetensors")  # which transformers prefers
+    assert "model-00001" in " ".join(skip.what for skip in source_files.folder_files(tmp_path).left_out)
 
 
 CHANGES = {
