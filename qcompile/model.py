@@ -131,6 +131,8 @@ class CompiledModel(TransformersModel, nn.Module):
     def _changes_for(self, named: Mapping[str, Any], inputs: list[Tensor]) -> tuple[list[Change], list[Any]]:
         """Those that a call needs made to the graph, and the inputs that they add."""
         signature, types = self._signature, named.get("token_type_ids")
+        if named.get("use_cache") is None and getattr(vars(self).get("config"), "use_cache", None) is False:
+            named = {**named, "use_cache": False}  # the caller may have set it since
         changes: list[Change] = [with_documents_apart] if signature.separates(named) else []
         if types is None or "token_type_ids" in signature.arguments.keys or signature.token_types == TokenTypes():
             return changes, []
@@ -161,8 +163,9 @@ class CompiledModel(TransformersModel, nn.Module):
 
     def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
         for name, value in named.items():
-            if name not in _LANGUAGE_ARGUMENTS and value is not None and value is not False:
-                raise QCompileError(
+            is_off = value is False and (name == "use_cache" or name.startswith("output_"))
+            if not (name in _LANGUAGE_ARGUMENTS or is_off or (value is None and name not in self._signature.defaulted)):
+                raise NotCapturedError(
                     f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
                     "cache, use generate."
                 )

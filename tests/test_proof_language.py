@@ -129,10 +129,31 @@ def test_token_types_that_matter_only_within_a_run_go_to_the_models_own_code():
     assert_same(compiled(model := subclassed(forward)), model, token_type_ids=LEFT)
 
 
+def test_a_cache_that_is_switched_off_in_the_config_keeps_documents_apart():
+    q = compiled(model := language_model(num_hidden_layers=1))
+    q.config.use_cache = model.config.use_cache = False
+    assert_same(q, model, position_ids=PACKED)
+
+
+@pytest.mark.parametrize("given", [{"cap": None}, {"cap": False}, {"is_causal": False}])
+def test_none_and_false_are_arguments_too(given):
+    def forward(self, input_ids=None, cap=True, **kwargs):
+        return parent(self).forward(input_ids.clamp(max=9) if cap else input_ids, **kwargs)
+
+    with pytest.raises(QCompileError, match=f"{min(given)}' is not supported"):
+        compiled(subclassed(forward))(IDS, **given)
+
+
+def test_results_that_the_config_asks_for_are_given_or_reported():
+    q = compiled(model := language_model(num_hidden_layers=1, output_hidden_states=True))
+    torch.testing.assert_close(q(IDS).hidden_states, model(IDS).hidden_states, rtol=1e-4, atol=1e-4)
+    assert_same(q := compiled(model, extra_passes=[lambda program, recipe: None]), model)
+    assert any("the config asks for" in skip.what for skip in q.report.skipped)
+
+
 def test_arguments_by_position_are_the_models_own():
-    q = compiled(language_model("bert", is_decoder=True, pad_token_id=1))
-    with pytest.raises(QCompileError, match="token_type_ids"):
-        q(IDS, LEFT, torch.ones_like(IDS))
+    q = compiled(model := language_model("bert", is_decoder=True, pad_token_id=1))
+    assert relative_error(*(x(IDS, torch.ones_like(IDS), IDS % 2).logits for x in (q, model))) < 1e-4
 
 
 def test_defaults_of_no_known_kind_run_the_models_own_code(tmp_path):

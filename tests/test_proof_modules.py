@@ -58,6 +58,8 @@ def test_a_squeeze_drops_a_batch_of_one_with_no_need_of_the_code(function, batch
     [
         lambda m, x: m.a(x).squeeze(0).transpose(0, -1),
         lambda m, x: m.a(x) * (2 if len(x) == 1 else 3),
+        lambda m, x: m.a(x) * (2 if len(x) == 1 and x.shape[1] > 32 else 3),
+        lambda m, x: m.a(x) * (2 if x.shape[1] in range(20, 6, -1) else 3) * (2 if x.shape[1] == 6 else 3),
         lambda m, x: m.a(x) * (2 if x.shape[1] == 6 else 3),
         lambda m, x: m.a(x) * (2 if x.shape[0] == x.shape[1] else 3),
         lambda m, x: m.a(x) * (2 if x.shape[1] > 700 else 3),
@@ -68,7 +70,7 @@ def test_a_squeeze_drops_a_batch_of_one_with_no_need_of_the_code(function, batch
 def test_a_branch_on_sizes_is_followed(function, batch):
     q = compiled(model := layers(function), torch.randn(batch, 4, 8))
     assert q.graph_module is not None
-    for shape in ((1, 4), (3, 4), (1, 1), (2, 6), (5, 5), (2, 701), (2, 5000)):
+    for shape in ((1, 4), (3, 4), (1, 1), (2, 6), (5, 5), (1, 40), (2, 701), (2, 5000)):
         assert_same(q, model, torch.randn(*shape, 8))
 
 
@@ -112,6 +114,44 @@ def test_an_optional_argument_may_be_left_out(tmp_path):
     assert_same(q, model, x, mask)
     with pytest.raises(QCompileError, match=r"'shift' is missing.*model="):
         reloaded(q, tmp_path)(x, mask)
+
+
+class Optional(Scaled):
+    def forward(self, x, mask=None, weight=None, cap=2.0):
+        y = self.layer(x) if cap is None else self.layer(x * 9).clamp(-cap, cap)
+        if mask is None and weight is None:
+            return -y
+        return y * (1 if mask is None else mask[..., None]) * (1 if weight is None else weight[..., None])
+
+
+def test_optional_arguments_may_be_left_out_together():
+    model, x, mask = Optional(), torch.randn(2, 5, 8), torch.ones(2, 5)
+    q = compiled(model, x, mask, mask * 2)
+    for given in ({}, {"mask": mask}, {"weight": mask * 3}):
+        assert_same(q, model, x, **given)
+
+
+@pytest.mark.parametrize("example, call", [({}, {"cap": None}), ({"cap": None}, {})])
+def test_none_is_not_taken_for_another_default(example, call, tmp_path):
+    model, x = Optional(), torch.randn(2, 5, 8)
+    assert_same(q := reloaded(compiled(model, x, **example), tmp_path), model, x, **example)
+    with pytest.raises(QCompileError, match="'cap'"):
+        q(x, **call)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: setattr(m.layer, "bias", None), lambda m: m.layer.register_forward_hook(lambda *x: -x[2])]
+)
+def test_a_change_within_the_own_code_takes_effect(change):
+    model, x, shift = Scaled(), torch.randn(2, 5, 8), torch.randn(8)
+    q = compiled(model, x, shift=shift)
+    assert q.layer.in_features == 8
+    q.note = "mine"
+    for given in ({}, {"shift": shift}):
+        assert_same(q, model, x, **given)
+    assert "the graph" not in [skip.what for skip in q.report.skipped]
+    change(q), change(model)
+    assert_same(q, model, x, shift=shift)
 
 
 def test_setting_an_attribute_takes_effect_or_is_refused(tmp_path):

@@ -19,9 +19,9 @@ from qcompile.hosted.copies import as_written, filled, hollow, placement_for, re
 from qcompile.hosted.running import Packed, Part
 from qcompile.hosted.weights import StandIn
 from qcompile.ir.assembly import ROOT, Assembly
-from qcompile.ir.attributes import Attributes
+from qcompile.ir.attributes import PLAIN, Attributes
 from qcompile.ir.interpreter import Placement
-from qcompile.ir.language import LanguageModel
+from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.nested import clear_padding
 from qcompile.ir.program import Program
 from qcompile.ir.state import tensors_of
@@ -92,6 +92,7 @@ class HostedModel(CompiledModel):
         self._layers = dict(zip(needed, bound[len(assembly.parts) :], strict=True))
         self._slowed = {"generated kernels": bound[0].fallback} if bound and bound[0].fallback else {}
         vars(self).pop("_own", None)
+        self._lent: Attributes | None = None  # what the own code holds, once the caller has been given some of it
         if root := self._parts.get(ROOT):
             self._adopt(root)
             self._signature = root.program.signature
@@ -160,11 +161,23 @@ class HostedModel(CompiledModel):
         return model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if ROOT in self._parts and not self._is_graph_stale:
+        if self._has_graph():
             with self._or_own_code("the graph, for some calls"):
+                if self._limits and self._has_code:
+                    self._limits.require(Case.EXTRAS)
                 return super().forward(*args, **kwargs)
         with self._running("fails on these inputs"):
             return self._narrowed(self._call(self._own, args, kwargs))
+
+    def _has_graph(self) -> bool:
+        """One that still stands for the own code."""
+        if self._lent and not self._lent.hold():
+            self._leave_graph("something within the model has been changed")
+        return ROOT in self._parts and not self._is_graph_stale
+
+    def _leave_graph(self, why: str) -> None:
+        self._is_graph_stale, self._lent = True, None
+        self._slowed["the graph"] = f"{why}, so the model's own code runs"
 
     @contextmanager
     def _or_own_code(self, what: str) -> Iterator[None]:
@@ -193,7 +206,7 @@ class HostedModel(CompiledModel):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """qcompile's, if the graph serves the call, and otherwise the model's own, with all of its arguments."""
         is_served = False
-        if self._limits and not self._is_graph_stale:
+        if self._has_graph() and self._limits:
             with self._or_own_code("qcompile's generate, for some calls"):
                 is_served = bool(checked_request(self._limits, self._generation_defaults(), args, kwargs))
         if is_served:
@@ -201,7 +214,7 @@ class HostedModel(CompiledModel):
         if not self.can_generate():
             raise QCompileError(f"{self._assembly.origin.name:.80} has no generate. Call this model directly.")
         if hasattr(self._own, "generation_config"):
-            self._own.generation_config = self.generation_config
+            self._own.generation_config = copy.deepcopy(self.generation_config)
         with self._running("cannot generate with these arguments"):
             return self._call(self._own.generate, args, kwargs)
 
@@ -214,6 +227,9 @@ class HostedModel(CompiledModel):
             raise
         except _OWN_ERRORS as error:
             raise QCompileError(f"The model {failure}: {error}. Pass what the original accepts.") from error
+        finally:
+            if self._lent:  # what the code notes as it runs is no change of the caller's
+                self._lent = Attributes(self._own)
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Where a tensor, a list or a dict had to be copied to be placed, what the code wrote to it is written back."""
@@ -256,7 +272,10 @@ class HostedModel(CompiledModel):
         except AttributeError:
             if name.startswith("_") or hasattr(type(self), name) or not self._has_code:
                 raise
-        return getattr(self._own, name)
+        value = getattr(self._own, name)
+        if not (isinstance(value, PLAIN) or self._lent) and self._has_graph():
+            self._lent = Attributes(self._own)
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What `__getattr__` would look for in the own code is set there."""
@@ -264,9 +283,11 @@ class HostedModel(CompiledModel):
         if name.startswith("_") or is_ours or not self._has_code:
             return super().__setattr__(name, value)
         if ROOT in self._parts and hasattr(self._own, name) and getattr(self._own, name) is not value:
-            self._is_graph_stale = True
-            self._slowed["the graph"] = f"{name} has been set, so the model's own code runs"
+            self._leave_graph(f"{name} has been set")
+        is_watched = self._has_graph() and self._lent
         setattr(self._own, name, value)
+        if is_watched:
+            self._lent = Attributes(self._own)
         self._assigned[name] = value
 
     @property
@@ -276,6 +297,7 @@ class HostedModel(CompiledModel):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         twin = super().__deepcopy__(memo)
         vars(twin).pop("_own", None)  # its code may have a state
+        twin._lent = None
         return twin
 
 

@@ -121,6 +121,12 @@ def _accepted(model: nn.Module) -> Collection[str]:
     return inspect.signature(model.forward).parameters
 
 
+def _defaulted(model: nn.Module) -> tuple[str, ...]:
+    """transformers' own code takes `None` for the default."""
+    parameters = () if is_transformers(model) else inspect.signature(model.forward).parameters.values()
+    return tuple(x.name for x in parameters if x.default is not None and x.default is not x.empty)
+
+
 def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
         torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
@@ -222,7 +228,7 @@ def _capture(
             shapes = (tuple(axis_of(size, exported) for size in found.shape) for found in types)
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
             signature = Signature(tuple(positional), arguments, inputs, result, attributes=public_names(model))
-            program = Program(graph, signature, float_type(model))
+            program = Program(graph, replace(signature, defaulted=_defaulted(model)), float_type(model))
             use_constants(program, constants_of(model))
             if exported.graph_signature.user_inputs_to_mutate:
                 program.report.skip("writing to the first argument", "the result is the same, and the argument is kept")

@@ -52,6 +52,7 @@ class Case(Enum):
     NO_MASK = "a call with no attention_mask"
     NO_POSITIONS = "a call with no position_ids"
     LABELS = "a call with labels"
+    EXTRAS = "the results that the config asks for besides the logits"
 
 
 @dataclass(frozen=True)

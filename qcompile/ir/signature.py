@@ -132,6 +132,7 @@ class Signature:
     attributes: tuple[str, ...] = ()  # the model's public ones, whose values the graph has fixed
     documents: Documents | None = None  # `None` if the graph can follow no way of the model's
     token_types: TokenTypes | None = None  # likewise, and if they are an input of the graph
+    defaulted: tuple[str, ...] = ()  # the arguments for which `None` is not the same as leaving them out
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""
@@ -142,7 +143,7 @@ class Signature:
         given = self.by_name(args, kwargs)
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
         for name, value in given.items():
-            if name not in captured and value is not None:
+            if name not in captured and (value is not None or name in self.defaulted):
                 raise NotCapturedError(
                     f"The argument {name!r} is not supported: the model was compiled for {list(captured)}. "
                     "Compile it with an example that passes this argument."
@@ -161,7 +162,7 @@ class Signature:
         tensors = []
         for key, expected in captured.items():
             structure, found = flatten(given.get(str(key)))
-            if structure != expected:
+            if structure != expected or (key not in given and key in self.defaulted):
                 problem = "differs from the example's in its value or nesting" if key in given else "is missing"
                 raise NotCapturedError(f"The argument {key!r} {problem}. Pass it as it was at compile time.")
             tensors += found

@@ -56,9 +56,8 @@ class _Trials:
         assert limits is not None
         self._mask = self.ones.clone()  # padding on the left, and in the second row a hole and padding on the right
         third = self.ids.shape[1] // 3
-        self._mask[0, :third] = self._mask[1, third : 2 * third : 2] = self._mask[
-            1, len(self._mask[1]) - third // 2 :
-        ] = 0
+        self._mask[0, :third] = self._mask[1, third : 2 * third : 2] = 0
+        self._mask[1, self.ids.shape[1] - third // 2 :] = 0
         self._padded = self.ids.where(self._mask.bool(), padding_id_of(self.model) or 0)
 
         self._given_positions(limits)
@@ -113,8 +112,11 @@ class _Trials:
         found = next((x for x in ways if self._gives(expected, x.inputs(self._padded, self._mask, None))), None)
         limits = found or _without(limits, Case.NO_POSITIONS)
         is_extended = package_of(type(expected)) != "transformers" or getattr(expected, "loss", None) is not None
-        if is_extended and len(flatten(expected, skip_objects=True)[1]) > 1:
+        structure, tensors = flatten(expected, skip_objects=True)
+        if is_extended and len(tensors) > 1:
             limits = _without(limits, Case.FORWARD)
+        if any(getattr(self.model.config, f"output_{name}", None) is True for name in structure.keys):
+            limits = _without(limits, Case.EXTRAS)
         if expected.logits.shape[:2] != labels.shape:
             return _without(limits, Case.LABELS)
         if not labelled or getattr(labelled, "loss", None) is None:

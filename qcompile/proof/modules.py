@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -89,15 +90,14 @@ class _Trials:
         are_data = all(x.is_floating_point() or x.ndim > 1 for x in example)  # and not indices into those rows
         return small if is_free and are_data and self.program.signature.accepts(small) else example
 
-    def _original(self, inputs: Sequence[Tensor], absent: str | None = None, **given: Any) -> list[Tensor]:
+    def _original(self, inputs: Sequence[Tensor], *absent: str, **given: Any) -> list[Tensor]:
         """The model is called as its user would, which may make it keep a cache."""
         signature = self.program.signature
         for settings in ({}, without_cache(self.model)):
             named = signature.arguments.fill(x.clone() for x in inputs)
-            named.pop(absent, None)
-            outputs = flatten(call_by_name(self.model, self.by_position, named, **settings | given), skip_objects=True)[
-                1
-            ]
+            named = {name: x for name, x in named.items() if name not in absent}
+            result = call_by_name(self.model, self.by_position, named, **settings | given)
+            outputs = flatten(result, skip_objects=True)[1]
             if len(outputs) == len(self.program.outputs) or settings == without_cache(self.model):
                 break
         return outputs
@@ -107,7 +107,8 @@ class _Trials:
         found = {index for index, x in enumerate(example) if _is_mask(x)}
         if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)):
             return found
-        return {index for index in found if comparison.expect(self._original, _padded(example, 1, {index}))}
+        results = {index: comparison.expect(self._original, _padded(example, 1, {index})) for index in found}
+        return {index for index, result in results.items() if result}
 
     def _values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
         """Code may ask whether it is being traced, and look at its inputs' values only when it is not."""
@@ -168,6 +169,23 @@ class _Trials:
                     break
             else:
                 yield from [f"a call with no {spec.name}"] * bool(calls)
+        yield from self._absent_together(comparison, padded)
+
+    def _absent_together(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
+        """One argument's default may be made from another's. Each pair is tried, and then all of them."""
+
+        def optional() -> list[int]:
+            return [index for index, spec in enumerate(self.program.signature.inputs) if spec.default is not None]
+
+        for group in dict.fromkeys([*combinations(optional(), 2), tuple(optional())]):
+            signature, group = self.program.signature, tuple(index for index in group if index in optional())
+            absent = [signature.inputs[index].name for index in group]
+            if len(absent) < 2 or not (expected := comparison.expect(self._original, example, *absent)):
+                continue
+            named = signature.arguments.fill(iter(example)) | dict.fromkeys(absent)
+            if not comparison.agree(comparison.run(signature.tensors((), named)), expected):
+                self._change_input(group[-1], default=None)
+                yield f"a call with no {absent[-1]}"
 
     def _documents(self, comparison: Comparison, example: Sequence[Tensor]) -> Documents | None:
         specs = self.program.signature.inputs

@@ -20,6 +20,7 @@ Sizes = dict[sympy.Symbol, int]
 Place = tuple[int, int]  # an axis, and its size in the example. Inputs that share both are taken to vary together
 
 _MOST_BRANCHES = 12  # that are tried
+_LONG = 130
 _LARGEST_TRIED = 1 << 12
 _LARGEST_REAL = 1 << 24  # a bound beyond this is the range of an index, and no branch
 
@@ -60,11 +61,21 @@ class SizeTrials:
         alone = [[symbol] for group in groups if len(group) > 1 for symbol in group]
         together = [[symbol for group in groups for symbol in group]] * (len(groups) > 1)
         for symbols in filter(None, [*groups, *alone, *together]):
-            sizes = self._sizes | dict.fromkeys(symbols, 1)
-            is_open = not any(self._axis(symbol).low for symbol in symbols)
-            if is_open and self._differs(sizes, counts_refusal=symbols not in alone):
+            if any(self._axis(symbol).low for symbol in symbols):
+                continue
+            ones = dict.fromkeys(symbols, 1)
+            trials = [(self._sizes | ones, symbols not in alone)]
+            if symbols in groups and (large := self._with_large_rows(symbols)) != self._sizes:
+                trials.append((large | ones, False))
+            if sizes := next((trial[0] for trial in trials if self._differs(*trial)), None):
                 self._change_axes(symbols[:1] if symbols in together else symbols, low=2)
                 yield self._gap(sizes)
+
+    def _with_large_rows(self, fixed: Sequence[sympy.Symbol]) -> Sizes:
+        """For a batch of 1, a long row. Export has not seen a test of the length that only such a batch reaches."""
+        rows = {x: size for (axis, size), group in self._groups.items() if axis == 1 for x in group}
+        large = self._sizes | {x: max(size, min(_LONG, self.limits.get(1, _LONG))) for x, size in rows.items()}
+        return large if rows.keys().isdisjoint(fixed) and self._is_captured(large) else self._sizes
 
     def _branches(self) -> Iterator[str]:
         """The other side of each condition that was met in tracing."""
@@ -78,7 +89,7 @@ class SizeTrials:
             else:
                 if (key := tuple(sizes.values())) not in tried and len(tried) < _MOST_BRANCHES:
                     tried[key] = self._differs(sizes, counts_refusal=True)
-                is_gap = tried.get(key, False)
+                is_gap = tried.get(key, is_assumed)
             if is_gap:
                 if node:
                     node.meta["is_assumed"] = False

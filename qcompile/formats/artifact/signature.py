@@ -24,7 +24,13 @@ _DOCUMENTS = {
     "apart": Documents.APART,
     "apart_without_cache": Documents.APART_WITHOUT_CACHE,
 }
-_CASES = {"forward": Case.FORWARD, "no_mask": Case.NO_MASK, "no_positions": Case.NO_POSITIONS, "labels": Case.LABELS}
+_CASES = {
+    "forward": Case.FORWARD,
+    "no_mask": Case.NO_MASK,
+    "no_positions": Case.NO_POSITIONS,
+    "labels": Case.LABELS,
+    "extras": Case.EXTRAS,
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,7 @@ class SignatureRecord:
     attributes: list[str] = field(default_factory=list)
     documents: str | None = None
     token_types: TokenTypesRecord | None = None
+    defaulted: list[str] = field(default_factory=list)
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
@@ -104,6 +111,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         list(signature.attributes),
         name_in(_DOCUMENTS, signature.documents) if signature.documents else None,
         TokenTypesRecord(**asdict(signature.token_types)) if signature.token_types else None,
+        list(signature.defaulted),
     )
 
 
@@ -165,7 +173,9 @@ def decode_signature(record: SignatureRecord) -> Signature:
     documents = None if record.documents is None else lookup(_DOCUMENTS, record.documents, "way with documents")
     types = TokenTypes(**asdict(record.token_types)) if record.token_types else None
     positional, attributes = tuple(record.positional), tuple(record.attributes)
-    return Signature(positional, arguments, inputs, result, limits, attributes, documents, types)
+    return Signature(
+        positional, arguments, inputs, result, limits, attributes, documents, types, tuple(record.defaulted)
+    )
 
 
 def _decode_input(record: InputRecord) -> Input:
