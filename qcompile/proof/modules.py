@@ -105,10 +105,9 @@ class _Trials:
     def _find_masks(self, comparison: Comparison, example: Sequence[Tensor]) -> set[int]:
         """The inputs that take padding. Token types look the same, but a model with one type fails on another."""
         found = {index for index, x in enumerate(example) if _is_mask(x)}
-        if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)):
+        if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)) is not None:
             return found
-        results = {index: comparison.expect(self._original, _padded(example, 1, {index})) for index in found}
-        return {index for index, result in results.items() if result}
+        return {index for index in found if comparison.expect(self._original, _padded(example, 1, {index}))}
 
     def _values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
         """Code may ask whether it is being traced, and look at its inputs' values only when it is not."""

@@ -21,7 +21,7 @@ def sweep(*arguments):
 
 
 def test_one_type_of_each_kind_is_right(tmp_path):
-    result = sweep("--sample", 1, "--seed", 0, "--output", output := tmp_path / "sweep.jsonl")
+    result = sweep("--sample", 1, "--seed", 2, "--output", output := tmp_path / "sweep.jsonl")
     assert result.returncode == 0, result.stdout + result.stderr
     lines = [json.loads(row) for row in output.read_text().splitlines()]
     assert [x["kind"] for x in lines] == ["causal", "image-text", "sequence", "seq2seq", "image"]

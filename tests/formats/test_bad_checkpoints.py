@@ -73,6 +73,7 @@ def test_damaged_files(gptq, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-9])
     with pytest.raises(QCompileError, match=r"model\.safetensors cannot be read"):
         load(folder)
+    weights.unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "../model.safetensors"}}))
     with pytest.raises(QCompileError, match="not a file in the folder"):
         load(folder)

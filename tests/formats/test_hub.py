@@ -96,7 +96,7 @@ def test_a_missing_revision_is_named(hub, tmp_path):
 def test_files_and_tensors_come_from_a_hub_id_and_back_from_an_uploaded_artifact(hub, tmp_path, monkeypatch):
     extra = {"mtp.weight": torch.ones(2, 2)}
     folder = edited(saved(small_model(), tmp_path / "float"), tmp_path / "repo", tensors=lambda x: x.update(extra))
-    for name in ("LICENSE", "notes/usage.md", "original/consolidated.pth"):
+    for name in ("LICENSE", "1_Pooling/config.json", "original/consolidated.pth"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     hub.folders |= {"org/model": folder, "org/artifact": tmp_path / "artifact"}
@@ -109,5 +109,5 @@ def test_files_and_tensors_come_from_a_hub_id_and_back_from_an_uploaded_artifact
     models.append(qcompile.compile(transformers.AutoModelForCausalLM.from_pretrained("org/model"), **QUICK))
     assert any("cannot be listed" in skip.why for skip in models[1].report.skipped)
     for model in models:
-        assert {"LICENSE", "notes/usage.md"} < model.companions.files.keys()
+        assert {"LICENSE", "1_Pooling/config.json"} < model.companions.files.keys()
         assert model.companions.tensors.keys() == extra.keys()

@@ -42,6 +42,18 @@ def with_a_mean(family):
     return model
 
 
+def with_a_common_row(family):
+    """The same for weights. Where only they are rounded, a mean would make the error one lucky or unlucky draw."""
+    model = language_model(family, num_hidden_layers=1, tie_word_embeddings=False)
+    row = torch.randn(model.config.hidden_size)
+    for name, weight in model.state_dict().items():
+        if "norm" in name:
+            weight.fill_(1)
+        elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "up_proj", "gate_proj"):
+            weight += 3 * weight.std() * torch.randn(len(weight), 1) * row
+    return model
+
+
 @pytest.mark.parametrize("keep_ones", [False, True])
 def test_cayley_steps_descend_and_stay_orthogonal(keep_ones):
     start, goal = (RandomRotation.of(12, torch.Generator().manual_seed(seed), keep_ones) for seed in (0, 1))
@@ -73,7 +85,7 @@ def test_the_fast_product_has_the_gradients_of_linear():
 )
 def test_learned_rotations_beat_their_start(family, scheme):
     """The float model with the learned matrices is checked against the original inside `compile`."""
-    model = with_a_mean(family)
+    model = with_a_mean(family) if scheme.activation_bits < 16 else with_a_common_row(family)
     learned = compiled(model, scheme, learn="rotations")
     (choice,) = learned.report.learned
     assert choice.taken and choice.step == "rotations R1 and R2" and choice.error_with < choice.error_without
