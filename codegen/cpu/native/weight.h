@@ -9,7 +9,8 @@ template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
   static constexpr bool QUANTIZED = L.bits <= 8;
-  static constexpr int LOOK_AHEAD = 3072;  // bytes: the processor's own prefetcher does not run far enough ahead
+  // In bytes: the processor's own prefetcher does not run far enough ahead. Tuned on Zen 3 and on Skylake.
+  static constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {
@@ -69,15 +70,17 @@ template <const Layout& L> struct Weight {
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     clear(sums);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans += L.spans_per_bundle) {
-      QC_LOOP for (int lane = 0; lane < TILE; lane += LANES) {
-        const Bundle bundles[] = {{both[0], number, lane}, {both[1], number, lane}};
+      QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
+        const u8* const tile = both[first / TILE];
+        const int lane = first % max(TILE, 2 * LANES);
+        const Bundle bundles[] = {{tile, number, lane}, {LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           const Rounded& x = spans[span];
           Dot<L.bits> dots[2][CHAINS];
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
             const I four = I{} + load<int>(x.codes + 4 * index);
             QC_UNROLL for (int half = 0; half < 2; half++) {
-              if (lane == 0) look_ahead(bundles[half], span * L.quads + index);
+              if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
               Dot<L.bits>& dot = dots[half][index % CHAINS];
               dot.add(bundles[half].quad(span, index), four);
               if ((index / CHAINS + 1) % Dot<L.bits>::BURST == 0 || index + CHAINS >= L.quads) dot.settle();
@@ -85,7 +88,7 @@ template <const Layout& L> struct Weight {
           }
           QC_UNROLL for (int half = 0; half < 2; half++) {
             const I dot = CHAINS == 1 ? dots[half][0].total : dots[half][0].total + dots[half][CHAINS - 1].total;
-            float* sum = sums + half * TILE + lane;
+            float* sum = sums + first + half * LANES;
             store(sum, add_span(load<F>(sum), dot, bundles[half].scale(span), bundles[half].zero(span), x));
           }
         }
