@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -67,6 +68,13 @@ def shared_captures(request):
                 patch.setattr(module, "capture_empty_language_model", _once(module.capture_empty_language_model))
             patch.setattr(example, "proved_language_model", _once(example.proved_language_model))
         yield
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """With the peers imported, a full collection takes half a second, and tracing sets off many."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
