@@ -80,3 +80,7 @@ def short_collections():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report what was frozen as leaked

@@ -29,8 +29,19 @@ def spell_out(graph: fx.Graph, inputs: Mapping[fx.Node, object]) -> None:
 
 def _nested_weights() -> set[int]:
     """Those of the encoders that leave out padding when they are not traced. A graph does not lead to its modules."""
-    encoders = (x for x in gc.get_objects() if issubclass(type(x), nn.TransformerEncoder))
+    encoders = (x for x in _all_objects() if issubclass(type(x), nn.TransformerEncoder))
     return {id(weight) for x in encoders if getattr(x, "use_nested_tensor", False) for weight in x.parameters()}
+
+
+def _all_objects() -> list[Any]:
+    """`gc.freeze`, which servers call, hides objects. If it has hidden an encoder, it has hidden the class too."""
+    if any(x is nn.TransformerEncoder for x in gc.get_objects()):
+        return gc.get_objects()
+    gc.collect()  # or the garbage would be frozen as well
+    gc.unfreeze()
+    objects = gc.get_objects()
+    gc.freeze()
+    return objects
 
 
 def _is_in_encoder(node: fx.Node) -> bool:

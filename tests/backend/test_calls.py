@@ -1,6 +1,7 @@
 """Calls that differ from the first one give the original's answer."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -144,6 +145,7 @@ def test_a_subclass_of_torchs_encoder_gives_them_too():
             return super().forward(x, src_key_padding_mask=padding) + 1
 
     model = randomize(Encoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1))
+    gc.freeze()  # as a server does once its model is loaded
     same(compiled(model), model, torch.randn(2, 6, 16), torch.arange(6) >= torch.tensor([[4], [6]]))
 
 
