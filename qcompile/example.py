@@ -145,4 +145,5 @@ def _with_positions(model: nn.Module, call: Call) -> dict[str, Any] | None:
     if ids is None or not is_taken or call.dynamic_shapes is not None or is_encoder_decoder(model):
         return None
     positioned = {**call.kwargs, "position_ids": Positions().of(ids, None)}
+    positioned = {name: positioned[name] for name in TOKEN_INPUTS if name in positioned} | positioned  # those first
     return None if _failure(model, Call((), positioned)) else positioned

@@ -216,15 +216,22 @@ def test_a_model_that_draws_random_numbers_draws_them_anew(draw, tmp_path):
     torch.testing.assert_close(*results)
 
 
+def test_a_check_of_a_tensors_values_is_saved(tmp_path):
+    model = layers(lambda m, x: m.a(x) * x.isfinite()._is_all_true())
+    assert_same(reloaded(compiled(model, torch.randn(2, 8)), tmp_path), model, torch.randn(3, 8))
+
+
 def test_a_model_that_draws_random_numbers_calibrates():
     model = layers(lambda m, x: m.b((mean := m.a(x)) + 1e-3 * torch.randn_like(mean)))
     q = qcompile.compile(model, "W8A16", calibration=list(torch.randn(8, 1, 30, 8).unbind()), kernels="reference")
     assert relative_error(q(x := torch.randn(1, 30, 8)), model(x)) < 0.03
 
 
-@pytest.mark.parametrize(("family", "padding_id"), [("roberta", 1), ("esm", 0), ("qwen2", 1)])
+@pytest.mark.parametrize(("family", "padding_id"), [("roberta", 1), ("esm", 0), ("qwen2", 1), ("mistral", 1)])
 def test_a_classifier_takes_positions_or_works_out_its_own(family, padding_id, tmp_path):
-    config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | {"pad_token_id": padding_id})
+    """The last has no cache, and so keeps packed documents apart in every call."""
+    settings = {"pad_token_id": padding_id, "use_cache": family != "mistral", "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(family, **FAMILIES["qwen2"] | settings)
     model = randomize(transformers.AutoModelForSequenceClassification.from_config(config))
     q, mask = reloaded(compiled(model), tmp_path), (torch.arange(9) >= torch.tensor([[4], [0]])).long()
     ids, positions = (

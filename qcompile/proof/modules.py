@@ -161,16 +161,24 @@ class _Trials:
             is_optional = getattr(parameters.get(spec.name), "default", None) is None and "[" not in spec.name
             if not (self.finds_gaps and is_optional and given[spec.name].kind is Kind.TENSOR):
                 continue
-            calls = [(x, y) for x in (padded, example) if (y := comparison.expect(self._original, x, spec.name))]
+            varied = self._unpacked(padded, example, [spec.name])
+            calls = [(x, y) for x in (varied, example) if (y := comparison.expect(self._original, x, spec.name))]
             for default in self._defaults(spec, padded[index], padded[0]) if calls and index else ():
                 if all(gives(replace(spec, default=default), index, *call) for call in calls):
                     self._change_input(index, default=default)
                     break
             else:
                 yield from [f"a call with no {spec.name}"] * bool(calls)
-        yield from self._absent_together(comparison, padded)
+        yield from self._absent_together(comparison, padded, example)
 
-    def _absent_together(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
+    def _unpacked(self, varied: Sequence[Tensor], example: Sequence[Tensor], absent: Sequence[str]) -> list[Tensor]:
+        """With no mask, positions that start again mean packed documents, which have a trial of their own."""
+        triples = zip(self.program.signature.inputs, varied, example, strict=True)
+        return [own if spec.name == "position_ids" and "attention_mask" in absent else x for spec, x, own in triples]
+
+    def _absent_together(
+        self, comparison: Comparison, varied: Sequence[Tensor], example: Sequence[Tensor]
+    ) -> Iterator[str]:
         """One argument's default may be made from another's. Each pair is tried, and then all of them."""
 
         def optional() -> list[int]:
@@ -179,9 +187,10 @@ class _Trials:
         for group in dict.fromkeys([*combinations(optional(), 2), tuple(optional())]):
             signature, group = self.program.signature, tuple(index for index in group if index in optional())
             absent = [signature.inputs[index].name for index in group]
-            if len(absent) < 2 or not (expected := comparison.expect(self._original, example, *absent)):
+            inputs = self._unpacked(varied, example, absent)
+            if len(absent) < 2 or not (expected := comparison.expect(self._original, inputs, *absent)):
                 continue
-            named = signature.arguments.fill(iter(example)) | dict.fromkeys(absent)
+            named = signature.arguments.fill(iter(inputs)) | dict.fromkeys(absent)
             if not comparison.agree(comparison.run(signature.tensors((), named)), expected):
                 self._change_input(group[-1], default=None)
                 yield f"a call with no {absent[-1]}"

@@ -81,6 +81,7 @@ _ATEN = """
     bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like randint
     randint_like randn randn_like randperm uniform
 
+    _is_all_true _is_any_true
     _assert_async _assert_scalar _local_scalar_dense item sym_numel sym_size sym_storage_offset sym_stride
 """
 _QCOMPILE = """
