@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import transformers
 
 import qcompile
-from qcompile.pretrained import load_pretrained
+from qcompile.formats.pretrained.loading import load_pretrained
 
 CHECKPOINTS = {
     "bert": "google-bert/bert-base-uncased",

@@ -33,8 +33,8 @@ from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.passes.solve import Moments, Solved, solve, solve_experts
-from qcompile.progress import progress
 from qcompile.report import Layer
+from qcompile.system.progress import progress
 
 
 def quantize_linears(program: Program, recipe: Recipe) -> None:
@@ -90,7 +90,7 @@ def _solve_in_turn(program: Program, jobs: Sequence[Job], recipe: Recipe) -> Ite
             yield from at(x, [first[linear] for linear in linears])
 
     for result in results():
-        walk.substitute(result.job.weight, result.stand_in)
+        walk.substitute(result.job.weight, result.dequantized)
         yield result
 
 

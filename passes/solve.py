@@ -21,7 +21,7 @@ from qcompile.passes.layer_grids import Job
 from qcompile.passes.recipe import Method, Recipe
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
-_DOUBT = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
+_SAMPLING_DAMPING = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
 _COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
 _SLAB = 1 << 22  # elements that are dequantized at a time
 _LISTED = 8
@@ -40,7 +40,7 @@ class Solved:
     fallback: str | None = None
 
     @property
-    def stand_in(self) -> Constant:
+    def dequantized(self) -> Constant:
         """A float weight that acts as the quantized layer does."""
         order, shape = self.order.load() if self.order else None, self.job.weight.type.shape
         return Constant(self.job.weight.type, lambda: _restored(self.packed.load(), order).view(shape))
@@ -162,8 +162,8 @@ def _round(
         if (job.is_table or job.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
             act_order = ActOrder.STATIC
         # What was not seen is presumed to hear every direction alike: more tokens, and the weight's other uses.
-        doubt = _DOUBT * len(hessian) / max(tokens, 1) + (len(job.layers) > 1)
-        hessian = hessian.diagonal_scatter(hessian.diagonal() + doubt * hessian.diagonal().mean())
+        damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(job.layers) > 1)
+        hessian = hessian.diagonal_scatter(hessian.diagonal() + damping * hessian.diagonal().mean())
         solution = gptq(weight, hessian, grid, act_order, clip=clip)
         scarce = (
             f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs" if tokens < len(hessian) else None

@@ -3,16 +3,16 @@
 import warnings
 
 from qcompile.errors import QCompileWarning
-from qcompile.ir.assembly import Assembly, programs_of
 from qcompile.ir.nodes import PRODUCTS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
 from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Report
 
 NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
 
 
-def count_totals(model: Program | Assembly, *others: Program) -> None:
+def count_totals(model: Program | SplitModel, *others: Program) -> None:
     """Into the report of `model`, over it and any `others` that are parts of the same one."""
     report, parts = model.report, (*programs_of(model), *others)
     constants = {constant for part in (model, *others) for constant in part.constants()}

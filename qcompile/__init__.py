@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qcompile import auto_classes
 from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.integrations import auto_classes
 from qcompile.scheme import Scheme
 
 if TYPE_CHECKING:

@@ -11,29 +11,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from qcompile import aoti, arguments
 from qcompile.calibration.ranks import Ranks
-from qcompile.driver import Whole
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.estimate import Needs
-from qcompile.example import capture
 from qcompile.formats import artifact
-from qcompile.formats.carried import report_companions
-from qcompile.hosted.model import one_graph, runnable
-from qcompile.hosted.split import Split, is_stateful, needs_own_code
-from qcompile.ir.assembly import Assembly, programs_of
-from qcompile.ir.capture import CaptureError
+from qcompile.formats.external.writing import Format, check_destination
+from qcompile.formats.opening import quantized_folder, read_quantized
+from qcompile.formats.pretrained.carried import report_assets
+from qcompile.frontend.capture import CaptureError
+from qcompile.frontend.example import capture
 from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.model import CompiledModel
 from qcompile.packaged import PackagedModel
-from qcompile.passes.pipeline import Pass
-from qcompile.pretrained import quantized_folder, read_quantized
-from qcompile.progress import progress
+from qcompile.passes.order import Pass
+from qcompile.pipeline import arguments
+from qcompile.pipeline.driver import Whole
+from qcompile.pipeline.estimate import Needs
+from qcompile.pipeline.own_code.split import Split, is_stateful, needs_own_code
+from qcompile.pipeline.request import Request
+from qcompile.pipeline.resume import journal_for
 from qcompile.report import Plan, Report
-from qcompile.request import Request
-from qcompile.resume import journal_for
+from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
+from qcompile.runtime.own_code.engine import one_graph, runnable
 from qcompile.scheme import Scheme
+from qcompile.system.progress import progress
 
 Source = nn.Module | str | os.PathLike[str]
 
@@ -94,7 +96,7 @@ def compile(
     arguments.refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
     with torch.random.fork_rng([]), _quantized(job := _job(Request.of(locals()))) as (result, ranks):
         with progress("Building kernels"):
-            compiled = runnable(result, job.request.companions, job.request.machine, job.request.model)
+            compiled = runnable(result, job.request.assets, job.request.machine, job.request.model)
         compiled._ranks = ranks
     if inplace and isinstance(model, nn.Module):
         model.to_empty(device="meta")
@@ -109,7 +111,7 @@ def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -
             if ranks.rank == 0:
                 with progress("Building kernels"):
                     result.report.name_kernels(kernel_names(programs_of(result), request.machine))
-                artifact.save(result, job.request.companions, folder)
+                artifact.save(result, job.request.assets, folder)
             ranks.from_first(b"")  # the others end well only if it did
     return None if ranks.rank else result.report
 
@@ -119,12 +121,12 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     with torch.random.fork_rng([]):
         job = _job(request := _request(model, args, kwargs, output))
         needs = Needs.of(job.programs, job.recipe, request)
-        report_companions(report := job.plan().report, job.request.companions)
+        report_assets(report := job.plan().report, job.request.assets)
     try:
         needs.check(request)
     except QCompileError as error:
         warnings.warn(f"The real run would be refused. {error}", QCompileWarning, stacklevel=2)
-    disk = needs.journal + (report.bytes + job.request.companions.tensor_bytes) * bool(output)
+    disk = needs.journal + (report.bytes + job.request.assets.tensor_bytes) * bool(output)
     return Plan(**vars(report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
 
 
@@ -147,13 +149,13 @@ def _job(request: Request) -> Whole | Split:
 
 
 @contextmanager
-def _quantized(job: Whole | Split) -> Iterator[tuple[Program | Assembly, Ranks]]:
+def _quantized(job: Whole | Split) -> Iterator[tuple[Program | SplitModel, Ranks]]:
     """The result's weights may be in the journal, which lasts as long as the block."""
     Needs.of(job.programs, job.recipe, job.request).check(job.request)
     with journal_for(job.request, job.programs, job.recipe, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
             result = job.quantize(journal)
-        report_companions(result.report, job.request.companions)
+        report_assets(result.report, job.request.assets)
         yield result, journal.ranks
 
 
@@ -187,10 +189,9 @@ def convert(source: str, destination: str, format: str, *, tensor_parallel: int,
     """`load` and `export`, without building kernels where the format has no use for them."""
     if format == "aoti":
         return load(source).export(destination, format, tensor_parallel=tensor_parallel, allow=allow)
-    from qcompile.formats.writing import Format, check_destination
 
     target = Format(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
-    stored, companions = read_quantized(quantized_folder(source), source)
+    stored, assets = read_quantized(quantized_folder(source), source)
     with one_graph(stored, format) as program:
-        target.export(program, companions, destination, allow)
+        target.export(program, assets, destination, allow)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.progress import track
+from qcompile.system.progress import track
 
 LanguageModel = Callable[[Tensor], Any]
 """Maps token ids `[1, L]` to logits `[1, L, V]`, or to an output that has them as `.logits`."""

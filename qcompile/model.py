@@ -12,17 +12,18 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, fx, nn
 
-from qcompile import aoti
 from qcompile.calibration.ranks import ALONE, Ranks
-from qcompile.companions import Companions
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.formats import artifact
-from qcompile.ir.assembly import Assembly
+from qcompile.formats.assets import Assets
+from qcompile.formats.external.writing import Format
 from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
 from qcompile.ir.nodes import type_of
 from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.report import Report
+from qcompile.runtime import aoti
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.generate import generate
 from qcompile.runtime.session import Decoder, Session
@@ -41,9 +42,9 @@ class CompiledModel(TransformersModel, nn.Module):
     graph_module: fx.GraphModule
     _ranks: Ranks = ALONE  # that compiled it together
 
-    def __init__(self, program: Program, companions: Companions, machine: Machine) -> None:
+    def __init__(self, program: Program, assets: Assets, machine: Machine) -> None:
         super().__init__()
-        self.companions = companions
+        self.assets = assets
         self.dtype = self._own_dtype = program.dtype
         self._signature = program.signature
         self._bind(program, machine)
@@ -73,7 +74,7 @@ class CompiledModel(TransformersModel, nn.Module):
         return report
 
     @property
-    def _stored(self) -> Program | Assembly:
+    def _stored(self) -> Program | SplitModel:
         return self._bound.program
 
     def _kernel_names(self) -> dict[str, str]:
@@ -82,24 +83,24 @@ class CompiledModel(TransformersModel, nn.Module):
     @cached_property
     def config(self) -> Any:
         """The source's transformers config, or `None`."""
-        return self.companions.config()
+        return self.assets.config()
 
     @cached_property
     def processor(self) -> Any:
         """The source's processor of pictures or sound, or `None`."""
-        return self.companions.processor()
+        return self.assets.processor()
 
     @cached_property
     def tokenizer(self) -> Any:
         """The source's tokenizer, or `None`."""
-        return self.companions.tokenizer()
+        return self.assets.tokenizer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
         named = signature.by_name(args, kwargs)
         if signature.language_model:
             return self._language_forward(signature.language_model, named)
-        is_uncached = named.get("use_cache") is False and "config.json" in self.companions.files  # as at capture
+        is_uncached = named.get("use_cache") is False and "config.json" in self.assets.files  # as at capture
         served = {"use_cache": is_uncached, "token_type_ids": signature.token_types is not None}
         given = {name: x for name, x in named.items() if name in signature.arguments.keys or not served.get(name)}
         inputs = signature.bind((), given)
@@ -230,11 +231,11 @@ class CompiledModel(TransformersModel, nn.Module):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
-        self._save(folder, self._current_companions())
+        self._save(folder, self._current_assets())
 
-    def _save(self, folder: str | os.PathLike[str], companions: Companions) -> None:
+    def _save(self, folder: str | os.PathLike[str], assets: Assets) -> None:
         stored = replace(self._stored, report=replace(self._stored.report, layers=self.report.layers))
-        self._ranks.write_once(folder, lambda: artifact.save(stored, companions, folder))
+        self._ranks.write_once(folder, lambda: artifact.save(stored, assets, folder))
 
     def export(
         self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
@@ -252,10 +253,9 @@ class CompiledModel(TransformersModel, nn.Module):
             raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
         with self._exporting(format) as bound:
             if format == "aoti":
-                return aoti.export(bound, self._current_companions(), folder)
-            from qcompile.formats.writing import Format
+                return aoti.export(bound, self._current_assets(), folder)
 
-            Format(format, tensor_parallel).export(bound.program, self._current_companions(), folder, allow)
+            Format(format, tensor_parallel).export(bound.program, self._current_assets(), folder, allow)
 
     def _exporting(self, format: str) -> AbstractContextManager[Bound]:
         return nullcontext(self._bound)

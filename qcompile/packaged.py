@@ -9,15 +9,15 @@ from typing import NoReturn, Self
 import torch
 from torch import Tensor, nn
 
-from qcompile.aoti.description import FORWARD
-from qcompile.aoti.package import Package, PackageSession
-from qcompile.companions import Companions
 from qcompile.errors import QCompileError
+from qcompile.formats.assets import Assets
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.variants import Change
 from qcompile.model import CompiledModel
 from qcompile.report import Report
+from qcompile.runtime.aoti.description import FORWARD
+from qcompile.runtime.aoti.package import Package, PackageSession
 from qcompile.runtime.session import Decoder
 from qcompile.runtime.torch_session import UncachedSession
 
@@ -27,7 +27,7 @@ class PackagedModel(CompiledModel):
 
     def __init__(self, package: Package) -> None:
         nn.Module.__init__(self)
-        self._package, self.companions = package, package.companions
+        self._package, self.assets = package, package.assets
         self._signature, self._output_dtypes = package.signature, package.output_dtypes
         self.dtype = self._own_dtype = package.dtype
         self._placement = Placement(CPU, (*Placement.widened, package.dtype))
@@ -54,11 +54,11 @@ class PackagedModel(CompiledModel):
             return Decoder(limits, CPU, None, lambda batch, capacity: UncachedSession(self._logits))
         return Decoder(limits, CPU, self._package.page, partial(PackageSession, self._package))
 
-    def _save(self, folder: str | os.PathLike[str], companions: Companions) -> NoReturn:
+    def _save(self, folder: str | os.PathLike[str], assets: Assets) -> NoReturn:
         raise QCompileError("A package cannot be saved or exported again. Copy its folder, or start from an artifact.")
 
     def export(self, folder: str | os.PathLike[str], *args: object, **kwargs: object) -> NoReturn:
-        self._save(folder, self.companions)
+        self._save(folder, self.assets)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (device := fn(torch.empty(0, device=CPU)).device) != CPU:

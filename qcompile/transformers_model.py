@@ -9,14 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from qcompile.companions import Companions, is_tokenizer_file
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
+from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.ir.signature import Signature
 
 
 class TransformersModel:
-    companions: Companions
+    assets: Assets
     _signature: Signature
 
     main_input_name = "input_ids"
@@ -24,19 +24,19 @@ class TransformersModel:
 
     @property
     def name_or_path(self) -> str:
-        return self.companions.source or ""
+        return self.assets.source or ""
 
     @cached_property
     def generation_config(self) -> Any:
         """The defaults of `generate`, which sees any change to them."""
         from transformers import GenerationConfig
 
-        return GenerationConfig.from_dict(self.companions.json("generation_config.json"))
+        return GenerationConfig.from_dict(self.assets.json("generation_config.json"))
 
     def _generation_defaults(self) -> dict[str, Any]:
         if "generation_config" in vars(self):
             return self.generation_config.to_diff_dict()
-        return self.companions.json("generation_config.json")  # which does not wait for transformers to be imported
+        return self.assets.json("generation_config.json")  # which does not wait for transformers to be imported
 
     def _prepare_generation_config(self, generation_config: Any = None, **changes: Any) -> tuple[Any, dict[str, Any]]:
         """Older pipelines call this: a config with the model's defaults and `changes`, and the changes left over."""
@@ -52,21 +52,21 @@ class TransformersModel:
     def tie_weights(self) -> None:
         """Weights that were tied are one weight here, so there is nothing to do."""
 
-    def _current_companions(self) -> Companions:
+    def _current_assets(self) -> Assets:
         if "generation_config" not in vars(self):
-            return self.companions
-        return self.companions.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
+            return self.assets
+        return self.assets.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
 
-    def _save(self, folder: str | os.PathLike[str], companions: Companions) -> None:
+    def _save(self, folder: str | os.PathLike[str], assets: Assets) -> None:
         raise NotImplementedError
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **settings: Any) -> None:
         """`save`, with the tokenizer's files outside the checksums: `tokenizer.save_pretrained` may replace them."""
         if unknown := settings.keys() - {"safe_serialization"}:
             raise QCompileError(f"save_pretrained does not support the argument {min(unknown)!r}. Leave it out.")
-        folder, companions = Path(os.path.expanduser(save_directory)), self._current_companions()
-        loose = {name: content for name, content in companions.files.items() if is_tokenizer_file(name)}
-        listed = replace(companions, files={name: x for name, x in companions.files.items() if name not in loose})
+        folder, assets = Path(os.path.expanduser(save_directory)), self._current_assets()
+        loose = {name: content for name, content in assets.files.items() if is_tokenizer_file(name)}
+        listed = replace(assets, files={name: x for name, x in assets.files.items() if name not in loose})
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         if present and not artifact.is_artifact(folder) and all(map(is_tokenizer_file, present)):
             with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=folder) as staging:  # the tokenizer came first
@@ -75,4 +75,4 @@ class TransformersModel:
                     shutil.move(file, folder)
         else:
             self._save(folder, listed)
-            Companions(loose).write(folder)
+            Assets(loose).write(folder)

@@ -7,7 +7,7 @@ import torch
 from models import VOCABULARY, language_model
 from torch import nn
 
-from qcompile.ir.capture import capture_language_model
+from qcompile.frontend.capture import capture_language_model
 from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_layer, remove_dead, rewrite, weight_of
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.packed import PackedWeight

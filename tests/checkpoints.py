@@ -9,8 +9,8 @@ from models import language_model
 from safetensors.torch import load_file, save_file
 from tokenizer import tiny_tokenizer
 
-from qcompile.formats import reading
-from qcompile.formats.recover import _stored_layer
+from qcompile.formats.external import reading
+from qcompile.formats.external.recover import _stored_layer
 from qcompile.ir.nodes import is_layer, layer_name
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}

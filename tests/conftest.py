@@ -32,7 +32,7 @@ def _once(capture):
     def cached(model):
         if any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in model.modules()):
             return capture(model)
-        from qcompile.ir.state import constants_of, use_constants
+        from qcompile.frontend.state import constants_of, use_constants
 
         constants = constants_of(model)
         first = {constant: name for name, constant in reversed(constants.items())}  # which shows the ties
@@ -57,10 +57,10 @@ def _once(capture):
 @pytest.fixture(scope="module", autouse=True)
 def shared_captures(request):
     """torch.export is most of a test's time, so each language model's config is traced once, bar an opt-out."""
-    from qcompile import example
-    from qcompile.formats import skeleton
-    from qcompile.ir import capture
-    from qcompile.proof import language
+    from qcompile.formats.external import skeleton
+    from qcompile.frontend import example
+    from qcompile.frontend.example import capture
+    from qcompile.frontend.proof import language
 
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("traces"):

@@ -8,7 +8,7 @@ from models import Nameless, language_model, randomize, relative_error, tokens
 from torch import nn
 
 from qcompile.calibration.batch import Batch
-from qcompile.ir.capture import capture_language_model, capture_module
+from qcompile.frontend.capture import capture_language_model, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.passes.canonicalize import canonicalize
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.journal import Journal, Result
-from qcompile.calibration.judge import Judge
-from qcompile.calibration.split import lessons
+from qcompile.calibration.split import training_split
+from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import float_linears
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.interpreter import run_with_gradients
@@ -20,7 +20,7 @@ from qcompile.ir.nodes import constant_of, is_constant, map_operand
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.signature import Signature
 from qcompile.passes.recipe import Recipe
-from qcompile.progress import track
+from qcompile.system.progress import track
 
 _CHECKS = 4  # of the held-out error, over one descent
 _WARM_UP = 4  # steps
@@ -29,36 +29,36 @@ Update = Callable[[list[Tensor], float], None]
 """Moves the parameters, given their gradients and the size of the step."""
 
 
-def lessons_of(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]]:
-    if (parts := lessons(batches, signature)) is None:
+def required_training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]]:
+    if (parts := training_split(batches, signature)) is None:
         raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
     return parts
 
 
 @dataclass(frozen=True, eq=False)
-class Course:
+class Distillation:
     """What there is to learn from, and the judge of what was held out."""
 
     original: Program
-    lessons: list[list[Batch]]
-    judge: Judge
+    minibatches: list[list[Batch]]
+    teacher: Teacher
     device: torch.device
     seed: int
     journal: Journal
 
     @classmethod
     def of(cls, original: Program, recipe: Recipe, example: Sequence[Tensor]) -> Self:
-        parts = lessons_of(recipe.batches, original.signature)
+        parts = required_training_split(recipe.batches, original.signature)
         _check_gradients(original.copy(), example, recipe.device)
-        judge = Judge(original, parts[1], recipe.device)
-        return cls(original, parts[0], judge, recipe.device, recipe.seed, recipe.journal)
+        teacher = Teacher(original, parts[1], recipe.device)
+        return cls(original, parts[0], teacher, recipe.device, recipe.seed, recipe.journal)
 
     def gradients(self, student: Program, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Of the error on one lesson after another, in a new order each time round."""
+        """Of the error on one minibatch after another, in a new order each time round."""
         generator = torch.Generator().manual_seed(self.seed)
         while True:
-            for index in torch.randperm(len(self.lessons), generator=generator).tolist():
-                yield Judge(self.original, self.lessons[index], self.device).gradients(student, parameters)
+            for index in torch.randperm(len(self.minibatches), generator=generator).tolist():
+                yield Teacher(self.original, self.minibatches[index], self.device).gradients(student, parameters)
 
     def descend(
         self,
@@ -76,7 +76,7 @@ class Course:
             for parameter in parameters:
                 parameter.requires_grad_()
             settle(student)
-            first = least = self.judge.error(student)
+            first = least = self.teacher.error(student)
             best, why = [x.detach().clone() for x in parameters], None
             for step in track(range(steps), f"Learning the {what}"):
                 gradients = next(slopes)
@@ -84,7 +84,7 @@ class Course:
                     why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
                     break
                 update(gradients, rate * min((step + 1) / _WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2))
-                if (steps - step - 1) % -(-steps // _CHECKS) == 0 and (error := self.judge.error(student)) < least:
+                if (steps - step - 1) % -(-steps // _CHECKS) == 0 and (error := self.teacher.error(student)) < least:
                     least, best = error, [x.detach().clone() for x in parameters]
             return (first, least, why), [{"value": x} for x in best]
 

@@ -18,7 +18,7 @@ from torch.fx import Node
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import simulated
-from qcompile.calibration.judge import Judge
+from qcompile.calibration.teacher import Teacher
 from qcompile.ir import ops
 from qcompile.ir.nodes import args_of, insert, is_call, shape_of, type_of
 from qcompile.ir.ops import qc
@@ -26,11 +26,11 @@ from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import LEAST
 from qcompile.passes.analysis import Space
 from qcompile.passes.basis import along
-from qcompile.passes.learning.descent import Course, settle
+from qcompile.passes.learning.descent import Distillation, settle
 from qcompile.passes.round_activations import unrounded
-from qcompile.progress import track
+from qcompile.system.progress import track
 
-_LESSONS = 8  # that are measured
+_MINIBATCHS = 8  # that are measured
 _FLOATS = 1 << 28  # of activations that are kept, and of weights
 _CAP = 4.0  # no row counts for more than this many times the mean of its place
 
@@ -82,9 +82,9 @@ def measure(
     student: Program,
     spaces: Mapping[DenseRotation, Space],
     weights: Mapping[Node, tuple[Constant, Grid]],
-    course: Course,
+    distillation: Distillation,
 ) -> list[Pool]:
-    """Uses `student` up. `weights` are those whose rounding it simulates, as they are before that."""
+    """WeightOps `student` up. `weights` are those whose rounding it simulates, as they are before that."""
     places = [place for rotation, space in spaces.items() for place in _places(rotation, space, weights)]
     owners: list[_Place] = []
     values: list[Tensor] = []
@@ -101,10 +101,10 @@ def measure(
         for reader in place.readers:
             reader.update_arg(0, node)
     settle(student)
-    lessons = course.lessons[:: -(-len(course.lessons) // _LESSONS)]
-    for lesson in track(lessons, "Measuring what rounding costs"):
-        gradients = Judge(course.original, lesson, course.device).gradients(student, values)
-        stride = -(-sum(map(torch.numel, values)) * len(lessons) // _FLOATS)
+    minibatches = distillation.minibatches[:: -(-len(distillation.minibatches) // _MINIBATCHS)]
+    for minibatch in track(minibatches, "Measuring what rounding costs"):
+        gradients = Teacher(distillation.original, minibatch, distillation.device).gradients(student, values)
+        stride = -(-sum(map(torch.numel, values)) * len(minibatches) // _FLOATS)
         for place, x, gradient in zip(owners, values, gradients, strict=True):
             x, gradient = (part.detach().flatten(0, -2)[::stride].cpu() for part in (x, gradient))
             place.costs.append((gradient.square().mean(1) * x.square().sum(1)).nan_to_num(0.0, 0.0))

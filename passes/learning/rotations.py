@@ -19,9 +19,9 @@ from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import Space
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.layer_grids import plan_jobs
-from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.descent import Distillation
 from qcompile.passes.learning.pools import Pool, measure
-from qcompile.passes.pipeline import FLOAT_PASSES, ROUNDING_PASSES
+from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.rotate_values import rotate_values
@@ -51,20 +51,20 @@ def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
 
 
 def learn_rotations(
-    original: Program, start: Recipe, course: Course, quantized: Callable[[Program, Recipe], Program]
+    original: Program, start: Recipe, distillation: Distillation, quantized: Callable[[Program, Recipe], Program]
 ) -> Program:
     """The simulation is no solver, so the model is really quantized with and without what was learned."""
     recipe = replace(start, rotations=start.rotations | learnable(original, start), matrices={})
     spaces: dict[DenseRotation, Space] = {}
     probed, weights = _student(original, replace(recipe, spaces=spaces))
-    pools = measure(probed, spaces, weights, course)
+    pools = measure(probed, spaces, weights, distillation)
     del probed, spaces, weights
     student = _student(original, recipe)[0]
     assert recipe.matrices
     rotations = list(recipe.matrices.values())
     matrices = [rotation.matrix for rotation in rotations]
-    slopes = _gradients(pools, matrices, course)
-    first, least = course.descend("rotations", student, matrices, slopes, Cayley(rotations), _STEPS, _ANGLE)
+    slopes = _gradients(pools, matrices, distillation)
+    first, least = distillation.descend("rotations", student, matrices, slopes, Cayley(rotations), _STEPS, _ANGLE)
     skipped = [skip for skip in student.report.skipped if skip.what.startswith("the rest of learning")]
     del student, pools, slopes
 
@@ -73,7 +73,9 @@ def learn_rotations(
     choice = Choice(name, False, "they do not lower the held-out error of the simulation", first, least)
     if least < first:
         learned = quantized(original.copy(), recipe)
-        without, with_them = course.journal.keep(lambda: ([*map(course.judge.error, (program, learned))], [])).data
+        without, with_them = distillation.journal.keep(
+            lambda: ([*map(distillation.teacher.error, (program, learned))], [])
+        ).data
         program, verb = (learned, "lower") if with_them < without else (program, "do not lower")
         choice = Choice(name, program is learned, f"they {verb} the held-out error", without, with_them)
     program.report.learned.append(choice)
@@ -81,14 +83,14 @@ def learn_rotations(
     return program
 
 
-def _gradients(pools: list[Pool], matrices: list[Tensor], course: Course) -> Iterator[list[Tensor]]:
-    generator = torch.Generator().manual_seed(course.seed)
+def _gradients(pools: list[Pool], matrices: list[Tensor], distillation: Distillation) -> Iterator[list[Tensor]]:
+    generator = torch.Generator().manual_seed(distillation.seed)
     while True:
         sums = {id(matrix): torch.zeros_like(matrix) for matrix in matrices}
         for pool in pools:
             matrix = pool.rotation.matrix
             with torch.enable_grad():
-                error = pool.error(min(_ROWS * len(matrix), _MOST_ROWS), generator, course.device)
+                error = pool.error(min(_ROWS * len(matrix), _MOST_ROWS), generator, distillation.device)
                 sums[id(matrix)] += torch.autograd.grad(error, matrix)[0]
         yield list(sums.values())
 

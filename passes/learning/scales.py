@@ -16,7 +16,7 @@ from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import straight_through
 from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.descent import Distillation
 from qcompile.passes.recipe import Recipe
 from qcompile.report import Choice
 
@@ -24,7 +24,7 @@ _STEPS = 56
 _RATE = 3e-4  # of the factors' logarithms. A million of them move together, and at 2e-3 they overshoot
 
 
-def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
+def learn_scales(program: Program, recipe: Recipe, distillation: Distillation) -> None:
     tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
     weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
@@ -41,8 +41,8 @@ def learn_scales(program: Program, recipe: Recipe, course: Course) -> None:
 
     student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.device)  # type: ignore[misc]
     parameters = list(logarithms.values())
-    slopes = course.gradients(student, parameters)
-    first, least = course.descend("scales", student, parameters, slopes, _Adam(parameters), _STEPS, _RATE)
+    slopes = distillation.gradients(student, parameters)
+    first, least = distillation.descend("scales", student, parameters, slopes, _Adam(parameters), _STEPS, _RATE)
     verb = "lower" if least < first else "do not lower"
     program.report.learned.append(Choice("scales", least < first, f"they {verb} the held-out error", first, least))
 

@@ -8,12 +8,12 @@ from torch.fx import Node
 from qcompile.backend.calibrate import R1_PASSES, calibrate, keep_rewrites
 from qcompile.backend.rewrites import Rewrite, install, layers_of, signature_of
 from qcompile.backend.settings import Settings
-from qcompile.driver import Work
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import constant_of, layer_name, weight_of
 from qcompile.ir.program import Program
-from qcompile.passes.pipeline import Example, run_checked
+from qcompile.passes.order import Example, run_checked
 from qcompile.passes.recipe import Method, Rotation
+from qcompile.pipeline.driver import Work
 from qcompile.report import Report
 
 

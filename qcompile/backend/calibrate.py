@@ -16,20 +16,20 @@ from qcompile.backend.settings import Settings
 from qcompile.backend.watch import values_of
 from qcompile.calibration.data import CANNOT_WRITE
 from qcompile.calibration.samples import Sample
-from qcompile.driver import Work, quantize
 from qcompile.errors import QCompileError
-from qcompile.hosted.copies import copy_around
-from qcompile.ir.capture import Captured, CaptureError, capture_module, is_language_model, language_example
-from qcompile.ir.eager import without_dynamo
+from qcompile.frontend.capture import Captured, CaptureError, capture_module, is_language_model, language_example
+from qcompile.frontend.eager import without_dynamo
+from qcompile.frontend.own_code.copies import copy_around
+from qcompile.frontend.proof import proved_language_model
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Program
 from qcompile.ir.weights import check_weights
 from qcompile.passes.fold_norms import fold_norms
-from qcompile.passes.pipeline import Example, run_canonicalize, run_checked
+from qcompile.passes.order import Example, run_canonicalize, run_checked
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.totals import report_floats
-from qcompile.proof import proved_language_model
+from qcompile.pipeline.driver import Work, quantize
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine
 

@@ -13,9 +13,9 @@ from torch.export import Dim
 from qcompile.backend.dynamo import exporting
 from qcompile.backend.fused import spell_out
 from qcompile.backend.watch import values_of
-from qcompile.ir.attributes import Attributes
-from qcompile.ir.capture import Captured, CaptureError, capture_module
-from qcompile.ir.effects import watching
+from qcompile.frontend.attributes import Attributes
+from qcompile.frontend.capture import Captured, CaptureError, capture_module
+from qcompile.frontend.effects import watching
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import copy_graph
 

@@ -18,9 +18,9 @@ from qcompile.backend.reports import Part, remember
 from qcompile.backend.settings import Settings
 from qcompile.backend.watch import Watch
 from qcompile.errors import QCompileError, QCompileWarning
-from qcompile.ir.capture import CaptureError
+from qcompile.frontend.capture import CaptureError
 from qcompile.ir.weights import check_weights
-from qcompile.passes.pipeline import Example, run_canonicalize
+from qcompile.passes.order import Example, run_canonicalize
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, bind
 from qcompile.runtime.lean import lean

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from qcompile import api, arguments
+from qcompile import api
 from qcompile.backend.rewrites import Rewrites
 from qcompile.calibration.data import read_samples
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.passes.patterns import exceptions, select
+from qcompile.formats.pretrained.loading import assets_of, tokenizer_of
 from qcompile.passes.recipe import Learn, Recipe, Rotation
-from qcompile.pretrained import companions_of, tokenizer_of
+from qcompile.pipeline import arguments
+from qcompile.pipeline.patterns import exceptions, select
 from qcompile.report import Report
 from qcompile.runtime.bind import Machine, Repacked
 from qcompile.scheme import FLOAT_BITS
@@ -107,6 +108,6 @@ class Settings:
             is_given = self._given["tokenizer"] is not None
             tokenizer = self._given["tokenizer"] if is_given else tokenizer_of(model)
             columns = arguments.strings("calibration_column", self._given["calibration_column"])
-            context = tokenizer, model, companions_of(model, tokenizer, is_given=is_given), columns
+            context = tokenizer, model, assets_of(model, tokenizer, is_given=is_given).processor, columns
             self._samples = [] if self.writes_text else read_samples(self._given["calibration"], *context)
         return self._samples

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,7 @@ from qcompile.calibration import files
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.forms import MEDIA, Reader, is_one_sample, tokenize
 from qcompile.calibration.records import without_nulls
-from qcompile.calibration.samples import Sample
-from qcompile.companions import Companions, text_tokenizer
+from qcompile.calibration.samples import Sample, text_tokenizer
 from qcompile.errors import QCompileError
 from qcompile.ir.language import Positions
 from qcompile.ir.signature import Axis, Signature, flatten
@@ -40,14 +39,14 @@ def read_samples(
     calibration: Any,
     tokenizer: Any,
     model: nn.Module | None = None,
-    companions: Companions | None = None,
+    find_processor: Callable[[], Any] = lambda: None,
     columns: Sequence[str] = (),
 ) -> list[Sample]:
     """Read and check the data. A list is used whole, and any other source up to the limits above.
 
     `tokenizer` may be a processor. `columns` are those that hold a record's text, if the caller chose any.
     """
-    reader = Reader(text_tokenizer(tokenizer), model, (companions or Companions()).processor, columns)
+    reader = Reader(text_tokenizer(tokenizer), model, find_processor, columns)
     if reader.tokenizer is not tokenizer:
         reader.load_processor = lambda: tokenizer
     if isinstance(calibration, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""The processes that share one calibration. `qcompile.distributed` has the kind for several."""
+"""The processes that share one calibration. `qcompile.pipeline.distributed` has the kind for several."""
 
 import os
 from collections.abc import Callable

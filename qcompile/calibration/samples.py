@@ -65,3 +65,10 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
     elif is_dataclass(value):
         yield from _tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
+
+
+def text_tokenizer(tool: Any) -> Any:
+    """A processor's tokenizer, or `None` if it takes no text. Anything else is taken for a tokenizer."""
+    if hasattr(tool, "model_input_names") and not hasattr(tool, "convert_tokens_to_ids"):
+        return getattr(tool, "tokenizer", None)
+    return tool

@@ -12,8 +12,8 @@ from qcompile.ir.signature import Axis, Signature
 _FITTED_TOKENS = 3072
 _HELD_TOKENS = 1536
 _ROW = 192  # many short rows say more than a few long ones
-_LESSON_TOKENS = 512
-_HELD_LESSONS = 4
+_MINIBATCH_TOKENS = 512
+_HELD_MINIBATCHS = 4
 
 
 def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
@@ -28,21 +28,21 @@ def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], 
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
 
 
-def lessons(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]] | None:
+def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]] | None:
     """Sets of batches of a size for one gradient step, and a few to hold out. `None` if there is only one sample."""
     if signature.language_model:
         parts = [part for batch in batches for window in _windows(batch) for part in _parts(window, signature)]
     else:
-        parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _LESSON_TOKENS))]
+        parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _MINIBATCH_TOKENS))]
     if len(parts) < 2:
         return None
-    held = dict.fromkeys(_spread(parts[1::4], _HELD_LESSONS * _LESSON_TOKENS))
+    held = dict.fromkeys(_spread(parts[1::4], _HELD_MINIBATCHS * _MINIBATCH_TOKENS))
     taught: list[list[Batch]] = []
     room = 0
     for part in (part for part in parts if part not in held):
         if not taught or _tokens(part) > room:
             taught.append([])
-            room = _LESSON_TOKENS
+            room = _MINIBATCH_TOKENS
         taught[-1].append(part)
         room -= _tokens(part)
     return (list(map(_stacked, taught)), _stacked(list(held))) if signature.language_model else (taught, list(held))
@@ -62,9 +62,9 @@ def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> li
 
 
 def _windows(batch: Batch) -> list[Batch]:
-    """Long rows, cut into rows of a lesson's length that each start at the first position."""
+    """Long rows, cut into rows of a minibatch's length that each start at the first position."""
     ids, mask, positions = batch.inputs
-    cuts = zip(ids.split(_LESSON_TOKENS, 1), mask.split(_LESSON_TOKENS, 1), strict=True)
+    cuts = zip(ids.split(_MINIBATCH_TOKENS, 1), mask.split(_MINIBATCH_TOKENS, 1), strict=True)
     return [Batch([x, ones, positions[:, : x.shape[1]]]) for x, ones in cuts]
 
 

@@ -99,7 +99,7 @@ class RecipeFlags:
         if scheme == "float" and self.calibration is None:
             calibration = "none"  # nothing would use it
 
-        from qcompile.arguments import layer_rules, recipe_for, target_for
+        from qcompile.pipeline.arguments import layer_rules, recipe_for, target_for
 
         learn = _listed(self.learn or [])
         recipe = recipe_for(scheme, method, rotate, act_order, learn, seed=0, calibrated=calibration != "none")
@@ -121,7 +121,7 @@ class RecipeFlags:
 
     def _scheme(self) -> Scheme | str:
         """The preset, or the default, with what the other flags change."""
-        from qcompile.arguments import default_scheme
+        from qcompile.pipeline.arguments import default_scheme
 
         names = [field.name for field in dataclasses.fields(Scheme)]
         changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -167,7 +167,7 @@ class RunFlags:
         """Set up this process, and check that the machine can do what is asked."""
         import torch
 
-        from qcompile.arguments import machine_for
+        from qcompile.pipeline.arguments import machine_for
 
         if self.seed is not None and self.seed >= 2**63:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")

@@ -26,9 +26,9 @@ def inspect(
     """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
     import torch
 
-    from qcompile.pretrained import quantized_folder, read_quantized
+    from qcompile.formats.opening import quantized_folder, read_quantized
 
-    program, companions = read_quantized(quantized_folder(folder), folder)
+    program, assets = read_quantized(quantized_folder(folder), folder)
     if plot is not None:
         from qcompile.cli.plot import save_plot
 
@@ -36,10 +36,10 @@ def inspect(
         tell(f"Drew {plot}.")
     kernels = []
     if arch is not None:
-        from qcompile.ir.assembly import programs_of
-        from qcompile.progress import progress
+        from qcompile.ir.split_model import programs_of
         from qcompile.runtime.bind import kernel_specs
         from qcompile.runtime.gpu import kernel_resources
+        from qcompile.system.progress import progress
 
         with progress("Building kernels"):
             dtype = torch.float32 if program.dtype is torch.float64 else program.dtype
@@ -47,11 +47,11 @@ def inspect(
 
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}
-        print_json(program.report.to_dict() | {"source": companions.source} | built)
+        print_json(program.report.to_dict() | {"source": assets.source} | built)
         return
     print(program.report)
-    if companions.source:
-        print(f"source: {companions.source}")
+    if assets.source:
+        print(f"source: {assets.source}")
     if arch is not None:
         print()
         rows = (

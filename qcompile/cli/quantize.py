@@ -32,8 +32,8 @@ def quantize(
     from qcompile import api
     from qcompile.cli.subject import compile_arguments
     from qcompile.formats.artifact import check_destination
-    from qcompile.ir.capture import is_language_model
-    from qcompile.pretrained import open_pretrained
+    from qcompile.formats.pretrained.loading import open_pretrained
+    from qcompile.frontend.capture import is_language_model
 
     if output:
         check_destination(output)

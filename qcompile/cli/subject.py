@@ -10,23 +10,17 @@ import torch
 from torch import nn
 
 from qcompile.cli.flags import RecipeFlags, RunFlags
-from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.ir.assembly import Assembly, language_model_of
+from qcompile.formats.assets import Assets
+from qcompile.formats.opening import find_quantized, read_quantized
+from qcompile.formats.pretrained.loading import load_pretrained, load_tokenizer, open_pretrained, tokenizer_of
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel, language_model_of
 from qcompile.model import CompiledModel
-from qcompile.pretrained import (
-    find_quantized,
-    load_pretrained,
-    load_tokenizer,
-    open_pretrained,
-    read_quantized,
-    tokenizer_of,
-)
-from qcompile.progress import progress
 from qcompile.runtime.bind import Machine
+from qcompile.system.progress import progress
 
 
 @dataclass(frozen=True)
@@ -87,7 +81,7 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
 
 
 def _limits(model: Any, name: str) -> LanguageModel:
-    from qcompile.ir.capture import is_language_model, limits_of
+    from qcompile.frontend.capture import is_language_model, limits_of
 
     if not is_language_model(model):
         raise _not_a_language_model(name)
@@ -97,20 +91,20 @@ def _limits(model: Any, name: str) -> LanguageModel:
 def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
     if given := [flag for flag in recipe.given() if flag != "--tokenizer"]:
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
-    program, companions = read_quantized(folder, name)
+    program, assets = read_quantized(folder, name)
     if (limits := language_model_of(program)) is None:
         raise _not_a_language_model(name)
-    tokenizer = companions.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
-    return Subject(name, limits, companions.source, tokenizer, partial(_build, program, companions, machine))
+    tokenizer = assets.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
+    return Subject(name, limits, assets.source, tokenizer, partial(_build, program, assets, machine))
 
 
-def _build(program: Program | Assembly, companions: Companions, machine: Machine) -> CompiledModel:
+def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
     with progress("Building kernels"):
         if isinstance(program, Program):  # so that the first token does not wait for the import below
-            return CompiledModel(program, companions, machine)
-        from qcompile.hosted.model import runnable
+            return CompiledModel(program, assets, machine)
+        from qcompile.runtime.own_code.engine import runnable
 
-        return runnable(program, companions, machine)
+        return runnable(program, assets, machine)
 
 
 def _not_a_language_model(name: str) -> QCompileError:

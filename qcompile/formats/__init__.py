@@ -1,1 +1,3 @@
-"""Checkpoint formats, with each reader beside its writer."""
+"""Read and write models: float checkpoints, qcompile's artifact, and other tools' quantized checkpoints."""
+
+MODEL_TYPE = "qcompile"  # in an artifact's config.json

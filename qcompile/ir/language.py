@@ -1,6 +1,6 @@
 """How a call of a causal language model maps to its graph, `(input_ids, attention_mask, position_ids) -> logits`.
 
-Models differ in what they make of an argument that is left out. `qcompile.proof` finds each model's way by trial.
+Models differ in what they make of an argument that is left out. The proof finds each model's way by trial.
 """
 
 from dataclasses import dataclass

@@ -25,7 +25,7 @@ class Kind(Enum):
 
 
 class Record(dict[str, Any]):
-    """Stands in for a dataclass result whose class is not at hand. Fields read by attribute, key or position."""
+    """WeightUses in for a dataclass result whose class is not at hand. Fields read by attribute, key or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

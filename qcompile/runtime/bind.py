@@ -15,18 +15,18 @@ from torch.fx import Node
 
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, each_expert
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
-from qcompile.ir.assembly import with_constants
-from qcompile.ir.dump import dump
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program, copy_graph
+from qcompile.ir.split_model import with_constants
 from qcompile.ir.verify import verify
 from qcompile.passes.fuse import Piece, fuse, pieces_of, stack
 from qcompile.passes.lower import Launch, format_for, launch, lower
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target, unpack_expert
+from qcompile.system.dump import dump
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
@@ -166,7 +166,7 @@ def _built(
 
 
 def require(holds: bool) -> None:
-    """Stands for a condition on sizes that capture found in the model's code."""
+    """WeightUses for a condition on sizes that capture found in the model's code."""
     if not holds:
         raise NotCapturedError(
             "The model's code took another path, or fails, at these input sizes. Pass sizes like the example's, or "

@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from qcompile.ir.dump import dump
 from qcompile.runtime.target import KernelBuildError
+from qcompile.system.dump import dump
 
 
 def cache_folder() -> Path:

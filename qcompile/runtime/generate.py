@@ -11,11 +11,11 @@ from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.ir.language import LanguageModel
-from qcompile.memory import free_memory
 from qcompile.runtime.options import Options
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, most_likely, processors
 from qcompile.runtime.session import Decoder
+from qcompile.system.memory import free_memory
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import qcompile
 from qcompile import Scheme
-from qcompile.ir.capture import capture_language_model
+from qcompile.frontend.capture import capture_language_model
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.runtime.cpu import NativeSession

@@ -32,7 +32,7 @@ def test_a_model_with_a_state_generates_on_its_own_cache(family, tmp_path):
 
 
 def test_mamba_is_calibrated_on_text_that_it_writes(monkeypatch):
-    monkeypatch.setattr("qcompile.self_calibration.ROW_LENGTH", 24)
+    monkeypatch.setattr("qcompile.pipeline.self_calibration.ROW_LENGTH", 24)
     model, ids = language_model("mamba2", dtype=torch.bfloat16), tokens(8, 24)
     solved, nearest = (
         qcompile.compile(model, Scheme(3, 16), kernels="reference", **settings)

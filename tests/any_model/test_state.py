@@ -13,8 +13,8 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError, Scheme
-from qcompile.hosted.model import HostedModel
-from qcompile.hosted.reach import outside_value
+from qcompile.frontend.own_code.reach import outside_value
+from qcompile.runtime.own_code.engine import HostedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model runs its own code", "error:Running without")
 FINE = Scheme(8, 16)

@@ -62,7 +62,7 @@ def runs(tmp_path, monkeypatch):
 )
 def test_a_resumed_run_writes_the_same_bytes(family, settings, runs, capsys, monkeypatch):
     for name, value in {
-        "self_calibration.ROW_LENGTH": 8,
+        "pipeline.self_calibration.ROW_LENGTH": 8,
         "passes.learning.scales._STEPS": 4,
         "passes.learning.rotations._STEPS": 8,
     }.items():

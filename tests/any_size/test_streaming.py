@@ -8,11 +8,12 @@ import torch
 from models import language_model, tokens
 
 import qcompile
-from qcompile import QCompileError, QCompileWarning, Scheme, api, driver
+from qcompile import QCompileError, QCompileWarning, Scheme, api
 from qcompile.cli import main
 from qcompile.formats.artifact.constants import Shard
-from qcompile.ir.deferred import Deferred
-from qcompile.pretrained import load_pretrained, open_pretrained
+from qcompile.formats.pretrained.loading import load_pretrained, open_pretrained
+from qcompile.frontend.deferred import Deferred
+from qcompile.pipeline import driver
 
 SETTINGS = {"scheme": Scheme(4, 16), "rotate": ("R1", "R2"), "method": "rtn", "kernels": "reference"}
 

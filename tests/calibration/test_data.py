@@ -15,7 +15,7 @@ import qcompile
 from qcompile import QCompileError
 from qcompile.calibration import data
 from qcompile.calibration.data import make_batches, read_samples
-from qcompile.ir.capture import capture_module
+from qcompile.frontend.capture import capture_module
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.signature import Axis, Input, Signature, flatten
 from qcompile.report import Report

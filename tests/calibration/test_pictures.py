@@ -14,7 +14,7 @@ from vision import PICTURE, llava, llava_processor
 import qcompile
 from qcompile import QCompileError
 from qcompile.calibration.data import read_samples
-from qcompile.companions import Companions
+from qcompile.formats.assets import Assets
 
 PICTURE.save(_png := io.BytesIO(), "PNG")
 PNG = _png.getvalue()
@@ -80,7 +80,7 @@ def test_a_path_starts_at_its_files_folder_and_the_processor_is_the_models_own(t
         {"messages": PLAIN},
     ]
     (path := tmp_path / "a.json").write_text(json.dumps(records))
-    *samples, text = read_samples(path, processor.tokenizer, model, Companions.of(model, processor))
+    *samples, text = read_samples(path, processor.tokenizer, model, Assets.of(model, processor).processor)
     assert len(samples) == 3
     for sample in samples:
         check([sample], expected(processor))

@@ -5,7 +5,7 @@ from torch import nn
 
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.walk import Walk, float_linears, input_moments, siblings
-from qcompile.ir.capture import capture_module
+from qcompile.frontend.capture import capture_module
 from qcompile.ir.nodes import constant_of, set_operand, weight_of
 from qcompile.ir.program import Constant
 

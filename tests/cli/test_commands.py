@@ -115,7 +115,7 @@ def test_generate_runs_an_artifact_in_a_new_process_without_the_models_code(file
     expected = qcompile.load(files.artifact).generate(torch.tensor([[1, *ids_of("Hi")]]), max_new_tokens=5)[0, 3:]
     assert done.stdout == tiny_tokenizer().decode(expected, skip_special_tokens=True) + "\n"
     assert "kernels: cpp" in done.stderr
-    assert "transformers.modeling_utils" not in done.stderr and "qcompile.passes.auto" not in done.stderr
+    assert "transformers.modeling_utils" not in done.stderr and "qcompile.pipeline.auto" not in done.stderr
 
 
 def test_generate_leaves_nothing_frozen_at_exit(files):

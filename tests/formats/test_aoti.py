@@ -24,11 +24,12 @@ from torch import nn
 from torch._inductor import config as inductor_config
 
 import qcompile
-from qcompile import QCompileError, aoti
-from qcompile.aoti import build, writing
+from qcompile import QCompileError
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.formats import artifact
 from qcompile.formats.artifact.manifest import MANIFEST, write_manifest
+from qcompile.runtime import aoti
+from qcompile.runtime.aoti import build, writing
 from qcompile.runtime.bind import Machine
 from qcompile.runtime.cpu.toolchain import chosen_isa
 
@@ -391,7 +392,7 @@ def test_what_cannot_be_exported_is_named(lm, tmp_path, monkeypatch):
         custom.export(tmp_path, format="aoti")
     on_a_gpu = replace(lm.model._bound, machine=Machine(torch.device("cuda:0")))
     with pytest.raises(QCompileError, match="this model is on cuda:0"):
-        aoti.export(on_a_gpu, lm.model.companions, tmp_path)
+        aoti.export(on_a_gpu, lm.model.assets, tmp_path)
     monkeypatch.setenv("CXX", "missing")
     with pytest.raises(QCompileError, match=r"needs the C\+\+ kernels.*'missing'"):
         lm.model.export(tmp_path, format="aoti")

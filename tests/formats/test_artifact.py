@@ -20,10 +20,10 @@ from tokenizer import ids_of, tiny_tokenizer
 from torch import nn
 
 import qcompile
-from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import constants, is_artifact, load, save
-from qcompile.ir.capture import capture_language_model, capture_module
+from qcompile.formats.assets import Assets
+from qcompile.frontend.capture import capture_language_model, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import constant_of, insert, is_constant, is_tensor, map_operand, shape_of, type_of
 from qcompile.ir.ops import aten, qc
@@ -37,7 +37,7 @@ def llama():
 
 
 def reloaded(program, folder):
-    save(program, Companions(), folder / "artifact")
+    save(program, Assets(), folder / "artifact")
     return load(folder / "artifact")[0]
 
 
@@ -74,10 +74,10 @@ def test_sizes_are_equal_exactly_where_they_were(tmp_path):
 
 
 def test_saving_what_was_loaded_writes_the_same_bytes_even_over_itself(llama, tmp_path):
-    save(llama.program, Companions({"config.json": b"{}"}, "org/model"), tmp_path)
+    save(llama.program, Assets({"config.json": b"{}"}, "org/model"), tmp_path)
     first = contents(tmp_path)
-    program, companions = load(tmp_path)
-    save(program, companions, tmp_path)
+    program, assets = load(tmp_path)
+    save(program, assets, tmp_path)
     assert contents(tmp_path) == first
     shutil.rmtree(tmp_path)
     assert_same_outputs(llama.program, program, llama.inputs)
@@ -207,13 +207,13 @@ def test_an_error_that_is_not_a_number_is_saved_as_unknown(llama, tmp_path):
     ],
 )
 def test_what_cannot_be_loaded_is_refused_at_save(llama, tmp_path, target, args, message):
-    save(llama.program, Companions(), tmp_path / "old")
+    save(llama.program, Assets(), tmp_path / "old")
     before = contents(tmp_path)
     program = llama.program.copy()
     insert(program.outputs[0], target, *args, type=type_of(program.outputs[0]))
     for name in ("old", "new"):
         with pytest.raises(QCompileError, match=f"cannot be saved.*{message}"):
-            save(program, Companions(), tmp_path / name)
+            save(program, Assets(), tmp_path / name)
     assert contents(tmp_path) == before and os.listdir(tmp_path) == ["old"]
 
 
@@ -222,12 +222,12 @@ def test_transformers_reads_the_tokenizer_and_never_makes_random_weights(llama, 
     model.name_or_path = "org/model"
     model.generation_config.repetition_penalty = 1.25
     tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": "tools"}
-    save(llama.program, Companions.of(model, tokenizer), tmp_path)
-    companions = load(tmp_path)[1]
-    assert is_artifact(tmp_path) and companions.source == "org/model"
-    assert companions.json("generation_config.json")["repetition_penalty"] == 1.25
-    assert companions.config().hidden_size == 48
-    for loaded in (companions.tokenizer(), transformers.AutoTokenizer.from_pretrained(tmp_path)):
+    save(llama.program, Assets.of(model, tokenizer), tmp_path)
+    assets = load(tmp_path)[1]
+    assert is_artifact(tmp_path) and assets.source == "org/model"
+    assert assets.json("generation_config.json")["repetition_penalty"] == 1.25
+    assert assets.config().hidden_size == 48
+    for loaded in (assets.tokenizer(), transformers.AutoTokenizer.from_pretrained(tmp_path)):
         assert loaded("a b")["input_ids"] == [1, *ids_of("a b")]
         assert loaded.chat_template == tokenizer.chat_template
     assert isinstance(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), qcompile.CompiledModel)
@@ -236,7 +236,7 @@ def test_transformers_reads_the_tokenizer_and_never_makes_random_weights(llama, 
 
 
 def test_a_tokenizer_runs_no_code_and_opens_no_path_that_its_files_name(tmp_path):
-    files = dict(Companions.of(None, tiny_tokenizer()).files)
+    files = dict(Assets.of(None, tiny_tokenizer()).files)
     settings = json.loads(files["tokenizer_config.json"])
     (tmp_path / "outside.json").write_bytes(files.pop("tokenizer.json"))
     files["custom.py"] = f"open({str(tmp_path / 'ran')!r}, 'w')".encode()
@@ -244,11 +244,11 @@ def test_a_tokenizer_runs_no_code_and_opens_no_path_that_its_files_name(tmp_path
     custom = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
     for change in (outside, custom):
         with pytest.raises(QCompileError, match="tokenizer cannot be read"):
-            Companions(files | {"tokenizer_config.json": json.dumps(settings | change).encode()}).tokenizer()
+            Assets(files | {"tokenizer_config.json": json.dumps(settings | change).encode()}).tokenizer()
     assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("content", [b"{", b"[1]", b"\xff"])
 def test_a_companion_that_is_not_a_json_object_is_named(content):
     with pytest.raises(QCompileError, match=r"generation_config\.json cannot be read"):
-        Companions({"generation_config.json": content}).json("generation_config.json")
+        Assets({"generation_config.json": content}).json("generation_config.json")

@@ -14,9 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import graph, load, manifest, save, vocabulary
+from qcompile.formats.assets import Assets
 from qcompile.ir import ops
 from qcompile.ir.ops import aten, qc
 
@@ -27,7 +27,7 @@ CODE = "x=__import__('os').mkdir('ran')#\"'\n"
 @pytest.fixture(scope="module")
 def pristine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pristine")
-    save(packed_llama().program, Companions({"config.json": b'{"model_type": "llama"}'}), folder)
+    save(packed_llama().program, Assets({"config.json": b'{"model_type": "llama"}'}), folder)
     return folder
 
 

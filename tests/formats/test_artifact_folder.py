@@ -11,16 +11,16 @@ import torch
 from artifacts import Function, contents, sign
 from filelock import FileLock
 
-from qcompile.companions import Companions
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import check_destination, constants, is_artifact, load, save
-from qcompile.ir.capture import capture_module
+from qcompile.formats.assets import Assets
+from qcompile.frontend.capture import capture_module
 
 
 def version(number, **files):
     model = Function(lambda self, x: x * self.a + self.b, a=torch.full((4,), number), b=torch.full((4,), -number))
     files = {name.replace("__", "/"): str(number).encode() for name in ("config.json", *files)}
-    return capture_module(model, (torch.ones(2, 4),), {}).program, Companions(files)
+    return capture_module(model, (torch.ones(2, 4),), {}).program, Assets(files)
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +33,8 @@ def new():
     return version(2.0, templates__only_new=1)
 
 
-def identity(program, companions):
-    return [constant.load().tolist() for constant in program.constants()], dict(companions.files)
+def identity(program, assets):
+    return [constant.load().tolist() for constant in program.constants()], dict(assets.files)
 
 
 def save_killed_at(step, artifact, folder):
@@ -176,5 +176,5 @@ def test_replacing_never_writes_or_deletes_through_a_link(old, new, tmp_path):
 @pytest.mark.parametrize("name", ["../up", "/root", "graph.json", "a/b/c", ".qcompile-next"])
 def test_a_companion_cannot_leave_the_folder_or_take_another_files_place(old, tmp_path, name):
     with pytest.raises(QCompileError, match="cannot be saved"):
-        save(old[0], Companions({name: b""}), tmp_path / "out")
+        save(old[0], Assets({name: b""}), tmp_path / "out")
     assert not os.listdir(tmp_path)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import qcompile
 from qcompile import QCompileError, QCompileWarning
-from qcompile.pretrained import companions_of
+from qcompile.formats.pretrained.loading import assets_of
 
 IDS, CT = tokens(), "compressed-tensors"
 QUICK = {"method": "rtn", "rotate": (), "kernels": "reference"}
@@ -104,7 +104,7 @@ def test_renamed_stacked_and_removed_tensors_are_not_taken_for_unloaded(tmp_path
     for family, carried in (("mixtral", set(extra)), ("gpt2", {"mtp.w"})):
         folder = with_tensors(small_model(family, num_hidden_layers=2), tmp_path / family, extra)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=1)
-        assert companions_of(model, None, is_given=False).tensors.keys() == carried
+        assert assets_of(model, None, is_given=False).tensors.keys() == carried
 
 
 def test_a_source_that_has_gone_is_reported(tmp_path):
@@ -132,7 +132,7 @@ def test_parameters_that_never_run_are_kept_as_they_were(tmp_path):
     model.idle.weight.data.zero_()
     compiled.save(tmp_path)
     assert_holds(tmp_path, expected)
-    assert compiled.companions.tensors.keys() == expected.keys() and "carried over" in why(compiled, "idle.weight")
+    assert compiled.assets.tensors.keys() == expected.keys() and "carried over" in why(compiled, "idle.weight")
 
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -172,7 +172,7 @@ def test_a_tower_that_runs_as_own_code_is_named_by_every_export(tmp_path, monkey
     with pytest.raises(QCompileError, match=r"vision_tower.*target="):
         compiled.export(tmp_path, "dense")
     assert not list(tmp_path.iterdir())
-    monkeypatch.setattr(qcompile.aoti, "export", lambda bound, *_: programs.append(bound.program))
+    monkeypatch.setattr(qcompile.runtime.aoti, "export", lambda bound, *_: programs.append(bound.program))
     with pytest.warns(QCompileWarning, match="leaves out the tensors model.(multi_modal|vision_tower)"):
         compiled.export(tmp_path, "aoti")
     (lost,) = [skip.what for skip in programs[0].report.skipped if skip.why.startswith("left out")]

@@ -15,9 +15,10 @@ from tokenizers.models import BPE
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 import qcompile
-from qcompile import QCompileError, driver
-from qcompile.companions import Companions
-from qcompile.formats.gguf_vocabulary import Vocabulary
+from qcompile import QCompileError
+from qcompile.formats.assets import Assets
+from qcompile.formats.external.gguf_vocabulary import Vocabulary
+from qcompile.pipeline import driver
 
 TEXT = "In 2024,  12345 McDonald's iPhones weren't sold:\n\n  a/b.\n/c na\xefve  3 \xbd"
 SPECIAL = ["<s>", "<end>", "<stop1>", "<stop2>", "<stop3>", "<|im_end|>"]
@@ -43,15 +44,15 @@ def trained(split, *, bos=False, whole_words=False, normalizer=None):
     )
 
 
-def companions(tokenizer, stops=1):
+def assets(tokenizer, stops=1):
     config = transformers.LlamaConfig(vocab_size=SIZE, bos_token_id=0)
     files = {"config.json": config.to_json_string(), "generation_config.json": json.dumps({"eos_token_id": stops})}
-    return Companions.of(None, tokenizer).updated({name: x.encode() for name, x in files.items()})
+    return Assets.of(None, tokenizer).updated({name: x.encode() for name, x in files.items()})
 
 
-def written(companions, path):
+def written(assets, path):
     writer = gguf.GGUFWriter(path, "llama")
-    Vocabulary.of(companions).write(writer)
+    Vocabulary.of(assets).write(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -73,7 +74,7 @@ def assert_llama_cpp_agrees(path, ids, stops=None):
 @pytest.mark.parametrize("split", ["gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_split_has_its_name(split, tmp_path):
     tokenizer = trained(split, bos=split in ("llama-bpe", "smollm"), normalizer=normalizers.NFC())
-    fields = written(companions(tokenizer), tmp_path / "file")
+    fields = written(assets(tokenizer), tmp_path / "file")
     assert (fields["pre"], fields["add_bos_token"]) == (split, split in ("llama-bpe", "smollm"))
     assert fields["bos_token_id"] == 0  # the config's, where the tokenizer has none, as in Qwen
     assert_llama_cpp_agrees(tmp_path / "file", tokenizer.encode(TEXT))
@@ -81,7 +82,7 @@ def test_each_split_has_its_name(split, tmp_path):
 
 def test_a_token_that_no_merge_makes_decides_between_names(tmp_path):
     def unmerged(split, whole_words):
-        found = companions(trained(split, whole_words=whole_words))
+        found = assets(trained(split, whole_words=whole_words))
         core = found.json("tokenizer.json")
         core["model"]["vocab"]["\u0120sold"] = SIZE - 1
         core["model"]["merges"] = []
@@ -119,7 +120,7 @@ def test_an_export_splits_and_stops_as_its_source_does(tmp_path):
 )
 def test_what_llama_cpp_would_do_otherwise_is_refused(settings, stops, cause):
     with pytest.raises(QCompileError, match=cause):
-        Vocabulary.of(companions(trained(**settings), stops))
+        Vocabulary.of(assets(trained(**settings), stops))
 
 
 def test_the_refusal_comes_before_calibration(monkeypatch):

@@ -11,8 +11,8 @@ from models import relative_error, tokens
 from tokenizer import tiny_tokenizer
 
 import qcompile
-from qcompile.companions import Companions
-from qcompile.formats import config
+from qcompile.formats.assets import Assets
+from qcompile.formats.external import config
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16}
@@ -40,7 +40,7 @@ def older(settings):
 @pytest.mark.parametrize("family", ROPES)
 def test_the_older_names_alone_give_the_same_logits(family):
     model = small_model(family, **ROPES[family]).requires_grad_(False)
-    written = config.portable(Companions.of(model).json("config.json"))
+    written = config.portable(Assets.of(model).json("config.json"))
     twin = transformers.AutoModelForCausalLM.from_config(older(written)).eval().requires_grad_(False)
     twin.load_state_dict(model.state_dict())
     assert torch.equal(twin(tokens()).logits, model(tokens()).logits)

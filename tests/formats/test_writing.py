@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 from tokenizer import tiny_tokenizer
 
 import qcompile
-from qcompile import QCompileError, QCompileWarning, Scheme, driver
+from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.cli import main
 from qcompile.cli.flags import RecipeFlags
-from qcompile.formats import tensors
+from qcompile.formats.pretrained import tensors
+from qcompile.pipeline import driver
 
 CT, IDS = "compressed-tensors", tokens()
 CALIBRATION = tokens(8, 32, seed=1)

@@ -9,8 +9,8 @@ from torch import nn
 import qcompile
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.split import split
-from qcompile.passes.auto import decide
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.pipeline.auto import decide
 from qcompile.scheme import Scheme
 
 AUTO = Recipe(Scheme(3, 16), undecided=frozenset(Decision))
@@ -48,7 +48,7 @@ def test_a_rotation_is_taken_where_it_helps_and_dropped_where_it_hurts():
 
 @pytest.mark.parametrize(("gain", "kept"), [(1.15, True), (1.3, False)])
 def test_scaling_is_dropped_only_for_more_than_chance(gain, kept, monkeypatch):
-    monkeypatch.setattr("qcompile.passes.auto._Search._measured", lambda _, x: gain if x.recipe.scale else 1.0)
+    monkeypatch.setattr("qcompile.pipeline.auto._Search._measured", lambda _, x: gain if x.recipe.scale else 1.0)
     compiled = qcompile.compile(language_model(), calibration=tokens(6, 16), rotate=(), kernels="reference")
     assert (compiled.report.scaled_spaces > 0) == kept == compiled.report.choices[0].taken
 

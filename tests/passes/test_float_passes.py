@@ -10,7 +10,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import args_of, constant_of, is_constant, layer_name, map_operand, weight_of
 from qcompile.ir.ops import aten, qc
-from qcompile.passes.pipeline import FLOAT_PASSES, Example, run_checked, run_passes
+from qcompile.passes.order import FLOAT_PASSES, Example, run_checked, run_passes
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 

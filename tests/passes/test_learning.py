@@ -4,17 +4,18 @@ from graphs import Function, canonical, family, inputs_for
 from models import language_model, relative_error, tokens
 
 import qcompile
-from qcompile import QCompileError, QCompileWarning, Scheme, driver
+from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.algorithms.cayley import Cayley, DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
 from qcompile.calibration.batch import Batch
-from qcompile.calibration.split import lessons
+from qcompile.calibration.split import training_split
 from qcompile.ir.interpreter import product
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.metrics import accuracy
 from qcompile.passes.learning import rotations, scales
-from qcompile.passes.learning.descent import Course
+from qcompile.passes.learning.descent import Distillation
+from qcompile.pipeline import driver
 
 CALIBRATION, FRESH = tokens(48, 32, seed=1), tokens(24, 32, seed=2)
 
@@ -136,7 +137,7 @@ def test_a_loss_that_is_not_finite_ends_with_the_best_state(what, monkeypatch):
 
         return slopes
 
-    monkeypatch.setattr(Course, "gradients", spoiled(Course.gradients))
+    monkeypatch.setattr(Distillation, "gradients", spoiled(Distillation.gradients))
     monkeypatch.setattr(rotations, "_gradients", spoiled(rotations._gradients))
     model = with_a_mean("llama")
     with pytest.warns(QCompileWarning, match="not finite at step 14"):
@@ -160,15 +161,15 @@ def test_a_plain_module_learns_by_squared_error():
 @pytest.mark.parametrize("lengths", [range(9, 94), (2000, 2000), (3000,)])
 def test_a_step_takes_about_512_tokens_of_any_text(lengths):
     program = family("llama")[1]
-    taught, held = lessons([Batch(inputs_for(program, tokens(1, n))) for n in lengths], program.signature)
-    sizes = [sum(batch.inputs[0].numel() for batch in lesson) for lesson in (*taught, held)]
+    taught, held = training_split([Batch(inputs_for(program, tokens(1, n))) for n in lengths], program.signature)
+    sizes = [sum(batch.inputs[0].numel() for batch in minibatch) for minibatch in (*taught, held)]
     assert sum(sizes) == sum(lengths) and all(400 < size <= 512 for size in sizes[:-2])
     assert all(batch.inputs[2][0, 0] == 0 for batch in held)
 
 
 def test_a_large_batch_is_shared_out():
     signature = canonical(torch.nn.Linear(4, 4), torch.ones(2, 4)).signature
-    taught, held = lessons([Batch([torch.ones(512 * 40, 4)])], signature)
+    taught, held = training_split([Batch([torch.ones(512 * 40, 4)])], signature)
     assert [len(batch.inputs[0]) for (batch,) in taught] == [512] * 36 and len(held) == 4
 
 

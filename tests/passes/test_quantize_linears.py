@@ -8,7 +8,7 @@ from torch import nn
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
 from qcompile.errors import QCompileError
-from qcompile.ir.capture import capture_module
+from qcompile.frontend.capture import capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import constant_of, layer_name, weight_of
 from qcompile.ir.ops import qc

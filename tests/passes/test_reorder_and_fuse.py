@@ -9,7 +9,7 @@ from qcompile.algorithms.gptq import ActOrder
 from qcompile.codegen.spec import LinearSpec, Norm
 from qcompile.ir.interpreter import Placement, run
 from qcompile.passes.lower import launch
-from qcompile.passes.pipeline import FLOAT_PASSES, QUANTIZING_PASSES, run_passes
+from qcompile.passes.order import FLOAT_PASSES, QUANTIZING_PASSES, run_passes
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.passes.reorder_channels import reorder_channels

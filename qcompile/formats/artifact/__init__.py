@@ -11,11 +11,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from qcompile.auto_classes import MODEL_TYPE
-from qcompile.companions import CARD, Companions, is_tokenizer_file, tokenizer_files
 from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.formats import MODEL_TYPE
 from qcompile.formats.artifact import records
-from qcompile.formats.artifact.assembly import AssemblyRecord, decode_assembly, encode_assembly
 from qcompile.formats.artifact.constants import (
     ConstantsRecord,
     Shard,
@@ -37,40 +35,42 @@ from qcompile.formats.artifact.manifest import (
     write_manifest,
 )
 from qcompile.formats.artifact.records import Malformed, within
-from qcompile.ir.assembly import Assembly
+from qcompile.formats.artifact.split_model import SplitModelRecord, decode_split_model, encode_split_model
+from qcompile.formats.assets import CARD, Assets, is_tokenizer_file, tokenizer_files
 from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel
 from qcompile.report import Report, some
 
 __all__ = ["MANIFEST", "OWN_NAMES", "check_destination", "is_artifact", "load", "save"]
 
-_GRAPH, _ASSEMBLY = "graph.json", "assembly.json"  # an artifact has one of these
+_GRAPH, _SPLIT_MODEL = "graph.json", "assembly.json"  # an artifact has one of these
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
-OWN_NAMES = (MANIFEST, _GRAPH, _ASSEMBLY, *_OWN, _SOURCE_CONFIG)
+OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, _SOURCE_CONFIG)
 _MAX_COMPANION_BYTES = 2**28  # in all
 
 
-def save(program: Program | Assembly, companions: Companions, folder: str | os.PathLike) -> None:
+def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLike) -> None:
     """Write an artifact. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
-    if _CONFIG in companions.files:  # see `auto_classes`
+    if _CONFIG in assets.files:  # see `auto_classes`
         own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
-        companions = companions.updated({_SOURCE_CONFIG: companions.files[_CONFIG], _CONFIG: own})
+        assets = assets.updated({_SOURCE_CONFIG: assets.files[_CONFIG], _CONFIG: own})
     try:
         name, graph = _encoded(program)
-        check_names([MANIFEST, name, *_OWN, *companions.files])
+        check_names([MANIFEST, name, *_OWN, *assets.files])
         with replacing(folder) as staging:
-            companions = _around_users_files(companions, folder)
+            assets = _around_users_files(assets, folder)
             constants = write_constants(program.constants(), staging)
             report = json.loads(json.dumps(program.report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
             (staging / name).write_bytes(graph)
             (staging / _CONSTANTS).write_bytes(records.encode(constants))
             (staging / _REPORT).write_bytes(json.dumps(report, indent=1).encode() + b"\n")
-            companions.write(staging)
-            names = {name, *_OWN, *companions.files, *(c.file for c in constants.constants)}
-            names.update(write_carried(companions.tensors, staging))
-            write_manifest(staging, names, companions.source)
+            assets.write(staging)
+            names = {name, *_OWN, *assets.files, *(c.file for c in constants.constants)}
+            names.update(write_carried(assets.tensors, staging))
+            write_manifest(staging, names, assets.source)
             _read(staging)  # what cannot be loaded never replaces what can
     except Malformed as error:
         remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
@@ -79,28 +79,26 @@ def save(program: Program | Assembly, companions: Companions, folder: str | os.P
         raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
 
 
-def _around_users_files(companions: Companions, folder: Path) -> Companions:
+def _around_users_files(assets: Assets, folder: Path) -> Assets:
     """A model card or a licence that the user has put in the folder is not replaced by the source's."""
     needed = (_CONFIG, _SOURCE_CONFIG, "generation_config.json")
-    theirs = users_files(
-        folder, [name for name in companions.files if name not in needed and not is_tokenizer_file(name)]
-    )
+    theirs = users_files(folder, [name for name in assets.files if name not in needed and not is_tokenizer_file(name)])
     paths = {name: folder / name for name in theirs}
-    if lost := [name for name, x in paths.items() if not x.is_file() or x.read_bytes() != companions.files[name]]:
+    if lost := [name for name, x in paths.items() if not x.is_file() or x.read_bytes() != assets.files[name]]:
         message = f"{folder} keeps its own version of {some('file', lost)}, and the model's is left out."
         warnings.warn(message, QCompileWarning, stacklevel=5)
-    return replace(companions, files={name: x for name, x in companions.files.items() if name not in theirs})
+    return replace(assets, files={name: x for name, x in assets.files.items() if name not in theirs})
 
 
-def _encoded(model: Program | Assembly) -> tuple[str, bytes]:
+def _encoded(model: Program | SplitModel) -> tuple[str, bytes]:
     """The name and the content of the file that holds its graphs."""
     numbers = {constant: number for number, constant in enumerate(model.constants())}
-    if isinstance(model, Assembly):
-        return _ASSEMBLY, records.encode(encode_assembly(model, numbers))
+    if isinstance(model, SplitModel):
+        return _SPLIT_MODEL, records.encode(encode_split_model(model, numbers))
     return _GRAPH, records.encode(encode_graph(model, numbers))
 
 
-def load(folder: str | os.PathLike) -> tuple[Program | Assembly, Companions]:
+def load(folder: str | os.PathLike) -> tuple[Program | SplitModel, Assets]:
     """Check every file and read the graph. A constant's value is read when it is asked for, and is not kept."""
     folder = Path(os.path.expanduser(folder))
     if not is_artifact(folder):
@@ -121,7 +119,7 @@ def _reading(name: str) -> Iterator[None]:
             raise Malformed(f"it cannot be read ({error.strerror or error})") from None
 
 
-def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
+def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
     def checked(file: FileRecord) -> Shard | bytes:
         with _reading(file.name):
             file.check(path := locate(folder, file.name))
@@ -136,8 +134,8 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
                 f"{folder} is an ahead-of-time package, not an artifact. Give the artifact that it was exported from, "
                 "or open it in Python with qcompile.load and allow_native_code=True."
             )
-        is_assembly = manifest.version > 1 and _ASSEMBLY in names
-        if missing := {_ASSEMBLY if is_assembly else _GRAPH, *_OWN}.difference(names):
+        is_assembly = manifest.version > 1 and _SPLIT_MODEL in names
+        if missing := {_SPLIT_MODEL if is_assembly else _GRAPH, *_OWN}.difference(names):
             raise Malformed(f"it does not list {min(missing)}")
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:
             raise Malformed(f"the files besides the weights are over the limit of {_MAX_COMPANION_BYTES:,} bytes")
@@ -148,11 +146,11 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
 
     with within(_CONSTANTS):
         constants = read_constants(records.decode(records.parse(files.pop(_CONSTANTS)), ConstantsRecord), shards)
-    with within(name := _ASSEMBLY if is_assembly else _GRAPH):
+    with within(name := _SPLIT_MODEL if is_assembly else _GRAPH):
         data = records.parse(files.pop(name))
-        program: Program | Assembly
+        program: Program | SplitModel
         if is_assembly:
-            program = decode_assembly(records.decode(data, AssemblyRecord), constants)
+            program = decode_split_model(records.decode(data, SplitModelRecord), constants)
         else:
             program = decode_graph(records.decode(data, GraphRecord), constants)
     with within(_REPORT):
@@ -165,4 +163,4 @@ def _read(folder: Path) -> tuple[Program | Assembly, Companions]:
         with _reading(CARD):  # a link could lead to any file, which an export would then publish
             if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
                 files[CARD] = read_small(card)
-    return program, Companions(files, manifest.source, read_carried(shards))
+    return program, Assets(files, manifest.source, read_carried(shards))

@@ -18,7 +18,7 @@ from qcompile.formats.artifact.types import SizeNames, TypeRecord, decode_type
 from qcompile.formats.artifact.vocabulary import lookup
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, packed_bytes
 from qcompile.ir.program import Constant, TensorType
-from qcompile.progress import track
+from qcompile.system.progress import track
 
 SHARD_BYTES = 2**29  # saving holds one shard in memory
 

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from qcompile.companions import CARD
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.manifest import MANIFEST, read_manifest
 from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.assets import CARD
 
 _PARTIAL, _NEXT, _LOCK = ".qcompile-partial", ".qcompile-next", ".qcompile-lock"
 

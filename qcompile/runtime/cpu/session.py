@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.errors import QCompileError
-from qcompile.memory import trim_heap
 from qcompile.runtime.cpu.assembler import Rows
 from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Cache, State
 from qcompile.runtime.cpu.library import thread_count
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.plan import Plan, plan_step
 from qcompile.runtime.session import Step
+from qcompile.system.memory import trim_heap
 
 CHUNK_ROWS = 128  # tokens run at a time: enough to hide the reading of the weights, few enough to stay in cache
 _PLANS: WeakKeyDictionary[Step, Plan] = WeakKeyDictionary()

@@ -1,0 +1,133 @@
+"""The list of passes, and how it is run: verified and dumped after each, and the float ones checked by value."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.ir.interpreter import draws, run
+from qcompile.ir.program import Program
+from qcompile.ir.verify import verify
+from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.insert_hadamard import insert_hadamard
+from qcompile.passes.quantize_linears import plan_linears, quantize_linears
+from qcompile.passes.recipe import Recipe
+from qcompile.passes.reorder_channels import reorder_channels
+from qcompile.passes.rotate_keys import rotate_keys
+from qcompile.passes.rotate_residual import rotate_residual
+from qcompile.passes.rotate_values import rotate_values
+from qcompile.passes.round_activations import round_activations
+from qcompile.passes.round_cache import round_cache
+from qcompile.passes.scale_channels import scale_channels
+from qcompile.system.dump import dump
+
+Pass = Callable[[Program, Recipe], None]
+"""Changes a program in place."""
+
+# canonicalize runs before these. lower and fuse run after them, for one device, whenever a model is made or loaded.
+FLOAT_PASSES: tuple[Pass, ...] = (
+    fold_norms,
+    rotate_residual,
+    scale_channels,
+    rotate_values,
+    rotate_keys,
+    insert_hadamard,
+)
+ROUNDING_PASSES: tuple[Pass, ...] = (round_activations, round_cache)
+PLANNING_PASSES: tuple[Pass, ...] = (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears)
+QUANTIZING_PASSES: tuple[Pass, ...] = (*ROUNDING_PASSES, quantize_linears, reorder_channels)
+
+# The graph runs in float32, so beside a 16-bit model it differs by all of that model's own rounding.
+_TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.05}
+_FLOAT32_TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Example:
+    """Inputs, and the outputs that a pass must keep."""
+
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """How far a graph's output may be from that of an original in this dtype, over its size."""
+    return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
+
+
+def run_passes(program: Program, recipe: Recipe, passes: Sequence[Pass]) -> None:
+    for step in passes:
+        step(program, recipe)
+        finish_pass(program, _name(step))
+
+
+def finish_pass(program: Program, name: str) -> None:
+    verify(program, name)
+    dump(f"{name}.txt", program.__str__)
+
+
+def run_canonicalize(program: Program, original: Example) -> Example:
+    """Canonicalize, check against the original model, and give the float32 outputs that later passes must keep."""
+    make_canonical(program)
+    return check_canonical(program, original)
+
+
+def make_canonical(program: Program) -> None:
+    dump("capture.txt", program.__str__)
+    run_passes(program, Recipe(), [canonicalize])
+
+
+def check_canonical(program: Program, original: Example) -> Example:
+    outputs = run(program, original.inputs)
+    rounded = [program.dtype, *(output.dtype for output in original.outputs)]
+    if not draws(program):  # the original drew other numbers; only the proof gives both the same
+        _compare(outputs, original, max(map(tolerance_for, rounded)), canonicalize)
+    return Example(original.inputs, outputs)
+
+
+def run_checked(program: Program, recipe: Recipe, passes: Sequence[Pass], example: Example) -> None:
+    """Run passes that must keep the model's function. The graph is run once, and after each pass only if that fails."""
+    stages, before = [], (program.constants(), str(program))
+    for step in passes:
+        run_passes(program, recipe, [step])
+        stages.append((step, program.copy()))
+    if (
+        stages
+        and (program.constants(), str(program)) != before
+        and not _distance(run(program, example.inputs, recipe.device), example) <= _FLOAT32_TOLERANCE
+    ):
+        for step, stage in stages:
+            _compare(run(stage, example.inputs, recipe.device), example, _FLOAT32_TOLERANCE, step)
+
+
+def _name(step: Pass) -> str:
+    return getattr(step, "__name__", type(step).__name__).strip("<>")
+
+
+def _distance(outputs: Sequence[Tensor], example: Example) -> float:
+    """The largest relative error of a float output, where the example's is finite."""
+    errors = [torch.zeros((), dtype=torch.float64)]
+    for actual, expected in zip(outputs, example.outputs, strict=True):
+        if actual.shape != expected.shape:
+            return torch.inf
+        if expected.is_floating_point():
+            actual, expected = actual.cpu().double(), expected.cpu().double()
+            finite = expected.isfinite()
+            errors.append((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-6))
+    return float(torch.stack(errors).max())
+
+
+def _compare(outputs: Sequence[Tensor], example: Example, tolerance: float, step: Pass) -> None:
+    if not (distance := _distance(outputs, example)) <= tolerance:
+        remedy = (
+            "If the model's output overflows its dtype, load it in float32."
+            if step is canonicalize
+            else "Switch that pass off: rotate=() and method='gptq' or 'rtn' run none of qcompile's own."
+        )
+        raise QCompileError(
+            f"The pass {_name(step)} changed the model's output on the example by {distance:.2g} of its size, where "
+            f"{tolerance:g} is allowed. {remedy}"
+        )

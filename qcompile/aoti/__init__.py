@@ -1,7 +1,0 @@
-"""Ahead-of-time packages: AOTInductor archives with a model's kernels and weights inside. See `docs/aoti.md`."""
-
-from qcompile.aoti.description import is_package
-from qcompile.aoti.package import Package, load
-from qcompile.aoti.writing import export
-
-__all__ = ["Package", "export", "is_package", "load"]

@@ -1,0 +1,106 @@
+"""How far a program's outputs are from the original's: KL divergence for a language model, or else squared error."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.calibration.batch import Batch
+from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients
+from qcompile.ir.nodes import LINEARS, constant_of, is_constant, is_pointwise, remove_dead
+from qcompile.ir.program import Program
+
+_SLAB = 256  # positions that the head takes at a time
+_POSITIONS = 8  # of logits at a time, so that they stay in the cache
+
+
+class _Cut:
+    """A language model, cut where its head begins. Logits are as wide as the vocabulary, so none are kept."""
+
+    def __init__(self, program: Program, batches: Sequence[Batch], device: torch.device) -> None:
+        self._placement, (self._logits,) = Placement.in_float32(program, device), program.outputs
+        self._constants: list[Node] = []
+        x = self._logits
+        while x.target in LINEARS or is_pointwise(x):
+            if len(sources := [source for source in x.all_input_nodes if not is_constant(source)]) != 1:
+                break
+            self._constants += filter(is_constant, x.all_input_nodes)
+            is_head, x = x.target in LINEARS, sources[0]
+            if is_head:
+                break
+        self._hidden, body = x, program.copy()
+        body.graph.output_node().args = ((dict(zip(program.graph.nodes, body.graph.nodes, strict=True))[x],),)
+        remove_dead(body.graph)
+        self._states = [_outputs(body, batch, device)[0].flatten(0, -2) for batch in batches]
+
+    def logits(self) -> Iterator[Tensor]:
+        known = {node: self._placement(constant_of(node).load()) for node in self._constants}
+        for slab in (slab for state in self._states for slab in state.split(_SLAB)):
+            yield from evaluate(self._logits, known | {self._hidden: slab}, self._placement).split(_POSITIONS)
+
+
+def _outputs(program: Program, batch: Batch, device: torch.device) -> list[Tensor]:
+    outputs = [y for y in run_with_gradients(program, batch.inputs, device) if y.is_floating_point()]
+    if batch.mask is not None:
+        outputs = [y[batch.mask] if y.shape[:2] == batch.mask.shape else y for y in outputs]
+    return outputs
+
+
+class Teacher:
+    """Compares programs with `original` on some batches."""
+
+    def __init__(self, original: Program, batches: Sequence[Batch], device: torch.device) -> None:
+        self._original, self._batches, self._device = original, batches, device
+        self._has_logits = bool(original.signature.language_model)
+
+    @cached_property
+    @torch.no_grad()
+    def _expected(self) -> list[Tensor]:
+        return self._all_outputs(self._original)
+
+    @cached_property
+    def _cut(self) -> _Cut:
+        return _Cut(self._original, self._batches, self._device)
+
+    @torch.no_grad()
+    def error(self, program: Program) -> float:
+        """The mean divergence, or the squared error over the outputs' own size. NaN counts as the worst there is."""
+        if self._has_logits:
+            pairs = zip(_Cut(program, self._batches, self._device).logits(), self._cut.logits(), strict=True)
+        else:
+            pairs = zip(self._all_outputs(program), self._expected, strict=True)
+        sums = torch.zeros(2, dtype=torch.float64)
+        for actual, target in pairs:
+            sums += self._distance(actual, target).cpu()
+        return float((sums[0] / sums[1]).nan_to_num(torch.finfo(torch.float32).max))
+
+    @torch.enable_grad()
+    def gradients(self, program: Program, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Of `error`, up to a positive factor, for tensors that the program's constants are derived from."""
+        pairs = [
+            (actual, self._slope(actual.detach(), target))
+            for target, actual in zip(self._expected, self._all_outputs(program), strict=True)
+            if actual.requires_grad
+        ]
+        if not pairs:
+            return [torch.zeros_like(parameter) for parameter in parameters]
+        outputs, slopes = zip(*pairs, strict=True)
+        return list(torch.autograd.grad(outputs, parameters, slopes, materialize_grads=True))
+
+    def _all_outputs(self, program: Program) -> list[Tensor]:
+        return [y for batch in self._batches for y in _outputs(program, batch, self._device)]
+
+    def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
+        """A sum, and what to divide it by."""
+        if not self._has_logits:
+            finite = target.isfinite()
+            return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
+        p, q = target.log_softmax(-1), actual.log_softmax(-1)
+        return torch.tensor([-float(q.sub_(p).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum()), len(p)])
+
+    def _slope(self, actual: Tensor, target: Tensor) -> Tensor:
+        if not self._has_logits:
+            return (actual - target).where(target.isfinite(), 0.0)
+        return actual.softmax(-1).sub_(target.softmax(-1))

@@ -1,0 +1,87 @@
+"""`assembly.json`: the graphs that stand in for the modules and weights of a model that keeps its own code."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
+from qcompile.formats.artifact.records import Malformed, shown, within
+from qcompile.formats.artifact.signature import LanguageModelRecord, decode_language_model, encode_language_model
+from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
+from qcompile.ir.nodes import constant_of, is_layer, weight_of
+from qcompile.ir.program import Constant
+from qcompile.ir.split_model import ATTENTIONS, Origin, SplitModel, WeightUse
+
+
+@dataclass(frozen=True)
+class PartRecord:
+    module: str
+    graph: GraphRecord
+    settings: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightUseRecord:
+    names: list[str]
+    graph: GraphRecord
+    transposed: bool = False
+    spare: bool = False
+
+
+@dataclass(frozen=True)
+class FloatRecord:
+    name: str
+    constant: int
+
+
+@dataclass(frozen=True)
+class SplitModelRecord:
+    model_class: str
+    dtype: str
+    attention: str | None = None
+    language_model: LanguageModelRecord | None = None
+    parts: list[PartRecord] = field(default_factory=list)
+    stands: list[WeightUseRecord] = field(default_factory=list)
+    floats: list[FloatRecord] = field(default_factory=list)
+
+
+def encode_split_model(split_model: SplitModel, numbers: Mapping[Constant, int]) -> SplitModelRecord:
+    return SplitModelRecord(
+        split_model.origin.name,
+        name_in(DTYPES, split_model.dtype),
+        split_model.origin.attention,
+        encode_language_model(split_model.language_model),
+        [
+            PartRecord(name, encode_graph(x, numbers), split_model.settings.get(name))
+            for name, x in split_model.parts.items()
+        ],
+        [
+            WeightUseRecord(list(x.names), encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
+            for x in split_model.weight_uses
+        ],
+        [FloatRecord(name, numbers[constant]) for name, constant in split_model.floats.items()],
+    )
+
+
+def decode_split_model(record: SplitModelRecord, constants: Sequence[Constant]) -> SplitModel:
+    if record.attention not in (None, *ATTENTIONS):
+        raise Malformed(f"the attention {shown(record.attention)} is not one that the format knows")
+    parts, weight_uses, floats = {}, [], {}
+    for part in record.parts:
+        with within(f"the part {shown(part.module)}"):
+            parts[part.module] = decode_graph(part.graph, constants)
+    for number, use in enumerate(record.stands):
+        with within(f"weight use {number}"):
+            program = decode_graph(use.graph, constants)
+            last = program.outputs[0] if len(program.outputs) == 1 else None
+            if not (use.names and last and is_layer(last) and constant_of(weight_of(last)).format):
+                raise Malformed("it is not one packed layer of a parameter")
+            weight_uses.append(WeightUse(tuple(use.names), program, use.transposed, use.spare))
+    for entry in record.floats:
+        if not 0 <= entry.constant < len(constants) or constants[entry.constant].format:
+            raise Malformed(f"there is no float constant {entry.constant}")
+        floats[entry.name] = constants[entry.constant]
+    limits = decode_language_model(record.language_model)
+    dtype = lookup(DTYPES, record.dtype, "dtype")
+    settings = {part.module: part.settings for part in record.parts if part.settings}
+    origin = Origin(record.model_class, record.attention)
+    return SplitModel(origin, parts, weight_uses, floats, dtype, limits, settings=settings)

@@ -1,0 +1,166 @@
+"""What travels with a model and is no part of its graph: config, tokenizer, other files, and unused tensors."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+from qcompile.errors import QCompileError, first_line
+from qcompile.ir.program import Constant
+from qcompile.report import Skip
+
+CARD = "README.md"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = (
+    *(TOKENIZER_CONFIG, TOKENIZER, "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
+    *("additional_chat_templates/*.jinja", "spiece.model", "sentencepiece.bpe.model", *PROCESSOR_FILES),
+)
+_OF_THE_LOAD = ("is_local", "local_files_only", "name_or_path")  # which transformers saves among the settings
+
+
+def is_tokenizer_file(name: str) -> bool:
+    """Or a processor's."""
+    return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
+
+
+def read_within(folder: Path, name: str) -> bytes:
+    """A link could lead to any file, which an export would then publish, so only two kinds are followed."""
+    target = (folder / name).resolve()
+    is_shared = is_tokenizer_file(name) and target.name == name
+    if not (target == folder.resolve() / name or is_shared or target.match("models--*/blobs/*")):
+        raise QCompileError(f"{name} is a link, and not one into the hub's cache or to a tokenizer's file of that name")
+    return target.read_bytes()
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
+    with _reading("tokenizer"):
+        return {name: read_within(folder, name) for name in (path.relative_to(folder).as_posix() for path in paths)}
+
+
+@dataclass(frozen=True)
+class Assets:
+    """File contents by relative path, as transformers writes them. They outlive the folder that they came from."""
+
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    source: str | None = None  # the hub id or the folder of the float model
+    tensors: Mapping[str, Constant] = field(default_factory=dict, repr=False)  # carried over, and never run
+    left_out: tuple[Skip, ...] = ()  # of the source, for the report
+
+    @classmethod
+    def of(cls, model: object, tokenizer: Any = None) -> Self:
+        """What these objects write of themselves. `tokenizer` may be a processor."""
+        files = saved_files(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
+        with tempfile.TemporaryDirectory() as folder:
+            for attribute in ("config", "generation_config"):
+                if hasattr(config := getattr(model, attribute, None), "to_json_file"):
+                    config.to_json_file(path := Path(folder, f"{attribute}.json"))  # type: ignore[union-attr]
+                    files[path.name] = path.read_bytes()
+        source = str(getattr(model, "name_or_path", None) or "")
+        return cls(files, os.path.abspath(source) if os.path.isdir(source) else source or None)
+
+    def json(self, filename: str) -> dict[str, Any]:
+        """A JSON file's content, which is empty if there is no such file."""
+        with _reading(filename):
+            return dict(json.loads(self.files.get(filename, b"{}"), object_hook=_non_finite).items())
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def updated(self, files: Mapping[str, bytes]) -> Self:
+        return replace(self, files={**self.files, **files})
+
+    def without(self, *left_out: Skip) -> Self:
+        return replace(self, left_out=self.left_out + left_out)
+
+    def write(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+
+    def config(self) -> Any:
+        """The model's transformers config, or `None`."""
+        if "config.json" not in self.files:
+            return None
+        from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+        data = self.json("config.json")
+        with _reading("config.json"):
+            known = data.get("model_type") in CONFIG_MAPPING
+            return (CONFIG_MAPPING[data["model_type"]] if known else PreTrainedConfig).from_dict(data)
+
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, or `None`. It is built from these files alone, and runs no code of theirs."""
+        if TOKENIZER_CONFIG not in self.files and TOKENIZER not in self.files:
+            return None
+        from transformers import AutoTokenizer
+
+        return self._loaded(AutoTokenizer, "tokenizer")
+
+    def processor(self) -> Any:
+        """What prepares the model's pictures or sound, or `None`. It is built as the tokenizer is."""
+        if self.files.keys().isdisjoint(PROCESSOR_FILES):
+            return None
+        from transformers import AutoProcessor
+
+        return self._loaded(AutoProcessor, "processor")
+
+    def _loaded(self, auto_class: Any, what: str) -> Any:
+        files = {name: x for name, x in self.files.items() if not name.endswith(".py")}
+        for name in files.keys() & {TOKENIZER_CONFIG, *PROCESSOR_FILES}:
+            files[name] = json.dumps(_without_paths(self.json(name))).encode()
+        with tempfile.TemporaryDirectory() as folder, _reading(what):
+            Assets(files).write(Path(folder))
+            return auto_class.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers would open the paths in these settings, wherever they lead."""
+    kept = {key: x for key, x in settings.items() if not key.endswith(("_file", "_files"))}
+    return {key: _without_paths(x) if isinstance(x, dict) else x for key, x in kept.items()}
+
+
+def saved_files(tool: Any) -> dict[str, bytes]:
+    """What a tokenizer or a processor writes, less the truncation and padding that its last call left switched on."""
+    from tokenizers import Tokenizer
+
+    with tempfile.TemporaryDirectory() as name:
+        tool.save_pretrained(folder := Path(name))
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    for name in (name for name in files if Path(name).name == TOKENIZER):
+        core = Tokenizer.from_buffer(files[name])
+        if core.truncation or core.padding:
+            core.no_truncation()
+            core.no_padding()
+            files[name] = core.to_str(pretty=True).encode()
+    if TOKENIZER_CONFIG in files:
+        settings = json.loads(files[TOKENIZER_CONFIG])
+        files[TOKENIZER_CONFIG] = json_bytes({key: x for key, x in settings.items() if key not in _OF_THE_LOAD})
+    return files
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _non_finite(fields: dict[str, Any]) -> Any:
+    """transformers writes an infinity as `{"__float__": "Infinity"}`."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tokenizers raises the base class itself
+        cause = first_line(error)
+        raise QCompileError(f"The model's {what} cannot be read: {cause:.300}. Quantize the model again.") from error

@@ -1,0 +1,1 @@
+"""Read and write other tools' quantized checkpoints, one format a file."""

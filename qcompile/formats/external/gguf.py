@@ -1,0 +1,152 @@
+"""GGUF for llama.cpp, which has a fixed graph for each architecture. Codes go into blocks of 32 columns as they are."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.formats.assets import Assets, is_tokenizer_file
+from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.gguf_vocabulary import Vocabulary
+from qcompile.formats.external.limits import Limits
+from qcompile.formats.external.skeleton import Skeleton
+from qcompile.formats.external.words import in_float16
+from qcompile.ir.packed import PackedWeight, Zero, pack_bits
+from qcompile.system.progress import track
+
+SUFFIX = ".gguf"
+LIMITS = Limits(bits=(4, 5), symmetric_bits=(8,), float_zeros=True, block=32, packs_tables=True, served=False)
+
+_Type, _Arch, _Tensor = gguf.GGMLQuantizationType, gguf.MODEL_ARCH, gguf.MODEL_TENSOR
+_ARCHITECTURES = {"llama": _Arch.LLAMA, "mistral": _Arch.LLAMA, "qwen2": _Arch.QWEN2, "qwen3": _Arch.QWEN3}
+_FLOAT_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat16: _Type.BF16}
+
+
+def architecture(skeleton: Skeleton) -> gguf.MODEL_ARCH:
+    """The graph of llama.cpp's that computes what the class does with this config."""
+    config = skeleton.model.config
+    if config.model_type not in _ARCHITECTURES:
+        families = ", ".join(_ARCHITECTURES)
+        raise QCompileError(
+            f"it is of type {config.model_type!r}, and GGUF is written for {families}. Pick another format"
+        )
+    arch, rope = _ARCHITECTURES[config.model_type], config.rope_parameters
+    window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+    differences = {
+        f"hidden_act={config.hidden_act!r}": config.hidden_act != "silu",
+        f"sliding_window={window}": window < config.max_position_embeddings,
+        f"rope_type={rope['rope_type']!r}": rope["rope_type"]
+        not in (("default", "linear", "llama3") if arch is _Arch.LLAMA else ("default",)),
+        "attention_bias=True": arch is _Arch.QWEN3 and config.attention_bias,
+    }
+    for setting in (setting for setting, differs in differences.items() if differs):
+        raise QCompileError(f"its config has {setting}, which llama.cpp would not apply. Pick another format")
+    return arch
+
+
+def write(
+    checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Vocabulary | None, path: Path
+) -> None:
+    arch, config = architecture(skeleton), skeleton.model.config
+    names, copies = gguf.get_tensor_name_map(arch, config.num_hidden_layers), skeleton.copies(checkpoint)
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[arch])
+    contents: list[Callable[[], Tensor]] = []
+    weights: dict[gguf.GGMLQuantizationType, int] = {}
+
+    def add(name: str, shape: tuple[int, ...], kind: gguf.GGMLQuantizationType, content: Callable[[], Tensor]) -> None:
+        byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
+        like = torch.zeros((), dtype=torch.uint8).expand(byte_shape).numpy()
+        writer.add_tensor_info(name, like.shape, like.dtype, like.nbytes, kind)
+        contents.append(content)
+        weights[kind] = weights.get(kind, 0) + (len(shape) > 1)
+
+    for name in (name for name in skeleton.state if name not in copies):
+        role, own_name = names.get_type_and_name(name, try_suffixes=(".weight", ".bias"))  # type: ignore[misc]
+        shape = tuple(skeleton.state[name].shape)
+        rows = torch.arange(shape[0])
+        if arch is _Arch.LLAMA and role in (_Tensor.ATTN_Q, _Tensor.ATTN_K):  # its rotary pairs are neighbours
+            rows = rows.view(-1, 2, head // 2).mT.flatten()
+        add(own_name, shape, *_content(checkpoint, name, rows))
+    if config.rope_parameters["rope_type"] != "default":
+        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head, 2, dtype=torch.float64) / head)
+        factors = (plain / skeleton.model.base_model.rotary_emb.inv_freq).float()
+        add(f"{gguf.TENSOR_NAMES[_Tensor.ROPE_FREQS]}.weight", (head // 2,), _Type.F32, lambda: factors)
+
+    usual = max(weights, key=weights.__getitem__)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual is _Type.F32 else f"MOSTLY_{usual.name}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_name(Path(assets.source or path.stem).name)
+    _add_sizes(writer, config, head)
+    _add_sampling(writer, assets.json("generation_config.json"))
+    if vocabulary:
+        vocabulary.write(writer)
+    else:
+        writer.add_tokenizer_model("none")
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for content in track(contents, "Writing"):
+            writer.write_tensor_data(content().contiguous().view(torch.uint8).numpy())
+    finally:
+        writer.close()
+
+
+def other_files(assets: Assets, *, has_vocabulary: bool) -> dict[str, bytes]:
+    """Those whose content is not in the file's metadata, such as a licence."""
+    files = {name: x for name, x in assets.files.items() if name not in ("config.json", "generation_config.json")}
+    return {name: x for name, x in files.items() if not (has_vocabulary and is_tokenizer_file(name))}
+
+
+def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    keys = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"} if generation.get("do_sample") else {}
+    for name, key in (keys | {"repetition_penalty": "penalty_repeat"}).items():
+        if generation.get(name) is not None:
+            writer.add_float32(f"general.sampling.{key}", generation[name])
+    if keys and generation.get("top_k") is not None:
+        writer.add_int32("general.sampling.top_k", generation["top_k"])
+
+
+def _add_sizes(writer: gguf.GGUFWriter, config: Any, head: int) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_rope_dimension_count(head)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _content(checkpoint: Checkpoint, name: str, rows: Tensor) -> tuple[gguf.GGMLQuantizationType, Callable[[], Tensor]]:
+    if value := checkpoint.floats.get(name):
+        dtype = value.type.dtype if len(value.type.shape) > 1 and value.type.dtype in _FLOAT_TYPES else torch.float32
+        return _FLOAT_TYPES[dtype], lambda: value.stored()[rows].to(dtype)
+    layer = checkpoint.layers[name.removesuffix(".weight")]
+    kind = _Type[f"Q{layer.format.bits}_{int(layer.format.zero is not Zero.IMPLIED)}"]
+    return kind, lambda: _blocks(layer.weight.load()[rows], name)
+
+
+def _blocks(weight: PackedWeight, name: str) -> Tensor:
+    """Each block is a scale, an offset if there are zero points, the codes' fifth bits if any, and their low bits."""
+    codes = weight.unpacked_codes().unflatten(1, (-1, LIMITS.block))
+    group = torch.arange(codes.shape[1]) * LIMITS.block // weight.group_size
+    numbers = [in_float16(weight.scales, name)]
+    if weight.zeros is not None:
+        numbers.append((-weight.zero_points() * weight.scales.float()).half())
+    parts = [x[:, group, None].contiguous().view(torch.uint8) for x in numbers]
+    if weight.bits == 8:
+        return torch.cat([*parts, codes ^ 128], -1)  # as signed bytes
+    if weight.bits == 5:
+        parts.append(pack_bits(codes >> 4, 1))
+    low, high = (codes & 15).chunk(2, -1)
+    return torch.cat([*parts, low | high << 4], -1)

@@ -1,0 +1,157 @@
+"""What a format and its servers can run. Each refusal names the setting of `compile` that would work."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from qcompile.formats.external.checkpoint import Checkpoint, Site, StoredLayer
+from qcompile.ir.packed import Zero
+from qcompile.ir.rounding import Rounding
+
+_SERVED_GROUPS = (32, 64, 128, -1)
+
+
+class Hazard(Enum):
+    """What a format can hold, and some of its readers ignore without a word."""
+
+    G_IDX = "g_idx"
+    HADAMARD = "hadamard"
+
+    @property
+    def consequence(self) -> str:
+        if self is Hazard.G_IDX:
+            return "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output"
+        return "transformers ignores a transform_config: it loads such a checkpoint and gives wrong output"
+
+
+@dataclass(frozen=True)
+class Limits:
+    bits: tuple[int, ...]
+    symmetric_bits: tuple[int, ...] = ()  # further widths, which take no zero points
+    scale_dtype: torch.dtype | None = torch.float16  # None is the model's own
+    positive_scales: bool = False  # as its own quantizer makes them. Only `target=` keeps to this
+    float_zeros: bool = False
+    block: int = 1  # groups are multiples of this
+    whole_words: bool = False  # rows and columns must fill int32 words
+    one_scheme: bool = False
+    packs_tables: bool = False
+    int8_inputs: bool = False  # with one step a token
+    transposed: bool = False  # takes layers whose parameter is `[inputs, outputs]`
+    served: bool = True  # by vLLM, which stacks siblings and splits layers across GPUs
+    hazards: frozenset[Hazard] = frozenset()
+    divisors: bool = False  # of an activation's output
+    # Of all that the format holds, vLLM on CUDA takes:
+    served_bits: tuple[int, ...] = ()
+    served_zeros: tuple[int, ...] = ()  # the widths at which it takes zero points
+    humming: bool = False  # other widths too, and packed weights with int8 inputs, if it has those kernels
+    readers: str = ""  # who takes the rest
+
+    def unserved(self, checkpoint: Checkpoint) -> list[str]:
+        """Why vLLM would refuse a checkpoint that the format can hold, each with the setting that it takes."""
+        found, groups = dict[str, None](), checkpoint.group_sizes()
+        for name, layer in checkpoint.layers.items() if self.served else ():
+            bits, widths = layer.format.bits, " or ".join(map(str, self.served_bits))
+            only = "only with its Humming kernels" if self.humming else "in this format"
+            verb = "runs" if self.humming else "does not run"
+            if bits not in self.served_bits:
+                found[f"vLLM {verb} {bits} bits {only}: use bits={widths}"] = None
+            elif layer.rounding and bits < 8:
+                found[f"vLLM {verb} {bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"] = None
+            if layer.format.zero is not Zero.IMPLIED and bits not in self.served_zeros:
+                found[f"vLLM takes no zero points at {bits} bits in this format: use symmetric=True"] = None
+            if groups[name] not in _SERVED_GROUPS:
+                found[f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"] = None
+        return list(found)
+
+    def problems(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
+        widths = [
+            checkpoint.sites[name].columns // _shards(checkpoint.sites[name], tensor_parallel)
+            for name in checkpoint.layers
+        ]
+        for name, layer in checkpoint.layers.items():
+            site = checkpoint.sites[name]
+            yield from (f"{name} {problem}" for problem in self._of_layer(layer, site, tensor_parallel))
+            yield from (f"{name} {problem}" for problem in self._of_groups(layer, site, tensor_parallel, widths))
+        groups = checkpoint.group_sizes()
+        schemes = {
+            name: (x.format.bits, groups[name], x.format.zero, x.rounding) for name, x in checkpoint.layers.items()
+        }
+        if self.one_scheme and len({scheme[:2] for scheme in schemes.values()}) > 1:
+            yield "its layers differ in bits or group size, and it has one scheme for all. Leave out overrides"
+        first: dict[str, str] = {}
+        for name, site in checkpoint.sites.items() if self.served else ():
+            if not site.is_table and schemes.get(name) != schemes.get(sibling := first.setdefault(site.source, name)):
+                yield (
+                    f"{sibling} and {name} read one input, so vLLM stacks them, but they do not share a scheme. Make "
+                    "ignore and overrides cover both"
+                )
+
+    def _of_layer(self, layer: StoredLayer, site: Site, tensor_parallel: int) -> Iterator[str]:
+        stored, setting = layer.format, "head_bits" if site.is_table else "bits"
+        if stored.table:
+            yield "has unevenly spaced levels, as NF4 does. Export to 'dense'"
+        if layer.divisors and not self.divisors:
+            yield "divides its input by AWQ's act.scales, which only that format has. Export to 'awq' or 'dense'"
+        if stored.bits not in self.bits + self.symmetric_bits:
+            widths = " or ".join(map(str, sorted(self.bits + self.symmetric_bits)))
+            yield f"has {stored.bits} bits. Use {setting}={widths}"
+        if stored.bits in self.symmetric_bits and stored.zero is not Zero.IMPLIED:
+            yield f"has zero points, which it lacks at {stored.bits} bits. Use symmetric=True"
+        if stored.zero is Zero.FLOAT and not self.float_zeros:
+            yield "has fractional zero points, as HQQ gives. Use method='gptq', 'awq' or 'rtn', or export to 'dense'"
+        if layer.rounding and not self.int8_inputs:
+            yield "rounds its input, which the format cannot. Use activation_bits=16, or 'compressed-tensors'"
+        if layer.rounding not in (None, Rounding.of(8, None, stored.columns)):
+            yield "rounds its input other than to 8 bits a token. Use activation_bits=8 with no activation_group_size"
+        is_served = stored.zero is Zero.IMPLIED and (stored.bits == 4 or (stored.bits, stored.groups) == (8, 1))
+        if layer.rounding and not is_served:
+            yield (
+                "rounds its input, which vLLM does only for symmetric weights of 4 bits, or of 8 with one group a row. "
+                "Use the scheme 'W4A8' or 'W8A8'"
+            )
+        if layer.rounding and layer.order is not None:
+            yield "has both a g_idx and rounded inputs, which no reader runs together. Use act_order='static'"
+        if site.is_transposed and not self.transposed:
+            yield "is stored transposed, which its readers cannot load packed. Use the format 'gptq' or 'dense'"
+        if layer.order is not None and Hazard.G_IDX not in self.hazards:
+            yield "reads its input in another order, and the format has no g_idx. Use act_order='static'"
+        if layer.before and Hazard.HADAMARD not in self.hazards:
+            yield "follows an online Hadamard rotation. Use rotate=('R2',), or ('R1', 'R2')"
+        for block in layer.before:
+            if not isinstance(block, int) or stored.columns % block:
+                yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. Use target="
+            if site.has_bias or tensor_parallel > 1:
+                cause = "has a bias" if site.has_bias else "is split across GPUs"
+                yield f"{cause}, and vLLM runs no online Hadamard rotation there. Use rotate=('R2',)"
+        rows = stored.rows // (1 if site.is_inner else tensor_parallel)
+        if self.whole_words and (rows * stored.bits % 32 or stored.columns * stored.bits % 32):
+            yield f"has {rows} x {stored.columns} weights a GPU, which do not fill 32-bit words. Add it to ignore"
+
+    def _of_groups(self, layer: StoredLayer, site: Site, tensor_parallel: int, widths: list[int]) -> Iterator[str]:
+        stored, shards = layer.format, _shards(site, tensor_parallel)
+        if stored.columns % self.block:
+            yield f"has {stored.columns} inputs, which blocks of {self.block} do not tile. Add it to ignore"
+        if stored.columns % shards:
+            yield f"has {stored.columns} inputs, which {shards} GPUs cannot share. Use another tensor_parallel"
+        common = math.gcd(*widths)
+        fitting = next((size for size in (128, 64, 32, 16) if common % size == 0 and size % self.block == 0), None)
+        remedy = f"Use group_size={fitting}"
+        if stored.group_size % self.block:
+            yield f"has groups of {stored.group_size}, which are no multiple of its blocks of {self.block}. {remedy}"
+        if self.served and stored.groups > 1 and (width := stored.columns // shards) % stored.group_size:
+            inputs = f"{width} inputs" + (f" on each of {shards} GPUs" if shards > 1 else "")
+            yield f"has {inputs}, so groups of {stored.group_size} would leave a short last group. {remedy}"
+
+
+def _shards(site: Site, tensor_parallel: int) -> int:
+    """Into how many parts a layer's columns are split."""
+    return tensor_parallel if site.is_inner else 1
+
+
+def hazards_of(checkpoint: Checkpoint) -> list[Hazard]:
+    layers = checkpoint.layers.values()
+    found = {Hazard.G_IDX: any(x.order is not None for x in layers), Hazard.HADAMARD: any(x.before for x in layers)}
+    return [hazard for hazard, is_present in found.items() if is_present]

@@ -1,0 +1,236 @@
+"""A transformers model without its weights: the names and the graph that a checkpoint's tensors belong to."""
+
+import copy
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from qcompile.errors import QCompileError
+from qcompile.formats.external.checkpoint import DIVISORS, Checkpoint, Mixing, Site, StoredLayer
+from qcompile.formats.external.settings import Settings, UnsupportedError
+from qcompile.formats.pretrained.carried import unread
+from qcompile.formats.pretrained.tensors import Tensors
+from qcompile.frontend.capture import CaptureError, capture_empty_language_model
+from qcompile.frontend.proof.language import prove_language_model
+from qcompile.ir.nodes import (
+    EMBEDDINGS,
+    args_of,
+    constant_of,
+    insert,
+    insert_constant,
+    is_constant,
+    is_layer,
+    layer_name,
+    remove_dead,
+    rewrite,
+    shape_of,
+    tensor_inputs,
+    type_of,
+    weight_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.round_activations import rounded
+
+
+class Skeleton:
+    def __init__(self, config: Any, dtype: torch.dtype) -> None:
+        import transformers
+
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            cause = f"transformers has no causal language model of type {config.model_type!r:.60}"
+            raise UnsupportedError(_only_text(config, cause))
+        self.dtype, config = dtype, copy.deepcopy(config)
+        vars(config).pop("quantization_config", None)
+        try:
+            with torch.device("meta"):
+                self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError, AssertionError, ImportError) as error:
+            raise QCompileError(f"its config describes no model that can be built ({error!s:.200})") from error
+        if config.sub_configs and self.model.config.model_type != config.model_type:
+            raise UnsupportedError(_only_text(config, f"{type(self.model).__name__} has only the text part"))
+        self._hollow_out()
+        self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        aliases: dict[int, list[str]] = defaultdict(list)
+        for name, tensor in self.state.items():
+            aliases[id(tensor)].append(name)
+        self.aliases = {name: names for names in aliases.values() for name in names}  # tied names, itself included
+
+    def _hollow_out(self) -> None:
+        """Compute the buffers, as `from_pretrained` does, and leave each parameter one element of memory."""
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        with torch.random.fork_rng([]):
+            self.model.initialize_weights()
+        hollow = {
+            x: nn.Parameter(torch.zeros((), dtype=x.dtype).expand(x.shape), False) for x in self.model.parameters()
+        }
+        for module in self.model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, hollow[parameter])
+
+    @functools.cached_property
+    def _renamings(self) -> list[Any]:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
+
+        return [x for x in get_model_conversion_mapping(self.model, add_legacy=False) if isinstance(x, WeightRenaming)]
+
+    def own_name(self, key: str) -> str:
+        """What the class calls a checkpoint's tensor. A checkpoint of the bare body lacks the class's prefix."""
+        for renaming in self._renamings:
+            key = renaming.rename_source_key(key)[0]
+        top = key.partition(".")[0]
+        is_bare = not hasattr(self.model, top) and isinstance(getattr(self.model.base_model, top, None), nn.Module)
+        return f"{self.model.base_model_prefix}.{key}" if is_bare else key
+
+    def stored_name(self, name: str) -> str:
+        """What checkpoints call a tensor of the class."""
+        for renaming in reversed(self._renamings):
+            name = renaming.reverse_transform().rename_source_key(name)[0]
+        return name
+
+    def names_of(self, layer: str) -> list[str]:
+        """A config may speak of a layer as the class does, or as checkpoints do."""
+        return list(dict.fromkeys([layer, self.stored_name(f"{layer}.weight").removesuffix(".weight")]))
+
+    def float_linears(self, checkpoint: Checkpoint) -> list[str]:
+        """The modules that a reader would take for quantized unless it is told otherwise."""
+        linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
+        own = [known for name in linears if name not in checkpoint.layers for known in self.names_of(name)]
+        return own + checkpoint.carried_linears()
+
+    def copies(self, checkpoint: Checkpoint) -> set[str]:
+        """The parameters that need not be stored, since the config's ties all still hold."""
+        values = {
+            name: checkpoint.floats.get(name) or checkpoint.layers[name.removesuffix(".weight")].weight
+            for name in self.state
+        }
+        later = {name for name, names in self.aliases.items() if name != names[0]}
+        return later if all(values[name] is values[self.aliases[name][0]] for name in later) else set()
+
+    @functools.cached_property
+    def _captured(self) -> Program:
+        return capture_empty_language_model(self.model)
+
+    def unused(self) -> list[str]:
+        """The parameters that the graph does not read."""
+        return list(unread(self.model, self._captured))
+
+    def prove(self) -> None:
+        """Find how the model is called, for a program that will be run."""
+        try:
+            gaps = prove_language_model(self.model, self._captured)
+        except CaptureError as error:
+            raise UnsupportedError(f"{type(self.model).__name__} is not one graph. {error}") from error
+        for gap in gaps:
+            self._captured.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
+
+    def program(self, values: Mapping[str, Constant]) -> tuple[Program, dict[str, Site]]:
+        """The canonical program with these parameters, and its layers. `attach` must supply those that are left out."""
+        program, given = self._captured.copy(), dict(values)
+        for node in filter(is_constant, program.graph.nodes):
+            if (name := node.meta["name"]) in self.state:
+                absent = Constant(type_of(node), functools.partial(_not_a_layer, name))
+                node.meta["constant"] = given.setdefault(name, absent)
+        canonicalize(program)
+        tables, sites = tables_and_heads(program), {}
+        for node in filter(is_layer, program.graph.nodes):
+            weight, is_lookup = weight_of(node), node.target in EMBEDDINGS
+            parameter = given.get(weight.meta["name"])
+            if parameter and weight.meta["name"].endswith(".weight"):
+                if constant_of(weight) not in (parameter, parameter.transposed):
+                    continue  # a function of the parameter, which codes cannot stand for
+                x, (rows, columns) = args_of(node)[is_lookup], shape_of(weight)
+                is_transposed, has_bias = constant_of(weight) is not parameter, not is_lookup and args_of(node)[2]
+                site = Site(rows, columns, x.name, node in tables, is_transposed, _is_inner(x), bool(has_bias))
+                sites[layer_name(node)] = site
+        return program, sites
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a format's reader works from."""
+
+    settings: Settings
+    tensors: Tensors
+    skeleton: Skeleton
+    sites: Mapping[str, Site]
+
+    def marked(self, suffix: str) -> dict[str, Site]:
+        """The layers that have a tensor of this name."""
+        return {name: site for name, site in self.sites.items() if f"{name}.{suffix}" in self.tensors}
+
+
+def _only_text(config: Any, cause: str) -> str:
+    towers = [name for name in config.sub_configs if getattr(config, name, None) is not config.get_text_config()]
+    return f"{cause}, so the tower that its {' and '.join(towers)} describes would be lost" if towers else cause
+
+
+def _not_a_layer(name: str) -> NoReturn:
+    raise UnsupportedError(f"{name} is quantized, but the model uses it other than as a linear's or a table's weight.")
+
+
+def _is_inner(x: Node) -> bool:
+    if x.target in (qc.attention.default, qc.activation.default, aten.relu.default):
+        return True
+    stops = is_layer(x) or x.target in (qc.norm.default, aten.add.Tensor)
+    return not stops and any(map(_is_inner, tensor_inputs(x)))
+
+
+def attach(program: Program, layers: Mapping[str, StoredLayer]) -> None:
+    """Put stored layers in a canonical program. Siblings share their transforms, so that they can be stacked."""
+    typed: dict[Constant, Constant] = {}
+    shared: dict[Hashable, Node] = {}
+    for node in [node for node in program.graph.nodes if is_layer(node) and layer_name(node) in layers]:
+        name, result, following = layer_name(node), type_of(node), node.next
+        layer = layers[name]
+        weight = typed.setdefault(layer.weight, replace(layer.weight, type=type_of(weight_of(node))))
+        if node.target in EMBEDDINGS and (layer.order is not None or layer.before or layer.rounding):
+            raise UnsupportedError(f"the table {name} has a g_idx, or a transform or rounding of its input")
+        if node.target not in EMBEDDINGS:
+            x = args_of(node)[0]
+            if layer.divisors:
+                divisors = replace(layer.divisors, type=replace(layer.divisors.type, dtype=type_of(x).dtype))
+                x = insert(
+                    node, aten.div.Tensor, x, insert_constant(node, f"{name}{DIVISORS}", divisors), type=type_of(x)
+                )
+            for step in (*layer.before, *(() if layer.order is None else (layer.order,))):
+                key = x, step if isinstance(step, int) else step.numpy().tobytes()
+                x = shared[key] = shared.get(key) or _transformed(node, x, step, name)
+            node.update_arg(0, rounded(node, x, layer.rounding))
+        if stored := weight.format:
+            packed = insert_constant(node, f"{name}.weight", weight), stored.bits, stored.group_size
+            if node.target in EMBEDDINGS:
+                node = rewrite(node, qc.embedding.default, node.args[1], *packed, stored.columns, result.dtype)
+            else:
+                node = rewrite(node, qc.linear.default, node.args[0], *packed, node.args[2], None)
+        users = list(node.users)
+        y = functools.reduce(functools.partial(_transformed, following, name=name), layer.after, node)
+        for user in users:
+            user.replace_input_with(node, y)
+    remove_dead(program.graph)
+
+
+def _transformed(before: Node, x: Node, step: Mixing, name: str) -> Node:
+    result = type_of(x)
+    if isinstance(step, int):
+        return insert(before, qc.hadamard.default, x, step, type=result)
+    if step.ndim == 1:
+        order = insert_constant(before, f"{name}.order", Constant.of(step))
+        return insert(before, qc.permute_channels.default, x, order, type=result)
+    # A product, and not a linear: the model's layers stay those of its class.
+    blocks = replace(result, shape=(*result.shape[:-1], result.shape[-1] // len(step), len(step)))
+    split = insert(before, aten.unflatten.int, x, -1, list(blocks.shape[-2:]), type=blocks)
+    matrix = insert_constant(before, f"{name}.transform", Constant.of(step, result.dtype))
+    mixed = insert(before, aten.matmul.default, split, matrix, type=blocks)
+    return insert(before, aten.flatten.using_ints, mixed, -2, -1, type=result)

@@ -1,0 +1,55 @@
+"""Find a quantized model by its folder or hub id, and read it in whichever format it has."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from qcompile.errors import QCompileError, with_hub_hint
+from qcompile.formats import artifact
+from qcompile.formats.assets import Assets
+from qcompile.formats.external.reading import read
+from qcompile.formats.pretrained.loading import is_quantized
+from qcompile.formats.pretrained.source_files import OTHER_WEIGHTS
+from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel
+
+_TELLING_FILES = ["config.json", "quantize_config.json", "quant_config.json", "qmodel.pt", artifact.MANIFEST]
+
+
+def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
+    """The folder of an artifact or of a quantized checkpoint. Of a float model, only the config is downloaded."""
+    if not isinstance(source, str | os.PathLike):
+        raise QCompileError(f"A saved model is named by a folder or a hub id, not by a {type(source).__name__}.")
+    if os.path.isdir(folder := Path(os.path.expanduser(source))):
+        return folder if is_quantized(folder) else None
+    import huggingface_hub
+
+    def download(**patterns: Any) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(os.fspath(source), **patterns, **hub))
+        except Exception as error:  # the hub client and its HTTP library each raise their own kinds
+            raise QCompileError(
+                f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
+                f"{with_hub_hint(error)} Give a Hugging Face Hub id, or a folder."
+            ) from error
+
+    if not is_quantized(download(allow_patterns=_TELLING_FILES)):
+        return None
+    if any((folder := download(ignore_patterns=list(OTHER_WEIGHTS))).glob("*.safetensors")):
+        return folder
+    return download(allow_patterns=["pytorch_model*.bin", "qmodel.pt"])
+
+
+def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
+    if (folder := find_quantized(source, **hub)) is None:
+        raise QCompileError(
+            f"{source} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "
+            f"{artifact.MANIFEST} and no quantization_config. Quantize a float model with qcompile.compile."
+        )
+    return folder
+
+
+def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program | SplitModel, Assets]:
+    if artifact.is_artifact(folder):
+        return artifact.load(folder)
+    return read(folder, name)

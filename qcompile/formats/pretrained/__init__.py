@@ -1,0 +1,1 @@
+"""Read a float checkpoint of transformers, and the files beside it, without loading its weights."""

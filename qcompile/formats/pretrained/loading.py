@@ -1,0 +1,175 @@
+"""Models and tokenizers, from a hub id or a folder. No code of theirs is run."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qcompile.calibration.samples import text_tokenizer
+from qcompile.errors import QCompileError, QCompileWarning, first_line, with_hub_hint
+from qcompile.formats import MODEL_TYPE, artifact
+from qcompile.formats.assets import PROCESSOR_FILES, Assets, is_tokenizer_file
+from qcompile.formats.pretrained.carried import with_unloaded
+from qcompile.formats.pretrained.source_files import cached_folder, folder_files, hub_files
+from qcompile.formats.pretrained.streaming import stream
+from qcompile.formats.pretrained.tensors import read_json
+from qcompile.formats.pretrained.tokenizer_files import files_for
+from qcompile.frontend.state import model_class
+
+_LISTED = 3
+
+
+def quantization_of(folder: Path) -> dict[str, Any] | None:
+    """A folder's `quantization_config`, wherever its tool left it. `None` if it holds no quantized checkpoint."""
+    if not (folder / "config.json").is_file():
+        return None
+    config = read_json(folder / "config.json")
+    found = config.get("quantization_config") or config.get("compression_config") or {}
+    if not isinstance(found, dict):
+        raise QCompileError(f"The quantization_config in {folder / 'config.json'} is not a JSON object.")
+    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if (folder / file).is_file() and found.get("quant_method", method) == method:
+            return {"quant_method": method} | read_json(folder / file) | found
+    if found.get("load_in_4bit") or found.get("load_in_8bit"):
+        return found | {"quant_method": "bitsandbytes"}
+    return found or ({"quant_method": "hqq"} if (folder / "qmodel.pt").is_file() else None)
+
+
+def is_quantized(folder: Path) -> bool:
+    return artifact.is_artifact(folder) or quantization_of(folder) is not None
+
+
+def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
+    """The whole model, in memory."""
+    source = os.path.expanduser(source)
+    with _loading(source):
+        cls = _class_and_config(source)[0]
+        model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
+    _check_keys(source, loading)
+    return model
+
+
+def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False) -> nn.Module:
+    """The model with its weights left in their files. With `shapes_only`, those on a hub are not even fetched."""
+    if artifact.is_artifact(source):
+        raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
+    source = os.path.expanduser(source)
+    with _loading(source):
+        cls, config = _class_and_config(source)
+    try:
+        model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
+    except Exception as error:  # noqa: BLE001  (transformers' own loader then says if the checkpoint is at fault)
+        model, cause = load_pretrained(source), first_line(error)
+        message = f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory."
+        warnings.warn(message, QCompileWarning, stacklevel=2)
+        return model
+    _check_keys(source, loading)
+    return model
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except QCompileError:
+        raise
+    except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
+        raise QCompileError(
+            f"The model {source!r} cannot be loaded: {with_hub_hint(error)} Give a Hugging Face Hub id, or a folder "
+            "with its config.json and weights."
+        ) from error
+
+
+def _class_and_config(source: str) -> tuple[Any, Any]:
+    import transformers
+
+    if os.path.isdir(source) and is_quantized(Path(source)):
+        raise _already_quantized(source)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    refuse_quantized(config, source)
+    if classes := list(filter(None, map(model_class, config.architectures or ()))):
+        return classes[0], config
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    found = causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
+    return found[0] if isinstance(found, tuple) else found, config
+
+
+def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
+    if missing := sorted(loading["missing_keys"]):
+        raise QCompileError(
+            f"The checkpoint {source!r} lacks {len(missing)} tensors, such as {', '.join(missing[:_LISTED])}, which "
+            "would be random. Download or save it again."
+        )
+    if extra := sorted(loading["unexpected_keys"]):
+        listed = ", ".join(extra[:_LISTED])
+        message = f"The checkpoint {source!r} has {len(extra)} tensors that its model does not use, such as {listed}."
+        warnings.warn(f"{message} The report says what becomes of them.", QCompileWarning, stacklevel=3)
+
+
+def refuse_quantized(config: Any, source: str) -> None:
+    if getattr(config, "quantization_config", None) or getattr(config, "model_type", None) == MODEL_TYPE:
+        raise _already_quantized(source)
+
+
+def _already_quantized(source: str) -> QCompileError:
+    return QCompileError(
+        f"{source} is already quantized. Run it with qcompile.load or `qcompile generate`, convert it with `qcompile "
+        "export`, or give the float model that it was made from."
+    )
+
+
+def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
+    """All of the model's source but its graph. A `tokenizer` that `is_given` takes the place of the source's."""
+    own = Assets.of(model)
+    found = _files_of(own.source)
+    files = dict(found.files)
+    if hasattr(tokenizer, "save_pretrained"):
+        origin = getattr(text_tokenizer(tokenizer), "name_or_path", None)
+        theirs = _files_of(origin).files if is_given and origin != getattr(model, "name_or_path", None) else files
+        theirs = {name: content for name, content in theirs.items() if is_tokenizer_file(name)}
+        is_processor = text_tokenizer(tokenizer) is not tokenizer
+        kept = () if is_processor else (*PROCESSOR_FILES, "chat_template.json")
+        files = {name: content for name, content in files.items() if name in kept or not is_tokenizer_file(name)}
+        files |= files_for(tokenizer, theirs, is_unchanged=not is_given)
+    assets = replace(found, files=files | dict(own.files), source=own.source)
+    return with_unloaded(assets, model, cached_folder(own.source)) if own.source else assets
+
+
+def _files_of(source: str | None) -> Assets:
+    if not source:
+        return Assets()
+    return folder_files(Path(source)) if os.path.isdir(source) else hub_files(source)
+
+
+def tokenizer_of(model: nn.Module) -> Any:
+    """The tokenizer that was saved beside a transformers model, or `None`."""
+    if not (source := getattr(model, "name_or_path", None)):
+        return None
+    import transformers
+
+    try:
+        # Without such a file, transformers builds a tokenizer with an empty vocabulary.
+        files = ("tokenizer_config.json", "tokenizer.json")
+        if not any(
+            transformers.utils.cached_file(source, x, _raise_exceptions_for_missing_entries=False) for x in files
+        ):
+            return None
+    except OSError:
+        return None  # the folder has gone, or the name was never a hub id
+    return load_tokenizer(source)
+
+
+def load_tokenizer(source: str) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises the base class itself
+        cause = with_hub_hint(error)
+        raise QCompileError(f"The tokenizer of {source!r} cannot be loaded: {cause} Pass tokenizer=.") from error

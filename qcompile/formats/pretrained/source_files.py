@@ -1,0 +1,132 @@
+"""The files beside a checkpoint's weights: which of them are kept, and why each of the others is not."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from qcompile.errors import with_hub_hint
+from qcompile.formats.artifact import OWN_NAMES
+from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
+from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.assets import Assets, is_tokenizer_file, read_within
+from qcompile.formats.pretrained.tensors import first_weights
+from qcompile.report import Skip, some
+
+OTHER_WEIGHTS = (
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.onnx", "*.onnx_data"),
+    *("*.tflite", "*.mlmodel", "*.nemo"),
+)
+_MOST_FILES, _MOST_BYTES = 500, 3 * MAX_FILE_BYTES
+# These are read into the model, and so are written again in another form.
+_SETTINGS = ("config.json", "quantize_config.json", "quant_config.json")
+_MODULE = "[1-9]*_*/"  # the folder of one of sentence-transformers' modules, such as its pooling
+# A model's folder may be someone's working folder too, so only what is published with models is taken. In lower case.
+_PUBLISHED = (
+    *("generation_config.json", "readme*", "licen[sc]e*", "notice*", "copying*", "*use_policy*", "*model_card*"),
+    *("*.jinja", "*.tiktoken", "*.spm", "tokenizer.model*", "tekken.json", "vocab*.json", "vocab*.txt", "*_vocab.json"),
+    *("bpe.codes", "normalizer.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *(f"{kind}_*.py" for kind in ("modeling", "configuration", "tokenization", "*processing", "feature_extraction")),
+    *(f"{_MODULE}config.json", f"{_MODULE}model.safetensors"),
+)
+_RESERVED = (*OWN_NAMES, "package.json", "model.pt2", "hf_quant_config.json", "adapter_config.json", "*.index.json")
+
+
+def folder_files(folder: Path) -> Assets:
+    sizes, left_out = dict[str, int](), defaultdict[str, list[str]](list)
+    for parent, folders, names in os.walk(folder):
+        depth = len(Path(parent).relative_to(folder).parts)
+        for path in sorted(Path(parent, name) for name in (*folders, *names) if not name.startswith(".")):
+            name = path.relative_to(folder).as_posix()
+            if path.is_file():
+                sizes[name] = path.stat().st_size
+            elif depth or path.is_symlink() or not path.is_dir():
+                left_out["only plain files at most one folder deep are kept"].append(name)
+        folders[:] = [] if depth else [name for name in folders if not name.startswith(".")]
+    return _chosen(sizes, partial(read_within, folder), left_out)
+
+
+def hub_files(repository: str) -> Assets:
+    """Only the files that are kept are downloaded. If the hub cannot be reached, those in its cache are taken."""
+    import huggingface_hub as hub
+
+    try:
+        entries = hub.list_repo_tree(repository, recursive=True)
+        sizes = {x.path: x.size for x in entries if hasattr(x, "size") and "/." not in f"/{x.path}"}
+    except Exception as error:  # noqa: BLE001  (the hub client and its HTTP library each raise their own kinds)
+        folder, why = cached_folder(repository), f"it cannot be listed: {with_hub_hint(error):.200}"
+        found = folder_files(folder) if folder else Assets()
+        return found.without(Skip(f"any files of {repository} that are not on this machine", why))
+    fetch = partial(hub.hf_hub_download, repository)
+    return _chosen(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
+
+
+def cached_folder(source: str) -> Path | None:
+    """Where a folder's or a hub id's config is on this machine."""
+    if os.path.isdir(source):
+        return Path(source)
+    import huggingface_hub as hub
+
+    try:
+        found = hub.try_to_load_from_cache(source, "config.json")
+    except ValueError:  # it is no hub id
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _chosen(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Assets:
+    files, room = dict[str, bytes](), _MOST_BYTES
+    parents = (name.removesuffix("config.json") for name in sizes if name.endswith("/config.json"))
+    models = tuple(parent for parent in parents if not fnmatchcase(parent, _MODULE))  # such as a trainer's checkpoints
+    if models:
+        left_out["such a folder holds another model"] += models
+
+    def priority(name: str) -> tuple[object, ...]:
+        return not is_tokenizer_file(name), "/" in name, sizes[name], name
+
+    names = sizes.keys() - {*_SETTINGS, *_weights(sizes, read)}
+    for name in sorted((name for name in names if not name.startswith(models)), key=priority):
+        if why := _objection(name, sizes[name], list(files), room):
+            left_out[why].append(name)
+            continue
+        try:
+            files[name] = read(name)
+            room -= len(files[name])
+        except Exception as error:  # noqa: BLE001  (the hub client's kinds, and the file system's)
+            left_out[f"reading failed: {with_hub_hint(error):.200}"].append(name)
+    skips = (Skip(some("file", sorted(set(names)), 20), f"left out: {why}") for why, names in left_out.items())
+    return Assets(dict(sorted(files.items()))).without(*skips)
+
+
+def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str]:
+    """The files that the model's tensors come from."""
+    if (first := first_weights(sizes)) is None:
+        return []
+    if first.endswith(".json") and sizes[first] <= MAX_FILE_BYTES:
+        with suppress(Exception):  # the report then names the shards with the other files
+            return [first, *map(str, json.loads(read(first))["weight_map"].values())]
+    return [first]
+
+
+def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
+    if _matches(name, OTHER_WEIGHTS) or (name.endswith(".safetensors") and "/" not in name):
+        return "pickles, other formats and further files of weights are not carried over"
+    if "/" not in name and _matches(name.lower(), _RESERVED):
+        return "under that name it would be read as a description of the quantized model"
+    if not (is_tokenizer_file(name.rpartition("/")[2]) or _matches(name.lower(), _PUBLISHED)):
+        return "only tokenizers, processors, cards, licences and models' code are copied, since others may be private"
+    try:
+        check_names([*kept, name])
+    except Malformed:
+        return "a kept file is at most one folder deep, and has a plain ASCII name of its own"
+    if size > min(room, MAX_FILE_BYTES) or len(kept) == _MOST_FILES:
+        return f"the limit is {_MOST_FILES} files, of {MAX_FILE_BYTES >> 20} MiB each and {_MOST_BYTES >> 20} in all"
+    return None
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, x) and ("/" not in name or x.startswith("*") or "/" in x) for x in patterns)

@@ -1,0 +1,382 @@
+"""Capture a model as a program, with `torch.export`."""
+
+import inspect
+import io
+import linecache
+import traceback
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.utils._pytree import tree_leaves
+
+from qcompile.errors import QCompileError, first_line
+from qcompile.frontend.attributes import LIBRARIES, package_of, public_names
+from qcompile.frontend.effects import effect_of
+from qcompile.frontend.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
+from qcompile.frontend.nested import clear_padding
+from qcompile.frontend.size_budget import SizeBudgetError, size_budget
+from qcompile.frontend.state import (
+    constants_of,
+    evaluating,
+    float_type,
+    is_sparse,
+    is_streamed,
+    traceable,
+    use_constants,
+)
+from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
+from qcompile.ir.ops import aten
+from qcompile.ir.program import Program, Size
+from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
+
+_SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
+
+
+class CaptureError(QCompileError):
+    """The model runs, but is not one graph of ops that qcompile can hold."""
+
+    def __init__(self, cause: str, modules: Sequence[nn.Module] = ()) -> None:
+        super().__init__(cause)
+        self.modules = modules  # those that were running at the line in the way
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A program, with an example and the original model's outputs on it."""
+
+    program: Program
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    gaps: tuple[str, ...] = ()  # the calls that the model takes and its program refuses, as the proof found them
+
+
+def _flattened(value: object) -> tuple[Structure, list[Tensor]]:
+    try:
+        return flatten(value)
+    except QCompileError as error:
+        raise CaptureError(str(error)) from None
+
+
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors, so that export needs to know none of its containers."""
+
+    def __init__(self, model: nn.Module, arguments: Structure, invoke: Callable[[dict[str, Any]], object]) -> None:
+        super().__init__()
+        self.model = model
+        self.call = lambda tensors: _flattened(invoke(arguments.fill(iter(tensors))))
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self.call(tensors)[1]
+
+
+def is_language_model(model: nn.Module) -> bool:
+    """Whether `model` has the calling convention of transformers' causal models."""
+    config = getattr(model, "config", None)
+    generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
+    if not generates or model.main_input_name != "input_ids" or getattr(config, "is_encoder_decoder", False):
+        return False
+    return hasattr(model.get_input_embeddings(), "weight")  # type: ignore[operator]  # and no table for each codebook
+
+
+def capture_language_model(model: Any) -> Captured:
+    """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own."""
+    return Captured(capture_empty_language_model(model), *language_example(model))
+
+
+def capture_empty_language_model(model: Any) -> Program:
+    """The same with no example. If all of its code is transformers', no matrix is multiplied or needs its values."""
+    named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
+    program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
+    if isinstance(program.signature.inputs[0].shape[1], int):
+        raise CaptureError("torch.export fixes this model's length at the example's.", [model])
+    own = _positional(model, 0)
+    positional = tuple(own) if len(own) > 1 and own[0] == TOKEN_INPUTS[0] else TOKEN_INPUTS
+    program.signature = replace(program.signature, positional=positional, language_model=limits_of(model))
+    return program
+
+
+def limits_of(model: Any) -> LanguageModel:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return LanguageModel(model.get_input_embeddings().weight.shape[0], context if (context or 0) > 0 else None)
+
+
+def example_tokens(model: Any) -> list[Tensor]:
+    limits = limits_of(model)
+    length = min(13, limits.context or 13)
+    ids = torch.randint(limits.vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(model.device)
+    return [ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)]
+
+
+def language_example(model: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs for a language model's program, and what the model gives on them."""
+    inputs = example_tokens(model)
+    named = dict(zip(TOKEN_INPUTS, _fresh(inputs), strict=True))
+    with torch.no_grad(), evaluating(model), on_example(named):
+        return inputs, [_logits(model, named)]
+
+
+def _accepted(model: nn.Module) -> Collection[str]:
+    return inspect.signature(model.forward).parameters
+
+
+def _defaulted(model: nn.Module) -> tuple[str, ...]:
+    """transformers' own code takes `None` for the default."""
+    parameters = () if is_transformers(model) else inspect.signature(model.forward).parameters.values()
+    return tuple(x.name for x in parameters if x.default is not None and x.default is not x.empty)
+
+
+def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
+    for tensor in tokens.values():  # tells export that the three inputs share their sizes
+        torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
+        torch._check(tensor.shape[1] == tokens["input_ids"].shape[1])
+    return call_on_tokens(model, tokens, use_cache=False).logits
+
+
+def call_on_tokens(model: nn.Module, tokens: Mapping[str, Tensor], **settings: Any) -> Any:
+    """A mask and positions are passed even where `forward` does not name them, unless it then refuses them."""
+    try:
+        return model(**tokens, **settings, return_dict=True)
+    except TypeError:
+        if not (unnamed := [name for name in tokens if name not in (TOKEN_INPUTS[0], *_accepted(model))]):
+            raise
+    return call_on_tokens(model, {name: x for name, x in tokens.items() if name != unnamed[-1]}, **settings)
+
+
+@contextmanager
+def on_example(named: Mapping[str, object]) -> Iterator[None]:
+    """Blames the arguments for an error of the model's own."""
+    try:
+        yield
+    except QCompileError:
+        raise
+    except Exception as error:
+        tensors = ((name, x) for name, value in named.items() for x in tree_leaves(value) if isinstance(x, Tensor))
+        shapes = ", ".join(f"{name}: {list(x.shape)} {x.dtype}" for name, x in tensors)
+        raise QCompileError(
+            f"The model itself fails on the example ({shapes}): {error}. Pass inputs that it accepts."
+        ) from error
+
+
+def named_arguments(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+    return dict(zip(_positional(model, len(args)), args, strict=False)) | dict(kwargs)
+
+
+def _positional(model: nn.Module, count: int) -> list[str]:
+    """The names that at least `count` positional arguments take."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [name for name, parameter in inspect.signature(model.forward).parameters.items() if parameter.kind in kinds]
+    return names + [f"args[{index}]" for index in range(count - len(names))]
+
+
+def capture_module(
+    model: nn.Module,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    dynamic_shapes: Any = None,
+    *,
+    enlarge: bool = True,
+) -> Captured:
+    """Capture `model(*args, **kwargs)`. Every size that the code does not fix stays dynamic, unless told otherwise.
+
+    Export fixes each size of 1. To `enlarge` the example is to repeat a batch or a length of 1, where the model allows.
+    """
+    invoke = partial(call_by_name, model, len(args), **without_cache(model))
+    named = named_arguments(model, args, kwargs)
+    return _capture(model, _positional(model, len(args)), named, invoke, dynamic_shapes, enlarge=enlarge)
+
+
+def without_cache(model: nn.Module) -> dict[str, bool]:
+    return {"use_cache": False} if "use_cache" in _accepted(model) and hasattr(model, "config") else {}
+
+
+def call_by_name(model: nn.Module, count: int, named: Mapping[str, Any], /, **settings: Any) -> object:
+    """The first `count` arguments are passed by position."""
+    by_position = _positional(model, count)[:count]
+    keywords = {name: value for name, value in named.items() if name not in by_position}
+    return model(*(named.get(name) for name in by_position), **settings | keywords)
+
+
+def _capture(
+    model: nn.Module,
+    positional: Sequence[str],
+    named: dict[str, Any],
+    invoke: Callable[[dict[str, Any]], object],
+    dynamic_shapes: Any,
+    result: Structure | None = None,
+    enlarge: bool = False,
+) -> Captured:
+    """The model is run on the example first, unless its `result` is known."""
+    arguments, example = _flattened(named)
+    names = [name for name, value in named.items() for _ in flatten(value)[1]]
+    flat = _Flat(model, arguments, invoke)
+    if any(map(is_sparse, example)):
+        raise CaptureError(_SPARSE)
+    with torch.no_grad(), evaluating(model):
+        outputs: list[Tensor] = []
+        if not is_transformers(model) and not (result and is_streamed(model)):
+            result, outputs = _run_without_effects(model, lambda: arguments.fill(iter(_fresh(example))), invoke)
+        elif result is None:
+            with on_example(named):
+                result, outputs = flat.call(_fresh(example))
+
+        def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
+            with traceable(model), clear_padding(model):
+                graph = import_graph(exported := export(flat, *given), model)
+            types = [node.meta["type"] for node in graph.find_nodes(op="placeholder")]
+            shapes = (tuple(axis_of(size, exported) for size in found.shape) for found in types)
+            inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
+            signature = Signature(tuple(positional), arguments, inputs, result, attributes=public_names(model))
+            program = Program(graph, replace(signature, defaulted=_defaulted(model)), float_type(model))
+            use_constants(program, constants_of(model))
+            if exported.graph_signature.user_inputs_to_mutate:
+                program.report.skip("writing to the first argument", "the result is the same, and the argument is kept")
+            return program
+
+        if dynamic_shapes is not None:
+            program = program_of(_export, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
+        else:
+            program = program_of(_export_freely, _enlarged(flat, example) if enlarge else example)
+            if not program.signature.accepts(example):  # a size of 1 was there to be broadcast
+                program = program_of(_export_freely, example)
+
+    for spec in program.signature.inputs:
+        if spec.shape and isinstance(spec.shape[0], int):
+            program.report.skip(f"a dynamic batch for {spec.name}", f"its first axis is fixed at {spec.shape[0]}")
+    return Captured(program, example, outputs)
+
+
+def _enlarged(flat: _Flat, example: list[Tensor]) -> list[Tensor]:
+    for axis, copies in enumerate((2, 3)):
+        larger = [torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x for x in example]
+        if any(x is not y for x, y in zip(example, larger, strict=True)):
+            with suppress(RuntimeError, ValueError, AssertionError, IndexError):  # as for an image with one channel
+                flat.call(_fresh(larger))
+                example = larger
+    return example
+
+
+def is_transformers(model: nn.Module) -> bool:
+    """What such a model assigns as it runs, such as RoPE's frequencies, is no state."""
+    return package_of(type(model)) == "transformers" and all(package_of(type(x)) in LIBRARIES for x in model.modules())
+
+
+def _run_without_effects(
+    model: nn.Module, arguments: Callable[[], dict[str, Any]], invoke: Callable[[dict[str, Any]], object]
+) -> tuple[Structure, list[Tensor]]:
+    """A first argument that is overwritten, as by `ReLU(inplace=True)`, is scratch space and no state."""
+    results: list[Structure] = []
+
+    def call(named: dict[str, Any]) -> list[Tensor]:
+        named = named | {name: x.clone() for name, x in list(named.items())[:1] if isinstance(x, Tensor)}
+        with on_example(named):
+            result, outputs = _flattened(invoke(named))
+        results.append(result)
+        return outputs
+
+    effect, outputs = effect_of(model, arguments, call)
+    if effect:
+        raise CaptureError(effect)
+    return results[0], outputs
+
+
+def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
+    """Pictures keep the example's height and width, if tracing with those free would take too long."""
+    try:
+        with size_budget(flat) if any(x.ndim > 3 for x in example) else nullcontext():
+            exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
+    except CaptureError as error:
+        if not isinstance(error.__cause__, SizeBudgetError):
+            raise
+        return _export(flat, _fresh(example), [_dynamic(x.shape[:1] if x.ndim > 3 else x.shape) for x in example])
+    return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
+
+
+def _free_axes(exported: ExportedProgram) -> list[Any] | None:
+    """If the graph only asserts that some sizes have one value, such as a layer's width, the axes that are left."""
+    fixed = set()
+    for node in exported.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        condition = condition_of(node)
+        if not isinstance(condition, sympy.Equality) or 0 in condition.args:
+            continue
+        if any(side.is_Integer for side in condition.args):
+            fixed |= condition.free_symbols
+        for ratio in (condition.lhs / condition.rhs, condition.rhs / condition.lhs):  # other sizes may cancel
+            fixed |= {size} if (size := ratio.as_coeff_Mul()[1]).is_Symbol else set()
+    names = exported.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in exported.graph.find_nodes(op="placeholder") if node.name in names]
+    return [_dynamic(shape, fixed) for shape in shapes] if fixed else None
+
+
+def _dynamic(shape: torch.Size, fixed: Collection[Size] = ()) -> dict[int, Any]:
+    return {axis: Dim.AUTO for axis, size in enumerate(shape) if size_of(size) not in (0, 1, *fixed)}
+
+
+def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any]:
+    """`torch.export`'s `dynamic_shapes`, which is nested like the arguments, as one entry for each tensor."""
+
+    def entries(value: Any, shapes: Any) -> list[Any]:
+        if isinstance(value, Tensor):
+            return [shapes]
+        if shapes is None or not isinstance(value, Mapping | tuple | list):
+            return [None] * len(flatten(value)[1])
+        items = value if isinstance(value, Mapping) else dict(enumerate(value))
+        if not isinstance(shapes, Mapping):
+            shapes = dict(zip(items, shapes, strict=False))
+        if unknown := shapes.keys() - items.keys():
+            raise QCompileError(f"dynamic_shapes names {sorted(unknown)}, but the arguments are {list(items)}.")
+        return [entry for key, item in items.items() for entry in entries(item, shapes.get(key))]
+
+    return entries(named, dynamic_shapes)
+
+
+def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
+    try:
+        with redirect_stderr(io.StringIO()):  # where it fails, it prints the whole graph so far
+            exported = torch.export.export(
+                flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
+            )
+        if not all(map(_is_plain, exported.graph.nodes)):
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about torch's own code
+                exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
+    except Exception as error:
+        raise _untraceable(error) from error
+    for node in exported.graph.nodes:
+        if node.users and isinstance(value := node.meta.get("val"), Tensor) and is_sparse(value):
+            raise CaptureError(_SPARSE)
+        if not _is_plain(node) or node.target is aten.as_strided.default:  # no pass keeps strides
+            raise CaptureError(f"The model uses {node.target} ({origin_of(node)}), which qcompile cannot compile.")
+    for spec in exported.graph_signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
+            raise CaptureError(f"The model writes to its own {spec.target} as it runs, which a graph cannot do.")
+    return exported
+
+
+def _untraceable(error: Exception) -> QCompileError:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    cause = f"{type(error).__name__}: {first_line(error):.160}".rstrip(".")
+    if isinstance(error, torch._dynamo.exc.UserError) and not any(f.f_code.co_name == "forward" for f, _ in frames):
+        return QCompileError(f"torch.export refuses dynamic_shapes ({cause}). Correct it, or leave it out.")
+    own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]
+    places = [f" at {Path(file).name}:{line}, `{linecache.getline(file, line).strip()}`" for file, line in own[-1:]]
+    modules = [module for frame, _ in frames if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    return CaptureError(f"torch.export cannot capture the code{''.join(places)} ({cause}).", modules)
+
+
+def _is_plain(node: fx.Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return not node.target._schema.is_mutable
+    return not isinstance(node.target, torch._ops.HigherOrderOperator)

@@ -1,0 +1,149 @@
+"""The call that a model is captured on: the caller's, a calibration sample, or one made up from its config."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.calibration.samples import Sample
+from qcompile.errors import QCompileError
+from qcompile.frontend.capture import Captured, CaptureError, is_language_model, named_arguments, on_example
+from qcompile.frontend.proof import proved_language_model, proved_module
+from qcompile.frontend.state import evaluating, float_type
+from qcompile.ir.language import TOKEN_INPUTS, Positions
+
+_DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}  # what transformers takes them for when they are left out
+_BATCH, _LENGTH = 2, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    is_made_up: bool = False
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sample]) -> Call | None:
+    """`None` stands for a causal language model's tokens."""
+    args, kwargs, dynamic_shapes = given["example_inputs"], given["example_kwargs"], given["dynamic_shapes"]
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = None, args
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
+        raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
+    if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
+        return None
+    if args is not None or kwargs is not None:
+        return _completed(model, Call(args or (), dict(kwargs or {}), dynamic_shapes))
+    generates, made_up = getattr(model, "can_generate", bool)(), _made_up(model)
+    is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
+    failure = None
+    if made_up and (not samples or (is_text and samples[0].tensors()[0].ndim <= 2 and dynamic_shapes is None)):
+        call = Call((), made_up, dynamic_shapes, is_made_up=True)
+        if _needs_answer(model, call, generates):
+            call = _with_answer(model, call)
+        if (failure := _failure(model, call)) is None:
+            return call
+    if samples:
+        return _completed(model, Call(*samples[0].call_of(model), dynamic_shapes), generates)
+    tried = f", and the inputs that it made up do not suit this one ({failure!s:.200})" if failure else ""
+    raise QCompileError(
+        f"qcompile must see the model called once{tried}. Pass example_inputs=(x, ...), or calibration."
+    )
+
+
+def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
+    if not _needs_answer(model, call, generates):
+        return call
+    if failure := _failure(model, completed := _with_answer(model, call)):
+        raise QCompileError(
+            f"The model fails on the example, with the decoder_input_ids that qcompile made up: {failure!s:.200}. Pass "
+            "example_kwargs that it accepts, with the decoder's inputs among them."
+        ) from failure
+    return completed
+
+
+def _needs_answer(model: nn.Module, call: Call, generates: bool) -> bool:
+    """Some decoders work out their inputs from the encoder's."""
+    named = named_arguments(model, call.args, call.kwargs)
+    is_lacking = lacks_decoder_input(model, named) and isinstance(next(iter(named.values()), None), Tensor)
+    return is_lacking and (generates or _failure(model, call) is not None)
+
+
+def _with_answer(model: nn.Module, call: Call) -> Call:
+    first = next(iter((*call.args, *call.kwargs.values())))
+    answer = _ids(model, len(first), _LENGTH - 3).to(first.device)
+    return replace(call, kwargs={**call.kwargs, "decoder_input_ids": answer})
+
+
+def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
+    if not (is_encoder_decoder(model) and "decoder_input_ids" in inspect.signature(model.forward).parameters):
+        return False
+    return all(named.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
+
+
+@torch.no_grad()
+def _failure(model: nn.Module, call: Call) -> BaseException | None:
+    try:
+        with evaluating(model), on_example({}):
+            model(*call.args, **call.kwargs)
+    except QCompileError as error:
+        return error.__cause__ or error
+    return None
+
+
+def _ids(model: Any, batch: int, length: int) -> Tensor:
+    vocabulary = getattr(model.config.get_text_config(), "vocab_size", 2)
+    return torch.randint(vocabulary, (batch, length), generator=torch.Generator().manual_seed(length))
+
+
+def _made_up(model: Any) -> dict[str, Tensor]:
+    """Arguments for a transformers model of text, images or sound, or none."""
+    name, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
+    shape: tuple[int, ...]
+    if name == "input_ids" and hasattr(config, "get_text_config"):
+        ids, accepted = _ids(model, _BATCH, _LENGTH), inspect.signature(model.forward).parameters
+        others = ["attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 0)]
+        named = {name: ids} | {x: torch.full_like(ids, _DEFAULTS[x]) for x in others if x in accepted}
+        return {key: x.to(model.device) for key, x in named.items()}
+    if name == "pixel_values" and hasattr(config, "num_channels"):
+        size = getattr(config, "image_size", 224)
+        shape = (config.num_channels, *((size, size) if isinstance(size, int) else size))  # type: ignore[union-attr]
+    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shape = (config.num_mel_bins, 2 * config.max_source_positions)  # type: ignore[union-attr]
+    elif name == "input_values":
+        shape = (16000,)
+    else:
+        return {}
+    values = torch.randn(_BATCH, *shape, generator=torch.Generator().manual_seed(0))
+    return {name: values.to(model.device, float_type(model))}
+
+
+def capture(model: nn.Module, call: Call | None) -> Captured:
+    """The proved program of a causal language model, or of any other on its `call`."""
+    if call is None:
+        return proved_language_model(model)
+    if call.is_made_up and (positioned := _with_positions(model, call)):
+        with suppress(CaptureError):  # then positions are no input, and the graph has the model's own
+            captured = proved_module(model, (), positioned)
+            if not any(name in gap for gap in captured.gaps for name in ("no position_ids", "no attention_mask")):
+                return captured
+    return proved_module(model, call.args, call.kwargs, call.dynamic_shapes)
+
+
+def _with_positions(model: nn.Module, call: Call) -> dict[str, Any] | None:
+    ids, is_taken = call.kwargs.get("input_ids"), "position_ids" in inspect.signature(model.forward).parameters
+    if ids is None or not is_taken or call.dynamic_shapes is not None or is_encoder_decoder(model):
+        return None
+    positioned = {**call.kwargs, "position_ids": Positions().of(ids, None)}
+    positioned = {name: positioned[name] for name in TOKEN_INPUTS if name in positioned} | positioned  # those first
+    return None if _failure(model, Call((), positioned)) else positioned

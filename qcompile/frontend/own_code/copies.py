@@ -1,0 +1,146 @@
+"""Copies of a model's code, around other tensors. The caller's model is never changed."""
+
+import copy
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from types import CellType, FunctionType, GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.errors import QCompileError
+from qcompile.frontend.attributes import Attributes
+from qcompile.frontend.eager import without_dynamo
+from qcompile.frontend.state import attribute_tensors, expert_configs, model_class, set_tensor, tensors_of
+from qcompile.ir.interpreter import Placement
+from qcompile.ir.split_model import ATTENTIONS, Origin
+
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+
+
+def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """Each parameter and buffer is replaced, wherever the model holds it."""
+    old, new = tensors_of(model), dict[str, Tensor]()
+    for name, tensor in old.items():
+        value = tensor_for(name, tensor)
+        is_demoted = isinstance(tensor, nn.Parameter) and not isinstance(value, nn.Parameter)
+        new[name] = nn.Parameter(value, requires_grad=False) if is_demoted else value
+    memo: dict[int, Any] = {id(old[name]): value for name, value in reversed(new.items())}
+    for held in (x for x in Attributes(model).leaves if id(x) not in memo):
+        if type(held) is Tensor:  # `deepcopy` refuses one that has a history
+            memo[id(held)] = held.detach().clone()
+        elif type(held) in _LOCKS:
+            memo[id(held)] = _LOCKS[type(held)]()
+        elif _is_handle(held):
+            memo[id(held)] = held
+    try:
+        result = copy.deepcopy(model, memo)
+    except Exception as error:  # whatever an attribute's own hooks for copying raise
+        raise QCompileError(
+            f"This model keeps its own code, so it must be copied, and that fails: {type(error).__name__}: {error}. "
+            "Remove the attribute that cannot be copied."
+        ) from error
+    for name, value in new.items():  # two names may be tied in the model, and not here
+        set_tensor(result, name, value)
+    for module in result.modules():
+        _rebind_functions(vars(module), memo)
+    for config in expert_configs(result):
+        config._experts_implementation = "eager"  # type: ignore[attr-defined]  # a linear for each chosen expert
+    return result.eval()
+
+
+def _is_handle(value: object) -> bool:
+    """Whether it stands for something outside, as an open file does, so that copies can only share it."""
+    if callable(value) or hasattr(value, "__deepcopy__") or isinstance(value, GeneratorType):
+        return False
+    try:
+        value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except (TypeError, RuntimeError, pickle.PicklingError):
+        return True
+    return False
+
+
+def _rebind_functions(holder: Any, copies: Mapping[int, Any]) -> None:
+    """`deepcopy` shares functions, so one that closes over the model would go on calling the original."""
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, dict | list):
+            _rebind_functions(value, copies)
+        elif isinstance(value, FunctionType):
+            cells = [cell for cell in value.__closure__ or () if cell != CellType()]  # which leaves out empty ones
+            moved = {id(x): CellType(copies[id(x.cell_contents)]) for x in cells if id(x.cell_contents) in copies}
+            closure = tuple(moved.get(id(cell), cell) for cell in value.__closure__ or ())
+            defaults = tuple(copies.get(id(x), x) for x in value.__defaults__ or ())
+            holder[key] = rebound = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, closure)
+            rebound.__kwdefaults__, rebound.__dict__ = value.__kwdefaults__, value.__dict__
+
+
+def hollow(model: nn.Module) -> nn.Module:
+    """A copy that holds no memory."""
+    return copy_around(model, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+
+
+def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placement) -> nn.Module:
+    """A copy that runs on `tensors`."""
+    result = copy_around(template, lambda name, _: tensors[name])
+    for name, own in attribute_tensors(result).items():
+        if name not in tensors and own.is_meta:
+            raise QCompileError(f"The model's {name} is on the meta device, and was not saved. Give a real instance.")
+        set_tensor(result, name, tensors[name] if name in tensors else placement(own))
+    for name in tensors.keys() - tensors_of(result).keys():  # an instance may not have made such an attribute yet
+        set_tensor(result, name, tensors[name])
+    return result
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    """How a copy is run. Dynamo stays out of it, so that `torch.cond` is a plain branch."""
+    with torch.inference_mode(False), torch.no_grad(), without_dynamo():
+        yield
+
+
+def placement_for(origin: Origin, dtype: torch.dtype, device: torch.device) -> Placement:
+    """transformers' own code runs in any dtype, and so in float32 on a CPU. Other code may name its own."""
+    if origin.attention and device.type == "cpu":
+        return Placement(device, (torch.float16, torch.bfloat16, dtype))
+    return Placement(device, ())
+
+
+def origin_of(model: Any, find_config: Callable[[], Any], dtype: torch.dtype) -> Origin:
+    """A model can be built again only if it is just what its class makes of its config."""
+    name, attention = type(model).__name__, getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if type(model).__module__.startswith("transformers.") and model_class(name) is type(model):
+        origin = Origin(name, attention if attention in ATTENTIONS else "eager")
+        with suppress(QCompileError):  # then `load` asks for an instance
+            if _outline(rebuilt(origin, find_config(), dtype)) == _outline(model):
+                return origin
+    return Origin(name)
+
+
+def _outline(model: nn.Module) -> object:
+    modules = [(name, type(x), _is_patched(x)) for name, x in model.named_modules(remove_duplicate=False)]
+    return modules, {name: x.shape for name, x in tensors_of(model).items()}
+
+
+def _is_patched(module: nn.Module) -> bool:
+    """transformers adds hooks of its own, whenever it needs them."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return "forward" in vars(module) or any(
+        not str(getattr(x, "__module__", "")).startswith("transformers.") for x in hooks
+    )
+
+
+def rebuilt(origin: Origin, config: Any, dtype: torch.dtype) -> nn.Module:
+    """One of transformers' own models, with no weights. Only the installed library's code is run."""
+    if (cls := model_class(origin.name)) is None or config is None:
+        raise QCompileError(f"This transformers has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
+    config._attn_implementation, config._experts_implementation = origin.attention, None
+    try:
+        with torch.device("meta"), torch.random.fork_rng([]):
+            return cls._from_config(config, dtype=dtype, attn_implementation=origin.attention)
+    except Exception as error:  # a model's constructor may raise anything
+        raise QCompileError(
+            f"{origin.name} cannot be built from its saved config ({error!s:.200}). Pass model= to load."
+        ) from error

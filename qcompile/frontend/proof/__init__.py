@@ -1,0 +1,15 @@
+"""Capture that proves itself. A trace shows one call, so the graph is compared with the model on calls of other kinds.
+
+Each trial has one of four outcomes:
+
+- The model fails, so there is no answer to keep.
+- The two agree, perhaps once a default has been found for an argument that was left out.
+- They disagree on a kind of call that the signature can tell. It then refuses that kind, which is a *gap*, and
+  `compile` keeps the model's own code to serve it.
+- They disagree otherwise. That is a `CaptureError`, and the whole model runs its own code.
+"""
+
+from qcompile.frontend.proof.language import proved_language_model
+from qcompile.frontend.proof.modules import proved_module
+
+__all__ = ["proved_language_model", "proved_module"]

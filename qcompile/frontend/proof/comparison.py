@@ -1,0 +1,130 @@
+"""A program and its model, side by side on the same weights."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from qcompile.frontend.capture import CaptureError, on_example
+from qcompile.frontend.eager import without_dynamo
+from qcompile.frontend.proof.surrogates import surrogate_weights
+from qcompile.frontend.state import attribute_tensors, evaluating, tensors_of
+from qcompile.ir.interpreter import CPU, Placement, run, same_draws
+from qcompile.ir.nodes import constant_of, is_constant
+from qcompile.ir.program import Constant, Program, copy_graph
+from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.order import tolerance_for
+
+T = TypeVar("T")
+Original = Callable[[Sequence[Tensor]], list[Tensor]]
+"""The model, on a program's inputs."""
+
+_LEAST_TOLERANCE = 1e-4
+_MARGIN = 10  # over the error on the example, which is rounding alone
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    program: Program  # canonical, on the weights that the model has for now
+    placement: Placement  # of the model's inputs
+    tolerance: float
+
+    def expect(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
+        """What a call of the model gives, or `None` if it fails."""
+        try:
+            with same_draws():
+                return function(*args, **kwargs)
+        except Exception:  # noqa: BLE001  (a model may refuse a call with any error, and then has no answer to keep)
+            return None
+
+    def run(self, inputs: Sequence[Tensor], variant: Callable[[fx.Graph], None] | None = None) -> list[Tensor] | None:
+        """What the program gives, or `None` if it refuses or fails."""
+        program, own = self.program, len(self.program.inputs)  # a variant may take more
+        if variant:
+            variant((program := replace(program, graph=copy_graph(program.graph))).graph)
+        try:
+            return run(program, inputs) if program.signature.accepts(inputs[:own]) else None
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            return None
+
+    def agree(self, actual: Sequence[Tensor] | None, expected: Sequence[Tensor]) -> bool:
+        is_noisy = self.tolerance > tolerance_for(torch.float32)
+        return actual is not None and _distance(actual, expected, is_noisy) <= self.tolerance
+
+
+def compared(
+    model: nn.Module, program: Program, original: Original, example: Sequence[Tensor], trials: Callable[[Comparison], T]
+) -> T:
+    """Run `trials` on surrogate weights, or on the model's own if its code does not take those."""
+    for weights in (surrogate_weights, nullcontext):
+        with _quietly(), torch.inference_mode(False), torch.no_grad(), evaluating(model), weights(model):
+            device = next(model.parameters(), torch.empty(0)).device
+            placement = Placement(CPU) if weights is surrogate_weights else Placement(device, ())
+            comparison, inputs = Comparison(_twin(program, model), placement, 0.0), list(map(placement, example))
+            if weights is surrogate_weights:
+                expected = comparison.expect(original, inputs)
+                if expected is None or not all(y.isfinite().any() or not y.numel() for y in expected):
+                    continue
+            else:
+                with (
+                    same_draws(),
+                    on_example({x.name: y for x, y in zip(program.signature.inputs, inputs, strict=True)}),
+                ):
+                    expected = original(inputs)
+            actual, allowed = (
+                comparison.run(inputs),
+                max(map(tolerance_for, {program.dtype, *(y.dtype for y in expected)})),
+            )
+            if (error := math.inf if actual is None else _distance(actual, expected, False)) <= allowed:
+                noise = _distance(actual or (), expected, allowed > tolerance_for(torch.float32))
+                return trials(replace(comparison, tolerance=min(allowed, max(_LEAST_TOLERANCE, _MARGIN * noise))))
+    raise disagreement(model, "on the example" + (f", by {error:.2g} of its size" if error < math.inf else ""))
+
+
+def disagreement(model: nn.Module, where: str) -> CaptureError:
+    return CaptureError(f"The result of its graph differs from the model's {where}.", [model])
+
+
+def _twin(program: Program, model: nn.Module) -> Program:
+    twin, tensors, made = program.copy(), tensors_of(model) | attribute_tensors(model), dict[Constant, Constant]()
+    for node in filter(is_constant, twin.graph.nodes):
+        own, value = constant_of(node), tensors.get(node.meta["name"])
+        if value is not None and value.shape == own.type.shape:
+            node.meta["constant"] = made.setdefault(own, Constant(own.type, value.detach().cpu))
+    canonicalize(twin)
+    return twin
+
+
+def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bool) -> float:
+    """The largest relative error of an output, where the expected one is finite.
+
+    Where rounding is coarse enough to send a token to another expert, the worst quarter of the rows is left out.
+    """
+    if [x.shape for x in actual] != [y.shape for y in expected]:
+        return math.inf
+    errors = [0.0]
+    for x, y in ((x.cpu() * 1.0, y.cpu() * 1.0) for x, y in zip(actual, expected, strict=True) if y.numel()):
+        difference, size = (torch.atleast_2d(z.where(y.isfinite(), 0)).flatten(0, -2).norm(dim=-1) for z in (x - y, y))
+        if is_noisy:
+            difference = difference.clamp(max=difference.kthvalue(math.ceil(0.75 * len(difference))).values)
+        errors.append(float((difference.norm() / size.norm().clamp(min=1e-6)).nan_to_num(math.inf)))
+    return max(errors)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The trials are not the user's calls, so what the model has to say about them is not for the user."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), without_dynamo():
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,192 @@
+"""The proof for a causal language model: padding, positions, packed documents, token types, the loss and `generate`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcompile.frontend.attributes import package_of
+from qcompile.frontend.capture import Captured, call_on_tokens, capture_empty_language_model, example_tokens
+from qcompile.frontend.proof.comparison import Comparison, compared, disagreement
+from qcompile.frontend.proof.conventions import padding_id_of, way_with_documents, way_with_token_types, ways_to_count
+from qcompile.frontend.proof.sizes import SizeTrials
+from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, TokenTypes
+from qcompile.ir.nodes import shape_of
+from qcompile.ir.program import Program
+from qcompile.ir.signature import flatten
+
+_NEW_TOKENS = 3
+_GENERATORS = ("transformers", "peft")  # whose `generate` does what its arguments say
+_LOSS_TOLERANCE = 1e-5
+
+
+def proved_language_model(model: Any) -> Captured:
+    """`capture_empty_language_model`, and its proof. The result has no example, which would need the weights."""
+    program = capture_empty_language_model(model)
+    return Captured(program, [], [], prove_language_model(model, program))
+
+
+def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
+    """Settle the signature of a program that has just been captured, and give its gaps."""
+
+    def original(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [call_on_tokens(model, dict(zip(TOKEN_INPUTS, inputs, strict=True)), use_cache=False).logits]
+
+    def trials(comparison: Comparison) -> tuple[str, ...]:
+        return _Trials(model, program, comparison, *map(comparison.placement, example)).run(original)
+
+    return compared(model, program, original, example := example_tokens(model), trials)
+
+
+@dataclass
+class _Trials:
+    model: Any
+    program: Program
+    comparison: Comparison
+    ids: Tensor
+    ones: Tensor
+    counted: Tensor
+
+    def run(self, original: Callable[[Sequence[Tensor]], list[Tensor]]) -> tuple[str, ...]:
+        limits = self.program.signature.language_model
+        assert limits is not None
+        self._mask = self.ones.clone()  # padding on the left, and in the second row a hole and padding on the right
+        third = self.ids.shape[1] // 3
+        self._mask[0, :third] = self._mask[1, third : 2 * third : 2] = 0
+        self._mask[1, self.ids.shape[1] - third // 2 :] = 0
+        self._padded = self.ids.where(self._mask.bool(), padding_id_of(self.model) or 0)
+
+        self._given_positions(limits)
+        bounds = {1: limits.context} if limits.context else {}
+        example = [self.ids, self.ones, self.counted]
+        sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
+        gaps = sizes.run()
+        limits = self._with_no_mask(self._with_no_positions(limits))
+        limits = replace(limits, longest_text=self._longest_text(sizes))
+        documents, types = self._documents(), self._token_types()
+        signature = replace(self.program.signature, language_model=limits, documents=documents, token_types=types)
+        self.program.signature = signature
+
+        gaps += [case.value for case in Case if case in limits.uncaptured]
+        gaps += ["packed documents"] * (documents is None)
+        if types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
+            gaps.append("a call with token_type_ids")
+        return *gaps, *["generate"] * (limits.longest_text is not None)
+
+    def _call(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, **settings: Any) -> Any:
+        tokens = {
+            name: x.clone() for name, x in zip(TOKEN_INPUTS, (ids, mask, positions), strict=True) if x is not None
+        }
+        return self.comparison.expect(call_on_tokens, self.model, tokens, **settings)
+
+    def _gives(self, expected: Any, inputs: Sequence[Tensor], variant: Any = None) -> bool:
+        """What the model gives for padding is of no use to anyone, and depends on its attention's implementation."""
+        actual, real = self.comparison.run(inputs, variant), inputs[1].bool()
+        if actual is None or actual[0].shape != expected.logits.shape:
+            return False
+        if actual[0].shape[:2] != real.shape:
+            return self.comparison.agree(actual, [expected.logits])
+        return self.comparison.agree([actual[0][real.cpu()]], [expected.logits[real]])
+
+    def _given_positions(self, limits: LanguageModel) -> None:
+        """They are near the end of the context in one row, and start again in the other."""
+        length = self.ids.shape[1]
+        shifted = self.counted[0] + max(0, (limits.context or 100) - length)
+        for positions in (torch.stack([shifted, self.counted[1] % 5]), self.counted):
+            if expected := self._call(self._padded, self._mask, positions, use_cache=False):
+                if not self._gives(expected, [self._padded, self._mask, positions]):
+                    raise disagreement(self.model, "with padding and position_ids")
+                return
+
+    def _with_no_positions(self, limits: LanguageModel) -> LanguageModel:
+        """The loss, and the rest of the result, are looked at in the same call."""
+        labels = self._padded.where(self._mask.bool(), -100)
+        labelled = self._call(self._padded, self._mask, None, labels=labels.clone())
+        if not (expected := self._call(self._padded, self._mask, None)):
+            return limits
+        ways = (replace(limits, positions=way) for way in ways_to_count(self.model))
+        found = next((x for x in ways if self._gives(expected, x.inputs(self._padded, self._mask, None))), None)
+        limits = found or _without(limits, Case.NO_POSITIONS)
+        is_extended = package_of(type(expected)) != "transformers" or getattr(expected, "loss", None) is not None
+        structure, tensors = flatten(expected, skip_objects=True)
+        if is_extended and len(tensors) > 1:
+            limits = _without(limits, Case.FORWARD)
+        if any(getattr(self.model.config, f"output_{name}", None) is True for name in structure.keys):
+            limits = _without(limits, Case.EXTRAS)
+        if expected.logits.shape[:2] != labels.shape:
+            return _without(limits, Case.LABELS)
+        if not labelled or getattr(labelled, "loss", None) is None:
+            return limits
+        for shift in (1, 0):
+            loss = replace(limits, label_shift=shift).loss(expected.logits, labels)
+            room = max(_LOSS_TOLERANCE, torch.finfo(expected.logits.dtype).eps * 4)
+            if loss.shape == labelled.loss.shape and loss.isclose(labelled.loss.float(), room, equal_nan=True):
+                return replace(limits, label_shift=shift)
+        return _without(limits, Case.LABELS)
+
+    def _with_no_mask(self, limits: LanguageModel) -> LanguageModel:
+        """Some models work out a mask from the ids."""
+        positions = self.counted if Case.NO_POSITIONS in limits.uncaptured else None
+        expected = self._call(self._padded, None, positions)
+        if not expected or self._gives(
+            expected, replace(limits, uncaptured=frozenset()).inputs(self._padded, None, positions)
+        ):
+            return limits
+        return _without(limits, Case.NO_MASK)
+
+    def _documents(self) -> Documents | None:
+        positions = torch.stack([self.counted[0] % 5, self.counted[1] + 3 * (self.counted[1] > 3)]).clamp(
+            max=self.counted.max()
+        )
+        inputs, expect = [self.ids, self.ones, positions], partial(self._call, self.ids, None, positions)
+        return way_with_documents(expect, lambda expected, variant: self._gives(expected, inputs, variant))
+
+    def _token_types(self) -> TokenTypes | None:
+        inputs = [self.ids, self.ones, self.counted]
+
+        def gives(expected: Any, types: Tensor, variant: Any) -> bool:
+            return self._gives(expected, [*inputs, types], variant)
+
+        expect = partial(self._call, *inputs, use_cache=False)
+        return way_with_token_types(self.model, self.comparison.program, self.ids, expect, gives)
+
+    def _longest_text(self, sizes: SizeTrials) -> int | None:
+        """With its cache, the model's code sees other sizes than the graph does, and may take another branch."""
+        if not self._generates_alike():
+            return 0
+        if not sizes.gaps:
+            return None
+        length, axis = shape_of(self.program.inputs[0])[1], self.program.signature.inputs[0].shape[1]
+        high = getattr(axis, "high", None) or 0
+        return high if all(gap.get(length, 0) > high for gap in sizes.gaps) else 0
+
+    def _generates_alike(self) -> bool:
+        owner = next(cls for cls in (*type(self.model).__mro__, object) if "generate" in vars(cls) or cls is object)
+        if owner is not object and package_of(owner) not in _GENERATORS:
+            return False
+        length = self.ids.shape[1] - _NEW_TOKENS
+        mask = self.ones[:, :length].clone()
+        mask[0, : length // 3] = 0
+        settings = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "cache_implementation": None}
+        settings |= {"eos_token_id": None, "pad_token_id": 0, "stop_strings": None, "max_new_tokens": _NEW_TOKENS}
+        settings |= {"return_dict_in_generate": True, "output_logits": True}
+        ids = self.ids[:, :length].where(mask.bool(), padding_id_of(self.model) or 0)
+        result = self.comparison.expect(self.model.generate, input_ids=ids, attention_mask=mask.clone(), **settings)
+        if result is None:
+            return True
+        if not getattr(result, "logits", None) or result.sequences.shape != (2, length + len(result.logits)):
+            return False
+        for step in {0, len(result.logits) - 1}:
+            seen = torch.cat([mask, self.ones[:, :step]], 1)
+            actual = self.comparison.run([result.sequences[:, : length + step], seen, (seen.cumsum(1) - 1) * seen])
+            if not self.comparison.agree(actual and [actual[0][:, -1]], [result.logits[step]]):
+                return False
+        return True
+
+
+def _without(limits: LanguageModel, case: Case) -> LanguageModel:
+    return replace(limits, uncaptured=limits.uncaptured | {case})

@@ -1,0 +1,1 @@
+"""Make compiled models work in other libraries."""

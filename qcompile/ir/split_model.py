@@ -1,0 +1,94 @@
+"""A model that keeps its own code: the programs that stand in for its modules and its weights.
+
+Each quantized layer rotates, scales and permutes its own input, so it is right wherever that code calls it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+
+from qcompile.ir.language import LanguageModel
+from qcompile.ir.nodes import constant_of, is_constant
+from qcompile.ir.program import Constant, Program
+from qcompile.report import Report
+
+ROOT = ""  # the name of the part that is the whole model
+ATTENTIONS = ("eager", "sdpa")  # any other name may stand for code on a hub
+
+
+@dataclass(frozen=True, eq=False)
+class WeightUse:
+    """One use of a parameter, as a program: a product with rows, one with rows and their experts, or a lookup."""
+
+    names: tuple[str, ...]  # the parameter's
+    program: Program
+    is_transposed: bool = False  # its matrices are `[inputs, outputs]`
+    is_spare: bool = False  # a part runs it, so it is needed only for a call that the part does not take
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model's class. Only one of transformers' own can be built again, from the config."""
+
+    name: str
+    attention: str | None = None  # "eager" or "sdpa", for such a class
+
+
+@dataclass(frozen=True, eq=False)
+class SplitModel:
+    origin: Origin
+    parts: Mapping[str, Program]  # by module. With `ROOT` among them, the whole forward pass is one graph
+    weight_uses: Sequence[WeightUse]
+    floats: Mapping[str, Constant]  # every other parameter and buffer
+    dtype: torch.dtype
+    language_model: LanguageModel | None = None
+    report: Report = field(default_factory=Report)
+    settings: Mapping[str, str] = field(default_factory=dict)  # by part, a digest of its module's at capture
+
+    @property
+    def programs(self) -> list[Program]:
+        return [*self.parts.values(), *(use.program for use in self.weight_uses)]
+
+    def constants(self) -> dict[Constant, str]:
+        """Each constant once, with the name of its first use."""
+        found: dict[Constant, str] = {}
+        for named in (*(x.constants() for x in self.programs), {x: name for name, x in self.floats.items()}):
+            for constant, name in named.items():
+                found.setdefault(constant, name)
+        return found
+
+    def matrices_beside_the_graph(self) -> list[str]:
+        """Those that the graph of the whole model does not read, such as a tower's. Tied ones are listed once."""
+        tied: dict[Constant, tuple[str, ...]] = {}
+        for name, constant in self.floats.items():
+            if len(constant.type.shape) > 1 and name.endswith("weight"):
+                tied[constant] = (*tied.get(constant, ()), name)
+        read = {node.meta["name"] for node in self.parts[ROOT].graph.nodes if is_constant(node)}
+        return sorted(
+            {names[0] for names in (*tied.values(), *(x.names for x in self.weight_uses)) if read.isdisjoint(names)}
+        )
+
+    def with_constants(self, new: Callable[[Constant], Constant]) -> Self:
+        return replace(
+            self,
+            parts={name: with_constants(program, new) for name, program in self.parts.items()},
+            weight_uses=[replace(use, program=with_constants(use.program, new)) for use in self.weight_uses],
+            floats={name: new(constant) for name, constant in self.floats.items()},
+        )
+
+
+def with_constants(program: Program, new: Callable[[Constant], Constant]) -> Program:
+    result = program.copy()
+    for node in filter(is_constant, result.graph.nodes):
+        node.meta["constant"] = new(constant_of(node))
+    return result
+
+
+def programs_of(model: Program | SplitModel) -> list[Program]:
+    return model.programs if isinstance(model, SplitModel) else [model]
+
+
+def language_model_of(model: Program | SplitModel) -> LanguageModel | None:
+    return model.language_model if isinstance(model, SplitModel) else model.signature.language_model

@@ -1,0 +1,146 @@
+"""What a run will need of memory and disk, from the shapes alone, and the refusal of one that cannot fit."""
+
+import math
+import os
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from qcompile.calibration.data import BATCH_TOKENS, ROW_LENGTH, TEXT_ROWS
+from qcompile.errors import QCompileError
+from qcompile.formats.artifact.constants import SHARD_BYTES
+from qcompile.ir.interpreter import CPU
+from qcompile.ir.nodes import args_of, shape_of, type_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import Program, Size
+from qcompile.passes.layer_grids import Job, plan_jobs
+from qcompile.passes.recipe import Method, Recipe, Rotation
+from qcompile.pipeline import auto
+from qcompile.pipeline.request import Request
+from qcompile.pipeline.resume import is_journalled, journal_folder, kept_bytes
+from qcompile.pipeline.self_calibration import WRITTEN_ROWS
+from qcompile.system.memory import free_memory
+
+_FLOAT = 4
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes. Memory is what comes on top of the process as it is."""
+
+    memory: int
+    gpu: int
+    journal: int
+    stored: int
+
+    @classmethod
+    def of(cls, programs: Sequence[Program], recipe: Recipe, request: Request) -> Self:
+        """The phases follow each other, so the largest decides."""
+        recipe = auto.presume(programs[0], recipe, request.is_calibrated) if programs else recipe
+        jobs = [job for program in programs for job in plan_jobs(program.copy(), recipe)]
+        floats = {constant for program in programs for constant in program.constants()} - {job.weight for job in jobs}
+        untied = [job for job in jobs if job.is_table and len(job.layers) > 1 and Rotation.R1 in recipe.rotations]
+        packed = sum(job.format.nbytes for job in jobs + untied)
+        stored = packed + sum(constant.nbytes for constant in floats)
+        weights = sum(job.weight.numel for job in jobs)
+        largest = max((constant.numel for constant in (*floats, *(job.weight for job in jobs))), default=0)
+
+        deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
+        solving = _solving(jobs, recipe, request, _counted(programs))
+        writing = weights + _cache(programs) if request.writes_text else 0
+        learning = _learning(jobs) if recipe.learn else 0
+        running = 0 if request.output else stored + 3 * max((job.format.nbytes for job in jobs), default=0)
+        saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
+        held = 0 if is_journalled(request) else packed
+        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(recipe))
+        journal = packed * copies * _local_ranks() * is_journalled(request)
+        if recipe.device.type == "cpu":
+            return cls(held + max(deriving + max(solving, writing, learning), running, saving), 0, journal, stored)
+        gpu = max(_FLOAT * largest + max(solving, writing, learning), running)
+        return cls(held + max(deriving, saving), gpu, journal, stored)
+
+    @property
+    def peak(self) -> int:
+        return psutil.Process().memory_info().rss + self.memory
+
+    def check(self, request: Request) -> None:
+        ways = "Use fewer calibration tokens, or method='rtn'" if request.samples else "Use a larger machine"
+        ways = "Give a calibration file in place of 'self'" if request.writes_text else ways
+        if not request.output:
+            ways += "; `qcompile quantize` also saves holding the result"
+        if (ranks := _local_ranks()) > 1:
+            ways += f"; each of this machine's {ranks} ranks needs its own share, so fewer would need less"
+        if (needed := self.memory * ranks) > (free := free_memory(CPU)):
+            raise QCompileError(
+                f"This needs about {_shown(needed)} more memory, and {_shown(free)} is free. {ways}. To try all "
+                "the same, set QCOMPILE_MEMORY to the GB that it may count on."
+            )
+        if self.gpu and self.gpu > (free := free_memory(device := request.machine.device)):
+            raise QCompileError(f"This needs about {_shown(self.gpu)} on {device}, and {_shown(free)} is free. {ways}.")
+        places = {_existing(journal_folder() or Path(tempfile.gettempdir())): self.journal}
+        wanted = Counter({os.stat(place).st_dev: size - kept_bytes(request) for place, size in places.items()})
+        if request.output:
+            places[place := _existing(request.output)] = self.stored
+            wanted[os.stat(place).st_dev] += self.stored
+        for place in places:
+            if (size := wanted[os.stat(place).st_dev]) > (free := shutil.disk_usage(place).free):
+                raise QCompileError(
+                    f"This needs about {_shown(size)} of disk at {place}, and {_shown(free)} is free. Make room, or "
+                    "name another folder with -o for the result, or with QCOMPILE_CACHE for the work in progress."
+                )
+
+
+def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int) -> int:
+    """The live activations, one batch's temporaries, and the solver's copies of a Hessian and of siblings' weights."""
+    linears = [job for job in jobs if job.linears]
+    if not linears or not request.is_calibrated:
+        return 0
+    tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
+    tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
+    widths = [_fixed(shape_of(args_of(job.linears[0])[0])[1:]) // counted for job in linears]
+    live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
+    stacks: Counter[tuple[object, int]] = Counter()
+    for job in linears:
+        stacks[args_of(job.linears[0])[0], job.format.columns] += job.weight.type.shape[-2]
+    hessians, copies = (5, 3) if recipe.method is Method.GPTQ else (2, 1)
+    return _FLOAT * (live + max((hessians * width + copies * rows) * width for (_, width), rows in stacks.items()))
+
+
+def _fixed(sizes: Sequence[Size]) -> int:
+    return math.prod(size for size in sizes if isinstance(size, int)) or 1
+
+
+def _counted(programs: Sequence[Program]) -> int:
+    """The fixed sizes that are already in the samples' count of tokens. Of a model in pieces, the most that any has."""
+    types = [type_of(program.inputs[0]) for program in programs if program.inputs]
+    shapes = (x.shape[1:-1] * (len(x.shape) <= 3) if x.dtype.is_floating_point else x.shape[1:] for x in types)
+    return max(map(_fixed, shapes), default=1)
+
+
+def _cache(programs: Sequence[Program]) -> int:
+    keys = [args_of(node)[1] for program in programs for node in program.find(qc.attention.default)]
+    return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _fixed(shape_of(key)[1::2]) for key in keys)
+
+
+def _learning(jobs: Sequence[Job]) -> int:
+    """Two float32 models and a gradient, and what one minibatch's backward pass keeps."""
+    kept = sum(job.format.columns + job.weight.type.shape[-2] for job in jobs if job.linears)
+    return _FLOAT * (3 * sum(job.weight.numel for job in jobs) + 4 * ROW_LENGTH * kept)
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
+def _shown(size: int) -> str:
+    return f"{size / 1e9:,.2f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"

@@ -1,0 +1,155 @@
+"""Quantize each unit as the model's own code comes to it, so that it sees what the quantized ones before it give."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.calibration.batch import Batch
+from qcompile.errors import QCompileError
+from qcompile.frontend.capture import named_arguments, on_example
+from qcompile.frontend.example import Call
+from qcompile.frontend.own_code.copies import as_written, copy_around
+from qcompile.frontend.own_code.survey import InFloat, copied, running_on
+from qcompile.frontend.own_code.units import Unit
+from qcompile.ir.interpreter import Placement, run
+from qcompile.ir.nodes import constant_of, weight_of
+from qcompile.ir.program import Constant
+from qcompile.ir.split_model import WeightUse
+from qcompile.pipeline.own_code.lockstep import can_pause, in_lockstep, pause
+
+WeightUses = dict[tuple[Constant, bool], WeightUse]
+
+
+class _Rows(NamedTuple):
+    x: Tensor
+    expert: int | None
+
+
+def calibrate(
+    template: nn.Module,
+    constants: Mapping[str, Constant],
+    units: Sequence[Unit],
+    calls: Sequence[Call],
+    placement: Placement,
+    quantize: Callable[[Unit, list[Batch]], None],
+    weight_uses: WeightUses,
+) -> None:
+    """`quantize` is called for each unit that the data reaches, and adds to `weight_uses`."""
+    place = {name: index for index, name in enumerate(constants)}
+    names = {unit: _names(unit, constants) for unit in units}
+    left = {unit: min(map(place.__getitem__, names[unit]), default=0) for unit in units if unit.is_calibrated}
+    gathered: dict[Unit, list[Batch]] = {}  # inputs that wait for the next pause
+    load = functools.lru_cache(2)(lambda constant: placement(constant.load()))
+    lone = {unit.weight: unit for unit in left if unit.weight}
+
+    def reach(unit: Unit, value: Any) -> None:
+        """Experts run one after another, so there is no pausing at the first."""
+        if can_pause() and not (isinstance(value, _Rows) and value.expert is not None):
+            pause(unit, value)
+        else:
+            gathered.setdefault(unit, []).append(_batch(unit, value, None))
+
+    def arrive(weight: Constant, is_transposed: bool, rows: _Rows) -> None:
+        if (unit := lone.get(weight)) and unit in left and is_transposed == _is_transposed(unit) and rows.x.numel():
+            reach(unit, rows)
+
+    def enter(unit: Unit, _: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = None
+        with suppress(QCompileError):  # a call that the part does not take
+            inputs = unit.program.signature.bind(args, kwargs) if unit in left else None
+        if inputs:
+            reach(unit, inputs)
+
+    owned = {constants[name] for unit in units for name in names[unit]}
+    uses = {x: _Calibrating(x, load, arrive, weight_uses, placement) for x in owned if len(x.type.shape) in (2, 3)}
+    with as_written():
+        model = running_on(template, constants, uses, placement)
+
+    def forward(own: nn.Module, call: Call) -> None:
+        args, kwargs = [placement(x) for x in call.args], {name: placement(x) for name, x in call.kwargs.items()}
+        args, kwargs = copied((args, kwargs))  # the code may write to them
+        with on_example(named_arguments(own, args, kwargs)):
+            own(*args, **kwargs)
+
+    def apart(call: Call) -> None:
+        """Code may keep a value on a module from one line to another, so each batch has modules of its own."""
+        own = copy_around(model, lambda _, x: x)
+        for unit in (unit for unit in left if unit.module):
+            hook = functools.partial(enter, unit)
+            own.get_submodule(unit.module or "").register_forward_pre_hook(hook, with_kwargs=True)
+        with as_written():  # which each thread sets for itself
+            forward(own, call)
+
+    def settle(unit: Unit, batches: list[Batch]) -> None:
+        del left[unit]
+        quantize(unit, batches)
+
+    def settle_gathered() -> None:
+        for unit in list(gathered):
+            settle(unit, gathered.pop(unit))
+
+    masks = [_mask(call) for call in calls]
+    runs = in_lockstep([functools.partial(apart, call) for call in calls], left.__getitem__)
+    with as_written(), closing(runs) as pauses:  # type: ignore[type-var]
+        forward(model, calls[0])  # so that what the code does only once, as to its weights, is not done for each batch
+        gathered.clear()
+        for unit, values in pauses:
+            batches = gathered.pop(unit, []) + [_batch(unit, value, masks[index]) for index, value in values.items()]
+            settle_gathered()
+            settle(unit, batches)
+            del batches
+            if not left:
+                break
+    settle_gathered()
+
+
+def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
+    return [name for name, x in constants.items() if x is unit.weight or name.startswith(f"{unit.module}.")]
+
+
+def _is_transposed(unit: Unit) -> bool:
+    return constant_of(weight_of(unit.program.outputs[0])) is not unit.weight
+
+
+def _mask(call: Call) -> Tensor | None:
+    mask = call.kwargs.get("attention_mask")
+    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
+
+
+def _batch(unit: Unit, value: Any, mask: Tensor | None) -> Batch:
+    first = value.x if isinstance(value, _Rows) else value[0]
+    mask = mask if mask is not None and first.ndim > 2 and first.shape[:2] == mask.shape else None
+    if not isinstance(value, _Rows):
+        return Batch(value, mask)
+    rows = (first if mask is None else first[mask]).reshape(-1, first.shape[-1])
+    # The second input is the experts' numbers, or the ids of a table that is tied to this linear.
+    indices = torch.full((len(rows),), value.expert or 0)
+    return Batch([rows, indices][: len(unit.example.inputs)])
+
+
+class _Calibrating(InFloat):
+    """In float until the weight has been quantized."""
+
+    def __init__(
+        self,
+        weight: Constant,
+        load: Callable[[Constant], Tensor],
+        arrive: Callable[[Constant, bool, _Rows], None],
+        weight_uses: WeightUses,
+        placement: Placement,
+    ) -> None:
+        super().__init__(lambda: load(weight))
+        self._weight, self._arrive, self._weight_uses, self._device = weight, arrive, weight_uses, placement.device
+
+    def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
+        self._arrive(self._weight, is_transposed, _Rows(x, expert))
+        if (use := self._weight_uses.get((self._weight, False))) is None or use.is_transposed != is_transposed:
+            return super().product(x, is_transposed, expert)
+        rows = x.reshape(-1, x.shape[-1])
+        chosen = [] if expert is None else [torch.full((len(rows),), expert)]
+        (y,) = run(use.program, [rows, *chosen], self._device)
+        return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)

@@ -1,0 +1,50 @@
+"""Calibration samples, as calls of a model's own code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from qcompile.calibration.data import make_batches
+from qcompile.calibration.samples import Sample
+from qcompile.frontend.capture import is_language_model, limits_of
+from qcompile.frontend.example import Call
+from qcompile.ir.language import TOKEN_INPUTS
+from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
+from qcompile.pipeline.request import Request
+from qcompile.report import Report
+
+_MOST_BATCHES = 512  # each has a thread
+
+
+def with_more_than_text(request: Request) -> list[Sample]:
+    """The samples of a language model that only its own code can run."""
+    return [x for x in request.samples if not x.is_text] if request.call is None else []
+
+
+def words_of(sample: Sample, model: Any) -> Sample:
+    """The tokens that only hold the place of a picture or of sound are masked."""
+    ids = sample.kwargs["input_ids"]
+    places = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
+    is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
+    mask = is_word & (sample.kwargs.get("attention_mask", is_word) != 0)
+    return Sample(sample.origin, kwargs={"input_ids": ids, "attention_mask": mask}, left_out=sample.left_out)
+
+
+def calls_of(request: Request, samples: Sequence[Sample], report: Report) -> list[Call]:
+    limits, calls = limits_of(request.model) if is_language_model(request.model) else None, list[Call]()
+    texts, others = ([x for x in samples if bool(limits and x.is_text) == is_text] for is_text in (True, False))
+    report.calibration_tokens = 0
+    if texts:
+        inputs = tuple(Input(name, (Axis("batch"), Axis("length")), torch.int64) for name in TOKEN_INPUTS)
+        signature = Signature(TOKEN_INPUTS, Structure(Kind.DICT), inputs, Structure(Kind.TENSOR), limits)
+        rows = (batch.inputs[:2] for batch in make_batches(texts, signature, report))
+        calls = [Call((), {"input_ids": ids, "attention_mask": mask, "use_cache": False}) for ids, mask in rows]
+    calls += [Call(*sample.call_of(request.model)) for sample in others]
+    report.calibration_tokens += sum(sample.count() for sample in others)
+    for sample in (sample for sample in others if sample.left_out):
+        report.skip("part of the calibration data", sample.left_out)
+    if (count := len(calls)) > _MOST_BATCHES:
+        report.skip("part of the calibration data", f"{_MOST_BATCHES} evenly spaced batches of {count:,} were run")
+        calls = [calls[index * count // _MOST_BATCHES] for index in range(_MOST_BATCHES)]
+    return calls

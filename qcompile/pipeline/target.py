@@ -1,0 +1,82 @@
+"""`target=`: keep a recipe to what an export format can hold, by trying its plan before anything is calibrated."""
+
+import warnings
+from dataclasses import replace
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.formats.assets import Assets, is_tokenizer_file
+from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.limits import Hazard, Limits
+from qcompile.formats.external.recover import Template
+from qcompile.formats.external.writing import Format
+from qcompile.ir.nodes import layer_name
+from qcompile.ir.program import Program
+from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.order import PLANNING_PASSES
+from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.pipeline import auto
+from qcompile.scheme import FLOAT_BITS
+from qcompile.system.progress import progress
+
+_RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, auto.GROUP_ORDER})
+
+
+def constrain(target: Format, program: Program, assets: Assets, recipe: Recipe, calibrated: bool) -> Recipe:
+    if limits := target.limits:
+        recipe = _within(target.name, limits, program, recipe)
+    template = target.template(program, assets)
+    if target.name == "gguf" and any(map(is_tokenizer_file, assets.files)):
+        target.vocabulary(assets)
+    elif target.name == "gguf":
+        message = (
+            "The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it."
+        )
+        warnings.warn(message, QCompileWarning, stacklevel=5)
+    with progress(f"Fitting the recipe to {target.name}"):
+        fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {auto.SCALING}), calibrated)
+        checkpoint = _try(target, template, program, assets, fixed)
+        target.warn(checkpoint, template.skeleton)
+        for skip in checkpoint.left_out:
+            program.report.skip(f"exporting {skip.what}", skip.why)
+        # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
+        optional = {
+            auto.SCALING: (Decision.METHOD, replace(fixed, scale=True)),
+            Rotation.R1.value: (Decision.ROTATE, replace(fixed, rotations=frozenset({Rotation.R1}))),
+        }
+        for step, (decision, trial) in optional.items():
+            try:
+                if decision in recipe.undecided and step not in recipe.barred:
+                    _try(target, template, program, assets, trial)
+            except QCompileError as error:
+                program.report.skip(step, str(error).partition(". ")[0])
+                recipe = replace(recipe, barred=recipe.barred | {step})
+    return recipe
+
+
+def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Recipe:
+    if recipe.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
+        raise QCompileError(f"The format {name!r} has no g_idx, which act_order='group' needs. Use act_order='static'.")
+    if recipe.act_order is ActOrder.GROUP and recipe.activation_bits < FLOAT_BITS:
+        raise QCompileError(f"No reader of {name!r} runs a g_idx with rounded activations. Use act_order='static'.")
+    if recipe.scheme and not limits.packs_tables:
+        if recipe.scheme.head_bits not in ("auto", FLOAT_BITS):
+            raise QCompileError(f"The format {name!r} keeps tables and the head in float. Use head_bits={FLOAT_BITS}.")
+        recipe = replace(recipe, scheme=replace(recipe.scheme, head_bits=FLOAT_BITS))
+    for table in () if limits.packs_tables else sorted(map(layer_name, tables_and_heads(program))):
+        if recipe.exceptions.get(table):
+            raise QCompileError(f"The format {name!r} keeps {table} in float. Make overrides leave it out.")
+    return replace(
+        recipe,
+        barred=recipe.barred | _RUN_WITH_THE_MODEL,
+        scale_dtype=limits.scale_dtype or program.dtype,
+        positive_scales=limits.positive_scales,
+    )
+
+
+def _try(target: Format, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
+    plan = program.copy()
+    quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
+    for step in PLANNING_PASSES:
+        step(plan, quick)
+    return target.checkpoint(template, plan, assets)

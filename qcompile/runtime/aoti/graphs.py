@@ -1,0 +1,168 @@
+"""A bound model's forward graph and its step, as exported programs that call the package's native ops."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensorMode
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from qcompile.codegen.spec import LinearSpec
+from qcompile.errors import QCompileError, first_line
+from qcompile.ir.nodes import describe, shape_of
+from qcompile.ir.ops import qc
+from qcompile.ir.signature import Axis
+from qcompile.runtime.aoti.image import output_width
+from qcompile.runtime.bind import Bound, require
+from qcompile.runtime.kernel_call import KernelCall
+
+# These exist only to be traced: native/ops.cpp holds their code.
+_LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
+_LIBRARY.define(
+    "packaged_layer(Tensor x, Tensor? residual, int number, int width) -> Tensor",
+    tags=(torch.Tag.needs_contiguous_strides,),
+)
+_LIBRARY.define(
+    "packaged_routed(Tensor x, Tensor chosen, int number, int width) -> Tensor",
+    tags=(torch.Tag.needs_contiguous_strides,),
+)
+_LIBRARY.define("packaged_input(Tensor x, Tensor like, int number) -> Tensor")
+_LIBRARY.define("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int width) -> Tensor")
+_LIBRARY.define("packaged_experts(Tensor x, Tensor weights, Tensor ends) -> Tensor")  # `ops.grouped_mm`
+C_SHIMS = {
+    getattr(qc, name).default: [f"AOTITorchError aoti_torch_cpu_{name}({arguments}, AtenTensorHandle*)"]
+    for name, arguments in {
+        "packaged_layer": "AtenTensorHandle, AtenTensorHandle*, int64_t, int64_t",
+        "packaged_routed": "AtenTensorHandle, AtenTensorHandle, int64_t, int64_t",
+        "packaged_input": "AtenTensorHandle, AtenTensorHandle, int64_t",
+        "packaged_step": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, int64_t",
+        "packaged_experts": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
+    }.items()
+}
+_UNITS = (8, 1, 32, 224, 60)  # example sizes are multiples of one of these, since a model may need them to divide
+
+
+@torch.library.register_fake("qcompile::packaged_layer", lib=_LIBRARY)
+def _(x: Tensor, residual: Tensor | None, number: int, width: int) -> Tensor:
+    return x.new_empty((*(x.shape[:-1] if x.is_floating_point() else x.shape), width), dtype=torch.float32)
+
+
+@torch.library.register_fake("qcompile::packaged_routed", lib=_LIBRARY)
+def _(x: Tensor, chosen: Tensor, number: int, width: int) -> Tensor:
+    return x.new_empty((*chosen.shape, width))
+
+
+@torch.library.register_fake("qcompile::packaged_input", lib=_LIBRARY)
+def _(x: Tensor, like: Tensor, number: int) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.register_fake("qcompile::packaged_step", lib=_LIBRARY)
+def _(ids: Tensor, mask: Tensor, positions: Tensor, cache: Tensor, width: int) -> Tensor:
+    return ids.new_empty((ids.shape[0], width), dtype=torch.float32)
+
+
+@torch.library.register_fake("qcompile::packaged_experts", lib=_LIBRARY)
+def _(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], weights.shape[2]))
+
+
+def kernel_calls(bound: Bound) -> dict[str, KernelCall]:
+    """By name, in the order that numbers them."""
+    return {name: call for name, call in bound.module.named_children() if isinstance(call, KernelCall)}
+
+
+def check_ops(bound: Bound) -> None:
+    """Refuse an op whose code is neither libtorch's nor made of libtorch's."""
+    for node in bound.module.graph.nodes:
+        op = node.target
+        is_foreign = isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
+        if is_foreign and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            raise QCompileError(
+                f"format='aoti' cannot hold {describe(node)}, because libtorch has no code for {op.name()}. Use save, "
+                "or compile a part of the model without that op."
+            )
+
+
+def forward_program(bound: Bound) -> ExportedProgram:
+    module = _over_packaged_ops(bound)
+    placeholders = bound.module.graph.find_nodes(op="placeholder")
+    shapes = [shape_of(node) for node in placeholders]
+    dtypes = [bound.placement.dtype(spec.dtype) for spec in bound.program.signature.inputs]
+    for sizes in _example_sizes(bound, shapes):
+        example = tuple(torch.zeros(size, dtype=dtype, device="cpu") for size, dtype in zip(sizes, dtypes, strict=True))
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
+                module.forward(*(mode.from_tensor(x, static_shapes=True) for x in example))
+        except RuntimeError as error:
+            cause = f"{sizes} gave: {first_line(error):.200}"
+            continue
+        dims = [{axis: Dim.DYNAMIC for axis, size in enumerate(x) if not isinstance(size, int)} for x in shapes]
+        return _exported(module, example, tuple(dims))
+    raise QCompileError(
+        f"format='aoti' found no input sizes at which it can trace the model ({cause}). Compile it again with "
+        "dynamic_shapes that fix the sizes which its code constrains, or use save."
+    )
+
+
+def step_program(vocabulary: int, page_bytes: int) -> ExportedProgram:
+    graph = fx.Graph()
+    inputs = [graph.placeholder(name) for name in ("input_ids", "attention_mask", "position_ids", "cache")]
+    graph.output(graph.call_function(qc.packaged_step.default, (*inputs, vocabulary)))
+    with torch.device("cpu"):
+        tokens = [torch.zeros(2, 3, dtype=torch.int64) for _ in range(3)]
+        example = (*tokens, torch.zeros(2, 4, page_bytes, dtype=torch.uint8))
+    return _exported(fx.GraphModule(nn.Module(), graph), example, ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},) * 4)
+
+
+def _exported(module: fx.GraphModule, example: tuple[Tensor, ...], dims: tuple[Any, ...]) -> ExportedProgram:
+    return torch.export.export(
+        module, example, dynamic_shapes=dims, strict=False, prefer_deferred_runtime_asserts_over_guards=True
+    )
+
+
+def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
+    """The forward graph with numbers for names, because Inductor prints names into its source."""
+    calls = kernel_calls(bound)
+    numbers = {name: number for number, name in enumerate(calls)}
+    graph, root, copies = fx.Graph(), nn.Module(), dict[fx.Node, fx.Node]()
+    for index, node in enumerate(bound.module.graph.nodes):
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "placeholder":
+            # Inductor's code trusts an input's type, shape and strides. `like` has those that it takes for granted.
+            x = graph.placeholder(f"input{index}")
+            like = graph.call_function(torch.empty_like, (x,))
+            copies[node] = graph.call_function(qc.packaged_input.default, (x, like, index))
+        elif node.op == "get_attr":
+            root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
+            copies[node] = graph.get_attr(f"constant{index}")
+        elif node.op == "call_module":
+            spec = calls[node.target].spec
+            op = qc.packaged_routed if isinstance(spec, LinearSpec) and spec.experts else qc.packaged_layer
+            layer = numbers[node.target], output_width(spec)
+            copies[node] = graph.call_function(op.default, (*(*args, None)[:2], *layer))
+        elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
+            ends = graph.call_method("long", (args[2],))
+            copies[node] = graph.call_function(qc.packaged_experts.default, (*args[:2], ends))
+        elif node.target is require:
+            graph.call_function(torch._check, args)
+        else:
+            copies[node] = graph.create_node(node.op, node.target, args, kwargs)
+    return fx.GraphModule(root, graph)
+
+
+def _example_sizes(bound: Bound, shapes: Sequence[Sequence[Any]]) -> Iterator[list[list[int]]]:
+    """Shapes for the inputs, since a program keeps no example. Different sizes come before equal ones."""
+    axes = {axis.name: axis for x in bound.program.signature.inputs for axis in x.shape if isinstance(axis, Axis)}
+    symbols = list(dict.fromkeys(s for shape in shapes for size in shape for s in sympy.sympify(size).free_symbols))
+    for spread in (1, 0):
+        for unit in _UNITS:
+            values = {}
+            for index, symbol in enumerate(symbols):
+                axis = axes.get(str(symbol), Axis(""))
+                value = max((2 + spread * index) * unit, -(-axis.low // unit) * unit)
+                values[symbol] = min(value, axis.high or value)
+            yield [[int(sympy.sympify(size).subs(values)) for size in shape] for shape in shapes]

@@ -1,0 +1,159 @@
+"""Export a model as a package."""
+
+import copy
+import json
+import os
+import sys
+import sysconfig
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+from qcompile.codegen.cpu.isa import Isa
+from qcompile.errors import QCompileError, QCompileWarning, first_line
+from qcompile.formats.artifact import check_destination, is_artifact, records
+from qcompile.formats.artifact.folder import replacing
+from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
+from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.artifact.signature import encode_signature
+from qcompile.formats.artifact.types import SizeNames
+from qcompile.formats.artifact.vocabulary import DTYPES, name_in
+from qcompile.formats.assets import Assets
+from qcompile.ir.nodes import type_of
+from qcompile.report import Report, some
+from qcompile.runtime.aoti import graphs
+from qcompile.runtime.aoti.build import IMAGE_FILE, Builder
+from qcompile.runtime.aoti.description import (
+    DESCRIPTION,
+    FORWARD,
+    OWN_FILES,
+    REPORT,
+    STEP,
+    CachePage,
+    Description,
+    is_package,
+)
+from qcompile.runtime.aoti.image import NativeStep, write_image
+from qcompile.runtime.bind import Bound, Kernels, Machine, bind
+from qcompile.runtime.cpu.instructions import BLOCK
+from qcompile.runtime.cpu.plan import plan_step
+from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
+from qcompile.runtime.step import NoStepError, derive_step
+from qcompile.runtime.target import KernelBuildError
+from qcompile.system.progress import progress
+
+_POSITIONS = 2**15  # that a step can reach in a model that states no context
+
+
+def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None:
+    """Write a package. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
+    _check(bound, folder)
+    folder, isa = Path(os.path.expanduser(folder)), chosen_isa()
+    try:
+        check_names([MANIFEST, *OWN_FILES, *assets.files])
+        bound = _on_kernels_for(bound, isa)
+        report = copy.deepcopy(bound.program.report)
+        report.name_kernels(bound.kernel_names)
+        if assets.tensors:
+            report.skip(some("tensor", list(assets.tensors)), "left out: a package holds only what it runs")
+        step = _native_step(bound, report)
+        with replacing(folder) as staging, progress("Building the package"), torch.random.fork_rng([]):
+            description = _write_archive(bound, step, isa, assets, staging / ARCHIVE)
+            (staging / DESCRIPTION).write_bytes(records.encode(description))
+            content = json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
+            (staging / REPORT).write_text(json.dumps(content, indent=1) + "\n")
+            assets.write(staging)
+            write_manifest(staging, {*OWN_FILES, *assets.files}, assets.source)
+    except KernelBuildError as error:
+        raise QCompileError(f"format='aoti' needs the C++ kernels, but {error}.") from error
+    except Malformed as error:
+        raise QCompileError(f"format='aoti' cannot hold this model: {error}. It still runs in this process.") from None
+    except OSError as error:
+        raise QCompileError(f"Cannot export to {folder}: {error}. Put that right, or pick another folder.") from error
+
+
+def _check(bound: Bound, folder: str | os.PathLike[str]) -> None:
+    if bound.machine.device.type != "cpu":
+        raise QCompileError(
+            f"format='aoti' holds only CPU kernels, and this model is on {bound.machine.device}. Call .to('cpu') for a "
+            "CPU package, or use save for a GPU."
+        )
+    if sys.platform != "linux":
+        raise QCompileError(f"format='aoti' works on Linux, not on {sys.platform}. Use save.")
+    check_destination(folder)
+    if is_artifact(folder) and not is_package(folder):
+        raise QCompileError(
+            f"{os.fspath(folder)} holds an artifact, which cannot be got back from a package, so it will not be "
+            "replaced. Pick another folder."
+        )
+    graphs.check_ops(bound)
+
+
+def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
+    """The model may be running on another instruction set, or on no C++ at all."""
+    Toolchain.find(isa)
+    if any(call.kernel.name != f"cpp {isa.value}" for call in graphs.kernel_calls(bound).values()):
+        with warnings.catch_warnings(action="ignore", category=QCompileWarning):
+            bound = bind(bound.program, Machine(kernels=Kernels.CPP, exact_activations=bound.machine.exact_activations))
+    if bound.fallback:
+        raise KernelBuildError(bound.fallback)
+    return bound
+
+
+def _native_step(bound: Bound, report: Report) -> NativeStep | None:
+    if (limits := bound.program.signature.language_model) is None:
+        return None
+    try:
+        step = derive_step(bound)
+        with torch.no_grad():
+            plan = plan_step(step)
+    except (NoStepError, KernelBuildError) as error:
+        report.skip("the KV cache", why := f"{error}, so generate runs the whole sequence for each token")
+        warnings.warn(f"Exporting without the KV cache: {why}.", QCompileWarning, stacklevel=4)
+        return None
+    if limits.context is None:
+        report.skip(f"positions from {_POSITIONS} on", "the model states no context, and a package needs one")
+    return NativeStep(step, plan, limits.context or _POSITIONS)
+
+
+def _write_archive(bound: Bound, step: NativeStep | None, isa: Isa, assets: Assets, path: Path) -> Description:
+    program = bound.program
+    signature = encode_signature(program.signature, SizeNames())
+    with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
+        builder = Builder(Path(scratch), isa)
+        image = write_image(builder.shared / IMAGE_FILE, list(graphs.kernel_calls(bound).values()), step)
+        library = builder.native_ops(image)
+        facts = {"qcompile.instructions": isa.value}
+        if step:
+            stops = assets.json("generation_config.json").get("eos_token_id")
+            facts |= {
+                "qcompile.page_tokens": str(BLOCK),
+                "qcompile.page_bytes": str(image.page_bytes),
+                "qcompile.context": str(step.positions),
+                "qcompile.stop_tokens": " ".join(map(str, [stops] if isinstance(stops, int) else stops or [])),
+            }
+        try:
+            programs = {FORWARD: graphs.forward_program(bound)}
+            if step:
+                programs[STEP] = graphs.step_program(step.step.vocabulary, image.page_bytes)
+            builder.archive(path, programs, library, facts)
+        except (QCompileError, OSError):
+            raise
+        except Exception as error:  # export and Inductor share no base class
+            cause = first_line(error)
+            raise QCompileError(
+                f"AOTInductor cannot compile this model: {type(error).__name__}: {cause:.300}. Use save instead."
+            ) from error
+    return Description(
+        torch=str(torch.__version__),
+        platform=sysconfig.get_platform(),
+        instructions=isa.value,
+        exact_activations=bound.machine.exact_activations,
+        library=library,
+        dtype=name_in(DTYPES, program.dtype),
+        output_dtypes=[name_in(DTYPES, type_of(node).dtype) for node in program.outputs],
+        signature=signature,
+        page=CachePage(BLOCK, image.page_bytes) if step else None,
+    )
