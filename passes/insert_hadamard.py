@@ -37,9 +37,9 @@ def insert_hadamard(program: Program, recipe: Recipe) -> None:
         if not is_ignored and shape_of(x)[-1] > 1:
             kind = (kinds[linears[0]] or Rotation.ONLINE).value
             _insert(x, linears, recipe.hadamard_block).meta["rotation"] = kind
-            program.report.rotations[kind] += 1
+            program.record(kind)
     for rotation in sorted(wanted, key=lambda rotation: rotation.value):
-        if not program.report.rotations[rotation.value]:
+        if not program.basis_changes[rotation.value]:
             program.report.skip(rotation.value, f"no linear to be quantized {_PLACES[rotation]}")
 
 
@@ -47,7 +47,7 @@ def _kind(space: Space, program: Program) -> Rotation | None:
     if space.passes(qc.attention.default):
         return Rotation.R2
     if not space.pinned_by:
-        return None if is_stream(space) and program.report.rotations["R1"] else Rotation.ONLINE
+        return None if is_stream(space) and program.basis_changes["R1"] else Rotation.ONLINE
     return Rotation.R4 if is_pointwise(space.pinned_by) and not is_stream(space) else Rotation.ONLINE
 
 

@@ -159,7 +159,7 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
     if bits < _HEAD_BITS:
         return _on_float_inputs(replace(recipe.scheme, bits=bits))
     # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
-    return Scheme(bits, None if program.report.rotations["R1"] else recipe.scheme.group_size, symmetric=True)
+    return Scheme(bits, None if program.basis_changes["R1"] else recipe.scheme.group_size, symmetric=True)
 
 
 def _on_float_inputs(scheme: Scheme) -> Scheme:

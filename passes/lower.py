@@ -25,6 +25,7 @@ from qcompile.codegen.spec import (
     oracle,
 )
 from qcompile.ir.interpreter import Placement
+from qcompile.ir.layers import unrounded
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     EXPERTS,
@@ -45,7 +46,6 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
-from qcompile.passes.round_activations import unrounded
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

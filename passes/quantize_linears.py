@@ -16,6 +16,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
+from qcompile.ir.layers import rounded, unrounded
 from qcompile.ir.nodes import (
     args_of,
     chosen_of,
@@ -31,7 +32,6 @@ from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program, TensorType
 from qcompile.passes.layer_grids import Job, plan_jobs
 from qcompile.passes.recipe import Method, Recipe
-from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.passes.solve import Moments, Solved, solve, solve_experts
 from qcompile.report import Layer
 from qcompile.system.progress import progress

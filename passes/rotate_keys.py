@@ -14,6 +14,6 @@ def rotate_keys(program: Program, recipe: Recipe) -> None:
         for position, x in enumerate(args_of(node)[:2]):
             block = 1 << shape_of(x)[-1].bit_length() - 1
             node.update_arg(position, insert(node, qc.hadamard.default, x, block, type=type_of(x)))
-        program.report.rotations["R3"] += 1
+        program.record("R3")
     if not attentions:
         program.report.skip("R3", "the graph has no attention that qcompile recognises")

@@ -28,12 +28,12 @@ def rotate(program: Program, recipe: Recipe, space: Space, kind: Rotation, gener
     centred = any(args_of(norm)[4] for norm in space.passes(qc.norm.default))
     rotation: Transform = RandomRotation.of(space.width, generator, keep_ones=centred)
     if recipe.matrices is not None:
-        if (key := (kind, program.report.rotations[kind.value])) not in recipe.matrices:
+        if (key := (kind, program.basis_changes[kind.value])) not in recipe.matrices:
             recipe.matrices[key] = DenseRotation.of(rotation, space.width, keep_ones=centred)
         rotation = dense = recipe.matrices[key]
         if recipe.spaces is not None:
             recipe.spaces[dense] = space
-    program.report.rotations[kind.value] += 1
+    program.record(kind.value)
     for port in space.writers:
         change_writer(port, rotation)
     for port in space.readers:

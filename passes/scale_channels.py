@@ -21,7 +21,7 @@ from qcompile.ir.nodes import (
     weight_of,
 )
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
 from qcompile.passes.layer_grids import routers, tables_and_heads
@@ -33,13 +33,13 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
         return
     heads = tables_and_heads(program) | routers(program)
     moments = {linear: recipe.moments.get(layer_name(linear)) for linear in float_linears(program)}
-    if recipe.batches and (program.report.rotations["R1"] or not recipe.moments):
+    if recipe.batches and (program.basis_changes["R1"] or not recipe.moments):
         moments |= input_moments(program, recipe.batches, recipe.device, recipe.journal.ranks)
     if recipe.self_contained:
         for x, linears in siblings(node for node in moments if node not in heads).items():
             if any(recipe.scheme_for(layer_name(linear)) for linear in linears) or not recipe.scheme:
                 _scale_input(x, linears, moments, recipe)
-                program.report.scaled_spaces += 1
+                program.record(SCALING)
         return
     blocked: dict[str, list[str]] = {}
     # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
@@ -51,7 +51,7 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
             blocked.setdefault(str(space.pinned_by.target), []).extend((names[0], describe(space.pinned_by)))
             continue
         _scale(space, _scales(space, moments, recipe).view(space.blocks, 1, space.width))
-        program.report.scaled_spaces += 1
+        program.record(SCALING)
     for found in blocked.values():
         others = f" and {len(found) // 2 - 1} like it" if len(found) > 2 else ""
         program.report.skip(f"scaling the input of {found[-2]}{others}", f"no scale folds into {found[-1]}")

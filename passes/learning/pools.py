@@ -20,6 +20,7 @@ from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import simulated
 from qcompile.calibration.teacher import Teacher
 from qcompile.ir import ops
+from qcompile.ir.layers import unrounded
 from qcompile.ir.nodes import args_of, insert, is_call, shape_of, type_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Constant, Program
@@ -27,7 +28,6 @@ from qcompile.ir.rounding import LEAST
 from qcompile.passes.analysis import Space
 from qcompile.passes.basis import along
 from qcompile.passes.learning.descent import Distillation, settle
-from qcompile.passes.round_activations import unrounded
 from qcompile.system.progress import track
 
 _MINIBATCHS = 8  # that are measured

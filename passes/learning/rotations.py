@@ -38,7 +38,7 @@ def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
     trial = program.copy()
     for step in (fold_norms, rotate_residual, rotate_values):
         step(trial, replace(recipe, rotations=_FUSED))
-    admitted = frozenset(x for x in _FUSED if trial.report.rotations[x.value] and x.value not in recipe.barred)
+    admitted = frozenset(x for x in _FUSED if trial.basis_changes[x.value] and x.value not in recipe.barred)
     wanted = recipe.rotations & _FUSED
     if Decision.ROTATE in recipe.undecided:
         # R2 is free. R1 folds the norms' gains and may untie a table, so it is learned where the search took it.

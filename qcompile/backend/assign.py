@@ -6,10 +6,10 @@ from torch import nn
 from torch.fx import Node
 
 from qcompile.backend.calibrate import R1_PASSES, calibrate, keep_rewrites
-from qcompile.backend.rewrites import Rewrite, install, layers_of, signature_of
+from qcompile.backend.rewrites import Rewrite, install, signature_of
 from qcompile.backend.settings import Settings
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import constant_of, layer_name, weight_of
+from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
 from qcompile.ir.program import Program
 from qcompile.passes.order import Example, run_checked
 from qcompile.passes.recipe import Method, Rotation

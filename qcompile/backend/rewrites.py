@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.backend.watch import values_of
+from qcompile.ir.layers import rounded, unrounded
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     args_of,
@@ -21,8 +22,8 @@ from qcompile.ir.nodes import (
     insert,
     insert_constant,
     is_call,
-    is_layer,
     layer_name,
+    layers_of,
     rewrite_packed,
     set_operand,
     type_of,
@@ -32,7 +33,6 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import Rounding
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.round_activations import rounded, unrounded
 from qcompile.report import Layer, Report
 
 
@@ -48,10 +48,6 @@ class Rewrite:
     rounding: Rounding | None
     entry: Layer | None
     origin: Report  # of the program that it was made in
-
-
-def layers_of(program: Program) -> list[Node]:
-    return [node for node in program.graph.nodes if is_layer(node)]
 
 
 def signature_of(layer: Node) -> Tensor:

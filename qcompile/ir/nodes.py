@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Size, TensorType
+from qcompile.ir.program import Constant, Program, Size, TensorType
 
 LINEARS = (aten.linear.default, qc.linear.default)
 EXPERTS = (qc.float_experts.default, qc.experts.default)
@@ -99,6 +99,11 @@ def bias_of(layer: Node) -> Node | None:
     return args_of(layer)[bias_position(layer)] if layer.target in LINEARS else None
 
 
+def order_of(layer: Node) -> Node | None:
+    """The order in which a packed linear loads its input's channels, if it has one."""
+    return args_of(layer)[5] if layer.target is qc.linear.default else None
+
+
 def chosen_of(experts: Node) -> Node:
     return args_of(experts)[2 if experts.target is qc.float_experts.default else 4]
 
@@ -108,6 +113,10 @@ def is_layer(node: Node) -> bool:
     if node.target not in PRODUCTS + EMBEDDINGS or not is_constant(weight := weight_of(node)):
         return False
     return len(shape_of(weight)) == 2 + (node.target is qc.float_experts.default)
+
+
+def layers_of(program: Program) -> list[Node]:
+    return list(filter(is_layer, program.graph.nodes))
 
 
 def layer_name(layer: Node) -> str:

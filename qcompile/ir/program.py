@@ -14,6 +14,7 @@ What a node carries in `meta`:
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +26,8 @@ from torch import Tensor, fx
 from qcompile.ir.packed import PackedWeight, WeightFormat
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
+
+SCALING = "scaling"  # the change of basis that is no rotation
 
 Size = Any  # an int, or a sympy expression of the inputs' dynamic sizes
 
@@ -44,7 +47,7 @@ class TensorType:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A weight, as a recipe for its value.
+    """A weight whose value is computed on demand.
 
     A pass derives new constants and never writes to one. So the caller's model is untouched, a copy of a program costs
     no memory, and only the weight at work is ever held in float32. Nodes that hold the same object are tied.
@@ -98,11 +101,21 @@ class Program:
     graph: fx.Graph
     signature: Signature
     dtype: torch.dtype  # the model's float type
-    report: Report = field(default_factory=Report)
+    report: Report = field(default_factory=Report)  # an output: nothing reads it to decide anything
+    basis_changes: Counter[str] = field(default_factory=Counter)  # how many of each rotation, and of "scaling"
 
     def copy(self) -> Self:
         """A program that passes can change without changing this one. Constants are shared."""
-        return replace(self, graph=copy_graph(self.graph), report=copy.deepcopy(self.report))
+        graph, report = copy_graph(self.graph), copy.deepcopy(self.report)
+        return replace(self, graph=graph, report=report, basis_changes=self.basis_changes.copy())
+
+    def record(self, change: str) -> None:
+        """Count one change of basis. Once it is fused into the weights, the graph alone no longer shows it."""
+        self.basis_changes[change] += 1
+        if change == SCALING:
+            self.report.scaled_spaces += 1
+        else:
+            self.report.rotations[change] += 1
 
     def find(self, *targets: object) -> list[fx.Node]:
         """The calls of any of `targets`, in order."""

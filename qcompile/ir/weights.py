@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import constant_of, is_layer, weight_of
+from qcompile.ir.nodes import constant_of, layers_of, weight_of
 from qcompile.ir.program import Constant, Program
 
 
 def matrices_of(program: Program) -> set[Constant]:
-    return {constant_of(weight_of(node)) for node in program.graph.nodes if is_layer(node)}
+    return {constant_of(weight_of(node)) for node in layers_of(program)}
 
 
 def check_weights(program: Program, known: Collection[Constant] = ()) -> int:

@@ -15,7 +15,7 @@ from qcompile.calibration.split import split
 from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import input_moments
 from qcompile.ir.nodes import layer_name
-from qcompile.ir.program import Program
+from qcompile.ir.program import SCALING, Program
 from qcompile.passes.layer_grids import plan_jobs, tables_and_heads
 from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.quantize_linears import quantize_linears
@@ -24,7 +24,7 @@ from qcompile.report import Choice
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import track
 
-SCALING, GROUP_ORDER = "scaling", "group act-order"  # the steps that are not named after a rotation
+GROUP_ORDER = "group act-order"  # the other steps are named after their change of basis
 
 _ONLINE_PRICE = 1.02  # a step that runs with the model adds about this much to its time
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter
@@ -140,8 +140,7 @@ class _Candidate:
     @property
     def effect(self) -> tuple[Any, ...]:
         """Two candidates with the same effect are the same model."""
-        report = self.program.report
-        return *report.rotations.values(), report.scaled_spaces, self.recipe.method, self.recipe.act_order
+        return self.program.basis_changes, self.recipe.method, self.recipe.act_order
 
 
 class _Search:
@@ -158,7 +157,7 @@ class _Search:
         error, choices = self._error(best), self._program.report.choices
         for step in track(steps, "Choosing the recipe"):
             other, had = self._candidate(step.toggled(best.recipe)), step.has(best.recipe)
-            is_idle = other.effect == best.effect or (step.name == "R1" and not other.program.report.rotations["R1"])
+            is_idle = other.effect == best.effect or (step.name == "R1" and not other.program.basis_changes["R1"])
             if is_idle:
                 choices.append(Choice(step.name, False, "it has no place in this graph"))
                 best = other if had else best
@@ -189,7 +188,7 @@ class _Search:
         program = self._program.copy()
         for step in FLOAT_PASSES:
             step(program, replace(recipe, batches=self._fitted))
-        online = sum(bool(program.report.rotations[name]) for name in ("R3", "R4", "online"))
+        online = sum(bool(program.basis_changes[name]) for name in ("R3", "R4", "online"))
         online += recipe.act_order is ActOrder.GROUP
         extra_bits = 8 * (_stored_bytes(program, recipe) - self._bytes) / self._weights
         return _Candidate(recipe, program, _ONLINE_PRICE**online * _BIT_PRICE ** min(extra_bits, 16))

@@ -14,7 +14,7 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileWarning
 from qcompile.formats.assets import Assets
 from qcompile.frontend.capture import Captured, language_example
-from qcompile.ir.nodes import is_layer, layer_name
+from qcompile.ir.nodes import layer_name, layers_of
 from qcompile.ir.program import Program
 from qcompile.ir.weights import check_weights, matrices_of
 from qcompile.model import CompiledModel
@@ -74,7 +74,7 @@ class Whole:
         for gap in found.gaps:
             program.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
         request = request.with_unused(found.program)
-        recipe = request.recipe_for([layer_name(node) for node in program.graph.nodes if is_layer(node)])
+        recipe = request.recipe_for([layer_name(node) for node in layers_of(program)])
         if request.target:
             recipe = constrain(request.target, program, request.assets, recipe, request.is_calibrated)
         if Learn.ROTATIONS in recipe.learn:

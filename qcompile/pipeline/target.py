@@ -11,7 +11,7 @@ from qcompile.formats.external.limits import Hazard, Limits
 from qcompile.formats.external.recover import Template
 from qcompile.formats.external.writing import Format
 from qcompile.ir.nodes import layer_name
-from qcompile.ir.program import Program
+from qcompile.ir.program import SCALING, Program
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.order import PLANNING_PASSES
 from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
@@ -34,14 +34,14 @@ def constrain(target: Format, program: Program, assets: Assets, recipe: Recipe, 
         )
         warnings.warn(message, QCompileWarning, stacklevel=5)
     with progress(f"Fitting the recipe to {target.name}"):
-        fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {auto.SCALING}), calibrated)
+        fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {SCALING}), calibrated)
         checkpoint = _try(target, template, program, assets, fixed)
         target.warn(checkpoint, template.skeleton)
         for skip in checkpoint.left_out:
             program.report.skip(f"exporting {skip.what}", skip.why)
         # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
         optional = {
-            auto.SCALING: (Decision.METHOD, replace(fixed, scale=True)),
+            SCALING: (Decision.METHOD, replace(fixed, scale=True)),
             Rotation.R1.value: (Decision.ROTATE, replace(fixed, rotations=frozenset({Rotation.R1}))),
         }
         for step, (decision, trial) in optional.items():

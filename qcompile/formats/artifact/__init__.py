@@ -155,6 +155,8 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
             program = decode_graph(records.decode(data, GraphRecord), constants)
     with within(_REPORT):
         program = replace(program, report=records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True))
+    if isinstance(program, Program):
+        program.basis_changes.update(program.report.rotations)
     if _SOURCE_CONFIG in files:
         files[_CONFIG] = files.pop(_SOURCE_CONFIG)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Site, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, in_source_order, packed_layer
 from qcompile.formats.external.gptq import exclusions
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Skeleton, Source
 from qcompile.formats.external.words import from_words, in_float16, to_words
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 from qcompile.ir.program import Constant
 
@@ -40,7 +41,7 @@ def check(settings: Settings) -> str:
     return MARK
 
 
-def read(source: Source) -> dict[str, StoredLayer]:
+def read(source: Source) -> dict[str, QuantizedLayer]:
     layers = {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
     for key, name in _activation_scales(source.skeleton, source.sites).items():
         if key in source.tensors:
@@ -48,7 +49,7 @@ def read(source: Source) -> dict[str, StoredLayer]:
             if not (values := scales.load()).isfinite().all() or not values.all():
                 raise QCompileError(f"{key} holds a value that is 0 or not finite")
             if (values != 1).any():
-                layer = layers.get(name) or StoredLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
+                layer = layers.get(name) or QuantizedLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
                 layers[name] = replace(layer, divisors=scales)
     return layers
 
@@ -81,7 +82,7 @@ def _packed(codes: Tensor) -> Tensor:
     return to_words(codes.T.unflatten(1, (-1, 4, 2)).mT.flatten(1), _BITS)
 
 
-def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     tensors, rows, columns = source.tensors, site.rows, site.columns
     if rows % _PER_WORD:
         raise QCompileError(f"{name} has {rows} outputs by its config, which do not fill the words of {name}.{MARK}")
@@ -94,11 +95,11 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
     def load() -> PackedWeight:
         return PackedWeight.pack(_unpacked(words.load()), scales.load().T, _unpacked(zeros.load()), _BITS, group_size)
 
-    return StoredLayer.packed(WeightFormat(rows, columns, _BITS, group_size, Zero.INTEGER, scales.type.dtype), load)
+    return packed_layer(WeightFormat(rows, columns, _BITS, group_size, Zero.INTEGER, scales.type.dtype), load)
 
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    weight = checkpoint.layers[name].in_place()
+    weight = in_source_order(checkpoint.layers[name])
     yield MARK, _packed(weight.unpacked_codes())
     yield "qzeros", _packed(weight.zero_points())
     yield "scales", in_float16(weight.scales, name).T

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Site, StoredLayer
+from qcompile.formats.external.checkpoint import Site, packed_layer
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Source
 from qcompile.formats.external.words import by_group, flat_group_size
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, unpack_bits
 
 MARK = "weight.absmax"
@@ -26,7 +27,7 @@ def check(settings: Settings) -> str:
     return MARK
 
 
-def read(source: Source) -> dict[str, StoredLayer]:
+def read(source: Source) -> dict[str, QuantizedLayer]:
     return {name: _layer(source, f"{name}.weight", site) for name, site in source.marked(MARK).items()}
 
 
@@ -44,7 +45,7 @@ def _block(state: Settings, key: str) -> int:
     return size
 
 
-def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     tensors, state, rows, columns = source.tensors, _state(source, name), site.rows, site.columns
     if (shape := state.get("shape", list)) != [rows, columns]:
         raise QCompileError(f"{state.path} gives the shape {shape!s:.60}, but the config implies {[rows, columns]}")
@@ -72,4 +73,4 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
             codes, by_group(scales(), rows, columns, block), None, _BITS, group_size, table.float()
         )
 
-    return StoredLayer.packed(WeightFormat(rows, columns, _BITS, group_size, Zero.IMPLIED, torch.float32, True), load)
+    return packed_layer(WeightFormat(rows, columns, _BITS, group_size, Zero.IMPLIED, torch.float32, True), load)

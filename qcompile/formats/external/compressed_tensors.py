@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Mixing, Site, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, g_idx, in_source_order, packed_layer
 from qcompile.formats.external.limits import Hazard, Limits
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Skeleton, Source
 from qcompile.formats.external.words import from_words, order_of, to_words, word_bytes, word_count
 from qcompile.formats.pretrained.tensors import FLOATS
 from qcompile.ir import ops
+from qcompile.ir.layers import Mixing, QuantizedLayer
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 from qcompile.ir.program import Constant
 from qcompile.ir.rounding import Rounding
@@ -61,7 +62,7 @@ def _format_of(group: Settings, settings: Settings) -> str:
     return group.one_of("format", (_WORDS, _BYTES), _BYTES if settings.data["format"] == _BYTES else _WORDS)
 
 
-def read(source: Source) -> dict[str, StoredLayer]:
+def read(source: Source) -> dict[str, QuantizedLayer]:
     layers = {name: _layer(source, name, site) for name, site in source.marked(check(source.settings)).items()}
     for group_name, group in source.settings.part("transform_config").parts("config_groups").items():
         _add_transforms(source, group_name, group, layers)
@@ -80,7 +81,7 @@ def _rank(source: Source, targets: list[str], name: str) -> int | None:
     return fits.index(True) if any(fits) else None
 
 
-def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     groups = source.settings.parts("config_groups").values()
     ranked = [(rank, x) for x in groups if (rank := _rank(source, x.texts("targets"), name)) is not None]
     if not ranked or _rank(source, source.settings.texts("ignore"), name) is not None:
@@ -101,7 +102,7 @@ def _order(source: Source, name: str, weights: Settings, form: WeightFormat) -> 
     return order_of(source.tensors.take(key, [form.columns], _INTEGERS).load(), form.group_size, key)
 
 
-def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) -> StoredLayer:
+def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) -> QuantizedLayer:
     tensors, grid, half = source.tensors, (form.rows, form.groups), 2 ** (weights.one_of("num_bits", range(2, 9)) - 1)
     codes = tensors.take(f"{name}.weight", (form.rows, form.columns), [torch.int8])
     scales = tensors.take(f"{name}.weight_scale", grid, FLOATS)
@@ -121,10 +122,10 @@ def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) 
         )
 
     form = replace(form, zero=Zero.INTEGER if zeros else Zero.IMPLIED, scale_dtype=scales.type.dtype)
-    return StoredLayer.packed(form, load, _order(source, name, weights, form))
+    return packed_layer(form, load, _order(source, name, weights, form))
 
 
-def _in_words(source: Source, name: str, weights: Settings, form: WeightFormat) -> StoredLayer:
+def _in_words(source: Source, name: str, weights: Settings, form: WeightFormat) -> QuantizedLayer:
     tensors, rows, columns, bits, group_size = source.tensors, form.rows, form.columns, form.bits, form.group_size
     if (shape := tensors.take(f"{name}.weight_shape", [2], _INTEGERS).load().tolist()) != [rows, columns]:
         raise QCompileError(f"{name}.weight_shape is {shape}, but its config implies {[rows, columns]}")
@@ -148,7 +149,7 @@ def _in_words(source: Source, name: str, weights: Settings, form: WeightFormat) 
 
     zero = Zero.INTEGER if zeros or bits == 1 else Zero.IMPLIED
     form = replace(form, zero=zero, scale_dtype=scales.type.dtype)
-    return StoredLayer.packed(form, load, _order(source, name, weights, form))
+    return packed_layer(form, load, _order(source, name, weights, form))
 
 
 def _is_spaced(source: Source, words: Constant, columns: int, bits: int) -> bool:
@@ -164,7 +165,7 @@ def _from_spaced_words(words: Tensor, bits: int, count: int) -> Tensor:
     return (words[..., None] >> shifts & (2**bits - 1)).flatten(1)[:, :count].to(torch.uint8)
 
 
-def _add_transforms(source: Source, group_name: str, group: Settings, layers: dict[str, StoredLayer]) -> None:
+def _add_transforms(source: Source, group_name: str, group: Settings, layers: dict[str, QuantizedLayer]) -> None:
     """Those at `weight_input` and `weight_output` are already in the weights. The others run with the model."""
     rules = list(group.parts("apply").values())
     locations = ("input", "output", "weight_input", "weight_output", "q_attn", "k_cache")
@@ -210,7 +211,7 @@ def _add_transforms(source: Source, group_name: str, group: Settings, layers: di
                 continue
             if not (site := source.sites.get(name)):
                 raise UnsupportedError(f"{rule.path} transforms {name or 'the model'}, which is not a linear")
-            layer = layers.get(name) or StoredLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
+            layer = layers.get(name) or QuantizedLayer(Constant.of(source.skeleton.state[f"{name}.weight"]))
             if rule in places["input"]:
                 layers[name] = replace(layer, before=(mixing(name, rule, site.columns), *layer.before))
             else:
@@ -221,7 +222,7 @@ def _add_transforms(source: Source, group_name: str, group: Settings, layers: di
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     layer = checkpoint.layers[name]
-    weight = layer.in_place()
+    weight = in_source_order(layer)
     scales = weight.scales.to(dtype)
     yield "weight_scale", scales if torch.equal(scales.float(), weight.scales.float()) else weight.scales
     if _storage(weight.bits, bool(layer.rounding)) == _BYTES:
@@ -235,7 +236,7 @@ def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iter
         if weight.zeros is not None:
             yield "weight_zero_point", to_words(weight.zero_points().T, weight.bits).T
     if layer.order is not None:
-        yield "weight_g_idx", layer.g_idx()
+        yield "weight_g_idx", g_idx(layer)
     for number, block in enumerate(layer.before):
         assert isinstance(block, int)
         yield f"{_transform_name(number, block)}_input.weight", ops.hadamard(torch.eye(block), block).sign()

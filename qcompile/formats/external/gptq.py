@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, g_idx, in_source_order, packed_layer
 from qcompile.formats.external.limits import Hazard, Limits
 from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Skeleton, Source
 from qcompile.formats.external.words import from_words, in_float16, order_of, to_words, word_bytes, word_count
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 
 MARK = "qweight"
@@ -42,7 +43,7 @@ def _is_version_1(settings: Settings) -> bool:
     return settings.one_of(key, ("gptq", "gptq_v2"), "gptq") == "gptq"
 
 
-def read(source: Source) -> dict[str, StoredLayer]:
+def read(source: Source) -> dict[str, QuantizedLayer]:
     return {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
 
 
@@ -57,7 +58,7 @@ def _settings_of(source: Source, name: str) -> Settings:
     return settings
 
 
-def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     settings, tensors, rows, columns = _settings_of(source, name), source.tensors, site.rows, site.columns
     bits, group_size = settings.one_of("bits", LIMITS.bits), settings.group_size(columns, -1)
     groups = -(-columns // group_size)
@@ -86,7 +87,7 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
         return PackedWeight(codes, scales.load().T.contiguous(), points, None, bits, group_size, columns)
 
     zero = Zero.IMPLIED if is_symmetric else Zero.INTEGER
-    return StoredLayer.packed(WeightFormat(rows, columns, bits, group_size, zero, scales.type.dtype), load, order)
+    return packed_layer(WeightFormat(rows, columns, bits, group_size, zero, scales.type.dtype), load, order)
 
 
 def _needs_version_2(checkpoint: Checkpoint) -> bool:
@@ -96,11 +97,11 @@ def _needs_version_2(checkpoint: Checkpoint) -> bool:
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     layer = checkpoint.layers[name]
-    weight = layer.in_place()
+    weight = in_source_order(layer)
     yield MARK, to_words(weight.unpacked_codes(), weight.bits).T
     yield "qzeros", to_words(weight.zero_points().T - int(not _needs_version_2(checkpoint)), weight.bits)
     yield "scales", in_float16(weight.scales, name).T
-    yield "g_idx", layer.g_idx()
+    yield "g_idx", g_idx(layer)
 
 
 def exclusions(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:

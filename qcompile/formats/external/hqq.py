@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Site, StoredLayer
+from qcompile.formats.external.checkpoint import Site, packed_layer
 from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Source
 from qcompile.formats.external.words import by_group, flat_group_size
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 
 MARK = "W_q"
@@ -31,11 +32,11 @@ def check(settings: Settings) -> str:
     return MARK
 
 
-def read(source: Source) -> dict[str, StoredLayer]:
+def read(source: Source) -> dict[str, QuantizedLayer]:
     return {name: _layer(source, name, site) for name, site in source.marked(MARK).items()}
 
 
-def _layer(source: Source, name: str, site: Site) -> StoredLayer:
+def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     tensors, rows, columns = source.tensors, site.rows, site.columns
     present = [key for key in _USED + _UNUSED if f"{name}.{key}" in tensors]
     values: dict[str, Any] = {key: tensors.take(f"{name}.{key}").load().tolist() for key in present}
@@ -64,4 +65,4 @@ def _layer(source: Source, name: str, site: Site) -> StoredLayer:
         scale, zero = (by_group(x.load().to(dtype), rows, columns, block) for x in (scales, zeros))
         return PackedWeight.pack(codes[:blocks].view(rows, columns), scale, zero, bits, group_size)
 
-    return StoredLayer.packed(WeightFormat(rows, columns, bits, group_size, Zero.FLOAT, dtype), load)
+    return packed_layer(WeightFormat(rows, columns, bits, group_size, Zero.FLOAT, dtype), load)

@@ -7,7 +7,8 @@ from enum import Enum
 
 import torch
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint, Site
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.packed import Zero
 from qcompile.ir.rounding import Rounding
 
@@ -89,7 +90,7 @@ class Limits:
                     "ignore and overrides cover both"
                 )
 
-    def _of_layer(self, layer: StoredLayer, site: Site, tensor_parallel: int) -> Iterator[str]:
+    def _of_layer(self, layer: QuantizedLayer, site: Site, tensor_parallel: int) -> Iterator[str]:
         stored, setting = layer.format, "head_bits" if site.is_table else "bits"
         if stored.table:
             yield "has unevenly spaced levels, as NF4 does. Export to 'dense'"
@@ -130,7 +131,7 @@ class Limits:
         if self.whole_words and (rows * stored.bits % 32 or stored.columns * stored.bits % 32):
             yield f"has {rows} x {stored.columns} weights a GPU, which do not fill 32-bit words. Add it to ignore"
 
-    def _of_groups(self, layer: StoredLayer, site: Site, tensor_parallel: int, widths: list[int]) -> Iterator[str]:
+    def _of_groups(self, layer: QuantizedLayer, site: Site, tensor_parallel: int, widths: list[int]) -> Iterator[str]:
         stored, shards = layer.format, _shards(site, tensor_parallel)
         if stored.columns % self.block:
             yield f"has {stored.columns} inputs, which blocks of {self.block} do not tile. Add it to ignore"

@@ -14,14 +14,14 @@ import torch
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, json_bytes
 from qcompile.formats.external import awq, bitsandbytes, compressed_tensors, gptq, hqq
-from qcompile.formats.external.checkpoint import StoredLayer
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Skeleton, Source, attach
 from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignored, is_within_a_layer, report_assets
 from qcompile.formats.pretrained.loading import quantization_of
 from qcompile.formats.pretrained.source_files import folder_files
 from qcompile.formats.pretrained.tensors import FLOATS, Tensors, read_json
-from qcompile.ir.nodes import constant_of, is_layer, layer_name, weight_of
+from qcompile.ir.layers import QuantizedLayer
+from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
 from qcompile.ir.packed import PackedWeight, Zero
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.order import run_passes
@@ -74,13 +74,13 @@ def _read(folder: Path) -> tuple[Program, Assets]:
     tensors = Tensors(folder, skeleton.own_name)
     skeleton.prove()
     program, sites = skeleton.program(floats := _float_parameters(skeleton, tensors, mark))
-    layers: dict[str, StoredLayer] = reader.read(source := Source(settings, tensors, skeleton, sites))
+    layers: dict[str, QuantizedLayer] = reader.read(source := Source(settings, tensors, skeleton, sites))
     layers = {name: _checked(name, layer) for name, layer in layers.items()}
     for name in sites:
         holder = layers.get(_holder(skeleton, tensors, f"{name}.weight", mark).removesuffix(".weight"))
         if holder and holder.weight.format:  # itself, or the table that it is tied to
             layers[name] = replace(
-                layers.get(name, StoredLayer(holder.weight)), weight=holder.weight, order=holder.order
+                layers.get(name, QuantizedLayer(holder.weight)), weight=holder.weight, order=holder.order
             )
     unused = {name: floats[name] for name in skeleton.unused() if name in floats}
     assets = _with_leftovers(replace(assets, tensors=unused), source, mark)
@@ -90,7 +90,7 @@ def _read(folder: Path) -> tuple[Program, Assets]:
     return program, assets
 
 
-def _checked(name: str, layer: StoredLayer) -> StoredLayer:
+def _checked(name: str, layer: QuantizedLayer) -> QuantizedLayer:
     def load() -> PackedWeight:
         trim_heap()
         weight = layer.weight.load()
@@ -170,8 +170,8 @@ def _with_leftovers(assets: Assets, source: Source, mark: str) -> Assets:
     return replace(assets, tensors={**assets.tensors, **carried}).without(*skips)
 
 
-def _report(program: Program, method: str, layers: Mapping[str, StoredLayer]) -> None:
-    for name, node in {layer_name(node): node for node in program.graph.nodes if is_layer(node)}.items():
+def _report(program: Program, method: str, layers: Mapping[str, QuantizedLayer]) -> None:
+    for name, node in {layer_name(node): node for node in layers_of(program)}.items():
         if (stored := constant_of(weight_of(node)).format) is None:
             program.report.skip(name, "the checkpoint holds it in float")
             continue

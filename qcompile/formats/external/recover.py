@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import DIVISORS, Checkpoint, Mixing, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.skeleton import Skeleton, attach
 from qcompile.formats.pretrained.carried import ROTATED, is_within_a_layer
 from qcompile.ir.interpreter import run
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import (
     EXPERTS,
     LINEARS,
@@ -23,10 +24,10 @@ from qcompile.ir.nodes import (
     bias_position,
     constant_of,
     describe,
-    is_call,
     is_constant,
     is_layer,
     layer_name,
+    layers_of,
     replace_node,
     shape_of,
     weight_of,
@@ -34,7 +35,6 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import aten, hadamard_blocks, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import linears_behind
-from qcompile.passes.round_activations import unrounded
 from qcompile.report import Skip, some
 
 _STEPS = 64  # a probe is a multiple of 1 / _STEPS below 2, so that bfloat16 holds it and one more
@@ -65,13 +65,13 @@ class Template:
 
     def checkpoint(self, program: Program, carried: Mapping[str, Constant]) -> Checkpoint:
         """No matrix is read here, so this also serves to try a plan."""
-        layers = {layer_name(node): node for node in program.graph.nodes if is_layer(node)}
+        layers = {layer_name(node): node for node in layers_of(program)}
         for node in program.find(*EXPERTS):
             raise QCompileError(f"{layer_name(node)} holds experts, which qcompile cannot export. Use save")
         if missing := self._sites.keys() - layers.keys():
             raise NoPlaceError(f"the model has no layer {min(missing)}, which its class has")
         stored = {name: _stored_layer(layers[name]) for name in self._sites}
-        state, is_rotated = self.skeleton.state, bool(program.report.rotations["R1"])
+        state, is_rotated = self.skeleton.state, bool(program.basis_changes["R1"])
         unused = {alias: carried[name] for name in carried if name in state for alias in self.skeleton.aliases[name]}
         if unused and is_rotated:
             raise NoPlaceError(f"its class has {some('tensor', list(unused))}, and {ROTATED}")
@@ -181,18 +181,8 @@ def _shift_for(weight: Constant, bias: Constant | None, name: str) -> Constant:
     return Constant.of(solution[:, 0])
 
 
-def _stored_layer(node: Node) -> StoredLayer:
-    weight = constant_of(weight_of(node))
-    if node.target not in LINEARS:
-        return StoredLayer(weight)
-    (x, rounding), order = unrounded(args_of(node)[0]), _operand(node, 5) if node.target is qc.linear.default else None
-    if not order and is_call(x, qc.permute_channels.default):
-        x, order = args_of(x)[0], _operand(x, 1)
-    before: list[Mixing] = []
-    while is_call(x, qc.hadamard.default):
-        x, block = args_of(x)
-        runs = hadamard_blocks(shape_of(x)[-1], block)
-        before.insert(0, runs[0][0] if len(runs) == 1 else block)
-    is_divided = is_call(x, aten.div.Tensor) and is_constant(last := args_of(x)[1])
-    divisors = constant_of(last) if is_divided and last.meta["name"].endswith(DIVISORS) else None
-    return StoredLayer(weight, order.load() if order else None, tuple(before), rounding=rounding, divisors=divisors)
+def _stored_layer(node: Node) -> QuantizedLayer:
+    """Read a layer, and state each Hadamard transform by the block that tiles its width, if one does."""
+    layer, width = QuantizedLayer.of(node), shape_of(weight_of(node))[-1]
+    runs = ((block, hadamard_blocks(width, int(block))) for block in layer.before)
+    return replace(layer, before=tuple(run[0][0] if len(run) == 1 else block for block, run in runs))

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -12,23 +12,21 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import DIVISORS, Checkpoint, Mixing, Site, StoredLayer
+from qcompile.formats.external.checkpoint import Checkpoint, Site
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.pretrained.carried import unread
 from qcompile.formats.pretrained.tensors import Tensors
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
+from qcompile.ir.layers import QuantizedLayer, install
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     args_of,
     constant_of,
-    insert,
-    insert_constant,
     is_constant,
     is_layer,
     layer_name,
-    remove_dead,
-    rewrite,
+    layers_of,
     shape_of,
     tensor_inputs,
     type_of,
@@ -38,7 +36,6 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.passes.round_activations import rounded
 
 
 class Skeleton:
@@ -144,7 +141,7 @@ class Skeleton:
                 node.meta["constant"] = given.setdefault(name, absent)
         canonicalize(program)
         tables, sites = tables_and_heads(program), {}
-        for node in filter(is_layer, program.graph.nodes):
+        for node in layers_of(program):
             weight, is_lookup = weight_of(node), node.target in EMBEDDINGS
             parameter = given.get(weight.meta["name"])
             if parameter and weight.meta["name"].endswith(".weight"):
@@ -187,50 +184,15 @@ def _is_inner(x: Node) -> bool:
     return not stops and any(map(_is_inner, tensor_inputs(x)))
 
 
-def attach(program: Program, layers: Mapping[str, StoredLayer]) -> None:
-    """Put stored layers in a canonical program. Siblings share their transforms, so that they can be stacked."""
+def attach(program: Program, layers: Mapping[str, QuantizedLayer]) -> None:
+    """Put a checkpoint's layers, by name, into a canonical program."""
     typed: dict[Constant, Constant] = {}
-    shared: dict[Hashable, Node] = {}
-    for node in [node for node in program.graph.nodes if is_layer(node) and layer_name(node) in layers]:
-        name, result, following = layer_name(node), type_of(node), node.next
-        layer = layers[name]
+    found = {}
+    for node in layers_of(program):
+        if (layer := layers.get(layer_name(node))) is None:
+            continue
+        if node.target in EMBEDDINGS and (layer.transforms_input or layer.rounding):
+            raise UnsupportedError(f"the table {layer_name(node)} has a g_idx, or a transform or rounding of its input")
         weight = typed.setdefault(layer.weight, replace(layer.weight, type=type_of(weight_of(node))))
-        if node.target in EMBEDDINGS and (layer.order is not None or layer.before or layer.rounding):
-            raise UnsupportedError(f"the table {name} has a g_idx, or a transform or rounding of its input")
-        if node.target not in EMBEDDINGS:
-            x = args_of(node)[0]
-            if layer.divisors:
-                divisors = replace(layer.divisors, type=replace(layer.divisors.type, dtype=type_of(x).dtype))
-                x = insert(
-                    node, aten.div.Tensor, x, insert_constant(node, f"{name}{DIVISORS}", divisors), type=type_of(x)
-                )
-            for step in (*layer.before, *(() if layer.order is None else (layer.order,))):
-                key = x, step if isinstance(step, int) else step.numpy().tobytes()
-                x = shared[key] = shared.get(key) or _transformed(node, x, step, name)
-            node.update_arg(0, rounded(node, x, layer.rounding))
-        if stored := weight.format:
-            packed = insert_constant(node, f"{name}.weight", weight), stored.bits, stored.group_size
-            if node.target in EMBEDDINGS:
-                node = rewrite(node, qc.embedding.default, node.args[1], *packed, stored.columns, result.dtype)
-            else:
-                node = rewrite(node, qc.linear.default, node.args[0], *packed, node.args[2], None)
-        users = list(node.users)
-        y = functools.reduce(functools.partial(_transformed, following, name=name), layer.after, node)
-        for user in users:
-            user.replace_input_with(node, y)
-    remove_dead(program.graph)
-
-
-def _transformed(before: Node, x: Node, step: Mixing, name: str) -> Node:
-    result = type_of(x)
-    if isinstance(step, int):
-        return insert(before, qc.hadamard.default, x, step, type=result)
-    if step.ndim == 1:
-        order = insert_constant(before, f"{name}.order", Constant.of(step))
-        return insert(before, qc.permute_channels.default, x, order, type=result)
-    # A product, and not a linear: the model's layers stay those of its class.
-    blocks = replace(result, shape=(*result.shape[:-1], result.shape[-1] // len(step), len(step)))
-    split = insert(before, aten.unflatten.int, x, -1, list(blocks.shape[-2:]), type=blocks)
-    matrix = insert_constant(before, f"{name}.transform", Constant.of(step, result.dtype))
-    mixed = insert(before, aten.matmul.default, split, matrix, type=blocks)
-    return insert(before, aten.flatten.using_ints, mixed, -2, -1, type=result)
+        found[node] = replace(layer, weight=weight if weight.format else constant_of(weight_of(node)))
+    install(program, found)

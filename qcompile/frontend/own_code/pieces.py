@@ -15,7 +15,7 @@ from qcompile.frontend.own_code.survey import Survey, Use, is_matrix, survey
 from qcompile.frontend.own_code.units import Unit, lone
 from qcompile.frontend.state import float_type
 from qcompile.ir.language import TOKEN_INPUTS
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_layer, layer_name, shape_of, weight_of
+from qcompile.ir.nodes import EMBEDDINGS, constant_of, layer_name, layers_of, shape_of, weight_of
 from qcompile.ir.program import Constant
 from qcompile.ir.weights import matrices_of
 from qcompile.passes.layer_grids import ROUTER
@@ -89,7 +89,7 @@ def units_beside(
 def spare_units(units: Sequence[Unit], constants: Mapping[str, Constant], dtype: torch.dtype) -> list[Unit]:
     """Where a part quantizes only pieces of a parameter, the model's own code gets the whole of it, quantized again."""
     names = names_of(constants)
-    layers = [node for unit in units for node in unit.program.graph.nodes if is_layer(node)]
+    layers = [node for unit in units for node in layers_of(unit.program)]
     whole = {x for node in layers for x in (constant_of(weight_of(node)), constant_of(weight_of(node)).transposed)}
     cut = dict.fromkeys(constants.get(weight_of(node).meta["name"]) for node in layers)
     return [

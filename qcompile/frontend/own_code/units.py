@@ -19,7 +19,7 @@ from qcompile.ir.nodes import (
     insert,
     insert_constant,
     is_constant,
-    is_layer,
+    layers_of,
     remove_dead,
     shape_of,
     type_of,
@@ -106,7 +106,7 @@ def _program(graph: fx.Graph, outputs: list[Node], dtype: torch.dtype) -> Progra
 def weight_uses_of(before: Unit, after: Program, names: Names) -> dict[tuple[Constant, bool], WeightUse]:
     """By parameter, and by whether it is looked up. Passes neither add layers nor reorder them."""
     found: dict[tuple[Constant, bool], WeightUse] = {}
-    layers = ([node for node in program.graph.nodes if is_layer(node)] for program in (before.program, after))
+    layers = (layers_of(program) for program in (before.program, after))
     for old, new in zip(*layers, strict=True):
         source, is_lookup = constant_of(weight_of(old)), new.target in EMBEDDINGS
         weight = source if source in names else source.transposed

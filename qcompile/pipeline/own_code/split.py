@@ -23,7 +23,7 @@ from qcompile.frontend.own_code.pieces import names_of, spare_units, units_besid
 from qcompile.frontend.own_code.units import Unit, checked, weight_uses_of
 from qcompile.frontend.state import constants_of, float_type, use_constants
 from qcompile.ir.language import LanguageModel
-from qcompile.ir.nodes import is_layer, layer_name
+from qcompile.ir.nodes import layer_name, layers_of
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.split_model import ROOT, Origin, SplitModel
 from qcompile.ir.weights import check_weight, matrices_of
@@ -125,7 +125,7 @@ class Split:
     def _of_units(cls, request: Request, constants: Mapping[str, Constant], units: list[Unit], report: Report) -> Self:
         model, dtype = request.model, float_type(request.model)
         units += spare_units(units, constants, dtype)
-        layers = [layer_name(node) for unit in units for node in unit.program.graph.nodes if is_layer(node)]
+        layers = [layer_name(node) for unit in units for node in layers_of(unit.program)]
         recipe = _self_contained(
             request.recipe_for(layers), report, any(x.program.signature.language_model for x in units)
         )

@@ -1,0 +1,156 @@
+"""`QuantizedLayer`: one layer's weight and the transforms around it, apart from any graph.
+
+Checkpoint readers and writers, the `torch.compile` backend and own-code models all move layers between graphs in this
+form.
+"""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.ir import ops
+from qcompile.ir.nodes import (
+    EMBEDDINGS,
+    args_of,
+    constant_of,
+    insert,
+    insert_constant,
+    is_call,
+    is_constant,
+    layer_name,
+    order_of,
+    remove_dead,
+    rewrite_packed,
+    set_operand,
+    type_of,
+    weight_of,
+)
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.packed import WeightFormat
+from qcompile.ir.program import Constant, Program
+from qcompile.ir.rounding import Rounding
+
+DIVISORS = ".divisors"  # ends the name of that constant in a graph
+
+Mixing = int | Tensor
+"""A transform at run time: the block of `ops.hadamard`, or a matrix `M` that takes each block of a row to `x M`."""
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedLayer:
+    """Computes `after(rounding(before(x * scales / divisors)[order]) W' + bias)`, for `W [outputs, inputs]`.
+
+    `W` may be in float, where only the transforms were applied. A table has no transforms of its input.
+    """
+
+    weight: Constant
+    order: Constant | None = None  # int32
+    before: tuple[Mixing, ...] = ()
+    after: tuple[Mixing, ...] = ()
+    rounding: Rounding | None = None
+    scales: Constant | None = None  # channel scales that could not be folded into the layer before
+    divisors: Constant | None = None  # the same as AWQ's checkpoints store them, after an activation
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        """Read a linear, experts or a lookup out of a graph, with the transforms that passes put on its input."""
+        weight = constant_of(weight_of(node))
+        if node.target in EMBEDDINGS:
+            return cls(weight)
+        x, rounding = unrounded(args_of(node)[0])
+        order, before = order_of(node), list[Mixing]()
+        if not order and is_call(x, qc.permute_channels.default):
+            x, order = args_of(x)
+        while is_call(x, qc.hadamard.default):
+            x, block = args_of(x)
+            before.insert(0, block)
+        factor = args_of(x)[1] if is_call(x, aten.mul.Tensor, aten.div.Tensor) else None
+        scales = constant_of(factor) if is_constant(factor) and x.meta.get("is_scaling") else None
+        divisors = constant_of(factor) if is_constant(factor) and factor.meta["name"].endswith(DIVISORS) else None
+        return cls(weight, constant_of(order) if order else None, tuple(before), (), rounding, scales, divisors)
+
+    @property
+    def format(self) -> WeightFormat:
+        assert self.weight.format is not None
+        return self.weight.format
+
+    @property
+    def transforms_input(self) -> bool:
+        """Whether anything but rounding is done to the input."""
+        return bool(self.order or self.before or self.scales or self.divisors)
+
+    def folded(self) -> Tensor:
+        """Return the float32 weight that includes the transforms of the input, short of the rounding."""
+        weight = self.weight.float()[:, self.order.load().argsort()] if self.order else self.weight.float()
+        for mixing in reversed(self.before):
+            weight = mix(weight, mixing if isinstance(mixing, int) else mixing.T)
+        weight = weight * self.scales.float() if self.scales else weight
+        return weight / self.divisors.float() if self.divisors else weight
+
+
+def mix(x: Tensor, mixing: Mixing) -> Tensor:
+    if isinstance(mixing, int):
+        return ops.hadamard(x, mixing)
+    return (x.unflatten(-1, (-1, len(mixing))) @ mixing.to(x)).flatten(-2)
+
+
+def install(program: Program, layers: Mapping[Node, QuantizedLayer]) -> None:
+    """Replace float layers of a canonical program. Siblings share equal transforms, so that they can be stacked."""
+    shared: dict[Hashable, Node] = {}
+    for node in [node for node in program.graph.nodes if node in layers]:
+        layer, name, following = layers[node], layer_name(node), node.next
+        if node.target not in EMBEDDINGS:
+            x = args_of(node)[0]
+            steps = [("scales", layer.scales), ("divisors", layer.divisors), *(("mixing", m) for m in layer.before)]
+            for kind, step in (*steps, ("order", layer.order)):
+                if step is not None:
+                    value = step.load() if isinstance(step, Constant) else step
+                    key = x, kind, value if isinstance(value, int) else value.double().numpy().tobytes()
+                    x = shared[key] = shared.get(key) or _transformed(node, name, kind, x, step)
+            node.update_arg(0, rounded(node, x, layer.rounding))
+        if layer.weight.format:
+            node = rewrite_packed(node, args_of(node)[0], layer.weight)
+        else:
+            set_operand(node, node.args.index(weight_of(node)), layer.weight)
+        users = list(node.users)
+        y = functools.reduce(functools.partial(_transformed, following, name, "mixing"), layer.after, node)
+        for user in users:
+            user.replace_input_with(node, y)
+    remove_dead(program.graph)
+
+
+def _transformed(before: Node, name: str, kind: str, x: Node, step: Mixing | Constant) -> Node:
+    result = type_of(x)
+    if isinstance(step, int):
+        return insert(before, qc.hadamard.default, x, step, type=result)
+    if isinstance(step, Constant):
+        op = {"scales": aten.mul.Tensor, "divisors": aten.div.Tensor, "order": qc.permute_channels.default}[kind]
+        if kind == "divisors":
+            step = replace(step, type=replace(step.type, dtype=result.dtype))
+        return insert(before, op, x, insert_constant(before, f"{name}.{kind}", step), type=result)
+    # A product, and not a linear: the model's layers stay those of its class.
+    blocks = replace(result, shape=(*result.shape[:-1], result.shape[-1] // len(step), len(step)))
+    split = insert(before, aten.unflatten.int, x, -1, list(blocks.shape[-2:]), type=blocks)
+    matrix = insert_constant(before, f"{name}.transform", Constant.of(step, result.dtype))
+    mixed = insert(before, aten.matmul.default, split, matrix, type=blocks)
+    return insert(before, aten.flatten.using_ints, mixed, -2, -1, type=result)
+
+
+def rounded(before: Node, x: Node, rounding: Rounding | None) -> Node:
+    """Return the node that rounds `x`. Siblings share one node, if they ask in the graph's order."""
+    if rounding is None:
+        return x
+    twin = next((user for user in x.users if unrounded(user) == (x, rounding) and user < before), None)
+    return twin or insert(before, qc.round_activations.default, x, *rounding, type=type_of(x))
+
+
+def unrounded(x: Node) -> tuple[Node, Rounding | None]:
+    """The inverse of `rounded`."""
+    if not is_call(x, qc.round_activations.default):
+        return x, None
+    source, *settings = args_of(x)
+    return source, Rounding(*settings)
