@@ -58,8 +58,7 @@ def _once(capture):
 def shared_captures(request):
     """torch.export is most of a test's time, so each language model's config is traced once, bar an opt-out."""
     from qcompile.formats.external import skeleton
-    from qcompile.frontend import example
-    from qcompile.frontend.example import capture
+    from qcompile.frontend import capture, example
     from qcompile.frontend.proof import language
 
     with pytest.MonkeyPatch.context() as patch:
