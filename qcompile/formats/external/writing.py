@@ -15,12 +15,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from qcompile.errors import QCompileError, QCompileWarning, suggest
-from qcompile.formats.assets import Assets, json_bytes, tokenizer_files
+from qcompile.formats.assets import Assets, json_bytes
 from qcompile.formats.external import awq, compressed_tensors, config, gguf, gguf_vocabulary, gptq
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.limits import Hazard, Limits, hazards_of
 from qcompile.formats.external.recover import NoPlaceError, Template
 from qcompile.formats.external.skeleton import Skeleton
+from qcompile.formats.pretrained import tokenizer_files
 from qcompile.formats.pretrained.tensors import write_tensors
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
