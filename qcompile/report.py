@@ -1,9 +1,10 @@
 """The report: what was done to each layer, what it cost, and what was left alone and why."""
 
 import io
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -92,16 +93,10 @@ class Report:
             layer["shape"] = list(layer["shape"])
         return data | {"worst_layers": [layer.name for layer in self.worst_layers()]}
 
-    @classmethod
-    def from_dict(cls, data: dict[str, Any]) -> Self:
-        """The inverse of `to_dict`."""
-        nested: dict[str, Any] = {
-            "layers": [Layer(**layer | {"shape": tuple(layer["shape"])}) for layer in data["layers"]],
-            "choices": [Choice(**choice) for choice in data["choices"]],
-            "learned": [Choice(**choice) for choice in data.get("learned", ())],
-            "skipped": [Skip(**skip) for skip in data["skipped"]],
-        }
-        return cls(**{key: value for key, value in data.items() if key != "worst_layers"} | nested)
+    def to_json(self) -> bytes:
+        """The content of `report.json`. JSON has no NaN or infinity, so those become null."""
+        data = json.loads(json.dumps(self.to_dict()), parse_constant=lambda _: None)
+        return json.dumps(data, indent=1).encode() + b"\n"
 
     def summary(self) -> str:
         """Everything but the table of layers."""

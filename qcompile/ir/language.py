@@ -3,9 +3,10 @@
 Models differ in what they make of an argument that is left out. The proof finds each model's way by trial.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
+import msgspec
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,8 +16,7 @@ from qcompile.errors import NotCapturedError, QCompileError
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
-@dataclass(frozen=True)
-class Positions:
+class Positions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The positions that a model takes when it is given none."""
 
     skips_padding: bool = False  # they count only the tokens that the mask shows
@@ -37,8 +37,7 @@ class Documents(Enum):
     APART_WITHOUT_CACHE = "apart_without_cache"  # the same, but only under `use_cache=False`
 
 
-@dataclass(frozen=True)
-class TokenTypes:
+class TokenTypes(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """What a model does with `token_type_ids`, which its graph does not take."""
 
     lookup: int | None = None  # which of the graph's lookups reads them, in order; `None` if the model ignores them
@@ -59,7 +58,7 @@ class Case(Enum):
 class LanguageModel:
     vocabulary: int  # the ids that it accepts
     context: int | None
-    positions: Positions = Positions()
+    positions: Positions = field(default_factory=Positions)
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
     longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
     uncaptured: frozenset[Case] = frozenset()

@@ -10,7 +10,7 @@ from models import language_model, tokens
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme, api
 from qcompile.cli import main
-from qcompile.formats.artifact.constants import Shard
+from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.pretrained.loading import load_pretrained, open_pretrained
 from qcompile.frontend.deferred import Deferred
 from qcompile.pipeline import driver

@@ -155,7 +155,7 @@ GRAPH_FAULTS = {
     "cannot take": lambda d: first(d, "aten.mul.Tensor")["args"].__setitem__(1, CODE),
     "the dtype": lambda d: first(d, "qcompile.embedding.default")["args"].__setitem__(5, {"dtype": CODE}),
     "the device": lambda d: first(d, "aten.arange.default")["kwargs"].update(device={"device": CODE}),
-    "is not a size": lambda d: d["nodes"][0]["type"]["shape"].__setitem__(0, CODE),
+    r"matching regex.*nodes\[0\]\.type\.shape\[0\]": lambda d: d["nodes"][0]["type"]["shape"].__setitem__(0, CODE),
     "earlier node": lambda d: first(d, "aten.mul.Tensor")["args"].__setitem__(0, {"node": len(d["nodes"]) - 1}),
     "no constant -1": lambda d: first(d, "constant").update(constant=-1),
     "must have a type": lambda d: first(d, "aten.mul.Tensor").pop("type"),
@@ -163,9 +163,21 @@ GRAPH_FAULTS = {
     "order of channels": lambda d: first(d, "qcompile.linear.default")["args"].__setitem__(5, {"node": 0}),
     "not those of its signature": lambda d: d["nodes"][0]["type"].update(dtype="int32"),
     "not the tensors": lambda d: d["outputs"].append(0),
-    "out of range": lambda d: d["outputs"].append(2**64),
-    "over the limit of 64": lambda d: d["nodes"][0]["type"].update(shape=[1] * 65),
-    "field 'python' is unknown": lambda d: d.update(python=CODE),
+    r"out of range, at \['outputs', 1\]": lambda d: d["outputs"].append(2**64),
+    r"length <= 64 - at `\$\.nodes\[0\]": lambda d: d["nodes"][0]["type"].update(shape=[1] * 65),
+    "unknown field `python`": lambda d: d.update(python=CODE),
+    "unknown field `cls`": lambda d: d["signature"]["result"].update(cls=CODE),
+    "unknown field `x`.*token_types": lambda d: d["signature"].update(token_types={"x": 1}),
+    r"unknown field `\\x1b\\nx{100,200} - at `\$\.nodes\[0\]`": lambda d: d["nodes"][0].update(
+        {"\x1b\n" + "x" * 9999: 1}
+    ),
+    "surrogate": lambda d: d.update({"\ud800": 1}),
+    "missing required field `outputs`": lambda d: d.pop("outputs"),
+    "got `bool`.*outputs": lambda d: d.update(outputs=[True]),
+    r"shape\[1\]": lambda d: d["nodes"][0]["type"]["shape"].__setitem__(1, "s1\n"),
+    "label_shift": lambda d: d["signature"]["language_model"].update(label_shift=2),
+    "vocabulary": lambda d: d["signature"]["language_model"].update(vocabulary=0),
+    "basis_changes": lambda d: d.update(basis_changes={"R1": -1}),
     "not a field's name": lambda d: d["signature"].update(
         result={"kind": "named_tuple", "keys": [CODE], "children": [{"kind": "tensor"}]}
     ),

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,7 +17,6 @@ from qcompile.formats import MODEL_TYPE
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.constants import (
     ConstantsRecord,
-    Shard,
     is_shard,
     read_carried,
     read_constants,
@@ -35,9 +35,10 @@ from qcompile.formats.artifact.manifest import (
     write_manifest,
 )
 from qcompile.formats.artifact.records import Malformed, within
+from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.artifact.split_model import SplitModelRecord, decode_split_model, encode_split_model
 from qcompile.formats.assets import CARD, Assets, is_tokenizer_file, tokenizer_files
-from qcompile.ir.program import Program
+from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.split_model import SplitModel
 from qcompile.report import Report, some
 
@@ -47,31 +48,30 @@ _GRAPH, _SPLIT_MODEL = "graph.json", "assembly.json"  # an artifact has one of t
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
 OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, _SOURCE_CONFIG)
-_MAX_COMPANION_BYTES = 2**28  # in all
+_MAX_SMALL_FILES_BYTES = 2**28  # of all the files besides the shards
 
 
 def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLike) -> None:
-    """Write an artifact. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
+    """Write an artifact atomically: if this is interrupted, `folder` holds either the old one or the new one."""
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
-    if _CONFIG in assets.files:  # see `auto_classes`
+    if _CONFIG in assets.files:  # the new model type makes transformers' auto classes load it through qcompile
         own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
         assets = assets.updated({_SOURCE_CONFIG: assets.files[_CONFIG], _CONFIG: own})
     try:
-        name, graph = _encoded(program)
+        name, graph = _encode_program(program)
         check_names([MANIFEST, name, *_OWN, *assets.files])
         with replacing(folder) as staging:
-            assets = _around_users_files(assets, folder)
+            assets = _without_users_files(assets, folder)
             constants = write_constants(program.constants(), staging)
-            report = json.loads(json.dumps(program.report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
             (staging / name).write_bytes(graph)
             (staging / _CONSTANTS).write_bytes(records.encode(constants))
-            (staging / _REPORT).write_bytes(json.dumps(report, indent=1).encode() + b"\n")
+            (staging / _REPORT).write_bytes(program.report.to_json())
             assets.write(staging)
             names = {name, *_OWN, *assets.files, *(c.file for c in constants.constants)}
             names.update(write_carried(assets.tensors, staging))
             write_manifest(staging, names, assets.source)
-            _read(staging)  # what cannot be loaded never replaces what can
+            _read(staging)  # so that an artifact that cannot be loaded never replaces a good one
     except Malformed as error:
         remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
         raise QCompileError(f"This model cannot be saved: {error}. {remedy}.") from None
@@ -79,8 +79,8 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
         raise QCompileError(f"Cannot save to {folder}: {error}. Put that right, or pick another folder.") from error
 
 
-def _around_users_files(assets: Assets, folder: Path) -> Assets:
-    """A model card or a licence that the user has put in the folder is not replaced by the source's."""
+def _without_users_files(assets: Assets, folder: Path) -> Assets:
+    """Drop the assets that would overwrite a file that the user has put in the folder, such as a licence."""
     needed = (_CONFIG, _SOURCE_CONFIG, "generation_config.json")
     theirs = users_files(folder, [name for name in assets.files if name not in needed and not is_tokenizer_file(name)])
     paths = {name: folder / name for name in theirs}
@@ -90,12 +90,23 @@ def _around_users_files(assets: Assets, folder: Path) -> Assets:
     return replace(assets, files={name: x for name, x in assets.files.items() if name not in theirs})
 
 
-def _encoded(model: Program | SplitModel) -> tuple[str, bytes]:
-    """The name and the content of the file that holds its graphs."""
+def _encode_program(model: Program | SplitModel) -> tuple[str, bytes]:
+    """The name and the content of the file that holds the model's graphs."""
     numbers = {constant: number for number, constant in enumerate(model.constants())}
     if isinstance(model, SplitModel):
         return _SPLIT_MODEL, records.encode(encode_split_model(model, numbers))
     return _GRAPH, records.encode(encode_graph(model, numbers))
+
+
+def _decode_program(name: str, content: bytes, constants: list[Constant], report: Report) -> Program | SplitModel:
+    if name == _SPLIT_MODEL:
+        return replace(decode_split_model(records.decode(content, SplitModelRecord), constants), report=report)
+    record = records.decode(content, GraphRecord)
+    if record.basis_changes is None:
+        # An older artifact counts them only in its report. A split model's report has just the totals of all its
+        # parts, so those start from none. That is safe: only R1 matters after loading, and no part is given R1.
+        record.basis_changes = +Counter({**report.rotations, SCALING: report.scaled_spaces})
+    return replace(decode_graph(record, constants), report=report)
 
 
 def load(folder: str | os.PathLike) -> tuple[Program | SplitModel, Assets]:
@@ -127,36 +138,29 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
 
     with _reading(MANIFEST):
         manifest = read_manifest(locate(folder, MANIFEST))
-        listed = [file for file in manifest.files if file.name != CARD]  # which is the user's to edit
+        listed = [file for file in manifest.files if file.name != CARD]  # the user may edit the model card
         names = [file.name for file in listed]
         if ARCHIVE in names:
             raise QCompileError(
                 f"{folder} is an ahead-of-time package, not an artifact. Give the artifact that it was exported from, "
                 "or open it in Python with qcompile.load and allow_native_code=True."
             )
-        is_assembly = manifest.version > 1 and _SPLIT_MODEL in names
-        if missing := {_SPLIT_MODEL if is_assembly else _GRAPH, *_OWN}.difference(names):
+        graph_file = _SPLIT_MODEL if manifest.version > 1 and _SPLIT_MODEL in names else _GRAPH
+        if missing := {graph_file, *_OWN}.difference(names):
             raise Malformed(f"it does not list {min(missing)}")
-        if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_COMPANION_BYTES:
-            raise Malformed(f"the files besides the weights are over the limit of {_MAX_COMPANION_BYTES:,} bytes")
+        if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_SMALL_FILES_BYTES:
+            raise Malformed(f"the files besides the weights are over the limit of {_MAX_SMALL_FILES_BYTES:,} bytes")
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashing releases the GIL
         contents = dict(zip(names, pool.map(checked, listed), strict=True))
     shards = {name: content for name, content in contents.items() if isinstance(content, Shard)}
     files = {name: content for name, content in contents.items() if isinstance(content, bytes)}
 
     with within(_CONSTANTS):
-        constants = read_constants(records.decode(records.parse(files.pop(_CONSTANTS)), ConstantsRecord), shards)
-    with within(name := _SPLIT_MODEL if is_assembly else _GRAPH):
-        data = records.parse(files.pop(name))
-        program: Program | SplitModel
-        if is_assembly:
-            program = decode_split_model(records.decode(data, SplitModelRecord), constants)
-        else:
-            program = decode_graph(records.decode(data, GraphRecord), constants)
+        constants = read_constants(records.decode(files.pop(_CONSTANTS), ConstantsRecord), shards)
     with within(_REPORT):
-        program = replace(program, report=records.decode(records.parse(files.pop(_REPORT)), Report, skip_unknown=True))
-    if isinstance(program, Program):
-        program.basis_changes.update(program.report.rotations)
+        report = records.decode(files.pop(_REPORT), Report)
+    with within(graph_file):
+        program = _decode_program(graph_file, files.pop(graph_file), constants, report)
     if _SOURCE_CONFIG in files:
         files[_CONFIG] = files.pop(_SOURCE_CONFIG)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest

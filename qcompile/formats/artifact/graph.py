@@ -1,19 +1,20 @@
-"""`graph.json`: a program's signature and nodes. A node is known by its position, so no name of one is stored."""
+"""`graph.json`: a program's signature and nodes. Nodes refer to each other by position, and have no names."""
 
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec import field
 from torch import fx
 from torch._ops import OpOverload
 
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import arguments
-from qcompile.formats.artifact.records import Malformed, within
+from qcompile.formats.artifact.records import Malformed, Record, within
 from qcompile.formats.artifact.signature import SignatureRecord, count_tensors, decode_signature, encode_signature
-from qcompile.formats.artifact.types import SizeNames, TypeRecord, decode_type
+from qcompile.formats.artifact.types import Count, SizeNames, TypeRecord, decode_type
 from qcompile.formats.artifact.vocabulary import ARITHMETIC, DTYPES, lookup, name_in, name_of, op_named
 from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.ops import Activation, qc
@@ -23,26 +24,25 @@ from qcompile.ir.verify import verify
 MAX_NODES = 500_000
 
 
-@dataclass(frozen=True)
-class NodeRecord:
+class NodeRecord(Record):
     op: str  # "input", "constant", "getitem", or a name in the vocabulary
     args: list[Any] = field(default_factory=list)
     kwargs: dict[str, Any] = field(default_factory=dict)
-    type: TypeRecord | None = None  # of a tensor, unless it is a constant, which has its own
+    type: TypeRecord | None = None  # of a tensor, except for a constant, whose type is in `constants.json`
     constant: int | None = None  # the position in `constants.json`
     name: str = ""  # what the source checkpoint calls this use of the constant
 
 
-@dataclass(frozen=True)
-class GraphRecord:
+class GraphRecord(Record):
     dtype: str
     signature: SignatureRecord
     nodes: list[NodeRecord]
     outputs: list[int]
+    basis_changes: dict[str, Count] | None = None  # always written, but absent from older artifacts
 
 
 def encode_graph(program: Program, constants: Mapping[Constant, int]) -> GraphRecord:
-    """`constants` has their positions in `constants.json`."""
+    """Describe a program as a record. `constants` gives each constant's position in `constants.json`."""
     sizes = SizeNames()
     signature = encode_signature(program.signature, sizes)
     numbers = {node: number for number, node in enumerate(program.graph.nodes)}
@@ -50,7 +50,9 @@ def encode_graph(program: Program, constants: Mapping[Constant, int]) -> GraphRe
     for node in list(numbers)[:-1]:
         with within(describe(node)):
             nodes.append(_encode_node(node, numbers, constants, sizes))
-    return GraphRecord(name_in(DTYPES, program.dtype), signature, nodes, [numbers[node] for node in program.outputs])
+    outputs = [numbers[node] for node in program.outputs]
+    changes = dict(sorted(program.basis_changes.items()))
+    return GraphRecord(name_in(DTYPES, program.dtype), signature, nodes, outputs, changes)
 
 
 def _encode_node(
@@ -85,7 +87,9 @@ def decode_graph(record: GraphRecord, constants: Sequence[Constant]) -> Program:
         if len(outputs) != count_tensors(signature.result) or not all(map(arguments.is_dense, outputs)):
             raise Malformed("they are not the tensors of the signature's result")
     graph.output(outputs)
-    program = Program(graph, signature, lookup(DTYPES, record.dtype, "dtype"))
+    program = Program(
+        graph, signature, lookup(DTYPES, record.dtype, "dtype"), basis_changes=Counter(record.basis_changes)
+    )
     _check(program)
     return program
 
@@ -116,7 +120,7 @@ def _decode_node(
 
 
 def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], graph: fx.Graph) -> tuple[fx.Node, bool]:
-    """The new node, and whether its value is a tensor."""
+    """Add a call of the op `name`. Return its node, and whether its value is a tensor."""
     if name == "getitem":
         if kwargs or len(args) != 2 or not _has_item(*args):
             raise Malformed("getitem takes an op with several results, and the position of one")
@@ -142,7 +146,7 @@ def _has_item(source: object, position: object) -> bool:
 
 
 def _check(program: Program) -> None:
-    """Beyond each node alone: the verifier, and what generated kernels take on trust."""
+    """Check the whole program: run the verifier, and check what the generated kernels assume."""
     shapes = [[str(getattr(size, "name", size)) for size in x.shape] for x in program.signature.inputs]
     declared = [(shape, x.dtype) for shape, x in zip(shapes, program.signature.inputs, strict=True)]
     if declared != [(list(map(str, shape_of(node))), type_of(node).dtype) for node in program.inputs]:
@@ -152,16 +156,16 @@ def _check(program: Program) -> None:
     for number, node in enumerate(program.graph.nodes):
         if getattr(node.target, "namespace", None) == "qcompile":
             with within(f"node {number}"):
-                _check_own_op(node)
+                _check_qcompile_op(node)
     try:
         verify(program, "loading")
     except QCompileError as error:
         raise Malformed(str(error).removesuffix(".")) from None
-    except (IndexError, ZeroDivisionError):  # the verifier's rules take it that their operands have axes and heads
+    except (IndexError, ZeroDivisionError):  # the verifier's rules assume that their operands have axes and heads
         raise Malformed("an op has an operand with too few axes") from None
 
 
-def _check_own_op(node: fx.Node) -> None:
+def _check_qcompile_op(node: fx.Node) -> None:
     args = args_of(node)
     if node.target is qc.activation.default:
         lookup({activation.value: activation for activation in Activation}, args[1], "activation")

@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
-from qcompile.formats.artifact.records import Malformed, shown
+from qcompile.formats.artifact.records import Malformed, Record, shown
 
 MANIFEST = "qcompile.json"
 ARCHIVE = "model.pt2"  # listed in place of a graph by an ahead-of-time package
@@ -21,8 +23,7 @@ _BLANK = "0" * 64
 _NAME = re.compile(r"(\w[\w.+ -]{0,199}/)?\w[\w.+ -]{0,199}", re.ASCII)
 
 
-@dataclass(frozen=True)
-class FileRecord:
+class FileRecord(Record):
     name: str
     bytes: int
     sha256: str
@@ -37,34 +38,30 @@ class FileRecord:
         return path.is_file() and _digest(path) == self.sha256
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(Record):
     format: str
-    version: int
-    sha256: str  # of this file, with these 64 digits all 0
+    version: Annotated[int, Meta(ge=1)]
+    sha256: str  # of this file, computed with these 64 digits set to 0
     files: list[FileRecord]
     source: str | None = None
 
 
 def write_manifest(folder: Path, names: Iterable[str], source: str | None) -> None:
     files = [FileRecord(name, size_of(folder / name), _digest(folder / name)) for name in sorted(names)]
-    blank = Manifest(_FORMAT, VERSION, _BLANK, files, source)
-    signed = replace(blank, sha256=hashlib.sha256(records.encode(blank)).hexdigest())
-    (folder / MANIFEST).write_bytes(records.encode(signed))
+    blank = records.encode(Manifest(_FORMAT, VERSION, _BLANK, files, source))
+    (folder / MANIFEST).write_bytes(blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1))
 
 
 def read_manifest(path: Path) -> Manifest:
     content = read_small(path)
-    data = records.parse(content)
+    data = records.decode(content, object)  # a later version may have other fields
     if not isinstance(data, dict) or data.get("format") != _FORMAT:
         raise Malformed("it is not the manifest of a qcompile artifact")
     if records.is_number(version := data.get("version")) and version > VERSION:  # type: ignore[operator]
         raise QCompileError(
             f"{path} has format version {version}, and this qcompile reads up to version {VERSION}. Upgrade qcompile."
         )
-    manifest = records.decode(data, Manifest)
-    if manifest.version < 1:
-        raise Malformed(f"there is no format version {manifest.version}")
+    manifest = records.decode(content, Manifest)
     blank = content.replace(manifest.sha256.encode(errors="replace"), _BLANK.encode(), 1)
     if hashlib.sha256(blank).hexdigest() != manifest.sha256:
         raise Malformed("its checksum is wrong")
@@ -73,7 +70,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def check_names(names: list[str]) -> None:
-    """Each name must stay inside the folder, and mean a file of its own even where case does not count."""
+    """Refuse a name that leaves the folder, or that clashes with another on a file system that ignores case."""
     if len(names) > MAX_FILES:
         raise Malformed(f"there are {len(names):,} files, over the limit of {MAX_FILES:,}")
     taken = {name.lower().partition("/")[0] for name in names if "/" in name}
@@ -86,7 +83,7 @@ def check_names(names: list[str]) -> None:
 
 
 def size_of(path: Path) -> int:
-    if not path.is_file():  # nor a pipe or a device, which may never end
+    if not path.is_file():  # a pipe or a device is refused too, since reading one may never end
         raise Malformed("the file is missing")
     return path.stat().st_size
 

@@ -1,10 +1,11 @@
-"""`assembly.json`: the graphs that stand in for the modules and weights of a model that keeps its own code."""
+"""`assembly.json`: a `SplitModel`, whose graphs replace modules and weights inside the model's own code."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import field
 
 from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_graph
-from qcompile.formats.artifact.records import Malformed, shown, within
+from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.signature import LanguageModelRecord, decode_language_model, encode_language_model
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
 from qcompile.ir.nodes import constant_of, is_layer, weight_of
@@ -12,35 +13,31 @@ from qcompile.ir.program import Constant
 from qcompile.ir.split_model import ATTENTIONS, Origin, SplitModel, WeightUse
 
 
-@dataclass(frozen=True)
-class PartRecord:
+class PartRecord(Record):
     module: str
     graph: GraphRecord
     settings: str | None = None
 
 
-@dataclass(frozen=True)
-class WeightUseRecord:
-    names: list[str]
+class WeightUseRecord(Record):
+    names: tuple[str, ...]
     graph: GraphRecord
     transposed: bool = False
     spare: bool = False
 
 
-@dataclass(frozen=True)
-class FloatRecord:
+class FloatRecord(Record):
     name: str
     constant: int
 
 
-@dataclass(frozen=True)
-class SplitModelRecord:
+class SplitModelRecord(Record):
     model_class: str
     dtype: str
     attention: str | None = None
     language_model: LanguageModelRecord | None = None
     parts: list[PartRecord] = field(default_factory=list)
-    stands: list[WeightUseRecord] = field(default_factory=list)
+    weight_uses: list[WeightUseRecord] = field(default_factory=list, name="stands")
     floats: list[FloatRecord] = field(default_factory=list)
 
 
@@ -55,7 +52,7 @@ def encode_split_model(split_model: SplitModel, numbers: Mapping[Constant, int])
             for name, x in split_model.parts.items()
         ],
         [
-            WeightUseRecord(list(x.names), encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
+            WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
             for x in split_model.weight_uses
         ],
         [FloatRecord(name, numbers[constant]) for name, constant in split_model.floats.items()],
@@ -69,13 +66,13 @@ def decode_split_model(record: SplitModelRecord, constants: Sequence[Constant]) 
     for part in record.parts:
         with within(f"the part {shown(part.module)}"):
             parts[part.module] = decode_graph(part.graph, constants)
-    for number, use in enumerate(record.stands):
+    for number, use in enumerate(record.weight_uses):
         with within(f"weight use {number}"):
             program = decode_graph(use.graph, constants)
             last = program.outputs[0] if len(program.outputs) == 1 else None
             if not (use.names and last and is_layer(last) and constant_of(weight_of(last)).format):
                 raise Malformed("it is not one packed layer of a parameter")
-            weight_uses.append(WeightUse(tuple(use.names), program, use.transposed, use.spare))
+            weight_uses.append(WeightUse(use.names, program, use.transposed, use.spare))
     for entry in record.floats:
         if not 0 <= entry.constant < len(constants) or constants[entry.constant].format:
             raise Malformed(f"there is no float constant {entry.constant}")

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.artifact.constants import Shard
 from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.artifact.shards import Shard, cpu_copy, fill_shards, save_shard
 from qcompile.ir.program import Constant
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -131,23 +130,14 @@ def _pickled(path: Path) -> Iterator[tuple[str, Constant]]:
 
 
 def write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Write tensors as they come, under the file names that transformers looks for."""
     shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = room = 0
-
-    def flush() -> None:
-        save_file(held, path := folder / f"{len(shards)}.part", metadata={"format": "pt"})
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it private, whatever the umask
-        shards.append(list(held))
-        held.clear()
-
-    for name, tensor in tensors:
-        if held and tensor.nbytes > room:
-            flush()
-        room = (room if held else SHARD_BYTES) - tensor.nbytes
-        held[name] = tensor.clone(memory_format=torch.contiguous_format)
-        total += tensor.nbytes
-    flush()
+    total = 0
+    for shard in fill_shards(((name, cpu_copy(x, x.dtype)) for name, x in tensors), SHARD_BYTES):
+        save_shard(shard, folder / f"{len(shards)}.part", {"format": "pt"})  # the final name needs the count
+        shards.append(list(shard))
+        total += sum(x.nbytes for x in shard.values())
+        shard.clear()  # free it before the next one fills
 
     places: dict[str, str] = {}
     for number, names in enumerate(shards):

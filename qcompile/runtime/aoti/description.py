@@ -2,12 +2,11 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from qcompile.formats.artifact.folder import is_artifact, locate
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest
-from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.artifact.records import Malformed, Record
 from qcompile.formats.artifact.signature import SignatureRecord
 
 DESCRIPTION, REPORT = "package.json", "report.json"
@@ -15,8 +14,7 @@ OWN_FILES = ARCHIVE, DESCRIPTION, REPORT
 FORWARD, STEP = "model", "step"  # the archive's programs. torch's loaders take the first by default.
 
 
-@dataclass(frozen=True)
-class CachePage:
+class CachePage(Record):
     """The KV cache is a uint8 tensor `[batch, pages, bytes]`."""
 
     tokens: int
@@ -29,8 +27,7 @@ class CachePage:
         return batch * self.shape(batch, capacity)[1] * self.bytes
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(Record):
     torch: str
     platform: str
     instructions: str

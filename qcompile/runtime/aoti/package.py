@@ -49,9 +49,9 @@ def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bo
                 if file.name != ARCHIVE:
                     files[file.name] = read_small(path)
         with within(REPORT):
-            report = records.decode(records.parse(files.pop(REPORT)), Report, skip_unknown=True)
+            report = records.decode(files.pop(REPORT), Report)
         with within(DESCRIPTION):
-            description = records.decode(records.parse(files.pop(DESCRIPTION)), Description)
+            description = records.decode(files.pop(DESCRIPTION), Description)
             _check_fits(folder, description, machine)
             return Package(locate(folder, ARCHIVE), description, report, Assets(files, manifest.source))
     except (Malformed, OSError) as error:

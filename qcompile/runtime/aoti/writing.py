@@ -1,7 +1,6 @@
 """Export a model as a package."""
 
 import copy
-import json
 import os
 import sys
 import sysconfig
@@ -62,8 +61,7 @@ def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None
         with replacing(folder) as staging, progress("Building the package"), torch.random.fork_rng([]):
             description = _write_archive(bound, step, isa, assets, staging / ARCHIVE)
             (staging / DESCRIPTION).write_bytes(records.encode(description))
-            content = json.loads(json.dumps(report.to_dict()), parse_constant=lambda _: None)  # JSON has no NaN
-            (staging / REPORT).write_text(json.dumps(content, indent=1) + "\n")
+            (staging / REPORT).write_bytes(report.to_json())
             assets.write(staging)
             write_manifest(staging, {*OWN_FILES, *assets.files}, assets.source)
     except KernelBuildError as error:
