@@ -93,10 +93,10 @@ class Report:
             layer["shape"] = list(layer["shape"])
         return data | {"worst_layers": [layer.name for layer in self.worst_layers()]}
 
-    def to_json(self) -> bytes:
+    def to_json(self) -> str:
         """The content of `report.json`. JSON has no NaN or infinity, so those become null."""
         data = json.loads(json.dumps(self.to_dict()), parse_constant=lambda _: None)
-        return json.dumps(data, indent=1).encode() + b"\n"
+        return json.dumps(data, indent=1) + "\n"
 
     def summary(self) -> str:
         """Everything but the table of layers."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from artifacts import contents
 from torch import nn
 
 import qcompile
@@ -44,3 +45,13 @@ def test_they_give_the_outputs_that_they_gave_when_they_were_written(saved_again
         models.append(model)
     expected = json.loads((HERE / "expected.json").read_text())
     torch.testing.assert_close(outputs(*models), list(map(torch.tensor, expected)), rtol=0, atol=1e-4)
+
+
+def test_the_fixtures_hold_no_file_that_loading_leaves_unchecked():
+    """`load` checks each file that a manifest lists, and the test above loads both folders."""
+    expected = {".gitattributes", "expected.json"}
+    for name in ("assembly", "defaults"):
+        listed = json.loads((HERE / name / "qcompile.json").read_text())["files"]
+        expected |= {f"{name}/qcompile.json", *(f"{name}/{file['name']}" for file in listed)}
+    assert contents(HERE).keys() == expected
+    assert qcompile.load(HERE / "defaults", kernels="reference").config.model_type == "bert"

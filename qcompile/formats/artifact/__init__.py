@@ -66,7 +66,7 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
             constants = write_constants(program.constants(), staging)
             (staging / name).write_bytes(graph)
             (staging / _CONSTANTS).write_bytes(records.encode(constants))
-            (staging / _REPORT).write_bytes(program.report.to_json())
+            (staging / _REPORT).write_bytes(program.report.to_json().encode())
             assets.write(staging)
             names = {name, *_OWN, *assets.files, *(c.file for c in constants.constants)}
             names.update(write_carried(assets.tensors, staging))

@@ -61,7 +61,7 @@ def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None
         with replacing(folder) as staging, progress("Building the package"), torch.random.fork_rng([]):
             description = _write_archive(bound, step, isa, assets, staging / ARCHIVE)
             (staging / DESCRIPTION).write_bytes(records.encode(description))
-            (staging / REPORT).write_bytes(report.to_json())
+            (staging / REPORT).write_bytes(report.to_json().encode())
             assets.write(staging)
             write_manifest(staging, {*OWN_FILES, *assets.files}, assets.source)
     except KernelBuildError as error:

@@ -330,7 +330,7 @@ def _require_same(template: nn.Module, tensors: Mapping[str, Tensor], split_mode
     own, modules = tensors_of(template), dict(template.named_modules(remove_duplicate=False))
     names = [name for name, x in own.items() if name not in tensors or x.shape != tensors[name].shape]
     names += [name for name in tensors.keys() - own.keys() if name.rpartition(".")[0] not in modules]
-    names += [name for use in split_model.stands for name in use.names if name not in own]
+    names += [name for use in split_model.weight_uses for name in use.names if name not in own]
     if names := names + [name for name in split_model.parts if name not in modules]:
         raise QCompileError(
             f"This {type(template).__name__} differs from the {split_model.origin.name:.80} that was compiled, in "
