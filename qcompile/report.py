@@ -16,7 +16,7 @@ _WORST_LAYERS = 5
 
 @dataclass(frozen=True)
 class Layer:
-    """One quantized linear or table."""
+    """One quantized linear layer or embedding table."""
 
     name: str
     shape: tuple[int, int]  # [outputs, inputs]; the outputs of experts are those of all of them
@@ -49,7 +49,7 @@ class Choice:
 
 @dataclass(repr=False)
 class Report:
-    """Prints as a table; `to_dict` gives the same as plain data."""
+    """What compiling did to a model. It prints as a table, and `to_dict` gives the same as plain data."""
 
     bytes: int = 0
     bits_per_weight: float = 0.0
@@ -69,7 +69,7 @@ class Report:
             self.skipped.append(Skip(what, why))
 
     def add(self, piece: "Report") -> None:
-        """Take in the report of one more piece of the model. The totals of sizes are left to be counted."""
+        """Merge in the report of another piece of the model. The caller must then count the size totals again."""
         self.layers += piece.layers
         self.choices += [choice for choice in piece.choices if choice not in self.choices]
         self.learned += [choice for choice in piece.learned if choice not in self.learned]
@@ -144,7 +144,7 @@ class Plan(Report):
 
 
 def some(noun: str, names: Sequence[str], most: int = 3) -> str:
-    """As in "the tensors a, b, c and 2 more"."""
+    """List names briefly for a message, as in "the tensors a, b, c and 2 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return f"the {noun}{'s' * (len(names) > 1)} {', '.join(names[:most])}{more}"
 

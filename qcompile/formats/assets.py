@@ -1,9 +1,9 @@
-"""What travels with a model and is no part of its graph: config, tokenizer, other files, and unused tensors."""
+"""A model's assets, everything saved with it besides its graph: config, tokenizer, other files and tensors."""
 
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -22,16 +22,17 @@ _TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
     *("additional_chat_templates/*.jinja", "spiece.model", "sentencepiece.bpe.model", *PROCESSOR_FILES),
 )
-_OF_THE_LOAD = ("is_local", "local_files_only", "name_or_path")  # which transformers saves among the settings
+_LOAD_ARGUMENTS = ("is_local", "local_files_only", "name_or_path")  # transformers saves these as if they were settings
+_MAX_JSON_BYTES = 2**27
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """Or a processor's."""
+    """Whether the file belongs to a tokenizer or to a processor."""
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
 
 
 def read_within(folder: Path, name: str) -> bytes:
-    """A link could lead to any file, which an export would then publish, so only two kinds are followed."""
+    """Read a file of the folder. Refuse most links: one could lead to any file, which an export would then publish."""
     target = (folder / name).resolve()
     is_shared = is_tokenizer_file(name) and target.name == name
     if not (target == folder.resolve() / name or is_shared or target.match("models--*/blobs/*")):
@@ -47,16 +48,16 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 @dataclass(frozen=True)
 class Assets:
-    """File contents by relative path, as transformers writes them. They outlive the folder that they came from."""
+    """A model's files, by relative path, and its unused tensors. The files are in memory, so their folder may go."""
 
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     source: str | None = None  # the hub id or the folder of the float model
     tensors: Mapping[str, Constant] = field(default_factory=dict, repr=False)  # carried over, and never run
-    left_out: tuple[Skip, ...] = ()  # of the source, for the report
+    left_out: tuple[Skip, ...] = ()  # what the source had that is not kept, for the report
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
-        """What these objects write of themselves. `tokenizer` may be a processor."""
+        """Collect the files that the model's configs and the tokenizer save. `tokenizer` may be a processor."""
         files = saved_files(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
         with tempfile.TemporaryDirectory() as folder:
             for attribute in ("config", "generation_config"):
@@ -69,7 +70,7 @@ class Assets:
     def json(self, filename: str) -> dict[str, Any]:
         """A JSON file's content, which is empty if there is no such file."""
         with _reading(filename):
-            return dict(json.loads(self.files.get(filename, b"{}"), object_hook=_non_finite).items())
+            return parse_json(self.files.get(filename, b"{}"), object_hook=_non_finite)
 
     @property
     def tensor_bytes(self) -> int:
@@ -79,6 +80,7 @@ class Assets:
         return replace(self, files={**self.files, **files})
 
     def without(self, *left_out: Skip) -> Self:
+        """Note more things that were left out. Nothing is removed."""
         return replace(self, left_out=self.left_out + left_out)
 
     def write(self, folder: Path) -> None:
@@ -106,7 +108,7 @@ class Assets:
         return self._loaded(AutoTokenizer, "tokenizer")
 
     def processor(self) -> Any:
-        """What prepares the model's pictures or sound, or `None`. It is built as the tokenizer is."""
+        """The model's processor for pictures or sound, or `None`. Like the tokenizer, it runs no code of the files."""
         if self.files.keys().isdisjoint(PROCESSOR_FILES):
             return None
         from transformers import AutoProcessor
@@ -123,13 +125,13 @@ class Assets:
 
 
 def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers would open the paths in these settings, wherever they lead."""
+    """Drop the settings that name files, since transformers would open those paths wherever they lead."""
     kept = {key: x for key, x in settings.items() if not key.endswith(("_file", "_files"))}
     return {key: _without_paths(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 
 def saved_files(tool: Any) -> dict[str, bytes]:
-    """What a tokenizer or a processor writes, less the truncation and padding that its last call left switched on."""
+    """The files that a tokenizer or processor saves, without any truncation or padding left on by its last call."""
     from tokenizers import Tokenizer
 
     with tempfile.TemporaryDirectory() as name:
@@ -144,8 +146,23 @@ def saved_files(tool: Any) -> dict[str, bytes]:
             files[name] = core.to_str(pretty=True).encode()
     if TOKENIZER_CONFIG in files:
         settings = json.loads(files[TOKENIZER_CONFIG])
-        files[TOKENIZER_CONFIG] = json_bytes({key: x for key, x in settings.items() if key not in _OF_THE_LOAD})
+        files[TOKENIZER_CONFIG] = json_bytes({key: x for key, x in settings.items() if key not in _LOAD_ARGUMENTS})
     return files
+
+
+def parse_json(content: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> dict[str, Any]:
+    if not isinstance(data := json.loads(content, object_hook=object_hook), dict):
+        raise ValueError("it holds no JSON object")
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
+            raise ValueError("it is missing, or too large")
+        return parse_json(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise QCompileError(f"{path.name} cannot be read: {error!s:.200}") from error
 
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
@@ -153,7 +170,7 @@ def json_bytes(content: Mapping[str, Any]) -> bytes:
 
 
 def _non_finite(fields: dict[str, Any]) -> Any:
-    """transformers writes an infinity as `{"__float__": "Infinity"}`."""
+    """Decode `{"__float__": "Infinity"}` and the like, which is how transformers writes a float that is not finite."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 

@@ -10,14 +10,15 @@ from qcompile.formats.assets import Assets
 from qcompile.formats.external.reading import read
 from qcompile.formats.pretrained.loading import is_quantized
 from qcompile.formats.pretrained.source_files import OTHER_WEIGHTS
+from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel
 
-_TELLING_FILES = ["config.json", "quantize_config.json", "quant_config.json", "qmodel.pt", artifact.MANIFEST]
+_MARKER_FILES = ["config.json", *QUANTIZER_CONFIGS, HQQ_WEIGHTS, artifact.MANIFEST]  # all that `is_quantized` looks at
 
 
 def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
-    """The folder of an artifact or of a quantized checkpoint. Of a float model, only the config is downloaded."""
+    """The local folder of an artifact or quantized checkpoint. `None` for a float model, which is not downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise QCompileError(f"A saved model is named by a folder or a hub id, not by a {type(source).__name__}.")
     if os.path.isdir(folder := Path(os.path.expanduser(source))):
@@ -33,14 +34,15 @@ def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
                 f"{with_hub_hint(error)} Give a Hugging Face Hub id, or a folder."
             ) from error
 
-    if not is_quantized(download(allow_patterns=_TELLING_FILES)):
+    if not is_quantized(download(allow_patterns=_MARKER_FILES)):
         return None
     if any((folder := download(ignore_patterns=list(OTHER_WEIGHTS))).glob("*.safetensors")):
         return folder
-    return download(allow_patterns=["pytorch_model*.bin", "qmodel.pt"])
+    return download(allow_patterns=["pytorch_model*.bin", HQQ_WEIGHTS])
 
 
 def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
+    """Like `find_quantized`, but a float model is an error."""
     if (folder := find_quantized(source, **hub)) is None:
         raise QCompileError(
             f"{source} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "

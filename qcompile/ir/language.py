@@ -1,6 +1,6 @@
 """How a call of a causal language model maps to its graph, `(input_ids, attention_mask, position_ids) -> logits`.
 
-Models differ in what they make of an argument that is left out. The proof finds each model's way by trial.
+Models differ in what they make of an argument that is left out. Capture finds each model's convention by running it.
 """
 
 from dataclasses import dataclass, field
@@ -16,11 +16,12 @@ from qcompile.errors import NotCapturedError, QCompileError
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
+# `Positions`, `TokenTypes` and `Documents` are written to artifacts as they are, so a rename changes the format.
 class Positions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The positions that a model takes when it is given none."""
+    """How a model counts positions when it is given none."""
 
     skips_padding: bool = False  # they count only the tokens that the mask shows
-    padding_id: int | None = None  # they count only other tokens than this, from one past it, as RoBERTa's do
+    padding_id: int | None = None  # as in RoBERTa: they skip this token, and start at `padding_id + 1`
 
     def of(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         if self.padding_id is not None:
@@ -45,7 +46,7 @@ class TokenTypes(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
 
 class Case(Enum):
-    """The calls that a graph may have no answer for, as messages name them."""
+    """The kinds of call that a graph may not support. Artifacts store the names, and messages show the values."""
 
     FORWARD = "a direct call"
     NO_MASK = "a call with no attention_mask"
@@ -56,11 +57,13 @@ class Case(Enum):
 
 @dataclass(frozen=True)
 class LanguageModel:
-    vocabulary: int  # the ids that it accepts
+    """A causal language model's limits, and its conventions for positions and labels."""
+
+    vocabulary: int  # the number of token ids
     context: int | None
     positions: Positions = field(default_factory=Positions)
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
-    longest_text: int | None = None  # if `generate` follows the model's own only up to some length, perhaps 0
+    longest_text: int | None = None  # the length up to which `generate` matches the model's own; it may be 0
     uncaptured: frozenset[Case] = frozenset()
 
     def check_ids(self, ids: Tensor) -> None:
@@ -75,7 +78,7 @@ class LanguageModel:
             raise NotCapturedError(f"The model's graph does not give the original's result for {case.value}.")
 
     def inputs(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[Tensor]:
-        """The graph's, with the model's own defaults."""
+        """The graph's three inputs. A missing mask or missing positions get the model's own defaults."""
         self.require(Case.FORWARD)
         if mask is None:
             self.require(Case.NO_MASK)

@@ -25,7 +25,7 @@ class Kind(Enum):
 
 
 class Record(dict[str, Any]):
-    """WeightUses in for a dataclass result whose class is not at hand. Fields read by attribute, key or position."""
+    """A substitute for a dataclass result whose class is not at hand. Read a field by attribute, key or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -67,7 +67,7 @@ class Structure:
 
 
 def flatten(value: object, *, skip_objects: bool = False) -> tuple[Structure, list[Tensor]]:
-    """Take the tensors out of a nested value, in order. `skip_objects` takes a cache, or the like, for `None`."""
+    """Split a nested value into its structure and tensors. With `skip_objects`, an object such as a cache is `None`."""
     if isinstance(value, Tensor):
         return Structure(Kind.TENSOR), [value]
     if value is None or isinstance(value, bool | int | float | str):
@@ -112,11 +112,11 @@ class Input:
     name: str  # of the argument that holds it
     shape: tuple[int | Axis, ...]
     dtype: torch.dtype
-    default: int | Positions | None = None  # if it may be left out: what it then holds
-    is_exact: bool = False  # the model's result depends on which integer type it has
+    default: int | Positions | None = None  # what fills it when it is left out; `None` if it is required
+    is_exact: bool = False  # the result depends on its integer dtype, so no other is converted to it
 
     def default_for(self, first: Tensor, mask: Tensor | None = None) -> Tensor:
-        """It is shaped like the leading axes of the `first` input."""
+        """Build this input's default value, shaped like the leading axes of the `first` input."""
         if isinstance(self.default, Positions):
             return self.default.of(first, mask).to(self.dtype)
         return first.new_full(first.shape[: len(self.shape)], self.default or 0, dtype=self.dtype)
@@ -124,14 +124,16 @@ class Input:
 
 @dataclass(frozen=True)
 class Signature:
+    """The calls that a program accepts, and the form of its result."""
+
     positional: tuple[str, ...]  # the names that positional arguments take
     arguments: Structure  # a dict, by name
     inputs: tuple[Input, ...]
     result: Structure
     language_model: LanguageModel | None = None
-    attributes: tuple[str, ...] = ()  # the model's public ones, whose values the graph has fixed
-    documents: Documents | None = None  # `None` if the graph can follow no way of the model's
-    token_types: TokenTypes | None = None  # likewise, and if they are an input of the graph
+    attributes: tuple[str, ...] = ()  # the model's public attributes, whose values are fixed in the graph
+    documents: Documents | None = None  # `None` if the graph cannot reproduce what the model does
+    token_types: TokenTypes | None = None  # `None` likewise, or if token types are an input of the graph
     defaulted: tuple[str, ...] = ()  # the arguments for which `None` is not the same as leaving them out
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -139,7 +141,7 @@ class Signature:
         return self.checked(self.tensors(args, kwargs))
 
     def tensors(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
-        """The same, with their shapes and dtypes unchecked."""
+        """Like `bind`, but without checking shapes and dtypes."""
         given = self.by_name(args, kwargs)
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
         for name, value in given.items():
@@ -219,7 +221,7 @@ class Signature:
 
 
 def _converts(tensor: Tensor, spec: Input) -> bool:
-    """Floats may be rounded. Integers must keep their values."""
+    """Whether the tensor may be cast to the input's dtype. Floats may be rounded; integers must keep their values."""
     if (tensor.is_floating_point(), tensor.is_complex()) != (spec.dtype.is_floating_point, spec.dtype.is_complex):
         return False
     if tensor.is_floating_point() or tensor.is_complex():

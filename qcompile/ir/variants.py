@@ -1,4 +1,4 @@
-"""A text model's graph, changed in place to suit one kind of call. The graph may be a program's or a bound one."""
+"""Rewrites that adapt a text model's graph, in place, to one kind of call. They work before or after binding."""
 
 import functools
 import operator
@@ -17,13 +17,13 @@ Change = Callable[[fx.Graph], None]
 
 
 def without_padding(graph: fx.Graph) -> None:
-    """For a mask of ones. Causal attention then needs no mask of `[length, length]`."""
+    """Drop the padding mask, for a call whose mask is all ones. Causal attention then needs no `[L, L]` mask."""
     for node in graph.find_nodes(op="call_function", target=qc.attention.default):
         node.update_arg(3, None)
 
 
 def with_documents_apart(graph: fx.Graph) -> None:
-    """For a mask of ones, and positions that jump between documents. No token sees another document's."""
+    """Keep each token within its own document, for a call with a mask of ones and positions that jump."""
     ids, mask, positions = graph.find_nodes(op="placeholder")[:3]
     length, first = shape_of(ids)[1], next(node for node in graph.nodes if node.op != "placeholder")
     same, from_mask = insert(first, same_document, positions, type=None), {mask}
@@ -42,14 +42,14 @@ def with_documents_apart(graph: fx.Graph) -> None:
 
 
 def same_document(positions: Tensor) -> Tensor:
-    """`[B, 1, L, L]`."""
+    """A mask `[B, 1, L, L]` of the pairs of tokens that are in the same document."""
     documents = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(-1)
     return documents[:, None, :, None] == documents[:, None, None, :]
 
 
 @functools.cache
 def with_token_types(way: TokenTypes) -> Change:
-    """A last input is the token types."""
+    """The rewrite that adds the token types as a last input."""
 
     def change(graph: fx.Graph) -> None:
         types = _new_input(graph, "token_types")
@@ -69,7 +69,7 @@ def with_token_types(way: TokenTypes) -> Change:
 
 
 def lookups_of(graph: fx.Graph) -> list[tuple[Node, Node]]:
-    """Each lookup of a table's rows, with its indices."""
+    """Each embedding lookup, with the node that gives its indices."""
     nodes = (node for node in graph.nodes if node.target in EMBEDDINGS or node.op == "call_module")
     firsts = ((node, node.args[node.target is aten.embedding.default]) for node in nodes)
     return [(node, x) for node, x in firsts if not type_of(x).dtype.is_floating_point]
@@ -81,7 +81,7 @@ def _new_input(graph: fx.Graph, name: str) -> Node:
 
 
 def with_chosen_positions(graph: fx.Graph) -> None:
-    """A last input indexes the positions whose logits are wanted, and the head runs on those alone."""
+    """Add a last input that indexes the positions whose logits are wanted, and run the head only on those."""
     chosen, (x, head) = _new_input(graph, "chosen"), _head(graph)
     head[-1].replace_input_with(x, insert(head[-1], _at_positions, x, chosen, type=None))
 
@@ -91,7 +91,7 @@ def _at_positions(x: Tensor, chosen: Tensor | slice) -> Tensor:
 
 
 def with_last_position(graph: fx.Graph) -> None:
-    """The head runs on the last position alone."""
+    """Run the head only on the last position."""
     x, head = _head(graph)
     batch, _, width = shape_of(x)
     last = insert(head[-1], aten.slice.Tensor, x, 1, -1, None, type=replace(type_of(x), shape=(batch, 1, width)))
@@ -101,7 +101,7 @@ def with_last_position(graph: fx.Graph) -> None:
 
 
 def _head(graph: fx.Graph) -> tuple[Node, list[Node]]:
-    """The chain of nodes that treat each position alone, from the output back, and the value that it starts from."""
+    """Find the final nodes that treat each position separately. Return their input, and the nodes, last first."""
     chain = [graph.output_node()]
     (x,) = args_of(chain[0])[0]
     while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x)):

@@ -16,6 +16,7 @@ import qcompile
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained import source_files
 from qcompile.formats.pretrained.loading import assets_of
+from qcompile.formats.pretrained.tensors import first_weights
 
 QUICK = {"method": "rtn", "rotate": (), "kernels": "reference"}
 
@@ -103,7 +104,7 @@ def test_each_file_is_kept_or_named(given, source, tmp_path):
 
 
 def test_files_over_the_limit_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(source_files, "_MOST_BYTES", 100)
+    monkeypatch.setattr(source_files, "_MAX_BYTES", 100)
     for name, size in (("tokenizer.json", 80), ("README.md", 30), ("LICENSE", 10)):
         (tmp_path / name).write_bytes(b"x" * size)
     found = source_files.folder_files(tmp_path)
@@ -126,6 +127,16 @@ def test_only_the_weights_that_were_read_go_unnamed(tmp_path):
     assert (tmp_path / "model.safetensors.index.json").exists() and not source_files.folder_files(tmp_path).left_out
     save_model(model, tmp_path / "model.safetensors")  # which transformers prefers
     assert "model-00001" in " ".join(skip.what for skip in source_files.folder_files(tmp_path).left_out)
+
+
+def test_an_unrelated_safetensors_file_is_not_taken_for_the_weights_beside_a_pickle(tmp_path):
+    (model := small_model()).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    save_model(torch.nn.Linear(2, 2), tmp_path / "head.safetensors")
+    assets = assets_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), None, is_given=False)
+    assert not assets.tensors and [skip.what for skip in assets.left_out] == ["the file head.safetensors"]
+    assert first_weights(["pytorch_model.bin", "4bit.safetensors", "quantize_config.json"]) == "4bit.safetensors"
+    assert first_weights(["qmodel.pt", "4bit.safetensors"]) == "4bit.safetensors"
 
 
 CHANGES = {

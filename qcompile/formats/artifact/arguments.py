@@ -37,7 +37,7 @@ _TAGS = {torch.dtype: "dtype", torch.layout: "layout", torch.memory_format: "mem
 
 
 def encode_argument(value: object, numbers: Mapping[Node, int]) -> object:
-    """`numbers` has the position of each node so far."""
+    """Turn an argument into JSON data. `numbers` gives each node's position in the graph."""
     if isinstance(value, Node):
         return {"node": numbers[value]}
     if isinstance(value, list | tuple):
@@ -56,7 +56,7 @@ def encode_argument(value: object, numbers: Mapping[Node, int]) -> object:
 
 
 def decode_argument(value: Any, nodes: Sequence[Node], *, in_list: bool = False) -> Any:
-    """`nodes` are those so far."""
+    """The inverse of `encode_argument`. `nodes` are the nodes that have been decoded so far."""
     if value is None or isinstance(value, bool | str) or is_number(value):
         return value
     if isinstance(value, list) and not in_list:
@@ -126,7 +126,7 @@ def check_call(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     given |= kwargs
     if missing := signature.required - given.keys():
         raise Malformed(f"{op} lacks its argument {min(missing)!r}")
-    fits = _fits_own if op.namespace == "qcompile" else _fits
+    fits = _fits_exactly if op.namespace == "qcompile" else _fits
     for name, value in given.items():
         if not (_is_allowed_text(op, value) and fits(value, signature.types[name])):
             found = "a node of another kind" if isinstance(value, Node) else shown(value)
@@ -141,6 +141,7 @@ def _is_allowed_text(op: OpOverload, value: object) -> bool:
     return value is ASSERTION_MESSAGE if op in ASSERTIONS else value in WORDS
 
 
+_NUMERIC = ("Tensor", "number", "int", "float", "bool")  # a number may stand for a tensor, as in `x * 2`
 _LITERALS = {"str": str, "ScalarType": torch.dtype, "Layout": torch.layout, "Device": torch.device}
 _LITERALS |= {"MemoryFormat": torch.memory_format}
 
@@ -162,11 +163,8 @@ def _fits(value: Any, kind: str) -> bool:
     return (kind == "Tensor" and is_dense(value)) or (kind in _NUMERIC and is_scalar(value))
 
 
-_NUMERIC = ("Tensor", "number", "int", "float", "bool")  # a number may stand for a tensor, as in `x * 2`
-
-
-def _fits_own(value: Any, kind: str) -> bool:
-    """Kernels are generated from the arguments of qcompile's ops, so each must be exactly what it says."""
+def _fits_exactly(value: Any, kind: str) -> bool:
+    """Check an argument of a qcompile op. Kernels are generated from these, so each type must match exactly."""
     if kind in ("Tensor", "Optional[Tensor]"):
         return is_dense(value) or (value is None and kind != "Tensor")
     if kind == "List[Optional[Tensor]]":

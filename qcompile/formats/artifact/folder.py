@@ -1,4 +1,4 @@
-"""Replacing an artifact in one step, with nothing but `rename`.
+"""Replace an artifact atomically, using only `rename`.
 
 Two folders cannot be swapped on every file system, and a mount point cannot be renamed at all. So the new files are
 written to `.partial` inside the folder, which becomes `.next` when they are whole. That rename is the commit: readers
@@ -34,7 +34,7 @@ def is_artifact(folder: str | os.PathLike) -> bool:
 
 
 def users_files(folder: Path, names: Iterable[str]) -> list[str]:
-    """Those of `names` that are in the folder, and are not its artifact's to replace."""
+    """Those of `names` that exist in the folder but belong to the user, and not to the artifact there."""
     own = _own_files(folder)
     present = [name for name in names if name not in own and os.path.lexists(folder / name)]
     _refuse_links(folder, {Path(name).parent for name in present} - {Path()})
@@ -42,7 +42,7 @@ def users_files(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def _own_files(folder: Path) -> set[str]:
-    """A model card that has been edited is the user's."""
+    """The files that belong to the folder's artifact. A model card that has been edited counts as the user's."""
     files = read_manifest(folder / MANIFEST).files if (folder / MANIFEST).exists() else []
     return {file.name for file in files if file.name != CARD or file.is_intact(folder / CARD)}
 
@@ -91,8 +91,8 @@ def _refuse_links(folder: Path, paths: Iterable[str | Path]) -> None:
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """An empty folder to write an artifact in. If the block ends well, that artifact replaces the one in `folder`."""
-    is_new = not folder.exists()  # then it appears only when it is whole
+    """Yield an empty folder to write an artifact in. If the block succeeds, it replaces the one in `folder`."""
+    is_new = not folder.exists()  # a new folder appears only when it is complete
     home = folder.with_name(f".qcompile-{folder.name[:200]}") if is_new else folder
     home.mkdir(parents=True, exist_ok=True)
     try:
@@ -103,7 +103,7 @@ def replacing(folder: Path) -> Iterator[Path]:
                 shutil.rmtree(home if is_new else home / _PARTIAL, ignore_errors=True)
                 raise
             finally:
-                with suppress(OSError):  # Windows keeps a file that is open, and its release removes this one
+                with suppress(OSError):  # Windows cannot delete an open file, but releasing the lock does it there
                     (home / _LOCK).unlink()
     except Timeout:
         raise QCompileError(f"Another process is saving to {folder}. Wait for it, or pick another folder.") from None
@@ -113,7 +113,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
 
 def _replace_within(folder: Path) -> Iterator[Path]:
-    _settle(folder)
+    _move_into_place(folder)
     partial = folder / _PARTIAL
     if partial.exists():
         shutil.rmtree(partial)
@@ -124,10 +124,10 @@ def _replace_within(folder: Path) -> Iterator[Path]:
         _flush(path)
     partial.rename(folder / _NEXT)
     _flush(folder)
-    _settle(folder)
+    _move_into_place(folder)
 
 
-def _settle(folder: Path) -> None:
+def _move_into_place(folder: Path) -> None:
     """Move a committed artifact into place. Any step can be repeated. Files that are the user's own stay."""
     pending = folder / _NEXT
     if (pending / MANIFEST).exists():

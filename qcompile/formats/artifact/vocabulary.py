@@ -1,6 +1,6 @@
 """Every op, dtype and word that a graph may name. A name in a file is only ever a key into these tables.
 
-The format is a promise: entries may be added here, and none may go.
+Entries may be added but never removed, since saved artifacts depend on them.
 """
 
 import math

@@ -12,14 +12,14 @@ from types import ModuleType
 import torch
 
 from qcompile.errors import QCompileError
-from qcompile.formats.assets import Assets, json_bytes
+from qcompile.formats.assets import Assets, json_bytes, read_json
 from qcompile.formats.external import awq, bitsandbytes, compressed_tensors, gptq, hqq
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Skeleton, Source, attach
 from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignored, is_within_a_layer, report_assets
 from qcompile.formats.pretrained.loading import quantization_of
 from qcompile.formats.pretrained.source_files import folder_files
-from qcompile.formats.pretrained.tensors import FLOATS, Tensors, read_json
+from qcompile.formats.pretrained.tensors import FLOATS, Tensors
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
 from qcompile.ir.packed import PackedWeight, Zero

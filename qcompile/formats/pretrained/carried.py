@@ -1,7 +1,7 @@
 """Tensors that no graph reads: those of a checkpoint that its class does not load, and parameters that never run.
 
-They are carried over as they are. Whatever else reads them, such as a server's draft head, expects the float model's
-residual stream, so they do not go with R1.
+They are saved unchanged. Whatever else reads them, such as a server's draft head, expects the float model's residual
+stream, so they cannot be used once R1 has rotated that stream.
 """
 
 import re
@@ -48,7 +48,7 @@ def with_unloaded(assets: Assets, model: nn.Module, folder: Path | None) -> Asse
 
 
 def _unloaded(model: Any, keys: Collection[str]) -> dict[str, str]:
-    """The keys that transformers' loader finds no place for, each with what the class would call it."""
+    """The checkpoint keys that transformers does not load, each with the name that its renaming rules give."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -77,12 +77,12 @@ def is_computed(model: Any, name: str) -> bool:
 
 
 def is_ignored(model: Any, name: str) -> bool:
-    """Whether the class says that checkpoints hold this, and that it has no use for it."""
+    """Whether the model's class lists this key among those that it ignores in a checkpoint."""
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def is_within_a_layer(model: nn.Module, name: str) -> bool:
-    """A tensor under a linear, a norm or an activation may change what that computes in a reader that knows it."""
+    """Whether the tensor sits under a leaf module, such as a linear. Another tool might then apply it to that layer."""
     for part in name.split(".")[:-1]:
         if (child := model._modules.get(part)) is None:
             break
@@ -100,7 +100,7 @@ def with_unused(assets: Assets, model: nn.Module, captured: Program) -> Assets:
 
 
 def unread(model: nn.Module, captured: Program) -> dict[str, Tensor]:
-    """Tied ones are listed once."""
+    """The parameters and stored buffers that the graph does not read. Tied ones are listed once."""
     tensors = tensors_of(model)
     read = {node.meta["name"] for node in captured.graph.nodes if is_constant(node) and node.users}
     seen, unused = {memory_of(tensors[name]) for name in read & tensors.keys()}, dict[str, Tensor]()
@@ -113,7 +113,7 @@ def unread(model: nn.Module, captured: Program) -> dict[str, Tensor]:
 
 
 def report_assets(report: Report, assets: Assets) -> None:
-    """Name what is carried over and what is left out."""
+    """Add to the report what is carried over and what is left out."""
     for skip in assets.left_out:
         report.skip(skip.what, skip.why)
     for names in _by_module(assets.tensors).values():
@@ -123,7 +123,7 @@ def report_assets(report: Report, assets: Assets) -> None:
 
 
 def _by_module(tensors: Mapping[str, Constant]) -> dict[str, list[str]]:
-    """By the first two parts of their names, so that a short list names each head or tower."""
+    """Group names by their first two parts, so that the report has one short line for each head or tower."""
     groups: dict[str, list[str]] = {}
     for name in tensors:
         groups.setdefault(".".join(name.split(".")[:-1][:2]), []).append(name)

@@ -1,4 +1,4 @@
-"""Models and tokenizers, from a hub id or a folder. No code of theirs is run."""
+"""Load float models and tokenizers from a hub id or a folder, without running any code that comes with them."""
 
 import os
 import warnings
@@ -14,11 +14,11 @@ from torch import nn
 from qcompile.calibration.samples import text_tokenizer
 from qcompile.errors import QCompileError, QCompileWarning, first_line, with_hub_hint
 from qcompile.formats import MODEL_TYPE, artifact
-from qcompile.formats.assets import PROCESSOR_FILES, Assets, is_tokenizer_file
+from qcompile.formats.assets import PROCESSOR_FILES, TOKENIZER, TOKENIZER_CONFIG, Assets, is_tokenizer_file, read_json
 from qcompile.formats.pretrained.carried import with_unloaded
 from qcompile.formats.pretrained.source_files import cached_folder, folder_files, hub_files
-from qcompile.formats.pretrained.streaming import stream
-from qcompile.formats.pretrained.tensors import read_json
+from qcompile.formats.pretrained.streaming import fetch, stream
+from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.formats.pretrained.tokenizer_files import files_for
 from qcompile.frontend.state import model_class
 
@@ -33,12 +33,12 @@ def quantization_of(folder: Path) -> dict[str, Any] | None:
     found = config.get("quantization_config") or config.get("compression_config") or {}
     if not isinstance(found, dict):
         raise QCompileError(f"The quantization_config in {folder / 'config.json'} is not a JSON object.")
-    for file, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+    for file, method in QUANTIZER_CONFIGS.items():
         if (folder / file).is_file() and found.get("quant_method", method) == method:
             return {"quant_method": method} | read_json(folder / file) | found
     if found.get("load_in_4bit") or found.get("load_in_8bit"):
         return found | {"quant_method": "bitsandbytes"}
-    return found or ({"quant_method": "hqq"} if (folder / "qmodel.pt").is_file() else None)
+    return found or ({"quant_method": "hqq"} if (folder / HQQ_WEIGHTS).is_file() else None)
 
 
 def is_quantized(folder: Path) -> bool:
@@ -46,7 +46,7 @@ def is_quantized(folder: Path) -> bool:
 
 
 def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
-    """The whole model, in memory."""
+    """Load the whole model into memory."""
     source = os.path.expanduser(source)
     with _loading(source):
         cls = _class_and_config(source)[0]
@@ -56,7 +56,7 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
 
 
 def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False) -> nn.Module:
-    """The model with its weights left in their files. With `shapes_only`, those on a hub are not even fetched."""
+    """Open a model with its weights left in their files. With `shapes_only`, weights on a hub are not downloaded."""
     if artifact.is_artifact(source):
         raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
     source = os.path.expanduser(source)
@@ -125,7 +125,7 @@ def _already_quantized(source: str) -> QCompileError:
 
 
 def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
-    """All of the model's source but its graph. A `tokenizer` that `is_given` takes the place of the source's."""
+    """Collect the assets of the model's source. A tokenizer from the user (`is_given`), it replaces the source's."""
     own = Assets.of(model)
     found = _files_of(own.source)
     files = dict(found.files)
@@ -151,14 +151,9 @@ def tokenizer_of(model: nn.Module) -> Any:
     """The tokenizer that was saved beside a transformers model, or `None`."""
     if not (source := getattr(model, "name_or_path", None)):
         return None
-    import transformers
-
     try:
         # Without such a file, transformers builds a tokenizer with an empty vocabulary.
-        files = ("tokenizer_config.json", "tokenizer.json")
-        if not any(
-            transformers.utils.cached_file(source, x, _raise_exceptions_for_missing_entries=False) for x in files
-        ):
+        if not (fetch(source, TOKENIZER_CONFIG) or fetch(source, TOKENIZER)):
             return None
     except OSError:
         return None  # the folder has gone, or the name was never a hub id

@@ -1,6 +1,5 @@
-"""The files beside a checkpoint's weights: which of them are kept, and why each of the others is not."""
+"""Choose which files beside a checkpoint's weights to keep, and give a reason for each one that is left out."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -13,19 +12,19 @@ from qcompile.errors import with_hub_hint
 from qcompile.formats.artifact import OWN_NAMES
 from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
 from qcompile.formats.artifact.records import Malformed
-from qcompile.formats.assets import Assets, is_tokenizer_file, read_within
-from qcompile.formats.pretrained.tensors import first_weights
+from qcompile.formats.assets import Assets, is_tokenizer_file, parse_json, read_within
+from qcompile.formats.pretrained.tensors import QUANTIZER_CONFIGS, first_weights, shard_names
 from qcompile.report import Skip, some
 
 OTHER_WEIGHTS = (
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.onnx", "*.onnx_data"),
     *("*.tflite", "*.mlmodel", "*.nemo"),
 )
-_MOST_FILES, _MOST_BYTES = 500, 3 * MAX_FILE_BYTES
-# These are read into the model, and so are written again in another form.
-_SETTINGS = ("config.json", "quantize_config.json", "quant_config.json")
+_MAX_FILES, _MAX_BYTES = 500, 3 * MAX_FILE_BYTES
+# These are not copied: they are read into the model, and written again from it.
+_SETTINGS = ("config.json", *QUANTIZER_CONFIGS)
 _MODULE = "[1-9]*_*/"  # the folder of one of sentence-transformers' modules, such as its pooling
-# A model's folder may be someone's working folder too, so only what is published with models is taken. In lower case.
+# A model's folder may hold private work too, so only files that models are published with are kept. In lower case.
 _PUBLISHED = (
     *("generation_config.json", "readme*", "licen[sc]e*", "notice*", "copying*", "*use_policy*", "*model_card*"),
     *("*.jinja", "*.tiktoken", "*.spm", "tokenizer.model*", "tekken.json", "vocab*.json", "vocab*.txt", "*_vocab.json"),
@@ -37,6 +36,7 @@ _RESERVED = (*OWN_NAMES, "package.json", "model.pt2", "hf_quant_config.json", "a
 
 
 def folder_files(folder: Path) -> Assets:
+    """Read the files of a local folder that are kept."""
     sizes, left_out = dict[str, int](), defaultdict[str, list[str]](list)
     for parent, folders, names in os.walk(folder):
         depth = len(Path(parent).relative_to(folder).parts)
@@ -47,11 +47,11 @@ def folder_files(folder: Path) -> Assets:
             elif depth or path.is_symlink() or not path.is_dir():
                 left_out["only plain files at most one folder deep are kept"].append(name)
         folders[:] = [] if depth else [name for name in folders if not name.startswith(".")]
-    return _chosen(sizes, partial(read_within, folder), left_out)
+    return _select(sizes, partial(read_within, folder), left_out)
 
 
 def hub_files(repository: str) -> Assets:
-    """Only the files that are kept are downloaded. If the hub cannot be reached, those in its cache are taken."""
+    """Download the files of a repository that are kept. If the hub cannot be reached, take those in its cache."""
     import huggingface_hub as hub
 
     try:
@@ -62,11 +62,11 @@ def hub_files(repository: str) -> Assets:
         found = folder_files(folder) if folder else Assets()
         return found.without(Skip(f"any files of {repository} that are not on this machine", why))
     fetch = partial(hub.hf_hub_download, repository)
-    return _chosen(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
+    return _select(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
 
 
 def cached_folder(source: str) -> Path | None:
-    """Where a folder's or a hub id's config is on this machine."""
+    """The local folder that holds the config of a folder or a hub id, if there is one."""
     if os.path.isdir(source):
         return Path(source)
     import huggingface_hub as hub
@@ -78,8 +78,8 @@ def cached_folder(source: str) -> Path | None:
     return Path(found).parent if isinstance(found, str) else None
 
 
-def _chosen(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Assets:
-    files, room = dict[str, bytes](), _MOST_BYTES
+def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Assets:
+    files, room = dict[str, bytes](), _MAX_BYTES
     parents = (name.removesuffix("config.json") for name in sizes if name.endswith("/config.json"))
     models = tuple(parent for parent in parents if not fnmatchcase(parent, _MODULE))  # such as a trainer's checkpoints
     if models:
@@ -90,7 +90,7 @@ def _chosen(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: di
 
     names = sizes.keys() - {*_SETTINGS, *_weights(sizes, read)}
     for name in sorted((name for name in names if not name.startswith(models)), key=priority):
-        if why := _objection(name, sizes[name], list(files), room):
+        if why := _reason_to_leave_out(name, sizes[name], list(files), room):
             left_out[why].append(name)
             continue
         try:
@@ -108,11 +108,11 @@ def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str
         return []
     if first.endswith(".json") and sizes[first] <= MAX_FILE_BYTES:
         with suppress(Exception):  # the report then names the shards with the other files
-            return [first, *map(str, json.loads(read(first))["weight_map"].values())]
+            return [first, *shard_names(first, parse_json(read(first)))]
     return [first]
 
 
-def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
+def _reason_to_leave_out(name: str, size: int, kept: list[str], room: int) -> str | None:
     if _matches(name, OTHER_WEIGHTS) or (name.endswith(".safetensors") and "/" not in name):
         return "pickles, other formats and further files of weights are not carried over"
     if "/" not in name and _matches(name.lower(), _RESERVED):
@@ -123,8 +123,8 @@ def _objection(name: str, size: int, kept: list[str], room: int) -> str | None:
         check_names([*kept, name])
     except Malformed:
         return "a kept file is at most one folder deep, and has a plain ASCII name of its own"
-    if size > min(room, MAX_FILE_BYTES) or len(kept) == _MOST_FILES:
-        return f"the limit is {_MOST_FILES} files, of {MAX_FILE_BYTES >> 20} MiB each and {_MOST_BYTES >> 20} in all"
+    if size > min(room, MAX_FILE_BYTES) or len(kept) == _MAX_FILES:
+        return f"the limit is {_MAX_FILES} files, of {MAX_FILE_BYTES >> 20} MiB each and {_MAX_BYTES >> 20} in all"
     return None
 
 

@@ -1,7 +1,7 @@
-"""A float checkpoint, opened without reading it.
+"""Open a float checkpoint without reading its weights.
 
-transformers' own loader is given tensors that stay in their files. So it renames, casts, ties and stacks them as it
-always does, and each parameter ends up as the way to make it.
+transformers' own loader is given `Deferred` tensors, whose values stay in their files. It renames, casts, ties and
+stacks them as usual, and each resulting parameter records how to compute its value from the files.
 """
 
 from functools import partial
@@ -12,21 +12,20 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
-from qcompile.formats.pretrained.tensors import Tensors, read_json
+from qcompile.formats.assets import read_json
+from qcompile.formats.pretrained.tensors import WEIGHT_FILES, Tensors, shard_names
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Constant
 
-_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-
 
 def stream(cls: Any, config: Any, source: str, *, is_empty: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """The model, and what `from_pretrained` says of its keys. If it `is_empty`, no file but the config is fetched."""
+    """Return the model and `from_pretrained`'s loading info. With `is_empty` no weights are fetched: all are zero."""
     from transformers import GenerationConfig
 
     constants = _zeros(cls, config) if is_empty else _stored(config, source)
     state = {name: _tensor(constant) for name, constant in constants.items()}
-    has_defaults = _fetch(source, "generation_config.json")
+    has_defaults = fetch(source, "generation_config.json")
     generation = (
         GenerationConfig.from_pretrained(source) if has_defaults else GenerationConfig.from_model_config(config)
     )
@@ -48,7 +47,8 @@ def _tensor(constant: Constant) -> Tensor:
     )
 
 
-def _fetch(source: str, name: str) -> Path | None:
+def fetch(source: str, name: str) -> Path | None:
+    """The local path of a file of a folder or a hub id, downloaded if need be. `None` if there is no such file."""
     from transformers.utils import cached_file
 
     found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
@@ -56,12 +56,12 @@ def _fetch(source: str, name: str) -> Path | None:
 
 
 def _stored(config: Any, source: str) -> dict[str, Constant]:
-    if getattr(config, "transformers_weights", None) or _fetch(source, "adapter_config.json"):
+    if getattr(config, "transformers_weights", None) or fetch(source, "adapter_config.json"):
         raise QCompileError("it has an adapter, or names a file of weights of its own")
-    if (first := next(filter(None, (_fetch(source, name) for name in _FILES)), None)) is None:
+    if (first := next(filter(None, (fetch(source, name) for name in WEIGHT_FILES)), None)) is None:
         raise QCompileError("it has no file of weights")
-    for shard in sorted(set(read_json(first)["weight_map"].values())) if first.suffix == ".json" else ():
-        _fetch(source, shard)
+    for shard in shard_names(first.name, read_json(first)) if first.suffix == ".json" else ():
+        fetch(source, shard)
     tensors = Tensors(first.parent, str, first.name)
     return {name: tensors.take(name) for name in tensors.left()}
 
@@ -69,7 +69,7 @@ def _stored(config: Any, source: str) -> dict[str, Constant]:
 def _zeros(cls: Any, config: Any) -> dict[str, Constant]:
     with torch.device("meta"):
         model = cls._from_config(config)
-    parameters = dict(model.named_parameters())  # which leaves out the second of two that are tied
+    parameters = dict(model.named_parameters())  # of tied parameters, this lists only the first
     return {
         name: Constant(Constant.of(x).type, partial(torch.zeros, x.shape, dtype=x.dtype))
         for name, x in parameters.items()

@@ -12,32 +12,24 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.artifact.shards import Shard, cpu_copy, fill_shards, save_shard
+from qcompile.formats.assets import read_json
 from qcompile.ir.program import Constant
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-PICKLES = ("pytorch_model.bin", "qmodel.pt")
 SHARD_BYTES = 2**31  # writing holds one shard in memory
 
 _INDEX = "model.safetensors.index.json"
-_MAX_JSON_BYTES = 2**27
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if not path.is_file() or path.stat().st_size > _MAX_JSON_BYTES:
-            raise ValueError("it is missing, or too large")
-        if not isinstance(data := json.loads(path.read_bytes()), dict):
-            raise ValueError("it holds no JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise QCompileError(f"{path.name} cannot be read: {error!s:.200}") from error
-    return data
+_SAFETENSORS, _PICKLES = ("model.safetensors", _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (*_SAFETENSORS, *_PICKLES)  # in the order that transformers looks for them
+HQQ_WEIGHTS = "qmodel.pt"
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # which older tools write
 
 
 class Tensors:
-    """A checkpoint's tensors, read when they are asked for. Those that nobody takes are unexpected."""
+    """A checkpoint's tensors, read on demand. It tracks which were taken, so a reader can report the others."""
 
     def __init__(self, folder: Path, rename: Callable[[str], str], first: str | None = None) -> None:
-        """`first` is the file or the index to start from, if that is known."""
+        """`rename` maps a file's keys to the names used here. `first` is the weight file or index, if known."""
         self._all: dict[str, Constant] = {}
         self._taken: set[str] = set()
         self._keys: dict[str, str] = {}
@@ -56,7 +48,7 @@ class Tensors:
         return [name for name in self._all if name.startswith(prefix)]
 
     def take(self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ()) -> Constant:
-        """Kernels index a weight by its format alone, so each tensor is held to the shape that the config implies."""
+        """Take a tensor, and check its shape and dtype: kernels index a weight by its format, with no bounds check."""
         if name not in self._all:
             raise QCompileError(f"it lacks the tensor {name}")
         found = self._all[name].type
@@ -68,42 +60,44 @@ class Tensors:
         return self._all[name]
 
     def keep(self, name: str) -> Constant:
-        """A tensor that outlives its file. A pickle is mapped, and could be written over."""
+        """Take a tensor that must outlive its file. One in a memory-mapped pickle is copied, as the file may change."""
         return Constant.of(self.take(name).stored()) if self._is_mapped else self.take(name)
 
     def key(self, name: str) -> str:
-        """What its file calls it."""
+        """The tensor's name in its file."""
         return self._keys[name]
 
     def left(self) -> list[str]:
+        """The names that have not been taken."""
         return [name for name in self._all if name not in self._taken]
 
 
 def first_weights(names: Collection[str]) -> str | None:
-    """The file or the index that transformers would start from. Older GPTQ checkpoints name their file as they like."""
+    """Pick the weight file, or the index of shards, from the names in a checkpoint's folder.
+
+    Older GPTQ and AWQ tools give their one safetensors file any name. Beside their config it wins over a pickle. In any
+    other folder it may be unrelated, and transformers would read the pickle.
+    """
     others = [name for name in names if name.endswith(".safetensors") and "/" not in name]
-    order = [
-        "model.safetensors",
-        _INDEX,
-        *others * (len(others) == 1),
-        PICKLES[0],
-        f"{PICKLES[0]}.index.json",
-        *PICKLES,
-    ]
-    return next((name for name in order if name in names), None)
+    lone = others if len(others) == 1 else []
+    rest = (*_PICKLES, *lone) if QUANTIZER_CONFIGS.keys().isdisjoint(names) else (*lone, *_PICKLES)
+    return next((name for name in (*_SAFETENSORS, *rest, HQQ_WEIGHTS) if name in names), None)
+
+
+def shard_names(name: str, index: Mapping[str, Any]) -> list[str]:
+    """The files that an index lists. `name` is the index's own, for the error."""
+    if not isinstance(places := index.get("weight_map"), dict):
+        raise QCompileError(f"{name} has no weight_map")
+    return sorted(set(map(str, places.values())))
 
 
 def _files(folder: Path, first: str | None) -> list[Path]:
     if (first := first or first_weights([path.name for path in folder.iterdir() if path.is_file()])) is None:
         raise QCompileError(f"it has neither model.safetensors nor {_INDEX}")
-    if (found := folder / first).suffix != ".json":
-        return [found]
-    if not isinstance(places := read_json(found).get("weight_map"), dict):
-        raise QCompileError(f"{found.name} has no weight_map")
-    shards = sorted(set(map(str, places.values())))
+    shards = shard_names(first, read_json(folder / first)) if first.endswith(".json") else [first]
     for shard in shards:
         if "/" in shard or "\\" in shard or not (folder / shard).is_file():
-            raise QCompileError(f"{found.name} names {shard!r:.200}, which is not a file in the folder")
+            raise QCompileError(f"{first} names {shard!r:.200}, which is not a file in the folder")
     return [folder / shard for shard in shards]
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer's files. Those of its source are kept where they can be: saving them again loses what others read."""
+"""Choose a tokenizer's files. The source's are kept where possible: saving again drops fields that other tools read."""
 
 import json
 from collections.abc import Mapping
@@ -13,11 +13,11 @@ _GENERIC, _GENERIC_IN_4 = "TokenizersBackend", "PreTrainedTokenizerFast"
 
 
 def files_for(tool: Any, source: Mapping[str, bytes], *, is_unchanged: bool) -> dict[str, bytes]:
-    """The files of a tokenizer or processor: those that it was loaded from, with any change that was made to it."""
+    """The files of a tokenizer or processor: the `source` files that it was loaded from, with its later changes."""
     if is_unchanged and {TOKENIZER, TOKENIZER_CONFIG} <= source.keys():
         return _with_class(source, tool)
     own, tokenizer = saved_files(tool), text_tokenizer(tool)
-    if tokenizer is tool:  # a processor beside it is none of its business
+    if tokenizer is tool:  # a plain tokenizer, so any processor's files are not its own
         source = {name: x for name, x in source.items() if name not in PROCESSOR_FILES}
     if TOKENIZER_CONFIG not in source:
         return {**source, **own} if is_unchanged else own
@@ -31,12 +31,12 @@ def files_for(tool: Any, source: Mapping[str, bytes], *, is_unchanged: bool) -> 
             return source
         merged = _merged(source, before, own, changed, tokenizer)
         return own if _differing(own, reloaded(merged)) else merged
-    except QCompileError:  # as where it needs code of its own, so only the object can say what it is
+    except QCompileError:  # it cannot be reloaded, perhaps for lack of its custom code, so trust what it saves
         return {**source, **own}
 
 
 def _with_class(files: Mapping[str, bytes], tokenizer: Any) -> dict[str, bytes]:
-    """transformers may have taken the class from the model's type, which an artifact's config does not show."""
+    """Put the class in the tokenizer's config. An artifact hides the model type, from which transformers infers it."""
     settings, name = Assets(files).json(TOKENIZER_CONFIG), type(tokenizer).__name__
     stated = str(settings.get("tokenizer_class"))
     if name in (stated, stated.removesuffix("Fast")) or (name, stated) == (_GENERIC, _GENERIC_IN_4):
@@ -61,7 +61,7 @@ def _merged(
     names: set[str],
     tokenizer: Any,
 ) -> dict[str, bytes]:
-    """`source`, with what differs between two savings of it."""
+    """Apply to `source` the changes in the files `names` between two saves of the tokenizer, `before` and `after`."""
     files = dict(source)
     for name in names:
         if name not in after:
@@ -72,7 +72,7 @@ def _merged(
             files[name] = json_bytes(json.loads(source[name]) | changes)
         else:
             files[name] = after[name]
-    # Older files say some things twice, and some readers prefer the copy.
+    # Older files repeat the added tokens, the chat template and the special tokens, and some readers prefer the copy.
     settings = json.loads(files[TOKENIZER_CONFIG])
     if TOKENIZER in names and "added_tokens_decoder" in settings:
         added = json.loads(after[TOKENIZER])["added_tokens"]
@@ -87,12 +87,13 @@ def _merged(
 
 
 def stated_template(tokenizer: Any) -> Any:
+    """The chat template in the form that `tokenizer_config.json` holds."""
     template = tokenizer.chat_template
     return [{"name": name, "template": x} for name, x in template.items()] if isinstance(template, dict) else template
 
 
 def portable(assets: Assets) -> Assets:
-    """With a `tokenizer_config.json` that transformers 4 and Ollama read too. One of version 4 is left alone."""
+    """Rewrite transformers 5's `tokenizer_config.json` so that transformers 4 and Ollama can read it too."""
     settings = assets.json(TOKENIZER_CONFIG)
     extra, is_generic = settings.get("extra_special_tokens"), settings.get("tokenizer_class") == _GENERIC
     if not ("backend" in settings or is_generic or isinstance(extra, list)):
@@ -101,7 +102,7 @@ def portable(assets: Assets) -> Assets:
         settings["tokenizer_class"] = _GENERIC_IN_4
     if isinstance(extra, list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if "auto_map" not in settings:  # or it may need code of its own to load
+    if "auto_map" not in settings:  # with one, the tokenizer may need custom code to load
         tokenizer = assets.tokenizer()
         first, last = added_around(tokenizer)
         # Version 4's Llama and Gemma tokenizers go by these two, whatever tokenizer.json says.
@@ -113,7 +114,7 @@ def portable(assets: Assets) -> Assets:
 
 
 def added_around(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens that it puts before and after a text."""
+    """The special tokens that the tokenizer puts before a text, and those that it puts after."""
     found = tokenizer("a", return_special_tokens_mask=True)
     ids, is_added = found["input_ids"], found["special_tokens_mask"]
     start = is_added.index(0) if 0 in is_added else len(ids)
