@@ -52,14 +52,14 @@ def cache_speed(args):
         "4-bit cache, with R3": qcompile.compile(args.model, Scheme(kv_bits=4), method="rtn"),
         "bf16 cache": qcompile.compile(args.model, Scheme(), method="rtn"),
     }
-    packed, plain = (model._decoder.open(1, 4096)._pages.nbytes for model in models.values())
+    packed, plain = (model._engine.decoder.open(1, 4096)._pages.nbytes for model in models.values())
     print(f"cache of 4,096 tokens: {packed / 1e6:.1f} MB over {plain / 1e6:.1f}: {packed / plain:.3f} x")
     beside("decode after 4,096 tokens", models, Work(4096, 128), args.rounds)
 
 
 def decoded(model, rows):
     """The logits `[rows, length, vocabulary]`, a token at a time through the cache."""
-    session, positions = model._decoder.open(*rows.shape), torch.arange(rows.shape[1]).expand_as(rows)
+    session, positions = model._engine.decoder.open(*rows.shape), torch.arange(rows.shape[1]).expand_as(rows)
     steps = zip(rows.split(1, 1), positions.split(1, 1), strict=True)
     return torch.stack([session.advance(*step).clone() for step in steps], 1)
 

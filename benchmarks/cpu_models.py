@@ -152,7 +152,7 @@ def session_with(step: Step, change: Callable[[RowTransform], RowTransform], cap
 
 def rewrites(arguments: argparse.Namespace) -> None:
     """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token."""
-    step, token = qcompile.load(arguments.work / "artifact")._decoder.step, torch.tensor([[100]])
+    step, token = qcompile.load(arguments.work / "artifact")._engine.decoder.step, torch.tensor([[100]])
     changes = {
         "everything": lambda prologue: prologue,
         "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),

@@ -30,7 +30,7 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program, TensorType
-from qcompile.passes.lower import Launch, format_for, launch
+from qcompile.passes.lower import Launch, Lowering, format_for, launch
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def pieces_of(weight: Node) -> list[Piece]:
     return weight.meta.get("pieces") or [Piece(constant_of(weight), 0, shape_of(weight)[0])]
 
 
-def fuse(program: Program) -> None:
+def fuse(program: Program, lowering: Lowering) -> None:
     uses = Counter(constant_of(node) for node in program.graph.nodes if is_constant(node) for _ in node.users)
     siblings: dict[Hashable, list[Node]] = {}
     for node in program.find(launch):

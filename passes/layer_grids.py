@@ -28,13 +28,13 @@ from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme
 
-ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
+_ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
 
 _HEAD_BITS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class WeightPlan:
     """One weight to quantize, with all the layers that share it."""
 
     weight: Constant
@@ -63,7 +63,7 @@ class Job:
         return self.grid.format(self.weight.numel // columns, columns)
 
 
-def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
+def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
     """The weights to quantize, in order of first use. Those that stay in float are noted in the report."""
     if recipe.scheme is None and not any(recipe.exceptions.values()):
         return []
@@ -73,12 +73,12 @@ def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
         if type_of(node).dtype.is_floating_point and weight.numel:
             sharers.setdefault(weight, []).append(node)
     tables, choosers = tables_and_heads(program), routers(program)
-    jobs = []
+    plans = []
     for weight, layers in sharers.items():
         is_table = not tables.isdisjoint(layers)
         names = [layer_name(layer) for layer in layers]
         if not choosers.isdisjoint(layers) and recipe.exceptions.keys().isdisjoint(names):
-            program.report.skip(names[0], ROUTER)
+            program.report.skip(names[0], _ROUTER)
             continue
         scheme = _scheme(program, recipe, names, is_table)
         if scheme is not None:
@@ -90,8 +90,8 @@ def plan_jobs(program: Program, recipe: Recipe) -> list[Job]:
                 scale_dtype=recipe.scale_dtype,
                 positive_scales=recipe.positive_scales,
             )
-            jobs.append(Job(weight, layers, scheme, grid, is_table))
-    return jobs
+            plans.append(WeightPlan(weight, layers, scheme, grid, is_table))
+    return plans
 
 
 def tables_and_heads(program: Program) -> set[Node]:
@@ -109,6 +109,8 @@ def tables_and_heads(program: Program) -> set[Node]:
 
 def routers(program: Program) -> set[Node]:
     """The last linears that the choice of experts depends on. Where all experts run, a top-k weighs them instead."""
+    if any(x.meta.get("feeds_router") for x in program.inputs):
+        return set(program.find(*LINEARS))
     if choices := [chosen_of(node) for node in program.find(*EXPERTS)]:
         found = _last_linears([*choices, *program.find(aten.topk.default)])
     else:

@@ -38,6 +38,7 @@ from qcompile.ir.nodes import (
     is_layer,
     is_tensor,
     layer_name,
+    order_of,
     remove_dead,
     replace_node,
     shape_of,
@@ -80,7 +81,15 @@ def format_for(weight: Constant, experts: int = 0) -> Format:
     return FloatFormat(*weight.type.shape[-2:], dtype)  # type: ignore[call-arg]
 
 
-def lower(program: Program, placement: Placement, exact_activations: bool = False) -> None:
+class Lowering(NamedTuple):
+    """What the passes for one device take in place of a recipe."""
+
+    placement: Placement
+    exact_activations: bool = False
+
+
+def lower(program: Program, lowering: Lowering) -> None:
+    placement, exact_activations = lowering
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)
@@ -120,7 +129,7 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
         spec = LinearSpec(each, result.dtype, RowTransform(rounding=rounding), exact_activations=exact_activations)
         call = Launch(replace(spec, experts=count, fan=fan), x, weight, chosen=chosen)
     else:
-        bias, order = bias_of(node), args[5] if node.target is qc.linear.default else None
+        bias, order = bias_of(node), order_of(node)
         if bias is not None and not (is_constant(bias) and shape_of(bias) == result.shape[-1:]):
             bias, late_bias = None, bias
         # Each linear takes in its rounding, shared or not: only a kernel that sees the integers can multiply them.

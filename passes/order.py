@@ -1,7 +1,9 @@
-"""The list of passes, and how it is run: verified and dumped after each, and the float ones checked by value."""
+"""The one list of passes, and the functions that run them: the graph is verified and dumped after each."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,10 @@ from qcompile.ir.program import Program
 from qcompile.ir.verify import verify
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.fold_norms import fold_norms
+from qcompile.passes.fuse import fuse
 from qcompile.passes.insert_hadamard import insert_hadamard
+from qcompile.passes.learn_scales import learn_scales
+from qcompile.passes.lower import Lowering, lower
 from qcompile.passes.quantize_linears import plan_linears, quantize_linears
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
@@ -24,21 +29,48 @@ from qcompile.passes.round_cache import round_cache
 from qcompile.passes.scale_channels import scale_channels
 from qcompile.system.dump import dump
 
-Pass = Callable[[Program, Recipe], None]
-"""Changes a program in place."""
+Pass = Callable[[Program, Any], None]
+"""Changes a program in place. The second argument is the `Recipe`, or in `Stage.DEVICE` a `Lowering`."""
 
-# canonicalize runs before these. lower and fuse run after them, for one device, whenever a model is made or loaded.
-FLOAT_PASSES: tuple[Pass, ...] = (
-    fold_norms,
-    rotate_residual,
-    scale_channels,
-    rotate_values,
-    rotate_keys,
-    insert_hadamard,
+
+class Stage(Enum):
+    """A run of passes that some caller needs apart from the others."""
+
+    CANONICAL = auto()  # right after capture
+    RESIDUAL = auto()  # R1, which the backend applies to each of its graphs
+    FLOAT = auto()  # the other changes of basis. They keep the model's function, and `extra_passes` follow them
+    ROUNDING = auto()  # of activations and the KV cache, at run time
+    WEIGHTS = auto()
+    TUNING = auto()  # the artifact holds the program as this stage leaves it
+    DEVICE = auto()  # for one device, whenever a model is made or loaded
+
+
+PASSES: tuple[tuple[Stage, Pass], ...] = (
+    (Stage.CANONICAL, canonicalize),
+    (Stage.RESIDUAL, fold_norms),
+    (Stage.RESIDUAL, rotate_residual),
+    (Stage.FLOAT, scale_channels),
+    (Stage.FLOAT, rotate_values),
+    (Stage.FLOAT, rotate_keys),
+    (Stage.FLOAT, insert_hadamard),
+    (Stage.ROUNDING, round_activations),
+    (Stage.ROUNDING, round_cache),
+    (Stage.WEIGHTS, quantize_linears),
+    (Stage.WEIGHTS, reorder_channels),
+    (Stage.TUNING, learn_scales),
+    (Stage.DEVICE, lower),
+    (Stage.DEVICE, fuse),
 )
-ROUNDING_PASSES: tuple[Pass, ...] = (round_activations, round_cache)
-PLANNING_PASSES: tuple[Pass, ...] = (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears)
-QUANTIZING_PASSES: tuple[Pass, ...] = (*ROUNDING_PASSES, quantize_linears, reorder_channels)
+
+
+def passes_of(*stages: Stage) -> tuple[Pass, ...]:
+    return tuple(step for stage, step in PASSES if stage in stages)
+
+
+FLOAT_PASSES = passes_of(Stage.RESIDUAL, Stage.FLOAT)
+ROUNDING_PASSES = passes_of(Stage.ROUNDING)
+QUANTIZING_PASSES = passes_of(Stage.ROUNDING, Stage.WEIGHTS)
+PLANNING_PASSES = (*FLOAT_PASSES, *ROUNDING_PASSES, plan_linears)  # a dry run, which solves no weight
 
 # The graph runs in float32, so beside a 16-bit model it differs by all of that model's own rounding.
 _TOLERANCES = {torch.bfloat16: 0.2, torch.float16: 0.05}
@@ -58,15 +90,11 @@ def tolerance_for(dtype: torch.dtype) -> float:
     return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
 
 
-def run_passes(program: Program, recipe: Recipe, passes: Sequence[Pass]) -> None:
+def run_passes(program: Program, settings: Recipe | Lowering, passes: Sequence[Pass]) -> None:
     for step in passes:
-        step(program, recipe)
-        finish_pass(program, _name(step))
-
-
-def finish_pass(program: Program, name: str) -> None:
-    verify(program, name)
-    dump(f"{name}.txt", program.__str__)
+        step(program, settings)
+        verify(program, _name(step))
+        dump(f"{_name(step)}.txt", program.__str__)
 
 
 def run_canonicalize(program: Program, original: Example) -> Example:
@@ -77,7 +105,7 @@ def run_canonicalize(program: Program, original: Example) -> Example:
 
 def make_canonical(program: Program) -> None:
     dump("capture.txt", program.__str__)
-    run_passes(program, Recipe(), [canonicalize])
+    run_passes(program, Recipe(), passes_of(Stage.CANONICAL))
 
 
 def check_canonical(program: Program, original: Example) -> Example:
@@ -97,10 +125,10 @@ def run_checked(program: Program, recipe: Recipe, passes: Sequence[Pass], exampl
     if (
         stages
         and (program.constants(), str(program)) != before
-        and not _distance(run(program, example.inputs, recipe.device), example) <= _FLOAT32_TOLERANCE
+        and not _distance(run(program, example.inputs, recipe.context.device), example) <= _FLOAT32_TOLERANCE
     ):
         for step, stage in stages:
-            _compare(run(stage, example.inputs, recipe.device), example, _FLOAT32_TOLERANCE, step)
+            _compare(run(stage, example.inputs, recipe.context.device), example, _FLOAT32_TOLERANCE, step)
 
 
 def _name(step: Pass) -> str:

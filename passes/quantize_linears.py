@@ -30,7 +30,7 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program, TensorType
-from qcompile.passes.layer_grids import Job, plan_jobs
+from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.passes.solve import Moments, Solved, solve, solve_experts
 from qcompile.report import Layer
@@ -38,65 +38,74 @@ from qcompile.system.progress import progress
 
 
 def quantize_linears(program: Program, recipe: Recipe) -> None:
-    jobs = plan_jobs(program, recipe)
-    results = _solve_in_turn(program, jobs, recipe) if recipe.batches else (_data_free(job, recipe) for job in jobs)
+    plans = plan_weights(program, recipe)
+    results = (
+        _solve_in_turn(program, plans, recipe)
+        if recipe.context.batches
+        else (_data_free(plan, recipe) for plan in plans)
+    )
     solved = {}
-    with progress("Quantizing", len(jobs)) as advance:
+    with progress("Quantizing", len(plans)) as advance:
         for result in results:
-            solved[result.job] = result
+            solved[result.plan] = result
             advance()
-    _install(program, [solved[job] for job in jobs], recipe)
+    _install(program, [solved[plan] for plan in plans], recipe)
 
 
 def plan_linears(program: Program, recipe: Recipe) -> None:
     """The same rewrite with nothing read: each weight has its final format, and is rounded to nearest on demand."""
     planned = []
-    for job in plan_jobs(program, recipe):
-        method = recipe.method if job.linears and (recipe.batches or not job.is_table) else Method.RTN
-        shape = TensorType((job.format.rows, job.format.columns), job.weight.type.dtype)
-        planned.append(Solved(job, Constant(shape, functools.partial(_nearest, job), job.format), method))
+    for plan in plan_weights(program, recipe):
+        method = recipe.method if plan.linears and (recipe.context.batches or not plan.is_table) else Method.RTN
+        shape = TensorType((plan.format.rows, plan.format.columns), plan.weight.type.dtype)
+        planned.append(Solved(plan, Constant(shape, functools.partial(_nearest, plan), plan.format), method))
     _install(program, planned, recipe)
 
 
-def _nearest(job: Job) -> PackedWeight:
-    return rtn(job.weight.load().flatten(0, -2), replace(job.grid, scale_dtype=job.format.scale_dtype))
+def _nearest(plan: WeightPlan) -> PackedWeight:
+    return rtn(plan.weight.load().flatten(0, -2), replace(plan.grid, scale_dtype=plan.format.scale_dtype))
 
 
-def _data_free(job: Job, recipe: Recipe) -> Solved:
-    return solve_experts(job, [], [], recipe) if job.is_experts else solve([job], Moments, recipe)[0]
+def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:
+    return solve_experts(plan, [], [], recipe) if plan.is_experts else solve([plan], Moments, recipe)[0]
 
 
-def _solve_in_turn(program: Program, jobs: Sequence[Job], recipe: Recipe) -> Iterator[Solved]:
+def _solve_in_turn(program: Program, plans: Sequence[WeightPlan], recipe: Recipe) -> Iterator[Solved]:
     """Solve each weight as the walk comes to its first linear, and put the result in its place there."""
-    first = {job.linears[0]: job for job in jobs if job.linears}
+    first = {plan.linears[0]: plan for plan in plans if plan.linears}
     readers = siblings(linear for linear in float_linears(program) if linear in first)
-    stops = [*readers, *(chosen_of(linear) for linear, job in first.items() if job.is_experts)]
-    walk = Walk(program, share_of(recipe.batches, program.signature, recipe.journal.ranks), stops, recipe.device)
+    stops = [*readers, *(chosen_of(linear) for linear, plan in first.items() if plan.is_experts)]
+    walk = Walk(
+        program,
+        share_of(recipe.context.batches, program.signature, recipe.context.journal.ranks),
+        stops,
+        recipe.context.device,
+    )
 
-    def at(x: Node, group: list[Job]) -> Iterator[Solved]:
-        rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[Job]]()
-        for job in group:
-            if job.is_experts:
-                yield solve_experts(job, rows, walk.read(chosen_of(job.linears[0]), has_width=False), recipe)
+    def at(x: Node, group: list[WeightPlan]) -> Iterator[Solved]:
+        rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[WeightPlan]]()
+        for plan in group:
+            if plan.is_experts:
+                yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
             else:
-                alike.setdefault((job.grid, job.is_table, len(job.layers) > 1), []).append(job)
+                alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
         moments = functools.cache(lambda: Moments.of(rows, recipe))
         for stack in alike.values():
             yield from solve(stack, moments, recipe)
 
     def results() -> Iterator[Solved]:
-        yield from (_data_free(job, recipe) for job in jobs if not job.linears)
+        yield from (_data_free(plan, recipe) for plan in plans if not plan.linears)
         for x, linears in readers.items():
             yield from at(x, [first[linear] for linear in linears])
 
     for result in results():
-        walk.substitute(result.job.weight, result.dequantized)
+        walk.substitute(result.plan.weight, result.dequantized)
         yield result
 
 
 def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> None:
     """Rewrite the layers in the graph's order, and list them in the report."""
-    result_of = {layer: result for result in results for layer in result.job.layers}
+    result_of = {layer: result for result in results for layer in result.plan.layers}
     permuted: dict[tuple[Node, Constant], Node] = {}
     listed = set()
     for layer in [node for node in program.graph.nodes if node in result_of]:
@@ -120,8 +129,10 @@ def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> Non
 
 def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     name, (rows, columns) = layer_name(layer), result.packed.type.shape
-    entry = Layer(name, (rows, columns), str(result.job.scheme), result.method.value, result.error)
+    entry = Layer(name, (rows, columns), str(result.plan.scheme), result.method.value, result.error)
     if layer.target is aten.embedding.default:
         return entry
-    before = statistics.outlier_ratio(recipe.moments[name]) if name in recipe.moments else result.outliers
+    before = (
+        statistics.outlier_ratio(recipe.context.moments[name]) if name in recipe.context.moments else result.outliers
+    )
     return replace(entry, outliers_before=before, outliers_after=result.outliers)

@@ -1,8 +1,9 @@
-"""The recipe: every decision that the passes need, and which of them "auto" may still change."""
+"""The recipe: every decision that the passes follow. What the user asked for is `pipeline.options.Options`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.distillation import Distillation
 from qcompile.calibration.journal import Journal
 from qcompile.ir.interpreter import CPU
 from qcompile.passes.analysis import Space
@@ -31,44 +33,26 @@ class Rotation(Enum):
     ONLINE = "online"  # each norm's output, at run time
 
 
+FUSED_ROTATIONS = frozenset({Rotation.R1, Rotation.R2})
+
+
 class Learn(Enum):
     ROTATIONS = "rotations"  # R1 and R2
     SCALES = "scales"  # the weights' scales and the norms' gains
 
 
-class Decision(Enum):
-    """An argument of `compile` that can be left to "auto"."""
-
-    METHOD = "method"  # with `scale` and `clip`
-    ROTATE = "rotate"
-    ACT_ORDER = "act_order"
-
-
 @dataclass(frozen=True)
-class Recipe:
+class Requirements:
+    """The settings that "auto" never changes, which options and recipes therefore share."""
+
     scheme: Scheme | None = field(default_factory=Scheme)  # None quantizes nothing
     exceptions: Mapping[str, Scheme | None] = field(default_factory=dict)  # `overrides` and `ignore`, by layer name
-    method: Method = Method.RTN
-    scale: bool = False  # run scale_channels
-    clip: bool = False
-    rotations: frozenset[Rotation] = frozenset()
-    hadamard_block: int = 64  # of the rotations that run online
-    act_order: ActOrder = ActOrder.NONE
     learn: frozenset[Learn] = frozenset()
-    # Dense matrices for R1 and R2, by their kind and number, in place of the random ones. A pass adds those it lacks.
-    matrices: dict[tuple[Rotation, int], DenseRotation] | None = None
-    spaces: dict[DenseRotation, Space] | None = None  # where a pass notes what it turned with each
-    undecided: frozenset[Decision] = frozenset()
-    batches: Sequence[Batch] = ()
-    device: torch.device = CPU  # where calibration and the solvers run
     seed: int = 0
-    journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
-    moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     # Fold no scale and no R2 into another layer, but apply them to a linear's own input. Its weight is then right in
     # any graph, whatever that graph shares with the outside.
     self_contained: bool = False
     # What an export format may require:
-    barred: frozenset[str] = frozenset()  # the steps that "auto" may not take, by their names in the report
     positive_scales: bool = False
     scale_dtype: torch.dtype | None = None  # None is float16 wherever its range will do
 
@@ -88,3 +72,33 @@ class Recipe:
     def scheme_for(self, layer: str) -> Scheme | None:
         """The scheme of the layer that the source checkpoint calls `layer`. `None` leaves it in float."""
         return self.exceptions.get(layer, self.scheme)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The data and the resources that the passes work with."""
+
+    batches: Sequence[Batch] = ()
+    device: torch.device = CPU  # where calibration and the solvers run
+    journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
+    moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
+    distillation: Distillation | None = None  # set if anything is learned
+
+
+@dataclass(frozen=True)
+class Recipe(Requirements):
+    """A pass's second argument. Nothing in it is left to "auto"."""
+
+    method: Method = Method.RTN
+    scale: bool = False  # run scale_channels
+    clip: bool = False  # search for each group's best range
+    rotations: frozenset[Rotation] = frozenset()
+    hadamard_block: int = 64  # of the rotations that run online
+    act_order: ActOrder = ActOrder.NONE
+    # Dense matrices for R1 and R2, by their kind and number, in place of the random ones. A pass adds those it lacks.
+    matrices: dict[tuple[Rotation, int], DenseRotation] | None = None
+    spaces: dict[DenseRotation, Space] | None = None  # where a pass notes the space that it rotated with each
+    context: Context = field(default_factory=Context)
+
+    def with_context(self, **changes: Any) -> Self:
+        return replace(self, context=replace(self.context, **changes))

@@ -8,7 +8,7 @@ from qcompile.ir.layers import rounded
 from qcompile.ir.nodes import args_of, shape_of
 from qcompile.ir.program import Program
 from qcompile.ir.rounding import Rounding
-from qcompile.passes.layer_grids import plan_jobs
+from qcompile.passes.layer_grids import plan_weights
 from qcompile.passes.recipe import Recipe
 from qcompile.scheme import FLOAT_BITS
 
@@ -16,7 +16,7 @@ from qcompile.scheme import FLOAT_BITS
 def round_activations(program: Program, recipe: Recipe) -> None:
     if recipe.activation_bits == FLOAT_BITS:
         return
-    schemes = {linear: job.scheme for job in plan_jobs(program, recipe) for linear in job.linears}
+    schemes = {linear: plan.scheme for plan in plan_weights(program, recipe) for linear in plan.linears}
     for linear in float_linears(program):
         scheme, x = schemes.get(linear), args_of(linear)[0]
         if scheme and scheme.activation_bits < FLOAT_BITS:

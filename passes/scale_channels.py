@@ -32,9 +32,9 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
     if not recipe.scale:
         return
     heads = tables_and_heads(program) | routers(program)
-    moments = {linear: recipe.moments.get(layer_name(linear)) for linear in float_linears(program)}
-    if recipe.batches and (program.basis_changes["R1"] or not recipe.moments):
-        moments |= input_moments(program, recipe.batches, recipe.device, recipe.journal.ranks)
+    moments = {linear: recipe.context.moments.get(layer_name(linear)) for linear in float_linears(program)}
+    if recipe.context.batches and (program.basis_changes["R1"] or not recipe.context.moments):
+        moments |= input_moments(program, recipe.context.batches, recipe.context.device, recipe.context.journal.ranks)
     if recipe.self_contained:
         for x, linears in siblings(node for node in moments if node not in heads).items():
             if any(recipe.scheme_for(layer_name(linear)) for linear in linears) or not recipe.scheme:

@@ -17,7 +17,7 @@ from qcompile.ir.interpreter import product
 from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
-from qcompile.passes.layer_grids import Job
+from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Method, Recipe
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
@@ -31,7 +31,7 @@ _LISTED = 8
 class Solved:
     """What became of one weight."""
 
-    job: Job
+    plan: WeightPlan
     packed: Constant
     method: Method
     order: Constant | None = None  # siblings hold the same object
@@ -42,8 +42,8 @@ class Solved:
     @property
     def dequantized(self) -> Constant:
         """A float weight that acts as the quantized layer does."""
-        order, shape = self.order.load() if self.order else None, self.job.weight.type.shape
-        return Constant(self.job.weight.type, lambda: _restored(self.packed.load(), order).view(shape))
+        order, shape = self.order.load() if self.order else None, self.plan.weight.type.shape
+        return Constant(self.plan.weight.type, lambda: _restored(self.packed.load(), order).view(shape))
 
 
 class Moments(NamedTuple):
@@ -54,8 +54,8 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, rows: Sequence[Tensor], recipe: Recipe) -> "Moments":
-        tokens = statistics.token_count(rows, recipe.journal.ranks)
-        return cls(statistics.hessian(rows, recipe.journal.ranks) if tokens else None, tokens)
+        tokens = statistics.token_count(rows, recipe.context.journal.ranks)
+        return cls(statistics.hessian(rows, recipe.context.journal.ranks) if tokens else None, tokens)
 
 
 class _Outcome(NamedTuple):
@@ -65,40 +65,40 @@ class _Outcome(NamedTuple):
     fallback: str | None
 
 
-def solve(jobs: list[Job], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
+def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
     """Rows are independent, so siblings on one grid are solved as one matrix, with one factorisation."""
 
     def step() -> Result:
-        (hessian, tokens), weights = moments(), [_loaded(job, recipe) for job in jobs]
+        (hessian, tokens), weights = moments(), [_loaded(plan, recipe) for plan in plans]
         stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
         weights = list(stacked.split([len(weight) for weight in weights]))
-        whole, order, method, fallback = _named_round(stacked, hessian, tokens, jobs, recipe)
+        whole, order, method, fallback = _named_round(stacked, hessian, tokens, plans, recipe)
         outliers = None if hessian is None else statistics.outlier_ratio(hessian.diagonal())
         outcomes, sets, start = [], [], 0
         for weight in weights:
             # Indexing by a tensor copies, so that no two stored weights share memory.
-            part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(jobs) > 1 else whole
+            part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(plans) > 1 else whole
             start += len(weight)
             outcomes.append(_Outcome(method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
             sets.append(part.parts())
         return outcomes, [*sets, {} if order is None else {"order": order}]
 
-    kept = recipe.journal.keep(step, jobs[0].name)
-    order = kept.tensors(len(jobs)).get("order")
+    kept = recipe.context.journal.keep(step, plans[0].name)
+    order = kept.tensors(len(plans)).get("order")
     shared_order = None if order is None else Constant.of(order)
-    return [_solved(job, kept, index, shared_order) for index, job in enumerate(jobs)]
+    return [_solved(plan, kept, index, shared_order) for index, plan in enumerate(plans)]
 
 
-def solve_experts(job: Job, rows: Sequence[Tensor], chosen: Sequence[Tensor], recipe: Recipe) -> Solved:
+def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Tensor], recipe: Recipe) -> Solved:
     """Each expert on the inputs that were sent to it. With calibration, `rows` and `chosen` have an entry a batch."""
 
     def step() -> Result:
         parts, errors, idle, scarce, methods = [], [], [], [], []
-        for index, weight in enumerate(_loaded(job, recipe, "cpu")):
-            weight = weight.to(recipe.device)
+        for index, weight in enumerate(_loaded(plan, recipe, "cpu")):
+            weight = weight.to(recipe.context.device)
             own = [_sent_to(index, x, indices) for x, indices in zip(rows, chosen, strict=True)]
             hessian, tokens = Moments.of(own, recipe) if own else Moments()
-            packed, _, method, fallback = _named_round(weight, hessian, tokens, [job], recipe)
+            packed, _, method, fallback = _named_round(weight, hessian, tokens, [plan], recipe)
             parts.append(packed.to("cpu"))
             errors.append(_relative_error(weight, packed, None, hessian))
             methods.append(method)
@@ -114,7 +114,7 @@ def solve_experts(job: Job, rows: Sequence[Tensor], chosen: Sequence[Tensor], re
         error = max((error for error in errors if error is not None), default=None)
         return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [PackedWeight.cat(parts).parts()]
 
-    return _solved(job, recipe.journal.keep(step, job.name), 0, None)
+    return _solved(plan, recipe.context.journal.keep(step, plan.name), 0, None)
 
 
 def _sent_to(expert: int, rows: Tensor, chosen: Tensor) -> Tensor:
@@ -127,42 +127,42 @@ def _experts(indices: list[int]) -> str:
     return f"the expert{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:_LISTED]))}{more}"
 
 
-def _loaded(job: Job, recipe: Recipe, device: Any = None) -> Tensor:
-    return finite(job.weight.load().detach().to(device or recipe.device), job.name)
+def _loaded(plan: WeightPlan, recipe: Recipe, device: Any = None) -> Tensor:
+    return finite(plan.weight.load().detach().to(device or recipe.context.device), plan.name)
 
 
-def _solved(job: Job, kept: Kept, index: int, order: Constant | None) -> Solved:
-    planned = job.format
+def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) -> Solved:
+    planned = plan.format
 
     def load() -> PackedWeight:
         return PackedWeight.from_parts(kept.tensors(index), planned.bits, planned.group_size, planned.columns)
 
-    packed = Constant(TensorType((planned.rows, planned.columns), job.weight.type.dtype), load, load().format)
+    packed = Constant(TensorType((planned.rows, planned.columns), plan.weight.type.dtype), load, load().format)
     method, *rest = kept.data[index]
-    return Solved(job, packed, Method(method), order, *rest)
+    return Solved(plan, packed, Method(method), order, *rest)
 
 
 def _named_round(
-    weight: Tensor, hessian: Tensor | None, tokens: int, jobs: list[Job], recipe: Recipe
+    weight: Tensor, hessian: Tensor | None, tokens: int, plans: list[WeightPlan], recipe: Recipe
 ) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
     try:
-        return _round(weight, hessian, tokens, jobs[0], recipe)
+        return _round(weight, hessian, tokens, plans[0], recipe)
     except QCompileError as error:
-        raise QCompileError(f"{', '.join(job.name for job in jobs)}: {error}") from error
+        raise QCompileError(f"{', '.join(plan.name for plan in plans)}: {error}") from error
 
 
 def _round(
-    weight: Tensor, hessian: Tensor | None, tokens: int, job: Job, recipe: Recipe
+    weight: Tensor, hessian: Tensor | None, tokens: int, plan: WeightPlan, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
     """The packed weight, its column order, the method that made it, and the fallback if there was one."""
-    grid, method = job.grid, recipe.method
+    grid, method = plan.grid, recipe.method
     clip = (recipe.clip or method is Method.AWQ or grid.bits <= _COARSE_BITS) and grid.bits < 8
     if method is Method.GPTQ and hessian is not None:
         act_order = recipe.act_order
-        if (job.is_table or job.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
+        if (plan.is_table or plan.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
             act_order = ActOrder.STATIC
         # What was not seen is presumed to hear every direction alike: more tokens, and the weight's other uses.
-        damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(job.layers) > 1)
+        damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(plan.layers) > 1)
         hessian = hessian.diagonal_scatter(hessian.diagonal() + damping * hessian.diagonal().mean())
         solution = gptq(weight, hessian, grid, act_order, clip=clip)
         scarce = (
@@ -171,7 +171,7 @@ def _round(
         return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note or scarce
     if method is Method.HQQ and grid.float_zeros:
         return hqq(weight, grid), None, method, None
-    if method is Method.HQQ and not job.is_table:
+    if method is Method.HQQ and not plan.is_table:
         why = "rounded to nearest with a clip search: HQQ moves fractional zero points, and this scheme has none"
         return rtn(weight, grid, clip=True), None, Method.RTN, why
     packed = rtn(weight, grid, clip=clip, importance=None if hessian is None else hessian.diagonal())

@@ -17,23 +17,18 @@ from qcompile.formats import artifact
 from qcompile.formats.external.writing import Format, check_destination
 from qcompile.formats.opening import quantized_folder, read_quantized
 from qcompile.formats.pretrained.carried import report_assets
-from qcompile.frontend.capture import CaptureError
-from qcompile.frontend.example import capture
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import SplitModel, programs_of
+from qcompile.ir.split_model import SplitModel, one_graph, programs_of
 from qcompile.model import CompiledModel
-from qcompile.packaged import PackagedModel
 from qcompile.passes.order import Pass
-from qcompile.pipeline import arguments
-from qcompile.pipeline.driver import Whole
 from qcompile.pipeline.estimate import Needs
-from qcompile.pipeline.own_code.split import Split, is_stateful, needs_own_code
+from qcompile.pipeline.job import Job
+from qcompile.pipeline.options import DEFAULT_SCHEME, machine_for, refuse_unknown
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
 from qcompile.report import Plan, Report
 from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
-from qcompile.runtime.own_code.engine import one_graph, runnable
 from qcompile.scheme import Scheme
 from qcompile.system.progress import progress
 
@@ -42,7 +37,7 @@ Source = nn.Module | str | os.PathLike[str]
 
 def compile(
     model: Source,
-    scheme: Scheme | str = arguments.DEFAULT_SCHEME,
+    scheme: Scheme | str = DEFAULT_SCHEME,
     example_inputs: Sequence[object] | None = None,
     calibration: Any = None,
     tokenizer: Any = None,
@@ -93,10 +88,10 @@ def compile(
         seed: for the rotations, the learning, and the text that the model writes.
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
-    arguments.refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
-    with torch.random.fork_rng([]), _quantized(job := _job(Request.of(locals()))) as (result, ranks):
+    refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
+    with torch.random.fork_rng([]), _quantized(job := Job(Request.of(locals()))) as (result, ranks):
         with progress("Building kernels"):
-            compiled = runnable(result, job.request.assets, job.request.machine, job.request.model)
+            compiled = CompiledModel(result, job.request.assets, job.request.machine, job.request.model)
         compiled._ranks = ranks
     if inplace and isinstance(model, nn.Module):
         model.to_empty(device="meta")
@@ -106,7 +101,7 @@ def compile(
 def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -> Report | None:
     """`compile` and `save`, with the result never in memory. Among several ranks, only the first writes and reports."""
     with torch.random.fork_rng([]):
-        job = _job(request := _request(model, (), settings, Path(folder).expanduser()))
+        job = Job(request := _request(model, (), settings, Path(folder).expanduser()))
         with _quantized(job) as (result, ranks):
             if ranks.rank == 0:
                 with progress("Building kernels"):
@@ -117,10 +112,10 @@ def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -
 
 
 def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -> Plan:
-    """The report that `compile` would give, or with an `output` `compile_to`, short of errors. Nothing is quantized."""
+    """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and the memory needed."""
     with torch.random.fork_rng([]):
-        job = _job(request := _request(model, args, kwargs, output))
-        needs = Needs.of(job.programs, job.recipe, request)
+        job = Job(request := _request(model, args, kwargs, output))
+        needs = Needs.of(job)
         report_assets(report := job.plan().report, job.request.assets)
     try:
         needs.check(request)
@@ -136,23 +131,11 @@ def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], outp
     return Request.of(given.arguments, output)
 
 
-def _job(request: Request) -> Whole | Split:
-    """One graph where that will do, and otherwise the model's own code around the graphs that there are."""
-    if is_stateful(request):
-        return Split.of(request)
-    try:
-        with progress("Capturing the graph"):
-            captured = capture(request.model, request.call)
-    except CaptureError as error:
-        return Split.of(request, error)
-    return Split.around(request, captured) if needs_own_code(request, captured) else Whole.of(request, captured)
-
-
 @contextmanager
-def _quantized(job: Whole | Split) -> Iterator[tuple[Program | SplitModel, Ranks]]:
-    """The result's weights may be in the journal, which lasts as long as the block."""
-    Needs.of(job.programs, job.recipe, job.request).check(job.request)
-    with journal_for(job.request, job.programs, job.recipe, job.check()) as journal:
+def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
+    """Run a job. The result's weights may be in the journal, which lasts as long as the block."""
+    Needs.of(job).check(job.request)
+    with journal_for(job, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
             result = job.quantize(journal)
         report_assets(result.report, job.request.assets)
@@ -176,13 +159,13 @@ def load(
     A model that is not one graph, and not one of transformers' own, needs its code: pass an instance of its class as
     `model`. That is copied, and its weights are not read, so it may be on the meta device.
     """
-    arguments.refuse_unknown("load", unknown, inspect.signature(load).parameters)
-    machine = arguments.machine_for(device, kernels, exact_activations)
+    refuse_unknown("load", unknown, inspect.signature(load).parameters)
+    machine = machine_for(device, kernels, exact_activations)
     if aoti.is_package(found := quantized_folder(folder)):
-        return PackagedModel(aoti.load(found, machine, allow_native_code))
+        return CompiledModel(package := aoti.load(found, machine, allow_native_code), package.assets, machine)
     if not isinstance(model, nn.Module | None):
         raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
-    return runnable(*read_quantized(found, folder), machine, model)
+    return CompiledModel(*read_quantized(found, folder), machine, model)
 
 
 def convert(source: str, destination: str, format: str, *, tensor_parallel: int, allow: Sequence[str]) -> None:

@@ -1,241 +1,159 @@
-"""The compiled model: called like the original, on generated kernels."""
+"""`CompiledModel`: a quantized model that is called like the original."""
 
 import copy
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 
 from qcompile.calibration.ranks import ALONE, Ranks
-from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.formats.assets import Assets
+from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.writing import Format
-from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
-from qcompile.ir.nodes import type_of
+from qcompile.frontend.own_code.copies import hollow
+from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import SplitModel
-from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
+from qcompile.ir.split_model import ROOT, SplitModel, one_graph
 from qcompile.report import Report
 from qcompile.runtime import aoti
+from qcompile.runtime.aoti.engine import PackageEngine
+from qcompile.runtime.aoti.package import Package
 from qcompile.runtime.bind import Bound, Machine, bind
-from qcompile.runtime.generate import generate
-from qcompile.runtime.session import Decoder, Session
-from qcompile.runtime.step import NoStepError, derive_step
-from qcompile.runtime.target import KernelBuildError
-from qcompile.runtime.torch_session import TorchSession, UncachedSession
-from qcompile.transformers_model import TransformersModel
-
-_TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
-_LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
+from qcompile.runtime.engine import Engine, KernelEngine
+from qcompile.runtime.generate import checked_request, generate
+from qcompile.runtime.own_code.runner import OwnCode
 
 
-class CompiledModel(TransformersModel, nn.Module):
-    """What `compile` and `load` return. It is for inference: its outputs have no gradients."""
+class CompiledModel(nn.Module):
+    """What `compile` and `load` return. It is for inference: its outputs have no gradients.
 
-    graph_module: fx.GraphModule
+    It has an engine that runs the whole model's graph, or a copy of the model's own code, or both. With both, a call
+    goes to the graph if the graph takes it.
+
+    Args:
+        code: an instance of the original's class, for a split model that cannot be built again from its config.
+    """
+
+    graph_module: fx.GraphModule | None
+    _engine: Engine | None
+    _own: OwnCode | None
+    _bound: Bound | None  # the whole graph on its kernels
+    _stored: Program | SplitModel | Package
     _ranks: Ranks = ALONE  # that compiled it together
 
-    def __init__(self, program: Program, assets: Assets, machine: Machine) -> None:
+    def __init__(
+        self, stored: Program | SplitModel | Package, assets: Assets, machine: Machine, code: nn.Module | None = None
+    ) -> None:
         super().__init__()
-        self.assets = assets
-        self.dtype = self._own_dtype = program.dtype
-        self._signature = program.signature
-        self._bind(program, machine)
+        self._assets, self.dtype = assets, stored.dtype
+        if isinstance(stored, SplitModel):
+            self._start(OwnCode(stored, assets, machine, None if code is None else hollow(code)), machine)
+        else:
+            self._start(stored, machine)
+        if self._own and self._engine is None:
+            self._own.model  # noqa: B018  (so that code that does not fit is refused now)
         self.eval()
 
-    def _bind(self, program: Program, machine: Machine) -> None:
-        self._adopt(bind(program, machine))
-
-    def _adopt(self, bound: Bound) -> None:
-        self._bound = bound
-        self._slowed: dict[str, str] = {"generated kernels": bound.fallback} if bound.fallback else {}
-        self._output_dtypes = [type_of(node).dtype for node in bound.program.outputs]
-        self.__dict__.pop("_decoder", None)
-        self.graph_module = self._bound.module
+    def _start(self, source: Program | OwnCode | Package, machine: Machine) -> None:
+        """Set up what runs the model on `machine`."""
+        if isinstance(source, Package):
+            self._own, self._bound, self._stored = None, None, source
+            self._engine = PackageEngine(source)
+        else:
+            if isinstance(source, OwnCode):
+                self._own, self._bound, self._stored = source, source.parts.get(ROOT), source.stored
+            else:
+                self._own, self._bound = None, bind(source, machine)
+                self._stored = self._bound.program
+            self._engine = KernelEngine(self._bound) if self._bound else None
+        self._machine, self.graph_module = machine, self._engine.module if self._engine else None
 
     @property
     def device(self) -> torch.device:
-        return self._bound.machine.device
+        return self._machine.device
 
     @property
     def report(self) -> Report:
         """What was done to each layer, which kernel runs it here, and what was left alone."""
         report = copy.deepcopy(self._stored.report)
-        report.name_kernels(self._kernel_names())
-        for what, why in self._slowed.items():
+        for bound in self._own.bound if self._own else filter(None, [self._bound]):
+            report.name_kernels(bound.kernel_names)
+            if bound.fallback:
+                report.skip("generated kernels", bound.fallback)
+        for what, why in (item for x in (self._own, self._engine) if x for item in x.slowed.items()):
             report.skip(what, why)
         return report
-
-    @property
-    def _stored(self) -> Program | SplitModel:
-        return self._bound.program
-
-    def _kernel_names(self) -> dict[str, str]:
-        return self._bound.kernel_names
 
     @cached_property
     def config(self) -> Any:
         """The source's transformers config, or `None`."""
-        return self.assets.config()
+        return self._assets.config()
 
     @cached_property
     def processor(self) -> Any:
         """The source's processor of pictures or sound, or `None`."""
-        return self.assets.processor()
+        return self._assets.processor()
 
     @cached_property
     def tokenizer(self) -> Any:
         """The source's tokenizer, or `None`."""
-        return self.assets.tokenizer()
+        return self._assets.tokenizer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self._signature
-        named = signature.by_name(args, kwargs)
-        if signature.language_model:
-            return self._language_forward(signature.language_model, named)
-        is_uncached = named.get("use_cache") is False and "config.json" in self.assets.files  # as at capture
-        served = {"use_cache": is_uncached, "token_type_ids": signature.token_types is not None}
-        given = {name: x for name, x in named.items() if name in signature.arguments.keys or not served.get(name)}
-        inputs = signature.bind((), given)
-        changes, more = self._changes_for(named, inputs)
-        try:
-            return signature.result.fill(iter(self._run([*inputs, *more], *changes)))
-        except (QCompileError, torch.OutOfMemoryError):
-            raise
-        except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
-            shapes = ", ".join(
-                f"{spec.name}: {list(x.shape)}" for spec, x in zip(signature.inputs, inputs, strict=True)
-            )
-            raise QCompileError(
-                f"The model fails on these inputs ({shapes}): {error}. Pass inputs that the original accepts."
-            ) from error
+        if (own := self._own) is None:
+            return self._call_graph(args, kwargs)
+        if own.matches_graph():
+            with own.taking_over("the graph, for some calls"):
+                if self._limits and own.has_code:
+                    self._limits.require(Case.EXTRAS)
+                return self._call_graph(args, kwargs)
+        return own.forward(args, kwargs, self.dtype)
 
-    @torch.no_grad()
-    def _run(self, inputs: list[Any], *changes: Change) -> list[Tensor]:
-        with torch.autocast(self.device.type, enabled=False):  # each kernel is built for one dtype
-            outputs, own = [y.contiguous() for y in self._run_graph(inputs, changes)], self._own_dtype
-        return [
-            y.to(self.dtype if dtype == own else dtype) for y, dtype in zip(outputs, self._output_dtypes, strict=True)
-        ]
+    def _call_graph(self, args: Any, kwargs: Any) -> Any:
+        assert self._engine
+        caches = getattr(vars(self).get("config"), "use_cache", None) is not False  # the caller may have set it
+        named = self._engine.signature.by_name(args, kwargs)
+        return self._engine.call(named, self.dtype, has_config="config.json" in self._assets.files, caches=caches)
 
-    def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
-        module = self._bound.variant(*changes) if changes else self.graph_module
-        return list(module(*map(self._bound.placement, inputs)))
-
-    def _changes_for(self, named: Mapping[str, Any], inputs: list[Tensor]) -> tuple[list[Change], list[Any]]:
-        """Those that a call needs made to the graph, and the inputs that they add."""
-        signature, types = self._signature, named.get("token_type_ids")
-        if named.get("use_cache") is None and getattr(vars(self).get("config"), "use_cache", None) is False:
-            named = {**named, "use_cache": False}  # the caller may have set it since
-        changes: list[Change] = [with_documents_apart] if signature.separates(named) else []
-        if types is None or "token_type_ids" in signature.arguments.keys or signature.token_types == TokenTypes():
-            return changes, []
-        if signature.token_types is None:
-            raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
-        if not isinstance(types, Tensor) or types.shape != inputs[0].shape or types.is_floating_point():
-            raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(inputs[0].shape)}.")
-        return [*changes, with_token_types(signature.token_types)], [types.long()]
-
-    def _logits(
-        self,
-        ids: Tensor,
-        mask: Tensor,
-        positions: Tensor,
-        named: Mapping[str, Any] | None = None,
-        keep: Tensor | slice | None = None,
-    ) -> Tensor:
-        """Of the positions to `keep`, on the variant of the graph that does least. `named` is the caller's call."""
-        inputs = self._signature.checked([ids, mask, positions])
-        changes, more = self._changes_for(named or {}, inputs)
-        if torch.compiler.is_compiling() or self.graph_module is None:
-            return self._run([*inputs, *more], *changes)[0][:, slice(None) if keep is None else keep]
-        if with_documents_apart not in changes and mask.all():
-            changes.append(without_padding)
-        if keep is not None:
-            changes, more = [*changes, with_chosen_positions], [*more, keep]
-        return self._run([*inputs, *more], *changes)[0]
-
-    def _language_forward(self, limits: LanguageModel, named: dict[str, Any]) -> Any:
-        for name, value in named.items():
-            is_off = value is False and (name == "use_cache" or name.startswith("output_"))
-            if not (name in _LANGUAGE_ARGUMENTS or is_off or (value is None and name not in self._signature.defaulted)):
-                raise NotCapturedError(
-                    f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
-                    "cache, use generate."
-                )
-        ids, mask, positions, _, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
-        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
-            found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
-            raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
-        for name in _TENSORS:
-            if not isinstance(named.get(name), Tensor | None):
-                raise QCompileError(
-                    f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
-                )
-        ids, mask, positions = limits.inputs(ids, mask, positions)
-        keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
-        if labels is None:
-            loss, logits = None, self._logits(ids, mask, positions, named, keep)
-        else:
-            limits.require(Case.LABELS)
-            if labels.shape != ids.shape:
-                raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = limits.loss(logits := self._logits(ids, mask, positions, named), labels)
-            logits = logits if keep is None else logits[:, keep]
-        if return_dict is False:
-            return (logits,) if loss is None else (loss, logits)
-        from transformers.modeling_outputs import CausalLMOutputWithPast
-
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
+    @property
+    def _limits(self) -> LanguageModel | None:
+        """Set if the graph is a causal language model's."""
+        return self._engine.signature.language_model if self._engine else None
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
-        return generate(self._decoder, self._generation_defaults(), *args, **kwargs)
-
-    @cached_property
-    def _decoder(self) -> Decoder:
-        if (limits := self._signature.language_model) is None:
-            raise QCompileError(
-                "generate needs a causal language model of transformers, or an encoder-decoder that was compiled "
-                "without extra_passes, a target or learned rotations. Call this model directly."
-            )
-        return self._new_decoder(limits)
-
-    def _new_decoder(self, limits: LanguageModel) -> Decoder:
-        try:
-            step = derive_step(self._bound)
-        except NoStepError as error:
-            self._slow("the KV cache", f"{error}, so generate runs the whole sequence for each token")
-            return Decoder(limits, self.device, None, lambda batch, capacity: UncachedSession(self._logits))
-
-        def open_session(batch: int, capacity: int) -> Session:
-            if self._bound.session and "the native decode step" not in self._slowed:
-                try:
-                    return self._bound.session(step, batch, capacity)
-                except KernelBuildError as error:
-                    self._slow("the native decode step", f"{error}, so generate calls each kernel from Python")
-            return TorchSession(step, batch, capacity)
-
-        return Decoder(limits, self.device, step, open_session)
-
-    def _slow(self, what: str, why: str) -> None:
-        self._slowed[what] = why
-        warnings.warn(f"Running without {what}: {why}.", QCompileWarning, stacklevel=2)
+        own, defaults = self._own, self._generation_defaults()
+        is_served = own is None
+        if own and own.matches_graph() and self._limits:
+            with own.taking_over("qcompile's generate, for some calls"):
+                is_served = bool(checked_request(self._limits, defaults, args, kwargs))
+        if own and not is_served:
+            return own.generate(args, kwargs, self.dtype, lambda: self.generation_config)
+        assert self._engine
+        return generate(self._engine.decoder, defaults, *args, **kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
         self._save(folder, self._current_assets())
 
     def _save(self, folder: str | os.PathLike[str], assets: Assets) -> None:
-        stored = replace(self._stored, report=replace(self._stored.report, layers=self.report.layers))
+        stored = replace(self._saveable(), report=replace(self._stored.report, layers=self.report.layers))
         self._ranks.write_once(folder, lambda: artifact.save(stored, assets, folder))
+
+    def _saveable(self) -> Program | SplitModel:
+        if isinstance(self._stored, Package):
+            raise QCompileError(
+                "A package cannot be saved or exported again. Copy its folder, or start from an artifact."
+            )
+        return self._stored
 
     def export(
         self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
@@ -251,43 +169,117 @@ class CompiledModel(TransformersModel, nn.Module):
         """
         if format == "aoti" and (tensor_parallel != 1 or allow):
             raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
-        with self._exporting(format) as bound:
-            if format == "aoti":
-                return aoti.export(bound, self._current_assets(), folder)
-
-            Format(format, tensor_parallel).export(bound.program, self._current_assets(), folder, allow)
-
-    def _exporting(self, format: str) -> AbstractContextManager[Bound]:
-        return nullcontext(self._bound)
+        with one_graph(self._saveable(), format) as program:
+            if self._bound and format == "aoti":
+                return aoti.export(replace(self._bound, program=program), self._current_assets(), folder)
+            Format(format, tensor_parallel).export(program, self._current_assets(), folder, allow)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Serves `to`, `cuda` and `half`. Weights stay packed: a device repacks them, and a dtype is the outputs'."""
+        """Implements `to`, `cuda` and `half`. Weights stay packed: a device repacks them, a dtype is the outputs'."""
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.device != self.device:
-            self._move(wanted.device)
+            if isinstance(self._stored, Package):
+                raise QCompileError(
+                    f"A package runs only on the CPU, not on {wanted.device}. Load an artifact instead."
+                )
+            (machine := replace(self._machine, device=wanted.device)).check()
+            self._start(self._own.copy(machine) if self._own else self._stored, machine)  # type: ignore[arg-type]
         self.dtype = wanted.dtype
         return self
 
-    def _move(self, device: torch.device) -> None:
-        (machine := replace(self._bound.machine, device=device)).check()
-        self._bind(self._bound.program, machine)
+    def __getattr__(self, name: str) -> Any:
+        """Look in the own code for the rest of the original's interface, such as `get_encoder`."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if not self._is_own_codes(name):
+                raise
+        return vars(self)["_own"].get(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_ours = name in (*vars(self), *CompiledModel.__annotations__) or hasattr(type(self), name)
-        if not is_ours and name in getattr(vars(self).get("_signature"), "attributes", ()):
+        if self._is_own_codes(name):
+            return vars(self)["_own"].set(name, value)
+        if not self._is_ours(name) and (engine := vars(self).get("_engine")) and name in engine.signature.attributes:
             raise QCompileError(
                 f"Setting {name} would have no effect: the graph has fixed the value that it had. Set it on the "
                 "original, and compile that again."
             )
         super().__setattr__(name, value)
 
+    def _is_ours(self, name: str) -> bool:
+        return name in (*vars(self), *CompiledModel.__annotations__) or hasattr(type(self), name)
+
+    def _is_own_codes(self, name: str) -> bool:
+        own = vars(self).get("_own")
+        return own is not None and own.has_code and not name.startswith("_") and not self._is_ours(name)
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        """Nothing writes to the weights, so copies share them."""
+        """Copy the model. Nothing writes to the weights, so copies share them."""
         twin = object.__new__(type(self))
-        for name, value in self.__dict__.items():
-            if name != "_decoder":
-                twin.__dict__[name] = copy.copy(value) if isinstance(value, dict | set) else value
+        vars(twin).update({name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(self).items()})
+        twin._own = self._own and self._own.copy(self._machine)
         return twin
 
     def __reduce__(self) -> NoReturn:
         raise QCompileError("A compiled model cannot be pickled. Use its save method, and qcompile.load.")
+
+    # What transformers' pipelines and lm-eval ask of a model:
+
+    input_modalities = output_modalities = "text"
+
+    @property
+    def main_input_name(self) -> str:
+        own = self._own.model if self._own and not self._limits else None
+        return getattr(own, "main_input_name", "input_ids")
+
+    @property
+    def name_or_path(self) -> str:
+        return self._assets.source or ""
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """The defaults of `generate`, which sees any change to them."""
+        from transformers import GenerationConfig
+
+        return GenerationConfig.from_dict(self._assets.json("generation_config.json"))
+
+    def _generation_defaults(self) -> dict[str, Any]:
+        if "generation_config" in vars(self):
+            return self.generation_config.to_diff_dict()
+        return self._assets.json("generation_config.json")  # which does not wait for transformers to be imported
+
+    def _prepare_generation_config(self, generation_config: Any = None, **changes: Any) -> tuple[Any, dict[str, Any]]:
+        """Older pipelines call this: a config with the model's defaults and `changes`, and the changes left over."""
+        config = copy.deepcopy(generation_config or self.generation_config)
+        config.update(
+            **{key: x for key, x in self._generation_defaults().items() if getattr(config, key, None) is None}
+        )
+        return config, config.update(**changes)
+
+    def can_generate(self) -> bool:
+        return bool(self._limits or (self._own and self._own.can_generate()))
+
+    def tie_weights(self) -> None:
+        """Weights that were tied are one weight here, so there is nothing to do."""
+
+    def _current_assets(self) -> Assets:
+        if "generation_config" not in vars(self):
+            return self._assets
+        return self._assets.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **settings: Any) -> None:
+        """`save`, with the tokenizer's files outside the checksums: `tokenizer.save_pretrained` may replace them."""
+        if unknown := settings.keys() - {"safe_serialization"}:
+            raise QCompileError(f"save_pretrained does not support the argument {min(unknown)!r}. Leave it out.")
+        folder, assets = Path(os.path.expanduser(save_directory)), self._current_assets()
+        loose = {name: content for name, content in assets.files.items() if is_tokenizer_file(name)}
+        listed = replace(assets, files={name: x for name, x in assets.files.items() if name not in loose})
+        present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        if present and not artifact.is_artifact(folder) and all(map(is_tokenizer_file, present)):
+            with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=folder) as staging:  # the tokenizer came first
+                self._save(staging, listed)
+                for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == artifact.MANIFEST):
+                    shutil.move(file, folder)
+        else:
+            self._save(folder, listed)
+            Assets(loose).write(folder)

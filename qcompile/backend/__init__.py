@@ -2,7 +2,7 @@
 
 Dynamo hands over one graph for each shape and each stretch between graph breaks, with the parameters as inputs, and
 shares it among all instances of a class. So the work waits for a call, which brings the weights: `graph` makes a
-program of the graph, `rewrites` gives each of its layers the weight that was quantized for it once, and it is bound
+program of the graph, `assign` gives each of its layers the weight that was quantized for it once, and it is bound
 like any other.
 """
 
@@ -21,7 +21,7 @@ __all__ = ["backend", "report"]
 def backend(
     graph: fx.GraphModule, example_inputs: Sequence[object], options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Sequence[Tensor]]:
-    """The entry point. Options are checked at the first call, where an error reaches the caller unwrapped."""
+    """The backend's entry point. Options are checked at the first call, where an error reaches the caller unwrapped."""
     lift_recompile_limit()
     if not any(isinstance(x, nn.Parameter) and x.ndim > 1 for x in example_inputs):
         return graph.forward

@@ -1,19 +1,21 @@
-"""Give each layer of one graph its rewrite: a kept one, else one from calibration, else one made with no data."""
+"""Quantize one of Dynamo's graphs. Each layer comes from the cache, else from calibration, else from rounding."""
 
 from dataclasses import replace
 
 from torch import nn
 from torch.fx import Node
 
-from qcompile.backend.calibrate import R1_PASSES, calibrate, keep_rewrites
-from qcompile.backend.rewrites import Rewrite, install, signature_of
+from qcompile.backend.cache import Cached, fingerprint, install_cached
+from qcompile.backend.calibrate import calibrate
 from qcompile.backend.settings import Settings
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
 from qcompile.ir.program import Program
-from qcompile.passes.order import Example, run_checked
-from qcompile.passes.recipe import Method, Rotation
-from qcompile.pipeline.driver import Work
+from qcompile.passes.order import Example, Stage, passes_of, run_checked
+from qcompile.passes.recipe import Context, Rotation
+from qcompile.passes.totals import report_floats
+from qcompile.pipeline.auto import starting_recipe
+from qcompile.pipeline.quantize import quantize, without_data
 from qcompile.report import Report
 
 
@@ -22,43 +24,43 @@ def quantize_graph(
 ) -> None:
     if settings.calibrated and owner is None:
         raise QCompileError("Calibration needs a module to call. Give torch.compile the module, or its forward method.")
-    machine, report = settings.machine(next(iter(parameters.values())).device), program.report
+    context, report = Context(device=next(iter(parameters.values())).device), program.report
     every = dict(owner.named_parameters(remove_duplicate=False)) if owner else parameters
     matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim in (2, 3)]
-    recipe = settings.recipe(matrices, owner is not None, machine.device, report)
+    options = settings.options(matrices, owner is not None, report)
     # The graph knows a tied weight by one name, so what was asked for any of its names holds for all.
-    asked = {
-        id(every[name]): recipe.exceptions[x]
-        for name in every
-        if (x := name.removesuffix(".weight")) in recipe.exceptions
-    }
-    tied = {name.removesuffix(".weight"): asked[id(weight)] for name, weight in every.items() if id(weight) in asked}
-    recipe = replace(recipe, exceptions=tied | dict(recipe.exceptions))
+    layers = {name.removesuffix(".weight"): id(weight) for name, weight in every.items()}
+    asked = {weight: options.exceptions[name] for name, weight in layers.items() if name in options.exceptions}
+    tied = {name: asked[weight] for name, weight in layers.items() if weight in asked}
+    options = replace(options, exceptions=tied | dict(options.exceptions))
 
-    run_checked(program, recipe, R1_PASSES, example)
+    run_checked(program, options.recipe(context), passes_of(Stage.RESIDUAL), example)
     report.skipped = [
         replace(x, why=x.why.replace("by the model's", "by a graph break or the model's")) for x in report.skipped
     ]
-    without_r1 = replace(recipe, rotations=recipe.rotations - {Rotation.R1})
-    signatures = {x: signature_of(x) for x in layers_of(program) if weight_of(x).meta["name"] in parameters}
+    without_r1 = options.without(Rotation.R1)
+    prints = {x: fingerprint(x) for x in layers_of(program) if weight_of(x).meta["name"] in parameters}
 
-    def kept() -> dict[Node, Rewrite]:
-        found = {x: settings.rewrites.find(parameters[weight_of(x).meta["name"]], x, signatures[x]) for x in signatures}
-        return {layer: made for layer, made in found.items() if made}
+    def cached() -> dict[Node, Cached]:
+        found = {x: settings.layers.find(parameters[weight_of(x).meta["name"]], x, prints[x]) for x in prints}
+        return {layer: entry for layer, entry in found.items() if entry}
 
-    if signatures.keys() - kept().keys() and settings.calibrated and owner:
-        calibrate(owner, settings, recipe if report.rotations["R1"] else without_r1, machine, report)
-    if missing := sorted(signatures.keys() - kept().keys()):
-        if settings.calibrated:
-            without_r1 = replace(without_r1, method=Method.RTN, clip=True, learn=frozenset())
-            for layer in missing:
-                report.skip(f"calibrating {layer_name(layer)}", "no module that could be captured ran it on the data")
+    if prints.keys() - cached().keys() and settings.calibrated and owner:
+        calibrate(owner, settings, options if program.basis_changes["R1"] else without_r1, context.device, report)
+    if missing := sorted(prints.keys() - cached().keys()):
         weights = {constant_of(weight_of(layer)) for layer in missing}
         done = {layer_name(x) for x in layers_of(program) if constant_of(weight_of(x)) not in weights}
         done -= set(map(layer_name, missing))
-        recipe = replace(without_r1, exceptions={**recipe.exceptions, **dict.fromkeys(done)})
-        draft = replace(program.copy(), report=Report(rotations=dict(report.rotations)))
-        work = Work(draft, example, recipe, machine, extra_passes=settings.extra_passes)
-        keep_rewrites(work, settings, parameters)
-        draft.report.skipped = [skip for skip in draft.report.skipped if skip.what not in done]
-    install(program, kept())
+        rest, recipe = replace(without_r1, exceptions={**options.exceptions, **dict.fromkeys(done)}), None
+        if settings.calibrated:
+            recipe = without_data(starting_recipe(rest, context, calibrated=False, has_cache=False))
+            for layer in missing:
+                report.skip(f"calibrating {layer_name(layer)}", "no sample reached it, so it is rounded to nearest")
+        after = quantize(
+            replace(program.copy(), report=Report()), example, rest, context, settings.extra_passes, recipe
+        )
+        if options.scheme:
+            report_floats(after)
+        after.report.skipped = [skip for skip in after.report.skipped if skip.what not in done]
+        settings.layers.keep(program, after, parameters)
+    install_cached(program, cached())

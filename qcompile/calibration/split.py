@@ -13,7 +13,7 @@ _FITTED_TOKENS = 3072
 _HELD_TOKENS = 1536
 _ROW = 192  # many short rows say more than a few long ones
 _MINIBATCH_TOKENS = 512
-_HELD_MINIBATCHS = 4
+_HELD_MINIBATCHES = 4
 
 
 def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
@@ -36,7 +36,7 @@ def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list
         parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _MINIBATCH_TOKENS))]
     if len(parts) < 2:
         return None
-    held = dict.fromkeys(_spread(parts[1::4], _HELD_MINIBATCHS * _MINIBATCH_TOKENS))
+    held = dict.fromkeys(_spread(parts[1::4], _HELD_MINIBATCHES * _MINIBATCH_TOKENS))
     taught: list[list[Batch]] = []
     room = 0
     for part in (part for part in parts if part not in held):

@@ -99,29 +99,28 @@ class RecipeFlags:
         if scheme == "float" and self.calibration is None:
             calibration = "none"  # nothing would use it
 
-        from qcompile.pipeline.arguments import layer_rules, recipe_for, target_for
+        from qcompile.pipeline.options import Options, target_for
 
-        learn = _listed(self.learn or [])
-        recipe = recipe_for(scheme, method, rotate, act_order, learn, seed=0, calibrated=calibration != "none")
-        layer_rules(self.ignore, overrides, recipe)
-        target_for(self.target, gpus := 1 if self.tensor_parallel is None else self.tensor_parallel)
-        return {
+        arguments = {
             "scheme": scheme,
             "calibration": None if calibration == "none" else calibration,
             "calibration_column": self.calibration_column or (),
             "method": method,
             "rotate": rotate,
             "act_order": act_order,
-            "learn": learn,
+            "learn": _listed(self.learn or []),
             "ignore": self.ignore or (),
             "overrides": overrides,
             "target": self.target,
-            "tensor_parallel": gpus,
+            "tensor_parallel": 1 if self.tensor_parallel is None else self.tensor_parallel,
         }
+        Options.of(arguments | {"seed": 0})
+        target_for(self.target, arguments["tensor_parallel"])
+        return arguments
 
     def _scheme(self) -> Scheme | str:
         """The preset, or the default, with what the other flags change."""
-        from qcompile.pipeline.arguments import default_scheme
+        from qcompile.pipeline.options import default_scheme
 
         names = [field.name for field in dataclasses.fields(Scheme)]
         changes = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
@@ -167,7 +166,7 @@ class RunFlags:
         """Set up this process, and check that the machine can do what is asked."""
         import torch
 
-        from qcompile.pipeline.arguments import machine_for
+        from qcompile.pipeline.options import machine_for
 
         if self.seed is not None and self.seed >= 2**63:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")

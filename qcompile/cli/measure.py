@@ -22,7 +22,7 @@ from qcompile.formats import artifact
 from qcompile.formats.pretrained.loading import load_pretrained
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
 from qcompile.ir.split_model import programs_of
-from qcompile.runtime.own_code.engine import runnable
+from qcompile.model import CompiledModel
 from qcompile.runtime.target import KernelBuildError
 
 _COPY_BYTES = 2**29  # well past a GPU's L2
@@ -61,7 +61,7 @@ def apart(description: str, function: Callable[..., Speed], *arguments: Any) -> 
 
 def quantized(folder: str, work: Work, run: RunFlags) -> Speed:
     program, assets = artifact.load(folder)
-    model = runnable(program, assets, run.start())
+    model = CompiledModel(program, assets, run.start())
     nodes = (node for part in programs_of(program) for node in part.graph.nodes if is_constant(node))
     read = {constant_of(node) for node in nodes if any(user.target not in EMBEDDINGS for user in node.users)}
     return _speed(model, kernel_names(model), work, sum(constant.nbytes for constant in read), program.report.bytes)

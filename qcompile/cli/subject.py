@@ -100,11 +100,7 @@ def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machi
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
     with progress("Building kernels"):
-        if isinstance(program, Program):  # so that the first token does not wait for the import below
-            return CompiledModel(program, assets, machine)
-        from qcompile.runtime.own_code.engine import runnable
-
-        return runnable(program, assets, machine)
+        return CompiledModel(program, assets, machine)
 
 
 def _not_a_language_model(name: str) -> QCompileError:

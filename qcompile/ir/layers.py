@@ -31,7 +31,7 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.packed import WeightFormat
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.rounding import Rounding
 
 DIVISORS = ".divisors"  # ends the name of that constant in a graph
@@ -54,6 +54,7 @@ class QuantizedLayer:
     rounding: Rounding | None = None
     scales: Constant | None = None  # channel scales that could not be folded into the layer before
     divisors: Constant | None = None  # the same as AWQ's checkpoints store them, after an activation
+    rotation: str | None = None  # the kind of rotation that `before` is, if a pass made it
 
     @classmethod
     def of(cls, node: Node) -> Self:
@@ -62,16 +63,17 @@ class QuantizedLayer:
         if node.target in EMBEDDINGS:
             return cls(weight)
         x, rounding = unrounded(args_of(node)[0])
-        order, before = order_of(node), list[Mixing]()
+        order, before, rotation = order_of(node), list[Mixing](), None
         if not order and is_call(x, qc.permute_channels.default):
             x, order = args_of(x)
         while is_call(x, qc.hadamard.default):
-            x, block = args_of(x)
+            rotation, (x, block) = x.meta.get("rotation"), args_of(x)
             before.insert(0, block)
         factor = args_of(x)[1] if is_call(x, aten.mul.Tensor, aten.div.Tensor) else None
         scales = constant_of(factor) if is_constant(factor) and x.meta.get("is_scaling") else None
         divisors = constant_of(factor) if is_constant(factor) and factor.meta["name"].endswith(DIVISORS) else None
-        return cls(weight, constant_of(order) if order else None, tuple(before), (), rounding, scales, divisors)
+        permutation = constant_of(order) if order else None
+        return cls(weight, permutation, tuple(before), (), rounding, scales, divisors, rotation)
 
     @property
     def format(self) -> WeightFormat:
@@ -110,7 +112,11 @@ def install(program: Program, layers: Mapping[Node, QuantizedLayer]) -> None:
                 if step is not None:
                     value = step.load() if isinstance(step, Constant) else step
                     key = x, kind, value if isinstance(value, int) else value.double().numpy().tobytes()
-                    x = shared[key] = shared.get(key) or _transformed(node, name, kind, x, step)
+                    if key not in shared:
+                        shared[key] = _transformed(node, name, kind, x, step)
+                        if change := {"scales": SCALING, "mixing": layer.rotation}.get(kind):
+                            program.record(change)
+                    x = shared[key]
             node.update_arg(0, rounded(node, x, layer.rounding))
         if layer.weight.format:
             node = rewrite_packed(node, args_of(node)[0], layer.weight)

@@ -3,16 +3,20 @@
 Each quantized layer rotates, scales and permutes its own input, so it is right wherever that code calls it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 
+from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program
-from qcompile.report import Report
+from qcompile.report import Report, some
 
 ROOT = ""  # the name of the part that is the whole model
 ATTENTIONS = ("eager", "sdpa")  # any other name may stand for code on a hub
@@ -92,3 +96,20 @@ def programs_of(model: Program | SplitModel) -> list[Program]:
 
 def language_model_of(model: Program | SplitModel) -> LanguageModel | None:
     return model.language_model if isinstance(model, SplitModel) else model.signature.language_model
+
+
+@contextmanager
+def one_graph(stored: Program | SplitModel, format: str) -> Iterator[Program]:
+    """Give the program to export. Its report, and a warning after the block, name the weights that it lacks."""
+    if isinstance(stored, Program):
+        yield stored
+        return
+    if ROOT not in stored.parts:
+        raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
+    report, why = copy.deepcopy(stored.report), "only the model's own code runs them, and an export holds its graph"
+    if lost := stored.matrices_beside_the_graph():
+        report.skip(some("tensor", lost), f"left out: {why}")
+    yield replace(stored.parts[ROOT], report=report)
+    if lost:
+        message = f"An export to {format!r} leaves out {some('tensor', lost)}: {why}."
+        warnings.warn(message, QCompileWarning, stacklevel=4)

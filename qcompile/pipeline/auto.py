@@ -1,4 +1,4 @@
-"""Settle the decisions that the caller left to "auto", by measuring them on this model.
+"""Turn options into a recipe: settle what the user left to "auto", by measuring it on this model.
 
 The search starts from every step that usually helps, and changes one at a time. Each candidate is quantized on a small
 part of the calibration data and scored on another. Its cost is that error times the price of its bytes and its time.
@@ -16,10 +16,11 @@ from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import input_moments
 from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import SCALING, Program
-from qcompile.passes.layer_grids import plan_jobs, tables_and_heads
+from qcompile.passes.layer_grids import plan_weights, tables_and_heads
 from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.quantize_linears import quantize_linears
-from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.passes.recipe import Context, Method, Recipe, Rotation
+from qcompile.pipeline.options import Options
 from qcompile.report import Choice
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import track
@@ -43,64 +44,72 @@ class _Step:
     toggled: Callable[[Recipe], Recipe]
 
 
-def presume(program: Program, recipe: Recipe, calibrated: bool) -> Recipe:
-    """Where the search starts, and all of it where there is no data to measure on."""
-    if not recipe.schemes:
+def starting_recipe(options: Options, context: Context, *, calibrated: bool, has_cache: bool) -> Recipe:
+    """The recipe that the search starts from, which is also the final one where nothing can be measured."""
+    recipe = options.recipe(context)
+    if not options.schemes:
         return recipe
-    undecided, is_coarse, rounds_inputs = recipe.undecided, _is_coarse(recipe), recipe.activation_bits < FLOAT_BITS
-    is_per_token = any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in recipe.schemes)
-    if is_per_token and Rotation.R4.value not in recipe.barred:  # an export's blocks must tile the width
+    is_coarse, rounds_inputs = _is_coarse(options), options.activation_bits < FLOAT_BITS
+    is_per_token = any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in options.schemes)
+    if is_per_token and Rotation.R4.value not in options.barred:  # an export's blocks must tile the width
         recipe = replace(recipe, hadamard_block=_WIDE_BLOCK)
-    if Decision.METHOD in undecided:
+    if options.method is None:
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
         recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, clip=is_coarse)
-        recipe = replace(recipe, scale=is_coarse and SCALING not in recipe.barred)
-    if Decision.ACT_ORDER in undecided and recipe.method is Method.GPTQ:
+        recipe = replace(recipe, scale=is_coarse and SCALING not in options.barred)
+    if options.act_order is None and recipe.method is Method.GPTQ:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
-    if Decision.ROTATE in undecided:
+    if options.rotations is None:
         usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
-        usual += [Rotation.R3] * (recipe.kv_bits < FLOAT_BITS and bool(program.signature.language_model))
-        recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in recipe.barred))
+        usual += [Rotation.R3] * (options.kv_bits < FLOAT_BITS and has_cache)
+        recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in options.barred))
     if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
         recipe = replace(recipe, clip=True)
     return recipe
 
 
-def decide(program: Program, recipe: Recipe) -> Recipe:
-    """The recipe to run. What was chosen, and why, goes into the program's report."""
-    recipe, choices = presume(program, recipe, bool(recipe.batches)), program.report.choices
-    parts = split(recipe.batches, program.signature)
-    if recipe.batches and (recipe.scale or recipe.rotations):
-        # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
-        seen = parts[0] if parts and recipe.method is not Method.AWQ else recipe.batches
-        found = input_moments(program, seen, recipe.device, recipe.journal.ranks)
-        uses = Counter(map(layer_name, found))  # a name with several uses has no one input
-        recipe = replace(recipe, moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
-    if not recipe.schemes or not (steps := [step for step in _steps(recipe) if step.name not in recipe.barred]):
+def decide(program: Program, options: Options, context: Context) -> Recipe:
+    """Choose the recipe for a program. What was chosen, and why, goes into its report."""
+    has_cache = program.signature.language_model is not None
+    recipe = starting_recipe(options, context, calibrated=bool(context.batches), has_cache=has_cache)
+    recipe = with_moments(program, recipe)
+    if not options.schemes or not (steps := [x for x in _steps(options, recipe) if x.name not in options.barred]):
         return recipe
-    if not _is_coarse(recipe):
+    if not _is_coarse(options):
         why = f"not measured, since the error at {_FINE_BITS} bits is small either way"
-    elif not recipe.batches:
+    elif not context.batches:
         why = "not measured, since there is no calibration data"
     elif [step.name for step in steps] == [GROUP_ORDER]:
         why = "not measured, since the rest of the recipe was given and a search would add half to its time"
-    elif parts is None:
+    elif (parts := split(context.batches, program.signature)) is None:
         why = "not measured, since one calibration sample leaves none to hold out"
     else:
         return _Search(program, recipe, *parts).through(steps)
-    choices += [Choice(step.name, step.has(recipe), why) for step in steps]
+    program.report.choices += [Choice(step.name, step.has(recipe), why) for step in steps]
     return recipe
 
 
-def searches(recipe: Recipe) -> bool:
+def with_moments(program: Program, recipe: Recipe) -> Recipe:
+    """Measure each linear's input on the calibration data, if scaling or rotation will need that."""
+    context = recipe.context
+    if not context.batches or not (recipe.scale or recipe.rotations):
+        return recipe
+    # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
+    parts = None if recipe.method is Method.AWQ else split(context.batches, program.signature)
+    found = input_moments(program, parts[0] if parts else context.batches, context.device, context.journal.ranks)
+    uses = Counter(map(layer_name, found))  # a name with several uses has no one input
+    return recipe.with_context(moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
+
+
+def searches(options: Options, start: Recipe) -> bool:
     """Whether `decide` may run trials, given data."""
-    return bool(recipe.schemes) and _is_coarse(recipe) and any(step.name != GROUP_ORDER for step in _steps(recipe))
+    return bool(options.schemes) and _is_coarse(options) and any(x.name != GROUP_ORDER for x in _steps(options, start))
 
 
-def _is_coarse(recipe: Recipe) -> bool:
-    """Activations have outliers that weights lack, so for them 8 bits are not fine."""
-    narrowest = min(recipe.kv_bits, *(scheme.bits for scheme in recipe.schemes))
-    return narrowest < _FINE_BITS or recipe.activation_bits < FLOAT_BITS
+def _is_coarse(options: Options) -> bool:
+    """Whether the error is large enough to work on. Activations have outliers, so for them even 8 bits are coarse."""
+    narrowest = min(options.kv_bits, *(scheme.bits for scheme in options.schemes))
+    return narrowest < _FINE_BITS or options.activation_bits < FLOAT_BITS
 
 
 def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) -> _Step:
@@ -111,19 +120,18 @@ def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) ->
     )
 
 
-def _steps(recipe: Recipe) -> Iterator[_Step]:
-    if Decision.METHOD in recipe.undecided:
+def _steps(options: Options, start: Recipe) -> Iterator[_Step]:
+    if options.method is None:
         yield _Step(SCALING, lambda now: now.scale, lambda now: replace(now, scale=not now.scale))
-    if Decision.ROTATE in recipe.undecided:
+    if options.rotations is None:
         yield from map(_rotation, (Rotation.ONLINE, Rotation.R4, Rotation.R2))
-    if Decision.ROTATE in recipe.undecided and recipe.kv_bits < FLOAT_BITS:
-        yield _rotation(Rotation.R3)
-    if Decision.ROTATE in recipe.undecided and not recipe.self_contained:
-        yield _rotation(Rotation.R1, instead=frozenset({Rotation.ONLINE}))
-    is_ordered_by_caller = Decision.ACT_ORDER not in recipe.undecided and recipe.act_order is not ActOrder.NONE
-    if Decision.METHOD in recipe.undecided and not is_ordered_by_caller:
+        if options.kv_bits < FLOAT_BITS:
+            yield _rotation(Rotation.R3)
+        if not options.self_contained:
+            yield _rotation(Rotation.R1, instead=frozenset({Rotation.ONLINE}))
+    if options.method is None and options.act_order in (None, ActOrder.NONE):
         yield _Step("gptq", lambda now: now.method is Method.GPTQ, lambda now: replace(now, method=Method.RTN))
-    if Decision.ACT_ORDER in recipe.undecided and recipe.method is Method.GPTQ:
+    if options.act_order is None and start.method is Method.GPTQ:
         yield _Step(
             GROUP_ORDER,
             lambda now: now.act_order is ActOrder.GROUP,
@@ -139,15 +147,15 @@ class _Candidate:
 
     @property
     def effect(self) -> tuple[Any, ...]:
-        """Two candidates with the same effect are the same model."""
+        """What the recipe does to this graph. Two candidates with the same effect are the same model."""
         return self.program.basis_changes, self.recipe.method, self.recipe.act_order
 
 
 class _Search:
     def __init__(self, program: Program, recipe: Recipe, fitted: list[Batch], held: list[Batch]) -> None:
         self._program, self._recipe, self._fitted = program, recipe, fitted
-        self._teacher = Teacher(program, held, recipe.device)
-        self._weights = sum(job.weight.numel for job in plan_jobs(program.copy(), recipe) if not job.is_table)
+        self._teacher = Teacher(program, held, recipe.context.device)
+        self._weights = sum(plan.weight.numel for plan in plan_weights(program.copy(), recipe) if not plan.is_table)
         self._bytes = _stored_bytes(program, recipe)
 
     def through(self, steps: Sequence[_Step]) -> Recipe:
@@ -187,27 +195,27 @@ class _Search:
     def _candidate(self, recipe: Recipe) -> _Candidate:
         program = self._program.copy()
         for step in FLOAT_PASSES:
-            step(program, replace(recipe, batches=self._fitted))
+            step(program, recipe.with_context(batches=self._fitted))
         online = sum(bool(program.basis_changes[name]) for name in ("R3", "R4", "online"))
         online += recipe.act_order is ActOrder.GROUP
         extra_bits = 8 * (_stored_bytes(program, recipe) - self._bytes) / self._weights
         return _Candidate(recipe, program, _ONLINE_PRICE**online * _BIT_PRICE ** min(extra_bits, 16))
 
     def _error(self, candidate: _Candidate) -> float:
-        return self._recipe.journal.keep(lambda: (self._measured(candidate), [])).data
+        return self._recipe.context.journal.keep(lambda: (self._measured(candidate), [])).data
 
     def _measured(self, candidate: _Candidate) -> float:
-        """Tables stay in float and GPTQ skips its clip search: both cost much, and gain alike for every candidate."""
+        """Quantize and score a candidate, without the tables and the clip search, which are slow and help all alike."""
         program = candidate.program.copy()
-        recipe = replace(candidate.recipe, journal=candidate.recipe.journal.scratch())
+        recipe = candidate.recipe.with_context(batches=self._fitted, journal=self._recipe.context.journal.scratch())
         in_float = dict.fromkeys(map(layer_name, tables_and_heads(program)))
         exceptions = {**recipe.exceptions, **in_float}
         for step in (*ROUNDING_PASSES, quantize_linears):
-            step(program, replace(recipe, batches=self._fitted, exceptions=exceptions, clip=False))
+            step(program, replace(recipe, exceptions=exceptions, clip=False))
         return self._teacher.error(program)
 
 
 def _stored_bytes(program: Program, recipe: Recipe) -> int:
-    jobs = plan_jobs(program.copy(), recipe)
-    floats = program.constants().keys() - {job.weight for job in jobs}
-    return sum(job.format.nbytes for job in jobs) + sum(x.nbytes for x in floats)
+    plans = plan_weights(program.copy(), recipe)
+    floats = program.constants().keys() - {plan.weight for plan in plans}
+    return sum(plan.format.nbytes for plan in plans) + sum(x.nbytes for x in floats)

@@ -1,4 +1,4 @@
-"""What a run will need of memory and disk, from the shapes alone, and the refusal of one that cannot fit."""
+"""Estimate a run's memory and disk from the shapes alone, and refuse a run that cannot fit."""
 
 import math
 import os
@@ -19,9 +19,10 @@ from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, shape_of, type_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, Size
-from qcompile.passes.layer_grids import Job, plan_jobs
+from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.pipeline import auto
+from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import is_journalled, journal_folder, kept_bytes
 from qcompile.pipeline.self_calibration import WRITTEN_ROWS
@@ -32,7 +33,7 @@ _FLOAT = 4
 
 @dataclass(frozen=True)
 class Needs:
-    """In bytes. Memory is what comes on top of the process as it is."""
+    """The bytes that a run needs. `memory` comes on top of what the process holds now."""
 
     memory: int
     gpu: int
@@ -40,27 +41,29 @@ class Needs:
     stored: int
 
     @classmethod
-    def of(cls, programs: Sequence[Program], recipe: Recipe, request: Request) -> Self:
-        """The phases follow each other, so the largest decides."""
-        recipe = auto.presume(programs[0], recipe, request.is_calibrated) if programs else recipe
-        jobs = [job for program in programs for job in plan_jobs(program.copy(), recipe)]
-        floats = {constant for program in programs for constant in program.constants()} - {job.weight for job in jobs}
-        untied = [job for job in jobs if job.is_table and len(job.layers) > 1 and Rotation.R1 in recipe.rotations]
-        packed = sum(job.format.nbytes for job in jobs + untied)
+    def of(cls, job: Job) -> Self:
+        """Estimate each phase of a run. The phases follow each other, so the largest decides."""
+        programs, recipe, request = job.programs, job.start, job.request
+        plans = [plan for program in programs for plan in plan_weights(program.copy(), recipe)]
+        floats = {constant for program in programs for constant in program.constants()} - {
+            plan.weight for plan in plans
+        }
+        untied = [plan for plan in plans if plan.is_table and len(plan.layers) > 1 and Rotation.R1 in recipe.rotations]
+        packed = sum(plan.format.nbytes for plan in plans + untied)
         stored = packed + sum(constant.nbytes for constant in floats)
-        weights = sum(job.weight.numel for job in jobs)
-        largest = max((constant.numel for constant in (*floats, *(job.weight for job in jobs))), default=0)
+        weights = sum(plan.weight.numel for plan in plans)
+        largest = max((constant.numel for constant in (*floats, *(plan.weight for plan in plans))), default=0)
 
         deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
-        solving = _solving(jobs, recipe, request, _counted(programs))
+        solving = _solving(plans, recipe, request, _counted(programs))
         writing = weights + _cache(programs) if request.writes_text else 0
-        learning = _learning(jobs) if recipe.learn else 0
-        running = 0 if request.output else stored + 3 * max((job.format.nbytes for job in jobs), default=0)
+        learning = _learning(plans) if recipe.learn else 0
+        running = 0 if request.output else stored + 3 * max((plan.format.nbytes for plan in plans), default=0)
         saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
         held = 0 if is_journalled(request) else packed
-        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(recipe))
+        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(job.options, recipe))
         journal = packed * copies * _local_ranks() * is_journalled(request)
-        if recipe.device.type == "cpu":
+        if request.machine.device.type == "cpu":
             return cls(held + max(deriving + max(solving, writing, learning), running, saving), 0, journal, stored)
         gpu = max(_FLOAT * largest + max(solving, writing, learning), running)
         return cls(held + max(deriving, saving), gpu, journal, stored)
@@ -96,18 +99,18 @@ class Needs:
                 )
 
 
-def _solving(jobs: Sequence[Job], recipe: Recipe, request: Request, counted: int) -> int:
-    """The live activations, one batch's temporaries, and the solver's copies of a Hessian and of siblings' weights."""
-    linears = [job for job in jobs if job.linears]
+def _solving(plans: Sequence[WeightPlan], recipe: Recipe, request: Request, counted: int) -> int:
+    """Bytes for the live activations, one batch's temporaries, and the solver's copies of a Hessian and weights."""
+    linears = [plan for plan in plans if plan.linears]
     if not linears or not request.is_calibrated:
         return 0
     tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
-    widths = [_fixed(shape_of(args_of(job.linears[0])[0])[1:]) // counted for job in linears]
+    widths = [_fixed(shape_of(args_of(plan.linears[0])[0])[1:]) // counted for plan in linears]
     live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
     stacks: Counter[tuple[object, int]] = Counter()
-    for job in linears:
-        stacks[args_of(job.linears[0])[0], job.format.columns] += job.weight.type.shape[-2]
+    for plan in linears:
+        stacks[args_of(plan.linears[0])[0], plan.format.columns] += plan.weight.type.shape[-2]
     hessians, copies = (5, 3) if recipe.method is Method.GPTQ else (2, 1)
     return _FLOAT * (live + max((hessians * width + copies * rows) * width for (_, width), rows in stacks.items()))
 
@@ -117,7 +120,7 @@ def _fixed(sizes: Sequence[Size]) -> int:
 
 
 def _counted(programs: Sequence[Program]) -> int:
-    """The fixed sizes that are already in the samples' count of tokens. Of a model in pieces, the most that any has."""
+    """The product of the fixed sizes that the samples' count of tokens includes already, at most over the programs."""
     types = [type_of(program.inputs[0]) for program in programs if program.inputs]
     shapes = (x.shape[1:-1] * (len(x.shape) <= 3) if x.dtype.is_floating_point else x.shape[1:] for x in types)
     return max(map(_fixed, shapes), default=1)
@@ -128,10 +131,10 @@ def _cache(programs: Sequence[Program]) -> int:
     return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _fixed(shape_of(key)[1::2]) for key in keys)
 
 
-def _learning(jobs: Sequence[Job]) -> int:
-    """Two float32 models and a gradient, and what one minibatch's backward pass keeps."""
-    kept = sum(job.format.columns + job.weight.type.shape[-2] for job in jobs if job.linears)
-    return _FLOAT * (3 * sum(job.weight.numel for job in jobs) + 4 * ROW_LENGTH * kept)
+def _learning(plans: Sequence[WeightPlan]) -> int:
+    """Bytes for two float32 models and a gradient, and what one minibatch's backward pass keeps."""
+    kept = sum(plan.format.columns + plan.weight.type.shape[-2] for plan in plans if plan.linears)
+    return _FLOAT * (3 * sum(plan.weight.numel for plan in plans) + 4 * ROW_LENGTH * kept)
 
 
 def _local_ranks() -> int:

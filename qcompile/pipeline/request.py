@@ -1,8 +1,9 @@
-"""What `compile` was asked for, with all checked that can be before the model is captured."""
+"""`Request`: the arguments of `compile`, checked, with the model opened and the calibration data read."""
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,27 +15,30 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.writing import Format
-from qcompile.formats.pretrained.carried import with_unused
 from qcompile.formats.pretrained.loading import assets_of, open_pretrained, refuse_quantized, tokenizer_of
 from qcompile.frontend.capture import is_language_model
 from qcompile.frontend.example import Call, example_for
-from qcompile.ir.program import Program
+from qcompile.frontend.state import constants_of
+from qcompile.ir.program import Constant
 from qcompile.model import CompiledModel
 from qcompile.passes.order import Pass
-from qcompile.passes.recipe import Recipe, Rotation
-from qcompile.pipeline import arguments
-from qcompile.pipeline.patterns import exceptions
+from qcompile.pipeline.options import (
+    DEFAULT_SCHEME,
+    Options,
+    checked_passes,
+    default_scheme,
+    machine_for,
+    strings,
+    target_for,
+)
 from qcompile.runtime.bind import Machine
-from qcompile.scheme import Scheme
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     model: nn.Module
     call: Call | None
-    recipe: Recipe
-    ignore: Sequence[str]
-    overrides: Mapping[str, Scheme | None]
+    options: Options
     target: Format | None
     machine: Machine
     assets: Assets
@@ -42,10 +46,11 @@ class Request:
     writes_text: bool
     extra_passes: Sequence[Pass]
     output: Path | None  # where the result goes, if it is not to be run
+    layers_only: bool = False  # the backend's: it takes the quantized layers, and Dynamo runs the code around them
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], output: Path | None = None) -> Self:
-        """The cheapest checks come first."""
+    def of(cls, given: Mapping[str, Any], output: Path | None = None, samples: list[Sample] | None = None) -> Self:
+        """Check the arguments that `compile` was `given`, the cheapest first. `samples` were read earlier."""
         model, calibration = given["model"], given["calibration"]
         if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
             found = "is already compiled" if isinstance(model, CompiledModel) else f"is a {type(model).__name__}"
@@ -53,15 +58,13 @@ class Request:
         if isinstance(model, torch.jit.ScriptModule):
             raise QCompileError("The model is TorchScript. Pass it as it was before torch.jit.script or trace.")
         scheme = given["scheme"]
-        scheme = arguments.default_scheme(given["target"]) if scheme is arguments.DEFAULT_SCHEME else scheme
-        choices = (given[name] for name in ("method", "rotate", "act_order", "learn", "seed"))
-        recipe = arguments.recipe_for(scheme, *choices, calibration is not None)  # type: ignore[call-arg]
-        ignore, overrides = arguments.layer_rules(given["ignore"], given["overrides"], recipe)
-        passes = arguments.passes(given["extra_passes"])
-        target = arguments.target_for(given["target"], given["tensor_parallel"])
+        scheme = default_scheme(given["target"]) if scheme is DEFAULT_SCHEME else scheme
+        options = Options.of({**given, "scheme": scheme})
+        passes = checked_passes(given["extra_passes"])
+        target = target_for(given["target"], given["tensor_parallel"])
         own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
         device = own if given["device"] is None else given["device"]
-        machine = arguments.machine_for(device, given["kernels"], given["exact_activations"])
+        machine = machine_for(device, given["kernels"], given["exact_activations"])
 
         model = model if isinstance(model, nn.Module) else open_pretrained(model)
         refuse_quantized(getattr(model, "config", None), "The model")
@@ -71,24 +74,23 @@ class Request:
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        assets, samples = assets_of(model, tokenizer, is_given=given["tokenizer"] is not None), list[Sample]()
-        if not writes and calibration is not None:
-            columns = arguments.strings("calibration_column", given["calibration_column"])
+        assets, samples = assets_of(model, tokenizer, is_given=given["tokenizer"] is not None), samples or []
+        if not (writes or samples) and calibration is not None:
+            columns = strings("calibration_column", given["calibration_column"])
             samples = read_samples(calibration, tokenizer, model, assets.processor, columns)
         call = example_for(model, given, samples)
-        recipe = replace(recipe, device=machine.device)
-        return cls(model, call, recipe, ignore, overrides, target, machine, assets, samples, writes, passes, output)
+        return cls(model, call, options, target, machine, assets, samples, writes, passes, output)
 
     @property
     def is_calibrated(self) -> bool:
         return self.writes_text or bool(self.samples)
 
-    def with_unused(self, captured: Program) -> Self:
-        """For a model that is this one graph, with the parameters that it never reads among the assets."""
-        return replace(self, assets=with_unused(self.assets, self.model, captured))
+    @property
+    def with_more_than_text(self) -> list[Sample]:
+        """The samples of a language model that only its own code can run, such as those with pictures."""
+        return [sample for sample in self.samples if not sample.is_text] if self.call is None else []
 
-    def recipe_for(self, layers: Sequence[str]) -> Recipe:
-        recipe = replace(self.recipe, exceptions=exceptions(list(dict.fromkeys(layers)), self.ignore, self.overrides))
-        if self.assets.tensors and is_language_model(self.model):  # see `formats.carried`
-            recipe = replace(recipe, barred=recipe.barred | {Rotation.R1.value})
-        return recipe
+    @cached_property
+    def constants(self) -> dict[str, Constant]:
+        """The model's parameters and buffers, by name."""
+        return constants_of(self.model)

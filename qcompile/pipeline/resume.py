@@ -1,4 +1,4 @@
-"""A run's journal on disk: where it lies, what it is valid for, and when it goes."""
+"""Resume an interrupted run: find its journal on disk, check that it is for this run, and delete it afterwards."""
 
 import functools
 import hashlib
@@ -7,9 +7,8 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import fields
 from logging import Logger
 from pathlib import Path
 from types import ModuleType
@@ -22,10 +21,9 @@ from qcompile.calibration.journal import Journal
 from qcompile.calibration.ranks import ALONE
 from qcompile.errors import QCompileWarning
 from qcompile.frontend.state import is_streamed, tensors_of
-from qcompile.ir.program import Program
 from qcompile.ir.weights import checksum_of
-from qcompile.passes.recipe import Recipe
 from qcompile.pipeline import distributed
+from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
 from qcompile.runtime.code_cache import cache_folder
 from qcompile.system.progress import note
@@ -36,12 +34,12 @@ _TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 
 
 def is_journalled(request: Request) -> bool:
-    """Rounding a model that is in memory already takes little time, and less memory than the model."""
+    """Whether a run keeps a journal. Only rounding a model that is in memory is too quick and small to need one."""
     return request.is_calibrated or is_streamed(request.model) or request.output is not None
 
 
 def journal_folder() -> Path | None:
-    """`None` if it cannot be written."""
+    """The folder of the journals, or `None` if it cannot be written."""
     with suppress(OSError):
         (folder := cache_folder() / "runs").mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -50,13 +48,13 @@ def journal_folder() -> Path | None:
 
 
 @contextmanager
-def journal_for(request: Request, programs: Sequence[Program], recipe: Recipe, checksum: int) -> Iterator[Journal]:
-    """It is deleted if the block ends well, so the block must be done with the weights that it holds."""
-    if not is_journalled(request):
+def journal_for(job: Job, checksum: int) -> Iterator[Journal]:
+    """Open the run's journal. It is deleted if the block ends well, so the block must finish with its weights."""
+    if not is_journalled(request := job.request):
         yield Journal()
         return
-    key, is_command = _key(request, programs, recipe, checksum), request.output is not None
-    ranks = distributed.join(key, recipe.device, is_command) if request.is_calibrated or is_command else ALONE
+    key, is_command = _key(job, checksum), request.output is not None
+    ranks = distributed.join(key, request.machine.device, is_command) if request.is_calibrated or is_command else ALONE
     folder = journal_folder()
     with ExitStack() as held:
         path = None
@@ -75,12 +73,12 @@ def journal_for(request: Request, programs: Sequence[Program], recipe: Recipe, c
 
 
 def kept_bytes(request: Request) -> int:
-    """Of the journal that this run will reuse or replace."""
+    """The size of the journal that this run will reuse or replace."""
     return path.stat().st_size if (folder := journal_folder()) and (path := _path(folder, request)).exists() else 0
 
 
 def _path(folder: Path, request: Request) -> Path:
-    """There is one journal for each model, so that changed options leave none behind."""
+    """The model's journal. It has only one, so that changing the options leaves none behind."""
     shapes = [(name, *x.shape) for name, x in tensors_of(request.model).items()]
     return folder / f"{_digest(request.assets.source, shapes)[:32]}.journal"
 
@@ -104,10 +102,10 @@ def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | Non
     return path
 
 
-def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum: int) -> str:
-    """Everything that a result depends on, but for the threads and ranks, which change only its last bits."""
-    values = {x.name: getattr(recipe, x.name) for x in fields(recipe) if x.name not in ("journal", "device")}
-    options = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in values.items()}
+def _key(job: Job, checksum: int) -> str:
+    """Hash all that the result depends on, except the threads and ranks, which change only its last bits."""
+    request = job.request
+    options = {name: sorted(map(str, x)) if isinstance(x, frozenset) else x for name, x in vars(job.options).items()}
     calls: list[object] = [(sample.args, sample.kwargs) for sample in request.samples]
     calls += [(request.call.args, request.call.kwargs)] if request.call else []
     data = [_plain(leaf) for leaf in tree_leaves(calls)], str(tree_structure(calls))
@@ -119,7 +117,7 @@ def _key(request: Request, programs: Sequence[Program], recipe: Recipe, checksum
     model = (
         checksum,
         settings,
-        [str(program) for program in programs],
+        [str(program) for program in job.programs],
         classes,
         request.assets.files.get("config.json"),
     )
@@ -151,7 +149,7 @@ def _setting(value: object, seen: set[int], depth: int) -> object:
 
 
 def _source_of(cls: type) -> str:
-    """A model that keeps its own code has no graph that would show a change to it."""
+    """Hash a class's source file, since own code has no graph that would show a change to it."""
     with suppress(TypeError, OSError):
         return _digest(Path(inspect.getfile(cls)).read_bytes())
     return cls.__qualname__
@@ -159,7 +157,7 @@ def _source_of(cls: type) -> str:
 
 @functools.cache
 def _own_source() -> str:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return _digest([path.read_bytes() for path in sorted({*package.glob("*.py"), *package.glob("*/**/*.py")})])
 
 

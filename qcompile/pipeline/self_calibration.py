@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.calibration.data import CANNOT_WRITE, ROW_LENGTH, TEXT_ROWS
-from qcompile.calibration.journal import Result
+from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
+from qcompile.calibration.journal import Journal, Result
 from qcompile.calibration.samples import Sample
-from qcompile.errors import QCompileError
 from qcompile.frontend.capture import named_arguments
 from qcompile.frontend.example import lacks_decoder_input
 from qcompile.ir.language import LanguageModel
-from qcompile.passes.recipe import Recipe
+from qcompile.passes.recipe import Context, Recipe
 from qcompile.scheme import Scheme
 from qcompile.system.progress import track
 
@@ -22,36 +21,34 @@ WRITTEN_ROWS = 16  # at a time
 _ANSWER = 48  # tokens
 
 Writer = Callable[[], Any]
-"""Builds the draft, which a resumed run has no need of."""
+"""Builds the draft. A resumed run finds the text in its journal, and does not call this."""
 
 
 def draft_recipe(recipe: Recipe) -> Recipe:
-    return Recipe(Scheme(8, symmetric=True), device=recipe.device, self_contained=recipe.self_contained)
+    return Recipe(Scheme(8, symmetric=True), self_contained=recipe.self_contained, context=recipe.context)
 
 
-def written_rows(writer: Writer, limits: LanguageModel | None, recipe: Recipe) -> list[Tensor]:
-    """Each row grows from a random token, so that the rows differ in subject. A stop token ends none of them."""
-    if limits is None:
-        raise QCompileError(CANNOT_WRITE)
-    length, device = min(ROW_LENGTH, limits.context or ROW_LENGTH), recipe.device
+def written_rows(writer: Writer, limits: LanguageModel, context: Context, seed: int) -> list[Tensor]:
+    """Sample rows of text. Each starts from a random token, so that subjects differ, and none ends at a stop token."""
+    length, device = min(ROW_LENGTH, limits.context or ROW_LENGTH), context.device
 
     def write() -> Result:
         draft, rows, on_gpu = writer(), list[Tensor](), device.type == "cuda"
         settings = {"max_new_tokens": length - 1, "do_sample": True, "top_k": 0, "eos_token_id": None}
         with torch.random.fork_rng([device] if on_gpu else []):
-            torch.default_generator.manual_seed(recipe.seed)
+            torch.default_generator.manual_seed(seed)
             if on_gpu:
-                torch.cuda.default_generators[device.index].manual_seed(recipe.seed)
+                torch.cuda.default_generators[device.index].manual_seed(seed)
             firsts = torch.randint(limits.vocabulary, (TEXT_ROWS, 1)).split(WRITTEN_ROWS)
             for ids in track(firsts, "Writing calibration text"):
                 rows.append(draft.generate(ids, attention_mask=torch.ones_like(ids), **settings).cpu())
         return None, [{"rows": torch.cat(rows)}]
 
-    return list(recipe.journal.keep(write).tensors(0)["rows"].split(1))
+    return list(context.journal.keep(write).tensors(0)["rows"].split(1))
 
 
-def with_answers(writer: Writer, model: nn.Module, samples: Sequence[Sample], recipe: Recipe) -> list[Sample]:
-    """Where a sample has only an encoder's inputs, the decoder's are what the model generates from them."""
+def with_answers(writer: Writer, model: nn.Module, samples: Sequence[Sample], journal: Journal) -> list[Sample]:
+    """Complete the samples that have only an encoder's inputs with what the model generates from them."""
     calls = {x: named_arguments(model, x.args_for(model.forward), x.kwargs) for x in samples}
     asked = [sample for sample, named in calls.items() if lacks_decoder_input(model, named)]
     length = min(_ANSWER, getattr(getattr(model, "config", None), "max_target_positions", 2 * _ANSWER) // 2)
@@ -61,7 +58,7 @@ def with_answers(writer: Writer, model: nn.Module, samples: Sequence[Sample], re
         found = (draft.generate(**calls[x], max_new_tokens=length, **greedy) for x in track(asked, "Writing answers"))
         return None, [{str(index): answer["sequences"] for index, answer in enumerate(found)}]
 
-    answers = recipe.journal.keep(write).tensors(0) if asked else {}
+    answers = journal.keep(write).tensors(0) if asked else {}
     done = {
         sample: replace(sample, kwargs={**sample.kwargs, "decoder_input_ids": answers[str(index)]}, tokenized=False)
         for index, sample in enumerate(asked)

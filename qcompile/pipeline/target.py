@@ -1,4 +1,4 @@
-"""`target=`: keep a recipe to what an export format can hold, by trying its plan before anything is calibrated."""
+"""`target=`: keep the options to what an export format can hold, by exporting a dry run before any calibration."""
 
 import warnings
 from dataclasses import replace
@@ -14,17 +14,18 @@ from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import SCALING, Program
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.order import PLANNING_PASSES
-from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.passes.recipe import Context, Method, Recipe, Rotation
 from qcompile.pipeline import auto
+from qcompile.pipeline.options import Options
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import progress
 
 _RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, auto.GROUP_ORDER})
 
 
-def constrain(target: Format, program: Program, assets: Assets, recipe: Recipe, calibrated: bool) -> Recipe:
+def constrain(target: Format, program: Program, assets: Assets, options: Options, calibrated: bool) -> Options:
     if limits := target.limits:
-        recipe = _within(target.name, limits, program, recipe)
+        options = _within(target.name, limits, program, options)
     template = target.template(program, assets)
     if target.name == "gguf" and any(map(is_tokenizer_file, assets.files)):
         target.vocabulary(assets)
@@ -34,41 +35,42 @@ def constrain(target: Format, program: Program, assets: Assets, recipe: Recipe, 
         )
         warnings.warn(message, QCompileWarning, stacklevel=5)
     with progress(f"Fitting the recipe to {target.name}"):
-        fixed = auto.presume(program, replace(recipe, barred=recipe.barred | {SCALING}), calibrated)
+        unscaled = replace(options, barred=options.barred | {SCALING})
+        fixed = auto.starting_recipe(unscaled, Context(), calibrated=calibrated, has_cache=True)
         checkpoint = _try(target, template, program, assets, fixed)
         target.warn(checkpoint, template.skeleton)
         for skip in checkpoint.left_out:
             program.report.skip(f"exporting {skip.what}", skip.why)
         # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
         optional = {
-            SCALING: (Decision.METHOD, replace(fixed, scale=True)),
-            Rotation.R1.value: (Decision.ROTATE, replace(fixed, rotations=frozenset({Rotation.R1}))),
+            SCALING: (options.method, replace(fixed, scale=True)),
+            Rotation.R1.value: (options.rotations, replace(fixed, rotations=frozenset({Rotation.R1}))),
         }
-        for step, (decision, trial) in optional.items():
+        for step, (asked, trial) in optional.items():
             try:
-                if decision in recipe.undecided and step not in recipe.barred:
+                if asked is None and step not in options.barred:
                     _try(target, template, program, assets, trial)
             except QCompileError as error:
                 program.report.skip(step, str(error).partition(". ")[0])
-                recipe = replace(recipe, barred=recipe.barred | {step})
-    return recipe
+                options = replace(options, barred=options.barred | {step})
+    return options
 
 
-def _within(name: str, limits: Limits, program: Program, recipe: Recipe) -> Recipe:
-    if recipe.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
+def _within(name: str, limits: Limits, program: Program, options: Options) -> Options:
+    if options.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
         raise QCompileError(f"The format {name!r} has no g_idx, which act_order='group' needs. Use act_order='static'.")
-    if recipe.act_order is ActOrder.GROUP and recipe.activation_bits < FLOAT_BITS:
+    if options.act_order is ActOrder.GROUP and options.activation_bits < FLOAT_BITS:
         raise QCompileError(f"No reader of {name!r} runs a g_idx with rounded activations. Use act_order='static'.")
-    if recipe.scheme and not limits.packs_tables:
-        if recipe.scheme.head_bits not in ("auto", FLOAT_BITS):
+    if options.scheme and not limits.packs_tables:
+        if options.scheme.head_bits not in ("auto", FLOAT_BITS):
             raise QCompileError(f"The format {name!r} keeps tables and the head in float. Use head_bits={FLOAT_BITS}.")
-        recipe = replace(recipe, scheme=replace(recipe.scheme, head_bits=FLOAT_BITS))
+        options = replace(options, scheme=replace(options.scheme, head_bits=FLOAT_BITS))
     for table in () if limits.packs_tables else sorted(map(layer_name, tables_and_heads(program))):
-        if recipe.exceptions.get(table):
+        if options.exceptions.get(table):
             raise QCompileError(f"The format {name!r} keeps {table} in float. Make overrides leave it out.")
     return replace(
-        recipe,
-        barred=recipe.barred | _RUN_WITH_THE_MODEL,
+        options,
+        barred=options.barred | _RUN_WITH_THE_MODEL,
         scale_dtype=limits.scale_dtype or program.dtype,
         positive_scales=limits.positive_scales,
     )

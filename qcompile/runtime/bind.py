@@ -20,13 +20,12 @@ from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program, copy_graph
 from qcompile.ir.split_model import with_constants
-from qcompile.ir.verify import verify
-from qcompile.passes.fuse import Piece, fuse, pieces_of, stack
-from qcompile.passes.lower import Launch, format_for, launch, lower
+from qcompile.passes.fuse import Piece, pieces_of, stack
+from qcompile.passes.lower import Launch, Lowering, format_for, launch
+from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target, unpack_expert
-from qcompile.system.dump import dump
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
@@ -98,12 +97,8 @@ class Bound:
 
 
 def lowered(program: Program, placement: Placement, exact_activations: bool = False) -> Program:
-    result = replace(program, graph=program.copy().graph)
-    lower(result, placement, exact_activations)
-    dump("lower.txt", result.__str__)
-    fuse(result)
-    verify(result, "fuse")
-    dump("fuse.txt", result.__str__)
+    result = replace(program, graph=copy_graph(program.graph))
+    run_passes(result, Lowering(placement, exact_activations), passes_of(Stage.DEVICE))
     return result
 
 

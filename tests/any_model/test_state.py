@@ -14,7 +14,6 @@ from torch import nn
 import qcompile
 from qcompile import QCompileError, Scheme
 from qcompile.frontend.own_code.reach import outside_value
-from qcompile.runtime.own_code.engine import HostedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model runs its own code", "error:Running without")
 FINE = Scheme(8, 16)
@@ -155,7 +154,7 @@ def test_what_is_only_noted_or_worked_out_once_is_no_state():
 
     model = module(forward, table=None)
     result = compiled(model, X)
-    assert not isinstance(result, HostedModel) and model.table is None and agrees(result, model)
+    assert result._own is None and model.table is None and agrees(result, model)
 
 
 def test_ropes_frequencies_are_no_state():
@@ -163,7 +162,7 @@ def test_ropes_frequencies_are_no_state():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors}
     model = language_model(num_hidden_layers=1, head_dim=16, rope_parameters=rope)
     model.__class__ = type("Subclass", (type(model),), {})  # whose code is no longer trusted
-    assert not isinstance(compiled(model), HostedModel)
+    assert compiled(model)._own is None
 
 
 def test_a_hook_within_a_module_still_runs():
@@ -190,7 +189,7 @@ def test_overwriting_the_first_argument_leaves_one_graph_and_is_reported():
 
 def test_sparse_tensors(tmp_path):
     links = torch.eye(4).flip(0).to_sparse()
-    assert not isinstance(compiled(module(lambda m, x: m.mlp(x), links=links), X), HostedModel)
+    assert compiled(module(lambda m, x: m.mlp(x), links=links), X)._own is None
     model = module(lambda m, x: torch.sparse.mm(m.links, m.mlp(x)))
     model.register_buffer("links", links)
     compiled(model, X).save(tmp_path)

@@ -63,8 +63,8 @@ def runs(tmp_path, monkeypatch):
 def test_a_resumed_run_writes_the_same_bytes(family, settings, runs, capsys, monkeypatch):
     for name, value in {
         "pipeline.self_calibration.ROW_LENGTH": 8,
-        "passes.learning.scales._STEPS": 4,
-        "passes.learning.rotations._STEPS": 8,
+        "passes.learn_scales._STEPS": 4,
+        "pipeline.learned_rotations._STEPS": 8,
     }.items():
         monkeypatch.setattr(f"qcompile.{name}", value)
     model = language_model(family)

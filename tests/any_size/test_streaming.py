@@ -13,7 +13,7 @@ from qcompile.cli import main
 from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.pretrained.loading import load_pretrained, open_pretrained
 from qcompile.frontend.deferred import Deferred
-from qcompile.pipeline import driver
+from qcompile.pipeline import job
 
 SETTINGS = {"scheme": Scheme(4, 16), "rotate": ("R1", "R2"), "method": "rtn", "kernels": "reference"}
 
@@ -91,7 +91,7 @@ def test_a_fixed_length_is_not_counted_twice():
 
 
 def test_too_little_memory_or_disk_is_refused_before_a_weight_is_read(folder, reads, monkeypatch, tmp_path):
-    monkeypatch.delattr(driver.Whole, "check")
+    monkeypatch.delattr(job.Job, "check")
     with monkeypatch.context() as patch:
         patch.setenv("QCOMPILE_MEMORY", "0.00001")
         with pytest.raises(QCompileError, match=r"more memory, and 0\.0 MB is free"):

@@ -17,7 +17,7 @@ from qcompile.runtime.torch_session import TorchSession
 
 
 def step_of(model, scheme="float", **options):
-    return qcompile.compile(model, scheme, **{"kernels": "cpp", "rotate": ()} | options)._decoder.step
+    return qcompile.compile(model, scheme, **{"kernels": "cpp", "rotate": ()} | options)._engine.decoder.step
 
 
 @functools.cache

@@ -392,7 +392,7 @@ def test_what_cannot_be_exported_is_named(lm, tmp_path, monkeypatch):
         custom.export(tmp_path, format="aoti")
     on_a_gpu = replace(lm.model._bound, machine=Machine(torch.device("cuda:0")))
     with pytest.raises(QCompileError, match="this model is on cuda:0"):
-        aoti.export(on_a_gpu, lm.model.assets, tmp_path)
+        aoti.export(on_a_gpu, lm.model._assets, tmp_path)
     monkeypatch.setenv("CXX", "missing")
     with pytest.raises(QCompileError, match=r"needs the C\+\+ kernels.*'missing'"):
         lm.model.export(tmp_path, format="aoti")

@@ -36,7 +36,7 @@ def test_the_processor_is_kept(given, tmp_path):
         processor.save_pretrained(tmp_path / "source")
         compiled = qcompile.compile(tmp_path / "source", **settings)
     compiled.save(tmp_path / "artifact")
-    loaded = qcompile.load(tmp_path / "artifact", kernels="reference").assets.processor()
+    loaded = qcompile.load(tmp_path / "artifact", kernels="reference")._assets.processor()
     inputs = {"images": Image.effect_noise((20, 16), 50), "text": "<unk> is", "return_tensors": "pt"}
     torch.testing.assert_close(dict(loaded(**inputs)), dict(processor(**inputs)))
     assert loaded.chat_template == "own"
@@ -184,7 +184,7 @@ def test_the_users_own_card_and_licence_survive_and_break_no_checksum(source, tm
     with warnings.catch_warnings(action="error"):
         model.save(tmp_path)
     (tmp_path / "README.md").write_text("edited")
-    assert qcompile.load(tmp_path, kernels="reference").assets.files["README.md"] == b"edited"
+    assert qcompile.load(tmp_path, kernels="reference")._assets.files["README.md"] == b"edited"
     qcompile.compile(small_model(), **QUICK).save(tmp_path)
     (tmp_path / "LICENSE").write_text("mine")
     with pytest.warns(qcompile.QCompileWarning, match="keeps its own version of the files LICENSE, README.md"):

@@ -132,7 +132,7 @@ def test_parameters_that_never_run_are_kept_as_they_were(tmp_path):
     model.idle.weight.data.zero_()
     compiled.save(tmp_path)
     assert_holds(tmp_path, expected)
-    assert compiled.assets.tensors.keys() == expected.keys() and "carried over" in why(compiled, "idle.weight")
+    assert compiled._assets.tensors.keys() == expected.keys() and "carried over" in why(compiled, "idle.weight")
 
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

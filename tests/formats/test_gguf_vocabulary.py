@@ -18,7 +18,7 @@ import qcompile
 from qcompile import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.gguf_vocabulary import Vocabulary
-from qcompile.pipeline import driver
+from qcompile.pipeline import job
 
 TEXT = "In 2024,  12345 McDonald's iPhones weren't sold:\n\n  a/b.\n/c na\xefve  3 \xbd"
 SPECIAL = ["<s>", "<end>", "<stop1>", "<stop2>", "<stop3>", "<|im_end|>"]
@@ -124,6 +124,6 @@ def test_what_llama_cpp_would_do_otherwise_is_refused(settings, stops, cause):
 
 
 def test_the_refusal_comes_before_calibration(monkeypatch):
-    monkeypatch.delattr(driver, "make_batches")
+    monkeypatch.delattr(job, "make_batches")
     with pytest.raises(QCompileError, match=r"could not chat.*WordLevel"):
         qcompile.compile(small_model(), tokenizer=tiny_tokenizer(), target="gguf", calibration=["text"])

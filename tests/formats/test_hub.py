@@ -109,5 +109,5 @@ def test_files_and_tensors_come_from_a_hub_id_and_back_from_an_uploaded_artifact
     models.append(qcompile.compile(transformers.AutoModelForCausalLM.from_pretrained("org/model"), **QUICK))
     assert any("cannot be listed" in skip.why for skip in models[1].report.skipped)
     for model in models:
-        assert {"LICENSE", "1_Pooling/config.json"} < model.assets.files.keys()
-        assert model.assets.tensors.keys() == extra.keys()
+        assert {"LICENSE", "1_Pooling/config.json"} < model._assets.files.keys()
+        assert model._assets.tensors.keys() == extra.keys()

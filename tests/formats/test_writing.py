@@ -16,7 +16,7 @@ from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.cli import main
 from qcompile.cli.flags import RecipeFlags
 from qcompile.formats.pretrained import tensors
-from qcompile.pipeline import driver
+from qcompile.pipeline import job
 
 CT, IDS = "compressed-tensors", tokens()
 CALIBRATION = tokens(8, 32, seed=1)
@@ -143,7 +143,7 @@ def test_g_idx_takes_an_explicit_choice(tmp_path):
     ],
 )
 def test_what_a_target_cannot_hold_is_refused_before_calibration(target, settings, remedy, monkeypatch):
-    monkeypatch.delattr(driver, "make_batches")
+    monkeypatch.delattr(job, "make_batches")
     with pytest.raises(QCompileError, match=remedy):
         compiled(small_model(), target=target, calibration=CALIBRATION, **settings)
 

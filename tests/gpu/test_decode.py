@@ -88,7 +88,7 @@ def test_a_session_follows_the_original_model(family):
     with torch.no_grad():
         expected = model(ids, attention_mask=mask, position_ids=positions).logits
 
-    session = compiled._decoder.open(2, 10)
+    session = compiled._engine.decoder.open(2, 10)
     assert isinstance(session, GraphSession)
     for start, end in [(0, 6), (6, 7), (7, 9), (9, 10)]:
         logits = session.advance(*(x[:, start:end].to(DEVICE) for x in (ids, positions, mask))).cpu()

@@ -7,13 +7,15 @@ from models import language_model, tokens
 from torch import nn
 
 import qcompile
+from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.split import split
-from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
+from qcompile.passes.recipe import Context, Method, Rotation
 from qcompile.pipeline.auto import decide
+from qcompile.pipeline.options import Options
 from qcompile.scheme import Scheme
 
-AUTO = Recipe(Scheme(3, 16), undecided=frozenset(Decision))
+AUTO = Options(Scheme(3, 16))
 
 
 def choices(program):
@@ -22,7 +24,7 @@ def choices(program):
 
 def test_every_step_is_measured_or_has_a_reason():
     _, program = family("llama", vocab_size=4000)
-    recipe = decide(program, replace(AUTO, batches=batches_for(program, 3)))
+    recipe = decide(program, AUTO, Context(batches_for(program, 3)))
     made = choices(program)
     assert list(made) == ["scaling", "online", "R4", "R2", "R1", "gptq", "group act-order"]
     assert not made["R1"].taken and "MB" in made.pop("R1").why  # it would untie a table that is most of the model
@@ -37,8 +39,8 @@ def test_a_rotation_is_taken_where_it_helps_and_dropped_where_it_hurts():
         model = Function(lambda m, x: m.a(x), a=nn.Linear(64, 64, bias=False))
         model.a.weight.data = weight
         program = canonical(model, torch.randn(2, 64))
-        recipe = replace(AUTO, undecided=frozenset({Decision.ROTATE}), batches=[Batch([torch.randn(300, 64)])])
-        return decide(program, replace(recipe, scheme=Scheme(3, 64))).rotations, choices(program)
+        options = Options(Scheme(3, 64), method=Method.RTN, act_order=ActOrder.NONE)
+        return decide(program, options, Context([Batch([torch.randn(300, 64)])])).rotations, choices(program)
 
     rotations, made = decided(torch.randn(64, 64) + 6 * torch.eye(64))  # an outlier in every group
     assert rotations == {Rotation.ONLINE} and made["R2"].why == "it has no place in this graph"
@@ -55,14 +57,15 @@ def test_scaling_is_dropped_only_for_more_than_chance(gain, kept, monkeypatch):
 
 def test_with_no_data_nothing_is_rotated():
     _, program = family("llama")
-    assert not decide(program, AUTO).rotations
+    assert not decide(program, AUTO, Context()).rotations
     assert all("no calibration data" in choice.why for choice in program.report.choices)
 
 
 def test_what_the_caller_fixed_is_not_reopened():
     _, program = family("nameless")
-    fixed = replace(AUTO, undecided=frozenset(), rotations=frozenset({Rotation.R1}), batches=batches_for(program, 1))
-    assert replace(decide(program, fixed), moments={}) == fixed
+    fixed = replace(AUTO, method=Method.RTN, act_order=ActOrder.NONE, rotations=frozenset({Rotation.R1}))
+    context = Context(batches_for(program, 1))
+    assert replace(decide(program, fixed, context), context=context) == fixed.recipe(context)
     assert not program.report.choices
 
 

@@ -11,7 +11,7 @@ from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import args_of, constant_of, is_constant, layer_name, map_operand, weight_of
 from qcompile.ir.ops import aten, qc
 from qcompile.passes.order import FLOAT_PASSES, Example, run_checked, run_passes
-from qcompile.passes.recipe import Recipe, Rotation
+from qcompile.passes.recipe import Context, Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual
 
 EVERY = frozenset(Rotation) - {Rotation.R3}
@@ -27,7 +27,7 @@ def rotated(program, rotations=EVERY, **settings):
 @pytest.mark.parametrize("name", ALL)
 def test_every_rotation_and_scaling_keep_the_function(name):
     model, program = family(name)
-    rotated(program, scale=True, batches=batches_for(program))
+    rotated(program, scale=True, context=Context(batches_for(program)))
     blocked = name in POST_NORM
     assert program.report.rotations == {"R1": 1 - blocked, "R2": 2, "R3": 0, "R4": 2, "online": 4 * blocked}
     assert program.report.scaled_spaces == {"olmo2": 4, "gpt2": 6, "gpt_neox": 6}.get(name, 8)

@@ -8,14 +8,15 @@ from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.algorithms.cayley import Cayley, DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
 from qcompile.calibration.batch import Batch
+from qcompile.calibration.distillation import Distillation
 from qcompile.calibration.split import training_split
 from qcompile.ir.interpreter import product
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.metrics import accuracy
-from qcompile.passes.learning import rotations, scales
-from qcompile.passes.learning.descent import Distillation
-from qcompile.pipeline import driver
+from qcompile.passes import learn_scales as scales
+from qcompile.pipeline import auto
+from qcompile.pipeline import learned_rotations as rotations
 
 CALIBRATION, FRESH = tokens(48, 32, seed=1), tokens(24, 32, seed=2)
 
@@ -177,7 +178,7 @@ def test_a_large_batch_is_shared_out():
     ("ending", "message"), [(lambda y: y + y // 1, "floor_divide"), (lambda y: y.argmax(-1), "a float output")]
 )
 def test_a_model_without_gradients_is_refused_at_the_start(ending, message, monkeypatch):
-    monkeypatch.delattr(driver.auto, "decide")
+    monkeypatch.delattr(auto, "decide")
     model = Function(lambda m, x: ending(m.a(x)), a=torch.nn.Linear(16, 16))
     with pytest.raises(QCompileError, match=message):
         compiled(model, "W4A16", calibration=[torch.randn(9, 16)], rotate=(), learn="scales")
@@ -201,7 +202,7 @@ def test_auto_learns_what_the_graph_admits():
     ],
 )
 def test_what_cannot_be_learned_is_refused_at_the_start(family, settings, message, monkeypatch):
-    monkeypatch.delattr(driver.auto, "decide")
+    monkeypatch.delattr(auto, "decide")
     model = language_model(family) if family else torch.nn.Linear(16, 16)
     with pytest.raises(QCompileError, match=message):
         compiled(model, **{"scheme": "W4A8", "learn": "rotations"} | settings)

@@ -17,11 +17,11 @@ from qcompile.ir.verify import verify
 from qcompile.ir.weights import check_weights
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.quantize_linears import plan_linears, quantize_linears
-from qcompile.passes.recipe import Method, Recipe
+from qcompile.passes.recipe import Context, Method, Recipe
 from qcompile.scheme import Scheme
 
 IDS = torch.randint(50, (8, 40), generator=torch.Generator().manual_seed(0))
-CALIBRATED = Recipe(Scheme(4, 16), method=Method.GPTQ, batches=[Batch([ids]) for ids in IDS.split(3)])
+CALIBRATED = Recipe(Scheme(4, 16), method=Method.GPTQ, context=Context([Batch([ids]) for ids in IDS.split(3)]))
 
 
 class Tiny(nn.Module):
@@ -153,7 +153,7 @@ def test_four_tokens_do_no_harm_and_are_reported():
     program = capture_module(model, (x,), {}).program
     canonicalize(program)
     solved, rounded = (
-        quantized(program, r) for r in (replace(CALIBRATED, batches=[Batch([x[:4]])]), Recipe(Scheme(4, 16)))
+        quantized(program, r) for r in (replace(CALIBRATED, context=Context([Batch([x[:4]])])), Recipe(Scheme(4, 16)))
     )
     errors = [relative_error(run(result, [x])[0], model(x).detach()) for result in (solved, rounded)]
     assert errors[0] < 1.1 * errors[1]

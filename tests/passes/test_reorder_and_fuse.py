@@ -11,7 +11,7 @@ from qcompile.ir.interpreter import Placement, run
 from qcompile.passes.lower import launch
 from qcompile.passes.order import FLOAT_PASSES, QUANTIZING_PASSES, run_passes
 from qcompile.passes.quantize_linears import quantize_linears
-from qcompile.passes.recipe import Method, Recipe, Rotation
+from qcompile.passes.recipe import Context, Method, Recipe, Rotation
 from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.runtime.bind import lowered
 from qcompile.scheme import Scheme
@@ -20,7 +20,11 @@ from qcompile.scheme import Scheme
 def group_recipe(program, *rotations):
     batches = batches_for(program, 1)
     return Recipe(
-        Scheme(4, 16), method=Method.GPTQ, act_order=ActOrder.GROUP, batches=batches, rotations=frozenset(rotations)
+        Scheme(4, 16),
+        method=Method.GPTQ,
+        act_order=ActOrder.GROUP,
+        context=Context(batches),
+        rotations=frozenset(rotations),
     )
 
 

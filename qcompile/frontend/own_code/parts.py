@@ -24,7 +24,7 @@ from qcompile.report import Report
 def find_parts(
     model: nn.Module, found: Survey, constants: Mapping[str, Constant], failed: Sequence[nn.Module], report: Report
 ) -> Iterator[Unit]:
-    """The outermost modules with several matrices that are pure functions, and that can be captured."""
+    """Yield the outermost modules with several matrices that are pure functions, and that can be captured."""
     hopeless = set(map(_outline, failed))  # each try takes seconds, and a model repeats its blocks
 
     def visit(name: str, module: nn.Module) -> Iterator[Unit]:
@@ -39,7 +39,7 @@ def find_parts(
         elif is_candidate and _is_pure(module, found.calls.get(name)):
             try:
                 call = found.calls[name]
-                yield part(proved_module(module, call.args, call.kwargs, finds_gaps=False), constants, name)
+                yield _part(proved_module(module, call.args, call.kwargs, finds_gaps=False), constants, name)
                 return
             except QCompileError as error:
                 hopeless.update(map(_outline, [module, *(error.modules if isinstance(error, CaptureError) else ())]))
@@ -50,10 +50,9 @@ def find_parts(
     return visit("", model)
 
 
-def part(captured: Captured, constants: Mapping[str, Constant], name: str) -> Unit:
-    use_constants(program := captured.program, constants, f"{name}." if name else "")
-    if name:
-        program.report.skipped.clear()  # a call of other sizes goes to the module's own code
+def _part(captured: Captured, constants: Mapping[str, Constant], name: str) -> Unit:
+    use_constants(program := captured.program, constants, f"{name}.")
+    program.report.skipped.clear()  # a call of other sizes goes to the module's own code
     return Unit(program, run_canonicalize(program, Example(captured.inputs, captured.outputs)), name)
 
 
@@ -62,13 +61,13 @@ def _outline(module: nn.Module) -> Hashable:
 
 
 def settings_digest(module: nn.Module) -> str:
-    """A part's graph is right only for a module with the settings that it was captured with."""
+    """A hash of a module's settings. A part's graph is right only for the settings that it was captured with."""
     return hashlib.sha256(settings_of(module).encode()).hexdigest()[:16]
 
 
 @torch.no_grad()
 def _is_pure(module: nn.Module, call: Call | None) -> bool:
-    """A graph does nothing but give its result, so the module may leave no trace in its arguments or in itself."""
+    """Whether the module only returns a result, as a graph does, and changes neither its arguments nor itself."""
     if call is None or any(x._forward_hooks or x._forward_pre_hooks for x in module.modules()):
         return False
     try:

@@ -1,4 +1,4 @@
-"""Which modules and weights of a model that keeps its own code become units."""
+"""Choose the modules and weights that become units, in a model that keeps its own code."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.frontend.capture import example_tokens
 from qcompile.frontend.example import Call
@@ -15,30 +16,35 @@ from qcompile.frontend.own_code.survey import Survey, Use, is_matrix, survey
 from qcompile.frontend.own_code.units import Unit, lone
 from qcompile.frontend.state import float_type
 from qcompile.ir.language import TOKEN_INPUTS
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, layer_name, layers_of, shape_of, weight_of
+from qcompile.ir.nodes import EMBEDDINGS, constant_of, layers_of, shape_of, weight_of
 from qcompile.ir.program import Constant
 from qcompile.ir.weights import matrices_of
-from qcompile.passes.layer_grids import ROUTER
 from qcompile.passes.totals import NOTABLE
-from qcompile.pipeline.own_code.calls import with_more_than_text
-from qcompile.pipeline.request import Request
 from qcompile.report import Report
 
 
 def units_within(
-    request: Request, constants: Mapping[str, Constant], failed: Sequence[nn.Module], report: Report
+    model: nn.Module,
+    example: Call | None,
+    sample: Sample | None,
+    constants: Mapping[str, Constant],
+    failed: Sequence[nn.Module],
+    report: Report,
 ) -> list[Unit]:
-    """The parts, and a unit for each other weight that is multiplied or looked up."""
-    model, names, dtype = request.model, names_of(constants), float_type(request.model)
-    call = request.call or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
-    for sample in with_more_than_text(request)[:1]:
+    """Find the parts, and make a unit of each other weight that is multiplied or looked up.
+
+    The model is run on `sample` if there is one, which has more than text. With no `example`, it is a language model.
+    """
+    names, dtype = names_of(constants), float_type(model)
+    call = example or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
+    if sample:
         call = Call(*sample.call_of(model))
     parameters = {constants[name] for name, _ in model.named_parameters() if name in constants}
     device = next(model.parameters(), torch.empty(0)).device
     try:
         found = survey(model, constants, set(filter(is_matrix, parameters)), call, device)
     except QCompileError as error:
-        if request.call or not error.__cause__ or with_more_than_text(request):
+        if example or not error.__cause__ or sample:
             raise
         raise QCompileError(
             f"The model fails on text alone: {error.__cause__!s:.200}. Pass example_kwargs that it accepts."
@@ -55,8 +61,7 @@ def units_within(
             report.skip(name, f"it stays in float, since {found.written[weight]} writes to it")
         elif weight in found.products or weight in found.lookups:
             units.append(lone(weight, names[weight], found.products.get(weight), found.lookups.get(weight), dtype))
-            if weight in found.routers:
-                report.skip(layer_name(units[-1].program.outputs[0]), ROUTER)
+            units[-1].program.inputs[0].meta["feeds_router"] = weight in found.routers
         elif weight.numel >= NOTABLE:
             use = (
                 f"{found.others[weight]} is no linear or lookup"
@@ -69,13 +74,13 @@ def units_within(
 
 
 def units_beside(
-    request: Request, constants: Mapping[str, Constant], used: set[Constant], report: Report
+    model: nn.Module, sample: Sample | None, constants: Mapping[str, Constant], used: set[Constant], report: Report
 ) -> list[Unit]:
-    """Of the weights that the graph does not use, such as a vision tower's, those that calibration samples reach."""
-    model, names, dtype = request.model, names_of(constants), float_type(request.model)
+    """Make a unit of each weight that the whole graph does not use and `sample` does, such as a vision tower's."""
+    names, dtype = names_of(constants), float_type(model)
     others = {constants[name] for name, _ in model.named_parameters() if name in constants} - used
     found = Survey()
-    for sample in with_more_than_text(request)[:1]:
+    if sample:
         device = next(model.parameters()).device
         found = survey(model, constants, set(filter(is_matrix, others)), Call(*sample.call_of(model)), device)
         report.skip("the pictures and sound, in calibrating the language model", "its graph takes only their words")
@@ -87,7 +92,7 @@ def units_beside(
 
 
 def spare_units(units: Sequence[Unit], constants: Mapping[str, Constant], dtype: torch.dtype) -> list[Unit]:
-    """Where a part quantizes only pieces of a parameter, the model's own code gets the whole of it, quantized again."""
+    """Make a unit of each parameter that a part quantizes only in slices, since the own code needs the whole of it."""
     names = names_of(constants)
     layers = [node for unit in units for node in layers_of(unit.program)]
     whole = {x for node in layers for x in (constant_of(weight_of(node)), constant_of(weight_of(node)).transposed)}
@@ -100,6 +105,7 @@ def spare_units(units: Sequence[Unit], constants: Mapping[str, Constant], dtype:
 
 
 def _mark_head(units: Sequence[Unit], found: Survey) -> None:
+    """Tell the unit of the last product how long the tables are, so that it can be recognised as the output head."""
     lengths = {shape_of(weight_of(node))[0] for unit in units for node in unit.program.find(*EMBEDDINGS)}
     for unit in units:
         if found.last and {found.last, found.last.transposed} & matrices_of(unit.program):
@@ -107,6 +113,7 @@ def _mark_head(units: Sequence[Unit], found: Survey) -> None:
 
 
 def names_of(constants: Mapping[str, Constant]) -> dict[Constant, tuple[str, ...]]:
+    """Each constant's names. Tied parameters have several."""
     found: dict[Constant, tuple[str, ...]] = {}
     for name, constant in constants.items():
         found[constant] = (*found.get(constant, ()), name)

@@ -1,8 +1,7 @@
 """The pieces of a model that are quantized one at a time: a module that is one graph, or a weight outside any."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import sympy
 import torch
@@ -11,14 +10,12 @@ from torch.fx import Node
 
 from qcompile.frontend.own_code.survey import Use
 from qcompile.ir.interpreter import run
+from qcompile.ir.layers import QuantizedLayer, install
 from qcompile.ir.nodes import (
     EMBEDDINGS,
-    EXPERTS,
-    args_of,
     constant_of,
     insert,
     insert_constant,
-    is_constant,
     layers_of,
     remove_dead,
     shape_of,
@@ -31,29 +28,33 @@ from qcompile.ir.signature import Axis, Input, Signature, flatten
 from qcompile.ir.split_model import WeightUse
 from qcompile.passes.order import Example
 
+WeightUses = dict[tuple[Constant, bool], WeightUse]  # by parameter, and by whether it is looked up
 Names = Mapping[Constant, tuple[str, ...]]
 
 _ROWS = sympy.Symbol("s0", integer=True, positive=True)
 _IDS = sympy.Symbol("s1", integer=True, positive=True)
-_PROLOGUE = (qc.hadamard.default, qc.permute_channels.default, qc.round_activations.default)
 
 
 @dataclass(frozen=True, eq=False)
 class Unit:
+    """A piece of a model that is quantized on its own: the whole graph, a part, or a lone weight."""
+
     program: Program  # canonical
-    example: Example
-    module: str | None = None  # of a part
+    example: Example | None  # that of a language model's whole graph is made when it is first needed
+    module: str | None = None  # the name of a part, or `ROOT`
     weight: Constant | None = None  # of a lone weight
-    is_spare: bool = False
+    is_spare: bool = False  # see `WeightUse`
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether calibration has anything to tell it."""
-        return not self.is_spare and (self.module is not None or self.example.inputs[0].is_floating_point())
+        """Whether calibration data is of any use to it. A table is only looked up."""
+        return not self.is_spare and (
+            self.module is not None or type_of(self.program.inputs[0]).dtype.is_floating_point
+        )
 
 
 def lone(weight: Constant, names: Sequence[str], product: Use | None, lookup: Use | None, dtype: torch.dtype) -> Unit:
-    """The program `(rows, ids) -> (product, lookup)`, or the half of it that is needed."""
+    """Make the unit of a lone weight: `(rows, ids) -> (product, lookup)`, or the half of it that is needed."""
     graph, example, outputs = fx.Graph(), list[Tensor](), list[Node]()
     end = graph.output(())
 
@@ -76,12 +77,11 @@ def lone(weight: Constant, names: Sequence[str], product: Use | None, lookup: Us
     return Unit(program, Example(example, ()), weight=weight)
 
 
-def checked(unit: Unit) -> Unit:
-    """With the outputs that the passes must keep, for which a lone weight is read."""
+def example_of(unit: Unit) -> Example:
+    """The unit's example, with the outputs that the passes must keep. For those, a lone weight is read."""
     example = unit.example
-    return (
-        unit if example.outputs else replace(unit, example=Example(example.inputs, run(unit.program, example.inputs)))
-    )
+    assert example
+    return example if example.outputs else Example(example.inputs, run(unit.program, example.inputs))
 
 
 def _input(graph: fx.Graph, type: TensorType) -> Node:
@@ -103,40 +103,19 @@ def _program(graph: fx.Graph, outputs: list[Node], dtype: torch.dtype) -> Progra
     return Program(graph, Signature(names, arguments, inputs, result), dtype)
 
 
-def weight_uses_of(before: Unit, after: Program, names: Names) -> dict[tuple[Constant, bool], WeightUse]:
-    """By parameter, and by whether it is looked up. Passes neither add layers nor reorder them."""
-    found: dict[tuple[Constant, bool], WeightUse] = {}
-    layers = (layers_of(program) for program in (before.program, after))
-    for old, new in zip(*layers, strict=True):
-        source, is_lookup = constant_of(weight_of(old)), new.target in EMBEDDINGS
-        weight = source if source in names else source.transposed
-        is_plain = weight in names and not (is_lookup and weight is not source)
-        if is_plain and constant_of(weight_of(new)).format and (weight, is_lookup) not in found:
-            program = _alone(new, after.dtype)
-            is_spare = before.is_spare or before.module is not None
-            found[weight, is_lookup] = WeightUse(names[weight], program, weight is not source, is_spare)
+def weight_uses_of(done: Mapping[Unit, Program], names: Names) -> WeightUses:
+    """Make a program of each quantized layer whose weight is a whole parameter. The first use of each kind counts."""
+    found: WeightUses = {}
+    for unit, after in done.items():
+        for old, new in zip(layers_of(unit.program), layers_of(after), strict=True):  # passes keep the layers' order
+            source, is_lookup = constant_of(weight_of(old)), new.target in EMBEDDINGS
+            weight = source if source in names else source.transposed
+            is_plain = weight in names and not (is_lookup and weight is not source)
+            if is_plain and constant_of(weight_of(new)).format and (weight, is_lookup) not in found:
+                use = Use("", torch.empty(0))
+                uses = (None, use) if is_lookup else (use, None)
+                program = lone(source, [weight_of(new).meta["name"]], uses[0], uses[1], after.dtype).program
+                install(program, {program.outputs[0]: QuantizedLayer.of(new)})
+                is_spare = unit.is_spare or unit.module is not None
+                found[weight, is_lookup] = WeightUse(names[weight], program, weight is not source, is_spare)
     return found
-
-
-def _alone(layer: Node, dtype: torch.dtype) -> Program:
-    """A packed layer with the ops that prepare its input, and no bias."""
-    graph = fx.Graph()
-    end = graph.output(())
-
-    def copied(node: Node, *args: Any) -> Node:
-        operands = [insert_constant(end, x.meta["name"], constant_of(x)) if is_constant(x) else x for x in args]
-        return insert(end, node.target, *operands, type=TensorType((_ROWS, shape_of(node)[-1]), dtype))
-
-    def prepared(node: Node) -> Node:
-        if node.target in _PROLOGUE or node.meta.get("is_scaling"):
-            return copied(node, prepared(args_of(node)[0]), *node.args[1:])
-        return _input(graph, TensorType((_ROWS, shape_of(node)[-1]), dtype))
-
-    x, *args = args_of(layer)
-    if layer.target in EMBEDDINGS:
-        result = copied(layer, _input(graph, TensorType((_ROWS,), torch.int64)), *args[:-1], dtype)
-    else:
-        x = prepared(x)
-        args[3] = _input(graph, TensorType((_ROWS,), torch.int64)) if layer.target in EXPERTS else None
-        result = copied(layer, x, *args)
-    return _program(graph, [result], dtype)

@@ -13,15 +13,13 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.capture import named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import as_written, copy_around
+from qcompile.frontend.own_code.pieces import names_of
 from qcompile.frontend.own_code.survey import InFloat, copied, running_on
-from qcompile.frontend.own_code.units import Unit
+from qcompile.frontend.own_code.units import Unit, WeightUses, weight_uses_of
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import constant_of, weight_of
-from qcompile.ir.program import Constant
-from qcompile.ir.split_model import WeightUse
+from qcompile.ir.program import Constant, Program
 from qcompile.pipeline.own_code.lockstep import can_pause, in_lockstep, pause
-
-WeightUses = dict[tuple[Constant, bool], WeightUse]
 
 
 class _Rows(NamedTuple):
@@ -35,10 +33,12 @@ def calibrate(
     units: Sequence[Unit],
     calls: Sequence[Call],
     placement: Placement,
-    quantize: Callable[[Unit, list[Batch]], None],
-    weight_uses: WeightUses,
+    done: Mapping[Unit, Program],
+    quantize: Callable[[Unit, list[Batch]], Program],
 ) -> None:
-    """`quantize` is called for each unit that the data reaches, and adds to `weight_uses`."""
+    """Run a copy of the model on `calls`, and `quantize` each unit that they reach and that is not yet `done`."""
+    units, tied = [unit for unit in units if unit not in done], names_of(constants)
+    weight_uses = weight_uses_of(done, tied)
     place = {name: index for index, name in enumerate(constants)}
     names = {unit: _names(unit, constants) for unit in units}
     left = {unit: min(map(place.__getitem__, names[unit]), default=0) for unit in units if unit.is_calibrated}
@@ -47,7 +47,7 @@ def calibrate(
     lone = {unit.weight: unit for unit in left if unit.weight}
 
     def reach(unit: Unit, value: Any) -> None:
-        """Experts run one after another, so there is no pausing at the first."""
+        """Pause at a unit's input, or keep the input for later: experts run in turn, and cannot wait for each other."""
         if can_pause() and not (isinstance(value, _Rows) and value.expert is not None):
             pause(unit, value)
         else:
@@ -75,8 +75,8 @@ def calibrate(
         with on_example(named_arguments(own, args, kwargs)):
             own(*args, **kwargs)
 
-    def apart(call: Call) -> None:
-        """Code may keep a value on a module from one line to another, so each batch has modules of its own."""
+    def run_batch(call: Call) -> None:
+        """Run one batch on modules of its own, since code may keep a value on a module from one line to the next."""
         own = copy_around(model, lambda _, x: x)
         for unit in (unit for unit in left if unit.module):
             hook = functools.partial(enter, unit)
@@ -84,27 +84,27 @@ def calibrate(
         with as_written():  # which each thread sets for itself
             forward(own, call)
 
-    def settle(unit: Unit, batches: list[Batch]) -> None:
+    def finish(unit: Unit, batches: list[Batch]) -> None:
         del left[unit]
-        quantize(unit, batches)
+        weight_uses.update(weight_uses_of({unit: quantize(unit, batches)}, tied) | weight_uses)
 
-    def settle_gathered() -> None:
+    def finish_gathered() -> None:
         for unit in list(gathered):
-            settle(unit, gathered.pop(unit))
+            finish(unit, gathered.pop(unit))
 
     masks = [_mask(call) for call in calls]
-    runs = in_lockstep([functools.partial(apart, call) for call in calls], left.__getitem__)
+    runs = in_lockstep([functools.partial(run_batch, call) for call in calls], left.__getitem__)
     with as_written(), closing(runs) as pauses:  # type: ignore[type-var]
         forward(model, calls[0])  # so that what the code does only once, as to its weights, is not done for each batch
         gathered.clear()
         for unit, values in pauses:
             batches = gathered.pop(unit, []) + [_batch(unit, value, masks[index]) for index, value in values.items()]
-            settle_gathered()
-            settle(unit, batches)
+            finish_gathered()
+            finish(unit, batches)
             del batches
             if not left:
                 break
-    settle_gathered()
+    finish_gathered()
 
 
 def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
@@ -128,11 +128,11 @@ def _batch(unit: Unit, value: Any, mask: Tensor | None) -> Batch:
     rows = (first if mask is None else first[mask]).reshape(-1, first.shape[-1])
     # The second input is the experts' numbers, or the ids of a table that is tied to this linear.
     indices = torch.full((len(rows),), value.expert or 0)
-    return Batch([rows, indices][: len(unit.example.inputs)])
+    return Batch([rows, indices][: len(unit.program.inputs)])
 
 
 class _Calibrating(InFloat):
-    """In float until the weight has been quantized."""
+    """A weight during calibration. It reports its inputs, and multiplies in float until it has been quantized."""
 
     def __init__(
         self,

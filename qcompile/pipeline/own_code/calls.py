@@ -1,9 +1,10 @@
-"""Calibration samples, as calls of a model's own code."""
+"""Turn calibration samples into calls of a model's own code."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from qcompile.calibration.data import make_batches
 from qcompile.calibration.samples import Sample
@@ -11,19 +12,13 @@ from qcompile.frontend.capture import is_language_model, limits_of
 from qcompile.frontend.example import Call
 from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
-from qcompile.pipeline.request import Request
 from qcompile.report import Report
 
 _MOST_BATCHES = 512  # each has a thread
 
 
-def with_more_than_text(request: Request) -> list[Sample]:
-    """The samples of a language model that only its own code can run."""
-    return [x for x in request.samples if not x.is_text] if request.call is None else []
-
-
 def words_of(sample: Sample, model: Any) -> Sample:
-    """The tokens that only hold the place of a picture or of sound are masked."""
+    """Reduce a sample to its text, with the placeholder tokens of pictures and sound masked."""
     ids = sample.kwargs["input_ids"]
     places = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
     is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
@@ -31,8 +26,9 @@ def words_of(sample: Sample, model: Any) -> Sample:
     return Sample(sample.origin, kwargs={"input_ids": ids, "attention_mask": mask}, left_out=sample.left_out)
 
 
-def calls_of(request: Request, samples: Sequence[Sample], report: Report) -> list[Call]:
-    limits, calls = limits_of(request.model) if is_language_model(request.model) else None, list[Call]()
+def calls_of(model: nn.Module, samples: Sequence[Sample], report: Report) -> list[Call]:
+    """Batch the text samples of a language model, and make one call of each other sample."""
+    limits, calls = limits_of(model) if is_language_model(model) else None, list[Call]()
     texts, others = ([x for x in samples if bool(limits and x.is_text) == is_text] for is_text in (True, False))
     report.calibration_tokens = 0
     if texts:
@@ -40,7 +36,7 @@ def calls_of(request: Request, samples: Sequence[Sample], report: Report) -> lis
         signature = Signature(TOKEN_INPUTS, Structure(Kind.DICT), inputs, Structure(Kind.TENSOR), limits)
         rows = (batch.inputs[:2] for batch in make_batches(texts, signature, report))
         calls = [Call((), {"input_ids": ids, "attention_mask": mask, "use_cache": False}) for ids, mask in rows]
-    calls += [Call(*sample.call_of(request.model)) for sample in others]
+    calls += [Call(*sample.call_of(model)) for sample in others]
     report.calibration_tokens += sum(sample.count() for sample in others)
     for sample in (sample for sample in others if sample.left_out):
         report.skip("part of the calibration data", sample.left_out)

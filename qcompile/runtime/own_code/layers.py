@@ -20,7 +20,7 @@ from qcompile.runtime.bind import Bound
 from qcompile.runtime.lean import lean
 
 
-class Packed:
+class PackedOps:
     """The uses of a quantized parameter."""
 
     def __init__(self, slow: Callable[[str, str], None]) -> None:

@@ -16,15 +16,16 @@ from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import straight_through
 from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.passes.learning.descent import Distillation
-from qcompile.passes.recipe import Recipe
+from qcompile.passes.recipe import Learn, Recipe
 from qcompile.report import Choice
 
 _STEPS = 56
 _RATE = 3e-4  # of the factors' logarithms. A million of them move together, and at 2e-3 they overshoot
 
 
-def learn_scales(program: Program, recipe: Recipe, distillation: Distillation) -> None:
+def learn_scales(program: Program, recipe: Recipe) -> None:
+    if Learn.SCALES not in recipe.learn or (distillation := recipe.context.distillation) is None:
+        return
     tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
     weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
@@ -32,14 +33,16 @@ def learn_scales(program: Program, recipe: Recipe, distillation: Distillation) -
     values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
     if not values:
         return program.report.skip("learning the scales", "no linear but the head is quantized")
-    logarithms = {constant: torch.zeros(value.shape, device=recipe.device) for constant, value in values.items()}
+    logarithms = {
+        constant: torch.zeros(value.shape, device=recipe.context.device) for constant, value in values.items()
+    }
 
     def moved(constant: Constant) -> Tensor:
         """As it will be stored."""
-        exact = values[constant].to(recipe.device, torch.float32) * logarithms[constant].exp()
+        exact = values[constant].to(recipe.context.device, torch.float32) * logarithms[constant].exp()
         return straight_through(exact, exact.detach().to(values[constant].dtype).float())
 
-    student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.device)  # type: ignore[misc]
+    student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.context.device)  # type: ignore[misc]
     parameters = list(logarithms.values())
     slopes = distillation.gradients(student, parameters)
     first, least = distillation.descend("scales", student, parameters, slopes, _Adam(parameters), _STEPS, _RATE)

@@ -1,4 +1,4 @@
-"""The loop that both kinds of learning share. It ends on the state that did best on held-out data."""
+"""The training loop for learned rotations and scales. It ends on the state that did best on held-out data."""
 
 import math
 import warnings
@@ -19,7 +19,6 @@ from qcompile.ir.interpreter import run_with_gradients
 from qcompile.ir.nodes import constant_of, is_constant, map_operand
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.signature import Signature
-from qcompile.passes.recipe import Recipe
 from qcompile.system.progress import track
 
 _CHECKS = 4  # of the held-out error, over one descent
@@ -37,7 +36,7 @@ def required_training_split(batches: Sequence[Batch], signature: Signature) -> t
 
 @dataclass(frozen=True, eq=False)
 class Distillation:
-    """What there is to learn from, and the judge of what was held out."""
+    """The minibatches to train on, and the teacher that scores a student on the held-out ones."""
 
     original: Program
     minibatches: list[list[Batch]]
@@ -47,14 +46,22 @@ class Distillation:
     journal: Journal
 
     @classmethod
-    def of(cls, original: Program, recipe: Recipe, example: Sequence[Tensor]) -> Self:
-        parts = required_training_split(recipe.batches, original.signature)
-        _check_gradients(original.copy(), example, recipe.device)
-        teacher = Teacher(original, parts[1], recipe.device)
-        return cls(original, parts[0], teacher, recipe.device, recipe.seed, recipe.journal)
+    def of(
+        cls,
+        original: Program,
+        example: Sequence[Tensor],
+        batches: Sequence[Batch],
+        device: torch.device,
+        seed: int,
+        journal: Journal,
+    ) -> Self:
+        parts = required_training_split(batches, original.signature)
+        _check_gradients(original.copy(), example, device)
+        teacher = Teacher(original, parts[1], device)
+        return cls(original, parts[0], teacher, device, seed, journal)
 
     def gradients(self, student: Program, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Of the error on one minibatch after another, in a new order each time round."""
+        """Yield the gradients of the error on one minibatch after another, shuffled for each epoch."""
         generator = torch.Generator().manual_seed(self.seed)
         while True:
             for index in torch.randperm(len(self.minibatches), generator=generator).tolist():
@@ -65,21 +72,21 @@ class Distillation:
         what: str,
         student: Program,
         parameters: list[Tensor],
-        slopes: Iterator[list[Tensor]],
+        gradient_stream: Iterator[list[Tensor]],
         update: Update,
         steps: int,
         rate: float,
     ) -> tuple[float, float]:
-        """Leave `parameters`, from which `student` derives constants, at their best. Gives the first and best error."""
+        """Train `parameters`, from which `student` derives constants. Return the first and the best held-out error."""
 
         def descent() -> Result:
             for parameter in parameters:
                 parameter.requires_grad_()
-            settle(student)
+            precompute(student)
             first = least = self.teacher.error(student)
             best, why = [x.detach().clone() for x in parameters], None
             for step in track(range(steps), f"Learning the {what}"):
-                gradients = next(slopes)
+                gradients = next(gradient_stream)
                 if not all(gradient.isfinite().all() for gradient in gradients):
                     why = f"the loss was not finite at step {step + 1} of {steps}, so the best state until then is kept"
                     break
@@ -104,7 +111,7 @@ def _check_gradients(trial: Program, example: Sequence[Tensor], device: torch.de
     offset = torch.zeros((), requires_grad=True)
     for linear in float_linears(trial):
         map_operand(linear, 1, offset.add)
-    settle(trial)
+    precompute(trial)
     outputs = [y.sum() for y in run_with_gradients(trial, [x.clone() for x in example], device) if y.requires_grad]
     if not outputs:
         raise QCompileError("learn needs a float output that depends on a linear, and this model has none.")
@@ -115,12 +122,12 @@ def _check_gradients(trial: Program, example: Sequence[Tensor], device: torch.de
 
 
 @torch.enable_grad()
-def settle(student: Program) -> None:
-    """Work out once each constant that no parameter reaches."""
-    settled = {}
+def precompute(student: Program) -> None:
+    """Compute once each constant that does not depend on a trained parameter."""
+    computed = {}
     for constant in student.constants():
         if not constant.format and not (value := constant.load()).requires_grad:
             dtype = torch.float32 if value.is_floating_point() else value.dtype
-            settled[constant] = Constant.of(value.to(dtype, copy=value.is_inference()), constant.type.dtype)
+            computed[constant] = Constant.of(value.to(dtype, copy=value.is_inference()), constant.type.dtype)
     for node in filter(is_constant, student.graph.nodes):
-        node.meta["constant"] = settled.get(constant_of(node), constant_of(node))
+        node.meta["constant"] = computed.get(constant_of(node), constant_of(node))

@@ -13,36 +13,33 @@ from torch.fx import Node
 from qcompile.algorithms.cayley import Cayley, DenseRotation
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import simulated
+from qcompile.calibration.distillation import Distillation
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import map_operand
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.analysis import Space
-from qcompile.passes.fold_norms import fold_norms
-from qcompile.passes.layer_grids import plan_jobs
-from qcompile.passes.learning.descent import Distillation
-from qcompile.passes.learning.pools import Pool, measure
+from qcompile.passes.layer_grids import plan_weights
 from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
-from qcompile.passes.recipe import Decision, Method, Recipe, Rotation
-from qcompile.passes.rotate_residual import rotate_residual
-from qcompile.passes.rotate_values import rotate_values
+from qcompile.passes.recipe import FUSED_ROTATIONS, Method, Recipe, Rotation
+from qcompile.pipeline.options import Options
+from qcompile.pipeline.rotation_pools import Pool, measure
 from qcompile.report import Choice
 
-_FUSED = frozenset({Rotation.R1, Rotation.R2})
 _STEPS = 160
 _ANGLE = 0.025
 _ROWS, _MOST_ROWS = 8, 4096  # that a step draws from a pool: for each channel of the rotation, and in all
 
 
-def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
+def learnable(program: Program, options: Options, recipe: Recipe) -> frozenset[Rotation]:
     """The fused rotations to learn. One that the graph does not admit is refused, so this is called before any work."""
     trial = program.copy()
-    for step in (fold_norms, rotate_residual, rotate_values):
-        step(trial, replace(recipe, rotations=_FUSED))
-    admitted = frozenset(x for x in _FUSED if trial.basis_changes[x.value] and x.value not in recipe.barred)
-    wanted = recipe.rotations & _FUSED
-    if Decision.ROTATE in recipe.undecided:
+    for step in FLOAT_PASSES:
+        step(trial, replace(recipe, rotations=FUSED_ROTATIONS, scale=False))
+    admitted = frozenset(x for x in FUSED_ROTATIONS if trial.basis_changes[x.value] and x.value not in options.barred)
+    wanted = recipe.rotations & FUSED_ROTATIONS
+    if options.rotations is None:
         # R2 is free. R1 folds the norms' gains and may untie a table, so it is learned where the search took it.
-        wanted = (wanted | {Rotation.R2}) & admitted or admitted or _FUSED
+        wanted = (wanted | {Rotation.R2}) & admitted or admitted or FUSED_ROTATIONS
     for name in sorted(rotation.value for rotation in wanted - admitted):
         why = next((skip.why for skip in trial.report.skipped if skip.what.startswith(name)), "it has no place")
         remedy = f"Leave {name} out of rotate" if admitted else "Leave 'rotations' out of learn"
@@ -51,10 +48,14 @@ def learnable(program: Program, recipe: Recipe) -> frozenset[Rotation]:
 
 
 def learn_rotations(
-    original: Program, start: Recipe, distillation: Distillation, quantized: Callable[[Program, Recipe], Program]
+    original: Program,
+    options: Options,
+    start: Recipe,
+    distillation: Distillation,
+    quantized: Callable[[Program, Recipe], Program],
 ) -> Program:
-    """The simulation is no solver, so the model is really quantized with and without what was learned."""
-    recipe = replace(start, rotations=start.rotations | learnable(original, start), matrices={})
+    """Train on simulated rounding, then really quantize with and without the result, and return the better program."""
+    recipe = replace(start, rotations=start.rotations | learnable(original, options, start), matrices={})
     spaces: dict[DenseRotation, Space] = {}
     probed, weights = _student(original, replace(recipe, spaces=spaces))
     pools = measure(probed, spaces, weights, distillation)
@@ -100,10 +101,10 @@ def _student(original: Program, recipe: Recipe) -> tuple[Program, dict[Node, tup
     student, weights = original.copy(), {}
     for step in (*FLOAT_PASSES, *ROUNDING_PASSES):
         step(student, recipe)
-    for job in plan_jobs(student, recipe):
+    for plan in plan_weights(student, recipe):
         # GPTQ makes up for most of a weight's error, and beside that of coarse inputs the rest would only be noise.
-        if not job.is_table and not (recipe.method is Method.GPTQ and job.scheme.activation_bits <= job.scheme.bits):
-            for linear in job.linears:
-                weights[linear] = job.weight, job.grid
-                map_operand(linear, 1, functools.partial(simulated, grid=job.grid))
+        if not plan.is_table and not (recipe.method is Method.GPTQ and plan.scheme.activation_bits <= plan.scheme.bits):
+            for linear in plan.linears:
+                weights[linear] = plan.weight, plan.grid
+                map_operand(linear, 1, functools.partial(simulated, grid=plan.grid))
     return student, weights

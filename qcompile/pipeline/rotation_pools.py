@@ -18,6 +18,7 @@ from torch.fx import Node
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import simulated
+from qcompile.calibration.distillation import Distillation, precompute
 from qcompile.calibration.teacher import Teacher
 from qcompile.ir import ops
 from qcompile.ir.layers import unrounded
@@ -27,10 +28,9 @@ from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import LEAST
 from qcompile.passes.analysis import Space
 from qcompile.passes.basis import along
-from qcompile.passes.learning.descent import Distillation, settle
 from qcompile.system.progress import track
 
-_MINIBATCHS = 8  # that are measured
+_MINIBATCHES = 8  # that are measured
 _FLOATS = 1 << 28  # of activations that are kept, and of weights
 _CAP = 4.0  # no row counts for more than this many times the mean of its place
 
@@ -84,7 +84,7 @@ def measure(
     weights: Mapping[Node, tuple[Constant, Grid]],
     distillation: Distillation,
 ) -> list[Pool]:
-    """WeightOps `student` up. `weights` are those whose rounding it simulates, as they are before that."""
+    """Measure the pools, which destroys `student`. `weights` are the float ones whose rounding it simulates."""
     places = [place for rotation, space in spaces.items() for place in _places(rotation, space, weights)]
     owners: list[_Place] = []
     values: list[Tensor] = []
@@ -100,8 +100,8 @@ def measure(
         node = insert(first, probe, source, number, type=type_of(source))
         for reader in place.readers:
             reader.update_arg(0, node)
-    settle(student)
-    minibatches = distillation.minibatches[:: -(-len(distillation.minibatches) // _MINIBATCHS)]
+    precompute(student)
+    minibatches = distillation.minibatches[:: -(-len(distillation.minibatches) // _MINIBATCHES)]
     for minibatch in track(minibatches, "Measuring what rounding costs"):
         gradients = Teacher(distillation.original, minibatch, distillation.device).gradients(student, values)
         stride = -(-sum(map(torch.numel, values)) * len(minibatches) // _FLOATS)

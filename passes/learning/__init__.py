@@ -1,1 +1,0 @@
-"""The passes that take gradient steps, to bring a quantized program's outputs nearer the original's."""

@@ -1,0 +1,217 @@
+"""`Job`: one run of the pipeline, from a request to a quantized model.
+
+A job quantizes *units*. A model that is one graph is a single unit. One that keeps its own code has a unit for each
+module that can be captured and for each weight outside those.
+"""
+
+import copy
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from qcompile.calibration.batch import Batch
+from qcompile.calibration.data import make_batches, read_samples
+from qcompile.calibration.distillation import required_training_split
+from qcompile.calibration.journal import Journal
+from qcompile.calibration.samples import Sample
+from qcompile.errors import QCompileWarning
+from qcompile.formats.assets import Assets
+from qcompile.formats.pretrained.carried import with_unused
+from qcompile.frontend.capture import is_language_model, language_example, limits_of
+from qcompile.frontend.own_code.copies import hollow, origin_of, placement_for
+from qcompile.frontend.own_code.parts import settings_digest
+from qcompile.frontend.own_code.pieces import names_of, spare_units
+from qcompile.frontend.own_code.units import Unit, example_of, weight_uses_of
+from qcompile.frontend.state import float_type
+from qcompile.ir.nodes import layer_name, layers_of
+from qcompile.ir.program import Program
+from qcompile.ir.split_model import ROOT, SplitModel
+from qcompile.ir.weights import check_weight, check_weights, matrices_of
+from qcompile.model import CompiledModel
+from qcompile.passes.order import Example, check_canonical
+from qcompile.passes.recipe import Context, Learn, Recipe, Rotation
+from qcompile.passes.totals import count_totals, report_floats, report_nothing
+from qcompile.pipeline import auto
+from qcompile.pipeline.learned_rotations import learnable
+from qcompile.pipeline.options import Options
+from qcompile.pipeline.own_code.calibration import calibrate
+from qcompile.pipeline.own_code.calls import calls_of, words_of
+from qcompile.pipeline.partition import partition
+from qcompile.pipeline.quantize import planned, quantize, without_data
+from qcompile.pipeline.request import Request
+from qcompile.pipeline.self_calibration import draft_recipe, with_answers, written_rows
+from qcompile.pipeline.target import constrain
+from qcompile.report import Choice, Report
+from qcompile.scheme import FLOAT_BITS
+from qcompile.system.progress import progress
+
+
+class Job:
+    """Making one captures the model and settles its options. Then `plan` is a dry run, or `check` and `quantize`."""
+
+    def __init__(self, request: Request) -> None:
+        found = partition(request)
+        self.units, self.report, self._captured = found.units, found.report, found.captured
+        self._dtype = float_type(model := request.model)
+        if found.captured:
+            request = replace(request, assets=with_unused(request.assets, model, found.captured))
+        else:
+            self.units += spare_units(self.units, request.constants, self._dtype)
+            self._origin, self._template = origin_of(model, request.assets.config, self._dtype), hollow(model)
+        self.request = request
+        has_cache = any(program.signature.language_model for program in self.programs)
+        self.options = self._options(has_cache)
+        context = Context(device=request.machine.device)
+        self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
+        if Learn.ROTATIONS in self.options.learn:
+            learnable(self.programs[0], self.options, self.options.recipe(context))
+
+    @property
+    def programs(self) -> list[Program]:
+        return [unit.program for unit in self.units]
+
+    def _options(self, has_cache: bool) -> Options:
+        request, options = self.request, self.request.options
+        if not request.layers_only:  # the backend has matched the patterns itself
+            options = options.for_layers(layer_name(node) for program in self.programs for node in layers_of(program))
+        if request.assets.tensors and is_language_model(request.model):  # see `formats.pretrained.carried`
+            options = replace(options, barred=options.barred | {Rotation.R1.value})
+        if request.target:
+            return constrain(request.target, self.programs[0], request.assets, options, request.is_calibrated)
+        if self._captured:
+            return options
+        return options.without(Rotation.R1) if request.layers_only else _self_contained(options, self.report, has_cache)
+
+    def check(self) -> int:
+        """Refuse weights that are not finite, and compare the whole graph with the model. Return a checksum."""
+        matrices = {y for program in self.programs for x in matrices_of(program) for y in (x, x.transposed)}
+        named = {x: names[0] for x, names in names_of(self.request.constants).items()}
+        sources, checksum = self._captured.constants() if self._captured else named, 0
+        with progress("Checking the weights"):
+            for constant, name in sources.items():
+                if constant.numel:
+                    checksum = check_weight(constant, name, checksum, is_matrix=constant in matrices)
+            if self._captured:  # what canonicalize has derived
+                check_weights(self.programs[0], known={*sources, *(x.transposed for x in sources.keys() & matrices)})
+            for root in (unit for unit in self.units[:1] if unit.module == ROOT):
+                example = root.example or Example(*language_example(self.request.model))
+                self.units[0] = replace(root, example=check_canonical(root.program, example))
+        return checksum
+
+    def plan(self) -> Program | SplitModel:
+        """The model with its final formats and sizes, with nothing calibrated or solved."""
+        for root in (unit.program for unit in self.units if unit.module == ROOT and self.request.samples):
+            batches = self._root_batches(root, self.request.samples)
+            if self.options.learn:
+                required_training_split(batches, root.signature)
+        return self._planned(self.start)
+
+    def quantize(self, journal: Journal) -> Program | SplitModel:
+        return self._assembled(*self.quantize_units(journal), self.start)
+
+    def quantize_units(self, journal: Journal) -> tuple[dict[Unit, Program], Report]:
+        """Return each unit's quantized program, and the report of what belongs to no one unit."""
+        request, context = self.request, replace(self.start.context, journal=journal)
+        samples, report = self._samples(context), copy.deepcopy(self.report)
+        done: dict[Unit, Program] = {}
+
+        def finish(unit: Unit, batches: list[Batch]) -> Program:
+            """Only the whole graph has an output to measure "auto" on. Every other unit gets the starting recipe."""
+            program, recipe = unit.program.copy(), None if unit.module == ROOT else self.start
+            if unit.module == ROOT and samples:
+                batches = self._root_batches(program, samples)
+            if request.is_calibrated and not batches:
+                recipe = without_data(self.start)
+                for layer in layers_of(program) if unit.is_calibrated else ():
+                    if recipe.scheme_for(name := layer_name(layer)):
+                        program.report.skip(f"calibrating {name}", "no sample reached it, so it is rounded to nearest")
+            given = self.options, replace(context, batches=batches), request.extra_passes
+            done[unit] = quantize(program, example_of(unit), *given, recipe)
+            if unit.module == ROOT and self.options.scheme:
+                report_floats(done[unit])
+            advance()
+            return done[unit]
+
+        with progress("Quantizing the model", len(self.units)) as advance:
+            finished = {unit: finish(unit, []) for unit in self.units if unit.module == ROOT}
+            if not self._captured and (through_code := request.with_more_than_text if finished else samples):
+                placement = placement_for(self._origin, self._dtype, context.device)
+                calls = calls_of(request.model, through_code, report)
+                calibrate(self._template, request.constants, self.units, calls, placement, finished, finish)
+            for unit in (unit for unit in self.units if unit not in done):
+                finish(unit, [])
+        if self.options.scheme and not self.units:
+            report_nothing(report)
+        return done, report
+
+    def _root_batches(self, root: Program, samples: Sequence[Sample]) -> list[Batch]:
+        """Batch the samples for the whole graph. Where own code runs a sample's pictures, the graph gets its words."""
+        richer = () if self._captured else self.request.with_more_than_text
+        samples = [words_of(sample, self.request.model) if sample in richer else sample for sample in samples]
+        return make_batches(samples, root.signature, root.report)
+
+    def _samples(self, context: Context) -> list[Sample]:
+        """The calibration samples, with whatever a draft of the model must write for them."""
+        request = self.request
+
+        def draft() -> CompiledModel:
+            # The generation config would narrow the text that a language model writes.
+            config = {name: content for name, content in request.assets.files.items() if name == "config.json"}
+            code = None if self._captured else self._template
+            stored = self._planned(draft_recipe(self.start))
+            return CompiledModel(stored, request.assets if request.samples else Assets(config), request.machine, code)
+
+        if request.writes_text:
+            return read_samples(written_rows(draft, limits_of(request.model), context, self.options.seed), None)
+        has_decoder = request.call and "decoder_input_ids" in request.call.kwargs
+        if has_decoder and hasattr(request.model, "generate") and not self._captured:
+            return with_answers(draft, request.model, request.samples, context.journal)
+        return request.samples
+
+    def _planned(self, recipe: Recipe) -> Program | SplitModel:
+        done = {unit: planned(unit.program.copy(), recipe) for unit in self.units}
+        return self._assembled(done, copy.deepcopy(self.report), recipe)
+
+    def _assembled(self, done: Mapping[Unit, Program], report: Report, recipe: Recipe) -> Program | SplitModel:
+        if self._captured:
+            return done[self.units[0]]
+        model, constants, options = self.request.model, self.request.constants, self.options
+        parts = {unit.module: done[unit] for unit in self.units if unit.module is not None}
+        _merge(report, [(unit, done[unit].report) for unit in self.units if not unit.is_spare], recipe)
+        if ROOT not in parts and options.schemes and None in (options.method, options.rotations, options.act_order):
+            report.choices.append(Choice("the starting recipe", True, "not measured, since there is no one graph"))
+        uses = weight_uses_of(done, names_of(constants))
+        packed = {weight for weight, _ in uses}
+        floats = {name: constant for name, constant in constants.items() if constant not in packed}
+        settings = {name: settings_digest(self._template.get_submodule(name)) for name in parts if name != ROOT}
+        limits = limits_of(model) if is_language_model(model) else None
+        result = SplitModel(self._origin, parts, list(uses.values()), floats, self._dtype, limits, report, settings)
+        count_totals(result)
+        return result
+
+
+def _self_contained(options: Options, report: Report, has_cache: bool) -> Options:
+    """Drop the steps that reach from one layer to another, or into a cache that the model's own code keeps."""
+    why = "the model's own code must see its own values: each layer rotates, scales and permutes its input as it runs"
+    report.skip("R1, and folding R2, scales and permutations", why)
+    options, rotations = replace(options, self_contained=True), options.rotations or frozenset()
+    if Rotation.R1 in rotations:
+        options = replace(options, rotations=rotations | {Rotation.ONLINE}).without(Rotation.R1)
+    if has_cache:  # which is then qcompile's
+        return options
+    if Rotation.R3 in rotations or options.kv_bits < FLOAT_BITS:
+        report.skip("kv_bits and R3", "the model keeps its own cache")
+    if options.scheme and options.kv_bits < FLOAT_BITS:
+        warnings.warn("kv_bits has no effect on a model that keeps its own cache.", QCompileWarning, stacklevel=6)
+        options = replace(options, scheme=replace(options.scheme, kv_bits=FLOAT_BITS))
+    return options.without(Rotation.R3)
+
+
+def _merge(report: Report, pieces: Sequence[tuple[Unit, Report]], recipe: Recipe) -> None:
+    """Add the units' reports. A rotation is listed as skipped only if no unit has a place for it."""
+    kinds = {rotation.value for rotation in Rotation}
+    for unit, piece in pieces:
+        report.add(replace(piece, skipped=[x for x in piece.skipped if unit.module == ROOT or x.what not in kinds]))
+    if all(unit.module != ROOT for unit, _ in pieces):
+        for name in sorted(rotation.value for rotation in recipe.rotations if not report.rotations[rotation.value]):
+            report.skip(name, "no captured part has a place for it")

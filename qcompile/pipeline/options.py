@@ -1,0 +1,178 @@
+"""What the user asked for: the arguments of `compile` and `load`, checked before any work."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from enum import Enum
+from typing import Any, Self, TypeVar
+
+import torch
+
+from qcompile.algorithms.gptq import ActOrder
+from qcompile.errors import QCompileError, first_line, suggest
+from qcompile.formats.external.writing import Format
+from qcompile.passes.order import Pass
+from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Recipe, Requirements, Rotation
+from qcompile.pipeline.patterns import exceptions, regular_expression
+from qcompile.runtime.bind import Kernels, Machine
+from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
+
+_Choice = TypeVar("_Choice", bound=Enum)
+
+DEFAULT_SCHEME = Scheme()
+"""This very object stands for "no scheme was chosen"."""
+
+
+def default_scheme(target: object, bits: int | None = None) -> Scheme:
+    """The scheme to use if none was chosen. It is symmetric where vLLM takes no zero points in the target format."""
+    scheme = DEFAULT_SCHEME if bits is None else Scheme(bits)
+    lacks_zeros = target == "gptq" or (target == "compressed-tensors" and scheme.bits not in (4, 8))
+    return replace(scheme, symmetric=lacks_zeros or (target == "gguf" and scheme.bits == 8))
+
+
+def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
+    names = [member.value for member in kind]
+    if not isinstance(value, str) or value not in names:
+        listed = ", ".join(map(repr, names))
+        raise QCompileError(f"{argument}={value!r} is not known: the choices are {listed}.")
+    return kind(value)
+
+
+def strings(argument: str, value: object) -> tuple[str, ...]:
+    """Read a list of strings. One string stands for a list of one."""
+    items = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
+    if value is not None and not all(isinstance(item, str) for item in items):
+        raise QCompileError(f"{argument} takes a string or a list of strings, not {value!r}.")
+    return () if value is None else items  # type: ignore[return-value]
+
+
+def checked_passes(value: object) -> tuple[Pass, ...]:
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(map(callable, items)):
+        raise QCompileError(f"extra_passes takes functions of (program, recipe), not {value!r}.")
+    return items
+
+
+def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = first_line(error)
+        raise QCompileError(f"device={device!r} cannot be used ({cause}). Pick one that this machine has.") from error
+    if place.type == "meta":
+        raise QCompileError("A model on the meta device has no weights. Load them, and name a real device.")
+    machine = Machine(place, choice("kernels", Kernels, kernels), bool(exact_activations))
+    machine.check()
+    return machine
+
+
+@dataclass(frozen=True)
+class Options(Requirements):
+    """The user's choices, in which `None` is "auto". `pipeline.auto` turns them into a `Recipe`."""
+
+    method: Method | None = None
+    rotations: frozenset[Rotation] | None = None
+    act_order: ActOrder | None = None
+    ignore: tuple[str, ...] = ()
+    overrides: Mapping[str, Scheme | None] = field(default_factory=dict)
+    barred: frozenset[str] = frozenset()  # the steps that "auto" may not take, by their names in the report
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Check the arguments of `compile` that say how to quantize."""
+        if type(seed := given["seed"]) is not int or not 0 <= seed < 2**63:
+            raise QCompileError(f"seed={seed!r} is not possible: give a whole number from 0 up.")
+        method, rotate, order = (given[name] for name in ("method", "rotate", "act_order"))
+        options = cls(
+            resolve_scheme(given["scheme"]),
+            seed=seed,
+            method=None if _is_auto(method) else choice("method", Method, method),
+            rotations=None if _is_auto(rotate) else _choices("rotate", Rotation, rotate),
+            act_order=None if _is_auto(order) else choice("act_order", ActOrder, order),
+            learn=_choices("learn", Learn, given["learn"]),
+            ignore=strings("ignore", given["ignore"]),
+            overrides=_overrides(given["overrides"]),
+        )
+        options._check_methods(given["calibration"] is not None)
+        options._check_layer_rules()
+        return options
+
+    def _check_methods(self, calibrated: bool) -> None:
+        if self.method in (Method.GPTQ, Method.AWQ) and not calibrated:
+            raise QCompileError(
+                f"method={self.method.value!r} needs calibration data. Pass calibration='self' or some samples, or "
+                "use 'hqq'."
+            )
+        solves = self.method is Method.GPTQ or (self.method is None and calibrated)
+        if self.act_order and self.act_order is not ActOrder.NONE and not solves:
+            raise QCompileError(
+                f"act_order={self.act_order.value!r} orders GPTQ, so it needs calibration data and method='gptq' or "
+                "'auto'."
+            )
+        if self.learn and not calibrated:
+            raise QCompileError(
+                "learn needs calibration data. Pass calibration='self' or some samples, or leave it out."
+            )
+        if Learn.ROTATIONS in self.learn and self.rotations is not None and self.rotations.isdisjoint(FUSED_ROTATIONS):
+            raise QCompileError(
+                "learn='rotations' learns R1 and R2, and rotate has neither. Add one, or leave it 'auto'."
+            )
+
+    def _check_layer_rules(self) -> None:
+        for pattern in (pattern for pattern in (*self.ignore, *self.overrides) if pattern.startswith("re:")):
+            regular_expression(pattern)
+        for pattern, scheme in self.overrides.items():
+            if scheme and scheme.kv_bits not in (FLOAT_BITS, self.kv_bits):
+                raise QCompileError(
+                    f"The override {pattern!r} sets kv_bits, which is the whole model's. Set it in scheme."
+                )
+        if self.learn and not (self.scheme or any(self.overrides.values())):
+            raise QCompileError("The preset 'float' quantizes nothing, so there is nothing to learn. Leave learn out.")
+
+    def for_layers(self, layers: Iterable[str]) -> Self:
+        """Match `ignore` and `overrides` against a model's layers, which gives `exceptions`."""
+        return replace(self, exceptions=exceptions(list(dict.fromkeys(layers)), self.ignore, self.overrides))
+
+    def without(self, rotation: Rotation) -> Self:
+        """Leave out a rotation, if it was asked for."""
+        return replace(self, rotations=self.rotations and self.rotations - {rotation})
+
+    def recipe(self, context: Context) -> Recipe:
+        """The recipe that has what was asked for, and none of the steps that are left to "auto"."""
+        return Recipe(
+            **{x.name: getattr(self, x.name) for x in fields(Requirements)},
+            method=self.method or Method.RTN,
+            scale=self.method is Method.AWQ,
+            rotations=self.rotations or frozenset(),
+            act_order=self.act_order or ActOrder.NONE,
+            context=context,
+        )
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _choices(argument: str, kind: type[_Choice], names: object) -> frozenset[_Choice]:
+    return frozenset(choice(argument, kind, name) for name in strings(argument, names))
+
+
+def _overrides(given: Any) -> dict[str, Scheme | None]:
+    if not isinstance(given, Mapping | None):
+        raise QCompileError(f"overrides maps patterns to schemes, as in {{'*.down_proj': 'W8A16'}}, not {given!r}.")
+    given = given or {}
+    return {pattern: resolve_scheme(given[pattern]) for pattern in strings("overrides", list(given))}
+
+
+def target_for(target: Any, tensor_parallel: Any) -> Format | None:
+    """The format that constrains the recipe, if any. An AOTInductor package holds whatever qcompile can make."""
+    if target is None or target == "aoti":
+        if tensor_parallel != 1:
+            raise QCompileError("tensor_parallel is for a server's format. Pass target='compressed-tensors' with it.")
+        return None
+
+    return Format(target, tensor_parallel)
+
+
+def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:
+    for name in unknown:
+        raise QCompileError(f"{function} has no argument {name!r}. {suggest(name, known)}")

@@ -1,0 +1,138 @@
+"""Get a request's programs from the frontend: one graph where that will do, and otherwise the model's pieces."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.frontend.capture import Captured, CaptureError, is_language_model
+from qcompile.frontend.example import capture
+from qcompile.frontend.own_code.copies import hollow
+from qcompile.frontend.own_code.pieces import units_beside, units_within
+from qcompile.frontend.own_code.units import Unit
+from qcompile.frontend.state import use_constants
+from qcompile.ir.program import Program
+from qcompile.ir.split_model import ROOT
+from qcompile.passes.order import Example, make_canonical
+from qcompile.passes.recipe import Learn
+from qcompile.pipeline.request import Request
+from qcompile.report import Report
+from qcompile.system.progress import progress
+
+_RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
+_STATEFUL = "its generation has a state of its own, besides keys and values"
+
+
+@dataclass(frozen=True)
+class Partition:
+    """The units to quantize. The graph of the whole model, if there is one, is the first."""
+
+    units: list[Unit]
+    captured: Program | None = None  # that graph as it was captured, if the model's own code is not kept beside it
+    report: Report = field(default_factory=Report)
+
+
+def partition(request: Request) -> Partition:
+    if _is_stateful(request):
+        return _in_pieces(request)
+    with progress("Capturing the graph"):
+        try:
+            captured = capture(request.model, request.call)
+        except CaptureError as error:
+            failure = error
+        else:
+            return _beside_own_code(request, captured) if _keeps_code(request, captured) else _whole(request, captured)
+    return _in_pieces(request, failure)
+
+
+def _root(request: Request, captured: Captured) -> Unit:
+    """The unit of the whole graph. A language model gets its example later, so that a dry run reads no matrix."""
+    make_canonical(program := captured.program.copy())
+    return Unit(program, Example(captured.inputs, captured.outputs) if request.call else None, ROOT)
+
+
+def _whole(request: Request, captured: Captured) -> Partition:
+    root = _root(request, captured)
+    for gap in () if request.layers_only else captured.gaps:
+        root.program.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
+    return Partition([root], captured.program)
+
+
+def _beside_own_code(request: Request, captured: Captured) -> Partition:
+    """The model is one graph, and its own code serves the calls that the graph does not."""
+    report = Report()
+    for gap in _gaps(request, captured):
+        report.skip(f"the graph, for {gap}", "the model's own code serves that, on the same weights")
+    use_constants(captured.program, request.constants)
+    used, sample = set(captured.program.constants()), next(iter(request.with_more_than_text), None)
+    others = units_beside(request.model, sample, request.constants, used, report)
+    return Partition([_root(request, captured), *others], report=report)
+
+
+def _in_pieces(request: Request, error: CaptureError | None = None) -> Partition:
+    """The model is not one graph. `error` is why capture failed, if it was tried."""
+    report, why = Report(), str(error).rstrip(".") if error else _STATEFUL
+    if request.layers_only:
+        report.skip("calibrating the model as a whole", why)
+    else:
+        _refuse_torchscript(request.model, error)
+        asked = {"target": request.target, "learn": request.options.learn, "extra_passes": request.extra_passes}
+        for name in (name for name, value in asked.items() if value):
+            raise QCompileError(f"{name} needs the whole model as one graph, but {why}. Leave {name} out.")
+        report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
+    sample, failed = next(iter(request.with_more_than_text), None), error.modules if error else ()
+    with progress("Capturing the graph"):
+        units = units_within(request.model, request.call, sample, request.constants, failed, report)
+    if error and not request.layers_only:
+        message = f"The model runs its own code, which is slower than one graph: {error} The report has the rest."
+        warnings.warn(message, QCompileWarning, stacklevel=5)
+    return Partition(units, report=report)
+
+
+def _is_stateful(request: Request) -> bool:
+    """Whether it is a language model that only its own `generate` can serve, and so is not worth tracing."""
+    model: Any = request.model
+    if _wants_one_graph(request) or not is_language_model(model) or (request.call and request.options.learn):
+        return False
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, "_is_stateful", False))  # as older versions say it
+
+
+def _keeps_code(request: Request, captured: Captured) -> bool:
+    """Whether the model does more than its graph, and its code can be kept to do that."""
+    if _wants_one_graph(request) or not _gaps(request, captured):
+        return False
+    with suppress(QCompileError):  # then the calls in the gaps are refused, as the report says
+        _refuse_torchscript(request.model, None)
+        hollow(request.model)
+        return True
+    return False
+
+
+def _wants_one_graph(request: Request) -> bool:
+    learns_rotations = Learn.ROTATIONS in request.options.learn
+    return bool(request.target or request.extra_passes or learns_rotations or request.layers_only)
+
+
+def _gaps(request: Request, captured: Captured) -> list[str]:
+    """The calls that the graph cannot serve: those that the proof found, those that need other weights, `generate`."""
+    model, constants, gaps = request.model, request.constants, list(captured.gaps)
+    if request.call is None or request.call.is_made_up:
+        used = {constants.get(name) for name in captured.program.constants().values()}
+        matrices = (name for name, x in model.named_parameters() if sum(size > 1 for size in x.shape) > 1)
+        gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
+    if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
+        gaps.append("generate")
+    return gaps
+
+
+def _refuse_torchscript(model: nn.Module, error: CaptureError | None) -> None:
+    for name in (name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)):
+        raise QCompileError(
+            f"This model must run its own code, but {name} is TorchScript, whose weights cannot be replaced. Pass it "
+            "as it was before torch.jit.script or trace."
+        ) from error

@@ -1,0 +1,187 @@
+"""An engine runs a model's graph: it checks a call's arguments, picks a variant of the graph, and shapes the result."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
+from qcompile.ir.nodes import type_of
+from qcompile.ir.signature import Signature
+from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
+from qcompile.runtime.bind import Bound
+from qcompile.runtime.session import Decoder, Session
+from qcompile.runtime.step import NoStepError, derive_step
+from qcompile.runtime.target import KernelBuildError
+from qcompile.runtime.torch_session import TorchSession, UncachedSession
+
+_TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
+_LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
+
+
+class Slowdowns(dict[str, str]):
+    """The fast paths that a model has had to leave as it runs, each with the reason. They end up in its report."""
+
+    def warn(self, what: str, why: str) -> None:
+        self[what] = why
+        warnings.warn(f"Running without {what}: {why}.", QCompileWarning, stacklevel=2)
+
+
+@dataclass(eq=False)
+class Engine(ABC):
+    """What all engines share. A subclass supplies the graph itself, and the decoder for `generate`."""
+
+    signature: Signature
+    dtype: torch.dtype  # the model's own
+    output_dtypes: Sequence[torch.dtype]
+    device: torch.device
+    module: fx.GraphModule | None  # None where the graph cannot be changed
+    slowed: Slowdowns = field(default_factory=Slowdowns)
+
+    @abstractmethod
+    def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _new_decoder(self, limits: LanguageModel) -> Decoder: ...
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        if (limits := self.signature.language_model) is None:
+            raise QCompileError(
+                "generate needs a causal language model of transformers, or an encoder-decoder that was compiled "
+                "without extra_passes, a target or learned rotations. Call this model directly."
+            )
+        return self._new_decoder(limits)
+
+    def call(self, named: dict[str, Any], dtype: torch.dtype, *, has_config: bool, caches: bool) -> Any:
+        """Run a call whose arguments are all `named`, and give float results in `dtype`.
+
+        `has_config` says that it is a model of transformers, and `caches` is its config's `use_cache`.
+        """
+        signature = self.signature
+        settings = named if caches or named.get("use_cache") is not None else {**named, "use_cache": False}
+        if signature.language_model:
+            return self._language_call(signature.language_model, settings, dtype)
+        is_uncached = named.get("use_cache") is False and has_config  # as at capture
+        served = {"use_cache": is_uncached, "token_type_ids": signature.token_types is not None}
+        given = {name: x for name, x in named.items() if name in signature.arguments.keys or not served.get(name)}
+        inputs = signature.bind((), given)
+        changes, more = self._changes_for(settings, inputs)
+        try:
+            return signature.result.fill(iter(self._run([*inputs, *more], changes, dtype)))
+        except (QCompileError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
+            shapes = ", ".join(
+                f"{spec.name}: {list(x.shape)}" for spec, x in zip(signature.inputs, inputs, strict=True)
+            )
+            raise QCompileError(
+                f"The model fails on these inputs ({shapes}): {error}. Pass inputs that the original accepts."
+            ) from error
+
+    @torch.no_grad()
+    def _run(self, inputs: list[Any], changes: Sequence[Change], dtype: torch.dtype) -> list[Tensor]:
+        with torch.autocast(self.device.type, enabled=False):  # each kernel is built for one dtype
+            outputs = [y.contiguous() for y in self._run_graph(inputs, changes)]
+        return [y.to(dtype if own == self.dtype else own) for y, own in zip(outputs, self.output_dtypes, strict=True)]
+
+    def _changes_for(self, named: Mapping[str, Any], inputs: list[Tensor]) -> tuple[list[Change], list[Any]]:
+        """The changes that a call needs made to the graph, and the inputs that they add."""
+        signature, types = self.signature, named.get("token_type_ids")
+        changes: list[Change] = [with_documents_apart] if signature.separates(named) else []
+        if types is None or "token_type_ids" in signature.arguments.keys or signature.token_types == TokenTypes():
+            return changes, []
+        if signature.token_types is None:
+            raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
+        if not isinstance(types, Tensor) or types.shape != inputs[0].shape or types.is_floating_point():
+            raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(inputs[0].shape)}.")
+        return [*changes, with_token_types(signature.token_types)], [types.long()]
+
+    def _logits(
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        positions: Tensor,
+        named: Mapping[str, Any] | None = None,
+        keep: Tensor | slice | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """Compute the logits at `keep`, on the variant of the graph that does least for the `named` arguments."""
+        inputs, dtype = self.signature.checked([ids, mask, positions]), dtype or self.dtype
+        changes, more = self._changes_for(named or {}, inputs)
+        if torch.compiler.is_compiling() or self.module is None:
+            return self._run([*inputs, *more], changes, dtype)[0][:, slice(None) if keep is None else keep]
+        if with_documents_apart not in changes and mask.all():
+            changes.append(without_padding)
+        if keep is not None:
+            changes, more = [*changes, with_chosen_positions], [*more, keep]
+        return self._run([*inputs, *more], changes, dtype)[0]
+
+    def _language_call(self, limits: LanguageModel, named: dict[str, Any], dtype: torch.dtype) -> Any:
+        for name, value in named.items():
+            is_off = value is False and (name == "use_cache" or name.startswith("output_"))
+            if not (name in _LANGUAGE_ARGUMENTS or is_off or (value is None and name not in self.signature.defaulted)):
+                raise NotCapturedError(
+                    f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
+                    "cache, use generate."
+                )
+        ids, mask, positions, _, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
+        if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+            found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
+            raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
+        for name in _TENSORS:
+            if not isinstance(named.get(name), Tensor | None):
+                raise QCompileError(
+                    f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
+                )
+        ids, mask, positions = limits.inputs(ids, mask, positions)
+        keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
+        if labels is None:
+            loss, logits = None, self._logits(ids, mask, positions, named, keep, dtype)
+        else:
+            limits.require(Case.LABELS)
+            if labels.shape != ids.shape:
+                raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
+            loss = limits.loss(logits := self._logits(ids, mask, positions, named, None, dtype), labels)
+            logits = logits if keep is None else logits[:, keep]
+        if return_dict is False:
+            return (logits,) if loss is None else (loss, logits)
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+
+class KernelEngine(Engine):
+    """Runs a program that is bound to generated kernels."""
+
+    def __init__(self, bound: Bound) -> None:
+        program, self.bound = bound.program, bound
+        dtypes = [type_of(node).dtype for node in program.outputs]
+        super().__init__(program.signature, program.dtype, dtypes, bound.machine.device, bound.module)
+
+    def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
+        module = self.bound.variant(*changes) if changes else self.bound.module
+        return list(module(*map(self.bound.placement, inputs)))
+
+    def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        try:
+            step = derive_step(self.bound)
+        except NoStepError as error:
+            self.slowed.warn("the KV cache", f"{error}, so generate runs the whole sequence for each token")
+            return Decoder(limits, self.device, None, lambda batch, capacity: UncachedSession(self._logits))
+
+        def open_session(batch: int, capacity: int) -> Session:
+            if self.bound.session and "the native decode step" not in self.slowed:
+                try:
+                    return self.bound.session(step, batch, capacity)
+                except KernelBuildError as error:
+                    self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
+            return TorchSession(step, batch, capacity)
+
+        return Decoder(limits, self.device, step, open_session)

@@ -1,0 +1,253 @@
+"""`OwnCode`: a copy of the original model's Python code, which runs on kernels in place of its weights."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from qcompile.errors import NotCapturedError, QCompileError
+from qcompile.formats.assets import Assets
+from qcompile.frontend.attributes import PLAIN, Attributes
+from qcompile.frontend.nested import clear_padding
+from qcompile.frontend.own_code.copies import as_written, filled, placement_for, rebuilt
+from qcompile.frontend.own_code.proxy import ProxyWeight
+from qcompile.frontend.state import tensors_of
+from qcompile.ir.interpreter import Placement
+from qcompile.ir.split_model import ROOT, SplitModel
+from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
+from qcompile.runtime.engine import Slowdowns
+from qcompile.runtime.own_code.layers import PackedOps, Part
+
+_OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
+
+
+class OwnCode:
+    """Binds a split model's programs, and builds the copy of the code around them when it is first needed.
+
+    Args:
+        template: the code, with no weights. Without one, a model of transformers is built again from its config.
+    """
+
+    def __init__(self, stored: SplitModel, assets: Assets, machine: Machine, template: nn.Module | None) -> None:
+        self.template, self._assets, self._machine = template, assets, machine
+        self.has_code = template is not None or bool(stored.origin.attention)
+        if not self.has_code and ROOT not in stored.parts:
+            raise QCompileError(
+                f"This {stored.origin.name:.80} is not one graph, and an artifact holds no code. Give an instance of "
+                "that class, with any weights: qcompile.load(folder, model=...)."
+            )
+        self._placement = placement_for(stored.origin, stored.dtype, machine.device)
+        self._repacked: Repacked = WeakKeyDictionary()
+        needed = [index for index, use in enumerate(stored.weight_uses) if not use.is_spare]
+        programs = [*stored.parts.values(), *(stored.weight_uses[index].program for index in needed)]
+        bound, held = bind_all(programs, machine, self._repacked)
+        self.stored = stored.with_constants(held)
+        self.parts = dict(zip(stored.parts, bound, strict=False))
+        self._layers = dict(zip(needed, bound[len(stored.parts) :], strict=True))
+        self.slowed = Slowdowns()
+        self._assigned: dict[str, Any] = {}  # by the caller, to the model itself
+        self._overrides_graph = False  # one of those is a value that the graph has fixed
+        self._watch: Attributes | None = None  # of the copy, from when the caller first gets an object within it
+        self._is_edited = False  # by the caller, within the model
+
+    @property
+    def bound(self) -> list[Bound]:
+        return [*self._layers.values(), *self.parts.values()]
+
+    def copy(self, machine: Machine) -> "OwnCode":
+        """Start again from the template on `machine`, with the attributes that the caller has set."""
+        if self._was_edited():
+            raise QCompileError(
+                "Something within this model has been changed, and a copy or a move would lose that. Copy or move "
+                "the model first, and make the change afterwards."
+            )
+        if machine == self._machine:
+            twin = copy.copy(self)
+            vars(twin).pop("model", None)  # its code may have a state
+        else:
+            twin = OwnCode(self.stored, self._assets, machine, self.template)
+        twin.slowed, twin._assigned, twin._watch = Slowdowns(self.slowed), dict(self._assigned), None
+        twin._overrides_graph = self._overrides_graph
+        return twin
+
+    def _layer(self, index: int) -> Bound:
+        """Return a weight use's kernels. The spare ones are bound together, when the first is needed."""
+        if index not in self._layers:
+            spare = {i: use.program for i, use in enumerate(self.stored.weight_uses) if i not in self._layers}
+            self._layers |= zip(spare, bind_all(list(spare.values()), self._machine, self._repacked)[0], strict=True)
+        return self._layers[index]
+
+    @functools.cached_property
+    @as_written()
+    def model(self) -> Any:
+        """The copy of the code."""
+        stored, placement = self.stored, self._placement
+        if (template := self.template) is None:
+            if not stored.origin.attention:
+                raise QCompileError(f"This needs the code of {stored.origin.name:.80}. Pass model= to qcompile.load.")
+            template = rebuilt(stored.origin, self._assets.config(), stored.dtype)
+        copies = {x: placement(x.stored()) for x in stored.floats.values()}  # the code may write to them
+        tensors = {name: copies[constant] for name, constant in stored.floats.items()}
+        uses: dict[tuple[str, ...], PackedOps] = {}
+        for index, use in enumerate(stored.weight_uses):
+            uses.setdefault(use.names, PackedOps(self.slowed.warn)).add(use, functools.partial(self._layer, index))
+        for names, packed in uses.items():
+            tensors |= dict.fromkeys(
+                names, ProxyWeight(packed, packed.shape, placement.dtype(packed.dtype), placement.device)
+            )
+        _require_same(template, tensors, stored)
+        model = filled(template, tensors, placement)
+        if placement.dtype(stored.dtype) != stored.dtype:
+            for inner in (x for x in model.modules() if x is not model and hasattr(x, "main_input_name")):
+                inner.register_forward_pre_hook(functools.partial(_widened, placement), with_kwargs=True)
+        for name, bound in self.parts.items():
+            if name != ROOT:
+                part = Part(name, bound, placement, self.slowed)
+                part.install(model.get_submodule(name), stored.settings.get(name))
+        clear_padding(model)
+        for name, value in self._assigned.items():
+            setattr(model, name, value)
+        return model
+
+    def get(self, name: str) -> Any:
+        """Read an attribute of the copy. Through an object, the caller may change the model, so it is then watched."""
+        value = getattr(self.model, name)
+        if not (isinstance(value, PLAIN) or self._watch or self._is_edited):
+            self._watch = Attributes(self.model)
+        return value
+
+    def set(self, name: str, value: Any) -> None:
+        if ROOT in self.parts and hasattr(self.model, name) and getattr(self.model, name) is not value:
+            self._overrides_graph = True
+            self.slowed["the graph"] = f"{name} has been set, so the model's own code runs"
+        with self._unwatched():
+            setattr(self.model, name, value)
+        self._assigned[name] = value
+
+    def matches_graph(self) -> bool:
+        """Whether there is a graph of the whole model, and nothing that it has fixed has been changed since."""
+        if ROOT in self.parts and self._was_edited():
+            self.slowed.setdefault("the graph", "something within the model has been changed, so its own code runs")
+        return ROOT in self.parts and not (self._is_edited or self._overrides_graph)
+
+    def _was_edited(self) -> bool:
+        if self._watch and not self._watch.hold():
+            self._is_edited, self._watch = True, None
+        return self._is_edited
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """What changes in the block is no edit of the caller's."""
+        self._was_edited()
+        try:
+            yield
+        finally:
+            self._watch = self._watch and Attributes(self.model)
+
+    @contextmanager
+    def taking_over(self, what: str) -> Iterator[None]:
+        """If the graph refuses a call in the block, report that and go on, so that the own code can serve it."""
+        try:
+            yield
+        except QCompileError as error:
+            if self.has_code:
+                self.slowed.setdefault(what, f"the model's own code ran: {error}".rstrip("."))
+            elif isinstance(error, NotCapturedError):
+                remedy = f"Or give the code of {self.stored.origin.name:.80} to qcompile.load, with model=."
+                raise NotCapturedError(f"{error} {remedy}") from error
+            else:
+                raise
+
+    def can_generate(self) -> bool:
+        return hasattr(self.model, "generate") and getattr(self.model, "can_generate", lambda: True)()
+
+    def forward(self, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
+        """Call the copy. `dtype` is that of the caller's floats, going in and coming out."""
+        wide = self._placement.dtype(self.stored.dtype)
+        with self._running("fails on these inputs"):
+            result = self._call(self.model, args, kwargs, dtype)
+            return _mapped(result, lambda y: y.to(dtype) if y.dtype == wide and y.ndim else y, [])
+
+    def generate(self, args: Any, kwargs: Any, dtype: torch.dtype, find_config: Callable[[], Any]) -> Any:
+        if not self.can_generate():
+            raise QCompileError(f"{self.stored.origin.name:.80} has no generate. Call this model directly.")
+        with self._running("cannot generate with these arguments"):
+            if hasattr(self.model, "generation_config"):
+                self.model.generation_config = copy.deepcopy(find_config())
+            return self._call(self.model.generate, args, kwargs, dtype)
+
+    @contextmanager
+    def _running(self, failure: str) -> Iterator[None]:
+        try:
+            with self._unwatched(), as_written(), torch.autocast(self._machine.device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError:
+            raise
+        except _OWN_ERRORS as error:
+            raise QCompileError(f"The model {failure}: {error}. Pass what the original accepts.") from error
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
+        """Call with the arguments on this device. What the code writes to a copied argument is written back."""
+        tensors: list[tuple[Tensor, Tensor, int]] = []
+
+        def placed(x: Tensor) -> Tensor:
+            is_cast = x.dtype == dtype != self.stored.dtype  # the caller follows `to(dtype)`
+            own = self._placement(x.to(self.stored.dtype) if is_cast else x.clone() if x.is_inference() else x)
+            if own is not x:
+                tensors.append((x, own, own._version))
+            return own
+
+        copied: list[tuple[Any, Any]] = []
+        args, kwargs = _mapped((args, kwargs), placed, copied)
+        before = [Attributes(own) for _, own in copied]
+        result = function(*args, **kwargs)
+        for x, own, version in tensors:
+            if own._version != version:
+                with torch.inference_mode(x.is_inference()):
+                    x.detach().copy_(own)
+        for (given, own), state in zip(copied, before, strict=True):
+            if not state.hold():
+                given.clear()
+                (given.update if isinstance(given, dict) else given.extend)(own)
+        return result
+
+
+def _widened(placement: Placement, _: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Cast the inputs of an inner model, such as an encoder, which users may call in the original's dtype."""
+    return _mapped((args, kwargs), placement, [])
+
+
+def _mapped(value: Any, function: Callable[[Tensor], Tensor], copied: list[tuple[Any, Any]]) -> Any:
+    """Apply `function` to the tensors in plain containers and in transformers' outputs, but not in a cache.
+
+    A container is copied only if something in it changes. Each list or dict that is goes into `copied`, with its copy.
+    """
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) not in (tuple, list, dict) and not (isinstance(value, dict) and hasattr(value, "to_tuple")):
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    if all(map(operator.is_, old, new := [_mapped(item, function, copied) for item in old])):
+        return value
+    items = dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
+    if type(value) in (list, dict):
+        copied.append((value, items))
+    return items if type(value) is type(items) else type(value)(**items)
+
+
+def _require_same(template: nn.Module, tensors: Mapping[str, Tensor], stored: SplitModel) -> None:
+    own, modules = tensors_of(template), dict(template.named_modules(remove_duplicate=False))
+    names = [name for name, x in own.items() if name not in tensors or x.shape != tensors[name].shape]
+    names += [name for name in tensors.keys() - own.keys() if name.rpartition(".")[0] not in modules]
+    names += [name for use in stored.weight_uses for name in use.names if name not in own]
+    if names := names + [name for name in stored.parts if name not in modules]:
+        raise QCompileError(
+            f"This {type(template).__name__} differs from the {stored.origin.name:.80} that was compiled, in "
+            f"{min(names):.200}. Pass model= with the same class and sizes, or use the transformers that saved it."
+        )
