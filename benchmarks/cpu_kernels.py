@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from qcompile.codegen.spec import LinearSpec, Operands
-from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.ir.encodings import IntEncoding, PackedWeight
 from qcompile.runtime.cpu import CppTarget, memory_bandwidth
 
 CYCLED_BYTES = 400e6
@@ -40,10 +40,10 @@ def generated(specs: dict[str, LinearSpec]) -> dict[str, Calls]:
     return calls
 
 
-def random_weight(form: WeightFormat) -> PackedWeight:
+def random_weight(form: IntEncoding) -> PackedWeight:
     codes = torch.randint(2**form.bits, (form.rows, form.columns), dtype=torch.uint8)
     scales = torch.rand(form.rows, form.groups).to(form.scale_dtype)
-    return PackedWeight.pack(codes, scales, codes[:, : form.groups], form.bits, form.group_size)
+    return form.pack(codes, scales, codes[:, : form.groups])
 
 
 def aten_int4(size: int) -> Calls:
@@ -76,7 +76,7 @@ def race(contenders: dict[str, tuple[Calls, torch.Tensor]], rounds: int) -> dict
 
 
 def by_rows(size: int, rounds: int) -> None:
-    spec = LinearSpec(WeightFormat(size, size, 4, 64), torch.float32)
+    spec = LinearSpec(IntEncoding(size, size, 4, 64), torch.float32)
     ours = generated({"qcompile": spec, "exact activations": replace(spec, exact_activations=True)})
     peers = {"ATen int4": aten_int4(size), "bf16 linear": bf16_linear(size)}
     print(
@@ -92,7 +92,7 @@ def by_rows(size: int, rounds: int) -> None:
 
 def by_format(size: int, rounds: int) -> None:
     pairs = [(4, 64), *((bits, 64) for bits in (1, 2, 3, 5, 6, 7, 8)), (4, 32), (4, 40), (4, 128), (4, size)]
-    forms = {f"{bits} bits, groups of {group}": WeightFormat(size, size, bits, group) for bits, group in pairs}
+    forms = {f"{bits} bits, groups of {group}": IntEncoding(size, size, bits, group) for bits, group in pairs}
     x = torch.randn(1, size)
     kernels = generated({name: LinearSpec(form, torch.float32) for name, form in forms.items()})
     seconds = race({name: (calls, x) for name, calls in kernels.items()}, rounds)

@@ -32,7 +32,7 @@ from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import Plan, Stage, plan
 from qcompile.errors import QCompileWarning
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import IntEncoding
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.check import require_agreement
@@ -103,9 +103,11 @@ class Layer:
         self.zeros = torch.randint(2**bits, (rows, columns // GROUP), dtype=torch.uint8, device=DEVICE)
         # Powers of two, so that no contender's way of storing scales and zeros rounds them.
         self.scales = (2.0 ** -(torch.randint_like(self.zeros, 3).float() + bits + 3)).to(DTYPE)
-        self.weight = PackedWeight.pack(self.codes, self.scales, self.zeros, bits, GROUP)
+        self.weight = IntEncoding(rows, columns, bits, GROUP, scale_dtype=DTYPE).pack(
+            self.codes, self.scales, self.zeros
+        )
         self.rounding = Rounding.of(activation_bits, None, columns) if activation_bits else None
-        self.spec = LinearSpec(self.weight.format, DTYPE, RowTransform(rounding=self.rounding))
+        self.spec = LinearSpec(self.weight.encoding, DTYPE, RowTransform(rounding=self.rounding))
         self.name = f"{rows} x {columns}, {bits} bits" + f" by A{activation_bits}" * bool(activation_bits)
 
     @cached_property
@@ -142,7 +144,7 @@ class Layer:
 
         (rows, columns), layers = self.codes.shape, []
         for _ in self.operands:
-            layers.append(GemLiteLinear(self.weight.bits, GROUP, columns, rows, DType.BF16, DType.BF16))
+            layers.append(GemLiteLinear(self.weight.encoding.bits, GROUP, columns, rows, DType.BF16, DType.BF16))
             layers[-1].pack(self.codes, self.scales.clone(), self.zeros.to(DTYPE), None)
         return layers
 

@@ -3,18 +3,18 @@
 A spec holds numbers, flags and enums, and never a user's text, so all of it may be printed into source.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.ir import ops
+from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import PackedWeight, WeightFormat
 from qcompile.ir.rounding import Rounding
 
 GATE_ALIGNMENT = 16
@@ -28,15 +28,19 @@ class FloatFormat:
     rows: int
     columns: int
     dtype: torch.dtype
+    name: ClassVar[str] = "float"
+
+    def stacking_key(self) -> Hashable:
+        return replace(self, rows=0)
 
 
 Weight = PackedWeight | Tensor
-Format = WeightFormat | FloatFormat
+Format = Encoding | FloatFormat
 
 
 def format_of(weight: Weight) -> Format:
     if isinstance(weight, PackedWeight):
-        return weight.format
+        return weight.encoding
     return FloatFormat(weight.shape[0], weight.shape[1], weight.dtype)
 
 
@@ -60,7 +64,7 @@ class RowTransform:
 
 @dataclass(frozen=True)
 class RowSpec:
-    """A norm, Hadamard, permutation or rounding that no linear could take in."""
+    """A norm, Hadamard, permutation or rounding that could not be fused into a linear."""
 
     width: int
     dtype: torch.dtype
@@ -93,7 +97,7 @@ class LinearSpec:
 
 @dataclass(frozen=True)
 class EmbeddingSpec:
-    """Rows of a table, for int64 indices that the caller has checked."""
+    """A lookup of rows in a table, for int64 indices that the caller has checked."""
 
     weight: Format
     dtype: torch.dtype
@@ -128,6 +132,11 @@ class Operands(NamedTuple):
     chosen: Tensor | None = None  # int64: the expert for each row of the output
 
 
+def is_readable(weight: Format, encodings: Collection[type[Encoding]]) -> bool:
+    """Whether a generator that has fragments for `encodings` can read `weight`. All of them read floats."""
+    return isinstance(weight, FloatFormat) or type(weight) in encodings
+
+
 def output_type(spec: KernelSpec, x: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of a kernel's result. It is always contiguous."""
     if isinstance(spec, EmbeddingSpec):
@@ -138,22 +147,19 @@ def output_type(spec: KernelSpec, x: Tensor) -> tuple[tuple[int, ...], torch.dty
 
 
 def oracle(spec: KernelSpec, x: Tensor, weight: Weight | None, operands: Operands) -> Tensor:
-    """What a kernel must compute, from the ops' plain-torch meaning. It reads `weight`, not `operands.weight`."""
+    """Compute what a kernel must, from the ops' plain-torch meaning. It reads `weight`, not `operands.weight`."""
     if isinstance(spec, RowSpec):
         return _transform(spec.transform, x, operands)
     assert weight is not None
     if isinstance(spec, EmbeddingSpec):
         if isinstance(weight, Tensor):
             return F.embedding(x, weight).to(spec.dtype)
-        return ops.embedding(x, weight.tensors(), weight.bits, weight.group_size, weight.columns, spec.dtype)
+        return ops.embedding(x, weight, spec.dtype)
     if spec.experts:
         return experts_oracle(spec, x, each_expert(weight, spec.experts).__getitem__, operands)
 
     x = _transform(spec.prologue, x, operands)
-    if isinstance(weight, Tensor):
-        y = F.linear(x, weight.to(x.dtype)).float()
-    else:
-        y = ops.linear(x.float(), weight.tensors(), weight.bits, weight.group_size, None, None)
+    y = F.linear(x, weight.to(x.dtype)).float() if isinstance(weight, Tensor) else ops.linear(x.float(), weight)
     if operands.bias is not None:
         y = y + operands.bias
     if spec.activation:

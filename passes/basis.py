@@ -9,7 +9,6 @@ from torch import Tensor
 from qcompile.ir.nodes import (
     args_of,
     bias_of,
-    bias_position,
     constant_of,
     is_constant,
     map_operand,
@@ -71,4 +70,4 @@ def change_writer(port: Port, transform: Transform) -> None:
         else:
             map_operand(node, 1, first)
         if bias_of(node):
-            map_operand(node, bias_position(node), first)
+            map_operand(node, 2, first)

@@ -1,4 +1,4 @@
-"""Join kernels, on a lowered graph.
+"""Fuse the kernels of a lowered graph.
 
 Siblings stack, since `[x A', x B'] = x [A; B]'`. Then the transforms of a row that only one kernel reads become its
 prologue, and the activation, gating and residual that alone read a kernel become its epilogue.
@@ -13,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from qcompile.codegen.spec import GATE_ALIGNMENT, LinearSpec, RowSpec, RowTransform, Weight
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.nodes import (
     args_of,
     constant_of,
@@ -28,7 +29,6 @@ from qcompile.ir.nodes import (
     type_of,
 )
 from qcompile.ir.ops import Activation, aten, qc
-from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program, TensorType
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 
@@ -43,7 +43,7 @@ class Piece:
 
 
 def stack(parts: Sequence[Any]) -> Weight:
-    return PackedWeight.cat(parts) if isinstance(parts[0], PackedWeight) else torch.cat(list(parts))
+    return parts[0].encoding.stack(parts) if isinstance(parts[0], PackedWeight) else torch.cat(list(parts))
 
 
 def pieces_of(weight: Node) -> list[Piece]:
@@ -57,9 +57,9 @@ def fuse(program: Program, lowering: Lowering) -> None:
         call = Launch(*args_of(node))
         # Stacking copies, so a weight that has another use stays apart.
         if isinstance(call.spec, LinearSpec) and call.weight and uses[constant_of(call.weight)] == 1:
-            order = call.order and constant_of(call.order)
-            key = call.x, replace(call.spec.weight, rows=0), order, call.spec.prologue, call.spec.exact_activations
-            siblings.setdefault(node if call.chosen else key, []).append(node)
+            stored, order = call.spec.weight.stacking_key(), call.order and constant_of(call.order)
+            key = call.x, stored, order, call.spec.prologue, call.spec.exact_activations
+            siblings.setdefault(node if call.chosen or stored is None else key, []).append(node)
     for group in siblings.values():
         _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])
     remove_dead(program.graph)
@@ -111,7 +111,7 @@ def _stack_siblings(group: list[Node]) -> Node:
 
 
 def _join_gate(node: Node) -> None:
-    """`activation(one half) * the other half`. The kernel wants the activated half first."""
+    """Fuse `activation(one half) * the other half` into the kernel, which takes the activated half first."""
     call, (*_, width), last = Launch(*args_of(node)), shape_of(node), len(shape_of(node)) - 1
     half, halves = width // 2, {user.args[1:]: user for user in node.users if is_call(user, aten.slice.Tensor)}
     low, high = halves.get((last, 0, half)), halves.get((last, half, width))

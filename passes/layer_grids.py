@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
+from qcompile.ir.encodings import Encoding
 from qcompile.ir.nodes import (
     EMBEDDINGS,
     EXPERTS,
@@ -22,7 +23,6 @@ from qcompile.ir.nodes import (
     weight_of,
 )
 from qcompile.ir.ops import aten
-from qcompile.ir.packed import WeightFormat
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
@@ -57,10 +57,10 @@ class WeightPlan:
         return self.layers[0].target in EXPERTS
 
     @property
-    def format(self) -> WeightFormat:
+    def format(self) -> Encoding:
         """How it will be stored, if its range is ordinary. Experts' rows follow each other."""
         columns = self.weight.type.shape[-1]
-        return self.grid.format(self.weight.numel // columns, columns)
+        return self.grid.encoding(self.weight.numel // columns, columns)
 
 
 def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:

@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from qcompile.ir.encodings import GroupedEncoding, PackedWeight
 from qcompile.ir.nodes import args_of, constant_of, insert, insert_constant, is_constant, rewrite, type_of, weight_of
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.rounding import straight_through
 from qcompile.passes.layer_grids import tables_and_heads
@@ -29,7 +28,8 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
     weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
-    values = {weight: weight.load().scales for weight in weights if weight not in tables}
+    weights = [weight for weight in weights if isinstance(weight.format, GroupedEncoding) and weight not in tables]
+    values = {weight: weight.load().tensors["scales"] for weight in weights}
     values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
     if not values:
         return program.report.skip("learning the scales", "no linear but the head is quantized")
@@ -53,7 +53,7 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     for constant, value in values.items():
         new = moved(constant).to("cpu", value.dtype)
         learned[constant] = Constant.of(
-            replace(constant.load(), scales=new) if constant.format else new, constant.type.dtype
+            constant.load().with_tensors(scales=new) if constant.format else new, constant.type.dtype
         )
     for node in filter(is_constant, program.graph.nodes):
         node.meta["constant"] = learned.get(constant_of(node), constant_of(node))
@@ -63,7 +63,7 @@ def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], de
     """The same function on float linears, whose scales and gains come from `moving`. It shares the report."""
     student, floats = replace(program.copy(), report=program.report), dict[Constant, Constant]()
     for layer in student.find(qc.linear.default, qc.experts.default):
-        x, node, _, _, *rest = args_of(layer)
+        x, node, *rest = args_of(layer)
         if (weight := constant_of(node)) not in floats:
             load = _scaled(weight.load().to(device), moving[weight]) if weight in moving else weight.float
             floats[weight] = Constant(weight.type, load)
@@ -88,9 +88,10 @@ def _stacked(weight: Constant, count: int) -> Constant:
 
 
 def _scaled(weight: PackedWeight, scales: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    levels = replace(weight, scales=torch.ones_like(weight.scales)).dequantize()
-    groups = F.pad(levels, (0, -weight.columns % weight.group_size)).unflatten(1, (-1, weight.group_size))
-    return lambda: (groups * scales()[..., None]).flatten(1)[:, : weight.columns]
+    encoding = weight.encoding
+    assert isinstance(encoding, GroupedEncoding)
+    levels = weight.with_tensors(scales=torch.ones_like(weight.tensors["scales"])).dequantize()
+    return lambda: encoding.scaled(levels, scales())
 
 
 class _Adam:

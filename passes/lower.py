@@ -33,6 +33,7 @@ from qcompile.ir.nodes import (
     bias_of,
     chosen_of,
     constant_of,
+    expert_count,
     insert,
     is_constant,
     is_layer,
@@ -123,7 +124,7 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
             )
         call = Launch(EmbeddingSpec(stored, result.dtype), ids, weight)
     elif node.target in EXPERTS:
-        count, chosen = args[5] if node.target is qc.experts.default else shape_of(weight)[0], chosen_of(node)
+        count, chosen = expert_count(node), chosen_of(node)
         (x, rounding), each = unrounded(args[0]), format_for(constant_of(weight), count)
         fan = 1 if shape_of(x)[:-1] == shape_of(chosen) else shape_of(chosen)[-1]
         spec = LinearSpec(each, result.dtype, RowTransform(rounding=rounding), exact_activations=exact_activations)

@@ -16,6 +16,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import rounded, unrounded
 from qcompile.ir.nodes import (
     args_of,
@@ -28,7 +29,6 @@ from qcompile.ir.nodes import (
     type_of,
 )
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, Program, TensorType
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
@@ -63,7 +63,7 @@ def plan_linears(program: Program, recipe: Recipe) -> None:
 
 
 def _nearest(plan: WeightPlan) -> PackedWeight:
-    return rtn(plan.weight.load().flatten(0, -2), replace(plan.grid, scale_dtype=plan.format.scale_dtype))
+    return rtn(plan.weight.load().flatten(0, -2), plan.grid.as_planned())
 
 
 def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:

@@ -8,7 +8,16 @@ import functools
 
 import torch
 
-from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_call, remove_dead, replace_node, shape_of
+from qcompile.ir.nodes import (
+    args_of,
+    constant_of,
+    insert_constant,
+    is_call,
+    order_of,
+    remove_dead,
+    replace_node,
+    shape_of,
+)
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program
 from qcompile.passes.analysis import Change, Space, spaces
@@ -25,9 +34,9 @@ def reorder_channels(program: Program, recipe: Recipe) -> None:
         counts["folded"] += 1
     for node in program.find(qc.permute_channels.default):
         x, order = args_of(node)
-        for user in [user for user in node.users if user.target is qc.linear.default and user.args[5] is None]:
+        for user in [user for user in node.users if user.target is qc.linear.default and not order_of(user)]:
             user.update_arg(0, x)
-            user.update_arg(5, insert_constant(user, order.meta["name"], constant_of(order)))
+            user.update_arg(3, insert_constant(user, order.meta["name"], constant_of(order)))
         # A linear's kernel takes in the rounding before it, and then the permutation before that.
         is_fused = all(is_call(user, qc.round_activations.default) for user in node.users)
         counts["fused" if is_fused else "standalone"] += 1

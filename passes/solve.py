@@ -13,8 +13,8 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.journal import Kept, Result
 from qcompile.errors import QCompileError
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.interpreter import product
-from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
@@ -80,7 +80,7 @@ def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recip
             part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(plans) > 1 else whole
             start += len(weight)
             outcomes.append(_Outcome(method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
-            sets.append(part.parts())
+            sets.append(part.tensors)
         return outcomes, [*sets, {} if order is None else {"order": order}]
 
     kept = recipe.context.journal.keep(step, plans[0].name)
@@ -112,7 +112,7 @@ def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Ten
             notes.append("its act-order is static, since all the experts read their inputs in one order")
         method = recipe.method if recipe.method in methods else methods[0]
         error = max((error for error in errors if error is not None), default=None)
-        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [PackedWeight.cat(parts).parts()]
+        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [parts[0].encoding.stack(parts).tensors]
 
     return _solved(plan, recipe.context.journal.keep(step, plan.name), 0, None)
 
@@ -135,9 +135,9 @@ def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) ->
     planned = plan.format
 
     def load() -> PackedWeight:
-        return PackedWeight.from_parts(kept.tensors(index), planned.bits, planned.group_size, planned.columns)
+        return planned.holding(kept.tensors(index))
 
-    packed = Constant(TensorType((planned.rows, planned.columns), plan.weight.type.dtype), load, load().format)
+    packed = Constant(TensorType((planned.rows, planned.columns), plan.weight.type.dtype), load, load().encoding)
     method, *rest = kept.data[index]
     return Solved(plan, packed, Method(method), order, *rest)
 
@@ -180,8 +180,9 @@ def _round(
 
 def _restored(packed: PackedWeight, order: Tensor | None) -> Tensor:
     """In float, with the columns where the source has them."""
-    result = packed.scales.new_empty(len(packed.codes), packed.columns, dtype=torch.float32)
-    places, step = slice(None) if order is None else order.argsort(), -(-_SLAB // packed.columns)
+    rows, columns = packed.encoding.rows, packed.encoding.columns
+    result = next(iter(packed.tensors.values())).new_empty(rows, columns, dtype=torch.float32)
+    places, step = slice(None) if order is None else order.argsort(), -(-_SLAB // columns)
     for start in range(0, len(result), step):
         result[start : start + step] = packed[start : start + step].dequantize()[:, places]
     return result

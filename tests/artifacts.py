@@ -8,9 +8,9 @@ from models import VOCABULARY, language_model
 from torch import nn
 
 from qcompile.frontend.capture import capture_language_model
+from qcompile.ir.encodings import IntEncoding, TableEncoding, Zero
 from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_layer, remove_dead, rewrite, weight_of
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.packed import PackedWeight
 from qcompile.ir.program import Constant
 from qcompile.report import Choice, Layer
 
@@ -23,8 +23,12 @@ def random_weight(rows, columns, seed):
     codes = torch.randint(2**bits, (rows, columns), generator=generator)
     scales = (torch.rand(groups, generator=generator) * 0.3 / 2**bits).to((torch.float16, torch.bfloat16)[seed % 2])
     zeros = torch.randint(2**bits, groups, generator=generator)
-    table = torch.randn(2**bits, generator=generator) if seed % 4 == 3 else None
-    return PackedWeight.pack(codes, scales, (zeros, zeros + 0.25, None, None)[seed % 4], bits, group, table)
+    zero = (Zero.INTEGER, Zero.FLOAT, Zero.IMPLIED, Zero.IMPLIED)[seed % 4]
+    fields = rows, columns, bits, min(group, columns), zero, scales.dtype
+    if seed % 4 == 3:
+        levels = torch.randn(2**bits, generator=generator)
+        return TableEncoding(*fields, levels=tuple(levels.tolist())).pack(codes, scales)
+    return IntEncoding(*fields).pack(codes, scales, zeros + 0.25 if zero is Zero.FLOAT else zeros)
 
 
 def packed_llama():
@@ -35,12 +39,12 @@ def packed_llama():
         source = weight_of(node)
         rows, columns = constant_of(source).type.shape
         constant = packed.setdefault(constant_of(source), Constant.of(random_weight(rows, columns, seed)))
-        weight = insert_constant(node, source.meta["name"], constant), constant.format.bits, constant.format.group_size
+        weight = insert_constant(node, source.meta["name"], constant)
         if node.target is aten.embedding.default:
-            rewrite(node, qc.embedding.default, node.args[1], *weight, columns, torch.float32)
+            rewrite(node, qc.embedding.default, node.args[1], weight, torch.float32)
         else:
             order = insert_constant(node, "order", Constant.of(torch.arange(columns).flip(0).int()))
-            rewrite(node, qc.linear.default, node.args[0], *weight, args_of(node)[2], order)
+            rewrite(node, qc.linear.default, node.args[0], weight, args_of(node)[2], order)
     remove_dead(program.graph)
     program.report.layers.append(Layer("lm_head", (VOCABULARY, 48), "W4 g16 asym", "rtn", 0.125, "cpp"))
     program.report.choices.append(Choice("R1", True, "it helps", 0.5, 0.25))

@@ -18,7 +18,10 @@ from functools import cache
 import torch
 
 from qcompile.codegen.spec import FloatFormat, Format
-from qcompile.ir.packed import Zero
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding, Zero
+
+ENCODINGS = (IntEncoding, TableEncoding)
+"""Those that native/repack.h lays out and native/weight.h decodes. Any other runs on the reference kernel."""
 
 TILE = 16
 LINE = 64
@@ -52,16 +55,16 @@ class Layout:
 
     @property
     def stride(self) -> int:
-        """From one expert's weight to the next."""
+        """The bytes from one expert's weight to the next."""
         return _ceil_div(self.nbytes, LINE) * LINE
 
 
 @cache
 def layout_of(weight: Format) -> Layout:
-    """The layout that weighs least, counting each span as a little extra for the time that scaling it takes."""
+    """Choose the smallest layout, counting a few bytes extra for each span, since scaling it takes time."""
     # With 7 or 8 bits the activations' rounding is the larger error, so it is done in shorter runs.
-    most = 8 if not isinstance(weight, FloatFormat) and weight.bits >= 7 else 16
-    group_size = weight.columns if isinstance(weight, FloatFormat) else weight.group_size
+    most = 8 if isinstance(weight, GroupedEncoding) and weight.bits >= 7 else 16
+    group_size = weight.group_size if isinstance(weight, GroupedEncoding) else weight.columns
     whole = _ceil_div(group_size, 4)
     options = [_layout(weight, quads, 1) for quads in range(most // 2, most + 1) if quads < whole]
     if whole <= (most if most == 16 else 12):
@@ -75,10 +78,11 @@ def _layout(weight: Format, quads: int, spans_per_bundle: int) -> Layout:
         bits, group_size, dtype, zero = 8 * weight.dtype.itemsize, weight.columns, weight.dtype, Zero.IMPLIED
         header_bytes = table_bytes = 0
     else:
+        assert isinstance(weight, GroupedEncoding)
         bits, group_size, dtype, zero = weight.bits, weight.group_size, weight.scale_dtype, weight.zero
         zero_bytes = {Zero.IMPLIED: 0, Zero.INTEGER: 1, Zero.FLOAT: dtype.itemsize}[zero]
         header_bytes = TILE * (dtype.itemsize + zero_bytes)
-        table_bytes = max(LINE, 4 * 2**bits) if weight.table else 0
+        table_bytes = max(LINE, 4 * 2**bits) if isinstance(weight, TableEncoding) else 0
     spans_per_group = _ceil_div(group_size, 4 * quads)
     whole_groups, rest = divmod(weight.columns, group_size)
     bundles = _ceil_div(whole_groups * spans_per_group + _ceil_div(rest, 4 * quads), spans_per_bundle)

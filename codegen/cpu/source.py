@@ -10,8 +10,8 @@ import torch
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, layout_of
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat, Zero
 
 NATIVE = Path(__file__).with_name("native")
 """The include path of every source."""
@@ -19,7 +19,7 @@ NATIVE = Path(__file__).with_name("native")
 
 def rounds_activations(spec: KernelSpec) -> bool:
     """Whether the kernel multiplies in int8. Float weights and tables of levels have no integer form."""
-    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, WeightFormat) or spec.weight.table:
+    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, IntEncoding):
         return False
     if (rounding := spec.prologue.rounding) is None:
         return not spec.exact_activations

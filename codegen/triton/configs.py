@@ -13,7 +13,7 @@ import torch
 from qcompile.codegen.spec import KernelSpec, LinearSpec
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.platform import Platform
-from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding, Zero
 
 SHIPPED = Path(__file__).with_name("configs.json")
 _BASELINE = "sm_80"  # for any platform that has no entry of its own
@@ -57,14 +57,14 @@ class Config:
     programs: int = 0  # K is split until a tile of rows has about this many programs
 
 
-def scale_run(weight: WeightFormat) -> int:
+def scale_run(weight: GroupedEncoding) -> int:
     """The widest run of a block's columns that never straddles two groups."""
     return layout.BLOCK if weight.groups == 1 else math.gcd(weight.group_size, layout.BLOCK)
 
 
 def integer_run(spec: KernelSpec) -> int:
     """The columns that one int8 dot takes, which share one grid on each side. It is 0 for a kernel with float dots."""
-    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, WeightFormat) or weight.table:
+    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, IntEncoding):
         return 0
     if (rounding := spec.prologue.rounding) is None:
         return 0
@@ -73,15 +73,14 @@ def integer_run(spec: KernelSpec) -> int:
 
 
 def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
-    """The entry tuned for this very weight, or else the platform's for the regime, cut down to fit."""
-    weight = spec.weight
-    assert isinstance(weight, WeightFormat)
+    """Return the config tuned for this weight, or else the platform's default for the regime, cut down to fit."""
+    weight = layout.grouped(spec.weight)
     shipped = _read(SHIPPED)
     tables = shipped.get(platform.name, {})
     if tuned := tables.get(_key(spec), {}).get(regime.label):
         return Config(**tuned)
     # These hold a 32-bit value or more for each weight of the tile, so their tiles must be small.
-    is_heavy = spec.dtype == torch.float32 or weight.table or scale_run(weight) < 16
+    is_heavy = spec.dtype == torch.float32 or isinstance(weight, TableEncoding) or scale_run(weight) < 16
     kind = "integer" if integer_run(spec) else "heavy" if is_heavy else "default"
     config = Config(**tables.get(kind, shipped[_BASELINE][kind])[regime.label])
     if kind == "integer":
@@ -102,8 +101,7 @@ def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
 
 def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
     """Whether the pipeline's buffers leave a little of the shared memory over."""
-    weight = spec.weight
-    assert isinstance(weight, WeightFormat)
+    weight = layout.grouped(spec.weight)
     grids = 4 * layout.BLOCK // scale_run(weight) * (1 if weight.zero is Zero.IMPLIED else 2)
     weights = config.outputs * (layout.BLOCK * weight.bits // 8 + grids)
     stage = config.lanes * (weights + config.rows * layout.BLOCK * _input_bytes(spec))
@@ -122,9 +120,8 @@ def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config,
 
 
 def _key(spec: LinearSpec) -> str:
-    weight = spec.weight
-    assert isinstance(weight, WeightFormat)
-    kind = f"{weight.bits}-bit{' table' * weight.table}"
+    weight = layout.grouped(spec.weight)
+    kind = f"{weight.bits}-bit{' table' * isinstance(weight, TableEncoding)}"
     return f"{weight.rows}x{weight.columns} {kind} g{weight.group_size} a{8 * _input_bytes(spec)}"
 
 

@@ -16,7 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, unpack_bits
+from qcompile.codegen.spec import Format
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TableEncoding, Zero
+from qcompile.ir.encodings.bits import pack_bits, unpack_bits
+
+ENCODINGS = (IntEncoding, TableEncoding)
+"""Those that this file lays out and the templates decode. Any other runs on the reference kernel."""
 
 BLOCK = 128
 _SLAB_ELEMENTS = 1 << 24  # how many codes are held unpacked at a time
@@ -31,7 +36,7 @@ class Plane:
 
     @property
     def words(self) -> int:
-        """For one row of one block."""
+        """The 16-bit words of one row of one block."""
         return BLOCK * self.bits // 16
 
     @property
@@ -41,7 +46,7 @@ class Plane:
 
     @property
     def fields(self) -> int:
-        """In one word."""
+        """The fields in one word."""
         return 16 // self.bits
 
     @property
@@ -49,32 +54,37 @@ class Plane:
         return 2**self.bits - 1
 
 
+def grouped(weight: Format) -> GroupedEncoding:
+    assert isinstance(weight, ENCODINGS)
+    return weight
+
+
 def planes(bits: int) -> list[Plane]:
     widths = [width for width in (8, 4, 2, 1) if bits & width]
     return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
 
-def blocks(weight: WeightFormat) -> int:
+def blocks(weight: GroupedEncoding) -> int:
     return -(-weight.columns // BLOCK)
 
 
-def padded_rows(weight: WeightFormat) -> int:
+def padded_rows(weight: GroupedEncoding) -> int:
     """The `N` of the scales and zeros: whole 32-bit words, even at one byte each."""
     return -(-weight.rows // 4) * 4
 
 
-def tensor_types(weight: WeightFormat) -> dict[str, torch.dtype]:
+def tensor_types(weight: GroupedEncoding) -> dict[str, torch.dtype]:
     """The names and types of what `pack` gives, in order."""
     types = {"codes": torch.int16, "scales": torch.int32}
     if weight.zero is not Zero.IMPLIED:
         types["zeros"] = torch.int32
-    if weight.table:
+    if isinstance(weight, TableEncoding):
         types["table"] = torch.float32
     return types
 
 
-def tensor_sizes(weight: WeightFormat) -> dict[str, int]:
-    """How many elements each of them has."""
+def tensor_sizes(weight: GroupedEncoding) -> dict[str, int]:
+    """The number of elements of each tensor that `pack` gives."""
     grid, scale_bytes = weight.groups * padded_rows(weight), weight.scale_dtype.itemsize
     sizes = {
         "codes": blocks(weight) * weight.rows * BLOCK * weight.bits // 16,
@@ -86,27 +96,25 @@ def tensor_sizes(weight: WeightFormat) -> dict[str, int]:
 
 
 def pack(weight: PackedWeight) -> tuple[Tensor, ...]:
-    """On the device of `weight`."""
-    form = weight.format
-    codes = weight.codes.new_empty(blocks(form), form.rows * BLOCK * form.bits // 16, dtype=torch.int16)
+    """Repack `weight` for the kernels, on its own device."""
+    form, tensors = grouped(weight.encoding), weight.tensors
+    codes = tensors["codes"].new_empty(blocks(form), form.rows * BLOCK * form.bits // 16, dtype=torch.int16)
     for rows in _slabs(form):
-        slab = F.pad(weight[rows].unpacked_codes(), (0, -form.columns % BLOCK))
+        slab = F.pad(unpack_bits(tensors["codes"][rows], form.bits, form.columns), (0, -form.columns % BLOCK))
         for plane in planes(form.bits):
             fields = (slab >> plane.low & plane.mask).reshape(len(slab), -1, plane.bits, plane.fields, 8)
-            words = pack_bits(fields.permute(1, 0, 2, 4, 3), plane.bits).view(
-                torch.int16
-            )  # [blocks, rows, i, (t e), 1]
+            words = pack_bits(fields.permute(1, 0, 2, 4, 3), plane.bits).view(torch.int16)  # blocks, rows, i, (t e), 1
             words = words.view(blocks(form), len(slab), plane.bits, 4, 2).transpose(2, 3)
             _words(codes, form, plane)[:, rows] = words.flatten(2)
 
-    grids = [weight.scales]
-    if weight.zeros is not None:
-        grids.append(weight.zeros if form.zero is Zero.FLOAT else unpack_bits(weight.zeros, form.bits, form.groups))
+    grids = [tensors["scales"]]
+    if (zeros := tensors.get("zeros")) is not None:
+        grids.append(zeros if form.zero is Zero.FLOAT else unpack_bits(zeros, form.bits, form.groups))
     grids = [F.pad(grid.T, (0, padded_rows(form) - form.rows)).flatten().view(torch.int32) for grid in grids]
-    return (codes, *grids) if weight.table is None else (codes, *grids, weight.table.contiguous())
+    return (codes, *grids, *(tensors[name].contiguous() for name in form.shared))
 
 
-def unpack(form: WeightFormat, stored: Sequence[Tensor]) -> PackedWeight:
+def unpack(form: GroupedEncoding, stored: Sequence[Tensor]) -> PackedWeight:
     """The inverse of `pack`."""
     held = dict(zip(tensor_types(form), stored, strict=True))
     slabs = []
@@ -119,21 +127,17 @@ def unpack(form: WeightFormat, stored: Sequence[Tensor]) -> PackedWeight:
         slabs.append(pack_bits(sum(parts[1:], parts[0])[:, : form.columns], form.bits))
 
     def grid(name: str, dtype: torch.dtype) -> Tensor:
-        return held[name].view(dtype).view(form.groups, -1)[:, : form.rows].T.contiguous()
+        return held[name].view(dtype).view(form.groups, -1)[:, : form.rows].T
 
-    zeros = None
-    if form.zero is not Zero.IMPLIED:
-        is_float = form.zero is Zero.FLOAT
-        zeros = grid("zeros", form.scale_dtype) if is_float else pack_bits(grid("zeros", torch.uint8), form.bits)
-    scales = grid("scales", form.scale_dtype)
-    return PackedWeight(torch.cat(slabs), scales, zeros, held.get("table"), form.bits, form.group_size, form.columns)
+    zeros = grid("zeros", form.scale_dtype if form.zero is Zero.FLOAT else torch.uint8) if "zeros" in held else None
+    return form.with_codes(torch.cat(slabs), grid("scales", form.scale_dtype), zeros)
 
 
-def _slabs(form: WeightFormat) -> list[slice]:
+def _slabs(form: GroupedEncoding) -> list[slice]:
     step = max(1, _SLAB_ELEMENTS // form.columns)
     return [slice(start, start + step) for start in range(0, form.rows, step)]
 
 
-def _words(codes: Tensor, form: WeightFormat, plane: Plane) -> Tensor:
+def _words(codes: Tensor, form: GroupedEncoding, plane: Plane) -> Tensor:
     """One plane, as a view `[blocks, N, words]`."""
     return codes.narrow(1, plane.start * form.rows, plane.words * form.rows).unflatten(1, (form.rows, plane.words))

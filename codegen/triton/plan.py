@@ -1,4 +1,4 @@
-"""From a spec to the kernels that compute it, each feeding the next."""
+"""Plan the kernels that compute a spec, each of which feeds the next."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run,
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.ptx import TURN, Conversion
 from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
-from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.encodings import Encoding, GroupedEncoding, IntEncoding, TableEncoding, Zero
 from qcompile.ir.rounding import LEAST
 
 _MOST_SPLITS = 16
@@ -48,11 +48,11 @@ Plan = tuple[Stage | FloatStage, ...]
 
 def has_regimes(spec: KernelSpec) -> bool:
     """Whether the plan depends on the number of rows."""
-    return isinstance(spec, LinearSpec) and isinstance(spec.weight, WeightFormat)
+    return isinstance(spec, LinearSpec) and isinstance(spec.weight, Encoding)
 
 
 def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | None = None) -> Plan:
-    """`config` replaces the shipped one."""
+    """Return the stages of `spec` in one regime. A `config` replaces the shipped one."""
     if isinstance(spec, RowSpec):
         return _transform(spec, platform)
     if isinstance(spec, EmbeddingSpec):
@@ -77,8 +77,7 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
 
 
 def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform) -> Stage:
-    weight = spec.weight
-    assert isinstance(weight, WeightFormat)
+    weight = layout.grouped(spec.weight)
     tiles = -(-weight.rows // config.outputs)
     all_steps = -(-layout.blocks(weight) // config.lanes)
     alike = spec.fan if regime is Regime.GEMV1 else spec.experts or 1  # experts that run side by side
@@ -89,7 +88,7 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
     integer = bool(integer_run(spec))
     run, x_groups = integer_run(spec) or scale_run(weight), _groups(weight.columns, spec.prologue)
     fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
-    is_narrow = spec.dtype != torch.float32 and not weight.table and not integer
+    is_narrow = spec.dtype != torch.float32 and isinstance(weight, IntEncoding) and not integer
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
     scale_after = is_narrow and run == layout.BLOCK and not fractional and config.rows * config.lanes <= 16
     scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
@@ -158,7 +157,7 @@ def _finish(spec: LinearSpec, splits: int, partials: torch.dtype, platform: Plat
 
 
 def _transform(spec: RowSpec, platform: Platform, integer: bool = False) -> tuple[Stage, ...]:
-    """With `integer`, the last stage gives int8 codes and their steps."""
+    """Return the stages of a row transform. With `integer`, the last gives int8 codes and their steps."""
     transform, width, rounding = spec.transform, spec.width, spec.transform.rounding
     group = rounding.group_size if rounding else 1
     is_ragged = group < width and group != power_of_two(group)  # such groups tile no tensor, so each has a program
@@ -209,13 +208,12 @@ def _groups(width: int, transform: RowTransform) -> int:
 
 
 def _padded(width: int) -> int:
-    """A row of int8 codes, to whole loads of 16 bytes."""
+    """Round a row of int8 codes up to whole loads of 16 bytes."""
     return width + -width % 16
 
 
 def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:
-    weight = spec.weight
-    assert isinstance(weight, WeightFormat)
+    weight = layout.grouped(spec.weight)
     chunk = min(512, power_of_two(weight.columns))
     tiles = -(-weight.columns // chunk)
     source = render(
@@ -239,11 +237,12 @@ def _epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
     return pointers | ({"residual": spec.dtype} if spec.residual else {}) | {"out": spec.dtype}
 
 
-def _weight_context(weight: WeightFormat) -> dict[str, object]:
-    return {"weight": weight, "planes": layout.planes(weight.bits), "padded_rows": layout.padded_rows(weight)}
+def _weight_context(weight: GroupedEncoding) -> dict[str, object]:
+    planes, has_table = layout.planes(weight.bits), isinstance(weight, TableEncoding)
+    return {"weight": weight, "has_table": has_table, "planes": planes, "padded_rows": layout.padded_rows(weight)}
 
 
-def _describe(weight: WeightFormat) -> str:
+def _describe(weight: GroupedEncoding) -> str:
     return f"{weight.rows}x{weight.columns}_w{weight.bits}g{weight.group_size}"
 
 

@@ -1,10 +1,10 @@
 """Channel scales (AWQ, Lin et al., 2023): `x W' = (x / s) (W s)'`, with `s` chosen so that `W s` quantizes better.
 
-Rounding noise grows with `sum(s^2 |W[:, i]|^2)` and is heard through `sum(E[x_i^2] / s^2)`. Their product is least at
+Rounding noise grows with `sum(s^2 |W[:, i]|^2)` and is amplified by `sum(E[x_i^2] / s^2)`. Their product is least at
 `s = (E[x_i^2] / |W[:, i]|^2)^(1/4)`, which is `balanced_scales`; `searched_scales` measures other exponents.
 
-After a rotation GPTQ hears noise through little more than the Hessian's determinant, which only the product of all `s`
-changes. The best `s` is then near `1 / |W[:, i]|`, which `solver_scales` leans to.
+After a rotation GPTQ's error depends on little more than the Hessian's determinant, which only the product of all
+`s` changes. The best `s` is then near `1 / |W[:, i]|`, which `solver_scales` leans to.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class Reader:
 
 
 def balanced_scales(readers: Sequence[Reader], input_power: float = 0.25, weight_power: float = 0.25) -> Tensor:
-    """`s [channels]`: multiply the readers' columns by it, and divide what writes the channels."""
+    """Return `s [channels]`, by which the readers' columns are multiplied and the channels' writers divided."""
     inputs = torch.stack([reader.per_channel(reader.energy.double()) for reader in readers]).sum(0)
     norms = [torch.linalg.vector_norm(reader.weight.detach(), dim=0, dtype=torch.float64) for reader in readers]
     weights = torch.stack([reader.per_channel(n.square()) for reader, n in zip(readers, norms, strict=True)]).sum(0)
@@ -50,7 +50,7 @@ def balanced_scales(readers: Sequence[Reader], input_power: float = 0.25, weight
 
 
 def solver_scales(readers: Sequence[Reader]) -> Tensor:
-    """For GPTQ on rotated channels. The inputs keep a small say, since damping and short blocks still hear them."""
+    """The scales for GPTQ on rotated channels. Inputs still count a little, because of damping and short blocks."""
     return balanced_scales(readers, 0.1, 0.4)
 
 
@@ -62,7 +62,7 @@ def searched_scales(readers: Sequence[Reader], grid: Grid) -> Tensor:
 
 
 def _log_relative(values: Tensor) -> Tensor:
-    """The floor stands in for the values of dead channels, and of those that calibration happened to miss."""
+    """The log of each value over their mean, with a floor for dead channels and those that calibration missed."""
     return (values / values.mean()).nan_to_num(1.0).clamp(min=1e-4).log()
 
 
@@ -71,5 +71,5 @@ def _rounding_error(reader: Reader, scales: Tensor, grid: Grid) -> float:
     weight = reader.weight.detach()[::step].float()
     scales = (scales if reader.channels is None else scales[reader.channels.to(scales.device)]).to(weight)
     error, moments = rtn(weight * scales, grid).dequantize() / scales - weight, reader.moments.to(weight)
-    heard = error @ moments if moments.dim() == 2 else error * moments
-    return step * (heard * error).sum().item()
+    weighted = error @ moments if moments.dim() == 2 else error * moments
+    return step * (weighted * error).sum().item()

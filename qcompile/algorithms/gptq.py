@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import Encoding, PackedWeight
 
 _DAMPINGS = (0.01, 0.1, 1.0)  # shares of the mean diagonal, tried in turn
 _STRIDE = 16  # columns between two matrix products
@@ -66,7 +66,7 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, cl
         codes[columns] = found.to(torch.uint8)
         errors[block].addcmul_(found - zeros[index], scales[index], value=-1)
         start = block.stop
-    return Solution(grid.pack(codes.T, scales.T, zeros.T), order, note)
+    return Solution(grid.encoding(*weight.shape).pack(codes.T, scales.T, zeros.T), order, note)
 
 
 def _schedule(energy: Tensor, width: int, act_order: ActOrder) -> dict[int, Tensor]:
@@ -95,12 +95,12 @@ def _factor(hessian: Tensor) -> tuple[Tensor | None, str | None]:
 
 
 def _solve_group(target: Tensor, root: Tensor, grid: Grid, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Codes `[g, N]`, scale and zero `[N]` for the group `target [g, N]`: with `clip`, the best of several runs."""
+    """Find codes `[g, N]`, scale and zero `[N]` for the group `target [g, N]`. `clip` tries several grids."""
     scale, zero = (part[:, 0] for part in grid.span(target.T))
     variants = max(4, min(_VARIANTS, _VARIANTS * 128 // len(target))) if clip else 1  # long groups have less luck
     scales, zeros = grid.variants(scale, zero, variants, len(target))  # [V, N]
     exact = torch.addcdiv(zeros, target[:, None], scales)  # [g, V, N], in steps
-    codes, loss = _round_in_turn(exact.flatten(1), root, grid.top)
+    codes, loss = _round_in_turn(exact.flatten(1), root, grid.code)
     if variants == 1:
         return codes, scale, zero
     winner = (loss.view_as(scales) * (scales / scale).square()).min(0, keepdim=True).indices
@@ -110,8 +110,8 @@ def _solve_group(target: Tensor, root: Tensor, grid: Grid, clip: bool) -> tuple[
     return codes, scale[:, 0], zero[:, 0]
 
 
-def _round_in_turn(exact: Tensor, root: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Codes for `exact [g, M]`, which is overwritten by their errors, and the cost `[M]` of those."""
+def _round_in_turn(exact: Tensor, root: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+    """Round `exact [g, M]` with error feedback, and overwrite it with the errors. Returns codes and cost `[M]`."""
     feedback = (root / root.diagonal()).T.contiguous()
     costs = root.diagonal().square()
     codes, loss = torch.empty_like(exact), torch.zeros_like(exact[0])
@@ -121,6 +121,6 @@ def _round_in_turn(exact: Tensor, root: Tensor, top: int) -> tuple[Tensor, Tenso
         aims = torch.addmm(errors, feedback[block, :start], exact[:start])
         for index, (aim, code, error) in enumerate(zip(aims, codes[block], errors, strict=True)):
             aim.addmv_(errors[:index].T, local[index, :index])
-            error.sub_(torch.round(aim, out=code).clamp_(0, top))
-        loss.addmv_(aims.sub_(codes[block]).square_().T, costs[block])
+            error.sub_(encoding.level(encoding.nearest(aim, out=code)))
+        loss.addmv_(aims.sub_(encoding.level(codes[block])).square_().T, costs[block])
     return codes, loss

@@ -6,13 +6,14 @@ A group is the last axis of a tensor; its scale and zero are float32 with that a
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
+from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
 
 Levels = tuple[Tensor, Tensor]  # scale, zero
 
@@ -23,7 +24,7 @@ _NARROWING = 1 / 15
 
 @dataclass(frozen=True)
 class Grid:
-    """What the levels of a weight may be.
+    """The kind of integer grid that a weight is rounded to, with the means to fit its scales and zero points.
 
     Args:
         group_size: `None` for one group a row.
@@ -45,12 +46,15 @@ class Grid:
         """The largest code."""
         return 2**self.bits - 1
 
+    @cached_property
+    def code(self) -> IntEncoding:
+        """The encoding of a single weight, for what does not depend on a matrix's shape."""
+        return IntEncoding(1, 1, self.bits, 1)
+
     @property
     def fixed_zero(self) -> float | None:
         """The zero point of a grid that stores none."""
-        if self.symmetric or (self.integer_zeros and self.bits == 1):
-            return WeightFormat(1, 1, self.bits, 1).implied_zero
-        return None
+        return self.code.implied_zero if self.symmetric or (self.integer_zeros and self.bits == 1) else None
 
     @property
     def float_zeros(self) -> bool:
@@ -60,13 +64,17 @@ class Grid:
         """The length of a full group in a row of `columns`."""
         return min(self.group_size or columns, columns)
 
-    def format(self, rows: int, columns: int) -> WeightFormat:
+    def encoding(self, rows: int, columns: int) -> IntEncoding:
         """How a weight of ordinary range is stored."""
         zero = Zero.IMPLIED if self.fixed_zero is not None else Zero.FLOAT if self.float_zeros else Zero.INTEGER
-        return WeightFormat(rows, columns, self.bits, self.width(columns), zero, self.scale_dtype or torch.float16)
+        return IntEncoding(rows, columns, self.bits, self.width(columns), zero, self.scale_dtype or torch.float16)
+
+    def as_planned(self) -> Self:
+        """Fix the scales' type at that of `encoding`, whatever the weight's range."""
+        return replace(self, scale_dtype=self.encoding(1, 1).scale_dtype)
 
     def for_weight(self, weight: Tensor) -> Self:
-        """This grid with its scale type settled."""
+        """Fix the scales' type at one that can hold this weight's range."""
         peaks = torch.maximum(weight.amax(1), -weight.amin(1)).float()
         if not peaks.isfinite().all():
             raise QCompileError("A weight holds NaN or infinity, and cannot be quantized. Check the source model.")
@@ -94,7 +102,8 @@ class Grid:
 
     def codes(self, groups: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
         """The nearest code to each value, as a float."""
-        return (groups / scale).add_(zero).round_().clamp_(0, self.top)
+        exact = (groups / scale).add_(zero)
+        return self.code.nearest(exact, out=exact)
 
     def span(self, groups: Tensor) -> Levels:
         """The levels that reach from each group's least value to its greatest."""
@@ -132,7 +141,7 @@ class Grid:
         return self.stored(torch.where(sound, scale * growth, scale), torch.where(sound, moved, zero))
 
     def variants(self, scale: Tensor, zero: Tensor, count: int, length: int) -> Levels:
-        """`count` levels to try for groups of `length`, along a new leading axis. The first is the one given.
+        """Return `count` levels to try for groups of `length`, along a new leading axis. The first is as given.
 
         They narrow the range and shift it by up to a step. The gain is partly from clipping outliers and partly from
         luck, since each variant rounds a group's values differently.
@@ -143,12 +152,6 @@ class Grid:
         shift = (index * 0.618 + 0.5) % 1 - 0.5  # the golden ratio spreads any number of shifts evenly
         middle = self.top / 2
         return self.stored(scale * narrowing, middle + (zero - middle) / narrowing + shift)
-
-    def pack(self, codes: Tensor, scales: Tensor, zeros: Tensor) -> PackedWeight:
-        """From codes `[N, K]`, and scales and zeros `[N, G]`."""
-        assert self.scale_dtype is not None
-        kept = None if self.fixed_zero is not None else zeros if self.float_zeros else zeros.to(torch.uint8)
-        return PackedWeight.pack(codes, scales.to(self.scale_dtype), kept, self.bits, self.width(codes.shape[1]))
 
 
 def round_to(weight: Tensor, grid: Grid, fit: Callable[[Tensor, slice], Levels]) -> PackedWeight:
@@ -171,4 +174,4 @@ def round_to(weight: Tensor, grid: Grid, fit: Callable[[Tensor, slice], Levels])
             where = slice(run.start // width, run.start // width + groups.shape[1])
             codes[slab, run] = grid.codes(groups, scale, zero).flatten(1)
             scales[slab, where], zeros[slab, where] = scale[..., 0], zero[..., 0]
-    return grid.pack(codes, scales, zeros)
+    return grid.encoding(rows, columns).pack(codes, scales, zeros)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcompile.algorithms.grid import Grid, Levels, round_to
 from qcompile.algorithms.rtn import rtn
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import PackedWeight
 
 _P = 0.7
 _BETA = 2.0  # ties the sparse part to the error, and grows by _KAPPA. At 2, no error of rounding alone is an outlier
@@ -31,7 +31,7 @@ def _fit(groups: Tensor, grid: Grid) -> Levels:
     best, least = zero, torch.full_like(zero, torch.inf)
     for step in range(_STEPS):
         exact = steps + zero
-        error = exact - exact.round().clamp_(0, grid.top)
+        error = exact - grid.code.nearest(exact)
         size = error.abs().clamp_(min=1e-6)
         slope = size.log().mul_(_P - 1).exp_()  # size ** (p - 1), several times faster than pow
         loss = (size * slope).sum(-1, keepdim=True)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.algorithms.grid import Grid, Levels, round_to
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.rounding import LEAST
 
 _VARIANTS = 12
@@ -17,13 +17,13 @@ def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | 
     if not clip:
         return round_to(weight, grid, lambda groups, _: grid.span(groups))
     root = torch.ones(weight.shape[1], device=weight.device)
-    if importance is not None:  # the floor keeps a channel that calibration never lit from being clipped at will
+    if importance is not None:  # the floor keeps a channel that calibration never used from being clipped freely
         root = (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
     return round_to(weight, grid, lambda groups, run: _search(groups, root[run].view(groups.shape[1:]), grid))
 
 
 def simulated(weight: Tensor, grid: Grid) -> Tensor:
-    """About what `rtn` gives, in float. Its gradient sees how a group's extremes set the size of its error."""
+    """Approximate `rtn` in float, with a gradient that sees how a group's extremes set the size of its error."""
     columns, width = weight.shape[1], grid.width(weight.shape[1])
     groups = (F.pad(weight, (0, -columns % width)) if columns % width else weight).unflatten(1, (-1, width))
     # Gathering the extremes keeps their places for the gradient, where `amax` would keep the whole weight.
@@ -40,7 +40,7 @@ def _search(groups: Tensor, root: Tensor, grid: Grid) -> Levels:
 
     def error(scale: Tensor, zero: Tensor) -> Tensor:  # in steps of the span, so that no square overflows
         exact = (groups / scale).add_(zero)
-        miss = exact.round().clamp_(0, grid.top).sub_(exact).mul_(root)
+        miss = grid.code.nearest(exact).sub_(exact).mul_(root)
         return torch.linalg.vector_norm(miss, dim=-1, keepdim=True) * (scale / span[0])
 
     def best(scales: Tensor, zeros: Tensor) -> Levels:

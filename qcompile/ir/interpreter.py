@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.nodes import constant_of, is_random
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.ops import PACKED_OPS
 from qcompile.ir.program import Program
 
 CPU = torch.device("cpu")
@@ -33,7 +34,7 @@ class Placement:
         return torch.float32 if dtype in self.widened else dtype
 
     def __call__(self, value: Any) -> Any:
-        """An input, a constant or a literal argument, as it is here."""
+        """Move an input, a constant or a literal argument to this device and its types."""
         if isinstance(value, Tensor):
             return value.to(self.device, self.dtype(value.dtype))
         if isinstance(value, PackedWeight):
@@ -44,14 +45,12 @@ class Placement:
 
 
 def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> Any:
-    """One node's value, given those of its inputs."""
+    """Compute one node's value from those of its inputs."""
     if node.op == "get_attr":
         return placement(constant_of(node).load())
 
     def resolve(argument: Any) -> Any:
-        value = value_of(argument) if isinstance(argument, Node) else placement(argument)
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        return value.tensors() if is_op and isinstance(value, PackedWeight) else value
+        return value_of(argument) if isinstance(argument, Node) else placement(argument)
 
     args: Any = map_aggregate(node.args, resolve)
     kwargs: Any = map_aggregate(node.kwargs, resolve)
@@ -59,11 +58,12 @@ def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> A
     if placement.device != CPU and is_random(node):  # so that every device draws the same numbers
         args, kwargs = map_aggregate((args, kwargs), Placement(CPU, ()))
         return map_aggregate(node.target(*args, **kwargs), placement)
-    return (product if node.target is torch.ops.aten.linear.default else node.target)(*args, **kwargs)
+    function = product if node.target is torch.ops.aten.linear.default else PACKED_OPS.get(node.target, node.target)
+    return function(*args, **kwargs)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
+    """`F.linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and weight.ndim == 2 and x.numel() > 0
     is_plain = is_plain and weight.stride() != (1, 1)  # the proof's surrogates, whose rows overlap, are never copied
     if is_plain and weight.numel() and (bias is None or bias.ndim == 1) and torch.backends.mkldnn.is_available():
@@ -72,7 +72,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """oneDNN's linear has no gradient of its own."""
+    """oneDNN's linear, with the gradient that it lacks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -92,7 +92,7 @@ class _Product(torch.autograd.Function):
 
 
 def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any:
-    """A node's value from the `known` values of the nodes that cut it off from the inputs. For small subgraphs."""
+    """Compute a node of a small subgraph, given the `known` values of the nodes at that subgraph's edge."""
     values = dict(known)
 
     def value_of(node: Node) -> Any:
@@ -105,12 +105,12 @@ def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any
 
 @torch.no_grad()
 def run(program: Program, inputs: Sequence[Tensor], device: torch.device = CPU) -> list[Tensor]:
-    """The program's flat outputs. A value, a constant's too, is dropped after its last use."""
+    """Run the program and return its flat outputs. Each value, even a constant's, is freed after its last use."""
     return run_with_gradients(program, inputs, device)
 
 
 def run_with_gradients(program: Program, inputs: Sequence[Tensor], device: torch.device = CPU) -> list[Tensor]:
-    """Constants are computed as they are needed, so a gradient reaches whatever they are derived from."""
+    """`run` under autograd. Constants are computed on demand, so a gradient reaches what they are derived from."""
     placement = Placement.in_float32(program, device)
     values = dict(zip(program.inputs, map(placement, inputs), strict=True))
     waiting = {node: len(node.users) for node in program.graph.nodes}
@@ -132,7 +132,7 @@ def draws(program: Program) -> bool:
 
 @contextmanager
 def same_draws() -> Iterator[None]:
-    """Each such block gets the same random numbers on the CPU, so that two runs can be compared."""
+    """Give the block a fixed stream of random numbers on the CPU, so that two runs can be compared."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         yield

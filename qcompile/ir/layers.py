@@ -30,7 +30,6 @@ from qcompile.ir.nodes import (
     weight_of,
 )
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.packed import WeightFormat
 from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.rounding import Rounding
 
@@ -74,11 +73,6 @@ class QuantizedLayer:
         divisors = constant_of(factor) if is_constant(factor) and factor.meta["name"].endswith(DIVISORS) else None
         permutation = constant_of(order) if order else None
         return cls(weight, permutation, tuple(before), (), rounding, scales, divisors, rotation)
-
-    @property
-    def format(self) -> WeightFormat:
-        assert self.weight.format is not None
-        return self.weight.format
 
     @property
     def transforms_input(self) -> bool:

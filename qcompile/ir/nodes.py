@@ -50,7 +50,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def is_random(node: Node) -> bool:
-    """Attention and dropout have the tag too, but draw nothing in inference."""
+    """Whether the op draws random numbers. Attention and dropout have torch's tag, but draw none in inference."""
     if node.target is aten.scaled_dot_product_attention.default:
         return bool(args_of(node)[4])
     if getattr(node.target, "__name__", "").partition(".")[0].endswith("dropout"):
@@ -91,25 +91,25 @@ def weight_of(layer: Node) -> Node:
     return args_of(layer)[0 if layer.target is aten.embedding.default else 1]
 
 
-def bias_position(linear: Node) -> int:
-    return 2 if linear.target is aten.linear.default else 4
-
-
 def bias_of(layer: Node) -> Node | None:
-    return args_of(layer)[bias_position(layer)] if layer.target in LINEARS else None
+    return args_of(layer)[2] if layer.target in LINEARS else None
 
 
 def order_of(layer: Node) -> Node | None:
     """The order in which a packed linear loads its input's channels, if it has one."""
-    return args_of(layer)[5] if layer.target is qc.linear.default else None
+    return args_of(layer)[3] if layer.target is qc.linear.default else None
 
 
 def chosen_of(experts: Node) -> Node:
-    return args_of(experts)[2 if experts.target is qc.float_experts.default else 4]
+    return args_of(experts)[2]
+
+
+def expert_count(experts: Node) -> int:
+    return args_of(experts)[3] if experts.target is qc.experts.default else shape_of(weight_of(experts))[0]
 
 
 def is_layer(node: Node) -> bool:
-    """A linear, experts or an embedding whose weight is a constant matrix, or for float experts a stack of them."""
+    """Whether this is a linear, experts or an embedding whose weight is a constant matrix, or a stack of them."""
     if node.target not in PRODUCTS + EMBEDDINGS or not is_constant(weight := weight_of(node)):
         return False
     return len(shape_of(weight)) == 2 + (node.target is qc.float_experts.default)
@@ -125,7 +125,7 @@ def layer_name(layer: Node) -> str:
 
 
 def describe(node: Node) -> str:
-    """A node, for the report and for error messages."""
+    """Name a node for the report or for an error message."""
     if node.op in ("placeholder", "output"):
         return f"the model's {'input' if node.op == 'placeholder' else 'output'}"
     if is_constant(node):
@@ -134,7 +134,7 @@ def describe(node: Node) -> str:
 
 
 def insert(before: Node, target: Any, *args: Any, type: TensorType | None, **kwargs: Any) -> Node:
-    """A new call just ahead of `before`, whose origin it shares."""
+    """Insert a call just ahead of `before`, with the same origin in the source."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta["origin"] = before.meta.get("origin")
@@ -155,7 +155,7 @@ def replace_node(node: Node, by: Node) -> Node:
 
 
 def insert_constant(before: Node, name: str, constant: Constant) -> Node:
-    """A node for one use of a constant. `name` is users' text, so it stays in `meta` and out of the node's own name."""
+    """Insert a node for one use of a constant. `name` is users' text, so it is kept out of the node's own name."""
     with before.graph.inserting_before(before):
         node = before.graph.create_node("get_attr", "constant")
     node.meta.update(constant=constant, name=name, type=constant.type)
@@ -193,18 +193,16 @@ def _on_each(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
 
 def rewrite_packed(layer: Node, x: Node, weight: Constant, order: Node | None = None) -> Node:
     """Replace a float layer by its op on the packed `weight`. `x` is a product's input, and a lookup ignores it."""
-    stored = weight.format
-    assert stored is not None
-    packed = insert_constant(layer, weight_of(layer).meta["name"], weight), stored.bits, stored.group_size
+    packed = insert_constant(layer, weight_of(layer).meta["name"], weight)
     if layer.target is aten.embedding.default:
-        return rewrite(layer, qc.embedding.default, layer.args[1], *packed, stored.columns, type_of(layer).dtype)
+        return rewrite(layer, qc.embedding.default, layer.args[1], packed, type_of(layer).dtype)
     if layer.target is qc.float_experts.default:
-        return rewrite(layer, qc.experts.default, x, *packed, chosen_of(layer), shape_of(weight_of(layer))[0])
-    return rewrite(layer, qc.linear.default, x, *packed, bias_of(layer), order)
+        return rewrite(layer, qc.experts.default, x, packed, chosen_of(layer), expert_count(layer))
+    return rewrite(layer, qc.linear.default, x, packed, bias_of(layer), order)
 
 
 def remove_dead(graph: fx.Graph) -> None:
-    """Every op is pure, so a result that nothing uses can go. Assertions on sizes stay."""
+    """Erase the nodes that nothing uses, which is safe since every op is pure. Assertions on sizes stay."""
     for node in reversed(graph.nodes):
         if (
             not node.users

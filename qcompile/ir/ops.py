@@ -1,11 +1,12 @@
 """The `qcompile::` ops, each defined by its meaning in plain torch.
 
 That meaning is the oracle for every generated kernel, and the fallback where none can be built. The ops are registered
-as composites, so autograd, fake tensors and export see through them. Sums are float32 or wider, whatever the input.
+as composites, so autograd, fake tensors and export see through them. The exceptions are the three that take a
+`PackedWeight`, which torch cannot pass: the interpreter calls those. Sums are float32 or wider, whatever the input.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.rounding import Rounding, cache_codes
 
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
@@ -24,11 +25,25 @@ _DEQUANTIZED_ELEMENTS = 1 << 22  # how much of a weight `linear` holds in float 
 qc: Any = torch.ops.qcompile
 aten: Any = torch.ops.aten
 
+PACKED_OPS: dict[object, Callable[..., Tensor]] = {}
+"""The meaning of each op that takes a `PackedWeight`."""
+
 
 def _op(function: _Function) -> _Function:
     _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
     _LIBRARY.impl(function.__name__, function, "CompositeImplicitAutograd")
     return function
+
+
+def _packed_op(arguments: str) -> Callable[[_Function], _Function]:
+    """Declare an op by the `arguments` of its schema, in which `Tensor?[]` stands for the `PackedWeight`."""
+
+    def declare(function: _Function) -> _Function:
+        _LIBRARY.define(f"{function.__name__}({arguments}) -> Tensor")
+        PACKED_OPS[getattr(qc, function.__name__).default] = function
+        return function
+
+    return declare
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -49,7 +64,7 @@ class Activation(Enum):
 
 @_op
 def activation(x: Tensor, kind: str) -> Tensor:
-    """The `Activation` whose value is `kind`."""
+    """Apply the `Activation` whose value is `kind`."""
     if kind == "gelu_tanh":
         return F.gelu(x, approximate="tanh")
     return {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](x)  # type: ignore[operator]
@@ -108,41 +123,35 @@ def permute_channels(x: Tensor, order: Tensor) -> Tensor:
 
 @_op
 def round_activations(x: Tensor, bits: int, group_size: int, reach: float) -> Tensor:
-    """`x` as a linear on integers sees it. The arguments are those of `Rounding`."""
+    """Quantize `x` to integers and back. The arguments are those of `Rounding`."""
     return Rounding(int(bits), int(group_size), reach)(_wide(x)).to(x.dtype)
 
 
 @_op
 def round_cache(x: Tensor, bits: int) -> Tensor:
-    """Keys or values as a cache of `bits` bits gives them back, on a grid for each token of each head."""
+    """Quantize keys or values to `bits` bits and back, with a grid for each token of each head."""
     codes, low, step = cache_codes(_wide(x), int(bits))
     return (low + codes * step).to(x.dtype)
 
 
-@_op
-def linear(
-    x: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, bias: Tensor | None, order: Tensor | None
-) -> Tensor:
-    """`x[..., order] @ w.T + bias` for the packed weight `w`."""
-    packed = PackedWeight.from_tensors(weight, bits, group_size, x.shape[-1])
+@_packed_op("Tensor x, Tensor?[] weight, Tensor? bias, Tensor? order")
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+    """`x[..., order] @ weight.T + bias`."""
     wide = _wide(x if order is None else permute_channels(x, order))
-    step = max(1, _DEQUANTIZED_ELEMENTS // packed.columns)
-    slabs = (packed[start : start + step] for start in range(0, packed.codes.shape[0], step))
+    step = max(1, _DEQUANTIZED_ELEMENTS // weight.encoding.columns)
+    slabs = (weight[start : start + step] for start in range(0, weight.encoding.rows, step))
     y = torch.cat([F.linear(wide, slab.dequantize().to(wide.dtype)) for slab in slabs], -1)
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-@_op
-def embedding(
-    ids: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, columns: int, dtype: torch.dtype
-) -> Tensor:
+@_packed_op("Tensor ids, Tensor?[] weight, ScalarType dtype")
+def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """The rows `ids` of a packed table."""
-    table = PackedWeight.from_tensors(weight, bits, group_size, columns)
-    return table[ids.flatten()].dequantize().reshape(*ids.shape, columns).to(dtype)
+    return weight[ids.flatten()].dequantize().reshape(*ids.shape, weight.encoding.columns).to(dtype)
 
 
 def routed(x: Tensor, chosen: Tensor, count: int, width: int, expert: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """Each row of `x` through `expert(index, rows)` for its index in `chosen`, or zeros if there is no such expert.
+    """Send each row of `x` through `expert(index, rows)` for its index in `chosen`. An unknown index gives zeros.
 
     The leading axes of `x` are those of `chosen`, but the last of them may be 1: then all choices take the same row.
     """
@@ -162,17 +171,11 @@ def float_experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     return routed(x, chosen, len(weight), weight.shape[1], lambda index, rows: F.linear(rows, matrices[index]))
 
 
-@_op
-def experts(
-    x: Tensor, weight: Sequence[Tensor | None], bits: int, group_size: int, chosen: Tensor, count: int
-) -> Tensor:
+@_packed_op("Tensor x, Tensor?[] weight, Tensor chosen, int count")
+def experts(x: Tensor, weight: PackedWeight, chosen: Tensor, count: int) -> Tensor:
     """`routed`, through `count` packed matrices whose rows follow each other."""
-    parts = PackedWeight.from_tensors(weight, bits, group_size, x.shape[-1]).chunks(count)
-
-    def expert(index: int, rows: Tensor) -> Tensor:
-        return linear(rows, parts[index].tensors(), bits, group_size, None, None)
-
-    return routed(x, chosen, count, len(parts[0].codes), expert)
+    matrices = weight.chunks(count)
+    return routed(x, chosen, count, matrices[0].encoding.rows, lambda index, rows: linear(rows, matrices[index]))
 
 
 @_op

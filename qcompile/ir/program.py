@@ -24,7 +24,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, fx
 
-from qcompile.ir.packed import PackedWeight, WeightFormat
+from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
 
@@ -39,7 +39,7 @@ class TensorType:
     dtype: torch.dtype
 
     def with_width(self, width: int) -> Self:
-        """The same with another last axis."""
+        """Return this type with another size for its last axis."""
         return replace(self, shape=(*self.shape[:-1], width))
 
     def __str__(self) -> str:
@@ -56,15 +56,15 @@ class Constant:
 
     type: TensorType  # what the graph sees; a derived value stays in float32 until it is stored
     load: Callable[[], Any]  # a Tensor, or a PackedWeight where there is a `format`
-    format: WeightFormat | None = None
+    format: Encoding | None = None
 
     @classmethod
     def of(cls, value: Tensor | PackedWeight, dtype: torch.dtype | None = None) -> Self:
-        """Hold a value. `dtype` is the graph's float type, which a packed weight does not know."""
+        """Wrap a value that is in memory. `dtype` is the graph's float type, which a packed weight does not know."""
         if isinstance(value, Tensor):
             return cls(TensorType(tuple(value.shape), dtype or value.dtype), lambda: value)
-        shape = (value.format.rows, value.columns)
-        return cls(TensorType(shape, dtype or torch.float32), lambda: value, value.format)
+        shape = (value.encoding.rows, value.encoding.columns)
+        return cls(TensorType(shape, dtype or torch.float32), lambda: value, value.encoding)
 
     def float(self) -> Tensor:
         """The value in float32. It may be the source's own memory, so do not write to it."""
@@ -82,7 +82,7 @@ class Constant:
 
     @cached_property
     def transposed(self) -> "Constant":
-        """Of the last two axes. Twice gives this object back, which keeps `x @ table.T` tied to its table."""
+        """Swap the last two axes. Twice gives this object back, which keeps `x @ table.T` tied to its table."""
         *stack, rows, columns = self.type.shape
         result = Constant(replace(self.type, shape=(*stack, columns, rows)), lambda: self.load().mT)
         result.__dict__["transposed"] = self

@@ -20,7 +20,7 @@ class Rounding(NamedTuple):
 
     @classmethod
     def of(cls, bits: int, group_size: int | None, width: int) -> Self:
-        """At 4 bits it pays to clip the largest few for a finer step, the more so the more values share that step."""
+        """Choose the reach. At 4 bits it clips the largest values for a finer step, and more so in longer groups."""
         length = min(group_size or width, width)
         clipped = max(0, round(math.log2(length) / 3) - 1) if bits <= 4 else 0
         return cls(bits, length, 2.0 ** (bits - 1) - 1 + clipped)  # whole, or the largest would always be a tie
@@ -45,12 +45,12 @@ def nearest(x: Tensor) -> Tensor:
 
 
 def straight_through(x: Tensor, value: Tensor) -> Tensor:
-    """`value`, with the gradient of `x`."""
+    """Return `value`, with the gradient of `x`."""
     return value + (x - x.detach()) if x.requires_grad else value
 
 
 def cache_codes(x: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row of `x` as `low + codes * step`, where `low` and `step` are values that bfloat16 holds."""
+    """Quantize each row of `x` as `low + codes * step`, where `low` and `step` are values that bfloat16 holds."""
 
     def stored(value: Tensor) -> Tensor:  # on the bits, since Inductor drops a cast to bfloat16 and back
         word = value.detach().float().view(torch.int32)

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of
-from qcompile.ir.ops import aten, qc
+from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of, weight_of
+from qcompile.ir.ops import PACKED_OPS, aten, qc
 from qcompile.ir.program import Program
 
 Problems = Iterator[str]
@@ -38,7 +38,9 @@ def _problems(node: Node, seen: set[Node]) -> Problems:
             yield "writes to its input"
         if [str(result.type) for result in schema.returns] == ["Tensor"] and not is_tensor(node):
             yield "has no type"
-    if rule := _RULES.get(node.target):
+    if node.target in PACKED_OPS and not (is_constant(weight := weight_of(node)) and constant_of(weight).format):
+        yield "has no packed weight"
+    elif rule := _RULES.get(node.target):
         yield from rule(node, *args_of(node))
 
 
@@ -58,12 +60,6 @@ def _product(node: Node, x: Node, weight: Node) -> Problems:
         yield f"maps {type_of(x)} to {type_of(node)} with a weight of shape {list(shape_of(weight))}"
 
 
-def _packed(weight: Node, bits: int, group_size: int) -> Problems:
-    stored = constant_of(weight).format if is_constant(weight) else None
-    if stored is None or (stored.bits, stored.group_size) != (bits, group_size):
-        yield f"has no packed weight of {bits} bits in groups of {group_size}"
-
-
 def _float_linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Problems:
     if len(shape_of(weight)) == 2:
         yield from _product(node, x, weight)
@@ -71,10 +67,7 @@ def _float_linear(node: Node, x: Node, weight: Node, bias: Node | None) -> Probl
         yield "reads a packed weight"
 
 
-def _linear(
-    node: Node, x: Node, weight: Node, bits: int, group: int, bias: Node | None, order: Node | None
-) -> Problems:
-    yield from _packed(weight, bits, group)
+def _linear(node: Node, x: Node, weight: Node, bias: Node | None, order: Node | None) -> Problems:
     yield from _product(node, x, weight)
     yield from _vectors(shape_of(node)[-1], bias=bias)
     yield from _vectors(shape_of(x)[-1], order=order)
@@ -94,8 +87,7 @@ def _float_experts(node: Node, x: Node, weight: Node, chosen: Node) -> Problems:
     yield from _routing(node, x, chosen, shape_of(weight)[1:])
 
 
-def _experts(node: Node, x: Node, weight: Node, bits: int, group: int, chosen: Node, count: int) -> Problems:
-    yield from _packed(weight, bits, group)
+def _experts(node: Node, x: Node, weight: Node, chosen: Node, count: int) -> Problems:
     rows, columns = shape_of(weight)
     if count < 1 or rows % count:
         yield f"cannot share {rows} rows among {count} experts"
@@ -103,9 +95,8 @@ def _experts(node: Node, x: Node, weight: Node, bits: int, group: int, chosen: N
         yield from _routing(node, x, chosen, (rows // count, columns))
 
 
-def _embedding(node: Node, ids: Node, weight: Node, bits: int, group: int, columns: int, _: torch.dtype) -> Problems:
-    yield from _packed(weight, bits, group)
-    if shape_of(node) != (*shape_of(ids), columns) or shape_of(weight)[1] != columns:
+def _embedding(node: Node, ids: Node, weight: Node, _: torch.dtype) -> Problems:
+    if shape_of(node) != (*shape_of(ids), shape_of(weight)[1]):
         yield "does not give one row of its table for each index"
 
 

@@ -18,7 +18,7 @@ def matrices_of(program: Program) -> set[Constant]:
 def check_weights(program: Program, known: Collection[Constant] = ()) -> int:
     """Refuse a model with a NaN in any constant or an infinity in a matrix, before a pass spreads it to others.
 
-    Since that reads them all, but for those that are `known` to be sound, it gives their CRC-32 too.
+    Constants that are `known` to be sound are skipped. Returns the CRC-32 of the others, since it reads them anyway.
     """
     matrices, checksum = matrices_of(program), 0
     for constant, name in program.constants().items():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, each_expert
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, RowSpec, each_expert
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
@@ -25,7 +25,15 @@ from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Session, Step
-from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, ReferenceTarget, Target, unpack_expert
+from qcompile.runtime.target import (
+    FLOAT_PRODUCTS,
+    Kernel,
+    KernelBuildError,
+    OracleKernel,
+    ReferenceTarget,
+    Target,
+    unpack_expert,
+)
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 SessionKind = Callable[[Step, int, int], Session]
@@ -145,7 +153,7 @@ def _built(
     fallback = None
     try:
         target, session = _back_end(machine)
-        kernels = target.build(specs)
+        kernels = _kernels(target, specs, machine.generator)
     except KernelBuildError as error:
         fallback = str(error)
         warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=6)
@@ -160,8 +168,20 @@ def _built(
     return target, session, kernels, fallback
 
 
+def _kernels(target: Target, specs: Sequence[KernelSpec], generator: Kernels) -> dict[KernelSpec, Kernel]:
+    """Build `specs`. A layer whose encoding the generator has no fragment for gets the reference kernel."""
+    kernels = target.build([spec for spec in specs if isinstance(spec, RowSpec) or target.reads(spec.weight)])
+    lacking = {spec: spec.weight.name for spec in specs if not isinstance(spec, RowSpec) and spec not in kernels}
+    for name in sorted(set(lacking.values())):
+        message = f"There is no {generator.value} kernel for the encoding {name!r}, so its layers run on plain torch."
+        warnings.warn(message, QCompileWarning, stacklevel=7)
+    for spec, name in lacking.items():
+        kernels[spec] = OracleKernel(spec, ReferenceTarget(), f"reference (no {generator.value} kernel for {name})")
+    return kernels
+
+
 def require(holds: bool) -> None:
-    """WeightUses for a condition on sizes that capture found in the model's code."""
+    """Check a condition on sizes that capture found in the model's code."""
     if not holds:
         raise NotCapturedError(
             "The model's code took another path, or fails, at these input sizes. Pass sizes like the example's, or "
@@ -244,17 +264,17 @@ class _Binder:
 
     def _pack(self, node: Node, experts: int) -> tuple[Tensor, ...]:
         pieces, stored = pieces_of(node), format_for(constant_of(node), experts)
+        target = self._target if self._target.reads(stored) else ReferenceTarget()
         known = self._repacked.setdefault(pieces[0].source, {})
         if (key := self._key(pieces)) not in known:
             value = constant_of(node).stored()
             value = value.to(stored.dtype) if isinstance(stored, FloatFormat) else value
-            is_plain = isinstance(self._target, ReferenceTarget)
-            value = value.to(self._placement.device) if is_plain else value
-            known[key] = self._target.pack_experts(each_expert(value, experts)) if experts else self._target.pack(value)
+            value = value.to(self._placement.device) if isinstance(target, ReferenceTarget) else value
+            known[key] = target.pack_experts(each_expert(value, experts)) if experts else target.pack(value)
         offset = 0
         for piece in pieces:
             rows = slice(offset, offset := offset + piece.stop - piece.start)
-            read = functools.partial(_unpacked, self._target, stored, known[key], rows, experts)
+            read = functools.partial(_unpacked, target, stored, known[key], rows, experts)
             self._rows.setdefault(piece.source, {})[piece.start] = read
         return known[key]
 

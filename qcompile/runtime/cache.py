@@ -4,16 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.ir.packed import pack_bits, unpack_bits
+from qcompile.ir.encodings.bits import to_words, unpack_bits, word_count
 from qcompile.ir.rounding import cache_codes
-
-
-def cache_words(width: int, bits: int) -> int:
-    """The 32-bit words that the codes of one token of one head take."""
-    return -(-width * bits // 32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +22,7 @@ class Slots:
         *slots, width = shape
         if not bits:
             return cls(torch.empty(shape, dtype=dtype, device=device), None, width, bits)
-        words = torch.empty(*slots, cache_words(width, bits), dtype=torch.int32, device=device)
+        words = torch.empty(*slots, word_count(width, bits), dtype=torch.int32, device=device)
         return cls(words, words.new_empty(*slots, 1), width, bits)
 
     def write(self, slots: slice, x: Tensor) -> None:
@@ -36,8 +30,7 @@ class Slots:
             self.data[:, :, slots] = x
             return
         codes, low, step = cache_codes(x.float(), self.bits)
-        whole_words = F.pad(codes, (0, -self.width % (32 // self.bits)))
-        self.data[:, :, slots] = pack_bits(whole_words, self.bits).view(torch.int32)
+        self.data[:, :, slots] = to_words(codes, self.bits)
         self.grids[:, :, slots] = torch.cat([low, step], -1).bfloat16().contiguous().view(torch.int32)
 
     def read(self, slots: slice) -> Tensor:

@@ -30,7 +30,7 @@ _DIRECT: dict[object, Callable[..., Any]] = {
 
 
 def lean(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
-    """For a module that nobody else holds, since the addresses of its buffers are read only here."""
+    """Return a fast `forward` for `module`. Its buffers' addresses are read only now, so nobody may move them."""
     graph, held = copy_graph(module.graph), list[Any]()
     with graph.inserting_before(next(iter(graph.nodes))):
         table = graph.placeholder("held")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
+from qcompile.ir.encodings.bits import word_count
 from qcompile.ir.language import LanguageModel
-from qcompile.runtime.cache import cache_words
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -37,7 +37,7 @@ class Step:
 
     def cache_bytes(self, batch: int, capacity: int) -> int:
         def row(width: int, bits: int) -> int:
-            return 4 * (cache_words(width, bits) + 1) if bits else width * self.cache_dtype.itemsize
+            return 4 * (word_count(width, bits) + 1) if bits else width * self.cache_dtype.itemsize
 
         slot = sum(
             x.kv_heads * (row(x.key_width, x.cache_bits) + row(x.value_width, x.cache_bits)) for x in self.layers

@@ -1,4 +1,4 @@
-"""What the runtime asks of a code generator, and the plain-torch target that stands in where none can serve."""
+"""What the runtime asks of a code generator, and the plain-torch target that runs where no generator can."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from qcompile.codegen.spec import (
     experts_oracle,
     oracle,
 )
-from qcompile.ir.packed import PackedWeight
+from qcompile.ir.encodings import PackedWeight
 
 FLOAT_PRODUCTS = "(float products)"
 
@@ -40,13 +40,16 @@ class Kernel(Protocol):
 
 
 def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
-    """The report must say where a scheme's integers are multiplied as floats, which is slower."""
+    """Name a kernel for the report, with a mark if it multiplies rounded inputs as floats, which is slower."""
     is_slowed = isinstance(spec, LinearSpec) and spec.prologue.rounding and not is_integer
     return f"{generator} {FLOAT_PRODUCTS}" if is_slowed else generator
 
 
 class Target(Protocol):
     """A code generator, with its weight layout and its way to build and launch."""
+
+    def reads(self, weight_format: Format) -> bool:
+        """Whether it has kernels for weights stored this way. The methods below are given no others."""
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         """Repack for this target's kernels. The layout depends only on the format, so a tied table is stored once."""
@@ -62,7 +65,7 @@ class Target(Protocol):
 
 
 class Stacking:
-    """`pack_experts`, for a target whose tensors may lie anywhere."""
+    """A mixin that gives `pack_experts` to a target whose tensors need no special memory."""
 
     pack: Callable[..., tuple[Tensor, ...]]
 
@@ -77,16 +80,18 @@ def unpack_expert(target: Target, weight_format: Format, stored: Sequence[Tensor
 class ReferenceTarget(Stacking):
     """Runs each spec's oracle, on weights as they are stored."""
 
+    def reads(self, weight_format: Format) -> bool:
+        return True
+
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         if isinstance(weight, Tensor):
             return (weight,)
-        return tuple(weight.codes.new_empty(0) if tensor is None else tensor for tensor in weight.tensors())
+        return tuple(weight.tensors[name] for name in weight.encoding.tensor_types())
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
         if isinstance(weight_format, FloatFormat):
             return stored[0]
-        tensors = [tensor if tensor.numel() else None for tensor in stored]
-        return PackedWeight.from_tensors(tensors, weight_format.bits, weight_format.group_size, weight_format.columns)
+        return PackedWeight(weight_format, dict(zip(weight_format.tensor_types(), stored, strict=True)))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         return {spec: OracleKernel(spec, self) for spec in specs}

@@ -42,7 +42,7 @@ def test_the_codes_are_those_of_the_paper_s_recursion():
     weight, x = torch.randn(24, 80), correlated(500, 80)
     hessian = x.T @ x
     packed = gptq(weight, hessian, GRID, ActOrder.NONE).weight
-    scales, zeros = packed.scales.double(), packed.zero_points().double()
+    found, scales, zeros = (x.double() for x in packed.encoding.unpack(packed.tensors))
 
     left, codes = weight.double(), torch.empty(24, 80)
     inverse = torch.linalg.inv(hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(80))
@@ -51,7 +51,7 @@ def test_the_codes_are_those_of_the_paper_s_recursion():
         codes[:, j] = (left[:, j] / scale + zero).round().clamp(0, 15)
         left = left - torch.outer(left[:, j] - scale * (codes[:, j] - zero), inverse[j] / inverse[j, j])
         inverse = inverse - torch.outer(inverse[:, j], inverse[j]) / inverse[j, j]
-    assert torch.equal(packed.unpacked_codes().float(), codes)
+    assert torch.equal(found.float(), codes)
 
 
 @pytest.mark.parametrize("act_order", ActOrder)

@@ -30,10 +30,10 @@ def test_rounding_misses_by_half_a_step_at_most(zeros):
     for bits, (columns, group) in itertools.product(range(2, 9), [(192, 128), (12, 64), (100, 38), (40, None), (3, 1)]):
         weight, grid = torch.randn(7, columns), Grid(bits, group, **zeros)
         packed = rtn(weight, grid)
-        steps = packed.scales.float().abs().repeat_interleave(packed.group_size, 1)[:, :columns]
+        steps = packed.tensors["scales"].float().abs().repeat_interleave(packed.encoding.group_size, 1)[:, :columns]
         slack = 2**bits * 2**-10  # the stored scale and zero are float16
         assert ((packed.dequantize() - weight).abs() <= (0.5 + slack) * steps).all()
-        assert packed.format == grid.format(7, columns)
+        assert packed.encoding == grid.encoding(7, columns)
 
 
 @each_method
@@ -50,7 +50,7 @@ def test_constant_zero_tiny_and_huge_groups(method, zeros, value):
     weight = torch.full((4, 40), value)
     weight[:, 16:32] = 0
     packed = method(weight, Grid(4, 16, **zeros))
-    assert packed.scales.isfinite().all() and (packed.scales != 0).all()
+    assert packed.tensors["scales"].isfinite().all() and (packed.tensors["scales"] != 0).all()
     assert ((packed.dequantize() - weight).abs() <= 0.07 * abs(value) + 1e-7 * (value == 0)).all()
 
 
@@ -59,7 +59,7 @@ def test_one_tiny_group_among_ordinary_ones_keeps_half_precision_scales(method):
     weight = torch.randn(4, 64)
     weight[0, :16] *= 1e-12
     packed = method(weight, Grid(4, 16, False))
-    assert packed.scales.dtype == torch.float16
+    assert packed.tensors["scales"].dtype == torch.float16
     assert relative_error(packed.dequantize(), weight) < 0.1
 
 
@@ -77,7 +77,11 @@ def test_what_an_export_format_requires_is_kept(method):
     grid = Grid(4, 32, True, scale_dtype=torch.bfloat16, positive_scales=True)
     weight = torch.randn(16, 64)
     packed = method(weight, grid)
-    assert packed.scales.dtype == torch.bfloat16 and (packed.scales > 0).all() and packed.zeros is None
+    assert (
+        packed.tensors["scales"].dtype == torch.bfloat16
+        and (packed.tensors["scales"] > 0).all()
+        and "zeros" not in packed.tensors
+    )
     assert relative_error(packed.dequantize(), weight) < 0.11
 
 

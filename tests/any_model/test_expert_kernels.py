@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from gpu.cases import DEVICE, random_weight
+from weights import same_weight
 
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Operands, RowTransform
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import Platform
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat, Zero
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.gpu import TritonTarget
@@ -21,10 +22,10 @@ from qcompile.runtime.target import unpack_expert
 
 F32 = torch.float32
 SPECS = [
-    LinearSpec(WeightFormat(64, 96, 4, 32), F32, activation=Activation.SILU, gated=True, experts=5, fan=2),
-    LinearSpec(WeightFormat(7, 640, 3, 38, Zero.FLOAT), F32, RowTransform(hadamard=64), experts=3),
+    LinearSpec(IntEncoding(64, 96, 4, 32), F32, activation=Activation.SILU, gated=True, experts=5, fan=2),
+    LinearSpec(IntEncoding(7, 640, 3, 38, Zero.FLOAT), F32, RowTransform(hadamard=64), experts=3),
     LinearSpec(
-        WeightFormat(20, 64, 8, 64, Zero.IMPLIED),
+        IntEncoding(20, 64, 8, 64, Zero.IMPLIED),
         F32,
         RowTransform(rounding=Rounding.of(8, None, 64)),
         experts=4,
@@ -48,7 +49,7 @@ def check(target, spec, counts, device="cpu"):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     restored = unpack_expert(target, spec.weight, stored, 2)
     plain = isinstance(restored, torch.Tensor)
-    assert torch.equal(restored.cpu(), weights[2]) if plain else torch.equal(restored.codes.cpu(), weights[2].codes)
+    assert torch.equal(restored.cpu(), weights[2]) if plain else same_weight(restored, weights[2])
     return kernels[spec]
 
 
@@ -75,7 +76,7 @@ def test_an_expert_that_is_not_chosen_is_not_read(kind):
     spec, (target, device) = SPECS[0], (CppTarget(), "cpu") if kind == "cpp" else (TritonTarget(DEVICE), DEVICE)
     weights = [random_weight(spec.weight)[0] for _ in range(spec.experts)]
     for weight in weights[::2]:
-        weight.scales.fill_(torch.nan)
+        weight.tensors["scales"].fill_(torch.nan)
     target.checks_first_use = False
     kernel, stored = target.build([spec])[spec], target.pack_experts(weights)
     for count in (1, 12):
@@ -84,7 +85,7 @@ def test_an_expert_that_is_not_chosen_is_not_read(kind):
 
 
 def test_mixtral_builds_for_real_gpus():
-    up = LinearSpec(WeightFormat(28672, 4096, 4, 128), torch.bfloat16, activation=Activation.SILU, gated=True)
+    up = LinearSpec(IntEncoding(28672, 4096, 4, 128), torch.bfloat16, activation=Activation.SILU, gated=True)
     for capability, regimes in ((80, [Regime.GEMV1]), (90, [Regime.GEMV1, Regime.GEMM512])):
         platform, spec = Platform(capability), replace(up, experts=8, fan=2)
         stages = itertools.chain(*(plan(spec, regime, platform) for regime in regimes))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, Operands, RowSpec
 from qcompile.ir import ops
-from qcompile.ir.packed import PackedWeight, Zero
+from qcompile.ir.encodings import TableEncoding, Zero
 
 
 def random_weight(form):
@@ -16,7 +16,7 @@ def random_weight(form):
         return weight, weight.double()
     levels, groups = 2**form.bits, (form.rows, form.groups)
     codes = torch.randint(levels, (form.rows, form.columns))
-    table = torch.randn(levels) * levels / 4 if form.table else None
+    table = torch.tensor(form.levels) if isinstance(form, TableEncoding) else None
     scales = (torch.randn(groups) * 4 / levels * form.columns**-0.5).to(form.scale_dtype)
     zeros = {
         Zero.IMPLIED: None,
@@ -26,7 +26,7 @@ def random_weight(form):
     group = torch.arange(form.columns) // form.group_size
     values = (codes if table is None else table[codes]).double()
     values = (values - (form.implied_zero if zeros is None else zeros.double()[:, group])) * scales.double()[:, group]
-    return PackedWeight.pack(codes, scales, zeros, form.bits, form.group_size, table), values
+    return form.pack(codes, scales, zeros), values
 
 
 def random_operands(spec, stored=()):

@@ -9,13 +9,13 @@ from torch import nn
 import qcompile
 from qcompile.codegen.spec import LinearSpec, Norm, Operands, RowTransform
 from qcompile.ir import ops
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 
 F32 = torch.float32
 N, K, ROWS = 96, 2048, 21
 MOST = {8: 0.015, 4: 0.02}  # of a row's outputs, by the weight's bits. Gaussian rows lose 0.005 to 0.006.
-FORMATS = [WeightFormat(N, K, 8, K, Zero.IMPLIED, F32), WeightFormat(N, K, 4, 64, Zero.IMPLIED, F32)]
+FORMATS = [IntEncoding(N, K, 8, K, Zero.IMPLIED, F32), IntEncoding(N, K, 4, 64, Zero.IMPLIED, F32)]
 
 
 def ignored(x, w, columns, size):
@@ -64,7 +64,7 @@ def whole_weights(form):
 
 def packed(form, w):
     codes = (w + form.implied_zero).long()
-    return PackedWeight.pack(codes, torch.ones(form.rows, form.groups), None, form.bits, form.group_size)
+    return form.pack(codes, torch.ones(form.rows, form.groups))
 
 
 def errors(actual, exact):

@@ -5,25 +5,25 @@ from dataclasses import replace
 import pytest
 import torch
 from cpu.cases import check, random_operands, random_weight
+from weights import same_weight, with_table
 
-from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, Operands, RowSpec, RowTransform
+from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 
 F32 = torch.float32
 DTYPES = (torch.float16, torch.bfloat16, F32)
-DEFAULT = WeightFormat(60, 192, 4, 64)
+DEFAULT = IntEncoding(60, 192, 4, 64)
 
 ODD_FORMATS = [
-    WeightFormat(1, 12, 4, 12),
-    WeightFormat(7, 192, 4, 128, Zero.IMPLIED, torch.bfloat16),
-    WeightFormat(60, 130, 3, 40, Zero.FLOAT),
-    WeightFormat(17, 21, 5, 1, Zero.FLOAT, F32),
-    WeightFormat(33, 343, 1, 343, Zero.IMPLIED),
-    WeightFormat(20, 100, 8, 5, Zero.IMPLIED),
-    WeightFormat(40, 150, 4, 64, Zero.IMPLIED, F32, table=True),
-    WeightFormat(9, 70, 6, 32, Zero.FLOAT, table=True),
+    IntEncoding(1, 12, 4, 12),
+    IntEncoding(7, 192, 4, 128, Zero.IMPLIED, torch.bfloat16),
+    IntEncoding(60, 130, 3, 40, Zero.FLOAT),
+    IntEncoding(17, 21, 5, 1, Zero.FLOAT, F32),
+    IntEncoding(33, 343, 1, 343, Zero.IMPLIED),
+    IntEncoding(20, 100, 8, 5, Zero.IMPLIED),
+    with_table(40, 150, 4, 64, Zero.IMPLIED, F32),
+    with_table(9, 70, 6, 32, Zero.FLOAT),
     *(FloatFormat(23, 141, dtype) for dtype in DTYPES),
 ]
 
@@ -52,7 +52,7 @@ def whole_numbers(rows, columns):
 def test_every_width_and_group_size(target, bits):
     zeros = list(Zero)
     specs = [
-        LinearSpec(WeightFormat(40, 300, bits, group, zeros[(bits + i) % 3], DTYPES[(bits // 3 + i) % 3]), F32)
+        LinearSpec(IntEncoding(40, 300, bits, group, zeros[(bits + i) % 3], DTYPES[(bits // 3 + i) % 3]), F32)
         for i, group in enumerate((8, 32, 38, 64, 128, 300))
     ]
     target.build(specs)
@@ -67,7 +67,7 @@ def test_every_width_and_group_size(target, bits):
 
 def test_exact_activations(target):
     groups = (8, 38, 64, 128, 32, 150, 40, 64)
-    forms = [WeightFormat(40, 150, bits, group) for bits, group in enumerate(groups, 1)]
+    forms = [IntEncoding(40, 150, bits, group) for bits, group in enumerate(groups, 1)]
     check_linears(target, [LinearSpec(form, F32, exact_activations=True) for form in forms])
 
 
@@ -99,7 +99,7 @@ def test_row_transforms(target):
 
 
 def test_an_embedding_reads_the_heads_copy_exactly(target):
-    specs = [EmbeddingSpec(form, F32) for form in (WeightFormat(50, 96, 8, 64, Zero.IMPLIED), *ODD_FORMATS[2:9:2])]
+    specs = [EmbeddingSpec(form, F32) for form in (IntEncoding(50, 96, 8, 64, Zero.IMPLIED), *ODD_FORMATS[2:9:2])]
     for spec, kernel in target.build(specs).items():
         weight, _ = random_weight(spec.weight)
         ids = torch.randperm(spec.weight.rows).repeat(2, 1)
@@ -109,28 +109,20 @@ def test_an_embedding_reads_the_heads_copy_exactly(target):
 
 def test_unpack_inverts_pack(target):
     groups = (1, 8, 38, 64, 100, 203)
-    forms = [WeightFormat(19, 203, bits, group, zero) for bits in range(1, 9) for group in groups for zero in Zero]
+    forms = [IntEncoding(19, 203, bits, group, zero) for bits in range(1, 9) for group in groups for zero in Zero]
     for form in forms + ODD_FORMATS:
         weight, _ = random_weight(form)
         restored = target.unpack(form, target.pack(weight))
-        pairs = [(weight, restored)]
-        if isinstance(weight, PackedWeight):
-            assert restored.format == form
-            pairs = zip(weight.tensors(), restored.tensors(), strict=True)
-        assert all(a is b is None or torch.equal(a, b) for a, b in pairs), form
-
-
-@pytest.mark.parametrize("bits", range(1, 9))
-def test_repacked_weights_stay_small(bits):
-    for group in (8, 16, 32, 38, 40, 64, 128, 4096):
-        form = WeightFormat(4096, 4096, bits, group, Zero.IMPLIED)
-        assert layout_of(form).nbytes <= (1.01 if group % 8 == 0 and group != 40 else 1.2) * form.nbytes, form
+        assert same_weight(weight, restored) if isinstance(weight, PackedWeight) else torch.equal(weight, restored), (
+            form
+        )
 
 
 def test_the_largest_codes_do_not_saturate(target):
     for bits in (4, 5, 7, 8):
-        weight = PackedWeight.pack(torch.full((16, 64), 2**bits - 1), torch.ones(16, 1), torch.zeros(16, 1), bits, 64)
-        spec = LinearSpec(weight.format, F32)
+        form = IntEncoding(16, 64, bits, 64, Zero.FLOAT, F32)
+        weight = form.pack(torch.full((16, 64), 2**bits - 1), torch.ones(16, 1), torch.zeros(16, 1))
+        spec = LinearSpec(form, F32)
         for rows in (1, 8):
             y = target.build([spec])[spec](torch.full((rows, 64), -127.0), Operands(target.pack(weight)))
             torch.testing.assert_close(y, torch.full((rows, 16), -127.0 * 64 * (2**bits - 1)))

@@ -9,7 +9,7 @@ from roundings import clear_of_ties, rounded
 
 from qcompile import Scheme
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec, RowTransform
-from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cpu.session import NativeSession
 from qcompile.runtime.torch_session import TorchSession
@@ -17,12 +17,12 @@ from qcompile.runtime.torch_session import TorchSession
 F32, K = torch.float32, 200
 EVERYTHING = {"norm": Norm.RMS, "eps": 1e-6, "gain": True, "hadamard": 128, "permute": True}
 CASES = [  # the weight, the activations' bits and group, the rest of the prologue, and whether the products are integer
-    (WeightFormat(40, K, 8, K, Zero.IMPLIED), 8, None, {}, True),
-    (WeightFormat(40, K, 4, 64), 8, None, EVERYTHING, True),
-    (WeightFormat(23, K, 4, 128, Zero.IMPLIED), 4, None, {}, True),
-    (WeightFormat(40, K, 3, 38, Zero.FLOAT), 4, 76, {}, True),
-    (WeightFormat(40, K, 4, 64), 4, 64, EVERYTHING, True),
-    (WeightFormat(40, K, 4, 64), 4, 24, {}, False),
+    (IntEncoding(40, K, 8, K, Zero.IMPLIED), 8, None, {}, True),
+    (IntEncoding(40, K, 4, 64), 8, None, EVERYTHING, True),
+    (IntEncoding(23, K, 4, 128, Zero.IMPLIED), 4, None, {}, True),
+    (IntEncoding(40, K, 3, 38, Zero.FLOAT), 4, 76, {}, True),
+    (IntEncoding(40, K, 4, 64), 4, 64, EVERYTHING, True),
+    (IntEncoding(40, K, 4, 64), 4, 24, {}, False),
     (FloatFormat(9, K, F32), 8, None, EVERYTHING, False),
 ]
 

@@ -19,13 +19,13 @@ from qcompile.codegen.cpu.source import NATIVE, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Operands
 from qcompile.errors import QCompileError
-from qcompile.ir.packed import WeightFormat
+from qcompile.ir.encodings import IntEncoding
 from qcompile.runtime.code_cache import cache_folder
 from qcompile.runtime.cpu import CppTarget, tuner
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.target import KernelBuildError
 
-SPEC = LinearSpec(WeightFormat(1000, 1100, 4, 64), torch.float32)
+SPEC = LinearSpec(IntEncoding(1000, 1100, 4, 64), torch.float32)
 
 
 def bound(spec=SPEC):
@@ -92,7 +92,7 @@ DAMAGE = {
 
 
 def test_damaged_files_of_the_cache_are_made_again(monkeypatch, tmp_path):
-    spec = LinearSpec(WeightFormat(16, 32, 4, 32), torch.float32, exact_activations=True)
+    spec = LinearSpec(IntEncoding(16, 32, 4, 32), torch.float32, exact_activations=True)
     toolchain, source = Toolchain.find(chosen_isa()), kernel_source(spec)
     monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path))
     toolchain.build(source)
@@ -138,7 +138,7 @@ def test_wrong_tensors_never_reach_native_code():
 
 
 def test_the_tuners_result_is_kept_and_found_again_if_damaged(monkeypatch):
-    spec = LinearSpec(WeightFormat(40, 700, 4, 64), torch.float32, bias=True, residual=True)
+    spec = LinearSpec(IntEncoding(40, 700, 4, 64), torch.float32, bias=True, residual=True)
     modelled, fastest = bound(spec)[0].tiling, tuner._fastest
     others = set(cache_folder().glob("*.json"))
     with monkeypatch.context() as tuning:

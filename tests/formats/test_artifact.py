@@ -52,7 +52,7 @@ def test_every_kind_of_packed_weight_gives_the_same_bits(llama, tmp_path):
     assert_same_outputs(llama.program, loaded, [ids, torch.ones_like(ids), torch.arange(7).repeat(3, 1)])
     formats = [constant.format for constant in loaded.constants()]
     assert formats == [constant.format for constant in llama.program.constants()]
-    assert len({(format.zero, format.table) for format in formats if format}) == 4
+    assert len({(format.zero, format.name) for format in formats if format}) == 4
     assert loaded.report == llama.program.report
     assert loaded.signature.language_model == llama.program.signature.language_model
 
@@ -94,7 +94,7 @@ def test_weights_are_sharded(llama, tmp_path, monkeypatch):
 
 def test_a_loaded_program_holds_no_value_and_maps_no_file(llama, tmp_path):
     loaded = reloaded(llama.program, tmp_path)
-    codes = [weakref.ref(constant.load().codes) for constant in loaded.constants() if constant.format]
+    codes = [weakref.ref(constant.load().tensors["codes"]) for constant in loaded.constants() if constant.format]
     kept = [constant.load() for constant in loaded.constants() if not constant.format]
     gc.collect()
     assert kept and codes and not any(reference() is not None for reference in codes)

@@ -153,14 +153,16 @@ def test_the_vocabulary_holds_real_ops_and_all_of_qcompiles_own():
 GRAPH_FAULTS = {
     "keyword": lambda d: first(d, "aten.mul.Tensor").update(kwargs={CODE: 1}),
     "cannot take": lambda d: first(d, "aten.mul.Tensor")["args"].__setitem__(1, CODE),
-    "the dtype": lambda d: first(d, "qcompile.embedding.default")["args"].__setitem__(5, {"dtype": CODE}),
+    "the dtype": lambda d: first(d, "qcompile.embedding.default")["args"].__setitem__(2, {"dtype": CODE}),
     "the device": lambda d: first(d, "aten.arange.default")["kwargs"].update(device={"device": CODE}),
     r"matching regex.*nodes\[0\]\.type\.shape\[0\]": lambda d: d["nodes"][0]["type"]["shape"].__setitem__(0, CODE),
     "earlier node": lambda d: first(d, "aten.mul.Tensor")["args"].__setitem__(0, {"node": len(d["nodes"]) - 1}),
     "no constant -1": lambda d: first(d, "constant").update(constant=-1),
     "must have a type": lambda d: first(d, "aten.mul.Tensor").pop("type"),
-    "no packed weight of 7 bits": lambda d: first(d, "qcompile.linear.default")["args"].__setitem__(2, 7),
-    "order of channels": lambda d: first(d, "qcompile.linear.default")["args"].__setitem__(5, {"node": 0}),
+    "no packed weight of 7 bits": lambda d: first(d, "qcompile.linear.default")["args"].__setitem__(
+        slice(2, 2), [7, 16]
+    ),
+    "order of channels": lambda d: first(d, "qcompile.linear.default")["args"].__setitem__(3, {"node": 0}),
     "not those of its signature": lambda d: d["nodes"][0]["type"].update(dtype="int32"),
     "not the tensors": lambda d: d["outputs"].append(0),
     r"out of range, at \['outputs', 1\]": lambda d: d["outputs"].append(2**64),
@@ -189,6 +191,35 @@ def test_a_malformed_graph_is_refused(folder, message):
     edit(folder, "graph.json", GRAPH_FAULTS[message])
     with pytest.raises(QCompileError, match=rf"graph\.json: .*{message}"):
         load(folder)
+
+
+PACKED_FAULTS = {
+    "cannot have 9 bits": {"bits": 9},
+    "in groups of 0": {"group_size": 0},
+    "has the fields": {"window": 3},
+    r"has the fields .*'table'": {"encoding": "table"},
+    "its tensors are not codes, scales": {"extra": "model.norm.weight"},
+    "scales cannot be torch.int32": {"scales": "order"},
+    "its table does not hold": {"encoding": "table", "table": "model.norm.weight"},
+}
+
+
+@pytest.mark.parametrize("message", PACKED_FAULTS)
+def test_a_packed_weight_that_its_encoding_cannot_have_is_refused(folder, message):
+    def change(data):
+        next(x["packed"] for x in data["constants"] if "packed" in x).update(PACKED_FAULTS[message])
+
+    edit(folder, "constants.json", change)
+    with pytest.raises(QCompileError, match=rf"constants\.json: constant \d+: .*{message}"):
+        load(folder)
+
+
+def test_a_packed_weight_that_names_no_encoding_is_known_by_its_tensors(folder):
+    encodings = [constant.format for constant in load(folder)[0].constants()]
+    edit(
+        folder, "constants.json", lambda data: [x["packed"].pop("encoding") for x in data["constants"] if "packed" in x]
+    )
+    assert [constant.format for constant in load(folder)[0].constants()] == encodings
 
 
 SHARD_FAULTS = {

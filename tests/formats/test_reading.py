@@ -167,7 +167,7 @@ def test_bitsandbytes(family, nested, kind, tmp_path):
     oriented = {name: weight.T if family == "gpt2" else weight for name, weight in weights.items()}
     kernels = ("triton", "cpp") if kind == "nf4" else ("reference",)
     loaded = assert_logits(folder, with_weights(original, oriented)(IDS).logits, kernels)
-    with pytest.raises(qcompile.QCompileError, match="unevenly spaced"):
+    with pytest.raises(qcompile.QCompileError, match="has the encoding 'table', and the format holds only 'int'"):
         loaded.export(tmp_path / "out", "gptq")
 
 

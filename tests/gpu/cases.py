@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, Operands, RowSpec
-from qcompile.ir.packed import PackedWeight, Zero
+from qcompile.ir.encodings import TableEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -22,7 +22,7 @@ def random_weight(form, scale=1.0):
         return weight, weight.double()
     top, grid = 2**form.bits, (form.rows, form.groups)
     codes = torch.randint(top, (form.rows, form.columns))
-    table = torch.randn(top).sort().values * top / 4 if form.table else None
+    table = torch.tensor(form.levels) if isinstance(form, TableEncoding) else None
     scales = (torch.rand(grid) + 0.5) * torch.randn(grid).sign() * scale * 3 / top / form.columns**0.5
     scales = scales.to(form.scale_dtype)
     zeros = {
@@ -31,11 +31,11 @@ def random_weight(form, scale=1.0):
         Zero.FLOAT: ((torch.rand(grid) * 1.4 - 0.2) * top).to(form.scale_dtype),
     }[form.zero]
     group = torch.arange(form.columns) // form.group_size
-    implied = 0 if form.table else 0.5 if form.bits == 1 else top // 2
-    levels = (table[codes] if form.table else codes).double() - (implied if zeros is None else zeros.double()[:, group])
-    return PackedWeight.pack(codes, scales, zeros, form.bits, form.group_size, table), levels * scales.double()[
-        :, group
-    ]
+    implied = 0 if table is not None else 0.5 if form.bits == 1 else top // 2
+    levels = (codes if table is None else table[codes]).double() - (
+        implied if zeros is None else zeros.double()[:, group]
+    )
+    return form.pack(codes, scales, zeros), levels * scales.double()[:, group]
 
 
 def hadamard_matrix(width, block):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from weights import with_table
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
@@ -9,16 +10,16 @@ from qcompile.codegen.triton.configs import Config, Regime, choose, fits
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import Platform
 from qcompile.errors import QCompileError
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat, Zero
 from qcompile.runtime.gpu import kernel_resources
 from qcompile.runtime.gpu.resources import measure
 
 BF16, RMS = torch.bfloat16, RowTransform(Norm.RMS, 1e-5)
 LLAMA_2_7B = [
-    LinearSpec(WeightFormat(4096, 4096, 4, 128), BF16, residual=True),
-    LinearSpec(WeightFormat(22016, 4096, 4, 128), BF16, RMS, activation=Activation.SILU, gated=True),
-    LinearSpec(WeightFormat(4096, 11008, 4, 128), BF16, RowTransform(hadamard=256), residual=True),
+    LinearSpec(IntEncoding(4096, 4096, 4, 128), BF16, residual=True),
+    LinearSpec(IntEncoding(22016, 4096, 4, 128), BF16, RMS, activation=Activation.SILU, gated=True),
+    LinearSpec(IntEncoding(4096, 11008, 4, 128), BF16, RowTransform(hadamard=256), residual=True),
 ]
 
 
@@ -38,11 +39,11 @@ def test_llama_2_7b_builds_without_spills(arch):
 
 
 def test_the_other_kernels_build():
-    platform, head = Platform(90), WeightFormat(32000, 4096, 8, 64)
+    platform, head = Platform(90), IntEncoding(32000, 4096, 8, 64)
     specs = [
         LinearSpec(head, BF16),
-        LinearSpec(WeightFormat(60, 192, 7, 38, Zero.FLOAT), torch.float16, bias=True, activation=Activation.GELU),
-        LinearSpec(WeightFormat(7, 12, 4, 12, Zero.IMPLIED, torch.float32, table=True), torch.float32),
+        LinearSpec(IntEncoding(60, 192, 7, 38, Zero.FLOAT), torch.float16, bias=True, activation=Activation.GELU),
+        LinearSpec(with_table(7, 12, 4, 12, Zero.IMPLIED, torch.float32), torch.float32),
         EmbeddingSpec(head, BF16),
         RowSpec(576, BF16, RowTransform(Norm.LAYER, 1e-5, True, True, 512, True)),
     ]
@@ -55,7 +56,7 @@ def test_the_other_kernels_build():
 
 
 def test_spills_and_blocking_loads_are_seen():
-    spec, platform = LinearSpec(WeightFormat(256, 4096, 4, 128), BF16), Platform(80)
+    spec, platform = LinearSpec(IntEncoding(256, 4096, 4, 128), BF16), Platform(80)
     (stage,) = plan(spec, Regime.GEMM, platform, Config(rows=128, outputs=64, warps=1, stages=1))
     (kernel,) = measure([stage.source], platform)
     assert kernel.spill_bytes > 0 and kernel.loop_blocking_loads > 0
@@ -67,7 +68,7 @@ def test_every_format_gets_a_tile_that_fits(capability):
     for bits in range(1, 9):
         for group in (1, 8, 16, 38, 128):
             for dtype in (BF16, torch.float32):
-                spec = LinearSpec(WeightFormat(4096, 4096, bits, group), dtype)
+                spec = LinearSpec(IntEncoding(4096, 4096, bits, group), dtype)
                 assert all(fits(spec, choose(spec, regime, platform), platform) for regime in Regime), spec
 
 

@@ -12,8 +12,8 @@ from qcompile.codegen.spec import AttentionSpec, LinearSpec, Norm, RowSpec, RowT
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.platform import Platform
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat, Zero
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cache import Slots
 from qcompile.runtime.gpu import attention, kernel_resources
@@ -28,14 +28,14 @@ NORM = {"norm": Norm.RMS, "eps": 1e-6, "gain": True, "hadamard": 256}
 @pytest.mark.parametrize(
     ("form", "bits", "group", "rest", "is_integer"),
     [
-        (WeightFormat(40, K, 8, K, Zero.IMPLIED), 8, None, {}, True),
-        (WeightFormat(40, K, 8, 128), 8, None, {}, True),
-        (WeightFormat(23, K, 4, 64), 4, None, NORM, True),
-        (WeightFormat(40, K, 3, 32, Zero.FLOAT), 8, 96, NORM, True),
-        (WeightFormat(40, K, 1, K, Zero.IMPLIED), 4, 64, NORM | {"permute": True}, True),
-        (WeightFormat(40, 1100, 4, 128, Zero.IMPLIED), 8, None, {}, True),
-        (WeightFormat(40, K, 4, 38), 8, None, {}, False),
-        (WeightFormat(40, K, 4, 64), 4, 24, {}, False),
+        (IntEncoding(40, K, 8, K, Zero.IMPLIED), 8, None, {}, True),
+        (IntEncoding(40, K, 8, 128), 8, None, {}, True),
+        (IntEncoding(23, K, 4, 64), 4, None, NORM, True),
+        (IntEncoding(40, K, 3, 32, Zero.FLOAT), 8, 96, NORM, True),
+        (IntEncoding(40, K, 1, K, Zero.IMPLIED), 4, 64, NORM | {"permute": True}, True),
+        (IntEncoding(40, 1100, 4, 128, Zero.IMPLIED), 8, None, {}, True),
+        (IntEncoding(40, K, 4, 38), 8, None, {}, False),
+        (IntEncoding(40, K, 4, 64), 4, 24, {}, False),
     ],
 )
 def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_integer):
@@ -60,7 +60,7 @@ def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_first_use_check_allows_for_ties(bits, dtype):
     transform = RowTransform(**NORM, permute=True, rounding=Rounding.of(bits, None, K))
-    gated = LinearSpec(WeightFormat(64, K, 4, 64), dtype, transform, activation=Activation.SILU, gated=True)
+    gated = LinearSpec(IntEncoding(64, K, 4, 64), dtype, transform, activation=Activation.SILU, gated=True)
     for layer in (Layer(gated), Layer(RowSpec(K, dtype, transform))):
         layer.kernel._check(Regime.SPLITK64, layer.operands())
         assert layer.kernel(layer.input(2).to(DEVICE), layer.operands()).isfinite().all()
@@ -111,9 +111,9 @@ def test_llama_2_7b_builds_without_spills(capability):
         return LinearSpec(form, BF16, RowTransform(**rest, rounding=Rounding.of(bits, None, form.columns)))
 
     specs = [
-        spec(WeightFormat(12288, 4096, 8, 4096, Zero.IMPLIED), 8, norm=Norm.RMS, gain=True, hadamard=1024),
-        spec(WeightFormat(4096, 11008, 4, 128, Zero.IMPLIED), 8, hadamard=1024),
-        spec(WeightFormat(4096, 4096, 4, 64), 4),
+        spec(IntEncoding(12288, 4096, 8, 4096, Zero.IMPLIED), 8, norm=Norm.RMS, gain=True, hadamard=1024),
+        spec(IntEncoding(4096, 11008, 4, 128, Zero.IMPLIED), 8, hadamard=1024),
+        spec(IntEncoding(4096, 4096, 4, 64), 4),
     ]
     kernels, platform = kernel_resources(specs, f"sm_{capability}"), Platform(capability)
     packed = DecodeSpec(AttentionSpec(32, 32, 128, 128, 0.1, cache_bits=4), BF16, BF16)

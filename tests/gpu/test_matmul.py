@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 from gpu.cases import BFLOAT16, DEVICE, Layer
+from weights import with_table
 
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowTransform
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import plan
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import WeightFormat, Zero
 from qcompile.runtime.gpu.target import run
 
 HALF = torch.float16
@@ -21,7 +22,7 @@ HALF = torch.float16
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_width_and_group(bits, dtype):
     for group in (8, 32, 38, 64, 128, 200):
-        layer = Layer(LinearSpec(WeightFormat(20, 200, bits, group), dtype))
+        layer = Layer(LinearSpec(IntEncoding(20, 200, bits, group), dtype))
         for rows in (1, 7, 70):
             layer.check(layer.input(rows))
 
@@ -30,22 +31,22 @@ def test_every_width_and_group(bits, dtype):
 @pytest.mark.parametrize("zero", Zero)
 def test_every_kind_of_grid(zero, dtype):
     shapes = itertools.cycle([(1, 128, 1), (4, 64, 70), (8, 128, 3), (3, 256, 1), (8, 40, 20)])
-    for scale_dtype, table in itertools.product((HALF, torch.bfloat16, torch.float32), (False, True)):
+    for scale_dtype, kind in itertools.product((HALF, torch.bfloat16, torch.float32), (IntEncoding, with_table)):
         bits, group, rows = next(shapes)
-        layer = Layer(LinearSpec(WeightFormat(11, 300, bits, group, zero, scale_dtype, table), dtype))
+        layer = Layer(LinearSpec(kind(11, 300, bits, group, zero, scale_dtype), dtype))
         layer.check(layer.input(rows))
 
 
 @pytest.mark.parametrize(("outputs", "columns", "group"), [(1, 12, 12), (7, 192, 128), (60, 13, 5), (9, 2048, 38)])
 def test_awkward_shapes(outputs, columns, group):
-    layer = Layer(LinearSpec(WeightFormat(outputs, columns, 4, group), HALF))
+    layer = Layer(LinearSpec(IntEncoding(outputs, columns, 4, group), HALF))
     for rows in (1, 3, 17):
         layer.check(layer.input(rows))
 
 
 @pytest.mark.parametrize("regime", Regime)
 def test_gating_bias_and_residual_over_several_tiles_and_steps(regime):
-    form = WeightFormat(96 if regime.value > 4 else 32, 1152 if regime.value <= 64 else 256, 4, 128)
+    form = IntEncoding(96 if regime.value > 4 else 32, 1152 if regime.value <= 64 else 256, 4, 128)
     layer = Layer(LinearSpec(form, HALF, bias=True, activation=Activation.SILU, gated=True, residual=True))
     rows = min(regime.value, 513)
     layer.check(layer.input(rows))
@@ -56,7 +57,7 @@ def test_gating_bias_and_residual_over_several_tiles_and_steps(regime):
 @pytest.mark.parametrize("activation", Activation)
 def test_activations_hold_at_large_inputs(activation):
     for scale in (1.0, 300.0):
-        layer = Layer(LinearSpec(WeightFormat(16, 64, 8, 64), torch.float32, activation=activation), scale)
+        layer = Layer(LinearSpec(IntEncoding(16, 64, 8, 64), torch.float32, activation=activation), scale)
         layer.check(layer.input(5))
 
 
@@ -68,7 +69,7 @@ def test_activations_hold_at_large_inputs(activation):
     ],
 )
 def test_prologue(prologue):
-    layer = Layer(LinearSpec(WeightFormat(16, 600, 4, 64), HALF, prologue, bias=True))
+    layer = Layer(LinearSpec(IntEncoding(16, 600, 4, 64), HALF, prologue, bias=True))
     for rows in (1, 2):
         layer.check(layer.input(rows) * 0.5)
 
@@ -82,14 +83,14 @@ def test_float_weights(epilogue):
 
 
 def test_any_leading_axes_and_strides():
-    layer = Layer(LinearSpec(WeightFormat(7, 24, 4, 8), HALF, residual=True))
+    layer = Layer(LinearSpec(IntEncoding(7, 24, 4, 8), HALF, residual=True))
     unaligned = layer.input(3).flatten()[1:49].view(2, 24)
     for x in (layer.input(), layer.input(0), layer.input(2, 0), layer.input(3, 2).transpose(0, 1), unaligned):
         layer.check(x)
 
 
 def test_a_row_of_infinities_leaves_the_others_alone():
-    layer = Layer(LinearSpec(WeightFormat(8, 300, 4, 128), HALF))
+    layer = Layer(LinearSpec(IntEncoding(8, 300, 4, 128), HALF))
     x = layer.input(3)
     clean = layer.check(x)
     x[1] = torch.inf
@@ -99,13 +100,13 @@ def test_a_row_of_infinities_leaves_the_others_alone():
 
 @pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
 def test_outputs_past_the_range_of_float16(dtype):
-    layer = Layer(LinearSpec(WeightFormat(16, 512, 4, 128), dtype), scale=1e4)
+    layer = Layer(LinearSpec(IntEncoding(16, 512, 4, 128), dtype), scale=1e4)
     for rows in (1, 7, 70):
         assert layer.check(layer.input(rows) * 100).abs().max() > 1e6
 
 
 def test_partial_sums_may_pass_the_range_of_float16():
-    layer = Layer(LinearSpec(WeightFormat(16, 512, 8, 128), HALF), scale=0.1)
+    layer = Layer(LinearSpec(IntEncoding(16, 512, 8, 128), HALF), scale=0.1)
     for rows in (1, 7):  # codes times x reach 1e7 before they are scaled
         layer.check(layer.input(rows) * 1e4)
 
@@ -113,14 +114,14 @@ def test_partial_sums_may_pass_the_range_of_float16():
 @pytest.mark.parametrize("config", [Config(1, 4, 1, 2, 8, 8), Config(2, 16, 2, 2, 4), Config(16, 32, 2, 3, 1, 6)])
 def test_configs_that_a_tuner_may_pick(config):
     spec = LinearSpec(
-        WeightFormat(32, 4224 if config.rows == 1 else 640, 3, 64), HALF, activation=Activation.RELU, gated=True
+        IntEncoding(32, 4224 if config.rows == 1 else 640, 3, 64), HALF, activation=Activation.RELU, gated=True
     )
     layer = Layer(spec)
     layer.check(layer.input(config.rows), partial(run, spec, plan(spec, Regime.GEMV4, layer.target.platform, config)))
 
 
 def test_split_sums_give_the_same_bits_every_time():
-    layer = Layer(LinearSpec(WeightFormat(64 if DEVICE.type == "cpu" else 4096, 1024, 4, 128), HALF))
+    layer = Layer(LinearSpec(IntEncoding(64 if DEVICE.type == "cpu" else 4096, 1024, 4, 128), HALF))
     x, operands = layer.input(7).to(DEVICE), layer.operands()
     first = layer.kernel(x, operands)
     assert all(torch.equal(layer.kernel(x, operands), first) for _ in range(3 if DEVICE.type == "cpu" else 100))
@@ -128,7 +129,7 @@ def test_split_sums_give_the_same_bits_every_time():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
-@pytest.mark.parametrize("form", [WeightFormat(4096, 11008, 4, 128), WeightFormat(8512, 2048, 3, 38)])
+@pytest.mark.parametrize("form", [IntEncoding(4096, 11008, 4, 128), IntEncoding(8512, 2048, 3, 38)])
 def test_full_sized_layers(form, dtype):
     layer = Layer(LinearSpec(form, dtype))
     for rows in (1, 3, 16, 50, 300, 700):

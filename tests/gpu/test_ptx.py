@@ -14,7 +14,7 @@ from qcompile.codegen.triton.layout import planes
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.ptx import TURN, Conversion
-from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.runtime.gpu.target import run
 
 
@@ -102,7 +102,7 @@ def test_the_source_for_a_real_gpu(bits, group, zero, rows, monkeypatch):
         return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, [*data.shape]))
 
     monkeypatch.setattr(tl, "inline_asm_elementwise", inline_asm)
-    spec = LinearSpec(WeightFormat(20, 600, bits, group, zero), torch.float16)
+    spec = LinearSpec(IntEncoding(20, 600, bits, group, zero), torch.float16)
     layer = Layer(spec)
     layer.check(layer.input(rows), partial(run, spec, plan(spec, Regime.of(rows), Platform(80))))
     assert set(calls) == {2}

@@ -5,13 +5,14 @@ import itertools
 import pytest
 import torch
 from gpu.cases import BFLOAT16, DEVICE, Layer, random_weight
+from weights import same_weight, with_table
 
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, Operands, RowSpec, RowTransform
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import Platform
-from qcompile.ir.packed import WeightFormat, Zero
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.launch import launch
 
@@ -41,7 +42,7 @@ def formats(bits):
     for (zero, scale_dtype), (rows, columns, group) in zip(
         grids, [(7, 12, 12), (61, 600, 38), (1, 129, 8)], strict=True
     ):
-        yield WeightFormat(rows, columns, bits, group, zero, scale_dtype, table=bits == 4)
+        yield (with_table if bits == 4 else IntEncoding)(rows, columns, bits, group, zero, scale_dtype)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -62,23 +63,20 @@ def test_unpack_is_exact(bits, monkeypatch):
     target = TritonTarget(DEVICE)
     for form in formats(bits):
         weight = random_weight(form)[0]
-        back = target.unpack(form, target.pack(weight)).to("cpu")
-        assert back.format == form
-        for ours, theirs in zip(back.tensors(), weight.tensors(), strict=True):
-            assert ours is theirs is None or torch.equal(ours, theirs)
+        assert same_weight(target.unpack(form, target.pack(weight)), weight)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_layout_is_dense(bits):
-    form = WeightFormat(64, 1024, bits, 128)
+    form = IntEncoding(64, 1024, bits, 128)
     assert sum(tensor.nbytes for tensor in layout.pack(random_weight(form)[0])) <= 1.05 * form.nbytes
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only a host maps 5 GB without filling it")
 def test_offsets_past_two_to_the_31():
     """The last block of this weight starts past 2^31 words. Only the pages that the first tile reads are touched."""
-    small = Layer(LinearSpec(WeightFormat(64, 1024, 8, 1024, Zero.IMPLIED), torch.float16))
-    form = WeightFormat(5_000_000, 1024, 8, 1024, Zero.IMPLIED)
+    small = Layer(LinearSpec(IntEncoding(64, 1024, 8, 1024, Zero.IMPLIED), torch.float16))
+    form = IntEncoding(5_000_000, 1024, 8, 1024, Zero.IMPLIED)
     codes, scales = torch.empty(8, form.rows * 64, dtype=torch.int16), torch.empty(form.rows // 2, dtype=torch.int32)
     assert codes[-1].storage_offset() > 2**31
     codes[:, : 64 * 64], scales[:32] = small.packed

@@ -14,12 +14,12 @@ from models import relative_error
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, Operands, RowSpec, RowTransform, oracle
 from qcompile.codegen.triton.configs import Regime
 from qcompile.errors import QCompileWarning
+from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.ir.packed import PackedWeight, WeightFormat
 from qcompile.runtime.gpu import TritonTarget, launch, target
 from qcompile.runtime.target import KernelBuildError
 
-SPEC = LinearSpec(WeightFormat(16, 128, 4, 128), torch.float16, residual=True)
+SPEC = LinearSpec(IntEncoding(16, 128, 4, 128), torch.float16, residual=True)
 
 
 def checked_layer(spec):
@@ -65,7 +65,7 @@ def test_a_bad_kernel_is_replaced_with_one_warning(monkeypatch, new, cause):
 def test_good_kernels_pass_once_and_leave_the_random_state_alone(monkeypatch):
     checks, agree = [], target.require_agreement
     monkeypatch.setattr(target, "require_agreement", lambda *args: checks.append(agree(*args)))
-    gated = LinearSpec(WeightFormat(32, 64, 3, 32), torch.float16, bias=True, activation=Activation.RELU, gated=True)
+    gated = LinearSpec(IntEncoding(32, 64, 3, 32), torch.float16, bias=True, activation=Activation.RELU, gated=True)
     for spec in (gated, RowSpec(56, torch.float16, RowTransform(Norm.RMS, 1e-5, hadamard=32))):
         layer = checked_layer(spec)
         inputs, state = [layer.input(rows) for rows in (7, 9, 70)], torch.get_rng_state()
@@ -91,8 +91,8 @@ def test_a_check_waits_until_a_capture_is_over(monkeypatch):
 
 def test_an_input_is_not_rounded_unasked():
     weight = torch.randint(-127, 128, (16, 128)).index_fill(1, torch.tensor(5), 0)
-    packed = PackedWeight.pack(weight + 128, torch.ones(16, 1).half(), None, 8, 128)
-    spec, generator = LinearSpec(packed.format, torch.float16), TritonTarget(DEVICE)
+    packed = IntEncoding(16, 128, 8, 128, Zero.IMPLIED).pack(weight + 128, torch.ones(16, 1))
+    spec, generator = LinearSpec(packed.encoding, torch.float16), TritonTarget(DEVICE)
     for rows in (1, 7, 70):
         x = torch.randn(rows, 128).index_fill(1, torch.tensor(5), 2020).half()
         y = generator.build([spec])[spec](x.to(DEVICE), Operands(generator.pack(packed)))

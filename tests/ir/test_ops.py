@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
 from qcompile.ir import ops
+from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 from qcompile.ir.ops import qc
-from qcompile.ir.packed import pack_bits, unpack_bits
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -105,7 +105,8 @@ def test_learned_scales_lower_the_error_and_change_no_code(tmp_path):
         [constant_of(weight_of(x)).load() for x in q._bound.program.find(qc.linear.default)] for q in (plain, learned)
     )
     for index, (before, after) in enumerate(zip(*weights, strict=True)):
-        assert torch.equal(before.codes, after.codes) and torch.equal(before.scales, after.scales) == (index == 14)
+        kept = {name for name, x in before.tensors.items() if torch.equal(x, after.tensors[name])}
+        assert "codes" in kept and ("scales" in kept) == (index == 14)
     learned.save(tmp_path)
     assert qcompile.load(tmp_path, kernels="reference").report == learned.report
 

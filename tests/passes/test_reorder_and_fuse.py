@@ -7,7 +7,11 @@ from torch import nn
 
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.codegen.spec import LinearSpec, Norm
+from qcompile.ir.encodings import TableEncoding, Zero
 from qcompile.ir.interpreter import Placement, run
+from qcompile.ir.layers import QuantizedLayer, install
+from qcompile.ir.nodes import layers_of
+from qcompile.ir.program import Constant
 from qcompile.passes.lower import launch
 from qcompile.passes.order import FLOAT_PASSES, QUANTIZING_PASSES, run_passes
 from qcompile.passes.quantize_linears import quantize_linears
@@ -96,3 +100,17 @@ def test_only_what_is_safe_is_joined(function, kernels):
     fused = lowered(canonical(model, torch.randn(2, 8)), Placement())
     assert len(specs(fused)) == kernels
     assert error_against(model, fused, torch.randn(5, 8)) < 1e-5
+
+
+@pytest.mark.parametrize(("second", "kernels"), [((-1.0, -0.25, 0.25, 1.0), 1), ((-1.0, 0.0, 0.5, 1.0), 2)])
+def test_siblings_are_stacked_only_if_their_tables_of_levels_are_equal(second, kernels):
+    model = Function(lambda m, x: m.a(x) - m.b(x), a=nn.Linear(8, 16), b=nn.Linear(8, 16))
+    program, layers = canonical(model, torch.randn(2, 8)), []
+    for linear, levels in ((model.a, (-1.0, -0.25, 0.25, 1.0)), (model.b, second)):
+        codes, encoding = torch.randint(4, (16, 8)), TableEncoding(16, 8, 2, 8, Zero.IMPLIED, levels=levels)
+        layers.append(QuantizedLayer(Constant.of(encoding.pack(codes, torch.ones(16, 1)))))
+        linear.weight.data = torch.tensor(levels)[codes]
+    install(program, dict(zip(layers_of(program), layers, strict=True)))
+    fused = lowered(program, Placement())
+    assert error_against(model, fused, torch.randn(5, 8)) < 1e-5
+    assert len(specs(fused)) == kernels

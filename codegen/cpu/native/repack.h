@@ -4,7 +4,7 @@
 
 namespace qc {
 
-// The tensors of a `PackedWeight`, or a float weight in `codes`. Repacking reads them, and restoring fills them in.
+// The tensors of a `GroupedEncoding`, or a float weight in `codes`. Repacking reads them; restoring fills them in.
 struct Stored {
   u8 *codes, *scales, *zeros;
 };

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from qcompile.errors import QCompileError
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.shards import STORED_DTYPES, Shard, cpu_copy, fill_shards, save_shard
 from qcompile.formats.artifact.types import SizeNames, TypeRecord, decode_type
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, packed_bytes
+from qcompile.ir.encodings import ENCODINGS, Encoding, EncodingError, PackedWeight
 from qcompile.ir.program import Constant, TensorType
 from qcompile.system.progress import track
 
@@ -19,20 +19,11 @@ SHARD_BYTES = 2**29  # saving holds one shard in memory
 _CARRIED = "carried-"
 
 
-class PackedRecord(Record):
-    bits: int
-    group_size: int
-    codes: str
-    scales: str
-    zeros: str | None = None
-    table: str | None = None
-
-
 class ConstantRecord(Record):
     type: TypeRecord
     file: str
     tensor: str | None = None
-    packed: PackedRecord | None = None
+    packed: dict[str, int | str] | None = None  # "encoding", each setting's number, and each tensor's key
 
 
 class ConstantsRecord(Record):
@@ -78,9 +69,9 @@ def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) 
     """Add a constant's value to `tensors`."""
     value, type = constant.load(), SizeNames().record(constant.type)
     if isinstance(value, PackedWeight):
-        parts = value.parts()
-        tensors |= {f"{key}:{part}": cpu_copy(x, x.dtype) for part, x in parts.items()}
-        packed = PackedRecord(value.bits, value.group_size, **{part: f"{key}:{part}" for part in parts})
+        keys = {part: f"{key}:{part}" for part in value.encoding.tensor_types()}
+        tensors |= {keys[part]: cpu_copy(x, x.dtype) for part, x in value.tensors.items()}
+        packed: dict[str, int | str] = {"encoding": value.encoding.name, **value.encoding.settings, **keys}
         return ConstantRecord(type, file, packed=packed)
     if constant.type.dtype not in STORED_DTYPES.values():
         raise Malformed(f"safetensors cannot hold its dtype, {type.dtype}")
@@ -91,7 +82,7 @@ def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) 
 
 
 def read_constants(record: ConstantsRecord, shards: Mapping[str, Shard]) -> list[Constant]:
-    """Constants that read their value each time that it is asked for. Only the shards' headers are read here."""
+    """Make constants that read their value on demand. Only headers and encodings' shared tensors are read now."""
     constants = []
     for number, entry in enumerate(record.constants):
         with within(f"constant {number}"):
@@ -108,34 +99,33 @@ def _constant(record: ConstantRecord, shard: Shard) -> Constant:
         return Constant(type, lambda: shard.read(key))
     if key is not None or packed is None:
         raise Malformed("it must be either a tensor or a packed weight")
-    format = _format(packed, type, shard)
-
-    def load() -> PackedWeight:
-        keys = (packed.codes, packed.scales, packed.zeros, packed.table)
-        tensors = [None if key is None else shard.read(key) for key in keys]
-        return PackedWeight.from_tensors(tensors, format.bits, format.group_size, format.columns)
-
-    return Constant(type, load, format)
+    settings = {field: value for field, value in packed.items() if isinstance(value, int)}
+    keys = {field: value for field, value in packed.items() if isinstance(value, str)}
+    name = keys.pop("encoding", "table" if "table" in keys else "int")  # older artifacts have these two, unnamed
+    encoding = _encoding(name, settings, keys, type, shard)
+    return Constant(type, lambda: PackedWeight(encoding, {part: shard.read(x) for part, x in keys.items()}), encoding)
 
 
-def _format(packed: PackedRecord, type: TensorType, shard: Shard) -> WeightFormat:
-    """Native kernels index these tensors by the format alone, so every shape is held to it."""
-    if len(type.shape) != 2 or not all(isinstance(size, int) and size > 0 for size in type.shape):
+def _encoding(name: str, settings: dict[str, int], keys: dict[str, str], type: TensorType, shard: Shard) -> Encoding:
+    """Rebuild a weight's encoding, and check every tensor against it, since native kernels index them on trust."""
+    if (kind := ENCODINGS.get(name)) is None:
+        raise QCompileError(
+            f"The artifact {shard.path.parent} has a weight in the encoding {shown(name)}, and this qcompile knows "
+            f"only {', '.join(map(repr, ENCODINGS))}. Upgrade qcompile, or first import the module that defines it."
+        )
+    is_matrix = len(type.shape) == 2 and all(isinstance(size, int) and size > 0 for size in type.shape)
+    if not (is_matrix and type.dtype.is_floating_point):
         raise Malformed(f"a packed weight cannot be {type}")
+    if settings.keys() != set(kind.setting_names) or not keys.keys() >= set(kind.shared):
+        raise Malformed(f"the encoding {name!r} has the fields {list(kind.setting_names + kind.shared)}")
+    dtypes = {part: shard.type_of(key).dtype for part, key in keys.items()}
     rows, columns = type.shape
-    if not (1 <= packed.bits <= 8 and 1 <= packed.group_size <= columns and type.dtype.is_floating_point):
-        raise Malformed(f"a weight of {type} cannot have {packed.bits} bits in groups of {packed.group_size}")
-    scale_dtype = shard.type_of(packed.scales).dtype
-    if scale_dtype not in (torch.float16, torch.bfloat16, torch.float32):
-        raise Malformed(f"scales cannot be {scale_dtype}")
-    groups = -(-columns // packed.group_size)
-    shard.expect(packed.codes, TensorType((rows, packed_bytes(columns, packed.bits)), torch.uint8))
-    shard.expect(packed.scales, scales := TensorType((rows, groups), scale_dtype))
-    zero = Zero.IMPLIED
-    if packed.zeros is not None:
-        zero = Zero.INTEGER if shard.type_of(packed.zeros).dtype == torch.uint8 else Zero.FLOAT
-        codes = TensorType((rows, packed_bytes(groups, packed.bits)), torch.uint8)
-        shard.expect(packed.zeros, codes if zero is Zero.INTEGER else scales)
-    if packed.table is not None:
-        shard.expect(packed.table, TensorType((2**packed.bits,), torch.float32))
-    return WeightFormat(rows, columns, packed.bits, packed.group_size, zero, scale_dtype, packed.table is not None)
+    try:
+        encoding = kind.from_stored(rows, columns, settings, dtypes, {x: shard.read(keys[x]) for x in kind.shared})
+    except EncodingError as error:
+        raise Malformed(str(error)) from None
+    if keys.keys() != (types := encoding.tensor_types()).keys():
+        raise Malformed(f"its tensors are not {', '.join(types)}")
+    for part, key in keys.items():
+        shard.expect(key, TensorType(*types[part]))
+    return encoding

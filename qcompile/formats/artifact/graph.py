@@ -12,12 +12,12 @@ from torch._ops import OpOverload
 
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import arguments
-from qcompile.formats.artifact.records import Malformed, Record, within
+from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.signature import SignatureRecord, count_tensors, decode_signature, encode_signature
 from qcompile.formats.artifact.types import Count, SizeNames, TypeRecord, decode_type
 from qcompile.formats.artifact.vocabulary import ARITHMETIC, DTYPES, lookup, name_in, name_of, op_named
 from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of
-from qcompile.ir.ops import Activation, qc
+from qcompile.ir.ops import PACKED_OPS, Activation, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.verify import verify
 
@@ -133,8 +133,21 @@ def _call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], graph: fx.Gr
     op = op_named(name)
     if op in arguments.ASSERTIONS:
         args = (*args, arguments.ASSERTION_MESSAGE)
+    if op in PACKED_OPS and len(args) == 6:
+        args = _without_repeats(op, args)
     arguments.check_call(op, args, kwargs)
     return graph.call_function(op, args, kwargs), arguments.signature_of(op).results == ("Tensor",)
+
+
+def _without_repeats(op: OpOverload, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Drop what older artifacts repeat after a packed weight: its bits, its group size, and a table's columns."""
+    x, weight, bits, group_size, *rest = args
+    encoding = constant_of(weight).format if is_constant(weight) else None
+    if not encoding or encoding.settings != {"bits": bits, "group_size": group_size}:
+        raise Malformed(f"it has no packed weight of {shown(bits)} bits in groups of {shown(group_size)}")
+    if op is qc.embedding.default and rest.pop(0) != encoding.columns:
+        raise Malformed("it does not give one row of its table for each index")
+    return x, weight, *rest
 
 
 def _has_item(source: object, position: object) -> bool:

@@ -8,19 +8,21 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Site, in_source_order, packed_layer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, packed_layer, unpack
 from qcompile.formats.external.gptq import exclusions
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Skeleton, Source
-from qcompile.formats.external.words import from_words, in_float16, to_words
+from qcompile.formats.external.words import from_words, in_float16
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.encodings.bits import to_words
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 from qcompile.ir.program import Constant
 
 MARK = "qweight"
 LIMITS = Limits(
+    encodings=(IntEncoding,),
     bits=(4,),
     whole_words=True,
     one_scheme=True,
@@ -66,7 +68,7 @@ def _activation_scales(skeleton: Skeleton, sites: Mapping[str, Site]) -> dict[st
 
 
 def other_tensors(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Tensor]:
-    """transformers leaves these uninitialized if they are absent, so they are written even where all are 1."""
+    """The activation scales. They are written even if all are 1, or transformers leaves them uninitialized."""
     found = {}
     for key, name in _activation_scales(skeleton, checkpoint.sites).items():
         divisors = layer.divisors if (layer := checkpoint.layers.get(name)) else None
@@ -91,18 +93,15 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     words = tensors.take(f"{name}.{MARK}", (columns, rows // _PER_WORD), [torch.int32])
     zeros = tensors.take(f"{name}.qzeros", (groups, rows // _PER_WORD), [torch.int32])
     scales = tensors.take(f"{name}.scales", (groups, rows), FLOATS)
-
-    def load() -> PackedWeight:
-        return PackedWeight.pack(_unpacked(words.load()), scales.load().T, _unpacked(zeros.load()), _BITS, group_size)
-
-    return packed_layer(WeightFormat(rows, columns, _BITS, group_size, Zero.INTEGER, scales.type.dtype), load)
+    stored = IntEncoding(rows, columns, _BITS, group_size, Zero.INTEGER, scales.type.dtype)
+    return packed_layer(stored, lambda: stored.pack(_unpacked(words.load()), scales.load().T, _unpacked(zeros.load())))
 
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    weight = in_source_order(checkpoint.layers[name])
-    yield MARK, _packed(weight.unpacked_codes())
-    yield "qzeros", _packed(weight.zero_points())
-    yield "scales", in_float16(weight.scales, name).T
+    codes, scales, zeros = unpack(checkpoint.layers[name])
+    yield MARK, _packed(codes)
+    yield "qzeros", _packed(zeros)
+    yield "scales", in_float16(scales, name).T
 
 
 def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Source
 from qcompile.formats.external.words import by_group, flat_group_size
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.encodings import PackedWeight, TableEncoding, Zero
+from qcompile.ir.encodings.bits import unpack_bits
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, unpack_bits
 
 MARK = "weight.absmax"
 
@@ -53,7 +54,8 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     blocks, group_size = math.ceil(rows * columns / block), flat_group_size(columns, block)
     stored_as = tensors.take(name, None, (torch.uint8, *FLOATS)).type.dtype  # bytes may be viewed as floats
     packed = tensors.take(name, (math.ceil(rows * columns / 2) // stored_as.itemsize, 1))
-    table = tensors.take(f"{name}.quant_map", [2**_BITS], FLOATS)
+    levels = tuple(tensors.take(f"{name}.quant_map", [2**_BITS], FLOATS).float().tolist())
+    stored = TableEncoding(rows, columns, _BITS, group_size, Zero.IMPLIED, torch.float32, levels=levels)
     is_nested = f"{name}.nested_absmax" in tensors
     absmax = tensors.take(f"{name}.absmax", [blocks], [torch.uint8] if is_nested else FLOATS)
     if is_nested:
@@ -69,8 +71,6 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     def load() -> PackedWeight:
         pairs = packed.load().flatten().view(torch.uint8)
         codes = unpack_bits(pairs >> _BITS | pairs << _BITS, _BITS, rows * columns).view(rows, columns)
-        return PackedWeight.pack(
-            codes, by_group(scales(), rows, columns, block), None, _BITS, group_size, table.float()
-        )
+        return stored.pack(codes, by_group(scales(), rows, columns, block))
 
-    return packed_layer(WeightFormat(rows, columns, _BITS, group_size, Zero.IMPLIED, torch.float32, True), load)
+    return packed_layer(stored, load)

@@ -1,19 +1,19 @@
 """What every reader gives and every writer takes: a model's weights, under the names of its transformers class."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from qcompile.ir.encodings import Encoding, GroupedEncoding, PackedWeight
+from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, pack_bits
 from qcompile.ir.program import Constant, TensorType
 from qcompile.report import Skip
 
 
-def packed_layer(stored: WeightFormat, load: Callable[[], PackedWeight], order: Tensor | None = None) -> QuantizedLayer:
+def packed_layer(stored: Encoding, load: Callable[[], PackedWeight], order: Tensor | None = None) -> QuantizedLayer:
     """Make a layer from codes in the checkpoint's column order. `order` makes their groups contiguous."""
     weight = Constant(TensorType((stored.rows, stored.columns), torch.float32), load, stored)
     if order is None:
@@ -21,18 +21,30 @@ def packed_layer(stored: WeightFormat, load: Callable[[], PackedWeight], order: 
     return QuantizedLayer(replace(weight, load=lambda: _with_columns(load(), order)), Constant.of(order))
 
 
-def in_source_order(layer: QuantizedLayer) -> PackedWeight:
-    """The inverse of `packed_layer`: codes in the source's column order, which `g_idx` assigns to their groups."""
-    return _with_columns(layer.weight.load(), layer.order.load().argsort()) if layer.order else layer.weight.load()
+def _with_columns(weight: PackedWeight, order: Tensor) -> PackedWeight:
+    stored = weight.encoding
+    assert isinstance(stored, GroupedEncoding)
+    codes = unpack_bits(weight.tensors["codes"], stored.bits, stored.columns)
+    return weight.with_tensors(codes=pack_bits(codes.index_select(1, order), stored.bits))
+
+
+def encoding_of(layer: QuantizedLayer) -> GroupedEncoding:
+    """The encoding of a layer that has passed a format's `Limits`."""
+    assert isinstance(layer.weight.format, GroupedEncoding)
+    return layer.weight.format
+
+
+def unpack(layer: QuantizedLayer) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a layer's codes in the source's column order, its scales and its zero points."""
+    codes, scales, zeros = encoding_of(layer).unpack(layer.weight.load().tensors)
+    return codes.index_select(1, layer.order.load().argsort()) if layer.order else codes, scales, zeros
 
 
 def g_idx(layer: QuantizedLayer) -> Tensor:
-    places = layer.order.load().argsort() if layer.order else torch.arange(layer.format.columns)
-    return (places // layer.format.group_size).int()
-
-
-def _with_columns(weight: PackedWeight, order: Tensor) -> PackedWeight:
-    return replace(weight, codes=pack_bits(weight.unpacked_codes().index_select(1, order), weight.bits))
+    """The group of each of the source's columns."""
+    stored = encoding_of(layer)
+    places = layer.order.load().argsort() if layer.order else torch.arange(stored.columns)
+    return (places // stored.group_size).int()
 
 
 @dataclass(frozen=True)
@@ -57,13 +69,13 @@ class Checkpoint:
     left_out: tuple[Skip, ...] = ()
 
     def carried_linears(self) -> list[str]:
-        """A reader that does load them must know that they are float. Some match a name anywhere in another."""
+        """The carried matrices to list as float, less any whose name a reader would find within a packed layer's."""
         matrices = [name for name, x in self.carried.items() if name.endswith(".weight") and len(x.type.shape) == 2]
         names = [name.removesuffix(".weight") for name in matrices]
         return [name for name in names if not any(name in layer for layer in self.layers)]
 
     def unpacked(self, names: Iterable[str], dtype: torch.dtype) -> "Checkpoint":
-        """The same with these layers in float, rounded once to `dtype`, as any reader of their codes would do."""
+        """Dequantize these layers, rounding once to `dtype` as any reader of their codes would."""
         layers, floats = dict(self.layers), dict(self.floats)
         plain: dict[object, Constant] = {}
         for name in names:
@@ -74,6 +86,7 @@ class Checkpoint:
         return replace(self, layers=layers, floats=floats)
 
     def group_sizes(self) -> dict[str, int]:
-        """As configs state them: -1 is one group a row, unless the row is just as long as the others' groups."""
-        sizes = Counter(layer.format.group_size for layer in self.layers.values() if layer.format.groups > 1)
-        return {name: x.format.group_size if x.format.group_size in sizes else -1 for name, x in self.layers.items()}
+        """Each layer's group size as configs state it: -1 is one group a row, unless others have groups that long."""
+        encodings = {name: encoding_of(layer) for name, layer in self.layers.items()}
+        sizes = {x.group_size for x in encodings.values() if x.groups > 1}
+        return {name: x.group_size if x.group_size in sizes else -1 for name, x in encodings.items()}

@@ -12,20 +12,22 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Site, g_idx, in_source_order, packed_layer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of, g_idx, packed_layer, unpack
 from qcompile.formats.external.limits import Hazard, Limits
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.skeleton import Skeleton, Source
-from qcompile.formats.external.words import from_words, order_of, to_words, word_bytes, word_count
+from qcompile.formats.external.words import from_words, order_of, word_bytes
 from qcompile.formats.pretrained.tensors import FLOATS
 from qcompile.ir import ops
+from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
+from qcompile.ir.encodings.bits import pack_bits, to_words, word_count
 from qcompile.ir.layers import Mixing, QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 from qcompile.ir.program import Constant
 from qcompile.ir.rounding import Rounding
 
 MARK = "weight_packed"
 LIMITS = Limits(
+    encodings=(IntEncoding,),
     bits=(2, 3, 4, 5, 6, 7, 8),
     scale_dtype=None,
     positive_scales=True,
@@ -90,19 +92,19 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     weights = group.part("weights")
     is_grouped = weights.one_of("strategy", ("group", "channel")) == "group"
     group_size = weights.group_size(site.columns) if is_grouped else site.columns
-    form = WeightFormat(site.rows, site.columns, weights.one_of("num_bits", range(1, 9)), group_size)
+    form = IntEncoding(site.rows, site.columns, weights.one_of("num_bits", range(1, 9)), group_size)
     layer = (_in_bytes if _format_of(group, source.settings) == _BYTES else _in_words)(source, name, weights, form)
     return replace(layer, rounding=Rounding.of(8, None, site.columns)) if group.data.get("input_activations") else layer
 
 
-def _order(source: Source, name: str, weights: Settings, form: WeightFormat) -> Tensor | None:
+def _order(source: Source, name: str, weights: Settings, form: IntEncoding) -> Tensor | None:
     key = f"{name}.weight_g_idx"
     if key not in source.tensors and weights.data.get("actorder") not in ("group", "dynamic", True):
         return None
     return order_of(source.tensors.take(key, [form.columns], _INTEGERS).load(), form.group_size, key)
 
 
-def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) -> QuantizedLayer:
+def _in_bytes(source: Source, name: str, weights: Settings, form: IntEncoding) -> QuantizedLayer:
     tensors, grid, half = source.tensors, (form.rows, form.groups), 2 ** (weights.one_of("num_bits", range(2, 9)) - 1)
     codes = tensors.take(f"{name}.weight", (form.rows, form.columns), [torch.int8])
     scales = tensors.take(f"{name}.weight_scale", grid, FLOATS)
@@ -117,35 +119,31 @@ def _in_bytes(source: Source, name: str, weights: Settings, form: WeightFormat) 
         return values
 
     def load() -> PackedWeight:
-        return PackedWeight.pack(
-            unsigned(codes), scales.load(), unsigned(zeros) if zeros else None, form.bits, form.group_size
-        )
+        return form.pack(unsigned(codes), scales.load(), unsigned(zeros) if zeros else None)
 
     form = replace(form, zero=Zero.INTEGER if zeros else Zero.IMPLIED, scale_dtype=scales.type.dtype)
     return packed_layer(form, load, _order(source, name, weights, form))
 
 
-def _in_words(source: Source, name: str, weights: Settings, form: WeightFormat) -> QuantizedLayer:
-    tensors, rows, columns, bits, group_size = source.tensors, form.rows, form.columns, form.bits, form.group_size
+def _in_words(source: Source, name: str, weights: Settings, form: IntEncoding) -> QuantizedLayer:
+    tensors, rows, columns, bits = source.tensors, form.rows, form.columns, form.bits
     if (shape := tensors.take(f"{name}.weight_shape", [2], _INTEGERS).load().tolist()) != [rows, columns]:
         raise QCompileError(f"{name}.weight_shape is {shape}, but its config implies {[rows, columns]}")
 
     spaced = _is_spaced(source, tensors.take(f"{name}.{MARK}"), columns, bits)
     count = (lambda n: -(-n // (32 // bits))) if spaced else (lambda n: word_count(n, bits))
-    unpack = _from_spaced_words if spaced else from_words
+    decode = _from_spaced_words if spaced else from_words
     words = tensors.take(f"{name}.{MARK}", (rows, count(columns)), [torch.int32])
-    scales = tensors.take(f"{name}.weight_scale", (rows, per_row := -(-columns // group_size)), FLOATS)
+    scales = tensors.take(f"{name}.weight_scale", (rows, form.groups), FLOATS)
     zeros = None
     if not weights.get("symmetric", bool, True):
-        zeros = tensors.take(f"{name}.weight_zero_point", (count(rows), per_row), [torch.int32])
+        zeros = tensors.take(f"{name}.weight_zero_point", (count(rows), form.groups), [torch.int32])
 
     def load() -> PackedWeight:
-        codes = pack_bits(unpack(words.load(), bits, columns), bits) if spaced else word_bytes(words.load())
-        points = pack_bits(unpack(zeros.load().T, bits, rows).T, bits) if zeros else None
-        if bits == 1 and not zeros:  # here the one symmetric zero point is 1, where qcompile's own is a half
-            points = pack_bits(torch.ones(rows, per_row), bits)
-        codes = codes[:, : packed_bytes(columns, bits)].contiguous()
-        return PackedWeight(codes, scales.load(), points, None, bits, group_size, columns)
+        codes = pack_bits(decode(words.load(), bits, columns), bits) if spaced else word_bytes(words.load())
+        # At one bit this format's symmetric zero point is 1, and ours is a half, so it is stored.
+        points = decode(zeros.load().T, bits, rows).T if zeros else torch.ones(rows, form.groups)
+        return form.with_codes(codes, scales.load(), points)
 
     zero = Zero.INTEGER if zeros or bits == 1 else Zero.IMPLIED
     form = replace(form, zero=zero, scale_dtype=scales.type.dtype)
@@ -166,7 +164,7 @@ def _from_spaced_words(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _add_transforms(source: Source, group_name: str, group: Settings, layers: dict[str, QuantizedLayer]) -> None:
-    """Those at `weight_input` and `weight_output` are already in the weights. The others run with the model."""
+    """Add the transforms that run with the model. Those at `weight_input` and `weight_output` are in the weights."""
     rules = list(group.parts("apply").values())
     locations = ("input", "output", "weight_input", "weight_output", "q_attn", "k_cache")
     places = {where: [rule for rule in rules if rule.one_of("location", locations) == where] for where in locations}
@@ -222,19 +220,18 @@ def _add_transforms(source: Source, group_name: str, group: Settings, layers: di
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     layer = checkpoint.layers[name]
-    weight = in_source_order(layer)
-    scales = weight.scales.to(dtype)
-    yield "weight_scale", scales if torch.equal(scales.float(), weight.scales.float()) else weight.scales
-    if _storage(weight.bits, bool(layer.rounding)) == _BYTES:
-        half = 2 ** (weight.bits - 1)
-        yield "weight", (weight.unpacked_codes().short() - half).to(torch.int8)
-        if weight.zeros is not None:
-            yield "weight_zero_point", (weight.zero_points() - half).to(torch.int8)
+    (codes, scales, zeros), stored = unpack(layer), encoding_of(layer)
+    yield "weight_scale", scales.to(dtype) if torch.equal(scales.to(dtype).float(), scales.float()) else scales
+    if _storage(stored.bits, bool(layer.rounding)) == _BYTES:
+        half = 2 ** (stored.bits - 1)
+        yield "weight", (codes.short() - half).to(torch.int8)
+        points = (zeros - half).to(torch.int8)
     else:
-        yield MARK, to_words(weight.unpacked_codes(), weight.bits)
-        yield "weight_shape", torch.tensor([layer.format.rows, weight.columns])
-        if weight.zeros is not None:
-            yield "weight_zero_point", to_words(weight.zero_points().T, weight.bits).T
+        yield MARK, to_words(codes, stored.bits)
+        yield "weight_shape", torch.tensor(codes.shape)
+        points = to_words(zeros.T, stored.bits).T
+    if stored.zero is not Zero.IMPLIED:
+        yield "weight_zero_point", points
     if layer.order is not None:
         yield "weight_g_idx", g_idx(layer)
     for number, block in enumerate(layer.before):
@@ -254,14 +251,8 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
     schemes: dict[tuple[Any, ...], list[str]] = {}
     rotated: dict[tuple[int, Mixing], list[str]] = {}
     for name, group_size in checkpoint.group_sizes().items():
-        layer = checkpoint.layers[name]
-        key = (
-            layer.format.bits,
-            group_size,
-            layer.format.zero is Zero.IMPLIED,
-            layer.order is not None,
-            bool(layer.rounding),
-        )
+        stored = encoding_of(layer := checkpoint.layers[name])
+        key = stored.bits, group_size, stored.zero is Zero.IMPLIED, layer.order is not None, bool(layer.rounding)
         schemes.setdefault(key, []).append(name)
         for step in enumerate(layer.before):
             rotated.setdefault(step, []).append(name)

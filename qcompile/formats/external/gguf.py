@@ -10,16 +10,25 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, is_tokenizer_file
-from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.gguf_vocabulary import Vocabulary
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import in_float16
-from qcompile.ir.packed import PackedWeight, Zero, pack_bits
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, Zero
+from qcompile.ir.encodings.bits import pack_bits
 from qcompile.system.progress import track
 
 SUFFIX = ".gguf"
-LIMITS = Limits(bits=(4, 5), symmetric_bits=(8,), float_zeros=True, block=32, packs_tables=True, served=False)
+LIMITS = Limits(
+    encodings=(IntEncoding,),
+    bits=(4, 5),
+    symmetric_bits=(8,),
+    float_zeros=True,
+    block=32,
+    packs_tables=True,
+    served=False,
+)
 
 _Type, _Arch, _Tensor = gguf.GGMLQuantizationType, gguf.MODEL_ARCH, gguf.MODEL_TENSOR
 _ARCHITECTURES = {"llama": _Arch.LLAMA, "mistral": _Arch.LLAMA, "qwen2": _Arch.QWEN2, "qwen3": _Arch.QWEN3}
@@ -98,7 +107,7 @@ def write(
 
 
 def other_files(assets: Assets, *, has_vocabulary: bool) -> dict[str, bytes]:
-    """Those whose content is not in the file's metadata, such as a licence."""
+    """The source's files whose content is not in the file's metadata, such as a licence."""
     files = {name: x for name, x in assets.files.items() if name not in ("config.json", "generation_config.json")}
     return {name: x for name, x in files.items() if not (has_vocabulary and is_tokenizer_file(name))}
 
@@ -131,22 +140,23 @@ def _content(checkpoint: Checkpoint, name: str, rows: Tensor) -> tuple[gguf.GGML
     if value := checkpoint.floats.get(name):
         dtype = value.type.dtype if len(value.type.shape) > 1 and value.type.dtype in _FLOAT_TYPES else torch.float32
         return _FLOAT_TYPES[dtype], lambda: value.stored()[rows].to(dtype)
-    layer = checkpoint.layers[name.removesuffix(".weight")]
-    kind = _Type[f"Q{layer.format.bits}_{int(layer.format.zero is not Zero.IMPLIED)}"]
-    return kind, lambda: _blocks(layer.weight.load()[rows], name)
+    stored = encoding_of(layer := checkpoint.layers[name.removesuffix(".weight")])
+    kind = _Type[f"Q{stored.bits}_{int(stored.zero is not Zero.IMPLIED)}"]
+    return kind, lambda: _blocks(stored, layer.weight.load()[rows], name)
 
 
-def _blocks(weight: PackedWeight, name: str) -> Tensor:
-    """Each block is a scale, an offset if there are zero points, the codes' fifth bits if any, and their low bits."""
-    codes = weight.unpacked_codes().unflatten(1, (-1, LIMITS.block))
-    group = torch.arange(codes.shape[1]) * LIMITS.block // weight.group_size
-    numbers = [in_float16(weight.scales, name)]
-    if weight.zeros is not None:
-        numbers.append((-weight.zero_points() * weight.scales.float()).half())
+def _blocks(stored: GroupedEncoding, weight: PackedWeight, name: str) -> Tensor:
+    """Lay out blocks: a scale, an offset if there are zero points, the codes' fifth bits if any, and their low bits."""
+    codes, scales, zeros = stored.unpack(weight.tensors)
+    codes = codes.unflatten(1, (-1, LIMITS.block))
+    group = torch.arange(codes.shape[1]) * LIMITS.block // stored.group_size
+    numbers = [in_float16(scales, name)]
+    if stored.zero is not Zero.IMPLIED:
+        numbers.append((-zeros * scales.float()).half())
     parts = [x[:, group, None].contiguous().view(torch.uint8) for x in numbers]
-    if weight.bits == 8:
+    if stored.bits == 8:
         return torch.cat([*parts, codes ^ 128], -1)  # as signed bytes
-    if weight.bits == 5:
+    if stored.bits == 5:
         parts.append(pack_bits(codes >> 4, 1))
     low, high = (codes & 15).chunk(2, -1)
     return torch.cat([*parts, low | high << 4], -1)

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site, g_idx, in_source_order, packed_layer
+from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of, g_idx, packed_layer, unpack
 from qcompile.formats.external.limits import Hazard, Limits
 from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Skeleton, Source
-from qcompile.formats.external.words import from_words, in_float16, order_of, to_words, word_bytes, word_count
+from qcompile.formats.external.words import from_words, in_float16, order_of, word_bytes
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.encodings.bits import to_words, word_count
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero, pack_bits, packed_bytes
 
 MARK = "qweight"
 LIMITS = Limits(
+    encodings=(IntEncoding,),
     bits=(2, 3, 4, 8),
     whole_words=True,
     one_scheme=True,
@@ -48,7 +50,7 @@ def read(source: Source) -> dict[str, QuantizedLayer]:
 
 
 def _settings_of(source: Source, name: str) -> Settings:
-    """The first expression of `dynamic` that fits a layer overrides its settings."""
+    """A layer's settings, as overridden by the first expression of `dynamic` that matches it."""
     settings = source.settings
     for pattern, changes in settings.parts("dynamic").items():
         if not pattern.startswith("-:") and any(
@@ -80,27 +82,24 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
         return from_words(zeros.load() + to_words(torch.ones(32 // bits), bits), bits, rows).T
 
     is_symmetric = settings.get("sym", bool, True) and bool((zero_points() == 2 ** (bits - 1)).all())
-
-    def load() -> PackedWeight:
-        codes = word_bytes(words.load().T)[:, : packed_bytes(columns, bits)].contiguous()
-        points = None if is_symmetric else pack_bits(zero_points(), bits)
-        return PackedWeight(codes, scales.load().T.contiguous(), points, None, bits, group_size, columns)
-
     zero = Zero.IMPLIED if is_symmetric else Zero.INTEGER
-    return packed_layer(WeightFormat(rows, columns, bits, group_size, zero, scales.type.dtype), load, order)
+    stored = IntEncoding(rows, columns, bits, group_size, zero, scales.type.dtype)
+    return packed_layer(
+        stored, lambda: stored.with_codes(word_bytes(words.load().T), scales.load().T, zero_points()), order
+    )
 
 
 def _needs_version_2(checkpoint: Checkpoint) -> bool:
-    """Version 1 cannot hold a zero point of 0 safely, and GPTQModel refuses its asymmetric files from other tools."""
-    return any(layer.format.zero is not Zero.IMPLIED for layer in checkpoint.layers.values())
+    """Whether there are zero points. Version 1 cannot hold 0 safely, and GPTQModel refuses such files from us."""
+    return any(encoding_of(layer).zero is not Zero.IMPLIED for layer in checkpoint.layers.values())
 
 
 def layer_tensors(name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     layer = checkpoint.layers[name]
-    weight = in_source_order(layer)
-    yield MARK, to_words(weight.unpacked_codes(), weight.bits).T
-    yield "qzeros", to_words(weight.zero_points().T - int(not _needs_version_2(checkpoint)), weight.bits)
-    yield "scales", in_float16(weight.scales, name).T
+    (codes, scales, zeros), bits = unpack(layer), encoding_of(layer).bits
+    yield MARK, to_words(codes, bits).T
+    yield "qzeros", to_words(zeros.T - int(not _needs_version_2(checkpoint)), bits)
+    yield "scales", in_float16(scales, name).T
     yield "g_idx", g_idx(layer)
 
 
@@ -117,7 +116,7 @@ def config(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
     return {
         "quant_method": "gptq",
         "checkpoint_format": "gptq_v2" if is_asymmetric else "gptq",
-        "bits": next(iter(checkpoint.layers.values())).format.bits,
+        "bits": encoding_of(next(iter(checkpoint.layers.values()))).bits,
         "group_size": max(checkpoint.group_sizes().values()),
         "sym": not is_asymmetric,
         "desc_act": any(layer.order is not None for layer in checkpoint.layers.values()),

@@ -11,8 +11,8 @@ from qcompile.formats.external.settings import Settings
 from qcompile.formats.external.skeleton import Source
 from qcompile.formats.external.words import by_group, flat_group_size
 from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import PackedWeight, WeightFormat, Zero
 
 MARK = "W_q"
 
@@ -28,7 +28,7 @@ _UNUSED = (
 
 
 def check(settings: Settings) -> str:
-    """Each layer states its own settings."""
+    """Accept any config, since each layer states its own settings."""
     return MARK
 
 
@@ -58,11 +58,12 @@ def _layer(source: Source, name: str, site: Site) -> QuantizedLayer:
     words = tensors.take(f"{name}.{MARK}", shape)
     scales, zeros = (tensors.take(f"{name}.{key}", (blocks, 1), FLOATS) for key in ("scale", "zero"))
     dtype, group_size = torch.promote_types(scales.type.dtype, zeros.type.dtype), flat_group_size(columns, block)
+    stored = IntEncoding(rows, columns, bits, group_size, Zero.FLOAT, dtype)
 
     def load() -> PackedWeight:
         packed = words.load().contiguous().view(word)
         codes = torch.cat([(packed >> width * slab & (2**bits - 1)).byte() for slab in reversed(range(slabs))])
-        scale, zero = (by_group(x.load().to(dtype), rows, columns, block) for x in (scales, zeros))
-        return PackedWeight.pack(codes[:blocks].view(rows, columns), scale, zero, bits, group_size)
+        scale, zero = (by_group(x.load(), rows, columns, block) for x in (scales, zeros))
+        return stored.pack(codes[:blocks].view(rows, columns), scale, zero)
 
-    return packed_layer(WeightFormat(rows, columns, bits, group_size, Zero.FLOAT, dtype), load)
+    return packed_layer(stored, load)

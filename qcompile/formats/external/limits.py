@@ -7,16 +7,16 @@ from enum import Enum
 
 import torch
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site
+from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of
+from qcompile.ir.encodings import Encoding, Zero
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.packed import Zero
 from qcompile.ir.rounding import Rounding
 
 _SERVED_GROUPS = (32, 64, 128, -1)
 
 
 class Hazard(Enum):
-    """What a format can hold, and some of its readers ignore without a word."""
+    """A feature that a format can hold, but that some of its readers silently ignore."""
 
     G_IDX = "g_idx"
     HADAMARD = "hadamard"
@@ -30,6 +30,7 @@ class Hazard(Enum):
 
 @dataclass(frozen=True)
 class Limits:
+    encodings: tuple[type[Encoding], ...]  # any other is refused by name
     bits: tuple[int, ...]
     symmetric_bits: tuple[int, ...] = ()  # further widths, which take no zero points
     scale_dtype: torch.dtype | None = torch.float16  # None is the model's own
@@ -54,20 +55,26 @@ class Limits:
         """Why vLLM would refuse a checkpoint that the format can hold, each with the setting that it takes."""
         found, groups = dict[str, None](), checkpoint.group_sizes()
         for name, layer in checkpoint.layers.items() if self.served else ():
-            bits, widths = layer.format.bits, " or ".join(map(str, self.served_bits))
+            stored = encoding_of(layer)
+            bits, widths = stored.bits, " or ".join(map(str, self.served_bits))
             only = "only with its Humming kernels" if self.humming else "in this format"
             verb = "runs" if self.humming else "does not run"
             if bits not in self.served_bits:
                 found[f"vLLM {verb} {bits} bits {only}: use bits={widths}"] = None
             elif layer.rounding and bits < 8:
                 found[f"vLLM {verb} {bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"] = None
-            if layer.format.zero is not Zero.IMPLIED and bits not in self.served_zeros:
+            if stored.zero is not Zero.IMPLIED and bits not in self.served_zeros:
                 found[f"vLLM takes no zero points at {bits} bits in this format: use symmetric=True"] = None
             if groups[name] not in _SERVED_GROUPS:
                 found[f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"] = None
         return list(found)
 
     def problems(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
+        for name, layer in checkpoint.layers.items():
+            if (stored := layer.weight.format) and type(stored) not in self.encodings:
+                held = " or ".join(repr(encoding.name) for encoding in self.encodings)
+                yield f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Export to 'dense'"
+                return
         widths = [
             checkpoint.sites[name].columns // _shards(checkpoint.sites[name], tensor_parallel)
             for name in checkpoint.layers
@@ -78,7 +85,8 @@ class Limits:
             yield from (f"{name} {problem}" for problem in self._of_groups(layer, site, tensor_parallel, widths))
         groups = checkpoint.group_sizes()
         schemes = {
-            name: (x.format.bits, groups[name], x.format.zero, x.rounding) for name, x in checkpoint.layers.items()
+            name: (encoding_of(x).bits, groups[name], encoding_of(x).zero, x.rounding)
+            for name, x in checkpoint.layers.items()
         }
         if self.one_scheme and len({scheme[:2] for scheme in schemes.values()}) > 1:
             yield "its layers differ in bits or group size, and it has one scheme for all. Leave out overrides"
@@ -91,9 +99,7 @@ class Limits:
                 )
 
     def _of_layer(self, layer: QuantizedLayer, site: Site, tensor_parallel: int) -> Iterator[str]:
-        stored, setting = layer.format, "head_bits" if site.is_table else "bits"
-        if stored.table:
-            yield "has unevenly spaced levels, as NF4 does. Export to 'dense'"
+        stored, setting = encoding_of(layer), "head_bits" if site.is_table else "bits"
         if layer.divisors and not self.divisors:
             yield "divides its input by AWQ's act.scales, which only that format has. Export to 'awq' or 'dense'"
         if stored.bits not in self.bits + self.symmetric_bits:
@@ -132,7 +138,7 @@ class Limits:
             yield f"has {rows} x {stored.columns} weights a GPU, which do not fill 32-bit words. Add it to ignore"
 
     def _of_groups(self, layer: QuantizedLayer, site: Site, tensor_parallel: int, widths: list[int]) -> Iterator[str]:
-        stored, shards = layer.format, _shards(site, tensor_parallel)
+        stored, shards = encoding_of(layer), _shards(site, tensor_parallel)
         if stored.columns % self.block:
             yield f"has {stored.columns} inputs, which blocks of {self.block} do not tile. Add it to ignore"
         if stored.columns % shards:

@@ -20,16 +20,15 @@ from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignore
 from qcompile.formats.pretrained.loading import quantization_of
 from qcompile.formats.pretrained.source_files import folder_files
 from qcompile.formats.pretrained.tensors import FLOATS, Tensors
+from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
-from qcompile.ir.packed import PackedWeight, Zero
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.order import run_passes
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.passes.totals import count_totals
 from qcompile.report import Layer, Skip, some
-from qcompile.scheme import FLOAT_BITS, Scheme
 from qcompile.system.memory import trim_heap
 from qcompile.system.progress import progress
 
@@ -46,7 +45,7 @@ _OWN_SETTINGS = ("quantization_config", "compression_config")
 
 
 def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Assets]:
-    """`name` is what the caller called the folder."""
+    """Read the checkpoint in `folder`, which error messages call `name`."""
     try:
         with progress("Reading the checkpoint"):
             program, assets = _read(folder)
@@ -94,7 +93,7 @@ def _checked(name: str, layer: QuantizedLayer) -> QuantizedLayer:
     def load() -> PackedWeight:
         trim_heap()
         weight = layer.weight.load()
-        if not all(x.isfinite().all() for x in weight.tensors() if x is not None and x.is_floating_point()):
+        if not all(x.isfinite().all() for x in weight.tensors.values() if x.is_floating_point()):
             raise QCompileError(
                 f"The checkpoint's layer {name} has a scale or zero point that is not finite. Download it again."
             )
@@ -148,7 +147,7 @@ def _without_nan(name: str, stored: Constant) -> torch.Tensor:
 
 
 def _with_leftovers(assets: Assets, source: Source, mark: str) -> Assets:
-    """Older checkpoints hold buffers that the class now computes, and a bias of zeros for each layer that has none."""
+    """Skip, carry or refuse each unread tensor. Older checkpoints hold computed buffers, and biases of zeros."""
     model, tensors, left = source.skeleton.model, source.tensors, source.tensors.left()
     packed = tuple(name.removesuffix(mark) for name in left if name.endswith(f".{mark}"))
     skipped, carried, unexpected = defaultdict[str, list[str]](list), dict[str, Constant](), list[str]()
@@ -175,11 +174,7 @@ def _report(program: Program, method: str, layers: Mapping[str, QuantizedLayer])
         if (stored := constant_of(weight_of(node)).format) is None:
             program.report.skip(name, "the checkpoint holds it in float")
             continue
-        inputs = rounding.bits if (rounding := layers[name].rounding) else FLOAT_BITS
-        scheme = str(
-            Scheme(stored.bits, stored.group_size, symmetric=stored.zero is Zero.IMPLIED, activation_bits=inputs)
-        )
-        shown = scheme.replace("sym", "table") if stored.table else scheme
+        shown = stored.describe() + (f", A{rounding.bits} per-token" if (rounding := layers[name].rounding) else "")
         program.report.layers.append(Layer(name, (stored.rows, stored.columns), shown, f"from {method}", None))
     for name, layer in layers.items():
         program.report.rotations["online"] += len(layer.before) + len(layer.after)

@@ -21,7 +21,6 @@ from qcompile.ir.nodes import (
     EXPERTS,
     LINEARS,
     args_of,
-    bias_position,
     constant_of,
     describe,
     is_constant,
@@ -104,7 +103,7 @@ class Template:
         norms, own_norms = self._program.find(qc.norm.default), program.find(qc.norm.default)
         if [shape_of(norm)[-1] for norm in norms] != [shape_of(norm)[-1] for norm in own_norms]:
             raise NoPlaceError("the model's norms are not those of its class")
-        biases = {name: _operand(node, bias_position(node)) for name, node in layers.items() if node.target in LINEARS}
+        biases = {name: _operand(node, 2) for name, node in layers.items() if node.target in LINEARS}
         for norm, own in zip(norms, own_norms, strict=True):
             gain, shift = _operand(own, 1), _operand(own, 2)
             readers = [layer_name(linear) for linear in linears_behind(norm) or ()]

@@ -18,7 +18,7 @@ class Settings:
     path: str = "quantization_config"
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """A field without a default is required. `null` counts as absent."""
+        """Read a field of type `kind`, which is required unless it has a default. `null` counts as absent."""
         value = default if self.data.get(key) is None else self.data[key]
         if type(value) is not kind:
             raise QCompileError(f"{self.path}.{key} must be of type {kind.__name__}, not {value!r:.60}")

@@ -3,21 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.packed import pack_bits, unpack_bits
-
-
-def word_count(count: int, bits: int) -> int:
-    return -(-count * bits // 32)
-
-
-def to_words(codes: Tensor, bits: int) -> Tensor:
-    """Pack the last axis densely. A low-bit-first stream is the same in bytes and in little-endian words."""
-    packed = pack_bits(codes, bits)
-    return F.pad(packed, (0, -packed.shape[-1] % 4)).contiguous().view(torch.int32)
+from qcompile.ir.encodings.bits import unpack_bits
 
 
 def word_bytes(words: Tensor) -> Tensor:
@@ -26,7 +15,7 @@ def word_bytes(words: Tensor) -> Tensor:
 
 def from_words(words: Tensor, bits: int, count: int) -> Tensor:
     """The inverse of `to_words`, for a matrix."""
-    return unpack_bits(word_bytes(words), bits, count)[:, :count]
+    return unpack_bits(word_bytes(words), bits, count)
 
 
 def order_of(g_idx: Tensor, group_size: int, name: str) -> Tensor | None:
@@ -42,12 +31,12 @@ def order_of(g_idx: Tensor, group_size: int, name: str) -> Tensor | None:
 
 
 def flat_group_size(columns: int, block: int) -> int:
-    """Blocks of a flattened weight may run across rows. Groups of this size lie within one row and one block."""
+    """The largest group that lies within one row and within one block of the flattened weight."""
     return math.gcd(columns, block)
 
 
 def by_group(values: Tensor, rows: int, columns: int, block: int) -> Tensor:
-    """One value for each block of the flattened weight, as `[rows, groups]`."""
+    """Spread one value for each block of the flattened weight over its `[rows, groups]`."""
     size = flat_group_size(columns, block)
     return values.flatten().repeat_interleave(block // size)[: rows * columns // size].view(rows, -1)
 

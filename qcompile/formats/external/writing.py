@@ -97,7 +97,7 @@ class Format:
             return checkpoint
 
     def warn(self, checkpoint: Checkpoint, skeleton: Skeleton) -> None:
-        """Of what an export will lack, and of who will not load it."""
+        """Warn of what an export will lack, and of the tools that will not load it."""
         messages = [f"An export to {self.name!r} leaves out {x.what}: {x.why}." for x in checkpoint.left_out]
         reasons = self.limits.unserved(checkpoint) if self.limits else []
         if self.name == "awq" and awq.other_tensors(checkpoint, skeleton):

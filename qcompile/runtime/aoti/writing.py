@@ -97,6 +97,9 @@ def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
             bound = bind(bound.program, Machine(kernels=Kernels.CPP, exact_activations=bound.machine.exact_activations))
     if bound.fallback:
         raise KernelBuildError(bound.fallback)
+    for layer, kernel in bound.kernel_names.items():
+        if not kernel.startswith("cpp"):
+            raise KernelBuildError(f"{layer} runs on the {kernel}. Use save")
     return bound
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout
 from qcompile.codegen.cpu.source import NATIVE
-from qcompile.ir.packed import Zero
+from qcompile.ir.encodings import Zero
 from qcompile.runtime import openmp
 from qcompile.runtime.cpu.toolchain import Toolchain
 from qcompile.runtime.target import KernelBuildError
@@ -79,7 +79,7 @@ def thread_count() -> int:
 
 
 def require_memory(done: bool) -> None:
-    """Takes the result of an entry point that allocates a workspace."""
+    """Raise `MemoryError` if an entry point reports that it could not allocate its workspace."""
     if not done:
         raise MemoryError("a CPU kernel could not allocate its workspace")
 

@@ -12,9 +12,9 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
+from qcompile.ir.encodings.bits import packed_bytes
 from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
 from qcompile.ir.ops import Activation, aten, qc
-from qcompile.ir.packed import packed_bytes
 from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage
 from qcompile.runtime.cpu.instructions import BLOCK, Code, Heads, Instruction, Operand
 from qcompile.runtime.cpu.kernel import CppKernel

@@ -2,14 +2,14 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.layout import FLOAT_TYPES, Layout, layout_of
+from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Layout, layout_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
 from qcompile.codegen.spec import (
     GATE_ALIGNMENT,
@@ -20,8 +20,9 @@ from qcompile.codegen.spec import (
     RowSpec,
     Weight,
     format_of,
+    is_readable,
 )
-from qcompile.ir.packed import PackedWeight, Zero, packed_bytes
+from qcompile.ir.encodings import PackedWeight
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import (
     address,
@@ -52,6 +53,9 @@ class CppTarget:
     def _library(self) -> ctypes.CDLL:
         return shared_library(Toolchain.find(self._isa))
 
+    def reads(self, weight_format: Format) -> bool:
+        return is_readable(weight_format, ENCODINGS)
+
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
         self._pack_into(repacked, weight)
@@ -64,33 +68,27 @@ class CppTarget:
         return (repacked,)
 
     def _pack_into(self, repacked: Tensor, weight: Weight) -> None:
-        tensors = [weight, None, None, None] if isinstance(weight, Tensor) else weight.tensors()
-        *stored, table = (None if tensor is None else tensor.detach().cpu().contiguous() for tensor in tensors)
-        if table is not None:
-            repacked[: 4 * len(table)] = table.float().view(torch.uint8)
-        self._repack(layout_of(format_of(weight)), stored, repacked, restore=False)
+        tensors = {"codes": weight} if isinstance(weight, Tensor) else weight.tensors
+        tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        if (table := tensors.get("table")) is not None:
+            repacked[: table.nbytes] = table.view(torch.uint8)
+        self._repack(layout_of(format_of(weight)), tensors, repacked, restore=False)
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
         layout, repacked = layout_of(weight_format), stored[0].contiguous()
-
-        def empty(columns: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(layout.rows, columns, dtype=dtype, device="cpu")
-
         if isinstance(weight_format, FloatFormat):
-            weight = empty(layout.columns, layout.dtype)
-            self._repack(layout, [weight, None, None], repacked, restore=True)
+            weight = torch.zeros(layout.rows, layout.columns, dtype=layout.dtype, device="cpu")
+            self._repack(layout, {"codes": weight}, repacked, restore=True)
             return weight
-        bits, groups, zeros = layout.bits, weight_format.groups, None
-        codes, scales = empty(packed_bytes(layout.columns, bits), torch.uint8), empty(groups, layout.dtype)
-        if layout.zero is not Zero.IMPLIED:
-            integer = layout.zero is Zero.INTEGER
-            zeros = empty(packed_bytes(groups, bits), torch.uint8) if integer else empty(groups, layout.dtype)
-        self._repack(layout, [codes, scales, zeros], repacked, restore=True)
-        table = repacked[: 4 * 2**bits].clone().view(torch.float32) if weight_format.table else None
-        return PackedWeight(codes, scales, zeros, table, bits, layout.group_size, layout.columns)
+        types = weight_format.tensor_types()
+        tensors = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in types.items()}
+        if (table := tensors.get("table")) is not None:
+            table.view(torch.uint8).copy_(repacked[: table.nbytes])
+        self._repack(layout, tensors, repacked, restore=True)
+        return PackedWeight(weight_format, tensors)
 
-    def _repack(self, layout: Layout, stored: Sequence[Tensor | None], repacked: Tensor, *, restore: bool) -> None:
-        pointers = (ctypes.c_void_p * 3)(*map(address, stored))
+    def _repack(self, layout: Layout, tensors: Mapping[str, Tensor], repacked: Tensor, *, restore: bool) -> None:
+        pointers = (ctypes.c_void_p * 3)(*(address(tensors.get(name)) for name in ("codes", "scales", "zeros")))
         require_memory(
             self._library.qc_repack(native_layout(layout), pointers, repacked.data_ptr(), restore, thread_count())
         )

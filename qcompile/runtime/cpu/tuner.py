@@ -22,7 +22,7 @@ _TURNS = 7
 
 
 def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
-    """The kernel with its tiling. `binaries` are the files that it runs, whose names stand for their source."""
+    """Give the kernel its tiling. The names of its `binaries` identify their source in the cache of tuned results."""
     spec, processor = kernel.spec, torch.cpu.get_capabilities()
     if not isinstance(spec, LinearSpec):
         return kernel
@@ -37,7 +37,7 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
 
 
 def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:
-    """Settles one field at a time, each at the numbers of rows where it matters."""
+    """Time the alternatives for one field at a time, each at the numbers of rows where it matters."""
     rows, columns = spec.weight.rows, spec.weight.columns
     weight = zeroed_pages(layout_of(spec.weight).nbytes, huge=True).zero_()
     with torch.device("cpu"):

@@ -25,7 +25,7 @@ def is_interpreted() -> bool:
 
 
 def platform_of(device: torch.device) -> Platform:
-    """Raises `KernelBuildError` if Triton cannot run there."""
+    """Identify the GPU, or raise `KernelBuildError` if Triton cannot run on `device`."""
     if is_interpreted():
         return Platform()
     if device.type != "cuda":
@@ -71,7 +71,7 @@ def launch(source: Source, grid: tuple[int, ...], arguments: Mapping[str, Any]) 
 
 
 def aligned(x: Tensor) -> Tensor:
-    """Contiguous from a multiple of 16 bytes. For anything else Triton would compile a kernel that nobody checked."""
+    """Make `x` contiguous and 16-byte aligned. For anything else Triton would compile another, unchecked kernel."""
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 

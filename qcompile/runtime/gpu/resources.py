@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qcompile.codegen.spec import KernelSpec
+from qcompile.codegen.spec import KernelSpec, RowSpec, is_readable
 from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.layout import ENCODINGS
 from qcompile.codegen.triton.plan import Stage, plan
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.source import Source
@@ -40,10 +41,11 @@ class KernelResources:
 
 
 def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResources]:
-    """Build every kernel of every regime of `specs` for `arch`, such as "sm_90"."""
+    """Build every kernel of every regime of `specs` for `arch`, such as "sm_90". An encoding may have none."""
     if arch not in _ARCHITECTURES:
         raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(_ARCHITECTURES)}.")
     platform = _ARCHITECTURES[arch]
+    specs = [spec for spec in specs if isinstance(spec, RowSpec) or is_readable(spec.weight, ENCODINGS)]
     stages = (stage for spec in dict.fromkeys(specs) for regime in Regime for stage in plan(spec, regime, platform))
     return measure(list(dict.fromkeys(stage.source for stage in stages if isinstance(stage, Stage))), platform)
 

@@ -17,6 +17,7 @@ from qcompile.codegen.spec import (
     Operands,
     RowSpec,
     Weight,
+    is_readable,
     output_type,
 )
 from qcompile.codegen.triton import layout
@@ -32,19 +33,24 @@ _FEWEST_CHECKED_ROWS = 16
 
 
 class TritonTarget(Stacking):
-    """Raises `KernelBuildError` if Triton cannot run on `device`."""
+    """The Triton generator for one device. Raises `KernelBuildError` if Triton cannot run there."""
 
     def __init__(self, device: torch.device | str) -> None:
         self.device = torch.device(device)
         self.platform = platform_of(self.device)
         self.checks_first_use = not is_interpreted()
 
+    def reads(self, weight_format: Format) -> bool:
+        return is_readable(weight_format, layout.ENCODINGS)
+
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         moved = weight.to(self.device)
         return (moved.contiguous(),) if isinstance(moved, Tensor) else layout.pack(moved)
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
-        return stored[0] if isinstance(weight_format, FloatFormat) else layout.unpack(weight_format, stored)
+        if isinstance(weight_format, FloatFormat):
+            return stored[0]
+        return layout.unpack(layout.grouped(weight_format), stored)
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         if is_interpreted() and any(spec.dtype == torch.bfloat16 for spec in specs):
@@ -102,7 +108,7 @@ class TritonKernel:
 
     @torch.no_grad()
     def _check(self, regime: Regime, operands: Operands) -> None:
-        """On this layer's own weights, but on random inputs: the caller's might be zeros."""
+        """Compare with the oracle on this layer's weights. The inputs are random, since the caller's might be zeros."""
         spec, stages, device = self._spec, self._plan(regime), self._target.device
         tallest = max((stage.rows for stage in stages if isinstance(stage, Stage)), default=1)
         rows = max(_FEWEST_CHECKED_ROWS, tallest) + 3  # whole tiles and a part of one
@@ -125,7 +131,7 @@ class TritonKernel:
 
 
 def _ties(spec: KernelSpec) -> float:
-    """An input near the middle of two codes may fall on either side. This is what that can do to a result."""
+    """The extra error to allow because an input midway between two codes may be rounded to either."""
     if isinstance(spec, EmbeddingSpec):
         return 0.0
     if (rounding := (spec.transform if isinstance(spec, RowSpec) else spec.prologue).rounding) is None:
@@ -142,7 +148,7 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sor
     arguments: dict[str, object] = {"rows": rows}
     arguments |= {name: aligned(value) for name, value in operands._asdict().items() if isinstance(value, Tensor)}
     if not isinstance(spec, RowSpec) and not isinstance(spec.weight, FloatFormat):
-        arguments |= zip(layout.tensor_types(spec.weight), operands.weight, strict=True)
+        arguments |= zip(layout.tensor_types(layout.grouped(spec.weight)), operands.weight, strict=True)
 
     y = aligned(x.long() if isinstance(spec, EmbeddingSpec) else x.to(dtype))
     slots, order, height = rows, None, rows

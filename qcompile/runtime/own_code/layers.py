@@ -13,7 +13,17 @@ from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.own_code.parts import settings_digest
 from qcompile.frontend.own_code.survey import unwritable
 from qcompile.ir.interpreter import Placement, run
-from qcompile.ir.nodes import EMBEDDINGS, EXPERTS, args_of, constant_of, replace_node, shape_of, type_of, weight_of
+from qcompile.ir.nodes import (
+    EMBEDDINGS,
+    EXPERTS,
+    args_of,
+    constant_of,
+    expert_count,
+    replace_node,
+    shape_of,
+    type_of,
+    weight_of,
+)
 from qcompile.ir.ops import qc
 from qcompile.ir.split_model import WeightUse
 from qcompile.runtime.bind import Bound
@@ -31,7 +41,7 @@ class PackedOps:
     def add(self, use: WeightUse, bound: Callable[[], Bound]) -> None:
         layer = use.program.outputs[0]
         rows, columns = shape_of(weight_of(layer))
-        stack = (args_of(layer)[5],) if layer.target in EXPERTS else ()
+        stack = (expert_count(layer),) if layer.target in EXPERTS else ()
         matrix = rows // max(stack, default=1), columns
         self.shape, self.dtype = (*stack, *matrix[:: -1 if use.is_transposed else 1]), type_of(weight_of(layer)).dtype
         self._weight_uses[None if layer.target in EMBEDDINGS else use.is_transposed] = use, bound

@@ -1,0 +1,17 @@
+"""The ways to store a quantized weight, one class for each. Importing a class is what makes it known."""
+
+from qcompile.ir.encodings.base import ENCODINGS, Encoding, EncodingError, PackedWeight
+from qcompile.ir.encodings.grouped import GroupedEncoding, Zero
+from qcompile.ir.encodings.integer import IntEncoding
+from qcompile.ir.encodings.table import TableEncoding
+
+__all__ = [
+    "ENCODINGS",
+    "Encoding",
+    "EncodingError",
+    "GroupedEncoding",
+    "IntEncoding",
+    "PackedWeight",
+    "TableEncoding",
+    "Zero",
+]

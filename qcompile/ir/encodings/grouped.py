@@ -1,0 +1,92 @@
+"""What integers and tables of levels have in common: `w = scale * (level(code) - zero)`, in groups along each row."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qcompile.ir.encodings.base import Encoding, EncodingError, PackedWeight, Tensors, TensorTypes
+from qcompile.ir.encodings.bits import pack_bits, packed_bytes, unpack_bits
+
+
+class Zero(Enum):
+    """How a weight stores its zero points."""
+
+    IMPLIED = "implied"  # none is stored: see `implied_zero`
+    INTEGER = "integer"  # codes of the weight's own bit width, packed like them
+    FLOAT = "float"  # in the scales' type
+
+
+@dataclass(frozen=True)
+class GroupedEncoding(Encoding):
+    """Densely packed `codes [N, K]`, with `scales`, which may be negative, and `zeros` for `[N, G]` groups."""
+
+    setting_names = ("bits", "group_size")
+
+    bits: int
+    group_size: int  # at most K; the last group of a row may be short
+    zero: Zero = Zero.INTEGER
+    scale_dtype: torch.dtype = torch.float16
+
+    @property
+    @abstractmethod
+    def implied_zero(self) -> float:
+        """The zero point under `Zero.IMPLIED`."""
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // self.group_size)
+
+    def tensor_types(self) -> TensorTypes:
+        types: TensorTypes = {
+            "codes": ((self.rows, packed_bytes(self.columns, self.bits)), torch.uint8),
+            "scales": ((self.rows, self.groups), self.scale_dtype),
+        }
+        if self.zero is not Zero.IMPLIED:
+            packed = (self.rows, packed_bytes(self.groups, self.bits)), torch.uint8
+            types["zeros"] = packed if self.zero is Zero.INTEGER else types["scales"]
+        return types
+
+    @classmethod
+    def from_stored(
+        cls, rows: int, columns: int, settings: Mapping[str, int], dtypes: Mapping[str, torch.dtype], shared: Tensors
+    ) -> Self:
+        bits, group_size, scale_dtype = settings["bits"], settings["group_size"], dtypes.get("scales")
+        if not (1 <= bits <= 8 and 1 <= group_size <= columns):
+            raise EncodingError(f"a weight of {columns} columns cannot have {bits} bits in groups of {group_size}")
+        if scale_dtype is None or scale_dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            raise EncodingError(f"scales cannot be {scale_dtype}")
+        zero = {None: Zero.IMPLIED, torch.uint8: Zero.INTEGER}.get(dtypes.get("zeros"), Zero.FLOAT)
+        return cls(rows, columns, bits, group_size, zero, scale_dtype)
+
+    def pack(self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
+        """Make a weight from codes `[N, K]`, and scales and zero points `[N, G]`. Implied zero points are ignored."""
+        return self.with_codes(pack_bits(codes, self.bits), scales, zeros)
+
+    def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
+        """`pack`, for codes that are in bytes already. Padding at the end of their rows is dropped."""
+        tensors = {"codes": packed[:, : packed_bytes(self.columns, self.bits)], "scales": scales.to(self.scale_dtype)}
+        if self.zero is not Zero.IMPLIED:
+            assert zeros is not None
+            tensors["zeros"] = zeros.to(self.scale_dtype) if self.zero is Zero.FLOAT else pack_bits(zeros, self.bits)
+        return PackedWeight(self, {name: x.contiguous() for name, x in tensors.items()})
+
+    def unpack(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
+        """The inverse of `pack`: uint8 codes, the scales, and float32 zero points however they are stored."""
+        scales, zeros = tensors["scales"], tensors.get("zeros")
+        if zeros is None:
+            zeros = torch.full_like(scales, self.implied_zero, dtype=torch.float32)
+        elif self.zero is Zero.INTEGER:
+            zeros = unpack_bits(zeros, self.bits, self.groups)
+        return unpack_bits(tensors["codes"], self.bits, self.columns), scales, zeros.float()
+
+    def scaled(self, levels: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+        """Return `scale * (level - zero)` in float32, for `levels [N, K]`."""
+        groups = F.pad(levels, (0, -self.columns % self.group_size)).unflatten(1, (-1, self.group_size))
+        groups = groups if zeros is None else groups - zeros[..., None]
+        return (groups * scales.float()[..., None]).flatten(1)[:, : self.columns]
