@@ -2,9 +2,9 @@
 
 import math
 import unicodedata
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.types import RANK_LIMIT, Count, SizeName, SizeNames
@@ -61,17 +61,14 @@ class SignatureRecord(Record):
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
-    return SignatureRecord(
-        signature.positional,
-        _encode_structure(signature.arguments),
-        tuple(_encode_input(x, sizes) for x in signature.inputs),
-        _encode_structure(signature.result),
-        encode_language_model(signature.language_model),
-        signature.attributes,
-        signature.documents,
-        signature.token_types,
-        signature.defaulted,
-    )
+    """Describe a signature as a record. Plain fields are copied by name, so a new one is never silently dropped."""
+    encoded: dict[str, Any] = {
+        "arguments": _encode_structure(signature.arguments),
+        "inputs": tuple(_encode_input(x, sizes) for x in signature.inputs),
+        "result": _encode_structure(signature.result),
+        "language_model": encode_language_model(signature.language_model),
+    }
+    return SignatureRecord(**vars(signature) | encoded)
 
 
 def decode_signature(record: SignatureRecord) -> Signature:
@@ -85,17 +82,9 @@ def decode_signature(record: SignatureRecord) -> Signature:
     takes_tokens = len(inputs) == 3 and all(len(x.shape) == 2 and not x.dtype.is_floating_point for x in inputs)
     if record.language_model and not (takes_tokens and result.kind is Kind.TENSOR):
         raise Malformed("a language model must map three inputs of tokens to its logits")
-    return Signature(
-        record.positional,
-        arguments,
-        inputs,
-        result,
-        decode_language_model(record.language_model),
-        record.attributes,
-        record.documents,
-        record.token_types,
-        record.defaulted,
-    )
+    limits = decode_language_model(record.language_model)
+    decoded: dict[str, Any] = {"arguments": arguments, "inputs": inputs, "result": result, "language_model": limits}
+    return Signature(**structs.asdict(record) | decoded)
 
 
 def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord | None:
