@@ -22,10 +22,11 @@ from qcompile.passes.analysis import Port
 Transform = Callable[[Tensor], Tensor]
 """Maps `[..., blocks, copies, width]` to the same shape."""
 
-_SLAB = 1 << 20  # elements that are changed at a time, so that a large weight has no large temporaries
+_CHUNK = 1 << 20  # elements that are changed at a time, so that a large weight has no large temporaries
 
 
 def along(axis: int, index: Tensor, transform: Transform) -> Transform:
+    """Lift `transform` to a whole tensor, in which the space's channels lie at `index` along `axis`."""
     is_whole = torch.equal(index.flatten(), torch.arange(index.numel()))
 
     def on_rows(rows: Tensor) -> Tensor:
@@ -37,11 +38,11 @@ def along(axis: int, index: Tensor, transform: Transform) -> Transform:
 
     def apply(value: Tensor) -> Tensor:
         rows = value.movedim(axis, -1)
-        if value.ndim != 2 or value.numel() <= _SLAB or torch.is_grad_enabled():
+        if value.ndim != 2 or value.numel() <= _CHUNK or torch.is_grad_enabled():
             return on_rows(rows).movedim(-1, axis).contiguous()
-        result, step = value.new_empty(value.shape), -(-_SLAB // rows.shape[1])
-        for slab, place in zip(rows.split(step), result.movedim(axis, -1).split(step), strict=True):
-            place.copy_(on_rows(slab))
+        result, step = value.new_empty(value.shape), -(-_CHUNK // rows.shape[1])
+        for chunk, place in zip(rows.split(step), result.movedim(axis, -1).split(step), strict=True):
+            place.copy_(on_rows(chunk))
         return result
 
     return apply

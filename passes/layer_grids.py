@@ -1,6 +1,6 @@
 """Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides`, applied."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torch.fx import Node
@@ -18,6 +18,7 @@ from qcompile.ir.nodes import (
     constant_of,
     is_layer,
     layer_name,
+    reachable,
     shape_of,
     type_of,
     weight_of,
@@ -120,24 +121,16 @@ def routers(program: Program) -> set[Node]:
 
 def _choosing_layers(ranking: Node) -> set[Node]:
     """Where experts are separate linears: a ranking routes if its result meets as many other layers as it ranks."""
-    after = _reached([ranking], lambda node: (user for user in node.users if user.op != "output"))
-    before, met = (_reached(nodes, lambda node: node.all_input_nodes) for nodes in ([ranking], after))
+    after = reachable([ranking], lambda node: (user for user in node.users if user.op != "output"))
+    before, met = reachable([ranking]), reachable(after)
     others = sum(map(is_layer, met - before))
     ranked = shape_of(args_of(ranking)[0])
     return {x for x in _last_linears([ranking]) if is_layer(x) and (n := shape_of(x)[-1]) in ranked and n <= others}
 
 
 def _last_linears(nodes: Iterable[Node]) -> set[Node]:
-    reached = _reached(nodes, lambda x: () if is_layer(x) or x.target is aten.sym_size.int else x.all_input_nodes)
+    reached = reachable(nodes, lambda x: () if is_layer(x) or x.target is aten.sym_size.int else x.all_input_nodes)
     return {node for node in reached if node.target in LINEARS}
-
-
-def _reached(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    pending = list(seen := set(start))
-    while pending:
-        pending += (unseen := set(neighbours(pending.pop())) - seen)
-        seen |= unseen
-    return seen
 
 
 def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:

@@ -1,7 +1,8 @@
 """The one error and the one warning that qcompile shows to its users."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class QCompileError(Exception):
@@ -9,20 +10,29 @@ class QCompileError(Exception):
 
 
 class NotCapturedError(QCompileError):
-    """The original may take this call, but its graph does not."""
+    """A call that the original model may accept, but that its captured graph does not cover."""
 
 
 class QCompileWarning(UserWarning):
     """The result is right, but slower or less accurate than it could be."""
 
 
+@contextmanager
+def located_at(place: str) -> Iterator[None]:
+    """Start the message of any `QCompileError` raised in the block with `place`."""
+    try:
+        yield
+    except QCompileError as error:
+        raise QCompileError(f"{place}: {error}") from error
+
+
 def first_line(error: BaseException) -> str:
-    """Of another library's error, to quote in one of ours."""
+    """The first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0]
 
 
 def with_hub_hint(error: BaseException) -> str:
-    """Of an error in loading, on one line. The hub says how to get access in its later lines, or in the cause."""
+    """A loading error on one line, with the hub's advice on access, which comes in later lines or in the cause."""
     text, cause = f"{_one_line(error):.600}", error
     while not hasattr(cause, "server_message") and cause.__cause__:  # as the hub client's HTTP errors have
         cause = cause.__cause__

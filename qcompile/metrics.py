@@ -54,7 +54,7 @@ def _logits(model: LanguageModel, row: Tensor) -> Tensor:
 
 
 def _sums(expected: Tensor, actual: Tensor, following: Tensor) -> Tensor:
-    """For logits `[L, V]`, and the tokens that follow each position, which at the end of a row are one fewer."""
+    """Sum KL, agreements and both losses over logits `[L, V]`. `following` are the L, or L - 1, next tokens."""
     p, q = expected.float().log_softmax(-1), actual.float().log_softmax(-1)
     kl = torch.where(p == -math.inf, 0.0, p.exp() * (p - q)).sum(-1)
     losses = (-log_probabilities.gather(1, following[:, None]) for log_probabilities in (q, p))

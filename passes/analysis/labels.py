@@ -1,8 +1,10 @@
-"""Channels, the ties between them, and the spaces that they make.
+"""Track which channels of a graph are the same, and group them into spaces.
 
 Each tensor has *labels*: an integer tensor that broadcasts to it and names the channel of each element. It has size 1
-along batch and position. Tied labels are one channel. Two channels may be mixed or swapped only if every op treats them
-alike, so each channel sums a random mark from every place that it occurs in, and channels with equal sums form a space.
+along batch and position. Labels are *tied* when they must be one channel, as for the two operands of a sum.
+
+Two channels may be mixed or swapped only if every op treats them alike. To find those, each channel is hashed: it sums
+a random *mark* from every place that it occurs in, and channels with equal sums form a *space*.
 """
 
 from dataclasses import dataclass, field
@@ -47,7 +49,7 @@ class Role(Enum):
 
 
 class Channels:
-    """What the rules have recorded of one graph."""
+    """The labels, ties and marks that the rules record for one graph."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -71,11 +73,11 @@ class Channels:
         self.mark(labels)
 
     def mark(self, labels: Tensor) -> None:
-        """These channels meet an op that others do not."""
+        """Record that these channels meet an op that the others do not."""
         self._marks.append((labels.flatten(), self._random(()).expand(labels.numel())))
 
     def separate(self, labels: Tensor, axes: list[int]) -> None:
-        """Channels at different places along `axes` are treated differently, as heads are by attention."""
+        """Keep channels at different places along `axes` in different blocks, as attention does with heads."""
         cells = self._random([size if axis in axes else 1 for axis, size in enumerate(labels.shape)])
         self._cells.append((labels.flatten(), cells.expand_as(labels).flatten()))
 

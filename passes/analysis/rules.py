@@ -1,7 +1,7 @@
-"""For each op and each kind of change, the labels of its result, given those of its inputs.
+"""One rule for each op: the channel labels of its result, given those of its inputs and the kind of change.
 
-A rule gives `None` where the op does not commute with the change. Such an op, like one with no rule, pins all that it
-touches, so an unknown model loses a rewrite and never its function.
+A rule gives `None` where the op does not commute with the change. Such an op, like one with no rule, *pins* the
+channels that it touches: they may not change. So an unknown op costs an optimization, and never correctness.
 """
 
 import functools
@@ -57,10 +57,10 @@ class _Trace:
             self.channels.note(Role.PIN, by, self.labels[x])
 
     def of(self, x: Node, like: Node | None = None) -> Tensor:
-        """The labels of `x`, with as many axes as `like`. A constant writes its own, from its first such use."""
+        """The labels of `x`, with as many axes as `like`. A constant gets new labels on its first use."""
         if x not in self.labels:
-            is_free = type_of(x).dtype.is_floating_point and constant_of(x) not in self.shared
-            self.labels[x] = self.channels.fresh(x, Role.WRITER if is_free and len(x.users) == 1 else Role.PIN)
+            is_rewritable = type_of(x).dtype.is_floating_point and constant_of(x) not in self.shared
+            self.labels[x] = self.channels.fresh(x, Role.WRITER if is_rewritable and len(x.users) == 1 else Role.PIN)
         return self.labels[x][(None,) * (len(shape_of(like or x)) - len(shape_of(x)))]
 
 
@@ -87,7 +87,7 @@ def trace(program: Program, change: Change) -> Channels:
 
 
 def _shared(program: Program, change: Change) -> set[Constant]:
-    """A rotation may untie a table from its head, and the report says so. Nothing else is untied."""
+    """The constants with several uses, which must not change. Only a rotation may untie a table from its head."""
     uses = [(constant_of(node), user) for node in program.graph.nodes if is_constant(node) for user in node.users]
     counts = Counter((constant, change is Change.ROTATION and user.target in EMBEDDINGS) for constant, user in uses)
     return {constant for (constant, _), count in counts.items() if count > 1}
@@ -97,7 +97,7 @@ def linears_behind(node: Node) -> list[Node] | None:
     """The float linears and experts that read the rows of `node`, if nothing else does."""
     found = []
     for user in node.users:
-        if user.target in FLOAT_PRODUCTS and _is_free_layer(user) and user.args[0] is node:
+        if user.target in FLOAT_PRODUCTS and _is_rewritable_layer(user) and user.args[0] is node:
             found.append(user)
             continue
         picks_rows = user.target in (aten.slice.Tensor, aten.select.int) and args_of(user)[1] not in _last_axis(node)
@@ -117,7 +117,7 @@ def _is_float(node: Node) -> bool:
     return type_of(node).dtype.is_floating_point
 
 
-def _is_free_layer(node: Node) -> bool:
+def _is_rewritable_layer(node: Node) -> bool:
     if not (is_layer(node) and _is_float(node)):
         return False
     return (bias := bias_of(node)) is None or (is_constant(bias) and shape_of(bias) == shape_of(node)[-1:])
@@ -128,12 +128,11 @@ def _leading(labels: Tensor) -> list[int]:
 
 
 def _layer(state: _Trace, node: Node) -> Tensor | None:
-    """Any change folds into a float weight. A packed linear can only have its rows reordered."""
-    if not _is_free_layer(node) or constant_of(weight_of(node)) in state.shared:
+    """The rule for a layer. Any change folds into a float weight, but a packed linear can only be reordered."""
+    if not _is_rewritable_layer(node) or constant_of(weight_of(node)) in state.shared:
         return None
-    if constant_of(weight_of(node)).format and (
-        state.change is not Change.PERMUTATION or node.target in EMBEDDINGS + EXPERTS
-    ):
+    reorders_a_linear = state.change is Change.PERMUTATION and node.target not in EMBEDDINGS + EXPERTS
+    if constant_of(weight_of(node)).format and not reorders_a_linear:
         return None
     if node.target in PRODUCTS:
         _read(state, node)
@@ -142,9 +141,8 @@ def _layer(state: _Trace, node: Node) -> Tensor | None:
 
 def _read(state: _Trace, node: Node) -> None:
     labels = state.of(x := args_of(node)[0])
-    state.channels.note(
-        Role.READER, node, state.channels.collapse(labels, _leading(labels)).flatten().expand(shape_of(x)[-1])
-    )
+    row = state.channels.collapse(labels, _leading(labels)).flatten()
+    state.channels.note(Role.READER, node, row.expand(shape_of(x)[-1]))
 
 
 def _permute_channels(state: _Trace, node: Node) -> Tensor | None:
@@ -189,11 +187,11 @@ def _pointwise(state: _Trace, node: Node) -> Tensor | None:
     if state.change is not Change.PERMUTATION or not shape_of(node):
         return None
     wide = [x for x in tensor_inputs(node) if shape_of(x)[-1:] == shape_of(node)[-1:]]
-    return _beside(state, node, wide) if wide else None
+    return _tie_operands(state, node, wide) if wide else None
 
 
-def _beside(state: _Trace, node: Node, followed: list[Node]) -> Tensor:
-    """Tie the `followed` operands and pin the others, which also set apart the places where they differ."""
+def _tie_operands(state: _Trace, node: Node, followed: list[Node]) -> Tensor:
+    """Tie the `followed` operands and pin the others. Channels are separated along the axes where those vary."""
     labels = state.channels.tie(*(state.of(x, node) for x in followed))
     for other in (x for x in tensor_inputs(node) if x not in followed):
         state.pin(other, node)
@@ -216,13 +214,13 @@ def _activation(state: _Trace, node: Node) -> Tensor | None:
 def _sum(state: _Trace, node: Node) -> Tensor | None:
     operands = node.args[:2]
     if all(is_tensor(x) and shape_of(x)[-1:] == shape_of(node)[-1:] for x in operands) and shape_of(node):
-        return _beside(state, node, list(operands))  # type: ignore[arg-type]
+        return _tie_operands(state, node, list(operands))  # type: ignore[arg-type]
     return _pointwise(state, node)
 
 
 def _product(state: _Trace, node: Node) -> Tensor | None:
     """A product is linear in each factor, and a quotient in its first. A rotation needs the other to be one number."""
-    if node.meta.get("is_scaling"):  # a self-contained scale is a part of the linears behind it
+    if node.meta.get("is_scaling"):  # a scaling that could not be folded belongs to the linears that read it
         return state.of(args_of(node)[0])
     if state.change is Change.PERMUTATION or node.args[0] is node.args[1] or not shape_of(node):
         return _pointwise(state, node)
@@ -231,7 +229,7 @@ def _product(state: _Trace, node: Node) -> Tensor | None:
     others = [x for x in tensor_inputs(node) if x not in wide[:1]]
     if not wide or (state.change is Change.ROTATION and any(shape_of(x)[-1:] not in ((), (1,)) for x in others)):
         return None
-    return _beside(state, node, [min(wide, key=lambda x: (x in state.opaque, is_constant(x)))])
+    return _tie_operands(state, node, [min(wide, key=lambda x: (x in state.opaque, is_constant(x)))])
 
 
 def _reduction(state: _Trace, node: Node) -> Tensor | None:

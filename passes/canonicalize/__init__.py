@@ -1,6 +1,6 @@
-"""Give every spelling of a linear, experts, a norm, an activation, rotary positions and attention one op.
+"""Rewrite the many ways to write a linear, experts, a norm, an activation, RoPE and attention as one op each.
 
-Each rule replaces a node by one with the same value, so a spelling that no rule knows is simply kept.
+Each rule replaces a node by one with the same value, so a pattern that no rule knows is simply kept.
 """
 
 from qcompile.ir.nodes import remove_dead

@@ -10,7 +10,7 @@ from qcompile.ir.nodes import RESHAPES, args_of, constant_of, insert, is_call, i
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program, TensorType
 from qcompile.passes.canonicalize.linears import MATMULS
-from qcompile.passes.canonicalize.masks import HIDDEN, Mask, Pattern, Sense, classify
+from qcompile.passes.canonicalize.masks import HIDDEN, Mask, MaskKind, Pattern, classify
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
 from qcompile.passes.canonicalize.views import transposed
 
@@ -18,7 +18,7 @@ _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
 
 
 def rope(node: Node) -> Node | None:
-    """`x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of `x`."""
+    """Match `x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of `x`."""
     for straight, crossed in either_order(node, ADD):
         for x, cos in either_order(straight, MUL):
             for swapped, sin in either_order(crossed, MUL):
@@ -38,7 +38,7 @@ def _is_swapped(node: Node, x: Node) -> bool:
 
 
 @dataclass
-class _Found:
+class _Match:
     q: Node
     k: Node
     v: Node
@@ -50,7 +50,7 @@ class _Found:
 
 @dataclass
 class Matcher:
-    """The rule for attention. It remembers what each mask came to, since layers share them."""
+    """The rule for attention. It caches each mask's pattern, since layers share their masks."""
 
     program: Program
     patterns: dict[tuple[Mask, ...], Pattern | None] = field(default_factory=dict)
@@ -66,7 +66,7 @@ class Matcher:
         flags = float(found.scale), found.causal or pattern.causal, pattern.window, float(found.softcap)
         return insert(node, qc.attention.default, q, k, v, pattern.padding, mask, *flags, type=type_of(node))
 
-    def _pattern(self, found: _Found) -> Pattern | None:
+    def _pattern(self, found: _Match) -> Pattern | None:
         length = shape_of(found.q)[2]
         if not found.masks or length != shape_of(found.k)[2]:
             return None
@@ -75,7 +75,7 @@ class Matcher:
         return self.patterns[found.masks]
 
 
-def _has_heads(found: _Found) -> bool:
+def _has_heads(found: _Match) -> bool:
     q, k, v = map(shape_of, (found.q, found.k, found.v))
     if not (len(q) == len(k) == len(v) == 4 and all(isinstance(size, int) for size in (q[1], k[1], q[3], v[3]))):
         return False
@@ -83,19 +83,19 @@ def _has_heads(found: _Found) -> bool:
     return same_dtype and q[0] == k[0] and k[:3] == v[:3] and q[1] % k[1] == 0
 
 
-def _fused(node: Node) -> _Found | None:
+def _fused(node: Node) -> _Match | None:
     if node.target is not aten.scaled_dot_product_attention.default:
         return None
     q, k, v, mask, dropout, causal, scale, _ = args_of(node)
     # This op aligns a causal mask to the first key, and ours to the last.
     if dropout or (causal and shape_of(q)[-2] != shape_of(k)[-2]) or not isinstance(shape_of(q)[-1], int):
         return None
-    masks = () if mask is None else (Mask(mask, Sense.SHOW if type_of(mask).dtype == torch.bool else Sense.ADD),)
-    return _Found(q, k, v, shape_of(q)[-1] ** -0.5 if scale is None else scale, masks, causal)
+    masks = () if mask is None else (Mask(mask, MaskKind.SHOW if type_of(mask).dtype == torch.bool else MaskKind.ADD),)
+    return _Match(q, k, v, shape_of(q)[-1] ** -0.5 if scale is None else scale, masks, causal)
 
 
-def _written_out(node: Node) -> _Found | None:
-    """`softmax(mask(b * tanh(a * q @ k'))) @ v`, in which the masks, the `tanh` and the factors may be missing."""
+def _written_out(node: Node) -> _Match | None:
+    """Match `softmax(mask(b * tanh(a * q @ k'))) @ v`. The masks, the `tanh` and the factors may be missing."""
     if node.target not in MATMULS:
         return None
     weights, v = args_of(node)
@@ -114,7 +114,7 @@ def _written_out(node: Node) -> _Found | None:
     q, keys = args_of(scores)
     if len(shape_of(keys)) != 4 or outer * inner <= 0 or softcap < 0:
         return None
-    return _Found(q, transposed(node, keys), v, outer * inner, tuple(masks), softcap=softcap)
+    return _Match(q, transposed(node, keys), v, outer * inner, tuple(masks), softcap=softcap)
 
 
 def _uncast(node: Node) -> Node:
@@ -124,7 +124,7 @@ def _uncast(node: Node) -> Node:
 
 
 def _scaled(node: Node) -> tuple[Node, float]:
-    """What `node` is a multiple of, and the factor."""
+    """Strip scalar factors from `node`. Returns what is left, and their product."""
     factor = 1.0
     while is_call(node := _uncast(node), *MUL, *DIV) and is_number(value := args_of(node)[1]) and value:
         factor *= value if node.target in MUL else 1 / value
@@ -141,20 +141,20 @@ def _is_scores(node: Any) -> bool:
 def _masked(node: Node) -> tuple[Node, Mask] | None:
     for scores, mask in either_order(node, ADD):
         if is_tensor(mask) and _is_scores(scores):
-            return scores, Mask(mask, Sense.ADD)
+            return scores, Mask(mask, MaskKind.ADD)
     if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor):
-        (scores, condition, fill), sense = args_of(node), Sense.HIDE
+        (scores, condition, fill), kind = args_of(node), MaskKind.HIDE
     elif node.target in (aten.where.self, aten.where.ScalarOther):
-        (condition, scores, fill), sense = args_of(node), Sense.SHOW
+        (condition, scores, fill), kind = args_of(node), MaskKind.SHOW
     else:
         return None
     if is_constant(fill) and constant_of(fill).numel == 1:
         fill = constant_of(fill).load().item()
-    return (scores, Mask(condition, sense, fill)) if is_number(fill) and fill <= HIDDEN else None
+    return (scores, Mask(condition, kind, fill)) if is_number(fill) and fill <= HIDDEN else None
 
 
 def grouped_heads(node: Node) -> Node | None:
-    """Attention repeats key and value heads by itself."""
+    """Drop an explicit repeat of key and value heads, since the attention op groups heads by itself."""
     if node.target is not qc.attention.default:
         return None
     q, k, v, *rest = args_of(node)
@@ -181,14 +181,14 @@ def _unrepeated(x: Node) -> Node:
 
 
 def _explicit(before: Node, masks: tuple[Mask, ...]) -> Node | None:
-    """The masks as one operand."""
-    if len(masks) == 1 and masks[0].sense is Sense.SHOW and masks[0].fill == -torch.inf:
+    """Combine masks that follow no known pattern into one operand."""
+    if len(masks) == 1 and masks[0].kind is MaskKind.SHOW and masks[0].fill == -torch.inf:
         return masks[0].node
     total = None
     for mask in masks:
         term = mask.node
-        if mask.sense is not Sense.ADD:
-            values = (0.0, mask.fill) if mask.sense is Sense.SHOW else (mask.fill, 0.0)
+        if mask.kind is not MaskKind.ADD:
+            values = (0.0, mask.fill) if mask.kind is MaskKind.SHOW else (mask.fill, 0.0)
             term = insert(before, aten.where.Scalar, term, *values, type=TensorType(shape_of(term), torch.float32))
         if total is not None:
             rank = max(len(shape_of(term)), len(shape_of(total)))

@@ -1,4 +1,4 @@
-"""Fold what depends on constants alone. The result is a recipe, so no weight is read or copied here."""
+"""Fold ops whose inputs are all constants. The result is computed on demand, so no weight is read or copied here."""
 
 import math
 
@@ -49,7 +49,7 @@ def _fold(node: Node) -> Node | None:
 
 
 def _scalar(node: Node) -> Node | None:
-    """A float constant with no axes becomes a literal, which every later rule can read."""
+    """Replace a float constant with no axes by a literal, which every later rule can read."""
     if node.target not in (*ADD, *MUL, *DIV, aten.sub.Tensor):
         return None
     x, other, *rest = node.args

@@ -1,6 +1,5 @@
 """Every product with matrices that are picked from a constant stack becomes `float_experts(x, weight, chosen)`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from qcompile.ir.nodes import (
     is_constant,
     is_pointwise,
     is_tensor,
+    reachable,
     shape_of,
     tensor_inputs,
     type_of,
@@ -25,6 +25,7 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Size, TensorType
 from qcompile.passes.canonicalize.linears import MATMULS
+from qcompile.passes.canonicalize.rewriting import einsum_terms
 from qcompile.passes.canonicalize.views import transposed
 
 RANKINGS = (aten.topk.default, aten.sort.default, aten.max.dim)
@@ -61,13 +62,13 @@ def _picked(value: Node) -> tuple[Node, Node] | None:
     return (stack, indices[0]) if is_plain and shape_of(indices[0]) else None
 
 
-def _serves(rows: tuple[Size, ...], chosen: Node) -> bool:
+def _has_rows_for(rows: tuple[Size, ...], chosen: Node) -> bool:
     *leading, last = shape_of(chosen)
     return rows == shape_of(chosen) or (rows == (*leading, 1) and isinstance(last, int))
 
 
-def _from_zero(before: Node, indices: Node, count: int) -> Node:
-    """Indexing counts a negative index from the end. A ranking gives none."""
+def _non_negative(before: Node, indices: Node, count: int) -> Node:
+    """Wrap negative indices, which count from the end, unless they come from a top-k, a sort or an argmax."""
     source = indices
     while is_call(source, *RESHAPES):
         source = args_of(source)[0]
@@ -77,43 +78,31 @@ def _from_zero(before: Node, indices: Node, count: int) -> Node:
 
 
 def _gathered(node: Node) -> Node | None:
-    """`stack[chosen] @ column`, or `row @ stack[chosen]`."""
+    """Match `stack[chosen] @ column`, or `row @ stack[chosen]`."""
     if node.target not in MATMULS:
         return None
     left, right = args_of(node)
     for matrices, x, axis in ((left, right, -1), (right, left, -2)):
         if (found := _picked(matrices)) and len(shape_of(x)) > 2 and shape_of(x)[axis] == 1:
             (stack, chosen), width = found, shape_of(x)[-3 - axis]
-            if _serves(shape_of(x)[:-2], chosen):
+            if _has_rows_for(shape_of(x)[:-2], chosen):
                 rows = _shaped(node, aten.squeeze.dim, x, axis, (*shape_of(x)[:-2], width))
-                chosen = _from_zero(node, chosen, shape_of(stack)[0])
+                chosen = _non_negative(node, chosen, shape_of(stack)[0])
                 return _unsqueezed(node, _experts(node, rows, stack, chosen, is_transposed=axis == -2), axis)
     return None
 
 
-def _terms(node: Node, is_weight: Callable[[Node], bool]) -> tuple[tuple[str, Node], tuple[str, Node], str] | None:
-    """An einsum's two operands with their letters, the weight last, and the result's letters."""
-    if node.target is not aten.einsum.default:
-        return None
-    equation, operands, *_ = args_of(node)
-    inputs, _, out = equation.replace(" ", "").partition("->")
-    if len(operands) != 2 or "." in equation or not out:
-        return None
-    rows, weight = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: is_weight(term[1]))
-    return rows, weight, out
-
-
 def _gathered_einsum(node: Node) -> Node | None:
-    """As in "ti,taoi->tao", with the second operand picked from a stack."""
-    if not (terms := _terms(node, lambda operand: bool(_picked(operand)))):
+    """Match an einsum such as "ti,taoi->tao", whose second operand is picked from a stack."""
+    if not (terms := einsum_terms(node, lambda operand: bool(_picked(operand)))) or "." in args_of(node)[0]:
         return None
     (a, x), (b, y), out = terms
     if not (found := _picked(y)) or len(set(b)) != len(b) or b[:-2] != out[:-1] or {*b[-2:]} != {a[-1], out[-1]}:
         return None
     (stack, chosen), is_shared = found, a[:-1] == b[:-3]
-    if not (is_shared or a[:-1] == b[:-2]) or not _serves((*shape_of(x)[:-1], *[1] * is_shared), chosen):
+    if not (is_shared or a[:-1] == b[:-2]) or not _has_rows_for((*shape_of(x)[:-1], *[1] * is_shared), chosen):
         return None
-    x, chosen = _unsqueezed(node, x, -2) if is_shared else x, _from_zero(node, chosen, shape_of(stack)[0])
+    x, chosen = _unsqueezed(node, x, -2) if is_shared else x, _non_negative(node, chosen, shape_of(stack)[0])
     return _experts(node, x, stack, chosen, is_transposed=b[-1] == out[-1])
 
 
@@ -126,7 +115,7 @@ def _size(before: Node, x: Node, axis: int) -> Node | int:
 
 
 def _grouped(node: Node) -> Node | None:
-    """Runs of rows, one for each expert. A row's expert is the number of runs that end before it."""
+    """Match a grouped product over rows sorted by expert. A row's expert is the number of groups that end before it."""
     if node.target not in (qc.grouped_mm.default, aten._grouped_mm.default):
         return None
     x, stack, ends, *rest = args_of(node)
@@ -140,7 +129,7 @@ def _grouped(node: Node) -> Node | None:
 
 
 def _batched(node: Node) -> Node | None:
-    """`x [E, T, K] @ stack`, where each expert has rows of its own."""
+    """Match `x [E, T, K] @ stack`, where each expert has rows of its own."""
     if node.target not in MATMULS:
         return None
     x, stack = args_of(node)
@@ -153,8 +142,8 @@ def _batched(node: Node) -> Node | None:
 
 
 def _batched_einsum(node: Node) -> Node | None:
-    """As in "tei,eoi->teo", where each expert has rows of its own."""
-    if not (terms := _terms(node, _is_stack)):
+    """Match an einsum such as "tei,eoi->teo", where each expert has rows of its own."""
+    if not (terms := einsum_terms(node, _is_stack)) or "." in args_of(node)[0]:
         return None
     (a, x), (b, stack), out = terms
     if not _is_stack(stack) or 1 in shape_of(stack) or is_constant(x) or len({*a, out[-1]}) != len(a) + 1:
@@ -170,38 +159,31 @@ def _batched_einsum(node: Node) -> Node | None:
     return _experts(node, x, stack, chosen, is_transposed=b[-1] == out[-1])
 
 
-def _is_on_rows(node: Node) -> bool:
+def _is_row_wise(node: Node) -> bool:
     if not is_tensor(node) or len(shape_of(node)) != 2:
         return False
     if node.target is aten.slice.Tensor:
         return args_of(node)[1] in (1, -1)
-    return node.target is qc.norm.default or is_pointwise(node) or _is_flat(node)
+    return node.target is qc.norm.default or is_pointwise(node) or _is_flat_experts(node)
 
 
-def _is_flat(node: Node) -> bool:
+def _is_flat_experts(node: Node) -> bool:
     return node.target is qc.float_experts.default and len(shape_of(chosen_of(node))) == 1
 
 
-def _leads_to_experts(node: Node) -> bool:
-    pending, seen = [node], {node}
-    while pending:
-        if _is_flat(node := pending.pop()):
-            return True
-        if _is_on_rows(node):
-            pending += (unseen := set(tensor_inputs(node)) - seen)
-            seen |= unseen
-    return False
+def _comes_from_experts(node: Node) -> bool:
+    return any(map(_is_flat_experts, reachable([node], lambda x: tensor_inputs(x) if _is_row_wise(x) else ())))
 
 
 def by_token(node: Node) -> Node | None:
-    """Experts that run on a row for each choice, `[T * k, K]`, come to run on `[T, k, K]`, or `[T, 1, K]` at first.
+    """Reshape experts that run on one row for each choice, `[T * k, K]`, to run on `[T, k, K]` or `[T, 1, K]`.
 
     Each op then treats every token on its own, which is what a decode step needs, and no row is copied.
     """
     if node.target not in RESHAPES or len(shape_of(node)) != 3 or not isinstance(shape_of(node)[1], int):
         return None
     flat, (tokens, choices, width) = args_of(node)[0], shape_of(node)
-    if shape_of(flat)[1:] != (width,) or not _leads_to_experts(flat):
+    if shape_of(flat)[1:] != (width,) or not _comes_from_experts(flat):
         return None
     done: dict[Node, Node] = {}
 
@@ -216,9 +198,9 @@ def by_token(node: Node) -> Node | None:
         kwargs: Any
         if is_call(x, aten.repeat_interleave.self_int) and args_of(x)[1:3] == (choices, 0):
             return _unsqueezed(node, args_of(x)[0], 1)
-        if not _leads_to_experts(x):
+        if not _comes_from_experts(x):
             return _shaped(node, aten.reshape.default, x, [-1, choices, *rest], (tokens, choices, *rest))
-        if _is_flat(x):
+        if _is_flat_experts(x):
             rows, weight, chosen = args_of(x)
             if shape_of(chosen := split(chosen))[1] != choices:
                 chosen = _shaped(node, aten.expand.default, chosen, [-1, choices], (tokens, choices))

@@ -21,7 +21,7 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program, TensorType
-from qcompile.passes.canonicalize.rewriting import ADD, either_order
+from qcompile.passes.canonicalize.rewriting import ADD, einsum_terms, either_order
 from qcompile.passes.canonicalize.views import permuted, transposed
 
 MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
@@ -32,12 +32,12 @@ def _is_matrix(value: Node) -> bool:
 
 
 def _linear(before: Node, x: Node, matrix: Node, bias: Node | None = None) -> Node:
-    """`x @ matrix + bias`."""
+    """Insert a linear that computes `x @ matrix + bias`."""
     weight = insert_constant(before, matrix.meta["name"], constant_of(matrix).transposed)
     return insert(before, aten.linear.default, x, weight, bias, type=type_of(x).with_width(shape_of(matrix)[1]))
 
 
-def _arguments(node: Node) -> Node | None:
+def _explicit_arguments(node: Node) -> Node | None:
     if node.target is aten.linear.default and len(node.args) != 3:
         return insert(node, aten.linear.default, *args_of(node), type=type_of(node))
     if node.target is aten.embedding.default and (len(node.args) != 2 or node.kwargs):  # the rest is for gradients
@@ -72,15 +72,10 @@ def _matmul(node: Node) -> Node | None:
 
 
 def _einsum(node: Node) -> Node | None:
-    """One contracted index between two operands: a linear, or a batched product between transpositions."""
-    if node.target is not aten.einsum.default:
+    """Rewrite an einsum that sums over one index as a `matmul` between permutations."""
+    if not (terms := einsum_terms(node, _is_matrix)):
         return None
-    equation, operands, *_ = args_of(node)
-    inputs, arrow, out = equation.replace(" ", "").partition("->")
-    if not arrow or len(operands) != 2:
-        return None
-    terms = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: _is_matrix(term[1]))
-    (a, x), (b, y) = terms
+    (a, x), (b, y), out = terms
     spread = "".join(chr(0x3B1 + axis) for axis in range(len(shape_of(x)) - len(a) + 3))
     a, b, out = (term.replace("...", spread) for term in (a, b, out))
     summed = set(a + b) - set(out)
@@ -109,7 +104,7 @@ def _bias(node: Node) -> Node | None:
 
 
 def settle_widths(program: Program) -> None:
-    """Export may give a linear's input a width such as `32 * (s // (s // 2))`, which can only be its weight's."""
+    """Replace a symbolic width of a linear's input, such as `32 * (s // (s // 2))`, by its weight's width."""
     known = {
         shape_of(node.all_input_nodes[0])[-1]: shape_of(weight_of(node))[1]
         for node in program.find(aten.linear.default)
@@ -121,9 +116,9 @@ def settle_widths(program: Program) -> None:
 
 
 def keep_leading_axes(node: Node) -> Node | None:
-    """`f(x.flatten(0, -2)) = f(x).flatten(0, -2)` for an op on rows, until the flattening meets its inverse."""
-    is_on_rows = node.target in (aten.linear.default, qc.norm.default) or is_pointwise(node)
-    if not (is_on_rows and is_tensor(node) and len(shape_of(node)) == 2):
+    """Move a flatten past a row-wise op, `f(x.flatten(0, -2)) = f(x).flatten(0, -2)`, until its inverse cancels it."""
+    is_row_wise = node.target in (aten.linear.default, qc.norm.default) or is_pointwise(node)
+    if not (is_row_wise and is_tensor(node) and len(shape_of(node)) == 2):
         return None
     sources = {}
     for x in node.all_input_nodes:
@@ -143,4 +138,4 @@ def keep_leading_axes(node: Node) -> Node | None:
     return insert(node, aten.flatten.using_ints, moved, 0, -2, type=type_of(node))
 
 
-RULES = (_arguments, _addmm, _matmul, _einsum, _bias)
+RULES = (_explicit_arguments, _addmm, _matmul, _einsum, _bias)

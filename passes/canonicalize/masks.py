@@ -1,8 +1,8 @@
-"""What an attention mask means: causal, a sliding window, padding, or none of these.
+"""Classify an attention mask as causal, a sliding window, padding, or none of these.
 
 There are too many ways to build a mask to match them, so the nodes that build it are run at a small length, and the
 result is compared with each meaning. A window too long to show at that length is a literal in one of those nodes, and
-is followed by putting small numbers in its place.
+is found by putting small numbers in its place.
 """
 
 import math
@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import PRODUCTS, RESHAPES, constant_of, is_constant, shape_of, type_of
+from qcompile.ir.nodes import PRODUCTS, RESHAPES, constant_of, is_constant, reachable, shape_of, type_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Axis
@@ -27,12 +27,12 @@ HIDDEN = -1e4
 
 _LENGTH = 48
 _LONG = 32  # literals from here up are replaced
-_STAND_INS = (7, 12)
-_STRETCHING = ("mul", "div", "floor_divide", "floordiv", "remainder", "fmod", "mod", "pow", "__rshift__", "__lshift__")
+_SUBSTITUTES = (7, 12)
+_SCALING_OPS = ("mul", "div", "floor_divide", "floordiv", "remainder", "fmod", "mod", "pow", "__rshift__", "__lshift__")
 _LONGEST_TABLE = 8192  # a stored mask is checked whole, up to this length
 
 
-class Sense(Enum):
+class MaskKind(Enum):
     ADD = "add"  # added to the scores
     SHOW = "show"  # true where a key is seen
     HIDE = "hide"
@@ -41,7 +41,7 @@ class Sense(Enum):
 @dataclass(frozen=True)
 class Mask:
     node: Node
-    sense: Sense
+    kind: MaskKind
     fill: float = -math.inf  # the score of a hidden key, for a boolean mask
 
 
@@ -53,8 +53,8 @@ class Pattern:
 
 
 def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern | None:
-    """The pattern that `masks` make together over `length` positions, or `None` if they say more than one can."""
-    nodes = _ancestors([mask.node for mask in masks])
+    """The pattern that `masks` make together over `length` positions, or `None` if no `Pattern` describes them."""
+    nodes = sorted(reachable(mask.node for mask in masks))
     if any(node.target in PRODUCTS for node in nodes):
         return None
     read = {x for node in nodes if node.target is not aten.sym_size.int for x in node.all_input_nodes}
@@ -64,7 +64,7 @@ def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern |
     padding = inputs[0] if inputs else None
 
     size = _probe_length(program, nodes, length)
-    if size is None or (not isinstance(length, int) and any(map(_hides_a_length, nodes))):
+    if size is None or (not isinstance(length, int) and any(map(_may_change_with_length, nodes))):
         return None
     literals = {abs(value) for node in nodes for value in _literals(node) if abs(value) >= max(_LONG, size - 16)}
     if isinstance(length, int) or not literals:
@@ -74,22 +74,13 @@ def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern |
     (literal,) = literals
     first, second = (
         _pattern(_visible(program, masks, nodes, {length: size}, padding, {literal: small}), padding)
-        for small in _STAND_INS
+        for small in _SUBSTITUTES
     )
     if not first or not second or first == second:
         return first if first == second else None
-    if second != replace(first, window=first.window + _STAND_INS[1] - _STAND_INS[0]):
+    if second != replace(first, window=first.window + _SUBSTITUTES[1] - _SUBSTITUTES[0]):
         return None
-    return replace(first, window=first.window + literal - _STAND_INS[0])
-
-
-def _ancestors(roots: list[Node]) -> list[Node]:
-    found: set[Node] = set()
-    while roots:
-        if (node := roots.pop()) not in found:
-            found.add(node)
-            roots += node.all_input_nodes
-    return sorted(found)
+    return replace(first, window=first.window + literal - _SUBSTITUTES[0])
 
 
 def _literals(node: Node) -> list[int]:
@@ -102,14 +93,14 @@ def _is_table(node: Node) -> bool:
     return is_constant(node) and sum(size > 1 for size in shape_of(node)) > 1
 
 
-def _hides_a_length(node: Node) -> bool:
-    """Whether the mask could change beyond the probe by a number that no stand-in replaces."""
+def _may_change_with_length(node: Node) -> bool:
+    """Whether the node holds a number, other than a replaceable literal, that could matter at a greater length."""
     if is_constant(node):
         value = constant_of(node).float()
         return not _is_table(node) and bool(((value != 0) & (value != 1) & (value > HIDDEN)).any())
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
     numbers = [x for x in node.args if type(x) in (int, float) and abs(x) > 1 and x > HIDDEN]  # type: ignore[operator, arg-type]
-    return any(name in _STRETCHING or isinstance(number, float) for number in numbers)
+    return any(name in _SCALING_OPS or isinstance(number, float) for number in numbers)
 
 
 def _probe_length(program: Program, nodes: list[Node], length: Size) -> int | None:
@@ -129,17 +120,14 @@ def _visible(
     nodes: list[Node],
     sizes: dict[Size, int],
     padding: Node | None,
-    stand_ins: dict[int, int],
+    substitutes: dict[int, int],
 ) -> tuple[Tensor, Tensor] | None:
-    """Which keys each query sees, `[B, H, L, L]`, and which are real, `[B, L]`: all of the first row's are."""
+    """Run the masks. Returns the keys that each query sees, `[B, H, L, L]`, and the real tokens, `[B, L]`."""
     graph, copies = fx.Graph(), dict[Node, Node]()
 
     def swap(value: Any) -> Any:
-        return (
-            int(math.copysign(stand_ins[abs(value)], value))
-            if type(value) is int and abs(value) in stand_ins
-            else value
-        )
+        is_replaced = type(value) is int and abs(value) in substitutes
+        return int(math.copysign(substitutes[abs(value)], value)) if is_replaced else value
 
     for node in nodes:
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
@@ -152,22 +140,18 @@ def _visible(
     (length,) = sizes.values()
     real = torch.rand(2, length, generator=torch.Generator().manual_seed(0)) < (0.6 if padding else 2.0)
     real[0] = True
-    known = {
-        copies[x]: (real if x is padding else torch.zeros(()).expand([*map(concrete, shape_of(x))])).to(
-            type_of(x).dtype
-        )
-        for x in program.inputs
-        if x in copies
-    }
+    used = [x for x in program.inputs if x in copies]
+    inputs = {x: real if x is padding else torch.zeros(()).expand([*map(concrete, shape_of(x))]) for x in used}
+    known = {copies[x]: value.to(type_of(x).dtype) for x, value in inputs.items()}
     visible = torch.ones(1, 1, length, length, dtype=torch.bool)
     for mask in masks:
         try:
             value = evaluate(copies[mask.node], known, Placement())
         except (RuntimeError, IndexError):
-            return None  # a stand-in was a size that others must match, so it is not a window
-        if mask.sense is Sense.ADD and ((value != 0) & (value > HIDDEN)).any():
+            return None  # the literal was a size that others must match, so it is not a window
+        if mask.kind is MaskKind.ADD and ((value != 0) & (value > HIDDEN)).any():
             return None
-        visible = visible & (value if mask.sense is Sense.SHOW else value == 0)
+        visible = visible & (value if mask.kind is MaskKind.SHOW else value == 0)
     return visible, real if padding else real[:1]
 
 
@@ -182,5 +166,5 @@ def _pattern(probed: tuple[Tensor, Tensor] | None, padding: Node | None) -> Patt
     expected = torch.ones(length, length, dtype=torch.bool)
     expected = expected.tril() if causal else expected
     expected = expected.triu(1 - window) if window else expected
-    agrees = (visible == (expected & real[:, None, None, :])) | ~real[:, None, :, None]  # padding's own view is moot
+    agrees = (visible == (expected & real[:, None, None, :])) | ~real[:, None, :, None]  # padded queries are ignored
     return Pattern(causal, window, padding) if agrees.all() else None

@@ -1,4 +1,4 @@
-"""Norms and activations, however they are written out.
+"""Recognise norms and activations, however they are written out.
 
 A formula made of smooth arithmetic on one tensor is recognised by its values: it is run in float64 over many orders of
 magnitude, and compared with the op that it might be. Ops with corners, such as `clamp`, could agree on the probe and
@@ -27,22 +27,13 @@ from qcompile.ir.nodes import (
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.program import Constant
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order
+from qcompile.system.torch_private import schema_of
 
 _REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.std, aten.linalg_vector_norm, aten.norm}
 _CURVES = {aten.tanh, aten.sigmoid, aten.erf, aten.exp}
-_ARITHMETIC = {
-    aten.add,
-    aten.sub,
-    aten.rsub,
-    aten.mul,
-    aten.div,
-    aten.neg,
-    aten.pow,
-    aten.square,
-    aten.sqrt,
-    aten.rsqrt,
-}
-_SMOOTH = _REDUCTIONS | _CURVES | _ARITHMETIC | {aten.reciprocal, aten._to_copy}
+_ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.neg}
+_POWERS = {aten.pow, aten.square, aten.sqrt, aten.rsqrt, aten.reciprocal}
+_SMOOTH = _REDUCTIONS | _CURVES | _ARITHMETIC | _POWERS | {aten._to_copy}
 _LONGEST = 16  # ops in a formula
 _TOLERANCE = 1e-6
 
@@ -57,7 +48,7 @@ def _kind(node: Node) -> object:
 
 
 def _is_vector(value: object, width: int) -> bool:
-    """A constant that varies along the last axis alone."""
+    """Whether it is a constant that varies along the last axis alone."""
     return is_constant(value) and constant_of(value).numel in (1, width) and set(shape_of(value)[:-1]) <= {1}
 
 
@@ -65,7 +56,7 @@ def _is_smooth(node: Node, shape: tuple[int, ...]) -> bool:
     if _kind(node) not in _SMOOTH or not is_tensor(node) or node.kwargs.get("rounding_mode"):
         return False
     if _kind(node) in _REDUCTIONS:
-        names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+        names = [argument.name for argument in schema_of(node.target).arguments]
         named = dict(zip(names, args_of(node), strict=True))
         if list(named.get("dim") or ()) not in ([-1], [len(shape) - 1]) or named.get("ord", named.get("p", 2)) != 2:
             return False
@@ -170,7 +161,7 @@ def _built_in(node: Node) -> Node | None:
 
 
 def _absorb(node: Node) -> Node | None:
-    """A constant factor or term after a norm joins its gain and shift."""
+    """Fold a constant factor or term after a norm into its gain and shift."""
     for norm, other in either_order(node, MUL + ADD):
         if not (is_call(norm, qc.norm.default) and len(norm.users) == 1 and type_of(norm) == type_of(node)):
             continue
@@ -188,7 +179,7 @@ def _absorb(node: Node) -> Node | None:
 
 
 def _between_casts(node: Node) -> Node | None:
-    """The op works in float32 or wider by itself."""
+    """Drop the casts to and from float32 around a norm, which works in float32 or wider by itself."""
     if not (is_call(node, aten._to_copy.default) and is_call(norm := node.args[0], qc.norm.default)):
         return None
     wide, *rest = args_of(norm)

@@ -10,7 +10,9 @@ from qcompile.ir.nodes import args_of, constant_of, is_call, is_constant, is_ran
 from qcompile.ir.ops import aten
 
 Rule = Callable[[Node], Node | None]
-"""Gives a node with the same value, having inserted what that takes ahead of its argument, or `None`."""
+"""Returns an equivalent node, inserting any new nodes ahead of its argument, or `None` if it does not apply."""
+
+Term = tuple[str, Node]  # an einsum's operand, after its letters
 
 ADD = (aten.add.Tensor, aten.add.Scalar)
 MUL = (aten.mul.Tensor, aten.mul.Scalar)
@@ -45,6 +47,18 @@ def either_order(node: object, targets: Sequence[object]) -> Iterator[tuple[Any,
         left, right, *alpha = args_of(node)
         if alpha in ([], [1]):
             yield from ((left, right), (right, left))
+
+
+def einsum_terms(node: Node, is_weight: Callable[[Node], bool]) -> tuple[Term, Term, str] | None:
+    """Parse an einsum of two operands into its terms, the weight last, and the letters of its result."""
+    if node.target is not aten.einsum.default:
+        return None
+    equation, operands, *_ = args_of(node)
+    inputs, _, out = equation.replace(" ", "").partition("->")
+    if len(operands) != 2 or not out:
+        return None
+    other, weight = sorted(zip(inputs.split(","), operands, strict=True), key=lambda term: is_weight(term[1]))
+    return other, weight, out
 
 
 def _key(value: Any) -> Hashable:

@@ -1,4 +1,4 @@
-"""Drop ops that change nothing, and spell each cast, reshape, transposition and split one way."""
+"""Drop ops that change nothing, and give each cast, reshape, transposition and split one form."""
 
 import itertools
 import operator
@@ -12,21 +12,11 @@ from qcompile.ir.ops import aten
 from qcompile.ir.program import Program
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
 
-_CASTS = (
-    aten.to.dtype,
-    aten.to.device,
-    aten.to.dtype_layout,
-    aten.to.other,
-    aten.type_as.default,
-    aten._to_copy.default,
-)
-_COPIES = (
-    aten.alias.default,
-    aten.clone.default,
-    aten.contiguous.default,
-    aten.detach.default,
-    aten.lift_fresh_copy.default,
-)
+_TO = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
+_CASTS = (*_TO, aten.type_as.default, aten._to_copy.default)
+_ALIASES = (aten.alias.default, aten.detach.default)
+_COPIES = (*_ALIASES, aten.clone.default, aten.contiguous.default, aten.lift_fresh_copy.default)
+_REVERSALS = (aten.t.default, aten.numpy_T.default)
 _SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
 
 
@@ -51,13 +41,13 @@ def permuted(before: Node, x: Node, axes: Sequence[int]) -> Node:
 
 
 def transposed(before: Node, x: Node) -> Node:
-    """`x.mT`."""
+    """Insert `x.mT`."""
     rank = len(shape_of(x))
     return permuted(before, x, [*range(rank - 2), rank - 1, rank - 2])
 
 
 def _is_reshape(node: object) -> bool:
-    """A squeeze of a dynamic axis is none: it drops the axis where that is 1, which its traced type does not show."""
+    """Whether it is a reshape. A squeeze of a dynamic axis is not, since it drops the axis only when that is 1."""
     if not is_call(node, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
         return is_call(node, *RESHAPES)
     x, *named = args_of(node)
@@ -82,7 +72,7 @@ def _identity(node: Node) -> Node | None:
 
 
 def _cat(node: Node) -> Node | None:
-    """A concatenation under another name, or one whose other parts are empty."""
+    """Rename the aliases of `cat`, and drop a `cat` in which all parts but one are empty."""
     if node.target in (aten.concat.default, aten.concatenate.default):
         return insert(node, aten.cat.default, *args_of(node), type=type_of(node))
     if node.target is not aten.cat.default:
@@ -91,7 +81,7 @@ def _cat(node: Node) -> Node | None:
 
 
 def _cast(node: Node) -> Node | None:
-    """A program has no devices, so all that is left of a `to` is its dtype."""
+    """Reduce every cast to a change of dtype, since a program has no devices."""
     if node.target not in _CASTS or (node.target is aten._to_copy.default and list(node.kwargs) == ["dtype"]):
         return None
     return insert(node, aten._to_copy.default, node.args[0], dtype=type_of(node).dtype, type=type_of(node))
@@ -117,13 +107,7 @@ def _reshape(node: Node) -> Node | None:
 
 
 def _permute(node: Node) -> Node | None:
-    if node.target not in (
-        aten.permute.default,
-        aten.transpose.int,
-        aten.t.default,
-        aten.mT.default,
-        aten.numpy_T.default,
-    ):
+    if node.target not in (aten.permute.default, aten.transpose.int, aten.mT.default, *_REVERSALS):
         return None
     x, *rest = args_of(node)
     axes = list(range(len(shape_of(x))))
@@ -133,15 +117,15 @@ def _permute(node: Node) -> Node | None:
             inner, first = args_of(x)
             return permuted(node, inner, [first[axis] for axis in axes])
         return None if axes == list(rest[0]) else permuted(node, x, axes)
-    if node.target in (aten.t.default, aten.numpy_T.default) or not axes:
+    if node.target in _REVERSALS or not axes:
         return permuted(node, x, axes[::-1])
     a, b = rest or (-2, -1)
     axes[a], axes[b] = axes[b], axes[a]
     return permuted(node, x, axes)
 
 
-def _piece(node: Node) -> Node | None:
-    """One result of a split, as a slice."""
+def _split_output(node: Node) -> Node | None:
+    """Rewrite one result of a split as a slice."""
     if node.target is not operator.getitem or not is_call(whole := node.args[0], *_SPLITS, aten.unbind.int):
         return None
     index, (x, *rest) = args_of(node)[1], args_of(whole)
@@ -159,7 +143,7 @@ def _piece(node: Node) -> Node | None:
 
 
 def _slice(node: Node) -> Node | None:
-    """Along a static axis, a slice gets its axis and both bounds as plain non-negative numbers."""
+    """Give a slice along a static axis its axis and both bounds as plain non-negative numbers."""
     if node.target is not aten.slice.Tensor:
         return None
     x, axis, start, end, step = args_of(node)
@@ -171,4 +155,4 @@ def _slice(node: Node) -> Node | None:
     return None if args == node.args else insert(node, aten.slice.Tensor, *args, type=type_of(node))
 
 
-RULES = (_identity, _cat, _cast, _reshape, _permute, _piece, _slice)
+RULES = (_identity, _cat, _cast, _reshape, _permute, _split_output, _slice)

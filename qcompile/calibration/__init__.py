@@ -1,1 +1,1 @@
-"""Calibration: the forms of data, running the graph over them, and the statistics that result."""
+"""Calibration: read the data, run the graph over it, and gather statistics of each layer's inputs."""

@@ -1,4 +1,4 @@
-"""What calibration runs the graph on."""
+"""A batch of calibration data, in the form that the graph takes."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """One call of the graph."""
+    """The inputs for one call of the graph."""
 
     inputs: list[Tensor]  # the graph's flat inputs
     mask: Tensor | None = None  # bool [B, L], true at real tokens; None where all are real

@@ -1,4 +1,4 @@
-"""A chat, in OpenAI's or ShareGPT's spelling, as the text that the model's template makes of it."""
+"""Read a chat in OpenAI's or ShareGPT's format, and render it with the model's chat template."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class Chat:
 
     @classmethod
     def of(cls, messages: Sequence[Any], record: Mapping[str, Any] | None = None) -> Self:
-        """`record` holds the fields that stand beside the messages."""
+        """Check and normalize `messages`. `record` has the fields beside them, such as `system` and `tools`."""
         record, turns = record or {}, [_message(message) for message in messages]
         system = record.get("system") or record.get("system_prompt")
         if system and turns[0]["role"] != "system":
@@ -41,24 +41,24 @@ class Chat:
         return all(part["type"] == "text" for part in self.parts())
 
     def text(self, tokenizer: Any, *, for_reply: bool = False) -> str:
-        """Special tokens are included. `for_reply` ends it where the model's turn starts."""
-        return self.applied(tokenizer, tokenize=False, **{"add_generation_prompt": True} if for_reply else {})
+        """Render the chat, special tokens included. With `for_reply` it ends where the model's turn starts."""
+        return self.apply_template(tokenizer, tokenize=False, **{"add_generation_prompt": True} if for_reply else {})
 
-    def applied(self, tool: Any, **options: Any) -> Any:
-        """The result of a tokenizer's or a processor's `apply_chat_template`."""
-        if not getattr(tool, "chat_template", None):
+    def apply_template(self, tokenizer: Any, **options: Any) -> Any:
+        """Call a tokenizer's or a processor's `apply_chat_template` on this chat."""
+        if not getattr(tokenizer, "chat_template", None):
             raise QCompileError(
                 "a chat needs a tokenizer with a chat template, and this model has none. Give plain text, or pass a "
                 "tokenizer that has one."
             )
         try:
-            return tool.apply_chat_template(self._spelled_for(tool), **{**self.settings, **options})
+            return tokenizer.apply_chat_template(self._messages_for(tokenizer), **{**self.settings, **options})
         except (TemplateError, TypeError, ValueError) as error:
             raise QCompileError(f"the model's chat template refuses this chat: {error}") from error
 
-    def _spelled_for(self, tool: Any) -> list[Message]:
-        """A template may take only strings as content, or only lists of parts. Given the other, few complain."""
-        takes_lists, takes_strings = _shows(tool, [text_part(_PROBE)]), _shows(tool, _PROBE)
+    def _messages_for(self, tokenizer: Any) -> list[Message]:
+        """The messages with content as strings or as lists of parts, since a template may misprint the other form."""
+        takes_lists, takes_strings = _renders(tokenizer, [text_part(_PROBE)]), _renders(tokenizer, _PROBE)
         messages = [dict(message) for message in self.messages]
         for message in messages:
             if isinstance(content := message.get("content"), str) and takes_lists and not takes_strings:
@@ -73,7 +73,7 @@ def text_part(text: str) -> Message:
 
 
 def decoded(record: Mapping[str, Any], name: str, kind: type[list] | type[dict]) -> Any:
-    """A field that holds a list or a dict, or the JSON of one, as a table's cell must. It is empty if absent."""
+    """Read a field that holds a list or a dict, or the JSON of one, as in a table's cell. It is empty if absent."""
     value = record.get(name)
     value = from_json(value.strip() or None) if isinstance(value, str) else value
     if not isinstance(value, (list | tuple if kind is list else Mapping) | None):
@@ -82,17 +82,17 @@ def decoded(record: Mapping[str, Any], name: str, kind: type[list] | type[dict])
 
 
 def from_json(value: Any) -> Any:
-    """What a string spells in JSON. Anything else is returned as it is."""
+    """Parse a string as JSON. Any other value, or a string that is not JSON, is returned as it is."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
 
 
-def _shows(tool: Any, content: object) -> bool:
-    """Whether the template writes out a user's message of this form, and not Python's spelling of it."""
+def _renders(tokenizer: Any, content: object) -> bool:
+    """Whether the template prints a user's `content` of this form as text, and not as its Python `repr`."""
     try:
-        text = tool.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     except (TemplateError, TypeError, ValueError):
         return False
     return _PROBE in text and repr(_PROBE) not in text
@@ -122,7 +122,7 @@ def _message(given: Any) -> Message:
         message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
     elif not isinstance(message.get("content"), str | None):
         raise QCompileError(f"a 'content' must be a string or a list of parts, not {message['content']!r:.60}.")
-    # Templates ask only whether a field is there.
+    # A template tests whether a field is defined, so a field that is None must go.
     return {key: x for key, x in message.items() if x is not None or key == "content"}
 
 
@@ -136,7 +136,7 @@ def _parts(content: Sequence[Any]) -> list[Message] | None:
 
 
 def _tool_call(call: Any) -> Message:
-    """OpenAI writes a call's arguments as a string of JSON. Templates take a dict, and would quote the string."""
+    """Normalize a tool call. OpenAI gives its arguments as a string of JSON, but templates expect a dict."""
     if not isinstance(call, Mapping) or not isinstance(function := call.get("function", call), Mapping):
         raise QCompileError(f"a tool call needs a 'name' and 'arguments', but one is {call!r:.80}.")
     function = {key: from_json(x) if key == "arguments" else x for key, x in function.items()}

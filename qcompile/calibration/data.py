@@ -1,9 +1,8 @@
-"""Calibration data: read into samples before capture, and made into the graph's batches after it."""
+"""Read calibration data into samples before capture, and turn those into the graph's batches after it."""
 
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from qcompile.calibration.batch import Batch
 from qcompile.calibration.forms import MEDIA, Reader, is_one_sample, tokenize
 from qcompile.calibration.records import without_nulls
 from qcompile.calibration.samples import Sample, text_tokenizer
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, located_at
 from qcompile.ir.language import Positions
 from qcompile.ir.signature import Axis, Signature, flatten
 from qcompile.report import Report
@@ -75,7 +74,7 @@ def read_samples(
 def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) -> tuple[list[Tensor], str]:
     """`count` evenly spaced rows of a tokenized file, or all of a short one, and a sentence on what was left out."""
     text = files.read_text(path, MAX_CHARACTERS + 1)
-    with _at(str(path)):
+    with located_at(str(path)):
         ids = tokenize(text[:MAX_CHARACTERS], tokenizer, special_tokens=False) if text.strip() else []
     rows = list(torch.tensor(ids).split(length)) if ids else []
     is_cut = len(text) > MAX_CHARACTERS
@@ -95,11 +94,11 @@ def _from_file(name: str | os.PathLike, reader: Reader) -> list[Sample]:
     if not files.is_running_text(path):
         return _take(files.read_records(path), replace(reader, folder=path.parent))
     rows, left_out = text_rows(path, reader.tokenizer, TEXT_ROWS)
-    return _noting([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
+    return _with_note([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
 
 
 def _from_dataset(dataset: Any, reader: Reader) -> list[Sample]:
-    """A data set may be sorted, so its rows are taken from all over it. They have no batch axis."""
+    """Read rows from all over a data set, since it may be sorted, and give each a batch axis."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         rows, left_out = _numbered(dataset), ""
     else:
@@ -109,7 +108,7 @@ def _from_dataset(dataset: Any, reader: Reader) -> list[Sample]:
         left_out = f"{count} evenly spaced rows were taken from the data set's {size:,}" if count < size else ""
     if hasattr(dataset, "column_names"):
         rows = ((origin, without_nulls(row)) for origin, row in rows)
-    samples = _noting(_take(rows, reader), left_out)
+    samples = _with_note(_take(rows, reader), left_out)
     return [sample if sample.tokenized or sample.batched else _with_batch_axis(sample) for sample in samples]
 
 
@@ -132,22 +131,22 @@ def _numbered(items: Iterable[object]) -> files.Records:
 
 
 def _take(records: files.Records, reader: Reader) -> list[Sample]:
-    """Read a source that may have no end."""
+    """Read records up to the limits, since the source may have no end."""
     samples: list[Sample] = []
     taken = tokens = blanks = 0
     for origin, record in records:
         if not (found := reader.samples(record, origin)):
             if (blanks := blanks + 1) < _MAX_BLANKS:
                 continue
-            return _noting(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
+            return _with_note(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
         if taken == MAX_RECORDS or tokens >= MAX_TOKENS:
-            return _noting(samples, f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens")
+            return _with_note(samples, f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens")
         samples += found
         taken, tokens = taken + 1, tokens + sum(sample.count() for sample in found)
     return samples
 
 
-def _noting(samples: list[Sample], left_out: str) -> list[Sample]:
+def _with_note(samples: list[Sample], left_out: str) -> list[Sample]:
     return samples[:-1] + [last.noting(left_out) for last in samples[-1:]]
 
 
@@ -157,14 +156,14 @@ def make_batches(samples: Sequence[Sample], signature: Signature, report: Report
     rows: dict[int, list[Tensor]] = defaultdict(list)
     tokens = 0
     for sample in samples:
-        with _at(sample.origin):
-            if _is_rows(sample, signature):
-                for row in _rows(sample, signature, report):
+        with located_at(sample.origin):
+            if _is_token_rows(sample, signature):
+                for row in _token_rows(sample, signature, report):
                     signature.checked(_token_inputs(row[None], signature))
                     rows[len(row)].append(row)
                     tokens += len(row)
             else:
-                batches.append(_bound(sample, signature, report))
+                batches.append(_as_batch(sample, signature, report))
                 tokens += sample.count()
         if sample.left_out:
             report.skip("part of the calibration data", sample.left_out)
@@ -180,28 +179,20 @@ def make_batches(samples: Sequence[Sample], signature: Signature, report: Report
     return batches
 
 
-@contextmanager
-def _at(origin: str) -> Iterator[None]:
-    try:
-        yield
-    except QCompileError as error:
-        raise QCompileError(f"{origin}: {error}") from error
-
-
-def _is_rows(sample: Sample, signature: Signature) -> bool:
-    """Whether the sample is token ids, and the model needs nothing else that it cannot be given for any row."""
+def _is_token_rows(sample: Sample, signature: Signature) -> bool:
+    """Whether the sample is token ids, and every other input of the model can be derived from a row of ids."""
     if signature.language_model:
         return True
     ids, *others = signature.inputs
     if not sample.tokenized or len(ids.shape) != 2 or ids.dtype.is_floating_point:
         return False
-    is_rigid = any(isinstance(axis, int) or axis.low > 1 for axis in ids.shape)
+    has_fixed_sizes = any(isinstance(axis, int) or axis.low > 1 for axis in ids.shape)
     derived = ("attention_mask", "position_ids")
-    is_alone = all(x.name in derived or (x.default is not None and x.name not in sample.kwargs) for x in others)
-    return is_alone and not (is_rigid and sample.kwargs)
+    needs_only_ids = all(x.name in derived or (x.default is not None and x.name not in sample.kwargs) for x in others)
+    return needs_only_ids and not (has_fixed_sizes and sample.kwargs)
 
 
-def _rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tensor]:
+def _token_rows(sample: Sample, signature: Signature, report: Report) -> Iterator[Tensor]:
     if len(sample.args) > 2:
         raise QCompileError(f"a language model takes (input_ids, attention_mask), not {len(sample.args)} inputs.")
     named = dict(zip(("input_ids", "attention_mask"), sample.args, strict=False)) | dict(sample.kwargs)
@@ -240,7 +231,7 @@ def _token_inputs(ids: Tensor, signature: Signature) -> list[Tensor]:
     return [ids, *(spec.default_for(ids) for spec in specs)]
 
 
-def _bound(sample: Sample, signature: Signature, report: Report) -> Batch:
+def _as_batch(sample: Sample, signature: Signature, report: Report) -> Batch:
     if len(sample.args) > (taken := len(signature.positional)):  # as in a data set of images and their labels
         report.skip(f"all but the first {taken} of each calibration sample's entries", "the model takes no more")
     named = signature.by_name(sample.args[:taken], sample.kwargs)

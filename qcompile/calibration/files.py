@@ -18,7 +18,7 @@ from qcompile.calibration.records import without_nulls
 from qcompile.errors import QCompileError
 
 Records = Iterator[tuple[str, object]]
-"""Each record, after the words that say where it stands."""
+"""Pairs of a place, such as "a.csv, line 3", and the record there."""
 
 _TEXTS = (".txt", ".md")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # what UTF-16, or a byte that is not UTF-8, decodes to
@@ -30,13 +30,13 @@ def is_running_text(path: Path) -> bool:
 
 
 def read_text(path: Path, characters: int = -1) -> str:
-    """The start of a UTF-8 file, or all of it."""
+    """Read up to `characters` of a UTF-8 file, or by default all of it."""
     with _opened(path) as file:
         return _Text(file, path).read(characters)
 
 
 def read_records(path: Path) -> Records:
-    """A file's records, read only as far as they are asked for."""
+    """Iterate over a file's records, reading no further than the caller asks."""
     if reader := _READERS.get(_kind(path)):
         return reader(path)
     raise QCompileError(
@@ -59,7 +59,9 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 class _Text:
-    """A file's characters, with any line ends as '\\n'. What is not UTF-8 is an error that names its line."""
+    """Decodes a file, with every line end as '\
+    '. Bytes that are not UTF-8 raise an error that names their line.
+    """
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._file = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
@@ -95,7 +97,7 @@ def _json_lines(path: Path) -> Records:
 
 
 def _json(path: Path) -> Records:
-    """An array of records, or records one after another, which is what `datasets` writes under this suffix."""
+    """Read an array of records, or records one after another, which is what `datasets` writes under this suffix."""
     with _opened(path) as file:
         try:
             for line, record in JsonStream(_Text(file, path).read).records():
@@ -105,7 +107,7 @@ def _json(path: Path) -> Records:
 
 
 def _table(path: Path, delimiters: str) -> Records:
-    """The first row names the columns. Spreadsheets separate them by whichever of `delimiters` their locale has."""
+    """Read a table whose first row names the columns. The delimiter is the one of `delimiters` that it uses most."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     with _opened(path) as file:
         lines, above, start = _Text(file, path).lines(), [], 1

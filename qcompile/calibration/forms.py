@@ -1,4 +1,4 @@
-"""An item of calibration data, in any of its forms, as samples."""
+"""Turn an item of calibration data into samples, whether it is a text, a chat, ids, a picture or a record."""
 
 import inspect
 import re
@@ -18,7 +18,7 @@ from qcompile.calibration.chats import Chat, decoded
 from qcompile.calibration.pictures import is_picture, pictures_of, read_picture, with_pictures
 from qcompile.calibration.records import TARGET_FIELDS, Record
 from qcompile.calibration.samples import TOKEN_FIELDS, Sample
-from qcompile.errors import QCompileError, first_line
+from qcompile.errors import QCompileError, first_line, located_at
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 MEDIA = re.compile(r"\w*(pixel_values|input_features|input_values|_patches)\w*")  # as processors name them
@@ -43,36 +43,34 @@ def tokenize(text: str, tokenizer: Any, *, special_tokens: bool) -> list[int]:
 
 @dataclass(eq=False)
 class Reader:
-    """Makes the items of one source into samples for one model."""
+    """Turns the items of one source into samples for one model."""
 
     tokenizer: Any = None
     model: nn.Module | None = None
     load_processor: Callable[[], Any] = lambda: None  # called only if the data needs it
     columns: Sequence[str] = ()
     folder: Path = Path()  # where the paths of pictures start
-    _text_columns: dict[frozenset[str], str] = field(default_factory=dict)  # settled by the first record of each kind
+    _text_columns: dict[frozenset[str], str] = field(default_factory=dict)  # chosen once for each set of columns
 
     def samples(self, item: Any, origin: str) -> list[Sample]:
-        """There are none in a blank item, and several in a batch of texts or of ragged rows."""
+        """The samples in one item: none if it is blank, and several in a batch of texts or of ragged rows."""
         if isinstance(item, Sample):
             return [item]
-        try:
+        with located_at(origin):
             return [replace(sample, origin=origin) for sample in self._of(item)]
-        except QCompileError as error:
-            raise QCompileError(f"{origin}: {error}") from error
 
     @cached_property
     def _processor(self) -> Any:
         return self.load_processor()
 
     @property
-    def _templated(self) -> Any:
-        """A vision-language model may keep its only chat template with its processor."""
+    def _template_owner(self) -> Any:
+        """The tokenizer if it has a chat template, or else the processor, where a vision model may keep it."""
         return self.tokenizer if getattr(self.tokenizer, "chat_template", None) else self._processor
 
     @cached_property
     def _arguments(self) -> set[str]:
-        """The names that the model's `forward` takes. Where it takes any, those that a module within it names."""
+        """The parameter names of `forward`. If it takes `**kwargs`, also "**" and those of every submodule."""
         if self.model is None:
             return set()
         own = inspect.signature(self.model.forward).parameters
@@ -92,8 +90,8 @@ class Reader:
             is_ids = tensor.ndim == 1 and not tensor.is_floating_point()
             yield from _of_ids(tensor) if is_ids else _of_arguments(Sample("", (tensor,)))
         elif isinstance(item, Mapping):
-            record = records.tidy(item)
-            yield from self._of_record(records.chosen(record, self.columns) if self.columns else record)
+            record = records.normalized(item)
+            yield from self._of_record(records.select_columns(record, self.columns) if self.columns else record)
         elif isinstance(item, list | tuple):
             yield from self._of_sequence(item)
         elif is_picture(item):
@@ -125,9 +123,9 @@ class Reader:
             yield from self._of_encoding(record)
             return
         for row in records.unbatched(record):
-            content = records.content_of(row, lambda: bool(getattr(self._templated, "chat_template", None)))
-            numeric = [name for name, value in row.items() if _is_numeric(value)]
-            inputs = [name for name in numeric if name not in TARGET_FIELDS and not _is_scalar(row[name])]
+            content = records.content_of(row, lambda: bool(getattr(self._template_owner, "chat_template", None)))
+            numeric = any(map(_is_numeric, row.values()))
+            inputs = [name for name, value in row.items() if name not in TARGET_FIELDS and _is_array(value)]
             if content is not None or (pictures_of(row) and not inputs and not self._takes_text):
                 yield from self._of_content(content or "", pictures_of(row))
             elif inputs or (numeric and not any(isinstance(value, str) for value in row.values())):
@@ -150,13 +148,15 @@ class Reader:
             self._text_columns[kind] = records.only_text_column(row)
         name = self._text_columns[kind]
         note = f"of the columns {list(row)}, only {name!r} was read as text" if is_first and len(row) > 1 else ""
-        yield from (sample.noting(note) for sample in self._of_record({**records.chosen(row, [name]), **pictures}))
+        yield from (
+            sample.noting(note) for sample in self._of_record({**records.select_columns(row, [name]), **pictures})
+        )
 
     def _of_content(self, content: str | Chat, pictures: Sequence[Any]) -> Iterator[Sample]:
         if not pictures and isinstance(content, str):
             yield from self._of(content)
         elif not pictures and isinstance(content, Chat) and content.is_text:
-            yield from _of_ids(tokenize(content.text(self._templated), self.tokenizer, special_tokens=False))
+            yield from _of_ids(tokenize(content.text(self._template_owner), self.tokenizer, special_tokens=False))
         else:
             yield from self._of_inputs(self._processed(content, pictures))
 
@@ -173,7 +173,7 @@ class Reader:
             content = Chat.of([{"role": "user", "content": content}])
         if isinstance(content, Chat):
             chat = with_pictures(content, pictures, self.folder)
-            return chat.applied(processor, tokenize=True, return_dict=True, return_tensors="pt")
+            return chat.apply_template(processor, tokenize=True, return_dict=True, return_tensors="pt")
         images = [read_picture(picture, self.folder) for picture in pictures]
         text = {"text": content} if hasattr(processor, "tokenizer") and content else {}
         try:
@@ -182,19 +182,17 @@ class Reader:
             raise QCompileError(f"the model's processor refuses this sample: {first_line(error)}") from error
 
     def _of_encoding(self, record: Record) -> Iterator[Sample]:
-        """A tokenizer's or a processor's output, or a data set's row that holds one among its other columns."""
+        """Read a tokenizer's or a processor's output, or a data set's row that holds one among its other columns."""
         if any(MEDIA.fullmatch(str(name)) and value is not None for name, value in record.items()):
             yield from self._of_inputs(record)
             return
-        others = [x for x in record if x in self._arguments and _is_numeric(record[x]) and not _is_scalar(record[x])]
+        others = [x for x in record if x in self._arguments and _is_array(record[x])]
         others = [name for name in others if name not in (*TOKEN_FIELDS, *_BOOKKEEPING, "mm_token_type_ids")]
-        yield from _of_columns(
-            {name: record[name] for name in (*TOKEN_FIELDS, *others) if record.get(name) is not None}
-        )
+        yield from _of_columns({x: record[x] for x in (*TOKEN_FIELDS, *others) if record.get(x) is not None})
 
     def _of_inputs(self, record: Record) -> Iterator[Sample]:
-        """A processor's output stays whole, since its fields are tied to one another."""
-        names = [x for x in record if _is_numeric(record[x]) and not _is_scalar(record[x]) and x not in _BOOKKEEPING]
+        """Read a processor's output as one sample. Its fields depend on one another, so it cannot be cut into rows."""
+        names = [x for x in record if _is_array(record[x]) and x not in _BOOKKEEPING]
         if self.model is not None:
             if foreign := [name for name in names if MEDIA.fullmatch(name) and name not in self._arguments]:
                 raise QCompileError(_TEXT_ONLY.format(repr(foreign[0])))
@@ -214,7 +212,7 @@ _TEXT_ONLY = (
 
 
 def _with_batch_axis(row: dict[str, Any]) -> dict[str, Any]:
-    """Where a grid gives the pictures' sizes, their patches are one list for the whole batch."""
+    """Add a batch axis to each tensor, except to patches that a `*_grid_thw` describes: those have none in a batch."""
     has_grid = any(name.endswith("_grid_thw") for name in row)
 
     def batched(name: str, x: Any) -> Any:
@@ -270,20 +268,20 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray)
 
 
-def _is_scalar(value: object) -> bool:
-    """As a data set gives a row's number or score."""
-    return getattr(value, "ndim", None) == 0
+def _is_array(value: object) -> bool:
+    """Whether it is numeric and has an axis, unlike the index or score that a data set may give with a row."""
+    return _is_numeric(value) and getattr(value, "ndim", None) != 0
 
 
 def _value(value: Any) -> Any:
-    """A list of tensors stays a list, as pictures of different sizes must."""
+    """Convert numbers to a tensor. A list of tensors stays a list, since pictures may differ in size."""
     if isinstance(value, list) and value and isinstance(value[0], Tensor):
         return list(map(_tensor, value))
     return _tensor(value) if _is_numeric(value) else value
 
 
 def _tensor(value: Any) -> Tensor:
-    """A copy, because a generator may fill one buffer again and again."""
+    """Copy `value` into a new tensor, because a generator may fill one buffer again and again."""
     try:
         if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
             value = np.stack(value)

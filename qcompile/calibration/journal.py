@@ -1,7 +1,7 @@
-"""The results of a run's long steps, in the order of the steps, in a file that only grows.
+"""An append-only file that holds the results of a run's slow steps, in order.
 
-So a quantized weight leaves memory as soon as it is made, and a run that starts again finds what the last one finished.
-A record is its length and its CRC-32, then a line of JSON, then safetensors. One that was cut short ends the file.
+It lets a quantized weight leave memory as soon as it is made, and an interrupted run resume where it stopped.
+A record is its length and its CRC-32, then a line of JSON, then safetensors. A truncated record ends the file.
 """
 
 import itertools
@@ -29,12 +29,14 @@ Result = tuple[Any, Sequence[Mapping[str, Tensor]]]
 
 @dataclass(frozen=True)
 class Kept:
+    """A step's result, whose tensors may be on disk."""
+
     data: Any
     tensors: Callable[[int], Mapping[str, Tensor]]  # reads one of the sets
 
 
 class Journal:
-    """With no file, results stay in memory. Among several ranks, the first one's results hold for all."""
+    """Stores each step's result, in memory if there is no file. With several ranks, all get the first rank's."""
 
     def __init__(self, file: IO[bytes] | None = None, folder: Path | None = None, ranks: Ranks = ALONE) -> None:
         self.ranks, self._file, self._folder, self._end = ranks, file, folder, 0
@@ -42,26 +44,26 @@ class Journal:
             weakref.finalize(self, file.close)
 
     def scratch(self) -> "Journal":
-        """For work of this rank alone, which is not worth resuming."""
+        """A temporary journal, for work that only this rank does and that is not worth resuming."""
         return Journal(tempfile.TemporaryFile(dir=self._folder), self._folder) if self._folder else Journal()
 
     def begin(self, key: str) -> bool:
-        """Drop what was kept under another key. Gives whether there is anything to resume."""
-        if self._found() != (record := _encoded((None, []), key)):
+        """Start the run named by `key`, dropping any other run's records. Returns whether there are some to resume."""
+        if self._next_record() != (record := _encoded((None, []), key)):
             self._append(record)
             return False
         self._end += _HEAD.size + len(record)
-        return bool(self._found())
+        return bool(self._next_record())
 
     def keep(self, step: Callable[[], Result], label: str = "") -> Kept:
-        """The next result, for which `step` runs only if there is none with this label."""
+        """Return the next stored result if it has this label. Otherwise run `step`, and store its result."""
         if self._file is None and self.ranks.size == 1:
             data, sets = step()
             return Kept(data, [{name: x.cpu() for name, x in tensors.items()} for tensors in sets].__getitem__)
-        if (found := self._found()) and json.loads(_line(found))[0] != label:
+        if (found := self._next_record()) and json.loads(_json_line(found))[0] != label:
             found = b""
         record = self.ranks.from_first(found) or self.ranks.from_first(_encoded(step(), label))
-        _, data, lengths = json.loads(line := _line(record))
+        _, data, lengths = json.loads(line := _json_line(record))
         edges = list(itertools.accumulate(lengths, initial=len(line)))
         if self._file is None:
             return Kept(data, lambda index: safetensors.torch.load(record[edges[index] : edges[index + 1]]))
@@ -80,8 +82,8 @@ class Journal:
         self._file.seek(start)
         return self._file.read(length)
 
-    def _found(self) -> bytes:
-        """The record at the end of those in use, if it is whole."""
+    def _next_record(self) -> bytes:
+        """The first record that this run has not yet used, or nothing if it is missing or damaged."""
         if self._file is None or len(head := self._read(self._end, _HEAD.size)) < _HEAD.size:
             return b""
         length, checksum = _HEAD.unpack(head)
@@ -102,7 +104,7 @@ class Journal:
         self._end += _HEAD.size + len(record)
 
 
-def _line(record: bytes) -> bytes:
+def _json_line(record: bytes) -> bytes:
     return record[: record.index(b"\n") + 1]
 
 

@@ -1,4 +1,7 @@
-"""The records of a JSON file, decoded one at a time, so that a large file costs only what is read of it."""
+"""Decode a JSON file one record at a time, so that a large file costs only what is read of it.
+
+ijson streams too, but it gives no line numbers, and refuses the NaN that Python writes for a missing value.
+"""
 
 import json
 import re
@@ -21,19 +24,19 @@ class MalformedError(ValueError):
 
 
 class JsonStream:
-    """`read(n)` gives up to n more characters."""
+    """An incremental parser over `read(n)`, which returns up to n more characters."""
 
     def __init__(self, read: Callable[[int], str]) -> None:
         self._read, self._text, self._at, self._line = read, "", 0, 1
         self._decode = json.JSONDecoder().raw_decode
 
     def values(self) -> Iterator[tuple[int, Any]]:
-        """The values that stand one after another, each with its line."""
+        """Yield each top-level value with its line number."""
         while self._peek():
             yield self._line, self._value()
 
     def records(self) -> Iterator[tuple[int, Any]]:
-        """The same, but an array of records is opened, and so is an object that holds one."""
+        """Like `values`, but yield the items of an array of records, at the top level or under a key of `_LISTS`."""
         while first := self._peek():
             if first == "[":
                 yield from self._array()
@@ -63,7 +66,7 @@ class JsonStream:
             yield line, fields
 
     def _entries(self, closing: str) -> Iterator[int]:
-        """Stop at each entry of the array or object that starts here, and give its line."""
+        """Advance to each entry of the array or object that starts here, and yield its line number."""
         self._move(self._at + 1)
         is_first = True
         while self._peek() != closing:
@@ -80,7 +83,7 @@ class JsonStream:
         self._move(self._at + 1)
 
     def _peek(self) -> str:
-        """The next character that is not a space, or none at the end."""
+        """Skip spaces and return the next character, or "" at the end."""
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if len(self._text) - self._at > _MARGIN or not self._more():
@@ -107,7 +110,7 @@ class JsonStream:
         self._line, self._at = self._line + self._text.count("\n", self._at, to), to
 
     def _more(self) -> bool:
-        """Double what is held of the value at hand, so that decoding it again and again takes linear time."""
+        """Read more text. It doubles the pending part, so that retrying a long value takes linear time in all."""
         if more := self._read(max(_CHUNK, len(self._text) - self._at)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -4,7 +4,7 @@ import base64
 import io
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from os.path import expanduser, isfile
@@ -35,7 +35,7 @@ def pictures_of(record: Mapping[str, Any]) -> list[Any]:
 
 
 def read_picture(source: Any, folder: Path) -> Any:
-    """`source` is a picture, an array, a file's bytes, a path, a data URL, or a dict that holds one."""
+    """Load a picture from a PIL image, an array, a file's bytes, a path, a data URL, or a dict that holds one."""
     if isinstance(source, Mapping):
         source = source.get("bytes") or source.get("path") or source.get("url")
     if isinstance(source, Tensor | np.ndarray):
@@ -52,14 +52,14 @@ def read_picture(source: Any, folder: Path) -> Any:
         if isinstance(source, str) and source.startswith("data:"):
             file: Any = io.BytesIO(base64.b64decode(source.partition(",")[2]))
         else:
-            file = io.BytesIO(source) if isinstance(source, bytes) else _local(str(source), folder)
+            file = io.BytesIO(source) if isinstance(source, bytes) else _local_path(str(source), folder)
         with Image.open(file) as picture:
             return ImageOps.exif_transpose(picture).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise QCompileError(f"the picture {source!r:.60} cannot be read: {error}.") from error
 
 
-def _local(name: str, folder: Path) -> str:
+def _local_path(name: str, folder: Path) -> str:
     if name.startswith("file://"):
         name = unquote(name.removeprefix("file://"))
     elif re.match(r"\w+://", name):
@@ -71,8 +71,10 @@ def _local(name: str, folder: Path) -> str:
 
 
 def with_pictures(chat: Chat, pictures: Sequence[Any], folder: Path) -> Chat:
-    """The chat with every picture read. `pictures` fill the places that it marks, or else open the user's turn."""
-    messages = [message | {"content": _split(message.get("content"), bool(pictures))} for message in chat.messages]
+    """Load the chat's pictures. `pictures` fill the places that it marks, or else open the user's first message."""
+    messages = [
+        message | {"content": _split_at_marks(message.get("content"), bool(pictures))} for message in chat.messages
+    ]
     places = [x for message in messages for x in message["content"] if x["type"] == "image" and not _source(x)]
     if pictures and not places:
         places = [{"type": "image"} for _ in pictures]
@@ -86,28 +88,27 @@ def with_pictures(chat: Chat, pictures: Sequence[Any], folder: Path) -> Chat:
             message.clear()
             message.update(given)
         else:
-            message["content"] = [_read(part, folder) for part in message["content"]]
+            message["content"] = [_read_part(part, folder) for part in message["content"]]
     return replace(chat, messages=messages)
 
 
-def _split(content: str | list[Message] | None, has_marks: bool) -> list[Message]:
-    def parts() -> Iterator[Message]:
-        for part in [text_part(content)] if isinstance(content, str) else content or ():
-            if part["type"] != "text" or not has_marks:
-                yield dict(part)
-                continue
-            for index, text in enumerate(_MARK.split(part["text"])):
-                yield from [{"type": "image"}] * bool(index) + [text_part(text)] * bool(text)
-
-    return list(parts())
+def _split_at_marks(content: str | list[Message] | None, has_marks: bool) -> list[Message]:
+    parts: list[Message] = []
+    for part in [text_part(content)] if isinstance(content, str) else content or ():
+        if part["type"] != "text" or not has_marks:
+            parts.append(dict(part))
+            continue
+        for index, text in enumerate(_MARK.split(part["text"])):
+            parts += [{"type": "image"}] * bool(index) + [text_part(text)] * bool(text)
+    return parts
 
 
 def _source(part: Message) -> str | None:
     return next((key for key in _SOURCES if key in part), None)
 
 
-def _read(part: Message, folder: Path) -> Message:
-    """The processor is left no name that it could fetch."""
+def _read_part(part: Message, folder: Path) -> Message:
+    """Load a part's picture or check its local path, so that the processor gets no name that it could fetch."""
     if (kind := part["type"]) == "text":
         return part
     if kind not in ("image", "image_url", "video", "audio") or not (key := _source(part)):
@@ -116,7 +117,7 @@ def _read(part: Message, folder: Path) -> Message:
     if kind in ("image", "image_url"):
         return {"type": "image", "image": read_picture(source, folder)}
     if isinstance(source, str | PathLike):
-        return {"type": kind, kind: _local(str(source), folder)}
+        return {"type": kind, kind: _local_path(str(source), folder)}
     if kind == "video" and isinstance(source, list | tuple):
         return {"type": kind, kind: [read_picture(frame, folder) for frame in source]}
     if not isinstance(source, Tensor | np.ndarray):

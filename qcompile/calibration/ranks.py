@@ -1,4 +1,4 @@
-"""The processes that share one calibration. `qcompile.pipeline.distributed` has the kind for several."""
+"""The interface to the processes (ranks) that share one calibration."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Ranks:
-    """A process on its own. Among several, all must make the same calls in the same order."""
+    """The single-process case, which `pipeline.distributed` extends. All ranks must make the same calls in order."""
 
     rank, size = 0, 1
 
@@ -24,7 +24,7 @@ class Ranks:
         return content
 
     def write_once(self, folder: str | os.PathLike[str], write: Callable[[], None]) -> None:
-        """Of the ranks that save to one folder, the first to ask does it, and the others wait. Not all need ask."""
+        """Call `write` on the first rank that asks for this folder. Any other rank that asks waits for it."""
         write()
 
 

@@ -20,8 +20,8 @@ _KNOWN = {"text", "instruction", "input", "context", "prompt", "completion", "sy
 _KNOWN |= {*_CHATS, *_ANSWERS, *TARGET_FIELDS, *PICTURE_FIELDS}
 
 
-def tidy(record: Record) -> dict[str, Any]:
-    """Tables have 'Text' for 'text' and JSON for a chat. pandas has arrays for lists, and NaN for an empty cell."""
+def normalized(record: Record) -> dict[str, Any]:
+    """Undo the habits of tables and pandas: 'Text' for 'text', JSON for a chat, arrays for lists, NaN for nothing."""
     fields = {}
     for name, value in record.items():
         known = str(name).strip().lower()
@@ -35,7 +35,7 @@ def tidy(record: Record) -> dict[str, Any]:
 
 
 def without_nulls(record: Any, depth: int = 0) -> Any:
-    """Arrow gives a nested dict every key that any of its column has, and a template would write those out."""
+    """Drop the null keys that Arrow adds to nested dicts, which a chat template would print."""
     if isinstance(record, dict):
         kept = (key for key, x in record.items() if x is not None or not depth or (key == "content" and depth == 1))
         return {key: without_nulls(record[key], depth + 1) for key in kept}
@@ -45,7 +45,7 @@ def without_nulls(record: Any, depth: int = 0) -> Any:
 
 
 def unbatched(record: Record) -> Iterator[Record]:
-    """A loader's batch, or a dict of columns, as its rows. Any other record is its own only row."""
+    """Split a loader's batch, or a dict of columns, into rows. Any other record is yielded as it is."""
     leading = next((record[x] for x in ("text", "instruction", "prompt") if record.get(x) is not None), None)
     chats = next((record[x] for x in _CHATS if record.get(x) is not None), None)
     if _is_list_of(chats, list):
@@ -63,7 +63,7 @@ def _is_list_of(value: object, kind: Any) -> bool:
 
 
 def content_of(record: Record, has_template: Callable[[], bool]) -> str | Chat | None:
-    """`None` if the record has no known layout. An instruction is a chat if the model has a template for one."""
+    """A record's text or chat, or `None` for an unknown layout. An instruction is a chat if there is a template."""
     if any(hasattr(record.get(name), "shape") for name in ("text", "prompt", "instruction")):
         return None  # the arguments of a call
     for name in _CHATS:
@@ -81,11 +81,11 @@ def content_of(record: Record, has_template: Callable[[], bool]) -> str | Chat |
     if "instruction" in record or record.keys() >= {"prompt", "response"}:
         asked = ("instruction", "input", "context") if "instruction" in record else ("prompt",)
         answer = next(filter(None, (_string(record, name) for name in (*_ANSWERS, "completion"))), "")
-        return _exchange(record, _joined([_string(record, name) for name in asked]), answer, has_template)
+        return _question_and_answer(record, _joined([_string(record, name) for name in asked]), answer, has_template)
     return "" if "text" in record or "messages" in record or not record else None
 
 
-def _exchange(record: Record, question: str, answer: str, has_template: Callable[[], bool]) -> str | Chat:
+def _question_and_answer(record: Record, question: str, answer: str, has_template: Callable[[], bool]) -> str | Chat:
     history = decoded(record, "history", list)
     if not all(_is_list_of(pair, str) and len(pair) == 2 for pair in history):
         raise QCompileError(f"'history' must be a list of [question, answer] pairs, not {history!r:.60}.")
@@ -125,8 +125,8 @@ def _may_be_text(value: object) -> bool:
     return (isinstance(value, str) and not _NUMBER.fullmatch(value)) or _is_list_of(value, str | Mapping)
 
 
-def chosen(record: Record, columns: Sequence[str]) -> Record:
-    """A record of a known layout, from the columns that the caller named. Several are joined as paragraphs."""
+def select_columns(record: Record, columns: Sequence[str]) -> Record:
+    """Build a record of a known layout from the columns that the caller named. Several are joined as paragraphs."""
     names = [x if x in record else next((y for y in record if str(y).strip().lower() == x.lower()), x) for x in columns]
     if missing := [name for name in names if name not in record]:
         raise QCompileError(f"there is no column {missing[0]!r}. The columns are {list(record)}.")

@@ -1,20 +1,22 @@
 """One item of calibration data, as the arguments of a call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from qcompile.ir.signature import flatten
+from qcompile.system.torch_private import tree_map_only
 
 TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`model(*args, **kwargs)`. Tensors have a batch axis."""
+    """The arguments of `model(*args, **kwargs)`. Tensors have a batch axis."""
 
     origin: str  # where it stands in the data, for messages
     args: tuple[Any, ...] = ()
@@ -29,8 +31,8 @@ class Sample:
         return self.kwargs.keys() <= set(TOKEN_FIELDS) and not any(x.is_floating_point() for x in self.tensors()[:1])
 
     def tensors(self) -> list[Tensor]:
-        """Those within other objects than containers and dataclasses are left out."""
-        return [x for value in (*self.args, *self.kwargs.values()) for x in _tensors_in(value)]
+        """Every tensor among the arguments, at any depth of containers and dataclasses."""
+        return flatten((self.args, self.kwargs), skip_objects=True)[1]
 
     def args_for(self, function: Callable[..., object]) -> tuple[Any, ...]:
         """As many of `args` as `function` takes. A data set often has a label after them."""
@@ -40,7 +42,7 @@ class Sample:
         return self.args[: sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
 
     def call_of(self, model: torch.nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, on the model's device."""
+        """The `args` and `kwargs` to call `model` with, on its device."""
         device = next(model.parameters(), torch.empty(0)).device
         return tree_map_only(Tensor, lambda x: x.to(device), (self.args_for(model.forward), dict(self.kwargs)))
 
@@ -55,16 +57,6 @@ class Sample:
         if not first.is_floating_point():
             return first.numel()
         return first.shape[:-1].numel() if first.ndim <= 3 else len(first)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
-    elif is_dataclass(value):
-        yield from _tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
 
 
 def text_tokenizer(tool: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Parts of the calibration data to fit or train models on, and others to score them on, or one for each rank."""
+"""Split calibration data into a part to fit on and a held-out part to score on, or into a share for each rank."""
 
 from collections.abc import Sequence
 
@@ -11,41 +11,43 @@ from qcompile.ir.signature import Axis, Signature
 
 _FITTED_TOKENS = 3072
 _HELD_TOKENS = 1536
-_ROW = 192  # many short rows say more than a few long ones
+_ROW_LENGTH = 192  # many short rows say more than a few long ones
 _MINIBATCH_TOKENS = 512
 _HELD_MINIBATCHES = 4
 
 
 def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], list[Batch]] | None:
-    """Two sets that share no sample, or `None` if there is only one sample."""
+    """Batches to fit on and batches to score on, which share no sample. `None` if there is only one sample."""
     if signature.language_model:
-        batches = [Batch([x[:, :_ROW] for x in batch.inputs]) for batch in batches]
+        batches = [Batch([x[:, :_ROW_LENGTH] for x in batch.inputs]) for batch in batches]
     parts = [part for batch in batches for part in _parts(batch, signature)]
     if len(parts) < 2:
         return None
     fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
-    fitted, held = _spread(fitted, _FITTED_TOKENS), _spread(parts[1::3], _HELD_TOKENS)
+    fitted, held = _evenly_spaced(fitted, _FITTED_TOKENS), _evenly_spaced(parts[1::3], _HELD_TOKENS)
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
 
 
 def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]] | None:
-    """Sets of batches of a size for one gradient step, and a few to hold out. `None` if there is only one sample."""
+    """Minibatches for gradient steps, each a list of batches, and held-out batches. `None` for a single sample."""
     if signature.language_model:
         parts = [part for batch in batches for window in _windows(batch) for part in _parts(window, signature)]
     else:
         parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _MINIBATCH_TOKENS))]
     if len(parts) < 2:
         return None
-    held = dict.fromkeys(_spread(parts[1::4], _HELD_MINIBATCHES * _MINIBATCH_TOKENS))
-    taught: list[list[Batch]] = []
+    held = dict.fromkeys(_evenly_spaced(parts[1::4], _HELD_MINIBATCHES * _MINIBATCH_TOKENS))
+    minibatches: list[list[Batch]] = []
     room = 0
     for part in (part for part in parts if part not in held):
-        if not taught or _tokens(part) > room:
-            taught.append([])
+        if not minibatches or _tokens(part) > room:
+            minibatches.append([])
             room = _MINIBATCH_TOKENS
-        taught[-1].append(part)
+        minibatches[-1].append(part)
         room -= _tokens(part)
-    return (list(map(_stacked, taught)), _stacked(list(held))) if signature.language_model else (taught, list(held))
+    if signature.language_model:
+        return list(map(_stacked, minibatches)), _stacked(list(held))
+    return minibatches, list(held)
 
 
 def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> list[Batch]:
@@ -62,7 +64,7 @@ def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> li
 
 
 def _windows(batch: Batch) -> list[Batch]:
-    """Long rows, cut into rows of a minibatch's length that each start at the first position."""
+    """Cut long rows into rows of a minibatch's length, each of which starts at the first position."""
     ids, mask, positions = batch.inputs
     cuts = zip(ids.split(_MINIBATCH_TOKENS, 1), mask.split(_MINIBATCH_TOKENS, 1), strict=True)
     return [Batch([x, ones, positions[:, : x.shape[1]]]) for x, ones in cuts]
@@ -81,7 +83,7 @@ def _stacked(rows: list[Batch]) -> list[Batch]:
 
 
 def _parts(batch: Batch, signature: Signature, count: int = 3) -> list[Batch]:
-    """A language model's rows, or else up to `count` shares of the batch, if its inputs can be shared out."""
+    """Split a language model's batch into rows, and any other into up to `count` parts if its batch axis allows."""
     if signature.language_model:
         return [Batch([x[row : row + 1] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
     axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
@@ -93,7 +95,7 @@ def _parts(batch: Batch, signature: Signature, count: int = 3) -> list[Batch]:
     return [Batch(inputs, mask) for mask, *inputs in shares]
 
 
-def _spread(parts: list[Batch], tokens: int) -> list[Batch]:
+def _evenly_spaced(parts: list[Batch], tokens: int) -> list[Batch]:
     """Evenly spaced parts, of about `tokens` in all."""
     count = min(len(parts), max(1, len(parts) * tokens // max(sum(map(_tokens, parts)), 1)))
     return [parts[index * len(parts) // count] for index in range(count)]

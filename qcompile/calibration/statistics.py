@@ -1,6 +1,6 @@
-"""What the algorithms need to know of a linear's inputs, given as batches `[tokens, K]` of float32.
+"""Statistics of a linear's inputs, which come as batches `[tokens, K]` of float32.
 
-A few tokens are hundreds of times the size of the rest, and would own any mean of squares. So each is first scaled
+A few tokens are hundreds of times the size of the rest, and would dominate any mean of squares. So each is first scaled
 down to at most `TOKEN_CAP` median norms. No result depends on how the tokens are split into batches or among
 ranks. A rank with no tokens gives one batch of no rows.
 """
@@ -15,7 +15,7 @@ from qcompile.ir.interpreter import product
 
 TOKEN_CAP = 3.0
 
-_TOKENS = 1024  # a product's worth
+_TOKENS = 1024  # in one matrix product
 _PANEL = 192  # the Hessian is symmetric: only the panels on and below its diagonal are multiplied out
 
 

@@ -12,12 +12,12 @@ from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients
 from qcompile.ir.nodes import LINEARS, constant_of, is_constant, is_pointwise, remove_dead
 from qcompile.ir.program import Program
 
-_SLAB = 256  # positions that the head takes at a time
+_HEAD_ROWS = 256  # positions that the head takes at a time
 _POSITIONS = 8  # of logits at a time, so that they stay in the cache
 
 
-class _Cut:
-    """A language model, cut where its head begins. Logits are as wide as the vocabulary, so none are kept."""
+class _HiddenStates:
+    """The inputs of a language model's head. Logits are too large to keep, so they are made from these in chunks."""
 
     def __init__(self, program: Program, batches: Sequence[Batch], device: torch.device) -> None:
         self._placement, (self._logits,) = Placement.in_float32(program, device), program.outputs
@@ -37,8 +37,8 @@ class _Cut:
 
     def logits(self) -> Iterator[Tensor]:
         known = {node: self._placement(constant_of(node).load()) for node in self._constants}
-        for slab in (slab for state in self._states for slab in state.split(_SLAB)):
-            yield from evaluate(self._logits, known | {self._hidden: slab}, self._placement).split(_POSITIONS)
+        for rows in (rows for state in self._states for rows in state.split(_HEAD_ROWS)):
+            yield from evaluate(self._logits, known | {self._hidden: rows}, self._placement).split(_POSITIONS)
 
 
 def _outputs(program: Program, batch: Batch, device: torch.device) -> list[Tensor]:
@@ -49,7 +49,7 @@ def _outputs(program: Program, batch: Batch, device: torch.device) -> list[Tenso
 
 
 class Teacher:
-    """Compares programs with `original` on some batches."""
+    """Scores programs against the `original` program on fixed batches."""
 
     def __init__(self, original: Program, batches: Sequence[Batch], device: torch.device) -> None:
         self._original, self._batches, self._device = original, batches, device
@@ -61,14 +61,15 @@ class Teacher:
         return self._all_outputs(self._original)
 
     @cached_property
-    def _cut(self) -> _Cut:
-        return _Cut(self._original, self._batches, self._device)
+    def _expected_states(self) -> _HiddenStates:
+        return _HiddenStates(self._original, self._batches, self._device)
 
     @torch.no_grad()
     def error(self, program: Program) -> float:
-        """The mean divergence, or the squared error over the outputs' own size. NaN counts as the worst there is."""
+        """The mean KL divergence, or the relative squared error. NaN counts as the largest possible error."""
         if self._has_logits:
-            pairs = zip(_Cut(program, self._batches, self._device).logits(), self._cut.logits(), strict=True)
+            states = _HiddenStates(program, self._batches, self._device)
+            pairs = zip(states.logits(), self._expected_states.logits(), strict=True)
         else:
             pairs = zip(self._all_outputs(program), self._expected, strict=True)
         sums = torch.zeros(2, dtype=torch.float64)
@@ -78,29 +79,29 @@ class Teacher:
 
     @torch.enable_grad()
     def gradients(self, program: Program, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """Of `error`, up to a positive factor, for tensors that the program's constants are derived from."""
+        """The gradients of `error`, up to a positive factor, for tensors that the program's constants derive from."""
         pairs = [
-            (actual, self._slope(actual.detach(), target))
+            (actual, self._output_gradient(actual.detach(), target))
             for target, actual in zip(self._expected, self._all_outputs(program), strict=True)
             if actual.requires_grad
         ]
         if not pairs:
             return [torch.zeros_like(parameter) for parameter in parameters]
-        outputs, slopes = zip(*pairs, strict=True)
-        return list(torch.autograd.grad(outputs, parameters, slopes, materialize_grads=True))
+        outputs, output_gradients = zip(*pairs, strict=True)
+        return list(torch.autograd.grad(outputs, parameters, output_gradients, materialize_grads=True))
 
     def _all_outputs(self, program: Program) -> list[Tensor]:
         return [y for batch in self._batches for y in _outputs(program, batch, self._device)]
 
     def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
-        """A sum, and what to divide it by."""
+        """The numerator and the denominator that these outputs add to `error`."""
         if not self._has_logits:
             finite = target.isfinite()
             return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
         p, q = target.log_softmax(-1), actual.log_softmax(-1)
         return torch.tensor([-float(q.sub_(p).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum()), len(p)])
 
-    def _slope(self, actual: Tensor, target: Tensor) -> Tensor:
+    def _output_gradient(self, actual: Tensor, target: Tensor) -> Tensor:
         if not self._has_logits:
             return (actual - target).where(target.isfinite(), 0.0)
         return actual.softmax(-1).sub_(target.softmax(-1))

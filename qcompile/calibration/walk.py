@@ -18,15 +18,15 @@ from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.calibration.split import share_of
 from qcompile.calibration.statistics import second_moments
 from qcompile.ir.interpreter import CPU, Placement, call
-from qcompile.ir.nodes import FLOAT_PRODUCTS, PRODUCTS, constant_of, is_constant, is_layer, shape_of, type_of
+from qcompile.ir.nodes import FLOAT_PRODUCTS, PRODUCTS, constant_of, is_constant, is_layer, reachable, shape_of, type_of
 from qcompile.ir.program import Constant, Program
 
 
 class Walk:
-    """The state of a program on every batch. It never changes the graph.
+    """A partial run of a program on every batch, which `read` advances. It never changes the graph.
 
     Args:
-        stops: the nodes that will be read, once for each time that they are listed.
+        stops: the nodes that the caller will `read`. A node that will be read twice is listed twice.
     """
 
     def __init__(
@@ -43,12 +43,12 @@ class Walk:
         self._waiting.update(used for node in self._pending(list(self._waiting)) for used in node.all_input_nodes)
 
     def substitute(self, constant: Constant, by: Constant) -> None:
-        """Run what is still to come with another value for `constant`."""
+        """Use `by` in place of `constant` in every node that has not run yet."""
         self._substitutes[constant] = by
 
     @torch.no_grad()
     def read(self, node: Node, *, has_width: bool = True) -> list[Tensor]:
-        """Run as far as `node`, and give its real tokens `[tokens, width]` in each batch, or else `[tokens, 1]`."""
+        """Run up to `node`, and return each batch's values without padding: `[tokens, width]`, or `[tokens, 1]`."""
         for segment in _segments(self._pending([node])):
             self._run(segment)
         found = [self._load(node) if is_constant(node) else values[node] for values in self._values]
@@ -62,17 +62,12 @@ class Walk:
         return [self._real_tokens(node, value, batch) for value, batch in zip(found, self._batches, strict=True)]
 
     def _pending(self, targets: list[Node]) -> list[Node]:
-        """What must still run to give `targets`, in the graph's order."""
-        found: set[Node] = set()
-        while targets:
-            node = targets.pop()
-            if node not in found and node not in self._done and not is_constant(node):
-                found.add(node)
-                targets += node.all_input_nodes
-        return sorted(found, key=self._position.__getitem__)
+        """The nodes that must still run to compute `targets`, in the graph's order."""
+        needed = reachable(targets, lambda node: () if node in self._done else node.all_input_nodes) - self._done
+        return sorted((node for node in needed if not is_constant(node)), key=self._position.__getitem__)
 
     def _run(self, segment: list[Node]) -> None:
-        """One batch at a time, so that what lives only inside the segment is never held for all of them."""
+        """Run a segment one batch at a time, so that its intermediate values are never held for all batches."""
         operands = (used for node in segment for used in node.all_input_nodes)
         constants = {used: self._load(used) for used in operands if is_constant(used)}
         last_uses = [self._release(node.all_input_nodes) for node in segment]
@@ -89,7 +84,7 @@ class Walk:
         return self._placement(self._substitutes.get(constant, constant).load())
 
     def _release(self, nodes: list[Node]) -> list[Node]:
-        """Count one use of each, and give those that had no other left."""
+        """Count one use of each node, and return those that have no use left."""
         self._waiting.subtract(nodes)
         return [node for node in nodes if not self._waiting[node] and not is_constant(node)]
 
@@ -112,7 +107,7 @@ class Walk:
 
 
 def _segments(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Cut ahead of each linear whose input is new, so that a segment loads only one set of siblings' weights."""
+    """Split `nodes` before each linear whose input the segment computes, so that each loads few weights."""
     segment: dict[Node, None] = {}
     for node in nodes:
         if node.target in PRODUCTS and node.args[0] in segment:
@@ -128,7 +123,7 @@ def float_linears(program: Program) -> list[Node]:
 
 
 def siblings(linears: Iterable[Node]) -> dict[Node, list[Node]]:
-    """Each value that `linears` read, with its readers. The order is one in which a walk can stop at them."""
+    """Group `linears` by the input that they share, in an order in which a walk can stop at those inputs."""
     found: dict[Node, list[Node]] = {}
     for linear in linears:
         found.setdefault(linear.all_input_nodes[0], []).append(linear)

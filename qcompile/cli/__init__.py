@@ -13,9 +13,9 @@ from qcompile.cli.export import export
 from qcompile.cli.flags import with_flag_groups
 from qcompile.cli.generate import generate
 from qcompile.cli.inspection import inspect
-from qcompile.cli.output import tell
 from qcompile.cli.quantize import quantize
 from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.system.progress import note
 
 app = typer.Typer(
     help="A quantizing compiler for PyTorch. Results go to stdout, and progress to stderr.",
@@ -25,16 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS = {
-    "quantize": quantize,
-    "generate": generate,
-    "eval": evaluate,
-    "bench": bench,
-    "inspect": inspect,
-    "export": export,
-}
-for _name, _command in _COMMANDS.items():
-    app.command(_name)(with_flag_groups(_command))  # type: ignore[arg-type]
+for _command in (quantize, generate, evaluate, bench, inspect, export):
+    app.command("eval" if _command is evaluate else None)(with_flag_groups(_command))  # type: ignore[arg-type]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -46,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         def show(message: Warning | str, category: type[Warning], *place: object) -> None:
             if issubclass(category, QCompileWarning):
-                tell(f"warning: {message}")
+                note(f"warning: {message}")
             else:
                 show_other(message, category, *place)  # type: ignore[arg-type]
 
@@ -54,5 +46,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             app(arguments, prog_name="qcompile")
         except QCompileError as error:
-            tell(f"error: {error}")
+            note(f"error: {error}")
             sys.exit(1)

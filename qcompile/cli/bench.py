@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qcompile.cli.flags import Json, ModelOrArtifact, Original, RecipeFlags, RunFlags
-from qcompile.cli.output import print_json, print_table, tell
+from qcompile.cli.output import print_json, print_table
 from qcompile.errors import QCompileError
+from qcompile.system.progress import note
 
 if TYPE_CHECKING:
     from qcompile.cli.measure import Speed
@@ -46,8 +47,8 @@ def bench(
     subject = open_subject(model, recipe, run)
     context = subject.limits.context
     work = measure.Work(
-        _within(context, 1, "--prompt-tokens", prompt_tokens, _PROMPT_TOKENS),
-        _within(context, 2, "--new-tokens", new_tokens, _NEW_TOKENS),
+        _token_count(context, 1, "--prompt-tokens", prompt_tokens, _PROMPT_TOKENS),
+        _token_count(context, 2, "--new-tokens", new_tokens, _NEW_TOKENS),
         batch,
         repeats,
         subject.limits.vocabulary,
@@ -58,25 +59,23 @@ def bench(
         if not artifact.is_artifact(folder := model):
             subject.build().save(folder := scratch)
         program = artifact.load(folder)[0]
-        speeds = {"quantized": measure.apart("Timing the quantized model", measure.quantized, folder, work, run)}
+        speeds = {"quantized": measure.isolated("Timing the quantized model", measure.quantized, folder, work, run)}
     if source:
         dtype = program.dtype if program.dtype is torch.float16 else torch.bfloat16
-        speeds["original"] = measure.apart("Timing the 16-bit model", measure.original, source, dtype, work, run)
-    device = run.start().device
+        speeds["original"] = measure.isolated("Timing the 16-bit model", measure.original, source, dtype, work, run)
+    device, threads = run.start().device, torch.get_num_threads()
     limit = measure.bandwidth(device)
 
     if json:
-        machine = {"device": str(device), "threads": torch.get_num_threads(), "limit_bytes_per_second": limit}
+        machine = {"device": str(device), "threads": threads, "limit_bytes_per_second": limit}
         print_json(machine | asdict(work) | {name: asdict(speed) for name, speed in speeds.items()})
     else:
         _print(list(speeds.values()), work.new_tokens, work.prompt_tokens, limit)
-        tell(
-            f"On {device} with {torch.get_num_threads()} threads and a batch of {batch}; the median of {repeats} runs."
-        )
+        note(f"On {device} with {threads} threads and a batch of {batch}; the median of {repeats} runs.")
 
 
-def _within(context: int | None, besides: int, flag: str, given: int | None, default: int) -> int:
-    """A number of tokens that leaves room in the context for `besides` more."""
+def _token_count(context: int | None, besides: int, flag: str, given: int | None, default: int) -> int:
+    """The flag's value or its default, checked to leave room in the context for `besides` more tokens."""
     if context is None:
         return given or default
     if (given or 1) + besides > context:

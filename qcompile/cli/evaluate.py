@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from qcompile.cli.flags import Json, ModelOrArtifact, Original, RecipeFlags, RunFlags
-from qcompile.cli.output import print_json, print_table, tell
+from qcompile.cli.output import print_json, print_table
 from qcompile.errors import QCompileError
+from qcompile.system.progress import note
 
 _LENGTH = 512
 
@@ -54,7 +55,7 @@ def evaluate(
     compiled = subject.build()
     result = accuracy(reference, compiled, scored)
     if left_out:
-        tell(f"{left_out}.")
+        note(f"{left_out}.")
     if json:
         print_json(asdict(result) | {"original": source, "kernels": kernel_names(compiled)})
         return

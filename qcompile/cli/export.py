@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qcompile.cli.output import tell
+from qcompile.system.progress import note
 
 
 def export(
@@ -29,4 +29,4 @@ def export(
     from qcompile import api
 
     api.convert(model, output, format, tensor_parallel=tensor_parallel, allow=allow or ())
-    tell(f"Exported to {output}.")
+    note(f"Exported to {output}.")

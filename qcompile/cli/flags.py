@@ -30,25 +30,25 @@ Original = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def _recipe(help: str, *names: str, metavar: str | None = None) -> Any:
+def _flag(help: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
 @dataclass(frozen=True)
 class RecipeFlags:
-    """What to make of a float model. `None` is a flag that was not given."""
+    """The flags that say how to quantize a float model. `None` is a flag that was not given."""
 
-    scheme: Annotated[str | None, _recipe("A preset, such as W4A16 or float.", metavar="PRESET")] = None
-    bits: Annotated[int | None, _recipe("1 to 8. Default: 4.")] = None
-    group_size: Annotated[int | None, _recipe("Weights that share a scale; -1 for a whole row. Default: 64.")] = None
-    symmetric: Annotated[bool | None, _recipe("Store no zero points.", "--symmetric/--asymmetric")] = None
-    activation_bits: Annotated[int | None, _recipe("8 or 4, to round each linear's input. Default: 16, float.")] = None
-    activation_group_size: Annotated[int | None, _recipe("Inputs that share a scale. Default: -1, a token.")] = None
-    kv_bits: Annotated[int | None, _recipe("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
-    head_bits: Annotated[int | None, _recipe("For embeddings and the head; 16 is float. Default: 8.")] = None
+    scheme: Annotated[str | None, _flag("A preset, such as W4A16 or float.", metavar="PRESET")] = None
+    bits: Annotated[int | None, _flag("1 to 8. Default: 4.")] = None
+    group_size: Annotated[int | None, _flag("Weights that share a scale; -1 for a whole row. Default: 64.")] = None
+    symmetric: Annotated[bool | None, _flag("Store no zero points.", "--symmetric/--asymmetric")] = None
+    activation_bits: Annotated[int | None, _flag("8 or 4, to round each linear's input. Default: 16, float.")] = None
+    activation_group_size: Annotated[int | None, _flag("Inputs that share a scale. Default: -1, a token.")] = None
+    kv_bits: Annotated[int | None, _flag("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
+    head_bits: Annotated[int | None, _flag("For embeddings and the head; 16 is float. Default: 8.")] = None
     calibration: Annotated[
         str | None,
-        _recipe(
+        _flag(
             "A .txt, .md, .json, .jsonl, .ndjson, .csv, .tsv or .parquet file, or a .gz of one; `self` for text that "
             "the model writes; or `none`. "
             "Default: `self` where quantize is given a causal language model, and otherwise `none`.",
@@ -56,36 +56,36 @@ class RecipeFlags:
         ),
     ] = None
     calibration_column: Annotated[
-        list[str] | None, _recipe("The column that holds the text. Can be repeated, to join several.", metavar="NAME")
+        list[str] | None, _flag("The column that holds the text. Can be repeated, to join several.", metavar="NAME")
     ] = None
-    tokenizer: Annotated[str | None, _recipe("In place of the model's own.", metavar="MODEL")] = None
-    method: Annotated[str | None, _recipe("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
+    tokenizer: Annotated[str | None, _flag("In place of the model's own.", metavar="MODEL")] = None
+    method: Annotated[str | None, _flag("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
     rotate: Annotated[
-        list[str] | None, _recipe("auto, none, or any of R1, R2, R3, R4 and online, with commas.", metavar="LIST")
+        list[str] | None, _flag("auto, none, or any of R1, R2, R3, R4 and online, with commas.", metavar="LIST")
     ] = None
-    act_order: Annotated[str | None, _recipe("auto, none, static or group.", metavar="NAME")] = None
-    learn: Annotated[list[str] | None, _recipe("rotations, scales or both, with commas.", metavar="LIST")] = None
+    act_order: Annotated[str | None, _flag("auto, none, static or group.", metavar="NAME")] = None
+    learn: Annotated[list[str] | None, _flag("rotations, scales or both, with commas.", metavar="LIST")] = None
     ignore: Annotated[
         list[str] | None,
-        _recipe("Layers to leave in float: a name, a glob or re:EXPRESSION. Can be repeated.", metavar="PATTERN"),
+        _flag("Layers to leave in float: a name, a glob or re:EXPRESSION. Can be repeated.", metavar="PATTERN"),
     ] = None
     override: Annotated[
         list[str] | None,
-        _recipe(
+        _flag(
             "Another scheme for some layers: a preset, BITS or BITS:GROUP_SIZE. Can be repeated.",
             "--override",
             metavar="PATTERN=SCHEME",
         ),
     ] = None
-    target: Annotated[str | None, _recipe("Keep to what this export format can hold.", metavar="FORMAT")] = None
-    tensor_parallel: Annotated[int | None, _recipe("With --target: the GPUs that will share the model.")] = None
+    target: Annotated[str | None, _flag("Keep to what this export format can hold.", metavar="FORMAT")] = None
+    tensor_parallel: Annotated[int | None, _flag("With --target: the GPUs that will share the model.")] = None
 
     def given(self) -> list[str]:
         names = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is not None)
         return ["--" + name.replace("_", "-") for name in names]
 
     def arguments(self, default_calibration: str) -> dict[str, Any]:
-        """Those of `compile`, but for the tokenizer. They are checked, so that no download comes before an error."""
+        """The arguments of `compile`, except the tokenizer. They are checked here, before anything is downloaded."""
         scheme = self._scheme()
         overrides = dict(_override(text, scheme) for text in self.override or ())
         calibration = default_calibration if self.calibration is None else self.calibration
@@ -93,7 +93,7 @@ class RecipeFlags:
             raise QCompileError(f"There is no calibration file {calibration!r}. Give a file's path, 'self' or 'none'.")
         if self.calibration_column and calibration in ("none", "self"):
             raise QCompileError("--calibration-column chooses among a file's columns. Give --calibration the file.")
-        names = _listed(self.rotate or ["auto"])
+        names = _split_commas(self.rotate or ["auto"])
         rotate = "auto" if names == ["auto"] else () if names == ["none"] else tuple(names)
         method, act_order = self.method or "auto", self.act_order or "auto"
         if scheme == "float" and self.calibration is None:
@@ -108,7 +108,7 @@ class RecipeFlags:
             "method": method,
             "rotate": rotate,
             "act_order": act_order,
-            "learn": _listed(self.learn or []),
+            "learn": _split_commas(self.learn or []),
             "ignore": self.ignore or (),
             "overrides": overrides,
             "target": self.target,
@@ -119,7 +119,7 @@ class RecipeFlags:
         return arguments
 
     def _scheme(self) -> Scheme | str:
-        """The preset, or the default, with what the other flags change."""
+        """The preset or the default scheme, with the changes that the other flags make."""
         from qcompile.pipeline.options import default_scheme
 
         names = [field.name for field in dataclasses.fields(Scheme)]
@@ -130,7 +130,7 @@ class RecipeFlags:
         return "float" if preset is None else replace(preset, **changes)
 
 
-def _listed(texts: list[str]) -> list[str]:
+def _split_commas(texts: list[str]) -> list[str]:
     return [name for text in texts for name in text.replace(",", " ").split()]
 
 
@@ -147,7 +147,7 @@ def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:
 
 @dataclass(frozen=True)
 class RunFlags:
-    """Where and how a model runs."""
+    """The flags that say where and how a model runs."""
 
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1; auto is a GPU if there is one.", metavar="NAME")] = (
         "auto"
@@ -180,7 +180,7 @@ class RunFlags:
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer has no shared options. So a parameter whose type is a dataclass stands here for all of its fields."""
+    """Expand each dataclass parameter of a command into one flag for each field, since Typer cannot share options."""
     own = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}

@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from qcompile.cli.flags import Json, ModelOrArtifact, RecipeFlags, RunFlags
-from qcompile.cli.output import print_json, tell
+from qcompile.cli.output import print_json
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError
+from qcompile.system.progress import note
 
 _NEW_TOKENS = 256
 
@@ -31,7 +32,7 @@ class SamplingFlags:
     repetition_penalty: Annotated[float | None, typer.Option(help="1 is none.")] = None
 
     def arguments(self) -> dict[str, Any]:
-        """Those of `generate`."""
+        """The sampling arguments of `generate`."""
         filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
         filters = {name: value for name, value in filters.items() if value is not None}
         is_greedy = self.sample is False or (self.sample is None and self.temperature == 0)
@@ -66,7 +67,7 @@ def generate(
     if not prompt:
         raise QCompileError("The prompt is empty. Give some text.")
 
-    with _uncollected():
+    with _gc_paused():
         import torch
 
         from qcompile.cli.subject import kernel_names, open_subject
@@ -98,12 +99,12 @@ def generate(
         print(flush=True)
     count = f"{len(tokens)} tokens" + (" (the limit)" if len(tokens) == limit else "")
     pace = f" at {rate:.1f} tokens/s" if rate else ""
-    tell(f"{count}{pace}, after a prompt of {ids.shape[1]} in {stream.prefill_seconds:.2f} s; kernels: {kernels}")
+    note(f"{count}{pace}, after a prompt of {ids.shape[1]} in {stream.prefill_seconds:.2f} s; kernels: {kernels}")
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """Imports make many objects that all live on. The collector's passes over them would delay the first token."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection during imports, whose objects all survive. Scanning them would delay the first token."""
     gc.disable()
     try:
         yield

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from qcompile.cli.flags import Json
-from qcompile.cli.output import print_json, print_table, tell
+from qcompile.cli.output import print_json, print_table
+from qcompile.system.progress import note
 
 
 def inspect(
@@ -33,7 +34,7 @@ def inspect(
         from qcompile.cli.plot import save_plot
 
         save_plot(program.report, plot.expanduser())
-        tell(f"Drew {plot}.")
+        note(f"Drew {plot}.")
     kernels = []
     if arch is not None:
         from qcompile.ir.split_model import programs_of

@@ -1,4 +1,4 @@
-"""The measurements of `qcompile bench`. Each model runs in a process of its own, so that the peak memory is its own."""
+"""The measurements of `qcompile bench`. Each model runs in a separate process, to isolate its peak memory."""
 
 import multiprocessing
 import resource
@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from qcompile.cli.flags import RunFlags
-from qcompile.cli.output import tell
 from qcompile.cli.subject import kernel_names
 from qcompile.cli.timing import Stopwatch
 from qcompile.errors import QCompileError
@@ -24,6 +23,7 @@ from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
 from qcompile.ir.split_model import programs_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.target import KernelBuildError
+from qcompile.system.progress import note
 
 _COPY_BYTES = 2**29  # well past a GPU's L2
 
@@ -47,9 +47,9 @@ class Speed:
     bytes: int
 
 
-def apart(description: str, function: Callable[..., Speed], *arguments: Any) -> Speed:
+def isolated(description: str, function: Callable[..., Speed], *arguments: Any) -> Speed:
     """Run `function` in a new process. A spawned one would inherit this one's peak memory; a fork server's does not."""
-    tell(f"{description}...")  # a progress bar would take a core's time from it
+    note(f"{description}...")  # a progress bar would take a core's time from it
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         try:
             return pool.submit(function, *arguments).result()
@@ -106,7 +106,7 @@ def bandwidth(device: torch.device) -> float | None:
     try:
         return memory_bandwidth()
     except KernelBuildError as error:
-        tell(f"warning: The machine's memory bandwidth is not measured: {error}.")
+        note(f"warning: The machine's memory bandwidth is not measured: {error}.")
         return None
 
 

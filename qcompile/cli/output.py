@@ -1,24 +1,19 @@
-"""Results for stdout, and remarks for stderr."""
+"""Print a command's result on stdout, as JSON or as a table."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Table
 
 
-def tell(remark: str) -> None:
-    print(remark, file=sys.stderr, flush=True)
-
-
 def print_json(result: Mapping[str, object]) -> None:
-    """JSON has no NaN and no infinity, so they print as null."""
+    """Print `result`, with null for NaN and infinity, which JSON lacks."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column of names, then columns of figures. No cell is cut to fit the terminal."""
+    """Print a column of names, then columns of figures. No cell is cut to fit the terminal."""
     table = Table(header[0], box=None, pad_edge=False)
     for title in header[1:]:
         table.add_column(title, justify="right")

@@ -20,7 +20,7 @@ def save_plot(report: Report, path: Path) -> None:
 
 
 def figure(report: Report) -> Any:
-    """Error by layer above. Below, each layer's activation outliers before and after rotation and scaling."""
+    """Plot each layer's error and, below it, each layer's activation outliers before and after rotation and scaling."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -37,8 +37,8 @@ def figure(report: Report) -> Any:
     return result
 
 
-def _plain(name: str) -> str:
-    """matplotlib reads `$` as mathematics, and leaves a label that starts with `_` out of the legend."""
+def _escaped(name: str) -> str:
+    """A name as a label. matplotlib reads `$` as mathematics, and hides a label that starts with `_`."""
     return name.replace("$", r"\$").lstrip("_")
 
 
@@ -50,10 +50,10 @@ def _draw_errors(axes: Any, report: Report) -> None:
     if len(series) > _MOST_SERIES:
         series = defaultdict(list, {"layers": [bar for bars in series.values() for bar in bars]})
     for name, bars in series.items():
-        axes.bar(*zip(*bars, strict=True), label=_plain(name))
+        axes.bar(*zip(*bars, strict=True), label=_escaped(name))
     worst = report.worst_layers()[0]
     place = (report.layers.index(worst), worst.error)
-    axes.annotate(_plain(worst.name), place, (0, 3), textcoords="offset points", ha="center", fontsize=8)
+    axes.annotate(_escaped(worst.name), place, (0, 3), textcoords="offset points", ha="center", fontsize=8)
     measured = "output, on the calibration data" if report.calibration_tokens else "weight"
     axes.set(title=f"Relative error of each layer's {measured}", ymargin=0.1)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from qcompile.cli.flags import Json, RecipeFlags, RunFlags
-from qcompile.cli.output import print_json, tell
+from qcompile.cli.output import print_json
 from qcompile.errors import QCompileError
+from qcompile.system.progress import note
 
 
 def quantize(
@@ -49,4 +50,4 @@ def quantize(
         print_json(report.to_dict())
     else:
         print(report if dry_run else report.summary())
-    tell("This was a dry run: nothing was written." if dry_run else f"Saved to {output}.")
+    note("This was a dry run: nothing was written." if dry_run else f"Saved to {output}.")

@@ -1,4 +1,4 @@
-"""The model that a command works on. It is opened first, and built only once all that can be checked has been."""
+"""The model that a command works on. Opening it is cheap, and it is built only after every check has passed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Subject:
         return tokenizer
 
     def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
-        """The float model to compare with, and where it is from."""
+        """Load the float model to compare with. Returns its name too."""
         if not (source := named or self.source):
             raise QCompileError(f"{self.name} does not say which model it was made from. Name it with --original.")
         if artifact.is_artifact(source):

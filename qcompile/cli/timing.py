@@ -8,7 +8,7 @@ _CONTEXT = 4  # tokens of the prompt that decoding starts from, since a text's f
 
 
 class Stopwatch:
-    """Notes when each step ends. `generate` puts the prompt first, just before it runs it."""
+    """A streamer that records when each step ends. `generate` passes it the prompt just before the prefill."""
 
     def __init__(self) -> None:
         self._times: list[float] = []
@@ -29,12 +29,12 @@ class Stopwatch:
 
     @property
     def decode_rate(self) -> float | None:
-        """Steps a second after the first, which belongs to the prompt."""
+        """Steps a second, not counting the first, which is the prefill."""
         return (self.steps - 1) / (self._times[-1] - self._times[1]) if self.steps > 1 else None
 
 
 class TextStream(Stopwatch):
-    """Gives `write` each piece of one sequence's text as soon as it is whole characters."""
+    """A streamer that passes one sequence's text to `write`, as soon as its tokens make whole characters."""
 
     def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a module holds: noted so that a change shows, and can be undone."""
+"""Snapshots of a module's attributes, to detect changes and to undo them."""
 
 import itertools
 import sys
@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from qcompile.system.torch_private import registries_of, version_of
+
 DEPTH = 4  # of containers within an attribute
 PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, slice, range, type(...), torch.dtype)
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 LIBRARIES = ("torch", "transformers")
 
-_MACHINERY = sys.stdlib_module_names - {"types", "argparse", "collections"}  # such as a logger or a queue
-_EVERY_MODULES = frozenset(vars(nn.Module()))
+_OPAQUE_PACKAGES = sys.stdlib_module_names - {"types", "argparse", "collections"}  # as for a logger or a queue
+_BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def package_of(cls: type) -> str:
@@ -26,12 +28,12 @@ def package_of(cls: type) -> str:
 
 
 def is_record(value: object) -> bool:
-    """An object, such as a config, whose attributes are all there is to it."""
-    return hasattr(value, "__dict__") and not callable(value) and package_of(type(value)) not in _MACHINERY
+    """Whether it is a plain data object, such as a config, that its attributes describe in full."""
+    return hasattr(value, "__dict__") and not callable(value) and package_of(type(value)) not in _OPAQUE_PACKAGES
 
 
 def is_dense(value: object) -> bool:
-    """A tensor with memory of its own, in the usual layout."""
+    """Whether it is an ordinary strided tensor or parameter, and no subclass."""
     return type(value) in (Tensor, nn.Parameter) and value.layout is torch.strided  # type: ignore[attr-defined]
 
 
@@ -40,24 +42,24 @@ def items_of(container: Any) -> Any:
 
 
 def class_data(cls: type) -> Iterator[tuple[type, str, object]]:
-    """The attributes, other than methods, that a class and its bases have, unless they are a library's."""
-    for base in (x for x in cls.__mro__ if package_of(x) not in (*LIBRARIES, *_MACHINERY)):
+    """The data attributes of a class and its bases, except of bases from torch, transformers or Python."""
+    for base in (x for x in cls.__mro__ if package_of(x) not in (*LIBRARIES, *_OPAQUE_PACKAGES)):
         for name, value in vars(base).items():
             if not (name.startswith(("__", "_abc_")) or callable(value) or hasattr(value, "__get__")):
                 yield base, name, value
 
 
 def public_names(model: nn.Module) -> tuple[str, ...]:
-    """Of its data, tensors and submodules, and of its class's own properties."""
+    """The public names of a model's data, tensors and submodules, and of the properties that its class adds."""
     bases = [base for base in type(model).__mro__ if package_of(base) not in LIBRARIES]
-    names = {*vars(model), *model._modules, *model._parameters, *model._buffers}
+    names = set(vars(model)).union(*registries_of(model))
     names |= {name for _, name, _ in class_data(type(model))}
     names |= {name for base in bases for name, value in vars(base).items() if isinstance(value, property)}
-    return tuple(sorted(name for name in names - _EVERY_MODULES if not name.startswith("_")))
+    return tuple(sorted(name for name in names - _BASE_ATTRIBUTES if not name.startswith("_")))
 
 
 class Attributes:
-    """All that some modules or arguments hold, as it was at one time."""
+    """A snapshot of everything that some modules or arguments hold. `hold` tells whether it is all unchanged."""
 
     def __init__(self, *roots: object) -> None:
         self.leaves: list[Any] = []  # tensors, and whatever else is not looked into
@@ -91,14 +93,14 @@ class Attributes:
     def _now(self) -> tuple[list[object], list[int]]:
         values = list(itertools.chain.from_iterable(self._views))
         values += (vars(cls).get(name) for cls, name, _ in self._of_classes)
-        return values, [x._version for x in self._versioned]
+        return values, list(map(version_of, self._versioned))
 
     def hold(self) -> bool:
         values, versions = self._now()
         return versions == self._versions and _same(values, self._values)
 
     def restore(self) -> None:
-        """Undo every assignment. What was written into a tensor stays."""
+        """Undo every assignment since the snapshot. In-place writes to tensors are not undone."""
         for container, old in zip(self._containers, self._copies, strict=True):
             if isinstance(container, tuple | frozenset) or _same(items_of(container), items_of(old)):
                 continue
@@ -121,12 +123,12 @@ def _same(values: Any, others: Any) -> bool:
 
 
 def settings_of(model: nn.Module) -> str:
-    """The numbers, flags and strings that it holds, and how they nest. transformers' own follow from its config."""
+    """A fingerprint of a model's numbers, flags and strings. transformers' modules are left to their config."""
     found = {}
     for path, module in model.named_modules():
         if (package := package_of(type(module))) != "transformers":
             held = {name: value for _, name, value in reversed(list(class_data(type(module))))} | vars(module)
-            names = (x for x in held.keys() - _EVERY_MODULES if package != "torch" or not x.startswith("_"))
+            names = (x for x in held.keys() - _BASE_ATTRIBUTES if package != "torch" or not x.startswith("_"))
             found[path] = _described({name: held[name] for name in names}, 0)
     return repr(found)
 

@@ -15,9 +15,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.utils._pytree import tree_leaves
 
 from qcompile.errors import QCompileError, first_line
 from qcompile.frontend.attributes import LIBRARIES, package_of, public_names
@@ -38,6 +38,7 @@ from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
+from qcompile.system.torch_private import assume, is_export_usage_error, schema_of, tree_leaves
 
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
 
@@ -47,7 +48,7 @@ class CaptureError(QCompileError):
 
     def __init__(self, cause: str, modules: Sequence[nn.Module] = ()) -> None:
         super().__init__(cause)
-        self.modules = modules  # those that were running at the line in the way
+        self.modules = modules  # those that were running at the line that stopped the trace
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _flattened(value: object) -> tuple[Structure, list[Tensor]]:
 
 
 class _Flat(nn.Module):
-    """The model as a function from tensors to tensors, so that export needs to know none of its containers."""
+    """The model as a function from a list of tensors to another, so that export sees none of its containers."""
 
     def __init__(self, model: nn.Module, arguments: Structure, invoke: Callable[[dict[str, Any]], object]) -> None:
         super().__init__()
@@ -94,7 +95,7 @@ def capture_language_model(model: Any) -> Captured:
 
 
 def capture_empty_language_model(model: Any) -> Program:
-    """The same with no example. If all of its code is transformers', no matrix is multiplied or needs its values."""
+    """Capture a causal language model without running it, so a transformers model needs no real weights."""
     named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
     program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
@@ -118,43 +119,43 @@ def example_tokens(model: Any) -> list[Tensor]:
 
 
 def language_example(model: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """Inputs for a language model's program, and what the model gives on them."""
+    """Example inputs for a language model's program, and the model's logits on them."""
     inputs = example_tokens(model)
-    named = dict(zip(TOKEN_INPUTS, _fresh(inputs), strict=True))
+    named = dict(zip(TOKEN_INPUTS, _copies(inputs), strict=True))
     with torch.no_grad(), evaluating(model), on_example(named):
         return inputs, [_logits(model, named)]
 
 
-def _accepted(model: nn.Module) -> Collection[str]:
+def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(model.forward).parameters
 
 
 def _defaulted(model: nn.Module) -> tuple[str, ...]:
-    """transformers' own code takes `None` for the default."""
-    parameters = () if is_transformers(model) else inspect.signature(model.forward).parameters.values()
+    """The parameters whose default is not `None`. transformers' models have none: there `None` means the default."""
+    parameters = () if is_transformers(model) else forward_parameters(model).values()
     return tuple(x.name for x in parameters if x.default is not None and x.default is not x.empty)
 
 
 def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
-        torch._check(tensor.shape[0] == tokens["input_ids"].shape[0])
-        torch._check(tensor.shape[1] == tokens["input_ids"].shape[1])
+        assume(tensor.shape[0] == tokens["input_ids"].shape[0])
+        assume(tensor.shape[1] == tokens["input_ids"].shape[1])
     return call_on_tokens(model, tokens, use_cache=False).logits
 
 
 def call_on_tokens(model: nn.Module, tokens: Mapping[str, Tensor], **settings: Any) -> Any:
-    """A mask and positions are passed even where `forward` does not name them, unless it then refuses them."""
+    """Call a language model. A mask or positions that `forward` does not name are dropped only if it refuses them."""
     try:
         return model(**tokens, **settings, return_dict=True)
     except TypeError:
-        if not (unnamed := [name for name in tokens if name not in (TOKEN_INPUTS[0], *_accepted(model))]):
+        if not (unnamed := [name for name in tokens if name not in (TOKEN_INPUTS[0], *forward_parameters(model))]):
             raise
     return call_on_tokens(model, {name: x for name, x in tokens.items() if name != unnamed[-1]}, **settings)
 
 
 @contextmanager
 def on_example(named: Mapping[str, object]) -> Iterator[None]:
-    """Blames the arguments for an error of the model's own."""
+    """Turn an error that the model raises into a `QCompileError` that describes the example."""
     try:
         yield
     except QCompileError:
@@ -172,9 +173,9 @@ def named_arguments(model: nn.Module, args: Sequence[object], kwargs: Mapping[st
 
 
 def _positional(model: nn.Module, count: int) -> list[str]:
-    """The names that at least `count` positional arguments take."""
+    """The names of `forward`'s positional parameters, extended with `args[i]` to at least `count`."""
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    names = [name for name, parameter in inspect.signature(model.forward).parameters.items() if parameter.kind in kinds]
+    names = [name for name, parameter in forward_parameters(model).items() if parameter.kind in kinds]
     return names + [f"args[{index}]" for index in range(count - len(names))]
 
 
@@ -188,7 +189,7 @@ def capture_module(
 ) -> Captured:
     """Capture `model(*args, **kwargs)`. Every size that the code does not fix stays dynamic, unless told otherwise.
 
-    Export fixes each size of 1. To `enlarge` the example is to repeat a batch or a length of 1, where the model allows.
+    Export fixes each size of 1. So `enlarge` repeats an example's batch or length of 1, where the model allows.
     """
     invoke = partial(call_by_name, model, len(args), **without_cache(model))
     named = named_arguments(model, args, kwargs)
@@ -196,11 +197,11 @@ def capture_module(
 
 
 def without_cache(model: nn.Module) -> dict[str, bool]:
-    return {"use_cache": False} if "use_cache" in _accepted(model) and hasattr(model, "config") else {}
+    return {"use_cache": False} if "use_cache" in forward_parameters(model) and hasattr(model, "config") else {}
 
 
 def call_by_name(model: nn.Module, count: int, named: Mapping[str, Any], /, **settings: Any) -> object:
-    """The first `count` arguments are passed by position."""
+    """Call the model with `named`, passing the first `count` arguments by position."""
     by_position = _positional(model, count)[:count]
     keywords = {name: value for name, value in named.items() if name not in by_position}
     return model(*(named.get(name) for name in by_position), **settings | keywords)
@@ -215,7 +216,7 @@ def _capture(
     result: Structure | None = None,
     enlarge: bool = False,
 ) -> Captured:
-    """The model is run on the example first, unless its `result` is known."""
+    """Export `invoke(named)`. The model first runs on the example, unless the structure of its `result` is given."""
     arguments, example = _flattened(named)
     names = [name for name, value in named.items() for _ in flatten(value)[1]]
     flat = _Flat(model, arguments, invoke)
@@ -224,10 +225,10 @@ def _capture(
     with torch.no_grad(), evaluating(model):
         outputs: list[Tensor] = []
         if not is_transformers(model) and not (result and is_streamed(model)):
-            result, outputs = _run_without_effects(model, lambda: arguments.fill(iter(_fresh(example))), invoke)
+            result, outputs = _run_without_effects(model, lambda: arguments.fill(iter(_copies(example))), invoke)
         elif result is None:
             with on_example(named):
-                result, outputs = flat.call(_fresh(example))
+                result, outputs = flat.call(_copies(example))
 
         def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
             with traceable(model), clear_padding(model):
@@ -243,11 +244,11 @@ def _capture(
             return program
 
         if dynamic_shapes is not None:
-            program = program_of(_export, _fresh(example), _flat_dynamic_shapes(named, dynamic_shapes))
+            program = program_of(_export, _copies(example), _flat_dynamic_shapes(named, dynamic_shapes))
         else:
-            program = program_of(_export_freely, _enlarged(flat, example) if enlarge else example)
+            program = program_of(_export_dynamic, _enlarged(flat, example) if enlarge else example)
             if not program.signature.accepts(example):  # a size of 1 was there to be broadcast
-                program = program_of(_export_freely, example)
+                program = program_of(_export_dynamic, example)
 
     for spec in program.signature.inputs:
         if spec.shape and isinstance(spec.shape[0], int):
@@ -260,20 +261,20 @@ def _enlarged(flat: _Flat, example: list[Tensor]) -> list[Tensor]:
         larger = [torch.cat([x] * copies, axis) if x.ndim > axis and x.shape[axis] == 1 else x for x in example]
         if any(x is not y for x, y in zip(example, larger, strict=True)):
             with suppress(RuntimeError, ValueError, AssertionError, IndexError):  # as for an image with one channel
-                flat.call(_fresh(larger))
+                flat.call(_copies(larger))
                 example = larger
     return example
 
 
 def is_transformers(model: nn.Module) -> bool:
-    """What such a model assigns as it runs, such as RoPE's frequencies, is no state."""
+    """Whether all of the model's code is transformers' or torch's, which is trusted to keep no state between calls."""
     return package_of(type(model)) == "transformers" and all(package_of(type(x)) in LIBRARIES for x in model.modules())
 
 
 def _run_without_effects(
     model: nn.Module, arguments: Callable[[], dict[str, Any]], invoke: Callable[[dict[str, Any]], object]
 ) -> tuple[Structure, list[Tensor]]:
-    """A first argument that is overwritten, as by `ReLU(inplace=True)`, is scratch space and no state."""
+    """Run the model, and refuse any side effect except a write to its first argument, as by `ReLU(inplace=True)`."""
     results: list[Structure] = []
 
     def call(named: dict[str, Any]) -> list[Tensor]:
@@ -289,24 +290,24 @@ def _run_without_effects(
     return results[0], outputs
 
 
-def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
-def _export_freely(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
-    """Pictures keep the example's height and width, if tracing with those free would take too long."""
+def _export_dynamic(flat: _Flat, example: Sequence[Tensor]) -> ExportedProgram:
+    """Export with every size dynamic, except a picture's height and width if tracing those would take too long."""
     try:
         with size_budget(flat) if any(x.ndim > 3 for x in example) else nullcontext():
-            exported = _export(flat, _fresh(example), [_dynamic(x.shape) for x in example])
+            exported = _export(flat, _copies(example), [_dynamic(x.shape) for x in example])
     except CaptureError as error:
         if not isinstance(error.__cause__, SizeBudgetError):
             raise
-        return _export(flat, _fresh(example), [_dynamic(x.shape[:1] if x.ndim > 3 else x.shape) for x in example])
-    return _export(flat, _fresh(example), dims) if (dims := _free_axes(exported)) else exported
+        return _export(flat, _copies(example), [_dynamic(x.shape[:1] if x.ndim > 3 else x.shape) for x in example])
+    return _export(flat, _copies(example), dims) if (dims := _free_axes(exported)) else exported
 
 
 def _free_axes(exported: ExportedProgram) -> list[Any] | None:
-    """If the graph only asserts that some sizes have one value, such as a layer's width, the axes that are left."""
+    """The axes to keep dynamic in a second export, if the graph asserts that some size has one value, or `None`."""
     fixed = set()
     for node in exported.graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         condition = condition_of(node)
@@ -326,7 +327,7 @@ def _dynamic(shape: torch.Size, fixed: Collection[Size] = ()) -> dict[int, Any]:
 
 
 def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any]:
-    """`torch.export`'s `dynamic_shapes`, which is nested like the arguments, as one entry for each tensor."""
+    """Flatten `torch.export`'s `dynamic_shapes`, which is nested like the arguments, to one entry for each tensor."""
 
     def entries(value: Any, shapes: Any) -> list[Any]:
         if isinstance(value, Tensor):
@@ -349,7 +350,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
             exported = torch.export.export(
                 flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
             )
-        if not all(map(_is_plain, exported.graph.nodes)):
+        if not all(map(_is_pure, exported.graph.nodes)):
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about torch's own code
                 exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
     except Exception as error:
@@ -357,7 +358,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
     for node in exported.graph.nodes:
         if node.users and isinstance(value := node.meta.get("val"), Tensor) and is_sparse(value):
             raise CaptureError(_SPARSE)
-        if not _is_plain(node) or node.target is aten.as_strided.default:  # no pass keeps strides
+        if not _is_pure(node) or node.target is aten.as_strided.default:  # no pass keeps strides
             raise CaptureError(f"The model uses {node.target} ({origin_of(node)}), which qcompile cannot compile.")
     for spec in exported.graph_signature.output_specs:
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
@@ -368,7 +369,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
 def _untraceable(error: Exception) -> QCompileError:
     frames = list(traceback.walk_tb(error.__traceback__))
     cause = f"{type(error).__name__}: {first_line(error):.160}".rstrip(".")
-    if isinstance(error, torch._dynamo.exc.UserError) and not any(f.f_code.co_name == "forward" for f, _ in frames):
+    if is_export_usage_error(error) and not any(f.f_code.co_name == "forward" for f, _ in frames):
         return QCompileError(f"torch.export refuses dynamic_shapes ({cause}). Correct it, or leave it out.")
     own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]
     places = [f" at {Path(file).name}:{line}, `{linecache.getline(file, line).strip()}`" for file, line in own[-1:]]
@@ -376,7 +377,7 @@ def _untraceable(error: Exception) -> QCompileError:
     return CaptureError(f"torch.export cannot capture the code{''.join(places)} ({cause}).", modules)
 
 
-def _is_plain(node: fx.Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return not node.target._schema.is_mutable
-    return not isinstance(node.target, torch._ops.HigherOrderOperator)
+def _is_pure(node: fx.Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return not schema_of(node.target).is_mutable
+    return not isinstance(node.target, HigherOrderOperator)

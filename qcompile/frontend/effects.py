@@ -1,6 +1,6 @@
-"""What a call does besides giving its result, which a graph would not do.
+"""Detect the side effects of a call, which a graph would not reproduce.
 
-Not every assignment counts. A model may keep a value for its caller to look at, or a table that it works out once.
+Not every assignment is one. A model may keep a value for its caller to look at, or cache a table on its first call.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +10,11 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch._ops import OpOverload
 
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes, is_dense, settings_of
+from qcompile.system.torch_private import OpInterceptor, schema_of, tree_leaves
 
 _STATE = "The model keeps a state from one call to the next, which a graph cannot do."
 _NOISE = 1e-3  # between two runs of the same ops
@@ -24,10 +24,8 @@ def _storages(values: Iterable[Any]) -> list[UntypedStorage]:
     return [x.untyped_storage() for x in values if is_dense(x)]
 
 
-class _Watch(TorchDispatchMode):
-    """Notes the memory that ops read and write, and that which they fill from the inputs."""
-
-    supports_higher_order_operators = True
+class _AccessLog(OpInterceptor):
+    """Records the storages that ops read and write, and those whose values depend on the inputs."""
 
     def __init__(self, held: Iterable[Tensor], inputs: Iterable[Tensor]) -> None:
         super().__init__()
@@ -36,12 +34,8 @@ class _Watch(TorchDispatchMode):
         self.from_inputs = WeakSet(_storages(inputs))
         self.saved: dict[UntypedStorage, UntypedStorage] = {}  # what was held, from before the first write to it
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, parameters = kwargs or {}, func._schema.arguments if isinstance(func, torch._ops.OpOverload) else ()
+        kwargs, parameters = kwargs or {}, schema_of(func).arguments if isinstance(func, OpOverload) else ()
         named = dict(zip((x.name for x in parameters), args, strict=False)) | kwargs
         targets = [named.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
         read, written = _storages(tree_leaves((args, kwargs))), _storages(tree_leaves(targets))
@@ -55,9 +49,9 @@ class _Watch(TorchDispatchMode):
 
 
 @contextmanager
-def watching(held: Attributes, inputs: Iterable[Tensor] = ()) -> Iterator[_Watch]:
-    """What is written into the `held` tensors is undone afterwards."""
-    watch = _Watch(held.data, inputs)
+def watching(held: Attributes, inputs: Iterable[Tensor] = ()) -> Iterator[_AccessLog]:
+    """Log the accesses in the block, and afterwards undo its writes to the `held` tensors."""
+    watch = _AccessLog(held.data, inputs)
     try:
         with watch:
             yield watch
@@ -69,7 +63,7 @@ def watching(held: Attributes, inputs: Iterable[Tensor] = ()) -> Iterator[_Watch
 def effect_of(
     model: nn.Module, arguments: Callable[[], object], call: Callable[[Any], list[Tensor]]
 ) -> tuple[str | None, list[Tensor]]:
-    """Why no graph can stand for `call`, if that is so, and what it gives. `arguments` makes a new copy of them."""
+    """Run `call` on fresh `arguments()`. Returns a sentence on its side effect, or `None`, and its outputs."""
     before, given = Attributes(model), Attributes(named := arguments())
     with torch.random.fork_rng([]), watching(before, given.data) as first:
         outputs = call(named)
@@ -89,7 +83,12 @@ def effect_of(
     except QCompileError:  # so the first call has left it unable to take a second
         return _STATE, outputs
     after = Attributes(model).data
-    if second.saved or settings != settings_of(model) or len(after) != len(between.data) or not _alike(outputs, again):
+    if (
+        second.saved
+        or settings != settings_of(model)
+        or len(after) != len(between.data)
+        or not _are_close(outputs, again)
+    ):
         return _STATE, outputs
     for left, new in zip(between.data, after, strict=True):
         is_carried = (storage := left.untyped_storage()) not in old and storage in second.read
@@ -98,7 +97,7 @@ def effect_of(
     return None, outputs
 
 
-def _alike(outputs: list[Tensor], others: list[Tensor]) -> bool:
+def _are_close(outputs: list[Tensor], others: list[Tensor]) -> bool:
     if [x.shape for x in outputs] != [x.shape for x in others]:
         return False
     pairs = ((x.nan_to_num(0, 0, 0) * 1.0, y.nan_to_num(0, 0, 0) * 1.0) for x, y in zip(outputs, others, strict=True))

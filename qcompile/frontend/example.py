@@ -1,6 +1,5 @@
 """The call that a model is captured on: the caller's, a calibration sample, or one made up from its config."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,14 @@ from torch import Tensor, nn
 
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.frontend.capture import Captured, CaptureError, is_language_model, named_arguments, on_example
+from qcompile.frontend.capture import (
+    Captured,
+    CaptureError,
+    forward_parameters,
+    is_language_model,
+    named_arguments,
+    on_example,
+)
 from qcompile.frontend.proof import proved_language_model, proved_module
 from qcompile.frontend.state import evaluating, float_type
 from qcompile.ir.language import TOKEN_INPUTS, Positions
@@ -33,7 +39,7 @@ def is_encoder_decoder(model: Any) -> bool:
 
 
 def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sample]) -> Call | None:
-    """`None` stands for a causal language model's tokens."""
+    """Choose the call to capture. It is `None` for a causal language model, which is captured on tokens."""
     args, kwargs, dynamic_shapes = given["example_inputs"], given["example_kwargs"], given["dynamic_shapes"]
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = None, args
@@ -44,13 +50,13 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
         return None
     if args is not None or kwargs is not None:
         return _completed(model, Call(args or (), dict(kwargs or {}), dynamic_shapes))
-    generates, made_up = getattr(model, "can_generate", bool)(), _made_up(model)
+    generates, made_up = getattr(model, "can_generate", bool)(), _made_up_inputs(model)
     is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
     failure = None
     if made_up and (not samples or (is_text and samples[0].tensors()[0].ndim <= 2 and dynamic_shapes is None)):
         call = Call((), made_up, dynamic_shapes, is_made_up=True)
-        if _needs_answer(model, call, generates):
-            call = _with_answer(model, call)
+        if _needs_decoder_input(model, call, generates):
+            call = _with_decoder_input(model, call)
         if (failure := _failure(model, call)) is None:
             return call
     if samples:
@@ -62,9 +68,9 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
 
 
 def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
-    if not _needs_answer(model, call, generates):
+    if not _needs_decoder_input(model, call, generates):
         return call
-    if failure := _failure(model, completed := _with_answer(model, call)):
+    if failure := _failure(model, completed := _with_decoder_input(model, call)):
         raise QCompileError(
             f"The model fails on the example, with the decoder_input_ids that qcompile made up: {failure!s:.200}. Pass "
             "example_kwargs that it accepts, with the decoder's inputs among them."
@@ -72,21 +78,21 @@ def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
     return completed
 
 
-def _needs_answer(model: nn.Module, call: Call, generates: bool) -> bool:
-    """Some decoders work out their inputs from the encoder's."""
+def _needs_decoder_input(model: nn.Module, call: Call, generates: bool) -> bool:
+    """Whether `decoder_input_ids` must be made up. Some decoders derive them from the encoder's inputs."""
     named = named_arguments(model, call.args, call.kwargs)
     is_lacking = lacks_decoder_input(model, named) and isinstance(next(iter(named.values()), None), Tensor)
     return is_lacking and (generates or _failure(model, call) is not None)
 
 
-def _with_answer(model: nn.Module, call: Call) -> Call:
+def _with_decoder_input(model: nn.Module, call: Call) -> Call:
     first = next(iter((*call.args, *call.kwargs.values())))
-    answer = _ids(model, len(first), _LENGTH - 3).to(first.device)
-    return replace(call, kwargs={**call.kwargs, "decoder_input_ids": answer})
+    ids = _random_ids(model, len(first), _LENGTH - 3).to(first.device)
+    return replace(call, kwargs={**call.kwargs, "decoder_input_ids": ids})
 
 
 def lacks_decoder_input(model: Any, named: Mapping[str, Any]) -> bool:
-    if not (is_encoder_decoder(model) and "decoder_input_ids" in inspect.signature(model.forward).parameters):
+    if not (is_encoder_decoder(model) and "decoder_input_ids" in forward_parameters(model)):
         return False
     return all(named.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds", "labels"))
 
@@ -101,17 +107,17 @@ def _failure(model: nn.Module, call: Call) -> BaseException | None:
     return None
 
 
-def _ids(model: Any, batch: int, length: int) -> Tensor:
+def _random_ids(model: Any, batch: int, length: int) -> Tensor:
     vocabulary = getattr(model.config.get_text_config(), "vocab_size", 2)
     return torch.randint(vocabulary, (batch, length), generator=torch.Generator().manual_seed(length))
 
 
-def _made_up(model: Any) -> dict[str, Tensor]:
-    """Arguments for a transformers model of text, images or sound, or none."""
+def _made_up_inputs(model: Any) -> dict[str, Tensor]:
+    """Random arguments for a transformers model of text, images or sound. Empty for any other model."""
     name, config = getattr(model, "main_input_name", None), getattr(model, "config", None)
     shape: tuple[int, ...]
     if name == "input_ids" and hasattr(config, "get_text_config"):
-        ids, accepted = _ids(model, _BATCH, _LENGTH), inspect.signature(model.forward).parameters
+        ids, accepted = _random_ids(model, _BATCH, _LENGTH), forward_parameters(model)
         others = ["attention_mask", *["token_type_ids"] * (getattr(config, "type_vocab_size", 0) > 0)]
         named = {name: ids} | {x: torch.full_like(ids, _DEFAULTS[x]) for x in others if x in accepted}
         return {key: x.to(model.device) for key, x in named.items()}
@@ -129,7 +135,7 @@ def _made_up(model: Any) -> dict[str, Tensor]:
 
 
 def capture(model: nn.Module, call: Call | None) -> Captured:
-    """The proved program of a causal language model, or of any other on its `call`."""
+    """Capture and prove a causal language model, or any other model on its `call`."""
     if call is None:
         return proved_language_model(model)
     if call.is_made_up and (positioned := _with_positions(model, call)):
@@ -141,7 +147,7 @@ def capture(model: nn.Module, call: Call | None) -> Captured:
 
 
 def _with_positions(model: nn.Module, call: Call) -> dict[str, Any] | None:
-    ids, is_taken = call.kwargs.get("input_ids"), "position_ids" in inspect.signature(model.forward).parameters
+    ids, is_taken = call.kwargs.get("input_ids"), "position_ids" in forward_parameters(model)
     if ids is None or not is_taken or call.dynamic_shapes is not None or is_encoder_decoder(model):
         return None
     positioned = {**call.kwargs, "position_ids": Positions().of(ids, None)}

@@ -1,4 +1,4 @@
-"""From the result of `torch.export` to a program's graph."""
+"""Convert the result of `torch.export` to a program's graph."""
 
 import os
 import re
@@ -18,8 +18,9 @@ from qcompile.ir.nodes import insert_constant, remove_dead
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Size, TensorType
 from qcompile.ir.signature import Axis
+from qcompile.system.transformers_private import GROUPED_MM_FALLBACK
 
-_OWN_OPS = {"transformers.grouped_mm_fallback.default": qc.grouped_mm.default}  # an artifact names no other library
+_OWN_OPS = {GROUPED_MM_FALLBACK: qc.grouped_mm.default}  # an artifact names no other library
 _TRACING_CHECKS = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent))
 
@@ -48,7 +49,7 @@ def import_graph(exported: ExportedProgram, model: nn.Module) -> fx.Graph:
         if source.name not in constants:
             return copies[source]
         constant, names = constants[source.name]
-        own = [name for name in names if name.rpartition(".")[0] == _module(user)]  # a tied weight has several
+        own = [name for name in names if name.rpartition(".")[0] == _module_path(user)]  # a tied weight has several
         return insert_constant(end, (own or names)[0], constant)
 
     for node in exported.graph.nodes:
@@ -80,7 +81,7 @@ def condition_of(assertion: fx.Node) -> Any:
 
 
 def _is_tracing_check(node: fx.Node) -> bool:
-    """Whether an assertion holds something that only tracing needed, or that the signature already checks."""
+    """Whether a node asserts something that only tracing needed, or that the signature already checks."""
     if node.target is not aten._assert_scalar.default:
         return node.target in _TRACING_CHECKS
     condition = condition_of(node)
@@ -90,10 +91,10 @@ def _is_tracing_check(node: fx.Node) -> bool:
 
 
 def _is_assumed(condition: Any) -> bool:
-    """Whether it is most likely tracing's question. It is dropped, unless the proof finds that it matters.
+    """Whether a condition most likely comes from tracing itself. If so it is dropped, unless the proof needs it.
 
-    Export asks `size != n` to tell a view from a copy, which gives the same values either way. Whether a size is a
-    multiple of some number is the model's own question.
+    Export tests `size != n` to tell a view from a copy, which gives the same values either way. A test of whether a
+    size is a multiple of some number comes from the model's code.
     """
     if isinstance(condition, sympy.Unequality):
         return not any(type(part).__name__.endswith("Mod") and part.args[1].is_Integer for part in condition.args)
@@ -116,7 +117,7 @@ def axis_of(size: Size, exported: ExportedProgram) -> int | Axis:
     return Axis(str(size), low, int(bounds.upper) if bounds.upper.is_Integer else None)
 
 
-def _module(node: fx.Node) -> str:
+def _module_path(node: fx.Node) -> str:
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1].partition(".")[2] if paths else ""
 
@@ -124,7 +125,7 @@ def _module(node: fx.Node) -> str:
 def origin_of(node: fx.Node) -> str:
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{Path(file).name}:{line}" for file, line in frames if is_models_own(file)]
-    return ", ".join(filter(None, [_module(node), *lines[-1:]]))
+    return ", ".join(filter(None, [_module_path(node), *lines[-1:]]))
 
 
 def is_models_own(file: str) -> bool:

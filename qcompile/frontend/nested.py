@@ -1,4 +1,4 @@
-"""What torch's `TransformerEncoder` does with nested tensors, spelled in dense ones.
+"""Reproduce with dense tensors what torch's `TransformerEncoder` does with nested ones.
 
 In inference it leaves out the padding at the end of each row, and gives zeros there. It takes that path neither under
 tracing nor on quantized weights.
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 
 def clear_padding(model: nn.Module) -> ExitStack:
-    """Have each such encoder give those zeros on any path, until the result is closed."""
+    """Hook each such encoder to give those zeros on any path. Closing the result removes the hooks."""
     hooks = ExitStack()
     for module in model.modules() if torch.backends.mha.get_fastpath_enabled() else ():
         if getattr(module, "use_nested_tensor", False) and type(module).forward is nn.TransformerEncoder.forward:

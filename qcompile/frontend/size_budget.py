@@ -1,4 +1,4 @@
-"""A limit on the formulas for sizes in a trace.
+"""Stop a trace whose symbolic sizes grow too complex.
 
 Code that pads a picture to whole windows, as Swin's does, makes each size a formula in the height and the width. The
 formulas grow with every layer, and sympy then takes minutes for each one.
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qcompile.frontend.exported import size_of
 
-_MOST_TERMS = 32  # a product of three sizes after strided convolutions has 22
+_MAX_TERMS = 32  # a product of three sizes after strided convolutions has 22
 
 
 class SizeBudgetError(Exception):
@@ -20,7 +20,7 @@ class SizeBudgetError(Exception):
 
 
 def size_budget(model: nn.Module) -> ExitStack:
-    """Until the result is closed, a layer that is called on such a size raises `SizeBudgetError`."""
+    """Hook layers to raise `SizeBudgetError` on such a size. Closing the result removes the hooks."""
     hooks = ExitStack()
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.LayerNorm | nn.Conv2d):
@@ -30,5 +30,5 @@ def size_budget(model: nn.Module) -> ExitStack:
 
 def _check(module: nn.Module, args: Any) -> None:
     for size in (size_of(size) for x in args if isinstance(x, Tensor) for size in x.shape):
-        if sum(1 for _ in sympy.preorder_traversal(size)) > _MOST_TERMS:
+        if sum(1 for _ in sympy.preorder_traversal(size)) > _MAX_TERMS:
             raise SizeBudgetError

@@ -1,4 +1,4 @@
-"""What transformers' `from_pretrained` comes to for an artifact. `auto_classes` imports it only then."""
+"""`AutoModelForCausalLM.from_pretrained` for an artifact. `auto_classes` imports this module on the first call."""
 
 import os
 from collections.abc import Mapping
@@ -12,14 +12,7 @@ from qcompile.formats.opening import quantized_folder
 from qcompile.model import CompiledModel
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-_IDLE_ARGUMENTS = (
-    "config",
-    "trust_remote_code",
-    "adapter_kwargs",
-    "low_cpu_mem_usage",
-    "use_safetensors",
-    "max_memory",
-)
+_IGNORED = ("config", "trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory")
 
 
 def from_pretrained(
@@ -33,15 +26,15 @@ def from_pretrained(
     exact_activations: bool = False,
     **others: Any,
 ) -> CompiledModel:
-    """`load`, with the arguments that `AutoModelForCausalLM.from_pretrained` passes on."""
+    """Call `qcompile.load` with the arguments that transformers passes on."""
     hub = {name: value for name, value in others.items() if name in _HUB_ARGUMENTS}
     for name, value in others.items():
-        if value and name not in _HUB_ARGUMENTS + _IDLE_ARGUMENTS and not name.startswith("_"):
+        if value and name not in _HUB_ARGUMENTS + _IGNORED and not name.startswith("_"):
             raise QCompileError(f"from_pretrained does not support {name!r} for a qcompile artifact. Leave it out.")
-    places = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
-    if len(places) != 1:
+    devices = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
+    if len(devices) != 1:
         raise QCompileError("A compiled model runs on one device. Pass device_map='cuda' or 'cpu'.")
-    device = places.pop()
+    device = devices.pop()
     if device in (None, "auto"):
         device = "cuda" if device == "auto" and torch.cuda.is_available() else "cpu"
     local = os.path.join(source, subfolder or "")

@@ -1,7 +1,7 @@
 """Reading and editing the nodes of a program."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeGuard
 
 import torch
@@ -80,6 +80,17 @@ def args_of(node: Node) -> tuple[Any, ...]:
 
 def tensor_inputs(node: Node) -> list[Node]:
     return [value for value in node.all_input_nodes if is_tensor(value)]
+
+
+def reachable(
+    start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]] = lambda node: node.all_input_nodes
+) -> set[Node]:
+    """`start`, and every node that following `neighbours` leads to. By default, all that `start` depends on."""
+    pending = list(seen := set(start))
+    while pending:
+        pending += (unseen := set(neighbours(pending.pop())) - seen)
+        seen |= unseen
+    return seen
 
 
 def only_user(node: Node) -> Node | None:

@@ -15,7 +15,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. A CPU's includes swap."""
+    """The bytes that are still available on `device`. For a CPU they include swap."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
@@ -28,7 +28,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def _limits() -> Iterator[int]:
-    """What a container, or `ulimit -v`, leaves this process."""
+    """The bytes left under each limit on this process: a container's, and `ulimit -v`."""
     used = psutil.Process().memory_info()
     for path in (_CGROUP / "memory.max", _CGROUP / "memory" / "memory.limit_in_bytes"):
         if os.access(path, os.R_OK) and (limit := path.read_text().strip()).isdigit():

@@ -1,5 +1,6 @@
 """Progress bars on stderr. They show on a terminal, and stay out of logs and pipes."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -24,12 +25,12 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[]
 
 
 def note(message: str) -> None:
-    """A line that shows in logs too."""
-    Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+    """Print a remark on stderr. Unlike a bar, it shows in logs too."""
+    print(message, file=sys.stderr, flush=True)
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:
-    """Iterate under a bar."""
+    """Iterate over `items` while showing a bar."""
     with progress(description, len(items)) as advance:
         for item in items:
             yield item

@@ -29,7 +29,7 @@ def test_one_type_of_each_kind_is_right(tmp_path):
 
 
 class Planted:
-    """WeightUses for a compiled model. It is the original, but for what `fault` does to each call's arguments."""
+    """Stands for a compiled model. It is the original, but for what `fault` does to each call's arguments."""
 
     graph_module, report = object(), Report()
 

@@ -1,4 +1,4 @@
-"""A program and its model, side by side on the same weights."""
+"""Run a program and its model on the same weights, and compare their outputs."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ from qcompile.passes.order import tolerance_for
 
 T = TypeVar("T")
 Original = Callable[[Sequence[Tensor]], list[Tensor]]
-"""The model, on a program's inputs."""
+"""Calls the original model on a program's flat inputs."""
 
 _LEAST_TOLERANCE = 1e-4
 _MARGIN = 10  # over the error on the example, which is rounding alone
@@ -36,7 +36,7 @@ class Comparison:
     tolerance: float
 
     def expect(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
-        """What a call of the model gives, or `None` if it fails."""
+        """The result of a call of the model, or `None` if it fails."""
         try:
             with same_draws():
                 return function(*args, **kwargs)
@@ -44,7 +44,7 @@ class Comparison:
             return None
 
     def run(self, inputs: Sequence[Tensor], variant: Callable[[fx.Graph], None] | None = None) -> list[Tensor] | None:
-        """What the program gives, or `None` if it refuses or fails."""
+        """The outputs of the program, edited by `variant` if given, or `None` if it refuses or fails."""
         program, own = self.program, len(self.program.inputs)  # a variant may take more
         if variant:
             variant((program := replace(program, graph=copy_graph(program.graph))).graph)
@@ -66,21 +66,20 @@ def compared(
         with _quietly(), torch.inference_mode(False), torch.no_grad(), evaluating(model), weights(model):
             device = next(model.parameters(), torch.empty(0)).device
             placement = Placement(CPU) if weights is surrogate_weights else Placement(device, ())
-            comparison, inputs = Comparison(_twin(program, model), placement, 0.0), list(map(placement, example))
+            comparison, inputs = (
+                Comparison(_on_current_weights(program, model), placement, 0.0),
+                list(map(placement, example)),
+            )
             if weights is surrogate_weights:
                 expected = comparison.expect(original, inputs)
                 if expected is None or not all(y.isfinite().any() or not y.numel() for y in expected):
                     continue
             else:
-                with (
-                    same_draws(),
-                    on_example({x.name: y for x, y in zip(program.signature.inputs, inputs, strict=True)}),
-                ):
+                named = {spec.name: x for spec, x in zip(program.signature.inputs, inputs, strict=True)}
+                with same_draws(), on_example(named):
                     expected = original(inputs)
-            actual, allowed = (
-                comparison.run(inputs),
-                max(map(tolerance_for, {program.dtype, *(y.dtype for y in expected)})),
-            )
+            actual = comparison.run(inputs)
+            allowed = max(map(tolerance_for, {program.dtype, *(y.dtype for y in expected)}))
             if (error := math.inf if actual is None else _distance(actual, expected, False)) <= allowed:
                 noise = _distance(actual or (), expected, allowed > tolerance_for(torch.float32))
                 return trials(replace(comparison, tolerance=min(allowed, max(_LEAST_TOLERANCE, _MARGIN * noise))))
@@ -91,14 +90,14 @@ def disagreement(model: nn.Module, where: str) -> CaptureError:
     return CaptureError(f"The result of its graph differs from the model's {where}.", [model])
 
 
-def _twin(program: Program, model: nn.Module) -> Program:
-    twin, tensors, made = program.copy(), tensors_of(model) | attribute_tensors(model), dict[Constant, Constant]()
-    for node in filter(is_constant, twin.graph.nodes):
+def _on_current_weights(program: Program, model: nn.Module) -> Program:
+    copy, tensors, made = program.copy(), tensors_of(model) | attribute_tensors(model), dict[Constant, Constant]()
+    for node in filter(is_constant, copy.graph.nodes):
         own, value = constant_of(node), tensors.get(node.meta["name"])
         if value is not None and value.shape == own.type.shape:
             node.meta["constant"] = made.setdefault(own, Constant(own.type, value.detach().cpu))
-    canonicalize(twin)
-    return twin
+    canonicalize(copy)
+    return copy
 
 
 def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bool) -> float:
@@ -119,7 +118,7 @@ def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bo
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The trials are not the user's calls, so what the model has to say about them is not for the user."""
+    """Silence the model's warnings and logs, since the trials are not the user's calls, and turn Dynamo off."""
     logger = logging.getLogger("transformers")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -1,4 +1,4 @@
-"""The ways in which models of text treat positions, packed documents and token types, and which one a model follows."""
+"""Find out by trial how a text model treats positions, packed documents and token types."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,25 +18,25 @@ def padding_id_of(model: Any) -> int | None:
     return found if isinstance(found, int) and 0 <= found < getattr(config, "vocab_size", found + 1) else None
 
 
-def ways_to_count(model: Any) -> list[Positions]:
+def position_conventions(model: Any) -> list[Positions]:
     after_padding = [] if (padding_id := padding_id_of(model)) is None else [Positions(padding_id=padding_id)]
     return [Positions(), Positions(skips_padding=True), *after_padding]
 
 
-def way_with_documents(expect: Callable[..., Any], gives: Callable[[Any, Any], bool]) -> Documents | None:
-    """`expect` calls the model on packed documents, and `gives` compares its result with a variant of the graph's."""
+def document_convention(expect: Callable[..., Any], matches: Callable[[Any, Any], bool]) -> Documents | None:
+    """How the model treats packed documents. `expect` calls it, and `matches` compares with a variant of the graph."""
     found: list[bool | None] = []
     for expected in (expect(use_cache=False), expect()):
-        is_joined = not expected or gives(expected, None)
-        found.append(False if is_joined else gives(expected, with_documents_apart) or None)
+        is_joined = not expected or matches(expected, None)
+        found.append(False if is_joined else matches(expected, with_documents_apart) or None)
     ways = {(False, False): Documents.JOINED, (True, True): Documents.APART}
     return (ways | {(True, False): Documents.APART_WITHOUT_CACHE}).get(tuple(found))  # type: ignore[arg-type]
 
 
-def way_with_token_types(
-    model: Any, program: Program, ids: Tensor, expect: Callable[..., Any], gives: Callable[[Any, Tensor, Any], bool]
+def token_type_convention(
+    model: Any, program: Program, ids: Tensor, expect: Callable[..., Any], matches: Callable[[Any, Tensor, Any], bool]
 ) -> TokenTypes | None:
-    """As above, but `expect` and `gives` also take the types. A model's table of types may have only one row."""
+    """How the model uses token types. The callbacks are as above, but also take the types."""
     has_one_row = getattr(model.config, "type_vocab_size", None) == 1
     runs = torch.arange(ids.shape[-1], device=ids.device) % 5 < 3  # within a run, a picture's tokens see each other
     types = (runs * int(not has_one_row)).expand_as(ids)
@@ -45,4 +45,4 @@ def way_with_token_types(
     places = range(len(lookups_of(program.graph)))
     ways = [TokenTypes(place, is_added) for place in places for is_added in (True, False)]
     ways.insert(len(ways) * has_one_row, TokenTypes())
-    return next((way for way in ways if gives(expected, types, with_token_types(way))), None)
+    return next((way for way in ways if matches(expected, types, with_token_types(way))), None)

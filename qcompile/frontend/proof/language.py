@@ -1,6 +1,5 @@
 """The proof for a causal language model: padding, positions, packed documents, token types, the loss and `generate`."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +9,20 @@ import torch
 from torch import Tensor
 
 from qcompile.frontend.attributes import package_of
-from qcompile.frontend.capture import Captured, call_on_tokens, capture_empty_language_model, example_tokens
+from qcompile.frontend.capture import (
+    Captured,
+    call_on_tokens,
+    capture_empty_language_model,
+    example_tokens,
+    forward_parameters,
+)
 from qcompile.frontend.proof.comparison import Comparison, compared, disagreement
-from qcompile.frontend.proof.conventions import padding_id_of, way_with_documents, way_with_token_types, ways_to_count
+from qcompile.frontend.proof.conventions import (
+    document_convention,
+    padding_id_of,
+    position_conventions,
+    token_type_convention,
+)
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, TokenTypes
 from qcompile.ir.nodes import shape_of
@@ -25,13 +35,13 @@ _LOSS_TOLERANCE = 1e-5
 
 
 def proved_language_model(model: Any) -> Captured:
-    """`capture_empty_language_model`, and its proof. The result has no example, which would need the weights."""
+    """Capture a causal language model and prove it. The result has no example, which would need the weights."""
     program = capture_empty_language_model(model)
     return Captured(program, [], [], prove_language_model(model, program))
 
 
 def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
-    """Settle the signature of a program that has just been captured, and give its gaps."""
+    """Run the trials on a newly captured program, complete its signature from them, and return its gaps."""
 
     def original(inputs: Sequence[Tensor]) -> list[Tensor]:
         return [call_on_tokens(model, dict(zip(TOKEN_INPUTS, inputs, strict=True)), use_cache=False).logits]
@@ -49,7 +59,7 @@ class _Trials:
     comparison: Comparison
     ids: Tensor
     ones: Tensor
-    counted: Tensor
+    arange: Tensor
 
     def run(self, original: Callable[[Sequence[Tensor]], list[Tensor]]) -> tuple[str, ...]:
         limits = self.program.signature.language_model
@@ -62,7 +72,7 @@ class _Trials:
 
         self._given_positions(limits)
         bounds = {1: limits.context} if limits.context else {}
-        example = [self.ids, self.ones, self.counted]
+        example = [self.ids, self.ones, self.arange]
         sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
@@ -73,18 +83,17 @@ class _Trials:
 
         gaps += [case.value for case in Case if case in limits.uncaptured]
         gaps += ["packed documents"] * (documents is None)
-        if types is None and "token_type_ids" in inspect.signature(self.model.forward).parameters:
+        if types is None and "token_type_ids" in forward_parameters(self.model):
             gaps.append("a call with token_type_ids")
         return *gaps, *["generate"] * (limits.longest_text is not None)
 
     def _call(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, **settings: Any) -> Any:
-        tokens = {
-            name: x.clone() for name, x in zip(TOKEN_INPUTS, (ids, mask, positions), strict=True) if x is not None
-        }
+        given = zip(TOKEN_INPUTS, (ids, mask, positions), strict=True)
+        tokens = {name: x.clone() for name, x in given if x is not None}
         return self.comparison.expect(call_on_tokens, self.model, tokens, **settings)
 
-    def _gives(self, expected: Any, inputs: Sequence[Tensor], variant: Any = None) -> bool:
-        """What the model gives for padding is of no use to anyone, and depends on its attention's implementation."""
+    def _matches(self, expected: Any, inputs: Sequence[Tensor], variant: Any = None) -> bool:
+        """Whether the graph gives the `expected` logits. Those of padding vary with the attention, and are ignored."""
         actual, real = self.comparison.run(inputs, variant), inputs[1].bool()
         if actual is None or actual[0].shape != expected.logits.shape:
             return False
@@ -93,32 +102,32 @@ class _Trials:
         return self.comparison.agree([actual[0][real.cpu()]], [expected.logits[real]])
 
     def _given_positions(self, limits: LanguageModel) -> None:
-        """They are near the end of the context in one row, and start again in the other."""
+        """Try explicit positions: near the end of the context in one row, and restarting in the other."""
         length = self.ids.shape[1]
-        shifted = self.counted[0] + max(0, (limits.context or 100) - length)
-        for positions in (torch.stack([shifted, self.counted[1] % 5]), self.counted):
+        shifted = self.arange[0] + max(0, (limits.context or 100) - length)
+        for positions in (torch.stack([shifted, self.arange[1] % 5]), self.arange):
             if expected := self._call(self._padded, self._mask, positions, use_cache=False):
-                if not self._gives(expected, [self._padded, self._mask, positions]):
+                if not self._matches(expected, [self._padded, self._mask, positions]):
                     raise disagreement(self.model, "with padding and position_ids")
                 return
 
     def _with_no_positions(self, limits: LanguageModel) -> LanguageModel:
-        """The loss, and the rest of the result, are looked at in the same call."""
+        """Find the model's default positions. The same call also checks its loss and its other outputs."""
         labels = self._padded.where(self._mask.bool(), -100)
         labelled = self._call(self._padded, self._mask, None, labels=labels.clone())
         if not (expected := self._call(self._padded, self._mask, None)):
             return limits
-        ways = (replace(limits, positions=way) for way in ways_to_count(self.model))
-        found = next((x for x in ways if self._gives(expected, x.inputs(self._padded, self._mask, None))), None)
-        limits = found or _without(limits, Case.NO_POSITIONS)
+        ways = (replace(limits, positions=way) for way in position_conventions(self.model))
+        found = next((x for x in ways if self._matches(expected, x.inputs(self._padded, self._mask, None))), None)
+        limits = found or _with_gap(limits, Case.NO_POSITIONS)
         is_extended = package_of(type(expected)) != "transformers" or getattr(expected, "loss", None) is not None
         structure, tensors = flatten(expected, skip_objects=True)
         if is_extended and len(tensors) > 1:
-            limits = _without(limits, Case.FORWARD)
+            limits = _with_gap(limits, Case.FORWARD)
         if any(getattr(self.model.config, f"output_{name}", None) is True for name in structure.keys):
-            limits = _without(limits, Case.EXTRAS)
+            limits = _with_gap(limits, Case.EXTRAS)
         if expected.logits.shape[:2] != labels.shape:
-            return _without(limits, Case.LABELS)
+            return _with_gap(limits, Case.LABELS)
         if not labelled or getattr(labelled, "loss", None) is None:
             return limits
         for shift in (1, 0):
@@ -126,36 +135,33 @@ class _Trials:
             room = max(_LOSS_TOLERANCE, torch.finfo(expected.logits.dtype).eps * 4)
             if loss.shape == labelled.loss.shape and loss.isclose(labelled.loss.float(), room, equal_nan=True):
                 return replace(limits, label_shift=shift)
-        return _without(limits, Case.LABELS)
+        return _with_gap(limits, Case.LABELS)
 
     def _with_no_mask(self, limits: LanguageModel) -> LanguageModel:
-        """Some models work out a mask from the ids."""
-        positions = self.counted if Case.NO_POSITIONS in limits.uncaptured else None
-        expected = self._call(self._padded, None, positions)
-        if not expected or self._gives(
-            expected, replace(limits, uncaptured=frozenset()).inputs(self._padded, None, positions)
-        ):
+        """Try a call with no mask, since some models derive one from the ids."""
+        positions = self.arange if Case.NO_POSITIONS in limits.uncaptured else None
+        if not (expected := self._call(self._padded, None, positions)):
             return limits
-        return _without(limits, Case.NO_MASK)
+        inputs = replace(limits, uncaptured=frozenset()).inputs(self._padded, None, positions)
+        return limits if self._matches(expected, inputs) else _with_gap(limits, Case.NO_MASK)
 
     def _documents(self) -> Documents | None:
-        positions = torch.stack([self.counted[0] % 5, self.counted[1] + 3 * (self.counted[1] > 3)]).clamp(
-            max=self.counted.max()
-        )
+        restarting, skipping = self.arange[0] % 5, self.arange[1] + 3 * (self.arange[1] > 3)
+        positions = torch.stack([restarting, skipping]).clamp(max=self.arange.max())
         inputs, expect = [self.ids, self.ones, positions], partial(self._call, self.ids, None, positions)
-        return way_with_documents(expect, lambda expected, variant: self._gives(expected, inputs, variant))
+        return document_convention(expect, lambda expected, variant: self._matches(expected, inputs, variant))
 
     def _token_types(self) -> TokenTypes | None:
-        inputs = [self.ids, self.ones, self.counted]
+        inputs = [self.ids, self.ones, self.arange]
 
-        def gives(expected: Any, types: Tensor, variant: Any) -> bool:
-            return self._gives(expected, [*inputs, types], variant)
+        def matches(expected: Any, types: Tensor, variant: Any) -> bool:
+            return self._matches(expected, [*inputs, types], variant)
 
         expect = partial(self._call, *inputs, use_cache=False)
-        return way_with_token_types(self.model, self.comparison.program, self.ids, expect, gives)
+        return token_type_convention(self.model, self.comparison.program, self.ids, expect, matches)
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:
-        """With its cache, the model's code sees other sizes than the graph does, and may take another branch."""
+        """The longest text on which the graph generates what the model does with its cache. `None` is no limit."""
         if not self._generates_alike():
             return 0
         if not sizes.gaps:
@@ -188,5 +194,5 @@ class _Trials:
         return True
 
 
-def _without(limits: LanguageModel, case: Case) -> LanguageModel:
+def _with_gap(limits: LanguageModel, case: Case) -> LanguageModel:
     return replace(limits, uncaptured=limits.uncaptured | {case})

@@ -1,6 +1,5 @@
 """The proof for a model that is captured on an example: other sizes, masks, integer types and absent arguments."""
 
-import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,9 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.capture import Captured, CaptureError, call_by_name, capture_module, without_cache
+from qcompile.frontend.capture import (
+    Captured,
+    CaptureError,
+    call_by_name,
+    capture_module,
+    forward_parameters,
+    without_cache,
+)
 from qcompile.frontend.proof.comparison import Comparison, compared, disagreement
-from qcompile.frontend.proof.conventions import padding_id_of, way_with_documents, way_with_token_types, ways_to_count
+from qcompile.frontend.proof.conventions import (
+    document_convention,
+    padding_id_of,
+    position_conventions,
+    token_type_convention,
+)
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions, TokenTypes
 from qcompile.ir.nodes import is_pointwise, is_tensor, type_of
@@ -32,7 +43,7 @@ def proved_module(
     *,
     finds_gaps: bool = True,
 ) -> Captured:
-    """`capture_module`, and its proof. Without `finds_gaps`, calls that the graph refuses anyway are not tried."""
+    """Capture a module and prove it. Without `finds_gaps`, calls that the graph refuses anyway are not tried."""
 
     def attempt(enlarge: bool) -> Captured:
         captured = capture_module(model, args, kwargs, dynamic_shapes, enlarge=enlarge)
@@ -58,40 +69,34 @@ class _Trials:
     are_sizes_free: bool  # and not as the caller has stated them
 
     def run(self, example: Sequence[Tensor]) -> tuple[str, ...]:
-        example = self._small(example)
+        example = self._small_batch(example)
 
         def trials(comparison: Comparison) -> tuple[str, ...]:
             inputs = list(map(comparison.placement, example))
             finds_gaps = self.finds_gaps and self.are_sizes_free
             sizes = SizeTrials(self.model, self.program, comparison, self._original, inputs, finds_gaps).run()
             self._masks = self._find_masks(comparison, inputs)
-            self._values(comparison, inputs)
-            gaps = *sizes, *self._integer_types(comparison, inputs), *self._absent(comparison, inputs)
+            self._other_values(comparison, inputs)
+            gaps = *sizes, *self._integer_types(comparison, inputs), *self._omitted(comparison, inputs)
             documents, types = self._documents(comparison, inputs), self._token_types(comparison, inputs)
             self.program.signature = replace(self.program.signature, documents=documents, token_types=types)
             return gaps
 
         return compared(self.model, self.program, self._original, example, trials)
 
-    def _small(self, example: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _small_batch(self, example: Sequence[Tensor]) -> Sequence[Tensor]:
         """The first rows of a large batch, if no condition of the graph's is on its size."""
         batch = next((len(x) for x in example if x.ndim), 0)
         small = [x[:_LARGEST_BATCH] if x.ndim and len(x) == batch else x for x in example]
-        symbols = {
-            s
-            for node in self.program.inputs
-            for size in type_of(node).shape[:1]
-            for s in getattr(size, "free_symbols", ())
-        }
-        conditions = (
-            node.meta["condition"] for node in self.program.graph.nodes if node.meta.get("is_assumed") is False
-        )
+        batch_sizes = (size for node in self.program.inputs for size in type_of(node).shape[:1])
+        symbols = {symbol for size in batch_sizes for symbol in getattr(size, "free_symbols", ())}
+        conditions = (x.meta["condition"] for x in self.program.graph.nodes if x.meta.get("is_assumed") is False)
         is_free = all(symbols.isdisjoint(condition.free_symbols) for condition in conditions)
         are_data = all(x.is_floating_point() or x.ndim > 1 for x in example)  # and not indices into those rows
         return small if is_free and are_data and self.program.signature.accepts(small) else example
 
     def _original(self, inputs: Sequence[Tensor], *absent: str, **given: Any) -> list[Tensor]:
-        """The model is called as its user would, which may make it keep a cache."""
+        """Call the model as its user would, without the `absent` arguments. Its cache is off only if it must be."""
         signature = self.program.signature
         for settings in ({}, without_cache(self.model)):
             named = signature.arguments.fill(x.clone() for x in inputs)
@@ -103,56 +108,50 @@ class _Trials:
         return outputs
 
     def _find_masks(self, comparison: Comparison, example: Sequence[Tensor]) -> set[int]:
-        """The inputs that take padding. Token types look the same, but a model with one type fails on another."""
+        """The indices of the inputs that are masks. Token types look the same, but a model may fail if they vary."""
         found = {index for index, x in enumerate(example) if _is_mask(x)}
         if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)) is not None:
             return found
         return {index for index in found if comparison.expect(self._original, _padded(example, 1, {index}))}
 
-    def _values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
-        """Code may ask whether it is being traced, and look at its inputs' values only when it is not."""
+    def _other_values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
+        """Try other padding and other ids, since code may branch on values only when it is not being traced."""
         variations = {
             "with padding on the right": _padded(example, -1, self._masks),
             "with padding on the left": _padded(example, 1, self._masks),
+            "with no padding": _padded(example, 0, self._masks),
+            "for integers in another order": [x if _is_mask(x) else _rolled(x) for x in example],
         }
-        variations["with no padding"] = _padded(example, 0, self._masks)
-        variations["for integers in another order"] = [x if _is_mask(x) else _shuffled(x) for x in example]
         for where, inputs in variations.items():
-            if (
-                all(map(torch.equal, inputs, example))
-                or (expected := comparison.expect(self._original, inputs)) is None
-            ):
-                continue
-            if not comparison.agree(comparison.run(inputs), expected):
+            expected = None if all(map(torch.equal, inputs, example)) else comparison.expect(self._original, inputs)
+            if expected is not None and not comparison.agree(comparison.run(inputs), expected):
                 raise disagreement(self.model, where)
 
     def _integer_types(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
-        """Other types are converted to the example's, unless the model would have computed something else in them."""
+        """Try other integer dtypes. An input is cast to the example's dtype, unless that would change the result."""
         nodes = filter(is_tensor, self.program.graph.nodes)
         overflowing = {type_of(node).dtype for node in nodes if is_pointwise(node) and len(node.args) > 1} & {*_NARROW}
         for index, x in enumerate(example):
             if x.is_floating_point() or x.is_complex():
                 continue
-            others = (
-                x.to(dtype) for dtype in _INTEGERS if dtype != x.dtype and torch.equal(x.to(dtype).to(x.dtype), x)
-            )
-            calls = ([*example[:index], other, *example[index + 1 :]] for other in others)
+            lossless = (dtype for dtype in _INTEGERS if dtype != x.dtype and torch.equal(x.to(dtype).to(x.dtype), x))
+            calls = ([*example[:index], x.to(dtype), *example[index + 1 :]] for dtype in lossless)
             results = (y for inputs in calls if (y := comparison.expect(self._original, inputs)) is not None)
             if x.dtype in overflowing or any(not comparison.agree(comparison.run(example), y) for y in results):
                 self._change_input(index, is_exact=True)
                 yield f"another type than {x.dtype} for {self.program.signature.inputs[index].name}"
 
-    def _absent(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
-        """An argument may be left out if the model then does what the graph does with some usual value."""
+    def _omitted(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
+        """Leave out each optional argument, and look for a default with which the graph matches the model."""
         signature = self.program.signature
-        parameters = inspect.signature(self.model.forward).parameters
+        parameters = forward_parameters(self.model)
         given = dict(zip(signature.arguments.keys, signature.arguments.children, strict=True))
-        shuffled = [x if _is_mask(x) or not index else _shuffled(x) for index, x in enumerate(example)]
-        padded = _padded(shuffled, 1, self._masks)
+        rolled = [x if _is_mask(x) or not index else _rolled(x) for index, x in enumerate(example)]
+        padded = _padded(rolled, 1, self._masks)
         if padded and signature.inputs[0].name == "input_ids":  # some models work out a mask from the ids
             padded[0] = padded[0].index_fill(-1, padded[0].new_zeros(1).long(), padding_id_of(self.model) or 0)
 
-        def gives(spec: Input, index: int, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+        def matches(spec: Input, index: int, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
             mask = next((x for x, y in zip(inputs, signature.inputs, strict=True) if y.name == "attention_mask"), None)
             filled = spec.default_for(inputs[0], mask).to(inputs[index].dtype)
             return comparison.agree(comparison.run([*inputs[:index], filled, *inputs[index + 1 :]]), expected)
@@ -164,22 +163,22 @@ class _Trials:
             varied = self._unpacked(padded, example, [spec.name])
             calls = [(x, y) for x in (varied, example) if (y := comparison.expect(self._original, x, spec.name))]
             for default in self._defaults(spec, padded[index], padded[0]) if calls and index else ():
-                if all(gives(replace(spec, default=default), index, *call) for call in calls):
+                if all(matches(replace(spec, default=default), index, *call) for call in calls):
                     self._change_input(index, default=default)
                     break
             else:
                 yield from [f"a call with no {spec.name}"] * bool(calls)
-        yield from self._absent_together(comparison, padded, example)
+        yield from self._omitted_together(comparison, padded, example)
 
     def _unpacked(self, varied: Sequence[Tensor], example: Sequence[Tensor], absent: Sequence[str]) -> list[Tensor]:
-        """With no mask, positions that start again mean packed documents, which have a trial of their own."""
+        """Restore the example's positions if the mask is absent, or they would be read as packed documents."""
         triples = zip(self.program.signature.inputs, varied, example, strict=True)
         return [own if spec.name == "position_ids" and "attention_mask" in absent else x for spec, x, own in triples]
 
-    def _absent_together(
+    def _omitted_together(
         self, comparison: Comparison, varied: Sequence[Tensor], example: Sequence[Tensor]
     ) -> Iterator[str]:
-        """One argument's default may be made from another's. Each pair is tried, and then all of them."""
+        """Leave out each pair of optional arguments, and then all, since one default may depend on another."""
 
         def optional() -> list[int]:
             return [index for index, spec in enumerate(self.program.signature.inputs) if spec.default is not None]
@@ -201,33 +200,33 @@ class _Trials:
         if "position_ids" not in names or not any(x.name == "attention_mask" and x.default is not None for x in specs):
             return None
         inputs = [
-            spec.default_for(example[0]) if spec.name == "attention_mask" else _shuffled(x)
+            spec.default_for(example[0]) if spec.name == "attention_mask" else _rolled(x)
             for spec, x in zip(specs, example, strict=True)
         ]
 
-        def gives(expected: Sequence[Tensor], variant: Any) -> bool:
+        def matches(expected: Sequence[Tensor], variant: Any) -> bool:
             is_possible = variant is None or names[:3] == TOKEN_INPUTS
             return is_possible and comparison.agree(comparison.run(inputs, variant), expected)
 
-        return way_with_documents(partial(comparison.expect, self._original, inputs, "attention_mask"), gives)
+        return document_convention(partial(comparison.expect, self._original, inputs, "attention_mask"), matches)
 
     def _token_types(self, comparison: Comparison, example: Sequence[Tensor]) -> TokenTypes | None:
-        """Many tokenizers give them, whether or not their model has a use for them."""
+        """Find what the model does with token types, which many tokenizers give whether or not it uses them."""
         names = self.program.signature.arguments.keys
         if names[:1] != ("input_ids",) or "token_type_ids" in names or not hasattr(self.model, "config"):
             return None
 
-        def gives(expected: Sequence[Tensor], types: Tensor, variant: Any) -> bool:
+        def matches(expected: Sequence[Tensor], types: Tensor, variant: Any) -> bool:
             return comparison.agree(comparison.run([*example, types], variant), expected)
 
         expect = partial(comparison.expect, self._original, example)
-        return way_with_token_types(self.model, comparison.program, example[0], expect, gives)
+        return token_type_convention(self.model, comparison.program, example[0], expect, matches)
 
     def _defaults(self, spec: Input, example: Tensor, first: Tensor) -> Sequence[int | Positions]:
         if example.shape != first.shape[: example.ndim] or spec.dtype.is_complex:
             return ()
         if spec.name == "position_ids" and example.shape == first.shape:
-            return ways_to_count(self.model)
+            return position_conventions(self.model)
         return (1, 0) if example.any() else (0, 1)
 
     def _change_input(self, index: int, **changes: Any) -> None:
@@ -237,14 +236,13 @@ class _Trials:
 
 
 def _is_mask(x: Tensor) -> bool:
-    """Or token types, which are varied alike."""
-    return (
-        x.ndim == 2 and x.shape[1] > 1 and not x.is_complex() and bool(((x == 0) | (x == 1) | (x == -torch.inf)).all())
-    )
+    """Whether a tensor looks like a padding mask. Token types do too, and are varied in the same way."""
+    is_matrix = x.ndim == 2 and x.shape[1] > 1 and not x.is_complex()
+    return is_matrix and bool(((x == 0) | (x == 1) | (x == -torch.inf)).all())
 
 
 def _padded(example: Sequence[Tensor], side: int, masks: Collection[int]) -> list[Tensor]:
-    """Each mask has its usual value, but in a third of its first row: at the start for 1, and at the end for -1."""
+    """Pad a third of each mask's first row: at the start if `side` is 1, at the end if -1, and nowhere if 0."""
 
     def padded(x: Tensor) -> Tensor:
         is_additive = x.is_floating_point() and not (x == 1).any()
@@ -256,6 +254,6 @@ def _padded(example: Sequence[Tensor], side: int, masks: Collection[int]) -> lis
     return [padded(x) if index in masks else x for index, x in enumerate(example)]
 
 
-def _shuffled(x: Tensor) -> Tensor:
-    """Rows of integers start again part of the way along, as packed positions do."""
+def _rolled(x: Tensor) -> Tensor:
+    """Roll rows of integers by half their length, so that positions restart as in packed documents."""
     return x if x.is_floating_point() or x.ndim < 2 else x.roll(x.shape[-1] // 2, -1)

@@ -19,7 +19,7 @@ from qcompile.ir.signature import Axis
 Sizes = dict[sympy.Symbol, int]
 Place = tuple[int, int]  # an axis, and its size in the example. Inputs that share both are taken to vary together
 
-_MOST_BRANCHES = 12  # that are tried
+_MAX_BRANCHES_TRIED = 12
 _LONG = 130
 _LARGEST_TRIED = 1 << 12
 _LARGEST_REAL = 1 << 24  # a bound beyond this is the range of an index, and no branch
@@ -27,7 +27,7 @@ _LARGEST_REAL = 1 << 24  # a bound beyond this is the range of an index, and no 
 
 @dataclass
 class SizeTrials:
-    """`run` narrows the signature and the assertions of `program`, and notes the gaps."""
+    """Compares graph and model at other sizes. Where they differ, `program` is changed to refuse those sizes."""
 
     model: nn.Module
     program: Program
@@ -48,7 +48,7 @@ class SizeTrials:
                     self._groups.setdefault((axis, x.shape[axis]), []).append(size)
 
     def run(self) -> list[str]:
-        """The gaps, in words."""
+        """Run the trials, and describe each gap in words."""
         gaps = [*self._ones(), *self._branches(), *(self._fixed_axes() if self.finds_gaps else ())]
         others = {symbol: size - 1 if size > 2 else size + 1 for symbol, size in self._sizes.items()}
         if others and self._is_captured(others) and self._differs(others, counts_refusal=False):
@@ -56,7 +56,7 @@ class SizeTrials:
         return list(dict.fromkeys(gaps))
 
     def _ones(self) -> Iterator[str]:
-        """Each group of sizes at 1, then each of its members alone, as in a broadcast, then all groups at once."""
+        """Try sizes of 1: each group of equal sizes, each member alone as in a broadcast, then all groups at once."""
         groups = [[x for x in group if not self._axis(x).low] for group in self._groups.values()]
         alone = [[symbol] for group in groups if len(group) > 1 for symbol in group]
         together = [[symbol for group in groups for symbol in group]] * (len(groups) > 1)
@@ -72,13 +72,13 @@ class SizeTrials:
                 yield self._gap(sizes)
 
     def _with_large_rows(self, fixed: Sequence[sympy.Symbol]) -> Sizes:
-        """For a batch of 1, a long row. Export has not seen a test of the length that only such a batch reaches."""
+        """Sizes with long rows, to try at a batch of 1. Export misses a test of the length that only it reaches."""
         rows = {x: size for (axis, size), group in self._groups.items() if axis == 1 for x in group}
         large = self._sizes | {x: max(size, min(_LONG, self.limits.get(1, _LONG))) for x, size in rows.items()}
         return large if rows.keys().isdisjoint(fixed) and self._is_captured(large) else self._sizes
 
     def _branches(self) -> Iterator[str]:
-        """The other side of each condition that was met in tracing."""
+        """Try the other side of each condition on sizes that tracing met."""
         tried: dict[tuple[int, ...], bool] = {}
         for condition, node in self._conditions():
             is_assumed = node is not None and node.meta["is_assumed"]
@@ -87,7 +87,7 @@ class SizeTrials:
             if any(size > _LARGEST_TRIED and size > self._sizes[symbol] for symbol, size in sizes.items()):
                 is_gap = not (is_assumed and self._ends_a_table(max(sizes.values())))
             else:
-                if (key := tuple(sizes.values())) not in tried and len(tried) < _MOST_BRANCHES:
+                if (key := tuple(sizes.values())) not in tried and len(tried) < _MAX_BRANCHES_TRIED:
                     tried[key] = self._differs(sizes, counts_refusal=True)
                 is_gap = tried.get(key, is_assumed)
             if is_gap:
@@ -96,7 +96,7 @@ class SizeTrials:
                 yield self._gap(sizes)
 
     def _ends_a_table(self, size: int) -> bool:
-        """Export asks whether a slice is the whole of its table, which may begin with two special rows."""
+        """Whether `size` is a table's length, less up to two special rows. Export tests that for every slice of one."""
         return any(0 <= length - size <= 2 for x in self.program.constants() for length in x.type.shape)
 
     def _fixed_axes(self) -> Iterator[str]:
@@ -104,9 +104,7 @@ class SizeTrials:
         owners = {(axis, size): x for x in specs[::-1] for axis, size in enumerate(x.shape) if isinstance(size, int)}
         for (axis, size), spec in owners.items():
             for other in {size - 1, size + 1} if self._can_grow else {size - 1}:
-                inputs = [
-                    _resized(x, {axis: other} if x.shape[axis : axis + 1] == (size,) else {}) for x in self.example
-                ]
+                inputs = [_resized(x, {axis: other}) if size in x.shape[axis : axis + 1] else x for x in self.example]
                 if other > 0 and size and self.comparison.expect(self.original, inputs) is not None:
                     self.gaps.append({})
                     yield f"another size than {size} on axis {axis} of {spec.name}"
@@ -114,7 +112,7 @@ class SizeTrials:
 
     @property
     def _can_grow(self) -> bool:
-        """On a GPU, an index past the end of a table ends the process."""
+        """Whether sizes above the example's are safe to try. On a GPU, an index past a table ends the process."""
         return self.comparison.placement.device == CPU
 
     def _conditions(self) -> Iterator[tuple[Any, Node | None]]:
@@ -146,21 +144,16 @@ class SizeTrials:
         return (self._can_grow or not is_larger) and all(_holds(condition, sizes) for condition in kept)
 
     def _differs(self, sizes: Sizes, counts_refusal: bool) -> bool:
-        inputs = [
-            _resized(
-                x,
-                {
-                    axis: int(size.xreplace(sizes))
-                    for axis, size in enumerate(shape_of(node))
-                    if not isinstance(size, int)
-                },
-            )
-            for node, x in zip(self.program.inputs, self.example, strict=True)
-        ]
+        shapes = zip(self.example, self._shapes(sizes), strict=True)
+        inputs = [_resized(x, dict(enumerate(map(int, shape)))) for x, shape in shapes]
         if (actual := self.comparison.run(inputs)) is None and not counts_refusal:
             return False
         expected = self.comparison.expect(self.original, inputs)
         return expected is not None and not self.comparison.agree(actual, expected)
+
+    def _shapes(self, sizes: Sizes) -> list[list[int]]:
+        shapes = map(shape_of, self.program.inputs)
+        return [[size if isinstance(size, int) else size.xreplace(sizes) for size in shape] for shape in shapes]
 
     def _axis(self, symbol: sympy.Symbol) -> Axis:
         axes = (size for spec in self.program.signature.inputs for size in spec.shape if isinstance(size, Axis))
@@ -177,11 +170,7 @@ class SizeTrials:
         return f"sizes such as {self._described(sizes)}"
 
     def _described(self, sizes: Sizes) -> str:
-        shapes = (
-            [size if isinstance(size, int) else size.xreplace(sizes) for size in shape_of(x)]
-            for x in self.program.inputs
-        )
-        pairs = zip(self.program.signature.inputs, shapes, self.example, strict=True)
+        pairs = zip(self.program.signature.inputs, self._shapes(sizes), self.example, strict=True)
         changed = [f"{spec.name} {shape}" for spec, shape, x in pairs if shape != list(x.shape)]
         return changed[0] if changed else "the example's"
 
@@ -194,7 +183,7 @@ def _holds(condition: Any, sizes: Sizes) -> bool | None:
 
 
 def _resized(x: Tensor, sizes: Mapping[int, int]) -> Tensor:
-    """Cut, or repeated."""
+    """Cut or repeat `x` to the given size along each given axis."""
     for axis, size in sizes.items():
         x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis]) if size != x.shape[axis] else x
     return x

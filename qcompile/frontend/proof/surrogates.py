@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import attribute_tensors, memory_of, set_tensor, tensors_of, using_experts
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.ops import aten
+from qcompile.system.torch_private import OpInterceptor
 
 PERIOD = 61  # a prime, so that no two heads are alike
 _LARGE = 1 << 16  # elements; a product with a smaller matrix is quick as it is
@@ -36,7 +36,7 @@ def surrogate_weights(model: nn.Module) -> Iterator[None]:
             undo.callback(set_tensor, model, name, own)
         undo.enter_context(using_experts(model, "eager"))
         if periodic := {_storage(x) for x in made.values() if _overlaps(x) and min(x.shape[-2:]) > PERIOD}:
-            undo.enter_context(_QuickProducts(periodic))
+            undo.enter_context(_PeriodicProducts(periodic))
         yield
 
 
@@ -61,16 +61,12 @@ def _storage(x: Tensor) -> int:
     return x.untyped_storage().data_ptr()
 
 
-class _QuickProducts(TorchDispatchMode):
-    supports_higher_order_operators = True
+class _PeriodicProducts(OpInterceptor):
+    """Multiplies by a surrogate matrix through one period of it, and tiles the result."""
 
     def __init__(self, periodic: set[int]) -> None:
         super().__init__()
         self._periodic = periodic
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and not kwargs:
