@@ -2,19 +2,14 @@
 
 import ctypes
 import os
-from typing import Any
 
 import torch
 
+TORCH = ctypes.CDLL(torch._C.__file__)  # a search for a symbol also covers what this links to, such as OpenMP
 _PAUSE_SOFT = 1  # omp_pause_soft in omp.h
 
 
-def function(name: str) -> Any:
-    """Raises `AttributeError` if torch was built without OpenMP."""
-    return ctypes.CDLL(torch._C.__file__)[name]  # the loader also searches what this extension links to
-
-
 def end_threads_before_forks() -> None:
-    """A fork copies no threads, and a child would wait for ever for its parent's. Each process starts new ones."""
+    """Make forking safe: a child has none of its parent's threads, and would wait for them for ever."""
     if torch.backends.openmp.is_available() and hasattr(os, "fork"):
-        os.register_at_fork(before=lambda: function("omp_pause_resource_all")(_PAUSE_SOFT))
+        os.register_at_fork(before=lambda: TORCH.omp_pause_resource_all(_PAUSE_SOFT))

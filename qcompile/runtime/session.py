@@ -1,15 +1,15 @@
-"""What the decode loop drives: a step graph, and a session that runs it over a KV cache."""
+"""What the decode loop drives: a step graph, and the base class of the sessions that run it over a KV cache."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
+from qcompile.errors import QCompileError
 from qcompile.ir.encodings.bits import word_count
-from qcompile.ir.language import LanguageModel
+from qcompile.system.memory import free_memory
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -45,28 +45,47 @@ class Step:
         return batch * capacity * slot
 
 
-class Cached(Protocol):
-    """A step of any kind, such as a package's."""
+class Session(ABC):
+    """A batch of sequences being decoded, with room for `capacity` tokens in each.
 
-    def cache_bytes(self, batch: int, capacity: int) -> int: ...
+    This class checks each call, and keeps the length and the padding. A subclass holds the cache and supplies `_run`.
+    """
 
-
-class Session(Protocol):
-    """One batch being decoded. Each kind is made as `Kind(step, batch, capacity)`, with an empty cache."""
+    def __init__(self, batch: int, capacity: int, device: torch.device, cache_bytes: int = 0) -> None:
+        needed = cache_bytes + batch * capacity * torch.int64.itemsize
+        if needed > (free := free_memory(device)):
+            raise QCompileError(
+                f"The KV cache for {batch} x {capacity:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} "
+                f"has {free / 1e9:,.2f} GB free. Lower max_new_tokens or the batch size."
+            )
+        self.batch, self.capacity = batch, capacity
+        self.length = 0  # the slots in use, padding included
+        self.mask = torch.ones(batch, capacity, dtype=torch.int64, device=device)  # 0 where a slot holds padding
+        self.is_padded = False  # while this is false, `mask` is all ones and need not be read
 
     def advance(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
         """Append int64 `tokens [B, L]` to the cache, and give float32 logits `[B, V]`, valid until the next call.
 
         Where the boolean `mask [B, L]` is false, the token is padding, and is hidden from this and all later calls. A
-        sliding window counts cache slots, padding included.
+        sliding window counts cache slots, padding included. A call that fails appends nothing.
         """
+        shape, device = tokens.shape, self.mask.device
+        if len(shape) != 2 or shape[0] != self.batch or not shape[1] or positions.shape != shape:
+            raise ValueError(f"tokens and positions must both be [{self.batch}, length], and not empty")
+        if (end := self.length + shape[1]) > self.capacity:
+            raise ValueError(f"the cache holds only {self.capacity} tokens")
+        if not (tokens.dtype is positions.dtype is torch.int64 and tokens.device == positions.device == device):
+            raise ValueError(f"tokens and positions must be int64 on {device}")
+        if mask is not None:
+            self.mask[:, self.length : end], self.is_padded = mask != 0, True
+        try:
+            logits = self._run(tokens, positions)
+        except BaseException:
+            self.mask[:, self.length :] = 1
+            raise
+        self.length = end
+        return logits
 
-
-@dataclass(frozen=True)
-class Decoder:
-    """All that `generate` needs of a model."""
-
-    limits: LanguageModel
-    device: torch.device
-    step: Cached | None  # None where the model runs with no cache
-    open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity
+    @abstractmethod
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Run checked tokens in the slots from `length` on, and give the last one's logits. `mask` covers them."""

@@ -1,4 +1,6 @@
-// The entry points of the library that all generated kernels share. qcompile/runtime/cpu/library.py declares them.
+// The entry points of the library that all generated kernels share. Python calls them through
+// qcompile/runtime/cpu/library.py, and an ahead-of-time package through qcompile/runtime/aoti/native/ops.cpp.
+#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "repack.h"
@@ -7,6 +9,8 @@
 using namespace qc;
 
 namespace {
+
+constexpr int CHUNK_ROWS = 128;  // tokens run at a time: enough to hide reading the weights, few enough to stay cached
 
 // One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
 int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : threads; }
@@ -23,7 +27,14 @@ template <class Body> bool launch_with(Workspace& workspace, int threads, Body b
 
 }  // namespace
 
-QC_EXPORT void qc_use_openmp(const OpenMP* entry_points) { openmp = *entry_points; }
+// Finds the OpenMP runtime that `torch`, a handle from dlopen, links to. False if there is none.
+QC_EXPORT bool qc_use_openmp(void* torch) {
+  const auto find = [&](auto& function, const char* name) {
+    return (function = reinterpret_cast<decltype(+function)>(dlsym(torch, name)));
+  };
+  return find(openmp.parallel, "GOMP_parallel") &&  // LLVM's and Intel's OpenMP have this name too
+         find(openmp.thread_number, "omp_get_thread_num") && find(openmp.thread_count, "omp_get_num_threads");
+}
 
 QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
   const bool measures = !restore && layout->bits <= 8 && !layout->table_bytes;  // the formats that multiply in int8
@@ -90,36 +101,70 @@ QC_EXPORT bool qc_embed(const Layer* layer, const i64* indices, float* y, i64 ro
   return true;
 }
 
-// Sets the sizes of the session's workspace.
-QC_EXPORT void qc_measure(Session* session) {
-  for (int index = 0; index < session->instruction_count; index++) {
-    const Instruction& op = session->instructions[index];
-    const int rows = session->cache.batch * (index < session->tail ? session->chunk : 1);
-    if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session->workspace);
-    if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session->workspace);
-    if (op.code == Code::ATTEND) Attention::require(op.heads, session->cache, session->workspace);
-    if (op.code == Code::TRANSFORM) session->workspace.require(0, op.width * sizeof(float));
+// Lays out a session at the start of `scratch`, for calls of about `count` tokens, and gives the bytes that it takes.
+// With no `scratch`, it only measures.
+QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* scratch) {
+  Session session = {*plan};
+  session.cache = {nullptr, plan->page_bytes, nullptr, batch, 0, plan->cache_type};
+  session.threads = min(threads, MOST_THREADS), session.chunk = max(1, min(count, CHUNK_ROWS / batch));
+  int key_heads = 0;
+  for (int index = 0; index < plan->instruction_count; index++) {
+    const Instruction& op = plan->instructions[index];
+    const int rows = batch * (index < plan->tail ? session.chunk : 1);
+    if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace);
+    if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
+    if (op.code == Code::ATTEND) Attention::require(op.heads, session.cache, session.workspace);
+    if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
+    key_heads = max(key_heads, op.heads.keys);
   }
+
+  Carver carver = {scratch, round_up(sizeof(Session), 128)};
+  session.workspace.memory = carver.take<u8>(session.workspace.bytes(session.threads));
+  session.finished = carver.take<int>(batch * key_heads);
+  session.buffers = carver.take<Buffer>(plan->buffer_count);
+  for (int index = 0; index < plan->buffer_count; index++) {
+    auto [rows, tall] = plan->buffers[index];
+    // An odd number of cache lines, so that a column of rows falls in all of the processor's cache sets.
+    if (tall) rows.stride = (ceil_div(rows.stride, 16) | 1) * 16;
+    if (!rows.data && index != plan->logits)
+      rows.data = carver.take<float>(batch * (tall ? session.chunk : 1) * rows.stride);
+    if (scratch) session.buffers[index] = {rows, tall};
+  }
+  if (scratch) {
+    __builtin_memset(session.finished, 0, batch * key_heads * sizeof(int));
+    store(scratch, session);
+  }
+  return carver.used;
 }
 
-// Appends `count` tokens to each sequence. Nothing is done if a token or a position has no row in its table.
-QC_EXPORT bool qc_advance(Session* session, const i64* token_data, i64 token_stride, i64 token_step,
-                          const i64* position_data, i64 position_stride, i64 position_step, int count, int threads) {
-  const Integers tokens = {token_data, token_stride, token_step};
-  const Integers positions = {position_data, position_stride, position_step};
-  for (int sequence = 0; sequence < session->cache.batch; sequence++) {
+// Appends `count` tokens to each sequence, after the `length` that `cache` holds, and writes the last ones' logits.
+// False, with nothing changed, if a token or a position has no row in its table.
+//
+// The cache has `pages` pages for each sequence, and must have room. It holds `Cache::real`, then `Cache::pages`.
+QC_EXPORT bool qc_advance(Session* session, u8* cache, int pages, int length, int count, Integers tokens,
+                          Integers positions, Integers mask, float* logits) {
+  const Plan& plan = session->plan;
+  const i64 batch = session->cache.batch, capacity = i64(pages) * BLOCK;
+  for (int sequence = 0; sequence < batch; sequence++) {
     for (int index = 0; index < count; index++) {
       const i64 token = tokens.at(sequence, index), position = positions.at(sequence, index);
-      if (token < 0 || token >= session->vocabulary) return false;
-      if (position < session->first_position || position >= session->end_position) return false;
+      if (token < 0 || token >= plan.embedding_rows) return false;
+      if (position < plan.first_position || position >= plan.end_position) return false;
     }
   }
-  Team::launch(threads, [&](Team& team) {
+  session->cache.real = cache, session->cache.pages = cache + batch * capacity, session->cache.capacity = capacity;
+  session->buffers[plan.logits].rows.data = logits;
+  session->length = length, session->padded = false;
+  for (int sequence = 0; sequence < batch; sequence++) {
+    u8* real = cache + sequence * capacity;
+    for (int index = 0; index < count; index++) real[length + index] = mask.at(sequence, index) != 0;
+    if (__builtin_memchr(real, 0, length + count)) session->padded = true;
+  }
+  Team::launch(session->threads, [&](Team& team) {
     const int size = ceil_div(count, ceil_div(count, session->chunk));  // even chunks, with no short one at the end
     for (int first = 0; first < count; first += size)
       Chunk(*session, tokens, positions, first, min(size, count - first), team).run(first + size >= count);
   });
-  session->length += count;
   return true;
 }
 

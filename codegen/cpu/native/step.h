@@ -34,15 +34,22 @@ struct Buffer {
   bool tall;
 };
 
-struct Session {
+struct Plan {
   const Instruction* instructions;
-  int instruction_count, tail;
   const Buffer* buffers;
+  int instruction_count, buffer_count, tail, logits;
+  Type cache_type;
+  i64 page_bytes, embedding_rows, vocabulary, first_position, end_position;
+};
+
+// A plan with its scratch memory, for one batch size. `qc_open` makes it, and `qc_advance` points it at a cache.
+struct Session {
+  Plan plan;
+  Buffer* buffers;  // the plan's, with memory for the activations
   Cache cache;
   Workspace workspace;
-  int* finished;
-  i64 vocabulary, first_position, end_position;  // the tokens and the positions that have a row in their tables
-  int chunk, length;                             // positions run at a time, and slots in use
+  int* finished;               // see `Attention::run`
+  int threads, chunk, length;  // `chunk` positions run at a time, and `length` slots of the cache are in use
   bool padded;
 };
 
@@ -62,8 +69,8 @@ class Chunk {
         common_(session.workspace.common()), own_(session.workspace.own(team)) {}
 
   void run(bool with_tail) {
-    const Instruction *next = session_.instructions, *tail = next + session_.tail;
-    const Instruction *end = with_tail ? next + session_.instruction_count : tail, *warmed = next;
+    const Instruction *next = session_.plan.instructions, *tail = next + session_.plan.tail;
+    const Instruction *end = with_tail ? next + session_.plan.instruction_count : tail, *warmed = next;
     while (next < end) {
       skipped_ = next < tail ? 0 : count_ - 1;
       const int rows = (count_ - skipped_) * session_.cache.batch;
@@ -123,7 +130,7 @@ class Chunk {
     const float *a = matrix(op.in[0])[row], *b = matrix(op.in[1])[row], *c = matrix(op.in[2])[row];
     if (op.code == Code::EMBED) return embed(op.layer, tokens_.at(sequence, first_ + skipped_ + position), out);
     if (op.code == Code::LOOK_UP) {
-      const i64 index = positions_.at(sequence, first_ + skipped_ + position) - session_.first_position;
+      const i64 index = positions_.at(sequence, first_ + skipped_ + position) - session_.plan.first_position;
       __builtin_memcpy(out, matrix(op.in[0])[index], op.width * sizeof(float));
     } else if (op.code == Code::COPY) {
       for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3)

@@ -1,28 +1,23 @@
 """Compile the native ops and the programs, and put them in one `.pt2` archive with the kernels and weights."""
 
-import ctypes
 import hashlib
 import platform
 import shlex
 import shutil
-import subprocess
 import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import torch
 from torch.export import ExportedProgram
 
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.codegen.cpu.source import NATIVE, kernel_source
-from qcompile.errors import QCompileError
+from qcompile.codegen.cpu.source import kernel_source
 from qcompile.runtime.aoti.graphs import C_SHIMS
 from qcompile.runtime.aoti.image import Image
-from qcompile.runtime.cpu.instructions import Instruction
-from qcompile.runtime.cpu.library import Layer, library_source
+from qcompile.runtime.cpu.library import library_source
 from qcompile.runtime.cpu.toolchain import Toolchain
 from qcompile.system.dump import dump
 
@@ -32,8 +27,8 @@ _LIBRARY_FILE = "qcompile-library.bin"
 _OWN = Path(__file__).with_name("native")
 _TORCH = Path(torch.__file__).parent
 
-# Inductor has no setting for a library's folder, nor before torch 2.13 for the processor, so it gets this as compiler.
-# Its loops that check an index are built without threads, since an exception on an OpenMP thread ends the process.
+# Inductor runs this script as its compiler, since it has no setting for a library's folder, nor before torch 2.13 for
+# the processor. Loops that check an index are built without threads: an exception on an OpenMP thread ends the process.
 _COMPILER = """#!/bin/sh
 serial=
 for argument; do
@@ -46,17 +41,19 @@ exec {command} -Wl,--no-as-needed -L{folder} '-Wl,-rpath,$ORIGIN' "$@" $serial {
 
 
 class Builder:
-    """`shared` holds what all the archive's programs need beside them. The image must be written there first."""
+    """Builds one archive in a scratch folder. `shared` gathers the files that all the archive's programs use."""
 
     def __init__(self, scratch: Path, isa: Isa) -> None:
         self._scratch, self._isa, self._toolchain = scratch, isa, Toolchain.find(isa)
-        self._compiler = self._toolchain.command[: self._toolchain.command.index("-std=c++17")]
         self._baseline = ["-march=x86-64"] if platform.machine() == "x86_64" else []
         self.shared = scratch / "shared"
         self.shared.mkdir()
 
     def native_ops(self, image: Image) -> str:
-        """Gives the library's name. It is unique to the content, since a process maps one name only once."""
+        """Build the kernels, and the library of ops that calls them. The image must be in `shared` already.
+
+        Gives the library's name, which is unique to its content because a process maps each name only once.
+        """
         kernel_files = [f"qcompile-kernel{index}.bin" for index in range(len(image.specs))]
         sources = [library_source(), *map(kernel_source, image.specs)]
         for name, source in zip([_LIBRARY_FILE, *kernel_files], sources, strict=True):
@@ -69,29 +66,16 @@ class Builder:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         name = f"libqcompile-{digest.hexdigest()[:32]}.so.1"
-        command = [
-            *(*self._compiler, "-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", *self._baseline),
-            *(f"-I{folder}" for folder in (self._scratch, NATIVE, _TORCH / "include")),
-            *(str(_OWN / "ops.cpp"), "-o", str(self.shared / name), f"-Wl,-soname,{name}"),
-            *(f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-ldl"),
+        flags = [
+            *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", *self._baseline, f"-Wl,-soname,{name}"),
+            *(f"-I{self._scratch}", f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-ldl"),
         ]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if result.returncode:
-            raise QCompileError(
-                f"{command[0]} could not build the package's ops: {_first_error(result.stderr)}. Name another C++17 "
-                "compiler in $CXX."
-            )
+        self._toolchain.compile(_OWN / "ops.cpp", self.shared / name, flags)
         return name
 
     def _contents(self, image: Image, kernel_files: list[str]) -> str:
         text = (_OWN / "contents.h.jinja").read_text(encoding="utf-8")
         template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
-        tables: dict[str, Any] = {
-            "List<Call> CALLS": image.calls,
-            "List<Storage> BUFFERS": image.buffers,
-            "List<Pointer> DATA_POINTERS": image.data_pointers,
-            "List<Pointer> KERNEL_POINTERS": image.kernel_pointers,
-        }
         return template.render(
             isa=self._isa.value,
             lesser_isas=[isa.value for isa in Isa if set(isa.features) < set(self._isa.features)],
@@ -100,20 +84,16 @@ class Builder:
             library_file=_LIBRARY_FILE,
             kernel_files=kernel_files,
             image=image,
-            plan=image.plan,
-            layer_bytes=ctypes.sizeof(Layer),
-            instruction_bytes=ctypes.sizeof(Instruction),
-            tables=tables,
         )
 
     def archive(self, path: Path, programs: Mapping[str, ExportedProgram], ops: str, facts: Mapping[str, str]) -> None:
-        """This is `aoti_compile_and_package` in its two halves, which is how one archive gets several programs."""
+        """Compile `programs` into one archive. `aoti_compile_and_package` takes only one, so this calls its halves."""
         from torch._inductor.cpu_vec_isa import valid_vec_isa_list
         from torch._inductor.package import package_aoti
         from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
         compiler = self._scratch / "compiler"
-        words = {"command": self._compiler, "folder": [str(self.shared)], "baseline": self._baseline}
+        words = {"command": self._toolchain.compiler, "folder": [str(self.shared)], "baseline": self._baseline}
         compiler.write_text(_COMPILER.format(**{key: shlex.join(value) for key, value in words.items()}))
         compiler.chmod(0o700)
         options = {
@@ -144,7 +124,3 @@ class Builder:
             root = archive.namelist()[0].partition("/")[0]
             for file in sorted(self.shared.iterdir()):
                 archive.write(file, f"{root}/data/constants/{file.name}")
-
-
-def _first_error(output: str) -> str:
-    return next((line for line in output.splitlines() if "error" in line), output.strip()[-300:])

@@ -10,12 +10,11 @@ from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from qcompile.codegen.spec import LinearSpec
+from qcompile.codegen.spec import KernelSpec, LinearSpec, RowSpec
 from qcompile.errors import QCompileError, first_line
 from qcompile.ir.nodes import describe, shape_of
 from qcompile.ir.ops import qc
 from qcompile.ir.signature import Axis
-from qcompile.runtime.aoti.image import output_width
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.kernel_call import KernelCall
 
@@ -71,7 +70,7 @@ def _(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def kernel_calls(bound: Bound) -> dict[str, KernelCall]:
-    """By name, in the order that numbers them."""
+    """The model's kernel calls by name. A package numbers them in this order."""
     return {name: call for name, call in bound.module.named_children() if isinstance(call, KernelCall)}
 
 
@@ -125,7 +124,7 @@ def _exported(module: fx.GraphModule, example: tuple[Tensor, ...], dims: tuple[A
 
 
 def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
-    """The forward graph with numbers for names, because Inductor prints names into its source."""
+    """The forward graph on the package's ops. Names become numbers, since Inductor prints them into its source."""
     calls = kernel_calls(bound)
     numbers = {name: number for number, name in enumerate(calls)}
     graph, root, copies = fx.Graph(), nn.Module(), dict[fx.Node, fx.Node]()
@@ -142,7 +141,7 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
         elif node.op == "call_module":
             spec = calls[node.target].spec
             op = qc.packaged_routed if isinstance(spec, LinearSpec) and spec.experts else qc.packaged_layer
-            layer = numbers[node.target], output_width(spec)
+            layer = numbers[node.target], _output_width(spec)
             copies[node] = graph.call_function(op.default, (*(*args, None)[:2], *layer))
         elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
             ends = graph.call_method("long", (args[2],))
@@ -154,8 +153,14 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
     return fx.GraphModule(root, graph)
 
 
+def _output_width(spec: KernelSpec) -> int:
+    if isinstance(spec, LinearSpec):
+        return spec.outputs
+    return spec.width if isinstance(spec, RowSpec) else spec.weight.columns
+
+
 def _example_sizes(bound: Bound, shapes: Sequence[Sequence[Any]]) -> Iterator[list[list[int]]]:
-    """Shapes for the inputs, since a program keeps no example. Different sizes come before equal ones."""
+    """Input shapes to try tracing at, since a program keeps no example. Unequal sizes come before equal ones."""
     axes = {axis.name: axis for x in bound.program.signature.inputs for axis in x.shape if isinstance(axis, Axis)}
     symbols = list(dict.fromkeys(s for shape in shapes for size in shape for s in sympy.sympify(size).free_symbols))
     for spread in (1, 0):

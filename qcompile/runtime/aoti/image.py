@@ -1,194 +1,94 @@
 """The image: one file with a model's packed weights, and the native structures that point to them.
 
-Those structures are the ones that run in process, byte for byte. Only their pointers change, to offsets that
-native/ops.cpp fills in again.
+The structures are the ones that run in process, byte for byte. Only their pointers are left out: native/ops.cpp fills
+them in again when it loads the file.
 """
 
 import ctypes
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.fx import Node
 
-from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec
-from qcompile.runtime.cpu.assembler import Rows
-from qcompile.runtime.cpu.instructions import BLOCK, Code
+from qcompile.runtime.cpu.instructions import Code, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.plan import Plan
-from qcompile.runtime.cpu.session import CHUNK_ROWS
 from qcompile.runtime.kernel_call import KernelCall
-from qcompile.runtime.session import Step
 
 _ALIGNMENT = 64
-_TABLE_ROWS = 4096  # worked out at a time
-
-
-class Call(NamedTuple):
-    """A kernel call of the forward graph."""
-
-    layer: int  # where its `Layer` is
-    code: Code
-    inputs: int
-    outputs: int
-
-
-class Holds(IntEnum):
-    LAST_ROWS = 0
-    ALL_ROWS = 1
-    CONSTANT = 2
-    TABLE = 3
-
-
-class Storage(NamedTuple):
-    """One of the step's buffers. Only a constant or a table has an offset."""
-
-    holds: Holds
-    offset: int
-    width: int
-
-
-class StoredPlan(NamedTuple):
-    """The numbers of a `Plan`, and those that a `NativeSession` takes from its step."""
-
-    instructions: int = 0  # where they are
-    instruction_count: int = 0
-    tail: int = 0
-    logits: int = 0
-    page_bytes: int = 0
-    cache_type: int = 0
-    key_heads: int = 0
-    tokens: int = 0
-    positions: int = 0  # that the tables have rows for
-    chunk_rows: int = 0
+_CODES = {LinearSpec: Code.LINEAR, RowSpec: Code.TRANSFORM, EmbeddingSpec: Code.EMBED}
 
 
 @dataclass(frozen=True)
-class NativeStep:
-    step: Step
-    plan: Plan
-    positions: int
-
-
-@dataclass
 class Image:
-    """Where everything is in the file."""
+    """Where everything is in the file, as offsets in bytes."""
 
-    specs: list[KernelSpec] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    data_pointers: list[tuple[int, int]] = field(default_factory=list)  # where each is, and its target's offset
-    kernel_pointers: list[tuple[int, int]] = field(default_factory=list)  # where each is, and its index in `specs`
-    buffers: list[Storage] = field(default_factory=list)
-    plan: StoredPlan = field(default_factory=StoredPlan)
-    page_bytes: int = 0  # of the KV cache, for one sequence
-    resident_bytes: int = 0  # read into memory. The rest are tables, of which only the rows in use are ever touched.
-    bytes: int = 0
+    specs: list[KernelSpec]  # of the kernels that it points to
+    calls: list[tuple[int, Code]]  # each kernel call of the forward graph: its `Layer`, and what kind it is
+    plan: int  # the step's `NativePlan`, or -1
+    data_pointers: list[tuple[int, int]]  # where each pointer is, and where its target is
+    kernel_pointers: list[tuple[int, int]]  # where each pointer is, and its kernel's index in `specs`
+    resident_bytes: int  # these are read into memory. The rest are tables, of which only the rows in use are touched.
+    bytes: int
 
 
-def output_width(spec: KernelSpec) -> int:
-    if isinstance(spec, LinearSpec):
-        return spec.outputs
-    return spec.width if isinstance(spec, RowSpec) else spec.weight.columns
-
-
-def write_image(path: Path, calls: Sequence[KernelCall], step: NativeStep | None) -> Image:
+def write_image(path: Path, calls: Sequence[KernelCall], plan: NativePlan | None) -> Image:
+    """Write the layers of the forward graph's `calls`, the step's `plan`, and all that they point to."""
+    layers, specs = [], dict[int, KernelSpec]()
     with path.open("wb") as file:
         writer = _Writer(file)
         for call in calls:
-            writer.add_call(call)
-        if step:
-            writer.add_step(step)
-        else:
-            writer.end_resident()
-        writer.image.bytes = file.tell()
-    return writer.image
+            assert isinstance(call.kernel, CppKernel)
+            specs[call.kernel.descriptor] = call.spec
+            layers.append(call.kernel.layer(call.operands()))
+            writer.add(*call.buffers(), layers[-1])
+        if plan:
+            writer.add(*plan.held, plan)
+        resident_bytes = writer.append(bytes(_ALIGNMENT)) + _ALIGNMENT
+        if plan:
+            writer.add(*plan.tables)
+        size = file.tell()
+    offsets, kernels = writer.offsets, {address: index for index, address in enumerate(specs)}
+    return Image(
+        specs=list(specs.values()),
+        calls=[(offsets[ctypes.addressof(x)], _CODES[type(call.spec)]) for x, call in zip(layers, calls, strict=True)],
+        plan=offsets[ctypes.addressof(plan)] if plan else -1,
+        data_pointers=[(at, offsets[address]) for at, address in writer.pointers if address not in kernels],
+        kernel_pointers=[(at, kernels[address]) for at, address in writer.pointers if address in kernels],
+        resident_bytes=resident_bytes,
+        bytes=size,
+    )
 
 
 class _Writer:
+    """Copies blocks of this process's memory to a file, and notes the pointers in them."""
+
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self.image = file, Image()
-        self._offsets: dict[int, int] = {}  # by address in this process
-        self._kernels: dict[int, int] = {}  # likewise
+        self._file = file
+        self._sizes: dict[int, int] = {}  # of each block, by its address
+        self.offsets: dict[int, int] = {}  # of each block in the file, by its address
+        self.pointers: list[tuple[int, int]] = []  # where each is in the file, and the address that it held
 
-    def add_call(self, call: KernelCall) -> None:
-        assert isinstance(call.kernel, CppKernel)
-        spec, operands = call.spec, call.operands()
-        if call.kernel.descriptor not in self._kernels:
-            self._kernels[call.kernel.descriptor] = len(self.image.specs)
-            self.image.specs.append(spec)
-        for tensor in (*operands.weight, *operands[1:]):
-            if tensor is not None:
-                self._add_array(tensor.detach().numpy())
-        code = {LinearSpec: Code.LINEAR, RowSpec: Code.TRANSFORM, EmbeddingSpec: Code.EMBED}[type(spec)]
-        inputs = spec.width if isinstance(spec, RowSpec) else spec.weight.columns
-        self.image.calls.append(
-            Call(self._add_structure(call.kernel.layer(operands)), code, inputs, output_width(spec))
-        )
+    def add(self, *blocks: Tensor | ctypes.Array | ctypes.Structure) -> None:
+        """Write contiguous tensors and ctypes values, once each. They must stay alive, or an address may be reused."""
+        for block in blocks:
+            if not isinstance(block, Tensor):
+                self._add_structure(block)
+            elif block.nbytes > self._sizes.get(address := block.data_ptr(), 0):  # or an earlier one holds it
+                self._sizes[address], self.offsets[address] = block.nbytes, self.append(block.detach().numpy().data)
 
-    def add_step(self, native: NativeStep) -> None:
-        step, plan = native.step, native.plan
-        for held in plan.held:
-            if isinstance(held, np.ndarray):
-                self._add_array(held)
-        self.image.plan = StoredPlan(
-            instructions=self._add_structure(plan.instructions),
-            instruction_count=len(plan.instructions),
-            tail=plan.tail,
-            logits=plan.logits,
-            page_bytes=plan.page_bytes,
-            cache_type=list(FLOAT_TYPES).index(step.cache_dtype),
-            key_heads=max(layer.kv_heads for layer in step.layers),
-            tokens=plan.tokens,
-            positions=native.positions,
-            chunk_rows=CHUNK_ROWS,
-        )
-        # Besides keys and values, a flag for each slot and room for `Progress`.
-        self.image.page_bytes = plan.page_bytes + BLOCK + _ALIGNMENT
-        self.end_resident()
-        for storage in plan.buffers:
-            if isinstance(storage, Rows):
-                self.image.buffers.append(
-                    Storage(Holds.ALL_ROWS if storage.tall else Holds.LAST_ROWS, 0, storage.width)
-                )
-            elif isinstance(storage, Tensor):
-                self.image.buffers.append(Storage(Holds.CONSTANT, self._append(storage.numpy().tobytes()), 0))
-            else:
-                self._add_table(native, storage)
-
-    def end_resident(self) -> None:
-        self.image.resident_bytes = self._append(bytes(_ALIGNMENT)) + _ALIGNMENT
-
-    @torch.no_grad()
-    def _add_table(self, native: NativeStep, node: Node) -> None:
-        """Worked out by torch, as in process. Inductor's sines would differ in their last bit, and so the tokens."""
-        start = self._append(b"")
-        for first in range(0, native.positions, _TABLE_ROWS):
-            rows = native.plan.tabulate(node, range(native.positions)[first : first + _TABLE_ROWS])
-            self._file.write(rows.numpy().data)
-        self.image.buffers.append(Storage(Holds.TABLE, start, rows.shape[1]))
-
-    def _add_array(self, array: np.ndarray) -> None:
-        if array.ctypes.data not in self._offsets:
-            self._offsets[array.ctypes.data] = self._append(array.data)
-
-    def _add_structure(self, structure: Any) -> int:
-        content, start = bytearray(structure), self._append(b"")
+    def _add_structure(self, structure: ctypes.Array | ctypes.Structure) -> None:
+        content, start = bytearray(structure), self.append(b"")
         for at in _pointer_offsets(type(structure)):
             pointer = ctypes.c_void_p.from_buffer(content, at)
-            if pointer.value in self._kernels:
-                self.image.kernel_pointers.append((start + at, self._kernels[pointer.value]))
-            elif pointer.value:
-                self.image.data_pointers.append((start + at, self._offsets[pointer.value]))
+            if pointer.value:
+                self.pointers.append((start + at, pointer.value))
             pointer.value = None
-        return self._append(content)
+        self.offsets[ctypes.addressof(structure)] = self.append(content)
 
-    def _append(self, content: bytes | bytearray | memoryview) -> int:
+    def append(self, content: bytes | bytearray | memoryview) -> int:
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         start = self._file.tell()
         self._file.write(content)

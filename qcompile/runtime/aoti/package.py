@@ -1,6 +1,7 @@
 """Open a package, and run its programs."""
 
 import ctypes
+import math
 import os
 import sysconfig
 import weakref
@@ -18,14 +19,16 @@ from qcompile.formats.artifact.records import Malformed, within
 from qcompile.formats.artifact.signature import decode_signature
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup
 from qcompile.formats.assets import Assets
+from qcompile.ir.interpreter import CPU
 from qcompile.report import Report
 from qcompile.runtime.aoti.description import DESCRIPTION, FORWARD, OWN_FILES, REPORT, STEP, Description
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.runtime.session import Session
 
 
 def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bool) -> "Package":
-    """Check every file, and only then run any of them."""
+    """Open the package in `folder`. Every file is checked before any of its code runs."""
     folder = Path(os.path.expanduser(folder))
     if allow_native_code is not True:
         raise QCompileError(
@@ -116,17 +119,15 @@ class Package:
         return message.value.decode(errors="replace")
 
 
-class PackageSession:
-    """A `Session` on the package's step."""
+class PackageSession(Session):
+    """Runs the package's `step` program, which does what `NativeSession` does."""
 
     def __init__(self, package: Package, batch: int, capacity: int) -> None:
         assert package.page
-        self._package = package
-        memory = zeroed_pages(package.page.cache_bytes(batch, capacity), huge=True)
-        self._cache = memory.view(package.page.shape(batch, capacity))
-        self._real = torch.ones(batch, 1, dtype=torch.int64, device="cpu")
+        shape = package.page.shape(batch, capacity)
+        super().__init__(batch, capacity, CPU, math.prod(shape))
+        self._package, self._cache = package, zeroed_pages(math.prod(shape), huge=True).view(shape)
 
-    def advance(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None:
-            mask = self._real if tokens.shape[1] == 1 else torch.ones_like(tokens)
-        return self._package.run(STEP, [tokens, mask.long(), positions, self._cache])[0]
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        mask = self.mask.narrow(1, self.length, tokens.shape[1])
+        return self._package.run(STEP, [tokens, mask, positions, self._cache])[0]

@@ -34,9 +34,9 @@ from qcompile.runtime.aoti.description import (
     Description,
     is_package,
 )
-from qcompile.runtime.aoti.image import NativeStep, write_image
+from qcompile.runtime.aoti.image import write_image
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
-from qcompile.runtime.cpu.instructions import BLOCK
+from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
 from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.step import NoStepError, derive_step
@@ -44,6 +44,7 @@ from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import progress
 
 _POSITIONS = 2**15  # that a step can reach in a model that states no context
+_PAGE_EXTRA = BLOCK + 64  # bytes besides keys and values: a flag for each slot, and room for the cache's length
 
 
 def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None:
@@ -90,7 +91,7 @@ def _check(bound: Bound, folder: str | os.PathLike[str]) -> None:
 
 
 def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
-    """The model may be running on another instruction set, or on no C++ at all."""
+    """The model on C++ kernels for `isa`. It is bound again if it runs on any others."""
     Toolchain.find(isa)
     if any(call.kernel.name != f"cpp {isa.value}" for call in graphs.kernel_calls(bound).values()):
         with warnings.catch_warnings(action="ignore", category=QCompileWarning):
@@ -103,42 +104,42 @@ def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
     return bound
 
 
-def _native_step(bound: Bound, report: Report) -> NativeStep | None:
+def _native_step(bound: Bound, report: Report) -> NativePlan | None:
     if (limits := bound.program.signature.language_model) is None:
         return None
     try:
-        step = derive_step(bound)
-        with torch.no_grad():
-            plan = plan_step(step)
+        plan = plan_step(derive_step(bound))
     except (NoStepError, KernelBuildError) as error:
         report.skip("the KV cache", why := f"{error}, so generate runs the whole sequence for each token")
         warnings.warn(f"Exporting without the KV cache: {why}.", QCompileWarning, stacklevel=4)
         return None
     if limits.context is None:
         report.skip(f"positions from {_POSITIONS} on", "the model states no context, and a package needs one")
-    return NativeStep(step, plan, limits.context or _POSITIONS)
+    # torch computes the tables. Inductor's sines would differ in their last bit, and so would the tokens.
+    return plan.for_positions(range(limits.context or _POSITIONS))
 
 
-def _write_archive(bound: Bound, step: NativeStep | None, isa: Isa, assets: Assets, path: Path) -> Description:
+def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Assets, path: Path) -> Description:
     program = bound.program
     signature = encode_signature(program.signature, SizeNames())
+    page = CachePage(BLOCK, step.page_bytes + _PAGE_EXTRA) if step else None
     with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
         builder = Builder(Path(scratch), isa)
         image = write_image(builder.shared / IMAGE_FILE, list(graphs.kernel_calls(bound).values()), step)
         library = builder.native_ops(image)
         facts = {"qcompile.instructions": isa.value}
-        if step:
+        if step and page:
             stops = assets.json("generation_config.json").get("eos_token_id")
             facts |= {
-                "qcompile.page_tokens": str(BLOCK),
-                "qcompile.page_bytes": str(image.page_bytes),
-                "qcompile.context": str(step.positions),
+                "qcompile.page_tokens": str(page.tokens),
+                "qcompile.page_bytes": str(page.bytes),
+                "qcompile.context": str(step.end_position),
                 "qcompile.stop_tokens": " ".join(map(str, [stops] if isinstance(stops, int) else stops or [])),
             }
         try:
             programs = {FORWARD: graphs.forward_program(bound)}
-            if step:
-                programs[STEP] = graphs.step_program(step.step.vocabulary, image.page_bytes)
+            if step and page:
+                programs[STEP] = graphs.step_program(step.vocabulary, page.bytes)
             builder.archive(path, programs, library, facts)
         except (QCompileError, OSError):
             raise
@@ -156,5 +157,5 @@ def _write_archive(bound: Bound, step: NativeStep | None, isa: Isa, assets: Asse
         dtype=name_in(DTYPES, program.dtype),
         output_dtypes=[name_in(DTYPES, type_of(node).dtype) for node in program.outputs],
         signature=signature,
-        page=CachePage(BLOCK, image.page_bytes) if step else None,
+        page=page,
     )

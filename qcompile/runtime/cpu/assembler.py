@@ -36,7 +36,7 @@ class Assembler:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.buffers: list[Storage] = []
-        self.arrays: list[np.ndarray] = []  # what `runs` point to
+        self.arrays: list[Tensor] = []  # what `runs` point to
         self.tail: int | None = None  # the first instruction that only the last position needs
 
     def place(self, storage: Storage, shape: Sequence[int]) -> Tensor:
@@ -77,8 +77,8 @@ class Assembler:
         sources, offsets = np.divmod(addresses[starts], 1 << _OFFSET_BITS)
         runs = np.stack([starts, offsets, np.diff(starts, append=len(addresses))], 1).astype(np.int32)
         for source in np.unique(sources):
-            self.arrays.append(own := runs[sources == source])
-            self.emit(Code.COPY, [Operand(source, 0, 0)], out, count=len(own), runs=own.ctypes.data)
+            self.arrays.append(own := torch.from_numpy(runs[sources == source]))
+            self.emit(Code.COPY, [Operand(source, 0, 0)], out, count=len(own), runs=own.data_ptr())
         return out
 
     def share_buffers(self, result: int) -> int:

@@ -1,7 +1,9 @@
-"""The structures of native/step.h: what a planned step is made of, and the state of a session that runs it."""
+"""The structures of native/step.h: what a planned step is made of."""
 
-from ctypes import Structure, c_bool, c_float, c_int, c_int64, c_void_p
+from ctypes import Array, Structure, c_bool, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum, auto
+
+from torch import Tensor
 
 from qcompile.runtime.cpu.library import Layer
 
@@ -65,32 +67,26 @@ class Instruction(Structure):
 
 
 class Buffer(Structure):
-    """A `tall` buffer has a row for each new token, and any other only for the last position's."""
+    """A matrix of floats. With no `data` it holds activations, `stride` wide, and a session gives it memory.
+
+    A `tall` buffer has a row for each new token. Other activations have rows only for the last position.
+    """
 
     _fields_ = (("data", c_void_p), ("stride", c_int64), ("tall", c_bool))
 
 
-class Cache(Structure):
-    _fields_ = (
-        ("pages", c_void_p),
-        ("page_bytes", c_int64),
-        ("real", c_void_p),
-        *_fields(c_int, "batch capacity type"),
-    )
-
-
-class State(Structure):
-    """`Session` in native/step.h."""
+class NativePlan(Structure):
+    """`Plan` in native/step.h: all that native code needs to run a step, in this process or in a package."""
 
     _fields_ = (
-        ("instructions", c_void_p),
-        *_fields(c_int, "instruction_count tail"),
-        ("buffers", c_void_p),
-        ("cache", Cache),
-        ("workspace", c_void_p),
-        *_fields(c_int64, "common_bytes thread_bytes"),
-        ("finished", c_void_p),
-        *_fields(c_int64, "vocabulary first_position end_position"),
-        *_fields(c_int, "chunk length"),
-        ("padded", c_bool),
+        *_fields(c_void_p, "instructions buffers"),
+        *_fields(c_int, "instruction_count buffer_count"),
+        ("tail", c_int),  # the first instruction that only the last position needs
+        ("logits", c_int),  # the number of their buffer
+        ("cache_type", c_int),
+        ("page_bytes", c_int64),  # of keys and values, for one sequence
+        *_fields(c_int64, "embedding_rows vocabulary"),  # how many tokens can go in, and how many logits come out
+        *_fields(c_int64, "first_position end_position"),  # the range that the tables have rows for
     )
+    tables: list[Tensor]
+    held: list[Tensor | Array]  # all else that it points to, directly or not

@@ -28,15 +28,21 @@ class Layer(ctypes.Structure):
     )
 
 
+class Integers(ctypes.Structure):
+    """`Integers` in native/step.h: a view of an int64 matrix."""
+
+    _fields_ = (("data", c_void_p), ("sequence_stride", c_int64), ("position_stride", c_int64))
+
+
 _ENTRY_POINTS = {
-    "qc_use_openmp": (None, c_void_p),
+    "qc_use_openmp": (c_bool, c_void_p),
     "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_linear": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_experts": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_int),
     "qc_transform": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
     "qc_embed": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_int64, c_int),
-    "qc_measure": (None, c_void_p),
-    "qc_advance": (c_bool, c_void_p, *(c_void_p, c_int64, c_int64) * 2, c_int, c_int),
+    "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_void_p),
+    "qc_advance": (c_bool, c_void_p, c_void_p, c_int, c_int, c_int, Integers, Integers, Integers, c_void_p),
     "qc_read": (None, c_void_p, c_int64, c_int, c_int),
 }
 
@@ -65,12 +71,8 @@ def _declared(path: Path) -> ctypes.CDLL:
     for name, (result, *arguments) in _ENTRY_POINTS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's OpenMP have these too
-    try:
-        functions = [ctypes.cast(openmp.function(name), c_void_p) for name in names]
-    except AttributeError as error:
-        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI") from error
-    library.qc_use_openmp((c_void_p * len(names))(*functions))
+    if not library.qc_use_openmp(openmp.TORCH._handle):
+        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI")
     return library
 
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
 from qcompile.ir.encodings.bits import packed_bytes
 from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage
-from qcompile.runtime.cpu.instructions import BLOCK, Code, Heads, Instruction, Operand
+from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Code, Heads, Instruction, NativePlan, Operand
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Step, cached_attention
@@ -36,32 +37,49 @@ _BINARY = {
 }
 _UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
 _MOST_TERMS = 64  # of a sum, each of which is an instruction
+_TABLE_ROWS = 4096  # computed at a time
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """What all the sessions of a step share."""
+    """A step as native instructions. All the sessions of the step share it."""
 
     library: ctypes.CDLL
-    instructions: "ctypes.Array[Instruction]"
-    tail: int
+    native: NativePlan  # with no buffers yet
     buffers: list[Storage]
-    logits: int  # the buffer
-    page_bytes: int  # of the KV cache, for one sequence
-    tokens: int  # that the embedding tables have rows for
     module: fx.GraphModule
-    held: list[object]  # what the instructions point to
 
-    def tabulate(self, node: Node, positions: range) -> Tensor:
-        """`[positions, width]`, for a node that depends on the positions alone."""
+    @torch.no_grad()
+    def for_positions(self, positions: range) -> NativePlan:
+        """The plan as native code takes it, with tables that have a row for each of `positions`."""
+        plan, buffers = NativePlan.from_buffer_copy(self.native), (Buffer * len(self.buffers))()
+        plan.buffers, plan.buffer_count = ctypes.addressof(buffers), len(buffers)
+        plan.first_position, plan.end_position = positions.start, positions.stop
+        plan.tables, plan.held = [], [*self.native.held, buffers]
+        for number, storage in enumerate(self.buffers):
+            if isinstance(storage, Rows):
+                buffers[number] = Buffer(None, storage.width, storage.tall)
+            elif isinstance(storage, Tensor):
+                plan.held.append(storage)
+                buffers[number] = Buffer(storage.data_ptr(), 0)
+            else:
+                plan.tables.append(table := self._table(storage, positions))
+                buffers[number] = Buffer(table.data_ptr(), table.shape[1])
+        return plan
+
+    def _table(self, node: Node, positions: range) -> Tensor:
+        """The values `[positions, width]` of a node that depends on the positions alone."""
         ids, position_ids = self.module.graph.find_nodes(op="placeholder")
-        row = torch.arange(positions.start, positions.stop, device="cpu")[None]
-        value = _evaluate(self.module, node, {ids: row, position_ids: row})
-        return value.movedim(shape_of(node).index(shape_of(ids)[1]), 0).reshape(len(positions), -1).contiguous()
+        axis, parts = shape_of(node).index(shape_of(ids)[1]), []
+        for row in torch.arange(positions.start, positions.stop, device="cpu")[None].split(_TABLE_ROWS, 1):
+            value = _evaluate(self.module, node, {ids: row, position_ids: row})
+            parts.append(value.movedim(axis, 0).reshape(row.shape[1], -1))
+        return torch.cat(parts).contiguous()
 
 
+@torch.no_grad()
 def plan_step(step: Step) -> Plan:
-    """Raises `KernelBuildError` at the first node that has no instruction."""
+    """Translate a step to instructions. Raises `KernelBuildError` at the first node that has none."""
     return _Planner(step).plan()
 
 
@@ -83,7 +101,7 @@ class _Planner:
         self._places: dict[Node, Tensor] = {}  # at first only of the nodes that depend on the tokens
         self._varying = {self._ids}  # those nodes
         self._kernels: list[CppKernel] = []
-        self._held: list[object] = []
+        self._held: list[Tensor] = []  # what the layers point to
         self._page_bytes = 0
         self._attentions_left = len(step.layers)
 
@@ -101,16 +119,22 @@ class _Planner:
         if code.buffers[logits.buffer] != Rows(self._step.vocabulary, tall=False):
             logits = code.copied(self._place(result), self._step.vocabulary)
         buffer = code.share_buffers(logits.buffer)
-        assert code.tail is not None
         instructions = (Instruction * len(code.instructions))(*code.instructions)
-        tokens = min(kernel.spec.weight.rows for kernel in self._kernels if isinstance(kernel.spec, EmbeddingSpec))
-        library, held = self._kernels[0].library, [*self._held, *code.arrays]
-        return Plan(
-            library, instructions, code.tail, code.buffers, buffer, self._page_bytes, tokens, self._module, held
+        native = NativePlan(
+            instructions=ctypes.addressof(instructions),
+            instruction_count=len(instructions),
+            tail=code.tail,
+            logits=buffer,
+            cache_type=list(FLOAT_TYPES).index(self._step.cache_dtype),
+            page_bytes=self._page_bytes,
+            embedding_rows=min(x.spec.weight.rows for x in self._kernels if isinstance(x.spec, EmbeddingSpec)),
+            vocabulary=self._step.vocabulary,
         )
+        native.held = [*self._held, *code.arrays, instructions]
+        return Plan(self._kernels[0].library, native, code.buffers, self._module)
 
     def _place(self, node: Node) -> Tensor:
-        """Nodes that do not depend on the tokens become constants, or tables with a row for each position."""
+        """Where a node's value lies. One that does not depend on the tokens becomes a constant, or a table."""
         if node in self._places:
             return self._places[node]
         if node is self._ids or not is_tensor(node) or type_of(node).dtype != torch.float32:
@@ -151,7 +175,7 @@ class _Planner:
         return self._pointwise(node)
 
     def _rearrange(self, node: Node) -> Tensor:
-        """The slice to the last position is among these: at length 1 it changes nothing, and the tail does the rest."""
+        """Apply an op that only moves values to their places. The last position's slice is left to the tail."""
 
         def argument(source: Node) -> Any:
             return self._place(source) if is_tensor(source) else _evaluate(self._module, source, self._sized)
@@ -167,7 +191,7 @@ class _Planner:
         spec, shape, operands = call.spec, _token_shape(node), call.operands()
         layer = call.kernel.layer(operands)
         self._kernels.append(call.kernel)
-        self._held.append(operands)
+        self._held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
         if isinstance(spec, EmbeddingSpec):
             if node.all_input_nodes != [self._ids]:
                 _refuse(node, "looks up something other than the tokens")
@@ -199,7 +223,7 @@ class _Planner:
         return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
 
     def _top_k(self, node: Node) -> Tensor:
-        """The values and their places, as `[..., 2, k]`."""
+        """The largest values and their indices, as `[..., 2, k]`."""
         source, count, axis, largest, _ = args_of(node)
         x = self._place(source)
         if axis % x.ndim != x.ndim - 1 or not largest or not isinstance(count, int):
@@ -262,7 +286,7 @@ class _Planner:
 
 
 def _slot_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
-    """Of one token of one head, as native/cache.h lays it out."""
+    """The bytes that one token of one head takes in the cache, as native/cache.h lays it out."""
     bits = spec.cache_bits
     values = spec.value_width + -spec.value_width % (32 if bits == 4 else 16)
     if not bits:

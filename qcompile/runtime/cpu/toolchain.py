@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,7 +28,7 @@ _REMEDY = "install g++ or clang++ (on Debian and Ubuntu, `apt install g++`), or 
 
 
 def supported_isas() -> list[Isa]:
-    """What this processor can run, best first."""
+    """The instruction sets that this processor can run, best first."""
     has = {name.replace("_", "") for name, value in torch.cpu.get_capabilities().items() if value is True}
     has |= {"fma"} if "fma3" in has else set()
     return [isa for isa in Isa if has.issuperset(isa.features)]
@@ -47,10 +48,11 @@ def chosen_isa() -> Isa:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """A compiler command with its flags, and what tells this compiler and machine from others that share a cache."""
+    """A C++ compiler, and the flags that build kernels for one instruction set."""
 
-    command: tuple[str, ...]
-    identity: str
+    compiler: tuple[str, ...]
+    flags: tuple[str, ...]
+    identity: str  # tells this compiler and machine from others that share a cache
 
     @classmethod
     def find(cls, isa: Isa) -> Self:
@@ -61,16 +63,17 @@ class Toolchain:
             raise KernelBuildError(f"{missing}; {_REMEDY}")
         status = os.stat(path)
         identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, platform.machine(), platform.system())
-        return cls((path, *named[1:], *_FLAGS, *isa.flags), repr(identity))
+        return cls((path, *named[1:]), (*_FLAGS, *isa.flags), repr(identity))
 
     def build(self, source: str) -> Path:
         """The shared library for a source, from the cache if it is there."""
         path = cached_source(source, ".cpp")
-        key = "\n".join([self.identity, *self.command, source, *map(_header, sorted(_includes(source)))])
-        return cached_file(key, ".so", lambda output: self._compile(path, output))
+        key = "\n".join([self.identity, *self.compiler, *self.flags, source, *map(_header, sorted(_includes(source)))])
+        return cached_file(key, ".so", lambda output: self.compile(path, output, self.flags))
 
-    def _compile(self, source: Path, output: Path) -> None:
-        command = [*self.command, f"-I{NATIVE}", str(source), "-o", str(output)]
+    def compile(self, source: Path, output: Path, flags: Sequence[str]) -> None:
+        """Run the compiler on one file, which may include the kernels' headers."""
+        command = [*self.compiler, f"-I{NATIVE}", str(source), "-o", str(output), *flags]
         try:
             result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         except OSError as error:

@@ -11,28 +11,24 @@ from qcompile.ir import ops
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.gpu.attention import Cache, check_decode, decode
 from qcompile.runtime.gpu.launch import building, is_interpreted, platform_of
-from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.session import Step
 from qcompile.runtime.target import KernelBuildError
-from qcompile.runtime.torch_session import TorchSession
+from qcompile.runtime.torch_session import TorchSession, last_logits, with_session_input
 
 _MODULES: WeakKeyDictionary[Step, fx.GraphModule] = WeakKeyDictionary()
 _STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one for all captures: cuBLAS keeps a workspace for each stream
 
 
 def _decoding(step: Step) -> fx.GraphModule:
-    """The step's module with a session as its last input, whose `decode` does attention and the rope before it."""
+    """The step's module for one token. It calls the session's `decode` for attention and for the rope before it."""
     if step not in _MODULES:
-        graph = copy_graph(step.module.graph)
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            session = graph.placeholder("session")
-        for node in graph.find_nodes(op="call_function", target=cached_attention):
-            q, k, v, layer = node.args
+        graph = copy_graph(with_session_input(step).graph)
+        for node in graph.find_nodes(op="call_method", target="attend"):
+            session, q, k, v, layer = node.args
             ropes = [x for x in dict.fromkeys((q, k)) if x.target is ops.qc.rope.default]
             fuses = len(ropes) == 2 and q.args[1:] == k.args[1:]
             inputs = (q.args[0], k.args[0], v, *q.args[1:]) if fuses else (q, k, v)
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method("decode", (session, layer, *inputs)))
-            graph.erase_node(node)
+            node.target, node.args = "decode", (session, layer, *inputs)
             for rope in ropes:
                 if not rope.users:
                     graph.erase_node(rope)
@@ -41,7 +37,7 @@ def _decoding(step: Step) -> fx.GraphModule:
 
 
 class GraphSession(TorchSession):
-    """Prefill is `TorchSession`'s. A step of one token reads and writes fixed buffers, so that it can be replayed.
+    """Replays a CUDA graph over fixed buffers for a call of one token, and runs longer calls as `TorchSession` does.
 
     In Triton's interpreter the same step runs uncaptured. Raises `KernelBuildError` if it cannot serve `step`.
     """
@@ -54,35 +50,31 @@ class GraphSession(TorchSession):
             step = replace(step, cache_dtype=torch.float32)
         super().__init__(step, batch, capacity)
         self._cache_dtype = step.cache_dtype
-        self._real = self._real.int()  # Triton prefetches nothing narrower
-        self._length = self._real.new_zeros(1)
-        self._tokens, self._positions = (self._real.new_zeros(batch, 1, dtype=torch.int64) for _ in range(2))
+        self.mask = self.mask.int()  # the type that the attention kernel reads
+        self._device_length = self.mask.new_zeros(1)  # `length`, where a replayed kernel can read it
+        self._tokens, self._positions = (self.mask.new_zeros(batch, 1, dtype=torch.int64) for _ in range(2))
         self._graph: torch.cuda.CUDAGraph | None = None
         if self._is_compiled:
-            self._capture(self._real.device)
+            self._capture(self.mask.device)
 
     @torch.no_grad()
-    def advance(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
-        if tokens.shape[1] > 1 or self._end == self._real.shape[1]:  # prefill, or the error for a full cache
-            logits = super().advance(tokens, positions, mask)
-            self._length.fill_(self._end)
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        if tokens.shape[1] > 1:
+            logits = super()._run(tokens, positions)
+            self._device_length.fill_(self.length + tokens.shape[1])
             return logits
-        if mask is not None:
-            self._real[:, self._end] = mask[:, 0] != 0
-            self._is_padded = True
-        self._end += 1
         self._tokens.copy_(tokens)
         self._positions.copy_(positions)
         if self._graph is None:
-            return self._run()
+            return self._run_one()
         self._graph.replay()
         return self._logits
 
     def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
-        """What the step calls for attention."""
+        """Apply rope, append one token to the cache, and attend over it. The step's module calls this."""
         if not all(x.shape[1:] == (1, 1, q.shape[-1]) and x.dtype == angles[0].dtype for x in angles):
             q, k, angles = ops.rope(q, *angles), ops.rope(k, *angles), ()
-        cache = Cache(self._keys[layer], self._values[layer], self._real, self._length)
+        cache = Cache(self._keys[layer], self._values[layer], self.mask, self._device_length)
         dtype = torch.promote_types(q.dtype, angles[0].dtype) if angles else q.dtype
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise KernelBuildError(f"there is no attention kernel for {dtype}")
@@ -91,25 +83,25 @@ class GraphSession(TorchSession):
             check_decode(spec, self._platform, q.device)  # once for each spec, which is before any capture
         return decode(spec, self._platform, cache, q.to(dtype), k.to(dtype), v.to(dtype), *angles)
 
-    def _run(self) -> Tensor:
+    def _run_one(self) -> Tensor:
         logits = self._step(self._tokens, self._positions, self)
-        self._length += 1
-        return (logits if isinstance(logits, Tensor) else logits[0])[:, -1].float()
+        self._device_length += 1
+        return last_logits(logits)
 
     @torch.no_grad()
     def _capture(self, device: torch.device) -> None:
-        """The step first runs as it is, which compiles and checks its kernels. The slot that it fills is given back."""
+        """Capture the one-token step. It first runs once, to compile and check its kernels, in a slot that is reused."""
         if device not in _STREAMS:
             _STREAMS[device] = torch.cuda.Stream(device)
         stream, graph = _STREAMS[device], torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            self._run()
-            self._length.zero_()
+            self._run_one()
+            self._device_length.zero_()
             with (
                 building("the model's decode step cannot be captured in a CUDA graph"),
                 torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
             ):
-                self._logits = self._run()
+                self._logits = self._run_one()
         torch.cuda.current_stream(device).wait_stream(stream)
         self._graph = graph

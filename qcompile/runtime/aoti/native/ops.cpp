@@ -1,7 +1,8 @@
-// The ops of qcompile/aoti/graphs.py, in the form that AOTInductor calls: C functions over torch's stable interface.
+// The ops of graphs.py, in the form that AOTInductor calls: C functions over torch's stable interface.
 //
-// This file and Inductor's own code are built for any processor of the architecture. The kernels are the very binaries
-// that run in process, and they are not even mapped unless the processor has their instructions.
+// Each op checks its tensors and calls the CPU runtime's library. That library and the kernels are the very binaries
+// that run in process, and are not even mapped unless the processor has their instructions. This file and Inductor's
+// own code are built for any processor of the architecture.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -25,38 +26,25 @@ using namespace qc;
 
 // The entry points of library.cpp, for their types.
 extern "C" {
-void qc_use_openmp(const OpenMP*);
+bool qc_use_openmp(void*);
 bool qc_linear(const Layer*, float*, float*, float*, i64, int);
 bool qc_experts(const Layer*, float*, const i64*, float*, i64, i64, int);
 bool qc_transform(const Layer*, const float*, float*, i64, int);
 bool qc_embed(const Layer*, const i64*, float*, i64, int);
-void qc_measure(Session*);
-bool qc_advance(Session*, const i64*, i64, i64, const i64*, i64, i64, int, int);
+i64 qc_open(const Plan*, int, int, int, u8*);
+bool qc_advance(Session*, u8*, int, int, int, Integers, Integers, Integers, float*);
 }
 
 namespace {
 
-// These mirror qcompile/aoti/image.py, which describes them.
+// What contents.h is made of. `Image` in image.py describes them.
 template <class T> using List = std::initializer_list<T>;
 struct Pointer {
   i64 at, to;
 };
 struct Call {
   i64 layer;
-  int code, inputs, outputs;
-};
-enum Holds { LAST_ROWS, ALL_ROWS, CONSTANT, TABLE };
-struct Storage {
-  int holds;
-  i64 offset, width;
-};
-struct Plan {
-  i64 instructions;
-  int instruction_count, tail, logits;
-  i64 page_bytes;
-  int cache_type, key_heads;
-  i64 tokens, positions;
-  int chunk_rows;
+  int code;
 };
 
 #include "contents.h"
@@ -149,7 +137,7 @@ class Model {
   QC_ENTRY_POINT(qc_experts);
   QC_ENTRY_POINT(qc_transform);
   QC_ENTRY_POINT(qc_embed);
-  QC_ENTRY_POINT(qc_measure);
+  QC_ENTRY_POINT(qc_open);
   QC_ENTRY_POINT(qc_advance);
 
   Model() {
@@ -165,10 +153,7 @@ class Model {
     Dl_info torch;
     dladdr(reinterpret_cast<void*>(&torch_get_num_threads), &torch);
     const std::unique_ptr<void, int (*)(void*)> handle(dlopen(torch.dli_fname, RTLD_LAZY | RTLD_NOLOAD), dlclose);
-    const OpenMP threads = {symbol<void(void (*)(void*), void*, unsigned, unsigned)>(handle.get(), "GOMP_parallel"),
-                            symbol<int()>(handle.get(), "omp_get_thread_num"),
-                            symbol<int()>(handle.get(), "omp_get_num_threads")};
-    qc_use_openmp(&threads);
+    check(qc_use_openmp(handle.get()), "The package needs a libtorch that was built with OpenMP.");
 
     // As in qcompile/runtime/openmp.py: a forked child would wait for ever for its parent's threads.
     static const auto end_threads = symbol<int(int)>(handle.get(), "omp_pause_resource_all");
@@ -227,6 +212,7 @@ struct Tensor {
     return is(aoti_torch_dtype_float32()) && contiguous && rank && sizes[rank - 1] == width;
   }
   template <class T> T* as() const { return static_cast<T*>(data); }
+  Integers integers() const { return {as<i64>(), strides[0], strides[1]}; }
 };
 
 using Owned = std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)>;
@@ -238,28 +224,6 @@ Owned empty(const std::vector<int64_t>& sizes, int32_t dtype) {
   call(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0,
                                 &handle));
   return {handle, aoti_torch_delete_tensor_object};
-}
-
-// The cache tensor is [batch, pages, PAGE_BYTES]. It holds all the pages of keys and values, then `Cache::real`,
-// then this.
-struct Progress {
-  int length;
-  bool padded;
-};
-
-// Lays out what a call scribbles on, as NativeSession does. With no memory behind `carver`, it measures.
-void carve(const Model& model, Session& session, int threads, Carver& carver, Buffer* buffers) {
-  const i64 batch = session.cache.batch;
-  session.workspace.memory = carver.take<u8>(session.workspace.bytes(threads));
-  session.finished = carver.take<int>(batch * PLAN.key_heads);
-  for (const Storage& storage : BUFFERS) {
-    // An odd number of cache lines, so that a column of rows falls in all of the cache's sets.
-    const i64 stride = (ceil_div(storage.width, 16) | 1) * 16;
-    if (storage.holds == ALL_ROWS) *buffers++ = {{carver.take<float>(batch * session.chunk * stride), stride}, true};
-    else if (storage.holds == LAST_ROWS)
-      *buffers++ = {{carver.take<float>(batch * storage.width), storage.width}, false};
-    else *buffers++ = {{model.at<float>(storage.offset), storage.holds == TABLE ? storage.width : 0}, false};
-  }
 }
 
 }  // namespace
@@ -282,21 +246,22 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, A
   const auto model = open_model();
   const Call& call = CALLS.begin()[number];
   const Layer* layer = model->at<Layer>(call.layer);
+  const Layout& layout = layer->kernel->layout;
   const Code code = Code(call.code);
   const Tensor x(input);
-  check(code == Code::EMBED ? x.is(aoti_torch_dtype_int64()) && x.contiguous : x.has_rows_of(call.inputs),
+  check(code == Code::EMBED ? x.is(aoti_torch_dtype_int64()) && x.contiguous : x.has_rows_of(layout.columns),
         "A layer's input has the wrong type or width. Pass contiguous inputs like those that it was compiled for.");
   std::vector<int64_t> sizes(x.sizes, x.sizes + x.rank - (code != Code::EMBED));
   sizes.push_back(width);
   Owned result = empty(sizes, aoti_torch_dtype_float32());
   const Tensor y(result.get()), added(residual ? *residual : result.get());
-  check(added.has_rows_of(call.outputs) && added.count == y.count, "The inputs' sizes do not agree with each other.");
+  check(added.has_rows_of(width) && added.count == y.count, "The inputs' sizes do not agree with each other.");
 
   const i64 rows = y.count / width;
   if (code == Code::EMBED) {
     if (!model->qc_embed(layer, x.as<i64>(), y.as<float>(), rows, thread_count()))
       fail("An index is outside an embedding table of %d rows. Check the token ids, and that the input is no longer "
-           "than the model's context.", layer->kernel->layout.rows);
+           "than the model's context.", layout.rows);
   } else {
     float *from = x.as<float>(), *to = y.as<float>();
     check(code == Code::LINEAR
@@ -311,22 +276,24 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, A
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_routed(AtenTensorHandle input, AtenTensorHandle choices, int64_t number,
                                                         int64_t width, AtenTensorHandle* output) {
   const auto model = open_model();
-  const Call& call = CALLS.begin()[number];
+  const Layer* layer = model->at<Layer>(CALLS.begin()[number].layer);
   const Tensor x(input), chosen(choices);
-  const i64 rows = max<i64>(1, x.count / call.inputs), fan = max<i64>(1, chosen.count / rows);
-  check(x.has_rows_of(call.inputs) && chosen.is(aoti_torch_dtype_int64()) && chosen.contiguous &&
-            x.count * fan == chosen.count * call.inputs,
+  const i64 inputs = layer->kernel->layout.columns;
+  const i64 rows = max<i64>(1, x.count / inputs), fan = max<i64>(1, chosen.count / rows);
+  check(x.has_rows_of(inputs) && chosen.is(aoti_torch_dtype_int64()) && chosen.contiguous &&
+            x.count * fan == chosen.count * inputs,
         "The inputs' sizes do not agree with each other.");
   std::vector<int64_t> sizes(chosen.sizes, chosen.sizes + chosen.rank);
   sizes.push_back(width);
   Owned result = empty(sizes, aoti_torch_dtype_float32());
-  check(model->qc_experts(model->at<Layer>(call.layer), x.as<float>(), chosen.as<i64>(),
-                          Tensor(result.get()).as<float>(), chosen.count, fan, thread_count()),
+  check(model->qc_experts(layer, x.as<float>(), chosen.as<i64>(), Tensor(result.get()).as<float>(), chosen.count, fan,
+                          thread_count()),
         "A kernel could not allocate its workspace. Pass smaller inputs.");
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
 
+// The cache tensor is [batch, pages, bytes]. It holds the cache that `qc_advance` takes, and ends with its length.
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids, AtenTensorHandle attention_mask,
                                                       AtenTensorHandle position_ids, AtenTensorHandle cache_tensor,
                                                       int64_t vocabulary, AtenTensorHandle* output) {
@@ -336,53 +303,27 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
     check(x->is(aoti_torch_dtype_int64()) && x->rank == 2 && x->count && x->sizes[0] == tokens.sizes[0] &&
               x->sizes[1] == tokens.sizes[1],
           "input_ids, attention_mask and position_ids must be int64 [batch, length] on the CPU, and not empty.");
-  const i64 batch = tokens.sizes[0], count = tokens.sizes[1];
+  const Plan* plan = model->at<Plan>(PLAN);
+  const i64 batch = tokens.sizes[0], count = tokens.sizes[1], page_bytes = plan->page_bytes + BLOCK + LINE;
   if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
-      cache.sizes[0] != batch || cache.sizes[2] != PAGE_BYTES || reinterpret_cast<u64>(cache.data) % 64)
+      cache.sizes[0] != batch || cache.sizes[2] != page_bytes || reinterpret_cast<u64>(cache.data) % LINE)
     fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch,
-         PAGE_BYTES);
-
-  const i64 capacity = cache.sizes[1] * BLOCK;
-  u8* real = cache.as<u8>() + batch * cache.sizes[1] * PLAN.page_bytes;
-  Progress& progress = *reinterpret_cast<Progress*>(real + batch * capacity);
-  if (progress.length < 0 || progress.length + count > capacity)
-    fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", capacity);
-  if (!progress.length) memset(real, 1, batch * capacity);
-  bool padded = progress.padded;
-  const Integers flags = {mask.as<i64>(), mask.strides[0], mask.strides[1]};
-  for (i64 sequence = 0; sequence < batch; sequence++)
-    for (i64 index = 0; index < count; index++)
-      padded |= !(real[sequence * capacity + progress.length + index] = flags.at(sequence, index) != 0);
-
-  std::vector<Buffer> buffers(BUFFERS.size());
-  Session session = {};
-  session.instructions = model->at<Instruction>(PLAN.instructions);
-  session.instruction_count = PLAN.instruction_count;
-  session.tail = PLAN.tail;
-  session.buffers = buffers.data();
-  session.cache = {cache.as<u8>(), PLAN.page_bytes, real, int(batch), int(capacity), Type(PLAN.cache_type)};
-  session.vocabulary = PLAN.tokens;
-  session.end_position = PLAN.positions;
-  session.chunk = max<i64>(1, min<i64>(count, PLAN.chunk_rows / batch));
-  session.length = progress.length;
-  session.padded = padded;
-  model->qc_measure(&session);
+         page_bytes);
+  const i64 pages = cache.sizes[1];
+  int& length = *reinterpret_cast<int*>(cache.as<u8>() + cache.count - LINE);
+  if (length < 0 || length + count > pages * BLOCK)
+    fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", pages * BLOCK);
 
   const int threads = thread_count();
-  Carver measured = {nullptr};
-  carve(*model, session, threads, measured, buffers.data());
-  const Owned scratch = empty({measured.used}, aoti_torch_dtype_uint8());
-  Carver carver = {Tensor(scratch.get()).as<u8>()};
-  carve(*model, session, threads, carver, buffers.data());
-  memset(session.finished, 0, batch * PLAN.key_heads * sizeof(int));
+  const Owned memory = empty({model->qc_open(plan, batch, count, threads, nullptr)}, aoti_torch_dtype_uint8());
+  const Tensor scratch(memory.get());
+  model->qc_open(plan, batch, count, threads, scratch.as<u8>());
   Owned logits = empty({batch, vocabulary}, aoti_torch_dtype_float32());
-  buffers[PLAN.logits].rows.data = Tensor(logits.get()).as<float>();
-
-  if (!model->qc_advance(&session, tokens.as<i64>(), tokens.strides[0], tokens.strides[1], positions.as<i64>(),
-                         positions.strides[0], positions.strides[1], count, threads))
+  if (!model->qc_advance(scratch.as<Session>(), cache.as<u8>(), pages, length, count, tokens.integers(),
+                         positions.integers(), mask.integers(), Tensor(logits.get()).as<float>()))
     fail("A token or a position is out of range. Use tokens from 0 to %lld, and positions from 0 to %lld.",
-         PLAN.tokens - 1, PLAN.positions - 1);
-  progress = {session.length, padded};
+         plan->embedding_rows - 1, plan->end_position - 1);
+  length += count;
   *output = logits.release();
   return AOTI_TORCH_SUCCESS;
 }
@@ -428,7 +369,7 @@ QC_EXPORT void qcompile_close() {
   shared_model.reset();
 }
 
-// This thread's last message, which is then forgotten. Not every torch passes it on.
+// Gives this thread's last error message, and forgets it. Not every torch passes on an exception's text.
 QC_EXPORT void qcompile_take_error(char* message, size_t size) {
   snprintf(message, size, "%s", last_error);
   last_error[0] = 0;
