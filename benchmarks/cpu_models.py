@@ -30,6 +30,7 @@ import qcompile
 from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.runtime.cpu import CppTarget, NativeSession
 from qcompile.runtime.session import Step
+from qcompile.runtime.step import derive_step
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -152,7 +153,7 @@ def session_with(step: Step, change: Callable[[RowTransform], RowTransform], cap
 
 def rewrites(arguments: argparse.Namespace) -> None:
     """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token."""
-    step, token = qcompile.load(arguments.work / "artifact")._engine.decoder.step, torch.tensor([[100]])
+    step, token = derive_step(qcompile.load(arguments.work / "artifact")._engine.bound), torch.tensor([[100]])
     changes = {
         "everything": lambda prologue: prologue,
         "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),

@@ -24,7 +24,6 @@ from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.kernel_call import KernelCall
-from qcompile.runtime.session import Session, Step
 from qcompile.runtime.target import (
     FLOAT_PRODUCTS,
     Kernel,
@@ -36,7 +35,6 @@ from qcompile.runtime.target import (
 )
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
-SessionKind = Callable[[Step, int, int], Session]
 
 
 class Kernels(Enum):
@@ -86,7 +84,6 @@ class Bound:
     machine: Machine
     placement: Placement
     calls: dict[str, KernelCall]  # by layer name
-    session: SessionKind | None  # the back end's own way to run a step
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
@@ -129,11 +126,11 @@ def bind_all(
         return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
     placement = machine.placement(programs[0])
     graphs = [lowered(program, placement, machine.exact_activations) for program in programs]
-    target, session, kernels, fallback = _built(graphs, machine)
+    target, kernels, fallback = _built(graphs, machine)
     binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
     modules, held = [binder.module(fused.graph) for fused in graphs], functools.cache(binder.held)
     return [
-        Bound(with_constants(program, held), module, machine, placement, calls, session, fallback)
+        Bound(with_constants(program, held), module, machine, placement, calls, fallback)
         for program, (module, calls) in zip(programs, modules, strict=True)
     ], held
 
@@ -146,18 +143,16 @@ def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str
     return {name: kernels[args_of(node)[0]].name for node in nodes for name in node.meta.get("layers", ())}
 
 
-def _built(
-    graphs: Sequence[Program], machine: Machine
-) -> tuple[Target, SessionKind | None, dict[KernelSpec, Kernel], str | None]:
+def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[KernelSpec, Kernel], str | None]:
     specs = list(dict.fromkeys(spec for fused in graphs for spec in _specs(fused)))
     fallback = None
     try:
-        target, session = _back_end(machine)
+        target = _back_end(machine)
         kernels = _kernels(target, specs, machine.generator)
     except KernelBuildError as error:
         fallback = str(error)
         warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=6)
-        target, session = ReferenceTarget(), None
+        target = ReferenceTarget()
         kernels = target.build(specs)
     if any(kernel.name.endswith(FLOAT_PRODUCTS) for kernel in kernels.values()):
         message = (
@@ -165,7 +160,7 @@ def _built(
             "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None."
         )
         warnings.warn(message, QCompileWarning, stacklevel=6)
-    return target, session, kernels, fallback
+    return target, kernels, fallback
 
 
 def _kernels(target: Target, specs: Sequence[KernelSpec], generator: Kernels) -> dict[KernelSpec, Kernel]:
@@ -193,17 +188,17 @@ def _specs(program: Program) -> list[KernelSpec]:
     return list(dict.fromkeys(args_of(node)[0] for node in program.find(launch)))
 
 
-def _back_end(machine: Machine) -> tuple[Target, SessionKind | None]:
+def _back_end(machine: Machine) -> Target:
     """Each back end is imported only when it is used."""
     if machine.generator is Kernels.CPP:
         from qcompile.runtime import cpu
 
-        return cpu.CppTarget(), cpu.NativeSession
+        return cpu.CppTarget()
     if machine.generator is Kernels.TRITON:
         from qcompile.runtime import gpu
 
-        return gpu.TritonTarget(machine.device), gpu.GraphSession
-    return ReferenceTarget(), None
+        return gpu.TritonTarget(machine.device)
+    return ReferenceTarget()
 
 
 class _Binder:

@@ -22,7 +22,7 @@ def cached_path(key: str, suffix: str) -> Path:
 
 
 def cached_file(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file for `key`, which must hold all that its content depends on. `make` writes a missing or damaged one.
+    """Give the file for `key`, calling `make` if it is missing or damaged. The key must determine the content.
 
     A checksum lies beside each file, and processes that want the same one take turns.
     """
@@ -53,7 +53,7 @@ def _digest(path: Path) -> bytes:
 
 
 def cached_source(source: str, suffix: str) -> Path:
-    """Generated source as a file. It is also dumped, under `QCOMPILE_DUMP`."""
+    """Write generated source to the cache, and to `$QCOMPILE_DUMP` if that is set."""
     path = cached_file(source, suffix, lambda partial: partial.write_text(source, encoding="utf-8"))
     dump(f"kernel-{path.name}", lambda: source)
     return path

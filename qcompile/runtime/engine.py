@@ -4,7 +4,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
 from qcompile.ir.nodes import type_of
 from qcompile.ir.signature import Signature
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
-from qcompile.runtime.bind import Bound
-from qcompile.runtime.session import Decoder, Session
+from qcompile.runtime.bind import Bound, Kernels
+from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.generate import Decoder
+from qcompile.runtime.session import Session, Step
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, UncachedSession
@@ -174,14 +176,20 @@ class KernelEngine(Engine):
             step = derive_step(self.bound)
         except NoStepError as error:
             self.slowed.warn("the KV cache", f"{error}, so generate runs the whole sequence for each token")
-            return Decoder(limits, self.device, None, lambda batch, capacity: UncachedSession(self._logits))
+            return Decoder(limits, self.device, partial(UncachedSession, self._logits, self.device))
+        return Decoder(limits, self.device, partial(self._open_session, step))
 
-        def open_session(batch: int, capacity: int) -> Session:
-            if self.bound.session and "the native decode step" not in self.slowed:
-                try:
-                    return self.bound.session(step, batch, capacity)
-                except KernelBuildError as error:
-                    self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
-            return TorchSession(step, batch, capacity)
+    def _open_session(self, step: Step, batch: int, capacity: int) -> Session:
+        """Open the back end's own kind of session, or one in plain torch where that cannot run the step."""
+        is_plain = self.bound.fallback or "the native decode step" in self.slowed
+        kernels = Kernels.REFERENCE if is_plain else self.bound.machine.generator
+        try:
+            if kernels is Kernels.CPP:
+                return NativeSession(step, batch, capacity)
+            if kernels is Kernels.TRITON:
+                from qcompile.runtime.gpu import GraphSession  # it loads Triton
 
-        return Decoder(limits, self.device, step, open_session)
+                return GraphSession(step, batch, capacity)
+        except KernelBuildError as error:
+            self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
+        return TorchSession(step, batch, capacity)

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,15 +15,23 @@ from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import Options
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, most_likely, processors
-from qcompile.runtime.session import Decoder
-from qcompile.system.memory import free_memory
+from qcompile.runtime.session import Session
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 
+@dataclass(frozen=True)
+class Decoder:
+    """All that `generate` needs of a model."""
+
+    limits: LanguageModel
+    device: torch.device
+    open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity
+
+
 @torch.no_grad()
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Each prompt with its continuation, padded after it stops. `defaults` is the model's generation config."""
+    """Continue each prompt, and pad the rows that stop early. `defaults` is the model's generation config."""
     try:
         with torch.autocast(decoder.device.type, enabled=False):  # each kernel is built for one dtype
             return _generate(decoder, *checked_request(decoder.limits, defaults, args, kwargs))
@@ -33,8 +42,6 @@ def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwa
 
 def _generate(decoder: Decoder, options: Options, prompt: Prompt, wanted: int) -> Any:
     total = min(wanted, decoder.limits.context or wanted)
-    _check_memory(decoder, len(prompt.ids), total)
-
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
     sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
@@ -52,7 +59,7 @@ def _generate(decoder: Decoder, options: Options, prompt: Prompt, wanted: int) -
 def checked_request(
     limits: LanguageModel, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Options, Prompt, int]:
-    """A call's options, prompt and total length. Only a length that came from a default may pass the context."""
+    """Check a call, and give its options, prompt and total length. Only a default length may pass the context."""
     options = Options.resolve(defaults, args, kwargs)
     prompt = Prompt.of(options, limits)
     start = prompt.ids.shape[1]
@@ -78,11 +85,12 @@ def _decode(
     all_scores: list[Tensor] | None,
     all_logits: list[Tensor] | None,
 ) -> tuple[Tensor, bool]:
-    """The sequences, and whether all of them stopped before `total`.
+    """Run the loop. Gives the sequences, and whether all of them stopped before `total`.
 
     Tokens are kept on the host and written through numpy: each torch call costs microseconds that a step does not have.
     """
     device, (batch, start) = decoder.device, prompt.ids.shape
+    session = decoder.open(batch, total)
     steps = processors(options, prompt.real.to(device))
     criteria = _criteria(options)
     sampler = Sampler.of(options) if options.do_sample else None
@@ -102,7 +110,6 @@ def _decode(
 
     if streamer is not None:
         streamer.put(prompt.ids)
-    session = decoder.open(batch, total)
     scores = session.advance(*prompt.inputs(device))
     for end in range(start + 1, total + 1):
         if all_logits is not None:
@@ -145,15 +152,6 @@ def _total_length(options: Options, prompt: int) -> int:
             "max_new_tokens."
         )
     return options.max_length
-
-
-def _check_memory(decoder: Decoder, batch: int, total: int) -> None:
-    needed = batch * total * torch.int64.itemsize + (decoder.step.cache_bytes(batch, total) if decoder.step else 0)
-    if needed > (free := free_memory(device := decoder.device)):
-        raise QCompileError(
-            f"The KV cache for {batch} x {total:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} has "
-            f"{free / 1e9:,.2f} GB free. Lower max_new_tokens or the batch size."
-        )
 
 
 def _criteria(options: Options) -> list[Callable[..., Any]]:

@@ -80,7 +80,7 @@ class Options:
 
     @classmethod
     def resolve(cls, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
-        """Keywords come first, then what `generation_config` sets, then the model's `defaults`."""
+        """Merge a call's options: keywords override `generation_config`, which overrides the model's `defaults`."""
         given = _by_name(args, kwargs)
         config = given.pop("generation_config", None)
         if config is not None and not hasattr(config, "to_dict"):
@@ -129,7 +129,7 @@ class Options:
             raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be {expected}.")
 
     def ids(self, name: str) -> list[int]:
-        """An option that holds a token id, a list or a tensor of them, or `None`."""
+        """The token ids in the option `name`, which may hold one, a list or a tensor of them, or `None`."""
         value = getattr(self, name)
         value = value.tolist() if hasattr(value, "tolist") else value
         ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

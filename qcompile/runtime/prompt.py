@@ -13,7 +13,7 @@ from qcompile.runtime.options import Options
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Both tensors are `[B, L]`, on the CPU, with a row for each sequence to generate."""
+    """The prompts' tokens and padding: `[B, L]`, on the CPU, with a row for each sequence to generate."""
 
     ids: Tensor
     real: Tensor  # false at padding
@@ -32,7 +32,7 @@ class Prompt:
         return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Tokens, positions and mask. Padding on the right moves to the left, so that each row ends in a real token."""
+        """A session's tokens, positions and mask. Right padding moves left, so that each row ends in a real token."""
         length = self.ids.shape[1]
         columns = (torch.arange(length) - self.real.flip(1).int().argmax(1, keepdim=True)) % length
         real = self.real.gather(1, columns)

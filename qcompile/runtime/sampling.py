@@ -17,7 +17,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 
 def most_likely(scores: Tensor) -> list[int]:
-    """Both kinds of argmax stop at a NaN, so the best score tells whether a row has any."""
+    """Pick each row's best token, and refuse NaNs. Argmax stops at a NaN, so only the best score needs checking."""
     if scores.is_cpu:  # numpy's is vectorised and stays on this thread; torch's takes some twenty times as long
         array = scores.numpy()
         tokens = array.argmax(-1).tolist()
@@ -33,7 +33,7 @@ def most_likely(scores: Tensor) -> list[int]:
 
 @dataclass(frozen=True)
 class Sampler:
-    """Temperature, top-k, top-p and min-p, in that order. Only the tokens that can survive them are ever sorted."""
+    """Samples with temperature, top-k, top-p and min-p, in that order. It sorts only tokens that can pass them."""
 
     temperature: float
     top_k: int
@@ -84,7 +84,7 @@ class Sampler:
 
 
 def processors(options: Options, real: Tensor) -> list[Processor]:
-    """What the options ask for, in transformers' order, for a prompt whose real tokens are `real [B, L]`."""
+    """The logits processors that the options ask for, in transformers' order. `real [B, L]` is false at padding."""
     prompt = real.shape[1]
     shortest = (options.min_length or 0) if options.min_new_tokens is None else prompt + options.min_new_tokens
     found: list[Processor] = []

@@ -48,6 +48,7 @@ class NoStepError(Exception):
 
 
 def derive_step(bound: Bound) -> Step:
+    """Give attention a KV cache, and keep only the last position's logits. May raise `NoStepError`."""
     graph = copy_graph(bound.module.graph)
     ids, mask, _ = graph.find_nodes(op="placeholder")
     length, layers = shape_of(ids)[1], list[AttentionSpec]()
@@ -80,6 +81,7 @@ def derive_step(bound: Bound) -> Step:
 
 
 def _is_positionwise(node: Node, length: Size) -> bool:
+    """Whether the node treats each position on its own."""
     if not is_tensor(node) and node.target not in _ALONG_AN_AXIS:
         return not tensor_inputs(node) or node.target is aten.sym_size.int
     inputs = tensor_inputs(node)

@@ -5,19 +5,19 @@ import functools
 
 import pytest
 import torch
-from models import FAMILIES, VOCABULARY, language_model, relative_error, tokens
+from models import FAMILIES, language_model, relative_error, tokens
 
 import qcompile
-from qcompile.errors import QCompileError
 from qcompile.ir.ops import aten
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.cpu.session import NativeSession
+from qcompile.runtime.step import derive_step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession
 
 
 def step_of(model, scheme="float", **options):
-    return qcompile.compile(model, scheme, **{"kernels": "cpp", "rotate": ()} | options)._engine.decoder.step
+    return derive_step(qcompile.compile(model, scheme, **{"kernels": "cpp", "rotate": ()} | options)._engine.bound)
 
 
 @functools.cache
@@ -89,18 +89,6 @@ def test_positions_past_the_capacity():
     step, ids = step_of(language_model("gpt2")), tokens(2, 6)
     actual, expected = (run(kind, step, ids, [4, 5, 6], first_position=90) for kind in (NativeSession, TorchSession))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-
-
-def test_bad_calls_are_refused_and_change_nothing():
-    ids, positions = tokens(2, 4), torch.arange(4).expand(2, 4)
-    session = NativeSession(llama_step(), 2, 4)
-    with pytest.raises(QCompileError, match="outside the embedding table"):
-        session.advance(ids + VOCABULARY, positions, torch.zeros(2, 4, dtype=torch.bool))
-    with pytest.raises(ValueError, match="int64"):
-        session.advance(ids.int(), positions)
-    assert torch.equal(session.advance(ids, positions), run(NativeSession, llama_step(), ids, [4])[:, 0])
-    with pytest.raises(ValueError, match="holds only 4 tokens"):
-        session.advance(ids[:, :1], positions[:, :1])
 
 
 def test_a_node_with_no_instruction_is_named():

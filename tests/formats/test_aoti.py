@@ -278,7 +278,7 @@ def test_a_model_with_no_step_says_so_and_still_generates(lm, copied):
     model = qcompile.compile(language_model("bloom", num_hidden_layers=1), method="rtn", rotate=(), kernels="reference")
     report = model.report
     with pytest.warns(qcompile.QCompileWarning, match="without the KV cache"):
-        assert writing._native_step(model._bound, report) is None
+        assert writing._native_step(model._engine.bound, report) is None
     assert report.skipped[-1].what == "the KV cache"
 
     described_anew(copied, page=None)

@@ -23,9 +23,6 @@ class CachePage(Record):
     def shape(self, batch: int, capacity: int) -> tuple[int, int, int]:
         return batch, -(-capacity // self.tokens), self.bytes
 
-    def cache_bytes(self, batch: int, capacity: int) -> int:
-        return batch * self.shape(batch, capacity)[1] * self.bytes
-
 
 class Description(Record):
     torch: str

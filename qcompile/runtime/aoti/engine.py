@@ -12,7 +12,7 @@ from qcompile.ir.variants import Change
 from qcompile.runtime.aoti.description import FORWARD
 from qcompile.runtime.aoti.package import Package, PackageSession
 from qcompile.runtime.engine import Engine
-from qcompile.runtime.session import Decoder
+from qcompile.runtime.generate import Decoder
 from qcompile.runtime.torch_session import UncachedSession
 
 
@@ -32,5 +32,5 @@ class PackageEngine(Engine):
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
         if self._package.page is None:
-            return Decoder(limits, CPU, None, lambda batch, capacity: UncachedSession(self._logits))
-        return Decoder(limits, CPU, self._package.page, partial(PackageSession, self._package))
+            return Decoder(limits, CPU, partial(UncachedSession, self._logits, CPU))
+        return Decoder(limits, CPU, partial(PackageSession, self._package))

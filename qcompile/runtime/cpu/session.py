@@ -25,9 +25,11 @@ class NativeSession(Session):
         super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
         if is_first := step not in _PLANS:
             _PLANS[step] = plan_step(step)
-        self._plan, self._native = _PLANS[step], _PLANS[step].for_positions(range(capacity))
+        self._plan = plan = _PLANS[step]
+        self._library, self._native = plan.library, plan.for_positions(range(capacity))
         self._pages = -(-capacity // BLOCK)
-        self._cache = zeroed_pages(batch * self._pages * (BLOCK + self._native.page_bytes), huge=True)
+        page_bytes = self._native.page_bytes + BLOCK  # keys and values, and a padding flag for each slot
+        self._cache = zeroed_pages(batch * self._pages * page_bytes, huge=True)
         self._logits = torch.empty(batch, step.vocabulary, dtype=torch.float32, device="cpu")
         self._opened_for = 0, 0  # the count of tokens, and of threads
         if is_first:
@@ -40,21 +42,22 @@ class NativeSession(Session):
         cache = self._cache.data_ptr(), self._pages, self.length
         inputs = Integers(tokens.data_ptr(), *tokens.stride()), Integers(positions.data_ptr(), *positions.stride())
         mask = Integers(self.mask.data_ptr() + self.length * torch.int64.itemsize, self.capacity, 1)
-        if self._plan.library.qc_advance(self._scratch.data_ptr(), *cache, count, *inputs, mask, self._logits.data_ptr()):
+        if self._library.qc_advance(self._scratch.data_ptr(), *cache, count, *inputs, mask, self._logits.data_ptr()):
             return self._logits
 
         native = self._native
         if tokens.min() < 0 or tokens.max() >= native.embedding_rows:
             raise QCompileError(f"A token lies outside the embedding table. Use 0 to {native.embedding_rows - 1}.")
         first, last = map(int, positions.aminmax())  # a position lies outside the tables, so they grow
-        self._native = self._plan.for_positions(range(min(first, native.first_position), max(last + 1, native.end_position)))
+        needed = range(min(first, native.first_position), max(last + 1, native.end_position))
+        self._native = self._plan.for_positions(needed)
         self._open(count)
         return self._run(tokens, positions)
 
     def _open(self, count: int) -> None:
         """Map new scratch memory, for calls of `count` tokens. So a prompt's is given back when decoding starts."""
         threads = thread_count()
-        lay_out = functools.partial(self._plan.library.qc_open, ctypes.byref(self._native), self.batch, count, threads)
+        lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), self.batch, count, threads)
         self._scratch = zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())
         self._opened_for = count, threads

@@ -1,0 +1,95 @@
+"""The contract of `Session`, which every kind must keep."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from gpu.cases import DEVICE
+from models import VOCABULARY, language_model, relative_error, tokens
+
+import qcompile
+from qcompile import QCompileError
+from qcompile.runtime.aoti.package import PackageSession
+from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.gpu import GraphSession
+from qcompile.runtime.torch_session import TorchSession, UncachedSession
+
+KINDS = {
+    UncachedSession: {"kernels": "reference"},
+    TorchSession: {"kernels": "reference"},
+    NativeSession: {"kernels": "cpp"},
+    GraphSession: {"kernels": "triton", "device": DEVICE},
+    PackageSession: {"kernels": "cpp"},
+}
+IDS = tokens(2, 8)
+MASK = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 1, 1, 1]], dtype=torch.bool)
+POSITIONS = (MASK.cumsum(1) - 1).clamp(min=0)
+
+
+@pytest.fixture(scope="module")
+def original():
+    return language_model("llama", num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module", params=KINDS, ids=lambda kind: kind.__name__)
+def open_session(request, original, tmp_path_factory):
+    kind = request.param
+    model = qcompile.compile(original, "float", rotate=(), **KINDS[kind])
+    if kind is UncachedSession:
+        return partial(kind, model._engine._logits, model.device)
+    if kind is PackageSession:
+        if sys.platform != "linux":
+            pytest.skip("packages are for Linux")
+        model.export(folder := tmp_path_factory.mktemp("package"), format="aoti")
+        model = qcompile.load(folder, allow_native_code=True)
+    assert type(model._engine.decoder.open(1, 1)) is kind
+    return model._engine.decoder.open
+
+
+def advance(session, start, end, ids=IDS, mask=MASK):
+    inputs = [x[:, start:end].to(session.mask.device) for x in (ids, POSITIONS, mask)]
+    return session.advance(*inputs[: 2 if inputs[2].all() else 3]).cpu().clone()
+
+
+@pytest.mark.parametrize("cuts", [[8], [4, 5, 6, 8], [1, 3, 7, 8]])
+def test_any_split_of_a_padded_batch_follows_the_original(open_session, original, cuts):
+    with torch.no_grad():
+        expected = original(IDS, attention_mask=MASK, position_ids=POSITIONS).logits
+    session = open_session(2, 8)
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        logits, real = advance(session, start, end), MASK[:, end - 1]
+        assert (logits.dtype, logits.shape, session.length) == (torch.float32, (2, VOCABULARY), end)
+        assert relative_error(logits[real], expected[real, end - 1]) < 1e-4
+
+
+def test_sessions_share_no_state(open_session):
+    first, second, alone = (open_session(2, 8) for _ in range(3))
+    advance(first, 0, 4), advance(second, 0, 6, IDS.flip(1)), advance(alone, 0, 4)
+    assert torch.equal(advance(first, 4, 8), advance(alone, 4, 8))
+
+
+def test_a_refused_call_appends_nothing(open_session):
+    session, clean = open_session(2, 8), open_session(2, 8)
+    advance(session, 0, 5), advance(clean, 0, 5)
+    ids, positions = (x.to(session.mask.device) for x in (IDS, POSITIONS))
+    for bad, message in [
+        ((ids[:1, :2], positions[:1, :2]), r"\[2, length\]"),
+        ((ids[:, :2], positions[:, :1]), r"\[2, length\]"),
+        ((ids[:, :0], positions[:, :0]), "not empty"),
+        ((ids[:, :2].int(), positions[:, :2]), "int64"),
+        ((ids[:, :2].to("meta"), positions[:, :2]), "int64 on"),
+        ((ids[:, :4], positions[:, :4]), "holds only 8 tokens"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            session.advance(*bad)
+    with pytest.raises(QCompileError, match=r"embedding table|out of range"):
+        advance(session, 5, 8, IDS + VOCABULARY, MASK & False)
+    assert session.length == 5 and torch.equal(advance(session, 5, 8), advance(clean, 5, 8))
+    with pytest.raises(ValueError, match="holds only 8 tokens"):
+        advance(session, 0, 1)
+
+
+def test_a_cache_that_does_not_fit_is_refused(open_session):
+    with pytest.raises(QCompileError, match="KV cache for 1000000 x 1,000,000 tokens needs"):
+        open_session(10**6, 10**6)
