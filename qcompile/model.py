@@ -118,7 +118,7 @@ class CompiledModel(nn.Module):
         return own.forward(args, kwargs, self.dtype)
 
     def _call_graph(self, args: Any, kwargs: Any) -> Any:
-        assert self._engine
+        assert self._engine is not None
         caches = getattr(vars(self).get("config"), "use_cache", None) is not False  # the caller may have set it
         named = self._engine.signature.by_name(args, kwargs)
         return self._engine.call(named, self.dtype, has_config="config.json" in self._assets.files, caches=caches)
@@ -126,7 +126,7 @@ class CompiledModel(nn.Module):
     @property
     def _limits(self) -> LanguageModel | None:
         """Set if the graph is a causal language model's."""
-        return self._engine.signature.language_model if self._engine else None
+        return self._engine.signature.language_model if self._engine is not None else None
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
@@ -137,7 +137,7 @@ class CompiledModel(nn.Module):
                 is_served = bool(checked_request(self._limits, defaults, args, kwargs))
         if own and not is_served:
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config)
-        assert self._engine
+        assert self._engine is not None
         return generate(self._engine.decoder, defaults, *args, **kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -9,18 +9,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
 
-from qcompile.backend.dynamo import exporting
 from qcompile.backend.settings import Settings
 from qcompile.backend.watch import values_of
 from qcompile.calibration.journal import Journal
-from qcompile.frontend.eager import without_dynamo
 from qcompile.frontend.own_code.copies import copy_around
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import Options
 from qcompile.report import Report
+from qcompile.system.torch_private import WRAPPED_FUNCTION, WRAPPED_MODULE, OptimizedModule, exporting, without_dynamo
 
 
 def owner_of(parameters: Sequence[nn.Parameter]) -> nn.Module | None:
@@ -30,7 +28,7 @@ def owner_of(parameters: Sequence[nn.Parameter]) -> nn.Module | None:
         module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if isinstance(module, nn.Module) and wanted <= set(map(id, module.parameters())):
             if isinstance(module, OptimizedModule):
-                return module._orig_mod
+                return getattr(module, WRAPPED_MODULE)
             found = module
     return found
 
@@ -54,7 +52,7 @@ def _uncompiled_copy(model: nn.Module) -> nn.Module:
     copy = copy_around(model, lambda _, x: values_of(x) if isinstance(x, nn.Parameter) else x.detach().clone())
     for module in copy.modules():
         if isinstance(module, OptimizedModule):
-            module.forward = module._orig_mod.__call__
-        elif hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+            module.forward = getattr(module, WRAPPED_MODULE).__call__
+        elif hasattr(vars(module).get("forward"), WRAPPED_FUNCTION):
             del module.forward
     return copy

@@ -13,14 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from qcompile.system.torch_private import fused_attention, fused_encoder_layer
+
 _PADDING = 1  # the `mask_type` of a mask that is [batch, length]
 
 
 def spell_out(graph: fx.Graph, inputs: Mapping[fx.Node, object]) -> None:
     """`inputs` are the placeholders' values."""
-    for node in graph.find_nodes(op="call_function", target=torch._native_multi_head_attention):
+    for node in graph.find_nodes(op="call_function", target=fused_attention):
         node.target = _attention
-    layers = graph.find_nodes(op="call_function", target=torch._transformer_encoder_layer_fwd)
+    layers = graph.find_nodes(op="call_function", target=fused_encoder_layer)
     nested = _nested_weights() if any(node.args[-1] == _PADDING for node in layers) else set()
     for node in layers:
         is_nested = node.args[-1] == _PADDING and id(inputs.get(node.args[3])) in nested and _is_in_encoder(node)  # type: ignore[arg-type]

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from qcompile.backend.dynamo import exporting
 from qcompile.backend.fused import spell_out
 from qcompile.backend.watch import values_of
 from qcompile.frontend.attributes import Attributes
@@ -18,6 +17,7 @@ from qcompile.frontend.capture import Captured, CaptureError, capture_module
 from qcompile.frontend.effects import watching
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import copy_graph
+from qcompile.system.torch_private import exporting, set_grad_enabled
 
 
 def _symbol(size: object) -> Any:
@@ -51,7 +51,7 @@ class DynamoGraph:
         self.names = {i: _path(inputs[i]) for i in self.weights}
 
         graph = copy_graph(module.graph)
-        switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+        switches = graph.find_nodes(op="call_function", target=set_grad_enabled)
         self.grad_mode = switches[-1].args[0] if switches else None  # what the graph leaves it as
         for node in switches:
             graph.erase_node(node)

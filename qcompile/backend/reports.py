@@ -11,6 +11,7 @@ from qcompile.ir.program import Program
 from qcompile.passes.totals import count_totals
 from qcompile.report import Report
 from qcompile.runtime.kernel_call import KernelCall
+from qcompile.system.torch_private import WRAPPED_MODULE
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ def report(model: nn.Module) -> Report:
     for part in parts:
         whole.add(part.report)
         whole.name_kernels({layer: call.kernel.name for layer, call in part.calls.items()})
-    named = getattr(model, "_orig_mod", model).named_parameters()
+    named = getattr(model, WRAPPED_MODULE, model).named_parameters()
     if exposed := [name for name, x in named if x in _LATEST and Watch.of(x).is_exposed()]:
         whole.skip(
             f"the quick check for changes to {len(exposed)} parameters, such as {exposed[0]}",

@@ -12,7 +12,6 @@ from torch import Tensor, fx, nn
 
 from qcompile.backend.assign import quantize_graph
 from qcompile.backend.calibrate import owner_of
-from qcompile.backend.dynamo import COMPILE_LOCK
 from qcompile.backend.graph import DynamoGraph, Results
 from qcompile.backend.reports import Part, remember
 from qcompile.backend.settings import Settings
@@ -24,6 +23,7 @@ from qcompile.passes.order import Example, run_canonicalize
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, bind
 from qcompile.runtime.lean import lean
+from qcompile.system.torch_private import COMPILE_LOCK
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,7 @@ class Runner:
         variant = instance.variant_for(constants, inputs)
         if variant is None and not instance.is_eager:
             plain = torch.autocast(weights[0].device.type, enabled=False)
+            # Export must not run while Dynamo traces in another thread.
             with COMPILE_LOCK, plain, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
                 variant = instance.variant_for(constants, inputs) or self._compile(args, instance)
         if variant is None:

@@ -58,7 +58,7 @@ class Settings:
     def of(cls, options: Mapping[str, Any] | None) -> "Settings":
         """Find the settings by the id of `options`, which Dynamo passes with each graph and the settings keep alive."""
         found = cls._live.get(id(options))
-        if found is None or [*map(id, (options or {}).values())] != [*map(id, found._values)]:
+        if found is None or [*map(id, (options or {}).values())] != [*map(id, found._given_values)]:
             found = cls._live[id(options)] = cls(options)
         return found
 
@@ -73,7 +73,7 @@ class Settings:
             options["calibration"] = _Samples(data)  # type: ignore[arg-type]
         elif isinstance(options, dict) and isinstance(data, torch.Tensor | np.ndarray | Mapping):
             options["calibration"] = _Samples([data])
-        self._options, self._values = options, list((options or {}).values())
+        self._options, self._given_values = options, list((options or {}).values())
         self._given = given = {name: x.default for name, x in parameters.items()} | dict(options or {})
         self.calibrated = given["calibration"] is not None
         self.extra_passes = checked_passes(given["extra_passes"])

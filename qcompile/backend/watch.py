@@ -16,6 +16,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from qcompile.system.torch_private import storage_id, storage_use_count, version_of
+
 _WATCHES: dict[int, "Watch"] = {}  # by the parameter's id, for as long as it lives
 _MEMORIES: WeakValueDictionary[Hashable, "_Memory"] = WeakValueDictionary()
 _LOCK = threading.RLock()
@@ -31,13 +33,13 @@ class _Memory:
     """The storage of some watched parameters."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage, self._key = storage, storage._cdata
+        self._storage, self._key = storage, storage_id(storage)
         self.twin = storage[:]  # the same bytes. Its views do not count among the first one's owners.
         self.watches: set[int] = set()
 
     def has_alias(self) -> bool:
         """Its other owners are `_storage`, `twin` and the parameters."""
-        return torch._C._storage_Use_Count(self._key) > 2 + len(self.watches)
+        return storage_use_count(self._key) > 2 + len(self.watches)
 
 
 class Watch:
@@ -77,11 +79,11 @@ class Watch:
     def _state(self, parameter: nn.Parameter) -> Hashable:
         address = parameter.data_ptr()
         sample = ctypes.string_at(address, self._sampled) if address == self._address else None
-        return address, self._counts and parameter._version, sample
+        return address, self._counts and version_of(parameter), sample
 
     def _read(self, parameter: nn.Parameter) -> None:
         storage = parameter.untyped_storage()
-        key = storage._cdata, storage.data_ptr(), storage.nbytes()
+        key = storage_id(storage), storage.data_ptr(), storage.nbytes()
         self._memory = _MEMORIES.get(key) or _MEMORIES.setdefault(key, _Memory(storage))
         self._memory.watches.add(id(parameter))
         self._counts, self._address = not parameter.is_inference(), parameter.data_ptr()

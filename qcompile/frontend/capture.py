@@ -15,7 +15,6 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
 
@@ -38,7 +37,8 @@ from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
-from qcompile.system.torch_private import assume, is_export_usage_error, schema_of, tree_leaves
+from qcompile.system import torch_private
+from qcompile.system.torch_private import HigherOrderOperator, OpOverload, assume, schema_of, tree_leaves
 
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
 
@@ -369,7 +369,7 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
 def _untraceable(error: Exception) -> QCompileError:
     frames = list(traceback.walk_tb(error.__traceback__))
     cause = f"{type(error).__name__}: {first_line(error):.160}".rstrip(".")
-    if is_export_usage_error(error) and not any(f.f_code.co_name == "forward" for f, _ in frames):
+    if isinstance(error, torch_private.ExportUsageError) and not any(f.f_code.co_name == "forward" for f, _ in frames):
         return QCompileError(f"torch.export refuses dynamic_shapes ({cause}). Correct it, or leave it out.")
     own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]
     places = [f" at {Path(file).name}:{line}, `{linecache.getline(file, line).strip()}`" for file, line in own[-1:]]

@@ -10,11 +10,10 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._ops import OpOverload
 
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes, is_dense, settings_of
-from qcompile.system.torch_private import OpInterceptor, schema_of, tree_leaves
+from qcompile.system.torch_private import OpInterceptor, OpOverload, schema_of, tree_leaves
 
 _STATE = "The model keeps a state from one call to the next, which a graph cannot do."
 _NOISE = 1e-3  # between two runs of the same ops

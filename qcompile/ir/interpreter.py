@@ -15,6 +15,7 @@ from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.nodes import constant_of, is_random
 from qcompile.ir.ops import PACKED_OPS
 from qcompile.ir.program import Program
+from qcompile.system import torch_private
 
 CPU = torch.device("cpu")
 
@@ -79,7 +80,7 @@ class _Product(torch.autograd.Function):
         needs_x, needs_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
         weight = weight if weight.T.is_contiguous() else weight.contiguous()  # it reads either order at full speed
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return torch_private.onednn_linear(x, weight, bias, "none", [], "")
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

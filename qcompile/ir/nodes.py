@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, Size, TensorType
+from qcompile.system.torch_private import OpOverload, schema_of
 
 LINEARS = (aten.linear.default, qc.linear.default)
 EXPERTS = (qc.float_experts.default, qc.experts.default)
@@ -46,7 +47,7 @@ def is_pointwise(node: Node) -> bool:
     """Whether each element of the result depends only on the same element of the broadcast inputs."""
     if node.target in (qc.activation.default, aten._to_copy.default):
         return True
-    return isinstance(node.target, torch._ops.OpOverload) and torch.Tag.pointwise in node.target.tags
+    return isinstance(node.target, OpOverload) and torch.Tag.pointwise in node.target.tags
 
 
 def is_random(node: Node) -> bool:
@@ -72,9 +73,9 @@ def constant_of(node: Node) -> Constant:
 
 def args_of(node: Node) -> tuple[Any, ...]:
     """An op's arguments in its schema's order, however they were passed, with defaults filled in."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return node.args
-    omitted = node.target._schema.arguments[len(node.args) :]
+    omitted = schema_of(node.target).arguments[len(node.args) :]
     return (*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in omitted))
 
 

@@ -27,6 +27,7 @@ from torch import Tensor, fx
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
+from qcompile.system.torch_private import OpOverload
 
 SCALING = "scaling"  # the change of basis that is no rotation
 
@@ -157,5 +158,5 @@ def _line(node: fx.Node) -> str:
     if node.op == "get_attr":
         return f"{head} = constant {node.meta['name']!r} {node.meta['constant'].format or ''}".rstrip()
     arguments = [*map(str, node.args), *(f"{key}={value}" for key, value in node.kwargs.items())]
-    target = node.target if isinstance(node.target, torch._ops.OpOverload) else getattr(node.target, "__name__", "")
+    target = node.target if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", "")
     return f"{head} = {target}({', '.join(arguments)})"

@@ -10,6 +10,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of, weight_of
 from qcompile.ir.ops import PACKED_OPS, aten, qc
 from qcompile.ir.program import Program
+from qcompile.system.torch_private import OpOverload, schema_of
 
 Problems = Iterator[str]
 
@@ -32,8 +33,8 @@ def _problems(node: Node, seen: set[Node]) -> Problems:
         yield "does not have its constant's type"
     if node.op == "output" and not all(map(is_tensor, node.all_input_nodes)):
         yield "is not a list of tensors"
-    if isinstance(node.target, torch._ops.OpOverload):
-        schema = node.target._schema
+    if isinstance(node.target, OpOverload):
+        schema = schema_of(node.target)
         if schema.is_mutable:
             yield "writes to its input"
         if [str(result.type) for result in schema.returns] == ["Tensor"] and not is_tensor(node):

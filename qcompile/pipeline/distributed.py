@@ -21,6 +21,7 @@ from torch import Tensor
 
 from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError, QCompileWarning, first_line
+from qcompile.system import torch_private
 
 _PATIENCE = timedelta(minutes=2)  # for the others to call `compile` at all
 _STEP = timedelta(hours=2)  # for them to finish a step. One that has died is noticed at once
@@ -118,7 +119,7 @@ def _job(is_command: bool) -> tuple[Any, int, int] | None:
         return None
     if dist.is_initialized():
         size = dist.get_world_size()
-        return (dist.distributed_c10d._get_default_store(), dist.get_rank(), size) if size > 1 else None
+        return (torch_private.default_store(), dist.get_rank(), size) if size > 1 else None
     # Without torchrun's own store, the first rank would host one, and wait there for all the others.
     has_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or (is_command and "MASTER_ADDR" in os.environ)
     return _from_environment() if has_store and int(os.environ.get("WORLD_SIZE", 1)) > 1 else None

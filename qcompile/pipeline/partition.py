@@ -22,6 +22,7 @@ from qcompile.passes.recipe import Learn
 from qcompile.pipeline.request import Request
 from qcompile.report import Report
 from qcompile.system.progress import progress
+from qcompile.system.transformers_private import IS_STATEFUL
 
 _RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
 _STATEFUL = "its generation has a state of its own, besides keys and values"
@@ -99,7 +100,7 @@ def _is_stateful(request: Request) -> bool:
     if _wants_one_graph(request) or not is_language_model(model) or (request.call and request.options.learn):
         return False
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, "_is_stateful", False))  # as older versions say it
+    return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, IS_STATEFUL, False))
 
 
 def _keeps_code(request: Request, captured: Captured) -> bool:

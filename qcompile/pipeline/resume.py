@@ -15,7 +15,6 @@ from types import ModuleType
 
 import torch
 from filelock import FileLock, Timeout
-from torch.utils._pytree import tree_leaves, tree_structure
 
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.ranks import ALONE
@@ -27,6 +26,7 @@ from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
 from qcompile.runtime.code_cache import cache_folder
 from qcompile.system.progress import note
+from qcompile.system.torch_private import tree_leaves, tree_structure
 
 _KEPT_SECONDS = 14 * 24 * 3600
 _DEPTH = 6  # to which attributes are followed

@@ -138,7 +138,7 @@ def bind_all(
 def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str]:
     """What would run each layer. The kernels are built, and no weight is read."""
     graphs = [lowered(program, machine.placement(program), machine.exact_activations) for program in programs]
-    kernels = _built(graphs, machine)[2]
+    kernels = _built(graphs, machine)[1]
     nodes = (node for fused in graphs for node in fused.find(launch))
     return {name: kernels[args_of(node)[0]].name for node in nodes for name in node.meta.get("layers", ())}
 

@@ -1,7 +1,7 @@
 """A kernel bound to one layer's tensors: the module that a lowered graph calls."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, output_type
 from qcompile.errors import QCompileError
 from qcompile.runtime.target import Kernel
+from qcompile.system.torch_private import buffers_of
 
 # Tracers cannot see into a generated kernel, so under them it is one opaque op that finds the kernel by its number.
 _KERNELS: list[tuple[KernelSpec, Kernel]] = []
@@ -59,7 +60,7 @@ class KernelCall(nn.Module):
             self.register_buffer(name, getattr(operands, name))
 
     def operands(self, second: Tensor | None = None) -> Operands:
-        held: dict[str, Any] = self._buffers
+        held = buffers_of(self)
         weight = tuple(held[name] for name in self._weight_names)
         varying = (None, second) if self._is_routed else (second, None)
         return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], *varying)

@@ -5,7 +5,9 @@ import os
 
 import torch
 
-TORCH = ctypes.CDLL(torch._C.__file__)  # a search for a symbol also covers what this links to, such as OpenMP
+from qcompile.system.torch_private import EXTENSION_FILE
+
+TORCH = ctypes.CDLL(EXTENSION_FILE)  # a search for a symbol also covers what this links to, such as OpenMP
 _PAUSE_SOFT = 1  # omp_pause_soft in omp.h
 
 

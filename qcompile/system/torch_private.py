@@ -1,11 +1,13 @@
 """Every private name of torch that qcompile uses, since any release may move one.
 
 `tests/test_private_names.py` checks that each still exists, and that no other module uses one. What runs on every call
-of a model is torch's own object or an `attrgetter`, so it adds no Python frame. Dynamo and Inductor are slow to import,
-so they load only when a function here needs them.
+of a model is torch's own object or an `attrgetter`, so it adds no Python frame.
 """
 
-from collections.abc import Callable
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
@@ -20,10 +22,47 @@ __all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only", 
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")  # an op's arguments and results
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes to a tensor
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # unlike `data_ptr`, distinct for empty storages
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+# The dicts that hold a module's own parameters, buffers and submodules, those set to `None` included.
+registries_of: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_parameters", "_buffers", "_modules")
+SUBMODULES = "_modules"
+HIGHER_ORDER_PACKAGE = "torch._higher_order_ops"  # where `torch.cond` and its like are written
+WRAPPED_MODULE = "_orig_mod"  # the attribute of an `OptimizedModule`
+WRAPPED_FUNCTION = "_torchdynamo_orig_callable"  # the attribute of a compiled function
 
-assume: Callable[[Any], None] = torch._check  # an assertion on sizes, which export then takes as known
-make_wrapper_subclass: Callable[..., Any] = Tensor._make_wrapper_subclass  # a tensor with a shape and no memory
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # leaves a subclass's ops to `__torch_dispatch__`
+# These are imported when they are first asked for, since Dynamo and Inductor are slow to load.
+NAMES = {
+    "assume": "torch:_check",  # an assertion on sizes, which export then takes as known
+    "has_dispatch_kernel": "torch._C:_dispatch_has_kernel",
+    "storage_use_count": "torch._C:_storage_Use_Count",
+    "set_grad_enabled": "torch._C:_set_grad_enabled",
+    "fused_attention": "torch:_native_multi_head_attention",
+    "fused_encoder_layer": "torch:_transformer_encoder_layer_fwd",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",  # a tensor with a shape and no memory
+    "NO_TORCH_FUNCTION": "torch._C:_disabled_torch_function_impl",  # leaves a subclass's ops to `__torch_dispatch__`
+    "DisableTorchFunctionSubclass": "torch._C:DisableTorchFunctionSubclass",
+    "TensorBase": "torch._C:TensorBase",
+    "EXTENSION_FILE": "torch._C:__file__",
+    "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
+    "ExportUsageError": "torch._dynamo.exc:UserError",  # as for invalid `dynamic_shapes`
+    "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",
+    "COMPILE_LOCK": "torch._dynamo.convert_frame:compile_lock",  # held while Dynamo traces
+    "DYNAMO_SETTINGS": "torch._dynamo:config._config",
+    "AOTIModelPackageLoader": "torch._C:_aoti.AOTIModelPackageLoader",
+    "aot_compile": "torch._inductor:aot_compile",
+    "package_aoti": "torch._inductor.package:package_aoti",
+    "temporary_cache_dir": "torch._inductor.runtime.cache_dir_utils:temporary_cache_dir",
+    "forget_vector_isas": "torch._inductor.cpu_vec_isa:valid_vec_isa_list.cache_clear",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
 
 
 class OpInterceptor(TorchDispatchMode):
@@ -36,13 +75,41 @@ class OpInterceptor(TorchDispatchMode):
         return True
 
 
-def registries_of(module: nn.Module) -> tuple[dict[str, Any], ...]:
-    """The dicts in which a module keeps its own parameters, buffers and submodules, those set to `None` included."""
-    return module._parameters, module._buffers, module._modules
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def is_export_usage_error(error: Exception) -> bool:
-    """Whether `torch.export` blames its caller, as it does for invalid `dynamic_shapes`."""
-    from torch._dynamo.exc import UserError
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Let other threads call compiled functions, which otherwise raise while export runs FX's tracer."""
+    old, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = old
 
-    return isinstance(error, UserError)
+
+_IS_EAGER = ContextVar("is_eager", default=False)
+
+
+class _Stance:
+    """Replaces Dynamo's one stance for the whole process. It is "force_eager" only in the threads that ask for it."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+
+    def __getattr__(self, name: str) -> Any:
+        return "force_eager" if name == "stance" and _IS_EAGER.get() else getattr(self._usual, name)
+
+
+@contextmanager
+def without_dynamo() -> Iterator[None]:
+    """Switch `torch.compile` off in this thread. `set_stance` would make other threads' models run in float."""
+    dynamo = pkgutil.resolve_name("torch._dynamo.eval_frame")
+    if not isinstance(dynamo._stance, _Stance):
+        dynamo._stance = _Stance(dynamo._stance)
+    token = _IS_EAGER.set(True)
+    try:
+        yield
+    finally:
+        _IS_EAGER.reset(token)

@@ -5,12 +5,13 @@ import, so it loads only when a function here needs it.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import wrapt
 
+IS_STATEFUL = "_is_stateful"  # how older versions mark a model that has a recurrent state
 GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that experts use where torch's cannot run
 
 
@@ -40,3 +41,45 @@ def set_experts_implementation(config: Any, name: str | None) -> str | None:
     """Select "eager", "batched_mm" or the like, with no check that the model supports it. Returns the previous one."""
     previous, config._experts_implementation = config._experts_implementation, name
     return previous
+
+
+def attention_of(model: object) -> str | None:
+    """The implementation of attention that a model's config selects, such as "sdpa"."""
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def from_config(cls: Any, config: Any, **settings: Any) -> Any:
+    """Build a `cls`. Naming its attention also resets its experts to their default implementation."""
+    if "attn_implementation" in settings:
+        config._attn_implementation, config._experts_implementation = settings["attn_implementation"], None
+    return cls._from_config(config, **settings)
+
+
+def ignored_on_load(model: Any) -> Iterable[str]:
+    """Regular expressions for the checkpoint's tensors that the model's class knows of and does not use."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def renamings_of(model: Any) -> list[Any]:
+    """The rules by which `from_pretrained` renames a checkpoint's tensors."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    return [x for x in get_model_conversion_mapping(model, add_legacy=False) if isinstance(x, WeightRenaming)]
+
+
+def loaded_names(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> dict[str, str]:
+    """The name under which `from_pretrained` looks for each of a checkpoint's `keys` in the model's `state`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    conversions = get_model_conversion_mapping(model)
+    steps = [[x for x in conversions if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)]
+    return {key: rename_source_key(key, *steps, model.base_model_prefix, state)[0] for key in keys}
+
+
+def awq_scaled_activation(model_type: str) -> dict[str, str] | None:
+    """Where transformers' AWQ reader divides an activation's output by scales: at "act", after "layer_before_act"."""
+    from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
+
+    return AWQ_SCALES_MAPPINGS.get(model_type)

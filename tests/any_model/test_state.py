@@ -66,7 +66,7 @@ def test_a_part_does_not_fix_what_it_reads_from_outside(way):
     model.inner = module(lambda m, x: m.mlp(x) * m.get(m), get=get, held=held)
     type(model.inner).sign = 1.0
     result = compiled(model, X)
-    assert list(result._parts) == ["inner" if way in ("set", "class") else "inner.mlp"] and agrees(result, model)
+    assert list(result._own.parts) == ["inner" if way in ("set", "class") else "inner.mlp"] and agrees(result, model)
 
 
 @pytest.mark.parametrize("family", ["llama", "mamba2", "zamba2"])
@@ -81,7 +81,7 @@ def test_a_part_is_not_used_for_an_instance_with_other_settings(tmp_path):
 
     model = module(forward, inner=module(lambda m, x: -m.mlp(x) if m.is_flipped else m.mlp(x), is_flipped=False))
     result = compiled(model, X)
-    assert not model.inner.is_flipped and list(result._parts) == ["inner"]
+    assert not model.inner.is_flipped and list(result._own.parts) == ["inner"]
     result.save(tmp_path)
     assert agrees(result, model) and model.inner.is_flipped
     assert agrees(qcompile.load(tmp_path, model=model, kernels="reference"), model)

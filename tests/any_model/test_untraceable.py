@@ -60,7 +60,7 @@ def test_both_branches_are_right_and_the_line_is_reported(tmp_path):
     assert any(what.startswith("R1") for what in skipped(result)) and result.report.rotations["R4"] == 1
     assert {x.name for x in result.report.layers} == {"first", "body.1", "body.3", "high", "low"}
     assert all(x.kernel.startswith("cpp") for x in result.report.layers) and result.report.quantized_fraction > 0.95
-    assert list(result._parts) == ["body"]
+    assert list(result._own.parts) == ["body"]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     result.save(tmp_path)
@@ -215,7 +215,7 @@ def test_a_copy_of_the_code_has_the_originals_habits(shift, tmp_path):
 
     x = torch.randn(6, 32, generator=torch.Generator().manual_seed(1))
     result = compiled(make(), x + 1, calibration=[x + 1, x[:4] + 1], method="gptq", rotate=())
-    assert "writes to it" in skipped(result)["d.weight"] and list(result._parts) == ["a"]
+    assert "writes to it" in skipped(result)["d.weight"] and list(result._own.parts) == ["a"]
     assert {layer.method for layer in result.report.layers} == {"gptq"} and graphs_across_a_break() == 2
     result.save(tmp_path)
     with torch.device("meta"):

@@ -129,13 +129,8 @@ def test_both_branches_of_untraceable_code_are_calibrated():
     x = torch.randn(200, 32)
     fast = compiled(model, scheme="W6A16", calibration=[(x,), (-x,)], method="gptq", rotate=())
     assert all(0 < relative_error(fast(y), model(y)) < 0.1 for y in (x, -x))
-    assert {layer.name: layer.method for layer in report(model).layers} == {
-        "a": "gptq",
-        "b": "gptq",
-        "c": "gptq",
-        "w": "rtn",
-    }
-    assert {"calibrating the model as a whole", "calibrating w"} <= {skip.what for skip in report(model).skipped}
+    assert {layer.name: layer.method for layer in report(model).layers} == dict.fromkeys("abcw", "gptq")
+    assert not [skip for skip in report(model).skipped if skip.what.startswith("calibrating")]
 
 
 def test_writes_to_inputs_and_numbers_in_and_out_are_kept():

@@ -13,7 +13,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
 from qcompile.formats.artifact.records import Malformed, is_number, shown
@@ -21,6 +20,7 @@ from qcompile.formats.artifact.vocabulary import DTYPES, LAYOUTS, MEMORY_FORMATS
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import constant_of, is_constant, is_tensor
 from qcompile.ir.ops import aten
+from qcompile.system.torch_private import OpOverload, schema_of
 
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg)
 ASSERTION_MESSAGE = "The inputs do not meet a condition that the model sets on them."
@@ -106,12 +106,12 @@ class OpSignature:
 
 @cache
 def signature_of(op: OpOverload) -> OpSignature:
-    arguments = op._schema.arguments
+    arguments = schema_of(op).arguments
     return OpSignature(
         {argument.name: str(argument.real_type) for argument in arguments},  # type: ignore[attr-defined]
         sum(not argument.kwarg_only for argument in arguments),
         frozenset(argument.name for argument in arguments if not argument.has_default_value()),
-        tuple(str(result.type) for result in op._schema.returns),
+        tuple(str(result.type) for result in schema_of(op).returns),
     )
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from msgspec import field
 from torch import fx
-from torch._ops import OpOverload
 
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import arguments
@@ -20,6 +19,7 @@ from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_te
 from qcompile.ir.ops import PACKED_OPS, Activation, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.ir.verify import verify
+from qcompile.system.torch_private import OpOverload
 
 MAX_NODES = 500_000
 

@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
 from qcompile.formats.artifact.records import Malformed, shown
 from qcompile.ir.ops import aten, qc
+from qcompile.system.torch_private import OpOverload, has_dispatch_kernel, schema_of
 
 T = TypeVar("T")
 
@@ -150,7 +150,7 @@ def op_named(name: str) -> OpOverload:
     if base in known and hasattr(library, base) and overload in (packet := getattr(library, base)).overloads():
         op = getattr(packet, overload)
         # TorchScript's builtins on lists and strings share these names, and are not dispatched.
-        if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name()):
+        if not schema_of(op).is_mutable and has_dispatch_kernel(op.name()):
             return op
     raise Malformed(f"the op {shown(name)} is not one that the format knows")
 

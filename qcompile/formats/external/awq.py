@@ -19,6 +19,7 @@ from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.encodings.bits import to_words
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.program import Constant
+from qcompile.system.transformers_private import awq_scaled_activation
 
 MARK = "qweight"
 LIMITS = Limits(
@@ -58,9 +59,7 @@ def read(source: Source) -> dict[str, QuantizedLayer]:
 
 def _activation_scales(skeleton: Skeleton, sites: Mapping[str, Site]) -> dict[str, str]:
     """The vectors by which readers divide the output of an MLP's activation, each with the layer that follows."""
-    from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
-
-    if not (names := AWQ_SCALES_MAPPINGS.get(skeleton.model.config.model_type)):
+    if not (names := awq_scaled_activation(skeleton.model.config.model_type)):
         return {}
     last = {name.rpartition(".")[0]: name for name in sites}
     mlps = [mlp for mlp in last if f"{mlp}.{names['layer_before_act']}" in sites]

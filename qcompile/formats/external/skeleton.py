@@ -36,6 +36,7 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.system.transformers_private import renamings_of
 
 
 class Skeleton:
@@ -77,10 +78,7 @@ class Skeleton:
 
     @functools.cached_property
     def _renamings(self) -> list[Any]:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-
-        return [x for x in get_model_conversion_mapping(self.model, add_legacy=False) if isinstance(x, WeightRenaming)]
+        return renamings_of(self.model)
 
     def own_name(self, key: str) -> str:
         """What the class calls a checkpoint's tensor. A checkpoint of the bare body lacks the class's prefix."""

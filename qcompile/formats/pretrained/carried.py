@@ -21,6 +21,8 @@ from qcompile.frontend.state import constant_for, memory_of, tensors_of
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Constant, Program
 from qcompile.report import Report, Skip, some
+from qcompile.system.torch_private import registries_of, unsaved_buffers
+from qcompile.system.transformers_private import from_config, ignored_on_load, loaded_names
 
 COMPUTED = "left out: the model computes such buffers itself"
 ROTATED = "R1 has rotated the residual stream that they would read or write"
@@ -49,12 +51,8 @@ def with_unloaded(assets: Assets, model: nn.Module, folder: Path | None) -> Asse
 
 def _unloaded(model: Any, keys: Collection[str]) -> dict[str, str]:
     """The checkpoint keys that transformers does not load, each with the name that its renaming rules give."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    state, conversions = model.state_dict(keep_vars=True), get_model_conversion_mapping(model)
-    steps = [[x for x in conversions if isinstance(x, kind)] for kind in (WeightRenaming, WeightConverter)]
-    names = {key: rename_source_key(key, *steps, model.base_model_prefix, state)[0] for key in keys}
+    state = model.state_dict(keep_vars=True)
+    names = loaded_names(model, keys, state)
     return {key: name for key, name in names.items() if name not in state and key not in state}
 
 
@@ -62,13 +60,13 @@ def _as_loaded(model: Any, folder: Path) -> Any:
     """An empty model as `from_pretrained` makes it, before adapters are added or layers removed."""
     cls: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers"))
     with torch.device("meta"), torch.random.fork_rng([]):
-        return cls._from_config(type(model.config).from_pretrained(folder))
+        return from_config(cls, type(model.config).from_pretrained(folder))
 
 
 def is_computed(model: Any, name: str) -> bool:
     """Whether this is a buffer that older checkpoints hold, such as a causal mask or RoPE's frequencies."""
     owner, _, last = name.rpartition(".")
-    if last not in ("weight", "bias") and any(last in x._non_persistent_buffers_set for x in model.modules()):
+    if last not in ("weight", "bias") and any(last in unsaved_buffers(x) for x in model.modules()):
         return True
     modules = {place: x for root in (model.base_model, model) for place, x in root.named_modules() if place}
     if owner not in modules:
@@ -78,16 +76,16 @@ def is_computed(model: Any, name: str) -> bool:
 
 def is_ignored(model: Any, name: str) -> bool:
     """Whether the model's class lists this key among those that it ignores in a checkpoint."""
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+    return any(re.search(pattern, name) for pattern in ignored_on_load(model))
 
 
 def is_within_a_layer(model: nn.Module, name: str) -> bool:
     """Whether the tensor sits under a leaf module, such as a linear. Another tool might then apply it to that layer."""
     for part in name.split(".")[:-1]:
-        if (child := model._modules.get(part)) is None:
+        if (child := registries_of(model)[2].get(part)) is None:
             break
         model = child
-    return not model._modules
+    return not list(model.children())
 
 
 def with_unused(assets: Assets, model: nn.Module, captured: Program) -> Assets:
@@ -106,7 +104,7 @@ def unread(model: nn.Module, captured: Program) -> dict[str, Tensor]:
     seen, unused = {memory_of(tensors[name]) for name in read & tensors.keys()}, dict[str, Tensor]()
     for name, tensor in tensors.items():
         owner, _, last = name.rpartition(".")
-        if memory_of(tensor) not in seen and last not in model.get_submodule(owner)._non_persistent_buffers_set:
+        if memory_of(tensor) not in seen and last not in unsaved_buffers(model.get_submodule(owner)):
             seen.add(memory_of(tensor))
             unused[name] = tensor
     return unused

@@ -17,6 +17,7 @@ from qcompile.formats.pretrained.tensors import WEIGHT_FILES, Tensors, shard_nam
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Constant
+from qcompile.system.transformers_private import from_config
 
 
 def stream(cls: Any, config: Any, source: str, *, is_empty: bool) -> tuple[nn.Module, dict[str, Any]]:
@@ -68,7 +69,7 @@ def _stored(config: Any, source: str) -> dict[str, Constant]:
 
 def _zeros(cls: Any, config: Any) -> dict[str, Constant]:
     with torch.device("meta"):
-        model = cls._from_config(config)
+        model = from_config(cls, config)
     parameters = dict(model.named_parameters())  # of tied parameters, this lists only the first
     return {
         name: Constant(Constant.of(x).type, partial(torch.zeros, x.shape, dtype=x.dtype))

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes
-from qcompile.frontend.eager import without_dynamo
 from qcompile.frontend.state import attribute_tensors, expert_configs, model_class, set_tensor, tensors_of
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ATTENTIONS, Origin
+from qcompile.system.torch_private import forward_hooks, without_dynamo
+from qcompile.system.transformers_private import attention_of, from_config, set_experts_implementation
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
@@ -48,7 +49,7 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
     for module in result.modules():
         _rebind_functions(vars(module), memo)
     for config in expert_configs(result):
-        config._experts_implementation = "eager"  # type: ignore[attr-defined]  # a linear for each chosen expert
+        set_experts_implementation(config, "eager")  # a linear for each chosen expert
     return result.eval()
 
 
@@ -110,7 +111,7 @@ def placement_for(origin: Origin, dtype: torch.dtype, device: torch.device) -> P
 
 def origin_of(model: Any, find_config: Callable[[], Any], dtype: torch.dtype) -> Origin:
     """A model can be built again only if it is just what its class makes of its config."""
-    name, attention = type(model).__name__, getattr(getattr(model, "config", None), "_attn_implementation", None)
+    name, attention = type(model).__name__, attention_of(model)
     if type(model).__module__.startswith("transformers.") and model_class(name) is type(model):
         origin = Origin(name, attention if attention in ATTENTIONS else "eager")
         with suppress(QCompileError):  # then `load` asks for an instance
@@ -125,21 +126,18 @@ def _outline(model: nn.Module) -> object:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    """transformers adds hooks of its own, whenever it needs them."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return "forward" in vars(module) or any(
-        not str(getattr(x, "__module__", "")).startswith("transformers.") for x in hooks
-    )
+    """Whether the user has replaced `forward` or added a hook. transformers adds hooks of its own as it needs them."""
+    origins = [str(getattr(hook, "__module__", "")) for hook in forward_hooks(module)]
+    return "forward" in vars(module) or any(not origin.startswith("transformers.") for origin in origins)
 
 
 def rebuilt(origin: Origin, config: Any, dtype: torch.dtype) -> nn.Module:
     """One of transformers' own models, with no weights. Only the installed library's code is run."""
     if (cls := model_class(origin.name)) is None or config is None:
         raise QCompileError(f"This transformers has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
-    config._attn_implementation, config._experts_implementation = origin.attention, None
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
-            return cls._from_config(config, dtype=dtype, attn_implementation=origin.attention)
+            return from_config(cls, config, dtype=dtype, attn_implementation=origin.attention)
     except Exception as error:  # a model's constructor may raise anything
         raise QCompileError(
             f"{origin.name} cannot be built from its saved config ({error!s:.200}). Pass model= to load."

@@ -19,6 +19,7 @@ from qcompile.ir.program import Constant
 from qcompile.ir.signature import flatten
 from qcompile.passes.order import Example, run_canonicalize
 from qcompile.report import Report
+from qcompile.system.torch_private import forward_hooks
 
 
 def find_parts(
@@ -68,7 +69,7 @@ def settings_digest(module: nn.Module) -> str:
 @torch.no_grad()
 def _is_pure(module: nn.Module, call: Call | None) -> bool:
     """Whether the module only returns a result, as a graph does, and changes neither its arguments nor itself."""
-    if call is None or any(x._forward_hooks or x._forward_pre_hooks for x in module.modules()):
+    if call is None or any(map(forward_hooks, module.modules())):
         return False
     try:
         structure, tensors = flatten((call.args, call.kwargs))

@@ -7,13 +7,19 @@ from typing import Any, Protocol, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from qcompile.errors import QCompileError
 from qcompile.ir.ops import aten
+from qcompile.system.torch_private import (
+    DisableTorchFunctionSubclass,
+    TensorBase,
+    make_wrapper_subclass,
+    schema_of,
+    tree_map_only,
+)
 
 _READ_DIRECTLY = (Tensor.numpy, Tensor.tolist, Tensor.__array__)  # by no op
-_ASSIGN = vars(torch._C.TensorBase)["data"].__set__
+_ASSIGN = vars(TensorBase)["data"].__set__
 
 
 class WeightOps(Protocol):
@@ -50,7 +56,7 @@ class ProxyWeight(Tensor):
     def __new__(
         cls, uses: WeightOps, shape: Any, dtype: torch.dtype, device: torch.device, part: _View | None = None
     ) -> Self:
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self: Any = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.uses, self.part, self._is_param = uses, part or _View(len(shape) == 3), part is None
         return self
 
@@ -60,7 +66,7 @@ class ProxyWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """The short way for nearly every call. That this exists also keeps torch's fused transformer ops away."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             is_linear = func is F.linear and not kwargs and type(args[0]) is not cls and type(args[1]) is cls
             if is_linear and (y := args[1]._times(args[0], not args[1].part.is_flipped)) is not None:
                 return y if len(args) < 3 or args[2] is None else y + args[2]
@@ -77,7 +83,7 @@ class ProxyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, op = kwargs or {}, func.overloadpacket
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if schema_of(func).is_mutable and isinstance(args[0], cls):
             if args[0].part.chosen is not None:
                 raise RuntimeError(f"{func} writes to experts that were picked from a quantized stack")
             func(args[0]._cut(args[0].uses.written(func)), *args[1:], **kwargs)

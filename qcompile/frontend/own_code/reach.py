@@ -22,6 +22,7 @@ from qcompile.frontend.attributes import (
     items_of,
     package_of,
 )
+from qcompile.system.torch_private import SUBMODULES
 
 _PURE = (*LIBRARIES, "builtins", "math", "operator", "_operator", "functools", "itertools", "typing", "abc", "einops")
 _OPEN_ENDED = ("globals", "eval", "exec", "open")  # of the builtins
@@ -62,7 +63,7 @@ class _Reach:
             return
         is_trusted = package_of(type(value)) in LIBRARIES
         for name, item in vars(value).items():
-            if not is_trusted or callable(item) or name == "_modules":
+            if not is_trusted or callable(item) or name == SUBMODULES:
                 yield from self.held(item, name, depth + 1)
         for _, name, item in class_data(type(value)):
             yield from self.held(item, name, depth + 1) if isinstance(value, nn.Module) else [name]

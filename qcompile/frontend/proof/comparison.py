@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from qcompile.frontend.capture import CaptureError, on_example
-from qcompile.frontend.eager import without_dynamo
 from qcompile.frontend.proof.surrogates import surrogate_weights
 from qcompile.frontend.state import attribute_tensors, evaluating, tensors_of
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
@@ -20,6 +19,7 @@ from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program, copy_graph
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.order import tolerance_for
+from qcompile.system.torch_private import without_dynamo
 
 T = TypeVar("T")
 Original = Callable[[Sequence[Tensor]], list[Tensor]]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from qcompile.system.torch_private import HIGHER_ORDER_PACKAGE
+
 
 class _Stopped(BaseException):
     """Unwinds a run that is no longer needed. The model's own `except Exception` does not catch it."""
@@ -39,7 +41,7 @@ class _Run(threading.Thread):
 def can_pause() -> bool:
     """Not inside `torch.cond` and its like, whose settings are the whole process's and must be undone in order."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return not any(name.startswith("torch._higher_order_ops") for name in modules)
+    return not any(name.startswith(HIGHER_ORDER_PACKAGE) for name in modules)
 
 
 def pause(place: Hashable, value: object) -> None:

@@ -19,6 +19,7 @@ from qcompile.runtime.aoti.graphs import C_SHIMS
 from qcompile.runtime.aoti.image import Image
 from qcompile.runtime.cpu.library import library_source
 from qcompile.runtime.cpu.toolchain import Toolchain
+from qcompile.system import torch_private
 from qcompile.system.dump import dump
 
 # torch's loader takes any file that ends in .so for the model, so no name here does.
@@ -88,10 +89,6 @@ class Builder:
 
     def archive(self, path: Path, programs: Mapping[str, ExportedProgram], ops: str, facts: Mapping[str, str]) -> None:
         """Compile `programs` into one archive. `aoti_compile_and_package` takes only one, so this calls its halves."""
-        from torch._inductor.cpu_vec_isa import valid_vec_isa_list
-        from torch._inductor.package import package_aoti
-        from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
-
         compiler = self._scratch / "compiler"
         words = {"command": self._toolchain.compiler, "folder": [str(self.shared)], "baseline": self._baseline}
         compiler.write_text(_COMPILER.format(**{key: shlex.join(value) for key, value in words.items()}))
@@ -106,18 +103,18 @@ class Builder:
             "cpp.simdlen": 0,  # with the next: no instruction that a processor may lack
             "cpp.vec_isa_ok": False,
         }
-        files = {}
+        files, cache = {}, str(self._scratch / "inductor")
         try:
-            with temporary_cache_dir(str(self._scratch / "inductor")), warnings.catch_warnings(action="ignore"):
+            with torch_private.temporary_cache_dir(cache), warnings.catch_warnings(action="ignore"):
                 for name, program in programs.items():
-                    files[name] = torch._inductor.aot_compile(
-                        program.module(check_guards=False),  # type: ignore[arg-type]
+                    files[name] = torch_private.aot_compile(
+                        program.module(check_guards=False),
                         *program.example_inputs,
                         options=options | {"aot_inductor.metadata": dict(facts)},
                     )
         finally:
-            valid_vec_isa_list.cache_clear()  # it would remember that there are none, for the caller's torch.compile
-        package_aoti(str(path), files)  # type: ignore[arg-type]
+            torch_private.forget_vector_isas()  # or the finding of none would stay for the caller's torch.compile
+        torch_private.package_aoti(str(path), files)
 
         # The loader unpacks data/constants beside whichever program it is asked for.
         with zipfile.ZipFile(path, "a") as archive:

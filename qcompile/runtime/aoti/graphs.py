@@ -6,7 +6,6 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensorMode
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -17,6 +16,7 @@ from qcompile.ir.ops import qc
 from qcompile.ir.signature import Axis
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.kernel_call import KernelCall
+from qcompile.system.torch_private import FakeTensorMode, OpOverload, assume
 
 # These exist only to be traced: native/ops.cpp holds their code.
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
@@ -78,7 +78,7 @@ def check_ops(bound: Bound) -> None:
     """Refuse an op whose code is neither libtorch's nor made of libtorch's."""
     for node in bound.module.graph.nodes:
         op = node.target
-        is_foreign = isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims")
+        is_foreign = isinstance(op, OpOverload) and op.namespace not in ("aten", "prims")
         if is_foreign and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             raise QCompileError(
                 f"format='aoti' cannot hold {describe(node)}, because libtorch has no code for {op.name()}. Use save, "
@@ -147,7 +147,7 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
             ends = graph.call_method("long", (args[2],))
             copies[node] = graph.call_function(qc.packaged_experts.default, (*args[:2], ends))
         elif node.target is require:
-            graph.call_function(torch._check, args)
+            graph.call_function(assume, args)
         else:
             copies[node] = graph.create_node(node.op, node.target, args, kwargs)
     return fx.GraphModule(root, graph)

@@ -25,6 +25,7 @@ from qcompile.runtime.aoti.description import DESCRIPTION, FORWARD, OWN_FILES, R
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.session import Session
+from qcompile.system import torch_private
 
 
 def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bool) -> "Package":
@@ -87,7 +88,7 @@ class Package:
         try:
             # `aoti_load_package` wraps this loader, but first runs the compiler to learn about the processor.
             self._programs = {
-                name: torch._C._aoti.AOTIModelPackageLoader(str(archive), name, False, 1, -1)  # type: ignore[call-arg]
+                name: torch_private.AOTIModelPackageLoader(str(archive), name, False, 1, -1)
                 for name in ((FORWARD, STEP) if self.page else (FORWARD,))
             }
             self._ops = ctypes.CDLL(description.library, os.RTLD_NOLOAD)

@@ -90,7 +90,7 @@ class GraphSession(TorchSession):
 
     @torch.no_grad()
     def _capture(self, device: torch.device) -> None:
-        """Capture the one-token step. It first runs once, to compile and check its kernels, in a slot that is reused."""
+        """Capture the one-token step. A first run compiles and checks its kernels, in a slot that is reused."""
         if device not in _STREAMS:
             _STREAMS[device] = torch.cuda.Stream(device)
         stream, graph = _STREAMS[device], torch.cuda.CUDAGraph()

@@ -23,6 +23,7 @@ from qcompile.ir.split_model import ROOT, SplitModel
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Slowdowns
 from qcompile.runtime.own_code.layers import PackedOps, Part
+from qcompile.system.torch_private import version_of
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
 
@@ -200,7 +201,7 @@ class OwnCode:
             is_cast = x.dtype == dtype != self.stored.dtype  # the caller follows `to(dtype)`
             own = self._placement(x.to(self.stored.dtype) if is_cast else x.clone() if x.is_inference() else x)
             if own is not x:
-                tensors.append((x, own, own._version))
+                tensors.append((x, own, version_of(own)))
             return own
 
         copied: list[tuple[Any, Any]] = []
@@ -208,7 +209,7 @@ class OwnCode:
         before = [Attributes(own) for _, own in copied]
         result = function(*args, **kwargs)
         for x, own, version in tensors:
-            if own._version != version:
+            if version_of(own) != version:
                 with torch.inference_mode(x.is_inference()):
                     x.detach().copy_(own)
         for (given, own), state in zip(copied, before, strict=True):
