@@ -46,10 +46,11 @@ def their_attributes():
 def private_uses(source, attributes):
     nodes = nodes_of(source)
     found = [name for name in imports_of(nodes) if any(map(is_private, name.split(".")))]
+    assigned = {ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)}
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             path = ast.unparse(node)
-            is_ours = path.startswith("self.") and f"{path} =" in source.replace(",", " =")
+            is_ours = path.startswith("self.") and path in assigned
             if path.startswith(("torch.", "transformers.")) or (node.attr in attributes and not is_ours):
                 found.append(path)
         elif isinstance(node, ast.Constant) and node.value in attributes:
