@@ -1,4 +1,4 @@
-"""`compile` and `load`."""
+"""The public functions, `compile` and `load`, and the variants of them that the command uses."""
 
 import inspect
 import os

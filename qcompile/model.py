@@ -33,7 +33,7 @@ from qcompile.runtime.own_code.runner import OwnCode
 
 
 class CompiledModel(nn.Module):
-    """What `compile` and `load` return. It is for inference: its outputs have no gradients.
+    """A quantized model, as `compile` and `load` return it. It is for inference: its outputs have no gradients.
 
     It has an engine that runs the whole model's graph, or a copy of the model's own code, or both. With both, a call
     goes to the graph if the graph takes it.

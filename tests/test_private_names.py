@@ -50,7 +50,7 @@ def private_uses(source, attributes):
     for node in nodes:
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             path = ast.unparse(node)
-            is_ours = path.startswith("self.") and path in assigned
+            is_ours = path.startswith("self.") and (path in assigned or not hasattr(nn.Module(), node.attr))
             if path.startswith(("torch.", "transformers.")) or (node.attr in attributes and not is_ours):
                 found.append(path)
         elif isinstance(node, ast.Constant) and node.value in attributes:

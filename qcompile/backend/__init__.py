@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="qcompile", options={...})`.
+"""The backend for `torch.compile(model, backend="qcompile", options={...})`.
 
 Dynamo hands over one graph for each shape and each stretch between graph breaks, with the parameters as inputs, and
 shares it among all instances of a class. So the work waits for a call, which brings the weights: `graph` makes a

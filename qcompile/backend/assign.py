@@ -22,6 +22,7 @@ from qcompile.report import Report
 def quantize_graph(
     program: Program, example: Example, parameters: dict[str, nn.Parameter], owner: nn.Module | None, settings: Settings
 ) -> None:
+    """Quantize `program` in place. `owner` is the module that it came from, if one was found."""
     if settings.calibrated and owner is None:
         raise QCompileError("Calibration needs a module to call. Give torch.compile the module, or its forward method.")
     context, report = Context(device=next(iter(parameters.values())).device), program.report

@@ -25,7 +25,9 @@ from qcompile.report import Layer, Report
 
 @dataclass(frozen=True, eq=False)
 class Cached:
-    values: nn.Parameter  # as the watch gave them
+    """One layer as it was quantized, with what identifies the float weight that it came from."""
+
+    values: nn.Parameter  # from `values_of`
     fingerprint: Tensor  # of the float weight
     layer: QuantizedLayer | None  # None where the passes left it as it was
     entry: Layer | None  # its line in the report
@@ -55,7 +57,7 @@ class LayerCache:
         return None
 
     def keep(self, before: Program, after: Program, parameters: Mapping[str, nn.Parameter]) -> None:
-        """Cache what the passes made of each layer. They neither add layers nor reorder them."""
+        """Cache each layer of `after`. The passes neither add layers nor reorder them, so they pair with `before`."""
         entries = {entry.name: entry for entry in after.report.layers}
         origin = replace(after.report, skipped=[x for x in after.report.skipped if x not in before.report.skipped])
         held = functools.cache(lambda weight: Constant.of(weight.stored(), weight.type.dtype))

@@ -22,7 +22,7 @@ from qcompile.system.torch_private import WRAPPED_FUNCTION, WRAPPED_MODULE, Opti
 
 
 def owner_of(parameters: Sequence[nn.Parameter]) -> nn.Module | None:
-    """The module being called that holds `parameters`: the one given to `torch.compile`, or else the outermost."""
+    """Search the call stack for the module that holds `parameters`: the compiled one, or else the outermost."""
     wanted, found, frame = set(map(id, parameters)), None, inspect.currentframe()
     while frame := frame and frame.f_back:
         module = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
@@ -34,6 +34,7 @@ def owner_of(parameters: Sequence[nn.Parameter]) -> nn.Module | None:
 
 
 def calibrate(model: nn.Module, settings: Settings, options: Options, device: torch.device, report: Report) -> None:
+    """Quantize all of `model` on the calibration data, and put its layers in the cache."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     with without_dynamo():
         request = settings.request(_uncompiled_copy(model), options, device)

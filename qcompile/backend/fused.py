@@ -1,4 +1,4 @@
-"""The fused ops of torch's transformer layers, spelled out, so that their linears can be quantized.
+"""Decompose the fused ops of torch's transformer layers, so that their linears can be quantized.
 
 In inference, `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` each run as one op, and Dynamo records that op.
 """
@@ -18,8 +18,8 @@ from qcompile.system.torch_private import fused_attention, fused_encoder_layer
 _PADDING = 1  # the `mask_type` of a mask that is [batch, length]
 
 
-def spell_out(graph: fx.Graph, inputs: Mapping[fx.Node, object]) -> None:
-    """`inputs` are the placeholders' values."""
+def decompose_fused(graph: fx.Graph, inputs: Mapping[fx.Node, object]) -> None:
+    """Replace each fused op in `graph` by a Python function. `inputs` holds the value of each placeholder."""
     for node in graph.find_nodes(op="call_function", target=fused_attention):
         node.target = _attention
     layers = graph.find_nodes(op="call_function", target=fused_encoder_layer)
@@ -30,13 +30,13 @@ def spell_out(graph: fx.Graph, inputs: Mapping[fx.Node, object]) -> None:
 
 
 def _nested_weights() -> set[int]:
-    """Those of the encoders that leave out padding when they are not traced. A graph does not lead to its modules."""
+    """The ids of the weights of each encoder that skips padding. A graph has no link to them, so search the heap."""
     encoders = (x for x in _all_objects() if issubclass(type(x), nn.TransformerEncoder))
     return {id(weight) for x in encoders if getattr(x, "use_nested_tensor", False) for weight in x.parameters()}
 
 
 def _all_objects() -> list[Any]:
-    """`gc.freeze`, which servers call, hides objects. If it has hidden an encoder, it has hidden the class too."""
+    """List all objects, even after `gc.freeze`, which servers call. If that hid an encoder, it hid the class too."""
     if any(x is nn.TransformerEncoder for x in gc.get_objects()):
         return gc.get_objects()
     gc.collect()  # or the garbage would be frozen as well
@@ -57,7 +57,7 @@ def _is_in_encoder(node: fx.Node) -> bool:
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, width: int, heads: int, *rest: Any) -> tuple[Tensor, Any]:
-    """Self-attention, which is all that the op is used for. It takes a mask of any dtype for a boolean one."""
+    """The fused attention op, which torch uses only for self-attention. It treats a mask of any dtype as boolean."""
     qkv_weight, qkv_bias, out_weight, out_bias, mask, needs_weights, averages, mask_type = rest
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in F.linear(query, qkv_weight, qkv_bias).chunk(3, -1))
     seen = None if mask is None else (mask[:, None, None] if mask_type == _PADDING else mask) == 0
@@ -90,7 +90,7 @@ def _layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
 
 def _nested_layer(*args: Any) -> Tensor:
-    """Where all padding is at the rows' ends, the encoder runs on nested tensors, and gives zeros for it."""
+    """A layer that gives zeros at padding, as torch's nested tensors do when all padding is at the ends of rows."""
     is_padding = args[-2] != 0
     is_at_the_ends = (is_padding == (is_padding.cumsum(-1) > 0)).all()
     return _layer(*args).masked_fill((is_padding & is_at_the_ends)[..., None], 0)

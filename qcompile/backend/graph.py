@@ -1,4 +1,4 @@
-"""One of Dynamo's graphs as a function of tensors alone, which capture can turn into a program."""
+"""Capture one of Dynamo's graphs as a program, which takes and returns only tensors."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from qcompile.backend.fused import spell_out
+from qcompile.backend.fused import decompose_fused
 from qcompile.backend.watch import values_of
 from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.capture import Captured, CaptureError, capture_module
@@ -55,19 +55,19 @@ class DynamoGraph:
         self.grad_mode = switches[-1].args[0] if switches else None  # what the graph leaves it as
         for node in switches:
             graph.erase_node(node)
-        spell_out(graph, dict(zip(graph.find_nodes(op="placeholder"), example, strict=True)))
+        decompose_fused(graph, dict(zip(graph.find_nodes(op="placeholder"), example, strict=True)))
         self._module = fx.GraphModule(module, graph)
 
     def constants(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        """The numbers that a program is made for."""
+        """The numbers in a call that a program treats as constants. Other values need another program."""
         return *(args[i].item() for i in self._floats), *(min(args[i], 0) for i in self._counts)
 
     def inputs(self, args: Sequence[Any]) -> list[Tensor]:
-        """A count travels as the size of an empty tensor, 2 higher, since export fixes the sizes 0 and 1."""
+        """The program's inputs for a call."""
         return [*(args[i] for i in self.tensors), *(_carrier(max(args[i], 0)) for i in self._counts)]
 
     def capture(self, args: Sequence[Any]) -> tuple[Captured, "Results"]:
-        """The program's outputs are the graph's, and then the new values of the inputs that it writes to."""
+        """Capture the graph. The program returns the graph's outputs, then the new value of each input written to."""
         args = [values_of(x) if i in self.weights else x for i, x in enumerate(args)]
         scratch = [x.clone() if i in self.tensors else x for i, x in enumerate(args)]
         with watching(Attributes([args[i] for i in self.weights])) as seen:
@@ -151,6 +151,7 @@ class _Holder(nn.Module):
 
 
 def _carrier(count: Any) -> Tensor:
+    """An empty tensor that passes an integer as its size. That is 2 higher, since export fixes the sizes 0 and 1."""
     return torch.empty(count + 2, 0)
 
 

@@ -1,4 +1,4 @@
-"""One report for a model, from those of its graphs."""
+"""Merge the reports of a model's graphs into one."""
 
 from dataclasses import dataclass, replace
 
@@ -15,31 +15,33 @@ from qcompile.system.torch_private import WRAPPED_MODULE
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """What became of one graph."""
+class CompiledGraph:
+    """The result of compiling one of Dynamo's graphs."""
 
     report: Report
     program: Program | None  # None where the graph runs as it came
     calls: dict[str, KernelCall]
 
 
-_LATEST = WeakIdKeyDictionary()  # for each parameter, the part that was last made with it
+_LATEST = WeakIdKeyDictionary()  # for each parameter, the graph that was last compiled with it
 
 
-def remember(weights: list[nn.Parameter], part: Part) -> None:
+def remember(weights: list[nn.Parameter], graph: CompiledGraph) -> None:
     for weight in weights:
-        _LATEST[weight] = part
+        _LATEST[weight] = graph
 
 
 def report(model: nn.Module) -> Report:
-    """What the backend has done to `model`, or to the module that it wraps, in the calls so far."""
-    parts: list[Part] = list(dict.fromkeys(_LATEST[weight] for weight in model.parameters() if weight in _LATEST))
-    if not parts:
+    """Report what the backend has done to `model`, or to the module that it wraps, in the calls so far."""
+    graphs: list[CompiledGraph] = list(
+        dict.fromkeys(_LATEST[weight] for weight in model.parameters() if weight in _LATEST)
+    )
+    if not graphs:
         raise QCompileError("The backend has not seen this model's weights. Call the compiled model once first.")
     whole = Report()
-    for part in parts:
-        whole.add(part.report)
-        whole.name_kernels({layer: call.kernel.name for layer, call in part.calls.items()})
+    for graph in graphs:
+        whole.add(graph.report)
+        whole.name_kernels({layer: call.kernel.name for layer, call in graph.calls.items()})
     named = getattr(model, WRAPPED_MODULE, model).named_parameters()
     if exposed := [name for name, x in named if x in _LATEST and Watch.of(x).is_exposed()]:
         whole.skip(
@@ -47,6 +49,6 @@ def report(model: nn.Module) -> Report:
             "every call reads them whole, since an alias of each is alive, as in a state_dict, or they were made in "
             "inference mode",
         )
-    if programs := [part.program for part in parts if part.program]:
+    if programs := [graph.program for graph in graphs if graph.program]:
         count_totals(replace(programs[0], report=whole), *programs[1:])
     return whole

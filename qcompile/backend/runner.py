@@ -1,4 +1,4 @@
-"""What Dynamo calls in a graph's place: it finds or makes the program for the weights that the call brings."""
+"""`Runner`, which Dynamo calls in a graph's place. It finds or compiles the program for each call's weights."""
 
 import operator
 import warnings
@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from qcompile.backend.assign import quantize_graph
 from qcompile.backend.calibrate import owner_of
 from qcompile.backend.graph import DynamoGraph, Results
-from qcompile.backend.reports import Part, remember
+from qcompile.backend.reports import CompiledGraph, remember
 from qcompile.backend.settings import Settings
 from qcompile.backend.watch import Watch
 from qcompile.errors import QCompileError, QCompileWarning
@@ -28,19 +28,21 @@ from qcompile.system.torch_private import COMPILE_LOCK
 
 @dataclass(frozen=True, eq=False)
 class _Variant:
+    """A compiled program, for one set of weights and constants and a range of sizes."""
+
     constants: tuple[Any, ...]
     bound: Bound
     run: Callable[..., Sequence[Tensor]]
     results: Results
 
     def fits(self, constants: tuple[Any, ...], inputs: list[Tensor]) -> bool:
-        """Export may fix a size that Dynamo left dynamic."""
+        """Whether it can run a call. Export may have fixed a size that Dynamo left dynamic."""
         return constants == self.constants and self.bound.program.signature.accepts(inputs)
 
 
 @dataclass(eq=False)
 class _Instance:
-    """One set of weights."""
+    """One instance of the module, known by its weights, with the programs compiled for it."""
 
     watches: list[Watch]
     values: list[nn.Parameter]
@@ -125,7 +127,7 @@ class Runner:
             instance.is_eager, report = True, Report()
             report.skip(f"the graph that holds {names[graph.weights[0]]}", f"it runs in float: {error}")
             warnings.warn(f"One graph runs in float, as it came: {error}", QCompileWarning, stacklevel=2)
-            remember(weights, Part(report, None, {}))
+            remember(weights, CompiledGraph(report, None, {}))
             return None
         graph.rename(captured, names)
         check_weights(program := captured.program)
@@ -139,7 +141,7 @@ class Runner:
             program.report.skip("the memory that two values share across a graph break", why)
         if bound.fallback:
             program.report.skip("generated kernels", bound.fallback)
-        remember(weights, Part(program.report, program, bound.calls))
+        remember(weights, CompiledGraph(program.report, program, bound.calls))
         instance.variants.append(variant := _Variant(graph.constants(args), bound, lean(bound.module), results))
         return variant
 

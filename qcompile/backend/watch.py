@@ -1,4 +1,4 @@
-"""Tells whether a parameter has changed, without reading all of it at every call.
+"""Tell whether a parameter has changed, without reading all of it at every call.
 
 torch counts a tensor's in-place writes, but not those through `.data` or NumPy. Such a write needs an alias of the
 parameter. One that is still alive shows in the count of the storage's owners. One that has come and gone was made by
@@ -38,12 +38,12 @@ class _Memory:
         self.watches: set[int] = set()
 
     def has_alias(self) -> bool:
-        """Its other owners are `_storage`, `twin` and the parameters."""
+        """Whether the storage has an owner other than `_storage`, `twin` and the parameters."""
         return storage_use_count(self._key) > 2 + len(self.watches)
 
 
 class Watch:
-    """One for each parameter."""
+    """Tracks the writes to one parameter."""
 
     @staticmethod
     def of(parameter: nn.Parameter) -> "Watch":
@@ -73,7 +73,7 @@ class Watch:
             return self._values
 
     def is_exposed(self) -> bool:
-        """Whether it can be written to with no trace."""
+        """Whether the parameter can be written to without leaving a mark or being counted."""
         return not self._counts or self._memory.has_alias()
 
     def _state(self, parameter: nn.Parameter) -> Hashable:
@@ -105,7 +105,7 @@ def values_of(parameter: nn.Parameter) -> nn.Parameter:
 
 
 def _checksum(x: Tensor) -> Tensor:
-    """The sums of the rows and of the columns of its words, which also tell when values have changed places."""
+    """Sum the tensor's 64-bit words by rows and by columns, so that swapping two values changes the result too."""
     octets = x.flatten().contiguous().view(torch.uint8)
     octets = octets.clone() if octets.storage_offset() % 8 else octets
     whole = len(octets) - len(octets) % (8 * _COLUMNS)
@@ -125,7 +125,7 @@ def _marking(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _mark_aliases() -> None:
-    """The class is changed and not its instances, so they are copied, pickled and guarded by Dynamo as before."""
+    """Wrap the aliasing methods of `nn.Parameter`. Instances stay as they are, for copying, pickling and Dynamo."""
     kind: Any = nn.Parameter
     kind.data = property(_marking(kind.data.__get__), _marking(kind.data.__set__))
     kind.T, kind.mT = property(_marking(kind.T.__get__)), property(_marking(kind.mT.__get__))

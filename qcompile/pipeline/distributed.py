@@ -1,4 +1,4 @@
-"""Ranks that share a calibration, under `torchrun` or in a process group of the caller's.
+"""Share one calibration among the ranks of a job, under `torchrun` or in the caller's process group.
 
 They meet in the job's store and form groups of their own, so the caller's default group is neither needed nor touched.
 """
@@ -23,24 +23,24 @@ from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError, QCompileWarning, first_line
 from qcompile.system import torch_private
 
-_PATIENCE = timedelta(minutes=2)  # for the others to call `compile` at all
-_STEP = timedelta(hours=2)  # for them to finish a step. One that has died is noticed at once
+_JOIN_TIMEOUT = timedelta(minutes=2)  # for the other ranks to call `compile` at all
+_STEP_TIMEOUT = timedelta(hours=2)  # for them to finish a step. One that has died is noticed at once
 _MEETINGS = itertools.count()
 
 
 class SharedRanks(Ranks):
-    """Tensors on a GPU go through NCCL, and the rest through gloo."""
+    """Several ranks that work together. Tensors on a GPU go through NCCL, and the rest through gloo."""
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self._store, self._saves = rank, size, store, Counter[str]()
         self._groups: dict[str, Any] = {
-            "cpu": dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _STEP)
+            "cpu": dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, _STEP_TIMEOUT)
         }
         if device.type == "cuda":
-            self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, _STEP)  # type: ignore[arg-type]
+            self._groups["cuda"] = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), rank, size, _STEP_TIMEOUT)  # type: ignore[arg-type]
 
     def summed(self, x: Tensor) -> Tensor:
-        with _together():
+        with _other_ranks_errors():
             self._groups[x.device.type].allreduce([x := x.contiguous()]).wait()
         return x
 
@@ -54,7 +54,7 @@ class SharedRanks(Ranks):
         if not (length := int(self.summed(torch.tensor(0 if self.rank else len(content))))):
             return b""
         buffer = bytearray(length if self.rank else content)
-        with _together():
+        with _other_ranks_errors():
             self._groups["cpu"].broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0).wait()
         return bytes(buffer)
 
@@ -62,7 +62,7 @@ class SharedRanks(Ranks):
         place = f"saved/{socket.gethostname()}/{Path(folder).expanduser().absolute()}"
         self._saves[place] += 1
         key = f"{place}/{self._saves[place]}"
-        with _together():
+        with _other_ranks_errors():
             is_first = self._store.add(key, 1) == 1
         if is_first:
             try:
@@ -72,14 +72,14 @@ class SharedRanks(Ranks):
                 raise
             self._store.set(f"{key}/done", "yes")
             return
-        with _together():
-            self._store.wait([f"{key}/done"], _STEP)
+        with _other_ranks_errors():
+            self._store.wait([f"{key}/done"], _STEP_TIMEOUT)
             if self._store.get(f"{key}/done") != b"yes":
                 raise QCompileError(f"Another rank could not save to {folder}. Its message says why.")
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _other_ranks_errors() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
@@ -90,11 +90,11 @@ def _together() -> Iterator[None]:
 
 
 def join(key: str, device: torch.device, is_command: bool) -> Ranks:
-    """The ranks that are doing the work with this `key`: all of the job's, or else only this one.
+    """Find the ranks that are doing the work with this `key`: all of the job's, or else only this one.
 
     A program may well compile on one rank alone, or another model on each, so only the command insists on the others.
     """
-    with _together():
+    with _other_ranks_errors():
         if (job := _job(is_command)) is None:
             return ALONE
         store, rank, size = job
@@ -104,7 +104,7 @@ def join(key: str, device: torch.device, is_command: bool) -> Ranks:
             is_alike = all(store.get(f"key/{other}") == key.encode() for other in range(size))
             store.compare_set("verdict", "", "shared" if is_alike else "they differ in their model, data or options")
         with suppress(dist.DistStoreError):
-            store.wait(["verdict"], _STEP if is_command else _PATIENCE)
+            store.wait(["verdict"], _STEP_TIMEOUT if is_command else _JOIN_TIMEOUT)
         if (verdict := store.compare_set("verdict", "", "the others did not come").decode()) == "shared":
             return SharedRanks(store, rank, size, device)
     if is_command:
@@ -114,7 +114,7 @@ def join(key: str, device: torch.device, is_command: bool) -> Ranks:
 
 
 def _job(is_command: bool) -> tuple[Any, int, int] | None:
-    """The job's store, this rank, and how many there are."""
+    """The job's store, this rank's number and the world size, or `None` if this process is alone."""
     if not dist.is_available():
         return None
     if dist.is_initialized():

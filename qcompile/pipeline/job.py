@@ -47,7 +47,7 @@ from qcompile.system.progress import progress
 
 
 class Job:
-    """Making one captures the model and settles its options. Then `plan` is a dry run, or `check` and `quantize`."""
+    """Captures the model when it is made. Then call `plan` for a dry run, or `check` and then `quantize`."""
 
     def __init__(self, request: Request) -> None:
         found = partition(request)
@@ -116,7 +116,7 @@ class Job:
         done: dict[Unit, Program] = {}
 
         def finish(unit: Unit, batches: list[Batch]) -> Program:
-            """Only the whole graph has an output to measure "auto" on. Every other unit gets the starting recipe."""
+            """Quantize a unit. Only the whole graph has an output that "auto" can score, so only it gets a search."""
             program, recipe = unit.program.copy(), None if unit.module == ROOT else self.start
             if unit.module == ROOT and samples:
                 batches = self._root_batches(program, samples)

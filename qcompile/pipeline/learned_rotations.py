@@ -1,5 +1,7 @@
-"""Learn R1 and R2 (SpinQuant, Liu et al., 2024). Any orthogonal matrix keeps the float model's function, but not the
-quantized one's, so what rounding costs in a graph that simulates it is descended, from the random Hadamard matrices.
+"""Learn R1 and R2 (SpinQuant, Liu et al., 2024).
+
+Any orthogonal matrix keeps the float model's function, but each gives another rounding error. Starting from the random
+Hadamard matrices, gradient descent lowers that error in a graph that simulates the rounding.
 """
 
 import functools
@@ -64,10 +66,10 @@ def learn_rotations(
     assert recipe.matrices
     rotations = list(recipe.matrices.values())
     matrices = [rotation.matrix for rotation in rotations]
-    slopes = _gradients(pools, matrices, distillation)
-    first, least = distillation.descend("rotations", student, matrices, slopes, Cayley(rotations), _STEPS, _ANGLE)
+    gradients = _gradients(pools, matrices, distillation)
+    first, least = distillation.descend("rotations", student, matrices, gradients, Cayley(rotations), _STEPS, _ANGLE)
     skipped = [skip for skip in student.report.skipped if skip.what.startswith("the rest of learning")]
-    del student, pools, slopes
+    del student, pools, gradients
 
     name = "rotations " + " and ".join(sorted({kind.value for kind, _ in recipe.matrices}))
     program = quantized(original.copy(), start)
@@ -97,7 +99,7 @@ def _gradients(pools: list[Pool], matrices: list[Tensor], distillation: Distilla
 
 
 def _student(original: Program, recipe: Recipe) -> tuple[Program, dict[Node, tuple[Constant, Grid]]]:
-    """The graph with simulated rounding, and each weight that it rounds."""
+    """Build the graph with simulated rounding, and list the float weight and grid of each linear that it rounds."""
     student, weights = original.copy(), {}
     for step in (*FLOAT_PASSES, *ROUNDING_PASSES):
         step(student, recipe)

@@ -19,7 +19,7 @@ from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
 _Choice = TypeVar("_Choice", bound=Enum)
 
 DEFAULT_SCHEME = Scheme()
-"""This very object stands for "no scheme was chosen"."""
+"""The default of `compile`. It is compared by identity, to tell that the caller chose no scheme."""
 
 
 def default_scheme(target: object, bits: int | None = None) -> Scheme:

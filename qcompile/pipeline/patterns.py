@@ -1,4 +1,4 @@
-"""Which layers the patterns of `ignore` and `overrides` mean."""
+"""Match the patterns of `ignore` and `overrides` against the names of layers."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ from qcompile.scheme import Scheme
 def exceptions(
     layers: Sequence[str], ignore: Sequence[str], overrides: Mapping[str, Scheme | None]
 ) -> dict[str, Scheme | None]:
-    """`Recipe.exceptions`. A later override wins over an earlier one, and `ignore` over both."""
+    """Give the scheme of each layer that a pattern matches. A later override wins, and `ignore` wins over all."""
     rules = [*(("overrides", *rule) for rule in overrides.items()), *(("ignore", pattern, None) for pattern in ignore)]
     found: dict[str, Scheme | None] = {}
     for argument, pattern, scheme in rules:
@@ -24,7 +24,7 @@ def exceptions(
 
 
 def select(pattern: str, layers: Sequence[str]) -> list[str]:
-    """The layers that a pattern names in full or lies above; failing those, the layers that it is found in.
+    """Select the layers whose names are or start with the pattern, or failing that, those whose names contain it.
 
     Names and globs match whole dotted parts, so `layers.1` is not `layers.11`, and `gate` is not `gate_proj`.
     """
@@ -52,5 +52,6 @@ def regular_expression(pattern: str) -> re.Pattern[str]:
 
 
 def _runs(name: str) -> list[str]:
+    """Every run of consecutive dotted parts: "a", "a.b" and "b" for "a.b"."""
     parts = name.split(".")
     return [".".join(parts[start:stop]) for start in range(len(parts)) for stop in range(start + 1, len(parts) + 1)]

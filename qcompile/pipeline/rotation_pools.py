@@ -1,4 +1,4 @@
-"""The rows that a rotation turns before they are rounded, each with what its rounding costs at the model's output.
+"""The loss for learned rotations: pools of rows that are rotated and rounded, weighted by their effect on the output.
 
 Small independent errors add `sum(|g|^2 |e|^2 / width)` to the loss, up to a factor, where `g` is the gradient at a row
 and `e` its error. No rotation changes `|g|`, so that is measured once. A step then needs only the rows, and its
@@ -60,7 +60,7 @@ class Pool:
             rounded, size = ops.round_activations(x.detach(), *self.rounder), self.rounder[1]
             groups = F.pad(x, (0, -x.shape[1] % size)).view(-1, size)
         # A step follows a group's extreme, but lowering these rows' own extremes does little for other text's. So the
-        # slope is that of the 4-norm.
+        # gradient is that of the 4-norm.
         smooth = groups.square().square().sum(1).clamp(min=LEAST).sqrt().sum()
         return smooth * ((rounded - x).square().sum() / smooth).detach() * (self.costs.sum() / count)
 
@@ -129,7 +129,7 @@ def _places(rotation: DenseRotation, space: Space, weights: Mapping[Node, tuple[
 
 
 def _pools(places: list[_Place]) -> list[Pool]:
-    """Rounding a weight costs what rounding its input by the same share would. Its rows bear that by their sizes."""
+    """Group rows into pools. A weight's rows split its input's cost among them, in proportion to their energy."""
     alike: dict[Hashable, list[tuple[_Place, Rounder, Tensor, Tensor]]] = defaultdict(list)
     stride = -(-sum(weight.numel for place in places for weight, _ in place.weights) // _FLOATS)
     for place in places:

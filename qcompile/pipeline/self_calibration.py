@@ -1,4 +1,4 @@
-"""Calibration data that a draft of the model writes at 8 bits: its own text, or answers to its encoder's inputs."""
+"""Generate calibration data with an 8-bit draft of the model: free text, or answers to its encoder's inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

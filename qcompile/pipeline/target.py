@@ -77,6 +77,7 @@ def _within(name: str, limits: Limits, program: Program, options: Options) -> Op
 
 
 def _try(target: Format, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
+    """Convert a dry run of `recipe` to the format, which raises if the format cannot hold it."""
     plan = program.copy()
     quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
     for step in PLANNING_PASSES:
