@@ -72,9 +72,9 @@ def generate(
 
         from qcompile.cli.subject import kernel_names, open_subject
         from qcompile.runtime.generate import checked_request
-        from qcompile.runtime.options import Options
+        from qcompile.runtime.options import GenerationOptions
 
-        Options(**options)  # checks them
+        GenerationOptions(**options)  # checks them
         subject = open_subject(model, recipe, run)
         tokenizer = subject.tokenizer()
     ids = torch.tensor([_prompt_ids(tokenizer, prompt, system, raw)], dtype=torch.int64)

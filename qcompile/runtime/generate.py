@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.ir.language import LanguageModel
-from qcompile.runtime.options import Options
+from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, most_likely, processors
 from qcompile.runtime.session import Session
@@ -40,7 +40,7 @@ def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwa
             streamer.end()  # type: ignore[union-attr]
 
 
-def _generate(decoder: Decoder, options: Options, prompt: Prompt, wanted: int) -> Any:
+def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, wanted: int) -> Any:
     total = min(wanted, decoder.limits.context or wanted)
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
@@ -58,9 +58,9 @@ def _generate(decoder: Decoder, options: Options, prompt: Prompt, wanted: int) -
 
 def checked_request(
     limits: LanguageModel, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Options, Prompt, int]:
+) -> tuple[GenerationOptions, Prompt, int]:
     """Check a call, and give its options, prompt and total length. Only a default length may pass the context."""
-    options = Options.resolve(defaults, args, kwargs)
+    options = GenerationOptions.resolve(defaults, args, kwargs)
     prompt = Prompt.of(options, limits)
     start = prompt.ids.shape[1]
     wanted = _total_length(options, start)
@@ -79,7 +79,7 @@ def checked_request(
 
 def _decode(
     decoder: Decoder,
-    options: Options,
+    options: GenerationOptions,
     prompt: Prompt,
     total: int,
     all_scores: list[Tensor] | None,
@@ -143,7 +143,7 @@ def _decode(
     return sequences[:, :end].clone(memory_format=torch.contiguous_format), len(finished) == batch or end < total
 
 
-def _total_length(options: Options, prompt: int) -> int:
+def _total_length(options: GenerationOptions, prompt: int) -> int:
     if options.max_new_tokens is not None or options.max_length is None:
         return prompt + (options.max_new_tokens or _DEFAULT_NEW_TOKENS)
     if options.max_length <= prompt:
@@ -154,7 +154,7 @@ def _total_length(options: Options, prompt: int) -> int:
     return options.max_length
 
 
-def _criteria(options: Options) -> list[Callable[..., Any]]:
+def _criteria(options: GenerationOptions) -> list[Callable[..., Any]]:
     criteria = list(options.stopping_criteria or ())
     if options.stop_strings:
         from transformers import StopStringCriteria

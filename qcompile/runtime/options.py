@@ -38,7 +38,7 @@ _BEAM_SETTINGS: dict[str, tuple[object, ...]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Options:
+class GenerationOptions:
     """Everything that `generate` supports. `None` turns an option off."""
 
     input_ids: Any = None

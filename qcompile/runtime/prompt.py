@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.ir.language import LanguageModel
-from qcompile.runtime.options import Options
+from qcompile.runtime.options import GenerationOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Prompt:
     real: Tensor  # false at padding
 
     @classmethod
-    def of(cls, options: Options, limits: LanguageModel) -> Self:
+    def of(cls, options: GenerationOptions, limits: LanguageModel) -> Self:
         ids = _ids(options)
         real = _real(ids, options)
         if limits.context is not None and ids.shape[1] >= limits.context:
@@ -40,7 +40,7 @@ class Prompt:
         return tokens.to(device), positions.to(device), None if real.all() else real.to(device)
 
 
-def _ids(options: Options) -> Tensor:
+def _ids(options: GenerationOptions) -> Tensor:
     ids = options.input_ids
     if ids is None and options.bos_token_id is not None:
         return torch.tensor([[options.bos_token_id]])
@@ -56,7 +56,7 @@ def _ids(options: Options) -> Tensor:
     return ids.to("cpu", torch.int64)
 
 
-def _real(ids: Tensor, options: Options) -> Tensor:
+def _real(ids: Tensor, options: GenerationOptions) -> Tensor:
     mask, pad = options.attention_mask, options.pad_id
     if mask is None:  # as in transformers, a pad token is padding unless it is also a stop token
         if pad is None or pad in options.stop_ids:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.runtime.options import Options
+from qcompile.runtime.options import GenerationOptions
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 """Maps the tokens so far `[B, L]` and scores `[B, V]` to scores, which it may change in place."""
@@ -41,7 +41,7 @@ class Sampler:
     min_p: float
 
     @classmethod
-    def of(cls, options: Options) -> Self:
+    def of(cls, options: GenerationOptions) -> Self:
         top_p = 1.0 if options.top_p is None else options.top_p
         return cls(options.temperature or 1.0, options.top_k or 0, top_p, options.min_p or 0.0)
 
@@ -83,7 +83,7 @@ class Sampler:
         return ids, weights
 
 
-def processors(options: Options, real: Tensor) -> list[Processor]:
+def processors(options: GenerationOptions, real: Tensor) -> list[Processor]:
     """The logits processors that the options ask for, in transformers' order. `real [B, L]` is false at padding."""
     prompt = real.shape[1]
     shortest = (options.min_length or 0) if options.min_new_tokens is None else prompt + options.min_new_tokens
