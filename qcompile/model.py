@@ -18,7 +18,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.writing import Format
-from qcompile.frontend.own_code.copies import hollow
+from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel, one_graph
@@ -55,7 +55,7 @@ class CompiledModel(nn.Module):
         super().__init__()
         self._assets, self.dtype = assets, stored.dtype
         if isinstance(stored, SplitModel):
-            self._start(OwnCode(stored, assets, machine, None if code is None else hollow(code)), machine)
+            self._start(OwnCode(stored, assets, machine, None if code is None else meta_copy(code)), machine)
         else:
             self._start(stored, machine)
         if self._own and self._engine is None:

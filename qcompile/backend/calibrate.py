@@ -13,7 +13,7 @@ from torch import nn
 from qcompile.backend.settings import Settings
 from qcompile.backend.watch import values_of
 from qcompile.calibration.journal import Journal
-from qcompile.frontend.own_code.copies import copy_around
+from qcompile.frontend.own_code.copies import copy_with
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import Options
@@ -43,14 +43,14 @@ def calibrate(model: nn.Module, settings: Settings, options: Options, device: to
         job.check()
         done, whole = job.quantize_units(Journal())
         report.add(whole)
-        for unit in (unit for unit in done if not unit.is_spare):
+        for unit in (unit for unit in done if not unit.is_fallback):
             run_passes(before := unit.program.copy(), job.start, passes_of(Stage.RESIDUAL))
             settings.layers.keep(before, done[unit], parameters)
 
 
 def _uncompiled_copy(model: nn.Module) -> nn.Module:
     """Copy the modules but no weight. Capture changes a module for a while, and other threads may be calling it."""
-    copy = copy_around(model, lambda _, x: values_of(x) if isinstance(x, nn.Parameter) else x.detach().clone())
+    copy = copy_with(model, lambda _, x: values_of(x) if isinstance(x, nn.Parameter) else x.detach().clone())
     for module in copy.modules():
         if isinstance(module, OptimizedModule):
             module.forward = getattr(module, WRAPPED_MODULE).__call__

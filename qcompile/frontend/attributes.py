@@ -1,5 +1,6 @@
 """Snapshots of a module's attributes, to detect changes and to undo them."""
 
+import hashlib
 import itertools
 import sys
 from collections import deque
@@ -59,7 +60,7 @@ def public_names(model: nn.Module) -> tuple[str, ...]:
 
 
 class Attributes:
-    """A snapshot of everything that some modules or arguments hold. `hold` tells whether it is all unchanged."""
+    """A snapshot of everything that modules or arguments hold. It can tell if that has changed, and undo it."""
 
     def __init__(self, *roots: object) -> None:
         self.leaves: list[Any] = []  # tensors, and whatever else is not looked into
@@ -95,7 +96,7 @@ class Attributes:
         values += (vars(cls).get(name) for cls, name, _ in self._of_classes)
         return values, list(map(version_of, self._versioned))
 
-    def hold(self) -> bool:
+    def unchanged(self) -> bool:
         values, versions = self._now()
         return versions == self._versions and _same(values, self._values)
 
@@ -131,6 +132,11 @@ def settings_of(model: nn.Module) -> str:
             names = (x for x in held.keys() - _BASE_ATTRIBUTES if package != "torch" or not x.startswith("_"))
             found[path] = _described({name: held[name] for name in names}, 0)
     return repr(found)
+
+
+def settings_digest(model: nn.Module) -> str:
+    """A hash of `settings_of`. A part's graph is right only for the settings that it was captured with."""
+    return hashlib.sha256(settings_of(model).encode()).hexdigest()[:16]
 
 
 def _described(value: Any, depth: int) -> str:

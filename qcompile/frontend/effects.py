@@ -66,14 +66,14 @@ def effect_of(
     before, given = Attributes(model), Attributes(named := arguments())
     with torch.random.fork_rng([]), watching(before, given.data) as first:
         outputs = call(named)
-    if not given.hold() or any(x in first.written for x in _storages(given.data)):
+    if not given.unchanged() or any(x in first.written for x in _storages(given.data)):
         return "The model writes to its arguments, which a graph cannot do.", outputs
     if first.saved:
         name = next((name for name, x in model.state_dict().items() if first.saved.keys() & _storages([x])), "tensors")
         return f"The model writes to its own {name} as it runs, which a graph cannot do.", outputs
 
     between, old = Attributes(model), set(_storages(before.data))
-    if before.hold() and old.issuperset(_storages(between.data)):
+    if before.unchanged() and old.issuperset(_storages(between.data)):
         return None, outputs
     settings, named = settings_of(model), arguments()
     try:

@@ -72,6 +72,10 @@ def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     next((place for place in registries_of(module) if last in place), vars(module))[last] = value
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
 def float_type(model: nn.Module) -> torch.dtype:
     """The dtype that most of the parameters have."""
     counts: Counter[torch.dtype] = Counter({torch.float32: 0})

@@ -9,7 +9,7 @@ What a node carries in `meta`:
 | `size` | arithmetic on sizes, until it is saved | its sympy expression |
 | `origin` | captured ops, until they are saved | the module and source line that it came from |
 | `condition`, `is_assumed` | an assertion, until it is saved | its expression, and whether canonicalize drops it |
-| `feeds_router` | the input of a lone weight | whether own code uses its result to choose experts |
+| `feeds_router` | the input of a single weight | whether own code uses its result to choose experts |
 | `table_lengths` | an input of the last part of a model | those of the tables in the other parts |
 """
 

@@ -156,9 +156,8 @@ class Signature:
                 continue
             if (value := given.get(spec.name)) is None:
                 mask = given.get("attention_mask")
-                given[spec.name] = spec.default_for(
-                    first, mask if getattr(mask, "shape", None) == first.shape else None
-                )
+                mask = mask if getattr(mask, "shape", None) == first.shape else None
+                given[spec.name] = spec.default_for(first, mask)
             elif isinstance(spec.default, Positions) and getattr(value, "shape", None) == first[:1].shape:
                 given[spec.name] = value.expand_as(first)
         tensors = []
@@ -194,12 +193,9 @@ class Signature:
         return named | dict(kwargs)
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether tensors of the right ranks have sizes that the graph takes."""
+        """Whether the tensors have shapes that the graph takes."""
         sizes: dict[str, int] = {}
-        pairs = (
-            pair for spec, x in zip(self.inputs, tensors, strict=True) for pair in zip(x.shape, spec.shape, strict=True)
-        )
-        return all(_fits(size, axis, sizes) for size, axis in pairs)
+        return all(_fits(x, spec, sizes) for spec, x in zip(self.inputs, tensors, strict=True))
 
     def checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Refuse inputs of the wrong shape or kind of dtype, and convert the rest to the captured dtypes."""
@@ -210,10 +206,7 @@ class Signature:
                     f"{spec.name!r} has dtype {tensor.dtype}, but the model takes {spec.dtype}, and converting it "
                     "could change the result."
                 )
-            fits = tensor.ndim == len(spec.shape) and all(
-                _fits(size, axis, sizes) for size, axis in zip(tensor.shape, spec.shape, strict=True)
-            )
-            if not fits:
+            if not _fits(tensor, spec, sizes):
                 expected = ", ".join(_describe(axis, sizes) for axis in spec.shape)
                 shape = list(tensor.shape)
                 raise NotCapturedError(f"{spec.name!r} has shape {shape}, but the model takes [{expected}].")
@@ -229,11 +222,16 @@ def _converts(tensor: Tensor, spec: Input) -> bool:
     return not spec.is_exact and (spec.dtype == torch.int64 or torch.equal(tensor.to(spec.dtype).long(), tensor.long()))
 
 
-def _fits(size: int, axis: int | Axis, sizes: dict[str, int]) -> bool:
-    if isinstance(axis, int):
-        return size == axis
-    in_range = size >= axis.low and (axis.high is None or size <= axis.high)
-    return in_range and sizes.setdefault(axis.name, size) == size
+def _fits(tensor: Tensor, spec: Input, sizes: dict[str, int]) -> bool:
+    """Whether the tensor has the input's shape. `sizes` gathers the named axes' sizes, which all inputs must share."""
+
+    def fits(size: int, axis: int | Axis) -> bool:
+        if isinstance(axis, int):
+            return size == axis
+        in_range = size >= axis.low and (axis.high is None or size <= axis.high)
+        return in_range and sizes.setdefault(axis.name, size) == size
+
+    return tensor.ndim == len(spec.shape) and all(map(fits, tensor.shape, spec.shape))
 
 
 def _describe(axis: int | Axis, sizes: dict[str, int]) -> str:

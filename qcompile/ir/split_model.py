@@ -1,4 +1,4 @@
-"""A model that keeps its own code: the programs that stand in for its modules and its weights.
+"""`SplitModel`: the quantized form of a model that keeps its own code, as programs for its submodules and weights.
 
 Each quantized layer rotates, scales and permutes its own input, so it is right wherever that code calls it.
 """
@@ -24,24 +24,26 @@ ATTENTIONS = ("eager", "sdpa")  # any other name may stand for code on a hub
 
 @dataclass(frozen=True, eq=False)
 class WeightUse:
-    """One use of a parameter, as a program: a product with rows, one with rows and their experts, or a lookup."""
+    """A program for one way in which the own code uses a quantized parameter: as a linear, as experts or as a table."""
 
     names: tuple[str, ...]  # the parameter's
     program: Program
     is_transposed: bool = False  # its matrices are `[inputs, outputs]`
-    is_spare: bool = False  # a part runs it, so it is needed only for a call that the part does not take
+    is_fallback: bool = False  # it is inside a part, so it is needed only for a call that the part's graph refuses
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The model's class. Only one of transformers' own can be built again, from the config."""
+    """The original model's class. Only a class of transformers can be built again, from the saved config."""
 
     name: str
-    attention: str | None = None  # "eager" or "sdpa", for such a class
+    attention: str | None = None  # "eager" or "sdpa" if it can be built again, and otherwise `None`
 
 
 @dataclass(frozen=True, eq=False)
 class SplitModel:
+    """All that replaces the original's weights. A *part* is a submodule that was captured as a graph."""
+
     origin: Origin
     parts: Mapping[str, Program]  # by module. With `ROOT` among them, the whole forward pass is one graph
     weight_uses: Sequence[WeightUse]
@@ -49,7 +51,7 @@ class SplitModel:
     dtype: torch.dtype
     language_model: LanguageModel | None = None
     report: Report = field(default_factory=Report)
-    settings: Mapping[str, str] = field(default_factory=dict)  # by part, a digest of its module's at capture
+    settings: Mapping[str, str] = field(default_factory=dict)  # by part, a hash of its module's settings at capture
 
     @property
     def programs(self) -> list[Program]:
@@ -63,16 +65,12 @@ class SplitModel:
                 found.setdefault(constant, name)
         return found
 
-    def matrices_beside_the_graph(self) -> list[str]:
-        """Those that the graph of the whole model does not read, such as a tower's. Tied ones are listed once."""
-        tied: dict[Constant, tuple[str, ...]] = {}
-        for name, constant in self.floats.items():
-            if len(constant.type.shape) > 1 and name.endswith("weight"):
-                tied[constant] = (*tied.get(constant, ()), name)
+    def matrices_outside_graph(self) -> list[str]:
+        """Name the matrices that the whole graph does not read, such as a vision tower's. Tied ones are named once."""
+        floats = {name: x for name, x in self.floats.items() if len(x.type.shape) > 1 and name.endswith("weight")}
+        matrices = [*names_of(floats).values(), *(use.names for use in self.weight_uses)]
         read = {node.meta["name"] for node in self.parts[ROOT].graph.nodes if is_constant(node)}
-        return sorted(
-            {names[0] for names in (*tied.values(), *(x.names for x in self.weight_uses)) if read.isdisjoint(names)}
-        )
+        return sorted({names[0] for names in matrices if read.isdisjoint(names)})
 
     def with_constants(self, new: Callable[[Constant], Constant]) -> Self:
         return replace(
@@ -81,6 +79,14 @@ class SplitModel:
             weight_uses=[replace(use, program=with_constants(use.program, new)) for use in self.weight_uses],
             floats={name: new(constant) for name, constant in self.floats.items()},
         )
+
+
+def names_of(constants: Mapping[str, Constant]) -> dict[Constant, tuple[str, ...]]:
+    """Each constant's names. Tied parameters have several."""
+    found: dict[Constant, tuple[str, ...]] = {}
+    for name, constant in constants.items():
+        found[constant] = (*found.get(constant, ()), name)
+    return found
 
 
 def with_constants(program: Program, new: Callable[[Constant], Constant]) -> Program:
@@ -107,7 +113,7 @@ def one_graph(stored: Program | SplitModel, format: str) -> Iterator[Program]:
     if ROOT not in stored.parts:
         raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
     report, why = copy.deepcopy(stored.report), "only the model's own code runs them, and an export holds its graph"
-    if lost := stored.matrices_beside_the_graph():
+    if lost := stored.matrices_outside_graph():
         report.skip(some("tensor", lost), f"left out: {why}")
     yield replace(stored.parts[ROOT], report=report)
     if lost:

@@ -17,15 +17,15 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileWarning
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
+from qcompile.frontend.attributes import settings_digest
 from qcompile.frontend.capture import is_language_model, language_example, limits_of
-from qcompile.frontend.own_code.copies import hollow, origin_of, placement_for
-from qcompile.frontend.own_code.parts import settings_digest
-from qcompile.frontend.own_code.pieces import names_of, spare_units
+from qcompile.frontend.own_code.copies import meta_copy, origin_of, placement_for
+from qcompile.frontend.own_code.splitting import fallback_units
 from qcompile.frontend.own_code.units import Unit, example_of, weight_uses_of
 from qcompile.frontend.state import float_type
 from qcompile.ir.nodes import layer_name, layers_of
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import ROOT, SplitModel
+from qcompile.ir.split_model import ROOT, SplitModel, names_of
 from qcompile.ir.weights import check_weight, check_weights, matrices_of
 from qcompile.model import CompiledModel
 from qcompile.passes.order import Example, check_canonical
@@ -56,8 +56,8 @@ class Job:
         if found.captured:
             request = replace(request, assets=with_unused(request.assets, model, found.captured))
         else:
-            self.units += spare_units(self.units, request.constants, self._dtype)
-            self._origin, self._template = origin_of(model, request.assets.config, self._dtype), hollow(model)
+            self.units += fallback_units(self.units, request.constants, self._dtype)
+            self._origin, self._template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
         self.request = request
         has_cache = any(program.signature.language_model for program in self.programs)
         self.options = self._options(has_cache)
@@ -177,7 +177,7 @@ class Job:
             return done[self.units[0]]
         model, constants, options = self.request.model, self.request.constants, self.options
         parts = {unit.module: done[unit] for unit in self.units if unit.module is not None}
-        _merge(report, [(unit, done[unit].report) for unit in self.units if not unit.is_spare], recipe)
+        _merge(report, [(unit, done[unit].report) for unit in self.units if not unit.is_fallback], recipe)
         if ROOT not in parts and options.schemes and None in (options.method, options.rotations, options.act_order):
             report.choices.append(Choice("the starting recipe", True, "not measured, since there is no one graph"))
         uses = weight_uses_of(done, names_of(constants))

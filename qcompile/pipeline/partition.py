@@ -1,4 +1,4 @@
-"""Get a request's programs from the frontend: one graph where that will do, and otherwise the model's pieces."""
+"""Get a request's programs from the frontend: one graph where that will do, and otherwise several units."""
 
 import warnings
 from contextlib import suppress
@@ -11,8 +11,8 @@ from torch import nn
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.frontend.capture import Captured, CaptureError, is_language_model
 from qcompile.frontend.example import capture
-from qcompile.frontend.own_code.copies import hollow
-from qcompile.frontend.own_code.pieces import units_beside, units_within
+from qcompile.frontend.own_code.copies import meta_copy
+from qcompile.frontend.own_code.splitting import split_into_units, units_outside_graph
 from qcompile.frontend.own_code.units import Unit
 from qcompile.frontend.state import use_constants
 from qcompile.ir.program import Program
@@ -39,7 +39,7 @@ class Partition:
 
 def partition(request: Request) -> Partition:
     if _is_stateful(request):
-        return _in_pieces(request)
+        return _split(request)
     with progress("Capturing the graph"):
         try:
             captured = capture(request.model, request.call)
@@ -47,11 +47,11 @@ def partition(request: Request) -> Partition:
             failure = error
         else:
             return _beside_own_code(request, captured) if _keeps_code(request, captured) else _whole(request, captured)
-    return _in_pieces(request, failure)
+    return _split(request, failure)
 
 
 def _root(request: Request, captured: Captured) -> Unit:
-    """The unit of the whole graph. A language model gets its example later, so that a dry run reads no matrix."""
+    """Make the whole graph's unit. A language model gets its example later, so that a dry run reads no matrix."""
     make_canonical(program := captured.program.copy())
     return Unit(program, Example(captured.inputs, captured.outputs) if request.call else None, ROOT)
 
@@ -64,18 +64,18 @@ def _whole(request: Request, captured: Captured) -> Partition:
 
 
 def _beside_own_code(request: Request, captured: Captured) -> Partition:
-    """The model is one graph, and its own code serves the calls that the graph does not."""
+    """Keep the whole graph, and the model's own code for the calls that the graph does not serve."""
     report = Report()
     for gap in _gaps(request, captured):
         report.skip(f"the graph, for {gap}", "the model's own code serves that, on the same weights")
     use_constants(captured.program, request.constants)
     used, sample = set(captured.program.constants()), next(iter(request.with_more_than_text), None)
-    others = units_beside(request.model, sample, request.constants, used, report)
+    others = units_outside_graph(request.model, sample, request.constants, used, report)
     return Partition([_root(request, captured), *others], report=report)
 
 
-def _in_pieces(request: Request, error: CaptureError | None = None) -> Partition:
-    """The model is not one graph. `error` is why capture failed, if it was tried."""
+def _split(request: Request, error: CaptureError | None = None) -> Partition:
+    """Split a model that is not one graph. `error` is why capture failed, if it was tried."""
     report, why = Report(), str(error).rstrip(".") if error else _STATEFUL
     if request.layers_only:
         report.skip("calibrating the model as a whole", why)
@@ -87,7 +87,7 @@ def _in_pieces(request: Request, error: CaptureError | None = None) -> Partition
         report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
     sample, failed = next(iter(request.with_more_than_text), None), error.modules if error else ()
     with progress("Capturing the graph"):
-        units = units_within(request.model, request.call, sample, request.constants, failed, report)
+        units = split_into_units(request.model, request.call, sample, request.constants, failed, report)
     if error and not request.layers_only:
         message = f"The model runs its own code, which is slower than one graph: {error} The report has the rest."
         warnings.warn(message, QCompileWarning, stacklevel=5)
@@ -109,7 +109,7 @@ def _keeps_code(request: Request, captured: Captured) -> bool:
         return False
     with suppress(QCompileError):  # then the calls in the gaps are refused, as the report says
         _refuse_torchscript(request.model, None)
-        hollow(request.model)
+        meta_copy(request.model)
         return True
     return False
 

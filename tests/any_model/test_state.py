@@ -13,7 +13,7 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError, Scheme
-from qcompile.frontend.own_code.reach import outside_value
+from qcompile.frontend.own_code.outside_values import outside_value
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model runs its own code", "error:Running without")
 FINE = Scheme(8, 16)

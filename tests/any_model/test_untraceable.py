@@ -255,7 +255,27 @@ def test_a_loop_over_experts_with_a_router_and_a_head(dtype):
     assert agrees(result, model, ids, within=0.05) and result(ids).dtype == dtype
 
 
-@pytest.mark.parametrize("settings", [{"learn": "scales", "calibration": [torch.ones(9, 32)] * 2}, {"target": "gptq"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"learn": "scales", "calibration": [torch.ones(9, 32)] * 2}, {"target": "gptq"}, {"extra_passes": [print]}],
+)
 def test_what_needs_one_graph_is_refused(settings):
-    with pytest.raises(QCompileError, match=r"needs the whole model as one graph.*test_untraceable\.py"):
+    message = rf"{next(iter(settings))} needs the whole model as one graph.*test_untraceable\.py"
+    with pytest.raises(QCompileError, match=message):
         compiled(Branching(), torch.ones(2, 32), **settings)
+
+
+def test_an_edit_within_the_own_code_is_not_lost_in_a_copy_or_a_move():
+    model, x = randomize(Branching()), torch.randn(4, 32) + 1
+    result = compiled(model, x)
+    result.note = "mine"
+    assert result.high.out_features == 16 and agrees(result, model, x)  # reading and running are no edits
+    twin = copy.deepcopy(result)
+    assert twin.note == "mine"
+
+    result.high.bias = model.high.bias = None
+    for action in (copy.deepcopy, lambda q: q.to("meta")):
+        with pytest.raises(QCompileError, match=r"a copy or a move would lose that\. Copy or move the model first"):
+            action(result)
+    assert result.device.type == "cpu" and agrees(result, model, x)
+    assert twin.high.bias is not None and result.half()(x.half()).dtype == torch.float16

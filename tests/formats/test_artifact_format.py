@@ -88,7 +88,7 @@ def test_a_report_with_every_field():
 
 def test_an_assembly_with_every_field(tmp_path):
     model = load(ASSEMBLY)[0]
-    uses = [replace(model.weight_uses[0], is_transposed=True, is_spare=True)]
+    uses = [replace(model.weight_uses[0], is_transposed=True, is_fallback=True)]
     changes = {"origin": Origin("A", "sdpa"), "language_model": LanguageModel(5, None), "settings": {"first": "ab"}}
     save(replace(model, weight_uses=uses, **changes), Assets(), tmp_path)
     data = json.loads((tmp_path / "assembly.json").read_text())

@@ -52,7 +52,7 @@ def encode_split_model(split_model: SplitModel, numbers: Mapping[Constant, int])
             for name, x in split_model.parts.items()
         ],
         [
-            WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_spare)
+            WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_fallback)
             for x in split_model.weight_uses
         ],
         [FloatRecord(name, numbers[constant]) for name, constant in split_model.floats.items()],

@@ -1,4 +1,4 @@
-"""Copies of a model's code, around other tensors. The caller's model is never changed."""
+"""Copy a model's modules with other tensors in them, or build them again. The caller's model is never changed."""
 
 import copy
 import pickle
@@ -22,8 +22,8 @@ from qcompile.system.transformers_private import attention_of, from_config, set_
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
-def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
-    """Each parameter and buffer is replaced, wherever the model holds it."""
+def copy_with(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """Deep-copy a model, with `tensor_for(name, tensor)` wherever it holds a parameter or a buffer."""
     old, new = tensors_of(model), dict[str, Tensor]()
     for name, tensor in old.items():
         value = tensor_for(name, tensor)
@@ -54,7 +54,7 @@ def copy_around(model: nn.Module, tensor_for: Callable[[str, Tensor], Tensor]) -
 
 
 def _is_handle(value: object) -> bool:
-    """Whether it stands for something outside, as an open file does, so that copies can only share it."""
+    """Whether a value cannot be copied and must be shared, as an open file must."""
     if callable(value) or hasattr(value, "__deepcopy__") or isinstance(value, GeneratorType):
         return False
     try:
@@ -65,7 +65,7 @@ def _is_handle(value: object) -> bool:
 
 
 def _rebind_functions(holder: Any, copies: Mapping[int, Any]) -> None:
-    """`deepcopy` shares functions, so one that closes over the model would go on calling the original."""
+    """Point the closures and defaults of functions at the `copies`. After `deepcopy` they still hold the original."""
     for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
         if isinstance(value, dict | list):
             _rebind_functions(value, copies)
@@ -78,14 +78,14 @@ def _rebind_functions(holder: Any, copies: Mapping[int, Any]) -> None:
             rebound.__kwdefaults__, rebound.__dict__ = value.__kwdefaults__, value.__dict__
 
 
-def hollow(model: nn.Module) -> nn.Module:
-    """A copy that holds no memory."""
-    return copy_around(model, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+def meta_copy(model: nn.Module) -> nn.Module:
+    """Copy a model with its parameters and buffers on the meta device. The result serves as a `template`."""
+    return copy_with(model, lambda _, x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
 
 
-def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placement) -> nn.Module:
-    """A copy that runs on `tensors`."""
-    result = copy_around(template, lambda name, _: tensors[name])
+def filled_copy(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placement) -> nn.Module:
+    """Copy a template, and put `tensors` into the copy by name."""
+    result = copy_with(template, lambda name, _: tensors[name])
     for name, own in attribute_tensors(result).items():
         if name not in tensors and own.is_meta:
             raise QCompileError(f"The model's {name} is on the meta device, and was not saved. Give a real instance.")
@@ -96,31 +96,31 @@ def filled(template: nn.Module, tensors: Mapping[str, Tensor], placement: Placem
 
 
 @contextmanager
-def as_written() -> Iterator[None]:
-    """How a copy is run. Dynamo stays out of it, so that `torch.cond` is a plain branch."""
+def eager_mode() -> Iterator[None]:
+    """Run a copy with no gradients, outside inference mode, and with no Dynamo, so `torch.cond` is a plain branch."""
     with torch.inference_mode(False), torch.no_grad(), without_dynamo():
         yield
 
 
 def placement_for(origin: Origin, dtype: torch.dtype, device: torch.device) -> Placement:
-    """transformers' own code runs in any dtype, and so in float32 on a CPU. Other code may name its own."""
+    """Choose a copy's dtypes: float32 on a CPU for transformers' code, and unchanged for code that may name its own."""
     if origin.attention and device.type == "cpu":
         return Placement(device, (torch.float16, torch.bfloat16, dtype))
     return Placement(device, ())
 
 
 def origin_of(model: Any, find_config: Callable[[], Any], dtype: torch.dtype) -> Origin:
-    """A model can be built again only if it is just what its class makes of its config."""
+    """Record the model's class, and whether its config alone builds the same modules again."""
     name, attention = type(model).__name__, attention_of(model)
     if type(model).__module__.startswith("transformers.") and model_class(name) is type(model):
         origin = Origin(name, attention if attention in ATTENTIONS else "eager")
         with suppress(QCompileError):  # then `load` asks for an instance
-            if _outline(rebuilt(origin, find_config(), dtype)) == _outline(model):
+            if _structure(rebuilt(origin, find_config(), dtype)) == _structure(model):
                 return origin
     return Origin(name)
 
 
-def _outline(model: nn.Module) -> object:
+def _structure(model: nn.Module) -> object:
     modules = [(name, type(x), _is_patched(x)) for name, x in model.named_modules(remove_duplicate=False)]
     return modules, {name: x.shape for name, x in tensors_of(model).items()}
 
@@ -132,7 +132,7 @@ def _is_patched(module: nn.Module) -> bool:
 
 
 def rebuilt(origin: Origin, config: Any, dtype: torch.dtype) -> nn.Module:
-    """One of transformers' own models, with no weights. Only the installed library's code is run."""
+    """Build a model of transformers from its config, with no weights. Only the installed library's code is run."""
     if (cls := model_class(origin.name)) is None or config is None:
         raise QCompileError(f"This transformers has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
     try:

@@ -1,8 +1,9 @@
-"""Quantize each unit as the model's own code comes to it, so that it sees what the quantized ones before it give."""
+"""Quantize each unit when the model's own code gets to it, on the outputs of the quantized units before it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,14 @@ from qcompile.calibration.batch import Batch
 from qcompile.errors import QCompileError
 from qcompile.frontend.capture import named_arguments, on_example
 from qcompile.frontend.example import Call
-from qcompile.frontend.own_code.copies import as_written, copy_around
-from qcompile.frontend.own_code.pieces import names_of
-from qcompile.frontend.own_code.survey import InFloat, copied, running_on
+from qcompile.frontend.own_code.copies import copy_with, eager_mode
+from qcompile.frontend.own_code.proxy import WeightOps
 from qcompile.frontend.own_code.units import Unit, WeightUses, weight_uses_of
+from qcompile.frontend.own_code.usage import copied, copy_with_proxies
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.program import Constant, Program
+from qcompile.ir.split_model import names_of
 from qcompile.pipeline.own_code.lockstep import can_pause, in_lockstep, pause
 
 
@@ -36,7 +38,7 @@ def calibrate(
     done: Mapping[Unit, Program],
     quantize: Callable[[Unit, list[Batch]], Program],
 ) -> None:
-    """Run a copy of the model on `calls`, and `quantize` each unit that they reach and that is not yet `done`."""
+    """Run a copy of the model on `calls`, and `quantize` each unit that they run and that is not yet `done`."""
     units, tied = [unit for unit in units if unit not in done], names_of(constants)
     weight_uses = weight_uses_of(done, tied)
     place = {name: index for index, name in enumerate(constants)}
@@ -44,30 +46,31 @@ def calibrate(
     left = {unit: min(map(place.__getitem__, names[unit]), default=0) for unit in units if unit.is_calibrated}
     gathered: dict[Unit, list[Batch]] = {}  # inputs that wait for the next pause
     load = functools.lru_cache(2)(lambda constant: placement(constant.load()))
-    lone = {unit.weight: unit for unit in left if unit.weight}
+    by_weight = {unit.weight: unit for unit in left if unit.weight}
 
-    def reach(unit: Unit, value: Any) -> None:
+    def collect(unit: Unit, value: Any) -> None:
         """Pause at a unit's input, or keep the input for later: experts run in turn, and cannot wait for each other."""
         if can_pause() and not (isinstance(value, _Rows) and value.expert is not None):
             pause(unit, value)
         else:
             gathered.setdefault(unit, []).append(_batch(unit, value, None))
 
-    def arrive(weight: Constant, is_transposed: bool, rows: _Rows) -> None:
-        if (unit := lone.get(weight)) and unit in left and is_transposed == _is_transposed(unit) and rows.x.numel():
-            reach(unit, rows)
+    def on_product(weight: Constant, is_transposed: bool, rows: _Rows) -> None:
+        unit = by_weight.get(weight)
+        if unit and unit in left and is_transposed == _is_transposed(unit) and rows.x.numel():
+            collect(unit, rows)
 
-    def enter(unit: Unit, _: nn.Module, args: Any, kwargs: Any) -> None:
+    def on_part(unit: Unit, _: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = None
         with suppress(QCompileError):  # a call that the part does not take
             inputs = unit.program.signature.bind(args, kwargs) if unit in left else None
         if inputs:
-            reach(unit, inputs)
+            collect(unit, inputs)
 
     owned = {constants[name] for unit in units for name in names[unit]}
-    uses = {x: _Calibrating(x, load, arrive, weight_uses, placement) for x in owned if len(x.type.shape) in (2, 3)}
-    with as_written():
-        model = running_on(template, constants, uses, placement)
+    ops = {x: _Calibrating(x, load, on_product, weight_uses, placement) for x in owned if len(x.type.shape) in (2, 3)}
+    with eager_mode():
+        model = copy_with_proxies(template, constants, ops, placement)
 
     def forward(own: nn.Module, call: Call) -> None:
         args, kwargs = [placement(x) for x in call.args], {name: placement(x) for name, x in call.kwargs.items()}
@@ -77,11 +80,11 @@ def calibrate(
 
     def run_batch(call: Call) -> None:
         """Run one batch on modules of its own, since code may keep a value on a module from one line to the next."""
-        own = copy_around(model, lambda _, x: x)
+        own = copy_with(model, lambda _, x: x)
         for unit in (unit for unit in left if unit.module):
-            hook = functools.partial(enter, unit)
+            hook = functools.partial(on_part, unit)
             own.get_submodule(unit.module or "").register_forward_pre_hook(hook, with_kwargs=True)
-        with as_written():  # which each thread sets for itself
+        with eager_mode():  # which each thread sets for itself
             forward(own, call)
 
     def finish(unit: Unit, batches: list[Batch]) -> None:
@@ -94,7 +97,7 @@ def calibrate(
 
     masks = [_mask(call) for call in calls]
     runs = in_lockstep([functools.partial(run_batch, call) for call in calls], left.__getitem__)
-    with as_written(), closing(runs) as pauses:  # type: ignore[type-var]
+    with eager_mode(), closing(runs) as pauses:  # type: ignore[type-var]
         forward(model, calls[0])  # so that what the code does only once, as to its weights, is not done for each batch
         gathered.clear()
         for unit, values in pauses:
@@ -131,25 +134,24 @@ def _batch(unit: Unit, value: Any, mask: Tensor | None) -> Batch:
     return Batch([rows, indices][: len(unit.program.inputs)])
 
 
-class _Calibrating(InFloat):
-    """A weight during calibration. It reports its inputs, and multiplies in float until it has been quantized."""
+@dataclass(eq=False)
+class _Calibrating(WeightOps):
+    """Reports a weight's inputs during calibration, and multiplies in float until the weight has been quantized."""
 
-    def __init__(
-        self,
-        weight: Constant,
-        load: Callable[[Constant], Tensor],
-        arrive: Callable[[Constant, bool, _Rows], None],
-        weight_uses: WeightUses,
-        placement: Placement,
-    ) -> None:
-        super().__init__(lambda: load(weight))
-        self._weight, self._arrive, self._weight_uses, self._device = weight, arrive, weight_uses, placement.device
+    weight: Constant
+    load: Callable[[Constant], Tensor]
+    on_product: Callable[[Constant, bool, _Rows], None]
+    quantized: WeightUses  # which grows as calibration goes on
+    placement: Placement
+
+    def dense(self, op: object = None) -> Tensor:
+        return self.load(self.weight)
 
     def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
-        self._arrive(self._weight, is_transposed, _Rows(x, expert))
-        if (use := self._weight_uses.get((self._weight, False))) is None or use.is_transposed != is_transposed:
+        self.on_product(self.weight, is_transposed, _Rows(x, expert))
+        if (use := self.quantized.get((self.weight, False))) is None or use.is_transposed != is_transposed:
             return super().product(x, is_transposed, expert)
         rows = x.reshape(-1, x.shape[-1])
         chosen = [] if expert is None else [torch.full((len(rows),), expert)]
-        (y,) = run(use.program, [rows, *chosen], self._device)
+        (y,) = run(use.program, [rows, *chosen], self.placement.device)
         return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)

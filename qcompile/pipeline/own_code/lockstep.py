@@ -39,13 +39,13 @@ class _Run(threading.Thread):
 
 
 def can_pause() -> bool:
-    """Not inside `torch.cond` and its like, whose settings are the whole process's and must be undone in order."""
+    """Whether this thread is outside `torch.cond` and its like, whose global settings must be undone in order."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return not any(name.startswith(HIGHER_ORDER_PACKAGE) for name in modules)
 
 
 def pause(place: Hashable, value: object) -> None:
-    """Called from the model's code: wait at `place` with `value`, until the caller has seen it."""
+    """Wait at `place` until `in_lockstep` has yielded `value`. This is called from within the model's code."""
     if isinstance(run := threading.current_thread(), _Run):
         if not run.is_stopped:
             run.waiting = place, value
@@ -58,7 +58,7 @@ def pause(place: Hashable, value: object) -> None:
 def in_lockstep(
     bodies: Sequence[Callable[[], object]], order: Callable[[Any], int]
 ) -> Iterator[tuple[Any, dict[int, Any]]]:
-    """Each place where runs wait, with their values by run. Where branches part them, the least in `order` is next."""
+    """Run `bodies`, and yield each place where some pause, with their values. The least place in `order` goes first."""
     turn = threading.Semaphore(0)
     runs = [_Run(body, turn) for body in bodies]
 

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.formats.assets import Assets
-from qcompile.frontend.attributes import PLAIN, Attributes
+from qcompile.frontend.attributes import PLAIN, Attributes, settings_digest
 from qcompile.frontend.nested import clear_padding
-from qcompile.frontend.own_code.copies import as_written, filled, placement_for, rebuilt
+from qcompile.frontend.own_code.copies import eager_mode, filled_copy, placement_for, rebuilt
 from qcompile.frontend.own_code.proxy import ProxyWeight
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.interpreter import Placement
-from qcompile.ir.split_model import ROOT, SplitModel
+from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Slowdowns
-from qcompile.runtime.own_code.layers import PackedOps, Part
+from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.system.torch_private import version_of
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
@@ -32,7 +32,7 @@ class OwnCode:
     """Binds a split model's programs, and builds the copy of the code around them when it is first needed.
 
     Args:
-        template: the code, with no weights. Without one, a model of transformers is built again from its config.
+        template: the original with no weights. Without one, a model of transformers is built again from its config.
     """
 
     def __init__(self, stored: SplitModel, assets: Assets, machine: Machine, template: nn.Module | None) -> None:
@@ -45,24 +45,24 @@ class OwnCode:
             )
         self._placement = placement_for(stored.origin, stored.dtype, machine.device)
         self._repacked: Repacked = WeakKeyDictionary()
-        needed = [index for index, use in enumerate(stored.weight_uses) if not use.is_spare]
-        programs = [*stored.parts.values(), *(stored.weight_uses[index].program for index in needed)]
-        bound, held = bind_all(programs, machine, self._repacked)
+        needed = [use.program for use in stored.weight_uses if not use.is_fallback]
+        bound, held = bind_all([*stored.parts.values(), *needed], machine, self._repacked)
         self.stored = stored.with_constants(held)
         self.parts = dict(zip(stored.parts, bound, strict=False))
-        self._layers = dict(zip(needed, bound[len(stored.parts) :], strict=True))
+        uses = (use for use in self.stored.weight_uses if not use.is_fallback)
+        self._layers = dict(zip(uses, bound[len(stored.parts) :], strict=True))
         self.slowed = Slowdowns()
-        self._assigned: dict[str, Any] = {}  # by the caller, to the model itself
+        self._assigned: dict[str, Any] = {}  # the attributes that the caller has set on the model itself
         self._overrides_graph = False  # one of those is a value that the graph has fixed
-        self._watch: Attributes | None = None  # of the copy, from when the caller first gets an object within it
-        self._is_edited = False  # by the caller, within the model
+        self._watch: Attributes | None = None  # a snapshot of the copy, once the caller has got an object out of it
+        self._is_edited = False  # whether the caller has changed a submodule or another object within it
 
     @property
     def bound(self) -> list[Bound]:
         return [*self._layers.values(), *self.parts.values()]
 
     def copy(self, machine: Machine) -> "OwnCode":
-        """Start again from the template on `machine`, with the attributes that the caller has set."""
+        """Make a new copy on `machine`. It keeps the attributes that the caller has set, and refuses deeper edits."""
         if self._was_edited():
             raise QCompileError(
                 "Something within this model has been changed, and a copy or a move would lose that. Copy or move "
@@ -77,17 +77,18 @@ class OwnCode:
         twin._overrides_graph = self._overrides_graph
         return twin
 
-    def _layer(self, index: int) -> Bound:
-        """Return a weight use's kernels. The spare ones are bound together, when the first is needed."""
-        if index not in self._layers:
-            spare = {i: use.program for i, use in enumerate(self.stored.weight_uses) if i not in self._layers}
-            self._layers |= zip(spare, bind_all(list(spare.values()), self._machine, self._repacked)[0], strict=True)
-        return self._layers[index]
+    def _layer(self, use: WeightUse) -> Bound:
+        """Return a weight use's kernels. The fallbacks are bound together, when the first is needed."""
+        if use not in self._layers:
+            rest = [x for x in self.stored.weight_uses if x not in self._layers]
+            bound, _ = bind_all([x.program for x in rest], self._machine, self._repacked)
+            self._layers |= zip(rest, bound, strict=True)
+        return self._layers[use]
 
     @functools.cached_property
-    @as_written()
+    @eager_mode()
     def model(self) -> Any:
-        """The copy of the code."""
+        """The copy of the model, with proxies for its quantized weights and graphs for its parts."""
         stored, placement = self.stored, self._placement
         if (template := self.template) is None:
             if not stored.origin.attention:
@@ -95,29 +96,30 @@ class OwnCode:
             template = rebuilt(stored.origin, self._assets.config(), stored.dtype)
         copies = {x: placement(x.stored()) for x in stored.floats.values()}  # the code may write to them
         tensors = {name: copies[constant] for name, constant in stored.floats.items()}
-        uses: dict[tuple[str, ...], PackedOps] = {}
-        for index, use in enumerate(stored.weight_uses):
-            uses.setdefault(use.names, PackedOps(self.slowed.warn)).add(use, functools.partial(self._layer, index))
-        for names, packed in uses.items():
-            tensors |= dict.fromkeys(
-                names, ProxyWeight(packed, packed.shape, placement.dtype(packed.dtype), placement.device)
-            )
+        uses: dict[tuple[str, ...], list[WeightUse]] = {}
+        for use in stored.weight_uses:
+            uses.setdefault(use.names, []).append(use)
+        for names, group in uses.items():
+            ops = PackedOps(group, self._layer, self.slowed)
+            tensors |= dict.fromkeys(names, ProxyWeight(ops, ops.shape, placement.dtype(ops.dtype), placement.device))
         _require_same(template, tensors, stored)
-        model = filled(template, tensors, placement)
+        model = filled_copy(template, tensors, placement)
         if placement.dtype(stored.dtype) != stored.dtype:
             for inner in (x for x in model.modules() if x is not model and hasattr(x, "main_input_name")):
                 inner.register_forward_pre_hook(functools.partial(_widened, placement), with_kwargs=True)
-        for name, bound in self.parts.items():
-            if name != ROOT:
-                part = Part(name, bound, placement, self.slowed)
-                part.install(model.get_submodule(name), stored.settings.get(name))
+        for name in (name for name in self.parts if name != ROOT):
+            module = model.get_submodule(name)
+            if stored.settings.get(name) in (None, settings_digest(module)):
+                PartForward(name, self.parts[name], placement, self.slowed).install(module)
+            else:
+                self.slowed[f"the graph of {name}"] = "this instance has other settings than the one that was compiled"
         clear_padding(model)
         for name, value in self._assigned.items():
             setattr(model, name, value)
         return model
 
     def get(self, name: str) -> Any:
-        """Read an attribute of the copy. Through an object, the caller may change the model, so it is then watched."""
+        """Read an attribute of the copy. An object lets the caller edit the model, so giving one out starts a watch."""
         value = getattr(self.model, name)
         if not (isinstance(value, PLAIN) or self._watch or self._is_edited):
             self._watch = Attributes(self.model)
@@ -138,13 +140,13 @@ class OwnCode:
         return ROOT in self.parts and not (self._is_edited or self._overrides_graph)
 
     def _was_edited(self) -> bool:
-        if self._watch and not self._watch.hold():
+        if self._watch and not self._watch.unchanged():
             self._is_edited, self._watch = True, None
         return self._is_edited
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        """What changes in the block is no edit of the caller's."""
+        """Do not count the changes made in the block as the caller's edits."""
         self._was_edited()
         try:
             yield
@@ -186,7 +188,7 @@ class OwnCode:
     @contextmanager
     def _running(self, failure: str) -> Iterator[None]:
         try:
-            with self._unwatched(), as_written(), torch.autocast(self._machine.device.type, enabled=False):
+            with self._unwatched(), eager_mode(), torch.autocast(self._machine.device.type, enabled=False):
                 yield
         except torch.OutOfMemoryError:
             raise
@@ -213,7 +215,7 @@ class OwnCode:
                 with torch.inference_mode(x.is_inference()):
                     x.detach().copy_(own)
         for (given, own), state in zip(copied, before, strict=True):
-            if not state.hold():
+            if not state.unchanged():
                 given.clear()
                 (given.update if isinstance(given, dict) else given.extend)(own)
         return result
@@ -227,7 +229,7 @@ def _widened(placement: Placement, _: nn.Module, args: Any, kwargs: Any) -> Any:
 def _mapped(value: Any, function: Callable[[Tensor], Tensor], copied: list[tuple[Any, Any]]) -> Any:
     """Apply `function` to the tensors in plain containers and in transformers' outputs, but not in a cache.
 
-    A container is copied only if something in it changes. Each list or dict that is goes into `copied`, with its copy.
+    A container is copied only if something in it changes. Each copied list or dict goes into `copied`, with its copy.
     """
     if isinstance(value, Tensor):
         return function(value)

@@ -1,6 +1,7 @@
-"""Whether a module's code can reach a value that may change unseen: one that is neither an argument nor an attribute.
+"""Find the values that a module's code can read besides its arguments and attributes, such as globals and closures.
 
-The code is read, not run, and all that is not known to be fixed counts. That of torch and transformers is trusted.
+They could change without a part's graph noticing. The code is read and not run, and any value that is not known to be
+fixed counts. The code of torch and transformers is trusted.
 """
 
 import dis
@@ -30,12 +31,12 @@ _IMPORTS_AND_GLOBALS = ("LOAD_GLOBAL", "STORE_GLOBAL", "IMPORT_NAME")
 
 
 def outside_value(module: nn.Module) -> str | None:
-    """The name of one such value."""
-    return next(_Reach(module).held(module, "", 0), None)
+    """Return the name of one outside value, or `None` if there is none."""
+    return next(_Search(module).held(module, "", 0), None)
 
 
-class _Reach:
-    """Each method gives the names of the values that count."""
+class _Search:
+    """A walk over a module's attributes and code. Each method yields the names of the outside values that it finds."""
 
     def __init__(self, module: nn.Module) -> None:
         self._modules = set(map(id, module.modules()))
@@ -43,7 +44,7 @@ class _Reach:
         self._seen: set[int] = set()
 
     def held(self, value: Any, name: str, depth: int) -> Iterator[str]:
-        """For an attribute, which `Attributes` watches."""
+        """Search an attribute. Its data is no outside value, since `Attributes` detects any change to it."""
         if isinstance(value, (*PLAIN, Tensor, torch.device)):
             return
         if depth > DEPTH:
@@ -74,7 +75,7 @@ class _Reach:
                     yield from self._function(method)
 
     def _unwatched(self, value: Any, name: str) -> Iterator[str]:
-        """Only code is known to be fixed. Even a number is not, since its name may be given another."""
+        """Search a value that `Attributes` does not see. Only code is fixed: even a number's name may be rebound."""
         if isinstance(value, FunctionType):
             yield from self._function(value)
         elif isinstance(value, MethodType):
