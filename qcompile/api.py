@@ -14,7 +14,7 @@ from torch import nn
 from qcompile.calibration.ranks import Ranks
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats import artifact
-from qcompile.formats.external.writing import Format, check_destination
+from qcompile.formats.external.writing import check_destination, writer_for
 from qcompile.formats.opening import quantized_folder, read_quantized
 from qcompile.formats.pretrained.carried import report_assets
 from qcompile.ir.program import Program
@@ -116,13 +116,13 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     with torch.random.fork_rng([]):
         job = Job(request := _request(model, args, kwargs, output))
         needs = Needs.of(job)
-        report_assets(report := job.plan().report, job.request.assets)
+        report_assets(planned := job.plan(), job.request.assets)
     try:
         needs.check(request)
     except QCompileError as error:
         warnings.warn(f"The real run would be refused. {error}", QCompileWarning, stacklevel=2)
-    disk = needs.journal + (report.bytes + job.request.assets.tensor_bytes) * bool(output)
-    return Plan(**vars(report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
+    disk = needs.journal + (planned.report.bytes + job.request.assets.tensor_bytes) * bool(output)
+    return Plan(**vars(planned.report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
 
 
 def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], output: Path | None) -> Request:
@@ -138,7 +138,7 @@ def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
     with journal_for(job, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
             result = job.quantize(journal)
-        report_assets(result.report, job.request.assets)
+        report_assets(result, job.request.assets)
         yield result, journal.ranks
 
 
@@ -173,7 +173,7 @@ def convert(source: str, destination: str, format: str, *, tensor_parallel: int,
     if format == "aoti":
         return load(source).export(destination, format, tensor_parallel=tensor_parallel, allow=allow)
 
-    target = Format(format, tensor_parallel)
+    target = writer_for(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
     stored, assets = read_quantized(quantized_folder(source), source)
     with one_graph(stored, format) as program:

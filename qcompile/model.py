@@ -17,7 +17,7 @@ from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import Assets, is_tokenizer_file
-from qcompile.formats.external.writing import Format
+from qcompile.formats.external.writing import writer_for
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
@@ -172,7 +172,7 @@ class CompiledModel(nn.Module):
         with one_graph(self._saveable(), format) as program:
             if self._bound and format == "aoti":
                 return aoti.export(replace(self._bound, program=program), self._current_assets(), folder)
-            Format(format, tensor_parallel).export(program, self._current_assets(), folder, allow)
+            writer_for(format, tensor_parallel).export(program, self._current_assets(), folder, allow)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Implements `to`, `cuda` and `half`. Weights stay packed: a device repacks them, a dtype is the outputs'."""

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from qcompile.formats.external import WRITERS
 from qcompile.system.progress import note
 
 
@@ -16,7 +17,7 @@ def export(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="PATH", help="A new or empty folder, or a new .gguf file.")
     ],
-    format: Annotated[str, typer.Option(metavar="NAME", help="compressed-tensors, gptq, awq, gguf, dense or aoti.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help=f"{', '.join(WRITERS)} or aoti.")],
     tensor_parallel: Annotated[int, typer.Option(help="Check that the model can be split across this many GPUs.")] = 1,
     allow: Annotated[
         list[str] | None,

@@ -79,8 +79,8 @@ class Assets:
     def updated(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
 
-    def without(self, *left_out: Skip) -> Self:
-        """Note more things that were left out. Nothing is removed."""
+    def with_skips(self, *left_out: Skip) -> Self:
+        """Note more things that were left out, for the report."""
         return replace(self, left_out=self.left_out + left_out)
 
     def write(self, folder: Path) -> None:

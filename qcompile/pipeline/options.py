@@ -9,7 +9,7 @@ import torch
 
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.errors import QCompileError, first_line, suggest
-from qcompile.formats.external.writing import Format
+from qcompile.formats.external.writing import Writer, writer_for
 from qcompile.passes.order import Pass
 from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Recipe, Requirements, Rotation
 from qcompile.pipeline.patterns import exceptions, regular_expression
@@ -25,8 +25,8 @@ DEFAULT_SCHEME = Scheme()
 def default_scheme(target: object, bits: int | None = None) -> Scheme:
     """The scheme to use if none was chosen. It is symmetric where vLLM takes no zero points in the target format."""
     scheme = DEFAULT_SCHEME if bits is None else Scheme(bits)
-    lacks_zeros = target == "gptq" or (target == "compressed-tensors" and scheme.bits not in (4, 8))
-    return replace(scheme, symmetric=lacks_zeros or (target == "gguf" and scheme.bits == 8))
+    limits = None if target is None or target == "aoti" else writer_for(target).limits
+    return replace(scheme, symmetric=bool(limits and limits.wants_symmetric(scheme.bits)))
 
 
 def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
@@ -163,14 +163,14 @@ def _overrides(given: Any) -> dict[str, Scheme | None]:
     return {pattern: resolve_scheme(given[pattern]) for pattern in strings("overrides", list(given))}
 
 
-def target_for(target: Any, tensor_parallel: Any) -> Format | None:
+def target_for(target: Any, tensor_parallel: Any) -> Writer | None:
     """The format that constrains the recipe, if any. An AOTInductor package holds whatever qcompile can make."""
     if target is None or target == "aoti":
         if tensor_parallel != 1:
             raise QCompileError("tensor_parallel is for a server's format. Pass target='compressed-tensors' with it.")
         return None
 
-    return Format(target, tensor_parallel)
+    return writer_for(target, tensor_parallel)
 
 
 def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:

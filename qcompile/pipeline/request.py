@@ -14,7 +14,7 @@ from qcompile.calibration.data import CANNOT_WRITE, read_samples
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets
-from qcompile.formats.external.writing import Format
+from qcompile.formats.external.writing import Writer
 from qcompile.formats.pretrained.loading import assets_of, open_pretrained, refuse_quantized, tokenizer_of
 from qcompile.frontend.capture import is_language_model
 from qcompile.frontend.example import Call, example_for
@@ -39,7 +39,7 @@ class Request:
     model: nn.Module
     call: Call | None
     options: Options
-    target: Format | None
+    target: Writer | None
     machine: Machine
     assets: Assets
     samples: list[Sample]

@@ -7,9 +7,9 @@ from qcompile.algorithms.gptq import ActOrder
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint
-from qcompile.formats.external.limits import Hazard, Limits
+from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.recover import Template
-from qcompile.formats.external.writing import Format
+from qcompile.formats.external.writing import Writer
 from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import SCALING, Program
 from qcompile.passes.layer_grids import tables_and_heads
@@ -23,11 +23,11 @@ from qcompile.system.progress import progress
 _RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, auto.GROUP_ORDER})
 
 
-def constrain(target: Format, program: Program, assets: Assets, options: Options, calibrated: bool) -> Options:
+def constrain(target: Writer, program: Program, assets: Assets, options: Options, calibrated: bool) -> Options:
     if limits := target.limits:
         options = _within(target.name, limits, program, options)
     template = target.template(program, assets)
-    if target.name == "gguf" and any(map(is_tokenizer_file, assets.files)):
+    if any(map(is_tokenizer_file, assets.files)):
         target.vocabulary(assets)
     elif target.name == "gguf":
         message = (
@@ -57,7 +57,7 @@ def constrain(target: Format, program: Program, assets: Assets, options: Options
 
 
 def _within(name: str, limits: Limits, program: Program, options: Options) -> Options:
-    if options.act_order is ActOrder.GROUP and Hazard.G_IDX not in limits.hazards:
+    if options.act_order is ActOrder.GROUP and not limits.g_idx:
         raise QCompileError(f"The format {name!r} has no g_idx, which act_order='group' needs. Use act_order='static'.")
     if options.act_order is ActOrder.GROUP and options.activation_bits < FLOAT_BITS:
         raise QCompileError(f"No reader of {name!r} runs a g_idx with rounded activations. Use act_order='static'.")
@@ -76,7 +76,7 @@ def _within(name: str, limits: Limits, program: Program, options: Options) -> Op
     )
 
 
-def _try(target: Format, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
+def _try(target: Writer, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
     """Convert a dry run of `recipe` to the format, which raises if the format cannot hold it."""
     plan = program.copy()
     quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search

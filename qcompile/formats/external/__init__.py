@@ -1,1 +1,22 @@
-"""Read and write other tools' quantized checkpoints, one format a file."""
+"""Read and write other tools' quantized checkpoints. A format is one module here, and one entry of `FORMATS`."""
+
+import pkgutil
+from typing import Any
+
+# Each format's `Reader` and `Writer` classes. A reader is chosen by the `quant_method` in a checkpoint's config.
+FORMATS = {
+    "compressed-tensors": ("compressed_tensors:CompressedTensorsReader", "compressed_tensors:CompressedTensorsWriter"),
+    "gptq": ("gptq:GptqReader", "gptq:GptqWriter"),
+    "awq": ("awq:AwqReader", "awq:AwqWriter"),
+    "hqq": ("hqq:HqqReader", None),
+    "bitsandbytes": ("bitsandbytes:BitsAndBytesReader", None),
+    "gguf": (None, "gguf:GgufWriter"),
+    "dense": (None, "writing:Writer"),
+}
+READERS = {name: reader for name, (reader, _) in FORMATS.items() if reader}
+WRITERS = {name: writer for name, (_, writer) in FORMATS.items() if writer}
+
+
+def import_class(entry: str) -> Any:
+    """Import a class that `FORMATS` names. A format's module, and any package that it needs, loads only when used."""
+    return pkgutil.resolve_name(f"{__name__}.{entry}")

@@ -12,8 +12,10 @@ from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.program import Constant, TensorType
 from qcompile.report import Skip
 
+Load = Callable[[], PackedWeight]
 
-def packed_layer(stored: Encoding, load: Callable[[], PackedWeight], order: Tensor | None = None) -> QuantizedLayer:
+
+def packed_layer(stored: Encoding, load: Load, order: Tensor | None = None) -> QuantizedLayer:
     """Make a layer from codes in the checkpoint's column order. `order` makes their groups contiguous."""
     weight = Constant(TensorType((stored.rows, stored.columns), torch.float32), load, stored)
     if order is None:
@@ -67,6 +69,9 @@ class Checkpoint:
     sites: Mapping[str, Site] = field(default_factory=dict)
     carried: Mapping[str, Constant] = field(default_factory=dict)  # what the class does not load, by stored name
     left_out: tuple[Skip, ...] = ()
+
+    def with_skips(self, *left_out: Skip) -> "Checkpoint":
+        return replace(self, left_out=self.left_out + left_out)
 
     def carried_linears(self) -> list[str]:
         """The carried matrices to list as float, less any whose name a reader would find within a packed layer's."""

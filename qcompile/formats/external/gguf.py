@@ -1,6 +1,7 @@
-"""GGUF for llama.cpp, which has a fixed graph for each architecture. Codes go into blocks of 32 columns as they are."""
+"""Write GGUF for llama.cpp, which has a fixed graph for each architecture. Codes go unchanged into blocks of 32."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,54 +14,84 @@ from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.gguf_vocabulary import Vocabulary
 from qcompile.formats.external.limits import Limits
+from qcompile.formats.external.recover import Template
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import in_float16
+from qcompile.formats.external.writing import GGUF_SUFFIX, Writer
 from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, Zero
 from qcompile.ir.encodings.bits import pack_bits
+from qcompile.ir.program import Program
+from qcompile.report import Skip, some
 from qcompile.system.progress import track
 
-SUFFIX = ".gguf"
-LIMITS = Limits(
-    encodings=(IntEncoding,),
-    bits=(4, 5),
-    symmetric_bits=(8,),
-    float_zeros=True,
-    block=32,
-    packs_tables=True,
-    served=False,
-)
-
+_BLOCK = 32
 _Type, _Arch, _Tensor = gguf.GGMLQuantizationType, gguf.MODEL_ARCH, gguf.MODEL_TENSOR
 _ARCHITECTURES = {"llama": _Arch.LLAMA, "mistral": _Arch.LLAMA, "qwen2": _Arch.QWEN2, "qwen3": _Arch.QWEN3}
 _FLOAT_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat16: _Type.BF16}
 
 
-def architecture(skeleton: Skeleton) -> gguf.MODEL_ARCH:
-    """The graph of llama.cpp's that computes what the class does with this config."""
+class GgufWriter(Writer):
+    limits = Limits(
+        encodings=(IntEncoding,),
+        bits=(4, 5),
+        symmetric_bits=(8,),
+        float_zeros=True,
+        block=_BLOCK,
+        packs_tables=True,
+        served=False,
+    )
+
+    def check_architecture(self, config: Any) -> None:
+        if (arch := _ARCHITECTURES.get(config.model_type)) is None:
+            written = f"GGUF is written for {', '.join(_ARCHITECTURES)}"
+            raise QCompileError(f"it is of type {config.model_type!r}, and {written}. Pick another format")
+        rope = config.rope_parameters["rope_type"]
+        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
+        differences = {
+            f"hidden_act={config.hidden_act!r}": config.hidden_act != "silu",
+            f"sliding_window={window}": window < config.max_position_embeddings,
+            f"rope_type={rope!r}": rope
+            not in (("default", "linear", "llama3") if arch is _Arch.LLAMA else ("default",)),
+            "attention_bias=True": arch is _Arch.QWEN3 and config.attention_bias,
+        }
+        for setting in (setting for setting, differs in differences.items() if differs):
+            raise QCompileError(f"its config has {setting}, which llama.cpp would not apply. Pick another format")
+
+    def vocabulary(self, assets: Assets) -> Vocabulary:
+        try:
+            return Vocabulary.of(assets)
+        except QCompileError as error:
+            raise QCompileError(
+                f"llama.cpp could not chat with this model: {str(error).rstrip('.')}. Compile it with a tokenizer= "
+                "that it has, or pick another format. export with allow='no_vocabulary' writes a file for token ids."
+            ) from None
+
+    def checkpoint(self, template: Template, program: Program, assets: Assets) -> Checkpoint:
+        checkpoint = super().checkpoint(template, program, assets)
+        if not checkpoint.carried:
+            return checkpoint
+        skip = Skip(some("tensor", list(checkpoint.carried)), "llama.cpp refuses tensors that it does not know")
+        return replace(checkpoint, carried={}).with_skips(skip)
+
+    def write(
+        self, checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Any, path: Path
+    ) -> list[Skip]:
+        # The files whose content is not in GGUF's metadata, such as a licence.
+        others = {name: x for name, x in assets.files.items() if name not in ("config.json", "generation_config.json")}
+        others = {name: x for name, x in others.items() if not (vocabulary and is_tokenizer_file(name))}
+        if path.suffix == GGUF_SUFFIX:
+            _write_file(checkpoint, skeleton, assets, vocabulary, path)
+            why = "a GGUF file has no place for them. Export to a folder"
+            return [Skip(some("file", list(others), 20), why)] if others else []
+        path.mkdir()
+        _write_file(checkpoint, skeleton, assets, vocabulary, path / f"model{GGUF_SUFFIX}")
+        Assets(others).write(path)
+        return []
+
+
+def _write_file(checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Any, path: Path) -> None:
     config = skeleton.model.config
-    if config.model_type not in _ARCHITECTURES:
-        families = ", ".join(_ARCHITECTURES)
-        raise QCompileError(
-            f"it is of type {config.model_type!r}, and GGUF is written for {families}. Pick another format"
-        )
-    arch, rope = _ARCHITECTURES[config.model_type], config.rope_parameters
-    window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-    differences = {
-        f"hidden_act={config.hidden_act!r}": config.hidden_act != "silu",
-        f"sliding_window={window}": window < config.max_position_embeddings,
-        f"rope_type={rope['rope_type']!r}": rope["rope_type"]
-        not in (("default", "linear", "llama3") if arch is _Arch.LLAMA else ("default",)),
-        "attention_bias=True": arch is _Arch.QWEN3 and config.attention_bias,
-    }
-    for setting in (setting for setting, differs in differences.items() if differs):
-        raise QCompileError(f"its config has {setting}, which llama.cpp would not apply. Pick another format")
-    return arch
-
-
-def write(
-    checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Vocabulary | None, path: Path
-) -> None:
-    arch, config = architecture(skeleton), skeleton.model.config
+    arch = _ARCHITECTURES[config.model_type]
     names, copies = gguf.get_tensor_name_map(arch, config.num_hidden_layers), skeleton.copies(checkpoint)
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[arch])
@@ -106,12 +137,6 @@ def write(
         writer.close()
 
 
-def other_files(assets: Assets, *, has_vocabulary: bool) -> dict[str, bytes]:
-    """The source's files whose content is not in the file's metadata, such as a licence."""
-    files = {name: x for name, x in assets.files.items() if name not in ("config.json", "generation_config.json")}
-    return {name: x for name, x in files.items() if not (has_vocabulary and is_tokenizer_file(name))}
-
-
 def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
     keys = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"} if generation.get("do_sample") else {}
     for name, key in (keys | {"repetition_penalty": "penalty_repeat"}).items():
@@ -148,8 +173,8 @@ def _content(checkpoint: Checkpoint, name: str, rows: Tensor) -> tuple[gguf.GGML
 def _blocks(stored: GroupedEncoding, weight: PackedWeight, name: str) -> Tensor:
     """Lay out blocks: a scale, an offset if there are zero points, the codes' fifth bits if any, and their low bits."""
     codes, scales, zeros = stored.unpack(weight.tensors)
-    codes = codes.unflatten(1, (-1, LIMITS.block))
-    group = torch.arange(codes.shape[1]) * LIMITS.block // stored.group_size
+    codes = codes.unflatten(1, (-1, _BLOCK))
+    group = torch.arange(codes.shape[1]) * _BLOCK // stored.group_size
     numbers = [in_float16(scales, name)]
     if stored.zero is not Zero.IMPLIED:
         numbers.append((-zeros * scales.float()).half())

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
 
 import torch
 
@@ -13,19 +12,11 @@ from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.rounding import Rounding
 
 _SERVED_GROUPS = (32, 64, 128, -1)
-
-
-class Hazard(Enum):
-    """A feature that a format can hold, but that some of its readers silently ignore."""
-
-    G_IDX = "g_idx"
-    HADAMARD = "hadamard"
-
-    @property
-    def consequence(self) -> str:
-        if self is Hazard.G_IDX:
-            return "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output"
-        return "transformers ignores a transform_config: it loads such a checkpoint and gives wrong output"
+# Features that a format can hold but that some of its readers silently ignore, by the name that `allow=` takes.
+HAZARDS = {
+    "g_idx": "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output",
+    "hadamard": "transformers ignores a transform_config: it loads such a checkpoint and gives wrong output",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,8 @@ class Limits:
     int8_inputs: bool = False  # with one step a token
     transposed: bool = False  # takes layers whose parameter is `[inputs, outputs]`
     served: bool = True  # by vLLM, which stacks siblings and splits layers across GPUs
-    hazards: frozenset[Hazard] = frozenset()
+    g_idx: bool = False  # holds an order of the input's channels
+    hadamard: bool = False  # holds online rotations
     divisors: bool = False  # of an activation's output
     # Of all that the format holds, vLLM on CUDA takes:
     served_bits: tuple[int, ...] = ()
@@ -51,38 +43,37 @@ class Limits:
     humming: bool = False  # other widths too, and packed weights with int8 inputs, if it has those kernels
     readers: str = ""  # who takes the rest
 
-    def unserved(self, checkpoint: Checkpoint) -> list[str]:
-        """Why vLLM would refuse a checkpoint that the format can hold, each with the setting that it takes."""
-        found, groups = dict[str, None](), checkpoint.group_sizes()
-        for name, layer in checkpoint.layers.items() if self.served else ():
+    def wants_symmetric(self, bits: int) -> bool:
+        """Whether the format holds this width, and its main reader takes it only without zero points."""
+        return bits in self.symmetric_bits or (self.served and bits in self.bits and bits not in self.served_zeros)
+
+    def unserved(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """Give each reason why vLLM would refuse a checkpoint that the format holds, with the setting that works."""
+        widths, groups = " or ".join(map(str, self.served_bits)), checkpoint.group_sizes()
+        verb, only = ("runs", "only with its Humming kernels") if self.humming else ("does not run", "in this format")
+        for name, layer in checkpoint.layers.items():
             stored = encoding_of(layer)
-            bits, widths = stored.bits, " or ".join(map(str, self.served_bits))
-            only = "only with its Humming kernels" if self.humming else "in this format"
-            verb = "runs" if self.humming else "does not run"
-            if bits not in self.served_bits:
-                found[f"vLLM {verb} {bits} bits {only}: use bits={widths}"] = None
-            elif layer.rounding and bits < 8:
-                found[f"vLLM {verb} {bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"] = None
-            if stored.zero is not Zero.IMPLIED and bits not in self.served_zeros:
-                found[f"vLLM takes no zero points at {bits} bits in this format: use symmetric=True"] = None
+            if stored.bits not in self.served_bits:
+                yield f"vLLM {verb} {stored.bits} bits {only}: use bits={widths}"
+            elif layer.rounding and stored.bits < 8:
+                yield f"vLLM {verb} {stored.bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"
+            if stored.zero is not Zero.IMPLIED and stored.bits not in self.served_zeros:
+                yield f"vLLM takes no zero points at {stored.bits} bits in this format: use symmetric=True"
             if groups[name] not in _SERVED_GROUPS:
-                found[f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"] = None
-        return list(found)
+                yield f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"
 
     def problems(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
+        """Give each reason why the format cannot hold a checkpoint, with the setting that works."""
         for name, layer in checkpoint.layers.items():
             if (stored := layer.weight.format) and type(stored) not in self.encodings:
                 held = " or ".join(repr(encoding.name) for encoding in self.encodings)
                 yield f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Export to 'dense'"
                 return
-        widths = [
-            checkpoint.sites[name].columns // _shards(checkpoint.sites[name], tensor_parallel)
-            for name in checkpoint.layers
-        ]
+        sites = {name: checkpoint.sites[name] for name in checkpoint.layers}
+        common = math.gcd(*(site.columns // _shards(site, tensor_parallel) for site in sites.values()))
         for name, layer in checkpoint.layers.items():
-            site = checkpoint.sites[name]
-            yield from (f"{name} {problem}" for problem in self._of_layer(layer, site, tensor_parallel))
-            yield from (f"{name} {problem}" for problem in self._of_groups(layer, site, tensor_parallel, widths))
+            yield from (f"{name} {x}" for x in self._of_layer(layer, sites[name], tensor_parallel))
+            yield from (f"{name} {x}" for x in self._of_groups(layer, _shards(sites[name], tensor_parallel), common))
         groups = checkpoint.group_sizes()
         schemes = {
             name: (encoding_of(x).bits, groups[name], encoding_of(x).zero, x.rounding)
@@ -123,9 +114,9 @@ class Limits:
             yield "has both a g_idx and rounded inputs, which no reader runs together. Use act_order='static'"
         if site.is_transposed and not self.transposed:
             yield "is stored transposed, which its readers cannot load packed. Use the format 'gptq' or 'dense'"
-        if layer.order is not None and Hazard.G_IDX not in self.hazards:
+        if layer.order is not None and not self.g_idx:
             yield "reads its input in another order, and the format has no g_idx. Use act_order='static'"
-        if layer.before and Hazard.HADAMARD not in self.hazards:
+        if layer.before and not self.hadamard:
             yield "follows an online Hadamard rotation. Use rotate=('R2',), or ('R1', 'R2')"
         for block in layer.before:
             if not isinstance(block, int) or stored.columns % block:
@@ -137,13 +128,13 @@ class Limits:
         if self.whole_words and (rows * stored.bits % 32 or stored.columns * stored.bits % 32):
             yield f"has {rows} x {stored.columns} weights a GPU, which do not fill 32-bit words. Add it to ignore"
 
-    def _of_groups(self, layer: QuantizedLayer, site: Site, tensor_parallel: int, widths: list[int]) -> Iterator[str]:
-        stored, shards = encoding_of(layer), _shards(site, tensor_parallel)
+    def _of_groups(self, layer: QuantizedLayer, shards: int, common: int) -> Iterator[str]:
+        """The problems with a layer's groups. `common` divides every layer's width on one GPU."""
+        stored = encoding_of(layer)
         if stored.columns % self.block:
             yield f"has {stored.columns} inputs, which blocks of {self.block} do not tile. Add it to ignore"
         if stored.columns % shards:
             yield f"has {stored.columns} inputs, which {shards} GPUs cannot share. Use another tensor_parallel"
-        common = math.gcd(*widths)
         fitting = next((size for size in (128, 64, 32, 16) if common % size == 0 and size % self.block == 0), None)
         remedy = f"Use group_size={fitting}"
         if stored.group_size % self.block:
@@ -158,7 +149,7 @@ def _shards(site: Site, tensor_parallel: int) -> int:
     return tensor_parallel if site.is_inner else 1
 
 
-def hazards_of(checkpoint: Checkpoint) -> list[Hazard]:
+def hazards_of(checkpoint: Checkpoint) -> list[str]:
     layers = checkpoint.layers.values()
-    found = {Hazard.G_IDX: any(x.order is not None for x in layers), Hazard.HADAMARD: any(x.before for x in layers)}
+    found = {"g_idx": any(x.order is not None for x in layers), "hadamard": any(x.before for x in layers)}
     return [hazard for hazard, is_present in found.items() if is_present]

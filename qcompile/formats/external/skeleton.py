@@ -4,7 +4,7 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -13,9 +13,8 @@ from torch.fx import Node
 
 from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Checkpoint, Site
-from qcompile.formats.external.settings import Settings, UnsupportedError
+from qcompile.formats.external.settings import UnsupportedError
 from qcompile.formats.pretrained.carried import unread
-from qcompile.formats.pretrained.tensors import Tensors
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
 from qcompile.ir.layers import QuantizedLayer, install
@@ -150,20 +149,6 @@ class Skeleton:
                 site = Site(rows, columns, x.name, node in tables, is_transposed, _is_inner(x), bool(has_bias))
                 sites[layer_name(node)] = site
         return program, sites
-
-
-@dataclass(frozen=True)
-class Source:
-    """What a format's reader works from."""
-
-    settings: Settings
-    tensors: Tensors
-    skeleton: Skeleton
-    sites: Mapping[str, Site]
-
-    def marked(self, suffix: str) -> dict[str, Site]:
-        """The layers that have a tensor of this name."""
-        return {name: site for name, site in self.sites.items() if f"{name}.{suffix}" in self.tensors}
 
 
 def _only_text(config: Any, cause: str) -> str:

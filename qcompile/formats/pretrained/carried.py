@@ -20,7 +20,8 @@ from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import constant_for, memory_of, tensors_of
 from qcompile.ir.nodes import is_constant
 from qcompile.ir.program import Constant, Program
-from qcompile.report import Report, Skip, some
+from qcompile.ir.split_model import SplitModel, programs_of
+from qcompile.report import Skip, some
 from qcompile.system.torch_private import registries_of, unsaved_buffers
 from qcompile.system.transformers_private import from_config, ignored_on_load, loaded_names
 
@@ -42,11 +43,11 @@ def with_unloaded(assets: Assets, model: nn.Module, folder: Path | None) -> Asse
             names = _unloaded(inner := _as_loaded(inner, folder), names)
     except (QCompileError, OSError, ValueError, TypeError) as error:
         what = f"any tensors of {assets.source} that the model has not loaded"
-        return assets.without(Skip(what, f"they cannot be found: {first_line(error):.200}"))
+        return assets.with_skips(Skip(what, f"they cannot be found: {first_line(error):.200}"))
     computed = [key for key, name in names.items() if is_computed(inner, name)]
     tensors = {key: stored.keep(key) for key in names if key not in computed}
     skips = [Skip(some("tensor", computed), COMPUTED)] if computed else []
-    return replace(assets, tensors={**assets.tensors, **tensors}).without(*skips)
+    return replace(assets, tensors={**assets.tensors, **tensors}).with_skips(*skips)
 
 
 def _unloaded(model: Any, keys: Collection[str]) -> dict[str, str]:
@@ -110,14 +111,15 @@ def unread(model: nn.Module, captured: Program) -> dict[str, Tensor]:
     return unused
 
 
-def report_assets(report: Report, assets: Assets) -> None:
-    """Add to the report what is carried over and what is left out."""
+def report_assets(model: Program | SplitModel, assets: Assets) -> None:
+    """Add to the model's report what is carried over and what is left out."""
+    report, is_rotated = model.report, any(program.basis_changes["R1"] for program in programs_of(model))
     for skip in assets.left_out:
         report.skip(skip.what, skip.why)
     for names in _by_module(assets.tensors).values():
         size = sum(assets.tensors[name].nbytes for name in names)
         why = f"the compiled model does not run them, so they are carried over as they are ({size / 1e6:,.2f} MB)"
-        report.skip(some("tensor", names), why + f". {ROTATED}, so no export takes them" * bool(report.rotations["R1"]))
+        report.skip(some("tensor", names), why + f". {ROTATED}, so no export takes them" * is_rotated)
 
 
 def _by_module(tensors: Mapping[str, Constant]) -> dict[str, list[str]]:

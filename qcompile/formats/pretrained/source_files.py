@@ -60,7 +60,7 @@ def hub_files(repository: str) -> Assets:
     except Exception as error:  # noqa: BLE001  (the hub client and its HTTP library each raise their own kinds)
         folder, why = cached_folder(repository), f"it cannot be listed: {with_hub_hint(error):.200}"
         found = folder_files(folder) if folder else Assets()
-        return found.without(Skip(f"any files of {repository} that are not on this machine", why))
+        return found.with_skips(Skip(f"any files of {repository} that are not on this machine", why))
     fetch = partial(hub.hf_hub_download, repository)
     return _select(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
 
@@ -99,7 +99,7 @@ def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: di
         except Exception as error:  # noqa: BLE001  (the hub client's kinds, and the file system's)
             left_out[f"reading failed: {with_hub_hint(error):.200}"].append(name)
     skips = (Skip(some("file", sorted(set(names)), 20), f"left out: {why}") for why, names in left_out.items())
-    return Assets(dict(sorted(files.items()))).without(*skips)
+    return Assets(dict(sorted(files.items()))).with_skips(*skips)
 
 
 def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str]:

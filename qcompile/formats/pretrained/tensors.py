@@ -32,20 +32,17 @@ class Tensors:
         """`rename` maps a file's keys to the names used here. `first` is the weight file or index, if known."""
         self._all: dict[str, Constant] = {}
         self._taken: set[str] = set()
-        self._keys: dict[str, str] = {}
+        self.file_keys: dict[str, str] = {}  # each tensor's name here, and its key in its file
         self._is_mapped = False
         for path in _files(folder, first):
             for key, constant in (_safetensors if path.suffix == ".safetensors" else _pickled)(path):
                 if self._all.setdefault(rename(key), constant) is not constant:
                     raise QCompileError(f"it holds the tensor {key} twice")
-                self._keys[rename(key)] = key
+                self.file_keys[rename(key)] = key
             self._is_mapped |= path.suffix != ".safetensors"
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
-
-    def under(self, prefix: str) -> list[str]:
-        return [name for name in self._all if name.startswith(prefix)]
 
     def take(self, name: str, shape: Sequence[int] | None = None, dtypes: Collection[torch.dtype] = ()) -> Constant:
         """Take a tensor, and check its shape and dtype: kernels index a weight by its format, with no bounds check."""
@@ -62,10 +59,6 @@ class Tensors:
     def keep(self, name: str) -> Constant:
         """Take a tensor that must outlive its file. One in a memory-mapped pickle is copied, as the file may change."""
         return Constant.of(self.take(name).stored()) if self._is_mapped else self.take(name)
-
-    def key(self, name: str) -> str:
-        """The tensor's name in its file."""
-        return self._keys[name]
 
     def left(self) -> list[str]:
         """The names that have not been taken."""
