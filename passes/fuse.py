@@ -29,7 +29,8 @@ from qcompile.ir.nodes import (
     type_of,
 )
 from qcompile.ir.ops import Activation, aten, qc
-from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.ir.program import Constant, Program
+from qcompile.passes.canonicalize.rewriting import ADD, either_order
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 
 
@@ -93,10 +94,8 @@ def _stack_siblings(group: list[Node]) -> Node:
     weight = _stacked_weight(first, weights[0], [piece for node in weights for piece in pieces_of(node)])
     widths, bias = [shape_of(node)[-1] for node in group], None
     if any(call.bias for call in calls):
-        parts = [
-            constant_of(c.bias).stored().float() if c.bias else torch.zeros(n)
-            for c, n in zip(calls, widths, strict=True)
-        ]
+        biases = zip((call.bias for call in calls), widths, strict=True)
+        parts = [constant_of(own).stored().float() if own else torch.zeros(width) for own, width in biases]
         bias = insert_constant(first, "bias", Constant.of(torch.cat(parts)))
     assert isinstance(calls[0].spec, LinearSpec)
     spec = replace(calls[0].spec, weight=format_for(constant_of(weight)), bias=bias is not None)
@@ -151,10 +150,10 @@ def _stages(transform: RowTransform) -> list[int]:
 
 def _join_prologue(node: Node) -> None:
     call = Launch(*args_of(node))
-    before = Launch.of(call.x)
-    if not (before and isinstance(before.spec, RowSpec) and only_user(call.x) is node):
+    if not (isinstance(call.spec, RowSpec | LinearSpec) and is_call(call.x, launch) and only_user(call.x) is node):
         return
-    if not isinstance(call.spec, RowSpec | LinearSpec):
+    before = Launch(*args_of(call.x))
+    if not isinstance(before.spec, RowSpec):
         return
     first, then = before.spec.transform, call.spec.transform if isinstance(call.spec, RowSpec) else call.spec.prologue
     if max(_stages(first)) >= min(_stages(then), default=4):
@@ -162,10 +161,8 @@ def _join_prologue(node: Node) -> None:
     both = replace(first, hadamard=first.hadamard or then.hadamard, permute=first.permute or then.permute)
     both = replace(both, rounding=first.rounding or then.rounding)
     spec = replace(call.spec, transform=both) if isinstance(call.spec, RowSpec) else replace(call.spec, prologue=both)
-    joined = call._replace(
-        spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=before.order or call.order
-    )
-    _relaunch(node, joined, node)
+    order = before.order or call.order
+    _relaunch(node, call._replace(spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=order), node)
 
 
 def _join_activation(node: Node) -> None:
@@ -176,13 +173,9 @@ def _join_activation(node: Node) -> None:
 
 def _join_residual(node: Node) -> None:
     call, user = Launch(*args_of(node)), only_user(node)
-    if (
-        not (isinstance(call.spec, LinearSpec) and is_call(user, aten.add.Tensor))
-        or args_of(user)[2] != 1
-        or call.chosen
-    ):
+    if not isinstance(call.spec, LinearSpec) or call.chosen or not is_call(user, aten.add.Tensor):
         return
-    other = user.args[1] if user.args[0] is node else user.args[0]
-    types: set[TensorType] = {type_of(node), type_of(user)}
-    if is_tensor(other) and other is not node and not is_constant(other) and types == {type_of(other)}:
-        _relaunch(user, call._replace(spec=replace(call.spec, residual=True), residual=other), node)
+    for y, other in either_order(user, ADD):
+        is_residual = y is node and other is not node and is_tensor(other) and not is_constant(other)
+        if is_residual and type_of(node) == type_of(user) == type_of(other):
+            _relaunch(user, call._replace(spec=replace(call.spec, residual=True), residual=other), node)

@@ -30,7 +30,6 @@ from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme
 
 _ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
-
 _HEAD_BITS = 8
 
 
@@ -100,10 +99,7 @@ def tables_and_heads(program: Program) -> set[Node]:
     lookups = set(filter(is_layer, program.find(*EMBEDDINGS)))
     lengths = {type_of(weight_of(lookup)).shape[0] for lookup in lookups}
     lengths.update(*(x.meta.get("table_lengths", ()) for x in program.inputs))
-    inner: set[Node] = set()  # what some linear depends on
-    for node in reversed(program.graph.nodes):
-        if any(user.target in PRODUCTS or user in inner for user in node.users):
-            inner.add(node)
+    inner = reachable(x for node in program.find(*PRODUCTS) for x in node.all_input_nodes)  # what feeds some linear
     finals = [node for node in program.find(*LINEARS) if is_layer(node) and node not in inner]
     return lookups | {node for node in finals if type_of(node).shape[-1] in lengths}
 

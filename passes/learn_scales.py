@@ -5,6 +5,7 @@ A solver minimises one layer's error. These factors see the whole model's, and s
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,16 +34,15 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
     if not values:
         return program.report.skip("learning the scales", "no linear but the head is quantized")
-    logarithms = {
-        constant: torch.zeros(value.shape, device=recipe.context.device) for constant, value in values.items()
-    }
+    device = recipe.context.device
+    logarithms = {constant: torch.zeros(value.shape, device=device) for constant, value in values.items()}
 
     def moved(constant: Constant) -> Tensor:
-        """As it will be stored."""
-        exact = values[constant].to(recipe.context.device, torch.float32) * logarithms[constant].exp()
+        """The tuned scales or gain, rounded to the type that they will be stored in."""
+        exact = values[constant].to(device, torch.float32) * logarithms[constant].exp()
         return straight_through(exact, exact.detach().to(values[constant].dtype).float())
 
-    student = _in_float(program, {constant: lambda c=constant: moved(c) for constant in values}, recipe.context.device)  # type: ignore[misc]
+    student = _in_float(program, {constant: partial(moved, constant) for constant in values}, device)
     parameters = list(logarithms.values())
     slopes = distillation.gradients(student, parameters)
     first, least = distillation.descend("scales", student, parameters, slopes, _Adam(parameters), _STEPS, _RATE)
@@ -52,11 +52,9 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     learned = {}
     for constant, value in values.items():
         new = moved(constant).to("cpu", value.dtype)
-        learned[constant] = Constant.of(
-            constant.load().with_tensors(scales=new) if constant.format else new, constant.type.dtype
-        )
-    for node in filter(is_constant, program.graph.nodes):
-        node.meta["constant"] = learned.get(constant_of(node), constant_of(node))
+        stored = constant.load().with_tensors(scales=new) if constant.format else new
+        learned[constant] = Constant.of(stored, constant.type.dtype)
+    program.replace_constants(learned)
 
 
 def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], device: torch.device) -> Program:
@@ -75,9 +73,7 @@ def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], de
             bias, order = rest
             x = insert(layer, qc.permute_channels.default, x, order, type=type_of(x)) if order else x
             rewrite(layer, aten.linear.default, x, insert_constant(layer, node.meta["name"], floats[weight]), bias)
-    for node in filter(is_constant, student.graph.nodes):
-        if (gain := constant_of(node)) in moving and not gain.format:
-            node.meta["constant"] = Constant(gain.type, moving[gain])
+    student.replace_constants({gain: Constant(gain.type, load) for gain, load in moving.items() if not gain.format})
     return student
 
 

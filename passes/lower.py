@@ -4,6 +4,7 @@ A lowered op is a call of `launch`, whose meaning is the spec's oracle. Its `met
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ from qcompile.ir.nodes import (
     EXPERTS,
     args_of,
     bias_of,
+    cast,
     chosen_of,
     constant_of,
     expert_count,
@@ -46,7 +48,7 @@ from qcompile.ir.nodes import (
     type_of,
     weight_of,
 )
-from qcompile.ir.ops import aten, qc
+from qcompile.ir.ops import ROW_TRANSFORMS, aten, qc
 from qcompile.ir.program import Constant, Program
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -68,10 +70,6 @@ class Launch(NamedTuple):
     order: Node | None = None
     residual: Node | None = None
     chosen: Node | None = None
-
-    @classmethod
-    def of(cls, node: object) -> "Launch | None":
-        return cls(*args_of(node)) if isinstance(node, Node) and node.target is launch else None
 
 
 def format_for(weight: Constant, experts: int = 0) -> Format:
@@ -118,11 +116,7 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
     stored, late_bias = format_for(constant_of(weight)), None
     if node.target in EMBEDDINGS:
         ids = args[1 if node.target is aten.embedding.default else 0]
-        if type_of(ids).dtype != torch.int64:
-            ids = insert(
-                node, aten._to_copy.default, ids, dtype=torch.int64, type=replace(type_of(ids), dtype=torch.int64)
-            )
-        call = Launch(EmbeddingSpec(stored, result.dtype), ids, weight)
+        call = Launch(EmbeddingSpec(stored, result.dtype), cast(node, ids, torch.int64), weight)
     elif node.target in EXPERTS:
         count, chosen = expert_count(node), chosen_of(node)
         (x, rounding), each = unrounded(args[0]), format_for(constant_of(weight), count)
@@ -144,23 +138,18 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
 
 
 def _row_call(node: Node) -> Launch | None:
-    if node.target not in (
-        qc.norm.default,
-        qc.hadamard.default,
-        qc.permute_channels.default,
-        qc.round_activations.default,
-    ):
+    if node.target not in ROW_TRANSFORMS:
         return None
     x, *rest = args_of(node)
     if not isinstance(width := shape_of(x)[-1], int) or not all(is_constant(n) for n in rest if isinstance(n, Node)):
         return None
-    spec = RowSpec(width, type_of(node).dtype, RowTransform(permute=True))
+    spec = partial(RowSpec, width, type_of(node).dtype)
     if node.target is qc.permute_channels.default:
-        return Launch(spec, x, order=rest[0])
+        return Launch(spec(RowTransform(permute=True)), x, order=rest[0])
     if node.target is qc.hadamard.default:
-        return Launch(replace(spec, transform=RowTransform(hadamard=rest[0])), x)
+        return Launch(spec(RowTransform(hadamard=rest[0])), x)
     if node.target is qc.round_activations.default:
-        return Launch(replace(spec, transform=RowTransform(rounding=unrounded(node)[1])), x)
+        return Launch(spec(RowTransform(rounding=unrounded(node)[1])), x)
     gain, shift, eps, centre = rest
     transform = RowTransform(Norm.LAYER if centre else Norm.RMS, eps, gain is not None, shift is not None)
-    return Launch(replace(spec, transform=transform), x, gain=gain, shift=shift)
+    return Launch(spec(transform), x, gain=gain, shift=shift)

@@ -118,17 +118,14 @@ def check_canonical(program: Program, original: Example) -> Example:
 
 def run_checked(program: Program, recipe: Recipe, passes: Sequence[Pass], example: Example) -> None:
     """Run passes that must keep the model's function. The graph is run once, and after each pass only if that fails."""
-    stages, before = [], (program.constants(), str(program))
+    stages, before, device = [], (program.constants(), str(program)), recipe.context.device
     for step in passes:
         run_passes(program, recipe, [step])
         stages.append((step, program.copy()))
-    if (
-        stages
-        and (program.constants(), str(program)) != before
-        and not _distance(run(program, example.inputs, recipe.context.device), example) <= _FLOAT32_TOLERANCE
-    ):
+    has_changed = (program.constants(), str(program)) != before
+    if has_changed and not _distance(run(program, example.inputs, device), example) <= _FLOAT32_TOLERANCE:
         for step, stage in stages:
-            _compare(run(stage, example.inputs, recipe.context.device), example, _FLOAT32_TOLERANCE, step)
+            _compare(run(stage, example.inputs, device), example, _FLOAT32_TOLERANCE, step)
 
 
 def _name(step: Pass) -> str:

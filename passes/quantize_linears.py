@@ -8,6 +8,7 @@ quantized layers before it give. Under act-order "group" the stored columns are 
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from torch.fx import Node
 
@@ -39,14 +40,9 @@ from qcompile.system.progress import progress
 
 def quantize_linears(program: Program, recipe: Recipe) -> None:
     plans = plan_weights(program, recipe)
-    results = (
-        _solve_in_turn(program, plans, recipe)
-        if recipe.context.batches
-        else (_data_free(plan, recipe) for plan in plans)
-    )
     solved = {}
     with progress("Quantizing", len(plans)) as advance:
-        for result in results:
+        for result in _solve_in_order(program, plans, recipe):
             solved[result.plan] = result
             advance()
     _install(program, [solved[plan] for plan in plans], recipe)
@@ -66,41 +62,39 @@ def _nearest(plan: WeightPlan) -> PackedWeight:
     return rtn(plan.weight.load().flatten(0, -2), plan.grid.as_planned())
 
 
+def _solve_in_order(program: Program, plans: Sequence[WeightPlan], recipe: Recipe) -> Iterator[Solved]:
+    """Solve each weight when the walk reaches its first linear, and let the walk go on with the quantized weight."""
+    context = recipe.context
+    if not context.batches:
+        yield from (_data_free(plan, recipe) for plan in plans)
+        return
+    first = {plan.linears[0]: plan for plan in plans if plan.linears}
+    readers = siblings(linear for linear in float_linears(program) if linear in first)
+    stops = [*readers, *(chosen_of(linear) for linear, plan in first.items() if plan.is_experts)]
+    walk = Walk(program, share_of(context.batches, program.signature, context.journal.ranks), stops, context.device)
+
+    lookups = (_data_free(plan, recipe) for plan in plans if not plan.linears)
+    groups = (_solve_siblings(walk, x, [first[linear] for linear in linears], recipe) for x, linears in readers.items())
+    for result in chain(lookups, chain.from_iterable(groups)):
+        walk.substitute(result.plan.weight, result.dequantized)
+        yield result
+
+
 def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:
     return solve_experts(plan, [], [], recipe) if plan.is_experts else solve([plan], Moments, recipe)[0]
 
 
-def _solve_in_turn(program: Program, plans: Sequence[WeightPlan], recipe: Recipe) -> Iterator[Solved]:
-    """Solve each weight as the walk comes to its first linear, and put the result in its place there."""
-    first = {plan.linears[0]: plan for plan in plans if plan.linears}
-    readers = siblings(linear for linear in float_linears(program) if linear in first)
-    stops = [*readers, *(chosen_of(linear) for linear, plan in first.items() if plan.is_experts)]
-    walk = Walk(
-        program,
-        share_of(recipe.context.batches, program.signature, recipe.context.journal.ranks),
-        stops,
-        recipe.context.device,
-    )
-
-    def at(x: Node, group: list[WeightPlan]) -> Iterator[Solved]:
-        rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[WeightPlan]]()
-        for plan in group:
-            if plan.is_experts:
-                yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
-            else:
-                alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
-        moments = functools.cache(lambda: Moments.of(rows, recipe))
-        for stack in alike.values():
-            yield from solve(stack, moments, recipe)
-
-    def results() -> Iterator[Solved]:
-        yield from (_data_free(plan, recipe) for plan in plans if not plan.linears)
-        for x, linears in readers.items():
-            yield from at(x, [first[linear] for linear in linears])
-
-    for result in results():
-        walk.substitute(result.plan.weight, result.dequantized)
-        yield result
+def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe) -> Iterator[Solved]:
+    """Solve the weights whose linears read `x`. They share one Hessian."""
+    rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[WeightPlan]]()
+    for plan in plans:
+        if plan.is_experts:
+            yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
+        else:
+            alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
+    moments = functools.cache(lambda: Moments.of(rows, recipe))
+    for stack in alike.values():
+        yield from solve(stack, moments, recipe)
 
 
 def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> None:
@@ -132,7 +126,6 @@ def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     entry = Layer(name, (rows, columns), str(result.plan.scheme), result.method.value, result.error)
     if layer.target is aten.embedding.default:
         return entry
-    before = (
-        statistics.outlier_ratio(recipe.context.moments[name]) if name in recipe.context.moments else result.outliers
-    )
+    moments = recipe.context.moments.get(name)
+    before = result.outliers if moments is None else statistics.outlier_ratio(moments)
     return replace(entry, outliers_before=before, outliers_after=result.outliers)

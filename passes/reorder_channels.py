@@ -8,16 +8,7 @@ import functools
 
 import torch
 
-from qcompile.ir.nodes import (
-    args_of,
-    constant_of,
-    insert_constant,
-    is_call,
-    order_of,
-    remove_dead,
-    replace_node,
-    shape_of,
-)
+from qcompile.ir.nodes import args_of, constant_of, insert_constant, order_of, remove_dead, replace_node, shape_of
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program
 from qcompile.passes.analysis import Change, Space, spaces
@@ -38,17 +29,16 @@ def reorder_channels(program: Program, recipe: Recipe) -> None:
             user.update_arg(0, x)
             user.update_arg(3, insert_constant(user, order.meta["name"], constant_of(order)))
         # A linear's kernel takes in the rounding before it, and then the permutation before that.
-        is_fused = all(is_call(user, qc.round_activations.default) for user in node.users)
+        is_fused = all(user.target is qc.round_activations.default for user in node.users)
         counts["fused" if is_fused else "standalone"] += 1
     remove_dead(program.graph)
 
 
 def _folds(space: Space) -> bool:
     node = space.readers[0].node
-    is_whole = (
-        len(space.readers) == 1 and is_call(node, qc.permute_channels.default) and space.width == shape_of(node)[-1]
-    )
-    return is_whole and not space.pinned_by and not any(is_call(p.node, aten.embedding.default) for p in space.writers)
+    if space.pinned_by or len(space.readers) != 1 or node.target is not qc.permute_channels.default:
+        return False
+    return space.width == shape_of(node)[-1] and all(p.node.target is not aten.embedding.default for p in space.writers)
 
 
 def _fold(space: Space) -> None:

@@ -15,9 +15,7 @@ def round_cache(program: Program, recipe: Recipe) -> None:
         return
     report, attentions = program.report, program.find(qc.attention.default)
     if not (attentions and program.signature.language_model):
-        why = (
-            "the graph has no attention that qcompile recognises" if not attentions else "this model keeps no KV cache"
-        )
+        why = "this model keeps no KV cache" if attentions else "the graph has no attention that qcompile recognises"
         return report.skip(f"kv_bits={recipe.kv_bits}", why)
     for node in attentions:
         _, k, v, _, mask, _, causal, *_ = args_of(node)

@@ -41,20 +41,20 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
                 _scale_input(x, linears, moments, recipe)
                 program.record(SCALING)
         return
-    blocked: dict[str, list[str]] = {}
+    blocked: dict[object, list[tuple[str, Node]]] = {}  # by the op that pins them, for one line of the report each
     # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
     for space in reversed(spaces(program, Change.SCALE)):
         names = [layer_name(port.node) for port in space.readers if port.node not in heads]
         if not any(map(recipe.scheme_for, names)) and (recipe.scheme or not names):
             continue
         if space.pinned_by:
-            blocked.setdefault(str(space.pinned_by.target), []).extend((names[0], describe(space.pinned_by)))
+            blocked.setdefault(space.pinned_by.target, []).append((names[0], space.pinned_by))
             continue
         _scale(space, _scales(space, moments, recipe).view(space.blocks, 1, space.width))
         program.record(SCALING)
-    for found in blocked.values():
-        others = f" and {len(found) // 2 - 1} like it" if len(found) > 2 else ""
-        program.report.skip(f"scaling the input of {found[-2]}{others}", f"no scale folds into {found[-1]}")
+    for *others, (name, pin) in blocked.values():
+        more = f" and {len(others)} like it" if others else ""
+        program.report.skip(f"scaling the input of {name}{more}", f"no scale folds into {describe(pin)}")
 
 
 def _scale(space: Space, scales: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ from qcompile.algorithms.hqq import hqq
 from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.journal import Kept, Result
-from qcompile.errors import QCompileError
+from qcompile.errors import located_at
 from qcompile.ir.encodings import PackedWeight
-from qcompile.ir.interpreter import product
+from qcompile.ir.interpreter import CPU, product
 from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
@@ -58,28 +58,22 @@ class Moments(NamedTuple):
         return cls(statistics.hessian(rows, recipe.context.journal.ranks) if tokens else None, tokens)
 
 
-class _Outcome(NamedTuple):
-    method: str
-    error: float | None
-    outliers: float | None
-    fallback: str | None
-
-
 def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
     """Rows are independent, so siblings on one grid are solved as one matrix, with one factorisation."""
 
     def step() -> Result:
-        (hessian, tokens), weights = moments(), [_loaded(plan, recipe) for plan in plans]
+        (hessian, tokens), weights = moments(), [_loaded(plan, recipe.context.device) for plan in plans]
         stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
         weights = list(stacked.split([len(weight) for weight in weights]))
-        whole, order, method, fallback = _named_round(stacked, hessian, tokens, plans, recipe)
+        with located_at(", ".join(plan.name for plan in plans)):
+            whole, order, method, fallback = _round(stacked, hessian, tokens, plans[0], recipe)
         outliers = None if hessian is None else statistics.outlier_ratio(hessian.diagonal())
         outcomes, sets, start = [], [], 0
         for weight in weights:
             # Indexing by a tensor copies, so that no two stored weights share memory.
             part = whole[torch.arange(start, start + len(weight), device=weight.device)] if len(plans) > 1 else whole
             start += len(weight)
-            outcomes.append(_Outcome(method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
+            outcomes.append((method.value, _relative_error(weight, part, order, hessian), outliers, fallback))
             sets.append(part.tensors)
         return outcomes, [*sets, {} if order is None else {"order": order}]
 
@@ -94,11 +88,12 @@ def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Ten
 
     def step() -> Result:
         parts, errors, idle, scarce, methods = [], [], [], [], []
-        for index, weight in enumerate(_loaded(plan, recipe, "cpu")):
+        for index, weight in enumerate(_loaded(plan, CPU)):
             weight = weight.to(recipe.context.device)
             own = [_sent_to(index, x, indices) for x, indices in zip(rows, chosen, strict=True)]
             hessian, tokens = Moments.of(own, recipe) if own else Moments()
-            packed, _, method, fallback = _named_round(weight, hessian, tokens, [plan], recipe)
+            with located_at(plan.name):
+                packed, _, method, fallback = _round(weight, hessian, tokens, plan, recipe)
             parts.append(packed.to("cpu"))
             errors.append(_relative_error(weight, packed, None, hessian))
             methods.append(method)
@@ -112,7 +107,7 @@ def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Ten
             notes.append("its act-order is static, since all the experts read their inputs in one order")
         method = recipe.method if recipe.method in methods else methods[0]
         error = max((error for error in errors if error is not None), default=None)
-        return [_Outcome(method.value, error, None, "; ".join(notes) or None)], [parts[0].encoding.stack(parts).tensors]
+        return [(method.value, error, None, "; ".join(notes) or None)], [parts[0].encoding.stack(parts).tensors]
 
     return _solved(plan, recipe.context.journal.keep(step, plan.name), 0, None)
 
@@ -127,8 +122,8 @@ def _experts(indices: list[int]) -> str:
     return f"the expert{'s' * (len(indices) > 1)} {', '.join(map(str, indices[:_LISTED]))}{more}"
 
 
-def _loaded(plan: WeightPlan, recipe: Recipe, device: Any = None) -> Tensor:
-    return finite(plan.weight.load().detach().to(device or recipe.context.device), plan.name)
+def _loaded(plan: WeightPlan, device: torch.device) -> Tensor:
+    return finite(plan.weight.load().detach().to(device), plan.name)
 
 
 def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) -> Solved:
@@ -138,17 +133,8 @@ def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) ->
         return planned.holding(kept.tensors(index))
 
     packed = Constant(TensorType((planned.rows, planned.columns), plan.weight.type.dtype), load, load().encoding)
-    method, *rest = kept.data[index]
-    return Solved(plan, packed, Method(method), order, *rest)
-
-
-def _named_round(
-    weight: Tensor, hessian: Tensor | None, tokens: int, plans: list[WeightPlan], recipe: Recipe
-) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
-    try:
-        return _round(weight, hessian, tokens, plans[0], recipe)
-    except QCompileError as error:
-        raise QCompileError(f"{', '.join(plan.name for plan in plans)}: {error}") from error
+    method, error, outliers, fallback = kept.data[index]
+    return Solved(plan, packed, Method(method), order, error, outliers, fallback)
 
 
 def _round(

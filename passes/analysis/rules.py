@@ -35,7 +35,7 @@ from qcompile.ir.nodes import (
 )
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, Size
-from qcompile.passes.analysis.labels import Channels, Role
+from qcompile.passes.analysis.labels import Channels, Role, Space
 
 
 class Change(Enum):
@@ -67,7 +67,8 @@ class _Trace:
 Rule = Callable[[_Trace, Node], Tensor | None]
 
 
-def trace(program: Program, change: Change) -> Channels:
+def spaces(program: Program, change: Change) -> list[Space]:
+    """Every space that has a reader, pinned or not, in the order of the graph."""
     state = _Trace(change, _shared(program, change))
     for node in program.graph.nodes:
         if is_constant(node):
@@ -83,7 +84,7 @@ def trace(program: Program, change: Change) -> Channels:
             if is_tensor(node):
                 state.opaque.add(node)
                 state.labels[node] = state.channels.fresh(node, Role.PIN)
-    return state.channels
+    return state.channels.spaces()
 
 
 def _shared(program: Program, change: Change) -> set[Constant]:

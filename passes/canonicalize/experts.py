@@ -1,5 +1,6 @@
 """Every product with matrices that are picked from a constant stack becomes `float_experts(x, weight, chosen)`."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import (
     RESHAPES,
     args_of,
+    cast,
     chosen_of,
     insert,
     insert_constant,
@@ -123,7 +125,7 @@ def _grouped(node: Node) -> Node | None:
         return None
     indices = TensorType(shape_of(x)[:1], torch.int64)
     rows = insert(node, aten.arange.default, _size(node, x, 0), device=CPU, type=indices)
-    ends = insert(node, aten._to_copy.default, ends, dtype=torch.int64, type=replace(type_of(ends), dtype=torch.int64))
+    ends = cast(node, ends, torch.int64)
     chosen = insert(node, aten.searchsorted.Tensor, ends, rows, right=True, type=indices)
     return _experts(node, x, stack, chosen, is_transposed=True)
 
@@ -185,14 +187,9 @@ def by_token(node: Node) -> Node | None:
     flat, (tokens, choices, width) = args_of(node)[0], shape_of(node)
     if shape_of(flat)[1:] != (width,) or not _comes_from_experts(flat):
         return None
-    done: dict[Node, Node] = {}
 
+    @functools.cache
     def split(x: Node) -> Node:
-        if x not in done:
-            done[x] = unflattened(x)
-        return done[x]
-
-    def unflattened(x: Node) -> Node:
         rest = shape_of(x)[1:]
         args: Any
         kwargs: Any

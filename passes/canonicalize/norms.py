@@ -15,6 +15,7 @@ from qcompile.ir import ops
 from qcompile.ir.interpreter import Placement, evaluate
 from qcompile.ir.nodes import (
     args_of,
+    cast,
     constant_of,
     insert,
     insert_constant,
@@ -103,17 +104,12 @@ def _agree(actual: Tensor, expected: Tensor) -> bool:
     return bool(((actual - expected).abs().amax(-1) <= _TOLERANCE * expected.abs().amax(-1) + 1e-12).all())
 
 
-def _in_dtype_of(node: Node, x: Node) -> Node:
-    if type_of(x) == type_of(node):
-        return x
-    return insert(node, aten._to_copy.default, x, dtype=type_of(node).dtype, type=type_of(node))
-
-
 def _as_activation(node: Node, x: Node) -> Node | None:
     rows = _samples(shape_of(x)[-1], -2, 2)
     actual = _probe(node, x, rows)
     kind = next((kind for kind in Activation if _agree(actual, kind(rows))), None)
-    return kind and insert(node, qc.activation.default, _in_dtype_of(node, x), kind.value, type=type_of(node))
+    result = type_of(node)
+    return kind and insert(node, qc.activation.default, cast(node, x, result.dtype), kind.value, type=result)
 
 
 def _as_norm(node: Node, x: Node, inside: list[Node]) -> Node | None:
@@ -132,7 +128,8 @@ def _as_norm(node: Node, x: Node, inside: list[Node]) -> Node | None:
         if _agree(actual, ops.norm(rows, gain, shift, eps, centre)):
             names = [used.meta["name"] for op in inside for used in op.all_input_nodes if is_constant(used)]
             vectors = _vectors(node, names[0] if names else "norm", gain.float(), shift.float())
-            return insert(node, qc.norm.default, _in_dtype_of(node, x), *vectors, eps, centre, type=type_of(node))
+            x = cast(node, x, type_of(node).dtype)
+            return insert(node, qc.norm.default, x, *vectors, eps, centre, type=type_of(node))
     return None
 
 

@@ -25,12 +25,8 @@ class Reader:
     """A linear that reads the channels to be scaled."""
 
     weight: Tensor  # [N, K]
-    moments: Tensor  # its input's second moments [K], or the whole Hessian [K, K]
+    moments: Tensor  # [K]: `E[x^2]` of its input
     channels: Tensor | None = None  # int64 [K]: each column's channel, where several share one
-
-    @property
-    def energy(self) -> Tensor:
-        return self.moments.diagonal() if self.moments.dim() == 2 else self.moments
 
     def per_channel(self, columns: Tensor) -> Tensor:
         """Sum a value `[K]` over the columns of each channel."""
@@ -42,7 +38,7 @@ class Reader:
 
 def balanced_scales(readers: Sequence[Reader], input_power: float = 0.25, weight_power: float = 0.25) -> Tensor:
     """Return `s [channels]`, by which the readers' columns are multiplied and the channels' writers divided."""
-    inputs = torch.stack([reader.per_channel(reader.energy.double()) for reader in readers]).sum(0)
+    inputs = torch.stack([reader.per_channel(reader.moments.double()) for reader in readers]).sum(0)
     norms = [torch.linalg.vector_norm(reader.weight.detach(), dim=0, dtype=torch.float64) for reader in readers]
     weights = torch.stack([reader.per_channel(n.square()) for reader, n in zip(readers, norms, strict=True)]).sum(0)
     logs = input_power * _log_relative(inputs) - weight_power * _log_relative(weights).to(inputs)
@@ -70,6 +66,5 @@ def _rounding_error(reader: Reader, scales: Tensor, grid: Grid) -> float:
     step = -(-len(reader.weight) // _SAMPLED_ROWS)
     weight = reader.weight.detach()[::step].float()
     scales = (scales if reader.channels is None else scales[reader.channels.to(scales.device)]).to(weight)
-    error, moments = rtn(weight * scales, grid).dequantize() / scales - weight, reader.moments.to(weight)
-    weighted = error @ moments if moments.dim() == 2 else error * moments
-    return step * (weighted * error).sum().item()
+    error = rtn(weight * scales, grid).dequantize() / scales - weight
+    return step * (error * reader.moments.to(weight) * error).sum().item()

@@ -16,9 +16,8 @@ from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import float_linears
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.ir.interpreter import run_with_gradients
-from qcompile.ir.nodes import constant_of, is_constant, map_operand
+from qcompile.ir.nodes import map_operand
 from qcompile.ir.program import Constant, Program
-from qcompile.ir.signature import Signature
 from qcompile.system.progress import track
 
 _CHECKS = 4  # of the held-out error, over one descent
@@ -26,12 +25,6 @@ _WARM_UP = 4  # steps
 
 Update = Callable[[list[Tensor], float], None]
 """Moves the parameters, given their gradients and the size of the step."""
-
-
-def required_training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]]:
-    if (parts := training_split(batches, signature)) is None:
-        raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
-    return parts
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +48,9 @@ class Distillation:
         seed: int,
         journal: Journal,
     ) -> Self:
-        parts = required_training_split(batches, original.signature)
+        minibatches, held_out = training_split(batches, original.signature)
         _check_gradients(original.copy(), example, device)
-        teacher = Teacher(original, parts[1], device)
-        return cls(original, parts[0], teacher, device, seed, journal)
+        return cls(original, minibatches, Teacher(original, held_out, device), device, seed, journal)
 
     def gradients(self, student: Program, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         """Yield the gradients of the error on one minibatch after another, shuffled for each epoch."""
@@ -129,5 +121,4 @@ def precompute(student: Program) -> None:
         if not constant.format and not (value := constant.load()).requires_grad:
             dtype = torch.float32 if value.is_floating_point() else value.dtype
             computed[constant] = Constant.of(value.to(dtype, copy=value.is_inference()), constant.type.dtype)
-    for node in filter(is_constant, student.graph.nodes):
-        node.meta["constant"] = computed.get(constant_of(node), constant_of(node))
+    student.replace_constants(computed)

@@ -29,6 +29,10 @@ def is_running_text(path: Path) -> bool:
     return _kind(path) in _TEXTS
 
 
+def holds_records(path: Path) -> bool:
+    return _kind(path) in _READERS
+
+
 def read_text(path: Path, characters: int = -1) -> str:
     """Read up to `characters` of a UTF-8 file, or by default all of it."""
     with _opened(path) as file:
@@ -59,9 +63,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 class _Text:
-    """Decodes a file, with every line end as '\
-    '. Bytes that are not UTF-8 raise an error that names their line.
-    """
+    """Decodes a file, with universal newlines. Bytes that are not UTF-8 raise an error that names their line."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         self._file = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")

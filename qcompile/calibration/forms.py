@@ -139,18 +139,17 @@ class Reader:
         return self.tokenizer is not None and (self.model is None or "input_ids" in self._arguments)
 
     def _of_unknown(self, row: Record) -> Iterator[Sample]:
-        pictures = {"images": pictures_of(row)}
-        if pictures["images"] and not any(isinstance(x, str) and x not in pictures["images"] for x in row.values()):
-            yield from self._of_content("", pictures["images"])
+        pictures = pictures_of(row)
+        if pictures and not any(isinstance(x, str) and x not in pictures for x in row.values()):
+            yield from self._of_content("", pictures)
             return
         is_first = (kind := frozenset(row)) not in self._text_columns
         if is_first:
             self._text_columns[kind] = records.only_text_column(row)
         name = self._text_columns[kind]
         note = f"of the columns {list(row)}, only {name!r} was read as text" if is_first and len(row) > 1 else ""
-        yield from (
-            sample.noting(note) for sample in self._of_record({**records.select_columns(row, [name]), **pictures})
-        )
+        for sample in self._of_record({**records.select_columns(row, [name]), "images": pictures}):
+            yield sample.noting(note)
 
     def _of_content(self, content: str | Chat, pictures: Sequence[Any]) -> Iterator[Sample]:
         if not pictures and isinstance(content, str):

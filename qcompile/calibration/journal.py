@@ -36,7 +36,7 @@ class Kept:
 
 
 class Journal:
-    """Stores each step's result, in memory if there is no file. With several ranks, all get the first rank's."""
+    """Stores each step's result, in memory if there is no file. Ranks each need a file, and get rank 0's results."""
 
     def __init__(self, file: IO[bytes] | None = None, folder: Path | None = None, ranks: Ranks = ALONE) -> None:
         self.ranks, self._file, self._folder, self._end = ranks, file, folder, 0
@@ -57,7 +57,7 @@ class Journal:
 
     def keep(self, step: Callable[[], Result], label: str = "") -> Kept:
         """Return the next stored result if it has this label. Otherwise run `step`, and store its result."""
-        if self._file is None and self.ranks.size == 1:
+        if self._file is None:
             data, sets = step()
             return Kept(data, [{name: x.cpu() for name, x in tensors.items()} for tensors in sets].__getitem__)
         if (found := self._next_record()) and json.loads(_json_line(found))[0] != label:
@@ -65,17 +65,12 @@ class Journal:
         record = self.ranks.from_first(found) or self.ranks.from_first(_encoded(step(), label))
         _, data, lengths = json.loads(line := _json_line(record))
         edges = list(itertools.accumulate(lengths, initial=len(line)))
-        if self._file is None:
-            return Kept(data, lambda index: safetensors.torch.load(record[edges[index] : edges[index + 1]]))
         start = self._end + _HEAD.size
         if record == found:
             self._end = start + len(record)
         else:
             self._append(record)
-        return self._kept(data, [start + edge for edge in edges])
-
-    def _kept(self, data: Any, edges: list[int]) -> Kept:
-        return Kept(data, lambda i: safetensors.torch.load(self._read(edges[i], edges[i + 1] - edges[i])))
+        return Kept(data, lambda i: safetensors.torch.load(self._read(start + edges[i], lengths[i])))
 
     def _read(self, start: int, length: int) -> bytes:
         assert self._file

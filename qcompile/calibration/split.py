@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.ranks import Ranks
+from qcompile.errors import QCompileError
 from qcompile.ir.signature import Axis, Signature
 
 _FITTED_TOKENS = 3072
@@ -28,14 +29,14 @@ def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], 
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
 
 
-def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]] | None:
-    """Minibatches for gradient steps, each a list of batches, and held-out batches. `None` for a single sample."""
+def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list[list[Batch]], list[Batch]]:
+    """Minibatches for gradient steps, each a list of batches, and held-out batches."""
     if signature.language_model:
         parts = [part for batch in batches for window in _windows(batch) for part in _parts(window, signature)]
     else:
         parts = [part for x in batches for part in _parts(x, signature, max(3, _tokens(x) // _MINIBATCH_TOKENS))]
     if len(parts) < 2:
-        return None
+        raise QCompileError("learn holds some samples out, and the calibration data has only one. Give several.")
     held = dict.fromkeys(_evenly_spaced(parts[1::4], _HELD_MINIBATCHES * _MINIBATCH_TOKENS))
     minibatches: list[list[Batch]] = []
     room = 0

@@ -32,15 +32,16 @@ def evaluate(
     """Score a quantized model against its float32 original: KL divergence, top-1 agreement and perplexity."""
     if not (text := text.expanduser()).is_file():
         raise QCompileError(f"There is no file {str(text)!r}. Give --text a file of plain text.")
-    if Path(text.name.lower().removesuffix(".gz")).suffix in (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"):
-        raise QCompileError(f"{text} holds records, and eval scores running text. Give a plain text file.")
 
     import torch
 
     from qcompile.calibration.data import text_rows
+    from qcompile.calibration.files import holds_records
     from qcompile.cli.subject import kernel_names, open_subject
     from qcompile.metrics import accuracy
 
+    if holds_records(text):
+        raise QCompileError(f"{text} holds records, and eval scores running text. Give a plain text file.")
     subject = open_subject(model, recipe, run)
     context, vocabulary = subject.limits.context, subject.limits.vocabulary
     if length and context and length > context:

@@ -172,8 +172,9 @@ class RunFlags:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")
         if self.threads:
             torch.set_num_threads(self.threads)
-        best = "cuda" if self.device == "auto" and self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
-        device = best if self.device == "auto" else self.device
+        device = self.device
+        if device == "auto":
+            device = "cuda" if self.kernels != "cpp" and torch.cuda.is_available() else "cpu"
         if device == "cuda" and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and torch.cuda.is_available():
             torch.cuda.set_device(int(rank) % torch.cuda.device_count())  # as torchrun sets it
         return machine_for(device, self.kernels, self.exact_activations)

@@ -8,7 +8,7 @@ import typer
 
 from qcompile.cli.flags import Json
 from qcompile.cli.output import print_json, print_table
-from qcompile.system.progress import note
+from qcompile.system.progress import note, progress
 
 
 def inspect(
@@ -27,12 +27,11 @@ def inspect(
     """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
     import torch
 
+    from qcompile.cli.plot import save_plot
     from qcompile.formats.opening import quantized_folder, read_quantized
 
     program, assets = read_quantized(quantized_folder(folder), folder)
     if plot is not None:
-        from qcompile.cli.plot import save_plot
-
         save_plot(program.report, plot.expanduser())
         note(f"Drew {plot}.")
     kernels = []
@@ -40,7 +39,6 @@ def inspect(
         from qcompile.ir.split_model import programs_of
         from qcompile.runtime.bind import kernel_specs
         from qcompile.runtime.gpu import kernel_resources
-        from qcompile.system.progress import progress
 
         with progress("Building kernels"):
             dtype = torch.float32 if program.dtype is torch.float64 else program.dtype

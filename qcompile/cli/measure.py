@@ -22,6 +22,7 @@ from qcompile.formats.pretrained.loading import load_pretrained
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
 from qcompile.ir.split_model import programs_of
 from qcompile.model import CompiledModel
+from qcompile.runtime.cpu import memory_bandwidth
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import note
 
@@ -101,8 +102,6 @@ def bandwidth(device: torch.device) -> float | None:
     """The bytes a second that the device's memory can move, if that can be measured."""
     if device.type == "cuda":
         return _copy_rate(device)
-    from qcompile.runtime.cpu import memory_bandwidth
-
     try:
         return memory_bandwidth()
     except KernelBuildError as error:

@@ -1,5 +1,6 @@
 """Run a program, or part of one, by the ops' plain-torch meaning. Floats of the model's type run as float32."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -94,12 +95,10 @@ class _Product(torch.autograd.Function):
 
 def evaluate(node: Node, known: Mapping[Node, Any], placement: Placement) -> Any:
     """Compute a node of a small subgraph, given the `known` values of the nodes at that subgraph's edge."""
-    values = dict(known)
 
+    @functools.cache
     def value_of(node: Node) -> Any:
-        if node not in values:
-            values[node] = call(node, value_of, placement)
-        return values[node]
+        return known[node] if node in known else call(node, value_of, placement)
 
     return value_of(node)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 import torch
@@ -155,6 +156,13 @@ def insert(before: Node, target: Any, *args: Any, type: TensorType | None, **kwa
     return node
 
 
+def cast(before: Node, x: Node, dtype: torch.dtype) -> Node:
+    """Return `x` in `dtype`, inserting a cast ahead of `before` if it needs one."""
+    if type_of(x).dtype == dtype:
+        return x
+    return insert(before, aten._to_copy.default, x, dtype=dtype, type=replace(type_of(x), dtype=dtype))
+
+
 def rewrite(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
     """Replace `node` by another call with the same type."""
     return replace_node(node, insert(node, target, *args, type=type_of(node), **kwargs))
@@ -216,9 +224,6 @@ def rewrite_packed(layer: Node, x: Node, weight: Constant, order: Node | None = 
 def remove_dead(graph: fx.Graph) -> None:
     """Erase the nodes that nothing uses, which is safe since every op is pure. Assertions on sizes stay."""
     for node in reversed(graph.nodes):
-        if (
-            not node.users
-            and node.op not in ("placeholder", "output")
-            and node.target is not aten._assert_scalar.default
-        ):
+        is_kept = node.op in ("placeholder", "output") or node.target is aten._assert_scalar.default
+        if not node.users and not is_kept:
             graph.erase_node(node)

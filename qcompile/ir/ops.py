@@ -245,3 +245,7 @@ def attention(
     scores = softcap * torch.tanh(_wide(q) @ k.mT * (scale / softcap)) + bias
     weights = scores.softmax(-1).masked_fill(~visible.any(-1, keepdim=True), 0.0)
     return (weights @ v).to(q.dtype)
+
+
+ROW_TRANSFORMS = (qc.norm.default, qc.hadamard.default, qc.permute_channels.default, qc.round_activations.default)
+"""The ops that a kernel can apply to each row of its input."""

@@ -16,7 +16,7 @@ What a node carries in `meta`:
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -126,10 +126,14 @@ class Program:
     def constants(self) -> dict[Constant, str]:
         """Each constant once, with the name of its first use."""
         found: dict[Constant, str] = {}
-        for node in self.graph.nodes:
-            if node.op == "get_attr":
-                found.setdefault(node.meta["constant"], node.meta["name"])
+        for node in self.graph.find_nodes(op="get_attr"):
+            found.setdefault(node.meta["constant"], node.meta["name"])
         return found
+
+    def replace_constants(self, new: Mapping[Constant, Constant]) -> None:
+        """Replace every use of each key of `new` by its value, which has the same type."""
+        for node in self.graph.find_nodes(op="get_attr"):
+            node.meta["constant"] = new.get(node.meta["constant"], node.meta["constant"])
 
     @property
     def inputs(self) -> list[fx.Node]:

@@ -8,11 +8,13 @@ from torch.fx import Node
 
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of, weight_of
-from qcompile.ir.ops import PACKED_OPS, aten, qc
+from qcompile.ir.ops import PACKED_OPS, ROW_TRANSFORMS, aten, qc
 from qcompile.ir.program import Program
 from qcompile.system.torch_private import OpOverload, schema_of
 
 Problems = Iterator[str]
+
+_KEEP_SHAPE = (*ROW_TRANSFORMS, qc.round_cache.default, qc.activation.default, qc.rope.default)
 
 
 def verify(program: Program, after: str) -> None:
@@ -39,6 +41,8 @@ def _problems(node: Node, seen: set[Node]) -> Problems:
             yield "writes to its input"
         if [str(result.type) for result in schema.returns] == ["Tensor"] and not is_tensor(node):
             yield "has no type"
+    if node.target in _KEEP_SHAPE and shape_of(node) != shape_of(args_of(node)[0]):
+        yield "does not keep its input's shape"
     if node.target in PACKED_OPS and not (is_constant(weight := weight_of(node)) and constant_of(weight).format):
         yield "has no packed weight"
     elif rule := _RULES.get(node.target):
@@ -49,11 +53,6 @@ def _vectors(width: int, **operands: Node | None) -> Problems:
     for name, operand in operands.items():
         if operand is not None and shape_of(operand) != (width,):
             yield f"has a {name} of shape {list(shape_of(operand))}, not [{width}]"
-
-
-def _keeps_shape(node: Node, x: Node, *_: Any) -> Problems:
-    if shape_of(node) != shape_of(x):
-        yield "does not keep its input's shape"
 
 
 def _product(node: Node, x: Node, weight: Node) -> Problems:
@@ -102,30 +101,25 @@ def _embedding(node: Node, ids: Node, weight: Node, _: torch.dtype) -> Problems:
 
 
 def _norm(node: Node, x: Node, gain: Node | None, shift: Node | None, *_: Any) -> Problems:
-    yield from _keeps_shape(node, x)
     yield from _vectors(shape_of(x)[-1], gain=gain, shift=shift)
 
 
 def _hadamard(node: Node, x: Node, block: int) -> Problems:
-    yield from _keeps_shape(node, x)
     if block < 1 or block & (block - 1):
         yield f"has a block of {block}, which is not a power of two"
 
 
 def _permute_channels(node: Node, x: Node, order: Node) -> Problems:
-    yield from _keeps_shape(node, x)
     yield from _vectors(shape_of(x)[-1], order=order)
 
 
 def _round_activations(node: Node, x: Node, bits: int, group_size: int, reach: float) -> Problems:
-    yield from _keeps_shape(node, x)
     width = shape_of(x)[-1]
     if bits not in (4, 8) or not isinstance(width, int) or not 1 <= group_size <= width or not 1 <= reach <= 127:
         yield f"cannot round {type_of(x)} to {bits} bits in groups of {group_size} with a reach of {reach}"
 
 
 def _round_cache(node: Node, x: Node, bits: int) -> Problems:
-    yield from _keeps_shape(node, x)
     if bits not in (4, 8):
         yield f"has {bits} bits, not 4 or 8"
 
@@ -148,7 +142,5 @@ _RULES: dict[object, Callable[..., Problems]] = {
     qc.permute_channels.default: _permute_channels,
     qc.round_activations.default: _round_activations,
     qc.round_cache.default: _round_cache,
-    qc.activation.default: _keeps_shape,
-    qc.rope.default: _keeps_shape,
     qc.attention.default: _attention,
 }

@@ -15,23 +15,17 @@ def matrices_of(program: Program) -> set[Constant]:
     return {constant_of(weight_of(node)) for node in layers_of(program)}
 
 
-def check_weights(program: Program, known: Collection[Constant] = ()) -> int:
-    """Refuse a model with a NaN in any constant or an infinity in a matrix, before a pass spreads it to others.
-
-    Constants that are `known` to be sound are skipped. Returns the CRC-32 of the others, since it reads them anyway.
-    """
-    matrices, checksum = matrices_of(program), 0
+def check_weights(program: Program, known: Collection[Constant] = ()) -> None:
+    """Refuse a NaN in any constant or an infinity in a matrix, before a pass spreads it. Skips those in `known`."""
+    matrices = matrices_of(program)
     for constant, name in program.constants().items():
         if constant.format is None and constant.numel and constant not in known:
-            checksum = check_weight(constant, name, checksum, is_matrix=constant in matrices)
-    return checksum
+            finite(constant.load(), name, allow_infinity=constant not in matrices)
 
 
 def check_weight(constant: Constant, name: str, checksum: int, *, is_matrix: bool) -> int:
-    value = constant.load()
-    if value.is_floating_point():
-        finite(value, name, allow_infinity=not is_matrix)
-    return checksum_of(value, checksum)
+    """Check one constant as `check_weights` does, and return `checksum` updated with its bytes."""
+    return checksum_of(finite(constant.load(), name, allow_infinity=not is_matrix), checksum)
 
 
 def checksum_of(value: Tensor, start: int = 0) -> int:
@@ -41,6 +35,8 @@ def checksum_of(value: Tensor, start: int = 0) -> int:
 
 
 def finite(value: Tensor, name: str, *, allow_infinity: bool = False) -> Tensor:
+    if not value.is_floating_point():
+        return value
     extremes = torch.stack(value.aminmax())
     if extremes.isnan().any() or not (allow_infinity or extremes.isfinite().all()):
         kind = "NaN" if extremes.isnan().any() else "an infinity"

@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.data import make_batches, read_samples
-from qcompile.calibration.distillation import required_training_split
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
+from qcompile.calibration.split import training_split
 from qcompile.errors import QCompileWarning
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
@@ -103,7 +103,7 @@ class Job:
         for root in (unit.program for unit in self.units if unit.module == ROOT and self.request.samples):
             batches = self._root_batches(root, self.request.samples)
             if self.options.learn:
-                required_training_split(batches, root.signature)
+                training_split(batches, root.signature)
         return self._planned(self.start)
 
     def quantize(self, journal: Journal) -> Program | SplitModel:
