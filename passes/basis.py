@@ -18,7 +18,7 @@ _CHUNK = 1 << 20  # elements that are changed at a time, so that a large weight 
 
 
 def along(axis: int, index: Tensor, transform: Transform) -> Transform:
-    """Lift `transform` to a whole tensor, in which the space's channels lie at `index` along `axis`."""
+    """Make a function that applies `transform` to the channels of a tensor that lie at `index` along `axis`."""
     is_whole = torch.equal(index.flatten(), torch.arange(index.numel()))
 
     def on_rows(rows: Tensor) -> Tensor:

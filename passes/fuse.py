@@ -1,7 +1,7 @@
-"""Fuse the kernels of a lowered graph.
+"""Fuse the kernels of a lowered graph, so that there are fewer launches and fewer intermediate tensors.
 
-Siblings stack, since `[x A', x B'] = x [A; B]'`. Then the transforms of a row that only one kernel reads become its
-prologue, and the activation, gating and residual that alone read a kernel become its epilogue.
+Linears that read one input (siblings) are stacked, since `[x A', x B'] = x [A; B]'`. Then a row transform that only one
+kernel reads becomes its prologue, and an activation, gate or residual that is its only reader becomes its epilogue.
 """
 
 from collections import Counter
@@ -36,7 +36,7 @@ from qcompile.passes.lower import Launch, Lowering, format_for, launch
 
 @dataclass(frozen=True)
 class Piece:
-    """Some rows of one of the program's weights. A stacked weight's node lists its own in `meta["pieces"]`."""
+    """A range of rows of one of the program's weights. A stacked weight's node lists its pieces in `meta["pieces"]`."""
 
     source: Constant
     start: int
@@ -110,7 +110,7 @@ def _stack_siblings(group: list[Node]) -> Node:
 
 
 def _join_gate(node: Node) -> None:
-    """Fuse `activation(one half) * the other half` into the kernel, which takes the activated half first."""
+    """Fuse `activation(one half) * the other half` into the kernel, which needs the activated half to come first."""
     call, (*_, width), last = Launch(*args_of(node)), shape_of(node), len(shape_of(node)) - 1
     half, halves = width // 2, {user.args[1:]: user for user in node.users if is_call(user, aten.slice.Tensor)}
     low, high = halves.get((last, 0, half)), halves.get((last, half, width))

@@ -1,6 +1,6 @@
-"""Rotations that run online, where none can be fused: `x W' = (x H) (W H)'` for a block Hadamard matrix `H`.
+"""Rotate a linear's input at run time, where no rotation can be folded: `x W' = (x H) (W H)'` for a Hadamard `H`.
 
-R4 is for an input that a nonlinearity has just made. "online" is for the other inputs that neither R1 nor R2 reaches,
+R4 is for an input that comes from a nonlinearity. "online" is for the other inputs that neither R1 nor R2 reaches,
 which in most models are the norms' outputs.
 """
 

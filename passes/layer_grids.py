@@ -1,4 +1,4 @@
-"""Which weights are quantized, and to what grid: the scheme, `head_bits`, `ignore` and `overrides`, applied."""
+"""Decide which weights are quantized and to what grid, from the scheme, `head_bits`, `ignore` and `overrides`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ class WeightPlan:
 
     @property
     def name(self) -> str:
-        """What the source checkpoint calls the tensor."""
+        """The tensor's name in the source checkpoint."""
         return weight_of(self.layers[0]).meta["name"]
 
     @property
@@ -58,13 +58,13 @@ class WeightPlan:
 
     @property
     def format(self) -> Encoding:
-        """How it will be stored, if its range is ordinary. Experts' rows follow each other."""
+        """The weight's encoding, unless its range needs wider scales. Experts are stacked along the rows."""
         columns = self.weight.type.shape[-1]
         return self.grid.encoding(self.weight.numel // columns, columns)
 
 
 def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
-    """The weights to quantize, in order of first use. Those that stay in float are noted in the report."""
+    """List the weights to quantize, in order of first use. The report notes those that stay in float."""
     if recipe.scheme is None and not any(recipe.exceptions.values()):
         return []
     sharers: dict[Constant, list[Node]] = {}
@@ -95,7 +95,7 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
 
 
 def tables_and_heads(program: Program) -> set[Node]:
-    """The layers that `head_bits` covers: lookups, and each final linear that is as wide as a table is long."""
+    """The layers that `head_bits` covers: embeddings, and final linears with one output for each row of a table."""
     lookups = set(filter(is_layer, program.find(*EMBEDDINGS)))
     lengths = {type_of(weight_of(lookup)).shape[0] for lookup in lookups}
     lengths.update(*(x.meta.get("table_lengths", ()) for x in program.inputs))
@@ -105,7 +105,7 @@ def tables_and_heads(program: Program) -> set[Node]:
 
 
 def routers(program: Program) -> set[Node]:
-    """The last linears that the choice of experts depends on. Where all experts run, a top-k weighs them instead."""
+    """The router linears: the last ones before the choice of experts, or before the top-k that weighs them all."""
     if any(x.meta.get("feeds_router") for x in program.inputs):
         return set(program.find(*LINEARS))
     if choices := [chosen_of(node) for node in program.find(*EXPERTS)]:
@@ -116,7 +116,7 @@ def routers(program: Program) -> set[Node]:
 
 
 def _choosing_layers(ranking: Node) -> set[Node]:
-    """Where experts are separate linears: a ranking routes if its result meets as many other layers as it ranks."""
+    """Where experts are separate linears, a router's n outputs are ranked and then combined with n or more layers."""
     after = reachable([ranking], lambda node: (user for user in node.users if user.op != "output"))
     before, met = reachable([ranking]), reachable(after)
     others = sum(map(is_layer, met - before))
@@ -130,7 +130,7 @@ def _last_linears(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) -> Scheme | None:
-    """Layers that share a weight get the widest scheme that was asked for any of them."""
+    """The scheme for a weight, or `None` for float. Layers that share it get the most bits asked for any of them."""
     asked = {name: recipe.exceptions[name] for name in names if name in recipe.exceptions}
     if ignored := [name for name, scheme in asked.items() if scheme is None]:
         for name in names:

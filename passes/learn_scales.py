@@ -1,6 +1,7 @@
-"""With the codes fixed, distil each group's scale and each norm's gain against the original model's output.
+"""Tune each group's scale and each norm's gain by distillation from the original model, with the codes fixed.
 
-A solver minimises one layer's error. These factors see the whole model's, and so make up for other layers too.
+A solver minimises one layer's error, but these are trained on the whole model's, so they make up for other layers too.
+Only the values of constants change, and the new ones are kept only if they lower the error on held-out data.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ _RATE = 3e-4  # of the factors' logarithms. A million of them move together, and
 def learn_scales(program: Program, recipe: Recipe) -> None:
     if Learn.SCALES not in recipe.learn or (distillation := recipe.context.distillation) is None:
         return
-    tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most rows of which see no data
+    tables = {constant_of(weight_of(layer)) for layer in tables_and_heads(program)}  # most of their rows see no data
     weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
     weights = [weight for weight in weights if isinstance(weight.format, GroupedEncoding) and weight not in tables]
@@ -58,7 +59,7 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
 
 
 def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], device: torch.device) -> Program:
-    """The same function on float linears, whose scales and gains come from `moving`. It shares the report."""
+    """A differentiable copy with float linears, whose scales and gains come from `moving`. It shares the report."""
     student, floats = replace(program.copy(), report=program.report), dict[Constant, Constant]()
     for layer in student.find(qc.linear.default, qc.experts.default):
         x, node, *rest = args_of(layer)

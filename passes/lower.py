@@ -1,6 +1,6 @@
-"""Give each op that a generator can emit its `KernelSpec`, for one device.
+"""Lower a program for one device: replace each op that has a generated kernel by a `launch` of its `KernelSpec`.
 
-A lowered op is a call of `launch`, whose meaning is the spec's oracle. Its `meta["layers"]` names the source's layers.
+`launch` computes `oracle(spec, ...)`, which equals the op it replaces. Its `meta["layers"]` names the source's layers.
 """
 
 from dataclasses import replace
@@ -73,7 +73,7 @@ class Launch(NamedTuple):
 
 
 def format_for(weight: Constant, experts: int = 0) -> Format:
-    """With `experts`, that of one of them."""
+    """The weight's format in a kernel spec. With a count of `experts`, the format of one expert's matrix."""
     if weight.format:
         return replace(weight.format, rows=weight.format.rows // (experts or 1))
     dtype = weight.type.dtype if weight.type.dtype in _KERNEL_DTYPES else torch.float32
@@ -81,7 +81,7 @@ def format_for(weight: Constant, experts: int = 0) -> Format:
 
 
 class Lowering(NamedTuple):
-    """What the passes for one device take in place of a recipe."""
+    """The settings of the passes for one device, which take it in place of a recipe."""
 
     placement: Placement
     exact_activations: bool = False
@@ -103,7 +103,7 @@ def lower(program: Program, lowering: Lowering) -> None:
 
 
 def _place(node: Node, placement: Placement) -> None:
-    """Name the device, widen the types that it does not compute in, and drop the casts which that makes idle."""
+    """Set a node's device, widen the dtypes that the device does not compute in, and drop casts that become no-ops."""
     node.args, node.kwargs = map_aggregate((node.args, node.kwargs), placement)  # type: ignore[assignment]
     if is_tensor(node):
         node.meta["type"] = replace(type_of(node), dtype=placement.dtype(type_of(node).dtype))
@@ -127,7 +127,7 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
         bias, order = bias_of(node), order_of(node)
         if bias is not None and not (is_constant(bias) and shape_of(bias) == result.shape[-1:]):
             bias, late_bias = None, bias
-        # Each linear takes in its rounding, shared or not: only a kernel that sees the integers can multiply them.
+        # Each linear rounds its own input, even a shared one, since only then can its kernel multiply integers.
         x, rounding = (args[0], None) if order else unrounded(args[0])
         prologue = RowTransform(permute=order is not None, rounding=rounding)
         spec = LinearSpec(stored, result.dtype, prologue, bias is not None, exact_activations=exact_activations)

@@ -34,7 +34,7 @@ Pass = Callable[[Program, Any], None]
 
 
 class Stage(Enum):
-    """A run of passes that some caller needs apart from the others."""
+    """A group of consecutive passes that some caller runs apart from the others."""
 
     CANONICAL = auto()  # right after capture
     RESIDUAL = auto()  # R1, which the backend applies to each of its graphs
@@ -86,7 +86,7 @@ class Example:
 
 
 def tolerance_for(dtype: torch.dtype) -> float:
-    """How far a graph's output may be from that of an original in this dtype, over its size."""
+    """The largest relative error that is allowed between a graph's output and that of an original in this dtype."""
     return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
 
 

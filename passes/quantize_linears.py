@@ -1,8 +1,8 @@
-"""Replace each linear and table lookup by its `qcompile::` op on a packed weight.
+"""Quantize the weights: replace each linear and table lookup by its `qcompile::` op on a packed weight.
 
-With calibration data, weights are solved as one walk of the graph arrives at them, so each sees the inputs that the
-quantized layers before it give. Under act-order "group" the stored columns are permuted, which is legal because
-`x W' = x[order] W[:, order]'`; the `permute_channels` that this leaves is for `reorder_channels` to fold or fuse.
+With calibration data, one walk of the graph solves the weights in order, so each is fitted to the outputs of the
+quantized layers before it. Under act-order "group" the stored columns are permuted, which is legal because `x W' =
+x[order] W[:, order]'`. `reorder_channels` then folds or fuses the `permute_channels` that this leaves.
 """
 
 import functools
@@ -49,7 +49,7 @@ def quantize_linears(program: Program, recipe: Recipe) -> None:
 
 
 def plan_linears(program: Program, recipe: Recipe) -> None:
-    """The same rewrite with nothing read: each weight has its final format, and is rounded to nearest on demand."""
+    """A dry run of `quantize_linears`: each weight gets its final encoding, and is read and rounded only on demand."""
     planned = []
     for plan in plan_weights(program, recipe):
         method = recipe.method if plan.linears and (recipe.context.batches or not plan.is_table) else Method.RTN
@@ -112,7 +112,7 @@ def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> Non
 
         x = args_of(layer)[0]
         if result.order is not None:
-            x, rounding = unrounded(x)  # which comes last, so that its groups lie where the weight's do
+            x, rounding = unrounded(x)  # round after the permutation, so that the groups match the weight's
             if (x, result.order) not in permuted:
                 order = insert_constant(layer, f"{name}.order", result.order)
                 permuted[x, result.order] = insert(layer, qc.permute_channels.default, x, order, type=type_of(x))

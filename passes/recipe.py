@@ -87,7 +87,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Recipe(Requirements):
-    """A pass's second argument. Nothing in it is left to "auto"."""
+    """The decided settings, which a pass takes as its second argument. Nothing in it is left to "auto"."""
 
     method: Method = Method.RTN
     scale: bool = False  # run scale_channels

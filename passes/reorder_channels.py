@@ -1,7 +1,7 @@
-"""Remove the ops that act-order left: `x[order]` is what the writers of `x` give if their rows are reordered.
+"""Remove the permutations that act-order left on linears' inputs: `(x W')[order] = x W[order]'`.
 
-That holds where the permutation is its space's only reader. Elsewhere it becomes the order in which the linears load
-their input, which `fuse` joins with the norm or Hadamard before them.
+A permutation that is its space's only reader is folded into the rows of the space's writers. Any other becomes the
+order in which the linears load their input, which `fuse` joins with the norm or Hadamard before them.
 """
 
 import functools

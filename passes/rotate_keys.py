@@ -1,4 +1,7 @@
-"""R3, which prepares keys for a rounded cache: `(q H) (k H)' = q k'` for an orthogonal `H`."""
+"""R3: rotate queries and keys by a Hadamard matrix `H`, to spread the keys' outliers before the cache is rounded.
+
+`H` is orthogonal, so `(q H) (k H)' = q k'`. It comes after RoPE, so it cannot be folded into a weight.
+"""
 
 from qcompile.ir.nodes import args_of, insert, shape_of, type_of
 from qcompile.ir.ops import qc
@@ -7,7 +10,6 @@ from qcompile.passes.recipe import Recipe, Rotation
 
 
 def rotate_keys(program: Program, recipe: Recipe) -> None:
-    """R3 stands after RoPE, so no weight can take it in."""
     if Rotation.R3 not in recipe.rotations:
         return
     for node in (attentions := program.find(qc.attention.default)):

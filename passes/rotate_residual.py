@@ -1,4 +1,4 @@
-"""R1: one orthogonal `R` on a residual stream, fused into all that writes and reads it.
+"""R1: rotate a residual stream by one orthogonal `R`, folded into every layer that writes or reads the stream.
 
 `rmsnorm(x R) = rmsnorm(x) R`, and `(x R) (W R)' = x W'`. The same holds for LayerNorm if `R` keeps the all-ones vector.
 """
@@ -41,7 +41,7 @@ def rotate(program: Program, recipe: Recipe, space: Space, kind: Rotation, gener
 
 
 def obstacle(space: Space) -> str | None:
-    """Why a space cannot be rotated as it stands."""
+    """The reason that a space cannot be rotated, or `None` if it can."""
     if space.pinned_by:
         return f"it is pinned by {describe(space.pinned_by)}, which no rotation can pass"
     if space.width == 1:

@@ -1,4 +1,4 @@
-"""R2: one orthogonal `R` within each head, fused into the value and output projections.
+"""R2: rotate each head's values by one orthogonal `R`, folded into the value and output projections.
 
 Attention mixes positions and not channels, so `softmax(s) (v R) = (softmax(s) v) R`.
 """

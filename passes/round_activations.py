@@ -1,6 +1,6 @@
-"""Round each quantized linear's input to a few bits as the model runs, so that its products are those of integers.
+"""Round each quantized linear's input to a few bits as the model runs, so that its kernel multiplies integers.
 
-This comes before the weights are solved, which then see the inputs that they will get. Tables and the head keep theirs.
+This runs before the weights are solved, so they are fitted to the rounded inputs. The head's input stays in float.
 """
 
 from qcompile.calibration.walk import float_linears

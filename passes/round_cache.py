@@ -1,6 +1,6 @@
-"""A KV cache of 8 or 4 bits.
+"""Round keys and values to 8 or 4 bits, as the KV cache stores them.
 
-The forward graph rounds keys and values too, so that it computes what decoding through the cache does.
+The rounding is an op of the graph, so a forward call gives the same result as decoding through the cache.
 """
 
 from qcompile.ir.nodes import args_of, describe, insert, type_of

@@ -1,4 +1,7 @@
-"""Even out what each input channel costs: `x W' = (x / s) (W s)'`, with `1 / s` folded into whatever writes `x`."""
+"""Scale each linear's input channels so that its weight quantizes better, as AWQ does.
+
+`x W' = (x / s) (W s)'` for any positive `s`. The division is folded into the layers that write `x`.
+"""
 
 import torch
 from torch import Tensor
@@ -42,7 +45,7 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
                 program.record(SCALING)
         return
     blocked: dict[object, list[tuple[str, Node]]] = {}  # by the op that pins them, for one line of the report each
-    # A writer's rows are scaled before its own columns are judged, so go from the last space to the first.
+    # Go from the last space to the first, so that a layer's rows are scaled before its columns' scales are chosen.
     for space in reversed(spaces(program, Change.SCALE)):
         names = [layer_name(port.node) for port in space.readers if port.node not in heads]
         if not any(map(recipe.scheme_for, names)) and (recipe.scheme or not names):
@@ -82,7 +85,7 @@ def _scales(space: Space, moments: dict[Node, Tensor | None], recipe: Recipe) ->
     if recipe.method is Method.AWQ and scheme and not recipe.rotations:
         return searched_scales(readers, Grid(scheme.bits, scheme.group_size, scheme.symmetric, integer_zeros=True))
     is_rotated = Rotation.ONLINE in recipe.rotations and Rotation.R1 not in recipe.rotations  # R1 comes before scales
-    # Inputs that are rounded as coarsely as the weights need their outliers scaled down for their own sake.
+    # Activations with as few bits as the weights need their own outliers scaled down, which `balanced_scales` does.
     if recipe.method is Method.GPTQ and is_rotated and scheme and scheme.activation_bits > scheme.bits:
         return solver_scales(readers)
     return balanced_scales(readers)
@@ -97,7 +100,7 @@ def _reader(port: Port, moments: Tensor | None) -> Reader:
 
 
 def _presumed_moments(x: Node) -> Tensor:
-    """With no data, all that is known of a channel's size is the gain and shift of a norm that made it."""
+    """Estimate `E[x^2]` without data, from the gain and shift of the norm that made `x`, or else as all ones."""
     while is_call(x, *RESHAPES) and shape_of(args_of(x)[0])[-1:] == shape_of(x)[-1:]:
         x = args_of(x)[0]
     gain, shift = args_of(x)[1:3] if is_call(x, qc.norm.default) else (None, None)

@@ -1,4 +1,7 @@
-"""From float weights and their inputs to packed weights, by the recipe's method. Each result goes to the journal."""
+"""Quantize float weights by the recipe's method, given their inputs, and store each result in the journal.
+
+This is the numerical half of `quantize_linears`. It does not change the graph.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,15 +24,15 @@ from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Method, Recipe
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
-_SAMPLING_DAMPING = 0.1  # a sample's Hessian is off by about its width over its tokens, and is damped in proportion
-_COARSE_BITS = 3  # from here down, the full range of a group is so poor a fit that it is always searched
+_SAMPLING_DAMPING = 0.1  # times width / tokens, which is about the error of a Hessian estimated from a sample
+_COARSE_BITS = 3  # at this many bits or fewer, a group's full range fits so badly that clipping is always searched
 _SLAB = 1 << 22  # elements that are dequantized at a time
-_LISTED = 8
+_LISTED = 8  # experts that a note names
 
 
 @dataclass(frozen=True)
 class Solved:
-    """What became of one weight."""
+    """One quantized weight, with the figures that the report shows for it."""
 
     plan: WeightPlan
     packed: Constant
@@ -41,13 +44,13 @@ class Solved:
 
     @property
     def dequantized(self) -> Constant:
-        """A float weight that acts as the quantized layer does."""
+        """The quantized weight in float, with the source's shape and column order."""
         order, shape = self.order.load() if self.order else None, self.plan.weight.type.shape
         return Constant(self.plan.weight.type, lambda: _restored(self.packed.load(), order).view(shape))
 
 
 class Moments(NamedTuple):
-    """Of a layer's inputs."""
+    """The Hessian of a layer's inputs, and the number of tokens that it was averaged over."""
 
     hessian: Tensor | None = None
     tokens: int = 0
@@ -59,7 +62,7 @@ class Moments(NamedTuple):
 
 
 def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
-    """Rows are independent, so siblings on one grid are solved as one matrix, with one factorisation."""
+    """Quantize siblings that share a grid. Rows are independent, so they are stacked and share one factorisation."""
 
     def step() -> Result:
         (hessian, tokens), weights = moments(), [_loaded(plan, recipe.context.device) for plan in plans]
@@ -84,7 +87,7 @@ def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recip
 
 
 def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Tensor], recipe: Recipe) -> Solved:
-    """Each expert on the inputs that were sent to it. With calibration, `rows` and `chosen` have an entry a batch."""
+    """Quantize each expert on the tokens routed to it. `rows` and `chosen` have one entry for each batch."""
 
     def step() -> Result:
         parts, errors, idle, scarce, methods = [], [], [], [], []
@@ -113,7 +116,7 @@ def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Ten
 
 
 def _sent_to(expert: int, rows: Tensor, chosen: Tensor) -> Tensor:
-    """A row may have several choices."""
+    """The rows that are routed to `expert`. Each row may have several entries in `chosen`."""
     return rows[(chosen.flatten() == expert).nonzero()[:, 0] // max(1, len(chosen) // max(1, len(rows)))]
 
 
@@ -140,14 +143,14 @@ def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) ->
 def _round(
     weight: Tensor, hessian: Tensor | None, tokens: int, plan: WeightPlan, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
-    """The packed weight, its column order, the method that made it, and the fallback if there was one."""
+    """Run the recipe's method. Returns the packed weight, its column order, the method used and any fallback."""
     grid, method = plan.grid, recipe.method
     clip = (recipe.clip or method is Method.AWQ or grid.bits <= _COARSE_BITS) and grid.bits < 8
     if method is Method.GPTQ and hessian is not None:
         act_order = recipe.act_order
         if (plan.is_table or plan.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
             act_order = ActOrder.STATIC
-        # What was not seen is presumed to hear every direction alike: more tokens, and the weight's other uses.
+        # Damping stands in for the inputs that were not sampled: other tokens, and a shared weight's other layers.
         damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(plan.layers) > 1)
         hessian = hessian.diagonal_scatter(hessian.diagonal() + damping * hessian.diagonal().mean())
         solution = gptq(weight, hessian, grid, act_order, clip=clip)
@@ -165,7 +168,7 @@ def _round(
 
 
 def _restored(packed: PackedWeight, order: Tensor | None) -> Tensor:
-    """In float, with the columns where the source has them."""
+    """Dequantize a weight, and put its columns back in the source's order."""
     rows, columns = packed.encoding.rows, packed.encoding.columns
     result = next(iter(packed.tensors.values())).new_empty(rows, columns, dtype=torch.float32)
     places, step = slice(None) if order is None else order.argsort(), -(-_SLAB // columns)
@@ -175,7 +178,7 @@ def _restored(packed: PackedWeight, order: Tensor | None) -> Tensor:
 
 
 def _relative_error(weight: Tensor, packed: PackedWeight, order: Tensor | None, hessian: Tensor | None) -> float | None:
-    """Of the layer's output, or of its weight without a Hessian. `None` if the output is zero or overflows."""
+    """The output's relative error, or the weight's without a Hessian. `None` if the output is zero or overflows."""
     rows = slice(None, None, -(-len(weight) // _MEASURED_ROWS))
     exact = weight[rows].float()
     both = torch.stack([_restored(packed[rows], order) - exact, exact]) / exact.abs().max().clamp(min=1e-30)

@@ -1,4 +1,4 @@
-"""The report's totals, read off the finished graph."""
+"""Fill in the report's totals from the finished graph, and list what stayed in float."""
 
 import warnings
 
@@ -13,7 +13,7 @@ NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in th
 
 
 def count_totals(model: Program | SplitModel, *others: Program) -> None:
-    """Into the report of `model`, over it and any `others` that are parts of the same one."""
+    """Set the size, quantized fraction and bits per weight in `model`'s report. `others` are more of its parts."""
     report, parts = model.report, (*programs_of(model), *others)
     constants = {constant for part in (model, *others) for constant in part.constants()}
     report.bytes = sum(constant.nbytes for constant in constants)

@@ -1,10 +1,10 @@
-"""Channel scales (AWQ, Lin et al., 2023): `x W' = (x / s) (W s)'`, with `s` chosen so that `W s` quantizes better.
+"""Choose channel scales (AWQ, Lin et al., 2023): `x W' = (x / s) (W s)'`, with `s` such that `W s` quantizes better.
 
-Rounding noise grows with `sum(s^2 |W[:, i]|^2)` and is amplified by `sum(E[x_i^2] / s^2)`. Their product is least at
-`s = (E[x_i^2] / |W[:, i]|^2)^(1/4)`, which is `balanced_scales`; `searched_scales` measures other exponents.
+Rounding noise grows with `sum(s^2 |W[:, i]|^2)` and is amplified by `sum(E[x_i^2] / s^2)`. Their product is least at `s
+= (E[x_i^2] / |W[:, i]|^2)^(1/4)`, which `balanced_scales` returns. `searched_scales` tries other exponents.
 
-After a rotation GPTQ's error depends on little more than the Hessian's determinant, which only the product of all
-`s` changes. The best `s` is then near `1 / |W[:, i]|`, which `solver_scales` leans to.
+After a rotation, GPTQ's error depends mostly on the Hessian's determinant, and so only on the product of all `s`. The
+best `s` is then near `1 / |W[:, i]|`, and `solver_scales` moves the exponents that way.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def solver_scales(readers: Sequence[Reader]) -> Tensor:
 
 
 def searched_scales(readers: Sequence[Reader], grid: Grid) -> Tensor:
-    """The scales, among a range of exponents and none at all, under which rounding gives the least output error."""
+    """Try several pairs of exponents, and no scaling, and return the scales that give the least output error."""
     powers = [(0.0, 0.0), *((inputs, weights) for inputs in (0.1, 0.175, 0.25, 0.325) for weights in (0.1, 0.25))]
     candidates = [balanced_scales(readers, *pair) for pair in powers]
     return min(candidates, key=lambda scales: sum(_rounding_error(reader, scales, grid) for reader in readers))

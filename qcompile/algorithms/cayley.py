@@ -1,7 +1,7 @@
-"""Gradient descent among orthogonal matrices (Li et al., 2020, as SpinQuant uses it).
+"""Gradient descent that keeps a matrix orthogonal (Cayley SGD, Li et al., 2020, as SpinQuant uses it).
 
-For a skew-symmetric `A`, the Cayley transform `(I + A / 2)^-1 (I - A / 2)` is orthogonal and close to `I - A`. So a
-step multiplies `R` by it, with `A` along the skew-symmetric part of `R' dL/dR`, and never leaves the group.
+For a skew-symmetric `A`, the Cayley transform `(I + A / 2)^-1 (I - A / 2)` is orthogonal and close to `I - A`. Each
+step multiplies `R` by it, with `A` proportional to the skew-symmetric part of `R' dL/dR`.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from torch import Tensor
 from qcompile.ir.interpreter import product
 
 _MOMENTUM = 0.9
-_MEMORY = 0.99  # of the gradient's size
+_MEMORY = 0.99  # the decay of the second moment, Adam's beta2
 
 
 @dataclass(eq=False)
 class DenseRotation:
-    """`x -> x R` on the last axis, for an `R` that can be learned."""
+    """A learnable rotation `x -> x R` of the last axis."""
 
     matrix: Tensor  # float64, so that a thousand steps leave it orthogonal
     keep_ones: bool = False  # `1 R = 1`, and stays so
@@ -29,12 +29,12 @@ class DenseRotation:
         return cls(start(torch.eye(width, dtype=torch.float64)), keep_ones)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.clone() if x.is_inference() else x  # which no gradient may be taken with
+        x = x.clone() if x.is_inference() else x  # autograd cannot save an inference tensor
         return product(x.reshape(-1, x.shape[-1]), self.matrix.T.to(x)).view(x.shape)
 
 
 class Cayley:
-    """Adam on the orthogonal group, with one second moment for each matrix."""
+    """An Adam optimizer for orthogonal matrices, with one second moment for each matrix."""
 
     def __init__(self, rotations: list[DenseRotation]) -> None:
         self._rotations = rotations
@@ -44,7 +44,7 @@ class Cayley:
 
     @torch.no_grad()
     def __call__(self, gradients: list[Tensor], angle: float) -> None:
-        """A gradient that always points one way turns a typical vector by `angle` each step."""
+        """Take one step. With a constant gradient, each step turns a typical vector by `angle`."""
         self._steps += 1
         for index, (rotation, gradient) in enumerate(zip(self._rotations, gradients, strict=True)):
             matrix, mean = rotation.matrix, self._means[index]

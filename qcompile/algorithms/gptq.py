@@ -1,8 +1,8 @@
-"""GPTQ (Frantar et al., 2022): round one column at a time, and let the columns still to come make up for its error.
+"""GPTQ (Frantar et al., 2022): round one column at a time, and adjust the remaining columns to make up for its error.
 
-A row's error `e = w - q` costs `e H e'`. With `H = R R'` for an upper triangular `R` that is `|e R|^2`, whose term `j`
-holds only the columns up to `j`. So column `j` is rounded from `w_j + sum(e_i R_ij / R_jj for i < j)`. This is the LDLQ
-form (Chee et al., 2023): the same codes as GPTQ from one Cholesky factorisation, and no inverse.
+A row's error `e = w - q` costs `e H e'`. With `H = R R'` for an upper triangular `R`, the cost is `|e R|^2`, whose term
+`j` depends only on columns up to `j`. So column `j` is rounded from `w_j + sum(e_i R_ij / R_jj for i < j)`. This is the
+LDLQ form (Chee et al., 2023), which gives GPTQ's codes from one Cholesky factorisation and no inverse.
 
 The solver works on the transpose `[K, N]`, where a column is contiguous.
 """
@@ -23,11 +23,11 @@ _VARIANTS = 16
 
 
 class ActOrder(Enum):
-    """Whether the columns with the largest inputs go first, while most others can still make up for them."""
+    """Whether the columns with the largest inputs are rounded first, when most columns can still make up for them."""
 
     NONE = "none"
-    STATIC = "static"  # only the solver is ordered
-    GROUP = "group"  # the stored columns are too, so a group holds columns of like importance
+    STATIC = "static"  # the columns are solved in that order, and stored in the original one
+    GROUP = "group"  # they are also stored in that order, so a group holds columns of similar importance
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, cl
     for index, columns in groups.items():
         block = slice(start, start + len(columns))
         local = root[block, block]
-        # What the group's weights would best be, given the errors of all columns before it.
+        # The best float values for this group's weights, given the errors of all earlier columns.
         feedback = torch.linalg.solve_triangular(local, root[:start, block], upper=True, left=False)
         target = torch.addmm(errors[block], feedback.T, errors[:start])
         found, scales[index], zeros[index] = _solve_group(target, local, grid, clip)
@@ -70,9 +70,9 @@ def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, cl
 
 
 def _schedule(energy: Tensor, width: int, act_order: ActOrder) -> dict[int, Tensor]:
-    """Each group's columns, in the order of solving.
+    """Return each group's columns, in the order in which they are solved.
 
-    A group is always solved in one go, so that its levels can be fitted to the weights as earlier errors left them.
+    A group's columns stay together, so that its scale and zero are fitted to the weights as earlier errors left them.
     """
     groups = dict(enumerate(torch.arange(len(energy), device=energy.device).split(width)))
     if act_order is not ActOrder.STATIC:
@@ -82,7 +82,7 @@ def _schedule(energy: Tensor, width: int, act_order: ActOrder) -> dict[int, Tens
 
 
 def _factor(hessian: Tensor) -> tuple[Tensor | None, str | None]:
-    """The upper triangular `R` with `R R'` proportional to the damped Hessian, and a note if that took a fallback."""
+    """Factor the damped Hessian as `R R'` up to a scale, with `R` upper triangular. Also returns any fallback."""
     hessian = hessian.flip(0, 1) / hessian.diagonal().mean()
     if hessian.sum().isfinite():
         energy = hessian.diagonal().clone()
@@ -97,7 +97,7 @@ def _factor(hessian: Tensor) -> tuple[Tensor | None, str | None]:
 def _solve_group(target: Tensor, root: Tensor, grid: Grid, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Find codes `[g, N]`, scale and zero `[N]` for the group `target [g, N]`. `clip` tries several grids."""
     scale, zero = (part[:, 0] for part in grid.span(target.T))
-    variants = max(4, min(_VARIANTS, _VARIANTS * 128 // len(target))) if clip else 1  # long groups have less luck
+    variants = max(4, min(_VARIANTS, _VARIANTS * 128 // len(target))) if clip else 1  # long groups gain less
     scales, zeros = grid.variants(scale, zero, variants, len(target))  # [V, N]
     exact = torch.addcdiv(zeros, target[:, None], scales)  # [g, V, N], in steps
     codes, loss = _round_in_turn(exact.flatten(1), root, grid.code)

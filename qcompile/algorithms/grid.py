@@ -1,6 +1,6 @@
-"""The evenly spaced levels `scale * (code - zero)` that a group of weights is rounded to, and how they are fitted.
+"""Integer grids: the evenly spaced levels `scale * (code - zero)` that weights are rounded to, and how to fit them.
 
-A group is the last axis of a tensor; its scale and zero are float32 with that axis of length 1.
+A group is the last axis of a tensor. Its scale and zero point are float32, with a last axis of length 1.
 """
 
 import math
@@ -24,13 +24,13 @@ _NARROWING = 1 / 15
 
 @dataclass(frozen=True)
 class Grid:
-    """The kind of integer grid that a weight is rounded to, with the means to fit its scales and zero points.
+    """The settings of an integer grid, with methods that fit its scales and zero points.
 
     Args:
         group_size: `None` for one group a row.
-        integer_zeros: keep the zero points of an asymmetric grid whole. At one bit, that leaves the symmetric grid.
+        integer_zeros: round an asymmetric grid's zero points to integers. At one bit, the grid is then symmetric.
         scale_dtype: `None` is float16, or float32 for a weight whose range needs it.
-        positive_scales: do not mirror a symmetric group to give its extra level to the side that needs it.
+        positive_scales: forbid negative scales, which give a symmetric grid's extra level to the side that needs it.
     """
 
     bits: int
@@ -48,12 +48,12 @@ class Grid:
 
     @cached_property
     def code(self) -> IntEncoding:
-        """The encoding of a single weight, for what does not depend on a matrix's shape."""
+        """An encoding of this bit width, for `nearest` and `level`, which do not depend on a matrix's shape."""
         return IntEncoding(1, 1, self.bits, 1)
 
     @property
     def fixed_zero(self) -> float | None:
-        """The zero point of a grid that stores none."""
+        """The implied zero point, or `None` if the grid stores its zero points."""
         return self.code.implied_zero if self.symmetric or (self.integer_zeros and self.bits == 1) else None
 
     @property
@@ -65,16 +65,16 @@ class Grid:
         return min(self.group_size or columns, columns)
 
     def encoding(self, rows: int, columns: int) -> IntEncoding:
-        """How a weight of ordinary range is stored."""
+        """The encoding of a weight on this grid. Scales are float16 unless `scale_dtype` is set."""
         zero = Zero.IMPLIED if self.fixed_zero is not None else Zero.FLOAT if self.float_zeros else Zero.INTEGER
         return IntEncoding(rows, columns, self.bits, self.width(columns), zero, self.scale_dtype or torch.float16)
 
     def as_planned(self) -> Self:
-        """Fix the scales' type at that of `encoding`, whatever the weight's range."""
+        """Return this grid with the scale dtype that `encoding` assumes, whatever the weight's range."""
         return replace(self, scale_dtype=self.encoding(1, 1).scale_dtype)
 
     def for_weight(self, weight: Tensor) -> Self:
-        """Fix the scales' type at one that can hold this weight's range."""
+        """Return this grid with a scale dtype that can hold this weight's range."""
         peaks = torch.maximum(weight.amax(1), -weight.amin(1)).float()
         if not peaks.isfinite().all():
             raise QCompileError("A weight holds NaN or infinity, and cannot be quantized. Check the source model.")
@@ -90,7 +90,7 @@ class Grid:
         return self
 
     def stored(self, scale: Tensor, zero: Tensor) -> Levels:
-        """The nearest levels that can be stored. The scale is never 0, and the zero point lies among the codes."""
+        """Round a scale and zero point to their stored types, with the scale never 0 and the zero in `[0, top]`."""
         assert self.scale_dtype is not None
         limits = torch.finfo(self.scale_dtype)
         least = max(limits.tiny * limits.eps, 1e-37)  # the least subnormal, if its inverse is a float32
@@ -106,7 +106,7 @@ class Grid:
         return self.code.nearest(exact, out=exact)
 
     def span(self, groups: Tensor) -> Levels:
-        """The levels that reach from each group's least value to its greatest."""
+        """The min-max fit: the scale and zero point that cover each group's whole range."""
         low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
         if self.bits == 1:  # the two extremes would be no better than all zeros: take the mean distance from the centre
             centre = groups.mean(-1, keepdim=True) if self.float_zeros else torch.zeros_like(low)
@@ -122,9 +122,9 @@ class Grid:
         return self.stored(torch.where(mirrored, -scale, scale), low)
 
     def regress(self, target: Tensor, codes: Tensor, ones: Tensor, levels: Levels) -> Levels:
-        """The levels that minimise `|target - scale * (codes - zero * ones)|`, or `levels` where there are none.
+        """Refit the scale and zero point by least squares, to minimise `|target - scale * (codes - zero * ones)|`.
 
-        All three may have been multiplied by the root of an error metric, which is what `ones` is for.
+        All three may be multiplied by the root of an error metric. A group whose fit is unsound keeps its `levels`.
         """
         scale, zero = levels
         slope, offset = codes - zero * ones, ones
@@ -141,10 +141,10 @@ class Grid:
         return self.stored(torch.where(sound, scale * growth, scale), torch.where(sound, moved, zero))
 
     def variants(self, scale: Tensor, zero: Tensor, count: int, length: int) -> Levels:
-        """Return `count` levels to try for groups of `length`, along a new leading axis. The first is as given.
+        """Return `count` candidate levels for groups of `length`, along a new leading axis. The first is the input.
 
-        They narrow the range and shift it by up to a step. The gain is partly from clipping outliers and partly from
-        luck, since each variant rounds a group's values differently.
+        The others narrow the range and shift it by up to a step. The gain comes partly from clipping outliers, and
+        partly from chance, since each candidate rounds a group's values differently.
         """
         index = torch.arange(count, device=scale.device).view(-1, *[1] * scale.dim())
         # Clipping pays more with coarser steps, and in longer groups, whose extremes lie further out.

@@ -1,7 +1,7 @@
-"""Orthogonal matrices of any width that spread each channel evenly over all of them, for rotations fused into weights.
+"""Random Hadamard rotations of any width, which spread each channel evenly over all, to be folded into weights.
 
-For a width `m * 2^k` the matrix is a Kronecker product: Paley's Hadamard matrix of order `m`, and Sylvester's of order
-`2^k`. Where Paley has none, the Hartley matrix stands in, whose entries are at most `sqrt(2)` times as large.
+For a width `m * 2^k` the matrix is the Kronecker product of Paley's Hadamard matrix of order `m` and Sylvester's of
+order `2^k`. If Paley has none, the Hartley matrix is used, whose entries are at most `sqrt(2)` times as large.
 """
 
 import functools
@@ -22,14 +22,14 @@ _LARGEST_PALEY = 2048  # the factor is applied as a dense matrix
 
 @dataclass(frozen=True, eq=False)
 class RandomRotation:
-    """`x -> x R` on the last axis: random signs, the flat matrix, and perhaps a reflection."""
+    """A rotation `x -> x R` of the last axis: random signs, a Hadamard transform, and an optional reflection."""
 
     signs: Tensor
     mirror: Tensor | None = None  # a unit vector
 
     @classmethod
     def of(cls, width: int, generator: torch.Generator, keep_ones: bool = False) -> Self:
-        """With `keep_ones`, `1 R = 1`. Then `R` keeps a row's mean, and so commutes with a LayerNorm."""
+        """Draw a rotation. With `keep_ones`, `1 R = 1`, so `R` keeps a row's mean and commutes with a LayerNorm."""
         plain = cls(torch.randint(2, (width,), generator=generator) * 2.0 - 1)
         moved = plain(ones := torch.ones(width, dtype=torch.float64)) - ones
         return cls(plain.signs, moved / moved.norm()) if keep_ones and moved.norm() > 1e-6 else plain
@@ -44,7 +44,7 @@ class RandomRotation:
 
 @functools.cache
 def dense_factor(width: int) -> Tensor:
-    """The smallest orthogonal factor, in float64, that leaves a power of two."""
+    """The Paley or Hartley matrix, in float64, of the least order that divides `width` into a power of two."""
     odd = width // (width & -width)
     orders = [odd << k for k in range((width // odd).bit_length()) if odd << k <= _LARGEST_PALEY]
     for order in orders if odd > 1 else ():
@@ -68,7 +68,7 @@ def paley(order: int) -> Tensor | None:
 
 
 def _conference(q: int) -> Tensor | None:
-    """The quadratic character of `a - b` over the field of `q` elements, with a border. `None` if there is no field."""
+    """Paley's conference matrix of order `q + 1`, from the squares of GF(q). `None` unless `q` is a prime power."""
     if len(factors := sympy.factorint(q)) != 1:
         return None
     ((p, degree),) = factors.items()

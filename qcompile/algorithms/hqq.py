@@ -18,7 +18,7 @@ _STEPS = 10
 
 
 def hqq(weight: Tensor, grid: Grid) -> PackedWeight:
-    """Quantize `weight [N, K]`. A grid without float zeros leaves HQQ nothing to move, and gets a clip search."""
+    """Quantize `weight [N, K]`. HQQ only moves float zero points, so any other grid gets `rtn` with a clip search."""
     if not grid.float_zeros:
         return rtn(weight, grid, clip=True)
     grid = grid.for_weight(weight)

@@ -1,4 +1,4 @@
-"""Round to nearest, on each group's full range or on the levels that a search finds best."""
+"""Round to nearest (RTN), over each group's full range or over a clipped range that a search finds."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ _VARIANTS = 12
 
 
 def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | None = None) -> PackedWeight:
-    """Quantize `weight [N, K]`. With `clip`, minimise the squared error, each column's times its `importance [K]`."""
+    """Quantize `weight [N, K]`. `clip` searches for the least squared error, weighted by `importance [K]`."""
     grid = grid.for_weight(weight)
     if not clip:
         return round_to(weight, grid, lambda groups, _: grid.span(groups))
@@ -23,7 +23,7 @@ def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | 
 
 
 def simulated(weight: Tensor, grid: Grid) -> Tensor:
-    """Approximate `rtn` in float, with a gradient that sees how a group's extremes set the size of its error."""
+    """A differentiable approximation of `rtn`, whose gradient flows to the extremes that set each group's step."""
     columns, width = weight.shape[1], grid.width(weight.shape[1])
     groups = (F.pad(weight, (0, -columns % width)) if columns % width else weight).unflatten(1, (-1, width))
     # Gathering the extremes keeps their places for the gradient, where `amax` would keep the whole weight.

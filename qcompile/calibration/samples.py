@@ -18,7 +18,7 @@ TOKEN_FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 class Sample:
     """The arguments of `model(*args, **kwargs)`. Tensors have a batch axis."""
 
-    origin: str  # where it stands in the data, for messages
+    origin: str  # its place in the data, for messages
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     tokenized: bool = False  # known to be rows of token ids, which can be cut and batched again

@@ -25,7 +25,7 @@ from qcompile.system.progress import progress
 
 @dataclass(frozen=True)
 class Subject:
-    """A causal language model, as an artifact or still in float."""
+    """A causal language model that a command was given, either quantized or still in float."""
 
     name: str
     limits: LanguageModel

@@ -1,1 +1,1 @@
-"""The graph: capture, the ops with their plain-torch meaning, the packed weight and the verifier."""
+"""The intermediate representation: programs, their ops, the encodings of weights, the verifier and the interpreter."""

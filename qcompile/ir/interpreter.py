@@ -1,4 +1,4 @@
-"""Run a program, or part of one, by the ops' plain-torch meaning. Floats of the model's type run as float32."""
+"""Run a program, or part of one, with the ops' plain-torch definitions. The model's float type runs as float32."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a graph runs, and which of its float types are replaced by float32 there."""
+    """The device that a graph runs on, and the float types that are replaced by float32 there."""
 
     device: torch.device = CPU
     widened: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
@@ -65,16 +65,16 @@ def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> A
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. On a CPU it goes through oneDNN, which on AMD's is over twice as fast as torch's default, MKL."""
+    """`F.linear`, through oneDNN on a CPU. On AMD processors that is over twice as fast as torch's default, MKL."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and x.ndim > 1 and weight.ndim == 2 and x.numel() > 0
-    is_plain = is_plain and weight.stride() != (1, 1)  # the proof's surrogates, whose rows overlap, are never copied
+    is_plain = is_plain and weight.stride() != (1, 1)  # never copy the proof's surrogate weights, whose rows overlap
     if is_plain and weight.numel() and (bias is None or bias.ndim == 1) and torch.backends.mkldnn.is_available():
         return _Product.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 class _Product(torch.autograd.Function):
-    """oneDNN's linear, with the gradient that it lacks."""
+    """oneDNN's linear, with a backward pass, which torch does not define for it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -132,7 +132,7 @@ def draws(program: Program) -> bool:
 
 @contextmanager
 def same_draws() -> Iterator[None]:
-    """Give the block a fixed stream of random numbers on the CPU, so that two runs can be compared."""
+    """Seed the CPU's random numbers within the block, so that two runs can be compared."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         yield

@@ -33,17 +33,17 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.rounding import Rounding
 
-DIVISORS = ".divisors"  # ends the name of that constant in a graph
+DIVISORS = ".divisors"  # the suffix of the name of a `QuantizedLayer.divisors` in a graph
 
 Mixing = int | Tensor
-"""A transform at run time: the block of `ops.hadamard`, or a matrix `M` that takes each block of a row to `x M`."""
+"""A transform at run time: a block size for `ops.hadamard`, or a matrix `M` that maps each block `x` to `x M`."""
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedLayer:
-    """Computes `after(rounding(before(x * scales / divisors)[order]) W' + bias)`, for `W [outputs, inputs]`.
+    """A layer that computes `after(rounding(before(x * scales / divisors)[order]) W' + bias)`.
 
-    `W` may be in float, where only the transforms were applied. A table has no transforms of its input.
+    `W [outputs, inputs]` is in float if only the transforms were applied. An embedding has no input transforms.
     """
 
     weight: Constant
@@ -52,7 +52,7 @@ class QuantizedLayer:
     after: tuple[Mixing, ...] = ()
     rounding: Rounding | None = None
     scales: Constant | None = None  # channel scales that could not be folded into the layer before
-    divisors: Constant | None = None  # the same as AWQ's checkpoints store them, after an activation
+    divisors: Constant | None = None  # such scales as AWQ's checkpoints store them after an activation
     rotation: str | None = None  # the kind of rotation that `before` is, if a pass made it
 
     @classmethod
@@ -80,7 +80,7 @@ class QuantizedLayer:
         return bool(self.order or self.before or self.scales or self.divisors)
 
     def folded(self) -> Tensor:
-        """Return the float32 weight that includes the transforms of the input, short of the rounding."""
+        """Return the float32 weight with every input transform folded into it, except the rounding."""
         weight = self.weight.float()[:, self.order.load().argsort()] if self.order else self.weight.float()
         for mixing in reversed(self.before):
             weight = mix(weight, mixing if isinstance(mixing, int) else mixing.T)
@@ -95,7 +95,7 @@ def mix(x: Tensor, mixing: Mixing) -> Tensor:
 
 
 def install(program: Program, layers: Mapping[Node, QuantizedLayer]) -> None:
-    """Replace float layers of a canonical program. Siblings share equal transforms, so that they can be stacked."""
+    """Put `layers` in place of a canonical program's float layers. Siblings share equal transforms, so they stack."""
     shared: dict[Hashable, Node] = {}
     for node in [node for node in program.graph.nodes if node in layers]:
         layer, name, following = layers[node], layer_name(node), node.next
@@ -132,7 +132,7 @@ def _transformed(before: Node, name: str, kind: str, x: Node, step: Mixing | Con
         if kind == "divisors":
             step = replace(step, type=replace(step.type, dtype=result.dtype))
         return insert(before, op, x, insert_constant(before, f"{name}.{kind}", step), type=result)
-    # A product, and not a linear: the model's layers stay those of its class.
+    # Use `matmul` and not `linear`, so that the transform does not count as one of the model's layers.
     blocks = replace(result, shape=(*result.shape[:-1], result.shape[-1] // len(step), len(step)))
     split = insert(before, aten.unflatten.int, x, -1, list(blocks.shape[-2:]), type=blocks)
     matrix = insert_constant(before, f"{name}.transform", Constant.of(step, result.dtype))
@@ -141,7 +141,7 @@ def _transformed(before: Node, name: str, kind: str, x: Node, step: Mixing | Con
 
 
 def rounded(before: Node, x: Node, rounding: Rounding | None) -> Node:
-    """Return the node that rounds `x`. Siblings share one node, if they ask in the graph's order."""
+    """Return a node that rounds `x`. It reuses an equal node ahead of `before`, so that siblings share one."""
     if rounding is None:
         return x
     twin = next((user for user in x.users if unrounded(user) == (x, rounding) and user < before), None)
@@ -149,7 +149,7 @@ def rounded(before: Node, x: Node, rounding: Rounding | None) -> Node:
 
 
 def unrounded(x: Node) -> tuple[Node, Rounding | None]:
-    """The inverse of `rounded`."""
+    """The inverse of `rounded`: return the node before the rounding, and the rounding if there is one."""
     if not is_call(x, qc.round_activations.default):
         return x, None
     source, *settings = args_of(x)

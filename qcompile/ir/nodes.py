@@ -1,4 +1,4 @@
-"""Reading and editing the nodes of a program."""
+"""Functions that read and edit the nodes of a program."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -133,7 +133,7 @@ def layers_of(program: Program) -> list[Node]:
 
 
 def layer_name(layer: Node) -> str:
-    """What the source checkpoint calls a layer."""
+    """The layer's name in the source checkpoint."""
     return weight_of(layer).meta["name"].removesuffix(".weight")
 
 
@@ -175,7 +175,7 @@ def replace_node(node: Node, by: Node) -> Node:
 
 
 def insert_constant(before: Node, name: str, constant: Constant) -> Node:
-    """Insert a node for one use of a constant. `name` is users' text, so it is kept out of the node's own name."""
+    """Insert a node for one use of a constant. `name` may be any text, so it goes in `meta` and not in `node.name`."""
     with before.graph.inserting_before(before):
         node = before.graph.create_node("get_attr", "constant")
     node.meta.update(constant=constant, name=name, type=constant.type)
@@ -183,7 +183,7 @@ def insert_constant(before: Node, name: str, constant: Constant) -> Node:
 
 
 def set_operand(node: Node, position: int, constant: Constant | None, name: str = "") -> None:
-    """Give `node` another constant at `position`. It keeps the old one's name, and takes `name` if there was none."""
+    """Set `node`'s operand at `position` to `constant`. It takes the old constant's name, or else `name`."""
     old = node.args[position]
     new = insert_constant(node, old.meta["name"] if is_constant(old) else name, constant) if constant else None
     node.update_arg(position, new)
@@ -192,9 +192,9 @@ def set_operand(node: Node, position: int, constant: Constant | None, name: str 
 
 
 def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor]) -> None:
-    """Derive `node`'s constant at `position`, if it has one there. Other users of the constant keep the old value.
+    """Replace `node`'s constant at `position`, if any, by `function` of it. Its other users keep the old value.
 
-    Of experts' weights, `function` is given each matrix in turn.
+    For experts' weights, `function` is applied to each matrix in turn.
     """
     if node.target is qc.float_experts.default:
         function = functools.partial(_on_each, function)

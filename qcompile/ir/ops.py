@@ -1,8 +1,8 @@
-"""The `qcompile::` ops, each defined by its meaning in plain torch.
+"""The `qcompile::` ops, each defined in plain torch.
 
-That meaning is the oracle for every generated kernel, and the fallback where none can be built. The ops are registered
-as composites, so autograd, fake tensors and export see through them. The exceptions are the three that take a
-`PackedWeight`, which torch cannot pass: the interpreter calls those. Sums are float32 or wider, whatever the input.
+That definition is the reference for every generated kernel, and the fallback where none can be built. The ops are
+registered as composites, so autograd, fake tensors and export trace through them. The interpreter itself calls the
+three that take a `PackedWeight`, which torch cannot pass. Sums are float32 or wider, whatever the input.
 """
 
 import math
@@ -26,7 +26,7 @@ qc: Any = torch.ops.qcompile
 aten: Any = torch.ops.aten
 
 PACKED_OPS: dict[object, Callable[..., Tensor]] = {}
-"""The meaning of each op that takes a `PackedWeight`."""
+"""The plain-torch definition of each op that takes a `PackedWeight`."""
 
 
 def _op(function: _Function) -> _Function:
@@ -85,7 +85,7 @@ def norm(x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, centr
 
 
 def hadamard_blocks(width: int, block: int) -> list[tuple[int, int]]:
-    """`(size, count)` runs that tile `width`: as many of `block` as fit, then the rest's powers of two, descending."""
+    """Tile `width` with `(size, count)` runs: as many of `block` as fit, then descending powers of two."""
     whole, rest = divmod(width, block)
     runs = [(block, whole)] if whole else []
     return runs + [(1 << bit, 1) for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
@@ -100,9 +100,9 @@ def _sylvester(size: int, like: Tensor) -> Tensor:
 
 @_op
 def hadamard(x: Tensor, block: int) -> Tensor:
-    """Multiply the last axis by orthonormal Sylvester matrices along the diagonal, sized by `hadamard_blocks`.
+    """Multiply the last axis by a block-diagonal orthonormal Hadamard matrix, with the blocks of `hadamard_blocks`.
 
-    `block` is a power of two. The transform is symmetric, and so its own inverse.
+    `block` is a power of two. The blocks are Sylvester's, which are symmetric, so the transform is its own inverse.
     """
     runs = hadamard_blocks(int(x.shape[-1]), int(block))
     parts = []
@@ -117,7 +117,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 
 @_op
 def permute_channels(x: Tensor, order: Tensor) -> Tensor:
-    """`y[..., i] = x[..., order[i]]`, with `order` in int32."""
+    """Reorder the last axis: `y[..., i] = x[..., order[i]]`, with `order` in int32."""
     return x.index_select(-1, order)
 
 
@@ -136,7 +136,7 @@ def round_cache(x: Tensor, bits: int) -> Tensor:
 
 @_packed_op("Tensor x, Tensor?[] weight, Tensor? bias, Tensor? order")
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, order: Tensor | None = None) -> Tensor:
-    """`x[..., order] @ weight.T + bias`."""
+    """A linear with a packed weight: `x[..., order] @ weight.T + bias`."""
     wide = _wide(x if order is None else permute_channels(x, order))
     step = max(1, _DEQUANTIZED_ELEMENTS // weight.encoding.columns)
     slabs = (weight[start : start + step] for start in range(0, weight.encoding.rows, step))
@@ -146,7 +146,7 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, order: T
 
 @_packed_op("Tensor ids, Tensor?[] weight, ScalarType dtype")
 def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
-    """The rows `ids` of a packed table."""
+    """Look up the rows `ids` of a packed table."""
     return weight[ids.flatten()].dequantize().reshape(*ids.shape, weight.encoding.columns).to(dtype)
 
 
@@ -166,21 +166,21 @@ def routed(x: Tensor, chosen: Tensor, count: int, width: int, expert: Callable[[
 
 @_op
 def float_experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
-    """`routed`, through the matrices `weight [E, N, K]`."""
+    """Multiply each row of `x` by its chosen expert's matrix in `weight [E, N, K]`, as `routed` describes."""
     matrices = weight.unbind()
     return routed(x, chosen, len(weight), weight.shape[1], lambda index, rows: F.linear(rows, matrices[index]))
 
 
 @_packed_op("Tensor x, Tensor?[] weight, Tensor chosen, int count")
 def experts(x: Tensor, weight: PackedWeight, chosen: Tensor, count: int) -> Tensor:
-    """`routed`, through `count` packed matrices whose rows follow each other."""
+    """`float_experts` for `count` packed matrices that are stacked along the rows of `weight`."""
     matrices = weight.chunks(count)
     return routed(x, chosen, count, matrices[0].encoding.rows, lambda index, rows: linear(rows, matrices[index]))
 
 
 @_op
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Experts: rows `ends[i - 1]` to `ends[i]` of `x [S, K]` times `weights[i] [K, N]`. Any later rows give zeros."""
+    """Multiply rows `ends[i - 1]` to `ends[i]` of `x [S, K]` by `weights[i] [K, N]`. Any later rows give zeros."""
     *groups, rest = x.tensor_split(ends.tolist())
     products = [group @ weight for group, weight in zip(groups, weights, strict=True)]
     return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])
@@ -188,7 +188,7 @@ def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 @_op
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions, pairing channel `i` with channel `i + D / 2`. `cos` and `sin` broadcast to `x`."""
+    """Apply RoPE, pairing channel `i` with channel `i + D / 2`. `cos` and `sin` broadcast to `x`."""
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat([-high, low], -1) * sin
 
@@ -207,9 +207,9 @@ def attention(
 ) -> Tensor:
     """Attention of `q [B, H, L, D]` over `k [B, G, S, D]` and `v [B, G, S, E]`, where `H / G` heads share a key head.
 
-    The queries stand at the last `L` of the `S` positions. Under `causal` a query sees no later key, and with a
-    `window` other than 0 only that many, its own included. Keys where `padding [B, S]` is 0 are hidden. `mask`, boolean
-    or additive, holds what these cannot say. A `softcap` other than 0 turns a score `s` into `softcap * tanh(s /
+    The queries are the last `L` of the `S` positions. With `causal`, a query sees no later key. With a nonzero
+    `window`, it sees only that many keys, its own included. Keys where `padding [B, S]` is 0 are hidden. `mask`,
+    boolean or additive, is for any other pattern. A nonzero `softcap` turns a score `s` into `softcap * tanh(s /
     softcap)`. A query that sees no key gives zeros.
     """
     length, keys = q.shape[-2], k.shape[-2]

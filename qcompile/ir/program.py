@@ -9,8 +9,9 @@ What a node carries in `meta`:
 | `size` | arithmetic on sizes, until it is saved | its sympy expression |
 | `origin` | captured ops, until they are saved | the module and source line that it came from |
 | `condition`, `is_assumed` | an assertion, until it is saved | its expression, and whether canonicalize drops it |
-| `feeds_router` | the input of a single weight | whether own code uses its result to choose experts |
-| `table_lengths` | an input of the last part of a model | those of the tables in the other parts |
+| `is_scaling`, `rotation` | a run-time scaling, or a Hadamard | that a pass inserted it, and as which rotation |
+| `feeds_router` | the input of a one-layer program | whether the model's own code chooses experts by its result |
+| `table_lengths` | an input of the last part of a model | the row counts of the embedding tables in the other parts |
 """
 
 import copy
@@ -29,7 +30,7 @@ from qcompile.ir.signature import Signature
 from qcompile.report import Report
 from qcompile.system.torch_private import OpOverload
 
-SCALING = "scaling"  # the change of basis that is no rotation
+SCALING = "scaling"  # the key of channel scaling in `Program.basis_changes`
 
 Size = Any  # an int, or a sympy expression of the inputs' dynamic sizes
 
@@ -52,7 +53,7 @@ class Constant:
     """A weight whose value is computed on demand.
 
     A pass derives new constants and never writes to one. So the caller's model is untouched, a copy of a program costs
-    no memory, and only the weight at work is ever held in float32. Nodes that hold the same object are tied.
+    no memory, and only the weight in use is held in float32. Nodes that hold the same object are tied weights.
     """
 
     type: TensorType  # what the graph sees; a derived value stays in float32 until it is stored
@@ -72,7 +73,7 @@ class Constant:
         return self.load().dequantize() if self.format else self.load().float()
 
     def stored(self) -> Any:
-        """The value as it is kept: rounded to its type, in memory that is not the source model's."""
+        """The value to store: rounded to its dtype, and copied so that it shares no memory with the source model."""
         if self.format:
             return self.load()
         return self.load().to(self.type.dtype, copy=True, memory_format=torch.contiguous_format)
@@ -83,7 +84,7 @@ class Constant:
 
     @cached_property
     def transposed(self) -> "Constant":
-        """Swap the last two axes. Twice gives this object back, which keeps `x @ table.T` tied to its table."""
+        """This constant with its last two axes swapped. Twice gives this object, so `x @ table.T` stays tied."""
         *stack, rows, columns = self.type.shape
         result = Constant(replace(self.type, shape=(*stack, columns, rows)), lambda: self.load().mT)
         result.__dict__["transposed"] = self
@@ -107,12 +108,12 @@ class Program:
     basis_changes: Counter[str] = field(default_factory=Counter)  # how many of each rotation, and of "scaling"
 
     def copy(self) -> Self:
-        """A program that passes can change without changing this one. Constants are shared."""
+        """Return a copy that passes can change without changing this program. Constants are shared."""
         graph, report = copy_graph(self.graph), copy.deepcopy(self.report)
         return replace(self, graph=graph, report=report, basis_changes=self.basis_changes.copy())
 
     def record(self, change: str) -> None:
-        """Count one change of basis. Once it is fused into the weights, the graph alone no longer shows it."""
+        """Count one rotation or scaling, since the graph does not show one that is folded into the weights."""
         self.basis_changes[change] += 1
         if change == SCALING:
             self.report.scaled_spaces += 1
@@ -124,7 +125,7 @@ class Program:
         return [node for node in self.graph.nodes if node.target in targets]
 
     def constants(self) -> dict[Constant, str]:
-        """Each constant once, with the name of its first use."""
+        """Map each distinct constant to the name of its first use."""
         found: dict[Constant, str] = {}
         for node in self.graph.find_nodes(op="get_attr"):
             found.setdefault(node.meta["constant"], node.meta["name"])

@@ -1,4 +1,4 @@
-"""How activations and the KV cache are rounded while a model runs. Every kernel does this arithmetic, in this order."""
+"""The rounding of activations and of the KV cache at run time. Every kernel does this arithmetic, in this order."""
 
 import math
 from typing import NamedTuple, Self
@@ -12,7 +12,7 @@ LEAST = 1e-35
 
 
 class Rounding(NamedTuple):
-    """Signed integers of `bits` bits, times a step for each `group_size` channels: their largest size over `reach`."""
+    """Symmetric rounding to `bits` bits. Each `group_size` channels share a step: their largest `|x|` over `reach`."""
 
     bits: int
     group_size: int  # at most the width; the last group of a row may be short
@@ -20,10 +20,10 @@ class Rounding(NamedTuple):
 
     @classmethod
     def of(cls, bits: int, group_size: int | None, width: int) -> Self:
-        """Choose the reach. At 4 bits it clips the largest values for a finer step, and more so in longer groups."""
+        """Make the rounding for rows of `width`. At 4 bits it clips for a finer step, and more so in longer groups."""
         length = min(group_size or width, width)
         clipped = max(0, round(math.log2(length) / 3) - 1) if bits <= 4 else 0
-        return cls(bits, length, 2.0 ** (bits - 1) - 1 + clipped)  # whole, or the largest would always be a tie
+        return cls(bits, length, 2.0 ** (bits - 1) - 1 + clipped)  # an integer, or the largest value would be a tie
 
     @property
     def top(self) -> int:
@@ -40,7 +40,7 @@ class Rounding(NamedTuple):
 
 
 def nearest(x: Tensor) -> Tensor:
-    """The nearest integer, ties to even. A gradient passes as if nothing were rounded."""
+    """Round to the nearest integer, ties to even, with a straight-through gradient."""
     return straight_through(x, x.detach().round())
 
 

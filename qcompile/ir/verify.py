@@ -1,4 +1,4 @@
-"""The verifier: what must hold of a program after every pass."""
+"""The verifier, which checks a program's structure, types and shapes after every pass."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks of a model's weights, and their checksum."""
+"""Check that a model's weights are finite, and compute their checksum."""
 
 import zlib
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""The ways to store a quantized weight, one class for each. Importing a class is what makes it known."""
+"""The ways to store a quantized weight, one class for each. Defining a class registers it in `ENCODINGS`."""
 
 from qcompile.ir.encodings.base import ENCODINGS, Encoding, EncodingError, PackedWeight
 from qcompile.ir.encodings.grouped import GroupedEncoding, Zero

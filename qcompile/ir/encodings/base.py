@@ -40,11 +40,11 @@ class Encoding(ABC):
 
     @abstractmethod
     def tensor_types(self) -> TensorTypes:
-        """The stored tensors. Kernels index them by the encoding alone, so an artifact's are checked against this."""
+        """The shape and dtype of each stored tensor. Kernels rely on them, so a loaded artifact is checked too."""
 
     @abstractmethod
     def dequantize(self, tensors: Tensors) -> Tensor:
-        """Return the matrix in float32. This is the meaning that every kernel must match."""
+        """Return the matrix in float32. Every kernel must match this definition."""
 
     @abstractmethod
     def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
@@ -56,7 +56,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """A few words for the report, such as "W4 g64 asym"."""
+        """A short description for the report, such as "W4 g64 asym"."""
 
     @classmethod
     def from_stored(
@@ -77,7 +77,7 @@ class Encoding(ABC):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensor_types().values())
 
     def stacking_key(self) -> Hashable | None:
-        """Weights with equal keys can be stacked into one. `None` forbids it, as shared tensors may differ."""
+        """A key that is equal for weights that can be stacked. `None` forbids it, as shared tensors may differ."""
         return None if self.shared else replace(self, rows=0)
 
     def holding(self, tensors: Tensors) -> "PackedWeight":
@@ -91,7 +91,7 @@ class Encoding(ABC):
         return PackedWeight(replace(self, rows=len(next(iter(selected.values())))), {**tensors, **selected})
 
     def stack(self, parts: Sequence["PackedWeight"]) -> "PackedWeight":
-        """Put the rows of `parts` after each other. Tensors of different dtypes take the widest."""
+        """Concatenate `parts` along their rows. Tensors of different dtypes are promoted to the widest."""
         first = parts[0].tensors
         if not all(torch.equal(part.tensors[name], first[name]) for part in parts[1:] for name in self.shared):
             raise EncodingError(f"weights that differ in their {' or '.join(self.shared)} cannot be stacked")
@@ -101,7 +101,7 @@ class Encoding(ABC):
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
-    """A quantized matrix, in a form that belongs to no one device."""
+    """A quantized matrix: an encoding and its tensors, in a layout that is the same for every device."""
 
     encoding: Encoding
     tensors: Tensors  # those of `encoding.tensor_types()`

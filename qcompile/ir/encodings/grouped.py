@@ -1,4 +1,4 @@
-"""What integers and tables of levels have in common: `w = scale * (level(code) - zero)`, in groups along each row."""
+"""The base class of encodings with a scale and zero point for each group of a row: `scale * (level(code) - zero)`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Zero(Enum):
 
 @dataclass(frozen=True)
 class GroupedEncoding(Encoding):
-    """Densely packed `codes [N, K]`, with `scales`, which may be negative, and `zeros` for `[N, G]` groups."""
+    """Stores densely packed `codes [N, K]`, and `scales` and `zeros` for `[N, G]` groups. Scales may be negative."""
 
     setting_names = ("bits", "group_size")
 
@@ -69,7 +69,7 @@ class GroupedEncoding(Encoding):
         return self.with_codes(pack_bits(codes, self.bits), scales, zeros)
 
     def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
-        """`pack`, for codes that are in bytes already. Padding at the end of their rows is dropped."""
+        """Like `pack`, for codes that are already packed into bytes. Padding at the end of their rows is dropped."""
         tensors = {"codes": packed[:, : packed_bytes(self.columns, self.bits)], "scales": scales.to(self.scale_dtype)}
         if self.zero is not Zero.IMPLIED:
             assert zeros is not None

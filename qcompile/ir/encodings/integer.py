@@ -12,7 +12,7 @@ class IntEncoding(GroupedEncoding):
 
     @property
     def implied_zero(self) -> float:
-        """The middle code. At one bit it lies between the two, for a level on each side."""
+        """The middle code. At one bit it is 0.5, so that there is a level on each side of zero."""
         return 0.5 if self.bits == 1 else float(2 ** (self.bits - 1))
 
     def dequantize(self, tensors: Tensors) -> Tensor:
