@@ -23,14 +23,11 @@ def test_codes_are_a_dense_stream_with_the_low_bit_first(bits, values):
 
 def samples():
     x, heads = torch.randn(2, 5, 24), torch.randn(2, 4, 5, 8)
-    weight, order = rtn(torch.randn(7, 24), Grid(3, 16, False, integer_zeros=True)).tensors(), torch.randperm(24).int()
     return {
         "activation": (x, "gelu_tanh"),
         "norm": (x, torch.randn(24), None, 1e-5, True),
         "hadamard": (x, 16),
-        "permute_channels": (x, order),
-        "linear": (x, weight, 3, 16, torch.randn(7), order),
-        "embedding": (torch.tensor([[0, 6]]), weight, 3, 16, 24, torch.float32),
+        "permute_channels": (x, torch.randperm(24).int()),
         "rope": (heads, torch.randn(5, 8), torch.randn(5, 8)),
         "attention": (heads, heads[:, :2].clone(), heads[:, 2:].clone(), torch.ones(2, 5), None, 0.3, True, 3, 0.0),
     }
@@ -39,6 +36,14 @@ def samples():
 @pytest.mark.parametrize("name", samples())
 def test_each_op_passes_opcheck(name):
     assert set(torch.library.opcheck(getattr(qc, name).default, samples()[name]).values()) == {"SUCCESS"}
+
+
+def test_the_ops_on_a_packed_weight_are_those_on_its_dequantized_value():
+    """torch cannot pass a `PackedWeight`, so opcheck does not apply to them."""
+    weight = rtn(torch.randn(7, 24), Grid(3, 16, False, integer_zeros=True))
+    x, bias, order, ids = torch.randn(2, 5, 24), torch.randn(7), torch.randperm(24).int(), torch.tensor([[0, 6]])
+    torch.testing.assert_close(ops.linear(x, weight, bias, order), F.linear(x[..., order], weight.dequantize(), bias))
+    torch.testing.assert_close(ops.embedding(ids, weight, torch.float32), weight.dequantize()[ids])
 
 
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (3, 0.0), (3, 2.0)])
