@@ -126,7 +126,7 @@ def test_a_dry_run_gives_the_same_formats_and_reads_no_weight(source):
 def test_a_layer_that_sees_only_zeros_falls_back_in_the_report():
     model = nn.Sequential(nn.ReLU(), nn.Linear(16, 4))
     x = -torch.rand(6, 16)
-    result = quantized(capture_module(model, (x,), {}).program, replace(CALIBRATED, batches=[Batch([x])]))
+    result = quantized(capture_module(model, (x,), {}).program, CALIBRATED.with_context(batches=[Batch([x])]))
     assert result.report.layers[0].method == "rtn"
     assert "all zero" in result.report.skipped[0].why
 
@@ -134,7 +134,7 @@ def test_a_layer_that_sees_only_zeros_falls_back_in_the_report():
 def test_half_precision_inputs_near_their_limit():
     model = nn.Sequential(nn.Linear(64, 8)).half()
     x = (torch.rand(200, 64) * 60000).half()
-    result = quantized(capture_module(model, (x,), {}).program, replace(CALIBRATED, batches=[Batch([x])]))
+    result = quantized(capture_module(model, (x,), {}).program, CALIBRATED.with_context(batches=[Batch([x])]))
     assert relative_error(run(result, [x])[0], model.float()(x.float()).detach()) < 0.06
     assert not result.report.skipped
 
