@@ -1,4 +1,4 @@
-"""A model's assets, everything saved with it besides its graph: config, tokenizer, other files and tensors."""
+"""`Assets`: everything that is saved with a model besides its graph, such as its config and tokenizer."""
 
 import json
 import os
@@ -48,7 +48,7 @@ def tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 @dataclass(frozen=True)
 class Assets:
-    """A model's files, by relative path, and its unused tensors. The files are in memory, so their folder may go."""
+    """A model's files, by relative path, and its unused tensors. The files are held in memory."""
 
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     source: str | None = None  # the hub id or the folder of the float model
@@ -59,11 +59,9 @@ class Assets:
     def of(cls, model: object, tokenizer: Any = None) -> Self:
         """Collect the files that the model's configs and the tokenizer save. `tokenizer` may be a processor."""
         files = saved_files(tokenizer) if hasattr(tokenizer, "save_pretrained") else {}
-        with tempfile.TemporaryDirectory() as folder:
-            for attribute in ("config", "generation_config"):
-                if hasattr(config := getattr(model, attribute, None), "to_json_file"):
-                    config.to_json_file(path := Path(folder, f"{attribute}.json"))  # type: ignore[union-attr]
-                    files[path.name] = path.read_bytes()
+        for attribute in ("config", "generation_config"):
+            if to_json := getattr(getattr(model, attribute, None), "to_json_string", None):
+                files[f"{attribute}.json"] = to_json().encode()
         source = str(getattr(model, "name_or_path", None) or "")
         return cls(files, os.path.abspath(source) if os.path.isdir(source) else source or None)
 

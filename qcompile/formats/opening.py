@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qcompile.errors import QCompileError, with_hub_hint
+from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.reading import read
-from qcompile.formats.pretrained.loading import is_quantized
+from qcompile.formats.pretrained.loading import hub_errors, is_quantized
 from qcompile.formats.pretrained.source_files import OTHER_WEIGHTS
 from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.ir.program import Program
@@ -26,13 +26,9 @@ def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
     import huggingface_hub
 
     def download(**patterns: Any) -> Path:
-        try:
+        problem = f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says:"
+        with hub_errors(problem, "Give a Hugging Face Hub id, or a folder"):
             return Path(huggingface_hub.snapshot_download(os.fspath(source), **patterns, **hub))
-        except Exception as error:  # the hub client and its HTTP library each raise their own kinds
-            raise QCompileError(
-                f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says: "
-                f"{with_hub_hint(error)} Give a Hugging Face Hub id, or a folder."
-            ) from error
 
     if not is_quantized(download(allow_patterns=_MARKER_FILES)):
         return None
@@ -52,6 +48,5 @@ def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
 
 
 def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program | SplitModel, Assets]:
-    if artifact.is_artifact(folder):
-        return artifact.load(folder)
-    return read(folder, name)
+    """Read an artifact or another tool's checkpoint. Error messages call it `name`."""
+    return artifact.load(folder) if artifact.is_artifact(folder) else read(folder, name)

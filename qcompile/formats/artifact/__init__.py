@@ -1,4 +1,4 @@
-"""The artifact: a compiled model as a folder of data. `docs/artifact.md` specifies it."""
+"""Save and load the artifact, a compiled model as a folder of data. `docs/artifact.md` specifies it."""
 
 import json
 import os

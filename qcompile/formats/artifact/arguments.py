@@ -1,4 +1,4 @@
-"""An op's arguments as JSON, and the check of what is read against the op's schema.
+"""Convert an op's arguments to and from JSON, and check those that are read against the op's schema.
 
 FX prints a graph's arguments into Python source. So a keyword must be one of the schema's, and a string one of the
 format's own words or an einsum equation.

@@ -1,4 +1,4 @@
-"""`constants.json` and the safetensors shards that it points into."""
+"""Read and write `constants.json`, and the safetensors shards that it points into."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ def is_shard(name: str) -> bool:
 
 
 def write_carried(tensors: Mapping[str, Constant], folder: Path) -> list[str]:
-    """Write the tensors that no graph reads under their own names, and give the files."""
+    """Write the tensors that no graph reads under their own names, and return the files' names."""
     shards = list(fill_shards(tensors.items(), SHARD_BYTES))
     files = [f"{_CARRIED}{number + 1:05}-of-{len(shards):05}.safetensors" for number in range(len(shards))]
     for file, shard in zip(files, shards, strict=True):
@@ -66,7 +66,7 @@ def write_constants(constants: Mapping[Constant, str], folder: Path) -> Constant
 
 
 def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) -> ConstantRecord:
-    """Add a constant's value to `tensors`."""
+    """Add a constant's value to `tensors`, and return its record."""
     value, type = constant.load(), SizeNames().record(constant.type)
     if isinstance(value, PackedWeight):
         keys = {part: f"{key}:{part}" for part in value.encoding.tensor_types()}

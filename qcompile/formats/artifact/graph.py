@@ -1,4 +1,4 @@
-"""`graph.json`: a program's signature and nodes. Nodes refer to each other by position, and have no names."""
+"""Read and write `graph.json`, a program's signature and nodes. Nodes refer to each other by position, not name."""
 
 import operator
 from collections import Counter

@@ -1,4 +1,4 @@
-"""`qcompile.json`: the format's version, and a checksum of every file, its own included."""
+"""Read and write `qcompile.json`, which holds the format's version and a checksum of every file, itself included."""
 
 import hashlib
 import re

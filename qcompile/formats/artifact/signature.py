@@ -1,4 +1,4 @@
-"""A program's signature in a file. Only the nesting and the keys of a result are stored, and not its classes."""
+"""Read and write a program's signature. The nesting and the keys of a result are stored, and its classes are not."""
 
 import math
 import unicodedata

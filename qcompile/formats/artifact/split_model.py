@@ -1,4 +1,4 @@
-"""`assembly.json`: a `SplitModel`, whose graphs replace modules and weights inside the model's own code."""
+"""Read and write `assembly.json`: a `SplitModel`, whose graphs replace modules and weights in the model's own code."""
 
 from collections.abc import Mapping, Sequence
 
@@ -41,21 +41,18 @@ class SplitModelRecord(Record):
     floats: list[FloatRecord] = field(default_factory=list)
 
 
-def encode_split_model(split_model: SplitModel, numbers: Mapping[Constant, int]) -> SplitModelRecord:
+def encode_split_model(model: SplitModel, numbers: Mapping[Constant, int]) -> SplitModelRecord:
     return SplitModelRecord(
-        split_model.origin.name,
-        name_in(DTYPES, split_model.dtype),
-        split_model.origin.attention,
-        encode_language_model(split_model.language_model),
-        [
-            PartRecord(name, encode_graph(x, numbers), split_model.settings.get(name))
-            for name, x in split_model.parts.items()
-        ],
+        model.origin.name,
+        name_in(DTYPES, model.dtype),
+        model.origin.attention,
+        encode_language_model(model.language_model),
+        [PartRecord(name, encode_graph(x, numbers), model.settings.get(name)) for name, x in model.parts.items()],
         [
             WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_fallback)
-            for x in split_model.weight_uses
+            for x in model.weight_uses
         ],
-        [FloatRecord(name, numbers[constant]) for name, constant in split_model.floats.items()],
+        [FloatRecord(name, numbers[constant]) for name, constant in model.floats.items()],
     )
 
 

@@ -1,4 +1,4 @@
-"""Tensor types in a file. A dynamic size is stored only as a name, which sizes that are equal share."""
+"""Read and write tensor types. A dynamic size is stored only as a name, and equal sizes have the same name."""
 
 from dataclasses import dataclass, field
 from typing import Annotated

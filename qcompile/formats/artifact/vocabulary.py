@@ -123,7 +123,7 @@ _WORDS = """
     none tanh  silu gelu gelu_tanh relu  floor trunc  same valid  constant reflect replicate circular  ij xy  left right
     add multiply sum prod mean amax amin  forward backward ortho  fro nuc
 """
-WORDS = {word: word for word in _WORDS.split()}
+WORDS = frozenset(_WORDS.split())
 """The strings that ops take as modes."""
 
 
@@ -143,7 +143,7 @@ def name_in(table: Mapping[str, T], value: T) -> str:
 
 @cache
 def op_named(name: str) -> OpOverload:
-    """The op `namespace.name.overload`."""
+    """Look up the op `namespace.name.overload`."""
     namespace, _, rest = name.partition(".")
     base, _, overload = rest.partition(".")
     library, known = _PACKETS.get(namespace, (None, frozenset()))
@@ -156,7 +156,7 @@ def op_named(name: str) -> OpOverload:
 
 
 def name_of(target: Callable[..., Any]) -> str:
-    """What a file calls an op or a function of sizes."""
+    """The name in a file of an op or a function of sizes."""
     if target in _ARITHMETIC_NAMES:
         return _ARITHMETIC_NAMES[target]
     return str(op_named(str(target) if isinstance(target, OpOverload) else getattr(target, "__name__", "?")))

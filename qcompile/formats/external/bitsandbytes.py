@@ -10,7 +10,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Site, packed_layer
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings, UnsupportedError
-from qcompile.formats.external.words import by_group, flat_group_size
+from qcompile.formats.external.words import by_group
 from qcompile.formats.pretrained.tensors import FLOATS
 from qcompile.ir.encodings import PackedWeight, TableEncoding, Zero
 from qcompile.ir.encodings.bits import unpack_bits
@@ -40,7 +40,7 @@ class BitsAndBytesReader(Reader):
         if (shape := state.get("shape", list)) != [rows, columns]:
             raise QCompileError(f"{state.path} gives the shape {shape!s:.60}, but the config implies {[rows, columns]}")
         block = min(_block(state, "blocksize"), rows * columns)
-        blocks, group_size = math.ceil(rows * columns / block), flat_group_size(columns, block)
+        blocks, group_size = math.ceil(rows * columns / block), math.gcd(columns, block)
         stored_as = tensors.take(name, None, (torch.uint8, *FLOATS)).type.dtype  # bytes may be viewed as floats
         packed = tensors.take(name, (math.ceil(rows * columns / 2) // stored_as.itemsize, 1))
         levels = tuple(tensors.take(f"{name}.quant_map", [2**_BITS], FLOATS).float().tolist())

@@ -1,4 +1,4 @@
-"""What every reader gives and every writer takes: a model's weights, under the names of its transformers class."""
+"""`Checkpoint` holds a model's weights under the names of its transformers class. The functions convert its layers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -51,7 +51,7 @@ def g_idx(layer: QuantizedLayer) -> Tensor:
 
 @dataclass(frozen=True)
 class Site:
-    """What the graph says of a linear or a table, whatever its weight."""
+    """The shape of a linear or an embedding table, and its place in the graph."""
 
     rows: int
     columns: int
@@ -74,7 +74,7 @@ class Checkpoint:
         return replace(self, left_out=self.left_out + left_out)
 
     def carried_linears(self) -> list[str]:
-        """The carried matrices to list as float, less any whose name a reader would find within a packed layer's."""
+        """The carried matrices to list as float. Readers match substrings, so none is in a packed layer's name."""
         matrices = [name for name, x in self.carried.items() if name.endswith(".weight") and len(x.type.shape) == 2]
         names = [name.removesuffix(".weight") for name in matrices]
         return [name for name in names if not any(name in layer for layer in self.layers)]
@@ -91,7 +91,7 @@ class Checkpoint:
         return replace(self, layers=layers, floats=floats)
 
     def group_sizes(self) -> dict[str, int]:
-        """Each layer's group size as configs state it: -1 is one group a row, unless others have groups that long."""
+        """Each layer's group size for a config. One group a row is -1, unless other layers have groups that long."""
         encodings = {name: encoding_of(layer) for name, layer in self.layers.items()}
         sizes = {x.group_size for x in encodings.values() if x.groups > 1}
         return {name: x.group_size if x.group_size in sizes else -1 for name, x in encodings.items()}

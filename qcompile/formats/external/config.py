@@ -1,4 +1,4 @@
-"""An export's `config.json`, in the words of both transformers 5 and its predecessors.
+"""Write an export's `config.json` so that both transformers 5 and older readers understand it.
 
 Version 4, Ollama and llama.cpp's converter ignore `rope_parameters`, and silently take their own defaults. So each
 setting is also stated under its older name.
@@ -32,7 +32,7 @@ _LAYER_LISTS = {"granitemoehybrid": "layer_types", "zamba": "layers_block_type",
 
 
 def portable(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` as version 5 writes it, with the older names added. Version 5 must read the two alike."""
+    """Add the older names to a version 5 config. If version 5 would then read it differently, only warn."""
     result = _with_older_names(config)
     if _ropes(_reread(result)) == _ropes(_reread(config)):
         return result

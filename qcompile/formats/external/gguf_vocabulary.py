@@ -1,4 +1,4 @@
-"""A tokenizer as GGUF's metadata. llama.cpp has its own tokenizers, so only those that it has can be described."""
+"""Describe a tokenizer in GGUF's metadata. llama.cpp has its own tokenizers, so the model's must match one."""
 
 import json
 import re
@@ -54,7 +54,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, assets: Assets) -> Self:
-        """Raises the reason why llama.cpp would not tokenize or stop as transformers does."""
+        """Describe the model's tokenizer, or raise why llama.cpp would not tokenize or stop as transformers does."""
         if (tokenizer := assets.tokenizer()) is None:
             raise QCompileError("it has no tokenizer")
         # transformers' classes rebuild the steps in their own way, and some lose one that the model was trained with.
@@ -113,13 +113,14 @@ def _parts(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 
 
 def _check_normalizer(normalizer: dict[str, Any] | None, is_sentencepiece: bool) -> None:
-    """llama.cpp has none but SentencePiece's spaces. NFC is let pass, since it changes no text that is typed."""
+    """Refuse any normalizer but SentencePiece's for spaces, and NFC, which does not change ordinary typed text."""
     for step in _parts(normalizer, "normalizers"):
         if step["type"] != "NFC" and not (is_sentencepiece and _SPACE in (step.get("prepend"), step.get("content"))):
             raise QCompileError(f"its tokenizer first applies {step['type']} to a text, and llama.cpp would not")
 
 
 def _split(core: dict[str, Any]) -> str:
+    """Find llama.cpp's name for the tokenizer's way to split a text before merging."""
     steps, model = _parts(core["pre_tokenizer"], "pretokenizers"), core["model"]
     patterns = tuple(filter(None, map(_pattern, steps)))
     if not any(step["type"] == "ByteLevel" for step in steps) or not (names := _SPLITS.get(patterns)):
@@ -132,7 +133,7 @@ def _split(core: dict[str, Any]) -> str:
 
 
 def _pattern(step: dict[str, Any]) -> str | None:
-    """The expression whose matches a step cuts out, if it cuts. Any other step is its own name."""
+    """The regular expression that a pre-tokenizer splits on, `None` if it splits nothing, or else its kind."""
     kind = step["type"]
     if kind == "ByteLevel" and not step["add_prefix_space"]:
         return _GPT2 if step["use_regex"] else None
@@ -162,7 +163,7 @@ def _kind(text: str | None, added: Any, has_bytes: bool) -> gguf.TokenType:
 
 
 def _stops(eos: int | None, stated: int | list[int] | None, texts: list[str | None]) -> list[int]:
-    """The tokenizer's own comes first, since chat templates write it. Those that need no place in the file are last."""
+    """List the stop tokens: first the tokenizer's EOS, which templates write, and last those that llama.cpp knows."""
     found = [eos, *(stated if isinstance(stated, list) else [stated])]
     if not (stops := [index for index in dict.fromkeys(found) if index is not None and 0 <= index < len(texts)]):
         raise QCompileError("neither its tokenizer nor its generation config names a token that ends a reply")

@@ -9,7 +9,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Site, packed_layer
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings
-from qcompile.formats.external.words import by_group, flat_group_size
+from qcompile.formats.external.words import by_group
 from qcompile.formats.pretrained.tensors import FLOATS
 from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
 from qcompile.ir.layers import QuantizedLayer
@@ -54,7 +54,7 @@ class HqqReader(Reader):
         shape = -(-blocks // slabs), block * word.itemsize // stored_as.itemsize
         words = tensors.take(f"{name}.W_q", shape)
         scales, zeros = (tensors.take(f"{name}.{key}", (blocks, 1), FLOATS) for key in ("scale", "zero"))
-        dtype, group_size = torch.promote_types(scales.type.dtype, zeros.type.dtype), flat_group_size(columns, block)
+        dtype, group_size = torch.promote_types(scales.type.dtype, zeros.type.dtype), math.gcd(columns, block)
         stored = IntEncoding(rows, columns, bits, group_size, Zero.FLOAT, dtype)
 
         def load() -> PackedWeight:

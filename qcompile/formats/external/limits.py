@@ -1,4 +1,4 @@
-"""What a format and its servers can run. Each refusal names the setting of `compile` that would work."""
+"""Check a checkpoint against a format's limits. Each refusal names the setting of `compile` that would work."""
 
 import math
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ HAZARDS = {
 
 @dataclass(frozen=True)
 class Limits:
+    """What a format can hold, and which part of that vLLM runs."""
+
     encodings: tuple[type[Encoding], ...]  # any other is refused by name
     bits: tuple[int, ...]
     symmetric_bits: tuple[int, ...] = ()  # further widths, which take no zero points
@@ -145,7 +147,7 @@ class Limits:
 
 
 def _shards(site: Site, tensor_parallel: int) -> int:
-    """Into how many parts a layer's columns are split."""
+    """The number of parts into which tensor parallelism splits a layer's columns."""
     return tensor_parallel if site.is_inner else 1
 
 

@@ -1,7 +1,7 @@
 """Map a finished program back onto the parameters of its transformers class, exactly or not at all.
 
 Matrices keep their names. Vectors do not: a gain may have become `1 + w`, or have been folded away. So the class is
-captured again with a probe in each vector, which shows the operand that each one ends up as.
+captured again with known random values (a probe) in each vector, which shows the operand that each one ends up as.
 """
 
 from collections.abc import Iterator, Mapping
@@ -37,10 +37,7 @@ from qcompile.passes.analysis import linears_behind
 from qcompile.report import Skip, some
 
 _STEPS = 64  # a probe is a multiple of 1 / _STEPS below 2, so that bfloat16 holds it and one more
-_TOLERANCES = {
-    torch.bfloat16: 0.02,
-    torch.float16: 0.005,
-}  # weights that a pass derived are rounded to the model's type
+_TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005}  # a pass's results are rounded to the model's type
 _FLOAT32_TOLERANCE = 1e-3
 
 
@@ -49,7 +46,7 @@ class NoPlaceError(QCompileError):
 
 
 class Template:
-    """A class's canonical graph, with what each of its vectors is made from."""
+    """The canonical graph of a model's class, in which each vector can be traced back to its parameter."""
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton, generator = skeleton, torch.Generator().manual_seed(0)
@@ -58,12 +55,12 @@ class Template:
             for name, x in skeleton.state.items()
             if x.ndim == 1 and x.is_floating_point()
         }
-        self._by_outline = {_outline(probe): name for name, probe in self._probes.items()}
+        self._by_fingerprint = {_fingerprint(probe): name for name, probe in self._probes.items()}
         values = {name: Constant.of(self._probes.get(name, x)) for name, x in skeleton.state.items()}
         self._program, self._sites = skeleton.program(values)
 
     def checkpoint(self, program: Program, carried: Mapping[str, Constant]) -> Checkpoint:
-        """No matrix is read here, so this also serves to try a plan."""
+        """Name the program's constants as the class does. No matrix is read, so this also works on a dry run."""
         layers = {layer_name(node): node for node in layers_of(program)}
         for node in program.find(*EXPERTS):
             raise QCompileError(f"{layer_name(node)} holds experts, which qcompile cannot export. Use save")
@@ -92,7 +89,7 @@ class Template:
     def _foreign(
         self, carried: Mapping[str, Constant], is_rotated: bool
     ) -> tuple[dict[str, Constant], tuple[Skip, ...]]:
-        """Of the tensors that the class has no place for: those that can be written, and those that cannot."""
+        """Split the carried tensors that are no parameters of the class into those to write and those to skip."""
         skeleton, foreign = self.skeleton, [name for name in carried if name not in self.skeleton.state]
         inner = [name for name in foreign if is_within_a_layer(skeleton.model, skeleton.own_name(name))]
         unfit, why = (foreign, ROTATED) if is_rotated else (inner, "a reader could take them for part of a layer")
@@ -100,6 +97,7 @@ class Template:
         return {name: carried[name] for name in foreign if name not in unfit}, skips
 
     def _vectors(self, program: Program, layers: dict[str, Node]) -> Iterator[tuple[str, Constant]]:
+        """Give the class's norm weights and biases, by name, with the values that the program needs in them."""
         norms, own_norms = self._program.find(qc.norm.default), program.find(qc.norm.default)
         if [shape_of(norm)[-1] for norm in norms] != [shape_of(norm)[-1] for norm in own_norms]:
             raise NoPlaceError("the model's norms are not those of its class")
@@ -120,10 +118,12 @@ class Template:
     def _parameter(
         self, place: Node | None, value: Constant | None, neutral: float, what: str
     ) -> Iterator[tuple[str, Constant]]:
-        """The parameter that makes the operand `place` equal `value`."""
+        """Give the parameter that makes the operand `place` equal `value`, or `neutral` if there is no value."""
         if place is None and value:
             raise NoPlaceError(f"the model has {what}, which its class has no parameter for")
-        if not is_constant(place) or not (name := self._by_outline.get(_outline(seen := constant_of(place).float()))):
+        if not is_constant(place) or not (
+            name := self._by_fingerprint.get(_fingerprint(seen := constant_of(place).float()))
+        ):
             return
         probe = self._probes[name]
         offset = round(float(seen[0] - probe[0]) * _STEPS) / _STEPS
@@ -132,8 +132,9 @@ class Template:
         yield name, Constant.of(wanted.to(probe.dtype) if is_narrow else wanted)
 
     def check(self, checkpoint: Checkpoint, program: Program) -> None:
-        """Prove the mapping: the class, given these weights, must compute what the program does."""
-        typed = {name: _in_float32(x, self.skeleton.state[name]) for name, x in checkpoint.floats.items()}
+        """Check that the class, given the checkpoint's weights, computes the same logits as the program."""
+        state = self.skeleton.state  # each float has the class's type but keeps all its digits, as in a float32 reader
+        typed = {k: Constant(replace(x.type, dtype=state[k].dtype), x.stored) for k, x in checkpoint.floats.items()}
         rebuilt, _ = self.skeleton.program(typed)
         attach(rebuilt, checkpoint.layers)
         limits = program.signature.language_model
@@ -141,7 +142,7 @@ class Template:
         length = min(8, limits.context or 8)
         ids = torch.randint(limits.vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
         inputs = ids, torch.ones_like(ids), torch.arange(length)[None]
-        (actual,), (expected,) = run(_on_floats(rebuilt), inputs), run(_on_floats(program), inputs)
+        actual, expected = (run(_without_rounding(x), inputs)[0] for x in (rebuilt, program))
         distance = float(actual.dist(expected) / expected.norm().clamp(min=1e-30))
         if not distance <= _TOLERANCES.get(program.dtype, _FLOAT32_TOLERANCE):
             raise NoPlaceError(
@@ -150,21 +151,16 @@ class Template:
             )
 
 
-def _on_floats(program: Program) -> Program:
-    """Rounding would turn a difference in the last bit into one of a whole step."""
+def _without_rounding(program: Program) -> Program:
+    """Copy a program without its rounding of activations, which would magnify a difference in the last bit."""
     result = program.copy()
     for node in result.find(qc.round_activations.default):
         replace_node(node, args_of(node)[0])
     return result
 
 
-def _in_float32(value: Constant, like: Tensor) -> Constant:
-    """A constant of the class's type that keeps all of its value's digits, as a reader in float32 would."""
-    return Constant(replace(value.type, dtype=like.dtype), value.stored)
-
-
-def _outline(vector: Tensor) -> bytes:
-    """What is left of a probe when a number is added to it."""
+def _fingerprint(vector: Tensor) -> bytes:
+    """Identify a probe by a key that stays the same when a number is added to all its values."""
     flat = vector.float().flatten()
     return ((flat - flat[0]) * _STEPS).round().int().numpy().tobytes()
 
@@ -174,6 +170,7 @@ def _operand(node: Node, position: int) -> Constant | None:
 
 
 def _shift_for(weight: Constant, bias: Constant | None, name: str) -> Constant:
+    """Solve for the shift of a layer's input that has the effect of `bias`."""
     if weight.format or not bias:
         raise NoPlaceError(f"R1 gave {name} a bias, which its class has no parameter for, and it is quantized")
     solution = torch.linalg.lstsq(weight.stored().float(), bias.float()[:, None], driver="gelsd").solution

@@ -9,7 +9,7 @@ from qcompile.errors import QCompileError
 
 
 class UnsupportedError(QCompileError):
-    """A checkpoint that may be sound, in a variant that has no reader here."""
+    """The checkpoint may be intact, but qcompile does not read its variant of the format."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Settings:
         return value
 
     def one_of(self, key: str, known: Collection[Any], default: Any = None) -> Any:
+        """Read a field that must have one of the `known` values. Text is compared in lower case."""
         value = default if self.data.get(key) is None else self.data[key]
         value = value.lower() if isinstance(value, str) else value
         if not any(type(value) is type(choice) and value == choice for choice in known):
@@ -41,12 +42,10 @@ class Settings:
         return Settings(self.get(key, dict, {}), f"{self.path}.{key}")
 
     def parts(self, key: str) -> dict[str, "Settings"]:
-        """The objects in an object or a list."""
+        """Read a field that holds several objects, by name or as a list."""
         listed = self.data.get(key)
-        whole = (
-            Settings({str(i): x for i, x in enumerate(listed)}, f"{self.path}.{key}") if type(listed) is list else None
-        )
-        whole = whole or self.part(key)
+        data = {str(i): x for i, x in enumerate(listed)} if type(listed) is list else self.get(key, dict, {})
+        whole = Settings(data, f"{self.path}.{key}")
         return {name: whole.part(name) for name in whole.data}
 
     def texts(self, key: str) -> list[str]:

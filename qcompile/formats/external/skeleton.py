@@ -1,4 +1,4 @@
-"""A transformers model without its weights: the names and the graph that a checkpoint's tensors belong to."""
+"""Build a transformers model without its weights, for the names and the graph that a checkpoint's tensors go into."""
 
 import copy
 import functools
@@ -17,6 +17,7 @@ from qcompile.formats.external.settings import UnsupportedError
 from qcompile.formats.pretrained.carried import unread
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
+from qcompile.frontend.state import set_tensor
 from qcompile.ir.layers import QuantizedLayer, install
 from qcompile.ir.nodes import (
     EMBEDDINGS,
@@ -39,6 +40,8 @@ from qcompile.system.transformers_private import renamings_of
 
 
 class Skeleton:
+    """A causal language model built from its config, with parameters that take no memory."""
+
     def __init__(self, config: Any, dtype: torch.dtype) -> None:
         import transformers
 
@@ -54,33 +57,30 @@ class Skeleton:
             raise QCompileError(f"its config describes no model that can be built ({error!s:.200})") from error
         if config.sub_configs and self.model.config.model_type != config.model_type:
             raise UnsupportedError(_only_text(config, f"{type(self.model).__name__} has only the text part"))
-        self._hollow_out()
+        self._leave_meta_device()
         self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, tensor in self.state.items():
             aliases[id(tensor)].append(name)
         self.aliases = {name: names for names in aliases.values() for name in names}  # tied names, itself included
 
-    def _hollow_out(self) -> None:
-        """Compute the buffers, as `from_pretrained` does, and leave each parameter one element of memory."""
-        for module in self.model.modules():
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    def _leave_meta_device(self) -> None:
+        """Compute the buffers, as `from_pretrained` does, and make each parameter a view of a single zero."""
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            set_tensor(self.model, name, torch.zeros_like(buffer, device="cpu"))
         with torch.random.fork_rng([]):
             self.model.initialize_weights()
-        hollow = {
-            x: nn.Parameter(torch.zeros((), dtype=x.dtype).expand(x.shape), False) for x in self.model.parameters()
-        }
-        for module in self.model.modules():
-            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                setattr(module, name, hollow[parameter])
+        zeros = {x: torch.zeros((), dtype=x.dtype).expand(x.shape) for x in self.model.parameters()}
+        empty = {x: nn.Parameter(zero, False) for x, zero in zeros.items()}  # one each, so that ties are kept
+        for name, parameter in list(self.model.named_parameters(remove_duplicate=False)):
+            set_tensor(self.model, name, empty[parameter])
 
     @functools.cached_property
     def _renamings(self) -> list[Any]:
         return renamings_of(self.model)
 
     def own_name(self, key: str) -> str:
-        """What the class calls a checkpoint's tensor. A checkpoint of the bare body lacks the class's prefix."""
+        """Map a checkpoint's key to the model's name for it. A base model's checkpoint also needs the prefix."""
         for renaming in self._renamings:
             key = renaming.rename_source_key(key)[0]
         top = key.partition(".")[0]
@@ -88,23 +88,23 @@ class Skeleton:
         return f"{self.model.base_model_prefix}.{key}" if is_bare else key
 
     def stored_name(self, name: str) -> str:
-        """What checkpoints call a tensor of the class."""
+        """Map the model's name for a tensor to its key in a checkpoint."""
         for renaming in reversed(self._renamings):
             name = renaming.reverse_transform().rename_source_key(name)[0]
         return name
 
     def names_of(self, layer: str) -> list[str]:
-        """A config may speak of a layer as the class does, or as checkpoints do."""
+        """The names that a config may use for a layer: the model's own, and the checkpoint's."""
         return list(dict.fromkeys([layer, self.stored_name(f"{layer}.weight").removesuffix(".weight")]))
 
     def float_linears(self, checkpoint: Checkpoint) -> list[str]:
-        """The modules that a reader would take for quantized unless it is told otherwise."""
+        """The linears that stay in float. A reader assumes that they are quantized unless the config lists them."""
         linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
         own = [known for name in linears if name not in checkpoint.layers for known in self.names_of(name)]
         return own + checkpoint.carried_linears()
 
     def copies(self, checkpoint: Checkpoint) -> set[str]:
-        """The parameters that need not be stored, since the config's ties all still hold."""
+        """The tied parameters that need not be stored. There are none if any tie of the config no longer holds."""
         values = {
             name: checkpoint.floats.get(name) or checkpoint.layers[name.removesuffix(".weight")].weight
             for name in self.state
@@ -121,7 +121,7 @@ class Skeleton:
         return list(unread(self.model, self._captured))
 
     def prove(self) -> None:
-        """Find how the model is called, for a program that will be run."""
+        """Check the graph against the model, and note the calls that it does not serve. Do so before running it."""
         try:
             gaps = prove_language_model(self.model, self._captured)
         except CaptureError as error:
@@ -130,7 +130,7 @@ class Skeleton:
             self._captured.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
 
     def program(self, values: Mapping[str, Constant]) -> tuple[Program, dict[str, Site]]:
-        """The canonical program with these parameters, and its layers. `attach` must supply those that are left out."""
+        """Return the canonical program with these parameters, and its layers. `attach` must supply the others."""
         program, given = self._captured.copy(), dict(values)
         for node in filter(is_constant, program.graph.nodes):
             if (name := node.meta["name"]) in self.state:
@@ -161,6 +161,7 @@ def _not_a_layer(name: str) -> NoReturn:
 
 
 def _is_inner(x: Node) -> bool:
+    """Whether a layer's input comes from attention or an activation, and not from the residual stream."""
     if x.target in (qc.attention.default, qc.activation.default, aten.relu.default):
         return True
     stops = is_layer(x) or x.target in (qc.norm.default, aten.add.Tensor)

@@ -1,4 +1,4 @@
-"""Codes in int32 words, and groups, as the formats of other tools lay them out."""
+"""Convert codes, groups and scales to and from the layouts that other tools' formats share."""
 
 import math
 
@@ -30,18 +30,14 @@ def order_of(g_idx: Tensor, group_size: int, name: str) -> Tensor | None:
     return None if torch.equal(ordered, g_idx) else order.int()
 
 
-def flat_group_size(columns: int, block: int) -> int:
-    """The largest group that lies within one row and within one block of the flattened weight."""
-    return math.gcd(columns, block)
-
-
 def by_group(values: Tensor, rows: int, columns: int, block: int) -> Tensor:
     """Spread one value for each block of the flattened weight over its `[rows, groups]`."""
-    size = flat_group_size(columns, block)
+    size = math.gcd(columns, block)  # the largest group that lies within one row and within one block
     return values.flatten().repeat_interleave(block // size)[: rows * columns // size].view(rows, -1)
 
 
 def in_float16(scales: Tensor, name: str) -> Tensor:
+    """Convert the scales of the layer `name` to float16, or refuse if that would change one."""
     if not torch.equal(narrow := scales.half(), scales):
         raise QCompileError(
             f"{name} has {str(scales.dtype).removeprefix('torch.')} scales that float16 cannot hold. Compile the "

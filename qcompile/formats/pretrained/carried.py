@@ -1,4 +1,4 @@
-"""Tensors that no graph reads: those of a checkpoint that its class does not load, and parameters that never run.
+"""Carry over the tensors that no graph reads: those that the model's class does not load, and unused parameters.
 
 They are saved unchanged. Whatever else reads them, such as a server's draft head, expects the float model's residual
 stream, so they cannot be used once R1 has rotated that stream.
@@ -58,7 +58,7 @@ def _unloaded(model: Any, keys: Collection[str]) -> dict[str, str]:
 
 
 def _as_loaded(model: Any, folder: Path) -> Any:
-    """An empty model as `from_pretrained` makes it, before adapters are added or layers removed."""
+    """Build an empty model as `from_pretrained` does, without the adapters or other changes made to it since."""
     cls: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers"))
     with torch.device("meta"), torch.random.fork_rng([]):
         return from_config(cls, type(model.config).from_pretrained(folder))

@@ -22,7 +22,8 @@ from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.formats.pretrained.tokenizer_files import files_for
 from qcompile.frontend.state import model_class
 
-_LISTED = 3
+_LISTED = 3  # tensors that a message names
+_GIVE_A_MODEL = "Give a Hugging Face Hub id, or a folder with its config.json and weights"
 
 
 def quantization_of(folder: Path) -> dict[str, Any] | None:
@@ -48,7 +49,7 @@ def is_quantized(folder: Path) -> bool:
 def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
     """Load the whole model into memory."""
     source = os.path.expanduser(source)
-    with _loading(source):
+    with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
         cls = _class_and_config(source)[0]
         model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     _check_keys(source, loading)
@@ -60,7 +61,7 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
     if artifact.is_artifact(source):
         raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
     source = os.path.expanduser(source)
-    with _loading(source):
+    with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
         cls, config = _class_and_config(source)
     try:
         model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
@@ -74,16 +75,14 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
 
 
 @contextmanager
-def _loading(source: str) -> Iterator[None]:
+def hub_errors(problem: str, remedy: str) -> Iterator[None]:
+    """Turn another library's error in the block into a `QCompileError`, quoted between `problem` and `remedy`."""
     try:
         yield
     except QCompileError:
         raise
-    except Exception as error:  # the hub client, safetensors and transformers each raise their own kinds
-        raise QCompileError(
-            f"The model {source!r} cannot be loaded: {with_hub_hint(error)} Give a Hugging Face Hub id, or a folder "
-            "with its config.json and weights."
-        ) from error
+    except Exception as error:  # the hub client, safetensors, tokenizers and transformers share no base class
+        raise QCompileError(f"{problem} {with_hub_hint(error)} {remedy}.") from error
 
 
 def _class_and_config(source: str) -> tuple[Any, Any]:
@@ -125,7 +124,7 @@ def _already_quantized(source: str) -> QCompileError:
 
 
 def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
-    """Collect the assets of the model's source. A tokenizer from the user (`is_given`), it replaces the source's."""
+    """Collect the assets of the model's source. A tokenizer from the user (`is_given`) replaces the source's."""
     own = Assets.of(model)
     found = _files_of(own.source)
     files = dict(found.files)
@@ -163,8 +162,5 @@ def tokenizer_of(model: nn.Module) -> Any:
 def load_tokenizer(source: str) -> Any:
     import transformers
 
-    try:
+    with hub_errors(f"The tokenizer of {source!r} cannot be loaded:", "Pass tokenizer="):
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises the base class itself
-        cause = with_hub_hint(error)
-        raise QCompileError(f"The tokenizer of {source!r} cannot be loaded: {cause} Pass tokenizer=.") from error

@@ -26,10 +26,10 @@ def stream(cls: Any, config: Any, source: str, *, is_empty: bool) -> tuple[nn.Mo
 
     constants = _zeros(cls, config) if is_empty else _stored(config, source)
     state = {name: _tensor(constant) for name, constant in constants.items()}
-    has_defaults = fetch(source, "generation_config.json")
-    generation = (
-        GenerationConfig.from_pretrained(source) if has_defaults else GenerationConfig.from_model_config(config)
-    )
+    if fetch(source, "generation_config.json"):
+        generation = GenerationConfig.from_pretrained(source)
+    else:
+        generation = GenerationConfig.from_model_config(config)
     with torch.random.fork_rng([]):
         model, loading = cls.from_pretrained(
             None, config=config, state_dict=state, dtype="auto", generation_config=generation, output_loading_info=True
@@ -42,10 +42,10 @@ def stream(cls: Any, config: Any, source: str, *, is_empty: bool) -> tuple[nn.Mo
 
 
 def _tensor(constant: Constant) -> Tensor:
-    shape, dtype = constant.type.shape, constant.type.dtype
-    return (
-        Deferred(torch.empty(shape, dtype=dtype, device="meta"), constant.load) if len(shape) > 1 else constant.load()
-    )
+    """Read a vector or a scalar now, and leave anything larger in its file."""
+    if len(constant.type.shape) <= 1:
+        return constant.load()
+    return Deferred(torch.empty(constant.type.shape, dtype=constant.type.dtype, device="meta"), constant.load)
 
 
 def fetch(source: str, name: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""The tensor files of a transformers checkpoint, single or sharded."""
+"""Read and write the tensor files of a transformers checkpoint, single or sharded."""
 
 import json
 import pickle

@@ -8,11 +8,13 @@ from qcompile.calibration.samples import text_tokenizer
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import PROCESSOR_FILES, TOKENIZER, TOKENIZER_CONFIG, Assets, json_bytes, saved_files
 
+Files = Mapping[str, bytes]  # contents by name
+
 _TEMPLATE = "chat_template.jinja"
 _GENERIC, _GENERIC_IN_4 = "TokenizersBackend", "PreTrainedTokenizerFast"
 
 
-def files_for(tool: Any, source: Mapping[str, bytes], *, is_unchanged: bool) -> dict[str, bytes]:
+def files_for(tool: Any, source: Files, *, is_unchanged: bool) -> dict[str, bytes]:
     """The files of a tokenizer or processor: the `source` files that it was loaded from, with its later changes."""
     if is_unchanged and {TOKENIZER, TOKENIZER_CONFIG} <= source.keys():
         return _with_class(source, tool)
@@ -22,7 +24,7 @@ def files_for(tool: Any, source: Mapping[str, bytes], *, is_unchanged: bool) -> 
     if TOKENIZER_CONFIG not in source:
         return {**source, **own} if is_unchanged else own
 
-    def reloaded(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    def reloaded(files: Files) -> dict[str, bytes]:
         return saved_files(Assets(files).tokenizer() if tokenizer is tool else Assets(files).processor())
 
     source = _with_class({name: own[name] for name in own.keys() & {TOKENIZER}} | dict(source), tokenizer)
@@ -35,32 +37,24 @@ def files_for(tool: Any, source: Mapping[str, bytes], *, is_unchanged: bool) -> 
         return {**source, **own}
 
 
-def _with_class(files: Mapping[str, bytes], tokenizer: Any) -> dict[str, bytes]:
+def _with_class(files: Files, tokenizer: Any) -> dict[str, bytes]:
     """Put the class in the tokenizer's config. An artifact hides the model type, from which transformers infers it."""
     settings, name = Assets(files).json(TOKENIZER_CONFIG), type(tokenizer).__name__
     stated = str(settings.get("tokenizer_class"))
     if name in (stated, stated.removesuffix("Fast")) or (name, stated) == (_GENERIC, _GENERIC_IN_4):
         return dict(files)
-    return {
-        **files,
-        TOKENIZER_CONFIG: json_bytes(settings | {"tokenizer_class": name.replace(_GENERIC, _GENERIC_IN_4)}),
-    }
+    settings["tokenizer_class"] = name.replace(_GENERIC, _GENERIC_IN_4)
+    return {**files, TOKENIZER_CONFIG: json_bytes(settings)}
 
 
-def _differing(one: Mapping[str, bytes], other: Mapping[str, bytes]) -> set[str]:
-    def content(files: Mapping[str, bytes], name: str) -> object:
+def _differing(one: Files, other: Files) -> set[str]:
+    def content(files: Files, name: str) -> object:
         return json.loads(files[name]) if name in files and name.endswith("config.json") else files.get(name)
 
     return {name for name in one.keys() | other.keys() if content(one, name) != content(other, name)}
 
 
-def _merged(
-    source: Mapping[str, bytes],
-    before: Mapping[str, bytes],
-    after: Mapping[str, bytes],
-    names: set[str],
-    tokenizer: Any,
-) -> dict[str, bytes]:
+def _merged(source: Files, before: Files, after: Files, names: set[str], tokenizer: Any) -> dict[str, bytes]:
     """Apply to `source` the changes in the files `names` between two saves of the tokenizer, `before` and `after`."""
     files = dict(source)
     for name in names:
