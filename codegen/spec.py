@@ -69,6 +69,7 @@ class RowSpec:
     width: int
     dtype: torch.dtype
     transform: RowTransform
+    experts: ClassVar[int] = 0
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class EmbeddingSpec:
 
     weight: Format
     dtype: torch.dtype
+    experts: ClassVar[int] = 0
 
 
 @dataclass(frozen=True)

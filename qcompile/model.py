@@ -24,7 +24,6 @@ from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel, one_graph
 from qcompile.report import Report
 from qcompile.runtime import aoti
-from qcompile.runtime.aoti.engine import PackageEngine
 from qcompile.runtime.aoti.package import Package
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
@@ -66,7 +65,7 @@ class CompiledModel(nn.Module):
         """Set up what runs the model on `machine`."""
         if isinstance(source, Package):
             self._own, self._bound, self._stored = None, None, source
-            self._engine = PackageEngine(source)
+            self._engine = source
         else:
             if isinstance(source, OwnCode):
                 self._own, self._bound, self._stored = source, source.parts.get(ROOT), source.stored

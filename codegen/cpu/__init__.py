@@ -1,1 +1,1 @@
-"""From a kernel spec to C++. `native/` holds the headers that a kernel includes, and the library that runs it."""
+"""Generate C++ from a kernel spec. `native/` holds the headers that a kernel includes, and the library."""

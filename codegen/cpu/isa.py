@@ -2,23 +2,18 @@
 
 from enum import Enum
 
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
 
 class Isa(Enum):
-    """In order of preference."""
+    """An instruction set, best first: its name, its macros for native/simd.h, and the features that it needs."""
 
-    AVX512_VNNI = "avx512-vnni"
-    AVX512 = "avx512"
-    AVX2 = "avx2"
-    PORTABLE = "portable"
+    AVX512_VNNI = "avx512-vnni", ("AVX512", "VNNI"), (*_AVX512, "avx512vnni")
+    AVX512 = "avx512", ("AVX512",), _AVX512
+    AVX2 = "avx2", ("AVX2",), _AVX2
+    PORTABLE = "portable", (), ()
 
-    @property
-    def features(self) -> tuple[str, ...]:
-        """What it needs of the processor, as the compiler spells it."""
-        avx2 = ("avx2", "fma", "f16c")
-        avx512 = (*avx2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-        return {Isa.AVX512_VNNI: (*avx512, "avx512vnni"), Isa.AVX512: avx512, Isa.AVX2: avx2}.get(self, ())
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        macros = {Isa.AVX512_VNNI: ("AVX512", "VNNI"), Isa.AVX512: ("AVX512",), Isa.AVX2: ("AVX2",)}.get(self, ())
-        return (*(f"-DQC_{macro}" for macro in macros), *(f"-m{feature}" for feature in self.features))
+    def __init__(self, label: str, macros: tuple[str, ...], features: tuple[str, ...]) -> None:
+        self.label, self.features = label, features  # the features are spelt as the compiler spells them
+        self.flags = (*(f"-DQC_{macro}" for macro in macros), *(f"-m{feature}" for feature in features))

@@ -21,7 +21,7 @@ from qcompile.codegen.spec import FloatFormat, Format
 from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding, Zero
 
 ENCODINGS = (IntEncoding, TableEncoding)
-"""Those that native/repack.h lays out and native/weight.h decodes. Any other runs on the reference kernel."""
+"""The encodings that native/repack.h lays out and native/weight.h decodes. Others run on the reference kernel."""
 
 TILE = 16
 LINE = 64
@@ -31,7 +31,7 @@ FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16
 
 @dataclass(frozen=True)
 class Layout:
-    """Field for field, `Layout` in native/kernel.h."""
+    """The sizes of one repacked weight. It mirrors `Layout` in native/kernel.h, field for field."""
 
     rows: int
     columns: int

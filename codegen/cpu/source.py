@@ -9,7 +9,15 @@ import jinja2
 import torch
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES, layout_of
-from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
+from qcompile.codegen.spec import (
+    GATE_ALIGNMENT,
+    EmbeddingSpec,
+    FloatFormat,
+    KernelSpec,
+    LinearSpec,
+    RowSpec,
+    RowTransform,
+)
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 
@@ -30,15 +38,15 @@ def rounds_activations(spec: KernelSpec) -> bool:
 
 
 def kernel_source(spec: KernelSpec) -> str:
-    """A translation unit that exports `qc_kernel`, the `Kernel` of native/kernel.h."""
+    """Generate a C++ file that exports `qc_kernel`, the `Kernel` of native/kernel.h."""
     epilogue: dict[str, object] = {"bias": False, "activation": "Activation::NONE", "gated": False, "residual": False}
     if isinstance(spec, LinearSpec):
+        assert not spec.gated or (spec.activation and spec.outputs % GATE_ALIGNMENT == 0)
         weight, transform = spec.weight, spec.prologue
         epilogue = {name: getattr(spec, name) or absent for name, absent in epilogue.items()}
     elif isinstance(spec, EmbeddingSpec):
         weight, transform = spec.weight, RowTransform()
     else:
-        assert isinstance(spec, RowSpec)
         weight, transform = FloatFormat(0, spec.width, torch.float32), spec.transform
     prologue = asdict(transform) | {"norm": f"Norm::{transform.norm.name if transform.norm else 'NONE'}"}
     prologue["eps"], rounding = float(transform.eps), transform.rounding
@@ -47,10 +55,10 @@ def kernel_source(spec: KernelSpec) -> str:
     )
     return _template().render(
         description=textwrap.wrap(repr(spec), 115),
-        layout=_literals(asdict(layout_of(weight))),
-        prologue=_literals(prologue),
-        rounds=_literal(rounds_activations(spec)),
-        epilogue=_literals(epilogue),
+        layout=asdict(layout_of(weight)),
+        prologue=prologue,
+        rounds=rounds_activations(spec),
+        epilogue=epilogue,
         loops=_loops(spec),
     )
 
@@ -69,11 +77,8 @@ def _loops(spec: KernelSpec) -> dict[str, str | bool]:
     }
 
 
-def _literals(values: dict[str, object]) -> dict[str, str]:
-    return {name: _literal(value) for name, value in values.items()}
-
-
 def _literal(value: object) -> str:
+    """Spell a value in C++. The template prints every value through this."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
@@ -88,4 +93,6 @@ def _literal(value: object) -> str:
 @cache
 def _template() -> jinja2.Template:
     text = Path(__file__).with_name("kernel.cpp.jinja").read_text(encoding="utf-8")
-    return jinja2.Template(text, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    return jinja2.Template(
+        text, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined, finalize=_literal
+    )

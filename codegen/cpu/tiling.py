@@ -13,7 +13,7 @@ _DIRECT_ROWS = 2
 
 @dataclass(frozen=True)
 class Tiling:
-    """Field for field, `Tiling` in native/linear.h."""
+    """The block sizes of one linear. It mirrors `Tiling` in native/linear.h."""
 
     direct_rows: int  # up to this many rows each read the packed codes; more share an expanded copy of a chunk
     block_rows: int  # rows that share one expansion
@@ -21,7 +21,7 @@ class Tiling:
 
 
 def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
-    """An expanded chunk takes a third of L1, and a block of rows half of L2. A size of 0 is an unknown one."""
+    """Size an expanded chunk to a third of L1, and a block of rows to half of L2. A cache size of 0 is unknown."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
     row_bytes = layout.spans * (72 if rounds else 16 * layout.quads)
     # Below 64 rows, expanding again for each block costs more than reading the rows from L3.

@@ -1,1 +1,1 @@
-"""Spec to Triton source. Nothing here imports Triton."""
+"""Generate Triton source from a kernel spec. Nothing here imports Triton."""

@@ -1,12 +1,13 @@
 """The two kernels of one-token attention: partial softmaxes over shares of the cache, and their combination."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.codegen.triton.platform import Platform
-from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
+from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
 from qcompile.ir.rounding import LEAST
 
 _MOST_SPLITS = 32
@@ -16,7 +17,7 @@ _TILE_BYTES = 16384  # of keys, for one step of the loop
 
 @dataclass(frozen=True)
 class DecodeSpec:
-    """`attention` for one new token in each row, which is also appended to the cache."""
+    """The spec of attention for one new token in each row, which is also appended to the cache."""
 
     attention: AttentionSpec
     dtype: torch.dtype
@@ -30,14 +31,15 @@ class DecodeSpec:
         return max(16, min(64, _TILE_BYTES // (widest * self.dtype.itemsize)))
 
     def splits(self, batch: int, capacity: int) -> int:
-        """A graph fixes the grid, so this cannot depend on the live length."""
+        """Count the programs that share one head's cache. A CUDA graph fixes this, so it ignores the live length."""
         keys = min(capacity, self.attention.window or capacity)
         return max(1, min(_MOST_SPLITS, _PROGRAMS // (batch * self.attention.kv_heads), -(-keys // self.block)))
 
 
+@cache
 def decode_sources(spec: DecodeSpec, platform: Platform) -> tuple[Source, Source]:
     layer = spec.attention
-    name = f"{layer.heads}x{layer.key_width}_{type_name(spec.dtype)}"
+    name = f"{layer.heads}x{layer.key_width}_{TYPE_NAMES[spec.dtype]}"
     context = {"spec": layer, "dtype": spec.dtype, "value_tile": _tile(layer.value_width)}
     angles = {"cos": spec.rope, "sin": spec.rope} if spec.rope else {}
     caches = dict.fromkeys(("keys", "values"), spec.cache_dtype)

@@ -22,7 +22,7 @@ _ENOUGH_PROGRAMS = 512  # about four for each multiprocessor of a large GPU
 
 
 class Regime(Enum):
-    """One kernel serves each range of rows. The value is the most that it takes."""
+    """A range of input rows that one matmul kernel serves. The value is the most rows that it takes."""
 
     GEMV1 = 1
     GEMV4 = 4
@@ -37,7 +37,7 @@ class Regime(Enum):
 
     @classmethod
     def of_experts(cls, choices: int, experts: int) -> Self:
-        """While few choices share an expert, each has programs of its own. More are sorted by expert, into tiles."""
+        """Choose by the rows for each expert. In `GEMV1` each choice runs alone. The others sort them by expert."""
         return cls.of(-(-choices // experts))
 
     @property

@@ -21,7 +21,7 @@ from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, Ta
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 
 ENCODINGS = (IntEncoding, TableEncoding)
-"""Those that this file lays out and the templates decode. Any other runs on the reference kernel."""
+"""The encodings that this file lays out and the templates decode. Any other runs on the reference kernel."""
 
 BLOCK = 128
 _SLAB_ELEMENTS = 1 << 24  # how many codes are held unpacked at a time

@@ -9,7 +9,7 @@ from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run, scale_run
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.ptx import TURN, Conversion
-from qcompile.codegen.triton.source import Source, power_of_two, render, type_name
+from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
 from qcompile.ir.encodings import Encoding, GroupedEncoding, IntEncoding, TableEncoding, Zero
 from qcompile.ir.rounding import LEAST
 
@@ -101,7 +101,7 @@ def _matmul(spec: LinearSpec, regime: Regime, config: Config, platform: Platform
     largest = max(layout.blocks(weight) * layout.BLOCK * weight.bits // 16, weight.groups) * layout.padded_rows(weight)
     source = render(
         "matmul",
-        f"{'experts_' * bool(spec.experts)}{regime.label}_{_describe(weight)}_{type_name(pointers['x'])}",
+        f"{'experts_' * bool(spec.experts)}{regime.label}_{_describe(weight)}_{TYPE_NAMES[pointers['x']]}",
         platform,
         [spec, config],
         pointers,
@@ -141,7 +141,7 @@ def _finish(spec: LinearSpec, splits: int, partials: torch.dtype, platform: Plat
     tiles = -(-spec.outputs // chunk)
     source = render(
         "finish",
-        f"finish_{spec.weight.rows}x{splits}_{type_name(spec.dtype)}",
+        f"finish_{spec.weight.rows}x{splits}_{TYPE_NAMES[spec.dtype]}",
         platform,
         [spec],
         {"x": partials, **_epilogue_pointers(spec)},
@@ -183,7 +183,7 @@ def _transform(spec: RowSpec, platform: Platform, integer: bool = False) -> tupl
     ]
     source = render(
         "row",
-        "_".join(["row", *(step for step in steps if step), str(width), type_name(spec.dtype)]),
+        "_".join(["row", *(step for step in steps if step), str(width), TYPE_NAMES[spec.dtype]]),
         platform,
         [spec],
         pointers | ({"x_steps": torch.float32, "out": torch.int8} if integer else {"out": spec.dtype}),
@@ -218,7 +218,7 @@ def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:
     tiles = -(-weight.columns // chunk)
     source = render(
         "embedding",
-        f"embedding_{_describe(weight)}_{type_name(spec.dtype)}",
+        f"embedding_{_describe(weight)}_{TYPE_NAMES[spec.dtype]}",
         platform,
         [spec],
         {"x": torch.int64, **layout.tensor_types(weight), "out": spec.dtype},

@@ -19,7 +19,7 @@ class Platform:
 
     @property
     def overlaps_launches(self) -> bool:
-        """Programmatic dependent launch: a kernel is set up while the one before it still runs."""
+        """Whether a kernel can start while the one before it still runs (programmatic dependent launch)."""
         return self.capability >= 90
 
     @property
@@ -29,10 +29,10 @@ class Platform:
 
     @property
     def shared_bytes(self) -> int:
-        """The most that one program may have."""
+        """The most shared memory that one program may have."""
         return 1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(self.capability, 99 if self.ptx else 64)
 
     @property
     def float32_precision(self) -> str:
-        """Three TF32 products on the tensor cores are as good as one in float32."""
+        """The `input_precision` of a float32 dot. Three TF32 products on tensor cores are as good as one in float32."""
         return "tf32x3" if self.ptx else "ieee"

@@ -40,7 +40,7 @@ A dot's layout pairs words with the same turn, and the assembler then keeps only
 
 @dataclass(frozen=True)
 class Conversion:
-    """From codes of `bits` bits to `dtype`, which is fp16 or bf16."""
+    """The PTX that converts codes of `bits` bits to `dtype`, which is fp16 or bf16."""
 
     bits: int
     dtype: torch.dtype

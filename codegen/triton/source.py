@@ -18,7 +18,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters["tl"] = lambda dtype: str(dtype).replace("torch.", "tl.")
 
-_SHORT_NAMES = {
+TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
@@ -42,8 +42,8 @@ class Source:
 
     @property
     def signature(self) -> dict[str, str]:
-        """As Triton's compiler takes it."""
-        return {name: "*" + _SHORT_NAMES[dtype] for name, dtype in self.pointers} | dict.fromkeys(self.integers, "i32")
+        """The arguments' types, as Triton's compiler takes them."""
+        return {name: "*" + TYPE_NAMES[dtype] for name, dtype in self.pointers} | dict.fromkeys(self.integers, "i32")
 
 
 def render(
@@ -56,7 +56,7 @@ def render(
     warps: int,
     **context: object,
 ) -> Source:
-    """`origin` is what the header names."""
+    """Render a kernel from `template`. The comment at the top of its source lists the objects in `origin`."""
     text = _TEMPLATES.get_template(f"{template}.py.jinja").render(
         name=name,
         platform=platform,
@@ -73,10 +73,6 @@ def render(
     return Source(name, text, tuple(pointers.items()), tuple(integers), tuple(options.items()))
 
 
-def type_name(dtype: torch.dtype) -> str:
-    return _SHORT_NAMES[dtype]
-
-
 def power_of_two(size: int) -> int:
-    """The least that is at least `size`."""
+    """Round `size` up to a power of two."""
     return 1 << (size - 1).bit_length()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, Operands, RowSpec, each_expert
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands, RowSpec, each_expert
 from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
@@ -23,16 +23,10 @@ from qcompile.ir.split_model import with_constants
 from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
+from qcompile.runtime.cpu import CppTarget
+from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.kernel_call import KernelCall
-from qcompile.runtime.target import (
-    FLOAT_PRODUCTS,
-    Kernel,
-    KernelBuildError,
-    OracleKernel,
-    ReferenceTarget,
-    Target,
-    unpack_expert,
-)
+from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, OracleKernel, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
@@ -58,18 +52,23 @@ class Machine:
             return self.kernels
         return Kernels.TRITON if self.device.type == "cuda" else Kernels.CPP
 
+    def target(self) -> Target:
+        if self.generator is Kernels.CPP:
+            return CppTarget()
+        return TritonTarget(self.device) if self.generator is Kernels.TRITON else ReferenceTarget()
+
     def check(self) -> None:
         """Refuse a choice that cannot work. Where the choice is "auto", `bind` falls back instead."""
         if self.generator is Kernels.CPP and self.device.type != "cpu":
             raise QCompileError(f"There are no C++ kernels for {self.device}. Use the CPU, or kernels='reference'.")
         if self.kernels is Kernels.TRITON:
             try:
-                _back_end(self)
+                TritonTarget(self.device)
             except KernelBuildError as error:
                 raise QCompileError(f"kernels='triton' cannot be used: {error}.") from error
 
     def placement(self, program: Program) -> Placement:
-        """A CPU computes in float32. So does Triton's interpreter, except in float16, which it can run as it is."""
+        """Choose the device and dtypes. A CPU computes in float32, though Triton's interpreter keeps float16."""
         if self.device.type != "cpu":
             return Placement(self.device, (torch.float64,))
         if self.generator is Kernels.TRITON:
@@ -79,6 +78,8 @@ class Machine:
 
 @dataclass(frozen=True, eq=False)
 class Bound:
+    """A program that is ready to run: lowered for one machine, with its kernels built and its weights repacked."""
+
     program: Program  # as before lowering, with its weights read back from the kernels' copies
     module: fx.GraphModule  # flat inputs to flat outputs
     machine: Machine
@@ -88,13 +89,18 @@ class Bound:
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
     def variant(self, *changes: Callable[[fx.Graph], None]) -> fx.GraphModule:
-        """The module with its graph changed, on the same kernels and weights."""
-        if changes and changes not in self._variants:
+        """Return the module with `changes` made to its graph. It shares the kernels and the weights."""
+        if changes not in self._variants:
             graph = copy_graph(self.module.graph)
             for change in changes:
                 change(graph)
             self._variants[changes] = fx.GraphModule(self.module, graph)
-        return self._variants[changes] if changes else self.module
+        return self._variants[changes]
+
+    @property
+    def kernel_calls(self) -> dict[str, KernelCall]:
+        """Every kernel call, by its name in `module`."""
+        return {name: call for name, call in self.module.named_children() if isinstance(call, KernelCall)}
 
     @property
     def kernel_names(self) -> dict[str, str]:
@@ -109,19 +115,19 @@ def lowered(program: Program, placement: Placement, exact_activations: bool = Fa
 
 def kernel_specs(program: Program, dtype: torch.dtype) -> list[KernelSpec]:
     """The kernels that `program` needs on a GPU that computes in `dtype`."""
-    specs = _specs(lowered(program, Placement.in_float32(program)))
+    specs = _specs([lowered(program, Placement.in_float32(program))])
     return [replace(spec, dtype=dtype) for spec in specs]
 
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
-    """Programs that are bound with one `repacked`, on one machine, share the copies of the weights that they share."""
+    """Bind a program to `machine`. Programs that are given the same `repacked` share their repacked weights."""
     return bind_all([program], machine, repacked)[0][0]
 
 
 def bind_all(
     programs: Sequence[Program], machine: Machine, repacked: Repacked | None = None
 ) -> tuple[list[Bound], Callable[[Constant], Constant]]:
-    """The kernels are built together. The function gives a constant as it is held from then on."""
+    """Bind programs, building their kernels together. Also returns the map from a constant to its bound copy."""
     if not programs:
         return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
     placement = machine.placement(programs[0])
@@ -136,7 +142,7 @@ def bind_all(
 
 
 def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str]:
-    """What would run each layer. The kernels are built, and no weight is read."""
+    """Name the kernel that would run each layer. This builds the kernels, but reads no weight."""
     graphs = [lowered(program, machine.placement(program), machine.exact_activations) for program in programs]
     kernels = _built(graphs, machine)[1]
     nodes = (node for fused in graphs for node in fused.find(launch))
@@ -144,10 +150,9 @@ def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str
 
 
 def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[KernelSpec, Kernel], str | None]:
-    specs = list(dict.fromkeys(spec for fused in graphs for spec in _specs(fused)))
-    fallback = None
+    specs, fallback = _specs(graphs), None
     try:
-        target = _back_end(machine)
+        target = machine.target()
         kernels = _kernels(target, specs, machine.generator)
     except KernelBuildError as error:
         fallback = str(error)
@@ -184,21 +189,8 @@ def require(holds: bool) -> None:
         )
 
 
-def _specs(program: Program) -> list[KernelSpec]:
-    return list(dict.fromkeys(args_of(node)[0] for node in program.find(launch)))
-
-
-def _back_end(machine: Machine) -> Target:
-    """Each back end is imported only when it is used."""
-    if machine.generator is Kernels.CPP:
-        from qcompile.runtime import cpu
-
-        return cpu.CppTarget()
-    if machine.generator is Kernels.TRITON:
-        from qcompile.runtime import gpu
-
-        return gpu.TritonTarget(machine.device)
-    return ReferenceTarget()
+def _specs(graphs: Sequence[Program]) -> list[KernelSpec]:
+    return list(dict.fromkeys(args_of(node)[0] for fused in graphs for node in fused.find(launch)))
 
 
 class _Binder:
@@ -220,22 +212,17 @@ class _Binder:
             calls |= dict.fromkeys(node.meta.get("layers", ()), kernel_call)
             with graph.inserting_before(node):
                 bound = graph.call_module(node.name, (call.x, *filter(None, (call.residual, call.chosen))))
-            bound.meta = node.meta
-            node.replace_all_uses_with(bound)
+            node.replace_all_uses_with(bound, propagate_meta=True)
         remove_dead(graph)
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
             replace_node(node, insert(node, require, node.args[0], type=None))
         for node in filter(is_constant, list(graph.nodes)):
             root.register_buffer(node.name, self._placement(self._value(node.meta.pop("constant"))))
-            with graph.inserting_before(node):
-                bound = graph.create_node("get_attr", node.name)
-            bound.meta = node.meta
-            node.replace_all_uses_with(bound)
-            graph.erase_node(node)
+            node.target = node.name
         return fx.GraphModule(root, copy_graph(graph)), calls  # a graph remembers its erased nodes, and their weights
 
     def held(self, constant: Constant) -> Constant:
-        """One that keeps neither the source model nor a second copy of the weight alive."""
+        """Return an equal constant that keeps neither the source model nor a second copy of the weight alive."""
         if constant not in self._rows:
             return Constant.of(self._value(constant), constant.type.dtype)
         parts = [read for _, read in sorted(self._rows[constant].items())]
@@ -252,8 +239,7 @@ class _Binder:
             return self._value(constant_of(node)).to(self._placement.device, dtype) if node else None
 
         bias, gain, shift = (vector(node, torch.float32) for node in (call.bias, call.gain, call.shift))
-        experts = call.spec.experts if isinstance(call.spec, LinearSpec) else 0
-        weight = self._pack(call.weight, experts) if call.weight else ()
+        weight = self._pack(call.weight, call.spec.experts) if call.weight else ()
         operands = Operands(weight, bias, gain, shift, vector(call.order, torch.int32))
         return KernelCall(call.spec, self._kernels[call.spec], operands)
 
@@ -277,7 +263,7 @@ class _Binder:
 def _unpacked(target: Target, stored: Format, packed: tuple[Tensor, ...], rows: slice, experts: int) -> Any:
     if not experts:
         return target.unpack(stored, packed)[rows].to(CPU)
-    parts: list[Any] = [unpack_expert(target, stored, packed, index).to(CPU) for index in range(experts)]
+    parts: list[Any] = [target.unpack_expert(stored, packed, index).to(CPU) for index in range(experts)]
     return torch.stack(parts) if isinstance(stored, FloatFormat) else stack(parts)
 
 

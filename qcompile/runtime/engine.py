@@ -18,6 +18,7 @@ from qcompile.ir.variants import Change, with_chosen_positions, with_documents_a
 from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.generate import Decoder
+from qcompile.runtime.gpu import GraphSession
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.target import KernelBuildError
@@ -37,7 +38,7 @@ class Slowdowns(dict[str, str]):
 
 @dataclass(eq=False)
 class Engine(ABC):
-    """What all engines share. A subclass supplies the graph itself, and the decoder for `generate`."""
+    """The base class of engines. A subclass runs the graph itself, and supplies the decoder for `generate`."""
 
     signature: Signature
     dtype: torch.dtype  # the model's own
@@ -187,8 +188,6 @@ class KernelEngine(Engine):
             if kernels is Kernels.CPP:
                 return NativeSession(step, batch, capacity)
             if kernels is Kernels.TRITON:
-                from qcompile.runtime.gpu import GraphSession  # it loads Triton
-
                 return GraphSession(step, batch, capacity)
         except KernelBuildError as error:
             self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")

@@ -22,7 +22,7 @@ _DEFAULT_NEW_TOKENS = 20  # transformers' own
 
 @dataclass(frozen=True)
 class Decoder:
-    """All that `generate` needs of a model."""
+    """A model as `generate` sees it: its limits, its device, and a way to open a session."""
 
     limits: LanguageModel
     device: torch.device

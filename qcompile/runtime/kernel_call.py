@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, Operands, output_type
 from qcompile.errors import QCompileError
 from qcompile.runtime.target import Kernel
 from qcompile.system.torch_private import buffers_of
@@ -40,7 +40,7 @@ def _(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor 
 
 
 class KernelCall(nn.Module):
-    """`forward(x, second)` runs `kernel`, where `second` is the residual, or else the choice of experts.
+    """Runs `kernel` on one layer's tensors. `forward` takes `x`, and the residual or the choice of experts.
 
     The other operands are buffers, which `state_dict` and export can see.
     """
@@ -49,7 +49,6 @@ class KernelCall(nn.Module):
         super().__init__()
         self.spec = spec
         self.kernel = kernel
-        self._is_routed = isinstance(spec, LinearSpec) and spec.experts > 0
         if (spec, kernel) not in _KERNELS:
             _KERNELS.append((spec, kernel))
         self._number = _KERNELS.index((spec, kernel))
@@ -62,7 +61,7 @@ class KernelCall(nn.Module):
     def operands(self, second: Tensor | None = None) -> Operands:
         held = buffers_of(self)
         weight = tuple(held[name] for name in self._weight_names)
-        varying = (None, second) if self._is_routed else (second, None)
+        varying = (None, second) if self.spec.experts else (second, None)
         return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], *varying)
 
     def forward(self, x: Tensor, second: Tensor | None = None) -> Tensor:

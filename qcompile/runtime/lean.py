@@ -1,4 +1,4 @@
-"""A bound graph with the least Python between its ops. In a small model's decode step, that is most of the time."""
+"""Strip the Python overhead between a bound graph's ops, which takes most of a small model's decode step."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from qcompile.codegen.spec import LinearSpec
 from qcompile.ir import ops
-from qcompile.ir.nodes import is_constant
+from qcompile.ir.nodes import is_constant, replace_node
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.cpu.kernel import CppKernel
@@ -39,11 +39,8 @@ def lean(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
             found = getattr(module, str(node.target))
             with graph.inserting_before(node):
                 entry = graph.call_function(operator.getitem, (table, len(held)))
-                node.replace_all_uses_with(
-                    entry if is_constant(node) else graph.call_method("__call__", (entry, *node.args))
-                )
+                replace_node(node, entry if is_constant(node) else graph.call_method("__call__", (entry, *node.args)))
             held.append(_prepared(found) if isinstance(found, KernelCall) else found)
-            graph.erase_node(node)
         else:
             node.target = _DIRECT.get(node.target, node.target)
     return partial(fx.GraphModule(nn.Module(), graph).forward, held)

@@ -32,7 +32,7 @@ class Prompt:
         return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-        """A session's tokens, positions and mask. Right padding moves left, so that each row ends in a real token."""
+        """Return a session's tokens, positions and mask. Right padding moves left, so each row ends in a real token."""
         length = self.ids.shape[1]
         columns = (torch.arange(length) - self.real.flip(1).int().argmax(1, keepdim=True)) % length
         real = self.real.gather(1, columns)

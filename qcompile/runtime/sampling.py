@@ -1,4 +1,4 @@
-"""From logits to the next token: the processors, then the greedy or the random choice."""
+"""Choose the next token: apply the logits processors, then take the best token or sample one."""
 
 import math
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class Sampler:
         return cls(options.temperature or 1.0, options.top_k or 0, top_p, options.min_p or 0.0)
 
     def draw(self, scores: Tensor) -> list[int]:
-        """A token for each row, drawn as `torch.multinomial` draws it, so that a seed gives transformers' tokens."""
+        """Draw a token for each row as `torch.multinomial` does, so that a seed gives transformers' tokens."""
         ids, weights = self._candidates(scores)
         noise = scores.new_empty(scores.shape).exponential_()
         if ids is None:
@@ -61,7 +61,7 @@ class Sampler:
         return (scores / self.temperature).masked_fill_(~kept & is_filtered, -math.inf)
 
     def _candidates(self, scores: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Token ids, most likely first, and weights that are 0 for those filtered out. No ids means every token."""
+        """Return token ids, most likely first, and weights that are 0 where filtered out. No ids means every token."""
         vocabulary, ids = scores.shape[1], None
         if 0 < self.top_k < vocabulary:
             values, ids = scores.topk(self.top_k + 1)
@@ -123,9 +123,8 @@ def _penalising_repeats(penalty: float, real: Tensor) -> Processor:
     columns = torch.arange(real.shape[1], device=real.device).where(real, first_real)  # padding repeats a real token
 
     def process(sequences: Tensor, scores: Tensor) -> Tensor:
-        seen = torch.cat([sequences.gather(1, columns), sequences[:, real.shape[1] :]], 1).clamp_(
-            0, scores.shape[1] - 1
-        )
+        seen = torch.cat([sequences.gather(1, columns), sequences[:, real.shape[1] :]], 1)
+        seen.clamp_(0, scores.shape[1] - 1)
         values = scores.gather(1, seen)
         return scores.scatter_(1, seen, torch.where(values < 0, values * penalty, values / penalty))
 

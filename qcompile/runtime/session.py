@@ -1,7 +1,9 @@
-"""What the decode loop drives: a step graph, and the base class of the sessions that run it over a KV cache."""
+"""The step graph of a causal model, and the base class of the sessions that run it over a KV cache."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -10,6 +12,8 @@ from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileError
 from qcompile.ir.encodings.bits import word_count
 from qcompile.system.memory import free_memory
+
+T = TypeVar("T")
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
@@ -34,6 +38,13 @@ class Step:
     vocabulary: int
     cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
     device: torch.device
+    _derived: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def derived(self, derive: Callable[["Step"], T]) -> T:
+        """Return `derive(self)`, which is computed once for all of this step's sessions."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self)
+        return self._derived[derive]
 
     def cache_bytes(self, batch: int, capacity: int) -> int:
         def row(width: int, bits: int) -> int:

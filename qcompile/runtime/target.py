@@ -1,9 +1,10 @@
-"""What the runtime asks of a code generator, and the plain-torch target that runs where no generator can."""
+"""The interface of a kernel back end, `Target`, and the plain-torch one that runs where no other can."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -17,9 +18,10 @@ from qcompile.codegen.spec import (
     RowSpec,
     Weight,
     experts_oracle,
+    is_readable,
     oracle,
 )
-from qcompile.ir.encodings import PackedWeight
+from qcompile.ir.encodings import Encoding, PackedWeight
 
 FLOAT_PRODUCTS = "(float products)"
 
@@ -29,14 +31,14 @@ class KernelBuildError(Exception):
 
 
 class Kernel(Protocol):
-    """A built spec. It holds no tensors, so every layer with that spec shares it."""
+    """The code that was built for a spec. It holds no tensors, so every layer with that spec shares it."""
 
     @property
     def name(self) -> str:
         """What the report calls it: "cpp avx512-vnni", "triton", "reference"."""
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
-        """`codegen.spec.oracle`, for an `x` with any leading axes and strides, empty ones included."""
+        """Compute `codegen.spec.oracle`, for an `x` with any leading axes and strides, empty ones included."""
 
 
 def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
@@ -45,39 +47,36 @@ def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
     return f"{generator} {FLOAT_PRODUCTS}" if is_slowed else generator
 
 
-class Target(Protocol):
-    """A code generator, with its weight layout and its way to build and launch."""
+class Target(ABC):
+    """A kernel back end: a code generator, with its weight layout and its way to build and launch."""
+
+    encodings: ClassVar[Collection[type[Encoding]]]  # that it has kernels for
 
     def reads(self, weight_format: Format) -> bool:
         """Whether it has kernels for weights stored this way. The methods below are given no others."""
+        return is_readable(weight_format, self.encodings)
 
+    @abstractmethod
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         """Repack for this target's kernels. The layout depends only on the format, so a tied table is stored once."""
 
-    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
-        """What `pack` gives for each, stacked along a new first axis."""
-
+    @abstractmethod
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
-        """The exact inverse of `pack`. Only the repacked copy is kept in memory, so saving goes through here."""
+        """Undo `pack` exactly. Only the repacked copy is kept in memory, so saving goes through here."""
 
+    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
+        """Pack each weight, and stack the results along a new first axis."""
+        return tuple(map(torch.stack, zip(*map(self.pack, weights), strict=True)))
+
+    def unpack_expert(self, weight_format: Format, stored: Sequence[Tensor], index: int) -> Weight:
+        return self.unpack(weight_format, [tensor[index] for tensor in stored])
+
+    @abstractmethod
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         """Build all of a model's kernels, or raise `KernelBuildError`."""
 
 
-class Stacking:
-    """A mixin that gives `pack_experts` to a target whose tensors need no special memory."""
-
-    pack: Callable[..., tuple[Tensor, ...]]
-
-    def pack_experts(self, weights: Sequence[Weight]) -> tuple[Tensor, ...]:
-        return tuple(map(torch.stack, zip(*map(self.pack, weights), strict=True)))
-
-
-def unpack_expert(target: Target, weight_format: Format, stored: Sequence[Tensor], index: int) -> Weight:
-    return target.unpack(weight_format, [tensor[index] for tensor in stored])
-
-
-class ReferenceTarget(Stacking):
+class ReferenceTarget(Target):
     """Runs each spec's oracle, on weights as they are stored."""
 
     def reads(self, weight_format: Format) -> bool:
@@ -99,7 +98,7 @@ class ReferenceTarget(Stacking):
 
 @dataclass(frozen=True)
 class OracleKernel:
-    """The oracle, on a weight in the layout of `target`."""
+    """Runs the oracle on a weight in the layout of `target`."""
 
     spec: KernelSpec
     target: Target
@@ -107,7 +106,7 @@ class OracleKernel:
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         if isinstance(self.spec, LinearSpec) and self.spec.experts:
-            expert = partial(unpack_expert, self.target, self.spec.weight, operands.weight)
+            expert = partial(self.target.unpack_expert, self.spec.weight, operands.weight)
             return experts_oracle(self.spec, x, expert, operands)
         weight = None if isinstance(self.spec, RowSpec) else self.target.unpack(self.spec.weight, operands.weight)
         return oracle(self.spec, x, weight, operands).contiguous()

@@ -1,32 +1,27 @@
 """Sessions in plain torch: one over a KV cache, and one for a model that has none."""
 
 from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.ir import ops
+from qcompile.ir.nodes import replace_node
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.cache import Slots
 from qcompile.runtime.session import Session, Step, cached_attention
 
-_MODULES: WeakKeyDictionary[Step, fx.GraphModule] = WeakKeyDictionary()
-
 
 def with_session_input(step: Step) -> fx.GraphModule:
-    """The step's module with one more input, a session, whose `attend` method replaces `cached_attention`."""
-    if step not in _MODULES:
-        graph = copy_graph(step.module.graph)
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            session = graph.placeholder("session")
-        for node in graph.find_nodes(op="call_function", target=cached_attention):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(graph.call_method("attend", (session, *node.args), node.kwargs))
-            graph.erase_node(node)
-        _MODULES[step] = fx.GraphModule(step.module, graph)
-    return _MODULES[step]
+    """Give the step's module one more input, a session, whose `attend` method replaces `cached_attention`."""
+    graph = copy_graph(step.module.graph)
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        session = graph.placeholder("session")
+    for node in graph.find_nodes(op="call_function", target=cached_attention):
+        with graph.inserting_before(node):
+            replace_node(node, graph.call_method("attend", (session, *node.args)))
+    return fx.GraphModule(step.module, graph)
 
 
 class TorchSession(Session):
@@ -34,12 +29,11 @@ class TorchSession(Session):
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         def cache(layer: AttentionSpec, width: int) -> Slots:
-            return Slots.empty(
-                (batch, layer.kv_heads, capacity, width), layer.cache_bits, step.cache_dtype, step.device
-            )
+            shape = batch, layer.kv_heads, capacity, width
+            return Slots.empty(shape, layer.cache_bits, step.cache_dtype, step.device)
 
         super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
-        self._module = with_session_input(step)
+        self._module = step.derived(with_session_input)
         self._layers = step.layers
         self._keys = [cache(layer, layer.key_width) for layer in step.layers]
         self._values = [cache(layer, layer.value_width) for layer in step.layers]

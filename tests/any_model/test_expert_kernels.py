@@ -18,7 +18,6 @@ from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.resources import measure
-from qcompile.runtime.target import unpack_expert
 
 F32 = torch.float32
 SPECS = [
@@ -47,7 +46,7 @@ def check(target, spec, counts, device="cpu"):
         each = torch.stack([*each, torch.zeros_like(each[0])], 1)  # for a choice that names no expert
         expected = each[torch.arange(count)[:, None], chosen]
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    restored = unpack_expert(target, spec.weight, stored, 2)
+    restored = target.unpack_expert(spec.weight, stored, 2)
     plain = isinstance(restored, torch.Tensor)
     assert torch.equal(restored.cpu(), weights[2]) if plain else same_weight(restored, weights[2])
     return kernels[spec]

@@ -5,10 +5,10 @@ from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.cpu.toolchain import supported_isas
 
 
-@pytest.fixture(params=Isa, ids=lambda isa: isa.value)
+@pytest.fixture(params=Isa, ids=lambda isa: isa.label)
 def target(request, monkeypatch):
     """A target for each instruction set, which is also what `qcompile.compile` then uses."""
     if request.param not in supported_isas():
-        pytest.skip(f"this processor lacks {request.param.value}")
-    monkeypatch.setenv("QCOMPILE_CPU_ISA", request.param.value)
+        pytest.skip(f"this processor lacks {request.param.label}")
+    monkeypatch.setenv("QCOMPILE_CPU_ISA", request.param.label)
     return CppTarget()

@@ -12,8 +12,7 @@ struct Route {
 // Runs choices 0 to `count` on a team, given `route(choice)`. One that names no expert gives zeros.
 template <class Routes>
 void run_experts(const Layer& layer, Team& team, i64 count, Routes route, float* x, float* y, u8* common, u8* own) {
-  const Layout& layout = layer.kernel->layout;
-  const int outputs = layer.kernel->epilogue.gated ? layout.rows / 2 : layout.rows;
+  const int outputs = layer.outputs();
   i64 inputs_at[SLAB_ROWS], outputs_at[SLAB_ROWS];
   Layer single = layer;
   int rows = 0;
@@ -36,7 +35,7 @@ void run_experts(const Layer& layer, Team& team, i64 count, Routes route, float*
       }
     }
     if (rows) flush();
-    single.weight = layer.weight + next * round_up(layout.bytes(), LINE);
+    single.weight = layer.weight + next * round_up(layer.kernel->layout.bytes(), LINE);
   }
 }
 

@@ -3,8 +3,8 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
+#include "library.h"
 #include "repack.h"
-#include "step.h"
 
 using namespace qc;
 
@@ -13,7 +13,7 @@ namespace {
 constexpr int CHUNK_ROWS = 128;  // tokens run at a time: enough to hide reading the weights, few enough to stay cached
 
 // One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
-int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : threads; }
+int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : min(threads, MOST_THREADS); }
 
 // Runs `body(team)` with memory behind the workspace. False if there is none to be had.
 template <class Body> bool launch_with(Workspace& workspace, int threads, Body body) {
@@ -22,6 +22,44 @@ template <class Body> bool launch_with(Workspace& workspace, int threads, Body b
   workspace.memory = reinterpret_cast<u8*>(round_up(reinterpret_cast<i64>(memory), 128));
   Team::launch(threads, body);
   free(memory);
+  return true;
+}
+
+bool run_linear(const Layer& layer, float* x, void* second, float* y, i64 rows, int threads) {
+  const int columns = layer.kernel->layout.columns, outputs = layer.outputs();
+  const i64* chosen = static_cast<i64*>(second);
+  const auto routes = [&](i64 row) { return Route{chosen[row], row / layer.fan * columns, row * outputs}; };
+  Workspace workspace = {};
+  Linear::require(layer, min<i64>(rows, SLAB_ROWS), workspace);
+  return launch_with(workspace, threads_for(rows * layer.kernel->layout.rows * columns / 2, threads), [&](Team& team) {
+    if (layer.experts) return run_experts(layer, team, rows, routes, x, y, workspace.common(), workspace.own(team));
+    Linear::warm(layer, team);
+    for (i64 row = 0; row < rows; row += SLAB_ROWS) {
+      if (row) team.barrier();
+      const Matrix residual = {second ? static_cast<float*>(second) + row * outputs : nullptr, outputs};
+      Linear(layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team))
+          .run(team, Matrix{x + row * columns, columns}, residual, Matrix{y + row * outputs, outputs});
+    }
+  });
+}
+
+bool run_transform(const Layer& layer, const float* x, float* y, i64 rows, int threads) {
+  const int width = layer.kernel->layout.columns;
+  Workspace workspace = {};
+  workspace.require(0, width * sizeof(float));
+  return launch_with(workspace, threads_for(4 * rows * width, threads), [&](Team& team) {
+    float* spare = reinterpret_cast<float*>(workspace.own(team));
+    team.split(rows, [&](i64 row) { transform(layer, x + row * width, spare, y + row * width); });
+  });
+}
+
+bool run_embedding(const Layer& layer, const i64* indices, float* y, i64 rows, int threads) {
+  const Layout& layout = layer.kernel->layout;
+  for (i64 row = 0; row < rows; row++)
+    if (indices[row] < 0 || indices[row] >= layout.rows) return false;
+  Team::launch(threads_for(rows * layout.columns * TILE, threads), [&](Team& team) {
+    team.split(rows, [&](i64 row) { embed(layer, indices[row], y + row * layout.columns); });
+  });
   return true;
 }
 
@@ -52,53 +90,12 @@ QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight,
   });
 }
 
-QC_EXPORT bool qc_linear(const Layer* layer, float* x, float* residual, float* y, i64 rows, int threads) {
-  const Layout& layout = layer->kernel->layout;
-  const int outputs = layer->kernel->epilogue.gated ? layout.rows / 2 : layout.rows;
-  Workspace workspace = {};
-  Linear::require(*layer, min<i64>(rows, SLAB_ROWS), workspace);
-  return launch_with(workspace, threads_for(rows * layout.rows * layout.columns / 2, threads), [&](Team& team) {
-    Linear::warm(*layer, team);
-    for (i64 row = 0; row < rows; row += SLAB_ROWS) {
-      if (row) team.barrier();
-      const Matrix added = {residual ? residual + row * outputs : nullptr, outputs};
-      Linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team))
-          .run(team, Matrix{x + row * layout.columns, layout.columns}, added, Matrix{y + row * outputs, outputs});
-    }
-  });
-}
-
-// Each row of `x` serves `fan` of the `count` choices.
-QC_EXPORT bool qc_experts(const Layer* layer, float* x, const i64* chosen, float* y, i64 count, i64 fan, int threads) {
-  const Layout& layout = layer->kernel->layout;
-  const int outputs = layer->kernel->epilogue.gated ? layout.rows / 2 : layout.rows;
-  Workspace workspace = {};
-  Linear::require(*layer, min<i64>(count, SLAB_ROWS), workspace);
-  const auto routes = [&](i64 choice) { return Route{chosen[choice], choice / fan * layout.columns, choice * outputs}; };
-  return launch_with(workspace, threads_for(count * layout.rows * layout.columns / 2, threads), [&](Team& team) {
-    run_experts(*layer, team, count, routes, x, y, workspace.common(), workspace.own(team));
-  });
-}
-
-QC_EXPORT bool qc_transform(const Layer* layer, const float* x, float* y, i64 rows, int threads) {
-  const int width = layer->kernel->layout.columns;
-  Workspace workspace = {};
-  workspace.require(0, width * sizeof(float));
-  return launch_with(workspace, threads_for(4 * rows * width, threads), [&](Team& team) {
-    float* spare = reinterpret_cast<float*>(workspace.own(team));
-    team.split(rows, [&](i64 row) { transform(*layer, x + row * width, spare, y + row * width); });
-  });
-}
-
-// False if an index lies outside the table.
-QC_EXPORT bool qc_embed(const Layer* layer, const i64* indices, float* y, i64 rows, int threads) {
-  const Layout& layout = layer->kernel->layout;
-  for (i64 row = 0; row < rows; row++)
-    if (indices[row] < 0 || indices[row] >= layout.rows) return false;
-  Team::launch(threads_for(rows * layout.columns * TILE, threads), [&](Team& team) {
-    team.split(rows, [&](i64 row) { embed(*layer, indices[row], y + row * layout.columns); });
-  });
-  return true;
+// Runs a layer of any kind, to give `rows` rows of `y`. `second` is a linear's residual, or the choice of experts.
+// False if there is no memory for the workspace, or if an embedding's index lies outside its table.
+QC_EXPORT bool qc_run(const Layer* layer, void* x, void* second, float* y, i64 rows, int threads) {
+  if (layer->kernel->finish) return run_linear(*layer, static_cast<float*>(x), second, y, rows, threads);
+  if (layer->kernel->expand) return run_embedding(*layer, static_cast<i64*>(x), y, rows, threads);
+  return run_transform(*layer, static_cast<float*>(x), y, rows, threads);
 }
 
 // Lays out a session at the start of `scratch`, for calls of about `count` tokens, and gives the bytes that it takes.

@@ -18,7 +18,9 @@ struct Layer {
   const float* bias;
   RowOperands operands;
   Tiling tiling;
-  int experts;  // whose weights follow each other, or 0
+  int experts, fan;  // as in `LinearSpec`. The experts' weights follow each other.
+
+  int outputs() const { return kernel->layout.rows / (kernel->epilogue.gated ? 2 : 1); }
 };
 
 constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the workspace

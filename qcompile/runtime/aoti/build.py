@@ -78,8 +78,8 @@ class Builder:
         text = (_OWN / "contents.h.jinja").read_text(encoding="utf-8")
         template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
         return template.render(
-            isa=self._isa.value,
-            lesser_isas=[isa.value for isa in Isa if set(isa.features) < set(self._isa.features)],
+            isa=self._isa.label,
+            lesser_isas=[isa.label for isa in Isa if set(isa.features) < set(self._isa.features)],
             features=[name for name in self._isa.features if name != "f16c"],  # implied by AVX2, and unknown to Clang
             image_file=IMAGE_FILE,
             library_file=_LIBRARY_FILE,
@@ -113,7 +113,7 @@ class Builder:
                         options=options | {"aot_inductor.metadata": dict(facts)},
                     )
         finally:
-            torch_private.forget_vector_isas()  # or the finding of none would stay for the caller's torch.compile
+            torch_private.forget_vector_isas()  # or the caller's torch.compile would also find no vector set
         torch_private.package_aoti(str(path), files)
 
         # The loader unpacks data/constants beside whichever program it is asked for.

@@ -1,6 +1,6 @@
-"""A bound model's forward graph and its step, as exported programs that call the package's native ops."""
+"""Turn a bound model's forward graph and its step into exported programs that call the package's native ops."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -9,69 +9,48 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from qcompile.codegen.spec import KernelSpec, LinearSpec, RowSpec
 from qcompile.errors import QCompileError, first_line
 from qcompile.ir.nodes import describe, shape_of
 from qcompile.ir.ops import qc
 from qcompile.ir.signature import Axis
 from qcompile.runtime.bind import Bound, require
-from qcompile.runtime.kernel_call import KernelCall
-from qcompile.system.torch_private import FakeTensorMode, OpOverload, assume
+from qcompile.system.torch_private import FakeTensorMode, OpOverload, assume, schema_of
 
-# These exist only to be traced: native/ops.cpp holds their code.
+C_SHIMS: dict[OpOverload, list[str]] = {}  # the declaration of each op's C function
+_C_TYPES = {"Tensor": "AtenTensorHandle", "Optional[Tensor]": "AtenTensorHandle*", "int": "int64_t"}
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
-_LIBRARY.define(
-    "packaged_layer(Tensor x, Tensor? residual, int number, int width) -> Tensor",
-    tags=(torch.Tag.needs_contiguous_strides,),
-)
-_LIBRARY.define(
-    "packaged_routed(Tensor x, Tensor chosen, int number, int width) -> Tensor",
-    tags=(torch.Tag.needs_contiguous_strides,),
-)
-_LIBRARY.define("packaged_input(Tensor x, Tensor like, int number) -> Tensor")
-_LIBRARY.define("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int width) -> Tensor")
-_LIBRARY.define("packaged_experts(Tensor x, Tensor weights, Tensor ends) -> Tensor")  # `ops.grouped_mm`
-C_SHIMS = {
-    getattr(qc, name).default: [f"AOTITorchError aoti_torch_cpu_{name}({arguments}, AtenTensorHandle*)"]
-    for name, arguments in {
-        "packaged_layer": "AtenTensorHandle, AtenTensorHandle*, int64_t, int64_t",
-        "packaged_routed": "AtenTensorHandle, AtenTensorHandle, int64_t, int64_t",
-        "packaged_input": "AtenTensorHandle, AtenTensorHandle, int64_t",
-        "packaged_step": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, int64_t",
-        "packaged_experts": "AtenTensorHandle, AtenTensorHandle, AtenTensorHandle",
-    }.items()
-}
 _UNITS = (8, 1, 32, 224, 60)  # example sizes are multiples of one of these, since a model may need them to divide
 
 
-@torch.library.register_fake("qcompile::packaged_layer", lib=_LIBRARY)
-def _(x: Tensor, residual: Tensor | None, number: int, width: int) -> Tensor:
-    return x.new_empty((*(x.shape[:-1] if x.is_floating_point() else x.shape), width), dtype=torch.float32)
+def _native_op(schema: str, *tags: torch.Tag) -> Callable[..., Any]:
+    """Define an op whose code is in native/ops.cpp. The decorated function gives tracers the type of its result."""
+    name = _LIBRARY.define(f"{schema} -> Tensor", tags=tags)
+    op = getattr(qc, name).default
+    arguments = ", ".join(_C_TYPES[str(argument.type)] for argument in schema_of(op).arguments)
+    C_SHIMS[op] = [f"AOTITorchError aoti_torch_cpu_{name}({arguments}, AtenTensorHandle*)"]
+    return torch.library.register_fake(op, lib=_LIBRARY)
 
 
-@torch.library.register_fake("qcompile::packaged_routed", lib=_LIBRARY)
-def _(x: Tensor, chosen: Tensor, number: int, width: int) -> Tensor:
-    return x.new_empty((*chosen.shape, width))
+@_native_op("packaged_layer(Tensor x, Tensor? second, int offset, int width)", torch.Tag.needs_contiguous_strides)
+def _(x: Tensor, second: Tensor | None, offset: int, width: int) -> Tensor:
+    indices = x if second is None else second  # an embedding's input, or the choice of experts
+    rows = x.shape[:-1] if indices.is_floating_point() else indices.shape
+    return x.new_empty((*rows, width), dtype=torch.float32)
 
 
-@torch.library.register_fake("qcompile::packaged_input", lib=_LIBRARY)
+@_native_op("packaged_input(Tensor x, Tensor like, int number)")
 def _(x: Tensor, like: Tensor, number: int) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.register_fake("qcompile::packaged_step", lib=_LIBRARY)
-def _(ids: Tensor, mask: Tensor, positions: Tensor, cache: Tensor, width: int) -> Tensor:
+@_native_op("packaged_step(Tensor ids, Tensor mask, Tensor positions, Tensor(a!) cache, int offset, int width)")
+def _(ids: Tensor, mask: Tensor, positions: Tensor, cache: Tensor, offset: int, width: int) -> Tensor:
     return ids.new_empty((ids.shape[0], width), dtype=torch.float32)
 
 
-@torch.library.register_fake("qcompile::packaged_experts", lib=_LIBRARY)
+@_native_op("packaged_grouped_mm(Tensor x, Tensor weights, Tensor ends)")
 def _(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty((x.shape[0], weights.shape[2]))
-
-
-def kernel_calls(bound: Bound) -> dict[str, KernelCall]:
-    """The model's kernel calls by name. A package numbers them in this order."""
-    return {name: call for name, call in bound.module.named_children() if isinstance(call, KernelCall)}
 
 
 def check_ops(bound: Bound) -> None:
@@ -86,8 +65,9 @@ def check_ops(bound: Bound) -> None:
             )
 
 
-def forward_program(bound: Bound) -> ExportedProgram:
-    module = _over_packaged_ops(bound)
+def forward_program(bound: Bound, layers: Mapping[str, int]) -> ExportedProgram:
+    """Export the forward graph. `layers` gives the offset in the image of each kernel call's `Layer`."""
+    module = _over_packaged_ops(bound, layers)
     placeholders = bound.module.graph.find_nodes(op="placeholder")
     shapes = [shape_of(node) for node in placeholders]
     dtypes = [bound.placement.dtype(spec.dtype) for spec in bound.program.signature.inputs]
@@ -107,10 +87,11 @@ def forward_program(bound: Bound) -> ExportedProgram:
     )
 
 
-def step_program(vocabulary: int, page_bytes: int) -> ExportedProgram:
+def step_program(offset: int, vocabulary: int, page_bytes: int) -> ExportedProgram:
+    """Export the step, as one op that runs the plan at `offset` in the image."""
     graph = fx.Graph()
     inputs = [graph.placeholder(name) for name in ("input_ids", "attention_mask", "position_ids", "cache")]
-    graph.output(graph.call_function(qc.packaged_step.default, (*inputs, vocabulary)))
+    graph.output(graph.call_function(qc.packaged_step.default, (*inputs, offset, vocabulary)))
     with torch.device("cpu"):
         tokens = [torch.zeros(2, 3, dtype=torch.int64) for _ in range(3)]
         example = (*tokens, torch.zeros(2, 4, page_bytes, dtype=torch.uint8))
@@ -123,10 +104,8 @@ def _exported(module: fx.GraphModule, example: tuple[Tensor, ...], dims: tuple[A
     )
 
 
-def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
-    """The forward graph on the package's ops. Names become numbers, since Inductor prints them into its source."""
-    calls = kernel_calls(bound)
-    numbers = {name: number for number, name in enumerate(calls)}
+def _over_packaged_ops(bound: Bound, layers: Mapping[str, int]) -> fx.GraphModule:
+    """Rewrite the forward graph to the package's ops. Names become numbers, since Inductor prints them as source."""
     graph, root, copies = fx.Graph(), nn.Module(), dict[fx.Node, fx.Node]()
     for index, node in enumerate(bound.module.graph.nodes):
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), copies.__getitem__)
@@ -139,13 +118,11 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
             root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
             copies[node] = graph.get_attr(f"constant{index}")
         elif node.op == "call_module":
-            spec = calls[node.target].spec
-            op = qc.packaged_routed if isinstance(spec, LinearSpec) and spec.experts else qc.packaged_layer
-            layer = numbers[node.target], _output_width(spec)
-            copies[node] = graph.call_function(op.default, (*(*args, None)[:2], *layer))
+            layer = layers[node.target], shape_of(node)[-1]
+            copies[node] = graph.call_function(qc.packaged_layer.default, (*(*args, None)[:2], *layer))
         elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
             ends = graph.call_method("long", (args[2],))
-            copies[node] = graph.call_function(qc.packaged_experts.default, (*args[:2], ends))
+            copies[node] = graph.call_function(qc.packaged_grouped_mm.default, (*args[:2], ends))
         elif node.target is require:
             graph.call_function(assume, args)
         else:
@@ -153,14 +130,8 @@ def _over_packaged_ops(bound: Bound) -> fx.GraphModule:
     return fx.GraphModule(root, graph)
 
 
-def _output_width(spec: KernelSpec) -> int:
-    if isinstance(spec, LinearSpec):
-        return spec.outputs
-    return spec.width if isinstance(spec, RowSpec) else spec.weight.columns
-
-
 def _example_sizes(bound: Bound, shapes: Sequence[Sequence[Any]]) -> Iterator[list[list[int]]]:
-    """Input shapes to try tracing at, since a program keeps no example. Unequal sizes come before equal ones."""
+    """Yield input shapes to try tracing at, since a program keeps no example. Unequal sizes come before equal ones."""
     axes = {axis.name: axis for x in bound.program.signature.inputs for axis in x.shape if isinstance(axis, Axis)}
     symbols = list(dict.fromkeys(s for shape in shapes for size in shape for s in sympy.sympify(size).free_symbols))
     for spread in (1, 0):

@@ -1,10 +1,13 @@
-"""Open a package, and run its programs."""
+"""A package's folder: its files, and how to open it and run its programs."""
 
 import ctypes
 import math
 import os
 import sysconfig
 import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,19 +16,61 @@ from torch.torch_version import TorchVersion
 
 from qcompile.errors import QCompileError, first_line
 from qcompile.formats.artifact import records
-from qcompile.formats.artifact.folder import locate
+from qcompile.formats.artifact.folder import is_artifact, locate
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest, read_small
-from qcompile.formats.artifact.records import Malformed, within
-from qcompile.formats.artifact.signature import decode_signature
+from qcompile.formats.artifact.records import Malformed, Record, within
+from qcompile.formats.artifact.signature import SignatureRecord, decode_signature
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup
 from qcompile.formats.assets import Assets
-from qcompile.ir.interpreter import CPU
+from qcompile.ir.interpreter import CPU, Placement
+from qcompile.ir.language import LanguageModel
+from qcompile.ir.variants import Change
 from qcompile.report import Report
-from qcompile.runtime.aoti.description import DESCRIPTION, FORWARD, OWN_FILES, REPORT, STEP, Description
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.runtime.engine import Engine
+from qcompile.runtime.generate import Decoder
 from qcompile.runtime.session import Session
+from qcompile.runtime.torch_session import UncachedSession
 from qcompile.system import torch_private
+
+DESCRIPTION, REPORT = "package.json", "report.json"
+OWN_FILES = ARCHIVE, DESCRIPTION, REPORT
+FORWARD, STEP = "model", "step"  # the archive's programs. torch's loaders take the first by default.
+
+
+class CachePage(Record):
+    """The size of one page of the KV cache, which is a uint8 tensor `[batch, pages, bytes]`."""
+
+    tokens: int
+    bytes: int
+
+    def shape(self, batch: int, capacity: int) -> tuple[int, int, int]:
+        return batch, -(-capacity // self.tokens), self.bytes
+
+
+class Description(Record):
+    """The content of `package.json`, which says how to call the archive."""
+
+    torch: str
+    platform: str
+    instructions: str
+    exact_activations: bool
+    library: str  # that holds the native ops
+    dtype: str  # the model's own
+    output_dtypes: list[str]
+    signature: SignatureRecord
+    page: CachePage | None = None  # None where the archive has no step
+
+
+def is_package(folder: str | os.PathLike[str]) -> bool:
+    """Whether `folder` was written by `export(format="aoti")`. It may since have been damaged."""
+    folder = Path(os.path.expanduser(folder))
+    if not is_artifact(folder):
+        return False
+    with suppress(Malformed, OSError):
+        return any(file.name == ARCHIVE for file in read_manifest(locate(folder, MANIFEST)).files)
+    return locate(folder, ARCHIVE).is_file()
 
 
 def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bool) -> "Package":
@@ -77,14 +122,14 @@ def _check_fits(folder: Path, description: Description, machine: Machine) -> Non
         )
 
 
-class Package:
-    """A loaded archive. Its programs share one copy of the weights, and no longer need the folder."""
+class Package(Engine):
+    """Runs a loaded archive's programs on the CPU. They share one copy of the weights, and do not need the folder."""
 
     def __init__(self, archive: Path, description: Description, report: Report, assets: Assets) -> None:
+        dtype, *output_dtypes = (lookup(DTYPES, x, "dtype") for x in (description.dtype, *description.output_dtypes))
+        super().__init__(decode_signature(description.signature), dtype, output_dtypes, CPU, None)
         self.report, self.assets, self.page = report, assets, description.page
-        self.signature = decode_signature(description.signature)
-        self.dtype = lookup(DTYPES, description.dtype, "dtype")
-        self.output_dtypes = [lookup(DTYPES, name, "dtype") for name in description.output_dtypes]
+        self._placement = Placement(CPU, (*Placement.widened, dtype))
         try:
             # `aoti_load_package` wraps this loader, but first runs the compiler to learn about the processor.
             self._programs = {
@@ -93,10 +138,9 @@ class Package:
             }
             self._ops = ctypes.CDLL(description.library, os.RTLD_NOLOAD)
         except (RuntimeError, OSError) as error:
-            cause = first_line(error)
             raise QCompileError(
-                f"torch cannot load {archive}: {cause:.300}. It is unpacked in /tmp, which must have room and let "
-                "programs run. Otherwise export it again on a system like this one."
+                f"torch cannot load {archive}: {first_line(error):.300}. It is unpacked in /tmp, which must have room "
+                "and let programs run. Otherwise export it again on a system like this one."
             ) from error
         self._ops.qcompile_open.restype = ctypes.c_bool
         if not self._ops.qcompile_open():
@@ -105,14 +149,25 @@ class Package:
 
     def run(self, program: str, inputs: list[Tensor]) -> list[Tensor]:
         try:
-            outputs: list[Tensor] = self._programs[program].run(inputs)
+            return self._programs[program].run(inputs)
         except RuntimeError as error:
             raise QCompileError(
                 self._last_error()
                 or "The package failed on these inputs, and wrote why to stderr. An index may be out of range, or the "
                 "model's code may take another path at these sizes. Pass inputs like the example's."
             ) from error
-        return outputs
+
+    def _run_graph(self, inputs: list[Tensor], changes: Sequence[Change]) -> list[Tensor]:
+        if changes:
+            raise QCompileError(
+                "A package takes neither packed documents nor token_type_ids that its graph lacks. Load an artifact."
+            )
+        return self.run(FORWARD, [self._placement(x).contiguous() for x in inputs])
+
+    def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        if self.page is None:
+            return Decoder(limits, CPU, partial(UncachedSession, self._logits, CPU))
+        return Decoder(limits, CPU, partial(PackageSession, self))
 
     def _last_error(self) -> str:
         message = ctypes.create_string_buffer(1024)

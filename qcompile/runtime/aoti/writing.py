@@ -24,7 +24,8 @@ from qcompile.ir.nodes import type_of
 from qcompile.report import Report, some
 from qcompile.runtime.aoti import graphs
 from qcompile.runtime.aoti.build import IMAGE_FILE, Builder
-from qcompile.runtime.aoti.description import (
+from qcompile.runtime.aoti.image import Image
+from qcompile.runtime.aoti.package import (
     DESCRIPTION,
     FORWARD,
     OWN_FILES,
@@ -34,7 +35,6 @@ from qcompile.runtime.aoti.description import (
     Description,
     is_package,
 )
-from qcompile.runtime.aoti.image import write_image
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
 from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
 from qcompile.runtime.cpu.plan import plan_step
@@ -48,7 +48,7 @@ _PAGE_EXTRA = BLOCK + 64  # bytes besides keys and values: a flag for each slot,
 
 
 def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None:
-    """Write a package. Whenever this stops, `folder` holds the whole of the old one or of the new one."""
+    """Write a package atomically: if this is interrupted, `folder` holds either the old one or the new one."""
     _check(bound, folder)
     folder, isa = Path(os.path.expanduser(folder)), chosen_isa()
     try:
@@ -91,9 +91,9 @@ def _check(bound: Bound, folder: str | os.PathLike[str]) -> None:
 
 
 def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
-    """The model on C++ kernels for `isa`. It is bound again if it runs on any others."""
+    """Return the model on C++ kernels for `isa`, binding it again if it runs on any others."""
     Toolchain.find(isa)
-    if any(call.kernel.name != f"cpp {isa.value}" for call in graphs.kernel_calls(bound).values()):
+    if any(call.kernel.name != f"cpp {isa.label}" for call in bound.kernel_calls.values()):
         with warnings.catch_warnings(action="ignore", category=QCompileWarning):
             bound = bind(bound.program, Machine(kernels=Kernels.CPP, exact_activations=bound.machine.exact_activations))
     if bound.fallback:
@@ -125,9 +125,10 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
     page = CachePage(BLOCK, step.page_bytes + _PAGE_EXTRA) if step else None
     with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
         builder = Builder(Path(scratch), isa)
-        image = write_image(builder.shared / IMAGE_FILE, list(graphs.kernel_calls(bound).values()), step)
+        with (builder.shared / IMAGE_FILE).open("wb") as file:
+            image = Image(file, bound.kernel_calls, step)
         library = builder.native_ops(image)
-        facts = {"qcompile.instructions": isa.value}
+        facts = {"qcompile.instructions": isa.label}
         if step and page:
             stops = assets.json("generation_config.json").get("eos_token_id")
             facts |= {
@@ -137,9 +138,9 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
                 "qcompile.stop_tokens": " ".join(map(str, [stops] if isinstance(stops, int) else stops or [])),
             }
         try:
-            programs = {FORWARD: graphs.forward_program(bound)}
+            programs = {FORWARD: graphs.forward_program(bound, image.layers)}
             if step and page:
-                programs[STEP] = graphs.step_program(step.vocabulary, page.bytes)
+                programs[STEP] = graphs.step_program(image.plan, step.vocabulary, page.bytes)
             builder.archive(path, programs, library, facts)
         except (QCompileError, OSError):
             raise
@@ -151,7 +152,7 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
     return Description(
         torch=str(torch.__version__),
         platform=sysconfig.get_platform(),
-        instructions=isa.value,
+        instructions=isa.label,
         exact_activations=bound.machine.exact_activations,
         library=library,
         dtype=name_in(DTYPES, program.dtype),

@@ -1,8 +1,8 @@
-"""Instructions over *places*, and the buffers that they need.
+"""Collect a step's instructions, and allocate the buffers that they read and write.
 
-A place stands for one token's share of a tensor. It is an int64 tensor of that shape, with batch and length at 1, and
-each element is an address: a buffer's number in the high half, and an offset into its row in the low half. So torch
-itself works out any view, by applying it to the place, and views cost nothing when the step runs.
+A *place* says where one token's share of a tensor lies. It is an int64 tensor of that shape, with batch and length at
+1, and each element is an address: a buffer's number in the high half, and an offset into its row in the low half. So
+torch itself works out any view, by applying it to the place, and views cost nothing when the step runs.
 """
 
 from collections.abc import Sequence
@@ -36,11 +36,11 @@ class Assembler:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.buffers: list[Storage] = []
-        self.arrays: list[Tensor] = []  # what `runs` point to
+        self.held: list[Tensor] = []  # what the instructions point to
         self.tail: int | None = None  # the first instruction that only the last position needs
 
     def place(self, storage: Storage, shape: Sequence[int]) -> Tensor:
-        """A new buffer, filled in order by a tensor of `shape`."""
+        """Add a buffer that holds a contiguous tensor of `shape`, and return its place."""
         start = len(self.buffers) << _OFFSET_BITS
         self.buffers.append(storage)
         return torch.from_numpy(np.arange(start, start + np.prod(shape, dtype=np.int64)).reshape(shape))
@@ -60,7 +60,7 @@ class Assembler:
         return place
 
     def operand(self, place: Tensor, width: int) -> Operand:
-        """The place as evenly spaced pieces of `width` floats. It is copied together if it does not lie so."""
+        """Describe a place as evenly spaced pieces of `width` floats. One that lies otherwise is copied first."""
         pieces = place.numpy().reshape(-1, width)
         first, step = int(pieces[0, 0]), int(pieces[-1, 0] - pieces[0, 0]) // max(1, len(pieces) - 1)
         buffer, offset = divmod(first, 1 << _OFFSET_BITS)
@@ -77,12 +77,12 @@ class Assembler:
         sources, offsets = np.divmod(addresses[starts], 1 << _OFFSET_BITS)
         runs = np.stack([starts, offsets, np.diff(starts, append=len(addresses))], 1).astype(np.int32)
         for source in np.unique(sources):
-            self.arrays.append(own := torch.from_numpy(runs[sources == source]))
+            self.held.append(own := torch.from_numpy(runs[sources == source]))
             self.emit(Code.COPY, [Operand(source, 0, 0)], out, count=len(own), runs=own.data_ptr())
         return out
 
     def share_buffers(self, result: int) -> int:
-        """Let buffers of one size take turns, so that a step's memory does not grow with its depth.
+        """Reuse dead buffers for later ones of their size, so that a step's memory does not grow with its depth.
 
         Gives the new number of the buffer `result`, which stays alive. Rows of one size lie alike, so threads that
         work on different rows never meet in a shared buffer.

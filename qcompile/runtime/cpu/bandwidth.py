@@ -2,7 +2,9 @@
 
 import time
 
-from qcompile.runtime.cpu.library import shared_library, thread_count
+import torch
+
+from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 
@@ -10,13 +12,13 @@ _BYTES = 1 << 30  # well past the largest caches
 
 
 def memory_bandwidth() -> float:
-    """Bytes a second at torch's thread count: the best of a few passes. With no compiler, `KernelBuildError`."""
+    """Measure the bytes that torch's threads read in a second, at best. Raises `KernelBuildError` with no compiler."""
     library = shared_library(Toolchain.find(chosen_isa()))
     memory = zeroed_pages(_BYTES, huge=True).fill_(1)
 
     def seconds(streams: int) -> float:
         start = time.perf_counter()
-        library.qc_read(memory.data_ptr(), _BYTES, streams, thread_count())
+        library.qc_read(memory.data_ptr(), _BYTES, streams, torch.get_num_threads())
         return time.perf_counter() - start
 
     return _BYTES / min(seconds(streams) for streams in (1, 2, 4) * 3)

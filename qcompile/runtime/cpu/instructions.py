@@ -1,11 +1,9 @@
-"""The structures of native/step.h: what a planned step is made of."""
+"""The C structures that the native library takes: a layer, and the instructions of a planned step (native/step.h)."""
 
 from ctypes import Array, Structure, c_bool, c_float, c_int, c_int64, c_void_p
 from enum import IntEnum, auto
 
 from torch import Tensor
-
-from qcompile.runtime.cpu.library import Layer
 
 BLOCK = 64  # slots in a page of the KV cache
 
@@ -37,6 +35,21 @@ class Code(IntEnum):
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
+
+
+class Layer(Structure):
+    """A kernel with one layer's tensors: `Layer` in native/linear.h."""
+
+    _fields_ = (
+        *_fields(c_void_p, "kernel weight bias gain shift order"),
+        *_fields(c_int, "direct_rows block_rows chunk_spans experts fan"),
+    )
+
+
+class Integers(Structure):
+    """A view of an int64 matrix."""
+
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "sequence_stride position_stride"))
 
 
 class Operand(Structure):
@@ -76,7 +89,7 @@ class Buffer(Structure):
 
 
 class NativePlan(Structure):
-    """`Plan` in native/step.h: all that native code needs to run a step, in this process or in a package."""
+    """All that native code needs to run a step, in this process or in a package: `Plan` in native/step.h."""
 
     _fields_ = (
         *_fields(c_void_p, "instructions buffers"),

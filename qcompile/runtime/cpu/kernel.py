@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -12,9 +13,9 @@ from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.tiling import Tiling
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, RowSpec, RowTransform, output_type
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.library import Layer, address, require_memory, thread_count
+from qcompile.runtime.cpu.instructions import Layer
+from qcompile.runtime.cpu.library import require_memory
 
-_Expected = tuple[torch.dtype, int] | None
 _UNTILED = Tiling(0, 0, 0)
 
 
@@ -25,16 +26,12 @@ class CppKernel:
     library: ctypes.CDLL
     descriptor: int  # the address of the generated `qc_kernel`
     tiling: Tiling = _UNTILED
-    _expected: tuple[_Expected, ...] = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_expected", _expected_operands(self.spec))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
     def layer(self, operands: Operands) -> Layer:
-        """Pointers to the operands, which the caller keeps alive. Native code trusts them, so they are checked here."""
+        """Check the operands, since native code trusts them, and point to them. The caller keeps them alive."""
         tensors = (operands.weight[0] if operands.weight else None, *operands[1:5])
         pointers = []
         for name, tensor, expected in zip(Operands._fields, tensors, self._expected, strict=False):
@@ -47,12 +44,12 @@ class CppKernel:
                     f"A CPU kernel needs its {name} as {expected[1]} contiguous {expected[0]} values on the CPU. Do "
                     "not cast or move a compiled model's buffers; compile or load the model again."
                 )
-        tiling, experts = self.tiling, self.spec.experts if isinstance(self.spec, LinearSpec) else 0
-        return Layer(self.descriptor, *pointers, tiling.direct_rows, tiling.block_rows, tiling.chunk_spans, experts)
+        spec, tiling = self.spec, (self.tiling.direct_rows, self.tiling.block_rows, self.tiling.chunk_spans)
+        return Layer(self.descriptor, *pointers, *tiling, spec.experts, spec.fan if isinstance(spec, LinearSpec) else 1)
 
     def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:
-        """A linear's kernel as a function of `x` and the residual, for operands that stay where they are."""
-        spec, layer, run = self.spec, self.layer(operands), self.library.qc_linear
+        """Return a linear's kernel as a function of `x` and the residual. The operands must not move afterwards."""
+        spec, layer, run = self.spec, self.layer(operands), self.library.qc_run
         assert isinstance(spec, LinearSpec)
         columns, outputs, dtype = spec.weight.columns, spec.outputs, spec.dtype
 
@@ -61,9 +58,8 @@ class CppKernel:
             x = _checked(x, (*leading, columns), dtype)
             y = x.new_empty((*leading, outputs))
             residual = _checked(residual, y.shape, dtype) if spec.residual else None
-            require_memory(
-                run(layer, x.data_ptr(), address(residual), y.data_ptr(), y.numel() // outputs, thread_count())
-            )
+            added = None if residual is None else residual.data_ptr()
+            require_memory(run(layer, x.data_ptr(), added, y.data_ptr(), y.numel() // outputs, torch.get_num_threads()))
             return y
 
         return call
@@ -71,25 +67,39 @@ class CppKernel:
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         if isinstance(spec := self.spec, LinearSpec) and not spec.experts:
             return self.linear(operands)(x, operands.residual)
-        layer = self.layer(operands)
+        layer, chosen = self.layer(operands), None
         shape, dtype = output_type(spec, x)
-        y = torch.empty(shape, dtype=dtype, device="cpu")
-        rows = y.numel() // shape[-1]
         if isinstance(spec, EmbeddingSpec):
             x = _checked(x.long(), x.shape, torch.int64)
-            if not self.library.qc_embed(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()):
-                raise QCompileError(f"An index lies outside the embedding table. Use 0 to {spec.weight.rows - 1}.")
-            return y
-        if isinstance(spec, LinearSpec):
+        elif isinstance(spec, LinearSpec):
             x = _checked(x, (*shape[:-2], 1 if spec.fan > 1 else shape[-2], spec.weight.columns), dtype)
             chosen = _checked(operands.chosen, shape[:-1], torch.int64)
-            pointers = (tensor.data_ptr() for tensor in (x, chosen, y))
-            require_memory(self.library.qc_experts(layer, *pointers, rows, spec.fan, thread_count()))
-            return y
-
-        x = _checked(x, shape, dtype)
-        require_memory(self.library.qc_transform(layer, x.data_ptr(), y.data_ptr(), rows, thread_count()))
+        else:
+            x = _checked(x, shape, dtype)
+        y = torch.empty(shape, dtype=dtype, device="cpu")
+        pointers = x.data_ptr(), None if chosen is None else chosen.data_ptr(), y.data_ptr()
+        done = self.library.qc_run(layer, *pointers, y.numel() // shape[-1], torch.get_num_threads())
+        if not done and isinstance(spec, EmbeddingSpec):
+            raise QCompileError(f"An index lies outside the embedding table. Use 0 to {spec.weight.rows - 1}.")
+        require_memory(done)
         return y
+
+    @cached_property
+    def _expected(self) -> tuple[tuple[torch.dtype, int] | None, ...]:
+        """The dtype and size of the weight, bias, gain, shift and order, or `None` for one that the kernel lacks."""
+        if isinstance(spec := self.spec, RowSpec):
+            weight, width, transform = None, spec.width, spec.transform
+        else:
+            layout = layout_of(spec.weight)
+            weight, width = (torch.uint8, spec.experts * layout.stride or layout.nbytes), spec.weight.columns
+            transform = spec.prologue if isinstance(spec, LinearSpec) else RowTransform()
+        return (
+            weight,
+            (torch.float32, spec.weight.rows) if isinstance(spec, LinearSpec) and spec.bias else None,
+            (torch.float32, width) if transform.norm and transform.gain else None,
+            (torch.float32, width) if transform.norm and transform.shift else None,
+            (torch.int32, width) if transform.permute else None,
+        )
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -101,20 +111,3 @@ def _checked(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> Te
         given = "nothing" if x is None else f"{x.dtype} {list(x.shape)} on {x.device}"
         raise QCompileError(f"A CPU kernel takes {dtype} {list(shape)} on the CPU, but was given {given}.")
     return x.contiguous()
-
-
-def _expected_operands(spec: KernelSpec) -> tuple[_Expected, ...]:
-    """The dtype and size of the weight, bias, gain, shift and order."""
-    if isinstance(spec, RowSpec):
-        weight, width, transform = None, spec.width, spec.transform
-    else:
-        layout, experts = layout_of(spec.weight), spec.experts if isinstance(spec, LinearSpec) else 0
-        weight, width = (torch.uint8, experts * layout.stride or layout.nbytes), spec.weight.columns
-        transform = spec.prologue if isinstance(spec, LinearSpec) else RowTransform()
-    return (
-        weight,
-        (torch.float32, spec.weight.rows) if isinstance(spec, LinearSpec) and spec.bias else None,
-        (torch.float32, width) if transform.norm and transform.gain else None,
-        (torch.float32, width) if transform.norm and transform.shift else None,
-        (torch.int32, width) if transform.permute else None,
-    )

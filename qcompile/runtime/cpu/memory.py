@@ -12,7 +12,7 @@ _SLAB = 128 << 20
 
 
 def zeroed_pages(size: int, *, huge: bool) -> Tensor:
-    """Bytes that take no memory until they are touched, and return to the system with their last user."""
+    """Map `size` zero bytes. They take no memory until they are touched, and are unmapped with their last user."""
     return torch.frombuffer(_mapping(size, huge), dtype=torch.uint8)
 
 
@@ -26,17 +26,14 @@ def _mapping(size: int, huge: bool) -> memoryview:
 
 
 class Arena:
-    """Lays weights end to end, since most are smaller than a huge page."""
+    """Allocates weights end to end in large mappings, since most are smaller than a huge page."""
 
     def __init__(self) -> None:
         self._free = memoryview(b"")
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Arena, ()
-
     def take(self, size: int) -> Tensor:
-        """Zeroed bytes, with a storage of their own."""
+        """Allocate `size` zero bytes, as a tensor with a storage of its own."""
         with self._lock:
             if len(self._free) < size:
                 self._free = _mapping(size + _SLAB, huge=True)

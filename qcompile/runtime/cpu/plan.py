@@ -22,6 +22,7 @@ from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Step, cached_attention
 from qcompile.runtime.target import KernelBuildError
+from qcompile.system.memory import trim_heap
 
 _VIEWS = {
     *RESHAPES,
@@ -36,6 +37,7 @@ _BINARY = {
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), Code.DIVIDE),
 }
 _UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
+_POINTWISE = {*_BINARY, *_UNARY, qc.activation.default, aten.neg.default, aten.clamp.default, aten.pow.Tensor_Scalar}
 _MOST_TERMS = 64  # of a sum, each of which is an instruction
 _TABLE_ROWS = 4096  # computed at a time
 
@@ -51,7 +53,7 @@ class Plan:
 
     @torch.no_grad()
     def for_positions(self, positions: range) -> NativePlan:
-        """The plan as native code takes it, with tables that have a row for each of `positions`."""
+        """Build the plan that native code takes, with tables that have a row for each of `positions`."""
         plan, buffers = NativePlan.from_buffer_copy(self.native), (Buffer * len(self.buffers))()
         plan.buffers, plan.buffer_count = ctypes.addressof(buffers), len(buffers)
         plan.first_position, plan.end_position = positions.start, positions.stop
@@ -80,7 +82,9 @@ class Plan:
 @torch.no_grad()
 def plan_step(step: Step) -> Plan:
     """Translate a step to instructions. Raises `KernelBuildError` at the first node that has none."""
-    return _Planner(step).plan()
+    plan = _Planner(step).plan()
+    trim_heap()
+    return plan
 
 
 def _evaluate(module: fx.GraphModule, node: Node, values: dict[Node, Any]) -> Any:
@@ -101,16 +105,14 @@ class _Planner:
         self._places: dict[Node, Tensor] = {}  # at first only of the nodes that depend on the tokens
         self._varying = {self._ids}  # those nodes
         self._kernels: list[CppKernel] = []
-        self._held: list[Tensor] = []  # what the layers point to
         self._page_bytes = 0
         self._attentions_left = len(step.layers)
 
     def plan(self) -> Plan:
         code, output = self._code, self._module.graph.output_node()
         for node in self._module.graph.nodes:
-            is_size = node.target is aten.sym_size.int
-            if is_size:
-                self._sized[node] = size if isinstance(size := shape_of(args_of(node)[0])[args_of(node)[1]], int) else 1
+            if node.target is aten.sym_size.int:
+                self._sized[node] = _token_shape(args_of(node)[0])[args_of(node)[1]]
             elif node is not output and not self._varying.isdisjoint(node.all_input_nodes):
                 self._places[node] = self._translate(node)
                 self._varying.add(node)
@@ -130,11 +132,11 @@ class _Planner:
             embedding_rows=min(x.spec.weight.rows for x in self._kernels if isinstance(x.spec, EmbeddingSpec)),
             vocabulary=self._step.vocabulary,
         )
-        native.held = [*self._held, *code.arrays, instructions]
+        native.held = [*code.held, instructions]
         return Plan(self._kernels[0].library, native, code.buffers, self._module)
 
     def _place(self, node: Node) -> Tensor:
-        """Where a node's value lies. One that does not depend on the tokens becomes a constant, or a table."""
+        """Find where a node's value lies. One that does not depend on the tokens becomes a constant, or a table."""
         if node in self._places:
             return self._places[node]
         if node is self._ids or not is_tensor(node) or type_of(node).dtype != torch.float32:
@@ -181,8 +183,7 @@ class _Planner:
             return self._place(source) if is_tensor(source) else _evaluate(self._module, source, self._sized)
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
-        place: Tensor = node.target(*args, **kwargs)  # type: ignore[operator]
-        return place
+        return node.target(*args, **kwargs)  # type: ignore[operator]
 
     def _kernel_call(self, node: Node) -> Tensor:
         call = self._module.get_submodule(str(node.target))
@@ -191,19 +192,17 @@ class _Planner:
         spec, shape, operands = call.spec, _token_shape(node), call.operands()
         layer = call.kernel.layer(operands)
         self._kernels.append(call.kernel)
-        self._held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
+        self._code.held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
         if isinstance(spec, EmbeddingSpec):
             if node.all_input_nodes != [self._ids]:
                 _refuse(node, "looks up something other than the tokens")
             return self._code.compute(Code.EMBED, [], shape, shape[-1], layer=layer)
         places = [self._place(source) for source in node.args if isinstance(source, Node)]
         if isinstance(spec, LinearSpec) and spec.experts:
-            (x, chosen), columns = places, spec.weight.columns
-            inputs = [
-                self._code.operand(x.expand(*shape[:-1], -1), columns),
-                self._code.operand(chosen, chosen.numel()),
-            ]
-            return self._code.compute(Code.EXPERTS, inputs, shape, shape[-1], layer=layer)
+            x, chosen = places
+            rows = self._code.operand(x.expand(*shape[:-1], -1), spec.weight.columns)
+            choices = self._code.operand(chosen, chosen.numel())
+            return self._code.compute(Code.EXPERTS, [rows, choices], shape, shape[-1], layer=layer)
         if not isinstance(spec, RowSpec) and np.prod(shape[:-1]) != 1:
             _refuse(node, "is a linear with several rows for each token")
         inputs = [self._code.operand(place, place.shape[-1]) for place in places]
@@ -243,14 +242,7 @@ class _Planner:
 
     def _pointwise(self, node: Node) -> Tensor:
         target = node.target
-        if target not in (
-            *_BINARY,
-            *_UNARY,
-            qc.activation.default,
-            aten.neg.default,
-            aten.clamp.default,
-            aten.pow.Tensor_Scalar,
-        ):
+        if target not in _POINTWISE:
             _refuse(node, "has no native instruction")
         first, *rest = args_of(node)
         x = self._place(first) if isinstance(first, Node) else self._code.place(torch.tensor(float(first)), ())

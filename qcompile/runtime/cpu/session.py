@@ -2,20 +2,15 @@
 
 import ctypes
 import functools
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.instructions import BLOCK
-from qcompile.runtime.cpu.library import Integers, thread_count
+from qcompile.runtime.cpu.instructions import BLOCK, Integers
 from qcompile.runtime.cpu.memory import zeroed_pages
-from qcompile.runtime.cpu.plan import Plan, plan_step
+from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.session import Session, Step
-from qcompile.system.memory import trim_heap
-
-_PLANS: WeakKeyDictionary[Step, Plan] = WeakKeyDictionary()
 
 
 class NativeSession(Session):
@@ -23,21 +18,17 @@ class NativeSession(Session):
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
-        if is_first := step not in _PLANS:
-            _PLANS[step] = plan_step(step)
-        self._plan = plan = _PLANS[step]
-        self._library, self._native = plan.library, plan.for_positions(range(capacity))
+        self._plan = step.derived(plan_step)
+        self._library, self._native = self._plan.library, self._plan.for_positions(range(capacity))
         self._pages = -(-capacity // BLOCK)
         page_bytes = self._native.page_bytes + BLOCK  # keys and values, and a padding flag for each slot
         self._cache = zeroed_pages(batch * self._pages * page_bytes, huge=True)
         self._logits = torch.empty(batch, step.vocabulary, dtype=torch.float32, device="cpu")
         self._opened_for = 0, 0  # the count of tokens, and of threads
-        if is_first:
-            trim_heap()
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         count = tokens.shape[1]
-        if self._opened_for != (count, thread_count()):
+        if self._opened_for != (count, torch.get_num_threads()):
             self._open(count)
         cache = self._cache.data_ptr(), self._pages, self.length
         inputs = Integers(tokens.data_ptr(), *tokens.stride()), Integers(positions.data_ptr(), *positions.stride())
@@ -55,8 +46,8 @@ class NativeSession(Session):
         return self._run(tokens, positions)
 
     def _open(self, count: int) -> None:
-        """Map new scratch memory, for calls of `count` tokens. So a prompt's is given back when decoding starts."""
-        threads = thread_count()
+        """Map new scratch memory for calls of `count` tokens. This frees a prompt's scratch when decoding starts."""
+        threads = torch.get_num_threads()
         lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), self.batch, count, threads)
         self._scratch = zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())

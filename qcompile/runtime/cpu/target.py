@@ -4,43 +4,28 @@ import ctypes
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Layout, layout_of
+from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, layout_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
-from qcompile.codegen.spec import (
-    GATE_ALIGNMENT,
-    FloatFormat,
-    Format,
-    KernelSpec,
-    LinearSpec,
-    RowSpec,
-    Weight,
-    format_of,
-    is_readable,
-)
-from qcompile.ir.encodings import PackedWeight
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, Weight, format_of
+from qcompile.ir.encodings import PackedWeight, Zero
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import (
-    address,
-    library_source,
-    load,
-    native_layout,
-    require_memory,
-    shared_library,
-    thread_count,
-)
+from qcompile.runtime.cpu.library import library_source, load, require_memory, shared_library
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.tuner import tiled
-from qcompile.runtime.target import Kernel, KernelBuildError, kernel_name
+from qcompile.runtime.target import Kernel, KernelBuildError, Target, kernel_name
 
 
-class CppTarget:
+class CppTarget(Target):
     """Builds kernels with the system's compiler, for the best instruction set that the processor has."""
+
+    encodings = ENCODINGS
 
     def __init__(self) -> None:
         self._isa = chosen_isa()
@@ -52,9 +37,6 @@ class CppTarget:
     @cached_property
     def _library(self) -> ctypes.CDLL:
         return shared_library(Toolchain.find(self._isa))
-
-    def reads(self, weight_format: Format) -> bool:
-        return is_readable(weight_format, ENCODINGS)
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
@@ -70,28 +52,28 @@ class CppTarget:
     def _pack_into(self, repacked: Tensor, weight: Weight) -> None:
         tensors = {"codes": weight} if isinstance(weight, Tensor) else weight.tensors
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        if (table := tensors.get("table")) is not None:
-            repacked[: table.nbytes] = table.view(torch.uint8)
-        self._repack(layout_of(format_of(weight)), tensors, repacked, restore=False)
+        self._repack(format_of(weight), tensors, repacked, restore=False)
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
-        layout, repacked = layout_of(weight_format), stored[0].contiguous()
         if isinstance(weight_format, FloatFormat):
-            weight = torch.zeros(layout.rows, layout.columns, dtype=layout.dtype, device="cpu")
-            self._repack(layout, {"codes": weight}, repacked, restore=True)
+            weight = torch.zeros(weight_format.rows, weight_format.columns, dtype=weight_format.dtype, device="cpu")
+            self._repack(weight_format, {"codes": weight}, stored[0].contiguous(), restore=True)
             return weight
         types = weight_format.tensor_types()
         tensors = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in types.items()}
-        if (table := tensors.get("table")) is not None:
-            table.view(torch.uint8).copy_(repacked[: table.nbytes])
-        self._repack(layout, tensors, repacked, restore=True)
+        self._repack(weight_format, tensors, stored[0].contiguous(), restore=True)
         return PackedWeight(weight_format, tensors)
 
-    def _repack(self, layout: Layout, tensors: Mapping[str, Tensor], repacked: Tensor, *, restore: bool) -> None:
-        pointers = (ctypes.c_void_p * 3)(*(address(tensors.get(name)) for name in ("codes", "scales", "zeros")))
-        require_memory(
-            self._library.qc_repack(native_layout(layout), pointers, repacked.data_ptr(), restore, thread_count())
-        )
+    def _repack(self, weight_format: Format, tensors: Mapping[str, Tensor], repacked: Tensor, *, restore: bool) -> None:
+        """Copy a weight's `tensors` to the kernels' layout in `repacked`, or with `restore` copy them back."""
+        if (table := tensors.get("table")) is not None:
+            plain, packed = table.view(torch.uint8), repacked[: table.nbytes]
+            (plain if restore else packed).copy_(packed if restore else plain)
+        *numbers, dtype, zero = astuple(layout_of(weight_format))
+        fields = [*numbers, list(FLOAT_TYPES).index(dtype), list(Zero).index(zero)]
+        pointers = [tensors[name].data_ptr() if name in tensors else None for name in ("codes", "scales", "zeros")]
+        layout, stored = (ctypes.c_int * len(fields))(*fields), (ctypes.c_void_p * len(pointers))(*pointers)
+        require_memory(self._library.qc_repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         specs = list(dict.fromkeys(specs))
@@ -103,7 +85,7 @@ class CppTarget:
         kernels: dict[KernelSpec, Kernel] = {}
         for spec, path in zip(specs, paths, strict=True):
             descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
-            name = kernel_name(f"cpp {self._isa.value}", spec, rounds_activations(spec))
+            name = kernel_name(f"cpp {self._isa.label}", spec, rounds_activations(spec))
             kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor), (library, path))
         return kernels
 
@@ -113,5 +95,3 @@ def _check(spec: KernelSpec) -> None:
         raise KernelBuildError(f"the CPU kernels compute in float32, not {spec.dtype}; cast the model to float32")
     if not isinstance(spec, RowSpec) and (dtype := layout_of(spec.weight).dtype) not in FLOAT_TYPES:
         raise KernelBuildError(f"the CPU kernels cannot read {dtype} weights; cast the model to float32")
-    if isinstance(spec, LinearSpec) and spec.gated:
-        assert spec.activation and spec.outputs % GATE_ALIGNMENT == 0

@@ -36,7 +36,7 @@ def supported_isas() -> list[Isa]:
 
 def chosen_isa() -> Isa:
     """The best instruction set, or the one that `$QCOMPILE_CPU_ISA` names."""
-    supported = {isa.value: isa for isa in supported_isas()}
+    supported = {isa.label: isa for isa in supported_isas()}
     name = os.environ.get("QCOMPILE_CPU_ISA") or next(iter(supported))
     if name not in supported:
         raise QCompileError(
@@ -66,7 +66,7 @@ class Toolchain:
         return cls((path, *named[1:]), (*_FLAGS, *isa.flags), repr(identity))
 
     def build(self, source: str) -> Path:
-        """The shared library for a source, from the cache if it is there."""
+        """Build a source into a shared library, unless the cache has it, and return its path."""
         path = cached_source(source, ".cpp")
         key = "\n".join([self.identity, *self.compiler, *self.flags, source, *map(_header, sorted(_includes(source)))])
         return cached_file(key, ".so", lambda output: self.compile(path, output, self.flags))
@@ -88,12 +88,8 @@ def _header(name: str) -> str:
     return (NATIVE / name).read_text(encoding="utf-8")
 
 
+@cache
 def _includes(source: str) -> set[str]:
     """The project's headers that a source includes, directly or not."""
     direct = re.findall(r'^#include "(.+)"', source, re.MULTILINE)
-    return set(direct).union(*map(_nested_includes, direct))
-
-
-@cache
-def _nested_includes(name: str) -> set[str]:
-    return _includes(_header(name))
+    return set(direct).union(*(_includes(_header(name)) for name in direct))

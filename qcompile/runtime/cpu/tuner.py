@@ -1,4 +1,4 @@
-"""Refines the cost model's tiling by timing, under `QCOMPILE_TUNE=1`. What it found is used from then on."""
+"""Choose a linear's tiling: by the cost model, or by timing under `QCOMPILE_TUNE=1`. Timed results are cached."""
 
 import json
 import os
@@ -14,7 +14,6 @@ from qcompile.codegen.cpu.tiling import Tiling, alternatives, modelled_tiling
 from qcompile.codegen.spec import LinearSpec, Operands
 from qcompile.runtime.code_cache import cached_file, cached_path
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import thread_count
 from qcompile.runtime.cpu.memory import zeroed_pages
 
 _GAIN = 0.97  # a smaller gain than this may be noise, and the model's choice stands
@@ -27,17 +26,16 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
     if not isinstance(spec, LinearSpec):
         return kernel
     kernel = replace(kernel, tiling=modelled_tiling(spec, processor["l1d_cache_size"], processor["l2_cache_size"]))
-    key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, thread_count()))
+    key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, torch.get_num_threads()))
     if os.environ.get("QCOMPILE_TUNE") != "1" and not cached_path(key, ".json").exists():
         return kernel
-    single = replace(spec, experts=0, fan=1)
-    tried = replace(kernel, spec=single)
-    found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(tried, single)))))
+    found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(kernel, spec)))))
     return replace(kernel, tiling=Tiling(**json.loads(found.read_text())))
 
 
 def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:
     """Time the alternatives for one field at a time, each at the numbers of rows where it matters."""
+    spec = replace(spec, experts=0, fan=1)
     rows, columns = spec.weight.rows, spec.weight.columns
     weight = zeroed_pages(layout_of(spec.weight).nbytes, huge=True).zero_()
     with torch.device("cpu"):
@@ -45,7 +43,7 @@ def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:
         operands = Operands((weight,), bias, gain, gain, torch.arange(columns, dtype=torch.int32))
 
     def seconds(tiling: Tiling, count: int) -> float:
-        candidate, x = replace(kernel, tiling=tiling), gain.repeat(count, 1)
+        candidate, x = replace(kernel, spec=spec, tiling=tiling), gain.repeat(count, 1)
         with_residual = operands._replace(residual=bias[: spec.outputs].repeat(count, 1) if spec.residual else None)
         start = time.perf_counter()
         candidate(x, with_residual)

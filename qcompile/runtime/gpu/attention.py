@@ -1,4 +1,4 @@
-"""Launching one-token attention over a KV cache whose live length is on the device."""
+"""Launch one-token attention over a KV cache whose live length is on the device."""
 
 import functools
 from typing import NamedTuple
@@ -12,8 +12,6 @@ from qcompile.ir import ops
 from qcompile.runtime.cache import Slots
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import building, launch
-
-_sources = functools.cache(decode_sources)
 
 
 class Cache(NamedTuple):
@@ -39,7 +37,7 @@ def decode(
         arguments |= {name: tensor, f"{name}_batch": tensor.stride(0), f"{name}_head": tensor.stride(1)}
     arguments["partials"] = q.new_empty(batch, layer.heads, splits, layer.value_width + 2, dtype=torch.float32)
     arguments["out"] = out = q.new_empty(batch, layer.heads, 1, layer.value_width)
-    attend, combine = _sources(spec, platform)
+    attend, combine = decode_sources(spec, platform)
     launch(attend, (batch * layer.kv_heads, splits), arguments)
     launch(combine, (batch * layer.heads,), arguments)
     return out
@@ -63,7 +61,7 @@ def check_decode(spec: DecodeSpec, platform: Platform, device: torch.device) -> 
     turns = normal(torch.float32, batch, 1, 1, layer.key_width)
     angles = (turns.cos().to(spec.rope), turns.sin().to(spec.rope)) if spec.rope else ()
 
-    name = _sources(spec, platform)[0].name
+    name = decode_sources(spec, platform)[0].name
     with building(f"{name} could not be built"):
         actual = decode(spec, platform, Cache(keys, values, real, real.new_full((1,), slot)), q, k, v, *angles)
     if angles:

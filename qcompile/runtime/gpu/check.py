@@ -18,7 +18,7 @@ def noise(device: torch.device) -> Callable[..., Tensor]:
 
 
 def require_agreement(name: str, actual: Tensor, expected: Tensor, slack: float = 0.0) -> None:
-    """Every element of `[rows, columns]` must be right, to within the rounding of its column's largest and `slack`."""
+    """Raise unless each element of `[rows, columns]` is right, to the rounding of its column's largest and `slack`."""
     finite = expected.isfinite()
     size = expected.float().where(finite, 0.0).abs().amax(0)
     room = (_ROUNDINGS * max(torch.finfo(expected.dtype).eps, _TF32_EPS) + slack) * (size + size.mean())

@@ -1,13 +1,13 @@
 """A session whose one-token step is a CUDA graph: one launch from Python for each token."""
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx
 
 from qcompile.codegen.triton.attention import DecodeSpec
 from qcompile.ir import ops
+from qcompile.ir.nodes import remove_dead
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.gpu.attention import Cache, check_decode, decode
 from qcompile.runtime.gpu.launch import building, is_interpreted, platform_of
@@ -15,25 +15,20 @@ from qcompile.runtime.session import Step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, last_logits, with_session_input
 
-_MODULES: WeakKeyDictionary[Step, fx.GraphModule] = WeakKeyDictionary()
 _STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one for all captures: cuBLAS keeps a workspace for each stream
 
 
 def _decoding(step: Step) -> fx.GraphModule:
-    """The step's module for one token. It calls the session's `decode` for attention and for the rope before it."""
-    if step not in _MODULES:
-        graph = copy_graph(with_session_input(step).graph)
-        for node in graph.find_nodes(op="call_method", target="attend"):
-            session, q, k, v, layer = node.args
-            ropes = [x for x in dict.fromkeys((q, k)) if x.target is ops.qc.rope.default]
-            fuses = len(ropes) == 2 and q.args[1:] == k.args[1:]
-            inputs = (q.args[0], k.args[0], v, *q.args[1:]) if fuses else (q, k, v)
-            node.target, node.args = "decode", (session, layer, *inputs)
-            for rope in ropes:
-                if not rope.users:
-                    graph.erase_node(rope)
-        _MODULES[step] = fx.GraphModule(step.module, graph)
-    return _MODULES[step]
+    """Build the step's module for one token, which calls the session's `decode` for attention and its rope."""
+    graph = copy_graph(step.derived(with_session_input).graph)
+    for node in graph.find_nodes(op="call_method", target="attend"):
+        session, q, k, v, layer = node.args
+        ropes = [x for x in dict.fromkeys((q, k)) if x.target is ops.qc.rope.default]
+        fuses = len(ropes) == 2 and q.args[1:] == k.args[1:]
+        inputs = (q.args[0], k.args[0], v, *q.args[1:]) if fuses else (q, k, v)
+        node.target, node.args = "decode", (session, layer, *inputs)
+    remove_dead(graph)
+    return fx.GraphModule(step.module, graph)
 
 
 class GraphSession(TorchSession):
@@ -45,7 +40,7 @@ class GraphSession(TorchSession):
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         self._platform = platform_of(step.device)
         self._is_compiled = not is_interpreted()
-        self._step = _decoding(step)
+        self._step = step.derived(_decoding)
         if not self._is_compiled and step.cache_dtype == torch.bfloat16:
             step = replace(step, cache_dtype=torch.float32)
         super().__init__(step, batch, capacity)

@@ -1,4 +1,4 @@
-"""Loading and launching generated source: the one place in this process where Triton is imported."""
+"""Load and launch generated source: the one place in this process where Triton is imported."""
 
 import functools
 import subprocess
@@ -56,7 +56,7 @@ def building(what: str) -> Iterator[None]:
 
 @functools.cache
 def load(source: Source) -> Any:
-    """The `triton.jit` function, which compiles at its first launch. Triton wants its source in a real file."""
+    """Load the `triton.jit` function, which compiles at its first launch. Triton needs its source in a real file."""
     path = cached_source(source.text, ".py")
     module = ModuleType(f"qcompile_kernel_{path.stem}")
     exec(compile(source.text, path, "exec"), vars(module))  # an import would cache bytecode that nothing checks

@@ -1,4 +1,4 @@
-"""What each kernel costs on a GPU, read from its machine code. No GPU is needed."""
+"""Read the registers, memory and instructions that each kernel uses from its machine code. No GPU is needed."""
 
 import importlib.util
 import json
@@ -23,12 +23,13 @@ from qcompile.runtime.code_cache import cached_source
 from qcompile.runtime.target import KernelBuildError
 
 _ARCHITECTURES = {platform.name: platform for platform in map(Platform, (80, 86, 87, 89, 90, 100, 120))}
+_WORKERS = min(16, os.cpu_count() or 1)
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
 
 @dataclass(frozen=True)
 class KernelResources:
-    """One compiled kernel."""
+    """What one compiled kernel uses."""
 
     name: str
     registers: int  # for each thread
@@ -41,7 +42,7 @@ class KernelResources:
 
 
 def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResources]:
-    """Build every kernel of every regime of `specs` for `arch`, such as "sm_90". An encoding may have none."""
+    """Build and measure the kernels of `specs` for `arch`, such as "sm_90". Encodings with no kernel are skipped."""
     if arch not in _ARCHITECTURES:
         raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(_ARCHITECTURES)}.")
     platform = _ARCHITECTURES[arch]
@@ -52,12 +53,8 @@ def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResou
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
     built = _cross_compile(sources, platform)
-    with ThreadPoolExecutor(_workers()) as pool:
+    with ThreadPoolExecutor(_WORKERS) as pool:
         return list(pool.map(_read, (source.name for source in sources), built))
-
-
-def _workers() -> int:
-    return min(16, os.cpu_count() or 1)
 
 
 def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[str, Any]]:
@@ -79,7 +76,7 @@ def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[s
         raise QCompileError(f"No GPU kernel can be built: {error}.") from error
     script = Path(__file__).with_name("cross_compile.py")
     done = subprocess.run(
-        [sys.executable, "-P", str(script), str(_workers())],
+        [sys.executable, "-P", str(script), str(_WORKERS)],
         input=json.dumps(jobs),
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,

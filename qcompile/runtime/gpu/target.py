@@ -1,5 +1,6 @@
 """The Triton target: its kernels are compiled, and compared with the oracle, when they are first needed."""
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from qcompile.codegen.spec import (
     Operands,
     RowSpec,
     Weight,
-    is_readable,
     output_type,
 )
 from qcompile.codegen.triton import layout
@@ -26,22 +26,21 @@ from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, p
 from qcompile.errors import QCompileWarning
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
-from qcompile.runtime.gpu.routing import Sorted
-from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, Stacking, kernel_name
+from qcompile.runtime.gpu.routing import sort_by_expert
+from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, Target, kernel_name
 
 _FEWEST_CHECKED_ROWS = 16
 
 
-class TritonTarget(Stacking):
+class TritonTarget(Target):
     """The Triton generator for one device. Raises `KernelBuildError` if Triton cannot run there."""
+
+    encodings = layout.ENCODINGS
 
     def __init__(self, device: torch.device | str) -> None:
         self.device = torch.device(device)
         self.platform = platform_of(self.device)
         self.checks_first_use = not is_interpreted()
-
-    def reads(self, weight_format: Format) -> bool:
-        return is_readable(weight_format, layout.ENCODINGS)
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         moved = weight.to(self.device)
@@ -59,15 +58,14 @@ class TritonTarget(Stacking):
 
 
 class TritonKernel:
-    """A spec's kernels for all regimes. If one of them fails, the oracle takes over from all."""
+    """Runs a spec with the kernels for the input's number of rows. If any of them fails, the oracle replaces all."""
 
     def __init__(self, spec: KernelSpec, target: TritonTarget) -> None:
         self._spec, self._target = spec, target
-        self._plans: dict[Regime, Plan] = {}
+        self._plan = functools.cache(lambda regime: plan(spec, regime, target.platform))
         self._trusted: set[Regime] = set()
         self._fallback: OracleKernel | None = None
-        self._experts = spec.experts if isinstance(spec, LinearSpec) else 0
-        if self._experts and not has_regimes(spec):
+        if spec.experts and not has_regimes(spec):
             self._fallback = OracleKernel(spec, target, "reference (float experts)")
         for stage in self._plan(Regime.GEMV1):  # a cache that cannot be written is found now, and reported once
             if isinstance(stage, Stage):
@@ -75,26 +73,21 @@ class TritonKernel:
 
     @property
     def name(self) -> str:
-        return (
-            self._fallback.name if self._fallback else kernel_name("triton", self._spec, bool(integer_run(self._spec)))
-        )
+        if self._fallback:
+            return self._fallback.name
+        return kernel_name("triton", self._spec, bool(integer_run(self._spec)))
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         rows = x.numel() if isinstance(self._spec, EmbeddingSpec) else math.prod(x.shape[:-1])
         regime = Regime.of(rows) if has_regimes(self._spec) else Regime.GEMV1
         if operands.chosen is not None:
-            regime = Regime.of_experts(operands.chosen.numel(), self._experts)
+            regime = Regime.of_experts(operands.chosen.numel(), self._spec.experts)
         # A check reads results back, which a capture forbids. Whoever captures runs the same shapes once before.
         if rows and regime not in self._trusted and not self._fallback and not is_capturing(x):
             self._first_use(regime, operands)
         if self._fallback:
             return self._fallback(x, operands)
         return run(self._spec, self._plan(regime), x, operands, is_sorted=regime is not Regime.GEMV1)
-
-    def _plan(self, regime: Regime) -> Plan:
-        if regime not in self._plans:
-            self._plans[regime] = plan(self._spec, regime, self._target.platform)
-        return self._plans[regime]
 
     def _first_use(self, regime: Regime, operands: Operands) -> None:
         try:
@@ -156,8 +149,8 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sor
         height = rows // spec.fan  # until the product
         if is_sorted:
             tile = next(stage.rows for stage in stages if isinstance(stage, Stage) and stage.is_routed)
-            routing = Sorted.of(operands.chosen, spec.experts, tile)
-            arguments["chosen"], slots, order, height = routing.tiles, len(routing.tiles), routing.order, rows
+            order, tiles = sort_by_expert(operands.chosen, spec.experts, tile)
+            arguments["chosen"], slots, height = tiles, len(tiles), rows
             y = y.flatten(0, -2)[order // spec.fan]
     for stage in stages:
         if isinstance(stage, FloatStage):

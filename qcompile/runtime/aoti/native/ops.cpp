@@ -20,20 +20,9 @@
 #include <string>
 #include <vector>
 
-#include "step.h"
+#include "library.h"
 
 using namespace qc;
-
-// The entry points of library.cpp, for their types.
-extern "C" {
-bool qc_use_openmp(void*);
-bool qc_linear(const Layer*, float*, float*, float*, i64, int);
-bool qc_experts(const Layer*, float*, const i64*, float*, i64, i64, int);
-bool qc_transform(const Layer*, const float*, float*, i64, int);
-bool qc_embed(const Layer*, const i64*, float*, i64, int);
-i64 qc_open(const Plan*, int, int, int, u8*);
-bool qc_advance(Session*, u8*, int, int, int, Integers, Integers, Integers, float*);
-}
 
 namespace {
 
@@ -41,10 +30,6 @@ namespace {
 template <class T> using List = std::initializer_list<T>;
 struct Pointer {
   i64 at, to;
-};
-struct Call {
-  i64 layer;
-  int code;
 };
 
 #include "contents.h"
@@ -75,7 +60,7 @@ struct Files {
   Files() {
     if (!processor_suffices()) return;
     Dl_info self;
-    dladdr(&PLAN, &self);
+    dladdr(&IMAGE_BYTES, &self);
     const std::string folder(self.dli_fname, strrchr(self.dli_fname, '/') + 1);
     const auto load = [&](const char* name) {
       void* handle = dlopen((folder + name).c_str(), RTLD_NOW);
@@ -133,10 +118,7 @@ class Model {
  public:
 #define QC_ENTRY_POINT(name) decltype(::name)* const name = symbol<decltype(::name)>(files.library, #name)
   QC_ENTRY_POINT(qc_use_openmp);
-  QC_ENTRY_POINT(qc_linear);
-  QC_ENTRY_POINT(qc_experts);
-  QC_ENTRY_POINT(qc_transform);
-  QC_ENTRY_POINT(qc_embed);
+  QC_ENTRY_POINT(qc_run);
   QC_ENTRY_POINT(qc_open);
   QC_ENTRY_POINT(qc_advance);
 
@@ -186,7 +168,7 @@ std::shared_ptr<const Model> open_model() {
 int thread_count() {
   uint32_t count;
   call(torch_get_num_threads(&count));
-  return min<int>(count, MOST_THREADS);
+  return count;
 }
 
 // A view of a tensor that the caller keeps alive.
@@ -211,6 +193,8 @@ struct Tensor {
   bool has_rows_of(i64 width) const {
     return is(aoti_torch_dtype_float32()) && contiguous && rank && sizes[rank - 1] == width;
   }
+  bool holds_indices() const { return is(aoti_torch_dtype_int64()) && contiguous; }
+  std::vector<int64_t> shape() const { return {sizes, sizes + rank}; }
   template <class T> T* as() const { return static_cast<T*>(data); }
   Integers integers() const { return {as<i64>(), strides[0], strides[1]}; }
 };
@@ -232,78 +216,54 @@ Owned empty(const std::vector<int64_t>& sizes, int32_t dtype) {
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_input(AtenTensorHandle input, AtenTensorHandle like, int64_t number,
                                                        AtenTensorHandle* output) {
   const Tensor x(input), wanted(like);
-  const std::vector<int64_t> sizes(wanted.sizes, wanted.sizes + wanted.rank);
-  if (!x.is(wanted.dtype) || sizes != std::vector<int64_t>(x.sizes, x.sizes + x.rank))
-    fail("Input %d has the wrong type, shape or device. Pass what signature.inputs in package.json lists.", int(number));
-  Owned result = empty(sizes, wanted.dtype);
+  if (!x.is(wanted.dtype) || x.shape() != wanted.shape())
+    fail("Input %d has the wrong type, shape or device. Pass what signature.inputs in package.json lists.",
+         int(number));
+  Owned result = empty(x.shape(), x.dtype);
   call(aoti_torch_copy_(result.get(), input, false));
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
 
-QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, AtenTensorHandle* residual, int64_t number,
+// Runs the `Layer` at `offset` in the image. `second` is its residual, or its choice of experts.
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, AtenTensorHandle* second, int64_t offset,
                                                        int64_t width, AtenTensorHandle* output) {
   const auto model = open_model();
-  const Call& call = CALLS.begin()[number];
-  const Layer* layer = model->at<Layer>(call.layer);
+  const Layer* layer = model->at<Layer>(offset);
   const Layout& layout = layer->kernel->layout;
-  const Code code = Code(call.code);
-  const Tensor x(input);
-  check(code == Code::EMBED ? x.is(aoti_torch_dtype_int64()) && x.contiguous : x.has_rows_of(layout.columns),
+  const bool is_embedding = layer->kernel->expand && !layer->kernel->finish;
+  const Tensor x(input), other(second ? *second : input);
+  check(is_embedding ? x.holds_indices() : x.has_rows_of(layout.columns),
         "A layer's input has the wrong type or width. Pass contiguous inputs like those that it was compiled for.");
-  std::vector<int64_t> sizes(x.sizes, x.sizes + x.rank - (code != Code::EMBED));
+  std::vector<int64_t> sizes = layer->experts ? other.shape() : x.shape();
+  if (!layer->experts && !is_embedding) sizes.pop_back();
   sizes.push_back(width);
   Owned result = empty(sizes, aoti_torch_dtype_float32());
-  const Tensor y(result.get()), added(residual ? *residual : result.get());
-  check(added.has_rows_of(width) && added.count == y.count, "The inputs' sizes do not agree with each other.");
-
+  const Tensor y(result.get());
   const i64 rows = y.count / width;
-  if (code == Code::EMBED) {
-    if (!model->qc_embed(layer, x.as<i64>(), y.as<float>(), rows, thread_count()))
-      fail("An index is outside an embedding table of %d rows. Check the token ids, and that the input is no longer "
-           "than the model's context.", layout.rows);
-  } else {
-    float *from = x.as<float>(), *to = y.as<float>();
-    check(code == Code::LINEAR
-              ? model->qc_linear(layer, from, residual ? added.as<float>() : nullptr, to, rows, thread_count())
-              : model->qc_transform(layer, from, to, rows, thread_count()),
-          "A kernel could not allocate its workspace. Pass smaller inputs.");
+  check(layer->experts ? other.holds_indices() && x.count * layer->fan == rows * layout.columns
+                       : !second || (other.has_rows_of(width) && other.count == y.count),
+        "The inputs' sizes do not agree with each other.");
+
+  if (!model->qc_run(layer, x.data, second ? other.data : nullptr, y.as<float>(), rows, thread_count())) {
+    check(is_embedding, "A kernel could not allocate its workspace. Pass smaller inputs.");
+    fail("An index is outside an embedding table of %d rows. Check the token ids, and that the input is no longer "
+         "than the model's context.", layout.rows);
   }
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
 
-QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_routed(AtenTensorHandle input, AtenTensorHandle choices, int64_t number,
-                                                        int64_t width, AtenTensorHandle* output) {
-  const auto model = open_model();
-  const Layer* layer = model->at<Layer>(CALLS.begin()[number].layer);
-  const Tensor x(input), chosen(choices);
-  const i64 inputs = layer->kernel->layout.columns;
-  const i64 rows = max<i64>(1, x.count / inputs), fan = max<i64>(1, chosen.count / rows);
-  check(x.has_rows_of(inputs) && chosen.is(aoti_torch_dtype_int64()) && chosen.contiguous &&
-            x.count * fan == chosen.count * inputs,
-        "The inputs' sizes do not agree with each other.");
-  std::vector<int64_t> sizes(chosen.sizes, chosen.sizes + chosen.rank);
-  sizes.push_back(width);
-  Owned result = empty(sizes, aoti_torch_dtype_float32());
-  check(model->qc_experts(layer, x.as<float>(), chosen.as<i64>(), Tensor(result.get()).as<float>(), chosen.count, fan,
-                          thread_count()),
-        "A kernel could not allocate its workspace. Pass smaller inputs.");
-  *output = result.release();
-  return AOTI_TORCH_SUCCESS;
-}
-
-// The cache tensor is [batch, pages, bytes]. It holds the cache that `qc_advance` takes, and ends with its length.
+// Runs the `Plan` at `offset`. The cache is [batch, pages, bytes]: what `qc_advance` takes, and then its length.
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids, AtenTensorHandle attention_mask,
                                                       AtenTensorHandle position_ids, AtenTensorHandle cache_tensor,
-                                                      int64_t vocabulary, AtenTensorHandle* output) {
+                                                      int64_t offset, int64_t vocabulary, AtenTensorHandle* output) {
   const auto model = open_model();
   const Tensor tokens(input_ids), mask(attention_mask), positions(position_ids), cache(cache_tensor);
   for (const Tensor* x : {&tokens, &mask, &positions})
-    check(x->is(aoti_torch_dtype_int64()) && x->rank == 2 && x->count && x->sizes[0] == tokens.sizes[0] &&
-              x->sizes[1] == tokens.sizes[1],
+    check(x->is(aoti_torch_dtype_int64()) && x->rank == 2 && x->count && x->shape() == tokens.shape(),
           "input_ids, attention_mask and position_ids must be int64 [batch, length] on the CPU, and not empty.");
-  const Plan* plan = model->at<Plan>(PLAN);
+  const Plan* plan = model->at<Plan>(offset);
   const i64 batch = tokens.sizes[0], count = tokens.sizes[1], page_bytes = plan->page_bytes + BLOCK + LINE;
   if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
       cache.sizes[0] != batch || cache.sizes[2] != page_bytes || reinterpret_cast<u64>(cache.data) % LINE)
@@ -328,8 +288,9 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
   return AOTI_TORCH_SUCCESS;
 }
 
-QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_experts(AtenTensorHandle input, AtenTensorHandle matrices,
-                                                         AtenTensorHandle group_ends, AtenTensorHandle* output) {
+// `ops.grouped_mm`, on libtorch's own product.
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_grouped_mm(AtenTensorHandle input, AtenTensorHandle matrices,
+                                                            AtenTensorHandle group_ends, AtenTensorHandle* output) {
   const Tensor x(input), weights(matrices), ends(group_ends);
   Owned result = empty({x.sizes[0], weights.sizes[2]}, x.dtype);
   const Tensor y(result.get());
@@ -345,9 +306,10 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_experts(AtenTensorHandle input,
     check(start <= end && end <= x.sizes[0] && expert < weights.sizes[0],
           "The experts' groups of rows are out of order.");
     if (start == end) continue;
-    call(aoti_torch_mm_out(matrix(result.get(), end - start, y.sizes[1], y.strides, start * y.strides[0]).get(),
-                           matrix(input, end - start, x.sizes[1], x.strides, start * x.strides[0]).get(),
-                           matrix(matrices, x.sizes[1], y.sizes[1], weights.strides + 1, expert * weights.strides[0]).get()));
+    const Owned rows = matrix(input, end - start, x.sizes[1], x.strides, start * x.strides[0]);
+    const Owned weight = matrix(matrices, x.sizes[1], y.sizes[1], weights.strides + 1, expert * weights.strides[0]);
+    const Owned out = matrix(result.get(), end - start, y.sizes[1], y.strides, start * y.strides[0]);
+    call(aoti_torch_mm_out(out.get(), rows.get(), weight.get()));
   }
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
