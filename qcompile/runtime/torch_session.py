@@ -35,8 +35,8 @@ class TorchSession(Session):
         super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
         self._module = step.derived(with_session_input)
         self._layers = step.layers
-        self._keys = [cache(layer, layer.key_width) for layer in step.layers]
-        self._values = [cache(layer, layer.value_width) for layer in step.layers]
+        self._key_cache = [cache(layer, layer.key_width) for layer in step.layers]
+        self._value_cache = [cache(layer, layer.value_width) for layer in step.layers]
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -45,10 +45,10 @@ class TorchSession(Session):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
         """Do the work of `cached_attention`. The step's module calls this."""
         spec, start, end = self._layers[layer], self.length, self.length + q.shape[2]
-        self._keys[layer].write(slice(start, end), k)
-        self._values[layer].write(slice(start, end), v)
+        self._key_cache[layer].write(slice(start, end), k)
+        self._value_cache[layer].write(slice(start, end), v)
         live = slice(max(0, start + 1 - spec.window) if spec.window else 0, end)
-        k, v = (cache[layer].read(live).to(q.dtype) for cache in (self._keys, self._values))
+        k, v = (cache[layer].read(live).to(q.dtype) for cache in (self._key_cache, self._value_cache))
         padding = self.mask[:, live] if self.is_padded else None
         several = end - start > 1  # a lone query sees every live key, and needs no mask
         return ops.attention(q, k, v, padding, None, spec.scale, several, spec.window if several else 0, spec.softcap)

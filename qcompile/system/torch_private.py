@@ -22,7 +22,6 @@ __all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only", 
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")  # an op's arguments and results
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes to a tensor
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # unlike `data_ptr`, distinct for empty storages
-buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 # The dicts that hold a module's own parameters, buffers and submodules, those set to `None` included.
 registries_of: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_parameters", "_buffers", "_modules")
@@ -73,6 +72,10 @@ class OpInterceptor(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers  # not an `attrgetter`, which Dynamo cannot trace
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

@@ -69,7 +69,7 @@ class GraphSession(TorchSession):
         """Apply rope, append one token to the cache, and attend over it. The step's module calls this."""
         if not all(x.shape[1:] == (1, 1, q.shape[-1]) and x.dtype == angles[0].dtype for x in angles):
             q, k, angles = ops.rope(q, *angles), ops.rope(k, *angles), ()
-        cache = Cache(self._keys[layer], self._values[layer], self.mask, self._device_length)
+        cache = Cache(self._key_cache[layer], self._value_cache[layer], self.mask, self._device_length)
         dtype = torch.promote_types(q.dtype, angles[0].dtype) if angles else q.dtype
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise KernelBuildError(f"there is no attention kernel for {dtype}")
