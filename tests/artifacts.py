@@ -4,10 +4,10 @@ import hashlib
 import json
 
 import torch
+from graphs import capture_language_model
 from models import VOCABULARY, language_model
 from torch import nn
 
-from qcompile.frontend.capture import capture_language_model
 from qcompile.ir.encodings import IntEncoding, TableEncoding, Zero
 from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_layer, remove_dead, rewrite, weight_of
 from qcompile.ir.ops import aten, qc

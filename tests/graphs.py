@@ -8,9 +8,15 @@ from models import Nameless, language_model, randomize, relative_error, tokens
 from torch import nn
 
 from qcompile.calibration.batch import Batch
-from qcompile.frontend.capture import capture_language_model, capture_module
+from qcompile.frontend import capture
+from qcompile.frontend.capture import Captured, capture_module
 from qcompile.ir.interpreter import run
 from qcompile.passes.canonicalize import canonicalize
+
+
+def capture_language_model(model):
+    """The program, with example tokens and the model's logits on them."""
+    return Captured(capture.capture_empty_language_model(model), *capture.language_example(model))
 
 
 class Function(nn.Module):

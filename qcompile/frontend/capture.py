@@ -89,13 +89,11 @@ def is_language_model(model: nn.Module) -> bool:
     return hasattr(model.get_input_embeddings(), "weight")  # type: ignore[operator]  # and no table for each codebook
 
 
-def capture_language_model(model: Any) -> Captured:
-    """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own."""
-    return Captured(capture_empty_language_model(model), *language_example(model))
-
-
 def capture_empty_language_model(model: Any) -> Program:
-    """Capture a causal language model without running it, so a transformers model needs no real weights."""
+    """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own.
+
+    The model is not run, so a transformers model needs no real weights.
+    """
     named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
     program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):

@@ -18,7 +18,8 @@ from qcompile.frontend.capture import (
     named_arguments,
     on_example,
 )
-from qcompile.frontend.proof import proved_language_model, proved_module
+from qcompile.frontend.proof.language import proved_language_model
+from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type
 from qcompile.ir.language import TOKEN_INPUTS, Positions
 

@@ -1,7 +1,7 @@
 """Read a module's tensors as constants, and change the module temporarily for tracing."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -110,30 +110,35 @@ def expert_configs(model: nn.Module) -> list[object]:
 
 
 @contextmanager
-def using_experts(model: nn.Module, implementation: str) -> Iterator[None]:
+def substituting(
+    model: nn.Module, tensors: Mapping[str, Tensor], new: Callable[[Tensor], Tensor], experts: str
+) -> Iterator[list[Tensor]]:
+    """Within the block, the model has `new(x)` for each of its `tensors`, and that implementation of `experts`.
+
+    Tied tensors stay tied. The block is given the new ones.
+    """
+    made: dict[Hashable, Tensor] = {}
     with ExitStack() as undo:
+        for name, own in tensors.items():
+            if (key := memory_of(own)) not in made:
+                made[key] = nn.Parameter(new(own), False) if isinstance(own, nn.Parameter) else new(own)
+            set_tensor(model, name, made[key])
+            undo.callback(set_tensor, model, name, own)
         for config in expert_configs(model):
-            undo.callback(set_experts_implementation, config, set_experts_implementation(config, implementation))
-        yield
+            undo.callback(set_experts_implementation, config, set_experts_implementation(config, experts))
+        yield list(made.values())
 
 
 @contextmanager
 def traceable(model: nn.Module) -> Iterator[None]:
-    """Prepare a model for export: deferred weights become empty ones, and experts run with no sort or loop.
-
-    Attributes are put back afterwards, since the code may have left tracing's own values in them.
-    """
-    empties: dict[Hashable, Tensor] = {}
-    with ExitStack() as undo:
-        undo.callback(Attributes(model).restore)
-        for name, tensor in tensors_of(model).items():
-            if isinstance(tensor, Deferred):
-                empty = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-                empty = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
-                set_tensor(model, name, empties.setdefault(memory_of(tensor), empty))
-                undo.callback(set_tensor, model, name, tensor)
-        with using_experts(model, "batched_mm"):
+    """Prepare a model for export: deferred weights become empty ones, and experts run with no sort or loop."""
+    attributes = Attributes(model)
+    deferred = {name: x for name, x in tensors_of(model).items() if isinstance(x, Deferred)}
+    try:
+        with substituting(model, deferred, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape), "batched_mm"):
             yield
+    finally:
+        attributes.restore()  # the code may have left tracing's own values in them
 
 
 def model_class(name: str) -> Any:

@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from graphs import capture_language_model
 from models import language_model, randomize, relative_error, tokens
 from torch import nn
 
 import qcompile
 from qcompile import Scheme
-from qcompile.frontend.capture import capture_language_model
 from qcompile.ir.nodes import constant_of, weight_of
 from qcompile.ir.ops import qc
 from qcompile.runtime.cpu import NativeSession

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from artifacts import Function, contents, packed_llama
+from graphs import capture_language_model
 from models import Nameless, language_model, randomize, tokens
 from safetensors.torch import load_file
 from tokenizer import ids_of, tiny_tokenizer
@@ -23,7 +24,7 @@ import qcompile
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import constants, is_artifact, load, save
 from qcompile.formats.assets import Assets
-from qcompile.frontend.capture import capture_language_model, capture_module
+from qcompile.frontend.capture import capture_module
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import constant_of, insert, is_constant, is_tensor, map_operand, shape_of, type_of
 from qcompile.ir.ops import aten, qc

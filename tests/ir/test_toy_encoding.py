@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from artifacts import edit
+from graphs import capture_language_model
 from models import language_model, relative_error, tokens
 
 import qcompile
@@ -13,7 +14,6 @@ from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
 from qcompile.formats.artifact import save
 from qcompile.formats.assets import Assets
-from qcompile.frontend.capture import capture_language_model
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.layers import QuantizedLayer, install
 from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of

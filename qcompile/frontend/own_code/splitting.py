@@ -15,7 +15,7 @@ from qcompile.frontend.own_code.copies import copy_with, eager_mode
 from qcompile.frontend.own_code.outside_values import outside_value
 from qcompile.frontend.own_code.units import Unit, weight_unit
 from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, record_usage
-from qcompile.frontend.proof import proved_module
+from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type, use_constants
 from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.ir.nodes import EMBEDDINGS, constant_of, layers_of, shape_of, weight_of
@@ -166,7 +166,7 @@ def _is_pure(module: nn.Module, call: Call) -> bool:
 
 
 def _mark_head(units: Sequence[Unit], usage: Usage) -> None:
-    """Tell the unit of the last product how long the tables are, so that it can be recognised as the output head."""
+    """Tell the unit of the last product how long the tables are, so that it can be recognized as the output head."""
     lengths = {shape_of(weight_of(node))[0] for unit in units for node in unit.program.find(*EMBEDDINGS)}
     for unit in units:
         if usage.last and {usage.last, usage.last.transposed} & matrices_of(unit.program):

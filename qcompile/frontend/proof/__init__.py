@@ -8,8 +8,3 @@ Each trial has one of four outcomes:
   `compile` keeps the model's own code to serve it.
 - They disagree otherwise. That is a `CaptureError`, and the whole model runs its own code.
 """
-
-from qcompile.frontend.proof.language import proved_language_model
-from qcompile.frontend.proof.modules import proved_module
-
-__all__ = ["proved_language_model", "proved_module"]

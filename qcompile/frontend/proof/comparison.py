@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from qcompile.frontend.capture import CaptureError, on_example
 from qcompile.frontend.proof.surrogates import surrogate_weights
-from qcompile.frontend.state import attribute_tensors, evaluating, tensors_of
+from qcompile.frontend.state import attribute_tensors, device_of, evaluating, tensors_of
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
 from qcompile.ir.nodes import constant_of, is_constant
 from qcompile.ir.program import Constant, Program, copy_graph
@@ -22,8 +22,6 @@ from qcompile.passes.order import tolerance_for
 from qcompile.system.torch_private import without_dynamo
 
 T = TypeVar("T")
-Original = Callable[[Sequence[Tensor]], list[Tensor]]
-"""Calls the original model on a program's flat inputs."""
 
 _LEAST_TOLERANCE = 1e-4
 _MARGIN = 10  # over the error on the example, which is rounding alone
@@ -31,9 +29,14 @@ _MARGIN = 10  # over the error on the example, which is rounding alone
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
+    """A model and its program, ready to be run on the same inputs."""
+
+    model: nn.Module
+    original: Callable[..., list[Tensor]]  # calls the model on the program's flat inputs
+    example: list[Tensor]
     program: Program  # canonical, on the weights that the model has for now
-    placement: Placement  # of the model's inputs
-    tolerance: float
+    device: torch.device  # the model's
+    tolerance: float = 0.0
 
     def expect(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """The result of a call of the model, or `None` if it fails."""
@@ -58,18 +61,16 @@ class Comparison:
         return actual is not None and _distance(actual, expected, is_noisy) <= self.tolerance
 
 
-def compared(
-    model: nn.Module, program: Program, original: Original, example: Sequence[Tensor], trials: Callable[[Comparison], T]
-) -> T:
-    """Run `trials` on surrogate weights, or on the model's own if its code does not take those."""
+@contextmanager
+def comparing(
+    model: nn.Module, program: Program, original: Callable[..., list[Tensor]], example: Sequence[Tensor]
+) -> Iterator[Comparison]:
+    """Check the example, and run the block on surrogate weights, or on the model's own if its code needs those."""
     for weights in (surrogate_weights, nullcontext):
         with _quietly(), torch.inference_mode(False), torch.no_grad(), evaluating(model), weights(model):
-            device = next(model.parameters(), torch.empty(0)).device
-            placement = Placement(CPU) if weights is surrogate_weights else Placement(device, ())
-            comparison, inputs = (
-                Comparison(_on_current_weights(program, model), placement, 0.0),
-                list(map(placement, example)),
-            )
+            placement = Placement(CPU) if weights is surrogate_weights else Placement(device_of(model), ())
+            inputs = list(map(placement, example))
+            comparison = Comparison(model, original, inputs, _on_current_weights(program, model), placement.device)
             if weights is surrogate_weights:
                 expected = comparison.expect(original, inputs)
                 if expected is None or not all(y.isfinite().any() or not y.numel() for y in expected):
@@ -82,7 +83,8 @@ def compared(
             allowed = max(map(tolerance_for, {program.dtype, *(y.dtype for y in expected)}))
             if (error := math.inf if actual is None else _distance(actual, expected, False)) <= allowed:
                 noise = _distance(actual or (), expected, allowed > tolerance_for(torch.float32))
-                return trials(replace(comparison, tolerance=min(allowed, max(_LEAST_TOLERANCE, _MARGIN * noise))))
+                yield replace(comparison, tolerance=min(allowed, max(_LEAST_TOLERANCE, _MARGIN * noise)))
+                return
     raise disagreement(model, "on the example" + (f", by {error:.2g} of its size" if error < math.inf else ""))
 
 

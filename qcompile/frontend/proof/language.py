@@ -1,7 +1,7 @@
 """The proof for a causal language model: padding, positions, packed documents, token types, the loss and `generate`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from qcompile.frontend.capture import (
     example_tokens,
     forward_parameters,
 )
-from qcompile.frontend.proof.comparison import Comparison, compared, disagreement
+from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,
     padding_id_of,
@@ -46,34 +46,28 @@ def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
     def original(inputs: Sequence[Tensor]) -> list[Tensor]:
         return [call_on_tokens(model, dict(zip(TOKEN_INPUTS, inputs, strict=True)), use_cache=False).logits]
 
-    def trials(comparison: Comparison) -> tuple[str, ...]:
-        return _Trials(model, program, comparison, *map(comparison.placement, example)).run(original)
-
-    return compared(model, program, original, example := example_tokens(model), trials)
+    with comparing(model, program, original, example_tokens(model)) as comparison:
+        return _Trials(program, comparison).run()
 
 
-@dataclass
 class _Trials:
-    model: Any
-    program: Program
-    comparison: Comparison
-    ids: Tensor
-    ones: Tensor
-    arange: Tensor
+    """The calls to try, on the example's tokens and on a padded copy of them."""
 
-    def run(self, original: Callable[[Sequence[Tensor]], list[Tensor]]) -> tuple[str, ...]:
-        limits = self.program.signature.language_model
-        assert limits is not None
+    def __init__(self, program: Program, comparison: Comparison) -> None:
+        self.program, self.comparison = program, comparison
+        self.model: Any = comparison.model
+        self.ids, self.ones, self.arange = comparison.example
         self._mask = self.ones.clone()  # padding on the left, and in the second row a hole and padding on the right
         third = self.ids.shape[1] // 3
         self._mask[0, :third] = self._mask[1, third : 2 * third : 2] = 0
         self._mask[1, self.ids.shape[1] - third // 2 :] = 0
         self._padded = self.ids.where(self._mask.bool(), padding_id_of(self.model) or 0)
 
+    def run(self) -> tuple[str, ...]:
+        limits = self.program.signature.language_model
+        assert limits is not None
         self._given_positions(limits)
-        bounds = {1: limits.context} if limits.context else {}
-        example = [self.ids, self.ones, self.arange]
-        sizes = SizeTrials(self.model, self.program, self.comparison, original, example, True, bounds)
+        sizes = SizeTrials(self.program, self.comparison, True, {1: limits.context} if limits.context else {})
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
         limits = replace(limits, longest_text=self._longest_text(sizes))
@@ -152,12 +146,10 @@ class _Trials:
         return document_convention(expect, lambda expected, variant: self._matches(expected, inputs, variant))
 
     def _token_types(self) -> TokenTypes | None:
-        inputs = [self.ids, self.ones, self.arange]
-
         def matches(expected: Any, types: Tensor, variant: Any) -> bool:
-            return self._matches(expected, [*inputs, types], variant)
+            return self._matches(expected, [*self.comparison.example, types], variant)
 
-        expect = partial(self._call, *inputs, use_cache=False)
+        expect = partial(self._call, *self.comparison.example, use_cache=False)
         return token_type_convention(self.model, self.comparison.program, self.ids, expect, matches)
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:

@@ -1,7 +1,7 @@
 """The proof for a model that is captured on an example: other sizes, masks, integer types and absent arguments."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -17,7 +17,7 @@ from qcompile.frontend.capture import (
     forward_parameters,
     without_cache,
 )
-from qcompile.frontend.proof.comparison import Comparison, compared, disagreement
+from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,
     padding_id_of,
@@ -45,76 +45,74 @@ def proved_module(
 ) -> Captured:
     """Capture a module and prove it. Without `finds_gaps`, calls that the graph refuses anyway are not tried."""
 
-    def attempt(enlarge: bool) -> Captured:
-        captured = capture_module(model, args, kwargs, dynamic_shapes, enlarge=enlarge)
-        attempts.append(captured)
-        trials = _Trials(model, captured.program, len(args), finds_gaps, dynamic_shapes is None)
-        return replace(captured, gaps=trials.run(captured.inputs))
+    def proved(captured: Captured) -> Captured:
+        program = captured.program
+        original = partial(_call_model, model, program, len(args))
+        with comparing(model, program, original, _small_batch(program, captured.inputs)) as comparison:
+            sizes = SizeTrials(program, comparison, finds_gaps and dynamic_shapes is None).run()
+            return replace(captured, gaps=(*sizes, *_Trials(program, comparison).run(finds_gaps)))
 
-    attempts: list[Captured] = []
+    captured = capture_module(model, args, kwargs, dynamic_shapes)
     try:
-        return attempt(enlarge=True)
+        return proved(captured)
     except CaptureError:
-        if dynamic_shapes is not None or not any(1 in x.shape[:2] for found in attempts for x in found.inputs):
+        if dynamic_shapes is not None or not any(1 in x.shape[:2] for x in captured.inputs):
             raise
-    return attempt(enlarge=False)  # the code takes another path at the example's size of 1
+    return proved(capture_module(model, args, kwargs, enlarge=False))  # the code takes another path at a size of 1
 
 
-@dataclass
+def _small_batch(program: Program, example: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The first rows of a large batch, if no condition of the graph's is on its size."""
+    batch = next((len(x) for x in example if x.ndim), 0)
+    small = [x[:_LARGEST_BATCH] if x.ndim and len(x) == batch else x for x in example]
+    batch_sizes = (size for node in program.inputs for size in type_of(node).shape[:1])
+    symbols = {symbol for size in batch_sizes for symbol in getattr(size, "free_symbols", ())}
+    conditions = (x.meta["condition"] for x in program.graph.nodes if x.meta.get("is_assumed") is False)
+    is_free = all(symbols.isdisjoint(condition.free_symbols) for condition in conditions)
+    are_data = all(x.is_floating_point() or x.ndim > 1 for x in example)  # and not indices into those rows
+    return small if is_free and are_data and program.signature.accepts(small) else example
+
+
+def _call_model(
+    model: nn.Module, program: Program, by_position: int, inputs: Sequence[Tensor], *absent: str, **given: Any
+) -> list[Tensor]:
+    """Call the model as its user would, without the `absent` arguments. Its cache is off only if it must be."""
+    for settings in ({}, without_cache(model)):
+        named = program.signature.arguments.fill(x.clone() for x in inputs)
+        named = {name: x for name, x in named.items() if name not in absent}
+        outputs = flatten(call_by_name(model, by_position, named, **settings | given), skip_objects=True)[1]
+        if len(outputs) == len(program.outputs) or settings == without_cache(model):
+            break
+    return outputs
+
+
 class _Trials:
-    model: nn.Module
-    program: Program
-    by_position: int
-    finds_gaps: bool
-    are_sizes_free: bool  # and not as the caller has stated them
+    """The calls to try at the example's sizes. What they find goes into the signature of `program`."""
 
-    def run(self, example: Sequence[Tensor]) -> tuple[str, ...]:
-        example = self._small_batch(example)
+    def __init__(self, program: Program, comparison: Comparison) -> None:
+        self.program, self.comparison, self.model = program, comparison, comparison.model
+        self._expect = partial(comparison.expect, comparison.original)
+        self._masks = self._find_masks(comparison.example)
 
-        def trials(comparison: Comparison) -> tuple[str, ...]:
-            inputs = list(map(comparison.placement, example))
-            finds_gaps = self.finds_gaps and self.are_sizes_free
-            sizes = SizeTrials(self.model, self.program, comparison, self._original, inputs, finds_gaps).run()
-            self._masks = self._find_masks(comparison, inputs)
-            self._other_values(comparison, inputs)
-            gaps = *sizes, *self._integer_types(comparison, inputs), *self._omitted(comparison, inputs)
-            documents, types = self._documents(comparison, inputs), self._token_types(comparison, inputs)
-            self.program.signature = replace(self.program.signature, documents=documents, token_types=types)
-            return gaps
+    def run(self, finds_gaps: bool) -> list[str]:
+        example = self.comparison.example
+        self._other_values(example)
+        gaps = [*self._integer_types(example), *(self._omitted(example) if finds_gaps else ())]
+        documents, types = self._documents(example), self._token_types(example)
+        self.program.signature = replace(self.program.signature, documents=documents, token_types=types)
+        return gaps
 
-        return compared(self.model, self.program, self._original, example, trials)
+    def _gives(self, expected: Sequence[Tensor], inputs: Sequence[Tensor], variant: Any = None) -> bool:
+        return self.comparison.agree(self.comparison.run(inputs, variant), expected)
 
-    def _small_batch(self, example: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The first rows of a large batch, if no condition of the graph's is on its size."""
-        batch = next((len(x) for x in example if x.ndim), 0)
-        small = [x[:_LARGEST_BATCH] if x.ndim and len(x) == batch else x for x in example]
-        batch_sizes = (size for node in self.program.inputs for size in type_of(node).shape[:1])
-        symbols = {symbol for size in batch_sizes for symbol in getattr(size, "free_symbols", ())}
-        conditions = (x.meta["condition"] for x in self.program.graph.nodes if x.meta.get("is_assumed") is False)
-        is_free = all(symbols.isdisjoint(condition.free_symbols) for condition in conditions)
-        are_data = all(x.is_floating_point() or x.ndim > 1 for x in example)  # and not indices into those rows
-        return small if is_free and are_data and self.program.signature.accepts(small) else example
-
-    def _original(self, inputs: Sequence[Tensor], *absent: str, **given: Any) -> list[Tensor]:
-        """Call the model as its user would, without the `absent` arguments. Its cache is off only if it must be."""
-        signature = self.program.signature
-        for settings in ({}, without_cache(self.model)):
-            named = signature.arguments.fill(x.clone() for x in inputs)
-            named = {name: x for name, x in named.items() if name not in absent}
-            result = call_by_name(self.model, self.by_position, named, **settings | given)
-            outputs = flatten(result, skip_objects=True)[1]
-            if len(outputs) == len(self.program.outputs) or settings == without_cache(self.model):
-                break
-        return outputs
-
-    def _find_masks(self, comparison: Comparison, example: Sequence[Tensor]) -> set[int]:
+    def _find_masks(self, example: Sequence[Tensor]) -> set[int]:
         """The indices of the inputs that are masks. Token types look the same, but a model may fail if they vary."""
         found = {index for index, x in enumerate(example) if _is_mask(x)}
-        if len(found) < 2 or comparison.expect(self._original, _padded(example, 1, found)) is not None:
+        if len(found) < 2 or self._expect(_padded(example, 1, found)) is not None:
             return found
-        return {index for index in found if comparison.expect(self._original, _padded(example, 1, {index}))}
+        return {index for index in found if self._expect(_padded(example, 1, {index}))}
 
-    def _other_values(self, comparison: Comparison, example: Sequence[Tensor]) -> None:
+    def _other_values(self, example: Sequence[Tensor]) -> None:
         """Try other padding and other ids, since code may branch on values only when it is not being traced."""
         variations = {
             "with padding on the right": _padded(example, -1, self._masks),
@@ -123,11 +121,11 @@ class _Trials:
             "for integers in another order": [x if _is_mask(x) else _rolled(x) for x in example],
         }
         for where, inputs in variations.items():
-            expected = None if all(map(torch.equal, inputs, example)) else comparison.expect(self._original, inputs)
-            if expected is not None and not comparison.agree(comparison.run(inputs), expected):
+            expected = None if all(map(torch.equal, inputs, example)) else self._expect(inputs)
+            if expected is not None and not self._gives(expected, inputs):
                 raise disagreement(self.model, where)
 
-    def _integer_types(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
+    def _integer_types(self, example: Sequence[Tensor]) -> Iterator[str]:
         """Try other integer dtypes. An input is cast to the example's dtype, unless that would change the result."""
         nodes = filter(is_tensor, self.program.graph.nodes)
         overflowing = {type_of(node).dtype for node in nodes if is_pointwise(node) and len(node.args) > 1} & {*_NARROW}
@@ -136,12 +134,12 @@ class _Trials:
                 continue
             lossless = (dtype for dtype in _INTEGERS if dtype != x.dtype and torch.equal(x.to(dtype).to(x.dtype), x))
             calls = ([*example[:index], x.to(dtype), *example[index + 1 :]] for dtype in lossless)
-            results = (y for inputs in calls if (y := comparison.expect(self._original, inputs)) is not None)
-            if x.dtype in overflowing or any(not comparison.agree(comparison.run(example), y) for y in results):
+            results = (y for inputs in calls if (y := self._expect(inputs)) is not None)
+            if x.dtype in overflowing or any(not self._gives(y, example) for y in results):
                 self._change_input(index, is_exact=True)
                 yield f"another type than {x.dtype} for {self.program.signature.inputs[index].name}"
 
-    def _omitted(self, comparison: Comparison, example: Sequence[Tensor]) -> Iterator[str]:
+    def _omitted(self, example: Sequence[Tensor]) -> Iterator[str]:
         """Leave out each optional argument, and look for a default with which the graph matches the model."""
         signature = self.program.signature
         parameters = forward_parameters(self.model)
@@ -154,30 +152,28 @@ class _Trials:
         def matches(spec: Input, index: int, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
             mask = next((x for x, y in zip(inputs, signature.inputs, strict=True) if y.name == "attention_mask"), None)
             filled = spec.default_for(inputs[0], mask).to(inputs[index].dtype)
-            return comparison.agree(comparison.run([*inputs[:index], filled, *inputs[index + 1 :]]), expected)
+            return self._gives(expected, [*inputs[:index], filled, *inputs[index + 1 :]])
 
         for index, spec in enumerate(signature.inputs):
             is_optional = getattr(parameters.get(spec.name), "default", None) is None and "[" not in spec.name
-            if not (self.finds_gaps and is_optional and given[spec.name].kind is Kind.TENSOR):
+            if not is_optional or given[spec.name].kind is not Kind.TENSOR:
                 continue
             varied = self._unpacked(padded, example, [spec.name])
-            calls = [(x, y) for x in (varied, example) if (y := comparison.expect(self._original, x, spec.name))]
+            calls = [(x, y) for x in (varied, example) if (y := self._expect(x, spec.name))]
             for default in self._defaults(spec, padded[index], padded[0]) if calls and index else ():
                 if all(matches(replace(spec, default=default), index, *call) for call in calls):
                     self._change_input(index, default=default)
                     break
             else:
                 yield from [f"a call with no {spec.name}"] * bool(calls)
-        yield from self._omitted_together(comparison, padded, example)
+        yield from self._omitted_together(padded, example)
 
     def _unpacked(self, varied: Sequence[Tensor], example: Sequence[Tensor], absent: Sequence[str]) -> list[Tensor]:
         """Restore the example's positions if the mask is absent, or they would be read as packed documents."""
         triples = zip(self.program.signature.inputs, varied, example, strict=True)
         return [own if spec.name == "position_ids" and "attention_mask" in absent else x for spec, x, own in triples]
 
-    def _omitted_together(
-        self, comparison: Comparison, varied: Sequence[Tensor], example: Sequence[Tensor]
-    ) -> Iterator[str]:
+    def _omitted_together(self, varied: Sequence[Tensor], example: Sequence[Tensor]) -> Iterator[str]:
         """Leave out each pair of optional arguments, and then all, since one default may depend on another."""
 
         def optional() -> list[int]:
@@ -187,14 +183,14 @@ class _Trials:
             signature, group = self.program.signature, tuple(index for index in group if index in optional())
             absent = [signature.inputs[index].name for index in group]
             inputs = self._unpacked(varied, example, absent)
-            if len(absent) < 2 or not (expected := comparison.expect(self._original, inputs, *absent)):
+            if len(absent) < 2 or not (expected := self._expect(inputs, *absent)):
                 continue
             named = signature.arguments.fill(iter(inputs)) | dict.fromkeys(absent)
-            if not comparison.agree(comparison.run(signature.tensors((), named)), expected):
+            if not self._gives(expected, signature.tensors((), named)):
                 self._change_input(group[-1], default=None)
                 yield f"a call with no {absent[-1]}"
 
-    def _documents(self, comparison: Comparison, example: Sequence[Tensor]) -> Documents | None:
+    def _documents(self, example: Sequence[Tensor]) -> Documents | None:
         specs = self.program.signature.inputs
         names = tuple(spec.name for spec in specs)
         if "position_ids" not in names or not any(x.name == "attention_mask" and x.default is not None for x in specs):
@@ -206,21 +202,21 @@ class _Trials:
 
         def matches(expected: Sequence[Tensor], variant: Any) -> bool:
             is_possible = variant is None or names[:3] == TOKEN_INPUTS
-            return is_possible and comparison.agree(comparison.run(inputs, variant), expected)
+            return is_possible and self._gives(expected, inputs, variant)
 
-        return document_convention(partial(comparison.expect, self._original, inputs, "attention_mask"), matches)
+        return document_convention(partial(self._expect, inputs, "attention_mask"), matches)
 
-    def _token_types(self, comparison: Comparison, example: Sequence[Tensor]) -> TokenTypes | None:
+    def _token_types(self, example: Sequence[Tensor]) -> TokenTypes | None:
         """Find what the model does with token types, which many tokenizers give whether or not it uses them."""
         names = self.program.signature.arguments.keys
         if names[:1] != ("input_ids",) or "token_type_ids" in names or not hasattr(self.model, "config"):
             return None
 
         def matches(expected: Sequence[Tensor], types: Tensor, variant: Any) -> bool:
-            return comparison.agree(comparison.run([*example, types], variant), expected)
+            return self._gives(expected, [*example, types], variant)
 
-        expect = partial(comparison.expect, self._original, example)
-        return token_type_convention(self.model, comparison.program, example[0], expect, matches)
+        expect = partial(self._expect, example)
+        return token_type_convention(self.model, self.comparison.program, example[0], expect, matches)
 
     def _defaults(self, spec: Input, example: Tensor, first: Tensor) -> Sequence[int | Positions]:
         if example.shape != first.shape[: example.ndim] or spec.dtype.is_complex:

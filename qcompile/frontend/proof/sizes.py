@@ -6,10 +6,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx import Node
 
-from qcompile.frontend.proof.comparison import Comparison, Original, disagreement
+from qcompile.frontend.proof.comparison import Comparison, disagreement
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import shape_of
 from qcompile.ir.ops import aten
@@ -29,16 +29,14 @@ _LARGEST_REAL = 1 << 24  # a bound beyond this is the range of an index, and no 
 class SizeTrials:
     """Compares graph and model at other sizes. Where they differ, `program` is changed to refuse those sizes."""
 
-    model: nn.Module
     program: Program
     comparison: Comparison
-    original: Original
-    example: Sequence[Tensor]
     finds_gaps: bool  # whether to ask if the model takes sizes that the graph refuses anyway
     limits: Mapping[int, int] = field(default_factory=dict)  # by axis, the largest size that a caller can have
     gaps: list[Sizes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.example = self.comparison.example
         self._sizes: Sizes = {}
         self._groups: dict[Place, list[sympy.Symbol]] = {}
         for node, x in zip(self.program.inputs, self.example, strict=True):
@@ -52,7 +50,7 @@ class SizeTrials:
         gaps = [*self._ones(), *self._branches(), *(self._fixed_axes() if self.finds_gaps else ())]
         others = {symbol: size - 1 if size > 2 else size + 1 for symbol, size in self._sizes.items()}
         if others and self._is_captured(others) and self._differs(others, counts_refusal=False):
-            raise disagreement(self.model, f"for {self._described(others)}")
+            raise disagreement(self.comparison.model, f"for {self._described(others)}")
         return list(dict.fromkeys(gaps))
 
     def _ones(self) -> Iterator[str]:
@@ -105,7 +103,7 @@ class SizeTrials:
         for (axis, size), spec in owners.items():
             for other in {size - 1, size + 1} if self._can_grow else {size - 1}:
                 inputs = [_resized(x, {axis: other}) if size in x.shape[axis : axis + 1] else x for x in self.example]
-                if other > 0 and size and self.comparison.expect(self.original, inputs) is not None:
+                if other > 0 and size and self.comparison.expect(self.comparison.original, inputs) is not None:
                     self.gaps.append({})
                     yield f"another size than {size} on axis {axis} of {spec.name}"
                     break
@@ -113,7 +111,7 @@ class SizeTrials:
     @property
     def _can_grow(self) -> bool:
         """Whether sizes above the example's are safe to try. On a GPU, an index past a table ends the process."""
-        return self.comparison.placement.device == CPU
+        return self.comparison.device == CPU
 
     def _conditions(self) -> Iterator[tuple[Any, Node | None]]:
         for symbol in self._sizes:
@@ -148,7 +146,7 @@ class SizeTrials:
         inputs = [_resized(x, dict(enumerate(map(int, shape)))) for x, shape in shapes]
         if (actual := self.comparison.run(inputs)) is None and not counts_refusal:
             return False
-        expected = self.comparison.expect(self.original, inputs)
+        expected = self.comparison.expect(self.comparison.original, inputs)
         return expected is not None and not self.comparison.agree(actual, expected)
 
     def _shapes(self, sizes: Sizes) -> list[list[int]]:

@@ -5,8 +5,8 @@ memory, so every op is right on it, and a product with it takes time in proporti
 about the same for any width of model, reads no matrix from a file, and is not misled by weights that start at zero.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qcompile.frontend.deferred import Deferred
-from qcompile.frontend.state import attribute_tensors, memory_of, set_tensor, tensors_of, using_experts
+from qcompile.frontend.state import attribute_tensors, substituting, tensors_of
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.ops import aten
 from qcompile.system.torch_private import OpInterceptor
@@ -26,18 +26,11 @@ _LARGE = 1 << 16  # elements; a product with a smaller matrix is quick as it is
 @contextmanager
 def surrogate_weights(model: nn.Module) -> Iterator[None]:
     """Within the block the model is on the CPU, in float32 or wider, with a surrogate for each large matrix."""
-    generator, made = torch.Generator().manual_seed(0), dict[Hashable, Tensor]()
-    with ExitStack() as undo:
-        for name, own in (tensors_of(model) | attribute_tensors(model)).items():
-            if memory_of(own) not in made:
-                value = _surrogate(own, generator)
-                made[memory_of(own)] = nn.Parameter(value, False) if isinstance(own, nn.Parameter) else value
-            set_tensor(model, name, made[memory_of(own)])
-            undo.callback(set_tensor, model, name, own)
-        undo.enter_context(using_experts(model, "eager"))
-        if periodic := {_storage(x) for x in made.values() if _overlaps(x) and min(x.shape[-2:]) > PERIOD}:
-            undo.enter_context(_PeriodicProducts(periodic))
-        yield
+    generator, tensors = torch.Generator().manual_seed(0), tensors_of(model) | attribute_tensors(model)
+    with substituting(model, tensors, lambda own: _surrogate(own, generator), "eager") as surrogates:
+        periodic = {_storage(x) for x in surrogates if _is_periodic(x)}
+        with _PeriodicProducts(periodic) if periodic else nullcontext():
+            yield
 
 
 def _surrogate(own: Tensor, generator: torch.Generator) -> Tensor:
@@ -53,8 +46,8 @@ def _surrogate(own: Tensor, generator: torch.Generator) -> Tensor:
     return (own.load() if isinstance(own, Deferred) else own.detach()).to("cpu", dtype)
 
 
-def _overlaps(x: Tensor) -> bool:
-    return x.ndim > 1 and x.stride()[-2:] == (1, 1)
+def _is_periodic(x: Tensor) -> bool:
+    return x.ndim > 1 and x.stride()[-2:] == (1, 1) and min(x.shape[-2:]) > PERIOD
 
 
 def _storage(x: Tensor) -> int:
@@ -71,7 +64,7 @@ class _PeriodicProducts(OpInterceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and not kwargs:
             *bias, x, weight = args
-            if _overlaps(weight) and min(weight.shape[-2:]) > PERIOD and _storage(weight) in self._periodic:
+            if _is_periodic(weight) and _storage(weight) in self._periodic:
                 folded = F.pad(x, (0, -x.shape[-1] % PERIOD)).unflatten(-1, (-1, PERIOD)).sum(-2)
                 y = (folded @ weight[..., :PERIOD, :PERIOD]).tile(weight.shape[-1] // PERIOD + 1)
                 return (y[..., : weight.shape[-1]] + (bias[0] if bias else 0)).contiguous()
