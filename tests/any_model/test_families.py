@@ -90,7 +90,7 @@ def test_an_encoder_decoder_is_one_graph_and_generates(make, tmp_path):
     exact = model(x, decoder_input_ids=answer).logits.detach()
     assert relative_error(compiled(x, decoder_input_ids=answer).logits, exact) < 0.03
     assert relative_error(compiled(x[:1], decoder_input_ids=answer[:1]).logits, exact[:1]) < 0.03
-    assert "_own" not in vars(compiled)  # so that was the graph
+    assert "model" not in vars(compiled._own)  # no copy of the code was made, so that was the graph
     assert compiled(x, labels=answer).loss == pytest.approx(model(x, labels=answer).loss.item(), rel=0.03)
 
     wanted = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
