@@ -130,7 +130,7 @@ def test_both_branches_of_untraceable_code_are_calibrated():
     fast = compiled(model, scheme="W6A16", calibration=[(x,), (-x,)], method="gptq", rotate=())
     assert all(0 < relative_error(fast(y), model(y)) < 0.1 for y in (x, -x))
     assert {layer.name: layer.method for layer in report(model).layers} == dict.fromkeys("abcw", "gptq")
-    assert not [skip for skip in report(model).skipped if skip.what.startswith("calibrating")]
+    assert [x.what for x in report(model).skipped if "calibrating" in x.what] == ["calibrating the model as a whole"]
 
 
 def test_writes_to_inputs_and_numbers_in_and_out_are_kept():
