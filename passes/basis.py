@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcompile.ir.nodes import args_of, bias_of, constant_of, is_constant, map_operand, set_operand, shape_of
+from qcompile.ir.nodes import args_of, bias_of, map_operand, set_operand
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant
+from qcompile.ir.program import Constant, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import Port
 
 Transform = Callable[[Tensor], Tensor]

@@ -5,9 +5,9 @@ Only a norm without them commutes with a rotation, so this runs for the streams 
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, constant_of, layer_name, map_operand, set_operand, shape_of, type_of, weight_of
+from qcompile.ir.nodes import args_of, layer_name, map_operand, set_operand, weight_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.ir.program import Constant, Program, TensorType, constant_of, shape_of, type_of
 from qcompile.passes.analysis import Change, linears_behind, spaces
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream, report_untying

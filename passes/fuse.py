@@ -14,22 +14,9 @@ from torch.fx import Node
 
 from qcompile.codegen.spec import GATE_ALIGNMENT, LinearSpec, RowSpec, RowTransform, Weight
 from qcompile.ir.encodings import PackedWeight
-from qcompile.ir.nodes import (
-    args_of,
-    constant_of,
-    insert,
-    insert_constant,
-    is_call,
-    is_constant,
-    is_tensor,
-    only_user,
-    remove_dead,
-    replace_node,
-    shape_of,
-    type_of,
-)
+from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, only_user, remove_dead, replace_node
 from qcompile.ir.ops import Activation, aten, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, either_order
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 

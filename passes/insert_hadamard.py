@@ -10,9 +10,9 @@ from torch.fx import Node
 
 from qcompile.calibration.walk import float_linears, siblings
 from qcompile.ir import ops
-from qcompile.ir.nodes import insert, is_pointwise, layer_name, map_operand, shape_of, type_of
+from qcompile.ir.nodes import insert, is_pointwise, layer_name, map_operand
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, shape_of, type_of
 from qcompile.passes.analysis import Change, Space, spaces
 from qcompile.passes.layer_grids import routers, tables_and_heads
 from qcompile.passes.recipe import Recipe, Rotation

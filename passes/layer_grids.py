@@ -7,24 +7,9 @@ from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
 from qcompile.ir.encodings import Encoding
-from qcompile.ir.nodes import (
-    EMBEDDINGS,
-    EXPERTS,
-    FLOAT_PRODUCTS,
-    LINEARS,
-    PRODUCTS,
-    args_of,
-    chosen_of,
-    constant_of,
-    is_layer,
-    layer_name,
-    reachable,
-    shape_of,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, reachable, weight_of
+from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, LINEARS, PRODUCTS, aten
+from qcompile.ir.program import Constant, Program, constant_of, shape_of, type_of
 from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from qcompile.ir.encodings import GroupedEncoding, PackedWeight
-from qcompile.ir.nodes import args_of, constant_of, insert, insert_constant, is_constant, rewrite, type_of, weight_of
+from qcompile.ir.nodes import args_of, insert, insert_constant, rewrite, weight_of
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, type_of
 from qcompile.ir.rounding import straight_through
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.recipe import Learn, Recipe

@@ -28,28 +28,21 @@ from qcompile.codegen.spec import (
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.layers import unrounded
 from qcompile.ir.nodes import (
-    EMBEDDINGS,
-    EXPERTS,
     args_of,
     bias_of,
     cast,
     chosen_of,
-    constant_of,
     expert_count,
     insert,
-    is_constant,
     is_layer,
-    is_tensor,
     layer_name,
     order_of,
     remove_dead,
     replace_node,
-    shape_of,
-    type_of,
     weight_of,
 )
-from qcompile.ir.ops import ROW_TRANSFORMS, aten, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.ops import EMBEDDINGS, EXPERTS, ROW_TRANSFORMS, aten, qc
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

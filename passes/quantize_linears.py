@@ -19,18 +19,9 @@ from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import rounded, unrounded
-from qcompile.ir.nodes import (
-    args_of,
-    chosen_of,
-    insert,
-    insert_constant,
-    layer_name,
-    remove_dead,
-    rewrite_packed,
-    type_of,
-)
+from qcompile.ir.nodes import args_of, chosen_of, insert, insert_constant, layer_name, remove_dead, rewrite_packed
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.ir.program import Constant, Program, TensorType, type_of
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.passes.solve import Moments, Solved, solve, solve_experts

@@ -8,9 +8,9 @@ import functools
 
 import torch
 
-from qcompile.ir.nodes import args_of, constant_of, insert_constant, order_of, remove_dead, replace_node, shape_of
+from qcompile.ir.nodes import args_of, insert_constant, order_of, remove_dead, replace_node
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, constant_of, shape_of
 from qcompile.passes.analysis import Change, Space, spaces
 from qcompile.passes.basis import change_writer
 from qcompile.passes.recipe import Recipe

@@ -3,9 +3,9 @@
 `H` is orthogonal, so `(q H) (k H)' = q k'`. It comes after RoPE, so it cannot be folded into a weight.
 """
 
-from qcompile.ir.nodes import args_of, insert, shape_of, type_of
+from qcompile.ir.nodes import args_of, insert
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, shape_of, type_of
 from qcompile.passes.recipe import Recipe, Rotation
 
 

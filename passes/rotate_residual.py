@@ -7,9 +7,9 @@ import torch
 
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
-from qcompile.ir.nodes import args_of, constant_of, describe, is_layer, layer_name, weight_of
+from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, weight_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, constant_of
 from qcompile.passes.analysis import Change, Space, spaces
 from qcompile.passes.basis import Transform, change_reader, change_writer
 from qcompile.passes.recipe import Recipe, Rotation

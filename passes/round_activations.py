@@ -5,8 +5,8 @@ This runs before the weights are solved, so they are fitted to the rounded input
 
 from qcompile.calibration.walk import float_linears
 from qcompile.ir.layers import rounded
-from qcompile.ir.nodes import args_of, shape_of
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import args_of
+from qcompile.ir.program import Program, shape_of
 from qcompile.ir.rounding import Rounding
 from qcompile.passes.layer_grids import plan_weights
 from qcompile.passes.recipe import Recipe

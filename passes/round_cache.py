@@ -3,9 +3,9 @@
 The rounding is an op of the graph, so a forward call gives the same result as decoding through the cache.
 """
 
-from qcompile.ir.nodes import args_of, describe, insert, type_of
+from qcompile.ir.nodes import args_of, describe, insert
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, type_of
 from qcompile.passes.recipe import Recipe
 from qcompile.scheme import FLOAT_BITS
 

@@ -10,21 +10,9 @@ from torch.fx import Node
 from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales, solver_scales
 from qcompile.algorithms.grid import Grid
 from qcompile.calibration.walk import float_linears, input_moments, siblings
-from qcompile.ir.nodes import (
-    RESHAPES,
-    args_of,
-    constant_of,
-    describe,
-    insert,
-    insert_constant,
-    is_call,
-    layer_name,
-    shape_of,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import SCALING, Constant, Program
+from qcompile.ir.nodes import args_of, describe, insert, insert_constant, is_call, layer_name, weight_of
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import SCALING, Constant, Program, constant_of, shape_of, type_of
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
 from qcompile.passes.layer_grids import routers, tables_and_heads

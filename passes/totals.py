@@ -1,10 +1,9 @@
 """Fill in the report's totals from the finished graph, and list what stayed in float."""
 
-import warnings
-
-from qcompile.errors import QCompileWarning
-from qcompile.ir.nodes import PRODUCTS, constant_of, describe, is_constant, is_layer, shape_of, type_of, weight_of
-from qcompile.ir.program import Program
+from qcompile.errors import warn
+from qcompile.ir.nodes import describe, is_layer, weight_of
+from qcompile.ir.ops import PRODUCTS
+from qcompile.ir.program import Program, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Report
@@ -29,7 +28,7 @@ def count_totals(model: Program | SplitModel, *others: Program) -> None:
 
 def report_nothing(report: Report) -> None:
     report.skip("quantizing", "the graph has no linear or lookup with a constant matrix")
-    warnings.warn("Nothing was quantized: the model has no linear or embedding.", QCompileWarning, stacklevel=7)
+    warn("Nothing was quantized: the model has no linear or embedding.")
 
 
 def report_floats(program: Program) -> None:

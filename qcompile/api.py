@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from qcompile.calibration.ranks import Ranks
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.formats import artifact
 from qcompile.formats.external.writing import check_destination, writer_for
 from qcompile.formats.opening import quantized_folder, read_quantized
@@ -120,7 +119,7 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     try:
         needs.check(request)
     except QCompileError as error:
-        warnings.warn(f"The real run would be refused. {error}", QCompileWarning, stacklevel=2)
+        warn(f"The real run would be refused. {error}")
     disk = needs.journal + (planned.report.bytes + job.request.assets.tensor_bytes) * bool(output)
     return Plan(**vars(planned.report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
 

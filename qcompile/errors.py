@@ -1,8 +1,12 @@
 """The one error and the one warning that qcompile shows to its users."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+_WRAPPERS = ("qcompile", "torch", "contextlib", "functools")
 
 
 class QCompileError(Exception):
@@ -15,6 +19,14 @@ class NotCapturedError(QCompileError):
 
 class QCompileWarning(UserWarning):
     """The result is right, but slower or less accurate than it could be."""
+
+
+def warn(message: str) -> None:
+    """Give a `QCompileWarning` at the caller's own line: the nearest one outside qcompile and its wrappers."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _WRAPPERS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, QCompileWarning, stacklevel=level)
 
 
 @contextmanager

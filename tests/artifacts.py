@@ -9,9 +9,9 @@ from models import VOCABULARY, language_model
 from torch import nn
 
 from qcompile.ir.encodings import IntEncoding, TableEncoding, Zero
-from qcompile.ir.nodes import args_of, constant_of, insert_constant, is_layer, remove_dead, rewrite, weight_of
+from qcompile.ir.nodes import args_of, insert_constant, is_layer, remove_dead, rewrite, weight_of
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant
+from qcompile.ir.program import Constant, constant_of
 from qcompile.report import Choice, Layer
 
 

@@ -16,8 +16,9 @@ import qcompile
 from qcompile import QCompileError, Scheme
 from qcompile.backend import report
 from qcompile.cli import main
-from qcompile.ir.nodes import constant_of, layer_name, weight_of
+from qcompile.ir.nodes import layer_name, weight_of
 from qcompile.ir.ops import qc
+from qcompile.ir.program import constant_of
 from qcompile.ir.rounding import Rounding
 
 CT, IDS, CALIBRATION = "compressed-tensors", tokens(), tokens(8, 32, seed=1)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.ir.nodes import shape_of
+from qcompile.ir.program import shape_of
 
 
 @dataclass(frozen=True, eq=False)

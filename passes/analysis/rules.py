@@ -15,26 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.ir.nodes import (
-    EMBEDDINGS,
-    EXPERTS,
-    FLOAT_PRODUCTS,
-    PRODUCTS,
-    RESHAPES,
-    args_of,
-    bias_of,
-    constant_of,
-    is_constant,
-    is_layer,
-    is_pointwise,
-    is_tensor,
-    shape_of,
-    tensor_inputs,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, Size
+from qcompile.ir.nodes import args_of, bias_of, is_layer, is_pointwise, tensor_inputs, weight_of
+from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, PRODUCTS, RESHAPES, aten, qc
+from qcompile.ir.program import Constant, Program, Size, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.analysis.labels import Channels, Role, Space
 
 

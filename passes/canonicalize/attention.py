@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qcompile.ir.nodes import RESHAPES, args_of, constant_of, insert, is_call, is_constant, is_tensor, shape_of, type_of
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Program, TensorType
+from qcompile.ir.nodes import args_of, insert, is_call
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.masks import HIDDEN, Mask, MaskKind, Pattern, classify
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number

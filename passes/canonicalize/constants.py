@@ -6,19 +6,9 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qcompile.ir.interpreter import Placement
-from qcompile.ir.nodes import (
-    args_of,
-    constant_of,
-    insert,
-    insert_constant,
-    is_constant,
-    is_random,
-    is_tensor,
-    shape_of,
-    type_of,
-)
+from qcompile.ir.nodes import args_of, insert, insert_constant, is_random
 from qcompile.ir.ops import aten
-from qcompile.ir.program import Constant
+from qcompile.ir.program import Constant, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL
 
 _SMALL = 1024  # elements: a result up to this size may be larger than what it is made from

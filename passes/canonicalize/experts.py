@@ -9,23 +9,18 @@ from torch.fx import Node, map_arg
 
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import (
-    RESHAPES,
     args_of,
     cast,
     chosen_of,
     insert,
     insert_constant,
     is_call,
-    is_constant,
     is_pointwise,
-    is_tensor,
     reachable,
-    shape_of,
     tensor_inputs,
-    type_of,
 )
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Size, TensorType
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import Constant, Size, TensorType, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.rewriting import einsum_terms
 from qcompile.passes.canonicalize.views import transposed

@@ -4,23 +4,9 @@ from dataclasses import replace
 
 from torch.fx import Node, map_arg
 
-from qcompile.ir.nodes import (
-    RESHAPES,
-    args_of,
-    constant_of,
-    insert,
-    insert_constant,
-    is_call,
-    is_constant,
-    is_layer,
-    is_pointwise,
-    is_tensor,
-    shape_of,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Program, TensorType
+from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, is_layer, is_pointwise, weight_of
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, einsum_terms, either_order
 from qcompile.passes.canonicalize.views import permuted, transposed
 

@@ -17,9 +17,9 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import PRODUCTS, RESHAPES, constant_of, is_constant, reachable, shape_of, type_of
-from qcompile.ir.ops import aten
-from qcompile.ir.program import Program, Size
+from qcompile.ir.nodes import reachable
+from qcompile.ir.ops import PRODUCTS, RESHAPES, aten
+from qcompile.ir.program import Program, Size, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.signature import Axis
 
 HIDDEN = -1e4

@@ -13,20 +13,9 @@ from torch.fx import Node
 
 from qcompile.ir import ops
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import (
-    args_of,
-    cast,
-    constant_of,
-    insert,
-    insert_constant,
-    is_call,
-    is_constant,
-    is_tensor,
-    shape_of,
-    type_of,
-)
+from qcompile.ir.nodes import args_of, cast, insert, insert_constant, is_call
 from qcompile.ir.ops import Activation, aten, qc
-from qcompile.ir.program import Constant
+from qcompile.ir.program import Constant, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order
 from qcompile.system.torch_private import schema_of
 

@@ -6,8 +6,9 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, constant_of, is_call, is_constant, is_random, remove_dead
+from qcompile.ir.nodes import args_of, is_call, is_random, remove_dead
 from qcompile.ir.ops import aten
+from qcompile.ir.program import constant_of, is_constant
 
 Rule = Callable[[Node], Node | None]
 """Returns an equivalent node, inserting any new nodes ahead of its argument, or `None` if it does not apply."""

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import RESHAPES, args_of, insert, is_call, is_tensor, remove_dead, shape_of, type_of
-from qcompile.ir.ops import aten
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import args_of, insert, is_call, remove_dead
+from qcompile.ir.ops import RESHAPES, aten
+from qcompile.ir.program import Program, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
 
 _TO = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)

@@ -9,8 +9,8 @@ from qcompile.backend.cache import Cached, fingerprint, install_cached
 from qcompile.backend.calibrate import calibrate
 from qcompile.backend.settings import Settings
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import layer_name, layers_of, weight_of
+from qcompile.ir.program import Program, constant_of
 from qcompile.passes.order import Example, Stage, passes_of, run_checked
 from qcompile.passes.recipe import Context, Rotation
 from qcompile.passes.totals import report_floats

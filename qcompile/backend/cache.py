@@ -15,8 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile.backend.watch import values_of
 from qcompile.ir.layers import QuantizedLayer, install
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, layer_name, layers_of, weight_of
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import layer_name, layers_of, weight_of
+from qcompile.ir.ops import EMBEDDINGS
+from qcompile.ir.program import Constant, Program, constant_of
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels

@@ -15,8 +15,7 @@ from qcompile.backend.watch import values_of
 from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.capture import Captured, CaptureError, capture_module
 from qcompile.frontend.effects import watching
-from qcompile.ir.nodes import is_constant
-from qcompile.ir.program import copy_graph
+from qcompile.ir.program import copy_graph, is_constant
 from qcompile.system.torch_private import exporting, set_grad_enabled
 
 

@@ -1,7 +1,6 @@
 """`Runner`, which Dynamo calls in a graph's place. It finds or compiles the program for each call's weights."""
 
 import operator
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from qcompile.backend.graph import DynamoGraph, Results
 from qcompile.backend.reports import CompiledGraph, remember
 from qcompile.backend.settings import Settings
 from qcompile.backend.watch import Watch
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.frontend.capture import CaptureError
 from qcompile.ir.weights import check_weights
 from qcompile.passes.order import Example, run_canonicalize
@@ -126,7 +125,7 @@ class Runner:
         except CaptureError as error:
             instance.is_eager, report = True, Report()
             report.skip(f"the graph that holds {names[graph.weights[0]]}", f"it runs in float: {error}")
-            warnings.warn(f"One graph runs in float, as it came: {error}", QCompileWarning, stacklevel=2)
+            warn(f"One graph runs in float, as it came: {error}")
             remember(weights, CompiledGraph(report, None, {}))
             return None
         graph.rename(captured, names)

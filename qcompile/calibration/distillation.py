@@ -1,7 +1,6 @@
 """The training loop for learned rotations and scales. It ends on the state that did best on held-out data."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +13,7 @@ from qcompile.calibration.journal import Journal, Result
 from qcompile.calibration.split import training_split
 from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import float_linears
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.ir.interpreter import run_with_gradients
 from qcompile.ir.nodes import map_operand
 from qcompile.ir.program import Constant, Program
@@ -91,7 +90,7 @@ class Distillation:
         first, least, why = kept.data
         if why:
             student.report.skip(f"the rest of learning the {what}", why)
-            warnings.warn(f"Learning the {what} ended early: {why}.", QCompileWarning, stacklevel=5)
+            warn(f"Learning the {what} ended early: {why}.")
         for index, parameter in enumerate(parameters):
             parameter.requires_grad_(False).copy_(kept.tensors(index)["value"])
         return first, least

@@ -9,8 +9,9 @@ from torch.fx import Node
 
 from qcompile.calibration.batch import Batch
 from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients
-from qcompile.ir.nodes import LINEARS, constant_of, is_constant, is_pointwise, remove_dead
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import is_pointwise, remove_dead
+from qcompile.ir.ops import LINEARS
+from qcompile.ir.program import Program, constant_of, is_constant
 
 _HEAD_ROWS = 256  # positions that the head takes at a time
 _POSITIONS = 8  # of logits at a time, so that they stay in the cache

@@ -18,8 +18,9 @@ from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.calibration.split import share_of
 from qcompile.calibration.statistics import second_moments
 from qcompile.ir.interpreter import CPU, Placement, call
-from qcompile.ir.nodes import FLOAT_PRODUCTS, PRODUCTS, constant_of, is_constant, is_layer, reachable, shape_of, type_of
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import is_layer, reachable
+from qcompile.ir.ops import FLOAT_PRODUCTS, PRODUCTS
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of, type_of
 
 
 class Walk:

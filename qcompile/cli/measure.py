@@ -19,7 +19,8 @@ from qcompile.cli.timing import Stopwatch
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.pretrained.loading import load_pretrained
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, is_constant
+from qcompile.ir.ops import EMBEDDINGS
+from qcompile.ir.program import constant_of, is_constant
 from qcompile.ir.split_model import programs_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.cpu import memory_bandwidth

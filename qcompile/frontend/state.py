@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from qcompile.frontend.attributes import Attributes, is_dense
 from qcompile.frontend.deferred import Deferred
-from qcompile.ir.nodes import constant_of, is_constant
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, constant_of, is_constant
 from qcompile.system.torch_private import registries_of, storage_id, version_of
 from qcompile.system.transformers_private import chooses_experts, set_experts_implementation
 

@@ -13,9 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from qcompile.ir.encodings import PackedWeight
-from qcompile.ir.nodes import constant_of, is_random
+from qcompile.ir.nodes import is_random
 from qcompile.ir.ops import PACKED_OPS
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, constant_of
 from qcompile.system import torch_private
 
 CPU = torch.device("cpu")

@@ -14,23 +14,19 @@ from torch.fx import Node
 
 from qcompile.ir import ops
 from qcompile.ir.nodes import (
-    EMBEDDINGS,
     args_of,
-    constant_of,
     insert,
     insert_constant,
     is_call,
-    is_constant,
     layer_name,
     order_of,
     remove_dead,
     rewrite_packed,
     set_operand,
-    type_of,
     weight_of,
 )
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import SCALING, Constant, Program
+from qcompile.ir.ops import EMBEDDINGS, aten, qc
+from qcompile.ir.program import SCALING, Constant, Program, constant_of, is_constant, type_of
 from qcompile.ir.rounding import Rounding
 
 DIVISORS = ".divisors"  # the suffix of the name of a `QuantizedLayer.divisors` in a graph

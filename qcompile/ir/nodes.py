@@ -9,39 +9,22 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, Size, TensorType
-from qcompile.system.torch_private import OpOverload, schema_of
-
-LINEARS = (aten.linear.default, qc.linear.default)
-EXPERTS = (qc.float_experts.default, qc.experts.default)
-PRODUCTS = LINEARS + EXPERTS
-FLOAT_PRODUCTS = (aten.linear.default, qc.float_experts.default)
-EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
-RESHAPES = (
-    aten.reshape.default,
-    aten.reshape_as.default,
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.flatten.using_ints,
-    aten.unflatten.int,
-    aten.unsqueeze.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
+from qcompile.ir.ops import EMBEDDINGS, LINEARS, PRODUCTS, aten, qc
+from qcompile.ir.program import (
+    Constant,
+    Program,
+    TensorType,
+    constant_of,
+    is_constant,
+    is_tensor,
+    shape_of,
+    type_of,
 )
+from qcompile.system.torch_private import OpOverload, schema_of
 
 
 def is_call(value: object, *targets: object) -> TypeGuard[Node]:
     return isinstance(value, Node) and value.target in targets
-
-
-def is_tensor(value: object) -> TypeGuard[Node]:
-    return isinstance(value, Node) and "type" in value.meta
-
-
-def is_constant(value: object) -> TypeGuard[Node]:
-    return isinstance(value, Node) and value.op == "get_attr"
 
 
 def is_pointwise(node: Node) -> bool:
@@ -58,18 +41,6 @@ def is_random(node: Node) -> bool:
     if getattr(node.target, "__name__", "").partition(".")[0].endswith("dropout"):
         return bool(args_of(node)[1] and args_of(node)[2])
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-
-
-def type_of(node: Node) -> TensorType:
-    return node.meta["type"]
-
-
-def shape_of(node: Node) -> tuple[Size, ...]:
-    return node.meta["type"].shape
-
-
-def constant_of(node: Node) -> Constant:
-    return node.meta["constant"]
 
 
 def args_of(node: Node) -> tuple[Any, ...]:

@@ -249,3 +249,22 @@ def attention(
 
 ROW_TRANSFORMS = (qc.norm.default, qc.hadamard.default, qc.permute_channels.default, qc.round_activations.default)
 """The ops that a kernel can apply to each row of its input."""
+
+
+LINEARS = (aten.linear.default, qc.linear.default)
+EXPERTS = (qc.float_experts.default, qc.experts.default)
+PRODUCTS = LINEARS + EXPERTS
+FLOAT_PRODUCTS = (aten.linear.default, qc.float_experts.default)
+EMBEDDINGS = (aten.embedding.default, qc.embedding.default)
+RESHAPES = (
+    aten.reshape.default,
+    aten.reshape_as.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.flatten.using_ints,
+    aten.unflatten.int,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)

@@ -1,6 +1,6 @@
 """A program: an FX graph of ATen and `qcompile::` ops, with typed nodes and constants that are computed on demand.
 
-What a node carries in `meta`:
+What a node carries in `meta`, which `type_of`, `shape_of` and `constant_of` read:
 
 | key | on | value |
 | --- | --- | --- |
@@ -20,10 +20,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
 from torch import Tensor, fx
+from torch.fx import Node
 
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.signature import Signature
@@ -146,6 +147,26 @@ class Program:
 
     def __str__(self) -> str:
         return "\n".join(map(_line, self.graph.nodes)) + "\n"
+
+
+def is_tensor(value: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and "type" in value.meta
+
+
+def is_constant(value: object) -> TypeGuard[Node]:
+    return isinstance(value, Node) and value.op == "get_attr"
+
+
+def type_of(node: Node) -> TensorType:
+    return node.meta["type"]
+
+
+def shape_of(node: Node) -> tuple[Size, ...]:
+    return node.meta["type"].shape
+
+
+def constant_of(node: Node) -> Constant:
+    return node.meta["constant"]
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:

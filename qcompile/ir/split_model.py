@@ -4,7 +4,6 @@ Each quantized layer rotates, scales and permutes its own input, so it is right 
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,10 +11,9 @@ from typing import Self
 
 import torch
 
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.ir.language import LanguageModel
-from qcompile.ir.nodes import constant_of, is_constant
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, constant_of, is_constant
 from qcompile.report import Report, some
 
 ROOT = ""  # the name of the part that is the whole model
@@ -117,5 +115,4 @@ def one_graph(stored: Program | SplitModel, format: str) -> Iterator[Program]:
         report.skip(some("tensor", lost), f"left out: {why}")
     yield replace(stored.parts[ROOT], report=report)
     if lost:
-        message = f"An export to {format!r} leaves out {some('tensor', lost)}: {why}."
-        warnings.warn(message, QCompileWarning, stacklevel=4)
+        warn(f"An export to {format!r} leaves out {some('tensor', lost)}: {why}.")

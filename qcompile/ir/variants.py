@@ -10,8 +10,9 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.language import TokenTypes
-from qcompile.ir.nodes import EMBEDDINGS, args_of, insert, is_pointwise, is_tensor, rewrite, shape_of, type_of
-from qcompile.ir.ops import aten, qc
+from qcompile.ir.nodes import args_of, insert, is_pointwise, rewrite
+from qcompile.ir.ops import EMBEDDINGS, aten, qc
+from qcompile.ir.program import is_tensor, shape_of, type_of
 
 Change = Callable[[fx.Graph], None]
 

@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of, weight_of
+from qcompile.ir.nodes import args_of, describe, weight_of
 from qcompile.ir.ops import PACKED_OPS, ROW_TRANSFORMS, aten, qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.system.torch_private import OpOverload, schema_of
 
 Problems = Iterator[str]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.nodes import constant_of, layers_of, weight_of
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import layers_of, weight_of
+from qcompile.ir.program import Constant, Program, constant_of
 
 
 def matrices_of(program: Program) -> set[Constant]:

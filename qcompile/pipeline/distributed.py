@@ -7,7 +7,6 @@ import functools
 import itertools
 import os
 import socket
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcompile.calibration.ranks import ALONE, Ranks
-from qcompile.errors import QCompileError, QCompileWarning, first_line
+from qcompile.errors import QCompileError, first_line, warn
 from qcompile.system import torch_private
 
 _JOIN_TIMEOUT = timedelta(minutes=2)  # for the other ranks to call `compile` at all
@@ -109,7 +108,7 @@ def join(key: str, device: torch.device, is_command: bool) -> Ranks:
             return SharedRanks(store, rank, size, device)
     if is_command:
         raise QCompileError(f"The ranks cannot share the work: {verdict}. Give each the same command and files.")
-    warnings.warn(f"This rank calibrates on its own: {verdict}.", QCompileWarning, stacklevel=5)
+    warn(f"This rank calibrates on its own: {verdict}.")
     return ALONE
 
 

@@ -16,9 +16,9 @@ from qcompile.calibration.data import BATCH_TOKENS, ROW_LENGTH, TEXT_ROWS
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact.constants import SHARD_BYTES
 from qcompile.ir.interpreter import CPU
-from qcompile.ir.nodes import args_of, shape_of, type_of
+from qcompile.ir.nodes import args_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program, Size
+from qcompile.ir.program import Program, Size, shape_of, type_of
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.pipeline import auto

@@ -5,7 +5,6 @@ module that can be captured and for each weight outside those.
 """
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from qcompile.calibration.data import make_batches, read_samples
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import training_split
-from qcompile.errors import QCompileWarning
+from qcompile.errors import warn
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
 from qcompile.frontend.attributes import settings_digest
@@ -202,7 +201,7 @@ def _self_contained(options: Options, report: Report, has_cache: bool) -> Option
     if Rotation.R3 in rotations or options.kv_bits < FLOAT_BITS:
         report.skip("kv_bits and R3", "the model keeps its own cache")
     if options.scheme and options.kv_bits < FLOAT_BITS:
-        warnings.warn("kv_bits has no effect on a model that keeps its own cache.", QCompileWarning, stacklevel=6)
+        warn("kv_bits has no effect on a model that keeps its own cache.")
         options = replace(options, scheme=replace(options.scheme, kv_bits=FLOAT_BITS))
     return options.without(Rotation.R3)
 

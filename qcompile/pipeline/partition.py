@@ -1,6 +1,5 @@
 """Get a request's programs from the frontend: one graph where that will do, and otherwise several units."""
 
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.frontend.capture import Captured, CaptureError, is_language_model
 from qcompile.frontend.example import capture
 from qcompile.frontend.own_code.copies import meta_copy
@@ -89,8 +88,7 @@ def _split(request: Request, error: CaptureError | None = None) -> Partition:
     with progress("Capturing the graph"):
         units = split_into_units(request.model, request.call, sample, request.constants, failed, report)
     if error and not request.layers_only:
-        message = f"The model runs its own code, which is slower than one graph: {error} The report has the rest."
-        warnings.warn(message, QCompileWarning, stacklevel=5)
+        warn(f"The model runs its own code, which is slower than one graph: {error} The report has the rest.")
     return Partition(units, report=report)
 
 

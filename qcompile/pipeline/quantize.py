@@ -1,11 +1,10 @@
 """Quantize one canonical program. `compile`, the backend and own-code models all come here with theirs."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 from qcompile.calibration.distillation import Distillation
-from qcompile.errors import QCompileWarning
+from qcompile.errors import warn
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program
 from qcompile.passes.order import (
@@ -58,8 +57,7 @@ def quantize(
     run_passes(program, recipe, passes_of(Stage.TUNING))
     count_totals(program)
     if program.signature.language_model and recipe.kv_bits < FLOAT_BITS and not program.find(qc.round_cache.default):
-        message = f"kv_bits={recipe.kv_bits} has no effect on this model. The report says why."
-        warnings.warn(message, QCompileWarning, stacklevel=3)
+        warn(f"kv_bits={recipe.kv_bits} has no effect on this model. The report says why.")
     return program
 
 

@@ -6,7 +6,6 @@ import inspect
 import os
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from logging import Logger
@@ -18,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.ranks import ALONE
-from qcompile.errors import QCompileWarning
+from qcompile.errors import warn
 from qcompile.frontend.state import is_streamed, tensors_of
 from qcompile.ir.weights import checksum_of
 from qcompile.pipeline import distributed
@@ -86,7 +85,7 @@ def _path(folder: Path, request: Request) -> Path:
 def _claim(folder: Path | None, request: Request, held: ExitStack) -> Path | None:
     if folder is None:
         why = f"{cache_folder()} cannot be written. Set QCOMPILE_CACHE to a folder that can"
-        warnings.warn(f"This run cannot be resumed if it is interrupted: {why}.", QCompileWarning, stacklevel=5)
+        warn(f"This run cannot be resumed if it is interrupted: {why}.")
     if folder is None or request.extra_passes:  # nothing tells whether a function has changed
         return None
     for old in folder.glob("*.journal"):

@@ -22,9 +22,9 @@ from qcompile.calibration.distillation import Distillation, precompute
 from qcompile.calibration.teacher import Teacher
 from qcompile.ir import ops
 from qcompile.ir.layers import unrounded
-from qcompile.ir.nodes import args_of, insert, is_call, shape_of, type_of
+from qcompile.ir.nodes import args_of, insert, is_call
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, shape_of, type_of
 from qcompile.ir.rounding import LEAST
 from qcompile.passes.analysis import Space
 from qcompile.passes.basis import along

@@ -1,10 +1,9 @@
 """`target=`: keep the options to what an export format can hold, by exporting a dry run before any calibration."""
 
-import warnings
 from dataclasses import replace
 
 from qcompile.algorithms.gptq import ActOrder
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.limits import Limits
@@ -30,10 +29,7 @@ def constrain(target: Writer, program: Program, assets: Assets, options: Options
     if any(map(is_tokenizer_file, assets.files)):
         target.vocabulary(assets)
     elif target.name == "gguf":
-        message = (
-            "The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it."
-        )
-        warnings.warn(message, QCompileWarning, stacklevel=5)
+        warn("The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it.")
     with progress(f"Fitting the recipe to {target.name}"):
         unscaled = replace(options, barred=options.barred | {SCALING})
         fixed = auto.starting_recipe(unscaled, Context(), calibrated=calibrated, has_cache=True)

@@ -1,7 +1,6 @@
 """Make a program runnable on one device: lower and fuse it, build its kernels, and repack its weights for them."""
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,11 +13,11 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands, RowSpec, each_expert
-from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
-from qcompile.ir.nodes import args_of, constant_of, insert, is_constant, remove_dead, replace_node
+from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
 from qcompile.ir.ops import aten
-from qcompile.ir.program import Constant, Program, copy_graph
+from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.ir.split_model import with_constants
 from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
@@ -156,15 +155,14 @@ def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[Ke
         kernels = _kernels(target, specs, machine.generator)
     except KernelBuildError as error:
         fallback = str(error)
-        warnings.warn(f"Running on plain torch, which is slow: {error}.", QCompileWarning, stacklevel=6)
+        warn(f"Running on plain torch, which is slow: {error}.")
         target = ReferenceTarget()
         kernels = target.build(specs)
     if any(kernel.name.endswith(FLOAT_PRODUCTS) for kernel in kernels.values()):
-        message = (
+        warn(
             "Some layers multiply their rounded inputs as floats, which is slow; the report names them. Use a "
             "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None."
         )
-        warnings.warn(message, QCompileWarning, stacklevel=6)
     return target, kernels, fallback
 
 
@@ -173,8 +171,7 @@ def _kernels(target: Target, specs: Sequence[KernelSpec], generator: Kernels) ->
     kernels = target.build([spec for spec in specs if isinstance(spec, RowSpec) or target.reads(spec.weight)])
     lacking = {spec: spec.weight.name for spec in specs if not isinstance(spec, RowSpec) and spec not in kernels}
     for name in sorted(set(lacking.values())):
-        message = f"There is no {generator.value} kernel for the encoding {name!r}, so its layers run on plain torch."
-        warnings.warn(message, QCompileWarning, stacklevel=7)
+        warn(f"There is no {generator.value} kernel for the encoding {name!r}, so its layers run on plain torch.")
     for spec, name in lacking.items():
         kernels[spec] = OracleKernel(spec, ReferenceTarget(), f"reference (no {generator.value} kernel for {name})")
     return kernels

@@ -1,6 +1,5 @@
 """An engine runs a model's graph: it checks a call's arguments, picks a variant of the graph, and shapes the result."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
-from qcompile.ir.nodes import type_of
+from qcompile.ir.program import type_of
 from qcompile.ir.signature import Signature
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.runtime.bind import Bound, Kernels
@@ -33,7 +32,7 @@ class Slowdowns(dict[str, str]):
 
     def warn(self, what: str, why: str) -> None:
         self[what] = why
-        warnings.warn(f"Running without {what}: {why}.", QCompileWarning, stacklevel=2)
+        warn(f"Running without {what}: {why}.")
 
 
 @dataclass(eq=False)

@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.errors import NotCapturedError, QCompileError, QCompileWarning
+from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
@@ -46,7 +45,7 @@ def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, want
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
     sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
     if total < wanted and not finished:
-        warnings.warn(f"Generation stopped at the model's context of {total} tokens.", QCompileWarning, stacklevel=5)
+        warn(f"Generation stopped at the model's context of {total} tokens.")
 
     sequences = sequences.to(decoder.device if options.input_ids is None else options.input_ids.device)
     if not options.return_dict_in_generate:

@@ -11,9 +11,9 @@ from torch import Tensor, fx, nn
 
 from qcompile.codegen.spec import LinearSpec
 from qcompile.ir import ops
-from qcompile.ir.nodes import is_constant, replace_node
+from qcompile.ir.nodes import replace_node
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import copy_graph
+from qcompile.ir.program import copy_graph, is_constant
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.kernel_call import KernelCall
 

@@ -12,20 +12,9 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec
-from qcompile.ir.nodes import (
-    RESHAPES,
-    args_of,
-    describe,
-    is_call,
-    is_pointwise,
-    is_tensor,
-    remove_dead,
-    rewrite,
-    shape_of,
-    tensor_inputs,
-)
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Size, copy_graph
+from qcompile.ir.nodes import args_of, describe, is_call, is_pointwise, remove_dead, rewrite, tensor_inputs
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import Size, copy_graph, is_tensor, shape_of
 from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.session import Step, cached_attention

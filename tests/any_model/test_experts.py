@@ -9,8 +9,9 @@ from torch import nn
 
 import qcompile
 from qcompile import Scheme
-from qcompile.ir.nodes import constant_of, weight_of
+from qcompile.ir.nodes import weight_of
 from qcompile.ir.ops import qc
+from qcompile.ir.program import constant_of
 from qcompile.runtime.cpu import NativeSession
 
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}

@@ -6,8 +6,8 @@ from torch import nn
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.walk import Walk, float_linears, input_moments, siblings
 from qcompile.frontend.capture import capture_module
-from qcompile.ir.nodes import constant_of, set_operand, weight_of
-from qcompile.ir.program import Constant
+from qcompile.ir.nodes import set_operand, weight_of
+from qcompile.ir.program import Constant, constant_of
 
 
 class Layouts(nn.Module):

@@ -26,8 +26,9 @@ from qcompile.formats.artifact import constants, is_artifact, load, save
 from qcompile.formats.assets import Assets
 from qcompile.frontend.capture import capture_module
 from qcompile.ir.interpreter import run
-from qcompile.ir.nodes import constant_of, insert, is_constant, is_tensor, map_operand, shape_of, type_of
+from qcompile.ir.nodes import insert, map_operand
 from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.report import Layer
 

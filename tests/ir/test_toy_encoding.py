@@ -16,8 +16,8 @@ from qcompile.formats.artifact import save
 from qcompile.formats.assets import Assets
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.layers import QuantizedLayer, install
-from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
-from qcompile.ir.program import Constant
+from qcompile.ir.nodes import layer_name, layers_of, weight_of
+from qcompile.ir.program import Constant, constant_of
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.report import Layer
 

@@ -8,8 +8,9 @@ from models import FAMILIES, relative_error, tokens
 from torch import nn
 
 from qcompile.ir.interpreter import run
-from qcompile.ir.nodes import args_of, shape_of
+from qcompile.ir.nodes import args_of
 from qcompile.ir.ops import qc
+from qcompile.ir.program import shape_of
 from qcompile.ir.verify import verify
 
 LEFTOVERS = {"matmul", "addmm", "einsum", "softmax", "rsqrt", "layer_norm", "scaled_dot_product_attention", "dropout"}

@@ -8,8 +8,9 @@ from qcompile.calibration.statistics import outlier_ratio
 from qcompile.calibration.walk import input_moments
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import run
-from qcompile.ir.nodes import args_of, constant_of, is_constant, layer_name, map_operand, weight_of
+from qcompile.ir.nodes import args_of, layer_name, map_operand, weight_of
 from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import constant_of, is_constant
 from qcompile.passes.order import FLOAT_PASSES, Example, run_checked, run_passes
 from qcompile.passes.recipe import Context, Recipe, Rotation
 from qcompile.passes.rotate_residual import rotate_residual

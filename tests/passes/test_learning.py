@@ -11,8 +11,9 @@ from qcompile.calibration.batch import Batch
 from qcompile.calibration.distillation import Distillation
 from qcompile.calibration.split import training_split
 from qcompile.ir.interpreter import product
-from qcompile.ir.nodes import constant_of, weight_of
+from qcompile.ir.nodes import weight_of
 from qcompile.ir.ops import qc
+from qcompile.ir.program import constant_of
 from qcompile.metrics import accuracy
 from qcompile.passes import learn_scales as scales
 from qcompile.pipeline import auto

@@ -11,8 +11,9 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.capture import capture_module
 from qcompile.ir.encodings import Zero
 from qcompile.ir.interpreter import run
-from qcompile.ir.nodes import constant_of, layer_name, weight_of
+from qcompile.ir.nodes import layer_name, weight_of
 from qcompile.ir.ops import qc
+from qcompile.ir.program import constant_of
 from qcompile.ir.verify import verify
 from qcompile.ir.weights import check_weights
 from qcompile.passes.canonicalize import canonicalize

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from qcompile.errors import QCompileError, QCompileWarning
+from qcompile.errors import QCompileError, warn
 from qcompile.formats import MODEL_TYPE
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.constants import (
@@ -85,8 +84,7 @@ def _without_users_files(assets: Assets, folder: Path) -> Assets:
     theirs = users_files(folder, [name for name in assets.files if name not in needed and not is_tokenizer_file(name)])
     paths = {name: folder / name for name in theirs}
     if lost := [name for name, x in paths.items() if not x.is_file() or x.read_bytes() != assets.files[name]]:
-        message = f"{folder} keeps its own version of {some('file', lost)}, and the model's is left out."
-        warnings.warn(message, QCompileWarning, stacklevel=5)
+        warn(f"{folder} keeps its own version of {some('file', lost)}, and the model's is left out.")
     return replace(assets, files={name: x for name, x in assets.files.items() if name not in theirs})
 
 

@@ -18,8 +18,8 @@ from torch.fx import Node
 from qcompile.formats.artifact.records import Malformed, is_number, shown
 from qcompile.formats.artifact.vocabulary import DTYPES, LAYOUTS, MEMORY_FORMATS, NON_FINITE, WORDS, lookup, name_in
 from qcompile.ir.interpreter import CPU
-from qcompile.ir.nodes import constant_of, is_constant, is_tensor
 from qcompile.ir.ops import aten
+from qcompile.ir.program import constant_of, is_constant, is_tensor
 from qcompile.system.torch_private import OpOverload, schema_of
 
 ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg)

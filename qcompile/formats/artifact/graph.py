@@ -15,9 +15,9 @@ from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.signature import SignatureRecord, count_tensors, decode_signature, encode_signature
 from qcompile.formats.artifact.types import Count, SizeNames, TypeRecord, decode_type
 from qcompile.formats.artifact.vocabulary import ARITHMETIC, DTYPES, lookup, name_in, name_of, op_named
-from qcompile.ir.nodes import args_of, constant_of, describe, is_constant, is_tensor, shape_of, type_of
+from qcompile.ir.nodes import args_of, describe
 from qcompile.ir.ops import PACKED_OPS, Activation, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.verify import verify
 from qcompile.system.torch_private import OpOverload
 

@@ -8,8 +8,8 @@ from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_gr
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.signature import LanguageModelRecord, decode_language_model, encode_language_model
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
-from qcompile.ir.nodes import constant_of, is_layer, weight_of
-from qcompile.ir.program import Constant
+from qcompile.ir.nodes import is_layer, weight_of
+from qcompile.ir.program import Constant, constant_of
 from qcompile.ir.split_model import ATTENTIONS, Origin, SplitModel, WeightUse
 
 

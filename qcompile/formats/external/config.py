@@ -4,12 +4,12 @@ Version 4, Ollama and llama.cpp's converter ignore `rope_parameters`, and silent
 setting is also stated under its older name.
 """
 
-import warnings
 from typing import Any
 
-from qcompile.errors import QCompileWarning
+from qcompile.errors import warn
 from qcompile.formats.assets import Assets, json_bytes
 
+_UNREADABLE = "Only transformers 5 can read this model's RoPE settings. Older readers of the export give wrong output."
 _THETA, _PARTIAL, _ORIGINAL = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"
 _NEOX = {"rotary_emb_base": _THETA, "rotary_pct": _PARTIAL}
 # By model type: further names that version 4 reads, each with the setting that it means.
@@ -36,13 +36,8 @@ def portable(config: dict[str, Any]) -> dict[str, Any]:
     result = _with_older_names(config)
     if _ropes(_reread(result)) == _ropes(_reread(config)):
         return result
-    _warn()
+    warn(_UNREADABLE)
     return config
-
-
-def _warn() -> None:
-    message = "Only transformers 5 can read this model's RoPE settings. Older readers of the export give wrong output."
-    warnings.warn(message, QCompileWarning, stacklevel=7)
 
 
 def _with_older_names(config: dict[str, Any]) -> dict[str, Any]:
@@ -60,7 +55,7 @@ def _with_older_names(config: dict[str, Any]) -> dict[str, Any]:
         sliding = rope["sliding_attention"]
         result |= {sliding_name: sliding[_THETA], full_name: full[_THETA], "rope_scaling": _scaling(full)}
         if result[sliding_name] != sliding[_THETA] or _scaling(sliding) != (_scaling(full) if scales_both else None):
-            _warn()
+            warn(_UNREADABLE)
     result |= {old: result[new] for old, new in _OLDER_NAMES.get(kind, {}).items() if new in result}
     if layers := config.get(name := _LAYER_LISTS.get(kind, "")):
         result[name] = [_OLDER_LAYERS.get(layer, layer) for layer in layers]

@@ -23,8 +23,8 @@ from qcompile.formats.pretrained.source_files import folder_files
 from qcompile.formats.pretrained.tensors import FLOATS, Tensors
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.nodes import constant_of, layer_name, layers_of, weight_of
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import layer_name, layers_of, weight_of
+from qcompile.ir.program import Constant, Program, constant_of
 from qcompile.passes.order import run_passes
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels

@@ -17,22 +17,9 @@ from qcompile.formats.external.skeleton import Skeleton, attach
 from qcompile.formats.pretrained.carried import ROTATED, is_within_a_layer
 from qcompile.ir.interpreter import run
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.nodes import (
-    EXPERTS,
-    LINEARS,
-    args_of,
-    constant_of,
-    describe,
-    is_constant,
-    is_layer,
-    layer_name,
-    layers_of,
-    replace_node,
-    shape_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten, hadamard_blocks, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, layers_of, replace_node, weight_of
+from qcompile.ir.ops import EXPERTS, LINEARS, aten, hadamard_blocks, qc
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import linears_behind
 from qcompile.report import Skip, some
 

@@ -19,21 +19,9 @@ from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
 from qcompile.frontend.state import set_tensor
 from qcompile.ir.layers import QuantizedLayer, install
-from qcompile.ir.nodes import (
-    EMBEDDINGS,
-    args_of,
-    constant_of,
-    is_constant,
-    is_layer,
-    layer_name,
-    layers_of,
-    shape_of,
-    tensor_inputs,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import args_of, is_layer, layer_name, layers_of, tensor_inputs, weight_of
+from qcompile.ir.ops import EMBEDDINGS, aten, qc
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of, type_of
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.system.transformers_private import renamings_of

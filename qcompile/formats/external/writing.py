@@ -3,7 +3,6 @@
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from qcompile.errors import QCompileError, QCompileWarning, suggest
+from qcompile.errors import QCompileError, suggest, warn
 from qcompile.formats.assets import Assets, json_bytes
 from qcompile.formats.external import WRITERS, config, import_class
 from qcompile.formats.external.checkpoint import Checkpoint
@@ -23,9 +22,9 @@ from qcompile.formats.external.recover import NoPlaceError, Template
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.pretrained import tokenizer_files
 from qcompile.formats.pretrained.tensors import write_tensors
-from qcompile.ir.nodes import args_of, shape_of
+from qcompile.ir.nodes import args_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, shape_of
 from qcompile.report import Skip
 from qcompile.system.progress import progress, track
 
@@ -106,11 +105,10 @@ class Writer:
 
     def warn(self, checkpoint: Checkpoint, skeleton: Skeleton) -> None:
         """Warn of what an export will lack, and of the tools that will not load it."""
-        messages = [f"An export to {self.name!r} leaves out {x.what}: {x.why}." for x in checkpoint.left_out]
+        for skip in checkpoint.left_out:
+            warn(f"An export to {self.name!r} leaves out {skip.what}: {skip.why}.")
         if self.limits and (reasons := dict.fromkeys(self.unserved(checkpoint, skeleton))):
-            messages.append(f"This model in {self.name!r} is for {self.limits.readers}. {'. '.join(reasons)}.")
-        for message in messages:
-            warnings.warn(message, QCompileWarning, stacklevel=4)
+            warn(f"This model in {self.name!r} is for {self.limits.readers}. {'. '.join(reasons)}.")
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -151,8 +149,7 @@ class Writer:
             left_out = self.write(checkpoint, template.skeleton, assets, vocabulary, staged)
         self.warn(checkpoint.with_skips(*left_out), template.skeleton)
         for hazard in hazards:
-            message = f"{destination} is right only for a reader that applies {hazard!r}. {HAZARDS[hazard]}."
-            warnings.warn(message, QCompileWarning, stacklevel=3)
+            warn(f"{destination} is right only for a reader that applies {hazard!r}. {HAZARDS[hazard]}.")
 
     def write(
         self, checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Any, path: Path

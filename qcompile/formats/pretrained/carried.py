@@ -18,8 +18,7 @@ from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.tensors import Tensors
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import constant_for, memory_of, tensors_of
-from qcompile.ir.nodes import is_constant
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.program import Constant, Program, is_constant
 from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.report import Skip, some
 from qcompile.system.torch_private import registries_of, unsaved_buffers

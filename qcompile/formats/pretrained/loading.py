@@ -1,7 +1,6 @@
 """Load float models and tokenizers from a hub id or a folder, without running any code that comes with them."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from qcompile.calibration.samples import text_tokenizer
-from qcompile.errors import QCompileError, QCompileWarning, first_line, with_hub_hint
+from qcompile.errors import QCompileError, first_line, warn, with_hub_hint
 from qcompile.formats import MODEL_TYPE, artifact
 from qcompile.formats.assets import PROCESSOR_FILES, TOKENIZER, TOKENIZER_CONFIG, Assets, is_tokenizer_file, read_json
 from qcompile.formats.pretrained.carried import with_unloaded
@@ -67,8 +66,7 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
         model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
     except Exception as error:  # noqa: BLE001  (transformers' own loader then says if the checkpoint is at fault)
         model, cause = load_pretrained(source), first_line(error)
-        message = f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory."
-        warnings.warn(message, QCompileWarning, stacklevel=2)
+        warn(f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory.")
         return model
     _check_keys(source, loading)
     return model
@@ -108,7 +106,7 @@ def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
     if extra := sorted(loading["unexpected_keys"]):
         listed = ", ".join(extra[:_LISTED])
         message = f"The checkpoint {source!r} has {len(extra)} tensors that its model does not use, such as {listed}."
-        warnings.warn(f"{message} The report says what becomes of them.", QCompileWarning, stacklevel=3)
+        warn(f"{message} The report says what becomes of them.")
 
 
 def refuse_quantized(config: Any, source: str) -> None:

@@ -18,8 +18,9 @@ from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, record_
 from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type, use_constants
 from qcompile.ir.language import TOKEN_INPUTS
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, layers_of, shape_of, weight_of
-from qcompile.ir.program import Constant
+from qcompile.ir.nodes import layers_of, weight_of
+from qcompile.ir.ops import EMBEDDINGS
+from qcompile.ir.program import Constant, constant_of, shape_of
 from qcompile.ir.signature import flatten
 from qcompile.ir.split_model import names_of
 from qcompile.ir.weights import matrices_of

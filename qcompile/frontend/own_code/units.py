@@ -11,9 +11,9 @@ from torch.fx import Node
 from qcompile.frontend.own_code.usage import FirstUse
 from qcompile.ir.interpreter import run
 from qcompile.ir.layers import QuantizedLayer, install
-from qcompile.ir.nodes import EMBEDDINGS, constant_of, insert, insert_constant, layers_of, type_of, weight_of
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, TensorType
+from qcompile.ir.nodes import insert, insert_constant, layers_of, weight_of
+from qcompile.ir.ops import EMBEDDINGS, aten, qc
+from qcompile.ir.program import Constant, Program, TensorType, constant_of, type_of
 from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure, flatten
 from qcompile.ir.split_model import WeightUse
 from qcompile.passes.order import Example

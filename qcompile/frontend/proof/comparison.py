@@ -15,8 +15,7 @@ from qcompile.frontend.capture import CaptureError, on_example
 from qcompile.frontend.proof.surrogates import surrogate_weights
 from qcompile.frontend.state import attribute_tensors, device_of, evaluating, tensors_of
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
-from qcompile.ir.nodes import constant_of, is_constant
-from qcompile.ir.program import Constant, Program, copy_graph
+from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.order import tolerance_for
 from qcompile.system.torch_private import without_dynamo

@@ -25,8 +25,7 @@ from qcompile.frontend.proof.conventions import (
 )
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, TokenTypes
-from qcompile.ir.nodes import shape_of
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, shape_of
 from qcompile.ir.signature import flatten
 
 _NEW_TOKENS = 3

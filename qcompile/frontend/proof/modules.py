@@ -26,8 +26,8 @@ from qcompile.frontend.proof.conventions import (
 )
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions, TokenTypes
-from qcompile.ir.nodes import is_pointwise, is_tensor, type_of
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import is_pointwise
+from qcompile.ir.program import Program, is_tensor, type_of
 from qcompile.ir.signature import Input, Kind, flatten
 
 _INTEGERS = (torch.int64, torch.uint8, torch.bool)

@@ -11,9 +11,8 @@ from torch.fx import Node
 
 from qcompile.frontend.proof.comparison import Comparison, disagreement
 from qcompile.ir.interpreter import CPU
-from qcompile.ir.nodes import shape_of
 from qcompile.ir.ops import aten
-from qcompile.ir.program import Program
+from qcompile.ir.program import Program, shape_of
 from qcompile.ir.signature import Axis
 
 Sizes = dict[sympy.Symbol, int]

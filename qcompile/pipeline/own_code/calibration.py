@@ -18,8 +18,8 @@ from qcompile.frontend.own_code.proxy import WeightOps
 from qcompile.frontend.own_code.units import Unit, WeightUses, weight_uses_of
 from qcompile.frontend.own_code.usage import copied, copy_with_proxies
 from qcompile.ir.interpreter import Placement, run
-from qcompile.ir.nodes import constant_of, weight_of
-from qcompile.ir.program import Constant, Program
+from qcompile.ir.nodes import weight_of
+from qcompile.ir.program import Constant, Program, constant_of
 from qcompile.ir.split_model import names_of
 from qcompile.pipeline.own_code.lockstep import can_pause, in_lockstep, pause
 

@@ -10,8 +10,9 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from qcompile.errors import QCompileError, first_line
-from qcompile.ir.nodes import describe, shape_of
+from qcompile.ir.nodes import describe
 from qcompile.ir.ops import qc
+from qcompile.ir.program import shape_of
 from qcompile.ir.signature import Axis
 from qcompile.runtime.bind import Bound, require
 from qcompile.system.torch_private import FakeTensorMode, OpOverload, assume, schema_of

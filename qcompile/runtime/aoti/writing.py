@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.errors import QCompileError, QCompileWarning, first_line
+from qcompile.errors import QCompileError, QCompileWarning, first_line, warn
 from qcompile.formats.artifact import check_destination, is_artifact, records
 from qcompile.formats.artifact.folder import replacing
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
@@ -20,7 +20,7 @@ from qcompile.formats.artifact.signature import encode_signature
 from qcompile.formats.artifact.types import SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, name_in
 from qcompile.formats.assets import Assets
-from qcompile.ir.nodes import type_of
+from qcompile.ir.program import type_of
 from qcompile.report import Report, some
 from qcompile.runtime.aoti import graphs
 from qcompile.runtime.aoti.build import IMAGE_FILE, Builder
@@ -111,7 +111,7 @@ def _native_step(bound: Bound, report: Report) -> NativePlan | None:
         plan = plan_step(derive_step(bound))
     except (NoStepError, KernelBuildError) as error:
         report.skip("the KV cache", why := f"{error}, so generate runs the whole sequence for each token")
-        warnings.warn(f"Exporting without the KV cache: {why}.", QCompileWarning, stacklevel=4)
+        warn(f"Exporting without the KV cache: {why}.")
         return None
     if limits.context is None:
         report.skip(f"positions from {_POSITIONS} on", "the model states no context, and a package needs one")

@@ -14,8 +14,9 @@ from torch.fx import Node
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
 from qcompile.ir.encodings.bits import packed_bytes
-from qcompile.ir.nodes import RESHAPES, args_of, describe, is_tensor, shape_of, type_of
-from qcompile.ir.ops import Activation, aten, qc
+from qcompile.ir.nodes import args_of, describe
+from qcompile.ir.ops import RESHAPES, Activation, aten, qc
+from qcompile.ir.program import is_tensor, shape_of, type_of
 from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage
 from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Code, Heads, Instruction, NativePlan, Operand
 from qcompile.runtime.cpu.kernel import CppKernel

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -23,7 +22,7 @@ from qcompile.codegen.spec import (
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, plan
-from qcompile.errors import QCompileWarning
+from qcompile.errors import warn
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
 from qcompile.runtime.gpu.routing import sort_by_expert
@@ -96,8 +95,7 @@ class TritonKernel:
             self._trusted.add(regime)
         except KernelBuildError as error:
             self._fallback = OracleKernel(self._spec, self._target, "reference (the triton kernel failed)")
-            message = f"A layer runs on plain torch, which is slow: {error}. Please report this, with: {self._spec}"
-            warnings.warn(message, QCompileWarning, stacklevel=3)
+            warn(f"A layer runs on plain torch, which is slow: {error}. Please report this, with: {self._spec}")
 
     @torch.no_grad()
     def _check(self, regime: Regime, operands: Operands) -> None:

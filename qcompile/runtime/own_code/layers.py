@@ -12,18 +12,9 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.own_code.proxy import WeightOps
 from qcompile.ir.interpreter import Placement, run
-from qcompile.ir.nodes import (
-    EMBEDDINGS,
-    EXPERTS,
-    args_of,
-    constant_of,
-    expert_count,
-    replace_node,
-    shape_of,
-    type_of,
-    weight_of,
-)
-from qcompile.ir.ops import qc
+from qcompile.ir.nodes import args_of, expert_count, replace_node, weight_of
+from qcompile.ir.ops import EMBEDDINGS, EXPERTS, qc
+from qcompile.ir.program import constant_of, shape_of, type_of
 from qcompile.ir.split_model import WeightUse
 from qcompile.runtime.bind import Bound
 from qcompile.runtime.engine import Slowdowns
