@@ -16,7 +16,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from qcompile.codegen.spec import LinearSpec, Operands
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import LinearSpec
 from qcompile.ir.encodings import IntEncoding, PackedWeight
 from qcompile.runtime.cpu import CppTarget, memory_bandwidth
 

@@ -27,7 +27,8 @@ import transformers
 from torch import Tensor
 
 import qcompile
-from qcompile.codegen.spec import LinearSpec, Operands, RowTransform
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import Plan, Stage, plan

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from qcompile.codegen.oracle import Operands, oracle
 from qcompile.codegen.spec import (
     EmbeddingSpec,
     FloatFormat,
@@ -19,11 +20,9 @@ from qcompile.codegen.spec import (
     KernelSpec,
     LinearSpec,
     Norm,
-    Operands,
     RowSpec,
     RowTransform,
     Weight,
-    oracle,
 )
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.layers import unrounded

@@ -30,12 +30,12 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def located_at(place: str) -> Iterator[None]:
-    """Start the message of any `QCompileError` raised in the block with `place`."""
+def located_at(place: str, kind: type[Exception] = QCompileError) -> Iterator[None]:
+    """Start the message of any error of this `kind` that the block raises with `place`."""
     try:
         yield
-    except QCompileError as error:
-        raise QCompileError(f"{place}: {error}") from error
+    except kind as error:
+        raise kind(f"{place}: {error}") from error
 
 
 def first_line(error: BaseException) -> str:

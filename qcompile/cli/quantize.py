@@ -34,7 +34,7 @@ def quantize(
     from qcompile.cli.subject import compile_arguments
     from qcompile.formats.artifact import check_destination
     from qcompile.formats.pretrained.loading import open_pretrained
-    from qcompile.frontend.capture import is_language_model
+    from qcompile.frontend.calls import is_language_model
 
     if output:
         check_destination(output)

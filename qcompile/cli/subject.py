@@ -81,7 +81,7 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
 
 
 def _limits(model: Any, name: str) -> LanguageModel:
-    from qcompile.frontend.capture import is_language_model, limits_of
+    from qcompile.frontend.calls import is_language_model, limits_of
 
     if not is_language_model(model):
         raise _not_a_language_model(name)

@@ -1,12 +1,11 @@
 """Capture a model as a program, with `torch.export`."""
 
-import inspect
 import io
 import linecache
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,17 @@ from torch.export.graph_signature import OutputKind
 
 from qcompile.errors import QCompileError, first_line
 from qcompile.frontend.attributes import LIBRARIES, package_of, public_names
+from qcompile.frontend.calls import (
+    call_by_name,
+    call_on_tokens,
+    example_tokens,
+    forward_parameters,
+    limits_of,
+    named_arguments,
+    on_example,
+    positional_names,
+    without_cache,
+)
 from qcompile.frontend.effects import effect_of
 from qcompile.frontend.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
 from qcompile.frontend.nested import clear_padding
@@ -33,12 +43,12 @@ from qcompile.frontend.state import (
     traceable,
     use_constants,
 )
-from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
+from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
 from qcompile.system import torch_private
-from qcompile.system.torch_private import HigherOrderOperator, OpOverload, assume, schema_of, tree_leaves
+from qcompile.system.torch_private import HigherOrderOperator, OpOverload, assume, schema_of
 
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
 
@@ -80,15 +90,6 @@ class _Flat(nn.Module):
         return self.call(tensors)[1]
 
 
-def is_language_model(model: nn.Module) -> bool:
-    """Whether `model` has the calling convention of transformers' causal models."""
-    config = getattr(model, "config", None)
-    generates = hasattr(model, "can_generate") and model.can_generate()  # type: ignore[operator]
-    if not generates or model.main_input_name != "input_ids" or getattr(config, "is_encoder_decoder", False):
-        return False
-    return hasattr(model.get_input_embeddings(), "weight")  # type: ignore[operator]  # and no table for each codebook
-
-
 def capture_empty_language_model(model: Any) -> Program:
     """Capture `(input_ids, attention_mask, position_ids) -> logits`, with no cache: the runtime derives its own.
 
@@ -98,22 +99,10 @@ def capture_empty_language_model(model: Any) -> Program:
     program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
         raise CaptureError("torch.export fixes this model's length at the example's.", [model])
-    own = _positional(model, 0)
+    own = positional_names(model, 0)
     positional = tuple(own) if len(own) > 1 and own[0] == TOKEN_INPUTS[0] else TOKEN_INPUTS
     program.signature = replace(program.signature, positional=positional, language_model=limits_of(model))
     return program
-
-
-def limits_of(model: Any) -> LanguageModel:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return LanguageModel(model.get_input_embeddings().weight.shape[0], context if (context or 0) > 0 else None)
-
-
-def example_tokens(model: Any) -> list[Tensor]:
-    limits = limits_of(model)
-    length = min(13, limits.context or 13)
-    ids = torch.randint(limits.vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(model.device)
-    return [ids, torch.ones_like(ids), torch.arange(length, device=model.device).repeat(2, 1)]
 
 
 def language_example(model: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -122,10 +111,6 @@ def language_example(model: Any) -> tuple[list[Tensor], list[Tensor]]:
     named = dict(zip(TOKEN_INPUTS, _copies(inputs), strict=True))
     with torch.no_grad(), evaluating(model), on_example(named):
         return inputs, [_logits(model, named)]
-
-
-def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(model.forward).parameters
 
 
 def _defaulted(model: nn.Module) -> tuple[str, ...]:
@@ -139,42 +124,6 @@ def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
         assume(tensor.shape[0] == tokens["input_ids"].shape[0])
         assume(tensor.shape[1] == tokens["input_ids"].shape[1])
     return call_on_tokens(model, tokens, use_cache=False).logits
-
-
-def call_on_tokens(model: nn.Module, tokens: Mapping[str, Tensor], **settings: Any) -> Any:
-    """Call a language model. A mask or positions that `forward` does not name are dropped only if it refuses them."""
-    try:
-        return model(**tokens, **settings, return_dict=True)
-    except TypeError:
-        if not (unnamed := [name for name in tokens if name not in (TOKEN_INPUTS[0], *forward_parameters(model))]):
-            raise
-    return call_on_tokens(model, {name: x for name, x in tokens.items() if name != unnamed[-1]}, **settings)
-
-
-@contextmanager
-def on_example(named: Mapping[str, object]) -> Iterator[None]:
-    """Turn an error that the model raises into a `QCompileError` that describes the example."""
-    try:
-        yield
-    except QCompileError:
-        raise
-    except Exception as error:
-        tensors = ((name, x) for name, value in named.items() for x in tree_leaves(value) if isinstance(x, Tensor))
-        shapes = ", ".join(f"{name}: {list(x.shape)} {x.dtype}" for name, x in tensors)
-        raise QCompileError(
-            f"The model itself fails on the example ({shapes}): {error}. Pass inputs that it accepts."
-        ) from error
-
-
-def named_arguments(model: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
-    return dict(zip(_positional(model, len(args)), args, strict=False)) | dict(kwargs)
-
-
-def _positional(model: nn.Module, count: int) -> list[str]:
-    """The names of `forward`'s positional parameters, extended with `args[i]` to at least `count`."""
-    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    names = [name for name, parameter in forward_parameters(model).items() if parameter.kind in kinds]
-    return names + [f"args[{index}]" for index in range(count - len(names))]
 
 
 def capture_module(
@@ -191,18 +140,7 @@ def capture_module(
     """
     invoke = partial(call_by_name, model, len(args), **without_cache(model))
     named = named_arguments(model, args, kwargs)
-    return _capture(model, _positional(model, len(args)), named, invoke, dynamic_shapes, enlarge=enlarge)
-
-
-def without_cache(model: nn.Module) -> dict[str, bool]:
-    return {"use_cache": False} if "use_cache" in forward_parameters(model) and hasattr(model, "config") else {}
-
-
-def call_by_name(model: nn.Module, count: int, named: Mapping[str, Any], /, **settings: Any) -> object:
-    """Call the model with `named`, passing the first `count` arguments by position."""
-    by_position = _positional(model, count)[:count]
-    keywords = {name: value for name, value in named.items() if name not in by_position}
-    return model(*(named.get(name) for name in by_position), **settings | keywords)
+    return _capture(model, positional_names(model, len(args)), named, invoke, dynamic_shapes, enlarge=enlarge)
 
 
 def _capture(

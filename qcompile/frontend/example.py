@@ -10,14 +10,8 @@ from torch import Tensor, nn
 
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.frontend.capture import (
-    Captured,
-    CaptureError,
-    forward_parameters,
-    is_language_model,
-    named_arguments,
-    on_example,
-)
+from qcompile.frontend.calls import forward_parameters, is_language_model, named_arguments, on_example
+from qcompile.frontend.capture import Captured, CaptureError
 from qcompile.frontend.proof.language import proved_language_model
 from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type

@@ -10,16 +10,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.ops import EMBEDDINGS, LINEARS, PRODUCTS, aten, qc
-from qcompile.ir.program import (
-    Constant,
-    Program,
-    TensorType,
-    constant_of,
-    is_constant,
-    is_tensor,
-    shape_of,
-    type_of,
-)
+from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.system.torch_private import OpOverload, schema_of
 
 

@@ -17,7 +17,8 @@ from qcompile.errors import warn
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
 from qcompile.frontend.attributes import settings_digest
-from qcompile.frontend.capture import is_language_model, language_example, limits_of
+from qcompile.frontend.calls import is_language_model, limits_of
+from qcompile.frontend.capture import language_example
 from qcompile.frontend.own_code.copies import meta_copy, origin_of, placement_for
 from qcompile.frontend.own_code.splitting import fallback_units
 from qcompile.frontend.own_code.units import Unit, example_of, weight_uses_of

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from qcompile.errors import QCompileError, warn
-from qcompile.frontend.capture import Captured, CaptureError, is_language_model
+from qcompile.frontend.calls import is_language_model
+from qcompile.frontend.capture import Captured, CaptureError
 from qcompile.frontend.example import capture
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.frontend.own_code.splitting import split_into_units, units_outside_graph

@@ -16,7 +16,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.writing import Writer
 from qcompile.formats.pretrained.loading import assets_of, open_pretrained, refuse_quantized, tokenizer_of
-from qcompile.frontend.capture import is_language_model
+from qcompile.frontend.calls import is_language_model
 from qcompile.frontend.example import Call, example_for
 from qcompile.frontend.state import constants_of
 from qcompile.ir.program import Constant

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qcompile.calibration.data import ROW_LENGTH, TEXT_ROWS
 from qcompile.calibration.journal import Journal, Result
 from qcompile.calibration.samples import Sample
-from qcompile.frontend.capture import named_arguments
+from qcompile.frontend.calls import named_arguments
 from qcompile.frontend.example import lacks_decoder_input
 from qcompile.ir.language import LanguageModel
 from qcompile.passes.recipe import Context, Recipe

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, Operands, RowSpec, each_expert
+from qcompile.codegen.oracle import Operands, each_expert
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
 from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node

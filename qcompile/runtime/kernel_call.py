@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, Operands, output_type
+from qcompile.codegen.oracle import Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec
 from qcompile.errors import QCompileError
 from qcompile.runtime.target import Kernel
 from qcompile.system.torch_private import buffers_of

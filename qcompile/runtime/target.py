@@ -9,18 +9,8 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from qcompile.codegen.spec import (
-    FloatFormat,
-    Format,
-    KernelSpec,
-    LinearSpec,
-    Operands,
-    RowSpec,
-    Weight,
-    experts_oracle,
-    is_readable,
-    oracle,
-)
+from qcompile.codegen.oracle import Operands, experts_oracle, oracle
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, is_readable
 from qcompile.ir.encodings import Encoding, PackedWeight
 
 FLOAT_PRODUCTS = "(float products)"

@@ -8,7 +8,8 @@ import torch
 from gpu.cases import DEVICE, random_weight
 from weights import same_weight
 
-from qcompile.codegen.spec import FloatFormat, LinearSpec, Operands, RowTransform
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import FloatFormat, LinearSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import Platform

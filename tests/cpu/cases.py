@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from qcompile.codegen.cpu.source import rounds_activations
-from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, Operands, RowSpec
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec
 from qcompile.ir import ops
 from qcompile.ir.encodings import TableEncoding, Zero
 

@@ -7,7 +7,8 @@ from models import language_model, tokens
 from torch import nn
 
 import qcompile
-from qcompile.codegen.spec import LinearSpec, Norm, Operands, RowTransform
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import LinearSpec, Norm, RowTransform
 from qcompile.ir import ops
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation

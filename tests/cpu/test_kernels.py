@@ -7,7 +7,8 @@ import torch
 from cpu.cases import check, random_operands, random_weight
 from weights import same_weight, with_table
 
-from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, Operands, RowSpec, RowTransform
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
 from qcompile.ir.ops import Activation
 

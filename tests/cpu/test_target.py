@@ -17,7 +17,8 @@ import qcompile
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import NATIVE, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
-from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Operands
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import EmbeddingSpec, LinearSpec
 from qcompile.errors import QCompileError
 from qcompile.ir.encodings import IntEncoding
 from qcompile.runtime.code_cache import cache_folder

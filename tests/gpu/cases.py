@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, Operands, RowSpec
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec
 from qcompile.ir.encodings import TableEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 

@@ -7,7 +7,8 @@ import torch
 from gpu.cases import BFLOAT16, DEVICE, Layer, random_weight
 from weights import same_weight, with_table
 
-from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, Operands, RowSpec, RowTransform
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan

@@ -11,7 +11,8 @@ import torch
 from gpu.cases import DEVICE, Layer, random_weight
 from models import relative_error
 
-from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, Operands, RowSpec, RowTransform, oracle
+from qcompile.codegen.oracle import Operands, oracle
+from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
 from qcompile.errors import QCompileWarning
 from qcompile.ir.encodings import IntEncoding, Zero

@@ -5,11 +5,12 @@ The text itself goes through Python's `json`, which unlike msgspec's can hold a 
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import msgspec
+
+from qcompile.errors import located_at
 
 T = TypeVar("T")
 
@@ -24,13 +25,7 @@ class Malformed(ValueError):
     """A file's content breaks the format. Each enclosing `within` adds its place to the message."""
 
 
-@contextmanager
-def within(place: str) -> Iterator[None]:
-    """Put `place` before the message of any `Malformed` that the block raises."""
-    try:
-        yield
-    except Malformed as error:
-        raise Malformed(f"{place}: {error}") from None
+within = partial(located_at, kind=Malformed)
 
 
 def shown(value: object) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes
-from qcompile.frontend.capture import CaptureError, example_tokens, on_example
+from qcompile.frontend.calls import example_tokens, on_example
+from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import copy_with, eager_mode
 from qcompile.frontend.own_code.outside_values import outside_value

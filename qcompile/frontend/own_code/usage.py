@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from qcompile.frontend.capture import named_arguments, on_example
+from qcompile.frontend.calls import named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import eager_mode, filled_copy
 from qcompile.frontend.own_code.proxy import ProxyWeight, WeightOps

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from qcompile.frontend.capture import CaptureError, on_example
+from qcompile.frontend.calls import on_example
+from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.proof.surrogates import surrogate_weights
 from qcompile.frontend.state import attribute_tensors, device_of, evaluating, tensors_of
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws

@@ -9,13 +9,8 @@ import torch
 from torch import Tensor
 
 from qcompile.frontend.attributes import package_of
-from qcompile.frontend.capture import (
-    Captured,
-    call_on_tokens,
-    capture_empty_language_model,
-    example_tokens,
-    forward_parameters,
-)
+from qcompile.frontend.calls import call_on_tokens, example_tokens, forward_parameters
+from qcompile.frontend.capture import Captured, capture_empty_language_model
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,

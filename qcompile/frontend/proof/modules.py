@@ -9,14 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.frontend.capture import (
-    Captured,
-    CaptureError,
-    call_by_name,
-    capture_module,
-    forward_parameters,
-    without_cache,
-)
+from qcompile.frontend.calls import call_by_name, forward_parameters, without_cache
+from qcompile.frontend.capture import Captured, CaptureError, capture_module
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,

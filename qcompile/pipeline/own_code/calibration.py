@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from qcompile.calibration.batch import Batch
 from qcompile.errors import QCompileError
-from qcompile.frontend.capture import named_arguments, on_example
+from qcompile.frontend.calls import named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import copy_with, eager_mode
 from qcompile.frontend.own_code.proxy import WeightOps

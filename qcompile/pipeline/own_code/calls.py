@@ -8,7 +8,7 @@ from torch import nn
 
 from qcompile.calibration.data import make_batches
 from qcompile.calibration.samples import Sample
-from qcompile.frontend.capture import is_language_model, limits_of
+from qcompile.frontend.calls import is_language_model, limits_of
 from qcompile.frontend.example import Call
 from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.tiling import Tiling
-from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Operands, RowSpec, RowTransform, output_type
+from qcompile.codegen.oracle import Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.instructions import Layer
 from qcompile.runtime.cpu.library import require_memory

@@ -11,7 +11,8 @@ import torch
 
 from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.tiling import Tiling, alternatives, modelled_tiling
-from qcompile.codegen.spec import LinearSpec, Operands
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import LinearSpec
 from qcompile.runtime.code_cache import cached_file, cached_path
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.memory import zeroed_pages

@@ -8,17 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.codegen.spec import (
-    EmbeddingSpec,
-    FloatFormat,
-    Format,
-    KernelSpec,
-    LinearSpec,
-    Operands,
-    RowSpec,
-    Weight,
-    output_type,
-)
+from qcompile.codegen.oracle import Operands, output_type
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, plan
