@@ -88,10 +88,11 @@ def compile(
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
     refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
-    with torch.random.fork_rng([]), _quantized(job := Job(Request.of(locals()))) as (result, ranks):
-        with progress("Building kernels"):
+    with torch.random.fork_rng([]):
+        job = Job(Request.of(locals()))
+        with _quantized(job) as (result, ranks), progress("Building kernels"):
             compiled = CompiledModel(result, job.request.assets, job.request.machine, job.request.model)
-        compiled._ranks = ranks
+    compiled._ranks = ranks
     if inplace and isinstance(model, nn.Module):
         model.to_empty(device="meta")
     return compiled

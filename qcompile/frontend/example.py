@@ -129,7 +129,7 @@ def _made_up_inputs(model: Any) -> dict[str, Tensor]:
     return {name: values.to(model.device, float_type(model))}
 
 
-def capture(model: nn.Module, call: Call | None) -> Captured:
+def capture_and_prove(model: nn.Module, call: Call | None) -> Captured:
     """Capture and prove a causal language model, or any other model on its `call`."""
     if call is None:
         return proved_language_model(model)

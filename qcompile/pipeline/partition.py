@@ -10,7 +10,7 @@ from torch import nn
 from qcompile.errors import QCompileError, warn
 from qcompile.frontend.calls import is_language_model
 from qcompile.frontend.capture import Captured, CaptureError
-from qcompile.frontend.example import capture
+from qcompile.frontend.example import capture_and_prove
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.frontend.own_code.splitting import split_into_units, units_outside_graph
 from qcompile.frontend.own_code.units import Unit
@@ -42,7 +42,7 @@ def partition(request: Request) -> Partition:
         return _split(request)
     with progress("Capturing the graph"):
         try:
-            captured = capture(request.model, request.call)
+            captured = capture_and_prove(request.model, request.call)
         except CaptureError as error:
             failure = error
         else:

@@ -28,7 +28,7 @@ class Kernel(Protocol):
         """What the report calls it: "cpp avx512-vnni", "triton", "reference"."""
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
-        """Compute `codegen.spec.oracle`, for an `x` with any leading axes and strides, empty ones included."""
+        """Compute `codegen.oracle.oracle`, for an `x` with any leading axes and strides, empty ones included."""
 
 
 def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
