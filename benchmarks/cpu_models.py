@@ -1,7 +1,7 @@
 """Whole models on the CPU, beside llama.cpp's Q4_0 and transformers in bf16.
 
     python benchmarks/cpu_models.py prepare WORK --llama-cpp FOLDER [--model 1b]
-    python benchmarks/cpu_models.py speed WORK --llama-cpp FOLDER [--only decode]
+    python benchmarks/cpu_models.py speed WORK --llama-cpp FOLDER [--only decode] [--artifact DIR]
     python benchmarks/cpu_models.py transformers | rewrites | start | memory WORK
 
 `prepare` fills the folder WORK with all that the others measure, and keeps what is already there. FOLDER is a checkout
@@ -88,7 +88,7 @@ def prepare(arguments: argparse.Namespace) -> None:
     # Every step that "auto" may add to a token's time. Random weights have nothing to calibrate, so no act-order.
     recipe = {"method": "rtn"} if large else {"calibration": arguments.calibration, "act_order": "group"}
     recipe["rotate"] = ("online", "R2", "R4")
-    if not (work / "artifact").exists():
+    if not (arguments.artifact or (work / "artifact").exists()):
         qcompile.compile(work / "original", **recipe).save(work / "artifact")
 
 
@@ -122,7 +122,7 @@ def race(title: str, contenders: dict[str, Callable[[], float]], rounds: int) ->
 
 
 def speed(arguments: argparse.Namespace) -> None:
-    model = qcompile.load(arguments.work / "artifact")
+    model = qcompile.load(arguments.artifact or arguments.work / "artifact")
     generate_rate(model, Work(16, 4))  # llama.cpp warms up too
     for name in arguments.only:
         contenders = {"qcompile": partial(generate_rate, model, WORK[name])}
@@ -247,6 +247,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--model", default=SMALL, help="a hub id, or 1b for a random Llama of Llama-3.2-1B's shape")
     parser.add_argument("--calibration", default="self", help="a text file; by default the model writes its own")
+    parser.add_argument("--artifact", type=Path, help="for prepare and speed: time this one, and make none")
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()

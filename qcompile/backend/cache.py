@@ -74,8 +74,10 @@ class LayerCache:
 def install_cached(program: Program, cached: Mapping[Node, Cached]) -> None:
     """Put cached layers into a graph, and into its report."""
     report = program.report
-    named = {layer_name(node): x.entry for node, x in cached.items() if x.entry}
-    report.layers += [replace(entry, name=name) for name, entry in named.items()]
+    named: dict[str, Layer] = {}
+    for node, entry in ((node, x.entry) for node, x in cached.items() if x.entry):
+        named.setdefault(layer_name(node), replace(entry, name=layer_name(node)))  # a tied table comes before its head
+    report.layers += named.values()
     for origin in {id(x.origin): x.origin for x in cached.values()}.values():
         notes = {"choices": origin.choices, "learned": origin.learned, "skipped": origin.skipped}
         report.add(Report(calibration_tokens=origin.calibration_tokens, **notes))  # type: ignore[arg-type]

@@ -86,6 +86,8 @@ class Job:
         """Refuse weights that are not finite, and compare the whole graph with the model. Return a checksum."""
         matrices = {y for program in self.programs for x in matrices_of(program) for y in (x, x.transposed)}
         named = {x: names[0] for x, names in names_of(self.request.constants).items()}
+        if self.request.layers_only:  # the others stay in the caller's model
+            named = {x: name for x, name in named.items() if x in matrices}
         sources, checksum = self._captured.constants() if self._captured else named, 0
         with progress("Checking the weights"):
             for constant, name in sources.items():
@@ -107,7 +109,7 @@ class Job:
         return self._planned(self.start)
 
     def quantize(self, journal: Journal) -> Program | SplitModel:
-        return self._assembled(*self.quantize_units(journal), self.start)
+        return self._assembled(*self.quantize_units(journal))
 
     def quantize_units(self, journal: Journal) -> tuple[dict[Unit, Program], Report]:
         """Return each unit's quantized program, and the report of what belongs to no one unit."""
@@ -142,7 +144,21 @@ class Job:
                 finish(unit, [])
         if self.options.scheme and not self.units:
             report_nothing(report)
+        self._note_recipe(done, report, self.start)
         return done, report
+
+    def _note_recipe(self, done: Mapping[Unit, Program], report: Report, recipe: Recipe) -> None:
+        """Say once what holds for all units. A rotation is listed as skipped only if no unit has a place for it."""
+        kinds, options = {rotation.value for rotation in Rotation}, self.options
+        for part in (program.report for unit, program in done.items() if unit.module != ROOT):
+            part.skipped = [skip for skip in part.skipped if skip.what not in kinds]
+        if any(unit.module == ROOT for unit in done):
+            return
+        for name in sorted(rotation.value for rotation in recipe.rotations):
+            if not any(program.basis_changes[name] for unit, program in done.items() if not unit.is_fallback):
+                report.skip(name, "no captured part has a place for it")
+        if options.schemes and None in (options.method, options.rotations, options.act_order):
+            report.choices.append(Choice("the starting recipe", True, "not measured, since there is no one graph"))
 
     def _root_batches(self, root: Program, samples: Sequence[Sample]) -> list[Batch]:
         """Batch the samples for the whole graph. Where own code runs a sample's pictures, the graph gets its words."""
@@ -170,16 +186,16 @@ class Job:
 
     def _planned(self, recipe: Recipe) -> Program | SplitModel:
         done = {unit: planned(unit.program.copy(), recipe) for unit in self.units}
-        return self._assembled(done, copy.deepcopy(self.report), recipe)
+        self._note_recipe(done, report := copy.deepcopy(self.report), recipe)
+        return self._assembled(done, report)
 
-    def _assembled(self, done: Mapping[Unit, Program], report: Report, recipe: Recipe) -> Program | SplitModel:
+    def _assembled(self, done: Mapping[Unit, Program], report: Report) -> Program | SplitModel:
         if self._captured:
             return done[self.units[0]]
-        model, constants, options = self.request.model, self.request.constants, self.options
+        model, constants = self.request.model, self.request.constants
         parts = {unit.module: done[unit] for unit in self.units if unit.module is not None}
-        _merge(report, [(unit, done[unit].report) for unit in self.units if not unit.is_fallback], recipe)
-        if ROOT not in parts and options.schemes and None in (options.method, options.rotations, options.act_order):
-            report.choices.append(Choice("the starting recipe", True, "not measured, since there is no one graph"))
+        for unit in (unit for unit in self.units if not unit.is_fallback):
+            report.add(done[unit].report)
         uses = weight_uses_of(done, names_of(constants))
         packed = {weight for weight, _ in uses}
         floats = {name: constant for name, constant in constants.items() if constant not in packed}
@@ -205,13 +221,3 @@ def _self_contained(options: Options, report: Report, has_cache: bool) -> Option
         warn("kv_bits has no effect on a model that keeps its own cache.")
         options = replace(options, scheme=replace(options.scheme, kv_bits=FLOAT_BITS))
     return options.without(Rotation.R3)
-
-
-def _merge(report: Report, pieces: Sequence[tuple[Unit, Report]], recipe: Recipe) -> None:
-    """Add the units' reports. A rotation is listed as skipped only if no unit has a place for it."""
-    kinds = {rotation.value for rotation in Rotation}
-    for unit, piece in pieces:
-        report.add(replace(piece, skipped=[x for x in piece.skipped if unit.module == ROOT or x.what not in kinds]))
-    if all(unit.module != ROOT for unit, _ in pieces):
-        for name in sorted(rotation.value for rotation in recipe.rotations if not report.rotations[rotation.value]):
-            report.skip(name, "no captured part has a place for it")

@@ -85,9 +85,10 @@ def _split(request: Request, error: CaptureError | None = None) -> Partition:
         for name in (name for name, value in asked.items() if value):
             raise QCompileError(f"{name} needs the whole model as one graph, but {why}. Leave {name} out.")
         report.skip("one graph for the whole model", f"{why}, so it runs its own code on the quantized layers")
-    sample, failed = next(iter(request.with_more_than_text), None), error.modules if error else ()
+    samples, failed = request.samples if request.call else request.with_more_than_text, error.modules if error else ()
+    notes = Report() if request.layers_only else report  # the backend makes its own graphs, and reports on those
     with progress("Capturing the graph"):
-        units = split_into_units(request.model, request.call, sample, request.constants, failed, report)
+        units = split_into_units(request.model, request.call, samples, request.constants, failed, notes)
     if error and not request.layers_only:
         warn(f"The model runs its own code, which is slower than one graph: {error} The report has the rest.")
     return Partition(units, report=report)

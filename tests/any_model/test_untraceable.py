@@ -274,8 +274,32 @@ def test_an_edit_within_the_own_code_is_not_lost_in_a_copy_or_a_move():
     assert twin.note == "mine"
 
     result.high.bias = model.high.bias = None
-    for action in (copy.deepcopy, lambda q: q.to("meta")):
-        with pytest.raises(QCompileError, match=r"a copy or a move would lose that\. Copy or move the model first"):
-            action(result)
+    with pytest.raises(QCompileError, match=r"another device would lose that\. Move the model first"):
+        result.to("meta")
+    assert agrees(edited := copy.deepcopy(result), model, x) and edited.high is not result.high
     assert result.device.type == "cpu" and agrees(result, model, x)
     assert twin.high.bias is not None and result.half()(x.half()).dtype == torch.float16
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kept, self.changed = (nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)) for _ in range(2))
+        self.calls = 0
+
+    def count(self):
+        self.calls += 1
+
+    def forward(self, x):
+        return self.changed(self.kept(x if x.sum() > 0 else -x))
+
+
+def test_a_copy_keeps_what_a_method_changed_and_the_graphs_of_unchanged_parts():
+    model, x = randomize(Counting()), torch.randn(4, 32) + 1
+    result = compiled(model, x)
+    result.count()
+    result.changed[2].bias = model.changed[2].bias = None
+    twin = copy.deepcopy(result)
+    twin.count()
+    assert (result.calls, twin.calls) == (1, 2) and agrees(twin, model, x)
+    assert [type(part.forward).__name__ for part in (twin.kept, twin.changed)] == ["PartForward", "method"]

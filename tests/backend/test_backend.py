@@ -133,6 +133,27 @@ def test_both_branches_of_untraceable_code_are_calibrated():
     assert [x.what for x in report(model).skipped if "calibrating" in x.what] == ["calibrating the model as a whole"]
 
 
+def test_untraceable_code_is_calibrated_beside_torchscript_a_nan_and_a_branch_that_only_later_samples_take():
+    def branching(m, x):
+        y = m.a(x)
+        return m.b(y) if x.sum() > 0 else m.c(y, y, y)[0]
+
+    def normalized(m, x):
+        y = branching(m, x)
+        return m.norm(y)
+
+    layers = {"a": nn.Linear(32, 32), "b": nn.Linear(32, 32), "c": nn.MultiheadAttention(32, 2)}
+    model, x = Function(normalized, norm=torch.jit.script(nn.LayerNorm(32)), **layers), torch.randn(100, 32) + 1
+    model.register_buffer("best", torch.tensor(torch.nan))
+    fast = compiled(model, scheme="W6A16", calibration=[(x,), (-x,)])
+    errors = [relative_error(fast(y), model(y)) for y in (x, -x)]
+    assert min(errors) > 0 and max(errors) < 0.1, errors
+    found = report(model)
+    assert len(found.layers) == 4 and {layer.method for layer in found.layers} == {"gptq"}
+    assert not [skip for skip in found.skipped if found.rotations.get(skip.what) or "float" in skip.why]
+    assert [choice.step for choice in found.choices] == ["the starting recipe"]
+
+
 def test_writes_to_inputs_and_numbers_in_and_out_are_kept():
     def function(m, x, total, count, factor):
         total += (y := m.a(x)).sum(0)

@@ -34,7 +34,7 @@ from qcompile.system.torch_private import forward_hooks
 def split_into_units(
     model: nn.Module,
     example: Call | None,
-    sample: Sample | None,
+    samples: Sequence[Sample],
     constants: Mapping[str, Constant],
     failed: Sequence[nn.Module],
     report: Report,
@@ -43,15 +43,17 @@ def split_into_units(
 
     Args:
         example: the call to run, or `None` for a language model.
-        sample: a language model's sample with pictures or sound, which is run in place of text.
+        samples: more calls, which may use other weights. For a language model, those with pictures or sound.
         failed: the modules that capture has already failed on.
     """
     names, parameters, dtype = names_of(constants), _parameters(model, constants), float_type(model)
-    call = example or Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
+    others = (Call(*sample.call_of(model)) for sample in samples)
+    if (call := example or next(others, None)) is None:
+        call = Call((), dict(zip(TOKEN_INPUTS[:2], example_tokens(model), strict=False), use_cache=True))
     try:
-        usage = record_usage(model, constants, parameters, Call(*sample.call_of(model)) if sample else call)
+        usage = record_usage(model, constants, parameters, call, others)
     except QCompileError as error:
-        if example or not error.__cause__ or sample:
+        if example or not error.__cause__ or samples:
             raise
         raise QCompileError(
             f"The model fails on text alone: {error.__cause__!s:.200}. Pass example_kwargs that it accepts."

@@ -1,7 +1,7 @@
-"""Run a model's own code once, and record how it calls each module and what it does with each weight."""
+"""Run a model's own code, and record how it calls each module and what it does with each weight."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from qcompile.errors import QCompileError
 from qcompile.frontend.calls import named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import eager_mode, filled_copy
@@ -59,9 +60,16 @@ class Usage:
 
 
 def record_usage(
-    template: nn.Module, constants: Mapping[str, Constant], parameters: set[Constant], call: Call
+    template: nn.Module,
+    constants: Mapping[str, Constant],
+    parameters: set[Constant],
+    call: Call,
+    others: Iterable[Call] = (),
 ) -> Usage:
-    """Run a copy of the model on `call`, with a recording proxy for each matrix among `parameters`."""
+    """Run a copy of the model on `call`, with a recording proxy for each matrix among `parameters`.
+
+    While some of those are unused, it also runs the `others`, which may take other branches.
+    """
     usage, running, placement = Usage(), [""], Placement(device_of(template), ())
     matrices = {x: _Recording(x, usage, running, placement) for x in parameters if is_matrix(x)}
     with eager_mode():
@@ -72,14 +80,25 @@ def record_usage(
         if name not in usage.calls:
             usage.calls[name] = Call(*copied((args, kwargs)))
 
-    for name, module in model.named_modules():
-        module.register_forward_pre_hook(lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True)  # type: ignore[misc]
-        module.register_forward_hook(lambda *_: running.__delitem__(-1), always_call=True)
-    with eager_mode():
+    def run(call: Call) -> None:
         args, kwargs = copied((call.args, call.kwargs))
         with on_example(named_arguments(model, args, kwargs)), _Routing(usage):
             model(*args, **kwargs)
-        calls, last = dict(usage.calls), usage.last
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            continue
+        module.register_forward_pre_hook(lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True)  # type: ignore[misc]
+        module.register_forward_hook(lambda *_: running.__delitem__(-1), always_call=True)
+    with eager_mode():
+        run(call)
+        last = usage.last
+        for other in others:
+            if matrices.keys() <= {*usage.products, *usage.lookups, *usage.others}:
+                break
+            with contextlib.suppress(QCompileError):  # calibration completes a sample, or refuses it
+                run(other)
+        calls = dict(usage.calls)
         own = {constants[name]: x for name, x in tensors_of(model).items() if name in constants}
         usage.changed = {x for x in own.keys() - matrices.keys() if not torch.equal(own[x], placement(x.stored()))}
         usage.changed |= usage.written.keys()

@@ -1,5 +1,6 @@
 """Run quantized weights and parts for a copy of the model's own code."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -88,6 +89,13 @@ class PartForward:
         module.forward = self
         self._attributes = Attributes(module)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Any:
+        return copy.deepcopy(self._own, memo)  # a copy of the module gets its own `forward` back
+
+    def is_current(self) -> bool:
+        """Whether the module is still as its graph has it."""
+        return self._attributes.unchanged()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._run(args, kwargs)
@@ -97,7 +105,7 @@ class PartForward:
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         signature = self._bound.program.signature
-        if not self._attributes.unchanged():
+        if not self.is_current():
             raise QCompileError("One of its attributes has changed.")
         inputs = signature.tensors(args, kwargs)
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):

@@ -15,7 +15,7 @@ from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.frontend.attributes import PLAIN, Attributes, settings_digest
 from qcompile.frontend.nested import clear_padding
-from qcompile.frontend.own_code.copies import eager_mode, filled_copy, placement_for, rebuilt
+from qcompile.frontend.own_code.copies import copy_with, eager_mode, filled_copy, placement_for, rebuilt
 from qcompile.frontend.own_code.proxy import ProxyWeight
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.interpreter import Placement
@@ -62,19 +62,26 @@ class OwnCode:
         return [*self._layers.values(), *self.parts.values()]
 
     def copy(self, machine: Machine) -> "OwnCode":
-        """Make a new copy on `machine`. It keeps the attributes that the caller has set, and refuses deeper edits."""
-        if self._was_edited():
-            raise QCompileError(
-                "Something within this model has been changed, and a copy or a move would lose that. Copy or move "
-                "the model first, and make the change afterwards."
-            )
+        """Copy the code, on `machine`. Edits within it are kept on the same machine, and refused on another."""
         if machine == self._machine:
             twin = copy.copy(self)
             vars(twin).pop("model", None)  # its code may have a state
+        elif self._was_edited():
+            raise QCompileError(
+                "Something within this model has been changed, and a move to another device would lose that. Move "
+                "the model first, and make the change afterwards."
+            )
         else:
             twin = OwnCode(self.stored, self._assets, machine, self.template)
         twin.slowed, twin._assigned, twin._watch = Slowdowns(self.slowed), dict(self._assigned), None
-        twin._overrides_graph = self._overrides_graph
+        twin._overrides_graph, twin._is_edited = self._overrides_graph, self._was_edited()
+        if twin._is_edited:
+            with eager_mode():
+                twin.model = copy_with(self.model, lambda _, x: x if isinstance(x, ProxyWeight) else x.clone())
+            for name, module in self.model.named_modules():
+                if isinstance(module.forward, PartForward) and module.forward.is_current():
+                    part = PartForward(name, self.parts[name], self._placement, twin.slowed)
+                    part.install(twin.model.get_submodule(name))
         return twin
 
     def _layer(self, use: WeightUse) -> Bound:
