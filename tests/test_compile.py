@@ -252,3 +252,9 @@ def test_torchs_own_encoder_layer_compiles():
     model, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(3, 7, 16)
     q = qcompile.compile(model, "W8A16", (torch.randn(2, 5, 16),))
     assert len(q.report.layers) == 4 and relative_error(q(x), model.eval()(x)) < 0.02
+
+
+def test_a_warning_points_at_the_callers_line():
+    with pytest.warns(qcompile.QCompileWarning, match="Nothing was quantized") as caught:
+        qcompile.compile(torch.nn.Tanh(), example_inputs=(torch.ones(2, 3),), kernels="reference")
+    assert {x.filename for x in caught if x.category is qcompile.QCompileWarning} == {__file__}
