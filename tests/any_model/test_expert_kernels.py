@@ -12,7 +12,7 @@ from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, LinearSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
@@ -87,7 +87,7 @@ def test_an_expert_that_is_not_chosen_is_not_read(kind):
 def test_mixtral_builds_for_real_gpus():
     up = LinearSpec(IntEncoding(28672, 4096, 4, 128), torch.bfloat16, activation=Activation.SILU, gated=True)
     for capability, regimes in ((80, [Regime.GEMV1]), (90, [Regime.GEMV1, Regime.GEMM512])):
-        platform, spec = Platform(capability), replace(up, experts=8, fan=2)
+        platform, spec = PLATFORMS[f"sm_{capability}"], replace(up, experts=8, fan=2)
         stages = itertools.chain(*(plan(spec, regime, platform) for regime in regimes))
         for kernel in measure([stage.source for stage in stages if stage.is_routed], platform):
             assert kernel.tensor_cores and not kernel.spill_bytes and not kernel.loop_blocking_loads, kernel

@@ -8,7 +8,7 @@ from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, Norm
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
 from qcompile.codegen.triton.configs import Config, Regime, choose, fits
 from qcompile.codegen.triton.plan import plan
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.errors import QCompileError
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
@@ -33,13 +33,13 @@ def test_llama_2_7b_builds_without_spills(arch):
     assert matmuls == [kernel for kernel in kernels if kernel.tensor_cores]
     for kernel in matmuls:
         assert kernel.loop_blocking_loads == 0, kernel
-        assert kernel.shared_bytes <= Platform(int(arch[3:])).shared_bytes, kernel
+        assert kernel.shared_bytes <= PLATFORMS[arch].shared_bytes, kernel
         if kernel.name.startswith("gemv1"):  # 128 weights a thread; through shared memory they take over 4 each
             assert kernel.loop_instructions < 3 * 128, kernel
 
 
 def test_the_other_kernels_build():
-    platform, head = Platform(90), IntEncoding(32000, 4096, 8, 64)
+    platform, head = PLATFORMS["sm_90"], IntEncoding(32000, 4096, 8, 64)
     specs = [
         LinearSpec(head, BF16),
         LinearSpec(IntEncoding(60, 192, 7, 38, Zero.FLOAT), torch.float16, bias=True, activation=Activation.GELU),
@@ -56,7 +56,7 @@ def test_the_other_kernels_build():
 
 
 def test_spills_and_blocking_loads_are_seen():
-    spec, platform = LinearSpec(IntEncoding(256, 4096, 4, 128), BF16), Platform(80)
+    spec, platform = LinearSpec(IntEncoding(256, 4096, 4, 128), BF16), PLATFORMS["sm_80"]
     (stage,) = plan(spec, Regime.GEMM, platform, Config(rows=128, outputs=64, warps=1, stages=1))
     (kernel,) = measure([stage.source], platform)
     assert kernel.spill_bytes > 0 and kernel.loop_blocking_loads > 0
@@ -64,7 +64,7 @@ def test_spills_and_blocking_loads_are_seen():
 
 @pytest.mark.parametrize("capability", [80, 86, 90, 100])
 def test_every_format_gets_a_tile_that_fits(capability):
-    platform = Platform(capability)
+    platform = PLATFORMS[f"sm_{capability}"]
     for bits in range(1, 9):
         for group in (1, 8, 16, 38, 128):
             for dtype in (BF16, torch.float32):

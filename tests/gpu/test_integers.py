@@ -11,7 +11,7 @@ import qcompile
 from qcompile.codegen.spec import AttentionSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
 from qcompile.codegen.triton.configs import Regime
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
@@ -115,7 +115,7 @@ def test_llama_2_7b_builds_without_spills(capability):
         spec(IntEncoding(4096, 11008, 4, 128, Zero.IMPLIED), 8, hadamard=1024),
         spec(IntEncoding(4096, 4096, 4, 64), 4),
     ]
-    kernels, platform = kernel_resources(specs, f"sm_{capability}"), Platform(capability)
+    kernels, platform = kernel_resources(specs, f"sm_{capability}"), PLATFORMS[f"sm_{capability}"]
     packed = DecodeSpec(AttentionSpec(32, 32, 128, 128, 0.1, cache_bits=4), BF16, BF16)
     kernels += measure(decode_sources(packed, platform), platform)
     assert [kernel.name for kernel in kernels if kernel.spill_bytes] == []

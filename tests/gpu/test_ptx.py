@@ -12,7 +12,7 @@ from qcompile.codegen.spec import LinearSpec
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.layout import planes
 from qcompile.codegen.triton.plan import plan
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.codegen.triton.ptx import TURN, Conversion
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.runtime.gpu.target import run
@@ -104,5 +104,5 @@ def test_the_source_for_a_real_gpu(bits, group, zero, rows, monkeypatch):
     monkeypatch.setattr(tl, "inline_asm_elementwise", inline_asm)
     spec = LinearSpec(IntEncoding(20, 600, bits, group, zero), torch.float16)
     layer = Layer(spec)
-    layer.check(layer.input(rows), partial(run, spec, plan(spec, Regime.of(rows), Platform(80))))
+    layer.check(layer.input(rows), partial(run, spec, plan(spec, Regime.of(rows), PLATFORMS["sm_80"])))
     assert set(calls) == {2}

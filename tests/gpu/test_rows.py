@@ -12,7 +12,7 @@ from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, 
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import INTERPRETER
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.launch import launch
@@ -83,7 +83,7 @@ def test_offsets_past_two_to_the_31():
     codes[:, : 64 * 64], scales[:32] = small.packed
 
     def first_tile(x, operands):
-        (stage,), out = plan(LinearSpec(form, x.dtype), Regime.GEMV1, Platform()), x.new_empty(1, form.rows)
+        (stage,), out = plan(LinearSpec(form, x.dtype), Regime.GEMV1, INTERPRETER), x.new_empty(1, form.rows)
         launch(stage.source, (1, 1), {"x": x, "codes": codes, "scales": scales, "out": out, "rows": 1})
         return out[:, :64].clone()
 

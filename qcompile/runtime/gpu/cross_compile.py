@@ -4,29 +4,28 @@ It has a process to itself, because Triton cannot compile in one that imported i
 """
 
 import json
-import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 
-def main() -> None:
+def build(job: dict[str, Any]) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    def build(job: dict[str, Any]) -> dict[str, Any]:
-        signature = job["signature"]
-        aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind}
-        source = ASTSource(job["function"], signature, attrs=aligned)
-        kernel = triton.compile(source, target=GPUTarget("cuda", job["capability"], 32), options=job["options"])
-        cubin = next(path for name, path in kernel.metadata_group.items() if name.endswith(".cubin"))
-        return {"cubin": cubin, "shared": kernel.metadata.shared, "cuobjdump": triton.knobs.nvidia.cuobjdump.path}
-
-    jobs = [job | {"function": runpy.run_path(job["path"])[job["name"]]} for job in json.load(sys.stdin)]
-    with ThreadPoolExecutor(int(sys.argv[1])) as pool:
-        print(json.dumps(list(pool.map(build, jobs))))
+    signature = job["signature"]
+    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if "*" in kind}
+    module = {"__name__": "kernel"}
+    exec(compile(Path(job["path"]).read_text(encoding="utf-8"), job["path"], "exec"), module)
+    source = ASTSource(module[job["name"]], signature, attrs=aligned)
+    kernel = triton.compile(source, target=GPUTarget(*job["target"]), options=job["options"])
+    code = next(path for name, path in kernel.metadata_group.items() if name.endswith((".cubin", ".amdgcn")))
+    return {"code": code, "shared": kernel.metadata.shared, "cuobjdump": triton.knobs.nvidia.cuobjdump.path}
 
 
 if __name__ == "__main__":
-    main()
+    with ThreadPoolExecutor(int(sys.argv[1])) as pool:
+        for built in pool.map(build, json.load(sys.stdin)):
+            print(json.dumps(built), flush=True)

@@ -1,19 +1,27 @@
 """Load and launch generated source: the one place in this process where Triton is imported."""
 
 import functools
+import os
 import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.codegen.triton.source import Source
 from qcompile.runtime.code_cache import cached_source
 from qcompile.runtime.target import KernelBuildError
+from qcompile.system.progress import progress
+
+WORKERS = min(16, os.cpu_count() or 1)
+"""How many kernels are compiled at a time. Triton's passes and the assembler run outside Python's lock."""
+
+_MOST_ERROR_CHARACTERS = 2000
 
 
 def is_interpreted() -> bool:
@@ -27,7 +35,7 @@ def is_interpreted() -> bool:
 def platform_of(device: torch.device) -> Platform:
     """Identify the GPU, or raise `KernelBuildError` if Triton cannot run on `device`."""
     if is_interpreted():
-        return Platform()
+        return INTERPRETER
     if device.type != "cuda":
         raise KernelBuildError(
             f"Triton kernels need a GPU, and the device is {device}; pass device='cuda', or set TRITON_INTERPRET=1 "
@@ -36,8 +44,10 @@ def platform_of(device: torch.device) -> Platform:
     import triton
 
     with building("Triton cannot start (it needs a C compiler and Python's headers)"), torch.cuda.device(device):
-        target = triton.runtime.driver.active.get_current_target()
-    return Platform(target.arch if target.backend == "cuda" else 0)
+        driver = triton.runtime.driver.active
+        target, limits = driver.get_current_target(), driver.utils.get_device_properties(torch.cuda.current_device())
+    name = f"sm_{target.arch}" if target.backend == "cuda" else target.arch
+    return Platform(name, limits["max_shared_mem"], limits["multiprocessor_count"])
 
 
 @contextmanager
@@ -50,8 +60,14 @@ def building(what: str) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except (TritonError, RuntimeError, AssertionError, OSError, subprocess.SubprocessError) as error:
-        last_line = str(error).strip().rpartition("\n")[2]
-        raise KernelBuildError(f"{what}: {type(error).__name__}: {last_line}") from error
+        raise KernelBuildError(f"{what}: {_causes(error)}") from error
+
+
+def _causes(error: BaseException) -> str:
+    """Describe an error and those that led to it, the first cause first. Triton wraps it once for each call."""
+    text = f"{type(error).__name__}: {str(error).strip()[:_MOST_ERROR_CHARACTERS]}"
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return f"{_causes(cause)}\nwhich led to {text}" if cause else text
 
 
 @functools.cache
@@ -61,6 +77,27 @@ def load(source: Source) -> Any:
     module = ModuleType(f"qcompile_kernel_{path.stem}")
     exec(compile(source.text, path, "exec"), vars(module))  # an import would cache bytecode that nothing checks
     return getattr(module, source.name)
+
+
+def precompile(sources: Iterable[Source], device: torch.device) -> None:
+    """Compile kernels on all cores, so that their launches need not. One that fails will fail again at its launch."""
+
+    def build(source: Source) -> None:
+        arguments = [dtype for _, dtype in source.pointers] + [1] * len(source.integers)
+        with suppress(KernelBuildError), building(source.name), torch.cuda.device(index):
+            load(source).warmup(*arguments, grid=(1,), **dict(source.options))
+
+    if is_interpreted() or not (wanted := set(sources)):
+        return
+    index = torch.cuda.current_device() if device.index is None else device.index  # a new thread starts on GPU 0
+    pool = ThreadPoolExecutor(WORKERS)
+    try:
+        with progress("Building GPU kernels", len(wanted)) as advance:
+            for done in as_completed([pool.submit(build, source) for source in wanted]):
+                done.result()
+                advance()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def launch(source: Source, grid: tuple[int, ...], arguments: Mapping[str, Any]) -> None:

@@ -16,14 +16,13 @@ from qcompile.codegen.spec import KernelSpec, RowSpec, is_readable
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.layout import ENCODINGS
 from qcompile.codegen.triton.plan import Stage, plan
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import PLATFORMS, Platform
 from qcompile.codegen.triton.source import Source
 from qcompile.errors import QCompileError
 from qcompile.runtime.code_cache import cached_source
+from qcompile.runtime.gpu.launch import WORKERS
 from qcompile.runtime.target import KernelBuildError
 
-_ARCHITECTURES = {platform.name: platform for platform in map(Platform, (80, 86, 87, 89, 90, 100, 120))}
-_WORKERS = min(16, os.cpu_count() or 1)
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
 
@@ -43,9 +42,9 @@ class KernelResources:
 
 def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResources]:
     """Build and measure the kernels of `specs` for `arch`, such as "sm_90". Encodings with no kernel are skipped."""
-    if arch not in _ARCHITECTURES:
-        raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(_ARCHITECTURES)}.")
-    platform = _ARCHITECTURES[arch]
+    if arch not in PLATFORMS:
+        raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(PLATFORMS)}.")
+    platform = PLATFORMS[arch]
     specs = [spec for spec in specs if isinstance(spec, RowSpec) or is_readable(spec.weight, ENCODINGS)]
     stages = (stage for spec in dict.fromkeys(specs) for regime in Regime for stage in plan(spec, regime, platform))
     return measure(list(dict.fromkeys(stage.source for stage in stages if isinstance(stage, Stage))), platform)
@@ -53,14 +52,17 @@ def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResou
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
     built = _cross_compile(sources, platform)
-    with ThreadPoolExecutor(_WORKERS) as pool:
-        return list(pool.map(_read, (source.name for source in sources), built))
+    with ThreadPoolExecutor(WORKERS) as pool:
+        return list(
+            pool.map(_read_nvidia if platform.capability else _read_amd, (source.name for source in sources), built)
+        )
 
 
 def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[str, Any]]:
     """Compile into Triton's cache, on all cores."""
     if importlib.util.find_spec("triton") is None:
         raise QCompileError("Building GPU kernels needs Triton. Run `pip install triton`, which works on Linux.")
+    target = ("cuda", platform.capability) if platform.capability else ("hip", platform.name)
     try:
         jobs = [
             {
@@ -68,7 +70,7 @@ def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[s
                 "name": source.name,
                 "signature": source.signature,
                 "options": dict(source.options),
-                "capability": platform.capability,
+                "target": [*target, platform.warp_size],
             }
             for source in sources
         ]
@@ -76,7 +78,7 @@ def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[s
         raise QCompileError(f"No GPU kernel can be built: {error}.") from error
     script = Path(__file__).with_name("cross_compile.py")
     done = subprocess.run(
-        [sys.executable, "-P", str(script), str(_WORKERS)],
+        [sys.executable, "-P", str(script), str(WORKERS)],
         input=json.dumps(jobs),
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -84,11 +86,11 @@ def _cross_compile(sources: Sequence[Source], platform: Platform) -> list[dict[s
     )
     if done.returncode:
         raise QCompileError(f"Triton could not build for {platform.name}:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def _read(name: str, built: dict[str, Any]) -> KernelResources:
-    command = [built["cuobjdump"], "-res-usage", "-sass", built["cubin"]]
+def _read_nvidia(name: str, built: dict[str, Any]) -> KernelResources:
+    command = [built["cuobjdump"], "-res-usage", "-sass", built["code"]]
     tools = {"NVDISASM_PATH": str(Path(built["cuobjdump"]).parent)}
     listing = subprocess.run(command, env=os.environ | tools, capture_output=True, text=True, check=True).stdout
     usage = {key: int(value) for key, value in re.findall(r"\b(REG|STACK):(\d+)", listing)}
@@ -109,4 +111,24 @@ def _read(name: str, built: dict[str, Any]) -> KernelResources:
         widest_load=max((int(width[1]) // 8 if width else 4 for width in widths), default=0),
         loop_instructions=len(loop),
         loop_blocking_loads=sum(opcode.startswith("LDG.") for opcode in loop),
+    )
+
+
+def _read_amd(name: str, built: dict[str, Any]) -> KernelResources:
+    listing = Path(built["code"]).read_text(encoding="utf-8")
+    usage = {key: int(value) for key, value in re.findall(r"; (TotalNumVgprs|ScratchSize): (\d+)", listing)}
+    lines = re.findall(r"^(?:(\.LBB\w+):|\t([a-z]\w+) *(\S*))", listing, re.MULTILINE)  # a label, or an instruction
+    labels = {label: at for at, (label, _, _) in enumerate(lines) if label}
+    loops = [lines[labels[target] : at] for at, (_, _, target) in enumerate(lines) if target in labels]
+    loop = [opcode for _, opcode, _ in max(loops, key=len, default=[]) if opcode]
+    widths = re.findall(r"\t(?:global|buffer)_load_dword(?:x(\d))?", listing)
+    return KernelResources(
+        name,
+        registers=usage["TotalNumVgprs"],
+        spill_bytes=usage["ScratchSize"],
+        shared_bytes=built["shared"],
+        tensor_cores="v_mfma" in listing,
+        widest_load=max((4 * int(words or 1) for words in widths), default=0),
+        loop_instructions=len(loop),
+        loop_blocking_loads=sum(opcode.startswith(("global_load", "buffer_load")) for opcode in loop),
     )

@@ -15,6 +15,7 @@ from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import FloatStage, Plan, Stage, has_regimes, plan
 from qcompile.errors import warn
 from qcompile.runtime.gpu.check import noise, require_agreement
+from qcompile.runtime.gpu.counters import reserve_counters
 from qcompile.runtime.gpu.launch import aligned, building, is_capturing, is_interpreted, launch, load, platform_of
 from qcompile.runtime.gpu.routing import sort_by_expert
 from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, Target, kernel_name
@@ -31,6 +32,7 @@ class TritonTarget(Target):
         self.device = torch.device(device)
         self.platform = platform_of(self.device)
         self.checks_first_use = not is_interpreted()
+        reserve_counters(torch.empty(0, device=self.device).device)
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         moved = weight.to(self.device)
