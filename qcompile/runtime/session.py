@@ -1,5 +1,6 @@
 """The step graph of a causal model, and the base class of the sessions that run it over a KV cache."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,9 @@ from qcompile.ir.encodings.bits import word_count
 from qcompile.system.memory import free_memory
 
 T = TypeVar("T")
+
+DRAWING = threading.Lock()
+"""Hold this to draw from a GPU's default generator, which cannot be used while another thread begins a capture."""
 
 
 def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
