@@ -130,7 +130,8 @@ def unpack(form: GroupedEncoding, stored: Sequence[Tensor]) -> PackedWeight:
         return held[name].view(dtype).view(form.groups, -1)[:, : form.rows].T
 
     zeros = grid("zeros", form.scale_dtype if form.zero is Zero.FLOAT else torch.uint8) if "zeros" in held else None
-    return form.with_codes(torch.cat(slabs), grid("scales", form.scale_dtype), zeros)
+    shared = {name: held[name] for name in form.shared}
+    return form.with_codes(torch.cat(slabs), grid("scales", form.scale_dtype), zeros, **shared)
 
 
 def _slabs(form: GroupedEncoding) -> list[slice]:

@@ -35,7 +35,8 @@ class Rounding(NamedTuple):
         rest = -width % self.group_size
         groups = (F.pad(x, (0, rest)) if rest else x).unflatten(-1, (-1, self.group_size))
         largest = groups.abs().amax(-1, keepdim=True).clamp(min=LEAST)
-        codes = nearest((groups * (largest.new_tensor(self.reach) / largest)).clamp(-self.top - 1, self.top))
+        factor = torch.full_like(largest, self.reach) / largest  # `reach / largest` would multiply by a reciprocal
+        codes = nearest((groups * factor).clamp(-self.top - 1, self.top))
         return (codes * (largest / self.reach)).flatten(-2)[..., :width]
 
 

@@ -68,13 +68,16 @@ class GroupedEncoding(Encoding):
         """Make a weight from codes `[N, K]`, and scales and zero points `[N, G]`. Implied zero points are ignored."""
         return self.with_codes(pack_bits(codes, self.bits), scales, zeros)
 
-    def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
-        """Like `pack`, for codes that are already packed into bytes. Padding at the end of their rows is dropped."""
+    def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, **shared: Tensor) -> PackedWeight:
+        """Like `pack`, for codes that are already packed into bytes. Padding at the end of their rows is dropped.
+
+        A caller that holds the `shared` tensors passes them, which saves a copy from the host.
+        """
         tensors = {"codes": packed[:, : packed_bytes(self.columns, self.bits)], "scales": scales.to(self.scale_dtype)}
         if self.zero is not Zero.IMPLIED:
             assert zeros is not None
             tensors["zeros"] = zeros.to(self.scale_dtype) if self.zero is Zero.FLOAT else pack_bits(zeros, self.bits)
-        return PackedWeight(self, {name: x.contiguous() for name, x in tensors.items()})
+        return PackedWeight(self, {name: x.contiguous() for name, x in (tensors | shared).items()})
 
     def unpack(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         """The inverse of `pack`: uint8 codes, the scales, and float32 zero points however they are stored."""

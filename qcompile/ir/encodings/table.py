@@ -32,9 +32,9 @@ class TableEncoding(GroupedEncoding):
             raise EncodingError(f"its table does not hold {2**encoding.bits} levels in float32")
         return replace(encoding, levels=tuple(table.tolist()))
 
-    def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
-        table = packed.new_tensor(self.levels, dtype=torch.float32)
-        return super().with_codes(packed, scales, zeros).with_tensors(table=table)
+    def with_codes(self, packed: Tensor, scales: Tensor, zeros: Tensor | None = None, **shared: Tensor) -> PackedWeight:
+        shared = shared or {"table": packed.new_tensor(self.levels, dtype=torch.float32)}
+        return super().with_codes(packed, scales, zeros, **shared)
 
     def dequantize(self, tensors: Tensors) -> Tensor:
         codes, scales, zeros = self.unpack(tensors)
