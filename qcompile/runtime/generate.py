@@ -13,10 +13,13 @@ from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
-from qcompile.runtime.sampling import Sampler, most_likely, processors
+from qcompile.runtime.sampling import Sampler, processors
+from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
 from qcompile.runtime.session import Session
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
+_NAN = "The logits hold a NaN. If the model is float16, it has overflowed: load it in bfloat16."
+_NO_SAMPLE = "No token can be sampled: the logits hold a NaN or an infinity, or the options forbid every token."
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,11 @@ def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, want
     total = min(wanted, decoder.limits.context or wanted)
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
-    sequences, finished = _decode(decoder, options, prompt, total, scores, logits)
+    written, finished = _decode(decoder, options, prompt, total, scores, logits)
     if total < wanted and not finished:
         warn(f"Generation stopped at the model's context of {total} tokens.")
 
-    sequences = sequences.to(decoder.device if options.input_ids is None else options.input_ids.device)
+    sequences = written.copy_to(decoder.device if options.input_ids is None else options.input_ids.device)
     if not options.return_dict_in_generate:
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
@@ -83,63 +86,53 @@ def _decode(
     total: int,
     all_scores: list[Tensor] | None,
     all_logits: list[Tensor] | None,
-) -> tuple[Tensor, bool]:
+) -> tuple[Sequences, bool]:
     """Run the loop. Gives the sequences, and whether all of them stopped before `total`.
 
-    Tokens are kept on the host and written through numpy: each torch call costs microseconds that a step does not have.
+    A GPU is given the next step before the host reads a token, so it never waits for the host. The next token is chosen
+    only after that read. So the end of the text wastes one step, and nothing else: no random draw, and no callback.
     """
     device, (batch, start) = decoder.device, prompt.ids.shape
     session = decoder.open(batch, total)
-    steps = processors(options, prompt.real.to(device))
+    steps = processors(options, prompt.real, device)
     criteria = _criteria(options)
     sampler = Sampler.of(options) if options.do_sample else None
-    choose = sampler.draw if sampler else most_likely
-    stop_ids, pad, streamer = frozenset(options.stop_ids), options.pad_id, options.streamer
-    pad_is_a_token = pad is not None and 0 <= pad < decoder.limits.vocabulary
+    streamer = options.streamer
     deadline = time.monotonic() + (options.max_time or math.inf)
-
-    sequences = torch.empty(batch, total, dtype=torch.int64)
-    sequences[:, :start] = prompt.ids
-    following = torch.empty(2, batch, 1, dtype=torch.int64)  # each row's next token, and its position
-    following[1] = prompt.real.sum(1, keepdim=True) - 1
-    written, (next_tokens, next_positions) = sequences.numpy(), following.numpy()[..., 0]
-    on_device = following.to(device)
-    tokens, positions = on_device
-    finished: set[int] = set()
 
     if streamer is not None:
         streamer.put(prompt.ids)
     scores = session.advance(*prompt.inputs(device))
+    request = prompt, total, options, decoder.limits.vocabulary
+    queued = None if device.type == "cpu" else DeviceSequences(*request, scores)
+    sequences = queued or HostSequences(*request)
     for end in range(start + 1, total + 1):
         if all_logits is not None:
             all_logits.append(scores.clone())
-        if steps:
-            so_far = sequences[:, : end - 1].to(device)
-            for step in steps:
-                scores = step(so_far, scores)
+        for step in steps:
+            scores = step(sequences.ids, scores)
         if all_scores is not None:
             all_scores.append(sampler.filtered(scores) if sampler else scores.clone())
-
-        next_tokens[:] = written[:, end - 1] = chosen = choose(scores)
-        if finished and stop_ids:
-            written[list(finished), end - 1] = pad
-            if pad_is_a_token:
-                next_tokens[:] = written[:, end - 1]
-        if not stop_ids.isdisjoint(chosen):
-            finished.update(row for row, token in enumerate(chosen) if token in stop_ids)
+        if sampler:
+            sequences.append(*sampler.draw(scores))
+        else:
+            sequences.append(scores, None)
         for criterion in criteria:
-            stopped = torch.as_tensor(criterion(sequences[:, :end].to(device), _tuple(all_scores)))
-            finished.update(stopped.expand(batch).nonzero().flatten().tolist())
-        if streamer is not None:
-            streamer.put(torch.from_numpy(written[:, end - 1].copy()))
-        if len(finished) == batch or end == total or time.monotonic() > deadline:
-            break
+            sequences.finish(torch.as_tensor(criterion(sequences.ids, _tuple(all_scores))))
 
-        next_positions += 1
-        if on_device is not following:
-            on_device.copy_(following)
-        scores = session.advance(tokens, positions)
-    return sequences[:, :end].clone(memory_format=torch.contiguous_format), len(finished) == batch or end < total
+        if queued:
+            queued.send()
+            if end < total:
+                scores = session.advance(sequences.tokens, sequences.positions)
+        if not sequences.read():
+            raise QCompileError(_NO_SAMPLE if sampler else _NAN)
+        if streamer is not None:
+            streamer.put(sequences.newest())
+        if sequences.finished == batch or end == total or time.monotonic() > deadline:
+            break
+        if not queued:
+            scores = session.advance(sequences.tokens, sequences.positions)
+    return sequences, sequences.finished == batch or end < total
 
 
 def _total_length(options: GenerationOptions, prompt: int) -> int:

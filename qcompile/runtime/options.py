@@ -9,6 +9,7 @@ from typing import Any, Self
 from qcompile.errors import QCompileError, suggest
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_TOKEN_LISTS = ("eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
 
 # transformers' other arguments, with the values besides None that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -98,6 +99,9 @@ class GenerationOptions:
                 remedy = "Leave it out" if name in given else f"It is in the generation config: pass {name}=None"
                 shown = f"{name}={value!r}" if isinstance(value, Real | str) else f"the argument {name!r}"
                 raise QCompileError(f"generate does not support {shown}. {remedy}.")
+        for name in _TOKEN_LISTS:  # read once, since each read of a tensor on a GPU waits for it
+            if hasattr(values.get(name), "tolist"):
+                values[name] = values[name].tolist()
         return cls(**{name: value for name, value in values.items() if name in supported})
 
     def __post_init__(self) -> None:
@@ -117,7 +121,7 @@ class GenerationOptions:
                 self._require(name, Real, lambda x: 0 <= x <= 1, "from 0 to 1")
         else:
             self._require("num_return_sequences", Integral, lambda n: n == 1, "1 unless do_sample=True")
-        for name in ("eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens"):
+        for name in _TOKEN_LISTS:
             self.ids(name)
         self._require("stop_strings", Sequence, lambda texts: all(isinstance(x, str) and x for x in texts), "text")
         if self.stop_strings and not hasattr(self.tokenizer, "get_vocab"):
@@ -129,9 +133,8 @@ class GenerationOptions:
             raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be {expected}.")
 
     def ids(self, name: str) -> list[int]:
-        """The token ids in the option `name`, which may hold one, a list or a tensor of them, or `None`."""
+        """The token ids in the option `name`, which may hold one, a list of them, or `None`."""
         value = getattr(self, name)
-        value = value.tolist() if hasattr(value, "tolist") else value
         ids = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
         if not all(isinstance(token, Integral) for token in ids):
             raise QCompileError(f"{name}={value!r:.60} is not possible: {name} must be a token id, or a list of them.")

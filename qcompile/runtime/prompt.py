@@ -9,6 +9,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import GenerationOptions
+from qcompile.runtime.transfer import upload
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,16 +35,20 @@ class Prompt:
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return a session's tokens, positions and mask. Right padding moves left, so each row ends in a real token."""
         length = self.ids.shape[1]
-        columns = (torch.arange(length) - self.real.flip(1).int().argmax(1, keepdim=True)) % length
+        columns = (torch.arange(length, device="cpu") - self.real.flip(1).int().argmax(1, keepdim=True)) % length
         real = self.real.gather(1, columns)
         tokens, positions = self.ids.gather(1, columns) * real, (real.cumsum(1) - 1) * real
-        return tokens.to(device), positions.to(device), None if real.all() else real.to(device)
+        return upload(tokens, device), upload(positions, device), None if real.all() else upload(real, device)
+
+    def last_positions(self) -> Tensor:
+        """The position of each row's last real token, `[B, 1]`."""
+        return self.real.sum(1, keepdim=True) - 1
 
 
 def _ids(options: GenerationOptions) -> Tensor:
     ids = options.input_ids
     if ids is None and options.bos_token_id is not None:
-        return torch.tensor([[options.bos_token_id]])
+        return torch.tensor([[options.bos_token_id]], device="cpu")
     if not isinstance(ids, Tensor):
         raise QCompileError(
             f"generate takes a tensor of token ids, not {type(ids).__name__}. Call it as "

@@ -1,0 +1,145 @@
+"""The sequences that `generate` is writing: their tokens, and which of them have finished."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from qcompile.runtime.options import GenerationOptions
+from qcompile.runtime.prompt import Prompt
+from qcompile.runtime.transfer import Download, upload
+
+
+class Sequences(ABC):
+    """A batch of texts with room for `total` tokens. A row finishes at a stop token, and is then padded.
+
+    For each token, call `append`, then `finish` for each stopping criterion, then `read`.
+    """
+
+    tokens: Tensor  # [B, 1], on the device: the session's next input
+    positions: Tensor  # [B, 1]: the positions of `tokens`
+
+    def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int) -> None:
+        self.batch, self.length = prompt.ids.shape
+        self.finished = 0  # how many rows had finished at the last `read`
+        self._stop_ids, self._pad = frozenset(options.stop_ids), options.pad_id or 0
+        self._pad_is_a_token = 0 <= self._pad < vocabulary  # if not, the session gets the token that was chosen
+        self._host_ids = torch.empty(self.batch, total, dtype=torch.int64, device="cpu")
+        self._host_ids[:, : self.length] = prompt.ids
+        self._ids, self._written = self._host_ids, self._host_ids.numpy()
+
+    @property
+    def ids(self) -> Tensor:
+        """The tokens so far, `[B, length]`, on the device."""
+        return self._ids[:, : self.length]
+
+    def newest(self) -> Tensor:
+        """A copy of the last token that was read, `[B]`, on the CPU."""
+        return torch.from_numpy(self._written[:, self.length - 1].copy())
+
+    def copy_to(self, device: torch.device) -> Tensor:
+        """A copy of all that was read, which does not wait for the device."""
+        ids = self._ids if device == self._ids.device else self._host_ids
+        return ids[:, : self.length].to(device, copy=True, memory_format=torch.contiguous_format)
+
+    @abstractmethod
+    def append(self, scores: Tensor, ids: Tensor | None) -> None:
+        """Append each row's token with the highest of `scores`. `ids` names their tokens, unless they are in order."""
+
+    @abstractmethod
+    def finish(self, rows: Tensor) -> None:
+        """Finish the rows where `rows`, which broadcasts to `[B]`, is not zero."""
+
+    @abstractmethod
+    def read(self) -> bool:
+        """Bring the newest tokens and `finished` to the host. Gives false if a row's scores held a NaN."""
+
+
+class HostSequences(Sequences):
+    """Sequences on a CPU. They go through numpy: each torch call costs microseconds that a step does not have."""
+
+    def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int) -> None:
+        super().__init__(prompt, total, options, vocabulary)
+        self.tokens, self.positions = prompt.ids.new_empty(self.batch, 1), prompt.last_positions()
+        self._tokens, self._positions = self.tokens.numpy()[:, 0], self.positions.numpy()
+        self._finished_rows: set[int] = set()
+        self._has_nan = False
+
+    def append(self, scores: Tensor, ids: Tensor | None) -> None:
+        array, column = scores.numpy(), self.length
+        chosen = array.argmax(-1).tolist()  # vectorised, and on this thread: torch's takes some twenty times as long
+        for row, index in enumerate(chosen):  # argmax stops at a NaN, so only the best score needs checking
+            self._has_nan |= math.isnan(array[row, index])
+        if ids is not None:
+            chosen = ids.numpy()[range(self.batch), chosen].tolist()
+        self._tokens[:] = self._written[:, column] = chosen
+        if self._finished_rows and self._stop_ids:
+            self._written[list(self._finished_rows), column] = self._pad
+            if self._pad_is_a_token:
+                self._tokens[:] = self._written[:, column]
+        if not self._stop_ids.isdisjoint(chosen):
+            self._finished_rows.update(row for row, token in enumerate(chosen) if token in self._stop_ids)
+        self._positions += 1
+        self.length += 1
+
+    def finish(self, rows: Tensor) -> None:
+        self._finished_rows.update(rows.expand(self.batch).nonzero().flatten().tolist())
+
+    def read(self) -> bool:
+        self.finished = len(self._finished_rows)
+        return not self._has_nan
+
+
+class DeviceSequences(Sequences):
+    """Sequences on a GPU. Only `read` waits for it, and only for the work that was queued before `send`."""
+
+    def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int, logits: Tensor) -> None:
+        super().__init__(prompt, total, options, vocabulary)
+        device, width = logits.device, logits.shape[1]
+        self._ids = upload(self._host_ids, device)
+        offsets = torch.arange(1, total - self.length + 1, device="cpu")[:, None, None]
+        self._all_positions, self._start = upload(prompt.last_positions() + offsets, device), self.length
+        self._is_stop = torch.zeros(width, dtype=torch.bool, device=device)
+        for token in self._stop_ids:
+            if 0 <= token < width:
+                self._is_stop[token].fill_(True)
+
+        # All that the host needs of a token lies in one buffer, so that one copy brings it.
+        self._news = Download(self.batch * (8 + 4 + 1), device)
+        self._newest, self._best, self._is_finished = self._fields(self._news.source)
+        self._received = [field.numpy() for field in self._fields(self._news.copy)]
+
+    def _fields(self, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """View bytes as each row's token, its score, and whether the row has finished."""
+        tokens, scores, flags = buffer.split([8 * self.batch, 4 * self.batch, self.batch])
+        return tokens.view(torch.int64), scores.view(torch.float32), flags.view(torch.bool)
+
+    def append(self, scores: Tensor, ids: Tensor | None) -> None:
+        newest = self._newest
+        torch.max(scores.float(), 1, out=(self._best, newest))  # a NaN wins, and its index is a token like any other
+        if ids is not None:
+            newest.copy_(ids.gather(1, newest[:, None])[:, 0])
+        self.tokens = newest[:, None]
+        if self._stop_ids:
+            stops = self._is_stop.index_select(0, newest)
+            if self.finished:
+                self.tokens = self.tokens if self._pad_is_a_token else self.tokens.clone()
+                newest.masked_fill_(self._is_finished, self._pad)
+            self._is_finished |= stops
+        self._ids[:, self.length] = newest
+        self.positions = self._all_positions[self.length - self._start]
+        self.length += 1
+
+    def finish(self, rows: Tensor) -> None:
+        self._is_finished.logical_or_(upload(rows, self._ids.device))
+
+    def send(self) -> None:
+        """Queue the copy that `read` waits for."""
+        self._news.start()
+
+    def read(self) -> bool:
+        self._news.wait()
+        tokens, best, is_finished = self._received
+        self._written[:, self.length - 1], self.finished = tokens, int(is_finished.sum())
+        return not math.isnan(best.max())
