@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import gc
 import os
@@ -9,6 +10,15 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """`QCOMPILE_SIMULATE=sm_90 pytest tests/gpu` runs the tests as on a machine that has that GPU."""
+    if arch := os.environ.get("QCOMPILE_SIMULATE"):
+        from gpu.simulated import simulated
+
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(simulated(arch))
 
 
 def pytest_collection_modifyitems(items):

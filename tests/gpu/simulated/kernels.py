@@ -1,0 +1,221 @@
+"""Triton on the simulated device: a launch runs in the interpreter, which is taught bf16, TF32 and inline PTX."""
+
+import functools
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from gpu.simulated import ptx
+from gpu.simulated.cuda import current
+from gpu.simulated.memory import LOCK, AddressMap, Fault, on_host
+from gpu.simulated.ops import unseen
+from triton.backends.compiler import GPUTarget
+from triton.errors import TritonError
+from triton.runtime import interpreter
+from triton.runtime.errors import OutOfResources
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
+
+_interpret, _call, _sum = InterpretedFunction.run, InterpretedFunction.__call__, ReduceOps.sum
+_launch = SimpleNamespace()  # the one that is running
+
+
+def target():
+    gpu = current()
+    return GPUTarget("cuda", gpu.capability, 32) if gpu.capability else GPUTarget("hip", gpu.arch, 64)
+
+
+def _run(kernel, *args, grid, warmup, **options):
+    gpu, name = current(), kernel.fn.__name__
+    if not gpu.capability and (unknown := {"launch_pdl", "maxnreg"} & set(options)):
+        raise KeyError(f"Keyword argument {unknown.pop()} was specified but unrecognised")
+    built = _build(kernel, args, options) if gpu.compiles else None
+    if warmup:
+        return
+    if built:
+        _require_room(gpu, name, built)
+    tensors = [x for x in (*args, *options.values()) if isinstance(x, torch.Tensor)]
+    if any(not x.is_cuda and x.numel() for x in tensors):
+        raise ValueError(f"Pointer argument of {name} cannot be accessed from Triton (cpu tensor?)")
+    if max(grid[1:], default=0) > 65535:
+        raise RuntimeError("Triton Error [CUDA]: invalid argument")
+
+    def run():
+        vars(_launch).update(name=name, memory=AddressMap(), overlaps=options.get("launch_pdl"), patched=set())
+        _launch.is_reversed = len(gpu.launches) % 2  # a GPU runs programs in any order
+        try:
+            with np.errstate(all="ignore"):
+                _interpret(kernel, *args, grid=grid, warmup=False, **options)
+        finally:
+            vars(_launch).clear()
+
+    with unseen():
+        args = [on_host(x) if isinstance(x, torch.Tensor) else x for x in args]
+        options = {key: on_host(x) if isinstance(x, torch.Tensor) else x for key, x in options.items()}
+        if not gpu.is_capturing():
+            run()
+        gpu.launched(name, run, tensors)
+
+
+def _call_function(function, *args, **kwargs):
+    """Call one `triton.jit` function from another. The interpreter would patch the language again each time."""
+    if function.fn.__module__ in _launch.patched:
+        return function.rewrite()(*args, **kwargs)
+    _launch.patched.add(function.fn.__module__)
+    return _call(function, *args, **kwargs)
+
+
+@functools.cache
+def _compiler():
+    command, pipe = [sys.executable, "-P", Path(__file__).with_name("compiler.py")], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+
+
+@functools.cache
+def _compile(job):
+    print(job, file=_compiler().stdin, flush=True)
+    if not (answer := _compiler().stdout.readline()):
+        _compiler.cache_clear()
+        raise Fault(f"Triton's compiler crashed on {job}")
+    return json.loads(answer)
+
+
+def _build(kernel, args, options):
+    def describe(x):
+        return [str(x.dtype), x.data_ptr() % 16] if hasattr(x, "data_ptr") else x
+
+    path, arguments = kernel.fn.__code__.co_filename, list(map(describe, args))
+    with LOCK:
+        built = _compile(json.dumps([path, kernel.fn.__name__, arguments, options, vars(target())]))
+    if "error" in built:
+        raise (TritonError if built["is_tritons"] else RuntimeError)(built["error"])
+    return built
+
+
+def _require_room(gpu, name, built):
+    if built["shared"] > gpu.shared_bytes:
+        raise OutOfResources(built["shared"], gpu.shared_bytes, "shared memory")
+    if built["tensor_memory"] > 512:
+        raise OutOfResources(built["tensor_memory"], 512, "tensor memory")
+    registers = (2**16 if gpu.capability else 2**17) // (-(-built["registers"] // 8) * 8)  # given out in eights
+    if built["threads"] > (most := min(1024, registers)):
+        raise OutOfResources(built["threads"], most, "threads")
+    if built["spills"]:
+        gpu.spills[name] = built["spills"]
+
+
+def _touch(pointers, mask):
+    if not (addresses := pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]).size:
+        return
+    if _launch.overlaps and not _launch.has_waited:
+        raise Fault(f"{_launch.name} touches memory before gdc_wait, while the kernel before it may still run")
+    if not _launch.memory.holds(addresses):
+        raise Fault(f"{_launch.name} touches memory outside every live tensor")
+
+
+def _gdc(waits):
+    if current().capability < 90:
+        raise RuntimeError(f"griddepcontrol needs sm_90, and this is {current().arch}")
+    _launch.has_waited |= waits
+
+
+def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
+    if not current().capability or ("bf16" in asm and current().capability < 80):
+        raise RuntimeError(f"{current().arch} cannot assemble {asm}")
+    operands = np.broadcast_arrays(*(x.handle.data for x in args))
+    kind, shape = interpreter._get_np_dtype(dtype), operands[0].shape
+    if "prefetch.global" in asm:
+        data = np.zeros(shape, kind)
+    else:
+        assert pack == 2, "the model of PTX takes two elements at a time"
+        lines = [line.strip() for line in asm.strip("{} \n").splitlines()]
+        data = ptx.execute(lines, constraints, *operands).view(kind).reshape(shape)
+    is_block = any(x.type.is_block() for x in args)
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if is_block else dtype)
+
+
+def _widened(x):
+    """The interpreter holds a bf16 as its bits, and would do arithmetic on those."""
+    if not isinstance(x, TensorHandle) or x.dtype.scalar != tl.bfloat16:
+        return x
+    return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _narrowed(x):
+    rounded = torch.from_numpy(np.array(x.data, np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _in_float32(method):
+    def widening(self, *args):
+        result = method(self, *map(_widened, args))
+        is_bfloat16 = any(isinstance(x, TensorHandle) and x.dtype.scalar == tl.bfloat16 for x in args)
+        return _narrowed(result) if is_bfloat16 and result.data.dtype == np.float32 else result
+
+    return widening
+
+
+def _sum_in_float32(self, x):
+    if x.dtype != tl.bfloat16:
+        return _sum(self, x)
+    total = _sum(self, tl.tensor(_widened(x.handle), x.type.with_element_ty(tl.float32)))
+    return tl.tensor(_narrowed(total.handle), total.type.with_element_ty(tl.bfloat16))
+
+
+class _Builder(InterpreterBuilder):
+    binary_op, unary_op = _in_float32(InterpreterBuilder.binary_op), _in_float32(InterpreterBuilder.unary_op)
+    ternary_op, create_fma = _in_float32(InterpreterBuilder.ternary_op), _in_float32(InterpreterBuilder.create_fma)
+
+    def get_bf16(self, value):
+        return _narrowed(self.get_fp32(value))
+
+    def cast_impl(self, x, dtype):
+        return _narrowed(_widened(x)) if dtype.scalar == tl.bfloat16 else super().cast_impl(_widened(x), dtype)
+
+    def create_dot(self, a, b, total, precision, *rest):
+        if a.dtype.scalar == tl.float32 and precision.name == "TF32":
+            a, b = (TensorHandle((x.data.view(np.int32) & -(2**13)).view(np.float32), x.dtype) for x in (a, b))
+        return super().create_dot(_widened(a), _widened(b), total, precision, *rest)
+
+    def set_grid_idx(self, *index):
+        _launch.has_waited = False
+        backwards = [size - 1 - at for size, at in zip(self.grid_dim, index, strict=True)]
+        super().set_grid_idx(*(backwards if _launch.is_reversed else index))
+
+    def create_masked_load(self, pointers, mask, *rest, **named):
+        _touch(pointers, mask)
+        return super().create_masked_load(pointers, mask, *rest, **named)
+
+    def create_masked_store(self, pointers, value, mask, *rest):
+        _touch(pointers, mask)
+        return super().create_masked_store(pointers, value, mask, *rest)
+
+    def create_atomic_rmw(self, op, pointers, value, mask, *rest):
+        _touch(pointers, mask)
+        return super().create_atomic_rmw(op, pointers, value, mask, *rest)
+
+
+def stand_in(patch, gpu, is_called_by):
+    limits = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.processors}
+    utils = SimpleNamespace(get_device_properties=lambda index: limits)
+    driver = SimpleNamespace(get_current_target=target, get_current_device=lambda: 0, utils=utils)
+    patch.setattr(triton.runtime.driver, "_active", driver)
+    knobs, interpret = triton.knobs.runtime, property(lambda _: is_called_by("triton"))
+    patch.setattr(knobs, "__class__", type("Knobs", (type(knobs),), {"interpret": interpret}))
+    patch.setattr(InterpretedFunction, "run", _run)
+    patch.setattr(InterpretedFunction, "__call__", _call_function)
+    patch.setattr(ReduceOps, "sum", _sum_in_float32)
+    patch.setattr(interpreter.interpreter_builder, "__class__", _Builder)
+    # The interpreter computes each integer operation twice, for a test of overflow that it then skips.
+    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+    patch.setattr(tl, "inline_asm_elementwise", _inline_asm)
+    for module in (tl.extra.cuda, importlib.import_module("triton.language.extra.cuda")):  # Triton loads it twice
+        patch.setattr(module, "gdc_wait", lambda: _gdc(True))
+        patch.setattr(module, "gdc_launch_dependents", lambda: _gdc(False))

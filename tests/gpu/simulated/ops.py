@@ -1,0 +1,201 @@
+"""ATen's CUDA kernels: each runs the CPU's kernel on the same memory, and refuses what CUDA's would.
+
+They are registered with the dispatcher, so they serve every thread, and ops that torch composes of others reach them
+as they would reach a GPU's.
+"""
+
+import functools
+import threading
+from contextlib import contextmanager
+
+import torch
+from gpu.simulated.cuda import Generator, current
+from gpu.simulated.memory import CPU, LOCK, block_of, on_device, on_host
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+aten = torch.ops.aten
+
+_METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
+_ALLOCATIONS = {"empty", "empty_strided"}
+_INDEXING = {"index", "_index_put_impl_"}
+_CUBLAS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
+_HOST_READS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"}
+_HOST_READS |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive", "_linalg_eigh"}
+
+
+@contextmanager
+def unseen():
+    """Do the device's own work, out of sight of the caller's modes, autocast and autograd."""
+    with LOCK, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():  # noqa: SIM117
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            yield
+
+
+def _map(function, value):
+    if isinstance(value, list | tuple):
+        return type(value)([_map(function, x) for x in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _tensors(*values):
+    found = []
+    _map(found.append, values)
+    return found
+
+
+def _reads_from_host(name, named):
+    """Whether CUDA's kernel for this call waits for the device."""
+    if name in _INDEXING:
+        indices, values = _tensors(named["indices"]), named.get("values")
+        masks = [x for x in indices if x.dtype in (torch.bool, torch.uint8)]
+        is_number = values is not None and values.is_cpu
+        if is_number and len(masks) == len(indices) == 1 and masks[0].is_cuda and not named.get("accumulate"):
+            return False  # it becomes `masked_fill_`
+        return bool(masks) or is_number or any(x.is_cpu for x in indices)
+    if name in ("masked_fill_", "index_fill_"):
+        return isinstance(named["value"], Tensor) and named["value"].is_cuda
+    if name == "histc":
+        return named.get("min", 0) == named.get("max", 0)
+    if name == "isin" and len(tensors := _tensors(named.get("elements"), named.get("test_elements"))) == 2:
+        return tensors[1].numel() >= int(10 * tensors[0].numel() ** 0.145)  # then it sorts, and calls `unique`
+    return name in _HOST_READS and named.get("output_size") is None
+
+
+def _run(op, *args, **kwargs):
+    gpu, schema = current(), op._schema
+    name, named = schema.name[6:], dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
+    if not torch._C._should_allow_numbers_as_tensors(name):  # a tensor that C++ made of a number comes as the number
+        for x in schema.arguments:
+            if isinstance(x.type, torch.TensorType) and isinstance(number := named.get(x.name), int | float):
+                named[x.name] = torch.tensor(number, dtype=torch.result_type(_tensors(args)[0], number), device=CPU)
+    written = _tensors(*(named.get(x.name) for x in schema.arguments if x.is_write))
+    for key, value in named.items():
+        for x in _tensors(value):
+            may_be_cpu = (not x.dim() and not any(x is y for y in written)) or (name in _INDEXING and key == "indices")
+            if not x.is_cuda and not may_be_cpu:
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {key} on {x.device}")
+    if name in _CUBLAS:
+        if not (args[0].is_floating_point() or args[0].is_complex()):
+            raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
+        gpu.use_cublas(threading.get_ident())
+    if _reads_from_host(name, named):
+        gpu.block(schema.name)
+    draws = torch.Tag.nondeterministic_seeded in op.tags and any(x.name == "generator" for x in schema.arguments)
+    generator = {"generator": Generator.state_for(named.get("generator"))} if draws else {}
+
+    def call_on(device, convert):
+        given = {key: _map(convert, value) for key, value in named.items()} | generator
+        given |= {"device": device} if "device" in given else {}
+        positional = [given.pop(x.name) for x in schema.arguments[: len(args)]]
+        return functools.partial(_histc if name == "histc" else op, *positional, **given)
+
+    pairs = {id(x): on_host(x) if x.is_cuda else x.clone() for x in _tensors(*named.values())}
+    call, used = call_on(CPU, lambda x: pairs[id(x)]), [x for x in _tensors(*named.values()) if x.is_cuda]
+    if not gpu.is_capturing():
+        result, outputs = call(), [pairs[id(x)] for x in written]
+    else:  # nothing runs, so only the results' shapes are known
+        metas = {id(x): _like(x, "meta") if x.is_cuda else x for x in _tensors(*named.values())}
+        result = call_on("meta", lambda x: metas[id(x)])() if schema.returns else None
+        outputs = [metas[id(x)] for x in written]
+
+    def allocate(x):
+        return gpu.allocated(on_device(_like(x, CPU) if x.is_meta else x), is_set=not x.is_meta and is_launch)
+
+    is_launch, originals = name not in _ALLOCATIONS, dict(zip(map(id, outputs), written, strict=True))
+    for x, output in zip(written, outputs, strict=True):
+        if x.shape != output.shape:  # an `out` that the op has resized
+            _natively(aten.set_.source_Tensor, x, allocate(output))
+            pairs[id(x)] = on_host(x)
+    result = _map(lambda x: originals[id(x)] if id(x) in originals else allocate(x), result)
+    if is_launch and name != "_local_scalar_dense" and any(x.numel() for x in used + _tensors(result)):
+        replay = None
+        if gpu.is_capturing():
+            call = call_on(CPU, lambda x: pairs[id(x)])
+            replay = functools.partial(_replay, call, [on_host(x) for x in _tensors(result) if not written])
+        gpu.launched(schema.name, replay, used, generator.get("generator"))
+    return result
+
+
+def _replay(call, outputs):
+    for output, value in zip(outputs, _tensors(call()), strict=False):
+        output.copy_(value)
+
+
+def _like(x, device):
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+
+def _histc(x, *args, **kwargs):
+    return aten.histc(x.double(), *args, **kwargs).to(x.dtype)  # only CUDA's takes integers
+
+
+def _natively(op, *args, **kwargs):
+    """Run a kernel that reads no element, and so is the same on every device."""
+    return op.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+
+
+def _resize(op, x, size, **kwargs):
+    needed = x.storage_offset() + torch.Size(size).numel()
+    if needed * x.element_size() > block_of(x).size:
+        larger = torch.empty(needed, dtype=x.dtype, device=x.device)
+        on_host(larger).untyped_storage()[: block_of(x).size].copy_(block_of(x).memory)
+        _natively(aten.set_.source_Tensor, x, larger[x.storage_offset() :])
+    return _natively(op, x, size, **kwargs)
+
+
+def _copy(op, target, source, non_blocking=False):
+    if source.is_meta:
+        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if target.is_meta or not target.numel():
+        return target
+    gpu, host = current(), [x for x in (target, source) if x.is_cpu]
+    name = "copy to host" if target.is_cpu else "copy to device" if host else "aten::copy_"
+    is_queued = bool(host) and non_blocking and host[0].is_pinned()
+    if target.is_cpu and (target.dtype, target.shape) != (source.dtype, source.shape):
+        gpu.launched("aten::copy_", lambda: None, [])  # CUDA converts first
+    # Without pinned memory a copy to the device is staged, which the host need not wait for, but no graph can hold.
+    if host and not is_queued and (not non_blocking or target.is_cpu or gpu.is_capturing()):
+        gpu.block(name)
+    to, of = (on_host(x) if x.is_cuda else x for x in (target, source))
+
+    def copy():
+        gpu.transfer(to, of, is_to_host) if is_queued else to.copy_(of)
+
+    is_to_host = target.is_cpu
+    if not gpu.is_capturing():
+        copy()
+    gpu.launched(name, copy, [x for x in (target, source) if x.is_cuda])
+    return target
+
+
+def _attention(*args, **kwargs):
+    """One launch, as with a GPU's fused kernels. For a gradient, it is the ops of its formula."""
+    op = aten.scaled_dot_product_attention.default
+    if torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(args)):
+        return op.decompose(*args, **kwargs)
+    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in _tensors(args)):  # it is being traced
+        return op.decompose(*args, **kwargs)
+    return _kernel(_run, op, *args, **kwargs)
+
+
+def _kernel(function, op, /, *args, **kwargs):
+    with unseen():
+        return function(op, *args, **kwargs)
+
+
+@functools.cache
+def register():
+    """Give CUDA a kernel for every op that has one for the CPU. They raise unless a device is simulated."""
+    library = torch.library.Library("aten", "IMPL")
+    for full_name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), "aten::copy_"]:
+        space, _, rest = full_name.partition("::")
+        name, _, overload = rest.partition(".")
+        if space == "aten" and not torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
+            op = getattr(getattr(aten, name), overload or "default")
+            function = _natively if name in _METADATA else {"copy_": _copy, "resize_": _resize}.get(name, _run)
+            library.impl(op, functools.partial(_kernel, function, op), "CUDA")
+    library.impl("record_stream", lambda x, stream: None, "CUDA")
+    for key in ("CUDA", "AutogradCUDA"):
+        library.impl("scaled_dot_product_attention", _attention, key)
+    return library
