@@ -45,6 +45,8 @@ def simulated(arch="sm_90", *, compiles=False):
         gpu.generator = cuda.Generator(GPU).manual_seed(torch.initial_seed())
         for name, value in _torch_cuda(gpu).items():
             patch.setattr(torch.cuda, name, value)
+        patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
+        patch.setattr(torch._C, "_cuda_releasePool", lambda index, pool: pool.release(), raising=False)
         patch.setattr(torch, "Generator", cuda.Generator)
         patch.setattr(torch.UntypedStorage, "clone", _clone_storage)
         kernels.stand_in(patch, gpu, _is_called_by)
@@ -90,6 +92,7 @@ def _torch_cuda(gpu):
         "current_stream": lambda device=None: gpu.stream,
         "default_stream": lambda device=None: gpu.default_stream,
         "is_current_stream_capturing": gpu.is_capturing,
+        "current_blas_handle": gpu.use_cublas,
         "graph_pool_handle": cuda.Pool,
     } | {name: getattr(cuda, name) for name in ("Stream", "Event", "CUDAGraph", "stream", "set_stream", "graph")}
 

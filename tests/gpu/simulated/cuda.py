@@ -95,7 +95,8 @@ class Device:
         if hit:
             raise torch.AcceleratorError(f"CUDA error: operation not permitted when stream is capturing ({what})")
 
-    def use_cublas(self, thread):
+    def use_cublas(self):
+        thread = threading.get_ident()
         if all(thread != owner for owner, _ in self.workspaces) and self.is_capturing():
             self.forbid_in_capture("cublasCreate, for this thread's first product", [self.stream])
         self.workspaces.add((thread, self.stream))
@@ -275,10 +276,23 @@ def require_mode(state):
         raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
 
 
-class Pool(list):
-    """Weak references to the graphs that share memory, in the order of their capture."""
+class Pool:
+    """Memory that graphs share. Once nothing holds it, torch refuses to capture into it again."""
 
-    __hash__, __eq__ = object.__hash__, object.__eq__
+    def __init__(self):
+        self.graphs, self.holds = [], 0  # weak references, in the order of capture; captures that did not end well
+
+    def add(self, graph):
+        if self.graphs and not self.holds and not any(x() and x().is_ready for x in self.graphs):
+            raise RuntimeError("it->second->use_count > 0 INTERNAL ASSERT FAILED: the pool's graphs are all gone")
+        self.graphs.append(weakref.ref(graph))
+        self.holds += 1
+
+    def release(self):
+        self.holds -= 1
+
+    def after(self, graph):
+        return [x() for x in self.graphs[self.graphs.index(weakref.ref(graph)) + 1 :] if x()]
 
 
 class CUDAGraph:
@@ -304,9 +318,9 @@ class CUDAGraph:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         if gpu.is_capturing():
             raise torch.AcceleratorError("CUDA error: the operation cannot be performed in the present state")
-        self.stream, self.streams, self.shared = gpu.stream, [gpu.stream], Pool() if pool is None else pool
+        self.stream, self.streams, self.shared = gpu.stream, [gpu.stream], pool or Pool()
+        self.shared.add(self)
         self.mode, self.thread, self.stream.graph = capture_error_mode, threading.get_ident(), self
-        self.shared.append(weakref.ref(self))
         gpu.underway.append(self)
         gpu.captures += 1
 
@@ -328,6 +342,7 @@ class CUDAGraph:
         for state in self.states:
             state.is_capturing = False
         self.is_ready = True
+        self.shared.release()
 
     def pool(self):
         return self.shared
@@ -341,8 +356,8 @@ class CUDAGraph:
         for state in self.draws_from:
             require_mode(state)
         with LOCK, torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            for later in self.shared[self.shared.index(weakref.ref(self)) + 1 :]:
-                for block in later().blocks if later() else ():  # which may lie where this graph's temporaries do
+            for later in self.shared.after(self):
+                for block in later.blocks:  # which may lie where this graph's temporaries do
                     block.spoil()
             for name, run, blocks in self.nodes:
                 if None in [block() for block in blocks]:

@@ -202,7 +202,35 @@ class _Builder(InterpreterBuilder):
         return super().create_atomic_rmw(op, pointers, value, mask, *rest)
 
 
+def _hasten(patch):
+    """Most of the interpreter's time goes to building the same types again, and to a check whose result it ignores."""
+    make_type, make_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_types = {}, {}, {}
+
+    def new_type(self, element_ty, shape):
+        if (key := (element_ty.name, *[getattr(size, "value", size) for size in shape])) not in types:
+            make_type(self, element_ty, shape)
+        vars(self).update(types.setdefault(key, vars(self)))
+
+    def new_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def known_type(dtype):
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    patch.setattr(tl.block_type, "__init__", new_type)
+    patch.setattr(tl.tensor, "__init__", new_tensor)
+    patch.setattr(interpreter, "_get_np_dtype", known_type)
+    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+
+
 def stand_in(patch, gpu, is_called_by):
+    _hasten(patch)
     limits = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.processors}
     utils = SimpleNamespace(get_device_properties=lambda index: limits)
     driver = SimpleNamespace(get_current_target=target, get_current_device=lambda: 0, utils=utils)
@@ -213,8 +241,6 @@ def stand_in(patch, gpu, is_called_by):
     patch.setattr(InterpretedFunction, "__call__", _call_function)
     patch.setattr(ReduceOps, "sum", _sum_in_float32)
     patch.setattr(interpreter.interpreter_builder, "__class__", _Builder)
-    # The interpreter computes each integer operation twice, for a test of overflow that it then skips.
-    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
     patch.setattr(tl, "inline_asm_elementwise", _inline_asm)
     for module in (tl.extra.cuda, importlib.import_module("triton.language.extra.cuda")):  # Triton loads it twice
         patch.setattr(module, "gdc_wait", lambda: _gdc(True))

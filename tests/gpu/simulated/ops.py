@@ -5,7 +5,6 @@ as they would reach a GPU's.
 """
 
 import functools
-import threading
 from contextlib import contextmanager
 
 import torch
@@ -78,7 +77,7 @@ def _run(op, *args, **kwargs):
     if name in _CUBLAS:
         if not (args[0].is_floating_point() or args[0].is_complex()):
             raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
-        gpu.use_cublas(threading.get_ident())
+        gpu.use_cublas()
     if _reads_from_host(name, named):
         gpu.block(schema.name)
     draws = torch.Tag.nondeterministic_seeded in op.tags and any(x.name == "generator" for x in schema.arguments)
