@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.runtime.options import GenerationOptions
+from qcompile.runtime.session import DRAWING
 from qcompile.runtime.transfer import upload
 
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -37,7 +38,9 @@ class Sampler:
         `torch.multinomial` draws in this way, so a seed gives transformers' tokens. A row with no token left is NaN.
         """
         ids, weights = self._candidates(scores)
-        noise = scores.new_empty(scores.shape).exponential_()
+        noise = scores.new_empty(scores.shape)
+        with DRAWING:
+            noise.exponential_()
         return (weights / (noise if ids is None else noise.gather(1, ids))).float(), ids
 
     def filtered(self, scores: Tensor) -> Tensor:
