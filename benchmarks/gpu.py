@@ -31,14 +31,15 @@ from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
-from qcompile.codegen.triton.plan import Plan, Stage, plan
+from qcompile.codegen.triton.plan import plan
+from qcompile.codegen.triton.stage import Plan, Stage
 from qcompile.errors import QCompileWarning
 from qcompile.ir.encodings import IntEncoding
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.check import require_agreement
 from qcompile.runtime.gpu.launch import building, load
-from qcompile.runtime.gpu.target import run
+from qcompile.runtime.gpu.stages import run
 from qcompile.runtime.target import KernelBuildError
 
 GROUP = 128
@@ -207,11 +208,11 @@ def candidates(shipped: Config, regime: Regime) -> Iterator[Config]:
         yield replace(shipped, stages=6)
         yield from (Config(shipped.rows, height // lanes, warps, 4, lanes) for lanes, (height, warps) in tiles)
     elif regime.value <= 64:
-        tiles = itertools.product((0, 264, 528), ((32, 2), (64, 2), (64, 4), (128, 4), (128, 8)))
+        tiles = itertools.product((0, 2, 4), ((32, 2), (64, 2), (64, 4), (128, 4), (128, 8)))
         yield from (Config(shipped.rows, outputs, warps, 4, 1, programs) for programs, (outputs, warps) in tiles)
     else:
         shapes = ((128, 64, 4), (64, 128, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8))
-        splitting = itertools.product((0, 128) if regime is Regime.GEMM512 else (0,), shapes)
+        splitting = itertools.product((0, 1) if regime is Regime.GEMM512 else (0,), shapes)
         yield from (Config(*tile, 3, 1, programs) for programs, tile in splitting)
 
 

@@ -6,7 +6,11 @@ columns `8 q + 2 t + e` from thread `t` of four, as the halves `e` of its regist
 column is field `f` of word `[t, i, e]`. So a thread's words are one wide load, and one shift and one mask of 32 bits
 give a register. A plane's rows follow each other, which makes any tile of rows one run of memory.
 
-Scales and zeros are `[G, N]`, and are read as 32-bit words: Triton does not prefetch a narrower load.
+Three bits would take two planes, and twice the instructions. So they are laid out as four, and then the fourth of a
+thread's words is folded into the spare bits of the other three, which are stored where planes of 2 and 1 bits would be.
+
+Scales and zeros are read as 32-bit words, since Triton does not prefetch a narrower load. They are `[G, N]`, but groups
+of 64 or 32 are `[blocks, N, groups of a block]`, so that they take no more loads than groups of 128.
 """
 
 from collections.abc import Sequence
@@ -16,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.codegen.spec import Format
+from qcompile.codegen.spec import FloatFormat, Format
 from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TableEncoding, Zero
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 
@@ -29,10 +33,11 @@ _SLAB_ELEMENTS = 1 << 24  # how many codes are held unpacked at a time
 
 @dataclass(frozen=True)
 class Plane:
-    """Bits `[low, low + bits)` of every code."""
+    """Bits `[low, low + bits)` of every code, but for the top `spare` of them."""
 
     bits: int
     low: int
+    spare: int = 0
 
     @property
     def words(self) -> int:
@@ -51,7 +56,7 @@ class Plane:
 
     @property
     def mask(self) -> int:
-        return 2**self.bits - 1
+        return 2 ** (self.bits - self.spare) - 1
 
 
 def grouped(weight: Format) -> GroupedEncoding:
@@ -60,11 +65,16 @@ def grouped(weight: Format) -> GroupedEncoding:
 
 
 def planes(bits: int) -> list[Plane]:
+    """The planes that a kernel decodes."""
+    return [Plane(4, 0, spare=1)] if bits == 3 else stored_planes(bits)
+
+
+def stored_planes(bits: int) -> list[Plane]:
     widths = [width for width in (8, 4, 2, 1) if bits & width]
     return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
 
 
-def blocks(weight: GroupedEncoding) -> int:
+def blocks(weight: Format) -> int:
     return -(-weight.columns // BLOCK)
 
 
@@ -73,23 +83,36 @@ def padded_rows(weight: GroupedEncoding) -> int:
     return -(-weight.rows // 4) * 4
 
 
-def tensor_types(weight: GroupedEncoding) -> dict[str, torch.dtype]:
-    """The names and types of what `pack` gives, in order."""
-    types = {"codes": torch.int16, "scales": torch.int32}
-    if weight.zero is not Zero.IMPLIED:
-        types["zeros"] = torch.int32
+def together(weight: GroupedEncoding) -> int:
+    """How many of a row's scales, or zeros, lie side by side."""
+    return BLOCK // weight.group_size if weight.group_size in (32, 64) and weight.groups > 1 else 1
+
+
+def grid_types(weight: GroupedEncoding) -> dict[str, torch.dtype]:
+    """The types of the scales and zeros within their words."""
+    zeros = {Zero.IMPLIED: {}, Zero.INTEGER: {"zeros": torch.uint8}, Zero.FLOAT: {"zeros": weight.scale_dtype}}
+    return {"scales": weight.scale_dtype, **zeros[weight.zero]}
+
+
+def tensor_types(weight: Format) -> dict[str, torch.dtype]:
+    """The names and types of a weight's tensors, in order. A float weight is stored as it is."""
+    if isinstance(weight, FloatFormat):
+        return {"weight": weight.dtype}
+    types = {"codes": torch.int16, **dict.fromkeys(grid_types(grouped(weight)), torch.int32)}
     if isinstance(weight, TableEncoding):
         types["table"] = torch.float32
     return types
 
 
-def tensor_sizes(weight: GroupedEncoding) -> dict[str, int]:
-    """The number of elements of each tensor that `pack` gives."""
-    grid, scale_bytes = weight.groups * padded_rows(weight), weight.scale_dtype.itemsize
+def tensor_sizes(weight: Format) -> dict[str, int]:
+    """The number of elements of each of a weight's tensors."""
+    if isinstance(weight, FloatFormat):
+        return {"weight": weight.rows * weight.columns}
+    weight = grouped(weight)
+    grid = (weight.groups + -weight.groups % together(weight)) * padded_rows(weight)
     sizes = {
         "codes": blocks(weight) * weight.rows * BLOCK * weight.bits // 16,
-        "scales": grid * scale_bytes // 4,
-        "zeros": grid * (scale_bytes if weight.zero is Zero.FLOAT else 1) // 4,
+        **{name: grid * dtype.itemsize // 4 for name, dtype in grid_types(weight).items()},
         "table": 2**weight.bits,
     }
     return {name: sizes[name] for name in tensor_types(weight)}
@@ -101,16 +124,19 @@ def pack(weight: PackedWeight) -> tuple[Tensor, ...]:
     codes = tensors["codes"].new_empty(blocks(form), form.rows * BLOCK * form.bits // 16, dtype=torch.int16)
     for rows in _slabs(form):
         slab = F.pad(unpack_bits(tensors["codes"][rows], form.bits, form.columns), (0, -form.columns % BLOCK))
+        parts = []
         for plane in planes(form.bits):
             fields = (slab >> plane.low & plane.mask).reshape(len(slab), -1, plane.bits, plane.fields, 8)
             words = pack_bits(fields.permute(1, 0, 2, 4, 3), plane.bits).view(torch.int16)  # blocks, rows, i, (t e), 1
-            words = words.view(blocks(form), len(slab), plane.bits, 4, 2).transpose(2, 3)
-            _words(codes, form, plane)[:, rows] = words.flatten(2)
+            parts.append(words.view(blocks(form), len(slab), plane.bits, 4, 2).transpose(2, 3))
+        for plane, words in zip(stored_planes(form.bits), _folded(*parts) if form.bits == 3 else parts, strict=True):
+            _words(codes, form, plane)[:, rows] = words
 
     grids = [tensors["scales"]]
     if (zeros := tensors.get("zeros")) is not None:
         grids.append(zeros if form.zero is Zero.FLOAT else unpack_bits(zeros, form.bits, form.groups))
-    grids = [F.pad(grid.T, (0, padded_rows(form) - form.rows)).flatten().view(torch.int32) for grid in grids]
+    grids = [F.pad(grid, (0, -form.groups % together(form), 0, padded_rows(form) - form.rows)) for grid in grids]
+    grids = [grid.unflatten(1, (-1, together(form))).transpose(0, 1).flatten().view(torch.int32) for grid in grids]
     return (codes, *grids, *(tensors[name].contiguous() for name in form.shared))
 
 
@@ -119,19 +145,30 @@ def unpack(form: GroupedEncoding, stored: Sequence[Tensor]) -> PackedWeight:
     held = dict(zip(tensor_types(form), stored, strict=True))
     slabs = []
     for rows in _slabs(form):
-        parts = []
-        for plane in planes(form.bits):
-            words = _words(held["codes"], form, plane)[:, rows, :, None].contiguous().view(torch.uint8)
-            fields = unpack_bits(words, plane.bits, plane.fields).unflatten(2, (4, plane.bits, 2))  # t, i, e, f
-            parts.append(fields.permute(1, 0, 3, 5, 2, 4).flatten(1) << plane.low)
+        parts, each = [], [_words(held["codes"], form, plane)[:, rows] for plane in stored_planes(form.bits)]
+        for plane, words in zip(planes(form.bits), [_unfolded(*each)] if form.bits == 3 else each, strict=True):
+            fields = unpack_bits(words[..., None].contiguous().view(torch.uint8), plane.bits, plane.fields)
+            parts.append(fields.permute(1, 0, 3, 5, 2, 4).flatten(1) << plane.low)  # from blocks, rows, t, i, e, f
         slabs.append(pack_bits(sum(parts[1:], parts[0])[:, : form.columns], form.bits))
 
-    def grid(name: str, dtype: torch.dtype) -> Tensor:
-        return held[name].view(dtype).view(form.groups, -1)[:, : form.rows].T
-
-    zeros = grid("zeros", form.scale_dtype if form.zero is Zero.FLOAT else torch.uint8) if "zeros" in held else None
+    grids = {}
+    for name, dtype in grid_types(form).items():
+        lines = held[name].view(dtype).view(-1, padded_rows(form), together(form))
+        grids[name] = lines.transpose(0, 1).flatten(1)[: form.rows, : form.groups]
     shared = {name: held[name] for name in form.shared}
-    return form.with_codes(torch.cat(slabs), grid("scales", form.scale_dtype), zeros, **shared)
+    return form.with_codes(torch.cat(slabs), grids["scales"], grids.get("zeros"), **shared)
+
+
+def _folded(words: Tensor) -> list[Tensor]:
+    """Put bit `i` of each field of word 3 at the top of that field in word `i`. Words are `[..., i, e]`."""
+    three = [words[..., i, :] | (words[..., 3, :] >> i & 0x1111) << 3 for i in range(3)]
+    return [torch.stack(three[:2], -2), three[2].unsqueeze(-2)]
+
+
+def _unfolded(first_two: Tensor, third: Tensor) -> Tensor:
+    three = [*first_two.unbind(-2), third.squeeze(-2)]
+    low, middle, high = ((word >> 3 & 0x1111) << i for i, word in enumerate(three))
+    return torch.stack([*(word & 0x7777 for word in three), low | middle | high], -2)
 
 
 def _slabs(form: GroupedEncoding) -> list[slice]:
@@ -140,5 +177,5 @@ def _slabs(form: GroupedEncoding) -> list[slice]:
 
 
 def _words(codes: Tensor, form: GroupedEncoding, plane: Plane) -> Tensor:
-    """One plane, as a view `[blocks, N, words]`."""
-    return codes.narrow(1, plane.start * form.rows, plane.words * form.rows).unflatten(1, (form.rows, plane.words))
+    """One plane, as a view `[blocks, N, t, i, e]`."""
+    return codes.narrow(1, plane.start * form.rows, plane.words * form.rows).unflatten(1, (form.rows, 4, plane.bits, 2))

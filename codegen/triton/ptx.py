@@ -10,7 +10,7 @@ import torch
 
 from qcompile.codegen.triton.layout import planes
 
-_AND_OR, _AND_XOR = 0xEA, 0x6A  # the truth tables of (a & b) | c and (a & b) ^ c
+_AND_OR, _AND_XOR, _SELECT = 0xEA, 0x6A, 0xE4  # the truth tables of (a & b) | c, (a & b) ^ c and c ? a : b
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,19 @@ TURN = Assembly(
 
 A dot's layout pairs words with the same turn, and the assembler then keeps only the first instruction.
 """
+
+FOURTH = Assembly(
+    (
+        ".reg .b32 low, middle, high;",
+        "shf.r.wrap.b32 low, $1, $1, 0x3;",
+        "shf.r.wrap.b32 middle, $2, $2, 0x2;",
+        "shf.r.wrap.b32 high, $3, $3, 0x1;",
+        f"lop3.b32 low, low, middle, 0x11111111, {_SELECT:#x};",
+        f"lop3.b32 $0, low, high, 0x33333333, {_SELECT:#x};",
+    ),
+    "=r,r,r,r",
+)
+"""`(three int16 words of 3-bit codes) -> the fourth`, from their spare bits. Its own spare bits are junk."""
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def test_cpp(spec, threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("spec", SPECS)
+@pytest.mark.parametrize("spec", [*SPECS, LinearSpec(FloatFormat(9, 600, torch.float16), F32, experts=3, fan=2)])
 def test_triton(spec):
     target = TritonTarget(DEVICE)
     target.checks_first_use = spec is SPECS[0]

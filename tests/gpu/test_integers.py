@@ -11,6 +11,7 @@ import qcompile
 from qcompile.codegen.spec import AttentionSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
 from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
@@ -34,6 +35,7 @@ NORM = {"norm": Norm.RMS, "eps": 1e-6, "gain": True, "hadamard": 256}
         (IntEncoding(40, K, 3, 32, Zero.FLOAT), 8, 96, NORM, True),
         (IntEncoding(40, K, 1, K, Zero.IMPLIED), 4, 64, NORM | {"permute": True}, True),
         (IntEncoding(40, 1100, 4, 128, Zero.IMPLIED), 8, None, {}, True),
+        (IntEncoding(40, 1100, 4, 64), 8, 32, {"norm": Norm.RMS, "eps": 1e-6, "hadamard": 64}, True),
         (IntEncoding(40, K, 4, 38), 8, None, {}, False),
         (IntEncoding(40, K, 4, 64), 4, 24, {}, False),
     ],
@@ -46,7 +48,7 @@ def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_
     def before(x):
         return transformed(layer.transform, x.double(), layer.vectors)
 
-    for rows in (1, 7, 70) if form.bits == 4 and rest else (7,):
+    for rows in (1, 7, 70) if form.bits == 4 and rest else (1, 7):
         x = clear_of_ties(rounding, before, layer.input, rows, margin=2e-4)
         x[1:2] = 0
         inputs, actual = rounded(rounding, before(x)), layer.kernel(x.to(DEVICE), layer.operands()).cpu()
@@ -62,7 +64,7 @@ def test_the_first_use_check_allows_for_ties(bits, dtype):
     transform = RowTransform(**NORM, permute=True, rounding=Rounding.of(bits, None, K))
     gated = LinearSpec(IntEncoding(64, K, 4, 64), dtype, transform, activation=Activation.SILU, gated=True)
     for layer in (Layer(gated), Layer(RowSpec(K, dtype, transform))):
-        layer.kernel._check(Regime.SPLITK64, layer.operands())
+        layer.kernel._check(Regime.SPLITK64, plan(layer.spec, Regime.SPLITK64, layer.target.platform), layer.operands())
         assert layer.kernel(layer.input(2).to(DEVICE), layer.operands()).isfinite().all()
 
 

@@ -11,9 +11,11 @@ from weights import with_table
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowTransform
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import plan
+from qcompile.codegen.triton.platform import PLATFORMS
+from qcompile.codegen.triton.stage import sources_of
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.runtime.gpu.target import run
+from qcompile.runtime.gpu.stages import run
 
 HALF = torch.float16
 
@@ -50,8 +52,8 @@ def test_gating_bias_and_residual_over_several_tiles_and_steps(regime):
     layer = Layer(LinearSpec(form, HALF, bias=True, activation=Activation.SILU, gated=True, residual=True))
     rows = min(regime.value, 513)
     layer.check(layer.input(rows))
-    is_split = len(plan(layer.spec, regime, layer.target.platform)) == 2
-    assert is_split == regime.label.startswith("splitk")
+    (stage,) = plan(layer.spec, regime, layer.target.platform)
+    assert (stage.splits > 1) == regime.label.startswith("splitk")
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -62,16 +64,44 @@ def test_activations_hold_at_large_inputs(activation):
 
 
 @pytest.mark.parametrize(
-    "prologue",
+    ("prologue", "launches"),
     [
-        RowTransform(Norm.RMS, 0.1),
-        RowTransform(Norm.LAYER, 0.1, gain=True, shift=True, hadamard=64, permute=True),
+        (RowTransform(Norm.RMS, 0.1), [1, 1, 1, 2]),
+        (RowTransform(Norm.RMS, 0.1, gain=True, hadamard=64), [1, 1, 1, 2]),
+        (RowTransform(Norm.RMS, 0.1, gain=True, permute=True), [1, 1, 1, 2]),
+        (RowTransform(Norm.RMS, 0.1, gain=True, shift=True), [1, 1, 1, 2]),
+        (RowTransform(Norm.LAYER, 0.1, gain=True, shift=True, hadamard=128), [1, 1, 1, 2]),
+        (RowTransform(Norm.LAYER, 0.1, gain=True, shift=True, hadamard=64, permute=True), [2, 2, 2, 3]),
+        (RowTransform(Norm.RMS, 0.1, hadamard=512), [1, 2, 2, 2]),
     ],
 )
-def test_prologue(prologue):
-    layer = Layer(LinearSpec(IntEncoding(16, 600, 4, 64), HALF, prologue, bias=True))
-    for rows in (1, 2):
+def test_a_prologue_joins_the_matmul_in_decoding(prologue, launches):
+    layer = Layer(LinearSpec(IntEncoding(16, 1336, 4, 64), HALF, prologue, bias=True))
+    for rows, count in zip((1, 2, 11, 17), launches, strict=True):
+        assert len(plan(layer.spec, Regime.of(rows), layer.target.platform)) == count
         layer.check(layer.input(rows) * 0.5)
+
+
+@pytest.mark.parametrize("config", [Config(1, 8, 1, 2, 2, 4, True), Config(16, 16, 1, 2, 1, 4, True)])
+def test_a_norm_that_is_finished_after_the_splits(config):
+    """One split is all zeros, one is tiny, and one would pass the range of float16 if it were not normalised."""
+    norm = RowTransform(Norm.RMS, 0.0, gain=True, hadamard=64)
+    layer = Layer(LinearSpec(IntEncoding(32, 2000, 4, 64), HALF, norm, activation=Activation.SILU, gated=True))
+    (stage,) = stages = plan(layer.spec, Regime.of(config.rows), layer.target.platform, config)
+    assert stage.splits > 3 and "squares" in dict(stage.scratch)
+    x = layer.input(3) * torch.tensor([0, 1e-4, 1e4, 1e3]).repeat_interleave(512)[:2000].half()
+    layer.check(x, partial(run, layer.spec, stages))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 9, 40])
+def test_without_tensor_cores(rows):
+    """A T4 multiplies and sums for few rows, and for more writes the weight out for cuBLAS."""
+    forms = [IntEncoding(32, 600, 3, 64), with_table(32, 300, 4, 40, Zero.FLOAT), IntEncoding(32, 256, 8, 256)]
+    for form in forms:
+        spec = LinearSpec(form, HALF, RowTransform(Norm.RMS, 0.1), True, Activation.GELU, True, True)
+        stages = plan(spec, Regime.of(rows), PLATFORMS["sm_75"])
+        assert not any("tl.dot" in source.text for source in sources_of(stages))
+        (layer := Layer(spec)).check(layer.input(rows), partial(run, spec, stages))
 
 
 @pytest.mark.parametrize(

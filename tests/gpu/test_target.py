@@ -17,7 +17,7 @@ from qcompile.codegen.triton.configs import Regime
 from qcompile.errors import QCompileWarning
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
-from qcompile.runtime.gpu import TritonTarget, launch, target
+from qcompile.runtime.gpu import TritonTarget, launch, stages, target
 from qcompile.runtime.target import KernelBuildError
 
 SPEC = LinearSpec(IntEncoding(16, 128, 4, 128), torch.float16, residual=True)
@@ -29,16 +29,17 @@ def checked_layer(spec):
     return layer
 
 
-def sabotage(monkeypatch, regime, old, new):
-    plan = target.plan
+def sabotage(monkeypatch, regime, old, new, tiles=3):
+    """Edit the source of the first `tiles` tiles that are tried for `regime`."""
+    plans = target.plans
 
-    def wrong_plan(spec, wanted, platform):
-        first, *rest = plan(spec, wanted, platform)
-        assert old in first.source.text
-        wrong = replace(first, source=replace(first.source, text=first.source.text.replace(old, new)))
-        return wrong if wanted is regime else first, *rest
+    def wrong_plans(spec, wanted, platform):
+        for index, (*before, last) in enumerate(plans(spec, wanted, platform)):
+            assert old in last.source.text
+            wrong = replace(last, source=replace(last.source, text=last.source.text.replace(old, new)))
+            yield *before, wrong if wanted is regime and index < tiles else last
 
-    monkeypatch.setattr(target, "plan", wrong_plan)
+    monkeypatch.setattr(target, "plans", wrong_plans)
 
 
 @pytest.mark.parametrize(
@@ -46,13 +47,12 @@ def sabotage(monkeypatch, regime, old, new):
     [
         ("y = tl.where(tl.arange(0, total.shape[0])[:, None] == 5, total * 1.1, total)", "disagrees with the oracle"),
         ("y = total * float('nan')", "disagrees with the oracle"),
-        ("y = no_such_name", "could not be built"),
+        ("y = no_such_name", "could not be built: NameError: name 'no_such_name' is not defined"),
     ],
 )
-def test_a_bad_kernel_is_replaced_with_one_warning(monkeypatch, new, cause):
+def test_bad_kernels_cost_their_own_rows_and_one_warning(monkeypatch, new, cause):
     sabotage(monkeypatch, Regime.SPLITK16, "y = total", new)
     layer = checked_layer(SPEC)
-    layer.check(layer.input(1))
     x, operands = layer.input(7).to(DEVICE), layer.operands(torch.ones(7, 16).half())
     with pytest.warns(QCompileWarning, match=cause) as caught:
         layer.kernel(x * 0, operands)  # an input on which a wrong factor would not show
@@ -60,6 +60,30 @@ def test_a_bad_kernel_is_replaced_with_one_warning(monkeypatch, new, cause):
     assert len(caught) == 1
     assert layer.kernel.name == "reference (the triton kernel failed)"
     assert all(torch.equal(result, oracle(SPEC, x, layer.weight.to(DEVICE), operands)) for result in results)
+
+    launched, launch_stage = [], stages.launch
+    monkeypatch.setattr(stages, "launch", lambda source, *rest: launched.append(source) or launch_stage(source, *rest))
+    layer.kernel(x[:1], operands._replace(residual=operands.residual[:1]))
+    assert launched[-1].name.startswith("gemv1") and layer.kernel.name == "triton (reference for splitk16)"
+
+
+@pytest.mark.parametrize("tiles", [1, 2])
+def test_a_failed_tile_gives_way_to_a_spare_one(monkeypatch, tiles):
+    sabotage(monkeypatch, Regime.SPLITK16, "y = total", "y = -total", tiles)
+    layer = checked_layer(LinearSpec(IntEncoding(16, 512, 4, 64), torch.float16, RowTransform(Norm.RMS, 1e-5)))
+    x = layer.input(7)
+    with pytest.warns(QCompileWarning, match="runs splitk16 on a spare tile"):
+        y = layer.kernel(x.to(DEVICE), layer.operands())
+    assert relative_error(y.cpu(), layer.expected(x, None)[0]) < 1e-3
+    assert layer.kernel.name == "triton (a spare tile for splitk16)"
+
+
+def test_a_build_error_shows_its_first_cause_whole():
+    from triton.runtime.errors import PTXASError
+
+    shown = r"(?s)Feature 'x' requires sm_80.*Repro command.*led to.*at 3:4"
+    with pytest.raises(KernelBuildError, match=shown), launch.building("a kernel"):
+        raise RuntimeError("at 3:4") from PTXASError("error: Feature 'x' requires sm_80\n\nRepro command: ptxas")
 
 
 @pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")

@@ -15,9 +15,10 @@ from typing import Any
 from qcompile.codegen.spec import KernelSpec, RowSpec, is_readable
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.layout import ENCODINGS
-from qcompile.codegen.triton.plan import Stage, plan
+from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import PLATFORMS, Platform
 from qcompile.codegen.triton.source import Source
+from qcompile.codegen.triton.stage import sources_of
 from qcompile.errors import QCompileError
 from qcompile.runtime.code_cache import cached_source
 from qcompile.runtime.gpu.launch import WORKERS
@@ -36,7 +37,7 @@ class KernelResources:
     shared_bytes: int
     tensor_cores: bool
     widest_load: int  # from global memory, in bytes
-    loop_instructions: int  # in the longest loop, or 0 if there is none
+    loop_instructions: int  # in the main loop, or 0 if there is none
     loop_blocking_loads: int  # loads from global memory in that loop that are not prefetched
 
 
@@ -46,8 +47,8 @@ def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResou
         raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(PLATFORMS)}.")
     platform = PLATFORMS[arch]
     specs = [spec for spec in specs if isinstance(spec, RowSpec) or is_readable(spec.weight, ENCODINGS)]
-    stages = (stage for spec in dict.fromkeys(specs) for regime in Regime for stage in plan(spec, regime, platform))
-    return measure(list(dict.fromkeys(stage.source for stage in stages if isinstance(stage, Stage))), platform)
+    stages = (plan(spec, regime, platform) for spec in dict.fromkeys(specs) for regime in Regime)
+    return measure(list(dict.fromkeys(source for each in stages for source in sources_of(each))), platform)
 
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
@@ -98,8 +99,7 @@ def _read_nvidia(name: str, built: dict[str, Any]) -> KernelResources:
 
     branches = ((at, re.search(r"0x\w+", operands)) for at, opcode, operands in code if opcode.startswith("BRA"))
     jumps = [(int(target[0], 16), at) for at, target in branches if target]
-    start, end = max(jumps, key=lambda jump: jump[1] - jump[0])  # the code ends in a jump to itself
-    loop = [opcode for at, opcode, _ in code if start <= at <= end and start < end]
+    loop = _main_loop([[opcode for at, opcode, _ in code if start <= at <= end] for start, end in jumps if start < end])
     loads = [opcode for _, opcode, _ in code if opcode.startswith(("LDG.", "LDGSTS."))]
     widths = (re.search(r"\.[US]?(8|16|64|128)\b", opcode) for opcode in loads)
     return KernelResources(
@@ -107,7 +107,7 @@ def _read_nvidia(name: str, built: dict[str, Any]) -> KernelResources:
         registers=usage["REG"],
         spill_bytes=usage["STACK"],
         shared_bytes=built["shared"],
-        tensor_cores=any("MMA" in opcode.split(".")[0] and "FMA" not in opcode for _, opcode, _ in code),
+        tensor_cores=any(_is_dot(opcode) for _, opcode, _ in code),
         widest_load=max((int(width[1]) // 8 if width else 4 for width in widths), default=0),
         loop_instructions=len(loop),
         loop_blocking_loads=sum(opcode.startswith("LDG.") for opcode in loop),
@@ -120,7 +120,7 @@ def _read_amd(name: str, built: dict[str, Any]) -> KernelResources:
     lines = re.findall(r"^(?:(\.LBB\w+):|\t([a-z]\w+) *(\S*))", listing, re.MULTILINE)  # a label, or an instruction
     labels = {label: at for at, (label, _, _) in enumerate(lines) if label}
     loops = [lines[labels[target] : at] for at, (_, _, target) in enumerate(lines) if target in labels]
-    loop = [opcode for _, opcode, _ in max(loops, key=len, default=[]) if opcode]
+    loop = _main_loop([[opcode for _, opcode, _ in each if opcode] for each in loops])
     widths = re.findall(r"\t(?:global|buffer)_load_dword(?:x(\d))?", listing)
     return KernelResources(
         name,
@@ -132,3 +132,12 @@ def _read_amd(name: str, built: dict[str, Any]) -> KernelResources:
         loop_instructions=len(loop),
         loop_blocking_loads=sum(opcode.startswith(("global_load", "buffer_load")) for opcode in loop),
     )
+
+
+def _main_loop(loops: list[list[str]]) -> list[str]:
+    """The opcodes of the longest loop that uses tensor cores, or else of the longest."""
+    return max(loops, key=lambda loop: (any(map(_is_dot, loop)), len(loop)), default=[])
+
+
+def _is_dot(opcode: str) -> bool:
+    return opcode.startswith("v_mfma") or ("MMA" in opcode.split(".")[0] and "FMA" not in opcode)

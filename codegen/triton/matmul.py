@@ -1,0 +1,140 @@
+"""The matmul kernel for one spec and one tile."""
+
+from dataclasses import replace
+
+import torch
+
+from qcompile.codegen.spec import FloatFormat, Format, LinearSpec, RowTransform
+from qcompile.codegen.triton import layout, rows
+from qcompile.codegen.triton.configs import SHORTEST_PART, Config, Regime, integer_run, scale_run
+from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.ptx import FOURTH, TURN, Conversion
+from qcompile.codegen.triton.source import TYPE_NAMES, render
+from qcompile.codegen.triton.stage import Stage
+from qcompile.ir.encodings import IntEncoding, TableEncoding, Zero
+
+_MOST_SPLITS = 16
+_FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
+_MOST_SUMMED = 2**16  # products of int8 that an int32 holds the sum of
+_SUMS_IN_FLIGHT = 64  # that a thread loads at once, as it adds the splits
+
+
+def matmul_kernel(
+    spec: LinearSpec, regime: Regime, config: Config, platform: Platform, prologue: RowTransform | None
+) -> Stage:
+    """The product and the epilogue of `spec`. The kernel also does the last pass of the `prologue`, if given it."""
+    weight, blocks = spec.weight, layout.blocks(spec.weight)
+    tiles, all_steps = -(-weight.rows // config.outputs), -(-blocks // config.lanes)
+    alike = spec.fan if regime is Regime.GEMV1 else spec.experts or 1  # experts that run side by side
+    programs = config.programs * platform.processors
+    splits = max(1, min(programs // (tiles * alike), all_steps // _FEWEST_STEPS, _MOST_SPLITS))
+    steps = -(-all_steps // splits)
+    splits = -(-all_steps // steps)
+
+    integer, threads = bool(integer_run(spec, platform)), config.warps * platform.warp_size
+    x_width, x_dtype = (rows.padded(weight.columns), torch.int8) if integer else (weight.columns, spec.dtype)
+    pointers: dict[str, torch.dtype] = {"x": x_dtype, "x_steps": torch.float32} if integer else {"x": x_dtype}
+    row, scratch = None, {}
+    if prologue:
+        row = rows.joined(prologue, weight.columns, integer, config.rows, steps * config.lanes * layout.BLOCK, threads)
+        pointers = {"x": spec.dtype, **row.pointers, "prepared": x_dtype}
+        scratch = {**row.scratch, "prepared": x_width}
+    pointers |= layout.tensor_types(weight) | ({"chosen": torch.int64} if spec.experts else {})
+    if splits > 1:
+        pointers |= {"partials": torch.float32, "counters": torch.int32}
+        scratch["partials"] = splits * tiles * config.outputs
+
+    streams = regime.value <= config.rows  # each weight is read once, and should not push x out of the cache
+    # A GPU that cannot start a kernel early has only the prologue to overlap, and often a small L2 cache.
+    ahead = 4 if platform.overlaps_launches else 2 if prologue and platform.ptx else 0
+    source = render(
+        "matmul",
+        f"{'experts_' * bool(spec.experts)}{regime.label}_{describe(weight)}_{TYPE_NAMES[x_dtype]}",
+        platform,
+        [
+            replace(spec, prologue=prologue or RowTransform(rounding=spec.prologue.rounding if integer else None)),
+            config,
+        ],
+        pointers | epilogue_pointers(spec),
+        ["rows"],
+        config.warps,
+        **weight_context(weight),
+        **_products(spec, config, platform),
+        spec=spec,
+        config=config,
+        row=row,
+        activation=spec.activation and spec.activation.value,
+        blocks=blocks,
+        tiles=tiles,
+        splits=splits,
+        steps=steps,
+        integer=integer,
+        x_width=x_width,
+        pair=min(8, config.outputs // 2) if spec.gated else 0,
+        streams=streams,
+        ahead=min(ahead, steps) if streams and not spec.experts else 0,
+        unrolled=max(1, min(splits, _SUMS_IN_FLIGHT * threads // (config.rows * config.outputs))),
+        wide=max(layout.tensor_sizes(weight).values()) >= 2**31,
+        is_sorted=regime is not Regime.GEMV1,
+        strides=layout.tensor_sizes(weight),
+    )
+    return Stage(source, spec.outputs, tiles, config.rows, splits, tuple(scratch.items()))
+
+
+def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str, object]:
+    """How the loop turns codes into numbers and multiplies them."""
+    weight, block = spec.weight, layout.BLOCK
+    if isinstance(weight, FloatFormat):
+        return {"run": block, "part": block, "summed_whole": False, "scale_after": False}
+    weight, integer = layout.grouped(weight), integer_run(spec, platform)
+    run = integer or scale_run(weight)
+    x_groups = -(-weight.columns // spec.prologue.rounding.group_size) if spec.prologue.rounding else 0
+    fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
+    is_narrow = spec.dtype != torch.float32 and isinstance(weight, IntEncoding) and not integer
+    # Scaling the sums is cheaper than scaling the weights while there are few of them.
+    has_few_sums = is_narrow and not fractional and config.rows * config.lanes <= 16
+    scale_after = run >= SHORTEST_PART and (has_few_sums or not platform.has_tensor_cores)
+    scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
+    converts = platform.has_tensor_cores and is_narrow and (scale_after or scale_fits)
+    is_uniform = weight.groups == x_groups == 1 and weight.zero is Zero.IMPLIED and not fractional
+    return {
+        "run": run,
+        "part": run if run >= SHORTEST_PART else block,
+        "x_groups": x_groups,
+        "middle": 2 ** (weight.bits - 1),
+        "centres_exactly": not fractional and (weight.bits < 8 or weight.zero is Zero.IMPLIED),  # within int8
+        "summed_whole": bool(integer) and is_uniform and weight.columns <= _MOST_SUMMED,
+        "fractional": fractional,
+        "scale_after": scale_after,
+        "conversion": Conversion(weight.bits, spec.dtype) if converts else None,
+        "TURN": TURN,
+        "FOURTH": FOURTH,
+    }
+
+
+def epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
+    pointers = {"bias": torch.float32} if spec.bias else {}
+    return pointers | ({"residual": spec.dtype} if spec.residual else {}) | {"out": spec.dtype}
+
+
+def weight_context(weight: Format) -> dict[str, object]:
+    """What a template needs to read `weight`. A float weight has no planes."""
+    if isinstance(weight, FloatFormat):
+        return {"weight": weight, "planes": [], "stored_planes": []}
+    weight = layout.grouped(weight)
+    return {
+        "weight": weight,
+        "has_table": isinstance(weight, TableEncoding),
+        "planes": layout.planes(weight.bits),
+        "stored_planes": layout.stored_planes(weight.bits),
+        "padded_rows": layout.padded_rows(weight),
+        "together": layout.together(weight),
+        "grid_bytes": {name: dtype.itemsize for name, dtype in layout.grid_types(weight).items()},
+    }
+
+
+def describe(weight: Format) -> str:
+    """The weight's part of a kernel's name."""
+    if isinstance(weight, FloatFormat):
+        return f"{weight.rows}x{weight.columns}_{TYPE_NAMES[weight.dtype]}"
+    return f"{weight.rows}x{weight.columns}_w{layout.grouped(weight).bits}g{layout.grouped(weight).group_size}"
