@@ -83,11 +83,12 @@ class CompiledModel(nn.Module):
     def report(self) -> Report:
         """What was done to each layer, which kernel runs it here, and what was left alone."""
         report = copy.deepcopy(self._stored.report)
-        for bound in self._own.bound if self._own else filter(None, [self._bound]):
+        bounds = self._own.bound if self._own else list(filter(None, [self._bound]))
+        for bound in bounds:
             report.name_kernels(bound.kernel_names)
             if bound.fallback:
                 report.skip("generated kernels", bound.fallback)
-        for what, why in (item for x in (self._own, self._engine) if x for item in x.slowed.items()):
+        for what, why in (item for x in (*bounds, self._own, self._engine) if x for item in x.slowed.items()):
             report.skip(what, why)
         return report
 

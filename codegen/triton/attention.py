@@ -1,74 +1,175 @@
-"""The two kernels of one-token attention: partial softmaxes over shares of the cache, and their combination."""
+"""The kernels of causal attention over a paged cache: `append` then `prefill` for many tokens, `decode` for one.
 
+A page holds `PAGE` tokens of one sequence, and no padding. In a layer's part of it, each key head has its keys, then
+its values, and if those are packed the grids of each. `runtime/gpu/pages.py` says how a kernel finds a token's page.
+"""
+
+import math
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from qcompile.codegen.spec import AttentionSpec
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
+from qcompile.ir.encodings.bits import word_count
 from qcompile.ir.rounding import LEAST
 
+PAGE = 64
+"""The tokens in a page. Each step of a kernel's loop takes a divisor of this many keys, so it reads one page."""
+
+APPENDED_ROWS = 16
+"""The tokens that one program of `append` takes."""
+
 _MOST_SPLITS = 32
-_PROGRAMS = 512  # a few for each multiprocessor of a large GPU
-_TILE_BYTES = 16384  # of keys, for one step of the loop
+_PROGRAMS_PER_PROCESSOR = 2
+_MERGED_ELEMENTS = 4096  # of the splits' results, at a time
+_ROOMY = 160 * 1024  # bytes of shared memory, as a data centre's GPU has
+_PREFETCHING = 5  # stages: pages' addresses are read two steps ahead of the keys, and keys two ahead of their use
 
 
 @dataclass(frozen=True)
-class DecodeSpec:
-    """The spec of attention for one new token in each row, which is also appended to the cache."""
+class HeadTransform:
+    """What happens to each head of the queries and of the keys, in the order of the fields. The default is nothing."""
+
+    norm_eps: float | None = None  # for an RMSNorm with a gain
+    rope: int = 0  # how many of the first channels `ops.rope` turns
+    angle_dtype: torch.dtype | None = None  # of its `cos` and `sin`
+    hadamard: int = 0  # the block of `ops.hadamard`, or 0
+
+
+@dataclass(frozen=True)
+class PagedSpec:
+    """Transform queries and keys, append the keys and values to the cache, and attend over it."""
 
     attention: AttentionSpec
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
-    rope: torch.dtype | None = None  # the type of `cos` and `sin`, if `ops.rope` is to be applied to q and k first
+    dtype: torch.dtype  # of the queries, keys, values and result, and of a cache that is not packed
+    transform: HeadTransform = HeadTransform()
 
     @property
-    def block(self) -> int:
-        """The keys that one step of the loop takes."""
-        widest = _tile(max(self.attention.key_width, self.attention.value_width))
-        return max(16, min(64, _TILE_BYTES // (widest * self.dtype.itemsize)))
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.attention.heads // self.attention.kv_heads
 
-    def splits(self, batch: int, capacity: int) -> int:
-        """Count the programs that share one head's cache. A CUDA graph fixes this, so it ignores the live length."""
-        keys = min(capacity, self.attention.window or capacity)
-        return max(1, min(_MOST_SPLITS, _PROGRAMS // (batch * self.attention.kv_heads), -(-keys // self.block)))
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.int32 if self.attention.cache_bits else self.dtype
+
+    def stored_width(self, width: int) -> int:
+        """The elements of `stored_dtype` that hold `width` channels."""
+        return word_count(width, self.attention.cache_bits) if self.attention.cache_bits else width
+
+    @property
+    def page_bytes(self) -> int:
+        """The bytes that this layer takes of a page."""
+        layer = self.attention
+        token = self.stored_width(layer.key_width) + self.stored_width(layer.value_width) + 2 * bool(layer.cache_bits)
+        return layer.kv_heads * PAGE * token * self.stored_dtype.itemsize
+
+    @property
+    def stride_unit(self) -> int:
+        """The kernels take the strides of `q`, `k` and `v` as multiples of this, which lets their loads be wide."""
+        return math.gcd(self.attention.key_width, self.attention.value_width, 16 // self.dtype.itemsize)
+
+    @property
+    def partial_width(self) -> int:
+        """The floats that a split leaves for one head: its weighted values, highest score and sum of weights."""
+        return _tile(self.attention.value_width) + 4
+
+    def splits(self, batch: int, platform: Platform) -> int:
+        """Count the programs that may share one key head's cache. A CUDA graph fixes this, so it ignores the length."""
+        wanted = -(-_PROGRAMS_PER_PROCESSOR * platform.processors // (batch * self.attention.kv_heads))
+        return min(wanted, _MOST_SPLITS)
+
+
+class Tile(NamedTuple):
+    """What a program takes in one step of its loop over the keys."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
+    row_bytes = _row_bytes(spec)
+    if not platform.has_tensor_cores:
+        return Tile(32 if row_bytes <= 256 else 16, 16, 8, 1)
+    if spec.dtype == torch.float32:  # each operand of a dot is held in two parts
+        return Tile(32 if row_bytes <= 256 else 16, 16, 4, 1)
+    stages = _PREFETCHING if platform.ptx else 1
+    if platform.shared_bytes >= _ROOMY and row_bytes <= 256:
+        return Tile(128, 64, 8, stages)
+    return Tile(64, max(16, min(PAGE, 8192 // row_bytes)), 4, stages)
+
+
+def decode_tile(spec: PagedSpec, platform: Platform) -> Tile:
+    if not platform.has_tensor_cores:
+        return Tile(power_of_two(spec.group), 16, 4, 1)
+    is_plain = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
+    keys = max(16, min(PAGE, (16384 if is_plain else 8192) // _row_bytes(spec)))
+    return Tile(_tile(spec.group), keys, 4, _PREFETCHING if platform.ptx else 1)
+
+
+class Sources(NamedTuple):
+    append: Source
+    prefill: Source
+    decode: Source
 
 
 @cache
-def decode_sources(spec: DecodeSpec, platform: Platform) -> tuple[Source, Source]:
-    layer = spec.attention
-    name = f"{layer.heads}x{layer.key_width}_{TYPE_NAMES[spec.dtype]}"
-    context = {"spec": layer, "dtype": spec.dtype, "value_tile": _tile(layer.value_width)}
-    angles = {"cos": spec.rope, "sin": spec.rope} if spec.rope else {}
-    caches = dict.fromkeys(("keys", "values"), spec.cache_dtype)
-    if layer.cache_bits:
-        caches = dict.fromkeys(("keys", "values", "key_grids", "value_grids"), torch.int32)
-    caches |= {"real": torch.int32, "length": torch.int32}
-    strides = [f"{tensor}_{axis}" for tensor in "qkv" for axis in ("batch", "head")]
-    attend = render(
-        "attend",
-        f"attend_{name}",
-        platform,
-        [spec],
-        dict.fromkeys("qkv", spec.dtype) | angles | caches | {"partials": torch.float32},
-        ["capacity", *strides, *(f"{angle}_batch" for angle in angles)],
-        4,
-        **context,
-        cache_dtype=spec.cache_dtype,
-        least=LEAST,
-        rope=bool(angles),
-        block=spec.block,
-        stages=3 if spec.dtype.itemsize == 2 else 2,
-        head_tile=_tile(layer.heads // layer.kv_heads),
-        key_tile=_tile(layer.key_width),
+def attention_sources(spec: PagedSpec, platform: Platform) -> Sources:
+    layer, transform = spec.attention, spec.transform
+    inputs = dict.fromkeys("qkv", spec.dtype)
+    strides = [f"{tensor}_{axis}" for tensor in "qkv" for axis in ("batch", "head", "token")]
+    if transform.norm_eps is not None:
+        inputs |= dict.fromkeys(("q_gain", "k_gain"), torch.float32)
+    if transform.angle_dtype:
+        inputs |= dict.fromkeys(("cos", "sin"), transform.angle_dtype)
+        strides += [f"{tensor}_{axis}" for tensor in ("cos", "sin") for axis in ("batch", "token")]
+    value_tile = _tile(layer.value_width)
+
+    def source(kind: str, pointers: dict[str, torch.dtype], integers: list[str], tile: Tile, **context: int) -> Source:
+        return render(
+            kind,
+            f"{kind}_{layer.heads}x{layer.key_width}_{TYPE_NAMES[spec.dtype]}",
+            platform,
+            [spec, tile],
+            {"sequences": torch.int64} | pointers,
+            ["offset", *integers],
+            tile.warps,
+            spec=spec,
+            layer=layer,
+            tile=tile,
+            page=PAGE,
+            key_tile=_tile(layer.key_width),
+            value_tile=value_tile,
+            butterflies=[1 << bit for bit in range(transform.hadamard.bit_length() - 1)],
+            least=LEAST,
+            log2_e=math.log2(math.e),
+            is_interpreted=platform == INTERPRETER,
+            **context,
+        )
+
+    queries, out, heads = {"queries": spec.dtype}, {"out": spec.dtype}, power_of_two(spec.group)
+    return Sources(
+        source("append", inputs | queries, ["length", *strides], Tile(APPENDED_ROWS, 0, 4, 1)),
+        source("prefill", queries | out, ["length"], prefill_tile(spec, platform)),
+        source(
+            "decode",
+            inputs | {"partials": torch.float32, "counters": torch.int32} | out,
+            [name for name in strides if not name.endswith("_token")],
+            decode_tile(spec, platform),
+            merged_heads=heads,
+            merged_splits=max(1, min(_MOST_SPLITS, _MERGED_ELEMENTS // (heads * value_tile))),
+        ),
     )
-    pointers = {"partials": torch.float32, "out": spec.dtype}
-    combine = render(
-        "combine", f"combine_{name}", platform, [layer], pointers, ["splits"], 4, **context, most_splits=_MOST_SPLITS
-    )
-    return attend, combine
+
+
+def _row_bytes(spec: PagedSpec) -> int:
+    return _tile(max(spec.attention.key_width, spec.attention.value_width)) * spec.dtype.itemsize
 
 
 def _tile(size: int) -> int:

@@ -21,6 +21,7 @@ class CompiledGraph:
     report: Report
     program: Program | None  # None where the graph runs as it came
     calls: dict[str, KernelCall]
+    slowed: dict[str, str]  # the fast paths that it has left since, and why
 
 
 _LATEST = WeakIdKeyDictionary()  # for each parameter, the graph that was last compiled with it
@@ -42,6 +43,8 @@ def report(model: nn.Module) -> Report:
     for graph in graphs:
         whole.add(graph.report)
         whole.name_kernels({layer: call.kernel.name for layer, call in graph.calls.items()})
+        for what, why in graph.slowed.items():
+            whole.skip(what, why)
     named = getattr(model, WRAPPED_MODULE, model).named_parameters()
     if exposed := [name for name, x in named if x in _LATEST and Watch.of(x).is_exposed()]:
         whole.skip(

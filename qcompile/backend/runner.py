@@ -126,7 +126,7 @@ class Runner:
             instance.is_eager, report = True, Report()
             report.skip(f"the graph that holds {names[graph.weights[0]]}", f"it runs in float: {error}")
             warn(f"One graph runs in float, as it came: {error}")
-            remember(weights, CompiledGraph(report, None, {}))
+            remember(weights, CompiledGraph(report, None, {}, {}))
             return None
         graph.rename(captured, names)
         check_weights(program := captured.program)
@@ -140,8 +140,8 @@ class Runner:
             program.report.skip("the memory that two values share across a graph break", why)
         if bound.fallback:
             program.report.skip("generated kernels", bound.fallback)
-        remember(weights, CompiledGraph(program.report, program, bound.calls))
-        instance.variants.append(variant := _Variant(graph.constants(args), bound, lean(bound.module), results))
+        remember(weights, CompiledGraph(program.report, program, bound.calls, bound.slowed))
+        instance.variants.append(variant := _Variant(graph.constants(args), bound, lean(bound.forward), results))
         return variant
 
 

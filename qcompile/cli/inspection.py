@@ -37,12 +37,13 @@ def inspect(
     kernels = []
     if arch is not None:
         from qcompile.ir.split_model import programs_of
-        from qcompile.runtime.bind import kernel_specs
+        from qcompile.runtime.bind import attention_specs, kernel_specs
         from qcompile.runtime.gpu import kernel_resources
 
         with progress("Building kernels"):
             dtype = torch.float32 if program.dtype is torch.float64 else program.dtype
-            kernels = kernel_resources([x for part in programs_of(program) for x in kernel_specs(part, dtype)], arch)
+            specs = [x for part in programs_of(program) for x in kernel_specs(part, dtype)]
+            kernels = kernel_resources(specs, arch, [x for part in programs_of(program) for x in attention_specs(part)])
 
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}

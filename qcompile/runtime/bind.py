@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from qcompile.codegen.oracle import Operands, each_expert
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
+from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
@@ -25,7 +26,9 @@ from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.gpu import TritonTarget
+from qcompile.runtime.gpu.attention_nodes import matches, with_fused_attention
 from qcompile.runtime.kernel_call import KernelCall
+from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, OracleKernel, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
@@ -86,15 +89,24 @@ class Bound:
     placement: Placement
     calls: dict[str, KernelCall]  # by layer name
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
+    slowed: Slowdowns = field(default_factory=Slowdowns)
+    forward: fx.GraphModule = field(init=False)  # `module`, with attention on a kernel where there is one
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "forward", self._with_attention_kernels(self.module))
+
+    def _with_attention_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
+        is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
+        return with_fused_attention(module, self.machine.device, self.slowed) if is_triton else module
+
     def variant(self, *changes: Callable[[fx.Graph], None]) -> fx.GraphModule:
-        """Return the module with `changes` made to its graph. It shares the kernels and the weights."""
+        """Return `forward` with `changes` made to its graph. It shares the kernels and the weights."""
         if changes not in self._variants:
             graph = copy_graph(self.module.graph)
             for change in changes:
                 change(graph)
-            self._variants[changes] = fx.GraphModule(self.module, graph)
+            self._variants[changes] = self._with_attention_kernels(fx.GraphModule(self.module, graph))
         return self._variants[changes]
 
     @property
@@ -117,6 +129,11 @@ def kernel_specs(program: Program, dtype: torch.dtype) -> list[KernelSpec]:
     """The kernels that `program` needs on a GPU that computes in `dtype`."""
     specs = _specs([lowered(program, Placement.in_float32(program))])
     return [replace(spec, dtype=dtype) for spec in specs]
+
+
+def attention_specs(program: Program) -> list[PagedSpec]:
+    """The attention kernels that `program` needs on a GPU."""
+    return [found.spec for found in matches(lowered(program, Placement(CPU, (torch.float64,))).graph).values()]
 
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
@@ -211,6 +228,7 @@ class _Binder:
             with graph.inserting_before(node):
                 bound = graph.call_module(node.name, (call.x, *filter(None, (call.residual, call.chosen))))
             node.replace_all_uses_with(bound, propagate_meta=True)
+            bound.meta["spec"] = call.spec
         remove_dead(graph)
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
             replace_node(node, insert(node, require, node.args[0], type=None))

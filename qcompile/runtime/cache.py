@@ -1,4 +1,4 @@
-"""One layer's keys or values in torch tensors, as floats or packed. Triton's attention reads this layout too."""
+"""One layer's keys or values in torch tensors, as floats or packed."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qcompile.errors import NotCapturedError, QCompileError, warn
+from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
 from qcompile.ir.program import type_of
 from qcompile.ir.signature import Signature
@@ -19,20 +19,13 @@ from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.generate import Decoder
 from qcompile.runtime.gpu import GraphSession
 from qcompile.runtime.session import Session, Step
+from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, UncachedSession
 
 _TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
 _LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
-
-
-class Slowdowns(dict[str, str]):
-    """The fast paths that a model has had to leave as it runs, each with the reason. They end up in its report."""
-
-    def warn(self, what: str, why: str) -> None:
-        self[what] = why
-        warn(f"Running without {what}: {why}.")
 
 
 @dataclass(eq=False)
@@ -45,6 +38,7 @@ class Engine(ABC):
     device: torch.device
     module: fx.GraphModule | None  # None where the graph cannot be changed
     slowed: Slowdowns = field(default_factory=Slowdowns)
+    skips_padding: bool = False  # attention pays nothing for a mask, so a call need not wait to read it
 
     @abstractmethod
     def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]: ...
@@ -119,7 +113,7 @@ class Engine(ABC):
         changes, more = self._changes_for(named or {}, inputs)
         if torch.compiler.is_compiling() or self.module is None:
             return self._run([*inputs, *more], changes, dtype)[0][:, slice(None) if keep is None else keep]
-        if with_documents_apart not in changes and mask.all():
+        if not self.skips_padding and with_documents_apart not in changes and mask.all():
             changes.append(without_padding)
         if keep is not None:
             changes, more = [*changes, with_chosen_positions], [*more, keep]
@@ -166,9 +160,10 @@ class KernelEngine(Engine):
         program, self.bound = bound.program, bound
         dtypes = [type_of(node).dtype for node in program.outputs]
         super().__init__(program.signature, program.dtype, dtypes, bound.machine.device, bound.module)
+        self.skips_padding = bound.forward is not bound.module
 
     def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
-        module = self.bound.variant(*changes) if changes else self.bound.module
+        module = self.bound.variant(*changes) if changes else self.bound.forward
         return list(module(*map(self.bound.placement, inputs)))
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
@@ -187,7 +182,7 @@ class KernelEngine(Engine):
             if kernels is Kernels.CPP:
                 return NativeSession(step, batch, capacity)
             if kernels is Kernels.TRITON:
-                return GraphSession(step, batch, capacity)
+                return GraphSession(step, batch, capacity, self.slowed)
         except KernelBuildError as error:
             self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
         return TorchSession(step, batch, capacity)

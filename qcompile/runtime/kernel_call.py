@@ -16,10 +16,11 @@ from qcompile.system.torch_private import buffers_of
 _KERNELS: list[tuple[KernelSpec, Kernel]] = []
 
 
-def _launch(spec: KernelSpec, kernel: Kernel, x: Tensor, operands: Operands) -> Tensor:
-    # Reading an index back would break a CUDA graph's capture, and there the decode loop has checked the tokens.
-    if isinstance(spec, EmbeddingSpec) and x.numel() and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        for index in map(int, x.aminmax()):
+def _launch(spec: KernelSpec, kernel: Kernel, x: Tensor, operands: Operands, may_wait: bool = True) -> Tensor:
+    if isinstance(spec, EmbeddingSpec) and x.numel():
+        if x.is_cuda and (not may_wait or torch.cuda.is_current_stream_capturing()):
+            return kernel(x.clamp(0, spec.weight.rows - 1), operands)
+        for index in torch.stack(x.aminmax()).tolist():
             if not 0 <= index < spec.weight.rows:
                 raise QCompileError(
                     f"The index {index} is outside an embedding table of {spec.weight.rows} rows. Check the token ids, "
@@ -65,11 +66,12 @@ class KernelCall(nn.Module):
         varying = (None, second) if self.spec.experts else (second, None)
         return Operands(weight, held["bias"], held["gain"], held["shift"], held["order"], *varying)
 
-    def forward(self, x: Tensor, second: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, second: Tensor | None = None, *, may_wait: bool = True) -> Tensor:
+        """A lookup checks its indices. On a GPU that waits for the device, so without `may_wait` it clamps them."""
         operands = self.operands(second)
         if torch.compiler.is_compiling():
             return run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
-        return _launch(self.spec, self.kernel, x, operands)
+        return _launch(self.spec, self.kernel, x, operands, may_wait)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # nothing here is ever written to

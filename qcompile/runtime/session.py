@@ -8,10 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileError
 from qcompile.ir.encodings.bits import word_count
+from qcompile.ir.nodes import args_of, is_call
+from qcompile.ir.ops import qc
+from qcompile.ir.program import shape_of
 from qcompile.system.memory import free_memory
 
 T = TypeVar("T")
@@ -26,6 +30,17 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
     Shapes are those of `ops.attention`, for the new tokens alone, with any strides.
     """
     raise TypeError("a step graph runs only inside a session")
+
+
+def causal_attention(node: Node) -> tuple[AttentionSpec, Node, Node, Node] | None:
+    """The spec, `q`, `k` and `v` of a `qcompile::attention` node, or `None` if a KV cache cannot serve it."""
+    q, k, v, _, mask, scale, causal, window, softcap = args_of(node)
+    if not causal or mask or shape_of(k)[2] != shape_of(q)[2]:
+        return None
+    heads, bits = (shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]), 0
+    if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
+        (k, bits), v = args_of(k), v.args[0]  # the cache rounds them as it packs them
+    return AttentionSpec(*heads, scale, window, softcap, bits), q, k, v
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +62,7 @@ class Step:
     def derived(self, derive: Callable[["Step"], T]) -> T:
         """Return `derive(self)`, which is computed once for all of this step's sessions."""
         if derive not in self._derived:
-            self._derived[derive] = derive(self)
+            self._derived.setdefault(derive, derive(self))  # if two threads derive it, both get the first
         return self._derived[derive]
 
     def cache_bytes(self, batch: int, capacity: int) -> int:
@@ -92,14 +107,18 @@ class Session(ABC):
         if not (tokens.dtype is positions.dtype is torch.int64 and tokens.device == positions.device == device):
             raise ValueError(f"tokens and positions must be int64 on {device}")
         if mask is not None:
-            self.mask[:, self.length : end], self.is_padded = mask != 0, True
+            self._set_mask(slice(self.length, end), mask != 0)
+            self.is_padded = True
         try:
             logits = self._run(tokens, positions)
         except BaseException:
-            self.mask[:, self.length :] = 1
+            self._set_mask(slice(self.length, None), True)
             raise
         self.length = end
         return logits
+
+    def _set_mask(self, slots: slice, real: Tensor | bool) -> None:
+        self.mask[:, slots] = real
 
     @abstractmethod
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:

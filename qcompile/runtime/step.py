@@ -12,12 +12,12 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec
-from qcompile.ir.nodes import args_of, describe, is_call, is_pointwise, remove_dead, rewrite, tensor_inputs
+from qcompile.ir.nodes import args_of, describe, is_pointwise, remove_dead, rewrite, tensor_inputs
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Size, copy_graph, is_tensor, shape_of
 from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
-from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.session import Step, cached_attention, causal_attention
 
 _ON_ROWS = (
     *(aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default),
@@ -43,14 +43,11 @@ def derive_step(bound: Bound) -> Step:
     length, layers = shape_of(ids)[1], list[AttentionSpec]()
     for node in list(graph.nodes):
         if node.target is qc.attention.default:
-            q, k, v, padding, explicit, scale, causal, window, softcap = args_of(node)
-            if not causal or explicit or padding is not mask or shape_of(k)[2] != length:
+            found = causal_attention(node)
+            if not found or args_of(node)[3] is not mask or shape_of(node)[2] != length:
                 raise NoStepError(f"{describe(node)} has a mask that is not causal, a window and padding alone")
-            heads = shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]
-            bits = 0
-            if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
-                (k, bits), v = args_of(k), v.args[0]  # the cache rounds them as it packs them
-            layers.append(AttentionSpec(*heads, scale, window, softcap, bits))
+            layer, q, k, v = found
+            layers.append(layer)
             rewrite(node, cached_attention, q, k, v, len(layers) - 1)
         elif node.target is require:
             graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`

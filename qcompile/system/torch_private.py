@@ -45,6 +45,8 @@ NAMES = {
     "TensorBase": "torch._C:TensorBase",
     "EXTENSION_FILE": "torch._C:__file__",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "end_allocating_to_pool": "torch.cuda.memory:_cuda_endAllocateToPool",
+    "release_pool": "torch.cuda.memory:_cuda_releasePool",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "ExportUsageError": "torch._dynamo.exc:UserError",  # as for invalid `dynamic_shapes`
     "OptimizedModule": "torch._dynamo.eval_frame:OptimizedModule",

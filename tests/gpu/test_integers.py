@@ -1,25 +1,20 @@
-"""The kernels on int8 tensor cores, and attention over a packed cache."""
+"""The kernels on int8 tensor cores."""
 
 import pytest
 import torch
 from gpu.cases import BFLOAT16, DEVICE, Layer, transformed
-from gpu.test_decode import attend
 from models import language_model, relative_error, tokens
-from roundings import cached, clear_of_ties, rounded
+from roundings import clear_of_ties, rounded
 
 import qcompile
-from qcompile.codegen.spec import AttentionSpec, LinearSpec, Norm, RowSpec, RowTransform
-from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
+from qcompile.codegen.spec import LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
-from qcompile.runtime.cache import Slots
-from qcompile.runtime.gpu import attention, kernel_resources
-from qcompile.runtime.gpu.launch import platform_of
-from qcompile.runtime.gpu.resources import measure
+from qcompile.runtime.gpu import kernel_resources
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 F32, BF16, K = torch.float32, torch.bfloat16, 300
@@ -68,32 +63,6 @@ def test_the_first_use_check_allows_for_ties(bits, dtype):
         assert layer.kernel(layer.input(2).to(DEVICE), layer.operands()).isfinite().all()
 
 
-@pytest.mark.parametrize(("bits", "widths", "slot"), [(4, (22, 16), 150), (8, (64, 22), 70), (4, (16, 16), 0)])
-def test_attention_over_a_packed_cache(bits, widths, slot, monkeypatch):
-    monkeypatch.setattr(DecodeSpec, "splits", lambda *_: 2)
-    layer = AttentionSpec(4, 2, *widths, 0.25, cache_bits=bits)
-    q, texts = torch.randn(2, 4, 1, widths[0]), [torch.randn(2, 2, slot + 1, width) + 1 for width in widths]
-    caches = [Slots.empty((2, 2, slot + 3, width), bits, F32, DEVICE) for width in widths]
-    for cache, text in zip(caches, texts, strict=True):
-        cache.grids.fill_(-1)  # NaN, as an unwritten cache may be
-        cache.write(slice(slot), text[:, :, :slot].to(DEVICE))
-    real = torch.ones(2, slot + 3, dtype=torch.int32, device=DEVICE)
-    inputs = [x.to(DEVICE) for x in (q, *(text[:, :, slot:] for text in texts))]
-    cache = attention.Cache(*caches, real, real.new_full((1,), slot))
-    actual = attention.decode(DecodeSpec(layer, F32, F32), platform_of(DEVICE), cache, *inputs)
-
-    held = [cached(text, bits) for text in texts]
-    torch.testing.assert_close([x.read(slice(slot + 1)).cpu().double() for x in caches], held, rtol=1e-5, atol=1e-5)
-    expected = attend(layer, q, *held, torch.ones(2, slot + 1))
-    torch.testing.assert_close(actual.cpu().double(), expected, rtol=1e-4, atol=1e-4)
-
-
-def test_the_first_use_check_of_a_packed_cache(monkeypatch):
-    monkeypatch.setattr(DecodeSpec, "splits", lambda *_: 2)
-    layer, half = AttentionSpec(2, 1, 16, 16, 0.25, window=100, cache_bits=4), torch.float16
-    assert attention.check_decode.__wrapped__(DecodeSpec(layer, half, half, half), platform_of(DEVICE), DEVICE) is None
-
-
 def test_w4a4kv4_generates_as_on_the_reference_kernels():
     model = language_model("llama", num_hidden_layers=1)
     ours, theirs = (
@@ -118,8 +87,6 @@ def test_llama_2_7b_builds_without_spills(capability):
         spec(IntEncoding(4096, 4096, 4, 64), 4),
     ]
     kernels, platform = kernel_resources(specs, f"sm_{capability}"), PLATFORMS[f"sm_{capability}"]
-    packed = DecodeSpec(AttentionSpec(32, 32, 128, 128, 0.1, cache_bits=4), BF16, BF16)
-    kernels += measure(decode_sources(packed, platform), platform)
     assert [kernel.name for kernel in kernels if kernel.spill_bytes] == []
     matmuls = [kernel for kernel in kernels if kernel.name.endswith("_i8")]
     assert len(matmuls) == len(specs) * len(Regime)

@@ -83,8 +83,9 @@ def test_a_refused_call_appends_nothing(open_session):
     ]:
         with pytest.raises(ValueError, match=message):
             session.advance(*bad)
-    with pytest.raises(QCompileError, match=r"embedding table|out of range"):
-        advance(session, 5, 8, IDS + VOCABULARY, MASK & False)
+    if not ids.is_cuda:  # a GPU clamps such tokens, since a check would wait for it
+        with pytest.raises(QCompileError, match=r"embedding table|out of range"):
+            advance(session, 5, 8, IDS + VOCABULARY, MASK & False)
     assert session.length == 5 and torch.equal(advance(session, 5, 8), advance(clean, 5, 8))
     with pytest.raises(ValueError, match="holds only 8 tokens"):
         advance(session, 0, 1)

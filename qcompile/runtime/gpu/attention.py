@@ -1,75 +1,128 @@
-"""Launch one-token attention over a KV cache whose live length is on the device."""
+"""Launch attention over a paged cache, and check its kernels against plain torch."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcompile.codegen.triton.attention import DecodeSpec, decode_sources
-from qcompile.codegen.triton.platform import Platform
+from qcompile.codegen.triton.attention import APPENDED_ROWS, PAGE, PagedSpec, attention_sources, prefill_tile
+from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.ir import ops
-from qcompile.runtime.cache import Slots
 from qcompile.runtime.gpu.check import noise, require_agreement
-from qcompile.runtime.gpu.launch import building, launch
+from qcompile.runtime.gpu.counters import counters
+from qcompile.runtime.gpu.launch import building, launch, precompile
+from qcompile.runtime.gpu.pages import PagedCache
+from qcompile.runtime.target import KernelBuildError
 
 
-class Cache(NamedTuple):
-    """One layer's cache. All four are contiguous."""
+class Inputs(NamedTuple):
+    """The new tokens' heads before the spec's transform, with any strides, and the operands of that transform."""
 
-    keys: Slots
-    values: Slots
-    real: Tensor  # int32 [B, capacity]: 1, or 0 for padding
-    length: Tensor  # int32 [1]: the slots in use, and so the new token's slot
+    q: Tensor  # [B, H, L, D]
+    k: Tensor  # [B, G, L, D]
+    v: Tensor  # [B, G, L, E]
+    q_gain: Tensor | None = None  # float32 [D]
+    k_gain: Tensor | None = None
+    cos: Tensor | None = None  # broadcasts to [B, 1, L, channels that turn]
+    sin: Tensor | None = None
 
 
-def decode(
-    spec: DecodeSpec, platform: Platform, cache: Cache, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor
-) -> Tensor:
-    """Append `k` and `v`, `[B, G, 1, _]`, and attend with `q`. `angles` are `cos` and `sin`, `[B or 1, 1, 1, D]`."""
-    layer, (batch, capacity) = spec.attention, cache.real.shape
-    splits = spec.splits(batch, capacity)
-    arguments = cache._asdict() | {"capacity": capacity, "splits": splits}
-    for name, slots in (("key", cache.keys), ("value", cache.values)):
-        arguments |= {f"{name}s": slots.data, f"{name}_grids": slots.grids}
-    for name, tensor in zip(("q", "k", "v", "cos", "sin"), (q, k, v, *angles), strict=False):
-        tensor = (tensor if tensor.stride(-1) == 1 else tensor.contiguous()).expand(batch, -1, -1, -1)
-        arguments |= {name: tensor, f"{name}_batch": tensor.stride(0), f"{name}_head": tensor.stride(1)}
-    arguments["partials"] = q.new_empty(batch, layer.heads, splits, layer.value_width + 2, dtype=torch.float32)
+def prefill(spec: PagedSpec, platform: Platform, sequences: Tensor, offset: int, inputs: Inputs) -> Tensor:
+    """Append the tokens to `PagedCache.sequences`, `offset` bytes into each page, and attend. Gives `[B, H, L, E]`."""
+    layer, sources, (batch, heads, length, width) = spec.attention, attention_sources(spec, platform), inputs.q.shape
+    arguments = _arguments(spec, inputs) | {"sequences": sequences, "offset": offset, "length": length}
+    arguments["queries"] = inputs.q.new_empty(batch, length, heads, width)
+    arguments["out"] = out = inputs.q.new_empty(batch, length, heads, layer.value_width)
+    launch(sources.append, (batch * -(-length // APPENDED_ROWS), heads + layer.kv_heads), arguments)
+    launch(sources.prefill, (batch * -(-length // prefill_tile(spec, platform).queries), heads), arguments)
+    return out.transpose(1, 2)  # so that a token's heads lie side by side, as the next linear reads them
+
+
+def decode(spec: PagedSpec, platform: Platform, sequences: Tensor, offset: int, inputs: Inputs) -> Tensor:
+    """`prefill` for one token of each sequence, in one launch."""
+    layer, q, batch = spec.attention, inputs.q, len(inputs.q)
+    pairs, splits = batch * layer.kv_heads, spec.splits(batch, platform)
+    arguments = _arguments(spec, inputs) | {"sequences": sequences, "offset": offset}
+    arguments["counters"] = counters(q.device, pairs)
+    arguments["partials"] = q.new_empty(batch, layer.heads, splits, spec.partial_width, dtype=torch.float32)
     arguments["out"] = out = q.new_empty(batch, layer.heads, 1, layer.value_width)
-    attend, combine = decode_sources(spec, platform)
-    launch(attend, (batch * layer.kv_heads, splits), arguments)
-    launch(combine, (batch * layer.heads,), arguments)
+    launch(attention_sources(spec, platform).decode, (pairs, splits), arguments)
     return out
 
 
-@functools.cache
-def check_decode(spec: DecodeSpec, platform: Platform, device: torch.device) -> None:
-    """Raise `KernelBuildError` unless `decode` agrees with `ops.attention`, on a cache that it must split."""
-    layer, normal = spec.attention, noise(device)
-    batch, capacity = 2, 2**11 + 2 * spec.block
-    slot = capacity - 7
-    widths = (layer.key_width, layer.value_width)
-    shapes = [(batch, layer.kv_heads, capacity, width) for width in widths]
-    keys, values = (Slots.empty(shape, layer.cache_bits, spec.cache_dtype, device) for shape in shapes)
-    for slots, shape in zip((keys, values), shapes, strict=True):
-        slots.write(slice(None), normal(spec.cache_dtype, *shape))
-    real = (normal(torch.float32, batch, capacity) > -1).int()
-    real[:, slot] = 1
-    q = normal(spec.dtype, batch, layer.heads, 1, layer.key_width) / (layer.scale * layer.key_width**0.5)
-    k, v = (normal(spec.dtype, batch, layer.kv_heads, 1, width) for width in widths)
-    turns = normal(torch.float32, batch, 1, 1, layer.key_width)
-    angles = (turns.cos().to(spec.rope), turns.sin().to(spec.rope)) if spec.rope else ()
+def _arguments(spec: PagedSpec, inputs: Inputs) -> dict[str, object]:
+    arguments: dict[str, object] = {"q_gain": inputs.q_gain, "k_gain": inputs.k_gain}
+    for name in ("q", "k", "v", "cos", "sin"):
+        if (x := getattr(inputs, name)) is None:
+            continue
+        unit = spec.stride_unit if name in "qkv" else 1
+        if x.data_ptr() % 16 or x.stride(-1) != 1 or any(stride % unit for stride in x.stride()[:-1]):
+            x = x.clone(memory_format=torch.contiguous_format)
+        arguments[name] = x
+        strides = x.expand(len(inputs.q), x.shape[1] if name in "qkv" else 1, inputs.q.shape[2], -1).stride()
+        arguments |= {f"{name}_{axis}": n // unit for axis, n in zip(("batch", "head", "token"), strides, strict=False)}
+    return arguments
 
-    name = decode_sources(spec, platform)[0].name
-    with building(f"{name} could not be built"):
-        actual = decode(spec, platform, Cache(keys, values, real, real.new_full((1,), slot)), q, k, v, *angles)
-    if angles:
-        q, k = (ops.rope(x.float(), *angles).to(spec.dtype) for x in (q, k))
-    live = [slots.read(slice(slot + 1)).float() for slots in (keys, values)]
-    for held, new in zip(live, (k, v), strict=True):
-        slack = 4 / 2**layer.cache_bits if layer.cache_bits else 0.0
-        require_agreement(name, held[:, :, slot].flatten(0, 1), new.to(spec.cache_dtype).flatten(0, 2), slack)
-    settings = (layer.scale, True, layer.window, layer.softcap)
-    expected = ops.attention(q.float(), live[0], live[1], real[:, : slot + 1], None, *settings)
-    require_agreement(name, actual.flatten(0, 2), expected.to(spec.dtype).flatten(0, 2))
+
+def oracle(spec: PagedSpec, inputs: Inputs, padding: Tensor | None) -> Tensor:
+    """What the kernels compute for whole sequences, in plain torch."""
+    layer, transform = spec.attention, spec.transform
+
+    def transformed(x: Tensor, gain: Tensor | None) -> Tensor:
+        x = x.float()
+        if transform.norm_eps is not None:
+            x = ops.norm(x, gain, None, transform.norm_eps, False)
+        if inputs.cos is not None and inputs.sin is not None:
+            x = torch.cat([ops.rope(x[..., : transform.rope], inputs.cos, inputs.sin), x[..., transform.rope :]], -1)
+        return (ops.hadamard(x, transform.hadamard) if transform.hadamard else x).to(spec.dtype)
+
+    q, k, v = transformed(inputs.q, inputs.q_gain), transformed(inputs.k, inputs.k_gain), inputs.v
+    if layer.cache_bits:
+        k, v = ops.round_cache(k, layer.cache_bits), ops.round_cache(v, layer.cache_bits)
+    return ops.attention(q, k, v, padding, None, layer.scale, True, layer.window, layer.softcap)
+
+
+def prepare(specs: Iterable[PagedSpec], platform: Platform, device: torch.device, *, decodes: bool) -> None:
+    """Build and check the kernels of `specs`, with `decode` if `decodes`. May raise `KernelBuildError`."""
+    if platform == INTERPRETER:
+        if device.type != "cpu":
+            raise KernelBuildError("Triton's interpreter cannot follow the addresses of pages on a GPU")
+        return
+    distinct = list(dict.fromkeys(specs))
+    precompile([x for spec in distinct for x in attention_sources(spec, platform)[: 3 if decodes else 2]], device)
+    for spec in distinct:
+        check(spec, platform, device, decodes)
+
+
+@functools.cache
+@torch.no_grad()
+def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bool) -> None:
+    """Raise `KernelBuildError` unless the kernels agree with `oracle`, on three pages of padded text."""
+    layer, transform, normal = spec.attention, spec.transform, noise(device)
+    length, sources = 2 * PAGE + 9, attention_sources(spec, platform)
+    size = 1 / (layer.scale * layer.key_width**0.5)  # of the queries, for scores near 1
+    q = normal(spec.dtype, 1, layer.heads, length, layer.key_width) * size
+    k, v = (normal(spec.dtype, 1, layer.kv_heads, length, width) for width in (layer.key_width, layer.value_width))
+    gains = [scale * (1 + normal(torch.float32, layer.key_width) / 4) for scale in (size, 1)]
+    turns = normal(torch.float32, 1, 1, length, transform.rope)
+    angles = [x.to(transform.angle_dtype) for x in (turns.cos(), turns.sin()) if transform.rope]
+    padding = torch.arange(length, device=device)[None] % 50 > 1
+
+    def tokens(slots: slice) -> Inputs:
+        new_q, new_k, new_v, *new_angles = (x[:, :, slots].contiguous() for x in (q, k, v, *angles))
+        return Inputs(new_q, new_k, new_v, *gains, *new_angles)
+
+    cache = PagedCache(1, length, spec.page_bytes, device)
+    cache.reserve(length)
+    cache.set_padding(padding)
+    with torch.autocast(device.type, enabled=False):
+        expected = oracle(spec, tokens(slice(None)), padding)
+    slack = 2.0**-layer.cache_bits if layer.cache_bits else 0.0  # a key midway between two codes may take either
+    runs = [(prefill, f"{sources.append.name} + {sources.prefill.name}", slice(0, length - 1))]
+    for run, name, slots in runs + [(decode, sources.decode.name, slice(length - 1, length))] * decodes:
+        with building(f"{name} could not be built"):
+            actual = run(spec, platform, cache.sequences, 0, tokens(slots))
+        cache.advance(actual.shape[2])
+        require_agreement(name, actual.flatten(0, 2), expected[:, :, slots].flatten(0, 2), slack)

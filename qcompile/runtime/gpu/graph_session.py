@@ -1,102 +1,117 @@
-"""A session whose one-token step is a CUDA graph: one launch from Python for each token."""
+"""A session over a paged cache, whose one-token step is a CUDA graph that the model keeps for all its sessions."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, fx
 
-from qcompile.codegen.triton.attention import DecodeSpec
-from qcompile.ir import ops
-from qcompile.ir.nodes import remove_dead
+from qcompile.codegen.spec import EmbeddingSpec
+from qcompile.codegen.triton.attention import PagedSpec
+from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph
-from qcompile.runtime.gpu.attention import Cache, check_decode, decode
-from qcompile.runtime.gpu.launch import building, is_interpreted, platform_of
-from qcompile.runtime.session import Step
+from qcompile.runtime.gpu.attention import Inputs, decode, prefill, prepare
+from qcompile.runtime.gpu.attention_nodes import match
+from qcompile.runtime.gpu.capture import Graph, replays_on
+from qcompile.runtime.gpu.launch import building, platform_of
+from qcompile.runtime.gpu.pages import PagedCache, page_count
+from qcompile.runtime.session import Session, Step, cached_attention
+from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import KernelBuildError
-from qcompile.runtime.torch_session import TorchSession, last_logits, with_session_input
 
-_STREAMS: dict[torch.device, torch.cuda.Stream] = {}  # one for all captures: cuBLAS keeps a workspace for each stream
-
-
-def _decoding(step: Step) -> fx.GraphModule:
-    """Build the step's module for one token, which calls the session's `decode` for attention and its rope."""
-    graph = copy_graph(step.derived(with_session_input).graph)
-    for node in graph.find_nodes(op="call_method", target="attend"):
-        session, q, k, v, layer = node.args
-        ropes = [x for x in dict.fromkeys((q, k)) if x.target is ops.qc.rope.default]
-        fuses = len(ropes) == 2 and q.args[1:] == k.args[1:]
-        inputs = (q.args[0], k.args[0], v, *q.args[1:]) if fuses else (q, k, v)
-        node.target, node.args = "decode", (session, layer, *inputs)
-    remove_dead(graph)
-    return fx.GraphModule(step.module, graph)
+_KEPT_GRAPHS = 8  # the batch sizes that were used last
+_CAPTURE = "a CUDA graph"
 
 
-class GraphSession(TorchSession):
-    """Replays a CUDA graph over fixed buffers for a call of one token, and runs longer calls as `TorchSession` does.
+class PagedStep:
+    """A step on the attention kernels, with its graphs. Raises `KernelBuildError` if those kernels fail."""
 
-    In Triton's interpreter the same step runs uncaptured. Raises `KernelBuildError` if it cannot serve `step`.
+    def __init__(self, step: Step) -> None:
+        self._platform = platform_of(step.device)
+        self._layers: list[tuple[PagedSpec, int]] = []  # with where each one's part of a page begins
+        self.page_bytes = 0
+        self._module = self._rewritten(step)
+        self._graphs: dict[int, Graph] = {}  # by batch size, the latest last
+        prepare((spec for spec, _ in self._layers), self._platform, step.device, decodes=True)
+
+    def _rewritten(self, step: Step) -> fx.GraphModule:
+        """Give the step's module one more input, the function that attends, and lookups that do not read the device."""
+        module = fx.GraphModule(step.module, copy_graph(step.module.graph))
+        graph = module.graph
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            attend = graph.placeholder("attend")
+        for node in list(graph.nodes):
+            with graph.inserting_before(node):
+                if node.target is cached_attention:
+                    q, k, v, layer = args_of(node)
+                    found = match(step.layers[layer], q, k, v)
+                    arguments = attend, len(self._layers), *found.inputs(graph)
+                    node.replace_all_uses_with(graph.call_method("__call__", arguments), propagate_meta=True)
+                    self._layers.append((found.spec, self.page_bytes))
+                    self.page_bytes += found.spec.page_bytes
+                elif isinstance(node.meta.get("spec"), EmbeddingSpec):
+                    node.kwargs = {"may_wait": False}
+        remove_dead(graph)
+        module.recompile()
+        return module
+
+    def run(self, tokens: Tensor, positions: Tensor, sequences: Tensor) -> Tensor:
+        """Append tokens to `PagedCache.sequences`, launching each kernel from Python. Gives the last ones' logits."""
+        attend = partial(self._attend, decode if tokens.shape[1] == 1 else prefill, sequences)
+        return self._module(tokens, positions, attend)[0][:, -1]
+
+    def _attend(self, kernel: Callable[..., Tensor], sequences: Tensor, layer: int, *inputs: Tensor) -> Tensor:
+        spec, offset = self._layers[layer]
+        return kernel(spec, self._platform, sequences, offset, Inputs(*inputs))
+
+    def replay(self, tokens: Tensor, positions: Tensor, sequences: Tensor, slowed: Slowdowns) -> Tensor:
+        """`run` for one token, under this batch size's graph. The first call runs uncaptured, and then captures."""
+        batch, device = len(tokens), tokens.device
+        parts, lock = (sequences.view(-1), tokens[:, 0], positions[:, 0]), replays_on(device).lock
+        with lock:
+            if graph := self._graphs.pop(batch, None):
+                self._graphs[batch] = graph
+                return graph(parts)
+        logits = self._run_flat(flat := torch.cat(parts)).float()  # this builds and checks the kernels
+        with lock:
+            if batch not in self._graphs and _CAPTURE not in slowed:
+                try:
+                    with building("the decode step cannot be captured"):
+                        self._graphs[batch] = Graph(self._run_flat, len(flat), device)
+                except KernelBuildError as error:
+                    slowed.warn(_CAPTURE, f"{error}, so generate launches each kernel from Python")
+            if len(self._graphs) > _KEPT_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+        return logits
+
+    def _run_flat(self, flat: Tensor) -> Tensor:
+        tokens, positions = flat.view(5, -1, 1)[3:]
+        return self.run(tokens, positions, flat)  # the kernels read only the rows of `sequences`, which come first
+
+
+class GraphSession(Session):
+    """Runs a step on Triton kernels, and never waits for a GPU. There, a token outside the vocabulary is clamped.
+
+    Raises `KernelBuildError` if it cannot serve `step`. A capture that fails is recorded in `slowed`.
     """
 
-    def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        self._platform = platform_of(step.device)
-        self._is_compiled = not is_interpreted()
-        self._step = step.derived(_decoding)
-        if not self._is_compiled and step.cache_dtype == torch.bfloat16:
-            step = replace(step, cache_dtype=torch.float32)
-        super().__init__(step, batch, capacity)
-        self._cache_dtype = step.cache_dtype
-        self.mask = self.mask.int()  # the type that the attention kernel reads
-        self._device_length = self.mask.new_zeros(1)  # `length`, where a replayed kernel can read it
-        self._tokens, self._positions = (self.mask.new_zeros(batch, 1, dtype=torch.int64) for _ in range(2))
-        self._graph: torch.cuda.CUDAGraph | None = None
-        if self._is_compiled:
-            self._capture(self.mask.device)
+    @torch.inference_mode(False)  # the cache is written to in whichever mode a later call has
+    def __init__(self, step: Step, batch: int, capacity: int, slowed: Slowdowns) -> None:
+        self._step, self._slowed = step.derived(PagedStep), slowed
+        super().__init__(batch, capacity, step.device, batch * page_count(capacity) * self._step.page_bytes)
+        self._cache = PagedCache(batch, capacity, self._step.page_bytes, step.device)
+
+    def _set_mask(self, slots: slice, real: Tensor | bool) -> None:
+        super()._set_mask(slots, real)
+        self._cache.set_padding(self.mask)
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        if tokens.shape[1] > 1:
-            logits = super()._run(tokens, positions)
-            self._device_length.fill_(self.length + tokens.shape[1])
-            return logits
-        self._tokens.copy_(tokens)
-        self._positions.copy_(positions)
-        if self._graph is None:
-            return self._run_one()
-        self._graph.replay()
-        return self._logits
-
-    def decode(self, layer: int, q: Tensor, k: Tensor, v: Tensor, *angles: Tensor) -> Tensor:
-        """Apply rope, append one token to the cache, and attend over it. The step's module calls this."""
-        if not all(x.shape[1:] == (1, 1, q.shape[-1]) and x.dtype == angles[0].dtype for x in angles):
-            q, k, angles = ops.rope(q, *angles), ops.rope(k, *angles), ()
-        cache = Cache(self._key_cache[layer], self._value_cache[layer], self.mask, self._device_length)
-        dtype = torch.promote_types(q.dtype, angles[0].dtype) if angles else q.dtype
-        if dtype not in (torch.float16, torch.bfloat16, torch.float32):
-            raise KernelBuildError(f"there is no attention kernel for {dtype}")
-        spec = DecodeSpec(self._layers[layer], dtype, self._cache_dtype, angles[0].dtype if angles else None)
-        if self._is_compiled:
-            check_decode(spec, self._platform, q.device)  # once for each spec, which is before any capture
-        return decode(spec, self._platform, cache, q.to(dtype), k.to(dtype), v.to(dtype), *angles)
-
-    def _run_one(self) -> Tensor:
-        logits = self._step(self._tokens, self._positions, self)
-        self._device_length += 1
-        return last_logits(logits)
-
-    @torch.no_grad()
-    def _capture(self, device: torch.device) -> None:
-        """Capture the one-token step. A first run compiles and checks its kernels, in a slot that is reused."""
-        if device not in _STREAMS:
-            _STREAMS[device] = torch.cuda.Stream(device)
-        stream, graph = _STREAMS[device], torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            self._run_one()
-            self._device_length.zero_()
-            with (
-                building("the model's decode step cannot be captured in a CUDA graph"),
-                torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
-            ):
-                self._logits = self._run_one()
-        torch.cuda.current_stream(device).wait_stream(stream)
-        self._graph = graph
+        count, sequences = tokens.shape[1], self._cache.sequences
+        self._cache.reserve(self.length + count)
+        if count == 1 and tokens.is_cuda:
+            logits = self._step.replay(tokens, positions, sequences, self._slowed)
+        else:
+            logits = self._step.run(tokens, positions, sequences).float()
+        self._cache.advance(count)
+        return logits

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qcompile.codegen.spec import KernelSpec, RowSpec, is_readable
+from qcompile.codegen.triton.attention import PagedSpec, attention_sources
 from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.layout import ENCODINGS
 from qcompile.codegen.triton.plan import plan
@@ -41,14 +42,17 @@ class KernelResources:
     loop_blocking_loads: int  # loads from global memory in that loop that are not prefetched
 
 
-def kernel_resources(specs: Sequence[KernelSpec], arch: str) -> list[KernelResources]:
+def kernel_resources(
+    specs: Sequence[KernelSpec], arch: str, attention: Sequence[PagedSpec] = ()
+) -> list[KernelResources]:
     """Build and measure the kernels of `specs` for `arch`, such as "sm_90". Encodings with no kernel are skipped."""
     if arch not in PLATFORMS:
         raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(PLATFORMS)}.")
     platform = PLATFORMS[arch]
     specs = [spec for spec in specs if isinstance(spec, RowSpec) or is_readable(spec.weight, ENCODINGS)]
     stages = (plan(spec, regime, platform) for spec in dict.fromkeys(specs) for regime in Regime)
-    return measure(list(dict.fromkeys(source for each in stages for source in sources_of(each))), platform)
+    sources = [*map(sources_of, stages), *(attention_sources(spec, platform) for spec in attention)]
+    return measure(list(dict.fromkeys(source for each in sources for source in each)), platform)
 
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:

@@ -18,8 +18,8 @@ from qcompile.ir.ops import EMBEDDINGS, EXPERTS, qc
 from qcompile.ir.program import constant_of, shape_of, type_of
 from qcompile.ir.split_model import WeightUse
 from qcompile.runtime.bind import Bound
-from qcompile.runtime.engine import Slowdowns
 from qcompile.runtime.lean import lean
+from qcompile.runtime.slowdowns import Slowdowns
 
 
 class PackedOps(WeightOps):
@@ -81,7 +81,7 @@ class PartForward:
 
     def __init__(self, name: str, bound: Bound, placement: Placement, slowed: Slowdowns) -> None:
         self._name, self._bound, self._placement, self._slowed = name, bound, placement, slowed
-        self._graph = lean(bound.module)
+        self._graph = lean(bound.forward)
         self._dtypes = [placement.dtype(type_of(node).dtype) for node in bound.program.outputs]
 
     def install(self, module: nn.Module) -> None:

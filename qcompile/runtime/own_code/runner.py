@@ -21,8 +21,8 @@ from qcompile.frontend.state import tensors_of
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
-from qcompile.runtime.engine import Slowdowns
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
+from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.torch_private import version_of
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
