@@ -1,6 +1,7 @@
 """The simulated device catches each kind of planted fault, and counts what a GPU would do."""
 
 import copy
+import functools
 import runpy
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,11 +18,18 @@ from qcompile.runtime.gpu.launch import platform_of
 
 
 @triton.jit
-def double(x, out, waits: tl.constexpr = True):
-    if waits:
-        tl.extra.cuda.gdc_wait()
+def double(x, out):
     at = tl.program_id(0) * 2 + tl.arange(0, 2)
     tl.store(out + at, tl.load(x + at) * 2)
+
+
+@triton.jit
+def read_early(x, out, signals_first: tl.constexpr = False):
+    if signals_first:
+        tl.extra.cuda.gdc_launch_dependents()
+    value = tl.load(x)
+    tl.extra.cuda.gdc_wait()
+    tl.store(out, value)
 
 
 @triton.jit
@@ -201,13 +209,18 @@ def test_a_kernel_outside_live_memory(gpu):
 
 
 def test_memory_before_the_wait_for_the_previous_kernel(gpu):
-    x = numbers()
-    double[(2,)](x, x, launch_pdl=True)
-    double[(2,)](x, x, False)
-    with pytest.raises(Fault, match="before gdc_wait"):
-        double[(2,)](x, x, False, launch_pdl=True)
+    a, b, c, early = numbers(), numbers(), numbers(), functools.partial(read_early[(1,)], launch_pdl=True)
+    early(a, b)
+    early(a, c)
+    early(b, c)
+    with pytest.raises(Fault, match="writes, before gdc_wait"):
+        double[(2,)](a, b, launch_pdl=True)
+    for write in (lambda: a.add_(1), lambda: a.copy_(b), lambda: early(b, a), lambda: (a.zero_(), early(b, c, True))):
+        graph, _ = captured(lambda write=write: (write(), early(a, c)))
+        with pytest.raises(Fault, match="may still be writing"):
+            graph.replay()
     with simulated("sm_89"), pytest.raises(TritonError, match="needs sm_90"):
-        double[(2,)](x, x)
+        read_early[(1,)](a, b)
 
 
 def test_a_kernel_that_depends_on_the_order_of_its_programs(gpu):

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch._dynamo  # which would keep the stand-ins for good, if it were first imported among them
 from gpu.simulated import cuda, ops
 from gpu.simulated.memory import GPU, Block, Fault, native
 
@@ -47,6 +48,7 @@ def simulated(arch="sm_90", *, compiles=False):
             patch.setattr(torch.cuda, name, value)
         patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
         patch.setattr(torch._C, "_cuda_releasePool", lambda index, pool: pool.release(), raising=False)
+        patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch, "Generator", cuda.Generator)
         patch.setattr(torch.UntypedStorage, "clone", _clone_storage)
         kernels.stand_in(patch, gpu, _is_called_by)

@@ -62,6 +62,7 @@ class Device:
         self.lag = 1  # how many times an event says that it is not done
         self.default_stream, self.capture_stream, self.generator = Stream(), Stream(), None
         self.underway, self.in_flight, self.thread = [], [], threading.local()
+        self.being_written = set()  # the addresses of the allocations that an early launch would overlap writes to
 
     @property
     def stream(self):
@@ -79,12 +80,13 @@ class Device:
             self.stream.graph.blocks.append(block_of(tensor))
         return tensor
 
-    def launched(self, name, replay, tensors, generator=None):
-        """Count a launch that has run, or add it to the graph that the stream is capturing."""
+    def launch(self, name, run, tensors, generator=None):
+        """Run a launch, or add it to the graph that is being captured. `run` returns the next `being_written`."""
         if (graph := self.stream.graph) is None:
+            self.being_written = run()
             return self.launches.append(name)
         graph.require_valid()
-        graph.nodes.append((name, replay, [weakref.ref(block_of(x)) for x in tensors if x.numel()]))
+        graph.nodes.append((name, run, [weakref.ref(block_of(x)) for x in tensors if x.numel()]))
         graph.draws_from += [generator] if generator else []
 
     def forbid_in_capture(self, what, streams=()):
@@ -362,8 +364,7 @@ class CUDAGraph:
             for name, run, blocks in self.nodes:
                 if None in [block() for block in blocks]:
                     raise Fault(f"a replay of {name} uses the address of a tensor that has been freed")
-                run()
-                gpu.launches.append(name)
+                gpu.launch(name, run, [])
             gpu.replays += 1
 
 

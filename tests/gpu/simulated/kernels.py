@@ -48,20 +48,22 @@ def _run(kernel, *args, grid, warmup, **options):
         raise RuntimeError("Triton Error [CUDA]: invalid argument")
 
     def run():
-        vars(_launch).update(name=name, memory=AddressMap(), overlaps=options.get("launch_pdl"), patched=set())
+        vars(_launch).update(name=name, memory=AddressMap(), patched=set(), written=set(), signals_early=False)
+        _launch.is_early = options.get("launch_pdl", False)
         _launch.is_reversed = len(gpu.launches) % 2  # a GPU runs programs in any order
         try:
             with np.errstate(all="ignore"):
                 _interpret(kernel, *args, grid=grid, warmup=False, **options)
+            overlaps_next = _launch.signals_early or (_launch.is_early and not _launch.has_waited)
+            return _launch.written | (gpu.being_written if overlaps_next else set())
         finally:
             vars(_launch).clear()
 
     with unseen():
         args = [on_host(x) if isinstance(x, torch.Tensor) else x for x in args]
         options = {key: on_host(x) if isinstance(x, torch.Tensor) else x for key, x in options.items()}
-        if not gpu.is_capturing():
-            run()
-        gpu.launched(name, run, tensors)
+        if 0 not in grid:
+            gpu.launch(name, run, tensors)
 
 
 def _call_function(function, *args, **kwargs):
@@ -111,19 +113,22 @@ def _require_room(gpu, name, built):
         gpu.spills[name] = built["spills"]
 
 
-def _touch(pointers, mask):
+def _touch(pointers, mask, writes):
     if not (addresses := pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]).size:
         return
-    if _launch.overlaps and not _launch.has_waited:
-        raise Fault(f"{_launch.name} touches memory before gdc_wait, while the kernel before it may still run")
-    if not _launch.memory.holds(addresses):
+    if (owners := _launch.memory.owners(addresses)) is None:
         raise Fault(f"{_launch.name} touches memory outside every live tensor")
+    if _launch.is_early and not _launch.has_waited and (writes or owners & current().being_written):
+        what = "writes" if writes else "reads what an earlier launch may still be writing"
+        raise Fault(f"{_launch.name} {what}, before gdc_wait")
+    _launch.written |= owners if writes else set()
 
 
 def _gdc(waits):
     if current().capability < 90:
         raise RuntimeError(f"griddepcontrol needs sm_90, and this is {current().arch}")
     _launch.has_waited |= waits
+    _launch.signals_early |= _launch.is_early and not _launch.has_waited  # then the next may overlap the one before
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
@@ -190,15 +195,15 @@ class _Builder(InterpreterBuilder):
         super().set_grid_idx(*(backwards if _launch.is_reversed else index))
 
     def create_masked_load(self, pointers, mask, *rest, **named):
-        _touch(pointers, mask)
+        _touch(pointers, mask, False)
         return super().create_masked_load(pointers, mask, *rest, **named)
 
     def create_masked_store(self, pointers, value, mask, *rest):
-        _touch(pointers, mask)
+        _touch(pointers, mask, True)
         return super().create_masked_store(pointers, value, mask, *rest)
 
     def create_atomic_rmw(self, op, pointers, value, mask, *rest):
-        _touch(pointers, mask)
+        _touch(pointers, mask, True)
         return super().create_atomic_rmw(op, pointers, value, mask, *rest)
 
 

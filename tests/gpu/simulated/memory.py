@@ -85,7 +85,9 @@ class AddressMap:
         self.starts = np.array([0] + [block.start for block in self.blocks], np.uint64)
         self.ends = np.array([0] + [block.start + block.size for block in self.blocks], np.uint64)
 
-    def holds(self, addresses):
-        if addresses.max() < self.ends[self.starts.searchsorted(addresses.min(), "right") - 1]:
-            return True
-        return (addresses < self.ends[self.starts.searchsorted(addresses, "right") - 1]).all()
+    def owners(self, addresses):
+        """The start of each allocation that holds some of `addresses`, or None if one lies outside them all."""
+        found = self.starts.searchsorted(addresses.min(keepdims=True), "right") - 1
+        if addresses.max() >= self.ends[found]:
+            found = self.starts.searchsorted(addresses, "right") - 1
+        return set(self.starts[found].tolist()) if (addresses < self.ends[found]).all() else None

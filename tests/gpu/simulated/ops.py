@@ -16,6 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet
 aten = torch.ops.aten
 
 _METADATA = {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "set_", "is_set_to"}
+_COMPOSED = ["aten::copy_", "aten::convolution", "aten::convolution_backward"]  # of parts that only CUDA builds have
 _ALLOCATIONS = {"empty", "empty_strided"}
 _INDEXING = {"index", "_index_put_impl_"}
 _CUBLAS = {"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot"}
@@ -108,17 +109,22 @@ def _run(op, *args, **kwargs):
             pairs[id(x)] = on_host(x)
     result = _map(lambda x: originals[id(x)] if id(x) in originals else allocate(x), result)
     if is_launch and name != "_local_scalar_dense" and any(x.numel() for x in used + _tensors(result)):
-        replay = None
+        run = _addresses(written, result).copy  # it has run already
         if gpu.is_capturing():
-            call = call_on(CPU, lambda x: pairs[id(x)])
-            replay = functools.partial(_replay, call, [on_host(x) for x in _tensors(result) if not written])
-        gpu.launched(schema.name, replay, used, generator.get("generator"))
+            fresh = [] if written else [on_host(x) for x in _tensors(result)]
+            run = functools.partial(_replay, call_on(CPU, lambda x: pairs[id(x)]), fresh, run())
+        gpu.launch(schema.name, run, used, generator.get("generator"))
     return result
 
 
-def _replay(call, outputs):
+def _replay(call, outputs, addresses):
     for output, value in zip(outputs, _tensors(call()), strict=False):
         output.copy_(value)
+    return addresses
+
+
+def _addresses(*values):
+    return {x.untyped_storage().data_ptr() for x in _tensors(*values)}
 
 
 def _like(x, device):
@@ -152,7 +158,7 @@ def _copy(op, target, source, non_blocking=False):
     name = "copy to host" if target.is_cpu else "copy to device" if host else "aten::copy_"
     is_queued = bool(host) and non_blocking and host[0].is_pinned()
     if target.is_cpu and (target.dtype, target.shape) != (source.dtype, source.shape):
-        gpu.launched("aten::copy_", lambda: None, [])  # CUDA converts first
+        gpu.launch("aten::copy_", set, [])  # CUDA converts first
     # Without pinned memory a copy to the device is staged, which the host need not wait for, but no graph can hold.
     if host and not is_queued and (not non_blocking or target.is_cpu or gpu.is_capturing()):
         gpu.block(name)
@@ -160,11 +166,10 @@ def _copy(op, target, source, non_blocking=False):
 
     def copy():
         gpu.transfer(to, of, is_to_host) if is_queued else to.copy_(of)
+        return _addresses(to)
 
     is_to_host = target.is_cpu
-    if not gpu.is_capturing():
-        copy()
-    gpu.launched(name, copy, [x for x in (target, source) if x.is_cuda])
+    gpu.launch(name, copy, [x for x in (target, source) if x.is_cuda])
     return target
 
 
@@ -187,7 +192,7 @@ def _kernel(function, op, /, *args, **kwargs):
 def register():
     """Give CUDA a kernel for every op that has one for the CPU. They raise unless a device is simulated."""
     library = torch.library.Library("aten", "IMPL")
-    for full_name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), "aten::copy_"]:
+    for full_name in [*torch._C._dispatch_get_registrations_for_dispatch_key("CPU"), *_COMPOSED]:
         space, _, rest = full_name.partition("::")
         name, _, overload = rest.partition(".")
         if space == "aten" and not torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
