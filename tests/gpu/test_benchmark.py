@@ -1,30 +1,108 @@
+"""benchmarks/gpu.py at tiny sizes, on a real GPU if there is one, and else on the simulated one."""
+
+import contextlib
+import importlib
 import json
 import runpy
-import shutil
+import sys
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
+import torch
+from gpu.simulated import simulated
+
 from qcompile.codegen.triton import configs
-from qcompile.codegen.triton.configs import Regime
+from qcompile.codegen.triton.configs import Config, Regime
+from qcompile.runtime.gpu.launch import platform_of
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+SHIPPED = configs.SHIPPED
 
 
-def test_a_smoke_run_tunes_and_fills_the_table(tmp_path, capsys, monkeypatch):
-    copy = Path(shutil.copy(configs.SHIPPED, tmp_path))
-    script = runpy.run_path(str(SCRIPT))
-    script["main"](["--smoke", "--tune", "--configs", str(copy)])
+@pytest.fixture
+def benchmark(monkeypatch, tmp_path):
+    """Runs the script, and gives its exit status and the lines of its output file."""
 
-    output = capsys.readouterr().out
-    rows = [line.split(" | ") for line in output.splitlines() if line.endswith(("met |", "MISSED |"))]
-    peers = [row[2] for row in rows if row[2] != "gemlite"]
-    assert peers == ["cublas", "4 bits", "4 bits", "tinygemm", "tinygemm", *["cublas"] * 7, "torch.compile"]
-    assert all(f"{bits} bits by A{inputs}" in output for bits, inputs in ((8, 8), (4, 8), (4, 4)))
-    assert "Passed over" not in output
+    def run(*arguments):
+        main = runpy.run_path(str(BENCHMARKS / "gpu.py"))["main"]
+        return main(["--smoke", "--output", str(tmp_path / "results.jsonl"), *arguments]), run.written()
 
-    assert json.loads(copy.read_text())["sm_80"]["heavy"] == json.loads(configs.SHIPPED.read_text())["sm_80"]["heavy"]
-    monkeypatch.setattr(configs, "SHIPPED", copy)
-    layer = script["Layer"]((128, 128), 3, script["SMOKE"])
-    assert f"with {configs.choose(layer.spec, Regime.GEMV1, layer.target.platform)}" in output.split("3 bits, gemv1")[1]
-    odd = configs.Config(1, 32, 1, 7)
-    configs.record(layer.spec, Regime.GEMV1, layer.target.platform, odd, copy)
-    assert configs.choose(layer.spec, Regime.GEMV1, layer.target.platform) == odd
+    run.written = lambda: list(map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines()))
+    monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
+    monkeypatch.setattr(configs, "SHIPPED", SHIPPED)  # which --configs replaces
+    with contextlib.nullcontext() if torch.cuda.is_available() else simulated("sm_90"):
+        yield run
+
+
+def of_kind(kind, results):
+    return [result for result in results if result["kind"] == kind]
+
+
+def test_a_smoke_run_tunes_and_begins_with_the_headline_ratios(benchmark, monkeypatch, tmp_path):
+    layers, models, sizes = map(importlib.import_module, ("gpu_layer", "gpu_model", "gpu_run"))
+    compiled, quantized, shipped = [], models._quantized, SHIPPED.read_text()
+    monkeypatch.setattr(models, "_quantized", lambda run: compiled.append(quantized(run)) or compiled[0])
+    if not torch.backends.cuda.is_built():  # the simulated device has no op that a CPU lacks
+        monkeypatch.setattr(layers.Layer, "tinygemm", layers.Layer.cublas)
+    status, results = benchmark("--tune", "--configs", str(tmp_path / "tiles.json"))
+    assert (status, of_kind("failure", results)) == (0, [])
+
+    ratios = [(ratio["peer"], ratio["bar"]) for ratio in of_kind("ratio", results)]
+    assert ratios[:4] == [("cublas", 2.5), ("4 bits", 1), ("3 bits", 1), ("bf16 under torch.compile", 2.2)]
+    others = {"one greedy row", "bf16", "nothing fused", "tinygemm", "groups of 128", "cublas"}
+    assert {peer for peer, _ in ratios[4:]} - {"gemlite"} == others
+    ours, theirs = of_kind("time", results)[:2]
+    assert (ours["work"], ours["contender"]) == ("128 x 128, W4A16 g64, 1 row", "qcompile")
+    assert of_kind("ratio", results)[0]["ratio"] == theirs["microseconds"] / ours["microseconds"]
+
+    # The layers that are tuned are the model's, and each takes its winner.
+    specs = [work.spec(torch.bfloat16) for work in layers.llama_layers(sizes.SMOKE)]
+    assert set(specs) <= {getattr(module, "spec", None) for module in compiled[0].graph_module.modules()}
+    winner = Config(**of_kind("tuned", results)[1]["config"])
+    assert configs.choose(specs[0], Regime.GEMV1, platform_of(torch.device("cuda"))) == winner
+    assert SHIPPED.read_text() == shipped and json.loads((tmp_path / "tiles.json").read_text()) != json.loads(shipped)
+
+
+def test_a_wrong_result_and_a_crash_are_recorded_at_once_and_the_rest_go_on(benchmark, monkeypatch):
+    layer = importlib.import_module("gpu_layer").Layer
+    right, seen = layer.qcompile, []
+
+    def wrong_at_3_bits(self):
+        seen.append([result["kind"] for result in benchmark.written()])
+        return [lambda call=call: call() * (1.2 if self.work.bits == 3 else 1) for call in right(self)]
+
+    monkeypatch.setattr(layer, "qcompile", wrong_at_3_bits)
+    monkeypatch.setattr(layer, "cublas", lambda self: 1 / 0)
+    monkeypatch.setattr(importlib.import_module("gpu_kernels"), "time_kernels", lambda run: None)
+    status, results = benchmark("--only", "kernels")
+    crash, wrong = of_kind("failure", results)
+    assert status == 1 and "ZeroDivisionError" in crash["error"] and "disagrees" in wrong["error"]
+    assert seen[-1] == ["start", "time", "failure", "failure"]
+    assert "W2A16" in of_kind("time", results)[-1]["work"] and not of_kind("ratio", results)
+
+
+def test_tuning_climbs_past_a_tile_that_fails_and_keeps_to_its_time(benchmark, monkeypatch, tmp_path):
+    tuning, runs = importlib.import_module("gpu_tuning"), importlib.import_module("gpu_run")
+    tried = []
+
+    def timed(layer, config, planned):
+        tried.append(config)
+        return None if config == tried[0] else 100 - 10 * min(config.stages, tried[0].stages + 3)
+
+    monkeypatch.setattr(tuning, "_time", timed)
+    monkeypatch.setattr(tuning, "build", lambda run, plans: None)
+    monkeypatch.setattr(configs, "SHIPPED", tmp_path / "tiles.json")
+    configs.SHIPPED.write_text(SHIPPED.read_text())
+    run = runs.Run(replace(runs.SMOKE, repeats=3, most_cases=4), tmp_path / "results.jsonl")
+    tuning.tune(run, 0)
+    assert not tried and len(benchmark.written()[0]["untuned"]) == 4
+    tuning._climb(layer := tuning.Layer(run, tuning.Work(128, 128), 1), Regime.GEMV1, torch.inf)
+    assert configs.choose(layer.spec, Regime.GEMV1, layer.target.platform).stages == tried[0].stages + 3
+
+
+def test_tinygemm_is_given_the_same_weight(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
+    layers, runs = map(importlib.import_module, ("gpu_layer", "gpu_run"))
+    layer = layers.Layer(runs.Run(runs.SMOKE, tmp_path / "results.jsonl"), layers.Work(128, 128), 1)
+    torch.testing.assert_close(layer.tinygemm()[0]().float(), layer.expected, rtol=0.05, atol=0.05)
