@@ -27,7 +27,6 @@ _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 2
 _MERGED_ELEMENTS = 4096  # of the splits' results, at a time
 _ROOMY = 160 * 1024  # bytes of shared memory, as a data centre's GPU has
-_PREFETCHING = 5  # stages: pages' addresses are read two steps ahead of the keys, and keys two ahead of their use
 
 
 @dataclass(frozen=True)
@@ -94,23 +93,31 @@ class Tile(NamedTuple):
 
 
 def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
-    row_bytes = _row_bytes(spec)
+    width = _widest(spec)
     if not platform.has_tensor_cores:
-        return Tile(32 if row_bytes <= 256 else 16, 16, 8, 1)
+        return Tile(32 if width <= 128 else 16, 16, 8, 1)
     if spec.dtype == torch.float32:  # each operand of a dot is held in two parts
-        return Tile(32 if row_bytes <= 256 else 16, 16, 4, 1)
-    stages = _PREFETCHING if platform.ptx else 1
-    if platform.shared_bytes >= _ROOMY and row_bytes <= 256:
-        return Tile(128, 64, 8, stages)
-    return Tile(64, max(16, min(PAGE, 8192 // row_bytes)), 4, stages)
+        return Tile(32 if width <= 64 else 16, 16, 4 if width <= 128 else 8, _stages(platform, 1))
+    if width <= 128 or (width <= 256 and platform.has_asynchronous_dots):  # each warp has 16 queries to itself
+        return Tile(128, _keys(spec, platform.shared_bytes >= _ROOMY), 8, _stages(platform, 2))
+    return Tile(32, 32 if width <= 256 else 16, 8, _stages(platform, 1))
 
 
 def decode_tile(spec: PagedSpec, platform: Platform) -> Tile:
     if not platform.has_tensor_cores:
         return Tile(power_of_two(spec.group), 16, 4, 1)
-    is_plain = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
-    keys = max(16, min(PAGE, (16384 if is_plain else 8192) // _row_bytes(spec)))
-    return Tile(_tile(spec.group), keys, 4, _PREFETCHING if platform.ptx else 1)
+    is_wide = _widest(spec) * spec.dtype.itemsize > 512
+    is_roomy = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
+    return Tile(_tile(spec.group), _keys(spec, is_roomy), 8 if is_wide else 4, _stages(platform, 1 if is_wide else 2))
+
+
+def _keys(spec: PagedSpec, is_roomy: bool) -> int:
+    return max(16, min(PAGE, (16384 if is_roomy else 8192) // (_widest(spec) * spec.dtype.itemsize)))
+
+
+def _stages(platform: Platform, buffers: int) -> int:
+    """The stages that prefetch keys into so many buffers. Their page's address is read as far ahead again."""
+    return 1 + 2 * buffers if platform.ptx else 1
 
 
 class Sources(NamedTuple):
@@ -168,8 +175,8 @@ def attention_sources(spec: PagedSpec, platform: Platform) -> Sources:
     )
 
 
-def _row_bytes(spec: PagedSpec) -> int:
-    return _tile(max(spec.attention.key_width, spec.attention.value_width)) * spec.dtype.itemsize
+def _widest(spec: PagedSpec) -> int:
+    return _tile(max(spec.attention.key_width, spec.attention.value_width))
 
 
 def _tile(size: int) -> int:

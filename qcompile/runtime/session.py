@@ -57,6 +57,7 @@ class Step:
     vocabulary: int
     cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
     device: torch.device
+    context: int | None  # the positions that the model has
     _derived: dict[object, Any] = field(default_factory=dict, init=False)
 
     def derived(self, derive: Callable[["Step"], T]) -> T:

@@ -63,7 +63,10 @@ def derive_step(bound: Bound) -> Step:
     (logits,) = args_of(graph.output_node())[0]
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
     cache_dtype = torch.float32 if dtype == torch.float64 else dtype
-    return Step(fx.GraphModule(bound.module, graph), tuple(layers), vocabulary, cache_dtype, bound.machine.device)
+    module, limits = fx.GraphModule(bound.module, graph), bound.program.signature.language_model
+    return Step(
+        module, tuple(layers), vocabulary, cache_dtype, bound.machine.device, limits.context if limits else None
+    )
 
 
 def _is_positionwise(node: Node, length: Size) -> bool:

@@ -14,7 +14,7 @@ from models import VOCABULARY, language_model, relative_error, tokens
 import qcompile
 from qcompile import QCompileError
 from qcompile.errors import QCompileWarning
-from qcompile.runtime.gpu import attention, graph_session
+from qcompile.runtime.gpu import angles, attention, graph_session
 from qcompile.runtime.gpu.pages import PagedCache
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
@@ -84,6 +84,7 @@ def test_a_session_never_waits_and_attends_in_one_launch(gpu, model):
     assert gpu.syncs == []
     (at,) = [index for index, name in enumerate(gpu.launches) if name.startswith("decode")]
     assert gpu.launches[at - 1] == gpu.launches[at + 1] and "mm" in gpu.launches[at - 1]
+    assert "aten::cos" not in gpu.launches
 
 
 def test_ids_outside_the_table_are_clamped_in_a_session_and_refused_in_a_call(gpu, model):
@@ -91,8 +92,14 @@ def test_ids_outside_the_table_are_clamped_in_a_session_and_refused_in_a_call(gp
     first, second = (model._engine.decoder.open(1, 3) for _ in range(2))
     for at in (slice(0, 2), slice(2, 3)):
         assert torch.equal(step(first, wild, at), step(second, tame, at))
+    assert model._engine.decoder.open(1, 3).advance(tame.cuda(), wild.cuda()).isfinite().all()
     with pytest.raises(QCompileError, match="outside an embedding table"):
         model(wild.cuda())
+
+
+def test_angles_are_computed_where_their_table_would_be_large(gpu, model, original, monkeypatch):
+    monkeypatch.setattr(angles, "_MOST_BYTES", 1000)
+    assert generates_as(model, original, tokens(1, 3)) and gpu.launches.count("aten::cos") >= 3
 
 
 def test_sessions_that_share_a_graph_share_no_state(gpu, model, original):

@@ -14,6 +14,7 @@ from torch.fx import Node
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
 from qcompile.ir.encodings.bits import packed_bytes
+from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, describe
 from qcompile.ir.ops import RESHAPES, Activation, aten, qc
 from qcompile.ir.program import is_tensor, shape_of, type_of
@@ -22,6 +23,7 @@ from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Code, Heads, Instru
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.tables import evaluate, position_table
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap
 
@@ -40,7 +42,6 @@ _BINARY = {
 _UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
 _POINTWISE = {*_BINARY, *_UNARY, qc.activation.default, aten.neg.default, aten.clamp.default, aten.pow.Tensor_Scalar}
 _MOST_TERMS = 64  # of a sum, each of which is an instruction
-_TABLE_ROWS = 4096  # computed at a time
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,18 +67,9 @@ class Plan:
                 plan.held.append(storage)
                 buffers[number] = Buffer(storage.data_ptr(), 0)
             else:
-                plan.tables.append(table := self._table(storage, positions))
+                plan.tables.append(table := position_table(self.module, storage, positions, CPU))
                 buffers[number] = Buffer(table.data_ptr(), table.shape[1])
         return plan
-
-    def _table(self, node: Node, positions: range) -> Tensor:
-        """The values `[positions, width]` of a node that depends on the positions alone."""
-        ids, position_ids = self.module.graph.find_nodes(op="placeholder")
-        axis, parts = shape_of(node).index(shape_of(ids)[1]), []
-        for row in torch.arange(positions.start, positions.stop, device="cpu")[None].split(_TABLE_ROWS, 1):
-            value = _evaluate(self.module, node, {ids: row, position_ids: row})
-            parts.append(value.movedim(axis, 0).reshape(row.shape[1], -1))
-        return torch.cat(parts).contiguous()
 
 
 @torch.no_grad()
@@ -86,15 +78,6 @@ def plan_step(step: Step) -> Plan:
     plan = _Planner(step).plan()
     trim_heap()
     return plan
-
-
-def _evaluate(module: fx.GraphModule, node: Node, values: dict[Node, Any]) -> Any:
-    """Run `node` in torch, and whatever it needs that is not among `values`."""
-    if node not in values:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: _evaluate(module, source, values))
-        target = operator.attrgetter(node.target)(module) if isinstance(node.target, str) else node.target
-        values[node] = target if node.op == "get_attr" else target(*args, **kwargs)
-    return values[node]
 
 
 class _Planner:
@@ -149,7 +132,7 @@ class _Planner:
             table = self._code.operand(self._code.place(node, shape), width := int(np.prod(shape)))
             place = self._code.compute(Code.LOOK_UP, [table], shape, width)
         else:
-            value = _evaluate(self._module, node, self._sized).detach().contiguous()
+            value = evaluate(self._module, node, self._sized).detach().contiguous()
             place = self._code.place(value, value.shape)
         self._places[node] = place
         return place
@@ -181,7 +164,7 @@ class _Planner:
         """Apply an op that only moves values to their places. The last position's slice is left to the tail."""
 
         def argument(source: Node) -> Any:
-            return self._place(source) if is_tensor(source) else _evaluate(self._module, source, self._sized)
+            return self._place(source) if is_tensor(source) else evaluate(self._module, source, self._sized)
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
         return node.target(*args, **kwargs)  # type: ignore[operator]

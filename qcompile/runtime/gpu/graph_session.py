@@ -10,6 +10,7 @@ from qcompile.codegen.spec import EmbeddingSpec
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph
+from qcompile.runtime.gpu.angles import with_angle_table
 from qcompile.runtime.gpu.attention import Inputs, decode, prefill, prepare
 from qcompile.runtime.gpu.attention_nodes import match
 from qcompile.runtime.gpu.capture import Graph, replays_on
@@ -37,7 +38,7 @@ class PagedStep:
     def _rewritten(self, step: Step) -> fx.GraphModule:
         """Give the step's module one more input, the function that attends, and lookups that do not read the device."""
         module = fx.GraphModule(step.module, copy_graph(step.module.graph))
-        graph = module.graph
+        graph, angles = module.graph, list[fx.Node]()
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             attend = graph.placeholder("attend")
         for node in list(graph.nodes):
@@ -49,8 +50,11 @@ class PagedStep:
                     node.replace_all_uses_with(graph.call_method("__call__", arguments), propagate_meta=True)
                     self._layers.append((found.spec, self.page_bytes))
                     self.page_bytes += found.spec.page_bytes
+                    angles += found.q.angles
                 elif isinstance(node.meta.get("spec"), EmbeddingSpec):
                     node.kwargs = {"may_wait": False}
+        if step.context:
+            with_angle_table(module, angles, step.context, step.device)
         remove_dead(graph)
         module.recompile()
         return module
@@ -90,7 +94,7 @@ class PagedStep:
 
 
 class GraphSession(Session):
-    """Runs a step on Triton kernels, and never waits for a GPU. There, a token outside the vocabulary is clamped.
+    """Runs a step on Triton kernels. It never waits for the GPU, so it clamps a token or position that the model lacks.
 
     Raises `KernelBuildError` if it cannot serve `step`. A capture that fails is recorded in `slowed`.
     """
