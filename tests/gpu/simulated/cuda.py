@@ -138,7 +138,7 @@ class Stream:
     device, device_index = GPU, 0
 
     def __init__(self, device=None, priority=0):
-        self.graph, self.transfers, self.cuda_stream = None, set(), id(self)
+        self.graph, self.transfers, self.asked, self.cuda_stream = None, set(), None, id(self)
 
     def record_event(self, event=None):
         event = event or Event()
@@ -158,8 +158,9 @@ class Stream:
         current().block("Stream.synchronize", self)
 
     def query(self):
-        self.last = self.last if getattr(self, "last", Event()).transfers is self.transfers else self.record_event()
-        return self.last.query()
+        if self.asked is None or self.asked.transfers is not self.transfers:
+            self.asked = self.record_event()
+        return self.asked.query()
 
     def __enter__(self):
         self.before = current().stream

@@ -1,5 +1,6 @@
 """Triton on the simulated device: a launch runs in the interpreter, which is taught bf16, TF32 and inline PTX."""
 
+import atexit
 import functools
 import importlib
 import json
@@ -77,7 +78,9 @@ def _call_function(function, *args, **kwargs):
 @functools.cache
 def _compiler():
     command, pipe = [sys.executable, "-P", Path(__file__).with_name("compiler.py")], subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    atexit.register(process.communicate)  # it ends when its input does
+    return process
 
 
 @functools.cache

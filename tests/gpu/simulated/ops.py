@@ -62,58 +62,69 @@ def _reads_from_host(name, named):
     return name in _HOST_READS and named.get("output_size") is None
 
 
-def _run(op, *args, **kwargs):
-    gpu, schema = current(), op._schema
-    name, named = schema.name[6:], dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
-    if not torch._C._should_allow_numbers_as_tensors(name):  # a tensor that C++ made of a number comes as the number
-        for x in schema.arguments:
-            if isinstance(x.type, torch.TensorType) and isinstance(number := named.get(x.name), int | float):
-                named[x.name] = torch.tensor(number, dtype=torch.result_type(_tensors(args)[0], number), device=CPU)
-    written = _tensors(*(named.get(x.name) for x in schema.arguments if x.is_write))
+def _arguments(op, name, args, kwargs):
+    """Name the arguments. A tensor that C++ made of a number arrives as that number, which few ops take back."""
+    named = dict(zip((x.name for x in op._schema.arguments), args, strict=False)) | kwargs
+    for x in () if torch._C._should_allow_numbers_as_tensors(name) else op._schema.arguments:
+        if isinstance(x.type, torch.TensorType) and isinstance(number := named.get(x.name), int | float):
+            named[x.name] = torch.tensor(number, dtype=torch.result_type(_tensors(args)[0], number), device=CPU)
+    return named
+
+
+def _admit(op, name, named, written):
+    """Do what CUDA's kernel does before it launches: check devices and types, and wait if it must."""
     for key, value in named.items():
         for x in _tensors(value):
             may_be_cpu = (not x.dim() and not any(x is y for y in written)) or (name in _INDEXING and key == "indices")
             if not x.is_cuda and not may_be_cpu:
                 raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got {key} on {x.device}")
     if name in _CUBLAS:
-        if not (args[0].is_floating_point() or args[0].is_complex()):
-            raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
-        gpu.use_cublas()
+        if not (named["self"].is_floating_point() or named["self"].is_complex()):
+            raise NotImplementedError(f'"{name}_cuda" not implemented for {named["self"].dtype}')
+        current().use_cublas()
     if _reads_from_host(name, named):
-        gpu.block(schema.name)
-    draws = torch.Tag.nondeterministic_seeded in op.tags and any(x.name == "generator" for x in schema.arguments)
-    generator = {"generator": Generator.state_for(named.get("generator"))} if draws else {}
+        current().block(op._schema.name)
 
-    def call_on(device, convert):
-        given = {key: _map(convert, value) for key, value in named.items()} | generator
-        given |= {"device": device} if "device" in given else {}
-        positional = [given.pop(x.name) for x in schema.arguments[: len(args)]]
-        return functools.partial(_histc if name == "histc" else op, *positional, **given)
 
-    pairs = {id(x): on_host(x) if x.is_cuda else x.clone() for x in _tensors(*named.values())}
-    call, used = call_on(CPU, lambda x: pairs[id(x)]), [x for x in _tensors(*named.values()) if x.is_cuda]
-    if not gpu.is_capturing():
-        result, outputs = call(), [pairs[id(x)] for x in written]
-    else:  # nothing runs, so only the results' shapes are known
-        metas = {id(x): _like(x, "meta") if x.is_cuda else x for x in _tensors(*named.values())}
-        result = call_on("meta", lambda x: metas[id(x)])() if schema.returns else None
-        outputs = [metas[id(x)] for x in written]
+def _run(op, *args, **kwargs):
+    gpu, schema, name = current(), op._schema, op._schema.name.removeprefix("aten::")
+    named = _arguments(op, name, args, kwargs)
+    given, written = _tensors(*named.values()), _tensors(*(named.get(x.name) for x in schema.arguments if x.is_write))
+    _admit(op, name, named, written)
+    if torch.Tag.nondeterministic_seeded in op.tags and any(x.name == "generator" for x in schema.arguments):
+        named["generator"] = Generator.state_for(named.get("generator"))
+
+    def call_on(device, twins):
+        """The same call on another device, with each tensor's twin there."""
+        values = {key: device if key == "device" else _map(lambda x: twins[id(x)], x) for key, x in named.items()}
+        positional = [values.pop(x.name) for x in schema.arguments[: len(args)]]
+        return functools.partial(_histc if name == "histc" else op, *positional, **values)
+
+    def host_twins():
+        return {id(x): on_host(x) if x.is_cuda else x.clone() for x in given}
 
     def allocate(x):
-        return gpu.allocated(on_device(_like(x, CPU) if x.is_meta else x), is_set=not x.is_meta and is_launch)
+        is_set = not x.is_meta and name not in _ALLOCATIONS
+        return gpu.allocated(on_device(_like(x, CPU) if x.is_meta else x), is_set)
 
-    is_launch, originals = name not in _ALLOCATIONS, dict(zip(map(id, outputs), written, strict=True))
-    for x, output in zip(written, outputs, strict=True):
-        if x.shape != output.shape:  # an `out` that the op has resized
-            _natively(aten.set_.source_Tensor, x, allocate(output))
-            pairs[id(x)] = on_host(x)
+    if gpu.is_capturing():  # nothing runs, so only the results' shapes are known
+        twins = {id(x): _like(x, "meta") if x.is_cuda else x for x in given}
+        result = call_on("meta", twins)() if schema.returns else None
+    else:
+        result = call_on(CPU, twins := host_twins())()
+    for x in written:
+        if x.shape != twins[id(x)].shape:  # an `out` that the op has resized
+            _natively(aten.set_.source_Tensor, x, allocate(twins[id(x)].clone()))
+    originals = {id(twins[id(x)]): x for x in written}
     result = _map(lambda x: originals[id(x)] if id(x) in originals else allocate(x), result)
-    if is_launch and name != "_local_scalar_dense" and any(x.numel() for x in used + _tensors(result)):
-        run = _addresses(written, result).copy  # it has run already
+
+    used = [x for x in given if x.is_cuda]
+    if name not in (*_ALLOCATIONS, "_local_scalar_dense") and any(x.numel() for x in used + _tensors(result)):
+        run = _addresses(written, result).copy  # outside a capture it has run already
         if gpu.is_capturing():
-            fresh = [] if written else [on_host(x) for x in _tensors(result)]
-            run = functools.partial(_replay, call_on(CPU, lambda x: pairs[id(x)]), fresh, run())
-        gpu.launch(schema.name, run, used, generator.get("generator"))
+            outputs = [] if written else [on_host(x) for x in _tensors(result)]
+            run = functools.partial(_replay, call_on(CPU, host_twins()), outputs, run())
+        gpu.launch(schema.name, run, used, named.get("generator"))
     return result
 
 
