@@ -20,6 +20,8 @@ SHORTEST_PART = 32
 """The fewest columns, sharing a scale, that get a dot of their own. An int8 dot takes no fewer."""
 
 _BASELINE = "sm_80"  # for any platform that has no entry of its own
+_ENOUGH_PROGRAMS = 3.8  # for each multiprocessor
+_LARGE = 2**23  # weights: a smaller layer's time is its latency, and not its work
 
 
 class Regime(Enum):
@@ -44,6 +46,10 @@ class Regime(Enum):
     @property
     def label(self) -> str:
         return self.name.lower()
+
+    def rows_of(self, config: "Config") -> int:
+        """The most rows of a tile that are in use."""
+        return int(min(self.value, config.rows))
 
 
 @dataclass(frozen=True)
@@ -88,7 +94,7 @@ def choose(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
 def spares(spec: LinearSpec, regime: Regime, platform: Platform) -> list[Config]:
     """What to try where the chosen config fails: a smaller tile, then one that asks the least of the compiler."""
     chosen = choose(spec, regime, platform)
-    plainest = Config(min(chosen.rows, 16), 32 if platform.has_tensor_cores else chosen.outputs, 2, 1)
+    plainest = Config(min(chosen.rows, 16 if platform.has_tensor_cores else 1), 32, 2, 1)
     return [config for config in dict.fromkeys((_smaller(chosen), plainest)) if config != chosen]
 
 
@@ -117,28 +123,34 @@ def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config,
 
 def _default(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
     weight, shipped = spec.weight, _read(SHIPPED)
-    # These hold a 32-bit value or more for each weight of the tile, or a whole float, so their tiles must be small.
-    is_heavy = spec.dtype == torch.float32 or not isinstance(weight, IntEncoding) or scale_run(weight) < 16
-    kind = "integer" if integer_run(spec, platform) else "heavy" if is_heavy else "default"
-    own = shipped.get(platform.name if platform.has_tensor_cores else "sm_75", {})
-    table = shipped[_BASELINE][kind] | own.get("any", {}) | own.get(kind, {})
+    if not platform.has_tensor_cores:
+        return Config(**shipped["sm_75"]["default"][regime.label])
+    kind = _kind(spec, platform)
+    table = shipped[_BASELINE][kind] | shipped.get(platform.name, {}).get(kind, {})
     config = Config(**table[regime.label])
-    passes = rows.in_passes(spec.prologue, weight.columns)
-    joins = config.joins and bool(passes) and rows.can_join(passes[-1], weight.columns, config.rows)
-    # Every program reads all of x, so lanes give way to outputs while there are programs enough: about four for each
-    # multiprocessor, or two if each must also transform x.
-    enough = platform.processors * (1.9 if joins else 3.8)
-    while config.lanes > 1 and (
-        config.lanes >= 2 * layout.blocks(weight) or weight.rows >= 2 * config.outputs * enough
-    ):
+    # Every program repeats a prologue that it joins, so a large layer then takes fewer and taller tiles.
+    passes, is_large = rows.in_passes(spec.prologue, weight.columns), weight.rows * weight.columns >= _LARGE
+    if is_large and passes and rows.can_join(passes[-1], weight.columns, regime.rows_of(config)):
+        config = Config(**table.get(f"{regime.label} with a prologue", table[regime.label]))
+    # Every program reads all of x, so lanes give way to outputs while there are programs enough. Triton does not
+    # prefetch a single column of x, and AMD's matrix cores take no fewer than four.
+    narrowest, enough = 2 if platform.warp_size == 32 else 4, platform.processors * _ENOUGH_PROGRAMS
+    while config.lanes > 1 and config.lanes * config.rows > narrowest:
+        if config.lanes < 2 * layout.blocks(weight) and weight.rows < 2 * config.outputs * enough:
+            break
         config = replace(config, lanes=config.lanes // 2, outputs=config.outputs * 2)
-    if joins and kind == "default" and regime is Regime.SPLITK16:
-        config = Config(**table.get("splitk16 joined", asdict(config)))
-    if kind == "heavy" and spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
-        config = replace(config, rows=min(config.rows, 16))
     if kind == "default" and config.rows > 16 and (layout.grouped(weight).bits > 4 or scale_run(weight) < 64):
         config = replace(config, outputs=min(config.outputs, 16 * config.warps))  # a second tile a warp would spill
     return config
+
+
+def _kind(spec: LinearSpec, platform: Platform) -> str:
+    """Name the table of default tiles. The more registers that a weight takes, the smaller they are."""
+    if integer_run(spec, platform):
+        return "integer"
+    if spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
+        return "float32"
+    return "default" if isinstance(spec.weight, IntEncoding) and scale_run(spec.weight) >= 16 else "heavy"
 
 
 def _smaller(config: Config) -> Config:

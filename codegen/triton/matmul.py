@@ -36,7 +36,8 @@ def matmul_kernel(
     pointers: dict[str, torch.dtype] = {"x": x_dtype, "x_steps": torch.float32} if integer else {"x": x_dtype}
     row, scratch = None, {}
     if prologue:
-        row = rows.joined(prologue, weight.columns, integer, config.rows, steps * config.lanes * layout.BLOCK, threads)
+        share = steps * config.lanes * layout.BLOCK
+        row = rows.joined(prologue, weight.columns, integer, regime.rows_of(config), share, threads)
         pointers = {"x": spec.dtype, **row.pointers, "prepared": x_dtype}
         scratch = {**row.scratch, "prepared": x_width}
     pointers |= layout.tensor_types(weight) | ({"chosen": torch.int64} if spec.experts else {})

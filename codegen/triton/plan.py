@@ -42,7 +42,8 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
         return (*_row_kernels(passes, width, spec, platform), FloatStage(lookup), *after)
 
     config = config or choose(spec, regime, platform)
-    joined = passes.pop() if config.joins and passes and rows.can_join(passes[-1], width, config.rows) else None
+    joins = config.joins and passes and rows.can_join(passes[-1], width, regime.rows_of(config))
+    joined = passes.pop() if joins else None
     before = _row_kernels(passes, width, spec, platform, integer=bool(integer_run(spec, platform)) and not joined)
     return (*before, matmul_kernel(spec, regime, config, platform, joined))
 
