@@ -99,7 +99,7 @@ def spares(spec: LinearSpec, regime: Regime, platform: Platform) -> list[Config]
 
 
 def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
-    """Estimate whether the pipeline's buffers, and then the sums on their way out, fit in shared memory."""
+    """Estimate whether the pipeline's buffers fit in shared memory."""
     if isinstance(spec.weight, FloatFormat):
         row = layout.BLOCK * spec.weight.dtype.itemsize
     else:
@@ -108,7 +108,9 @@ def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
         row = layout.BLOCK * weight.bits // 8 + 4 * words
     stage = config.lanes * (config.outputs * row + config.rows * layout.BLOCK * _input_bytes(spec, platform))
     buffers = config.stages if platform.has_asynchronous_dots else max(1, config.stages - 1)
-    return buffers * stage + 1024 <= platform.shared_bytes
+    is_gathered = isinstance(spec.weight, TableEncoding) and config.stages > 1  # its levels are prefetched too
+    levels = 3 * 4 * layout.BLOCK * config.lanes * config.outputs if is_gathered else 0
+    return buffers * stage + levels + 1024 <= platform.shared_bytes
 
 
 def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config, path: Path = SHIPPED) -> None:

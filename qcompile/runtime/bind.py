@@ -179,7 +179,8 @@ def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[Ke
     if any(kernel.name.endswith(FLOAT_PRODUCTS) for kernel in kernels.values()):
         warn(
             "Some layers multiply their rounded inputs as floats, which is slow; the report names them. Use a "
-            "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None."
+            "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None. "
+            "On an NVIDIA GPU, integer products also need sm_80 or later."
         )
     return target, kernels, fallback
 

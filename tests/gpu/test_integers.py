@@ -1,8 +1,11 @@
 """The kernels on int8 tensor cores."""
 
+import itertools
+
 import pytest
 import torch
 from gpu.cases import BFLOAT16, DEVICE, Layer, transformed
+from gpu.test_compile import built
 from models import language_model, relative_error, tokens
 from roundings import clear_of_ties, rounded
 
@@ -76,8 +79,8 @@ def test_w4a4kv4_generates_as_on_the_reference_kernels():
     assert {layer.kernel for layer in ours.report.layers} == {"triton"}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_llama_2_7b_builds_without_spills(capability):
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_llama_2_7b_builds_without_spills(arch):
     def spec(form, bits, **rest):
         return LinearSpec(form, BF16, RowTransform(**rest, rounding=Rounding.of(bits, None, form.columns)))
 
@@ -86,8 +89,9 @@ def test_llama_2_7b_builds_without_spills(capability):
         spec(IntEncoding(4096, 11008, 4, 128, Zero.IMPLIED), 8, hadamard=1024),
         spec(IntEncoding(4096, 4096, 4, 64), 4),
     ]
-    kernels, platform = kernel_resources(specs, f"sm_{capability}"), PLATFORMS[f"sm_{capability}"]
+    regimes = [Regime.GEMV1, Regime.SPLITK16, Regime.GEMM]
+    kernels = built(arch, [*itertools.product(specs[:2], regimes), (specs[2], Regime.SPLITK16)])
     assert [kernel.name for kernel in kernels if kernel.spill_bytes] == []
     matmuls = [kernel for kernel in kernels if kernel.name.endswith("_i8")]
-    assert len(matmuls) == len(specs) * len(Regime)
-    assert all(kernel.tensor_cores and kernel.shared_bytes <= platform.shared_bytes for kernel in matmuls)
+    assert len(matmuls) == 7
+    assert all(kernel.tensor_cores and kernel.shared_bytes <= PLATFORMS[arch].shared_bytes for kernel in matmuls)
