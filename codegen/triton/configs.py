@@ -100,7 +100,9 @@ def spares(spec: LinearSpec, regime: Regime, platform: Platform) -> list[Config]
 
 def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
     """Estimate whether the pipeline's buffers fit in shared memory."""
-    if isinstance(spec.weight, FloatFormat):
+    if config.stages == 1:  # weights then go straight to registers
+        row = 0
+    elif isinstance(spec.weight, FloatFormat):
         row = layout.BLOCK * spec.weight.dtype.itemsize
     else:
         weight = layout.grouped(spec.weight)
@@ -108,7 +110,7 @@ def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
         row = layout.BLOCK * weight.bits // 8 + 4 * words
     stage = config.lanes * (config.outputs * row + config.rows * layout.BLOCK * _input_bytes(spec, platform))
     buffers = config.stages if platform.has_asynchronous_dots else max(1, config.stages - 1)
-    is_gathered = isinstance(spec.weight, TableEncoding) and config.stages > 1  # its levels are prefetched too
+    is_gathered = row and isinstance(spec.weight, TableEncoding)  # its levels pass through shared memory too
     levels = 3 * 4 * layout.BLOCK * config.lanes * config.outputs if is_gathered else 0
     return buffers * stage + levels + 1024 <= platform.shared_bytes
 

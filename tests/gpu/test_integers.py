@@ -17,7 +17,6 @@ from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
-from qcompile.runtime.gpu import kernel_resources
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 F32, BF16, K = torch.float32, torch.bfloat16, 300
