@@ -92,15 +92,17 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
     x_groups = -(-weight.columns // spec.prologue.rounding.group_size) if spec.prologue.rounding else 0
     fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
     is_narrow = spec.dtype != torch.float32 and isinstance(weight, IntEncoding) and not integer
+    # Without a dot to lay them out, the runs of 8-bit codes lie in different threads, and cannot be taken apart.
+    part = run if run >= SHORTEST_PART and (platform.has_tensor_cores or weight.bits < 8) else block
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
     has_few_sums = is_narrow and not fractional and config.rows * config.lanes <= 16
-    scale_after = run >= SHORTEST_PART and (has_few_sums or not platform.has_tensor_cores)
+    scale_after = part == run and (has_few_sums or not platform.has_tensor_cores)
     scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
     converts = platform.has_tensor_cores and is_narrow and (scale_after or scale_fits)
     is_uniform = weight.groups == x_groups == 1 and weight.zero is Zero.IMPLIED and not fractional
     return {
         "run": run,
-        "part": run if run >= SHORTEST_PART else block,
+        "part": part,
         "x_groups": x_groups,
         "middle": 2 ** (weight.bits - 1),
         "centres_exactly": not fractional and (weight.bits < 8 or weight.zero is Zero.IMPLIED),  # within int8

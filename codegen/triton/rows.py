@@ -109,12 +109,17 @@ def joined(transform: RowTransform, width: int, integer: bool, rows: int, share:
 def row_kernel(spec: RowSpec, platform: Platform, integer: bool = False) -> Stage:
     """The kernel of one pass. With `integer`, it gives int8 codes and their steps."""
     transform, width, rounding = spec.transform, spec.width, spec.transform.rounding
+    group = _group(transform)
     if _is_ragged(transform, width):  # such groups tile no tensor, so each has a program
-        share = _group(transform)
+        share = group
     else:
-        share = width if transform.norm else min(width, max(1024, transform.hadamard, _group(transform)))
+        share = width if transform.norm else min(width, max(1024, transform.hadamard, group))
         share = power_of_two(max(share, 16))
-    work, tiles = RowWork(transform, width, integer, share, power_of_two(share)), -(-width // share)
+    # A chunk may pass through shared memory as floats, so a long row takes several. A Hadamard block or a group cannot.
+    longest = max(power_of_two(platform.shared_bytes // 16), transform.hadamard, group if group < width else 0)
+    chunk = power_of_two(min(share, longest))
+    share = min(share, width + -width % chunk)
+    work, tiles = RowWork(transform, width, integer, share, chunk), -(-width // share)
     steps = [
         transform.norm and transform.norm.value,
         transform.hadamard and "hadamard",

@@ -96,7 +96,7 @@ def test_a_norm_that_is_finished_after_the_splits(config):
 @pytest.mark.parametrize("rows", [1, 3, 9, 40])
 def test_without_tensor_cores(rows):
     """A T4 multiplies and sums for few rows, and for more writes the weight out for cuBLAS."""
-    forms = [IntEncoding(32, 600, 3, 64), with_table(32, 300, 4, 40, Zero.FLOAT), IntEncoding(32, 256, 8, 256)]
+    forms = [IntEncoding(32, 600, 3, 64), with_table(32, 300, 4, 40, Zero.FLOAT), IntEncoding(32, 256, 8, 64)]
     for form in forms:
         spec = LinearSpec(form, HALF, RowTransform(Norm.RMS, 0.1), True, Activation.GELU, True, True)
         stages = plan(spec, Regime.of(rows), PLATFORMS["sm_75"])

@@ -1,6 +1,7 @@
 """The row kernel, the embedding lookup and the layout that it shares with the matmul."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,8 +15,10 @@ from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import INTERPRETER
 from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.launch import launch
+from qcompile.runtime.gpu.stages import run
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
@@ -31,6 +34,19 @@ def test_every_combination_of_steps(norm):
         transform = RowTransform(norm, 0.1 if norm else 0.0, affine, affine, block, permute)
         layer = Layer(RowSpec(1100 if block == 0 else 42, torch.float16, transform))
         layer.check(layer.input(2, 1))
+
+
+def test_a_row_too_long_for_one_chunk():
+    rounding = Rounding.of(8, None, 2100)
+    spec = RowSpec(2100, torch.float32, RowTransform(Norm.LAYER, 0.1, True, True, 256, rounding=rounding))
+    layer, stages = Layer(spec), plan(spec, Regime.GEMV1, replace(INTERPRETER, shared_bytes=2**13))
+    assert "tl.range(0, 2560, 512)" in stages[0].source.text
+    x = layer.input(2)
+    actual = run(spec, stages, x.to(DEVICE), layer.operands()).cpu()
+    exact = layer.expected(x, None)[0]
+    step = exact.abs().amax(1, keepdim=True) / rounding.reach
+    assert ((actual - exact).abs() <= 0.501 * step).all()
+    assert (actual / step - (actual / step).round()).abs().max() < 1e-3
 
 
 def test_norm_of_values_whose_squares_pass_float16():
