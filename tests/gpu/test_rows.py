@@ -91,19 +91,23 @@ def test_layout_is_dense(bits):
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only a host maps 5 GB without filling it")
 def test_offsets_past_two_to_the_31():
-    """The last block of this weight starts past 2^31 words. Only the pages that the first tile reads are touched."""
+    """The last block of this weight starts past 2^31 words. Only the pages that the first tiles read are touched."""
     small = Layer(LinearSpec(IntEncoding(64, 1024, 8, 1024, Zero.IMPLIED), torch.float16))
     form = IntEncoding(5_000_000, 1024, 8, 1024, Zero.IMPLIED)
     codes, scales = torch.empty(8, form.rows * 64, dtype=torch.int16), torch.empty(form.rows // 2, dtype=torch.int32)
     assert codes[-1].storage_offset() > 2**31
     codes[:, : 64 * 64], scales[:32] = small.packed
 
-    def first_tile(x, operands):
+    def first_tiles(x, operands):
         (stage,), out = plan(LinearSpec(form, x.dtype), Regime.GEMV1, INTERPRETER), x.new_empty(1, form.rows)
-        launch(stage.source, (1, 1), {"x": x, "codes": codes, "scales": scales, "out": out, "rows": 1})
+        launch(
+            stage.source,
+            (64 * stage.tiles // form.rows, 1),
+            {"x": x, "codes": codes, "scales": scales, "out": out, "rows": 1},
+        )
         return out[:, :64].clone()
 
-    small.check(small.input(1), first_tile)
+    small.check(small.input(1), first_tiles)
     spec = EmbeddingSpec(form, torch.float32)
     looked_up = small.target.build([spec])[spec](torch.tensor([5]), Operands((codes, scales)))
     torch.testing.assert_close(looked_up[0].double(), small.dense[5])
