@@ -104,9 +104,9 @@ def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
 
 
 def decode_tile(spec: PagedSpec, platform: Platform) -> Tile:
-    if not platform.has_tensor_cores:
-        return Tile(power_of_two(spec.group), 16, 4, 1)
     is_wide = _widest(spec) * spec.dtype.itemsize > 512
+    if not platform.has_tensor_cores and not is_wide:  # each idle row would cost as much as a query
+        return Tile(power_of_two(spec.group), 16, 4, 1)
     is_roomy = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
     return Tile(_tile(spec.group), _keys(spec, is_roomy), 8 if is_wide else 4, _stages(platform, 1 if is_wide else 2))
 

@@ -239,6 +239,8 @@ def attention(
         visible, mask = visible & mask, None
     bias = torch.where(visible, q.new_zeros(()) if mask is None else mask.to(q.dtype), -math.inf)
     if not softcap:
+        if grouped and q.is_cuda:  # given a mask and grouped heads, torch would hold every score in memory
+            k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=grouped)
 
     k, v = (_wide(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

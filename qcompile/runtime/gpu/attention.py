@@ -119,10 +119,11 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
     cache.set_padding(padding)
     with torch.autocast(device.type, enabled=False):
         expected = oracle(spec, tokens(slice(None)), padding)
-    slack = 2.0**-layer.cache_bits if layer.cache_bits else 0.0  # a key midway between two codes may take either
+    slack = 2 / 2**layer.cache_bits if layer.cache_bits else 0.0  # a key midway between two codes may take either
     runs = [(prefill, f"{sources.append.name} + {sources.prefill.name}", slice(0, length - 1))]
     for run, name, slots in runs + [(decode, sources.decode.name, slice(length - 1, length))] * decodes:
         with building(f"{name} could not be built"):
             actual = run(spec, platform, cache.sequences, 0, tokens(slots))
         cache.advance(actual.shape[2])
-        require_agreement(name, actual.flatten(0, 2), expected[:, :, slots].flatten(0, 2), slack)
+        real = padding[0, slots, None]  # torch's kernels differ on a query that sees no key
+        require_agreement(name, (actual * real).flatten(0, 2), (expected[:, :, slots] * real).flatten(0, 2), slack)
