@@ -90,6 +90,7 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    has_dots: bool = True  # or else it multiplies elementwise, and sums
 
 
 def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
@@ -99,16 +100,17 @@ def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
     if spec.dtype == torch.float32:  # each operand of a dot is held in two parts
         return Tile(32 if width <= 64 else 16, 16, 4 if width <= 128 else 8, _stages(platform, 1))
     if width <= 128 or (width <= 256 and platform.has_asynchronous_dots):  # each warp has 16 queries to itself
-        return Tile(128, _keys(spec, platform.shared_bytes >= _ROOMY), 8, _stages(platform, 2))
+        return Tile(128, _keys(spec, platform.has_asynchronous_dots), 8, _stages(platform, 2))
     return Tile(32, 32 if width <= 256 else 16, 8, _stages(platform, 1))
 
 
 def decode_tile(spec: PagedSpec, platform: Platform) -> Tile:
-    is_wide = _widest(spec) * spec.dtype.itemsize > 512
-    if not platform.has_tensor_cores and not is_wide:  # each idle row would cost as much as a query
+    if spec.dtype == torch.float32 and _widest(spec) > 128 and spec.group <= 8:  # a dot would spill the queries
+        return Tile(power_of_two(spec.group), 16, 8, 1, has_dots=False)
+    if not platform.has_tensor_cores:  # each idle row would cost as much as a query
         return Tile(power_of_two(spec.group), 16, 4, 1)
     is_roomy = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
-    return Tile(_tile(spec.group), _keys(spec, is_roomy), 8 if is_wide else 4, _stages(platform, 1 if is_wide else 2))
+    return Tile(_tile(spec.group), _keys(spec, is_roomy), 4, _stages(platform, 2))
 
 
 def _keys(spec: PagedSpec, is_roomy: bool) -> int:

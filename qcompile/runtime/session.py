@@ -99,6 +99,9 @@ class Session(ABC):
 
         Where the boolean `mask [B, L]` is false, the token is padding, and is hidden from this and all later calls. A
         sliding window counts cache slots, padding included. A call that fails appends nothing.
+
+        On a GPU, checking the values would wait for the device. A token or a position that the model lacks may be
+        clamped there, so the caller checks them.
         """
         shape, device = tokens.shape, self.mask.device
         if len(shape) != 2 or shape[0] != self.batch or not shape[1] or positions.shape != shape:

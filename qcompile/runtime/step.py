@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from qcompile.codegen.spec import AttentionSpec
+from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
 from qcompile.ir.nodes import args_of, describe, is_pointwise, remove_dead, rewrite, tensor_inputs
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Size, copy_graph, is_tensor, shape_of
@@ -49,6 +49,8 @@ def derive_step(bound: Bound) -> Step:
             layer, q, k, v = found
             layers.append(layer)
             rewrite(node, cached_attention, q, k, v, len(layers) - 1)
+        elif isinstance(node.meta.get("spec"), EmbeddingSpec):
+            node.kwargs = {"may_wait": False}
         elif node.target is require:
             graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`
         elif node.op == "call_function" and not _is_positionwise(node, length):

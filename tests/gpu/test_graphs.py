@@ -87,6 +87,13 @@ def test_a_session_never_waits_and_attends_in_one_launch(gpu, model):
     assert "aten::cos" not in gpu.launches
 
 
+def test_a_session_on_the_reference_kernels_never_waits(gpu, original):
+    model, ids = qcompile.compile(original, "float", rotate=(), device="cuda", kernels="reference"), tokens(1, 1).cuda()
+    session = model._engine.decoder.open(1, 2)
+    gpu.syncs.clear()
+    assert session.advance(ids, ids).is_cuda and gpu.syncs == []
+
+
 def test_ids_outside_the_table_are_clamped_in_a_session_and_refused_in_a_call(gpu, model):
     wild, tame = torch.tensor([[-5, 10**9, VOCABULARY]]), torch.tensor([[0, VOCABULARY - 1, VOCABULARY - 1]])
     first, second = (model._engine.decoder.open(1, 3) for _ in range(2))

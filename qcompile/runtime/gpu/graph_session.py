@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor, fx
 
-from qcompile.codegen.spec import EmbeddingSpec
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph
@@ -36,23 +35,20 @@ class PagedStep:
         prepare((spec for spec, _ in self._layers), self._platform, step.device, decodes=True)
 
     def _rewritten(self, step: Step) -> fx.GraphModule:
-        """Give the step's module one more input, the function that attends, and lookups that do not read the device."""
+        """Give the step's module one more input: the function that attends."""
         module = fx.GraphModule(step.module, copy_graph(step.module.graph))
         graph, angles = module.graph, list[fx.Node]()
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             attend = graph.placeholder("attend")
-        for node in list(graph.nodes):
+        for node in graph.find_nodes(op="call_function", target=cached_attention):
+            q, k, v, layer = args_of(node)
+            found = match(step.layers[layer], q, k, v)
             with graph.inserting_before(node):
-                if node.target is cached_attention:
-                    q, k, v, layer = args_of(node)
-                    found = match(step.layers[layer], q, k, v)
-                    arguments = attend, len(self._layers), *found.inputs(graph)
-                    node.replace_all_uses_with(graph.call_method("__call__", arguments), propagate_meta=True)
-                    self._layers.append((found.spec, self.page_bytes))
-                    self.page_bytes += found.spec.page_bytes
-                    angles += found.q.angles
-                elif isinstance(node.meta.get("spec"), EmbeddingSpec):
-                    node.kwargs = {"may_wait": False}
+                arguments = attend, len(self._layers), *found.inputs(graph)
+                node.replace_all_uses_with(graph.call_method("__call__", arguments), propagate_meta=True)
+            self._layers.append((found.spec, self.page_bytes))
+            self.page_bytes += found.spec.page_bytes
+            angles += found.q.angles
         if step.context:
             with_angle_table(module, angles, step.context, step.device)
         remove_dead(graph)
@@ -94,7 +90,7 @@ class PagedStep:
 
 
 class GraphSession(Session):
-    """Runs a step on Triton kernels. It never waits for the GPU, so it clamps a token or position that the model lacks.
+    """Runs a step on Triton kernels. A step is queued without waiting for the GPU.
 
     Raises `KernelBuildError` if it cannot serve `step`. A capture that fails is recorded in `slowed`.
     """
