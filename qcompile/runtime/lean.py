@@ -36,7 +36,7 @@ def lean(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
         table = graph.placeholder("held")
     for node in list(graph.nodes):
         if node.op == "call_module" or is_constant(node):
-            found = getattr(module, str(node.target))
+            found = operator.attrgetter(str(node.target))(module)
             with graph.inserting_before(node):
                 entry = graph.call_function(operator.getitem, (table, len(held)))
                 replace_node(node, entry if is_constant(node) else graph.call_method("__call__", (entry, *node.args)))

@@ -129,6 +129,17 @@ def test_the_backend(gpu):
     torch.compiler.reset()
 
 
+def test_the_backend_fuses_the_norms_of_heads_into_attention(gpu, monkeypatch):
+    monkeypatch.setattr("qcompile.runtime.gpu.target.TritonKernel._check", lambda *_: None)  # the interpreter is slow
+    torch.compiler.reset()
+    model = language_model("qwen3", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1).cuda()
+    fast, ids = torch.compile(model, backend=backend, options={"scheme": "W8A16"}), tokens(1, 4).cuda()
+    with torch.no_grad():
+        assert relative_error(fast(ids, use_cache=False).logits, model(ids).logits) < 0.03
+    assert "prefill_2x16_fp32" in gpu.launches and "row_rms_16_fp32" not in gpu.launches
+    torch.compiler.reset()
+
+
 def test_the_command(gpu, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("qcompile.pipeline.self_calibration.ROW_LENGTH", 3)
     monkeypatch.setattr("qcompile.cli.measure.isolated", lambda _, function, *args: function(*args))  # in this process
