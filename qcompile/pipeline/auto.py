@@ -150,6 +150,12 @@ class _Candidate:
         """What the recipe does to this graph. Two candidates with the same effect are the same model."""
         return self.program.basis_changes, self.recipe.method, self.recipe.act_order
 
+    @property
+    def adds_launches(self) -> bool:
+        """Whether a GPU would permute the result of a Hadamard transform, which then cannot join the matmul."""
+        is_permuted = self.recipe.act_order is ActOrder.GROUP and self.recipe.context.device.type == "cuda"
+        return is_permuted and any(self.program.basis_changes[name] for name in ("R4", "online"))
+
 
 class _Search:
     def __init__(self, program: Program, recipe: Recipe, fitted: list[Batch], held: list[Batch]) -> None:
@@ -173,6 +179,9 @@ class _Search:
             if other.price > _HOPELESS * best.price:
                 extra = (_stored_bytes(other.program, other.recipe) - self._bytes) / 1e6
                 choices.append(Choice(step.name, had, f"its {extra:.3g} MB would buy more as bits for the weights"))
+                continue
+            if other.adds_launches and not best.adds_launches:
+                choices.append(Choice(step.name, False, "after a Hadamard transform, it adds launches on a GPU"))
                 continue
             other_error = self._error(other)
             without, with_it = (other_error, error) if had else (error, other_error)
