@@ -25,8 +25,6 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
-    import torch
-
     from qcompile.cli.plot import save_plot
     from qcompile.formats.opening import quantized_folder, read_quantized
 
@@ -37,13 +35,12 @@ def inspect(
     kernels = []
     if arch is not None:
         from qcompile.ir.split_model import programs_of
-        from qcompile.runtime.bind import attention_specs, kernel_specs
+        from qcompile.runtime.bind import gpu_specs
         from qcompile.runtime.gpu import kernel_resources
 
         with progress("Building kernels"):
-            dtype = torch.float32 if program.dtype is torch.float64 else program.dtype
-            specs = [x for part in programs_of(program) for x in kernel_specs(part, dtype)]
-            kernels = kernel_resources(specs, arch, [x for part in programs_of(program) for x in attention_specs(part)])
+            layers, attention = gpu_specs(programs_of(program))
+            kernels = kernel_resources(layers, arch, attention)
 
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -32,6 +32,8 @@ from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, OracleKernel, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
+
+_NARROWED_ON_A_GPU = (torch.float64,)  # to float32
 
 
 class Kernels(Enum):
@@ -73,7 +75,7 @@ class Machine:
     def placement(self, program: Program) -> Placement:
         """Choose the device and dtypes. A CPU computes in float32, though Triton's interpreter keeps float16."""
         if self.device.type != "cpu":
-            return Placement(self.device, (torch.float64,))
+            return Placement(self.device, _NARROWED_ON_A_GPU)
         if self.generator is Kernels.TRITON:
             return Placement(self.device, (torch.bfloat16, torch.float64))
         return Placement.in_float32(program, self.device)
@@ -125,15 +127,10 @@ def lowered(program: Program, placement: Placement, exact_activations: bool = Fa
     return result
 
 
-def kernel_specs(program: Program, dtype: torch.dtype) -> list[KernelSpec]:
-    """The kernels that `program` needs on a GPU that computes in `dtype`."""
-    specs = _specs([lowered(program, Placement.in_float32(program))])
-    return [replace(spec, dtype=dtype) for spec in specs]
-
-
-def attention_specs(program: Program) -> list[PagedSpec]:
-    """The attention kernels that `program` needs on a GPU."""
-    return [found.spec for found in matches(lowered(program, Placement(CPU, (torch.float64,))).graph).values()]
+def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[PagedSpec]]:
+    """The specs of the layers' kernels and of attention's that `programs` need on a GPU. None need be present."""
+    graphs = [lowered(program, Placement(CPU, _NARROWED_ON_A_GPU)) for program in programs]
+    return _specs(graphs), [found.spec for fused in graphs for found in matches(fused.graph).values()]
 
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
