@@ -1,6 +1,7 @@
 """Plan the kernels that compute a spec, each of which feeds the next."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -9,8 +10,10 @@ from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run, spares
 from qcompile.codegen.triton.matmul import describe, epilogue_pointers, matmul_kernel, weight_context
 from qcompile.codegen.triton.platform import Platform
-from qcompile.codegen.triton.source import TYPE_NAMES, power_of_two, render
+from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
 from qcompile.codegen.triton.stage import FloatStage, Plan, Stage, warps_for
+
+_SORTED_AT_A_TIME = 1024
 
 
 def has_regimes(spec: KernelSpec) -> bool:
@@ -45,7 +48,10 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
     joins = config.joins and passes and rows.can_join(passes[-1], width, regime.rows_of(config))
     joined = passes.pop() if joins else None
     before = _row_kernels(passes, width, spec, platform, integer=bool(integer_run(spec, platform)) and not joined)
-    return (*before, matmul_kernel(spec, regime, config, platform, joined))
+    product = matmul_kernel(spec, regime, config, platform, joined)
+    if spec.experts and regime is not Regime.GEMV1:
+        product = replace(product, sort=_sort(spec, product.rows, platform))
+    return (*before, product)
 
 
 def _row_kernels(
@@ -53,6 +59,23 @@ def _row_kernels(
 ) -> Plan:
     """A kernel for each pass. With `integer`, the one that rounds gives int8 codes."""
     return tuple(rows.row_kernel(RowSpec(width, spec.dtype, x), platform, integer and bool(x.rounding)) for x in passes)
+
+
+def _sort(spec: LinearSpec, height: int, platform: Platform) -> Source:
+    """Sorts the choices by expert, and cuts each expert's into tiles of `height` rows."""
+    return render(
+        "sort",
+        f"sort_{spec.experts}_experts",
+        platform,
+        [{"experts": spec.experts, "fan": spec.fan, "height": height}],
+        dict.fromkeys(("chosen", "choices", "inputs", "slots"), torch.int64),
+        ["rows"],
+        warps_for(_SORTED_AT_A_TIME, 8),
+        experts=spec.experts,
+        fan=spec.fan,
+        height=height,
+        chunk=_SORTED_AT_A_TIME,
+    )
 
 
 def _finish(spec: LinearSpec, platform: Platform) -> Stage:

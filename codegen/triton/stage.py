@@ -15,6 +15,7 @@ class Stage:
     rows: int = 1
     splits: int = 1
     scratch: tuple[tuple[str, int], ...] = ()  # the other tensors that it writes, with their elements for each row
+    sort: Source | None = None  # for experts whose rows come sorted, the kernel that sorts the choices
 
     @property
     def is_routed(self) -> bool:
@@ -37,7 +38,7 @@ Plan = tuple[Stage | FloatStage, ...]
 
 def sources_of(stages: Plan) -> list[Source]:
     kernels = (stage if isinstance(stage, Stage) else stage.lookup for stage in stages)
-    return [kernel.source for kernel in kernels if kernel]
+    return [source for kernel in kernels if kernel for source in (kernel.sort, kernel.source) if source]
 
 
 def warps_for(elements: int, each_thread: int) -> int:

@@ -11,7 +11,7 @@ from weights import same_weight
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, LinearSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
-from qcompile.codegen.triton.plan import plan
+from qcompile.codegen.triton.plan import _sort, plan
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
@@ -19,6 +19,7 @@ from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.resources import measure
+from qcompile.runtime.gpu.stages import _sorted
 
 F32 = torch.float32
 SPECS = [
@@ -71,6 +72,18 @@ def test_triton(spec):
     assert check(target, spec, (1, 5, 30), DEVICE).name == "triton"
 
 
+@pytest.mark.parametrize("height", [1, 4])
+def test_the_sort_puts_each_choice_in_one_tile_of_its_expert(height, monkeypatch):
+    monkeypatch.setattr("qcompile.codegen.triton.plan._SORTED_AT_A_TIME", 4)  # so that each loop takes several steps
+    spec, chosen = SPECS[0], torch.tensor([4, 1, -1, 1, 1, 0, 1, 9, 4, 1, 1, 1, 5, 1], device=DEVICE)
+    source = _sort(spec, height, TritonTarget(DEVICE).platform)
+    choices, inputs, slots = (x.cpu() for x in _sorted(source, chosen, spec.experts, height))
+    groups, order = chosen.cpu().masked_fill((chosen < 0).cpu(), 5).clamp(max=5).sort(stable=True)
+    assert torch.equal(choices, order) and torch.equal(inputs, order // 2)
+    tiled = [(row, group) for group, first, end in slots.tolist() for row in range(first, min(first + height, end))]
+    assert tiled == list(enumerate(groups.tolist()))
+
+
 @pytest.mark.parametrize("kind", ["cpp", "triton"])
 def test_an_expert_that_is_not_chosen_is_not_read(kind):
     spec, (target, device) = SPECS[0], (CppTarget(), "cpu") if kind == "cpp" else (TritonTarget(DEVICE), DEVICE)
@@ -88,6 +101,8 @@ def test_mixtral_builds_for_real_gpus():
     up = LinearSpec(IntEncoding(28672, 4096, 4, 128), torch.bfloat16, activation=Activation.SILU, gated=True)
     for capability, regimes in ((80, [Regime.GEMV1]), (90, [Regime.GEMV1, Regime.GEMM512])):
         platform, spec = PLATFORMS[f"sm_{capability}"], replace(up, experts=8, fan=2)
-        stages = itertools.chain(*(plan(spec, regime, platform) for regime in regimes))
+        stages = list(itertools.chain(*(plan(spec, regime, platform) for regime in regimes)))
         for kernel in measure([stage.source for stage in stages if stage.is_routed], platform):
             assert kernel.tensor_cores and not kernel.spill_bytes and not kernel.loop_blocking_loads, kernel
+    (sort,) = measure([stages[-1].sort], platform)
+    assert sort.registers and not sort.spill_bytes

@@ -61,7 +61,7 @@ def test_the_first_use_check_allows_for_ties(bits, dtype):
     transform = RowTransform(**NORM, permute=True, rounding=Rounding.of(bits, None, K))
     gated = LinearSpec(IntEncoding(64, K, 4, 64), dtype, transform, activation=Activation.SILU, gated=True)
     for layer in (Layer(gated), Layer(RowSpec(K, dtype, transform))):
-        layer.kernel._check(Regime.SPLITK64, plan(layer.spec, Regime.SPLITK64, layer.target.platform), layer.operands())
+        layer.kernel._check(plan(layer.spec, Regime.SPLITK64, layer.target.platform), layer.operands())
         assert layer.kernel(layer.input(2).to(DEVICE), layer.operands()).isfinite().all()
 
 

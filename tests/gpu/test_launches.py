@@ -11,6 +11,7 @@ from gpu.test_compile import CALIBRATED
 from models import language_model, relative_error, tokens
 
 import qcompile
+from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Regime
@@ -94,6 +95,20 @@ def test_experts_that_are_left_in_float_are_captured(unchecked):
         compiled = qcompile.compile(model, "float", rotate=(), device="cuda")
         assert torch.equal(compiled.generate(ids.cuda(), **options).cpu(), model.generate(ids, **options))
         assert gpu.captures == 1 and gpu.replays and any(name.startswith("experts_gemv1") for name in gpu.launches)
+
+
+def test_experts_are_sorted_in_one_launch(unchecked):
+    spec = LinearSpec(IntEncoding(16, 128, 4, 64), torch.float16, experts=2, fan=2)
+    with simulated("sm_90") as gpu:
+        generator = target.TritonTarget("cuda")
+        kernel, weight = generator.build([spec])[spec], cases.random_weight(spec.weight)[0]
+        operands = Operands(generator.pack_experts([weight] * 2), chosen=torch.eye(2).long().cuda())
+        x = torch.randn(2, 1, 128).half()
+        on_gpu = x.cuda()
+        gpu.launches.clear()
+        y = kernel(on_gpu, operands)
+        assert len(gpu.launches) == 4, gpu.launches  # with the gather, the product and the scatter
+        assert relative_error(y.cpu(), (x.float() @ weight.dequantize().T).expand(2, 2, 16)) < 2e-3
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "gfx942"])

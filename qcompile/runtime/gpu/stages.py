@@ -10,14 +10,14 @@ from torch import Tensor
 from qcompile.codegen.oracle import Operands, output_type
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec
 from qcompile.codegen.triton import layout
+from qcompile.codegen.triton.source import Source
 from qcompile.codegen.triton.stage import FloatStage, Plan, Stage
 from qcompile.runtime.gpu.counters import counters
 from qcompile.runtime.gpu.launch import aligned, launch
-from qcompile.runtime.gpu.routing import sort_by_expert
 
 
-def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sorted: bool = False) -> Tensor:
-    """Launch each stage on the result of the one before. `is_sorted` says how the stages take experts' rows."""
+def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands) -> Tensor:
+    """Launch each stage on the result of the one before."""
     shape, dtype = output_type(spec, x)
     rows = math.prod(shape[:-1])
     if not rows:
@@ -31,11 +31,10 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sor
     slots, order, height = rows, None, rows
     if isinstance(spec, LinearSpec) and operands.chosen is not None:
         height = rows // spec.fan  # until the product
-        if is_sorted:
-            tile = next(stage.rows for stage in stages if isinstance(stage, Stage) and stage.is_routed)
-            order, tiles = sort_by_expert(operands.chosen, spec.experts, tile)
+        if isinstance(product := stages[-1], Stage) and product.sort:
+            order, inputs, tiles = _sorted(product.sort, arguments["chosen"], spec.experts, product.rows)
             arguments["chosen"], slots, height = tiles, len(tiles), rows
-            y = y.flatten(0, -2)[order // spec.fan]
+            y = y.flatten(0, -2).index_select(0, inputs)
     for stage in stages:
         if isinstance(stage, FloatStage):
             y = _in_torch(spec, stage, y, arguments)
@@ -44,6 +43,15 @@ def run(spec: KernelSpec, stages: Plan, x: Tensor, operands: Operands, *, is_sor
         else:
             y = _launch(stage, y, height, stage.grid(height), arguments)
     return (y if order is None else torch.empty_like(y).index_copy_(0, order, y)).view(shape)
+
+
+def _sorted(sort: Source, chosen: Tensor, experts: int, height: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each sorted row's choice and row of the input, and tiles `[slots, 3]`: an expert, a first row and an end."""
+    rows = chosen.numel()
+    choices, inputs = chosen.new_empty(rows), chosen.new_empty(rows)
+    slots = chosen.new_empty(rows // height + experts + 1, 3)
+    launch(sort, (experts + 1,), {"chosen": chosen, "choices": choices, "inputs": inputs, "slots": slots, "rows": rows})
+    return choices, inputs, slots
 
 
 def _launch(stage: Stage, x: Tensor, rows: int, grid: tuple[int, int], arguments: dict[str, Any]) -> Tensor:

@@ -100,7 +100,7 @@ class TritonKernel:
                     self._first_use(regime, rows, operands)
         if (stages := self._checked.get(regime, self._shipped(regime))) is None:
             return OracleKernel(spec, self._target)(x, operands)
-        return run(spec, stages, x, operands, is_sorted=regime is not Regime.GEMV1)
+        return run(spec, stages, x, operands)
 
     def _first_use(self, regime: Regime, rows: int, operands: Operands) -> None:
         if not self._target.checks_first_use:
@@ -111,7 +111,7 @@ class TritonKernel:
         errors, passed = [], None
         for stages in plans(self._spec, regime, self._target.platform):
             try:
-                self._check(regime, stages, operands)
+                self._check(stages, operands)
             except KernelBuildError as error:
                 errors.append(error)
             else:
@@ -123,7 +123,7 @@ class TritonKernel:
             warn(f"A layer runs {regime.label} on {instead}: {errors[0]}\nPlease report this, with: {self._spec}")
 
     @torch.no_grad()
-    def _check(self, regime: Regime, stages: Plan, operands: Operands) -> None:
+    def _check(self, stages: Plan, operands: Operands) -> None:
         """Compare with the oracle on this layer's weights. The inputs are random, since the caller's might be zeros."""
         spec, device = self._spec, self._target.device
         tallest = max((stage.rows for stage in stages if isinstance(stage, Stage)), default=1)
@@ -141,7 +141,7 @@ class TritonKernel:
 
         name = " + ".join(source.name for source in sources_of(stages))
         with building(f"{name} could not be built"), own_counters(device):  # a wrong kernel may not reset them
-            actual = run(spec, stages, x, operands, is_sorted=regime is not Regime.GEMV1).flatten(0, -2)
+            actual = run(spec, stages, x, operands).flatten(0, -2)
         with torch.autocast(device.type, enabled=False):
             require_agreement(name, actual, OracleKernel(spec, self._target)(x, operands).flatten(0, -2), _ties(spec))
 
