@@ -13,9 +13,13 @@ from models import VOCABULARY, language_model, relative_error, tokens
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileWarning
 from qcompile.runtime.gpu import angles, attention, graph_session
+from qcompile.runtime.gpu.counters import counters
+from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.pages import PagedCache
+from qcompile.runtime.target import KernelBuildError
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -137,6 +141,15 @@ def test_few_graphs_are_kept_and_they_go_with_the_model(gpu, model, monkeypatch)
     step(model._engine.decoder.open(1, 1), tokens(1, 1), slice(1))  # in a new pool, since the last one has ended
 
 
+def test_the_capturing_thread_has_a_context_before_it_asks_for_cublas(gpu, model, monkeypatch):
+    """Torch warns in a thread that has none, and `torch.cuda.device(0)` gives it none."""
+    calls = []
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: calls.append("handle") or gpu.use_cublas())
+    step(model._engine.decoder.open(1, 1), tokens(1, 1), slice(1))
+    assert calls == [torch.device("cuda", 0), "handle"]
+
+
 def during_capture(monkeypatch, work):
     decode = graph_session.decode
 
@@ -210,3 +223,16 @@ def test_attention_that_fails_its_check_runs_on_plain_torch(gpu, original, monke
     with pytest.warns(QCompileWarning, match="prefill_2x16_fp32 disagrees"):
         assert generates_as(model, original, ids)
     assert {"the fused attention kernels", "the native decode step"} <= {skip.what for skip in model.report.skipped}
+
+
+def test_attention_that_fails_its_check_leaves_the_streams_counters_at_zero(gpu, monkeypatch):
+    spec, device = attention.PagedSpec(AttentionSpec(1, 1, 16, 16, 0.0), torch.float32), torch.device("cuda", 0)
+    launch = attention.launch
+
+    def miscounting(source, grid, arguments):
+        return arguments["counters"].add_(1) if "counters" in arguments else launch(source, grid, arguments)
+
+    monkeypatch.setattr(attention, "launch", miscounting)
+    with pytest.raises(KernelBuildError, match="decode_1x16_fp32 disagrees"):
+        attention.check(spec, platform_of(device), device, True)
+    assert not counters(device, 1).any()

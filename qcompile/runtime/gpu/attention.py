@@ -11,7 +11,7 @@ from qcompile.codegen.triton.attention import APPENDED_ROWS, PAGE, PagedSpec, at
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.ir import ops
 from qcompile.runtime.gpu.check import noise, require_agreement
-from qcompile.runtime.gpu.counters import counters
+from qcompile.runtime.gpu.counters import counters, own_counters
 from qcompile.runtime.gpu.launch import building, launch, precompile
 from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.target import KernelBuildError
@@ -102,7 +102,7 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
     """Raise `KernelBuildError` unless the kernels agree with `oracle`, on three pages of padded text."""
     layer, transform, normal = spec.attention, spec.transform, noise(device)
     length, sources = 2 * PAGE + 9, attention_sources(spec, platform)
-    size = 1 / (layer.scale * layer.key_width**0.5)  # of the queries, for scores near 1
+    size = 1 / ((layer.scale or 1) * layer.key_width**0.5)  # of the queries, for scores near 1
     q = normal(spec.dtype, 1, layer.heads, length, layer.key_width) * size
     k, v = (normal(spec.dtype, 1, layer.kv_heads, length, width) for width in (layer.key_width, layer.value_width))
     gains = [scale * (1 + normal(torch.float32, layer.key_width) / 4) for scale in (size, 1)]
@@ -122,7 +122,7 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
     slack = 2 / 2**layer.cache_bits if layer.cache_bits else 0.0  # a key midway between two codes may take either
     runs = [(prefill, f"{sources.append.name} + {sources.prefill.name}", slice(0, length - 1))]
     for run, name, slots in runs + [(decode, sources.decode.name, slice(length - 1, length))] * decodes:
-        with building(f"{name} could not be built"):
+        with building(f"{name} could not be built"), own_counters(device):  # a wrong kernel may not reset them
             actual = run(spec, platform, cache.sequences, 0, tokens(slots))
         cache.advance(actual.shape[2])
         real = padding[0, slots, None]  # torch's kernels differ on a query that sees no key

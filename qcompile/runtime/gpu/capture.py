@@ -74,18 +74,18 @@ class Graph:
         replays, device = self._replays, self._device
         other = next(iter(replays.graphs), None)  # a pool ends with its last graph
         self._pool: Any = other._pool if other else torch.cuda.graph_pool_handle()
-        with torch.cuda.device(device):
-            torch.cuda.current_blas_handle()  # which cannot be made during a capture
-            replays.stream.wait_event(replays.done)  # the next lines may get the memory of a graph that is gone
-            with torch.cuda.stream(replays.stream), own_counters(device) as self._counters:
-                self._input = torch.empty(size, dtype=torch.int64, device=device)
-                replays.done.record(replays.stream)
-                self._graph = torch.cuda.CUDAGraph()
-                self._begin()
-                try:
-                    self._output = function(self._input)
-                finally:
-                    self._end()
+        torch.cuda.set_device(device)  # unlike `torch.cuda.device`, this gives a new thread the context of GPU 0 too
+        torch.cuda.current_blas_handle()  # which cannot be made during a capture
+        replays.stream.wait_event(replays.done)  # the next lines may get the memory of a graph that is gone
+        with torch.cuda.stream(replays.stream), own_counters(device) as self._counters:
+            self._input = torch.empty(size, dtype=torch.int64, device=device)
+            replays.done.record(replays.stream)
+            self._graph = torch.cuda.CUDAGraph()
+            self._begin()
+            try:
+                self._output = function(self._input)
+            finally:
+                self._end()
         replays.graphs.add(self)
 
     def _begin(self) -> None:
