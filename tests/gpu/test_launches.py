@@ -154,3 +154,10 @@ def test_the_first_layer_to_run_compiles_for_all(monkeypatch):
     assert [sorted(source.name for source in batch) for batch in batches] == [
         [f"splitk16_{rows}x128_w4g64_fp16" for rows in (16, 24, 8)]
     ]
+
+
+def test_kernels_are_built_at_their_launch_once_the_main_thread_has_ended(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    with simulated("sm_90"):
+        layer = cases.Layer(LinearSpec(IntEncoding(8, 128, 4, 64), torch.float16))
+        layer.check(layer.input(7))

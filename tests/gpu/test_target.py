@@ -78,12 +78,13 @@ def test_a_failed_tile_gives_way_to_a_spare_one(monkeypatch, tiles):
     assert layer.kernel.name == "triton (a spare tile for splitk16)"
 
 
-def test_a_build_error_shows_its_first_cause_whole():
+@pytest.mark.parametrize("kind", [RuntimeError, IndexError])  # the second is C++'s `out_of_range`, from a pass
+def test_a_build_error_shows_its_first_cause_whole(kind):
     from triton.runtime.errors import PTXASError
 
     shown = r"(?s)Feature 'x' requires sm_80.*Repro command.*led to.*at 3:4"
     with pytest.raises(KernelBuildError, match=shown), launch.building("a kernel"):
-        raise RuntimeError("at 3:4") from PTXASError("error: Feature 'x' requires sm_80\n\nRepro command: ptxas")
+        raise kind("at 3:4") from PTXASError("error: Feature 'x' requires sm_80\n\nRepro command: ptxas")
 
 
 @pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")

@@ -59,7 +59,7 @@ def building(what: str) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except (TritonError, RuntimeError, AssertionError, OSError, subprocess.SubprocessError) as error:
+    except (TritonError, RuntimeError, AssertionError, IndexError, OSError, subprocess.SubprocessError) as error:
         raise KernelBuildError(f"{what}: {_causes(error)}") from error
 
 
@@ -80,21 +80,23 @@ def load(source: Source) -> Any:
 
 
 def precompile(sources: Iterable[Source], device: torch.device) -> None:
-    """Compile kernels on all cores, so that their launches need not. One that fails will fail again at its launch."""
+    """Compile kernels on all cores, so that their launches need not.
+
+    A kernel that is not compiled here, for whatever reason, is compiled at its launch, which raises any error.
+    """
 
     def build(source: Source) -> None:
         arguments = [dtype for _, dtype in source.pointers] + [1] * len(source.integers)
-        with suppress(KernelBuildError), building(source.name), torch.cuda.device(index):
+        with torch.cuda.device(index):
             load(source).warmup(*arguments, grid=(1,), **dict(source.options))
 
     if is_interpreted() or not (wanted := set(sources)):
         return
     index = torch.cuda.current_device() if device.index is None else device.index  # a new thread starts on GPU 0
     pool = ThreadPoolExecutor(WORKERS)
-    try:
-        with progress("Building GPU kernels", len(wanted)) as advance:
-            for done in as_completed([pool.submit(build, source) for source in wanted]):
-                done.result()
+    try:  # a pool refuses work once the main thread has ended, though a server's threads may live on
+        with progress("Building GPU kernels", len(wanted)) as advance, suppress(RuntimeError):
+            for _ in as_completed([pool.submit(build, source) for source in wanted]):
                 advance()
     finally:
         pool.shutdown(cancel_futures=True)
