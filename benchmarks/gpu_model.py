@@ -119,9 +119,13 @@ def _arrivals(generate: Callable[..., object], prompt: Tensor, sizes: Sizes, **s
 
 
 def _token(generate: Callable[..., object], sizes: Sizes, batch: int = 1, **settings: object) -> float:
-    """Microseconds for each token, from the first new one to the last."""
+    """Microseconds for each token in the second half of a call.
+
+    In the first few, the baseline records its CUDA graph again, since transformers gives each call a new cache.
+    """
     calls = _arrivals(generate, _prompt(sizes, batch), sizes, max_new_tokens=sizes.new_tokens, **settings)
-    return min((times[-1] - times[1]) / (len(times) - 2) for times in calls) * 1e6
+    count = sizes.new_tokens // 2
+    return min(times[-1] - times[-1 - count] for times in calls) / count * 1e6
 
 
 def _first_token(generate: Callable[..., object], sizes: Sizes, length: int) -> float:

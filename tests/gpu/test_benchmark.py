@@ -106,3 +106,10 @@ def test_tinygemm_is_given_the_same_weight(monkeypatch, tmp_path):
     layers, runs = map(importlib.import_module, ("gpu_layer", "gpu_run"))
     layer = layers.Layer(runs.Run(runs.SMOKE, tmp_path / "results.jsonl"), layers.Work(128, 128), 1)
     torch.testing.assert_close(layer.tinygemm()[0]().float(), layer.expected, rtol=0.05, atol=0.05)
+
+
+def test_a_slow_start_does_not_count_in_the_time_of_a_token(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
+    models, runs = map(importlib.import_module, ("gpu_model", "gpu_run"))
+    monkeypatch.setattr(models, "_arrivals", lambda *args, **settings: [[0, 1, 50, 52, 54, 56, 58]])
+    assert models._token(None, replace(runs.SMOKE, new_tokens=6)) == 2e6
