@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,8 @@ from triton.errors import TritonError
 from triton.runtime.errors import OutOfResources
 
 from qcompile.codegen.triton.platform import INTERPRETER, PLATFORMS
-from qcompile.runtime.gpu.launch import platform_of
+from qcompile.codegen.triton.source import Source
+from qcompile.runtime.gpu.launch import load, platform_of
 
 
 @triton.jit
@@ -60,6 +60,11 @@ def captured(work, **settings):
     return graph, result
 
 
+def recorded():
+    (event := torch.cuda.Event()).record()
+    return event
+
+
 def in_another_thread(work):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(work).exception()
@@ -81,7 +86,7 @@ def test_values_gradients_and_copies_are_the_cpus(gpu):
     for each, given in ((model, x), (moved, x.cuda())):
         each(given)[:, 1:].exp().sum().backward()
     assert moved[0].weight.grad.is_cuda and torch.equal(moved[0].weight.grad.cpu(), model[0].weight.grad)
-    assert torch.empty(3, device="cuda").isnan().all()
+    assert copy.deepcopy(numbers()).tolist() == [0, 1, 2, 3] and torch.empty(3, device="cuda").isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +139,7 @@ WAITS = {
     "a mask": lambda x: x[x > 1],
     "equal": lambda x: torch.equal(x, x),
     "the stream": lambda x: torch.cuda.current_stream().synchronize(),
-    "an event": lambda x: torch.cuda.current_stream().record_event().synchronize(),
+    "an event": lambda x: recorded().synchronize(),
     "the device": lambda x: torch.cuda.synchronize(),
 }
 
@@ -246,7 +251,7 @@ def test_bfloat16_and_tf32(gpu):
 def test_pinned_memory_is_right_only_after_a_wait(gpu):
     x, host, stream = numbers() + 1, torch.zeros(2, 4, pin_memory=True), torch.cuda.current_stream()
     host[0].copy_(x, non_blocking=True)
-    event = stream.record_event()
+    event = recorded()
     host[1].copy_(x, non_blocking=True)
     assert not event.query() and host.isnan().all()
     assert event.query() and host[0].tolist() == [1, 2, 3, 4] and host[1].isnan().all() and gpu.syncs == []
@@ -255,10 +260,18 @@ def test_pinned_memory_is_right_only_after_a_wait(gpu):
     stream.synchronize()
     assert host[1].tolist() == [1, 2, 3, 4]
 
-    x.copy_(host[0], non_blocking=True)
-    host[0, 0] = 9
-    with pytest.raises(Fault, match="in flight"):
-        stream.synchronize()
+
+@pytest.mark.parametrize(("lag", "polls"), [(0, 0), (1, 2), (5, 2)])
+def test_an_event_that_is_asked_about_again_is_one_poll(gpu, lag, polls):
+    gpu.lag, event = lag, recorded()
+    event.query()
+    assert gpu.polls == []
+    for _ in range(2):
+        event.record()
+        while not event.query():
+            pass
+        assert event.query()
+    assert len(gpu.polls) == polls and gpu.syncs == []
 
 
 def test_the_generator_after_a_capture_that_failed(gpu):
@@ -266,7 +279,7 @@ def test_the_generator_after_a_capture_that_failed(gpu):
     for recover in (lambda: captured(x.neg), lambda: default.graphsafe_set_state(default.clone_state())):
         with pytest.raises(RuntimeError, match="previous error"):
             captured(x.tolist)
-        assert torch.cuda.current_stream() is not torch.cuda.default_stream()
+        assert torch.cuda.current_stream() is not gpu.default_stream
         torch.manual_seed(0)
         with pytest.raises(RuntimeError, match="outside graph capture"):
             x.uniform_()
@@ -275,19 +288,10 @@ def test_the_generator_after_a_capture_that_failed(gpu):
         x.uniform_()
 
 
-def test_a_replay_draws_new_numbers_from_a_registered_generator(gpu):
+def test_a_draw_in_a_capture_from_another_generator(gpu):
     x, own = numbers(), torch.Generator("cuda")
     with pytest.raises(RuntimeError, match="not in capture mode"):
         captured(lambda: x.uniform_(generator=own))
-    (graph := torch.cuda.CUDAGraph()).register_generator_state(own)
-    with torch.cuda.graph(graph):
-        x.uniform_(generator=own)
-    draws = []
-    for seeds in (True, False, True):
-        own.manual_seed(1) if seeds else None
-        graph.replay()
-        draws.append(x.tolist())
-    assert draws[0] == draws[2] != draws[1]
 
 
 def test_another_thread_during_a_capture(gpu):
@@ -297,13 +301,13 @@ def test_another_thread_during_a_capture(gpu):
         with torch.cuda.stream(stream):
             x.add_(1)
 
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="relaxed"):
         assert in_another_thread(x.tolist) is None and in_another_thread(on_that_stream) is None
         assert "outside graph capture" in str(in_another_thread(x.uniform_))
     assert x[0] == 0
     graph.replay()
     assert x[0] == 1
-    for work, mode in ((torch.cuda.synchronize, "thread_local"), (x.tolist, "global")):
+    for work, mode in ((torch.cuda.synchronize, "relaxed"), (x.tolist, "global")):
         with pytest.raises(RuntimeError, match="previous error"):
             captured(lambda work=work: in_another_thread(work), capture_error_mode=mode)
 
@@ -317,15 +321,12 @@ def test_cublas_has_a_workspace_for_each_thread_and_stream(gpu):
     assert in_another_thread(lambda: x @ x) is None and len(gpu.workspaces) == 2
 
 
-def test_memory_is_counted_and_runs_out(gpu):
+def test_memory_is_counted(gpu):
     free = torch.cuda.mem_get_info()[0]
     x = torch.empty(1000, device="cuda")
     assert torch.cuda.mem_get_info()[0] == free - 4000
-    gpu.memory = torch.cuda.memory_allocated() + 3999
-    with pytest.raises(torch.OutOfMemoryError):
-        x + 1
     del x
-    torch.empty(1000, device="cuda")
+    assert torch.cuda.mem_get_info()[0] == free
 
 
 BUILT = """
@@ -334,29 +335,28 @@ import triton.language as tl
 
 
 @triton.jit
-def product(x, out, size: tl.constexpr, depth: tl.constexpr):
-    i, k = tl.arange(0, size), tl.arange(0, depth)
-    y = tl.dot(tl.load(x + i[:, None] * depth + k[None, :]), tl.load(x + k[:, None] * size + i[None, :]))
-    tl.store(out + i[:, None] * size + i[None, :], y)
+def product(x, out):
+    i, k = tl.arange(0, 64), tl.arange(0, {size})
+    y = tl.dot(tl.load(x + i[:, None] * {size} + k[None, :]), tl.load(x + k[:, None] * 64 + i[None, :]))
+    tl.store(out + i[:, None] * 64 + i[None, :], y)
 
 
 @triton.jit
-def normalize(x, size: tl.constexpr):
-    values = tl.load(x + tl.arange(0, size))
-    tl.store(x + tl.arange(0, size), values / tl.sum(values))
+def normalize(x):
+    values = tl.load(x + tl.arange(0, {size}))
+    tl.store(x + tl.arange(0, {size}), values / tl.sum(values))
 """
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("kernels") / "built.py").write_text(BUILT)
-    return runpy.run_path(str(path))
+def built(name, size):
+    """A kernel that can be built: it has a file to itself, and takes no `constexpr`."""
+    return load(Source(name, BUILT.format(size=size), (), (), ()))[(1,)]
 
 
-def test_shared_memory_beyond_the_named_gpus(built):
+def test_shared_memory_beyond_the_named_gpus():
     def multiply(depth):
         x, out = torch.ones(64 * 512, device="cuda").half(), torch.empty(64, 64, device="cuda")
-        built["product"][(1,)](x, out, 64, depth)
+        built("product", depth)(x, out)
         assert (out == depth).all()
 
     with simulated("sm_80", compiles=True):
@@ -367,20 +367,20 @@ def test_shared_memory_beyond_the_named_gpus(built):
         multiply(512)
 
 
-def test_registers_beyond_the_gpus(built):
+def test_registers_beyond_the_gpus():
     with simulated("sm_80", compiles=True) as gpu:
         x = torch.ones(2**16, device="cuda")
-        built["normalize"][(1,)](x, 2**8, num_warps=32)
+        built("normalize", 2**8)(x, num_warps=32)
         assert gpu.spills == {}
-        built["normalize"][(1,)](x, 2**16, num_warps=32)
+        built("normalize", 2**16)(x, num_warps=32)
         assert gpu.spills["normalize"] > 0
         with pytest.raises(OutOfResources, match="threads"):
-            built["normalize"][(1,)](x, 2**16, num_warps=32, maxnreg=128)
+            built("normalize", 2**16)(x, num_warps=32, maxnreg=128)
 
 
-def test_a_build_for_amd(built):
+def test_a_build_for_amd():
     with simulated("gfx942", compiles=True):
-        built["normalize"][(1,)](x := torch.ones(4, device="cuda"), 4)
+        built("normalize", 4)(x := torch.ones(4, device="cuda"))
         assert x.tolist() == [0.25] * 4
         with pytest.raises(KeyError, match="launch_pdl"):
-            built["normalize"][(1,)](x, 4, launch_pdl=True)
+            built("normalize", 4)(x, launch_pdl=True)

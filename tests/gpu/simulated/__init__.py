@@ -2,7 +2,7 @@
 
     with simulated("sm_90") as gpu:
         qcompile.compile(model, device="cuda").generate(ids.cuda())
-    gpu.launches, gpu.syncs  # lists of names; `Device` in cuda.py has the rest
+    gpu.launches, gpu.syncs, gpu.polls  # lists of names; `Device` in cuda.py has the rest
 
 What CUDA, torch or Triton would refuse raises their error. What a GPU would get wrong in silence raises `Fault`, or
 gives junk: new memory holds NaN, and so does pinned memory until the host has waited for the copy to it.
@@ -11,13 +11,14 @@ It knows nothing of time, of races between streams, or of what the compiled code
 
 import sys
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch._dynamo  # which would keep the stand-ins for good, if it were first imported among them
 from gpu.simulated import cuda, ops
-from gpu.simulated.memory import GPU, Block, Fault, native
+from gpu.simulated.memory import Block, Fault, native
+
+from qcompile.codegen.triton.platform import Platform
 
 __all__ = ["TARGETS", "Fault", "simulated"]
 
@@ -31,6 +32,7 @@ TARGETS = {  # the KB of shared memory that a block may have, and the multiproce
     "sm_120": (99, 170),
     "gfx942": (64, 304),
 }
+_MEMORY = 16 * 2**30
 
 
 @contextmanager
@@ -40,14 +42,16 @@ def simulated(arch="sm_90", *, compiles=False):
         pytest.skip("a device is simulated only on the CPU build of torch")
     from gpu.simulated import kernels
 
-    outer, gpu = cuda.Device.active, cuda.Device(arch, 1024 * TARGETS[arch][0], TARGETS[arch][1], compiles)
+    kilobytes, processors = TARGETS[arch]
+    outer, gpu = cuda.Device.active, cuda.Device(Platform(arch, 1024 * kilobytes, processors), compiles)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cuda.Device, "active", gpu)
-        gpu.generator = cuda.Generator(GPU).manual_seed(torch.initial_seed())
         for name, value in _torch_cuda(gpu).items():
             patch.setattr(torch.cuda, name, value)
-        patch.setattr(torch._C, "_cuda_endAllocateToPool", lambda index, pool: None, raising=False)
-        patch.setattr(torch._C, "_cuda_releasePool", lambda index, pool: pool.release(), raising=False)
+        for name in ("_cuda_endAllocateToPool", "_cuda_releasePool", "_host_emptyCache"):
+            patch.setattr(torch._C, name, lambda *_: None, raising=False)
+        patch.setattr(torch._utils, "_get_current_device_index", lambda: 0)
+        patch.setattr(torch.cuda.graph, "default_capture_stream", None)
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch, "Generator", cuda.Generator)
         patch.setattr(torch.UntypedStorage, "clone", _clone_storage)
@@ -57,16 +61,12 @@ def simulated(arch="sm_90", *, compiles=False):
         native().plug(True)
         try:
             yield gpu
-            gpu.land(gpu.in_flight)
         finally:
             native().plug(outer is not None)
             _forget_devices()
 
 
 def _torch_cuda(gpu):
-    major, minor = divmod(gpu.capability or 94, 10)
-    name = f"simulated {gpu.arch}"
-    properties = {"name": name, "major": major, "minor": minor, "multi_processor_count": gpu.processors}
     return {
         # Libraries would remember a GPU after it has gone, and look for its real driver.
         "is_available": lambda: not _is_called_by("torch", "torchao", "transformers", "triton"),
@@ -76,27 +76,23 @@ def _torch_cuda(gpu):
         "set_device": lambda device: None,
         "_exchange_device": lambda index: 0,
         "_maybe_exchange_device": lambda index: 0,
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or major >= 8,
-        "get_device_name": lambda device=None: name,
-        "get_device_capability": lambda device=None: (major, minor),
-        "get_device_properties": lambda device=None: SimpleNamespace(**properties, total_memory=gpu.memory),
-        "mem_get_info": lambda device=None: (gpu.memory - Block.allocated, gpu.memory),
+        "is_bf16_supported": lambda: True,
+        "get_device_name": lambda device=None: f"simulated {gpu.platform.name}",
+        "mem_get_info": lambda device=None: (_MEMORY - Block.allocated, _MEMORY),
         "memory_allocated": lambda device=None: Block.allocated,
         "memory_reserved": lambda device=None: Block.allocated,
         "max_memory_allocated": lambda device=None: Block.peak,
-        "reset_peak_memory_stats": lambda device=None: setattr(Block, "peak", Block.allocated),
         "default_generators": (gpu.generator,),
-        "manual_seed": gpu.generator.manual_seed,
         "manual_seed_all": gpu.generator.manual_seed,
-        "get_rng_state": lambda device=None: gpu.generator.get_state(),
-        "set_rng_state": lambda state, device=None: gpu.generator.set_state(state),
+        "get_rng_state": lambda device=None: gpu.generator.state.get_state(),
+        "set_rng_state": lambda state, device=None: gpu.generator.state.set_state(state),
         "synchronize": gpu.synchronize,
         "current_stream": lambda device=None: gpu.stream,
-        "default_stream": lambda device=None: gpu.default_stream,
+        "set_stream": lambda stream: setattr(gpu.thread, "stream", stream),
         "is_current_stream_capturing": gpu.is_capturing,
         "current_blas_handle": gpu.use_cublas,
-        "graph_pool_handle": cuda.Pool,
-    } | {name: getattr(cuda, name) for name in ("Stream", "Event", "CUDAGraph", "stream", "set_stream", "graph")}
+        "graph_pool_handle": list,
+    } | {name: getattr(cuda, name) for name in ("Stream", "Event", "CUDAGraph")}
 
 
 def _is_called_by(*packages):

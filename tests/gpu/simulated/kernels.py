@@ -1,12 +1,7 @@
 """Triton on the simulated device: a launch runs in the interpreter, which is taught bf16, TF32 and inline PTX."""
 
-import atexit
 import functools
 import importlib
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,33 +11,31 @@ import triton
 import triton.language as tl
 from gpu.simulated import ptx
 from gpu.simulated.cuda import current
-from gpu.simulated.memory import LOCK, AddressMap, Fault, on_host
+from gpu.simulated.memory import AddressMap, Fault, on_host
 from gpu.simulated.ops import unseen
 from triton.backends.compiler import GPUTarget
 from triton.errors import TritonError
 from triton.runtime import interpreter
 from triton.runtime.errors import OutOfResources
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-_interpret, _call, _sum = InterpretedFunction.run, InterpretedFunction.__call__, ReduceOps.sum
+from qcompile.codegen.triton.source import Source
+from qcompile.errors import QCompileError
+from qcompile.runtime.gpu.resources import measure
+
+_interpret, _call = InterpretedFunction.run, InterpretedFunction.__call__
 _launch = SimpleNamespace()  # the one that is running
-
-
-def target():
-    gpu = current()
-    return GPUTarget("cuda", gpu.capability, 32) if gpu.capability else GPUTarget("hip", gpu.arch, 64)
 
 
 def _run(kernel, *args, grid, warmup, **options):
     gpu, name = current(), kernel.fn.__name__
-    if not gpu.capability and (unknown := {"launch_pdl", "maxnreg"} & set(options)):
+    if not gpu.platform.capability and (unknown := {"launch_pdl", "maxnreg"} & set(options)):
         raise KeyError(f"Keyword argument {unknown.pop()} was specified but unrecognised")
-    built = _build(kernel, args, options) if gpu.compiles else None
     if warmup:
         return
-    if built:
-        _require_room(gpu, name, built)
-    tensors = [x for x in (*args, *options.values()) if isinstance(x, torch.Tensor)]
+    if gpu.compiles:
+        _require_room(gpu, _source(kernel, args, options))
+    tensors = [x for x in args if isinstance(x, torch.Tensor)]
     if any(not x.is_cuda and x.numel() for x in tensors):
         raise ValueError(f"Pointer argument of {name} cannot be accessed from Triton (cpu tensor?)")
     if max(grid[1:], default=0) > 65535:
@@ -62,7 +55,6 @@ def _run(kernel, *args, grid, warmup, **options):
 
     with unseen():
         args = [on_host(x) if isinstance(x, torch.Tensor) else x for x in args]
-        options = {key: on_host(x) if isinstance(x, torch.Tensor) else x for key, x in options.items()}
         if 0 not in grid:
             gpu.launch(name, run, tensors)
 
@@ -75,45 +67,33 @@ def _call_function(function, *args, **kwargs):
     return _call(function, *args, **kwargs)
 
 
-@functools.cache
-def _compiler():
-    command, pipe = [sys.executable, "-P", Path(__file__).with_name("compiler.py")], subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    atexit.register(process.communicate)  # it ends when its input does
-    return process
+def _source(kernel, args, options):
+    named = list(zip(kernel.arg_names, args, strict=True))
+    pointers = tuple((name, x.dtype) for name, x in named if isinstance(x, torch.Tensor))
+    integers = tuple(name for name, x in named if isinstance(x, int))
+    text = Path(kernel.fn.__code__.co_filename).read_text()
+    return Source(kernel.fn.__name__, text, pointers, integers, tuple(options.items()))
 
 
 @functools.cache
-def _compile(job):
-    print(job, file=_compiler().stdin, flush=True)
-    if not (answer := _compiler().stdout.readline()):
-        _compiler.cache_clear()
-        raise Fault(f"Triton's compiler crashed on {job}")
-    return json.loads(answer)
+def _build(source, platform):
+    try:
+        return measure([source], platform)[0]
+    except QCompileError as error:
+        raise TritonError(str(error)) from None
 
 
-def _build(kernel, args, options):
-    def describe(x):
-        return [str(x.dtype), x.data_ptr() % 16] if hasattr(x, "data_ptr") else x
-
-    path, arguments = kernel.fn.__code__.co_filename, list(map(describe, args))
-    with LOCK:
-        built = _compile(json.dumps([path, kernel.fn.__name__, arguments, options, vars(target())]))
-    if "error" in built:
-        raise (TritonError if built["is_tritons"] else RuntimeError)(built["error"])
-    return built
-
-
-def _require_room(gpu, name, built):
-    if built["shared"] > gpu.shared_bytes:
-        raise OutOfResources(built["shared"], gpu.shared_bytes, "shared memory")
-    if built["tensor_memory"] > 512:
-        raise OutOfResources(built["tensor_memory"], 512, "tensor memory")
-    registers = (2**16 if gpu.capability else 2**17) // (-(-built["registers"] // 8) * 8)  # given out in eights
-    if built["threads"] > (most := min(1024, registers)):
-        raise OutOfResources(built["threads"], most, "threads")
-    if built["spills"]:
-        gpu.spills[name] = built["spills"]
+def _require_room(gpu, source):
+    """Build the kernel, and refuse it as Triton does when it loads one."""
+    built, platform = _build(source, gpu.platform), gpu.platform
+    if built.shared_bytes > platform.shared_bytes:
+        raise OutOfResources(built.shared_bytes, platform.shared_bytes, "shared memory")
+    threads = dict(source.options).get("num_warps", 4) * platform.warp_size
+    registers = -(-built.registers // 8) * 8  # which are given out in eights
+    if threads > (most := min(1024, (2**16 if platform.capability else 2**17) // registers)):
+        raise OutOfResources(threads, most, "threads")
+    if built.spill_bytes:
+        gpu.spills[source.name] = built.spill_bytes
 
 
 def _touch(pointers, mask, writes):
@@ -128,15 +108,15 @@ def _touch(pointers, mask, writes):
 
 
 def _gdc(waits):
-    if current().capability < 90:
-        raise RuntimeError(f"griddepcontrol needs sm_90, and this is {current().arch}")
+    if current().platform.capability < 90:
+        raise RuntimeError(f"griddepcontrol needs sm_90, and this is {current().platform.name}")
     _launch.has_waited |= waits
     _launch.signals_early |= _launch.is_early and not _launch.has_waited  # then the next may overlap the one before
 
 
 def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
-    if not current().capability or ("bf16" in asm and current().capability < 80):
-        raise RuntimeError(f"{current().arch} cannot assemble {asm}")
+    if current().platform.capability < (80 if "bf16" in asm else 1):
+        raise RuntimeError(f"{current().platform.name} cannot assemble {asm}")
     operands = np.broadcast_arrays(*(x.handle.data for x in args))
     kind, shape = interpreter._get_np_dtype(dtype), operands[0].shape
     if "prefetch.global" in asm:
@@ -170,16 +150,8 @@ def _in_float32(method):
     return widening
 
 
-def _sum_in_float32(self, x):
-    if x.dtype != tl.bfloat16:
-        return _sum(self, x)
-    total = _sum(self, tl.tensor(_widened(x.handle), x.type.with_element_ty(tl.float32)))
-    return tl.tensor(_narrowed(total.handle), total.type.with_element_ty(tl.bfloat16))
-
-
 class _Builder(InterpreterBuilder):
     binary_op, unary_op = _in_float32(InterpreterBuilder.binary_op), _in_float32(InterpreterBuilder.unary_op)
-    ternary_op, create_fma = _in_float32(InterpreterBuilder.ternary_op), _in_float32(InterpreterBuilder.create_fma)
 
     def get_bf16(self, value):
         return _narrowed(self.get_fp32(value))
@@ -239,15 +211,16 @@ def _hasten(patch):
 
 def stand_in(patch, gpu, is_called_by):
     _hasten(patch)
-    limits = {"max_shared_mem": gpu.shared_bytes, "multiprocessor_count": gpu.processors}
+    platform = gpu.platform
+    target = GPUTarget("cuda", platform.capability, 32) if platform.capability else GPUTarget("hip", platform.name, 64)
+    limits = {"max_shared_mem": platform.shared_bytes, "multiprocessor_count": platform.processors}
     utils = SimpleNamespace(get_device_properties=lambda index: limits)
-    driver = SimpleNamespace(get_current_target=target, get_current_device=lambda: 0, utils=utils)
+    driver = SimpleNamespace(get_current_target=lambda: target, utils=utils)
     patch.setattr(triton.runtime.driver, "_active", driver)
     knobs, interpret = triton.knobs.runtime, property(lambda _: is_called_by("triton"))
     patch.setattr(knobs, "__class__", type("Knobs", (type(knobs),), {"interpret": interpret}))
     patch.setattr(InterpretedFunction, "run", _run)
     patch.setattr(InterpretedFunction, "__call__", _call_function)
-    patch.setattr(ReduceOps, "sum", _sum_in_float32)
     patch.setattr(interpreter.interpreter_builder, "__class__", _Builder)
     patch.setattr(tl, "inline_asm_elementwise", _inline_asm)
     for module in (tl.extra.cuda, importlib.import_module("triton.language.extra.cuda")):  # Triton loads it twice

@@ -59,6 +59,11 @@ def block_of(tensor):
     return tensor.untyped_storage().block
 
 
+def is_pinned(tensor):
+    """Whether it was made with `pin_memory`. `Tensor.is_pinned` does not know."""
+    return bool(native().is_pinned(ctypes.c_void_p(tensor._cdata)))
+
+
 def on_device(tensor):
     """Move a new CPU tensor to the GPU, in place."""
     block = Block(tensor.untyped_storage())
@@ -75,6 +80,19 @@ def on_host(tensor):
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
     return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class Transfer:
+    """A copy in flight from the device to pinned memory."""
+
+    def __init__(self, pinned, source):
+        self.pinned, self.value = pinned, torch.empty_like(pinned).copy_(source)
+
+    def spoil(self):
+        """Until it lands, the host may see anything in the elements that it changes."""
+        if (dtype := self.pinned.dtype) != torch.bool:
+            junk = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
+            self.pinned.masked_fill_(self.pinned != self.value, junk)
 
 
 class AddressMap:

@@ -1,12 +1,9 @@
 // What torch's C++ side asks of a CUDA build, and a way to say that a tensor or a generator is on the GPU.
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/TensorImpl.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
-
-#include <mutex>
-#include <set>
 
 namespace {
 
@@ -20,21 +17,8 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Stream exchangeStream(c10::Stream) const noexcept override { return getStream(GPU); }
 };
 
-std::mutex& lock = *new std::mutex;  // neither is destroyed, since a tensor may be freed after this file's statics
-std::set<const void*>& pinned = *new std::set<const void*>;
-
 struct PinnedAllocator : c10::Allocator {
-  static void release(void* data) {
-    std::lock_guard held(lock);
-    pinned.erase(data);
-    c10::free_cpu(data);
-  }
-  c10::DataPtr allocate(size_t bytes) override {
-    std::lock_guard held(lock);
-    void* data = c10::alloc_cpu(bytes + 1);
-    pinned.insert(data);
-    return {data, data, release, c10::kCPU};
-  }
+  c10::DataPtr allocate(size_t bytes) override { return c10::GetDefaultCPUAllocator()->allocate(bytes); }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 } allocator;
 
@@ -43,10 +27,6 @@ struct Hooks : at::CUDAHooksInterface {
   bool isBuilt() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &allocator; }
-  bool isPinnedPtr(const void* data) const override {
-    std::lock_guard held(lock);
-    return pinned.count(data);
-  }
 };
 
 struct Generator : c10::GeneratorImpl {
@@ -69,3 +49,5 @@ extern "C" void move_tensor(c10::TensorImpl* tensor, c10::StorageImpl* storage) 
 }
 
 extern "C" void move_generator(c10::GeneratorImpl* generator) { generator->*Generator::DEVICE = GPU; }
+
+extern "C" int is_pinned(c10::TensorImpl* tensor) { return tensor->storage().allocator() == &allocator; }

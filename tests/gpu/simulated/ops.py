@@ -8,8 +8,8 @@ import functools
 from contextlib import contextmanager
 
 import torch
-from gpu.simulated.cuda import Generator, current
-from gpu.simulated.memory import CPU, LOCK, block_of, on_device, on_host
+from gpu.simulated.cuda import current, random_state
+from gpu.simulated.memory import CPU, LOCK, Transfer, block_of, is_pinned, on_device, on_host
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
@@ -47,18 +47,10 @@ def _tensors(*values):
 def _reads_from_host(name, named):
     """Whether CUDA's kernel for this call waits for the device."""
     if name in _INDEXING:
-        indices, values = _tensors(named["indices"]), named.get("values")
-        masks = [x for x in indices if x.dtype in (torch.bool, torch.uint8)]
-        is_number = values is not None and values.is_cpu
-        if is_number and len(masks) == len(indices) == 1 and masks[0].is_cuda and not named.get("accumulate"):
-            return False  # it becomes `masked_fill_`
-        return bool(masks) or is_number or any(x.is_cpu for x in indices)
+        is_mask = any(x.dtype in (torch.bool, torch.uint8) for x in _tensors(named["indices"]))
+        return is_mask or any(x.is_cpu for x in _tensors(named["indices"], named.get("values")))
     if name in ("masked_fill_", "index_fill_"):
         return isinstance(named["value"], Tensor) and named["value"].is_cuda
-    if name == "histc":
-        return named.get("min", 0) == named.get("max", 0)
-    if name == "isin" and len(tensors := _tensors(named.get("elements"), named.get("test_elements"))) == 2:
-        return tensors[1].numel() >= int(10 * tensors[0].numel() ** 0.145)  # then it sorts, and calls `unique`
     return name in _HOST_READS and named.get("output_size") is None
 
 
@@ -83,7 +75,7 @@ def _admit(op, name, named, written):
             raise NotImplementedError(f'"{name}_cuda" not implemented for {named["self"].dtype}')
         current().use_cublas()
     if _reads_from_host(name, named):
-        current().block(op._schema.name)
+        current().wait(op._schema.name, current().stream)
 
 
 def _run(op, *args, **kwargs):
@@ -92,20 +84,24 @@ def _run(op, *args, **kwargs):
     given, written = _tensors(*named.values()), _tensors(*(named.get(x.name) for x in schema.arguments if x.is_write))
     _admit(op, name, named, written)
     if torch.Tag.nondeterministic_seeded in op.tags and any(x.name == "generator" for x in schema.arguments):
-        named["generator"] = Generator.state_for(named.get("generator"))
+        named["generator"] = random_state(named.get("generator"))
 
     def call_on(device, twins):
         """The same call on another device, with each tensor's twin there."""
         values = {key: device if key == "device" else _map(lambda x: twins[id(x)], x) for key, x in named.items()}
         positional = [values.pop(x.name) for x in schema.arguments[: len(args)]]
-        return functools.partial(_histc if name == "histc" else op, *positional, **values)
+        return functools.partial(op, *positional, **values)
 
     def host_twins():
         return {id(x): on_host(x) if x.is_cuda else x.clone() for x in given}
 
     def allocate(x):
-        is_set = not x.is_meta and name not in _ALLOCATIONS
-        return gpu.allocated(on_device(_like(x, CPU) if x.is_meta else x), is_set)
+        result = on_device(_like(x, CPU) if x.is_meta else x)
+        if gpu.is_capturing() or name in _ALLOCATIONS:
+            block_of(result).spoil()
+        if gpu.is_capturing():
+            gpu.stream.graph.blocks.append(block_of(result))
+        return result
 
     if gpu.is_capturing():  # nothing runs, so only the results' shapes are known
         twins = {id(x): _like(x, "meta") if x.is_cuda else x for x in given}
@@ -124,7 +120,7 @@ def _run(op, *args, **kwargs):
         if gpu.is_capturing():
             outputs = [] if written else [on_host(x) for x in _tensors(result)]
             run = functools.partial(_replay, call_on(CPU, host_twins()), outputs, run())
-        gpu.launch(schema.name, run, used, named.get("generator"))
+        gpu.launch(schema.name, run, used)
     return result
 
 
@@ -142,44 +138,31 @@ def _like(x, device):
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
 
 
-def _histc(x, *args, **kwargs):
-    return aten.histc(x.double(), *args, **kwargs).to(x.dtype)  # only CUDA's takes integers
-
-
 def _natively(op, *args, **kwargs):
     """Run a kernel that reads no element, and so is the same on every device."""
     return op.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
 
 
-def _resize(op, x, size, **kwargs):
-    needed = x.storage_offset() + torch.Size(size).numel()
-    if needed * x.element_size() > block_of(x).size:
-        larger = torch.empty(needed, dtype=x.dtype, device=x.device)
-        on_host(larger).untyped_storage()[: block_of(x).size].copy_(block_of(x).memory)
-        _natively(aten.set_.source_Tensor, x, larger[x.storage_offset() :])
-    return _natively(op, x, size, **kwargs)
-
-
 def _copy(op, target, source, non_blocking=False):
-    if source.is_meta:
-        raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if target.is_meta or not target.numel():
         return target
     gpu, host = current(), [x for x in (target, source) if x.is_cpu]
     name = "copy to host" if target.is_cpu else "copy to device" if host else "aten::copy_"
-    is_queued = bool(host) and non_blocking and host[0].is_pinned()
+    is_queued = bool(host) and non_blocking and is_pinned(host[0])
     if target.is_cpu and (target.dtype, target.shape) != (source.dtype, source.shape):
         gpu.launch("aten::copy_", set, [])  # CUDA converts first
     # Without pinned memory a copy to the device is staged, which the host need not wait for, but no graph can hold.
     if host and not is_queued and (not non_blocking or target.is_cpu or gpu.is_capturing()):
-        gpu.block(name)
+        gpu.wait(name, gpu.stream)
     to, of = (on_host(x) if x.is_cuda else x for x in (target, source))
 
     def copy():
-        gpu.transfer(to, of, is_to_host) if is_queued else to.copy_(of)
+        if is_queued and name == "copy to host":
+            gpu.start(Transfer(to, of))
+        else:
+            to.copy_(of)
         return _addresses(to)
 
-    is_to_host = target.is_cpu
     gpu.launch(name, copy, [x for x in (target, source) if x.is_cuda])
     return target
 
@@ -187,9 +170,8 @@ def _copy(op, target, source, non_blocking=False):
 def _attention(*args, **kwargs):
     """One launch, as with a GPU's fused kernels. For a gradient, it is the ops of its formula."""
     op = aten.scaled_dot_product_attention.default
-    if torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(args)):
-        return op.decompose(*args, **kwargs)
-    if any(type(x) not in (Tensor, torch.nn.Parameter) for x in _tensors(args)):  # it is being traced
+    is_traced = any(type(x) not in (Tensor, torch.nn.Parameter) for x in _tensors(args))
+    if is_traced or (torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(args))):
         return op.decompose(*args, **kwargs)
     return _kernel(_run, op, *args, **kwargs)
 
@@ -208,9 +190,8 @@ def register():
         name, _, overload = rest.partition(".")
         if space == "aten" and not torch._C._dispatch_has_kernel_for_dispatch_key(full_name, "CUDA"):
             op = getattr(getattr(aten, name), overload or "default")
-            function = _natively if name in _METADATA else {"copy_": _copy, "resize_": _resize}.get(name, _run)
+            function = _natively if name in _METADATA else _copy if name == "copy_" else _run
             library.impl(op, functools.partial(_kernel, function, op), "CUDA")
-    library.impl("record_stream", lambda x, stream: None, "CUDA")
     for key in ("CUDA", "AutogradCUDA"):
         library.impl("scaled_dot_product_attention", _attention, key)
     return library
