@@ -89,6 +89,13 @@ def test_values_gradients_and_copies_are_the_cpus(gpu):
     assert copy.deepcopy(numbers()).tolist() == [0, 1, 2, 3] and torch.empty(3, device="cuda").isnan().all()
 
 
+@pytest.mark.parametrize("softmax", [torch.softmax, torch.log_softmax])
+def test_a_softmax_from_float16_to_float32(gpu, softmax):
+    x = torch.randn(4).half().requires_grad_()
+    expected, actual = (softmax(x.to(device), 0, torch.float32)[1].cpu() for device in ("cpu", "cuda"))
+    assert actual == expected and torch.equal(*(torch.autograd.grad(y, x)[0] for y in (actual, expected)))
+
+
 @pytest.mark.parametrize(
     "fault",
     [

@@ -90,7 +90,7 @@ def _run(op, *args, **kwargs):
         """The same call on another device, with each tensor's twin there."""
         values = {key: device if key == "device" else _map(lambda x: twins[id(x)], x) for key, x in named.items()}
         positional = [values.pop(x.name) for x in schema.arguments[: len(args)]]
-        return functools.partial(op, *positional, **values)
+        return functools.partial(_call, op, *positional, **values)
 
     def host_twins():
         return {id(x): on_host(x) if x.is_cuda else x.clone() for x in given}
@@ -122,6 +122,15 @@ def _run(op, *args, **kwargs):
             run = functools.partial(_replay, call_on(CPU, host_twins()), outputs, run())
         gpu.launch(schema.name, run, used)
     return result
+
+
+def _call(op, *args, **kwargs):
+    """Call an op off the GPU. Only CUDA's softmax takes float16 and gives float32, so here that is two steps."""
+    if op in (aten._softmax.default, aten._log_softmax.default) and args[2]:
+        return op(args[0].float(), args[1], False)
+    if op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
+        return op(*args[:3], args[0].dtype).to(args[3])
+    return op(*args, **kwargs)
 
 
 def _replay(call, outputs, addresses):
