@@ -38,6 +38,7 @@ def test_the_default_scheme_fits_each_target_and_decodes_without_spills(arch):
     decoding = [(GATE_AND_UP, Regime.GEMV1), (HEAD, Regime.GEMV4), (DOWN, Regime.SPLITK16)]
     kernels = built(arch, decoding + [(DOWN, regime) for regime in Regime if regime not in DECODING])
     assert [kernel.name for kernel in kernels[:3] if kernel.spill_bytes] == []
+    assert (0 < max(kernel.tensor_memory for kernel in kernels) <= 512) == (arch == "sm_100")
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * TARGETS[arch][0] and kernel.registers, kernel
         if kernel.name.startswith(("gem", "splitk")):

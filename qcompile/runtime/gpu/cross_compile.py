@@ -22,7 +22,8 @@ def build(job: dict[str, Any]) -> dict[str, Any]:
     source = ASTSource(module[job["name"]], signature, attrs=aligned)
     kernel = triton.compile(source, target=GPUTarget(*job["target"]), options=job["options"])
     code = next(path for name, path in kernel.metadata_group.items() if name.endswith((".cubin", ".amdgcn")))
-    return {"code": code, "shared": kernel.metadata.shared, "cuobjdump": triton.knobs.nvidia.cuobjdump.path}
+    usage = {"shared": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0}
+    return {"code": code, **usage, "cuobjdump": triton.knobs.nvidia.cuobjdump.path}
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class KernelResources:
     widest_load: int  # from global memory, in bytes
     loop_instructions: int  # in the main loop, or 0 if there is none
     loop_blocking_loads: int  # loads from global memory in that loop that are not prefetched
+    tensor_memory: int = 0  # the columns that it takes of sm_100's 512
 
 
 def kernel_resources(
@@ -115,6 +116,7 @@ def _read_nvidia(name: str, built: dict[str, Any]) -> KernelResources:
         widest_load=max((int(width[1]) // 8 if width else 4 for width in widths), default=0),
         loop_instructions=len(loop),
         loop_blocking_loads=sum(opcode.startswith("LDG.") for opcode in loop),
+        tensor_memory=built["tensor_memory"],
     )
 
 

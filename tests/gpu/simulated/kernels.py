@@ -88,6 +88,8 @@ def _require_room(gpu, source):
     built, platform = _build(source, gpu.platform), gpu.platform
     if built.shared_bytes > platform.shared_bytes:
         raise OutOfResources(built.shared_bytes, platform.shared_bytes, "shared memory")
+    if built.tensor_memory > 512:
+        raise OutOfResources(built.tensor_memory, 512, "tensor memory")
     threads = dict(source.options).get("num_warps", 4) * platform.warp_size
     registers = -(-built.registers // 8) * 8  # which are given out in eights
     if threads > (most := min(1024, (2**16 if platform.capability else 2**17) // registers)):
