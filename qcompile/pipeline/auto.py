@@ -153,8 +153,8 @@ class _Candidate:
     @property
     def adds_launches(self) -> bool:
         """Whether a GPU would permute the result of a Hadamard transform, which then cannot join the matmul."""
-        is_permuted = self.recipe.act_order is ActOrder.GROUP and self.recipe.context.device.type == "cuda"
-        return is_permuted and any(self.program.basis_changes[name] for name in ("R4", "online"))
+        is_rotated = any(self.program.basis_changes[name] for name in ("R4", "online"))
+        return is_rotated and self.recipe.act_order is ActOrder.GROUP
 
 
 class _Search:

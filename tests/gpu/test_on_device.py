@@ -13,10 +13,8 @@ from torch import nn
 
 import qcompile
 from qcompile import QCompileError, Scheme
-from qcompile.algorithms.gptq import ActOrder
 from qcompile.backend import backend, report
 from qcompile.cli import main
-from qcompile.passes.recipe import Method
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning", "ignore:The model runs its own code")
 GREEDY = {"max_new_tokens": 4, "eos_token_id": None}
@@ -85,21 +83,6 @@ def test_calibration_on_the_gpu_is_as_good_as_on_the_cpu(gpu, settings, monkeypa
         q = qcompile.compile(model, device=device, **settings)
         errors.append(relative_error(q(ids.to(device)).logits.cpu(), model(ids).logits))
     assert errors[1] == pytest.approx(errors[0], rel=0.1) and model.device.type == "cpu"
-
-
-@pytest.mark.parametrize(
-    ("device", "is_rotated", "is_taken"), [("cuda", True, False), ("cuda", False, True), ("cpu", True, True)]
-)
-def test_auto_takes_no_act_order_that_would_add_launches(gpu, monkeypatch, device, is_rotated, is_taken):
-    def error(_, candidate):
-        return 0.5 ** ((candidate.recipe.act_order is ActOrder.GROUP) + (candidate.recipe.method is Method.GPTQ))
-
-    monkeypatch.setattr("qcompile.pipeline.auto._Search._measured", error)
-    model, samples = nn.Sequential(nn.Linear(64, 16)), [(torch.randn(80, 64),) for _ in range(3)]
-    rotate = ("online",) if is_rotated else ()
-    q = qcompile.compile(model, Scheme(4, 16), calibration=samples, rotate=rotate, device=device)
-    assert {x.step: x.taken for x in q.report.choices}["group act-order"] == is_taken
-    assert any(q.report.permutations.values()) == is_taken
 
 
 class Branching(nn.Module):

@@ -28,6 +28,8 @@ def test_every_step_is_measured_or_has_a_reason():
     made = choices(program)
     assert list(made) == ["scaling", "online", "R4", "R2", "R1", "gptq", "group act-order"]
     assert not made["R1"].taken and "MB" in made.pop("R1").why  # it would untie a table that is most of the model
+    if made["online"].taken or made["R4"].taken:
+        assert "adds launches" in made.pop("group act-order").why
     assert all(0 < choice.error_with != choice.error_without > 0 for choice in made.values())
     assert all(x.error_with < x.error_without * (1.2 if x.step == "scaling" else 1) for x in made.values() if x.taken)
     assert {x.value for x in recipe.rotations} == {name for name in ("online", "R4", "R2") if made[name].taken}
@@ -53,6 +55,18 @@ def test_scaling_is_dropped_only_for_more_than_chance(gain, kept, monkeypatch):
     monkeypatch.setattr("qcompile.pipeline.auto._Search._measured", lambda _, x: gain if x.recipe.scale else 1.0)
     compiled = qcompile.compile(language_model(), calibration=tokens(6, 16), rotate=(), kernels="reference")
     assert (compiled.report.scaled_spaces > 0) == kept == compiled.report.choices[0].taken
+
+
+@pytest.mark.parametrize(("rotate", "is_taken"), [(("online",), False), ((), True)])
+def test_act_order_is_not_tried_where_it_would_add_launches(monkeypatch, rotate, is_taken):
+    def error(_, candidate):
+        return 0.5 ** ((candidate.recipe.act_order is ActOrder.GROUP) + (candidate.recipe.method is Method.GPTQ))
+
+    monkeypatch.setattr("qcompile.pipeline.auto._Search._measured", error)
+    model, samples = nn.Sequential(nn.Linear(64, 16)), [(torch.randn(80, 64),) for _ in range(3)]
+    q = qcompile.compile(model, Scheme(4, 16), calibration=samples, rotate=rotate, kernels="reference")
+    assert {x.step: x.taken for x in q.report.choices}["group act-order"] == is_taken
+    assert any(q.report.permutations.values()) == is_taken
 
 
 def test_with_no_data_nothing_is_rotated():
