@@ -20,9 +20,14 @@ _SUMS_IN_FLIGHT = 64  # that a thread loads at once, as it adds the splits
 
 
 def matmul_kernel(
-    spec: LinearSpec, regime: Regime, config: Config, platform: Platform, prologue: RowTransform | None
+    spec: LinearSpec,
+    regime: Regime,
+    config: Config,
+    platform: Platform,
+    given: torch.dtype,
+    prologue: RowTransform | None,
 ) -> Stage:
-    """The product and the epilogue of `spec`. The kernel also does the last pass of the `prologue`, if given it."""
+    """The product and the epilogue of `spec`, on an input of the type `given`. It may do the `prologue`'s last pass."""
     weight, blocks = spec.weight, layout.blocks(spec.weight)
     tiles, all_steps = -(-weight.rows // config.outputs), -(-blocks // config.lanes)
     alike = spec.fan if regime is Regime.GEMV1 else spec.experts or 1  # experts that run side by side
@@ -38,7 +43,7 @@ def matmul_kernel(
     if prologue:
         share = steps * config.lanes * layout.BLOCK
         row = rows.joined(prologue, weight.columns, integer, regime.rows_of(config), share, threads)
-        pointers = {"x": spec.dtype, **row.pointers, "prepared": x_dtype}
+        pointers = {"x": given, **row.pointers, "prepared": x_dtype}
         scratch = {**row.scratch, "prepared": x_width}
     pointers |= layout.tensor_types(weight) | ({"chosen": torch.int64} if spec.experts else {})
     if splits > 1:

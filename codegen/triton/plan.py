@@ -31,7 +31,8 @@ def plans(spec: KernelSpec, regime: Regime, platform: Platform) -> Iterator[Plan
 def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | None = None) -> Plan:
     """Return the stages of `spec` in one regime. A `config` replaces the shipped one."""
     if isinstance(spec, RowSpec):
-        return _row_kernels(rows.in_passes(spec.transform, spec.width) or [spec.transform], spec.width, spec, platform)
+        passes = rows.in_passes(spec.transform, spec.width) or [spec.transform]
+        return _row_kernels(passes, spec.width, spec.dtype, spec.dtype, platform)
     if isinstance(spec, EmbeddingSpec):
         return (FloatStage(),) if isinstance(spec.weight, FloatFormat) else (_embedding(spec, platform),)
 
@@ -42,23 +43,28 @@ def plan(spec: KernelSpec, regime: Regime, platform: Platform, config: Config | 
     if expands or not has_regimes(spec):
         lookup = _embedding(EmbeddingSpec(spec.weight, spec.dtype), platform) if has_regimes(spec) else None
         after = [_finish(spec, platform)] if spec.bias or spec.activation or spec.residual else []
-        return (*_row_kernels(passes, width, spec, platform), FloatStage(lookup), *after)
+        return (*_row_kernels(passes, width, spec.dtype, spec.dtype, platform), FloatStage(lookup), *after)
 
     config = config or choose(spec, regime, platform)
     joins = config.joins and passes and rows.can_join(passes[-1], width, regime.rows_of(config))
     joined = passes.pop() if joins else None
-    before = _row_kernels(passes, width, spec, platform, integer=bool(integer_run(spec, platform)) and not joined)
-    product = matmul_kernel(spec, regime, config, platform, joined)
+    if joined:
+        x_dtype = torch.float32 if passes else spec.dtype
+    else:
+        x_dtype = torch.int8 if integer_run(spec, platform) else spec.dtype
+    before = _row_kernels(passes, width, spec.dtype, x_dtype, platform)
+    product = matmul_kernel(spec, regime, config, platform, x_dtype, joined)
     if spec.experts and regime is not Regime.GEMV1:
         product = replace(product, sort=_sort(spec, product.rows, platform))
     return (*before, product)
 
 
 def _row_kernels(
-    passes: list[RowTransform], width: int, spec: KernelSpec, platform: Platform, integer: bool = False
+    passes: list[RowTransform], width: int, given: torch.dtype, result: torch.dtype, platform: Platform
 ) -> Plan:
-    """A kernel for each pass. With `integer`, the one that rounds gives int8 codes."""
-    return tuple(rows.row_kernel(RowSpec(width, spec.dtype, x), platform, integer and bool(x.rounding)) for x in passes)
+    """A kernel for each pass. Float32 lies between two, or a rounding in the second would take other codes."""
+    types = [given, *[torch.float32] * (len(passes) - 1), result]
+    return tuple(rows.row_kernel(RowSpec(width, types[i], x), platform, types[i + 1]) for i, x in enumerate(passes))
 
 
 def _sort(spec: LinearSpec, height: int, platform: Platform) -> Source:

@@ -106,10 +106,10 @@ def joined(transform: RowTransform, width: int, integer: bool, rows: int, share:
     return RowWork(transform, width, integer, share, chunk, rows, -(-width // share) if finishes_late else 0)
 
 
-def row_kernel(spec: RowSpec, platform: Platform, integer: bool = False) -> Stage:
-    """The kernel of one pass. With `integer`, it gives int8 codes and their steps."""
+def row_kernel(spec: RowSpec, platform: Platform, result: torch.dtype) -> Stage:
+    """The kernel of one pass, which reads `spec.dtype`. A `result` of int8 is codes, with their steps."""
     transform, width, rounding = spec.transform, spec.width, spec.transform.rounding
-    group = _group(transform)
+    group, integer = _group(transform), result == torch.int8
     if _is_ragged(transform, width):  # such groups tile no tensor, so each has a program
         share = group
     else:
@@ -131,7 +131,7 @@ def row_kernel(spec: RowSpec, platform: Platform, integer: bool = False) -> Stag
         "_".join(["row", *(step for step in steps if step), str(width), TYPE_NAMES[spec.dtype]]),
         platform,
         [spec],
-        {"x": spec.dtype, **work.pointers, "out": torch.int8 if integer else spec.dtype},
+        {"x": spec.dtype, **work.pointers, "out": result},
         [],
         warps_for(work.chunk, 8),
         row=work,

@@ -55,6 +55,18 @@ def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_
     assert layer.kernel(x.to(DEVICE), layer.operands()).isnan().all(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_rounding_in_a_second_pass_takes_the_oracles_codes(rows):
+    """Rounded to 16 bits between the passes, some inputs would take the next code."""
+    rounding = Rounding.of(8, None, K)
+    layer = Layer(
+        LinearSpec(IntEncoding(16, K, 4, 64), torch.float16, RowTransform(**NORM, permute=True, rounding=rounding))
+    )
+    x = layer.input(rows)
+    expected = rounded(rounding, transformed(layer.transform, x.double(), layer.vectors)) @ layer.dense.T
+    assert relative_error(layer.kernel(x.to(DEVICE), layer.operands()).cpu(), expected) < 6e-4
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_first_use_check_allows_for_ties(bits, dtype):
