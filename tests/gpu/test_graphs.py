@@ -1,6 +1,7 @@
-"""Sessions, their graphs and the forward call, on a simulated GPU."""
+"""Sessions, their graphs and the forward call, on a real or a simulated GPU."""
 
 import gc
+import re
 import threading
 import warnings
 import weakref
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu.simulated import simulated
+from gpu.devices import real_or_simulated
 from models import VOCABULARY, language_model, relative_error, tokens
 
 import qcompile
@@ -28,7 +29,7 @@ NEW = {"max_new_tokens": 3, "eos_token_id": None}
 
 @pytest.fixture(scope="module")
 def device():
-    with simulated("sm_90") as gpu, pytest.MonkeyPatch.context() as patch:
+    with real_or_simulated() as gpu, pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention.PagedSpec, "splits", lambda *_: 2)
         yield gpu
 
@@ -54,7 +55,8 @@ def model(shared):
 @pytest.fixture
 def gpu(device):
     device.captures = device.replays = 0
-    device.launches.clear(), device.syncs.clear(), device.workspaces.clear()
+    for name in vars(device).keys() & {"launches", "syncs", "workspaces"}:
+        getattr(device, name).clear()
     return device
 
 
@@ -145,7 +147,8 @@ def test_the_capturing_thread_has_a_context_before_it_asks_for_cublas(gpu, model
     """Torch warns in a thread that has none, and `torch.cuda.device(0)` gives it none."""
     calls = []
     monkeypatch.setattr(torch.cuda, "set_device", calls.append)
-    monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: calls.append("handle") or gpu.use_cublas())
+    handle = torch.cuda.current_blas_handle
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: calls.append("handle") or handle())
     step(model._engine.decoder.open(1, 1), tokens(1, 1), slice(1))
     assert calls == [torch.device("cuda", 0), "handle"]
 
@@ -168,7 +171,7 @@ def test_sampling_works_after_a_capture_that_failed(gpu, model, original, monkey
         during_capture(patch, lambda sequences: sequences.tolist())
         assert generates_as(model, original, ids, do_sample=True, top_k=1) and generates_as(model, original, ids)
     (message,) = [str(x.message) for x in caught if x.category is QCompileWarning]
-    assert "cannot be captured" in message and "not permitted when stream is capturing" in message
+    assert "cannot be captured" in message and re.search("stream is capturing|during CUDA graph capture", message)
     assert "a CUDA graph" in [skip.what for skip in model.report.skipped]
     assert (gpu.captures, gpu.replays) == (1, 0) and torch.cuda.current_stream() is stream
     assert torch.rand(2, device="cuda").isfinite().all()

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from gpu.devices import real_or_simulated
 from gpu.simulated import simulated
 from models import VOCABULARY
 from tokenizer import tiny_tokenizer
@@ -48,11 +49,7 @@ class TableSession(Session):
 
 @pytest.fixture
 def gpu():
-    """The simulated device, or `None` where there is a real one."""
-    if torch.cuda.is_available():
-        yield None
-        return
-    with simulated("sm_90") as device:
+    with real_or_simulated() as device:
         yield device
 
 
@@ -204,9 +201,10 @@ def test_only_reading_the_arguments_blocks(counted, settings):
     model.table[:, 2] = -20
     model.table[VOCABULARY + 65, 2] = 50  # the longest row ends one token early, and is then padded
     run, stop = prepared(model=model), torch.tensor([2], device=GPU)
-    counted.syncs.clear()
+    counted.syncs.clear(), counted.polls.clear()
     result = run(max_new_tokens=64, eos_token_id=stop, streamer=streamer([]), **settings)
     assert len(counted.syncs) == 3  # the prompt, its mask, and the stop token
+    assert len(counted.polls) == 64  # each while the next step is queued
     assert getattr(result, "sequences", result)[0, 66:].tolist() == [2, 0]
 
 

@@ -1,4 +1,4 @@
-"""What a user does with `device="cuda"`, from end to end, on the simulated device."""
+"""What a user does with `device="cuda"`, from end to end, on a real or a simulated GPU."""
 
 import copy
 import gc
@@ -6,7 +6,7 @@ import json
 
 import pytest
 import torch
-from gpu.simulated import simulated
+from gpu.devices import real_or_simulated
 from models import language_model, randomize, relative_error, tokens
 from tokenizer import ids_of, tiny_tokenizer
 from torch import nn
@@ -22,7 +22,7 @@ GREEDY = {"max_new_tokens": 4, "eos_token_id": None}
 
 @pytest.fixture
 def gpu():
-    with simulated("sm_90") as device:
+    with real_or_simulated() as device:
         yield device
 
 
