@@ -68,11 +68,7 @@ def render(
     options = {"num_warps": warps, "enable_fp_fusion": True}
     if platform.overlaps_launches:
         options["launch_pdl"] = True
-    if platform.capability and template in (
-        "matmul",
-        "prefill",
-        "decode",
-    ):  # or the assembler spills to reach a round number
+    if platform.capability:  # left alone, the assembler spills a word or two to reach a round number
         options["maxnreg"] = min(255, 2048 // warps)
     return Source(name, text, tuple(pointers.items()), tuple(integers), tuple(options.items()))
 

@@ -77,7 +77,7 @@ def test_the_other_kernels_build():
         EmbeddingSpec(HEAD.weight, BF16),
         RowSpec(576, BF16, RowTransform(Norm.LAYER, 1e-5, True, True, 512, True)),
     ]
-    assert [kernel.spill_bytes for kernel in built("sm_90", [(spec, Regime.SPLITK16) for spec in specs])] == [0] * 7
+    assert [kernel.spill_bytes for kernel in built("sm_90", [(spec, Regime.SPLITK16) for spec in specs])] == [0] * 8
 
 
 def test_spills_and_blocking_loads_are_seen():

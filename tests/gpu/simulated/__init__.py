@@ -60,7 +60,9 @@ def simulated(arch="sm_90", *, compiles=False):
         _forget_devices()
         native().plug(True)
         try:
-            yield gpu
+            # Autograd starts its threads once, for the devices that there are at a process's first backward pass.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield gpu
         finally:
             native().plug(outer is not None)
             _forget_devices()
