@@ -55,14 +55,13 @@ def simulated(arch="sm_90", *, compiles=False):
         patch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
         patch.setattr(torch, "Generator", cuda.Generator)
         patch.setattr(torch.UntypedStorage, "clone", _clone_storage)
+        patch.setattr(torch.autograd, "_engine_run_backward", _backward)
         kernels.stand_in(patch, gpu, _is_called_by)
         ops.register()
         _forget_devices()
         native().plug(True)
         try:
-            # Autograd starts its threads once, for the devices that there are at a process's first backward pass.
-            with torch.autograd.set_multithreading_enabled(False):
-                yield gpu
+            yield gpu
         finally:
             native().plug(outer is not None)
             _forget_devices()
@@ -99,6 +98,12 @@ def _torch_cuda(gpu):
 
 def _is_called_by(*packages):
     return sys._getframe(2).f_globals.get("__name__", "").partition(".")[0] in packages
+
+
+def _backward(*args, **kwargs):
+    """Autograd has threads only for the devices that there were at the first backward pass, so use the caller's."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.graph._engine_run_backward(*args, **kwargs)
 
 
 def _clone_storage(storage):
