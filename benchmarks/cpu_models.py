@@ -27,6 +27,7 @@ import torch
 import transformers
 
 import qcompile
+from qcompile.cli.timing import Stopwatch
 from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.runtime.cpu import CppTarget, NativeSession
 from qcompile.runtime.session import Step
@@ -47,19 +48,6 @@ class Work:
 
 
 WORK = {"decode": Work(1, 128), "prefill": Work(512, 0), "deep": Work(2048, 128), "batch": Work(1, 128, 8)}
-
-
-class Clock:
-    """A streamer that notes when the prompt and each token arrive."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: object) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def run(*command: object, **options: Any) -> str:
@@ -94,7 +82,7 @@ def prepare(arguments: argparse.Namespace) -> None:
 
 def generate_rate(model: Any, work: Work) -> float:
     """Tokens a second through `generate`, choosing each token included."""
-    ids, clock = torch.randint(100, 10000, (work.batch, work.prompt)), Clock()
+    ids, clock = torch.randint(100, 10000, (work.batch, work.prompt)), Stopwatch()
     options = {"max_new_tokens": work.new + 1, "do_sample": False, "eos_token_id": None, "streamer": clock}
     model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     start, first, last = clock.times[0], clock.times[1], clock.times[work.new + 1]

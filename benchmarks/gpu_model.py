@@ -5,7 +5,6 @@ and each is timed while the other is idle.
 """
 
 import multiprocessing
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from functools import cache, partial
@@ -17,6 +16,7 @@ from gpu_run import Run, Sizes
 from torch import Tensor
 
 import qcompile
+from qcompile.cli.timing import Stopwatch
 
 _SHORT_PROMPT = 8
 _BASELINE = "bf16 under torch.compile"
@@ -97,22 +97,9 @@ def _check(compiled: qcompile.CompiledModel, prompt: Tensor) -> None:
         raise ValueError(f"the decode step's logits differ from the forward pass's by {float(error):.2g} of their size")
 
 
-class _Clock:
-    """A streamer that notes when the prompt and each token arrive."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def _arrivals(generate: Callable[..., object], prompt: Tensor, sizes: Sizes, **settings: object) -> list[list[float]]:
     """The times of a few calls. Only the best counts, since the early ones compile and capture."""
-    clocks = [_Clock() for _ in range(min(3, sizes.repeats))]
+    clocks = [Stopwatch() for _ in range(min(3, sizes.repeats))]
     for clock in clocks:
         generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **settings)
     return [clock.times for clock in clocks]

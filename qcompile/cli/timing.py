@@ -11,26 +11,26 @@ class Stopwatch:
     """A streamer that records when each step ends. `generate` passes it the prompt just before the prefill."""
 
     def __init__(self) -> None:
-        self._times: list[float] = []
+        self.times: list[float] = []
 
     def put(self, tokens: Any) -> None:
-        self._times.append(time.perf_counter())
+        self.times.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
     @property
     def steps(self) -> int:
-        return len(self._times) - 1
+        return len(self.times) - 1
 
     @property
     def prefill_seconds(self) -> float:
-        return self._times[1] - self._times[0]
+        return self.times[1] - self.times[0]
 
     @property
     def decode_rate(self) -> float | None:
         """Steps a second, not counting the first, which is the prefill."""
-        return (self.steps - 1) / (self._times[-1] - self._times[1]) if self.steps > 1 else None
+        return (self.steps - 1) / (self.times[-1] - self.times[1]) if self.steps > 1 else None
 
 
 class TextStream(Stopwatch):
