@@ -165,10 +165,8 @@ def _smaller(config: Config) -> Config:
 
 
 def _key(spec: LinearSpec, platform: Platform) -> str:
-    weight, inputs = (
-        spec.weight,
-        f"a{8 * _input_bytes(spec, platform)}{' prologue' * (spec.prologue != RowTransform())}",
-    )
+    weight = spec.weight
+    inputs = f"a{8 * _input_bytes(spec, platform)}{' prologue' * (spec.prologue != RowTransform())}"
     if not isinstance(weight, GroupedEncoding):
         return f"{weight.rows}x{weight.columns} {weight.name} {inputs}"
     kind = f"{weight.bits}-bit{' table' * isinstance(weight, TableEncoding)}"

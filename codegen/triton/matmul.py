@@ -38,13 +38,14 @@ def matmul_kernel(
 
     integer, threads = bool(integer_run(spec, platform)), config.warps * platform.warp_size
     x_width, x_dtype = (rows.padded(weight.columns), torch.int8) if integer else (weight.columns, spec.dtype)
-    pointers: dict[str, torch.dtype] = {"x": x_dtype, "x_steps": torch.float32} if integer else {"x": x_dtype}
-    row, scratch = None, {}
+    row, scratch, pointers = None, {}, {"x": given}
     if prologue:
         share = steps * config.lanes * layout.BLOCK
         row = rows.joined(prologue, weight.columns, integer, regime.rows_of(config), share, threads)
-        pointers = {"x": given, **row.pointers, "prepared": x_dtype}
+        pointers |= {**row.pointers, "prepared": x_dtype}
         scratch = {**row.scratch, "prepared": x_width}
+    elif integer:
+        pointers["x_steps"] = torch.float32
     pointers |= layout.tensor_types(weight) | ({"chosen": torch.int64} if spec.experts else {})
     if splits > 1:
         pointers |= {"partials": torch.float32, "counters": torch.int32}

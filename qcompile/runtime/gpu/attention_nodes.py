@@ -119,12 +119,12 @@ def with_fused_attention(module: fx.GraphModule, device: torch.device, slowed: S
         return module
     fused = fx.GraphModule(module, copy_graph(module.graph))
     graph, found = fused.graph, matches(fused.graph)
-    kernels = _Kernels([x.spec for x in found.values()], platform_of(device), slowed)
-    fused.add_module("scratch_cache", _ScratchCache(kernels))
+    platform = platform_of(device)
+    fused.add_module("scratch_cache", _ScratchCache([x.spec for x in found.values()], platform, slowed))
     caches: dict[Any, Node] = {}
     for index, (node, attention) in enumerate(found.items()):
         padding, (batch, _, length, _) = args_of(node)[3], shape_of(node)
-        fused.add_module(f"fused_attention_{index}", _FusedAttention(attention.spec, kernels.platform))
+        fused.add_module(f"fused_attention_{index}", _FusedAttention(attention.spec, platform))
         with graph.inserting_before(node):
             if (key := (padding, batch, length)) not in caches:
                 caches[key] = graph.call_module("scratch_cache", (attention.v, padding))
@@ -135,18 +135,12 @@ def with_fused_attention(module: fx.GraphModule, device: torch.device, slowed: S
     return fused
 
 
-class _Kernels(NamedTuple):
-    specs: list[PagedSpec]
-    platform: Platform
-    slowed: Slowdowns
-
-
 class _ScratchCache(nn.Module):
     """Makes the cache for one forward call, or gives `None` where the kernels cannot run."""
 
-    def __init__(self, kernels: _Kernels) -> None:
+    def __init__(self, specs: list[PagedSpec], platform: Platform, slowed: Slowdowns) -> None:
         super().__init__()
-        self._specs, self._platform, self._slowed = kernels
+        self._specs, self._platform, self._slowed = specs, platform, slowed
         self._page_bytes = max(spec.page_bytes for spec in self._specs)
         self._is_checked = False
 
