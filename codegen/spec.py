@@ -115,6 +115,15 @@ class AttentionSpec:
     window: int = 0
     softcap: float = 0.0
     cache_bits: int = 0  # 8 or 4 for a cache that holds what `ops.round_cache` gives, or 0
+    chunk: int = 0
+    sinks: bool = False
+    slopes: bool = False
+    biases: int = 0  # how many each head has
+
+    @property
+    def reach(self) -> int:
+        """The most slots that a query sees, or 0 for no limit."""
+        return self.window or self.chunk
 
 
 KernelSpec = LinearSpec | RowSpec | EmbeddingSpec

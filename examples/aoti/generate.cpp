@@ -22,7 +22,8 @@ static void generate(const std::string& package, int64_t new_tokens, std::vector
 
   // A zeroed tensor is an empty KV cache, and each call appends to it.
   const int64_t page_tokens = std::stoll(facts.at("qcompile.page_tokens"));
-  const int64_t pages = (pending.size() + new_tokens + page_tokens - 1) / page_tokens;
+  const int64_t state_pages = std::stoll(facts.at("qcompile.state_pages"));
+  const int64_t pages = state_pages + (pending.size() + new_tokens + page_tokens - 1) / page_tokens;
   const at::Tensor cache = at::zeros({1, pages, std::stoll(facts.at("qcompile.page_bytes"))}, at::kByte);
 
   for (int64_t position = 0; new_tokens > 0; new_tokens--) {  // the whole prompt, then one token at a time

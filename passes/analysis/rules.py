@@ -156,9 +156,9 @@ def _norm(state: _Trace, node: Node) -> Tensor | None:
 
 def _attention(state: _Trace, node: Node) -> Tensor:
     """`softmax(s) (v T) = (softmax(s) v) T`, within each head."""
-    q, k, v, padding, mask, *_ = args_of(node)
+    q, k, v, *others = args_of(node)
     labels = state.channels.collapse(state.of(v), [0, 2])
-    for x in filter(None, (q, k, padding, mask)):
+    for x in filter(is_tensor, (q, k, *others)):
         state.pin(x, node)
     state.channels.note(Role.THROUGH, node, labels)
     if state.change is not Change.SCALE:

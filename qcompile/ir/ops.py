@@ -29,7 +29,8 @@ PACKED_OPS: dict[object, Callable[..., Tensor]] = {}
 """The plain-torch definition of each op that takes a `PackedWeight`."""
 
 
-def _op(function: _Function) -> _Function:
+def define(function: _Function) -> _Function:
+    """Register a function as the `qcompile::` op of its name."""
     _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
     _LIBRARY.impl(function.__name__, function, "CompositeImplicitAutograd")
     return function
@@ -46,7 +47,7 @@ def _packed_op(arguments: str) -> Callable[[_Function], _Function]:
     return declare
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -62,7 +63,7 @@ class Activation(Enum):
         return activation(x, self.value)
 
 
-@_op
+@define
 def activation(x: Tensor, kind: str) -> Tensor:
     """Apply the `Activation` whose value is `kind`."""
     if kind == "gelu_tanh":
@@ -70,10 +71,10 @@ def activation(x: Tensor, kind: str) -> Tensor:
     return {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}[kind](x)  # type: ignore[operator]
 
 
-@_op
+@define
 def norm(x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, centre: bool) -> Tensor:
     """RMSNorm over the last axis, or LayerNorm with `centre`."""
-    y = _wide(x)
+    y = wide(x)
     if centre:
         y = y - y.mean(-1, keepdim=True)
     y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)
@@ -98,7 +99,7 @@ def _sylvester(size: int, like: Tensor) -> Tensor:
     return matrix / math.sqrt(size)
 
 
-@_op
+@define
 def hadamard(x: Tensor, block: int) -> Tensor:
     """Multiply the last axis by a block-diagonal orthonormal Hadamard matrix, with the blocks of `hadamard_blocks`.
 
@@ -106,7 +107,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
     """
     runs = hadamard_blocks(int(x.shape[-1]), int(block))
     parts = []
-    for (size, count), part in zip(runs, _wide(x).split([size * count for size, count in runs], -1), strict=True):
+    for (size, count), part in zip(runs, wide(x).split([size * count for size, count in runs], -1), strict=True):
         inner = min(size, 64)  # H(size) = H(size / inner) (x) H(inner): two small products instead of one large
         part = part.unflatten(-1, (count, size // inner, inner)) @ _sylvester(inner, part)
         if size > inner:
@@ -115,32 +116,32 @@ def hadamard(x: Tensor, block: int) -> Tensor:
     return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(x.dtype)
 
 
-@_op
+@define
 def permute_channels(x: Tensor, order: Tensor) -> Tensor:
     """Reorder the last axis: `y[..., i] = x[..., order[i]]`, with `order` in int32."""
     return x.index_select(-1, order)
 
 
-@_op
+@define
 def round_activations(x: Tensor, bits: int, group_size: int, reach: float) -> Tensor:
     """Quantize `x` to integers and back. The arguments are those of `Rounding`."""
-    return Rounding(int(bits), int(group_size), reach)(_wide(x)).to(x.dtype)
+    return Rounding(int(bits), int(group_size), reach)(wide(x)).to(x.dtype)
 
 
-@_op
+@define
 def round_cache(x: Tensor, bits: int) -> Tensor:
     """Quantize keys or values to `bits` bits and back, with a grid for each token of each head."""
-    codes, low, step = cache_codes(_wide(x), int(bits))
+    codes, low, step = cache_codes(wide(x), int(bits))
     return (low + codes * step).to(x.dtype)
 
 
 @_packed_op("Tensor x, Tensor?[] weight, Tensor? bias, Tensor? order")
 def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, order: Tensor | None = None) -> Tensor:
     """A linear with a packed weight: `x[..., order] @ weight.T + bias`."""
-    wide = _wide(x if order is None else permute_channels(x, order))
+    rows = wide(x if order is None else permute_channels(x, order))
     step = max(1, _DEQUANTIZED_ELEMENTS // weight.encoding.columns)
     slabs = (weight[start : start + step] for start in range(0, weight.encoding.rows, step))
-    y = torch.cat([F.linear(wide, slab.dequantize().to(wide.dtype)) for slab in slabs], -1)
+    y = torch.cat([F.linear(rows, slab.dequantize().to(rows.dtype)) for slab in slabs], -1)
     return (y if bias is None else y + bias).to(x.dtype)
 
 
@@ -164,7 +165,7 @@ def routed(x: Tensor, chosen: Tensor, count: int, width: int, expert: Callable[[
     return y.view(*chosen.shape, width)
 
 
-@_op
+@define
 def float_experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     """Multiply each row of `x` by its chosen expert's matrix in `weight [E, N, K]`, as `routed` describes."""
     matrices = weight.unbind()
@@ -178,7 +179,7 @@ def experts(x: Tensor, weight: PackedWeight, chosen: Tensor, count: int) -> Tens
     return routed(x, chosen, count, matrices[0].encoding.rows, lambda index, rows: linear(rows, matrices[index]))
 
 
-@_op
+@define
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Multiply rows `ends[i - 1]` to `ends[i]` of `x [S, K]` by `weights[i] [K, N]`. Any later rows give zeros."""
     *groups, rest = x.tensor_split(ends.tolist())
@@ -186,14 +187,14 @@ def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[2])])
 
 
-@_op
+@define
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE, pairing channel `i` with channel `i + D / 2`. `cos` and `sin` broadcast to `x`."""
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat([-high, low], -1) * sin
 
 
-@_op
+@define
 def attention(
     q: Tensor,
     k: Tensor,
@@ -204,47 +205,74 @@ def attention(
     causal: bool,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     """Attention of `q [B, H, L, D]` over `k [B, G, S, D]` and `v [B, G, S, E]`, where `H / G` heads share a key head.
 
-    The queries are the last `L` of the `S` positions. With `causal`, a query sees no later key. With a nonzero
-    `window`, it sees only that many keys, its own included. Keys where `padding [B, S]` is 0 are hidden. `mask`,
-    boolean or additive, is for any other pattern. A nonzero `softcap` turns a score `s` into `softcap * tanh(s /
-    softcap)`. A query that sees no key gives zeros.
+    The queries are the last `L` of the `S` positions, and those are the last of the positions in `padding [B, T]`. A
+    query that sees no key gives zeros.
+
+    Args:
+        padding: 0 where a key is hidden.
+        mask: boolean or additive, for any pattern that the other arguments cannot state.
+        causal: a query sees no later key. `chunk`, `slopes` and `biases` need this.
+        window: unless 0, a query sees only this many keys, its own included.
+        softcap: unless 0, a score `s` becomes `softcap * tanh(s / softcap)`.
+        chunk: unless 0, a query sees only its own run of this many positions. Runs start at the first real token.
+        sinks: `[H]`, the score of one more key, whose value is zero.
+        slopes: `[H]`, ALiBi. A score falls by this much for each real token from its key to its query.
+        biases: `[H, R]`, added to the score of a key that is 0, 1, ... positions back. The last holds from there on.
     """
     length, keys = q.shape[-2], k.shape[-2]
     grouped = bool(q.shape[1] != k.shape[1])
-    if padding is None and mask is None and not softcap and not window and (not causal or length == keys):
+    has_terms = any(x is not None for x in (padding, mask, sinks, slopes, biases))
+    if not (has_terms or softcap or window or chunk) and (not causal or length == keys):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
 
+    real = q.new_ones(1, keys, dtype=torch.bool) if padding is None else padding != 0
     if isinstance(length, int) and length > _QUERIES_AT_A_TIME and mask is None and (causal or not window):
         blocks = []
         for index, block in enumerate(q.split(_QUERIES_AT_A_TIME, -2)):
             first = keys - length + index * _QUERIES_AT_A_TIME
-            seen = (
-                slice(max(0, first + 1 - window) if window else 0, first + block.shape[-2]) if causal else slice(None)
-            )
-            operands = k[:, :, seen], v[:, :, seen], None if padding is None else padding[:, seen], None
-            blocks.append(attention(block, *operands, scale, causal, window, softcap))
+            end, reach = first + block.shape[-2] if causal else keys, window or chunk
+            seen = slice(max(0, first + 1 - reach) if reach else 0, end)
+            operands = k[:, :, seen], v[:, :, seen], real[:, : real.shape[1] - keys + end], None
+            blocks.append(attention(block, *operands, scale, causal, window, softcap, chunk, sinks, slopes, biases))
         return torch.cat(blocks, -2)
 
-    visible = torch.ones(length, keys, dtype=torch.bool, device=q.device)
+    def back(places: Tensor) -> Tensor:  # [B, T] -> [B, 1, L, S], how far each key lies behind each query
+        return places[:, None, -length:, None] - places[:, None, None, -keys:]
+
+    slots = torch.arange(real.shape[1], device=q.device)[None]
+    visible = real[:, None, None, -keys:]
     if causal:
-        visible = visible.tril(keys - length)
+        visible = visible & (back(slots) >= 0)
     if window:
-        visible = visible.triu(keys - length - window + 1)
-    if padding is not None:
-        visible = visible & (padding != 0)[:, None, None, :]
+        visible = visible & (back(slots) < window)
+    if chunk:
+        visible = visible & (back((slots - real.int().argmax(1, keepdim=True)) // chunk) == 0)
     if mask is not None and mask.dtype == torch.bool:
         visible, mask = visible & mask, None
-    bias = torch.where(visible, q.new_zeros(()) if mask is None else mask.to(q.dtype), -math.inf)
+    bias = q.new_zeros(()) if mask is None else mask
+    if slopes is not None:
+        bias = bias - slopes[:, None, None] * back(real.cumsum(1))
+    if biases is not None:
+        bias = bias + biases[:, back(slots)[0, 0].clamp(0, biases.shape[1] - 1)]
+    bias = torch.where(visible, bias.to(q.dtype), -math.inf)
+    if sinks is not None:
+        sink = sinks.to(q.dtype)[:, None, None].expand(bias.shape[0], -1, bias.shape[2], 1)
+        bias = torch.cat([bias.expand(-1, q.shape[1], -1, -1), sink], -1)
+        k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
     if not softcap:
         if grouped and q.is_cuda:  # given a mask and grouped heads, torch would hold every score in memory
             k, v, grouped = *(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)), False
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=grouped)
 
-    k, v = (_wide(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = softcap * torch.tanh(_wide(q) @ k.mT * (scale / softcap)) + bias
+    k, v = (wide(x).repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = softcap * torch.tanh(wide(q) @ k.mT * (scale / softcap)) + bias
     weights = scores.softmax(-1).masked_fill(~visible.any(-1, keepdim=True), 0.0)
     return (weights @ v).to(q.dtype)
 

@@ -124,11 +124,36 @@ def _round_cache(node: Node, x: Node, bits: int) -> Problems:
         yield f"has {bits} bits, not 4 or 8"
 
 
-def _attention(node: Node, q: Node, k: Node, v: Node, *_: Any) -> Problems:
+def _attention(node: Node, q: Node, k: Node, v: Node, *settings: Any) -> Problems:
+    *_, causal, window, _, chunk, sinks, slopes, biases = settings
     if any(len(shape_of(x)) != 4 for x in (q, k, v)):
         yield "does not take [batch, heads, length, width]"
     elif shape_of(q)[1] % shape_of(k)[1] or shape_of(k)[1:3] != shape_of(v)[1:3] or shape_of(q)[3] != shape_of(k)[3]:
         yield f"cannot attend from {type_of(q)} over {type_of(k)} and {type_of(v)}"
+    elif min(window, chunk) < 0 or (window and chunk) or (not causal and (chunk or slopes or biases)):
+        yield "has a window, chunk or bias that does not go with its other arguments"
+    elif biases and (len(shape_of(biases)) != 2 or shape_of(biases)[0] != shape_of(q)[1] or not shape_of(biases)[1]):
+        yield "does not have a row of biases for each head"
+    else:
+        yield from _vectors(shape_of(q)[1], sinks=sinks, slopes=slopes)
+
+
+def _causal_conv(node: Node, x: Node, weight: Node, bias: Node | None) -> Problems:
+    if len(shape_of(x)) != 3 or shape_of(node) != shape_of(x) or shape_of(weight)[:-1] != shape_of(x)[2:]:
+        yield f"cannot convolve {type_of(x)} with a weight of shape {list(shape_of(weight))}"
+    yield from _vectors(shape_of(x)[-1], bias=bias)
+
+
+def _scan(node: Node, q: Node, k: Node, v: Node, steps: Node, rates: Node | None, beta: Node | None) -> Problems:
+    if len(shape_of(v)) != 4 or len(shape_of(k)) != 4 or shape_of(q) != shape_of(k) or shape_of(node) != shape_of(v):
+        yield "does not take [batch, length, heads, width]"
+        return
+    *tokens, heads, width = shape_of(v)
+    matrices = [(heads, keys, values) for keys in (1, shape_of(k)[3]) for values in (1, width)]
+    if list(shape_of(k)[:2]) != tokens or heads % shape_of(k)[2] or (beta and shape_of(beta) != (*tokens, heads)):
+        yield f"cannot pair {type_of(k)} with {type_of(v)}"
+    if shape_of(steps) not in [(*tokens, *x) for x in matrices] or (rates and shape_of(rates) not in matrices):
+        yield "has steps or rates that do not fit its state"
 
 
 _RULES: dict[object, Callable[..., Problems]] = {
@@ -143,4 +168,6 @@ _RULES: dict[object, Callable[..., Problems]] = {
     qc.round_activations.default: _round_activations,
     qc.round_cache.default: _round_cache,
     qc.attention.default: _attention,
+    qc.causal_conv.default: _causal_conv,
+    qc.scan.default: _scan,
 }

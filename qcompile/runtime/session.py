@@ -1,8 +1,9 @@
-"""The step graph of a causal model, and the base class of the sessions that run it over a KV cache."""
+"""The step graph of a causal model, and the base class of the sessions that run it and keep its states."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,7 +16,8 @@ from qcompile.errors import QCompileError
 from qcompile.ir.encodings.bits import word_count
 from qcompile.ir.nodes import args_of, is_call
 from qcompile.ir.ops import qc
-from qcompile.ir.program import shape_of
+from qcompile.ir.program import is_tensor, shape_of
+from qcompile.ir.state import RECURRENCES, STATE_OPS, State
 from qcompile.system.memory import free_memory
 
 T = TypeVar("T")
@@ -24,36 +26,51 @@ DRAWING = threading.Lock()
 """Hold this to draw from a GPU's default generator, which cannot be used while another thread begins a capture."""
 
 
-def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None) -> Tensor:
     """Marks where a step appends `k` and `v` to the cache of `layer`, and attends over it. Sessions supply the work.
 
-    Shapes are those of `ops.attention`, for the new tokens alone, with any strides.
+    Shapes are those of `ops.attention`, for the new tokens alone, with any strides. `terms` are its `sinks`, `slopes`
+    and `biases`, which depend on no token.
     """
     raise TypeError("a step graph runs only inside a session")
 
 
 def causal_attention(node: Node) -> tuple[AttentionSpec, Node, Node, Node] | None:
     """The spec, `q`, `k` and `v` of a `qcompile::attention` node, or `None` if a KV cache cannot serve it."""
-    q, k, v, _, mask, scale, causal, window, softcap = args_of(node)
+    q, k, v, _, mask, scale, causal, window, softcap, chunk, sinks, slopes, biases = args_of(node)
     if not causal or mask or shape_of(k)[2] != shape_of(q)[2]:
         return None
     heads, bits = (shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]), 0
     if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
         (k, bits), v = args_of(k), v.args[0]  # the cache rounds them as it packs them
-    return AttentionSpec(*heads, scale, window, softcap, bits), q, k, v
+    terms = bool(sinks), bool(slopes), shape_of(biases)[1] if biases else 0
+    return AttentionSpec(*heads, scale, window, softcap, bits, chunk, *terms), q, k, v
+
+
+def state_shapes(recurrence: Node) -> list[tuple[int, ...]]:
+    """The shape of each float32 tensor in a recurrence's state, for one sequence."""
+
+    def example(x: Node) -> Tensor:
+        return torch.empty([size if isinstance(size, int) else 1 for size in shape_of(x)], device="meta")
+
+    state = STATE_OPS[recurrence.target].empty(*(example(x) if is_tensor(x) else x for x in args_of(recurrence)))
+    return [tuple(x.shape[1:]) for x in state]
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """A causal model's graph for prefill and decode alike, derived from its forward graph and sharing its weights.
 
-    `module` maps `input_ids [B, L]` and `position_ids [B, L]` to the last position's logits, `[B, 1, V]`. Its nodes are
-    `KernelCall` modules, `cached_attention`, `qcompile::rope`, `qcompile::activation`, constants, arithmetic on sizes,
-    and whichever ATen ops the model has besides. Every node but attention treats each position on its own.
+    `module` maps the new tokens' `input_ids`, `attention_mask` and `position_ids`, all `[B, L]`, and their `slots [L]`
+    to the last position's logits, `[B, 1, V]`. A *slot* is a token's place in its padded row. The nodes are
+    `KernelCall` modules, `cached_attention`, `qcompile::` ops, constants, arithmetic on sizes, and whichever ATen ops
+    the model has besides. A recurrence goes on from the session's state. Every other node but attention treats each
+    position on its own.
     """
 
     module: fx.GraphModule
     layers: tuple[AttentionSpec, ...]
+    owners: tuple[int, ...]  # for each layer, the first with its keys and values. Only that one has a cache
     vocabulary: int
     cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
     device: torch.device
@@ -66,14 +83,28 @@ class Step:
             self._derived.setdefault(derive, derive(self))  # if two threads derive it, both get the first
         return self._derived[derive]
 
+    @property
+    def states(self) -> list[Node]:
+        """The nodes that have a state, in order: each `cached_attention` that owns its cache, and each recurrence."""
+        nodes = self.module.graph.nodes
+        return [
+            x for x in nodes if x.target in RECURRENCES or (x.target is cached_attention and x.args[3] in self.owners)
+        ]
+
     def cache_bytes(self, batch: int, capacity: int) -> int:
         def row(width: int, bits: int) -> int:
             return 4 * (word_count(width, bits) + 1) if bits else width * self.cache_dtype.itemsize
 
-        slot = sum(
-            x.kv_heads * (row(x.key_width, x.cache_bits) + row(x.value_width, x.cache_bits)) for x in self.layers
-        )
-        return batch * capacity * slot
+        def cache(x: AttentionSpec) -> int:
+            slot = x.kv_heads * (row(x.key_width, x.cache_bits) + row(x.value_width, x.cache_bits))
+            return slot * min(capacity, x.reach or capacity)
+
+        return batch * (sum(cache(self.layers[layer]) for layer in set(self.owners)) + self.derived(_recurrent_bytes))
+
+
+def _recurrent_bytes(step: Step) -> int:
+    shapes = (shape for node in step.states if node.target in RECURRENCES for shape in state_shapes(node))
+    return torch.float32.itemsize * sum(map(math.prod, shapes))
 
 
 class Session(ABC):
@@ -120,6 +151,22 @@ class Session(ABC):
             raise
         self.length = end
         return logits
+
+    def restore(self, states: Sequence[State], mask: Tensor) -> None:
+        """Start a new session after a text that has been run elsewhere, whose real tokens `mask [B, T]` shows.
+
+        `states` has one entry for each of `Step.states`, as `ir/state/` defines them, on this session's device.
+        Attention's keys and values are those of the last slots, and cover all that a later query sees.
+        """
+        if self.length or mask.shape[0] != self.batch or mask.shape[1] > self.capacity:
+            raise ValueError(f"only a new session can be restored, to {self.batch} rows of up to {self.capacity} slots")
+        self._set_mask(slice(mask.shape[1]), mask != 0)
+        self.length, self.is_padded = mask.shape[1], True
+        self._restore(states)
+
+    def _restore(self, states: Sequence[State]) -> None:
+        """Take over checked `states`. `length` and `mask` already cover their text."""
+        raise TypeError(f"a {type(self).__name__} cannot take over states")
 
     def _set_mask(self, slots: slice, real: Tensor | bool) -> None:
         self.mask[:, slots] = real

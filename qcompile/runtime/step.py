@@ -1,35 +1,22 @@
 """Derive a causal model's prefill and decode step from its forward graph.
 
-If attention is the only op that looks across positions, and it looks only back, then the outputs for new tokens need
-nothing of the old ones but their keys and values.
+If only state ops look across positions, and they look only back, then the outputs for new tokens need nothing of the
+old ones but those ops' states.
 """
-
-import math
-import operator
 
 import torch
 from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
-from qcompile.ir.nodes import args_of, describe, is_pointwise, remove_dead, rewrite, tensor_inputs
-from qcompile.ir.ops import RESHAPES, aten, qc
-from qcompile.ir.program import Size, copy_graph, is_tensor, shape_of
+from qcompile.ir.nodes import args_of, cast, describe, remove_dead, replace_node, rewrite
+from qcompile.ir.ops import aten, qc
+from qcompile.ir.program import Size, TensorType, copy_graph, shape_of, type_of
+from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
+from qcompile.runtime.positionwise import is_positionwise
 from qcompile.runtime.session import Step, cached_attention, causal_attention
-
-_ON_ROWS = (
-    *(aten.linear.default, aten.embedding.default, qc.norm.default, qc.hadamard.default, qc.rope.default),
-    qc.round_cache.default,
-)
-_MOVES = (aten.permute.default, aten.expand.default, aten.new_empty.default, aten.new_zeros.default)
-_ALONG_AN_AXIS = {  # the position of the axis, or axes, among the arguments
-    **dict.fromkeys((aten.slice.Tensor, aten.select.int, aten.cat.default, aten.softmax.int), 1),
-    **dict.fromkeys((aten.sum.dim_IntList, aten.mean.dim, aten.flip.default), 1),
-    **dict.fromkeys((aten.gather.default, aten.scatter.src, aten.scatter.value, aten.argmax.default, aten.max.dim), 1),
-    **dict.fromkeys((aten.repeat_interleave.self_int, aten.topk.default, aten.slice_scatter.default), 2),
-}
 
 
 class NoStepError(Exception):
@@ -37,83 +24,55 @@ class NoStepError(Exception):
 
 
 def derive_step(bound: Bound) -> Step:
-    """Give attention a KV cache, and keep only the last position's logits. May raise `NoStepError`."""
+    """Give each state op a state, and keep only the last position's logits. May raise `NoStepError`."""
     graph = copy_graph(bound.module.graph)
-    ids, mask, _ = graph.find_nodes(op="placeholder")
-    length, layers = shape_of(ids)[1], list[AttentionSpec]()
+    ids, mask, positions = graph.find_nodes(op="placeholder")
+    tokens = shape_of(ids)
+    with graph.inserting_after(positions):
+        slots = graph.placeholder("slots")
+    slots.meta["type"] = TensorType(tokens[1:], torch.int64)
+    layers, owners = _with_caches(graph, mask)
     for node in list(graph.nodes):
-        if node.target is qc.attention.default:
-            found = causal_attention(node)
-            if not found or args_of(node)[3] is not mask or shape_of(node)[2] != length:
-                raise NoStepError(f"{describe(node)} has a mask that is not causal, a window and padding alone")
-            layer, q, k, v = found
-            layers.append(layer)
-            rewrite(node, cached_attention, q, k, v, len(layers) - 1)
-        elif isinstance(node.meta.get("spec"), EmbeddingSpec):
-            node.kwargs = {"may_wait": False}
-        elif node.target is require:
+        if node.target is require:
             graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`
-        elif node.op == "call_function" and not _is_positionwise(node, length):
-            raise NoStepError(f"{describe(node)} may look across positions")
+        elif _counts_slots(node, tokens[1]):
+            replace_node(node, cast(node, slots, type_of(node).dtype))
     remove_dead(graph)
-    if mask.users or not layers:
-        raise NoStepError(
-            f"{describe(next(iter(mask.users)))} reads the padding" if mask.users else "it has no attention"
-        )
-    graph.erase_node(mask)
+    for node in graph.nodes:
+        if isinstance(node.meta.get("spec"), EmbeddingSpec):
+            node.kwargs = {"may_wait": False}
+        elif node.target in RECURRENCES and shape_of(node)[:2] == tokens:
+            continue
+        elif (
+            node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node, tokens[1])
+        ):
+            raise NoStepError(f"{describe(node)} may look across positions, and has no state that qcompile knows")
     with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
     cache_dtype = torch.float32 if dtype == torch.float64 else dtype
     module, limits = fx.GraphModule(bound.module, graph), bound.program.signature.language_model
-    return Step(
-        module, tuple(layers), vocabulary, cache_dtype, bound.machine.device, limits.context if limits else None
-    )
+    context = limits.context if limits else None
+    return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context)
 
 
-def _is_positionwise(node: Node, length: Size) -> bool:
-    """Whether the node treats each position on its own."""
-    if not is_tensor(node) and node.target not in _ALONG_AN_AXIS:
-        return not tensor_inputs(node) or node.target is aten.sym_size.int
-    inputs = tensor_inputs(node)
-    if node.target in RESHAPES:
-        return _is_flattened(node) or _around_tokens(shape_of(node)) == _around_tokens(shape_of(_unflattened(node)))
-    if any(map(_is_flattened, inputs)):
-        return is_pointwise(node) and len(node.all_input_nodes) == 1
-    if node.target in (operator.getitem, aten.zeros_like.default, aten.masked_fill.Scalar):
-        return True
-    if node.target in _MOVES:
-        return shape_of(node).count(length) == 1 or length not in shape_of(node)
-    if len(inputs) < len(node.all_input_nodes):
-        return False  # a size used as a value, or as a bound
-    if node.target in (*_ON_ROWS, aten.copy.default) or is_pointwise(node):
-        return shape_of(node).count(length) <= 1 and (node.target not in _ON_ROWS or shape_of(node)[-1] != length)
-    if node.target is aten.stack.default or (node.target is aten.index.Tensor and inputs[0].op == "get_attr"):
-        return True
-    if node.target not in _ALONG_AN_AXIS or (axes := args_of(node)[_ALONG_AN_AXIS[node.target]]) in (None, []):
+def _with_caches(graph: fx.Graph, mask: Node) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...]]:
+    """Replace attention by `cached_attention`. Gives `Step.layers` and `Step.owners`."""
+    layers, owners, caches = list[AttentionSpec](), list[int](), dict[object, int]()
+    for node in graph.find_nodes(op="call_function", target=qc.attention.default):
+        found = causal_attention(node)
+        if not found or args_of(node)[3] is not mask or shape_of(node)[::2] != shape_of(mask):
+            raise NoStepError(f"{describe(node)} has a mask that is not causal, a window, a chunk and padding alone")
+        layer, q, k, v = found
+        owners.append(caches.setdefault((k, v, layer.reach, layer.cache_bits), len(layers)))
+        rewrite(node, cached_attention, q, k, v, len(layers), *args_of(node)[-3:])
+        layers.append(layer)
+    return tuple(layers), tuple(owners)
+
+
+def _counts_slots(node: Node, length: Size) -> bool:
+    """Whether the node is `arange(length)`."""
+    if node.target not in (aten.arange.default, aten.arange.start, aten.arange.start_step):
         return False
-    return all(
-        isinstance(shape_of(x)[axis], int) for x in inputs for axis in ([axes] if isinstance(axes, int) else axes)
-    )
-
-
-def _is_flattened(node: Node) -> bool:
-    """Whether an axis has several entries for each token, in an order that its size does not show."""
-    return any(not isinstance(size, int) and size.as_coeff_Mul()[0] != 1 for size in shape_of(node))
-
-
-def _unflattened(node: Node) -> Node:
-    """The latest value before `node` whose shape shows where its tokens are."""
-    x = tensor_inputs(node)[0]
-    return _unflattened(x) if _is_flattened(x) and tensor_inputs(x) else x
-
-
-def _around_tokens(shape: tuple[Size, ...]) -> list[int]:
-    """The number of elements that the static axes make before, between and after the dynamic ones."""
-    runs: list[list[int]] = [[]]
-    for size in shape:
-        if isinstance(size, int):
-            runs[-1].append(size)
-        else:
-            runs.append([])
-    return [math.prod(runs[0]), math.prod(size for run in runs[1:-1] for size in run), math.prod(runs[-1])]
+    start, step = (0, 1) if len(node.args) == 1 else (node.args[0], (*node.args, 1)[2])
+    return shape_of(node) == (length,) and (start, step) == (0, 1)

@@ -1,4 +1,4 @@
-"""Compute ahead of time the nodes of a step that depend on the positions alone, such as rope's angles."""
+"""Compute ahead of time the nodes of a step that depend on one integer for each token, such as rope's angles."""
 
 import operator
 from typing import Any
@@ -13,11 +13,11 @@ _ROWS = 4096  # computed at a time
 
 
 def position_table(module: fx.GraphModule, node: Node, positions: range, device: torch.device) -> Tensor:
-    """The values `[positions, width]` of a node that depends on the positions alone."""
-    ids, position_ids = module.graph.find_nodes(op="placeholder")[:2]
+    """The values `[positions, width]` of a node that depends on the positions alone, or on the slots or the mask."""
+    ids, mask, position_ids, slots = module.graph.find_nodes(op="placeholder")[:4]
     axis, parts = shape_of(node).index(shape_of(ids)[1]), []
     for row in torch.arange(positions.start, positions.stop, device=device)[None].split(_ROWS, 1):
-        value = evaluate(module, node, {ids: row, position_ids: row})
+        value = evaluate(module, node, {ids: row, mask: row, position_ids: row, slots: row[0]})
         parts.append(value.movedim(axis, 0).reshape(row.shape[1], -1))
     return torch.cat(parts).contiguous()
 

@@ -1,26 +1,33 @@
-"""Sessions in plain torch: one over a KV cache, and one for a model that has none."""
+"""Sessions in plain torch: one that keeps the states of a step, and one for a model that has no step."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from qcompile.codegen.spec import AttentionSpec
 from qcompile.ir import ops
-from qcompile.ir.nodes import replace_node
+from qcompile.ir.nodes import args_of, replace_node
 from qcompile.ir.program import copy_graph
-from qcompile.runtime.cache import Slots
+from qcompile.ir.state import RECURRENCES, STATE_OPS, State, attention
+from qcompile.runtime.cache import packed, unpacked
 from qcompile.runtime.session import Session, Step, cached_attention
 
 
 def with_session_input(step: Step) -> fx.GraphModule:
-    """Give the step's module one more input, a session, whose `attend` method replaces `cached_attention`."""
+    """Give the step's module one more input, a session, whose methods replace the state ops."""
     graph = copy_graph(step.module.graph)
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         session = graph.placeholder("session")
-    for node in graph.find_nodes(op="call_function", target=cached_attention):
+    numbers = {node.name: number for number, node in enumerate(step.states)}
+    of_layers = {args_of(node)[3]: numbers[node.name] for node in step.states if node.target is cached_attention}
+    for node in list(graph.nodes):
         with graph.inserting_before(node):
-            replace_node(node, graph.call_method("attend", (session, *node.args)))
+            if node.target is cached_attention:
+                number = of_layers[step.owners[args_of(node)[3]]]
+                replace_node(node, graph.call_method("attend", (session, number, *node.args)))
+            elif node.target in RECURRENCES:
+                replace_node(node, graph.call_method("recur", (session, numbers[node.name], *args_of(node))))
     return fx.GraphModule(step.module, graph)
 
 
@@ -28,30 +35,49 @@ class TorchSession(Session):
     """Runs a step node by node, on any device and any kernels."""
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        def cache(layer: AttentionSpec, width: int) -> Slots:
-            shape = batch, layer.kv_heads, capacity, width
-            return Slots.empty(shape, layer.cache_bits, step.cache_dtype, step.device)
-
         super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
-        self._module = step.derived(with_session_input)
-        self._layers = step.layers
-        self._key_cache = [cache(layer, layer.key_width) for layer in step.layers]
-        self._value_cache = [cache(layer, layer.value_width) for layer in step.layers]
+        self._step, self._module = step, step.derived(with_session_input)
+        self._ops = [STATE_OPS.get(node.target) for node in step.states]
+        self._states: dict[int, State] = {}  # by their places in `step.states`
+        self._next: dict[int, State] = {}  # which replace them once the whole step has run
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return last_logits(self._module(tokens, positions, self))
+        end, self._next = self.length + tokens.shape[1], {}
+        slots = torch.arange(self.length, end, device=tokens.device)
+        logits = last_logits(self._module(tokens, self.mask[:, self.length : end], positions, slots, self))
+        self._states = self._next
+        return logits
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+    def _restore(self, states: Sequence[State]) -> None:
+        for number, (node, state) in enumerate(zip(self._step.states, states, strict=True)):
+            if node.target is cached_attention:
+                bits = self._step.layers[args_of(node)[3]].cache_bits
+                state = tuple(packed(x, bits) if bits else x.to(self._step.cache_dtype) for x in state)
+            self._states[number] = state
+
+    def recur(self, number: int, *arguments: Any) -> Tensor:
+        """Do the work of a recurrence. The step's module calls this."""
+        op = self._ops[number]
+        assert op is not None
+        y, self._next[number] = op.resume(self._states.get(number) or op.empty(*arguments), *arguments)
+        return y
+
+    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None) -> Tensor:
         """Do the work of `cached_attention`. The step's module calls this."""
-        spec, start, end = self._layers[layer], self.length, self.length + q.shape[2]
-        self._key_cache[layer].write(slice(start, end), k)
-        self._value_cache[layer].write(slice(start, end), v)
-        live = slice(max(0, start + 1 - spec.window) if spec.window else 0, end)
-        k, v = (cache[layer].read(live).to(q.dtype) for cache in (self._key_cache, self._value_cache))
-        padding = self.mask[:, live] if self.is_padded else None
-        several = end - start > 1  # a lone query sees every live key, and needs no mask
-        return ops.attention(q, k, v, padding, None, spec.scale, several, spec.window if several else 0, spec.softcap)
+        spec, padding = self._step.layers[layer], self.mask[:, : self.length + q.shape[2]]
+        settings = padding, None, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
+        if not (bits := spec.cache_bits):
+            state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in attention.empty(q, k, v))
+            y, state = attention.resume(state, q, k, v, *settings)
+        else:
+            state = packed(k, bits), packed(v, bits)
+            if number in self._states:
+                state = tuple(torch.cat(pair, 2) for pair in zip(self._states[number], state, strict=True))
+            k, v = (unpacked(words, bits, x.shape[3]).to(q.dtype) for words, x in zip(state, (k, v), strict=True))
+            y, state = ops.attention(q, k, v, *settings), tuple(x[:, :, -spec.reach :] for x in state)
+        self._next.setdefault(number, state)
+        return y
 
 
 class UncachedSession(Session):

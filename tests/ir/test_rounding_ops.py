@@ -4,7 +4,7 @@ from roundings import cached, clear_of_ties, rounded
 
 from qcompile.ir.ops import qc
 from qcompile.ir.rounding import Rounding
-from qcompile.runtime.cache import Slots
+from qcompile.runtime.cache import packed, unpacked
 
 
 @pytest.mark.parametrize(("bits", "group", "width"), [(8, None, 70), (4, None, 576), (4, 32, 70), (8, 1, 3), (4, 9, 5)])
@@ -37,7 +37,5 @@ def test_the_cache_gives_back_what_the_op_does(bits, width):
     x[0, 0, 0], x[0, 0, 1] = 0, 7
     y = qc.round_cache(x, bits)
     torch.testing.assert_close(y.double(), cached(x, bits), rtol=1e-6, atol=1e-6)
-    slots = Slots.empty((2, 3, 9, width), bits, torch.float32, x.device)
-    slots.write(slice(2, 7), x)
-    assert torch.equal(slots.read(slice(2, 7)), y) and not y[0, 0, 0].any()
+    assert torch.equal(unpacked(packed(x, bits), bits, width), y) and not y[0, 0, 0].any()
     torch.library.opcheck(qc.round_cache.default, (x, bits))

@@ -83,7 +83,24 @@ class Attention {
   // A row's running result: its weighted values, a vector of partial sums of the weights, and one of its top score.
   int result_width() const { return width_ + 2 * LANES; }
   i64 most_segments() const { return 2 * ceil_div(12, i64(cache_.batch) * heads_.keys); }
-  int first_key(int slot) const { return heads_.window ? max(0, slot + 1 - heads_.window) : 0; }
+  // The first slot within a query's reach. In a chunk, the query may see fewer.
+  int first_key(int slot) const { return heads_.reach() ? max(0, slot + 1 - heads_.reach()) : 0; }
+
+  // The slot of a sequence's first real token, if that comes before `end`.
+  int first_token(int sequence, int end) const {
+    const u8* real = cache_.real + i64(sequence) * cache_.capacity;
+    const void* found = __builtin_memchr(real, 1, end);
+    return found ? static_cast<const u8*>(found) - real : 0;
+  }
+
+  // What ALiBi and the biases by distance add to the scores of a block, for one head of the query in slot `own`.
+  void position_terms(int sequence, int head, int own, int start, float* terms) const {
+    const float* counts = cache_.counts + i64(sequence) * cache_.capacity;
+    const float slope = heads_.slopes ? heads_.slopes[head] : 0;
+    for (int i = 0; i < BLOCK; i += LANES) store(terms + i, (load<F>(counts + start + i) - counts[own]) * slope);
+    for (int i = 0; heads_.biases && i < BLOCK && start + i <= own; i++)
+      terms[i] += heads_.biases[i64(head) * heads_.bias_count + min(own - start - i, heads_.bias_count - 1)];
+  }
 
   void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
     const int group = heads_.group(), rows = task.positions * group, slot = queries.first_slot + task.position;
@@ -91,7 +108,12 @@ class Attention {
     // Expanding a packed block to floats pays only where many rows then read them.
     const bool from_codes = heads_.bits && rows <= 2 * PACKED_STRIP;
     const int height = from_codes ? PACKED_STRIP : QUERY_STRIP;
-    float totals[2 * PACKED_STRIP];
+    const int origin = heads_.chunk ? first_token(task.sequence, slot + task.positions) : 0;
+    const auto first_seen = [&](int own) {
+      return heads_.chunk ? own - max(0, own - origin) % heads_.chunk : first_key(own);
+    };
+    const bool has_terms = heads_.slopes || heads_.biases;
+    float totals[2 * PACKED_STRIP], terms[BLOCK];
     for (int row = 0; row < rows; row++) {
       const float* query = queries.in[i64(task.position + row / group) * cache_.batch + task.sequence] +
                            (task.head * group + row % group) * queries.head_step;
@@ -105,7 +127,7 @@ class Attention {
       for (int i = 0; i <= width_; i += LANES) store(results[row] + i, F{});
       store(results[row] + width_ + LANES, splat(LOWEST));
     }
-    for (int page = task.first_page; page < task.end_page; page++) {
+    for (int page = max(task.first_page, first_seen(slot) / BLOCK); page < task.end_page; page++) {
       const u8* next = page + 1 < task.end_page ? cache_.block(heads_, task.sequence, task.head, page + 1) : afterwards;
       Stream stream = {next, next + cache_.block_bytes(heads_)};
       const int start = page * BLOCK;
@@ -115,7 +137,7 @@ class Attention {
       const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
       for (int row = 0; row < rows; row += height) {
         const int count = min(height, rows - row), live = min(BLOCK, slot + (row + count - 1) / group + 1 - start);
-        if (live <= 0 || first_key(slot + row / group) >= start + BLOCK) continue;
+        if (live <= 0 || first_seen(slot + row / group) >= start + BLOCK) continue;
         const int vectors = ceil_div(live, LANES);
         float keep[QUERY_STRIP];
         const Matrix strip = {queries_[row], queries_.stride};
@@ -125,7 +147,9 @@ class Attention {
         else product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
         for (int i = 0, own = slot + row / group, member = row % group; i < count; i++) {
           float* state = results[row + i] + width_;
-          keep[i] = weigh(scores_[i], vectors, first_key(own) - start, own + 1 - start, real, state);
+          if (has_terms) position_terms(task.sequence, task.head * group + member, own, start, terms);
+          const int first = first_seen(own) - start;
+          keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, real, state);
           if (++member == group) member = 0, own++;
         }
         if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums);
@@ -161,13 +185,15 @@ class Attention {
   }
 
   // Turns a row's scores into weights, of which those outside [first, end) are 0. Gives the factor for its older sums.
-  QC_INLINE float weigh(float* scores, int vectors, int first, int end, const u8* real, float* state) const {
+  QC_INLINE float weigh(float* scores, const float* terms, int vectors, int first, int end, const u8* real,
+                        float* state) const {
     const F before = load<F>(state + LANES), hidden = splat(-__builtin_inff());
     F top = before;
-    if (heads_.softcap || real || first > 0 || end < vectors * LANES) {
+    if (heads_.softcap || terms || real || first > 0 || end < vectors * LANES) {
       for (int i = 0; i < vectors * LANES; i += LANES) {
         F score = load<F>(scores + i);
         if (heads_.softcap) score = heads_.softcap * tanh(score);
+        if (terms) score += load<F>(terms + i);
         if (real) score = load_bytes(real + i) != 0 ? score : hidden;
         store(scores + i, U(lane_numbers() + (i - first)) < u32(max(0, end - first)) ? score : hidden);
       }
@@ -190,6 +216,7 @@ class Attention {
     for (int row = 0; row < heads_.group(); row++, parts += result_width()) {
       F top = splat(LOWEST);
       for (int part = 0; part < count; part++) top = larger(top, load<F>(parts + part * size + width_ + LANES));
+      store(results_[row] + width_ + LANES, top);
       for (int part = 0; part < count; part++) {
         const F factor = exp(load<F>(parts + part * size + width_ + LANES) - top);
         for (int i = 0; i <= width_; i += LANES) {
@@ -205,7 +232,10 @@ class Attention {
     for (int row = 0; row < task.positions * group; row++) {
       float* out = queries.out[i64(task.position + row / group) * cache_.batch + task.sequence] +
                    (task.head * group + row % group) * heads_.value_width;
-      const float total = sum_lanes(load<F>(results[row] + width_))[0], factor = total == 0 ? 0 : 1 / total;
+      float total = sum_lanes(load<F>(results[row] + width_))[0];
+      const F top = load<F>(results[row] + width_ + LANES);
+      if (heads_.sinks) total += exp(heads_.sinks[task.head * group + row % group] - top)[0];
+      const float factor = total == 0 ? 0 : 1 / total;
       each_vector(heads_.value_width, [&](int i, int count) {
         store_some(out + i, load<F>(results[row] + i) * factor, count);
       });

@@ -1,5 +1,6 @@
 // The KV cache. It is a list of pages, each with BLOCK slots of every layer, sequence and head, so the memory in use
 // grows with the text and not with the capacity. In a block, keys lie as [channel][slot] and values as [slot][channel].
+// Layers that attend in a window or a chunk have a *ring* of pages of their own, which they fill again in turn.
 //
 // A packed block holds codes in their place, and then four runs of BLOCK bfloat16: the keys' lows and steps, and the
 // values'. At 4 bits, a byte of keys holds two neighbouring channels, and a byte of values two that lie 16 apart.
@@ -9,13 +10,16 @@
 namespace qc {
 
 constexpr int BLOCK = 64;
+constexpr int SLOT_BYTES = sizeof(u8) + sizeof(float);  // in `Cache::real` and `Cache::counts`
 
 // `AttentionSpec` in spec.py, and the byte where the layer's blocks start in a page that holds one sequence.
 struct Heads {
-  int queries, keys, key_width, value_width, window, bits;
+  int queries, keys, key_width, value_width, window, chunk, bits, bias_count;
   float scale, softcap;
   i64 offset;
+  const float *sinks, *slopes, *biases;
 
+  int reach() const { return window ? window : chunk; }
   int group() const { return queries / keys; }
   int padded_value_width() const { return round_up(value_width, bits == 4 ? 32 : 16); }
   i64 block_elements() const { return i64(BLOCK) * (key_width + padded_value_width()); }
@@ -109,20 +113,54 @@ QC_INLINE void unpack_block(const Heads& heads, const u8* block, int slots, floa
   }
 }
 
-struct Cache {
-  u8* pages;
-  i64 page_bytes;  // for one sequence
-  u8* real;        // [batch][capacity]: 0 where a slot holds padding
-  int batch, capacity;
+// The sizes of a `Cache`, for one sequence. `NativePlan` in qcompile/runtime/cpu/instructions.py describes them.
+struct CacheLayout {
   Type type;
+  int ring_pages;
+  i64 page_bytes, ring_bytes, state_bytes;
+};
+
+// All the states of a batch. The parts lie end to end in this order, and start as zeros.
+struct Cache : CacheLayout {
+  int batch, capacity;
+  u8* states;     // the recurrences'
+  u8* real;       // [batch][capacity]: 0 where a slot holds padding
+  float* counts;  // [batch][capacity]: the real tokens up to and with a slot
+  u8 *ring, *pages;
+
+  void open(u8* memory, int page_count) {
+    capacity = page_count * BLOCK, states = memory, real = states + batch * state_bytes;
+    counts = reinterpret_cast<float*>(real + i64(batch) * capacity);
+    ring = real + i64(batch) * capacity * SLOT_BYTES, pages = ring + batch * ring_bytes * min(ring_pages, page_count);
+  }
+
+  // Records which of `count` slots from `first` on hold tokens. True if any slot up to their end holds padding.
+  template <class Mask> bool mark(int first, int count, Mask mask) const {
+    bool padded = false;
+    for (int sequence = 0; sequence < batch; sequence++) {
+      const i64 row = i64(sequence) * capacity;
+      float total = first ? counts[row + first - 1] : 0;
+      for (int i = 0; i < count; i++) {
+        real[row + first + i] = mask.at(sequence, i) != 0;
+        counts[row + first + i] = total += real[row + first + i];
+      }
+      padded |= __builtin_memchr(real + row, 0, first + count) != nullptr;
+    }
+    return padded;
+  }
+
+  // One sequence's `size` floats of the recurrence whose state is at `offset`.
+  float* state(i64 offset, i64 size, int sequence) const {
+    return reinterpret_cast<float*>(states + offset * batch) + sequence * size;
+  }
 
   i64 block_bytes(const Heads& heads) const {
     return heads.bits ? BLOCK * (heads.key_bytes() + heads.value_bytes() + 8) : heads.block_elements() * size_of(type);
   }
 
   u8* block(const Heads& heads, int sequence, int head, int page) const {
-    const i64 start = (page * page_bytes + heads.offset) * batch;
-    return pages + start + (i64(sequence) * heads.keys + head) * block_bytes(heads);
+    u8* start = heads.reach() ? ring + page % ring_pages * ring_bytes * batch : pages + page * page_bytes * batch;
+    return start + heads.offset * batch + (i64(sequence) * heads.keys + head) * block_bytes(heads);
   }
 
   void append(const Heads& heads, int sequence, int head, int slot, const float* key, const float* value) const {

@@ -102,7 +102,7 @@ QC_EXPORT bool qc_run(const Layer* layer, void* x, void* second, float* y, i64 r
 // With no `scratch`, it only measures.
 QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* scratch) {
   Session session = {*plan};
-  session.cache = {nullptr, plan->page_bytes, nullptr, batch, 0, plan->cache_type};
+  session.cache = {plan->cache, batch};
   session.threads = min(threads, MOST_THREADS), session.chunk = max(1, min(count, CHUNK_ROWS / batch));
   int key_heads = 0;
   for (int index = 0; index < plan->instruction_count; index++) {
@@ -112,6 +112,7 @@ QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* s
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
     if (op.code == Code::ATTEND) Attention::require(op.heads, session.cache, session.workspace);
     if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
+    if (op.code == Code::LOOK_UP && op.index == Index::SLOT) session.looks_up_slots = true;
     key_heads = max(key_heads, op.heads.keys);
   }
 
@@ -135,34 +136,43 @@ QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* s
 }
 
 // Appends `count` tokens to each sequence, after the `length` that `cache` holds, and writes the last ones' logits.
-// False, with nothing changed, if a token or a position has no row in its table.
+// False, with nothing changed, if a token, a position or a slot has no row in its table.
 //
-// The cache has `pages` pages for each sequence, and must have room. It holds `Cache::real`, then `Cache::pages`.
+// The cache has `pages` pages for each sequence, and must have room.
 QC_EXPORT bool qc_advance(Session* session, u8* cache, int pages, int length, int count, Integers tokens,
                           Integers positions, Integers mask, float* logits) {
   const Plan& plan = session->plan;
-  const i64 batch = session->cache.batch, capacity = i64(pages) * BLOCK;
-  for (int sequence = 0; sequence < batch; sequence++) {
+  if (session->looks_up_slots && length + count > plan.end_position) return false;
+  for (int sequence = 0; sequence < session->cache.batch; sequence++) {
     for (int index = 0; index < count; index++) {
       const i64 token = tokens.at(sequence, index), position = positions.at(sequence, index);
       if (token < 0 || token >= plan.embedding_rows) return false;
       if (position < plan.first_position || position >= plan.end_position) return false;
     }
   }
-  session->cache.real = cache, session->cache.pages = cache + batch * capacity, session->cache.capacity = capacity;
+  session->cache.open(cache, pages);
   session->buffers[plan.logits].rows.data = logits;
-  session->length = length, session->padded = false;
-  for (int sequence = 0; sequence < batch; sequence++) {
-    u8* real = cache + sequence * capacity;
-    for (int index = 0; index < count; index++) real[length + index] = mask.at(sequence, index) != 0;
-    if (__builtin_memchr(real, 0, length + count)) session->padded = true;
-  }
+  session->length = length, session->padded = session->cache.mark(length, count, mask);
   Team::launch(session->threads, [&](Team& team) {
     const int size = ceil_div(count, ceil_div(count, session->chunk));  // even chunks, with no short one at the end
     for (int first = 0; first < count; first += size)
       Chunk(*session, tokens, positions, first, min(size, count - first), team).run(first + size >= count);
   });
   return true;
+}
+
+// Fills a new cache as if `length` tokens had been appended. With no `heads` it records their `mask`. With `heads` it
+// stores that layer's keys and values of the last `count` slots, each [batch][heads][count][width].
+QC_EXPORT void qc_restore(const Plan* plan, u8* memory, int batch, int pages, int length, Integers mask,
+                          const Heads* heads, int count, const float* keys, const float* values) {
+  Cache cache = {plan->cache, batch};
+  cache.open(memory, pages);
+  if (!heads) return void(cache.mark(0, length, mask));
+  for (i64 row = 0; row < i64(batch) * heads->keys * count; row++) {
+    const int pair = row / count, slot = length - count + row % count;
+    cache.append(*heads, pair / heads->keys, pair % heads->keys, slot, keys + row * heads->key_width,
+                 values + row * heads->value_width);
+  }
 }
 
 // Reads memory as the one-row kernels do, in `streams` streams a thread, with nothing to compute.

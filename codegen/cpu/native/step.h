@@ -1,7 +1,7 @@
 // Runs a planned step: a list of instructions over buffers that hold one row for each new token.
 //
-// Rows lie position by position, so the last position's are the last `batch`. Nothing after the last layer's keys and
-// values matters for any other position, so from there on, in the *tail*, only those rows are computed.
+// Rows lie position by position, so the last position's are the last `batch`. Nothing after the last op that has a
+// state matters for any other position, so from there on, in the *tail*, only those rows are computed.
 #pragma once
 #include "attention.h"
 #include "experts.h"
@@ -14,6 +14,8 @@ enum class Code : int {
   ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, TANH, SIGMOID,
 };
 
+enum class Index : int { MASK, POSITION, SLOT };
+
 struct Operand {
   int buffer, offset, step;
 };
@@ -23,6 +25,7 @@ struct Instruction {
   int count, width;
   Operand out, in[3];
   Activation activation;
+  Index index;
   float scalar;
   const int* runs;
   Layer layer;
@@ -38,8 +41,8 @@ struct Plan {
   const Instruction* instructions;
   const Buffer* buffers;
   int instruction_count, buffer_count, tail, logits;
-  Type cache_type;
-  i64 page_bytes, embedding_rows, vocabulary, first_position, end_position;
+  CacheLayout cache;
+  i64 embedding_rows, vocabulary, first_position, end_position;
 };
 
 // A plan with its scratch memory, for one batch size. `qc_open` makes it, and `qc_advance` points it at a cache.
@@ -50,7 +53,7 @@ struct Session {
   Workspace workspace;
   int* finished;               // see `Attention::run`
   int threads, chunk, length;  // `chunk` positions run at a time, and `length` slots of the cache are in use
-  bool padded;
+  bool padded, looks_up_slots;
 };
 
 // A view of an int64 tensor [batch][positions].
@@ -115,6 +118,12 @@ class Chunk {
     return {buffer.rows[buffer.tall ? skipped_ * session_.cache.batch : 0] + operand.offset, buffer.rows.stride};
   }
 
+  i64 table_row(Index index, int sequence, int position) const {
+    if (index == Index::MASK) return session_.cache.real[i64(sequence) * session_.cache.capacity + slot() + position];
+    const i64 value = index == Index::SLOT ? slot() + position : positions_.at(sequence, first_ + skipped_ + position);
+    return value - session_.plan.first_position;
+  }
+
   void route(const Instruction& op, int rows) {
     const Matrix x = matrix(op.in[0]), chosen = matrix(op.in[1]), y = matrix(op.out);
     const auto routes = [&](int choice) {
@@ -130,8 +139,7 @@ class Chunk {
     const float *a = matrix(op.in[0])[row], *b = matrix(op.in[1])[row], *c = matrix(op.in[2])[row];
     if (op.code == Code::EMBED) return embed(op.layer, tokens_.at(sequence, first_ + skipped_ + position), out);
     if (op.code == Code::LOOK_UP) {
-      const i64 index = positions_.at(sequence, first_ + skipped_ + position) - session_.plan.first_position;
-      __builtin_memcpy(out, matrix(op.in[0])[index], op.width * sizeof(float));
+      __builtin_memcpy(out, matrix(op.in[0])[table_row(op.index, sequence, position)], op.width * sizeof(float));
     } else if (op.code == Code::COPY) {
       for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3)
         __builtin_memcpy(out + run[0], a + run[1], run[2] * sizeof(float));

@@ -85,8 +85,8 @@ _ATEN = """
     _assert_async _assert_scalar _local_scalar_dense item sym_numel sym_size sym_storage_offset sym_stride
 """
 _QCOMPILE = """
-    activation attention embedding experts float_experts grouped_mm hadamard linear norm permute_channels rope
-    round_activations round_cache
+    activation attention causal_conv embedding experts float_experts grouped_mm hadamard linear norm permute_channels
+    rope round_activations round_cache scan
 """
 _PACKETS = {"aten": (aten, frozenset(_ATEN.split())), "qcompile": (qc, frozenset(_QCOMPILE.split()))}
 

@@ -44,9 +44,10 @@ class CachePage(Record):
 
     tokens: int
     bytes: int
+    state_pages: int = 0  # that recurrences take, besides the pages for the tokens
 
     def shape(self, batch: int, capacity: int) -> tuple[int, int, int]:
-        return batch, -(-capacity // self.tokens), self.bytes
+        return batch, -(-capacity // self.tokens) + self.state_pages, self.bytes
 
 
 class Description(Record):

@@ -36,7 +36,7 @@ from qcompile.runtime.aoti.package import (
     is_package,
 )
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
-from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
+from qcompile.runtime.cpu.instructions import BLOCK, SLOT_BYTES, NativePlan
 from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.step import NoStepError, derive_step
@@ -44,7 +44,7 @@ from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import progress
 
 _POSITIONS = 2**15  # that a step can reach in a model that states no context
-_PAGE_EXTRA = BLOCK + 64  # bytes besides keys and values: a flag for each slot, and room for the cache's length
+_PAGE_EXTRA = BLOCK * SLOT_BYTES + 64  # bytes besides keys and values, with room for the cache's length
 
 
 def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None:
@@ -122,7 +122,10 @@ def _native_step(bound: Bound, report: Report) -> NativePlan | None:
 def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Assets, path: Path) -> Description:
     program = bound.program
     signature = encode_signature(program.signature, SizeNames())
-    page = CachePage(BLOCK, step.page_bytes + _PAGE_EXTRA) if step else None
+    page = None
+    if step:
+        size = step.page_bytes + step.ring_bytes + _PAGE_EXTRA
+        page = CachePage(BLOCK, size, -(-step.state_bytes // size))
     with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
         builder = Builder(Path(scratch), isa)
         with (builder.shared / IMAGE_FILE).open("wb") as file:
@@ -134,6 +137,7 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
             facts |= {
                 "qcompile.page_tokens": str(page.tokens),
                 "qcompile.page_bytes": str(page.bytes),
+                "qcompile.state_pages": str(page.state_pages),
                 "qcompile.context": str(step.end_position),
                 "qcompile.stop_tokens": " ".join(map(str, [stops] if isinstance(stops, int) else stops or [])),
             }

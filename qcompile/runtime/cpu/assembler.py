@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.runtime.cpu.instructions import Code, Instruction, Operand
+from qcompile.runtime.cpu.instructions import Code, Index, Instruction, Operand
 
 _OFFSET_BITS = 32
 NO_OPERAND = Operand(-1, 0, 0)
@@ -28,8 +28,16 @@ class Rows:
     tall: bool
 
 
-Storage = Rows | Tensor | Node
-"""What a buffer is: activations, a constant row, or the table of a node's values at each position."""
+@dataclass(frozen=True)
+class Table:
+    """A buffer with a node's value for each value of one of the step's inputs."""
+
+    node: Node
+    index: Index
+
+
+Storage = Rows | Tensor | Table
+"""What a buffer is: activations, a constant row, or a table."""
 
 
 class Assembler:

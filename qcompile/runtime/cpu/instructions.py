@@ -6,6 +6,8 @@ from enum import IntEnum, auto
 from torch import Tensor
 
 BLOCK = 64  # slots in a page of the KV cache
+SLOT_BYTES = 5  # that each slot takes besides its keys and values: `Cache::real` and `Cache::counts`
+CHUNK_ROWS = 128  # the most tokens that run at a time
 
 
 class Code(IntEnum):
@@ -16,7 +18,7 @@ class Code(IntEnum):
     ATTEND = auto()  # the queries a over the cache of `heads`
     APPEND = auto()  # the keys a and the values b to that cache
     EMBED = auto()  # the token's row of `layer`
-    LOOK_UP = auto()  # the position's row of the table a
+    LOOK_UP = auto()  # the token's row of the table a, by `index`
     COPY = auto()  # `count` triples in `runs`: to, from, length
     TRANSFORM = auto()  # `layer` on a
     ROPE = auto()  # a, with the cosines b and the sines c
@@ -31,6 +33,14 @@ class Code(IntEnum):
     MINIMUM = auto()
     TANH = auto()
     SIGMOID = auto()
+
+
+class Index(IntEnum):
+    """The inputs of a step after its tokens, in order. Each can index a table."""
+
+    MASK = 0
+    POSITION = auto()
+    SLOT = auto()
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -60,9 +70,10 @@ class Operand(Structure):
 
 class Heads(Structure):
     _fields_ = (
-        *_fields(c_int, "queries keys key_width value_width window bits"),
+        *_fields(c_int, "queries keys key_width value_width window chunk bits bias_count"),
         *_fields(c_float, "scale softcap"),
         ("offset", c_int64),
+        *_fields(c_void_p, "sinks slopes biases"),
     )
 
 
@@ -71,7 +82,7 @@ class Instruction(Structure):
         *_fields(c_int, "code count width"),
         ("out", Operand),
         ("inputs", Operand * 3),
-        ("activation", c_int),
+        *_fields(c_int, "activation index"),
         ("scalar", c_float),
         ("runs", c_void_p),
         ("layer", Layer),
@@ -97,9 +108,16 @@ class NativePlan(Structure):
         ("tail", c_int),  # the first instruction that only the last position needs
         ("logits", c_int),  # the number of their buffer
         ("cache_type", c_int),
-        ("page_bytes", c_int64),  # of keys and values, for one sequence
+        ("ring_pages", c_int),  # that attention in a window or a chunk takes in turn
+        *_fields(c_int64, "page_bytes ring_bytes"),  # of one sequence's page, for the other layers and for those
+        ("state_bytes", c_int64),  # of one sequence's recurrences
         *_fields(c_int64, "embedding_rows vocabulary"),  # how many tokens can go in, and how many logits come out
         *_fields(c_int64, "first_position end_position"),  # the range that the tables have rows for
     )
     tables: list[Tensor]
     held: list[Tensor | Array]  # all else that it points to, directly or not
+
+    def cache_bytes(self, pages: int) -> int:
+        """The size of one sequence's share of `Cache` in native/cache.h."""
+        fixed = self.state_bytes + min(pages, self.ring_pages) * self.ring_bytes
+        return fixed + pages * (BLOCK * SLOT_BYTES + self.page_bytes)

@@ -17,6 +17,7 @@ _ENTRY_POINTS = {
     "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_void_p),
     "qc_advance": (c_bool, c_void_p, c_void_p, c_int, c_int, c_int, Integers, Integers, Integers, c_void_p),
+    "qc_restore": (None, c_void_p, c_void_p, c_int, c_int, c_int, Integers, c_void_p, c_int, c_void_p, c_void_p),
     "qc_read": (None, c_void_p, c_int64, c_int, c_int),
 }
 

@@ -12,15 +12,15 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
-from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec, LinearSpec, RowSpec
-from qcompile.ir.encodings.bits import packed_bytes
+from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, RowSpec
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, describe
 from qcompile.ir.ops import RESHAPES, Activation, aten, qc
 from qcompile.ir.program import is_tensor, shape_of, type_of
-from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage
-from qcompile.runtime.cpu.instructions import BLOCK, Buffer, Code, Heads, Instruction, NativePlan, Operand
+from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage, Table
+from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan, Operand
 from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.states import StateLayout
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.session import Step, cached_attention
 from qcompile.runtime.tables import evaluate, position_table
@@ -52,6 +52,7 @@ class Plan:
     native: NativePlan  # with no buffers yet
     buffers: list[Storage]
     module: fx.GraphModule
+    states: list[Heads | int]  # as in `StateLayout`
 
     @torch.no_grad()
     def for_positions(self, positions: range) -> NativePlan:
@@ -67,7 +68,8 @@ class Plan:
                 plan.held.append(storage)
                 buffers[number] = Buffer(storage.data_ptr(), 0)
             else:
-                plan.tables.append(table := position_table(self.module, storage, positions, CPU))
+                rows = range(2) if storage.index is Index.MASK else positions
+                plan.tables.append(table := position_table(self.module, storage.node, rows, CPU).float())
                 buffers[number] = Buffer(table.data_ptr(), table.shape[1])
         return plan
 
@@ -83,21 +85,25 @@ def plan_step(step: Step) -> Plan:
 class _Planner:
     def __init__(self, step: Step) -> None:
         self._step, self._module, self._code = step, step.module, Assembler()
-        self._ids, self._positions = step.module.graph.find_nodes(op="placeholder")
-        one = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
-        self._sized: dict[Node, Any] = {self._ids: one, self._positions: one}  # values at batch 1 and length 1
+        self._ids, *others = inputs = step.module.graph.find_nodes(op="placeholder")
+        self._sized: dict[Node, Any] = {
+            x: torch.zeros(_token_shape(x), dtype=torch.int64, device="cpu") for x in inputs
+        }
+        self._indices = {x: {index} for x, index in zip(others, Index, strict=True)}  # those that each node depends on
         self._places: dict[Node, Tensor] = {}  # at first only of the nodes that depend on the tokens
         self._varying = {self._ids}  # those nodes
         self._kernels: list[CppKernel] = []
-        self._page_bytes = 0
-        self._attentions_left = len(step.layers)
+        self._layout = StateLayout(step)
 
     def plan(self) -> Plan:
         code, output = self._code, self._module.graph.output_node()
         for node in self._module.graph.nodes:
             if node.target is aten.sym_size.int:
                 self._sized[node] = _token_shape(args_of(node)[0])[args_of(node)[1]]
-            elif node is not output and not self._varying.isdisjoint(node.all_input_nodes):
+                continue
+            indices = self._indices.setdefault(node, set())
+            indices.update(*(self._indices.get(x, ()) for x in node.all_input_nodes))
+            if node is not output and (len(indices) > 1 or not self._varying.isdisjoint(node.all_input_nodes)):
                 self._places[node] = self._translate(node)
                 self._varying.add(node)
         (result,) = output.all_input_nodes
@@ -109,30 +115,30 @@ class _Planner:
         native = NativePlan(
             instructions=ctypes.addressof(instructions),
             instruction_count=len(instructions),
-            tail=code.tail,
+            tail=code.tail or 0,
             logits=buffer,
             cache_type=list(FLOAT_TYPES).index(self._step.cache_dtype),
-            page_bytes=self._page_bytes,
+            **self._layout.sizes(),
             embedding_rows=min(x.spec.weight.rows for x in self._kernels if isinstance(x.spec, EmbeddingSpec)),
             vocabulary=self._step.vocabulary,
         )
         native.held = [*code.held, instructions]
-        return Plan(self._kernels[0].library, native, code.buffers, self._module)
+        return Plan(self._kernels[0].library, native, code.buffers, self._module, self._layout.states)
 
     def _place(self, node: Node) -> Tensor:
         """Find where a node's value lies. One that does not depend on the tokens becomes a constant, or a table."""
         if node in self._places:
             return self._places[node]
-        if node is self._ids or not is_tensor(node) or type_of(node).dtype != torch.float32:
-            _refuse(node, "is not a float32 tensor")
+        if node is self._ids or not is_tensor(node) or type_of(node).dtype.is_complex:
+            _refuse(node, "is not a real tensor that a table can hold")
         if node.target in _VIEWS:  # each layer has its own views of one table
             place = self._rearrange(node)
         elif shape_of(self._ids)[1] in shape_of(node):
-            shape = _token_shape(node)
-            table = self._code.operand(self._code.place(node, shape), width := int(np.prod(shape)))
-            place = self._code.compute(Code.LOOK_UP, [table], shape, width)
+            shape, (index,) = _token_shape(node), self._indices[node] or {Index.MASK}
+            table = self._code.operand(self._code.place(Table(node, index), shape), width := int(np.prod(shape)))
+            place = self._code.compute(Code.LOOK_UP, [table], shape, width, index=index)
         else:
-            value = evaluate(self._module, node, self._sized).detach().contiguous()
+            value = evaluate(self._module, node, self._sized).detach().float().contiguous()
             place = self._code.place(value, value.shape)
         self._places[node] = place
         return place
@@ -151,7 +157,7 @@ class _Planner:
         if node.op == "call_module":
             return self._kernel_call(node)
         if node.target is cached_attention:
-            return self._attention(*node.args)  # type: ignore[arg-type]
+            return self._attention(node)
         if node.target in _REARRANGEMENTS:
             return self._rearrange(node)
         if node.target is aten._to_copy.default:
@@ -193,17 +199,22 @@ class _Planner:
         code = Code.TRANSFORM if isinstance(spec, RowSpec) else Code.LINEAR
         return self._code.compute(code, inputs, shape, shape[-1], layer=layer)
 
-    def _attention(self, q: Node, k: Node, v: Node, index: int) -> Tensor:
-        spec, code = self._step.layers[index], self._code
-        sizes = (spec.heads, spec.kv_heads, spec.key_width, spec.value_width)
-        heads = Heads(*sizes, spec.window, spec.cache_bits, spec.scale, spec.softcap, self._page_bytes)
-        self._page_bytes += spec.kv_heads * BLOCK * _slot_bytes(spec, self._step.cache_dtype)
-        queries, keys, values = (code.operand(self._place(x), shape_of(x)[-1]) for x in (q, k, v))
-        code.emit(Code.APPEND, [keys, values], count=spec.kv_heads, heads=heads)
-        self._attentions_left -= 1
-        if not self._attentions_left:
-            code.tail = len(code.instructions)
+    def _attention(self, node: Node) -> Tensor:
+        q, k, v, layer, *terms = args_of(node)
+        spec, code = self._step.layers[layer], self._code
+        values = [x and evaluate(self._module, x, self._sized).float().contiguous() for x in terms]
+        code.held += [x for x in values if x is not None]
+        heads, queries = self._layout.heads(layer, values), code.operand(self._place(q), spec.key_width)
+        if self._step.owners[layer] == layer:
+            new = [code.operand(self._place(x), shape_of(x)[-1]) for x in (k, v)]
+            code.emit(Code.APPEND, new, count=spec.kv_heads, heads=heads)
+            self._after_state()
         return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+
+    def _after_state(self) -> None:
+        """Once every state has taken in the new tokens, only the last of them matters."""
+        if self._layout.is_complete:
+            self._code.tail = len(self._code.instructions)
 
     def _top_k(self, node: Node) -> Tensor:
         """The largest values and their indices, as `[..., 2, k]`."""
@@ -259,15 +270,6 @@ class _Planner:
         shape = np.broadcast_shapes(*(place.shape for place in places))
         inputs: list[Operand] = [self._code.operand(place.expand(shape), shape[-1]) for place in places]
         return self._code.compute(code, inputs, shape, shape[-1], **fields)
-
-
-def _slot_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
-    """The bytes that one token of one head takes in the cache, as native/cache.h lays it out."""
-    bits = spec.cache_bits
-    values = spec.value_width + -spec.value_width % (32 if bits == 4 else 16)
-    if not bits:
-        return (spec.key_width + values) * dtype.itemsize
-    return packed_bytes(spec.key_width, bits) + packed_bytes(values, bits) + 8
 
 
 def _token_shape(node: Node) -> tuple[int, ...]:

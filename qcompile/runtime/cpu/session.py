@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.instructions import BLOCK, Integers
+from qcompile.ir.state import State
+from qcompile.runtime.cpu.instructions import BLOCK, Heads, Integers
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.session import Session, Step
@@ -17,12 +19,10 @@ class NativeSession(Session):
     """Runs a step on generated C++ kernels. Raises `KernelBuildError` for a step with a node that it cannot run."""
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
-        self._plan = step.derived(plan_step)
+        self._plan, self._pages = step.derived(plan_step), -(-capacity // BLOCK)
+        super().__init__(batch, capacity, step.device, size := batch * self._plan.native.cache_bytes(self._pages))
         self._library, self._native = self._plan.library, self._plan.for_positions(range(capacity))
-        self._pages = -(-capacity // BLOCK)
-        page_bytes = self._native.page_bytes + BLOCK  # keys and values, and a padding flag for each slot
-        self._cache = zeroed_pages(batch * self._pages * page_bytes, huge=True)
+        self._cache = zeroed_pages(size, huge=True)
         self._logits = torch.empty(batch, step.vocabulary, dtype=torch.float32, device="cpu")
         self._opened_for = 0, 0  # the count of tokens, and of threads
 
@@ -44,6 +44,18 @@ class NativeSession(Session):
         self._native = self._plan.for_positions(needed)
         self._open(count)
         return self._run(tokens, positions)
+
+    def _restore(self, states: Sequence[State]) -> None:
+        cache = ctypes.byref(self._native), self._cache.data_ptr(), self.batch, self._pages, self.length
+        restore = functools.partial(self._library.qc_restore, *cache, Integers(self.mask.data_ptr(), self.capacity, 1))
+        restore(None, 0, None, None)
+        for place, state in zip(self._plan.states, states, strict=True):
+            tensors = [x.float().contiguous() for x in state]
+            if isinstance(place, Heads):
+                restore(ctypes.byref(place), tensors[0].shape[2], *(x.data_ptr() for x in tensors))
+            else:
+                values = torch.cat([x.flatten(1) for x in tensors], 1).view(torch.uint8).flatten()
+                self._cache[self.batch * place :][: len(values)] = values
 
     def _open(self, count: int) -> None:
         """Map new scratch memory for calls of `count` tokens. This frees a prompt's scratch when decoding starts."""

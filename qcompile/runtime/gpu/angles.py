@@ -19,8 +19,8 @@ _ALIGNMENT = 8  # in elements, for the kernels' loads
 def with_angle_table(module: fx.GraphModule, angles: Iterable[Node], context: int, device: torch.device) -> None:
     """Replace a step's `angles` by rows of a table for `context` positions, if that is small. Positions are clamped."""
     graph = module.graph
-    ids, positions = graph.find_nodes(op="placeholder")[:2]
-    sources = sorted(x for x in set(map(_unviewed, angles)) if _is_a_row_for_each_position(x, ids))
+    positions = graph.find_nodes(op="placeholder")[2]
+    sources = sorted(x for x in set(map(_unviewed, angles)) if _is_a_row_for_each_position(x, positions))
     widths = [int(shape_of(x)[2]) + -int(shape_of(x)[2]) % _ALIGNMENT for x in sources]
     dtypes = {type_of(x).dtype for x in sources}
     if len(dtypes) != 1 or context * sum(widths) * dtypes.pop().itemsize > _MOST_BYTES:
@@ -41,9 +41,10 @@ def _unviewed(node: Node) -> Node:
     return _unviewed(args_of(node)[0]) if node.target in RESHAPES else node
 
 
-def _is_a_row_for_each_position(node: Node, ids: Node) -> bool:
+def _is_a_row_for_each_position(node: Node, positions: Node) -> bool:
     values = reachable([node], lambda x: filter(is_tensor, x.all_input_nodes))
-    return ids not in values and len(shape_of(node)) == 3 and shape_of(node)[:2] == shape_of(ids)
+    inputs = {x for x in values if x.op == "placeholder"}
+    return inputs <= {positions} and len(shape_of(node)) == 3 and shape_of(node)[:2] == shape_of(positions)
 
 
 def _rows(table: Tensor, positions: Tensor) -> Tensor:

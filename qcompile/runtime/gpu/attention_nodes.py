@@ -107,10 +107,14 @@ def _rope(node: Node) -> tuple[Node, Node, Node] | None:
     return (x, cos, sin) if type_of(x) == type_of(node) and type_of(cos).dtype.is_floating_point else None
 
 
+def is_served(layer: AttentionSpec) -> bool:
+    return not (layer.chunk or layer.sinks or layer.slopes or layer.biases)
+
+
 def matches(graph: fx.Graph) -> dict[Node, Match]:
     """Find each attention of a forward graph that the kernels compute."""
     nodes = graph.find_nodes(op="call_function", target=qc.attention.default)
-    return {node: match(*found) for node in nodes if (found := causal_attention(node))}
+    return {node: match(*found) for node in nodes if (found := causal_attention(node)) and is_served(found[0])}
 
 
 def with_fused_attention(module: fx.GraphModule, device: torch.device, slowed: Slowdowns) -> fx.GraphModule:

@@ -11,7 +11,7 @@ from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.gpu.angles import with_angle_table
 from qcompile.runtime.gpu.attention import Inputs, decode, prefill, prepare
-from qcompile.runtime.gpu.attention_nodes import match
+from qcompile.runtime.gpu.attention_nodes import is_served, match
 from qcompile.runtime.gpu.capture import Graph, replays_on
 from qcompile.runtime.gpu.launch import building, platform_of
 from qcompile.runtime.gpu.pages import PagedCache, page_count
@@ -27,6 +27,9 @@ class PagedStep:
     """A step on the attention kernels, with its graphs. Raises `KernelBuildError` if those kernels fail."""
 
     def __init__(self, step: Step) -> None:
+        _, mask, _, slots = step.module.graph.find_nodes(op="placeholder")
+        if mask.users or slots.users or len(step.states) != len(step.layers) or not all(map(is_served, step.layers)):
+            raise KernelBuildError("the step has a state that no Triton kernel serves")
         self._platform = platform_of(step.device)
         self._layers: list[tuple[PagedSpec, int]] = []  # with where each one's part of a page begins
         self.page_bytes = 0
@@ -41,7 +44,7 @@ class PagedStep:
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             attend = graph.placeholder("attend")
         for node in graph.find_nodes(op="call_function", target=cached_attention):
-            q, k, v, layer = args_of(node)
+            q, k, v, layer, *_ = args_of(node)
             found = match(step.layers[layer], q, k, v)
             with graph.inserting_before(node):
                 arguments = attend, len(self._layers), *found.inputs(graph)
@@ -58,7 +61,7 @@ class PagedStep:
     def run(self, tokens: Tensor, positions: Tensor, sequences: Tensor) -> Tensor:
         """Append tokens to `PagedCache.sequences`, launching each kernel from Python. Gives the last ones' logits."""
         attend = partial(self._attend, decode if tokens.shape[1] == 1 else prefill, sequences)
-        return self._module(tokens, positions, attend)[0][:, -1]
+        return self._module(tokens, None, positions, None, attend)[0][:, -1]
 
     def _attend(self, kernel: Callable[..., Tensor], sequences: Tensor, layer: int, *inputs: Tensor) -> Tensor:
         spec, offset = self._layers[layer]

@@ -264,12 +264,13 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
     check(x->is(aoti_torch_dtype_int64()) && x->rank == 2 && x->count && x->shape() == tokens.shape(),
           "input_ids, attention_mask and position_ids must be int64 [batch, length] on the CPU, and not empty.");
   const Plan* plan = model->at<Plan>(offset);
-  const i64 batch = tokens.sizes[0], count = tokens.sizes[1], page_bytes = plan->page_bytes + BLOCK + LINE;
+  const i64 batch = tokens.sizes[0], count = tokens.sizes[1];
+  const i64 page_bytes = plan->cache.page_bytes + plan->cache.ring_bytes + BLOCK * SLOT_BYTES + LINE;
   if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
       cache.sizes[0] != batch || cache.sizes[2] != page_bytes || reinterpret_cast<u64>(cache.data) % LINE)
     fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch,
          page_bytes);
-  const i64 pages = cache.sizes[1];
+  const i64 pages = max<i64>(0, cache.sizes[1] - ceil_div(plan->cache.state_bytes, page_bytes));
   int& length = *reinterpret_cast<int*>(cache.as<u8>() + cache.count - LINE);
   if (length < 0 || length + count > pages * BLOCK)
     fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", pages * BLOCK);

@@ -1,0 +1,65 @@
+"""Lay out a step's states in a session's memory, as `Cache` in native/cache.h finds them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qcompile.codegen.spec import AttentionSpec
+from qcompile.ir.encodings.bits import packed_bytes
+from qcompile.runtime.cpu.instructions import BLOCK, CHUNK_ROWS, Heads
+from qcompile.runtime.session import Step, state_shapes
+
+_LINE = 64
+
+
+class StateLayout:
+    """Gives each state its place, in the order of `Step.states`. Offsets and sizes are in bytes, for one sequence."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._count = step, len(step.states)
+        self._offsets: dict[int, int] = {}  # in a page, of each layer that owns a cache
+        self._sizes = dict.fromkeys(("page_bytes", "ring_bytes", "state_bytes"), 0)
+        self.states: list[Heads | int] = []  # a cache, or the offset of a recurrence's state
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.states) == self._count
+
+    def sizes(self) -> dict[str, int]:
+        """The fields of `NativePlan` that describe the layout."""
+        reach = max((layer.reach for layer in self._step.layers), default=0)
+        return {"ring_pages": min(-(-(reach + CHUNK_ROWS) // BLOCK) + 1, 2**24), **self._sizes}
+
+    def heads(self, layer: int, terms: Sequence[Tensor | None]) -> Heads:
+        """Describe an attention with these float32 sinks, slopes and biases, which the caller keeps alive."""
+        spec, owner = self._step.layers[layer], self._step.owners[layer]
+        if owner == layer:
+            size = spec.kv_heads * BLOCK * _slot_bytes(spec, self._step.cache_dtype)
+            self._offsets[layer] = self._take("ring_bytes" if spec.reach else "page_bytes", size)
+        sizes = spec.heads, spec.kv_heads, spec.key_width, spec.value_width, spec.window, spec.chunk, spec.cache_bits
+        pointers = (None if x is None else x.data_ptr() for x in terms)
+        heads = Heads(*sizes, spec.biases, spec.scale, spec.softcap, self._offsets[owner], *pointers)
+        self.states += [heads] * (owner == layer)
+        return heads
+
+    def recurrence(self, node: Node) -> int:
+        """The offset of a recurrence's state. A batch has its sequences' states end to end, at `batch * offset`."""
+        size = torch.float32.itemsize * sum(map(math.prod, state_shapes(node)))
+        self.states.append(offset := self._take("state_bytes", size + -size % _LINE))
+        return offset
+
+    def _take(self, kind: str, size: int) -> int:
+        self._sizes[kind] += size
+        return self._sizes[kind] - size
+
+
+def _slot_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:
+    """The bytes that one token of one head takes in the cache."""
+    bits = spec.cache_bits
+    values = spec.value_width + -spec.value_width % (32 if bits == 4 else 16)
+    if not bits:
+        return (spec.key_width + values) * dtype.itemsize
+    return packed_bytes(spec.key_width, bits) + packed_bytes(values, bits) + 8
