@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+import qcompile.ir.state  # noqa: F401  (it defines the state ops)
 from qcompile.errors import QCompileError
 from qcompile.ir.nodes import args_of, describe, weight_of
 from qcompile.ir.ops import PACKED_OPS, ROW_TRANSFORMS, aten, qc
