@@ -5,7 +5,7 @@ Each rule replaces a node by one with the same value, so a pattern that no rule 
 
 from qcompile.ir.nodes import remove_dead
 from qcompile.ir.program import Program
-from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, views
+from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, rope, views
 from qcompile.passes.canonicalize.rewriting import apply_rules
 from qcompile.passes.recipe import Recipe
 
@@ -16,6 +16,6 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     views.take_sizes_from_inputs(program)
     apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES))
     linears.settle_widths(program)
-    apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, attention.rope))
+    apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, *rope.RULES))
     apply_rules(program.graph, (*tidy, experts.by_token, attention.Matcher(program), attention.grouped_heads))
     remove_dead(program.graph)

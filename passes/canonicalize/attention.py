@@ -1,40 +1,25 @@
-"""Rotary positions and attention, fused or written out, become ops that state their scale, window and soft cap."""
+"""Attention, fused or written out, becomes one op that states its scale, mask, soft cap, sinks and position terms."""
 
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_call
+from qcompile.ir.nodes import args_of, insert, insert_constant, is_call
 from qcompile.ir.ops import RESHAPES, aten, qc
-from qcompile.ir.program import Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
+from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.masks import HIDDEN, Mask, MaskKind, Pattern, classify
+from qcompile.passes.canonicalize.position_terms import biases_of, slopes_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
 from qcompile.passes.canonicalize.views import transposed
 
 _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
-
-
-def rope(node: Node) -> Node | None:
-    """Match `x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of `x`."""
-    for straight, crossed in either_order(node, ADD):
-        for x, cos in either_order(straight, MUL):
-            for swapped, sin in either_order(crossed, MUL):
-                if all(map(is_tensor, (x, cos, sin))) and shape_of(x) == shape_of(node) and _is_swapped(swapped, x):
-                    return insert(node, qc.rope.default, x, cos, sin, type=type_of(node))
-    return None
-
-
-def _is_swapped(node: Node, x: Node) -> bool:
-    if not is_call(node, aten.cat.default) or not isinstance(width := shape_of(x)[-1], int) or width % 2:
-        return False
-    (parts, axis), last = args_of(node), len(shape_of(x)) - 1
-    if len(parts) != 2 or axis not in (-1, last) or not is_call(parts[0], aten.neg.default):
-        return False
-    halves = [half.args if is_call(half, aten.slice.Tensor) else None for half in (parts[1], parts[0].args[0])]
-    return halves == [(x, last, 0, width // 2), (x, last, width // 2, width)]
+_PRODUCTS = (*MATMULS, aten.baddbmm.default)
 
 
 @dataclass
@@ -46,33 +31,69 @@ class _Match:
     masks: tuple[Mask, ...]
     causal: bool = False
     softcap: float = 0.0
+    sinks: Node | None = None
 
 
 @dataclass
 class Matcher:
-    """The rule for attention. It caches each mask's pattern, since layers share their masks."""
+    """The rule for attention. It caches what it finds of each mask, since layers share their masks."""
 
     program: Program
     patterns: dict[tuple[Mask, ...], Pattern | None] = field(default_factory=dict)
+    slopes: dict[Node, Tensor | None] = field(default_factory=dict)
+    biases: dict[Node, Node | None] = field(default_factory=dict)
 
     def __call__(self, node: Node) -> Node | None:
         found = _fused(node) or _written_out(node)
         if found is None or not _has_heads(found):
             return None
-        q, k, v = found.q, found.k, found.v
-        pattern = self._pattern(found)
+        pattern, terms = self._pattern(found, found.masks), tuple[Node | None, ...]((None, None))
+        if not pattern:
+            pattern, terms = self._with_position_term(found, node) or (None, terms)
         mask = None if pattern else _explicit(node, found.masks)
         pattern = pattern or Pattern()
         flags = float(found.scale), found.causal or pattern.causal, pattern.window, float(found.softcap)
-        return insert(node, qc.attention.default, q, k, v, pattern.padding, mask, *flags, type=type_of(node))
+        more = (pattern.chunk, found.sinks, *terms)
+        kind = replace(type_of(node), shape=(*shape_of(found.q)[:3], shape_of(found.v)[3]))
+        operands = found.q, found.k, found.v, pattern.padding, mask
+        result = insert(node, qc.attention.default, *operands, *flags, *(more if any(more) else ()), type=kind)
+        return (
+            result if kind == type_of(node) else insert(node, aten.flatten.using_ints, result, 0, 1, type=type_of(node))
+        )
 
-    def _pattern(self, found: _Match) -> Pattern | None:
-        length = shape_of(found.q)[2]
-        if not found.masks or length != shape_of(found.k)[2]:
-            return None
-        if found.masks not in self.patterns:
-            self.patterns[found.masks] = classify(self.program, found.masks, length)
-        return self.patterns[found.masks]
+    def _pattern(self, found: _Match, masks: tuple[Mask, ...]) -> Pattern | None:
+        if masks and masks not in self.patterns:
+            self.patterns[masks] = classify(self.program, masks, shape_of(found.q)[2], shape_of(found.k)[2])
+        return self.patterns.get(masks)
+
+    def _with_position_term(self, found: _Match, node: Node) -> tuple[Pattern, tuple[Node | None, ...]] | None:
+        """Read the masks as a causal pattern and one term for the positions. Gives the `slopes` and the `biases`."""
+        parts, (_, heads, length, _) = [part for mask in found.masks for part in _parts(mask)], shape_of(found.q)
+        for term in (part for part in parts if part.kind is MaskKind.ADD):
+            pattern = self._pattern(found, tuple(part for part in parts if part is not term))
+            if not (pattern and pattern.causal):
+                continue
+            if term.node not in self.slopes:
+                self.slopes[term.node] = slopes_of(self.program, term.node, pattern.padding, heads, length)
+                self.biases[term.node] = biases_of(self.program, term.node, heads, length, node)
+            if (slopes := self.slopes[term.node]) is not None and not found.sinks:  # a sink would see their offset
+                return pattern, (insert_constant(node, "slopes", Constant.of(slopes * term.factor)), None)
+            if self.biases[term.node] and term.factor == 1:
+                return pattern, (None, self.biases[term.node])
+        return None
+
+
+def _parts(mask: Mask) -> Iterator[Mask]:
+    """Split an additive mask that is a sum, or a term with some keys hidden."""
+    node = _uncast(mask.node) if mask.kind is MaskKind.ADD else None
+    if node and (hidden := _hidden(node)) and is_tensor(hidden[0]):
+        yield from (*_parts(replace(mask, node=hidden[0])), hidden[1])
+    elif node and (terms := next(either_order(node, ADD), None)) and all(map(is_tensor, terms)):
+        yield from (part for term in terms for part in _parts(replace(mask, node=term)))
+    elif node and (scaled := _scaled(node))[1] != 1 and scaled[1] > 0:
+        yield from _parts(replace(mask, node=scaled[0], factor=mask.factor * scaled[1]))
+    else:
+        yield mask
 
 
 def _has_heads(found: _Match) -> bool:
@@ -95,26 +116,88 @@ def _fused(node: Node) -> _Match | None:
 
 
 def _written_out(node: Node) -> _Match | None:
-    """Match `softmax(mask(b * tanh(a * q @ k'))) @ v`. The masks, the `tanh` and the factors may be missing."""
+    """Match `softmax(mask(b * tanh(a * q @ k'))) @ v`. The masks, the `tanh` and the factors may be missing.
+
+    Any of the steps may have the batch and the heads on one axis.
+    """
     if node.target not in MATMULS:
         return None
     weights, v = args_of(node)
-    if not is_call(softmax := _uncast(weights), *_SOFTMAX) or softmax.args[1] not in (-1, 3):
+    softmax, scores, sinks = _softmax(_bare(weights))
+    if scores is None:
         return None
-    scores, masks = _uncast(args_of(softmax)[0]), []
-    while peeled := _masked(scores):
-        scores = _uncast(peeled[0])
-        masks.append(peeled[1])
-    scores, outer = _scaled(scores)
+    masks, outer = list[Mask](), 1.0
+    while True:
+        scores, factor = _scaled(scores)
+        outer *= factor
+        if not (peeled := _masked(scores)):
+            break
+        scores = peeled[0]
+        masks.append(replace(peeled[1], factor=outer))
     inner, softcap = 1.0, 0.0
     if is_call(scores, aten.tanh.default):
         (scores, inner), softcap = _scaled(args_of(scores)[0]), outer
-    if not is_call(scores, *MATMULS) or shape_of(scores) != shape_of(softmax) or len(shape_of(scores)) != 4:
+    if not is_call(scores, *_PRODUCTS):
         return None
-    q, keys = args_of(scores)
-    if len(shape_of(keys)) != 4 or outer * inner <= 0 or softcap < 0:
+    q, keys = args_of(scores)[:2]
+    if scores.target is aten.baddbmm.default:
+        term, q, keys, beta, inner = args_of(scores)
+        masks += [Mask(term, MaskKind.ADD, factor=outer * beta)] * bool(beta)
+    if outer * inner <= 0 or any(mask.factor <= 0 for mask in masks) or (softcap and scores.target not in MATMULS):
         return None
-    return _Match(q, transposed(node, keys), v, outer * inner, tuple(masks), softcap=softcap)
+
+    shapes = [shape_of(x) for x in (scores, softmax, _bare(v), _bare(q))]
+    batch, heads = next((shape[:2] for shape in shapes if len(shape) == 4), (None, None))
+    if not isinstance(heads, int) or softcap < 0 or shape_of(scores)[-2:] != shape_of(weights)[-2:]:
+        return None
+    if any(shape_of(x)[:-2] not in ((batch, heads), (batch * heads,)) for x in (q, scores, softmax, weights, node)):
+        return None
+    if any(len(shape_of(x)) not in (3, 4) for x in (keys, v)):
+        return None
+
+    def by_head(x: Node) -> Node:
+        if len(shape_of(x)) != 3 or shape_of(x)[0] != batch * heads:
+            return x
+        kind = replace(type_of(x), shape=(batch, heads, *shape_of(x)[1:]))
+        known = (y for y in x.users if y.target is aten.unflatten.int and type_of(y) == kind and y < node)
+        return next(known, None) or insert(node, aten.unflatten.int, x, 0, [-1, heads], type=kind)
+
+    masks = [replace(mask, node=by_head(mask.node)) for mask in masks]
+    if sinks and not (sinks := _for_each_head(node, sinks, heads)):
+        return None
+    is_turned = is_call(keys, aten.permute.default) and list(args_of(keys)[1]) == [0, 2, 1]
+    q, k, v = map(by_head, (q, args_of(keys)[0] if is_turned else transposed(node, keys), v))
+    return _Match(q, k, v, outer * inner, tuple(masks), softcap=softcap, sinks=sinks)
+
+
+def _softmax(weights: Node) -> tuple[Node, Node | None, Node | None]:
+    """Match a softmax over the keys, and perhaps over a sink after them. Gives that node, its scores and the sinks."""
+    has_sinks = is_call(weights, aten.slice.Tensor) and args_of(weights)[1:] in ((3, 0, -1, 1), (-1, 0, -1, 1))
+    softmax = _bare(args_of(weights)[0]) if has_sinks else weights
+    if not is_call(softmax, *_SOFTMAX) or softmax.args[1] not in (-1, len(shape_of(softmax)) - 1):
+        return softmax, None, None
+    scores = _uncast(args_of(softmax)[0])
+    if is_call(scores, aten.sub.Tensor) and _is_row_maximum(scores.args[1]):
+        scores = args_of(scores)[0]
+    if not has_sinks:
+        return softmax, scores, None
+    parts, axis = args_of(scores) if is_call(scores, aten.cat.default) else ((), None)
+    is_joined = len(parts) == 2 and axis in (-1, 3) and shape_of(parts[1])[3:] == (1,)
+    return (softmax, *parts) if is_joined else (softmax, None, None)  # type: ignore[return-value]
+
+
+def _is_row_maximum(node: Any) -> bool:
+    found = node.args[0] if is_call(node, operator.getitem) else node
+    return is_call(found, aten.max.dim, aten.amax.default) and shape_of(node)[-1:] == (1,)
+
+
+def _for_each_head(before: Node, sinks: Node, heads: int) -> Node | None:
+    """The constant `[H]` that `sinks [B, H, L, 1]` repeats."""
+    while is_call(sinks, aten.expand.default, aten._to_copy.default):
+        sinks = args_of(sinks)[0]
+    if not is_constant(sinks) or shape_of(sinks)[-3:] != (heads, 1, 1) or constant_of(sinks).numel != heads:
+        return None
+    return insert(before, aten.reshape.default, sinks, [heads], type=replace(type_of(sinks), shape=(heads,)))
 
 
 def _uncast(node: Node) -> Node:
@@ -123,10 +206,19 @@ def _uncast(node: Node) -> Node:
     return node
 
 
+def _bare(node: Node) -> Node:
+    """Strip casts, and reshapes that only join or part the batch and the heads."""
+    node = _uncast(node)
+    if not is_call(node, *RESHAPES):
+        return node
+    own, source = shape_of(node), shape_of(args_of(node)[0])
+    return _bare(args_of(node)[0]) if {len(own), len(source)} == {3, 4} and own[-2:] == source[-2:] else node
+
+
 def _scaled(node: Node) -> tuple[Node, float]:
     """Strip scalar factors from `node`. Returns what is left, and their product."""
     factor = 1.0
-    while is_call(node := _uncast(node), *MUL, *DIV) and is_number(value := args_of(node)[1]) and value:
+    while is_call(node := _bare(node), *MUL, *DIV) and is_number(value := args_of(node)[1]) and value:
         factor *= value if node.target in MUL else 1 / value
         node = args_of(node)[0]
     return node, factor
@@ -135,22 +227,34 @@ def _scaled(node: Node) -> tuple[Node, float]:
 def _is_scores(node: Any) -> bool:
     while is_tensor(node) and (peeled := _masked(node := _scaled(node)[0])):
         node = peeled[0]
-    return is_call(node, *MATMULS, aten.tanh.default)
+    return is_call(node, *_PRODUCTS, aten.tanh.default)
 
 
 def _masked(node: Node) -> tuple[Node, Mask] | None:
+    if is_call(node, aten.max.other, aten.maximum.default) and _hides(node.args[1]):
+        return _masked(_bare(args_of(node)[0]))  # this only keeps a masked score finite
     for scores, mask in either_order(node, ADD):
         if is_tensor(mask) and _is_scores(scores):
             return scores, Mask(mask, MaskKind.ADD)
+    return _hidden(node)
+
+
+def _hidden(node: Node) -> tuple[Node, Mask] | None:
+    """Match a choice between a value and a number so low that it hides a key."""
     if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor):
         (scores, condition, fill), kind = args_of(node), MaskKind.HIDE
     elif node.target in (aten.where.self, aten.where.ScalarOther):
         (condition, scores, fill), kind = args_of(node), MaskKind.SHOW
     else:
         return None
+    return (scores, Mask(condition, kind, low)) if (low := _hides(fill)) else None
+
+
+def _hides(fill: Any) -> float | None:
+    """The value of `fill`, if it is one number that is low enough to hide a key."""
     if is_constant(fill) and constant_of(fill).numel == 1:
         fill = constant_of(fill).load().item()
-    return (scores, Mask(condition, kind, fill)) if is_number(fill) and fill <= HIDDEN else None
+    return fill if is_number(fill) and fill <= HIDDEN else None
 
 
 def grouped_heads(node: Node) -> Node | None:
@@ -190,6 +294,8 @@ def _explicit(before: Node, masks: tuple[Mask, ...]) -> Node | None:
         if mask.kind is not MaskKind.ADD:
             values = (0.0, mask.fill) if mask.kind is MaskKind.SHOW else (mask.fill, 0.0)
             term = insert(before, aten.where.Scalar, term, *values, type=TensorType(shape_of(term), torch.float32))
+        if mask.factor != 1:
+            term = insert(before, aten.mul.Tensor, term, mask.factor, type=type_of(term))
         if total is not None:
             rank = max(len(shape_of(term)), len(shape_of(total)))
             shapes = ((1,) * (rank - len(shape_of(x))) + shape_of(x) for x in (term, total))

@@ -1,12 +1,12 @@
-"""Classify an attention mask as causal, a sliding window, padding, or none of these.
+"""Classify an attention mask as causal, a sliding window, a chunk, padding, or none of these.
 
 There are too many ways to build a mask to match them, so the nodes that build it are run at a small length, and the
-result is compared with each meaning. A window too long to show at that length is a literal in one of those nodes, and
-is found by putting small numbers in its place.
+result is compared with each meaning. A window or a chunk too long to show at that length is a literal in one of those
+nodes, and is found by putting small numbers in its place.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
@@ -43,6 +43,7 @@ class Mask:
     node: Node
     kind: MaskKind
     fill: float = -math.inf  # the score of a hidden key, for a boolean mask
+    factor: float = 1.0  # by which it is multiplied
 
 
 @dataclass(frozen=True)
@@ -50,37 +51,89 @@ class Pattern:
     causal: bool = False
     window: int = 0
     padding: Node | None = None
+    chunk: int = 0
 
 
-def classify(program: Program, masks: Sequence[Mask], length: Size) -> Pattern | None:
-    """The pattern that `masks` make together over `length` positions, or `None` if no `Pattern` describes them."""
+def classify(program: Program, masks: Sequence[Mask], queries: Size, keys: Size) -> Pattern | None:
+    """The pattern that `masks` make together at these lengths, or `None` if no `Pattern` describes them."""
     nodes = sorted(reachable(mask.node for mask in masks))
     if any(node.target in PRODUCTS for node in nodes):
         return None
     read = {x for node in nodes if node.target is not aten.sym_size.int for x in node.all_input_nodes}
-    inputs = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)]
-    if inputs and not (program.signature.language_model and inputs == [program.inputs[1]]):
+    padding, *others = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)] or [None]
+    if others or (padding and not _may_be_padding(program, padding, keys)):
         return None
-    padding = inputs[0] if inputs else None
 
-    size = _probe_length(program, nodes, length)
-    if size is None or (not isinstance(length, int) and any(map(_may_change_with_length, nodes))):
+    lengths = {length: _probe_length(program, nodes, length) or 0 for length in (queries, keys)}
+    is_dynamic = not all(isinstance(length, int) for length in lengths)
+    if not all(lengths.values()) or (is_dynamic and any(map(_may_change_with_length, nodes))):
         return None
-    literals = {abs(value) for node in nodes for value in _literals(node) if abs(value) >= max(_LONG, size - 16)}
-    if isinstance(length, int) or not literals:
-        return _pattern(_visible(program, masks, nodes, {length: size}, padding, {}), padding)
+
+    def probe(substitutes: dict[int, int]) -> Pattern | None:
+        real = probe_padding(lengths[keys], padding)
+        visible = _visible(masks, nodes, probe_inputs(program, lengths, padding, real), substitutes)
+        if visible is None or visible.ndim > 4:
+            return None
+        visible = visible & torch.ones(1, 1, lengths[queries], lengths[keys], dtype=torch.bool)
+        found = _pattern(visible, real, padding, ignores_padded=bool(program.signature.language_model))
+        if not found or (queries != keys and found.causal):
+            return None
+        # Such a mask may hide every key from a padded query, which then takes the mean of the values, and not zeros.
+        is_finite = any(mask.kind is MaskKind.ADD or mask.fill > -math.inf for mask in masks)
+        return None if padding and found.causal and is_finite and not program.signature.language_model else found
+
+    least = max(_LONG, min(lengths.values()) - 16)
+    literals = {abs(x) for node in nodes for x in _literals(node) if abs(x) >= least or _divides(node)}
+    if not is_dynamic or not literals:
+        return probe({})
     if len(literals) > 1:
         return None
     (literal,) = literals
-    first, second = (
-        _pattern(_visible(program, masks, nodes, {length: size}, padding, {literal: small}), padding)
-        for small in _SUBSTITUTES
-    )
+    first, second = (probe({literal: small}) for small in _SUBSTITUTES)
     if not first or not second or first == second:
         return first if first == second else None
-    if second != replace(first, window=first.window + _SUBSTITUTES[1] - _SUBSTITUTES[0]):
+    if (first.chunk, second.chunk) == _SUBSTITUTES:
+        return replace(first, chunk=literal)
+    if second != replace(first, window=first.window + _SUBSTITUTES[1] - _SUBSTITUTES[0]) or any(map(_divides, nodes)):
         return None
     return replace(first, window=first.window + literal - _SUBSTITUTES[0])
+
+
+def _may_be_padding(program: Program, x: Node, keys: Size) -> bool:
+    if program.signature.language_model:
+        return x is program.inputs[1]
+    return shape_of(x)[1:] == (keys,) and not type_of(x).dtype.is_floating_point
+
+
+def probe_padding(length: int, padding: Node | None) -> Tensor:
+    """The real tokens of two rows. With `padding`, the second row starts with some, and has holes."""
+    real = torch.rand(2, length, generator=torch.Generator().manual_seed(0)) < (0.6 if padding else 2.0)
+    real[1, :3] = not padding
+    real[0] = real[1, -1] = True
+    return real
+
+
+def probe_inputs(
+    program: Program, lengths: Mapping[Size, int], padding: Node | None = None, real: Tensor | None = None
+) -> dict[Node, Tensor]:
+    """Inputs of these `lengths`, and 2 long on other dynamic axes. All are zero but `padding`, where it is `real`."""
+
+    def concrete(size: Size) -> int:
+        return int(sympy.sympify(size).replace(lambda part: part.is_Symbol, lambda symbol: lengths.get(symbol, 2)))
+
+    inputs = {x: torch.zeros((), dtype=type_of(x).dtype).expand([*map(concrete, shape_of(x))]) for x in program.inputs}
+    if padding and real is not None:  # any other model's input may hold more than ones and zeros
+        values = real if program.signature.language_model else real * torch.arange(1, real.shape[1] + 1)
+        inputs[padding] = values.to(type_of(padding).dtype)
+    return inputs
+
+
+def _divides(node: Node) -> bool:
+    """Whether it finds positions' chunks, by dividing and rounding down, only to tell whether two are the same."""
+    floors = node.target is aten.floor_divide.default or node.kwargs.get("rounding_mode") == "floor"
+    return (
+        floors and type(node.args[1]) is int and all(x.target in (aten.eq.Tensor, aten.ne.Tensor) for x in node.users)
+    )
 
 
 def _literals(node: Node) -> list[int]:
@@ -98,6 +151,8 @@ def _may_change_with_length(node: Node) -> bool:
     if is_constant(node):
         value = constant_of(node).float()
         return not _is_table(node) and bool(((value != 0) & (value != 1) & (value > HIDDEN)).any())
+    if _divides(node):
+        return False
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
     numbers = [x for x in node.args if type(x) in (int, float) and abs(x) > 1 and x > HIDDEN]  # type: ignore[operator, arg-type]
     return any(name in _SCALING_OPS or isinstance(number, float) for number in numbers)
@@ -115,14 +170,9 @@ def _probe_length(program: Program, nodes: list[Node], length: Size) -> int | No
 
 
 def _visible(
-    program: Program,
-    masks: Sequence[Mask],
-    nodes: list[Node],
-    sizes: dict[Size, int],
-    padding: Node | None,
-    substitutes: dict[int, int],
-) -> tuple[Tensor, Tensor] | None:
-    """Run the masks. Returns the keys that each query sees, `[B, H, L, L]`, and the real tokens, `[B, L]`."""
+    masks: Sequence[Mask], nodes: list[Node], inputs: Mapping[Node, Tensor], substitutes: dict[int, int]
+) -> Tensor | None:
+    """Run the masks. Returns the keys that each query sees, which broadcast to `[B, H, L, S]`."""
     graph, copies = fx.Graph(), dict[Node, Node]()
 
     def swap(value: Any) -> Any:
@@ -134,37 +184,38 @@ def _visible(
         if _literals(node):
             copy.args, copy.kwargs = tuple(map(swap, copy.args)), {key: swap(x) for key, x in copy.kwargs.items()}
 
-    def concrete(size: Size) -> int:
-        return int(sympy.sympify(size).replace(lambda part: part.is_Symbol, lambda symbol: sizes.get(symbol, 2)))
-
-    (length,) = sizes.values()
-    real = torch.rand(2, length, generator=torch.Generator().manual_seed(0)) < (0.6 if padding else 2.0)
-    real[0] = True
-    used = [x for x in program.inputs if x in copies]
-    inputs = {x: real if x is padding else torch.zeros(()).expand([*map(concrete, shape_of(x))]) for x in used}
-    known = {copies[x]: value.to(type_of(x).dtype) for x, value in inputs.items()}
-    visible = torch.ones(1, 1, length, length, dtype=torch.bool)
+    known, visible = {copies[x]: value for x, value in inputs.items() if x in copies}, torch.tensor(True)
     for mask in masks:
         try:
             value = evaluate(copies[mask.node], known, Placement())
         except (RuntimeError, IndexError):
             return None  # the literal was a size that others must match, so it is not a window
-        if mask.kind is MaskKind.ADD and ((value != 0) & (value > HIDDEN)).any():
+        if mask.kind is MaskKind.ADD and ((value != 0) & ~(value * mask.factor <= HIDDEN)).any():
+            return None
+        if mask.kind is not MaskKind.ADD and mask.fill * mask.factor > HIDDEN:
             return None
         visible = visible & (value if mask.kind is MaskKind.SHOW else value == 0)
-    return visible, real if padding else real[:1]
+    return visible
 
 
-def _pattern(probed: tuple[Tensor, Tensor] | None, padding: Node | None) -> Pattern | None:
-    if probed is None:
-        return None
-    visible, real = probed
-    length = visible.shape[-1]
+def _pattern(visible: Tensor, real: Tensor, padding: Node | None, ignores_padded: bool) -> Pattern | None:
+    """Guess the pattern from the first row, which has no padding, and check it on both."""
+    real = real if padding else real[:1]
     causal = not visible[0, 0, 0, -1]
-    seen = int(visible[0, 0, -1].sum())
-    window = seen if causal and seen < length else 0
-    expected = torch.ones(length, length, dtype=torch.bool)
-    expected = expected.tril() if causal else expected
-    expected = expected.triu(1 - window) if window else expected
-    agrees = (visible == (expected & real[:, None, None, :])) | ~real[:, None, :, None]  # padded queries are ignored
-    return Pattern(causal, window, padding) if agrees.all() else None
+    if (causal and visible.shape[2] != visible.shape[3]) or (padding and len(visible) != len(real)):
+        return None
+    expected, window, chunk = real[:, None, None, :], 0, 0
+    if causal:
+        slots, reach = torch.arange(real.shape[1]), int(visible[0, 0, :, 0].sum())  # of the queries that see key 0
+        expected = expected & (slots <= slots[:, None])
+        if not reach:
+            return None
+        if reach < len(slots) and visible[0, 0, reach].sum() == reach:
+            expected, window = expected & (slots[:, None] - slots < reach), reach
+        elif reach < len(slots):
+            runs = (slots - real.int().argmax(1, keepdim=True)) // reach
+            expected, chunk = expected & (runs[:, None, :, None] == runs[:, None, None, :]), reach
+    agrees = visible == expected
+    if ignores_padded and visible.shape[2] == visible.shape[3]:
+        agrees = agrees | ~real[:, None, :, None]
+    return Pattern(causal, window, padding, chunk) if agrees.all() else None

@@ -35,7 +35,7 @@ def test_each_family_is_left_with_canonical_ops_only(name):
 def test_written_out_attention_states_its_window_soft_cap_and_key_heads():
     model, program = family("gemma2", attention="eager")
     first, second = program.find(qc.attention.default)
-    assert args_of(first)[5:] == (pytest.approx(0.25), True, 5, 2.0)
+    assert args_of(first)[5:9] == (pytest.approx(0.25), True, 5, 2.0)
     assert args_of(second)[7] == 0
     assert shape_of(args_of(first)[1])[1] == 2
 
@@ -132,12 +132,13 @@ def attend(mask):
         (lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] - i >= torch.tensor(64)), -math.inf), False, None),
         (lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] // 16 - i // 16 > 3), -math.inf), False, None),
         (lambda s, i: s.masked_fill(i < i[:, None], -math.inf), False, None),
-        (lambda s, i: s.masked_fill((i > i[:, None]) | (i // 64 != i[:, None] // 64), -math.inf), False, None),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | (i // 64 != i[:, None] // 64), -math.inf), True, 0),
+        (lambda s, i: s.masked_fill((i > i[:, None]) | ((i + 1) // 64 != i[:, None] // 64), -1e9), False, None),
         (lambda s, i: s.masked_fill(i > i[:, None], -1e9) - 0.1 * (i - i[:, None]).abs(), None, None),
         (lambda s, i: s.masked_fill(i > i[:, None], -1e9) + 0.1 * (i - i[:, None]), False, None),
     ],
 )
-def test_a_mask_is_stated_only_if_it_is_causal_or_a_window(mask, causal, window):
+def test_a_mask_is_stated_only_if_it_is_causal_a_window_or_a_chunk(mask, causal, window):
     model = Function(attend(mask), a=nn.Linear(8, 24))
     program = canonical(model, torch.randn(2, 6, 8))
     assert error_against(model, program, torch.randn(1, 70, 8)) < 1e-5
