@@ -12,6 +12,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import draws, run
 from qcompile.ir.program import Program
 from qcompile.ir.verify import verify
+from qcompile.passes.absorb_latents import absorb_latents
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.fuse import fuse
@@ -58,6 +59,7 @@ PASSES: tuple[tuple[Stage, Pass], ...] = (
     (Stage.WEIGHTS, quantize_linears),
     (Stage.WEIGHTS, reorder_channels),
     (Stage.TUNING, learn_scales),
+    (Stage.DEVICE, absorb_latents),
     (Stage.DEVICE, lower),
     (Stage.DEVICE, fuse),
 )

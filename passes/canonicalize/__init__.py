@@ -5,13 +5,13 @@ Each rule replaces a node by one with the same value, so a pattern that no rule 
 
 from qcompile.ir.nodes import remove_dead
 from qcompile.ir.program import Program
-from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, rope, views
+from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, rope, scatters, views
 from qcompile.passes.canonicalize.rewriting import apply_rules
 from qcompile.passes.recipe import Recipe
 
 
 def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
-    tidy = (*views.RULES, *constants.RULES)
+    tidy = (*views.RULES, *scatters.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
     apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES))

@@ -282,7 +282,8 @@ def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any
 
 def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
     try:
-        with redirect_stderr(io.StringIO()):  # where it fails, it prints the whole graph so far
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings():  # where it fails, it prints the graph so far
+            warnings.filterwarnings("ignore", "The tensor attributes? ")  # `traceable` restores them
             exported = torch.export.export(
                 flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
             )

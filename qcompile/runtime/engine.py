@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.generate import Decoder
 from qcompile.runtime.gpu import GraphSession
+from qcompile.runtime.phases import PhasedSession
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
@@ -167,11 +168,14 @@ class KernelEngine(Engine):
         return list(module(*map(self.bound.placement, inputs)))
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        step_at = cache(partial(derive_step, self.bound))
         try:
-            step = derive_step(self.bound)
+            step = step_at(0)
         except NoStepError as error:
             self.slowed.warn("the KV cache", f"{error}, so generate runs the whole sequence for each token")
             return Decoder(limits, self.device, partial(UncachedSession, self._logits, self.device))
+        if step.end_position is not None:
+            return Decoder(limits, self.device, partial(PhasedSession, step_at, self._open_session))
         return Decoder(limits, self.device, partial(self._open_session, step))
 
     def _open_session(self, step: Step, batch: int, capacity: int) -> Session:

@@ -9,12 +9,13 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
-from qcompile.ir.nodes import args_of, cast, describe, remove_dead, replace_node, rewrite
+from qcompile.ir.nodes import args_of, cast, describe, reachable, remove_dead, replace_node, rewrite
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Size, TensorType, copy_graph, shape_of, type_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
+from qcompile.runtime.phases import with_phase
 from qcompile.runtime.positionwise import is_positionwise
 from qcompile.runtime.session import Step, cached_attention, causal_attention
 
@@ -23,14 +24,18 @@ class NoStepError(Exception):
     """The graph has no step. The message names the node in the way."""
 
 
-def derive_step(bound: Bound) -> Step:
-    """Give each state op a state, and keep only the last position's logits. May raise `NoStepError`."""
+def derive_step(bound: Bound, phase: int = 0) -> Step:
+    """Give each state op a state, and keep only the last position's logits. May raise `NoStepError`.
+
+    The step serves texts whose highest position is from `phase` up to its `end_position`.
+    """
     graph = copy_graph(bound.module.graph)
     ids, mask, positions = graph.find_nodes(op="placeholder")
     tokens = shape_of(ids)
     with graph.inserting_after(positions):
         slots = graph.placeholder("slots")
     slots.meta["type"] = TensorType(tokens[1:], torch.int64)
+    end_position = with_phase(graph, phase, bound.machine.device)
     layers, owners = _with_caches(graph, mask)
     for node in list(graph.nodes):
         if node.target is require:
@@ -38,7 +43,8 @@ def derive_step(bound: Bound) -> Step:
         elif _counts_slots(node, tokens[1]):
             replace_node(node, cast(node, slots, type_of(node).dtype))
     remove_dead(graph)
-    for node in graph.nodes:
+    varying = reachable([ids, mask, positions, slots], lambda node: node.users)
+    for node in filter(varying.__contains__, graph.nodes):
         if isinstance(node.meta.get("spec"), EmbeddingSpec):
             node.kwargs = {"may_wait": False}
         elif node.target in RECURRENCES and shape_of(node)[:2] == tokens:
@@ -53,7 +59,7 @@ def derive_step(bound: Bound) -> Step:
     cache_dtype = torch.float32 if dtype == torch.float64 else dtype
     module, limits = fx.GraphModule(bound.module, graph), bound.program.signature.language_model
     context = limits.context if limits else None
-    return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context)
+    return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context, end_position)
 
 
 def _with_caches(graph: fx.Graph, mask: Node) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...]]:

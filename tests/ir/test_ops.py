@@ -1,3 +1,6 @@
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.ir import ops
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 from qcompile.ir.ops import qc
+from qcompile.ir.state import STATE_OPS
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -46,13 +50,35 @@ def test_the_ops_on_a_packed_weight_are_those_on_its_dequantized_value():
     torch.testing.assert_close(ops.embedding(ids, weight, torch.float32), weight.dequantize()[ids])
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (3, 0.0), (3, 2.0)])
-def test_attention_is_a_weighted_mean_of_what_each_query_may_see(window, softcap):
-    q, (k, v) = torch.randn(1, 4, 2, 8).double(), torch.randn(2, 1, 2, 6, 8).double()
-    padding = torch.tensor([[0, 1, 1, 0, 1, 1]])
-    actual = ops.attention(q, k, v, padding, None, 0.5, True, window, softcap)
-    for head, row in torch.cartesian_prod(torch.arange(4), torch.arange(2)).tolist():
-        seen = [key for key in range(5 + row) if padding[0, key] and (not window or 4 + row - key < window)]
-        scores = k[0, head // 2, seen] @ q[0, head, row] * 0.5
-        weights = F.softmax(softcap * torch.tanh(scores / softcap) if softcap else scores, 0)
-        torch.testing.assert_close(actual[0, head, row], weights @ v[0, head // 2, seen])
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_with_any_terms_is_its_definition_however_the_text_is_cut(seed, monkeypatch):
+    monkeypatch.setattr(ops, "_QUERIES_AT_A_TIME", 4)
+    choose, _ = random.Random(seed), torch.manual_seed(seed)
+    q, (k, v), padding = (
+        torch.randn(2, 4, 11, 8).double(),
+        torch.randn(2, 2, 2, 11, 8).double(),
+        torch.rand(2, 11) < 0.7,
+    )
+    (window, chunk), softcap = choose.choice([(0, 0), (3, 0), (0, 4)]), choose.choice([0.0, 2.0])
+    sinks, slopes, biases = (choose.choice([None, torch.randn(shape).double()]) for shape in (4, 4, (4, 3)))
+    expected = torch.zeros_like(q)
+    for row, head, at in itertools.product(range(2), range(4), range(11)):
+        real, first = padding[row].tolist(), padding[row].tolist().index(True)
+        seen = [key for key in range(at + 1) if real[key] and (not window or at - key < window)]
+        seen = [key for key in seen if not chunk or (key - first) // chunk == (at - first) // chunk]
+        scores = k[row, head // 2, seen] @ q[row, head, at] * 0.5
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        for index, key in enumerate(seen):
+            scores[index] -= 0 if slopes is None else slopes[head] * sum(real[key + 1 : at + 1])
+            scores[index] += 0 if biases is None else biases[head, min(at - key, 2)]
+        total = scores.exp().sum() + (0 if sinks is None else sinks[head].exp())
+        expected[row, head, at] = scores.exp() / total @ v[row, head // 2, seen]
+    settings = None, 0.5, True, window, softcap, chunk, sinks, slopes, biases
+    torch.testing.assert_close(ops.attention(q, k, v, padding, *settings), expected)
+
+    op, cuts = STATE_OPS[qc.attention.default], [0, *sorted(choose.sample(range(1, 11), 4)), 11]
+    state = op.empty(q, k, v)
+    for start, end in itertools.pairwise(cuts):
+        y, state = op.resume(state, *(x[:, :, start:end] for x in (q, k, v)), padding[:, :end], *settings)
+        torch.testing.assert_close(y, expected[:, :, start:end])
+    assert state[0].shape[2] == (window or chunk or 11)

@@ -108,7 +108,9 @@ def _native_step(bound: Bound, report: Report) -> NativePlan | None:
     if (limits := bound.program.signature.language_model) is None:
         return None
     try:
-        plan = plan_step(derive_step(bound))
+        if (step := derive_step(bound)).end_position is not None:
+            raise NoStepError(f"the model computes differently from position {step.end_position} on")
+        plan = plan_step(step)
     except (NoStepError, KernelBuildError) as error:
         report.skip("the KV cache", why := f"{error}, so generate runs the whole sequence for each token")
         warn(f"Exporting without the KV cache: {why}.")

@@ -1,0 +1,109 @@
+"""Each kind of attention has a step: the original's tokens, and the native kernel on long texts."""
+
+import functools
+
+import pytest
+import torch
+from graphs import inputs_for
+from models import language_model, relative_error, tokens
+
+import qcompile
+from qcompile.ir.interpreter import run
+from qcompile.ir.nodes import args_of
+from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.session import cached_attention
+from qcompile.runtime.step import derive_step
+from qcompile.runtime.torch_session import TorchSession
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+ALTERNATING = ["sliding_attention", "full_attention"]
+LONG = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "rope_type": "longrope", "rope_theta": 100.0}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
+MODELS = {
+    "gpt_oss": EXPERTS | {"sliding_window": 5, "layer_types": ALTERNATING},
+    "bloom": {"num_attention_heads": 6, "num_hidden_layers": 1},
+    "llama4_text": EXPERTS
+    | {"attention_chunk_size": 7, "no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 1.0}
+    | {"intermediate_size_mlp": 64, "num_experts_per_tok": 1, "moe_layers": [1]},
+    "phi3": {"rope_parameters": LONG, "original_max_position_embeddings": 16, "num_hidden_layers": 1},
+    "deepseek_v3": {},
+    "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ALTERNATING * 2}
+    | {"sliding_window": 5, "head_dim": 16, "global_head_dim": 32}
+    | {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 16},
+}
+GREEDY = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+
+
+@functools.cache
+def pair(family):
+    model = language_model(family, **MODELS[family], max_position_embeddings=1024)
+    return model, qcompile.compile(model, "float", kernels="cpp")
+
+
+def step_of(family):
+    return derive_step(pair(family)[1]._engine.bound)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family, monkeypatch):
+    (model, compiled), ids, lengths = pair(family), tokens(3, 11), []
+    mask = (torch.arange(11) >= torch.tensor([0, 3, 9])[:, None]).long()
+    native = NativeSession._run
+    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: lengths.append(x.shape[1]) or native(self, x, at))
+    expected, actual = (x.generate(ids, attention_mask=mask, max_new_tokens=12, **GREEDY) for x in (model, compiled))
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
+    again = [17] if family == "phi3" else [1]  # LongRoPE changes every key as the text passes 16 tokens
+    assert lengths == [11, *[1] * 5, *again, *[1] * 5]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "bloom", "llama4_text", "gemma4_text"])
+@pytest.mark.parametrize("kind", [NativeSession, TorchSession])
+def test_a_long_text_with_holes_goes_round_the_ring_of_pages(family, kind):
+    model, ids = pair(family)[0], tokens(2, 700)
+    mask = torch.ones_like(ids)
+    mask[1, :70] = mask[1, 300:303] = mask[0, 690:693] = 0
+    positions, cuts = (mask.cumsum(1) - 1) * mask, [200, 201, 697, 698, 700]
+    with torch.no_grad():
+        expected = model(ids, attention_mask=mask, position_ids=positions).logits
+    session = kind(step_of(family), 2, 700)
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        logits = session.advance(*(x[:, start:end] for x in (ids, positions, mask)))
+        assert relative_error(logits, expected[:, end - 1]) < 2e-4
+
+
+@pytest.mark.parametrize("kind", [NativeSession, TorchSession])
+def test_a_session_goes_on_from_states_that_were_computed_elsewhere(kind):
+    (model, _), ids, mask = pair("gpt_oss"), tokens(2, 71), torch.arange(71) >= torch.tensor([[0], [4]])
+    positions = (mask.cumsum(1) - 1) * mask
+    with torch.no_grad():
+        cache = model(ids[:, :70], attention_mask=mask[:, :70], position_ids=positions[:, :70]).past_key_values
+        expected = model(ids, attention_mask=mask, position_ids=positions).logits[:, -1]
+    session = kind(step_of("gpt_oss"), 2, 71)
+    session.restore([(layer.keys, layer.values) for layer in cache.layers], mask[:, :70])
+    assert relative_error(session.advance(ids[:, 70:], positions[:, 70:]), expected) < 1e-4
+
+
+def test_a_window_keeps_only_its_window_and_shared_layers_keep_nothing():
+    step = step_of("gemma4_text")
+    assert step.owners == (0, 1, 0, 1)
+    full = step.layers[1].kv_heads * 2 * 32 * 4  # bytes for each token, in the one layer that sees them all
+    short, long = (NativeSession(step, 1, capacity)._cache.numel() for capacity in (512, 1024))
+    assert full * 512 <= long - short < 1.05 * full * 512
+
+
+@pytest.mark.parametrize("act_order", ["static", "group"])
+def test_latent_attention_caches_the_latent_and_computes_what_the_artifact_holds(act_order, tmp_path):
+    model, ids = language_model("deepseek_v3", num_hidden_layers=1, kv_lora_rank=32, v_head_dim=24), tokens(2, 9)
+    settings = {"method": "gptq", "act_order": act_order, "rotate": ("online", "R2"), "exact_activations": True}
+    compiled = qcompile.compile(model, qcompile.Scheme(4, 16), calibration=tokens(4, 32), **settings)
+    step, program = derive_step(compiled._engine.bound), compiled._stored
+    (attention,) = step.module.graph.find_nodes(op="call_function", target=cached_attention)
+    layer = step.layers[args_of(attention)[3]]
+    assert (layer.kv_heads, layer.key_width, layer.value_width) == (1, 32 + 8, 32)
+    assert compiled.report.rotations["R2"] == 1
+    inputs = inputs_for(program, ids)
+    assert relative_error(NativeSession(step, 2, 9).advance(ids, inputs[2]), run(program, inputs)[0][:, -1]) < 1e-3
+    compiled.save(tmp_path)
+    assert torch.equal(qcompile.load(tmp_path, exact_activations=True)(ids).logits, compiled(ids).logits)
