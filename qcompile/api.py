@@ -25,6 +25,7 @@ from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import DEFAULT_SCHEME, machine_for, refuse_unknown
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
+from qcompile.pipeline.sentence_models import compiled_within, is_sentence_model
 from qcompile.report import Plan, Report
 from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
@@ -63,7 +64,8 @@ def compile(
     """Quantize a model, and generate its kernels.
 
     Args:
-        model: a module, or the hub id or folder of a transformers model, whose weights are then streamed.
+        model: a module, or the hub id or folder of a transformers model, whose weights are then streamed. For a
+            `SentenceTransformer` or a `CrossEncoder`, the result is a copy of it, whose inner model is compiled.
         scheme: a `Scheme`, or a preset's name such as "W4A16" or "float".
         example_inputs, example_kwargs: one call's arguments. A transformers model of text, images or sound needs none,
             nor does a model whose calibration samples are calls.
@@ -88,6 +90,8 @@ def compile(
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
     refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
+    if is_sentence_model(model) and example_inputs is None:
+        return compiled_within(compile, {name: x for name, x in locals().items() if name != "unknown"})
     with torch.random.fork_rng([]):
         job = Job(Request.of(locals()))
         with _quantized(job) as (result, ranks), progress("Building kernels"):
@@ -156,8 +160,8 @@ def load(
 
     `folder` may be a hub id. It holds what `save` wrote, or a compressed-tensors, GPTQ, AWQ, HQQ or NF4 checkpoint.
     A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
-    A model that is not one graph, and not one of transformers' own, needs its code: pass an instance of its class as
-    `model`. That is copied, and its weights are not read, so it may be on the meta device.
+    A model that is not one graph, and not from transformers or diffusers, needs its code: pass an instance of its class
+    as `model`. That is copied, and its weights are not read, so it may be on the meta device.
     """
     refuse_unknown("load", unknown, inspect.signature(load).parameters)
     machine = machine_for(device, kernels, exact_activations)

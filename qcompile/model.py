@@ -16,9 +16,10 @@ from torch import Tensor, fx, nn
 from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.formats.assets import Assets, is_tokenizer_file
+from qcompile.formats.assets import SENTENCE_SETTINGS, Assets, is_loose_file, is_tokenizer_file
 from qcompile.formats.external.writing import writer_for
 from qcompile.frontend.own_code.copies import meta_copy
+from qcompile.frontend.state import model_class
 from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel, one_graph
@@ -29,6 +30,9 @@ from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
 from qcompile.runtime.own_code.runner import OwnCode
+from qcompile.system.libraries import is_diffusers_model
+
+_SOUND = ("input_features", "input_values")
 
 
 class CompiledModel(nn.Module):
@@ -53,12 +57,16 @@ class CompiledModel(nn.Module):
     ) -> None:
         super().__init__()
         self._assets, self.dtype = assets, stored.dtype
+        # Libraries read a model's dtype and device from its first parameter, so it has an empty one.
+        self._marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=machine.device), requires_grad=False)
         if isinstance(stored, SplitModel):
             self._start(OwnCode(stored, assets, machine, None if code is None else meta_copy(code)), machine)
         else:
             self._start(stored, machine)
         if self._own and self._engine is None:
             self._own.model  # noqa: B018  (so that code that does not fit is refused now)
+        if self._own and self._first_input in _SOUND and assets.json("config.json").get("is_encoder_decoder"):
+            self.__class__ = CompiledSpeechModel
         self.eval()
 
     def _start(self, source: Program | OwnCode | Package, machine: Machine) -> None:
@@ -94,7 +102,7 @@ class CompiledModel(nn.Module):
 
     @cached_property
     def config(self) -> Any:
-        """The source's transformers config, or `None`."""
+        """The source's config, as transformers or diffusers has it, or `None`."""
         return self._assets.config()
 
     @cached_property
@@ -184,7 +192,7 @@ class CompiledModel(nn.Module):
                 )
             (machine := replace(self._machine, device=wanted.device)).check()
             self._start(self._own.copy(machine) if self._own else self._stored, machine)  # type: ignore[arg-type]
-        self.dtype = wanted.dtype
+        self.dtype, self._marker = wanted.dtype, nn.Parameter(wanted, requires_grad=False)
         return self
 
     def __getattr__(self, name: str) -> Any:
@@ -192,9 +200,9 @@ class CompiledModel(nn.Module):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if not self._is_own_codes(name):
+            if not (self._is_own_codes(name) or self._is_pipelines_method(name)):
                 raise
-        return vars(self)["_own"].get(name)
+        return vars(self)["_own"].get(name, self.dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_own_codes(name):
@@ -213,6 +221,12 @@ class CompiledModel(nn.Module):
         own = vars(self).get("_own")
         return own is not None and own.has_code and not name.startswith("_") and not self._is_ours(name)
 
+    def _is_pipelines_method(self, name: str) -> bool:
+        """diffusers' pipelines also call their models' private methods, as to clear a cache between two prompts."""
+        own = vars(self).get("_own")
+        is_built = own is not None and "model" in vars(own) and is_diffusers_model(own.model)
+        return is_built and not name.startswith("__") and callable(getattr(type(vars(own)["model"]), name, None))
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """Copy the model. Nothing writes to the weights, so copies share them."""
         twin = object.__new__(type(self))
@@ -229,8 +243,18 @@ class CompiledModel(nn.Module):
 
     @property
     def main_input_name(self) -> str:
-        own = self._own.model if self._own and not self._limits else None
-        return getattr(own, "main_input_name", "input_ids")
+        own = self._own.model if self._own and self._own.has_code and not self._limits else None
+        return getattr(own, "main_input_name", self._first_input)
+
+    @property
+    def _first_input(self) -> str:
+        if self._engine is None:
+            return getattr(self._own and self._own.model, "main_input_name", "input_ids")
+        return next((x.name for x in self._engine.signature.inputs), "")
+
+    @property
+    def base_model_prefix(self) -> str:
+        return getattr(model_class(self._assets.model_class or ""), "base_model_prefix", "")
 
     @property
     def name_or_path(self) -> str:
@@ -257,7 +281,7 @@ class CompiledModel(nn.Module):
         return config, config.update(**changes)
 
     def can_generate(self) -> bool:
-        return bool(self._limits or (self._own and self._own.can_generate()))
+        return bool(self._limits or (self._own and self._own.has_code and self._own.can_generate()))
 
     def tie_weights(self) -> None:
         """Weights that were tied are one weight here, so there is nothing to do."""
@@ -268,18 +292,26 @@ class CompiledModel(nn.Module):
         return self._assets.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **settings: Any) -> None:
-        """`save`, with the tokenizer's files outside the checksums: `tokenizer.save_pretrained` may replace them."""
+        """`save`, with no checksums on the files that a tokenizer or sentence-transformers may replace afterwards."""
         if unknown := settings.keys() - {"safe_serialization"}:
             raise QCompileError(f"save_pretrained does not support the argument {min(unknown)!r}. Leave it out.")
         folder, assets = Path(os.path.expanduser(save_directory)), self._current_assets()
-        loose = {name: content for name, content in assets.files.items() if is_tokenizer_file(name)}
+        loose = {name: content for name, content in assets.files.items() if is_loose_file(name)}
+        if (folder / SENTENCE_SETTINGS).is_file():  # sentence-transformers writes this one first
+            loose[SENTENCE_SETTINGS] = (folder / SENTENCE_SETTINGS).read_bytes()
         listed = replace(assets, files={name: x for name, x in assets.files.items() if name not in loose})
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        if present and not artifact.is_artifact(folder) and all(map(is_tokenizer_file, present)):
-            with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=folder) as staging:  # the tokenizer came first
+        if present and not artifact.is_artifact(folder) and all(map(is_loose_file, present)):
+            with tempfile.TemporaryDirectory(prefix=".qcompile-", dir=folder) as staging:  # the others came first
                 self._save(staging, listed)
                 for file in sorted(Path(staging).iterdir(), key=lambda file: file.name == artifact.MANIFEST):
                     shutil.move(file, folder)
+            if any(map(is_tokenizer_file, present)):
+                loose = {name: x for name, x in loose.items() if not is_tokenizer_file(name)}
         else:
             self._save(folder, listed)
-            Assets(loose).write(folder)
+        Assets(loose).write(folder)
+
+
+class CompiledSpeechModel(CompiledModel):
+    """An encoder-decoder of sound. transformers' speech pipeline tells one from a CTC model by its class's name."""

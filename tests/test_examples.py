@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import transformers
+from encoders import assert_alike, saved_embedder, saved_encoder, saved_whisper
 from models import language_model, relative_error
 from tokenizer import tiny_tokenizer
 
@@ -17,6 +19,15 @@ def example(tmp_path, monkeypatch):
     tiny_tokenizer().save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["example", str(tmp_path)])
     return lambda name: runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+@pytest.fixture
+def example_on(monkeypatch):
+    def run(name, source):
+        monkeypatch.setattr(sys, "argv", ["example", source])
+        return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+    return run
 
 
 def test_each_example_has_a_test():
@@ -51,3 +62,33 @@ def test_torch_compile(example, capsys):
     names = example("torch_compile")
     assert names["output"].shape[1] == names["inputs"]["input_ids"].shape[1] + 8
     assert "kernels: cpp" in capsys.readouterr().out
+
+
+def test_embeddings(example_on, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    names = example_on("embeddings", source := saved_embedder(tmp_path))
+    assert names["model"].transformers_model.report.quantized_fraction > 0.5
+    assert_alike(names["embeddings"], library.SentenceTransformer(source).encode(names["sentences"]), 0.02)
+
+
+def test_reranking(example_on, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    source = saved_encoder(tmp_path, transformers.AutoModelForSequenceClassification, num_labels=1)
+    names = example_on("reranking", source)
+    assert names["model"].model.report.quantized_fraction > 0.5
+    pairs = [(names["query"], passage) for passage in names["passages"]]
+    assert_alike(names["model"].predict(pairs), library.CrossEncoder(source).predict(pairs), 0.005)
+
+
+def test_sentiment(example_on, tmp_path):
+    source = saved_encoder(tmp_path, transformers.AutoModelForSequenceClassification, "distilbert")
+    names = example_on("sentiment", source)
+    assert_alike(names["results"], transformers.pipeline("text-classification", source)(names["texts"]), 0.01)
+
+
+def test_transcription(example_on, tmp_path):
+    names = example_on("transcription", source := saved_whisper(tmp_path))
+    expected = transformers.pipeline("automatic-speech-recognition", source)(
+        names["sound"], num_beams=1, max_new_tokens=4
+    )
+    assert expected["text"] and names["result"]["text"].startswith(expected["text"])

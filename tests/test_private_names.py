@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from models import language_model
 from torch import nn
 
@@ -39,6 +40,7 @@ def their_attributes():
     compiled = [torch.compile(x, backend="eager") for x in (nn.Identity(), lambda: None)]
     storage, op = torch.UntypedStorage(1), torch.ops.aten.add.Tensor
     objects = [model, model.config, torch.ones(1), storage, op, torch.compiler, eval_frame, *compiled]
+    objects.append(transformers.AutoModel)
     names = {name for x in objects for name in (*dir(x), *getattr(x, "_modules", ())) if is_private(name)}
     return names - {"_handle"}  # which is also a documented attribute of ctypes
 

@@ -13,6 +13,8 @@ from typing import Any, Self
 from qcompile.errors import QCompileError, first_line
 from qcompile.ir.program import Constant
 from qcompile.report import Skip
+from qcompile.system import diffusers_private
+from qcompile.system.libraries import is_diffusers_model
 
 CARD = "README.md"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -22,6 +24,12 @@ _TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.json", "chat_template.jinja"),
     *("additional_chat_templates/*.jinja", "spiece.model", "sentencepiece.bpe.model", *PROCESSOR_FILES),
 )
+MODULES, SENTENCE_SETTINGS = "modules.json", "config_sentence_transformers.json"
+MODULE_FOLDER = "[1-9]*_*/"  # of one of sentence-transformers' modules, such as its pooling
+SENTENCE_FILES = (
+    *(MODULES, SENTENCE_SETTINGS, "sentence_*_config.json"),
+    *(f"{MODULE_FOLDER}config.json", f"{MODULE_FOLDER}model.safetensors"),
+)
 _LOAD_ARGUMENTS = ("is_local", "local_files_only", "name_or_path")  # transformers saves these as if they were settings
 _MAX_JSON_BYTES = 2**27
 
@@ -29,6 +37,11 @@ _MAX_JSON_BYTES = 2**27
 def is_tokenizer_file(name: str) -> bool:
     """Whether the file belongs to a tokenizer or to a processor."""
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
+
+
+def is_loose_file(name: str) -> bool:
+    """Whether a tokenizer, a processor or sentence-transformers writes the file, beside a model's `save_pretrained`."""
+    return is_tokenizer_file(name) or any(fnmatchcase(name, pattern) for pattern in SENTENCE_FILES)
 
 
 def read_within(folder: Path, name: str) -> bytes:
@@ -41,8 +54,16 @@ def read_within(folder: Path, name: str) -> bytes:
 
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
-    paths = [path for pattern in _TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file()]
-    with _reading("tokenizer"):
+    return _matching_files(folder, _TOKENIZER_FILES, "tokenizer")
+
+
+def sentence_files(folder: Path) -> dict[str, bytes]:
+    return _matching_files(folder, SENTENCE_FILES, "modules for sentence-transformers")
+
+
+def _matching_files(folder: Path, patterns: tuple[str, ...], what: str) -> dict[str, bytes]:
+    paths = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+    with _reading(what):
         return {name: read_within(folder, name) for name in (path.relative_to(folder).as_posix() for path in paths)}
 
 
@@ -54,6 +75,7 @@ class Assets:
     source: str | None = None  # the hub id or the folder of the float model
     tensors: Mapping[str, Constant] = field(default_factory=dict, repr=False)  # carried over, and never run
     left_out: tuple[Skip, ...] = ()  # what the source had that is not kept, for the report
+    model_class: str | None = None  # the name of the class that was compiled, which the config may not have
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
@@ -62,8 +84,11 @@ class Assets:
         for attribute in ("config", "generation_config"):
             if to_json := getattr(getattr(model, attribute, None), "to_json_string", None):
                 files[f"{attribute}.json"] = to_json().encode()
+        if is_diffusers_model(model):
+            files["config.json"] = json.dumps(diffusers_private.saved_config(model), default=_as_json).encode()
         source = str(getattr(model, "name_or_path", None) or "")
-        return cls(files, os.path.abspath(source) if os.path.isdir(source) else source or None)
+        source = os.path.abspath(source) if os.path.isdir(source) else source
+        return cls(files, source or None, model_class=type(model).__name__)
 
     def json(self, filename: str) -> dict[str, Any]:
         """A JSON file's content, which is empty if there is no such file."""
@@ -87,13 +112,15 @@ class Assets:
             (folder / name).write_bytes(content)
 
     def config(self) -> Any:
-        """The model's transformers config, or `None`."""
+        """The model's config, as transformers or diffusers has it, or `None`."""
         if "config.json" not in self.files:
             return None
-        from transformers import CONFIG_MAPPING, PreTrainedConfig
-
         data = self.json("config.json")
         with _reading("config.json"):
+            if diffusers_private.CLASS_KEY in data and "model_type" not in data:
+                return diffusers_private.config_from(data)
+            from transformers import CONFIG_MAPPING, PreTrainedConfig
+
             known = data.get("model_type") in CONFIG_MAPPING
             return (CONFIG_MAPPING[data["model_type"]] if known else PreTrainedConfig).from_dict(data)
 
@@ -103,7 +130,7 @@ class Assets:
             return None
         from transformers import AutoTokenizer
 
-        return self._loaded(AutoTokenizer, "tokenizer")
+        return self.loaded(AutoTokenizer, "tokenizer")
 
     def processor(self) -> Any:
         """The model's processor for pictures or sound, or `None`. Like the tokenizer, it runs no code of the files."""
@@ -111,9 +138,10 @@ class Assets:
             return None
         from transformers import AutoProcessor
 
-        return self._loaded(AutoProcessor, "processor")
+        return self.loaded(AutoProcessor, "processor")
 
-    def _loaded(self, auto_class: Any, what: str) -> Any:
+    def loaded(self, auto_class: Any, what: str) -> Any:
+        """Open these files with one of transformers' auto classes. Errors call the result `what`."""
         files = {name: x for name, x in self.files.items() if not name.endswith(".py")}
         for name in files.keys() & {TOKENIZER_CONFIG, *PROCESSOR_FILES}:
             files[name] = json.dumps(_without_paths(self.json(name))).encode()
@@ -165,6 +193,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def json_bytes(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _non_finite(fields: dict[str, Any]) -> Any:

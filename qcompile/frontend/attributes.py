@@ -18,7 +18,7 @@ from qcompile.system.torch_private import registries_of, version_of
 DEPTH = 4  # of containers within an attribute
 PLAIN = (type(None), bool, int, float, complex, str, bytes, Enum, slice, range, type(...), torch.dtype)
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-LIBRARIES = ("torch", "transformers")
+LIBRARIES = ("torch", "transformers", "diffusers")
 
 _OPAQUE_PACKAGES = sys.stdlib_module_names - {"types", "argparse", "collections"}  # as for a logger or a queue
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module()))

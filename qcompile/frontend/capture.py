@@ -48,6 +48,7 @@ from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, Size
 from qcompile.ir.signature import Input, Kind, Signature, Structure, flatten
 from qcompile.system import torch_private
+from qcompile.system.libraries import output_name
 from qcompile.system.torch_private import HigherOrderOperator, OpOverload, assume, schema_of
 
 _SPARSE = "The model uses a sparse tensor, which a graph cannot hold."
@@ -96,12 +97,17 @@ def capture_empty_language_model(model: Any) -> Program:
     The model is not run, so a transformers model needs no real weights.
     """
     named = dict(zip(TOKEN_INPUTS, example_tokens(model), strict=True))
-    program = _capture(model, TOKEN_INPUTS, named, partial(_logits, model), None, Structure(Kind.TENSOR)).program
+    classes: list[type] = []
+    invoke = partial(_logits, model, classes=classes)
+    program = _capture(model, TOKEN_INPUTS, named, invoke, None, Structure(Kind.TENSOR)).program
     if isinstance(program.signature.inputs[0].shape[1], int):
         raise CaptureError("torch.export fixes this model's length at the example's.", [model])
     own = positional_names(model, 0)
     positional = tuple(own) if len(own) > 1 and own[0] == TOKEN_INPUTS[0] else TOKEN_INPUTS
-    program.signature = replace(program.signature, positional=positional, language_model=limits_of(model))
+    result = Structure(Kind.TENSOR, class_name=output_name(classes[-1], or_base=False))
+    program.signature = replace(
+        program.signature, positional=positional, language_model=limits_of(model), result=result
+    )
     return program
 
 
@@ -119,11 +125,15 @@ def _defaulted(model: nn.Module) -> tuple[str, ...]:
     return tuple(x.name for x in parameters if x.default is not None and x.default is not x.empty)
 
 
-def _logits(model: nn.Module, tokens: dict[str, Any]) -> Tensor:
+def _logits(model: nn.Module, tokens: dict[str, Any], classes: list[type] | None = None) -> Tensor:
+    """Call a language model, and add the class of its output to `classes`."""
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
         assume(tensor.shape[0] == tokens["input_ids"].shape[0])
         assume(tensor.shape[1] == tokens["input_ids"].shape[1])
-    return call_on_tokens(model, tokens, use_cache=False).logits
+    output = call_on_tokens(model, tokens, use_cache=False)
+    if classes is not None:
+        classes.append(type(output))
+    return output.logits
 
 
 def capture_module(

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
-from qcompile.frontend.calls import forward_parameters, is_language_model, named_arguments, on_example
+from qcompile.frontend.calls import forward_parameters, is_language_model, named_arguments, on_example, positional_names
 from qcompile.frontend.capture import Captured, CaptureError
 from qcompile.frontend.proof.language import proved_language_model
 from qcompile.frontend.proof.modules import proved_module
-from qcompile.frontend.state import evaluating, float_type
+from qcompile.frontend.state import device_of, evaluating, float_type
 from qcompile.ir.language import TOKEN_INPUTS, Positions
+from qcompile.ir.signature import flatten
+from qcompile.system.libraries import is_diffusers_model
 
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}  # what transformers takes them for when they are left out
 _BATCH, _LENGTH = 2, 8
@@ -27,6 +29,11 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
     is_made_up: bool = False
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether there is no example at all. The model's layers are then found one by one."""
+        return self.is_made_up and not self.kwargs
 
 
 def is_encoder_decoder(model: Any) -> bool:
@@ -43,9 +50,11 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
         raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
     if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
         return None
-    if args is not None or kwargs is not None:
-        return _completed(model, Call(args or (), dict(kwargs or {}), dynamic_shapes))
     generates, made_up = getattr(model, "can_generate", bool)(), _made_up_inputs(model)
+    if made_up and not args and kwargs and not flatten(kwargs, skip_objects=True)[1]:  # only switches are given
+        made_up |= kwargs
+    elif args is not None or kwargs is not None:
+        return _completed(model, Call(args or (), dict(kwargs or {}), dynamic_shapes))
     is_text = samples and len(samples[0].args) < 2 and made_up.keys() >= {"input_ids", *samples[0].kwargs}
     failure = None
     if made_up and (not samples or (is_text and samples[0].tensors()[0].ndim <= 2 and dynamic_shapes is None)):
@@ -55,7 +64,10 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
         if (failure := _failure(model, call)) is None:
             return call
     if samples:
-        return _completed(model, Call(*samples[0].call_of(model), dynamic_shapes), generates)
+        first, named = samples[0].call_of(model)
+        return _completed(model, Call(first, {**named, **(kwargs or {})}, dynamic_shapes), generates)
+    if is_diffusers_model(model):
+        return Call(is_made_up=True)
     tried = f", and the inputs that it made up do not suit this one ({failure!s:.200})" if failure else ""
     raise QCompileError(
         f"qcompile must see the model called once{tried}. Pass example_inputs=(x, ...), or calibration."
@@ -63,6 +75,8 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
 
 
 def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
+    if is_diffusers_model(model):
+        return _with_float_timestep(model, call)
     if not _needs_decoder_input(model, call, generates):
         return call
     if failure := _failure(model, completed := _with_decoder_input(model, call)):
@@ -71,6 +85,17 @@ def _completed(model: nn.Module, call: Call, generates: bool = False) -> Call:
             "example_kwargs that it accepts, with the decoder's inputs among them."
         ) from failure
     return completed
+
+
+def _with_float_timestep(model: nn.Module, call: Call) -> Call:
+    """Make a single time step a float tensor, so that one graph serves every step of every scheduler."""
+    named = named_arguments(model, call.args, call.kwargs)
+    step = named.get("timestep")
+    if not (isinstance(step, int | float) or (isinstance(step, Tensor) and not step.ndim)):
+        return call
+    named["timestep"] = torch.as_tensor(step, dtype=torch.float32, device=device_of(model))
+    args = tuple(map(named.pop, positional_names(model, len(call.args))[: len(call.args)]))
+    return call if _failure(model, changed := replace(call, args=args, kwargs=named)) else changed
 
 
 def _needs_decoder_input(model: nn.Module, call: Call, generates: bool) -> bool:
@@ -133,12 +158,22 @@ def capture_and_prove(model: nn.Module, call: Call | None) -> Captured:
     """Capture and prove a causal language model, or any other model on its `call`."""
     if call is None:
         return proved_language_model(model)
-    if call.is_made_up and (positioned := _with_positions(model, call)):
-        with suppress(CaptureError):  # then positions are no input, and the graph has the model's own
-            captured = proved_module(model, (), positioned)
+    if call.is_unknown:
+        raise CaptureError("There is no example to capture. Pass example_inputs, or calibration.")
+    if call.is_made_up and (fuller := _with_positions(model, call) or _with_sound_mask(model, call)):
+        with suppress(CaptureError):  # then that is no input, and the graph has the model's own default
+            captured = proved_module(model, (), fuller)
             if not any(name in gap for gap in captured.gaps for name in ("no position_ids", "no attention_mask")):
                 return captured
     return proved_module(model, call.args, call.kwargs, call.dynamic_shapes)
+
+
+def _with_sound_mask(model: nn.Module, call: Call) -> dict[str, Any] | None:
+    sound, is_taken = call.kwargs.get("input_values"), "attention_mask" in forward_parameters(model)
+    if sound is None or not is_taken or call.dynamic_shapes is not None or is_encoder_decoder(model):
+        return None
+    masked = {**call.kwargs, "attention_mask": torch.ones_like(sound, dtype=torch.int64)}
+    return None if _failure(model, Call((), masked)) else masked
 
 
 def _with_positions(model: nn.Module, call: Call) -> dict[str, Any] | None:

@@ -1,23 +1,35 @@
-"""`AutoModelForCausalLM.from_pretrained` for an artifact. `auto_classes` imports this module on the first call."""
+"""`from_pretrained` for an artifact, as other libraries call it. `auto_classes` imports this on the first call."""
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from qcompile.api import load
 from qcompile.errors import QCompileError
+from qcompile.formats.artifact import SOURCE_CONFIG
+from qcompile.formats.assets import Assets, read_json, read_within
 from qcompile.formats.opening import quantized_folder
+from qcompile.frontend.state import model_class
 from qcompile.model import CompiledModel
+from qcompile.system.transformers_private import classes_opened_by
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-_IGNORED = ("config", "trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory")
+_IGNORED = ("trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory")
+_LABELS = ("id2label", "label2id", "problem_type")  # the settings that only pipelines read
+
+
+class OtherKindError(QCompileError, ValueError):
+    """The artifact is not what an auto class opens. After a `ValueError`, a pipeline tries its next auto class."""
 
 
 def from_pretrained(
     source: str | os.PathLike[str],
+    auto_class: Any = None,
     *,
+    config: Any = None,
     device_map: Any = None,
     dtype: Any = None,
     torch_dtype: Any = None,
@@ -41,9 +53,43 @@ def from_pretrained(
     if subfolder and not os.path.isdir(local):
         raise QCompileError("from_pretrained supports subfolder only in a folder on this machine. Download it first.")
     found = quantized_folder(local if subfolder else source, **hub)
+    if auto_class is not None:
+        _check_kind(found, auto_class)
     model = load(found, device, kernels=kernels, exact_activations=exact_activations)
+    if config is not None:
+        _apply_changes(config, model.config)
     if (wanted := dtype or torch_dtype) in (None, "auto"):
         return model
     if not isinstance(known := vars(torch).get(wanted) if isinstance(wanted, str) else wanted, torch.dtype):
         raise QCompileError(f"dtype={wanted!r} is not a dtype of torch. Pass torch.bfloat16, say, or 'auto'.")
     return model.to(known)
+
+
+def _check_kind(folder: Path, auto_class: Any) -> None:
+    """Refuse an auto class that would give the source another head. A graph can neither gain one nor lose one."""
+    names = read_json(folder / "config.json").get("architectures")
+    if not (names and (folder / SOURCE_CONFIG).is_file() and (own := model_class(str(names[0])))):
+        return  # an older artifact, or a class that transformers does not know
+    config = Assets({"config.json": read_within(folder, SOURCE_CONFIG)}).config()
+    is_headless = (
+        "For" not in own.__name__ and not own.can_generate()
+    )  # as T5's encoder is, though no auto class has it
+    is_also_served = {"AutoModel": is_headless, "AutoModelForCausalLM": own.can_generate()}.get(auto_class.__name__)
+    if not (is_also_served or own in classes_opened_by(auto_class, config)):
+        raise OtherKindError(
+            f"{folder} holds a compiled {own.__name__}, which is not what {auto_class.__name__} opens. Use the auto "
+            f"class that fits it, or compile {auto_class.__name__}.from_pretrained(the float model)."
+        )
+
+
+def _apply_changes(given: Any, config: Any) -> None:
+    """Carry over the settings that `from_pretrained` put in the artifact's own config, or refuse them."""
+    blank = type(given)()
+    if given.id2label != blank.id2label and given.num_labels != config.num_labels:
+        raise QCompileError(f"The compiled model has {config.num_labels} labels, not {given.num_labels}.")
+    blank.num_labels = given.num_labels
+    for name in (*_LABELS, "output_hidden_states", "output_attentions", "return_dict"):
+        if (value := getattr(given, name)) not in (getattr(blank, name), getattr(config, name, None)):
+            if name not in _LABELS:
+                raise QCompileError(f"from_pretrained cannot change {name} in a compiled model. Compile it that way.")
+            setattr(config, name, value)

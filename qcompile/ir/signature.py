@@ -3,6 +3,7 @@
 import dataclasses
 from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.ir.language import Documents, LanguageModel, Positions, TokenTypes
+from qcompile.system.libraries import new_output, output_name
 
 
 class Kind(Enum):
@@ -50,6 +52,7 @@ class Structure:
     keys: tuple[str | int, ...] = ()
     value: bool | int | float | str | None = None
     cls: type | None = field(default=None, compare=False)  # known only in the process that captured it
+    class_name: str | None = field(default=None, compare=False)  # of an output of transformers or diffusers
 
     def fill(self, tensors: Iterator[Any]) -> Any:
         """The inverse of `flatten`."""
@@ -63,6 +66,8 @@ class Structure:
         if self.kind is Kind.NAMED_TUPLE:
             return (self.cls or namedtuple("Output", map(str, self.keys), rename=True))(*items)  # type: ignore[misc]
         fields = dict(zip(self.keys, items, strict=True))
+        if self.cls is None and (output := new_output(self.class_name, fields)) is not None:
+            return output
         return fields if self.kind is Kind.DICT else (self.cls or Record)(**fields)  # type: ignore[arg-type]
 
 
@@ -92,7 +97,7 @@ def flatten(value: object, *, skip_objects: bool = False) -> tuple[Structure, li
         )
     parts = [flatten(item, skip_objects=skip_objects) for item in items.values()]
     keys = () if kind in (Kind.TUPLE, Kind.LIST) else tuple(items)
-    structure = Structure(kind, tuple(child for child, _ in parts), keys, cls=cls)
+    structure = Structure(kind, tuple(child for child, _ in parts), keys, None, cls, output_name(type(value)))
     return structure, [tensor for _, tensors in parts for tensor in tensors]
 
 
@@ -114,12 +119,23 @@ class Input:
     dtype: torch.dtype
     default: int | Positions | None = None  # what fills it when it is left out; `None` if it is required
     is_exact: bool = False  # the result depends on its integer dtype, so no other is converted to it
+    is_number: bool = False  # it has no axes, and a Python number or an integer tensor gives the same result
 
     def default_for(self, first: Tensor, mask: Tensor | None = None) -> Tensor:
         """Build this input's default value, shaped like the leading axes of the `first` input."""
         if isinstance(self.default, Positions):
             return self.default.of(first, mask).to(self.dtype)
         return first.new_full(first.shape[: len(self.shape)], self.default or 0, dtype=self.dtype)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Another value than the example's for an argument, with which the model computes the same tensors."""
+
+    name: str
+    value: Structure | None  # `None` stands for leaving the argument out
+    result: Structure | None = None  # the form of the result, if it changes, as under `return_dict=False`
+    outputs: tuple[int, ...] = ()  # which of the graph's outputs fill that form
 
 
 @dataclass(frozen=True)
@@ -135,6 +151,8 @@ class Signature:
     documents: Documents | None = None  # `None` if the graph cannot reproduce what the model does
     token_types: TokenTypes | None = None  # `None` likewise, or if token types are an input of the graph
     defaulted: tuple[str, ...] = ()  # the arguments for which `None` is not the same as leaving them out
+    settings: tuple[Setting, ...] = ()
+    ignored: tuple[str, ...] = ()  # the arguments in which the model accepts a tensor and never reads it
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""
@@ -144,14 +162,21 @@ class Signature:
         """Like `bind`, but without checking shapes and dtypes."""
         given = self.by_name(args, kwargs)
         captured = dict(zip(self.arguments.keys, self.arguments.children, strict=True))
+        for name in (setting.name for setting in self._settings_in(given)):
+            given.pop(name, None)
+            captured.pop(name, None)
+        for name in (name for name in self.ignored if isinstance(given.get(name), Tensor)):
+            del given[name]
         for name, value in given.items():
             if name not in captured and (value is not None or name in self.defaulted):
                 raise NotCapturedError(
-                    f"The argument {name!r} is not supported: the model was compiled for {list(captured)}. "
-                    "Compile it with an example that passes this argument."
+                    f"The argument {name!r} is not supported: the model was compiled for "
+                    f"{list(self.arguments.keys)}. Compile it with an example that passes this argument."
                 )
         first = given.get(self.inputs[0].name) if self.inputs else None
         for spec in self.inputs:
+            if spec.is_number and _is_number(number := given.get(spec.name), spec.dtype):
+                given[spec.name] = torch.as_tensor(number, dtype=spec.dtype)
             if spec.default is None or not isinstance(first, Tensor):
                 continue
             if (value := given.get(spec.name)) is None:
@@ -169,12 +194,32 @@ class Signature:
             tensors += found
         return tensors
 
+    def _settings_in(self, named: Mapping[str, Any]) -> Iterator[Setting]:
+        for setting in self.settings:
+            if (value := named.get(setting.name)) is None:
+                is_left_out = setting.name not in named or setting.name not in self.defaulted
+                yield from [setting] * (is_left_out and setting.value is None)
+            else:
+                with suppress(QCompileError):  # an object is no setting, and is refused by name
+                    yield from [setting] * (flatten(value)[0] == setting.value)
+
+    def result_for(self, named: Mapping[str, Any], outputs: Sequence[Tensor]) -> Any:
+        """Put the graph's `outputs` in the form that a call asks for."""
+        match [setting for setting in self._settings_in(named) if setting.result]:
+            case []:
+                return self.result.fill(iter(outputs))
+            case [Setting(result=Structure() as result, outputs=places)]:
+                return result.fill(outputs[place] for place in places)
+            case several:
+                names = " and ".join(setting.name for setting in several)
+                raise NotCapturedError(f"{names} cannot both differ from the example's. Pass one as it was then.")
+
     def separates(self, named: Mapping[str, Any]) -> bool:
         """Whether a call leaves out its mask, and holds packed documents that must not see each other."""
         positions, has_mask = named.get("position_ids"), any(x.name == "attention_mask" for x in self.inputs)
         if positions is None or not has_mask or named.get("attention_mask") is not None:
             return False
-        is_cached = self.documents is Documents.APART_WITHOUT_CACHE and named.get("use_cache") is None
+        is_cached = self.documents is Documents.APART_WITHOUT_CACHE and named.get("use_cache") is not False
         if self.documents is Documents.JOINED or is_cached or not (positions.diff() != 1).any():
             return False
         if self.documents is None:
@@ -211,6 +256,13 @@ class Signature:
                 shape = list(tensor.shape)
                 raise NotCapturedError(f"{spec.name!r} has shape {shape}, but the model takes [{expected}].")
         return [tensor.to(spec.dtype) for spec, tensor in zip(self.inputs, tensors, strict=True)]
+
+
+def _is_number(value: object, dtype: torch.dtype) -> bool:
+    """Whether a Python number or an integer tensor with no axes can be written in `dtype`."""
+    if isinstance(value, Tensor):
+        return dtype.is_floating_point and not value.ndim and value.dtype in (torch.int32, torch.int64)
+    return isinstance(value, int | float if dtype.is_floating_point else int) and not isinstance(value, bool)
 
 
 def _converts(tensor: Tensor, spec: Input) -> bool:

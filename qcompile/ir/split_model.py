@@ -32,7 +32,7 @@ class WeightUse:
 
 @dataclass(frozen=True)
 class Origin:
-    """The original model's class. Only a class of transformers can be built again, from the saved config."""
+    """The original model's class. Only one of transformers or diffusers can be built again, from its config."""
 
     name: str
     attention: str | None = None  # "eager" or "sdpa" if it can be built again, and otherwise `None`

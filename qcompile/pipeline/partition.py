@@ -21,11 +21,13 @@ from qcompile.passes.order import Example, make_canonical
 from qcompile.passes.recipe import Learn
 from qcompile.pipeline.request import Request
 from qcompile.report import Report
+from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.progress import progress
 from qcompile.system.transformers_private import IS_STATEFUL
 
 _RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
 _STATEFUL = "its generation has a state of its own, besides keys and values"
+_HALVES = "pipelines call its encode and its decode apart"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Partition:
 
 def partition(request: Request) -> Partition:
     if _is_stateful(request):
-        return _split(request)
+        return _split(request, why=_STATEFUL)
+    if _is_autoencoder(request):
+        return _split(request, why=_HALVES)
     with progress("Capturing the graph"):
         try:
             captured = capture_and_prove(request.model, request.call)
@@ -74,9 +78,9 @@ def _beside_own_code(request: Request, captured: Captured) -> Partition:
     return Partition([_root(request, captured), *others], report=report)
 
 
-def _split(request: Request, error: CaptureError | None = None) -> Partition:
-    """Split a model that is not one graph. `error` is why capture failed, if it was tried."""
-    report, why = Report(), str(error).rstrip(".") if error else _STATEFUL
+def _split(request: Request, error: CaptureError | None = None, why: str = "") -> Partition:
+    """Split a model that is not one graph. `error` is why capture failed, or else `why` it was not tried."""
+    report, why = Report(), str(error).rstrip(".") if error else why
     if request.layers_only:
         report.skip("calibrating the model as a whole", why)
     else:
@@ -101,6 +105,12 @@ def _is_stateful(request: Request) -> bool:
         return False
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, IS_STATEFUL, False))
+
+
+def _is_autoencoder(request: Request) -> bool:
+    """Whether diffusers uses it through two methods, so that a graph of `forward` would never run."""
+    has_halves = is_diffusers_model(model := request.model) and hasattr(model, "encode") and hasattr(model, "decode")
+    return has_halves and not (_wants_one_graph(request) or request.options.learn)
 
 
 def _keeps_code(request: Request, captured: Captured) -> bool:
@@ -128,6 +138,8 @@ def _gaps(request: Request, captured: Captured) -> list[str]:
         gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
     if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
         gaps.append("generate")
+    if is_diffusers_model(model) and not request.layers_only:
+        gaps.append("the other methods and attributes that a pipeline uses")
     return gaps
 
 

@@ -24,9 +24,11 @@ from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession, UncachedSession
+from qcompile.system.libraries import new_output
 
 _TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
 _LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
+_LANGUAGE_OUTPUT = "transformers.modeling_outputs.CausalLMOutputWithPast"  # where the model's own class is not known
 
 
 @dataclass(eq=False)
@@ -71,7 +73,7 @@ class Engine(ABC):
         inputs = signature.bind((), given)
         changes, more = self._changes_for(settings, inputs)
         try:
-            return signature.result.fill(iter(self._run([*inputs, *more], changes, dtype)))
+            return signature.result_for(given, self._run([*inputs, *more], changes, dtype))
         except (QCompileError, torch.OutOfMemoryError):
             raise
         except (RuntimeError, IndexError) as error:  # as where one input's size must follow from another's
@@ -95,6 +97,8 @@ class Engine(ABC):
         if types is None or "token_type_ids" in signature.arguments.keys or signature.token_types == TokenTypes():
             return changes, []
         if signature.token_types is None:
+            if "token_type_ids" in signature.ignored:
+                return changes, []
             raise NotCapturedError("The model's graph does not take token_type_ids. Leave them out.")
         if not isinstance(types, Tensor) or types.shape != inputs[0].shape or types.is_floating_point():
             raise QCompileError(f"token_type_ids must be integers shaped like input_ids, {list(inputs[0].shape)}.")
@@ -149,9 +153,8 @@ class Engine(ABC):
             logits = logits if keep is None else logits[:, keep]
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)
-        from transformers.modeling_outputs import CausalLMOutputWithPast
-
-        return CausalLMOutputWithPast(loss=loss, logits=logits)
+        fields = {"loss": loss, "logits": logits}
+        return new_output(self.signature.result.class_name, fields) or new_output(_LANGUAGE_OUTPUT, fields)
 
 
 class KernelEngine(Engine):

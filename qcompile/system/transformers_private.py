@@ -15,10 +15,13 @@ IS_STATEFUL = "_is_stateful"  # how older versions mark a model that has a recur
 GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that experts use where torch's cannot run
 
 
-def register_causal_model(model_type: str, make_config: Callable[[type], type], loader: type, name: str) -> None:
-    """Register a model type with `AutoConfig` and `AutoModelForCausalLM`, once something else imports each of them.
+def register_model_type(
+    model_type: str, make_config: Callable[[type], type], make_loader: Callable[[Any], type], causal: str, speech: str
+) -> None:
+    """Register a model type with `AutoConfig` and every `AutoModel...`, once something else imports each of them.
 
-    `make_config` is given the base class of configs. `name` is the class that pipelines and lm-eval will expect.
+    `make_config` is given the base class of configs, and `make_loader` an auto class. `causal` and `speech` are the
+    names by which lm-eval will know a causal model's class, and the speech pipeline an encoder-decoder's.
     """
     configs = "transformers.models.auto.configuration_auto"
 
@@ -28,8 +31,17 @@ def register_causal_model(model_type: str, make_config: Callable[[type], type], 
 
     @wrapt.when_imported("transformers.models.auto.modeling_auto")
     def register_model(module: ModuleType) -> None:
-        module.AutoModelForCausalLM.register(sys.modules[configs].CONFIG_MAPPING[model_type], loader, exist_ok=True)
-        module.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] = name
+        config = sys.modules[configs].CONFIG_MAPPING[model_type]
+        for auto_class in (x for name, x in vars(module).items() if name.startswith("AutoModel")):
+            auto_class.register(config, make_loader(auto_class), exist_ok=True)
+        module.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] = causal
+        module.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES[model_type] = speech
+
+
+def classes_opened_by(auto_class: Any, config: Any) -> tuple[type, ...]:
+    """The classes that an auto class may build from a config. There are none if it does not serve that model type."""
+    found = auto_class._model_mapping.get(type(config), ())
+    return tuple(found) if isinstance(found, tuple | list) else (found,)
 
 
 def chooses_experts(config: object) -> bool:

@@ -36,17 +36,17 @@ from qcompile.formats.artifact.manifest import (
 from qcompile.formats.artifact.records import Malformed, within
 from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.artifact.split_model import SplitModelRecord, decode_split_model, encode_split_model
-from qcompile.formats.assets import CARD, Assets, is_tokenizer_file, tokenizer_files
+from qcompile.formats.assets import CARD, MODULES, Assets, is_tokenizer_file, sentence_files, tokenizer_files
 from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.split_model import SplitModel
 from qcompile.report import Report, some
 
-__all__ = ["MANIFEST", "OWN_NAMES", "check_destination", "is_artifact", "load", "save"]
+__all__ = ["MANIFEST", "OWN_NAMES", "SOURCE_CONFIG", "check_destination", "is_artifact", "load", "save"]
 
 _GRAPH, _SPLIT_MODEL = "graph.json", "assembly.json"  # an artifact has one of these
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
-_CONFIG, _SOURCE_CONFIG = "config.json", "source_config.json"
-OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, _SOURCE_CONFIG)
+_CONFIG, SOURCE_CONFIG = "config.json", "source_config.json"
+OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, SOURCE_CONFIG)
 _MAX_SMALL_FILES_BYTES = 2**28  # of all the files besides the shards
 
 
@@ -55,8 +55,8 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
     if _CONFIG in assets.files:  # the new model type makes transformers' auto classes load it through qcompile
-        own = json.dumps({"model_type": MODEL_TYPE}).encode() + b"\n"
-        assets = assets.updated({_SOURCE_CONFIG: assets.files[_CONFIG], _CONFIG: own})
+        own = json.dumps({"model_type": MODEL_TYPE} | ({"architectures": [x]} if (x := assets.model_class) else {}))
+        assets = assets.updated({SOURCE_CONFIG: assets.files[_CONFIG], _CONFIG: f"{own}\n".encode()})
     try:
         name, graph = _encode_program(program)
         check_names([MANIFEST, name, *_OWN, *assets.files])
@@ -80,7 +80,7 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
 
 def _without_users_files(assets: Assets, folder: Path) -> Assets:
     """Drop the assets that would overwrite a file that the user has put in the folder, such as a licence."""
-    needed = (_CONFIG, _SOURCE_CONFIG, "generation_config.json")
+    needed = (_CONFIG, SOURCE_CONFIG, "generation_config.json")
     theirs = users_files(folder, [name for name in assets.files if name not in needed and not is_tokenizer_file(name)])
     paths = {name: folder / name for name in theirs}
     if lost := [name for name, x in paths.items() if not x.is_file() or x.read_bytes() != assets.files[name]]:
@@ -159,12 +159,16 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
         report = records.decode(files.pop(_REPORT), Report)
     with within(graph_file):
         program = _decode_program(graph_file, files.pop(graph_file), constants, report)
-    if _SOURCE_CONFIG in files:
-        files[_CONFIG] = files.pop(_SOURCE_CONFIG)
+    classes = Assets(files).json(_CONFIG).get("architectures") if SOURCE_CONFIG in files else None
+    if SOURCE_CONFIG in files:
+        files[_CONFIG] = files.pop(SOURCE_CONFIG)
+    if MODULES not in files and (folder / MODULES).is_file():  # as `save_pretrained` leaves them
+        files |= sentence_files(folder)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest
         files |= tokenizer_files(folder)
     for file in (file for file in manifest.files if file.name == CARD):
         with _reading(CARD):  # a link could lead to any file, which an export would then publish
             if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
                 files[CARD] = read_small(card)
-    return program, Assets(files, manifest.source, read_carried(shards))
+    model_class = str(classes[0]) if classes and isinstance(classes, list) else None
+    return program, Assets(files, manifest.source, read_carried(shards), model_class=model_class)

@@ -1,16 +1,16 @@
-"""Read and write a program's signature. The nesting and the keys of a result are stored, and its classes are not."""
+"""Read and write a program's signature. Of a result's classes, only those of libraries' outputs are named."""
 
 import math
 import unicodedata
 from typing import Annotated, Any
 
-from msgspec import Meta, structs
+from msgspec import Meta, field, structs
 
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.types import RANK_LIMIT, Count, SizeName, SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
 from qcompile.ir.language import Case, Documents, LanguageModel, Positions, TokenTypes
-from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
+from qcompile.ir.signature import Axis, Input, Kind, Setting, Signature, Structure
 
 _CASES = {case.name.lower(): case for case in Case}
 _Positive = Annotated[int, Meta(gt=0)]
@@ -22,6 +22,14 @@ class StructureRecord(Record):
     keys: tuple[str | int, ...] = ()
     value: bool | int | float | str | None = None
     non_finite: str | None = None  # in place of a `value` that JSON cannot hold
+    class_name: str | None = field(default=None, name="class")
+
+
+class SettingRecord(Record):
+    name: str
+    value: StructureRecord | None = None
+    result: StructureRecord | None = None
+    outputs: tuple[Count, ...] = ()
 
 
 class AxisRecord(Record):
@@ -36,6 +44,7 @@ class InputRecord(Record):
     shape: Annotated[list[Count | AxisRecord], RANK_LIMIT]
     default: int | Positions | None = None
     exact: bool = False
+    number: bool = False
 
 
 class LanguageModelRecord(Record):
@@ -58,6 +67,8 @@ class SignatureRecord(Record):
     documents: Documents | None = None
     token_types: TokenTypes | None = None
     defaulted: tuple[str, ...] = ()
+    settings: tuple[SettingRecord, ...] = ()
+    ignored: tuple[str, ...] = ()
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
@@ -67,6 +78,7 @@ def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
         "inputs": tuple(_encode_input(x, sizes) for x in signature.inputs),
         "result": _encode_structure(signature.result),
         "language_model": encode_language_model(signature.language_model),
+        "settings": tuple(map(_encode_setting, signature.settings)),
     }
     return SignatureRecord(**vars(signature) | encoded)
 
@@ -84,6 +96,7 @@ def decode_signature(record: SignatureRecord) -> Signature:
         raise Malformed("a language model must map three inputs of tokens to its logits")
     limits = decode_language_model(record.language_model)
     decoded: dict[str, Any] = {"arguments": arguments, "inputs": inputs, "result": result, "language_model": limits}
+    decoded["settings"] = tuple(_decode_setting(x, count_tensors(result)) for x in record.settings)
     return Signature(**structs.asdict(record) | decoded)
 
 
@@ -116,12 +129,25 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
 
 def _encode_input(spec: Input, sizes: SizeNames) -> InputRecord:
     shape = [x if isinstance(x, int) else AxisRecord(sizes.of(x.name), x.low, x.high) for x in spec.shape]
-    return InputRecord(spec.name, name_in(DTYPES, spec.dtype), shape, spec.default, spec.is_exact)
+    return InputRecord(spec.name, name_in(DTYPES, spec.dtype), shape, spec.default, spec.is_exact, spec.is_number)
 
 
 def _decode_input(record: InputRecord) -> Input:
     shape = tuple(x if isinstance(x, int) else Axis(x.size, x.low, x.high) for x in record.shape)
-    return Input(record.name, shape, lookup(DTYPES, record.dtype, "dtype"), record.default, record.exact)
+    return Input(record.name, shape, lookup(DTYPES, record.dtype, "dtype"), record.default, record.exact, record.number)
+
+
+def _encode_setting(setting: Setting) -> SettingRecord:
+    value, result = (x and _encode_structure(x) for x in (setting.value, setting.result))
+    return SettingRecord(setting.name, value, result, setting.outputs)
+
+
+def _decode_setting(record: SettingRecord, outputs: int) -> Setting:
+    with within(f"the setting {shown(record.name)}"):
+        value, result = (None if x is None else _decode_structure(x) for x in (record.value, record.result))
+        if len(record.outputs) != (count_tensors(result) if result else 0) or any(x >= outputs for x in record.outputs):
+            raise Malformed("its result does not fit the graph's outputs")
+    return Setting(record.name, value, result, record.outputs)
 
 
 def _encode_structure(structure: Structure) -> StructureRecord:
@@ -131,7 +157,7 @@ def _encode_structure(structure: Structure) -> StructureRecord:
         if not isinstance(key, str | int):
             raise Malformed(f"an argument or result has the key {key!r}, which is not a string or an integer")
     children = tuple(map(_encode_structure, structure.children))
-    return StructureRecord(structure.kind, children, structure.keys, structure.value)
+    return StructureRecord(structure.kind, children, structure.keys, structure.value, None, structure.class_name)
 
 
 def _decode_structure(record: StructureRecord) -> Structure:
@@ -145,7 +171,7 @@ def _decode_structure(record: StructureRecord) -> Structure:
         if not (isinstance(key, str) and key.isidentifier() and unicodedata.is_normalized("NFKC", key)):
             raise Malformed(f"{shown(key)} is not a field's name")
     value = record.value if record.non_finite is None else lookup(NON_FINITE, record.non_finite, "float")
-    return Structure(kind, tuple(map(_decode_structure, record.children)), keys, value)
+    return Structure(kind, tuple(map(_decode_structure, record.children)), keys, value, class_name=record.class_name)
 
 
 def count_tensors(structure: Structure) -> int:

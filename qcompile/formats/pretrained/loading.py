@@ -1,5 +1,6 @@
 """Load float models and tokenizers from a hub id or a folder, without running any code that comes with them."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,13 +14,23 @@ from torch import nn
 from qcompile.calibration.samples import text_tokenizer
 from qcompile.errors import QCompileError, first_line, warn, with_hub_hint
 from qcompile.formats import MODEL_TYPE, artifact
-from qcompile.formats.assets import PROCESSOR_FILES, TOKENIZER, TOKENIZER_CONFIG, Assets, is_tokenizer_file, read_json
+from qcompile.formats.assets import (
+    MODULES,
+    PROCESSOR_FILES,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Assets,
+    is_tokenizer_file,
+    read_json,
+)
 from qcompile.formats.pretrained.carried import with_unloaded
 from qcompile.formats.pretrained.source_files import cached_folder, folder_files, hub_files
 from qcompile.formats.pretrained.streaming import fetch, stream
 from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
-from qcompile.formats.pretrained.tokenizer_files import files_for
+from qcompile.formats.pretrained.tokenizer_files import files_for, with_processor_classes
 from qcompile.frontend.state import model_class
+from qcompile.system.diffusers_private import CLASS_KEY
+from qcompile.system.libraries import diffusers_class
 
 _LISTED = 3  # tensors that a message names
 _GIVE_A_MODEL = "Give a Hugging Face Hub id, or a folder with its config.json and weights"
@@ -61,6 +72,8 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
         raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
     source = os.path.expanduser(source)
     with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
+        if cls := _diffusers_class_of(Path(source)):
+            return cls.from_pretrained(source, use_safetensors=True)
         cls, config = _class_and_config(source)
     try:
         model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
@@ -90,11 +103,31 @@ def _class_and_config(source: str) -> tuple[Any, Any]:
         raise _already_quantized(source)
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     refuse_quantized(config, source)
+    if not config.is_encoder_decoder and type(config) in transformers.MODEL_MAPPING and _is_embedder(source):
+        found = transformers.MODEL_MAPPING[type(config)]  # the config may still name the class that it was tuned from
+        return found[0] if isinstance(found, tuple) else found, config
     if classes := list(filter(None, map(model_class, config.architectures or ()))):
         return classes[0], config
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     found = causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
     return found[0] if isinstance(found, tuple) else found, config
+
+
+def _diffusers_class_of(folder: Path) -> Any:
+    """The class of a folder that holds one component of a diffusers pipeline, or `None`."""
+    if (folder / "model_index.json").is_file():
+        raise QCompileError(f"{folder} holds a diffusers pipeline. Give the folder of one component, such as its unet.")
+    name = read_json(folder / "config.json").get(CLASS_KEY) if (folder / "config.json").is_file() else None
+    return diffusers_class(name) if isinstance(name, str) and not is_quantized(folder) else None
+
+
+def _is_embedder(source: str) -> bool:
+    """Whether sentence-transformers would open the model with no head, to pool its hidden states."""
+    if (modules := fetch(source, MODULES)) is None:
+        return False
+    settings = fetch(source, "sentence_bert_config.json")
+    task = read_json(settings).get("transformer_task") if settings else None
+    return json.loads(modules.read_bytes())[0]["type"].endswith(".Transformer") and task in (None, "feature-extraction")
 
 
 def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
@@ -134,7 +167,8 @@ def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
         kept = () if is_processor else (*PROCESSOR_FILES, "chat_template.json")
         files = {name: content for name, content in files.items() if name in kept or not is_tokenizer_file(name)}
         files |= files_for(tokenizer, theirs, is_unchanged=not is_given)
-    assets = replace(found, files=files | dict(own.files), source=own.source)
+    assets = replace(found, files=files | dict(own.files), source=own.source, model_class=own.model_class)
+    assets = with_processor_classes(assets)
     return with_unloaded(assets, model, cached_folder(own.source)) if own.source else assets
 
 

@@ -12,7 +12,7 @@ from qcompile.errors import with_hub_hint
 from qcompile.formats.artifact import OWN_NAMES
 from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
 from qcompile.formats.artifact.records import Malformed
-from qcompile.formats.assets import Assets, is_tokenizer_file, parse_json, read_within
+from qcompile.formats.assets import MODULE_FOLDER, SENTENCE_FILES, Assets, is_tokenizer_file, parse_json, read_within
 from qcompile.formats.pretrained.tensors import QUANTIZER_CONFIGS, first_weights, shard_names
 from qcompile.report import Skip, some
 
@@ -23,14 +23,12 @@ OTHER_WEIGHTS = (
 _MAX_FILES, _MAX_BYTES = 500, 3 * MAX_FILE_BYTES
 # These are not copied: they are read into the model, and written again from it.
 _SETTINGS = ("config.json", *QUANTIZER_CONFIGS)
-_MODULE = "[1-9]*_*/"  # the folder of one of sentence-transformers' modules, such as its pooling
 # A model's folder may hold private work too, so only files that models are published with are kept. In lower case.
 _PUBLISHED = (
     *("generation_config.json", "readme*", "licen[sc]e*", "notice*", "copying*", "*use_policy*", "*model_card*"),
     *("*.jinja", "*.tiktoken", "*.spm", "tokenizer.model*", "tekken.json", "vocab*.json", "vocab*.txt", "*_vocab.json"),
-    *("bpe.codes", "normalizer.json", "modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("bpe.codes", "normalizer.json", *SENTENCE_FILES),
     *(f"{kind}_*.py" for kind in ("modeling", "configuration", "tokenization", "*processing", "feature_extraction")),
-    *(f"{_MODULE}config.json", f"{_MODULE}model.safetensors"),
 )
 _RESERVED = (*OWN_NAMES, "package.json", "model.pt2", "hf_quant_config.json", "adapter_config.json", "*.index.json")
 
@@ -81,7 +79,7 @@ def cached_folder(source: str) -> Path | None:
 def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Assets:
     files, room = dict[str, bytes](), _MAX_BYTES
     parents = (name.removesuffix("config.json") for name in sizes if name.endswith("/config.json"))
-    models = tuple(parent for parent in parents if not fnmatchcase(parent, _MODULE))  # such as a trainer's checkpoints
+    models = tuple(parent for parent in parents if not fnmatchcase(parent, MODULE_FOLDER))  # such as checkpoints
     if models:
         left_out["such a folder holds another model"] += models
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from qcompile.calibration.samples import text_tokenizer
@@ -45,6 +46,26 @@ def _with_class(files: Files, tokenizer: Any) -> dict[str, bytes]:
         return dict(files)
     settings["tokenizer_class"] = name.replace(_GENERIC, _GENERIC_IN_4)
     return {**files, TOKENIZER_CONFIG: json_bytes(settings)}
+
+
+def with_processor_classes(assets: Assets) -> Assets:
+    """Put in an old preprocessor_config.json the classes that transformers would infer from the model type."""
+    try:
+        settings = assets.json(name := "preprocessor_config.json")
+    except QCompileError:  # it is only carried over, and `processor` says what is wrong with it
+        return assets
+    kinds = {"feature_extractor_type": "AutoFeatureExtractor", "image_processor_type": "AutoImageProcessor"}
+    if not settings or not settings.keys().isdisjoint([*kinds, "auto_map"]):
+        return assets
+    import transformers
+
+    for key, auto_class in kinds.items():
+        with suppress(QCompileError):  # the model has no tool of this kind
+            settings[key] = assets.loaded(getattr(transformers, auto_class), "processor").to_dict()[key]
+    with suppress(QCompileError):
+        if isinstance(processor := assets.processor(), transformers.ProcessorMixin):
+            settings["processor_class"] = type(processor).__name__
+    return assets if settings == assets.json(name) else assets.updated({name: json_bytes(settings)})
 
 
 def _differing(one: Files, other: Files) -> set[str]:

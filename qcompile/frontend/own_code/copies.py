@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.state import attribute_tensors, expert_configs, model_class, set_tensor, tensors_of
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ATTENTIONS, Origin
+from qcompile.system.libraries import diffusers_class, is_diffusers_model
 from qcompile.system.torch_private import forward_hooks, without_dynamo
 from qcompile.system.transformers_private import attention_of, from_config, set_experts_implementation
 
@@ -103,7 +105,7 @@ def eager_mode() -> Iterator[None]:
 
 
 def placement_for(origin: Origin, dtype: torch.dtype, device: torch.device) -> Placement:
-    """Choose a copy's dtypes: float32 on a CPU for transformers' code, and unchanged for code that may name its own."""
+    """Choose a copy's dtypes: float32 on a CPU for a library's code, and unchanged for code that may name its own."""
     if origin.attention and device.type == "cpu":
         return Placement(device, (torch.float16, torch.bfloat16, dtype))
     return Placement(device, ())
@@ -112,7 +114,8 @@ def placement_for(origin: Origin, dtype: torch.dtype, device: torch.device) -> P
 def origin_of(model: Any, find_config: Callable[[], Any], dtype: torch.dtype) -> Origin:
     """Record the model's class, and whether its config alone builds the same modules again."""
     name, attention = type(model).__name__, attention_of(model)
-    if type(model).__module__.startswith("transformers.") and model_class(name) is type(model):
+    library_class = diffusers_class if is_diffusers_model(model) else model_class
+    if type(model).__module__.startswith(("transformers.", "diffusers.")) and library_class(name) is type(model):
         origin = Origin(name, attention if attention in ATTENTIONS else "eager")
         with suppress(QCompileError):  # then `load` asks for an instance
             if _structure(rebuilt(origin, find_config(), dtype)) == _structure(model):
@@ -121,8 +124,18 @@ def origin_of(model: Any, find_config: Callable[[], Any], dtype: torch.dtype) ->
 
 
 def _structure(model: nn.Module) -> object:
-    modules = [(name, type(x), _is_patched(x)) for name, x in model.named_modules(remove_duplicate=False)]
+    named = model.named_modules(remove_duplicate=False)
+    modules: list[object] = [(name, type_before_parametrizations(x), _is_patched(x)) for name, x in named]
+    if is_diffusers_model(model):
+        modules += map(_options_of, model.modules())
     return modules, {name: x.shape for name, x in tensors_of(model).items()}
+
+
+def _options_of(module: nn.Module) -> object:
+    """What diffusers' methods can change without the config showing it, such as tiling or an attention processor."""
+    public = {name: x for name, x in vars(module).items() if not name.startswith("_")}
+    switches = {name: x for name, x in public.items() if isinstance(x, int | float | str)}
+    return switches | {"training": None, "gradient_checkpointing": None}, type(public.get("processor"))
 
 
 def _is_patched(module: nn.Module) -> bool:
@@ -132,11 +145,15 @@ def _is_patched(module: nn.Module) -> bool:
 
 
 def rebuilt(origin: Origin, config: Any, dtype: torch.dtype) -> nn.Module:
-    """Build a model of transformers from its config, with no weights. Only the installed library's code is run."""
-    if (cls := model_class(origin.name)) is None or config is None:
-        raise QCompileError(f"This transformers has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
+    """Build a model of transformers or diffusers from its config, with no weights. Only that library's code is run."""
+    is_diffusers = isinstance(config, Mapping)
+    if (cls := (diffusers_class if is_diffusers else model_class)(origin.name)) is None or config is None:
+        library = "diffusers" if is_diffusers else "transformers"
+        raise QCompileError(f"This {library} has no model {origin.name!r:.80}. Upgrade it, or pass model= to load.")
     try:
         with torch.device("meta"), torch.random.fork_rng([]):
+            if is_diffusers:
+                return cls.from_config(config)
             return from_config(cls, config, dtype=dtype, attn_implementation=origin.attention)
     except Exception as error:  # a model's constructor may raise anything
         raise QCompileError(

@@ -1,7 +1,7 @@
 """Find the values that a module's code can read besides its arguments and attributes, such as globals and closures.
 
 They could change without a part's graph noticing. The code is read and not run, and any value that is not known to be
-fixed counts. The code of torch and transformers is trusted.
+fixed counts. The code of torch, transformers and diffusers is trusted.
 """
 
 import dis

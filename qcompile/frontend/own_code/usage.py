@@ -91,7 +91,8 @@ def record_usage(
         module.register_forward_pre_hook(lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True)  # type: ignore[misc]
         module.register_forward_hook(lambda *_: running.__delitem__(-1), always_call=True)
     with eager_mode():
-        run(call)
+        if not call.is_unknown:
+            run(call)
         last = usage.last
         for other in others:
             if matrices.keys() <= {*usage.products, *usage.lookups, *usage.others}:

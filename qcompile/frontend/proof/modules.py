@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qcompile.frontend.calls import call_by_name, forward_parameters, without_cache
 from qcompile.frontend.capture import Captured, CaptureError, capture_module
+from qcompile.frontend.proof.arguments import with_other_arguments
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,
@@ -44,7 +45,10 @@ def proved_module(
         original = partial(_call_model, model, program, len(args))
         with comparing(model, program, original, _small_batch(program, captured.inputs)) as comparison:
             sizes = SizeTrials(program, comparison, finds_gaps and dynamic_shapes is None).run()
-            return replace(captured, gaps=(*sizes, *_Trials(program, comparison).run(finds_gaps)))
+            gaps = (*sizes, *_Trials(program, comparison).run(finds_gaps))
+            if finds_gaps:
+                program.signature = with_other_arguments(program.signature, comparison, len(args))
+            return replace(captured, gaps=gaps)
 
     captured = capture_module(model, args, kwargs, dynamic_shapes)
     try:

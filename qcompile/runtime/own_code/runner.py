@@ -5,6 +5,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.formats.assets import Assets
-from qcompile.frontend.attributes import PLAIN, Attributes, settings_digest
+from qcompile.frontend.attributes import PLAIN, Attributes, is_record, package_of, settings_digest
 from qcompile.frontend.nested import clear_padding
 from qcompile.frontend.own_code.copies import copy_with, eager_mode, filled_copy, placement_for, rebuilt
 from qcompile.frontend.own_code.proxy import ProxyWeight
@@ -23,6 +24,7 @@ from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.runtime.slowdowns import Slowdowns
+from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.torch_private import version_of
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
@@ -121,16 +123,30 @@ class OwnCode:
             else:
                 self.slowed[f"the graph of {name}"] = "this instance has other settings than the one that was compiled"
         clear_padding(model)
+        if is_diffusers_model(model) and hasattr(model, "cache_context"):
+            with model.cache_context("first"):  # its first use adds an attribute, which would count as an edit
+                pass
         for name, value in self._assigned.items():
             setattr(model, name, value)
         return model
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str, dtype: torch.dtype) -> Any:
         """Read an attribute of the copy. An object lets the caller edit the model, so giving one out starts a watch."""
         value = getattr(self.model, name)
         if not (isinstance(value, PLAIN) or self._watch or self._is_edited):
             self._watch = Attributes(self.model)
-        return value
+        if not (isinstance(value, MethodType) and self.stored.origin.attention):
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            """A library's method of tensors, such as `decode`, takes and gives `dtype` as `forward` does."""
+            if not any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+                return value(*args, **kwargs)
+            with eager_mode(), torch.autocast(self._machine.device.type, enabled=False):
+                return self._cast(self._call(value, args, kwargs, dtype), dtype)
+
+        return method
 
     def set(self, name: str, value: Any) -> None:
         if ROOT in self.parts and hasattr(self.model, name) and getattr(self.model, name) is not value:
@@ -179,10 +195,12 @@ class OwnCode:
 
     def forward(self, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
         """Call the copy. `dtype` is that of the caller's floats, going in and coming out."""
-        wide = self._placement.dtype(self.stored.dtype)
         with self._running("fails on these inputs"):
-            result = self._call(self.model, args, kwargs, dtype)
-            return _mapped(result, lambda y: y.to(dtype) if y.dtype == wide and y.ndim else y, [])
+            return self._cast(self._call(self.model, args, kwargs, dtype), dtype)
+
+    def _cast(self, result: Any, dtype: torch.dtype) -> Any:
+        wide = self._placement.dtype(self.stored.dtype)
+        return _mapped(result, lambda y: y.to(dtype) if y.dtype == wide and y.ndim else y, [])
 
     def generate(self, args: Any, kwargs: Any, dtype: torch.dtype, find_config: Callable[[], Any]) -> Any:
         if not self.can_generate():
@@ -234,12 +252,20 @@ def _widened(placement: Placement, _: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _mapped(value: Any, function: Callable[[Tensor], Tensor], copied: list[tuple[Any, Any]]) -> Any:
-    """Apply `function` to the tensors in plain containers and in transformers' outputs, but not in a cache.
+    """Apply `function` to the tensors in plain containers and in libraries' outputs, but not in a cache.
 
     A container is copied only if something in it changes. Each copied list or dict goes into `copied`, with its copy.
     """
     if isinstance(value, Tensor):
         return function(value)
+    if (
+        package_of(type(value)) == "diffusers"
+        and is_record(value)
+        and hasattr(value, "sample")
+        and hasattr(value, "mode")
+    ):
+        vars(twin := copy.copy(value)).update(_mapped(vars(value), function, []))  # an autoencoder's distribution
+        return twin
     if type(value) not in (tuple, list, dict) and not (isinstance(value, dict) and hasattr(value, "to_tuple")):
         return value
     old = list(value.values() if isinstance(value, dict) else value)
