@@ -13,11 +13,10 @@ from torch.fx import Node
 
 from qcompile.ir import ops
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import args_of, cast, insert, insert_constant, is_call
+from qcompile.ir.nodes import args_of, arguments_of, cast, insert, insert_constant, is_call, packet_of
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.program import Constant, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order
-from qcompile.system.torch_private import schema_of
 
 _REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.std, aten.linalg_vector_norm, aten.norm}
 _CURVES = {aten.tanh, aten.sigmoid, aten.erf, aten.exp}
@@ -33,21 +32,16 @@ class _Float64(Placement):
         return torch.float64 if dtype.is_floating_point else dtype
 
 
-def _kind(node: Node) -> object:
-    return getattr(node.target, "overloadpacket", None)
-
-
 def _is_vector(value: object, width: int) -> bool:
     """Whether it is a constant that varies along the last axis alone."""
     return is_constant(value) and constant_of(value).numel in (1, width) and set(shape_of(value)[:-1]) <= {1}
 
 
 def _is_smooth(node: Node, shape: tuple[int, ...]) -> bool:
-    if _kind(node) not in _SMOOTH or not is_tensor(node) or node.kwargs.get("rounding_mode"):
+    if packet_of(node) not in _SMOOTH or not is_tensor(node) or node.kwargs.get("rounding_mode"):
         return False
-    if _kind(node) in _REDUCTIONS:
-        names = [argument.name for argument in schema_of(node.target).arguments]
-        named = dict(zip(names, args_of(node), strict=True))
+    if packet_of(node) in _REDUCTIONS:
+        named = arguments_of(node)
         if list(named.get("dim") or ()) not in ([-1], [len(shape) - 1]) or named.get("ord", named.get("p", 2)) != 2:
             return False
     return type_of(node).dtype.is_floating_point and shape_of(node) in (shape, (*shape[:-1], 1))
@@ -68,8 +62,8 @@ def _written_out(node: Node) -> Node | None:
     if node.target not in MUL + DIV or not shape_of(node) or not isinstance(shape_of(node)[-1], int):
         return None
     # A LayerNorm holds an RMSNorm of the centred row, so the formula with the most reductions goes first.
-    for x, inside in sorted(_formulas(node), key=lambda found: -sum(_kind(op) in _REDUCTIONS for op in found[1])):
-        kinds = set(map(_kind, inside))
+    for x, inside in sorted(_formulas(node), key=lambda found: -sum(packet_of(op) in _REDUCTIONS for op in found[1])):
+        kinds = set(map(packet_of, inside))
         is_candidate = type_of(x).dtype.is_floating_point and kinds & (_REDUCTIONS | _CURVES)
         if is_candidate and (found := _as_norm(node, x, inside) if kinds & _REDUCTIONS else _as_activation(node, x)):
             return found
@@ -133,7 +127,7 @@ def _vectors(before: Node, name: str, gain: Tensor, shift: Tensor) -> list[Node 
 def _built_in(node: Node) -> Node | None:
     if node.target in (aten.silu.default, aten.relu.default, aten.gelu.default):
         x, *approximate = args_of(node)
-        kind = "gelu_tanh" if approximate == ["tanh"] else _kind(node).__name__  # type: ignore[attr-defined]
+        kind = "gelu_tanh" if approximate == ["tanh"] else packet_of(node).__name__
         return insert(node, qc.activation.default, x, kind, type=type_of(node))
     if node.target is aten.layer_norm.default:
         x, shape, gain, shift, eps, _ = args_of(node)

@@ -1,5 +1,6 @@
 """Drop ops that change nothing, and give each cast, reshape, transposition and split one form."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -155,4 +156,31 @@ def _slice(node: Node) -> Node | None:
     return None if args == node.args else insert(node, aten.slice.Tensor, *args, type=type_of(node))
 
 
-RULES = (_identity, _cat, _cast, _reshape, _permute, _split_output, _slice)
+def _complex_product(node: Node) -> Node | None:
+    """Write out a product of pairs of channels with complex numbers, as some models write RoPE, in real arithmetic."""
+    if node.target is not aten.view_as_real.default:
+        return None
+    for pairs, factor in either_order(args_of(node)[0], MUL):
+        if is_call(pairs, aten.view_as_complex.default) and is_tensor(factor) and _fits(factor, pairs):
+            parts = insert(node, node.target, factor, type=replace(type_of(node), shape=(*shape_of(factor), 2)))
+            (a, b), (c, d) = _parts(node, args_of(pairs)[0]), _parts(node, parts)
+            emit = functools.partial(insert, node, type=replace(type_of(node), shape=shape_of(node)[:-1]))
+            real = emit(aten.sub.Tensor, emit(aten.mul.Tensor, a, c), emit(aten.mul.Tensor, b, d))
+            imaginary = emit(aten.add.Tensor, emit(aten.mul.Tensor, a, d), emit(aten.mul.Tensor, b, c))
+            return insert(node, aten.stack.default, [real, imaginary], -1, type=type_of(node))
+    return None
+
+
+def _fits(factor: Node, x: Node) -> bool:
+    """Whether multiplying by `factor` keeps the type of `x`."""
+    sizes = zip(shape_of(factor)[::-1], shape_of(x)[::-1], strict=False)
+    is_narrower = len(shape_of(factor)) <= len(shape_of(x)) and all(a in (1, b) for a, b in sizes)
+    return is_narrower and type_of(factor).dtype == type_of(x).dtype
+
+
+def _parts(before: Node, x: Node) -> list[Node]:
+    part = replace(type_of(x), shape=shape_of(x)[:-1])
+    return [insert(before, aten.select.int, x, len(part.shape), index, type=part) for index in range(2)]
+
+
+RULES = (_identity, _cat, _cast, _reshape, _permute, _split_output, _slice, _complex_product)

@@ -42,6 +42,18 @@ def args_of(node: Node) -> tuple[Any, ...]:
     return (*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in omitted))
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """`args_of`, by their names in the op's schema. Anything but an op has none."""
+    if not isinstance(node.target, OpOverload):
+        return {}
+    return {argument.name: x for argument, x in zip(schema_of(node.target).arguments, args_of(node), strict=True)}
+
+
+def packet_of(node: Node) -> Any:
+    """The op without its overload, such as `aten.add`, or `None`."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def tensor_inputs(node: Node) -> list[Node]:
     return [value for value in node.all_input_nodes if is_tensor(value)]
 

@@ -9,14 +9,14 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
-from qcompile.ir.nodes import args_of, cast, describe, reachable, remove_dead, replace_node, rewrite
-from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Size, TensorType, copy_graph, shape_of, type_of
+from qcompile.ir.nodes import args_of, describe, reachable, remove_dead, rewrite
+from qcompile.ir.ops import qc
+from qcompile.ir.program import TensorType, copy_graph, shape_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.phases import with_phase
-from qcompile.runtime.positionwise import is_positionwise
+from qcompile.runtime.positionwise import count_by_slots, is_positionwise
 from qcompile.runtime.session import Step, cached_attention, causal_attention
 
 
@@ -40,8 +40,8 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
     for node in list(graph.nodes):
         if node.target is require:
             graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`
-        elif _counts_slots(node, tokens[1]):
-            replace_node(node, cast(node, slots, type_of(node).dtype))
+        else:
+            count_by_slots(node, slots)
     remove_dead(graph)
     varying = reachable([ids, mask, positions, slots], lambda node: node.users)
     for node in filter(varying.__contains__, graph.nodes):
@@ -49,9 +49,7 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
             node.kwargs = {"may_wait": False}
         elif node.target in RECURRENCES and shape_of(node)[:2] == tokens:
             continue
-        elif (
-            node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node, tokens[1])
-        ):
+        elif node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node):
             raise NoStepError(f"{describe(node)} may look across positions, and has no state that qcompile knows")
     with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
@@ -74,11 +72,3 @@ def _with_caches(graph: fx.Graph, mask: Node) -> tuple[tuple[AttentionSpec, ...]
         rewrite(node, cached_attention, q, k, v, len(layers), *args_of(node)[-3:])
         layers.append(layer)
     return tuple(layers), tuple(owners)
-
-
-def _counts_slots(node: Node, length: Size) -> bool:
-    """Whether the node is `arange(length)`."""
-    if node.target not in (aten.arange.default, aten.arange.start, aten.arange.start_step):
-        return False
-    start, step = (0, 1) if len(node.args) == 1 else (node.args[0], (*node.args, 1)[2])
-    return shape_of(node) == (length,) and (start, step) == (0, 1)

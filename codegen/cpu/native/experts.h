@@ -39,27 +39,4 @@ void run_experts(const Layer& layer, Team& team, i64 count, Routes route, float*
   }
 }
 
-// The `count` largest of `width` values, largest first, and then their places.
-inline void top_k(const float* x, int width, int count, float* y) {
-  float* places = y + count;
-  for (int i = 0; i < width; i++) {
-    int at = min(i, count);
-    for (; at && x[i] > y[at - 1]; at--)
-      if (at < count) y[at] = y[at - 1], places[at] = places[at - 1];
-    if (at < count) y[at] = x[i], places[at] = i;
-  }
-}
-
-inline void softmax(const float* x, int width, float* y) {
-  const auto at = [&](int i, int count) {
-    return lane_numbers() < count ? load_some(x + i, count) : splat(-__builtin_inff());
-  };
-  F top = at(0, width), total = {};
-  each_vector(width, [&](int i, int count) { top = larger(top, at(i, count)); });
-  top = max_lanes(top);
-  each_vector(width, [&](int i, int count) { total += exp(at(i, count) - top); });
-  total = sum_lanes(total);
-  each_vector(width, [&](int i, int count) { store_some(y + i, exp(at(i, count) - top) / total, count); });
-}
-
 }  // namespace qc

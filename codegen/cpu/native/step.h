@@ -5,28 +5,29 @@
 #pragma once
 #include "attention.h"
 #include "experts.h"
+#include "pieces.h"
 
 namespace qc {
 
 // These mirror qcompile/runtime/cpu/instructions.py, which describes them.
 enum class Code : int {
-  LINEAR, EXPERTS, ATTEND, APPEND, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K,
-  ACTIVATE, ADD, SUBTRACT, MULTIPLY, DIVIDE, MAXIMUM, MINIMUM, TANH, SIGMOID,
+  LINEAR, EXPERTS, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K, REDUCE, DOT, PICK,
+  SCATTER, POINTWISE,
 };
 
 enum class Index : int { MASK, POSITION, SLOT };
 
 struct Operand {
-  int buffer, offset, step;
+  int buffer, offset, step, stride;
 };
 
 struct Instruction {
   Code code;
   int count, width;
   Operand out, in[3];
-  Activation activation;
+  Function function;
   Index index;
-  float scalar;
+  int size, depth;
   const int* runs;
   Layer layer;
   Heads heads;
@@ -137,51 +138,35 @@ class Chunk {
     const int sequence = row % session_.cache.batch, position = row / session_.cache.batch;
     float* out = matrix(op.out)[row];
     const float *a = matrix(op.in[0])[row], *b = matrix(op.in[1])[row], *c = matrix(op.in[2])[row];
-    if (op.code == Code::EMBED) return embed(op.layer, tokens_.at(sequence, first_ + skipped_ + position), out);
-    if (op.code == Code::LOOK_UP) {
+    if (op.code == Code::TOKEN) {
+      *out = tokens_.at(sequence, first_ + skipped_ + position);
+    } else if (op.code == Code::LOOK_UP) {
       __builtin_memcpy(out, matrix(op.in[0])[table_row(op.index, sequence, position)], op.width * sizeof(float));
     } else if (op.code == Code::COPY) {
-      for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3)
-        __builtin_memcpy(out + run[0], a + run[1], run[2] * sizeof(float));
+      for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3) copy(a + run[1], run[2], out + run[0]);
     } else {
       for (int i = 0; i < op.count; i++) {
         if (op.code == Code::APPEND) session_.cache.append(op.heads, sequence, i, slot() + position, a, b);
-        else if (op.code == Code::TRANSFORM) transform(op.layer, a, reinterpret_cast<float*>(own_), out);
-        else if (op.code == Code::ROPE) rope(a, b, c, op.width / 2, out);
-        else if (op.code == Code::SOFTMAX) softmax(a, op.width, out);
-        else if (op.code == Code::TOP_K) top_k(a, int(op.scalar), op.width / 2, out);
-        else pointwise(op, a, b, c ? *c : op.scalar, out);
+        else run_piece(op, a, b, c, out);
         out += op.out.step, a += op.in[0].step, b += op.in[1].step, c += op.in[2].step;
       }
     }
   }
 
-  static void rope(const float* x, const float* cos, const float* sin, int half, float* y) {
-    each_vector(half, [&](int i, int count) {
-      const auto at = [&](const float* row) { return load_some(row + i, count); };
-      store_some(y + i, at(x) * at(cos) - at(x + half) * at(sin), count);
-      store_some(y + half + i, at(x + half) * at(cos + half) + at(x) * at(sin + half), count);
-    });
-  }
-
-  static void pointwise(const Instruction& op, const float* a, const float* b, float scalar, float* y) {
-    for (int i = 0; i < op.width; i += LANES) {
-      const F x = load_some(a + i, op.width - i), other = b ? load_some(b + i, op.width - i) : splat(scalar);
-      store_some(y + i, apply(op, x, other), op.width - i);
-    }
-  }
-
-  static QC_INLINE F apply(const Instruction& op, F x, F other) {
+  void run_piece(const Instruction& op, const float* a, const float* b, const float* c, float* out) const {
     switch (op.code) {
-      case Code::ADD: return x + other;
-      case Code::SUBTRACT: return x - other;
-      case Code::MULTIPLY: return x * other;
-      case Code::DIVIDE: return x / other;
-      case Code::MAXIMUM: return x < other ? other : x;
-      case Code::MINIMUM: return x > other ? other : x;
-      case Code::TANH: return tanh(x);
-      case Code::SIGMOID: return sigmoid(x);
-      default: return activate(op.activation, x);
+      case Code::EMBED:
+        return is_index(*a, op.layer.kernel->layout.rows) ? embed(op.layer, i64(*a), out) : spoil(op.width, out);
+      case Code::TRANSFORM: return transform(op.layer, a, reinterpret_cast<float*>(own_), out);
+      case Code::ROPE: return rope(a, b, c, op.width / 2, out);
+      case Code::SOFTMAX: return softmax(a, op.width, out);
+      case Code::TOP_K: return top_k(a, op.size, op.width / 2, out);
+      case Code::REDUCE: return reduce(op.function, a, op.size, out);
+      case Code::DOT: return dot(a, b, op.size, op.in[1].stride, op.width, out);
+      case Code::PICK: return pick(a, op.size, op.depth, b, op.width / op.depth, out);
+      case Code::SCATTER: return scatter(op.function, a, op.width, b, c, op.size, out);
+      default:
+        pointwise(op.function, {a, op.in[0].stride}, {b, op.in[1].stride}, {c, op.in[2].stride}, op.width, out);
     }
   }
 };

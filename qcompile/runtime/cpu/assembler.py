@@ -40,6 +40,17 @@ Storage = Rows | Tensor | Table
 """What a buffer is: activations, a constant row, or a table."""
 
 
+def evenly_spaced(place: Tensor, width: int) -> Operand | None:
+    """Describe a place as pieces of `width` floats, if one step leads to each piece and one stride to each float."""
+    pieces = place.numpy().reshape(-1, width)
+    first, step = int(pieces[0, 0]), int(pieces[-1, 0] - pieces[0, 0]) // max(1, len(pieces) - 1)
+    stride = int(pieces[0, 1]) - first if width > 1 else 1
+    buffer, offset = divmod(first, 1 << _OFFSET_BITS)
+    even = first + step * np.arange(len(pieces))[:, None] + stride * np.arange(width)
+    is_even = (pieces >> _OFFSET_BITS == buffer).all() and np.array_equal(pieces, even)
+    return Operand(buffer, offset, step, stride) if is_even else None
+
+
 class Assembler:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
@@ -52,6 +63,10 @@ class Assembler:
         start = len(self.buffers) << _OFFSET_BITS
         self.buffers.append(storage)
         return torch.from_numpy(np.arange(start, start + np.prod(shape, dtype=np.int64)).reshape(shape))
+
+    def constant(self, value: Tensor | float) -> Tensor:
+        value = torch.as_tensor(value, dtype=torch.float32, device="cpu").detach().contiguous()
+        return self.place(value, value.shape)
 
     def rows(self, shape: Sequence[int]) -> Tensor:
         return self.place(Rows(int(np.prod(shape)), self.tail is None), shape)
@@ -67,20 +82,29 @@ class Assembler:
         self.emit(code, inputs, out, count=place.numel() // width, width=width, **fields)
         return place
 
-    def operand(self, place: Tensor, width: int) -> Operand:
-        """Describe a place as evenly spaced pieces of `width` floats. One that lies otherwise is copied first."""
-        pieces = place.numpy().reshape(-1, width)
-        first, step = int(pieces[0, 0]), int(pieces[-1, 0] - pieces[0, 0]) // max(1, len(pieces) - 1)
-        buffer, offset = divmod(first, 1 << _OFFSET_BITS)
-        even = first + step * np.arange(len(pieces))[:, None] + np.arange(width)
-        if pieces[-1, -1] >> _OFFSET_BITS == buffer and np.array_equal(pieces, even):
-            return Operand(buffer, offset, step)
-        return self.copied(place, width)
+    def operand(self, place: Tensor, width: int, *, is_strided: bool = False) -> Operand:
+        """Describe a place as evenly spaced pieces of `width` floats. One that lies otherwise is copied first.
+
+        A piece's floats are neighbours, unless the instruction takes an operand that `is_strided`.
+        """
+        found = evenly_spaced(place, width)
+        return found if found and (is_strided or found.stride == 1) else self.copied(place, width)
+
+    def contiguous(self, place: Tensor) -> Tensor:
+        """The same values, end to end in one buffer."""
+        found = self.operand(place, place.numel())
+        start = (found.buffer << _OFFSET_BITS) + found.offset
+        return torch.arange(start, start + place.numel(), device="cpu").view(place.shape)
 
     def copied(self, place: Tensor, width: int) -> Operand:
+        """Lay a place out in a new buffer. That is done now if all its values are constants."""
         addresses = place.numpy().reshape(-1)
+        storage = self.buffers[first := int(addresses[0] >> _OFFSET_BITS)]
+        if isinstance(storage, Tensor) and (addresses >> _OFFSET_BITS == first).all():
+            self.constant(storage.flatten()[place - (first << _OFFSET_BITS)])
+            return Operand(len(self.buffers) - 1, 0, width, 1)
         self.rows(place.shape)
-        out = Operand(len(self.buffers) - 1, 0, width)
+        out = Operand(len(self.buffers) - 1, 0, width, 1)
         starts = np.flatnonzero(np.diff(addresses, prepend=-2) != 1)
         sources, offsets = np.divmod(addresses[starts], 1 << _OFFSET_BITS)
         runs = np.stack([starts, offsets, np.diff(starts, append=len(addresses))], 1).astype(np.int32)

@@ -17,22 +17,54 @@ class Code(IntEnum):
     EXPERTS = auto()  # `layer` on each piece of a, for the expert whose number b holds
     ATTEND = auto()  # the queries a over the cache of `heads`
     APPEND = auto()  # the keys a and the values b to that cache
-    EMBED = auto()  # the token's row of `layer`
+    TOKEN = auto()  # the token's id
+    EMBED = auto()  # the row of `layer` whose number a holds
     LOOK_UP = auto()  # the token's row of the table a, by `index`
     COPY = auto()  # `count` triples in `runs`: to, from, length
     TRANSFORM = auto()  # `layer` on a
     ROPE = auto()  # a, with the cosines b and the sines c
     SOFTMAX = auto()
-    TOP_K = auto()  # the largest of the `scalar` values in a, and then their places, as floats
-    ACTIVATE = auto()
-    ADD = auto()  # this and the next five take a, and b, or else one number for each piece from c, or else `scalar`
+    TOP_K = auto()  # the largest of the `size` values in a, and then their places
+    REDUCE = auto()  # the `size` values in a, combined by `function`
+    DOT = auto()  # the `size` values in a, times each row of that length in b. Those lie `b.stride` apart
+    PICK = auto()  # for each index in b, that one of the `size` runs of `depth` values in a
+    SCATTER = auto()  # a, where the value at each of the `size` indices in b becomes `function` of it and of one in c
+    POINTWISE = auto()  # `function` of a, b and c, whose values lie `stride` apart
+
+
+class Function(IntEnum):
+    """The functions of native/pointwise.h. Integers and booleans are floats too, and anything but 0 is true."""
+
+    SILU = 1  # these four are `Activation`
+    GELU = auto()
+    GELU_TANH = auto()
+    RELU = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG1P = auto()
+    SQRT = auto()
+    ERF = auto()
+    SIN = auto()
+    COS = auto()
+    ABS = auto()
+    FLOOR = auto()
+    ROUND = auto()  # ties to even
+    ADD = auto()  # from here on they take two values
     SUBTRACT = auto()
     MULTIPLY = auto()
     DIVIDE = auto()
+    POWER = auto()
     MAXIMUM = auto()
     MINIMUM = auto()
-    TANH = auto()
-    SIGMOID = auto()
+    LESS = auto()
+    LESS_OR_EQUAL = auto()
+    EQUAL = auto()
+    UNEQUAL = auto()
+    SECOND = auto()
+    WHERE = auto()  # b if a, and else c
 
 
 class Index(IntEnum):
@@ -65,7 +97,7 @@ class Integers(Structure):
 class Operand(Structure):
     """Pieces of a buffer's row that start at `offset` and lie `step` apart. A `buffer` of -1 is no operand."""
 
-    _fields_ = _fields(c_int, "buffer offset step")
+    _fields_ = _fields(c_int, "buffer offset step stride")
 
 
 class Heads(Structure):
@@ -82,8 +114,7 @@ class Instruction(Structure):
         *_fields(c_int, "code count width"),
         ("out", Operand),
         ("inputs", Operand * 3),
-        *_fields(c_int, "activation index"),
-        ("scalar", c_float),
+        *_fields(c_int, "function index size depth"),
         ("runs", c_void_p),
         ("layer", Layer),
         ("heads", Heads),

@@ -1,47 +1,36 @@
 """Turn a step's graph into instructions for native/step.h."""
 
 import ctypes
-import functools
-import operator
+import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
-from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, RowSpec
+from qcompile.codegen.spec import EmbeddingSpec, RowSpec
 from qcompile.ir.interpreter import CPU
-from qcompile.ir.nodes import args_of, describe
-from qcompile.ir.ops import RESHAPES, Activation, aten, qc
+from qcompile.ir.nodes import args_of, arguments_of, describe, packet_of
+from qcompile.ir.ops import aten
 from qcompile.ir.program import is_tensor, shape_of, type_of
-from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler, Rows, Storage, Table
-from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan, Operand
+from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage, Table
+from qcompile.runtime.cpu.formulas import NoInstructionError
+from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout
 from qcompile.runtime.kernel_call import KernelCall
+from qcompile.runtime.positionwise import FILLS, token_shape
 from qcompile.runtime.session import Step, cached_attention
 from qcompile.runtime.tables import evaluate, position_table
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap
 
-_VIEWS = {
-    *RESHAPES,
-    *(aten.permute.default, aten.transpose.int, aten.expand.default, aten.slice.Tensor, aten.select.int),
-    *(aten.clone.default, aten.alias.default),
-}
-_REARRANGEMENTS = {*_VIEWS, aten.cat.default, aten.stack.default, aten.flip.default, aten.repeat_interleave.self_int}
-_BINARY = {
-    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), Code.ADD),
-    **dict.fromkeys((aten.sub.Tensor, aten.sub.Scalar), Code.SUBTRACT),
-    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), Code.MULTIPLY),
-    **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), Code.DIVIDE),
-}
-_UNARY = {aten.tanh.default: Code.TANH, aten.sigmoid.default: Code.SIGMOID}
-_POINTWISE = {*_BINARY, *_UNARY, qc.activation.default, aten.neg.default, aten.clamp.default, aten.pow.Tensor_Scalar}
-_MOST_TERMS = 64  # of a sum, each of which is an instruction
+_LARGEST_IN_TABLE = 2**22  # of the integers that depend on the position
+_EXACT = 2**23  # up to which float32 holds integers, and rounds their quotients down as integers would
+_INTEGERS = (torch.bool, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +58,10 @@ class Plan:
                 buffers[number] = Buffer(storage.data_ptr(), 0)
             else:
                 rows = range(2) if storage.index is Index.MASK else positions
-                plan.tables.append(table := position_table(self.module, storage.node, rows, CPU).float())
+                table = position_table(self.module, storage.node, rows, CPU)
+                if not table.is_floating_point() and table.long().abs().max() > _LARGEST_IN_TABLE:
+                    _refuse(storage.node, f"has integers above {_LARGEST_IN_TABLE:,} at these positions")
+                plan.tables.append(table := table.float())
                 buffers[number] = Buffer(table.data_ptr(), table.shape[1])
         return plan
 
@@ -86,24 +78,32 @@ class _Planner:
     def __init__(self, step: Step) -> None:
         self._step, self._module, self._code = step, step.module, Assembler()
         self._ids, *others = inputs = step.module.graph.find_nodes(op="placeholder")
-        self._sized: dict[Node, Any] = {
-            x: torch.zeros(_token_shape(x), dtype=torch.int64, device="cpu") for x in inputs
-        }
+        self._sized: dict[Node, Any] = {x: torch.zeros(token_shape(x), dtype=torch.int64, device="cpu") for x in inputs}
         self._indices = {x: {index} for x, index in zip(others, Index, strict=True)}  # those that each node depends on
-        self._places: dict[Node, Tensor] = {}  # at first only of the nodes that depend on the tokens
+        self._places: dict[Node, Any] = {}  # at first only of the nodes that depend on the tokens
         self._varying = {self._ids}  # those nodes
+        tables = (x.meta["spec"] for x in self._ids.users if isinstance(x.meta.get("spec"), EmbeddingSpec))
+        self._tokens = min((spec.weight.rows for spec in tables), default=step.vocabulary)
+        self._largest: dict[Node, float] = {self._ids: self._tokens}  # a bound on each integer node
         self._kernels: list[CppKernel] = []
         self._layout = StateLayout(step)
 
     def plan(self) -> Plan:
-        code, output = self._code, self._module.graph.output_node()
+        code, output, length = self._code, self._module.graph.output_node(), shape_of(self._ids)[1]
         for node in self._module.graph.nodes:
             if node.target is aten.sym_size.int:
-                self._sized[node] = _token_shape(args_of(node)[0])[args_of(node)[1]]
+                self._sized[node] = token_shape(args_of(node)[0])[args_of(node)[1]]
+                continue
+            if packet_of(node) in FILLS and node.target is not aten.fill.Tensor:
+                self._sized[node] = self._filled(node)
+                if not self._varying.isdisjoint(node.all_input_nodes):
+                    self._varying.add(node)  # no table may need it, since torch would run all that it takes sizes from
                 continue
             indices = self._indices.setdefault(node, set())
             indices.update(*(self._indices.get(x, ()) for x in node.all_input_nodes))
-            if node is not output and (len(indices) > 1 or not self._varying.isdisjoint(node.all_input_nodes)):
+            fits_a_table = len(indices) == 1 and is_tensor(node) and length in shape_of(node)
+            is_varying = not self._varying.isdisjoint(node.all_input_nodes) or (indices and not fits_a_table)
+            if is_varying and node.op not in ("placeholder", "output"):
                 self._places[node] = self._translate(node)
                 self._varying.add(node)
         (result,) = output.all_input_nodes
@@ -119,85 +119,89 @@ class _Planner:
             logits=buffer,
             cache_type=list(FLOAT_TYPES).index(self._step.cache_dtype),
             **self._layout.sizes(),
-            embedding_rows=min(x.spec.weight.rows for x in self._kernels if isinstance(x.spec, EmbeddingSpec)),
+            embedding_rows=self._tokens,
             vocabulary=self._step.vocabulary,
         )
         native.held = [*code.held, instructions]
         return Plan(self._kernels[0].library, native, code.buffers, self._module, self._layout.states)
 
+    def _filled(self, node: Node) -> Tensor:
+        named = arguments_of(node)
+        value = named.get("fill_value", named.get("value", "ones" in packet_of(node).__name__))
+        return torch.full(token_shape(node), value, dtype=type_of(node).dtype, device="cpu")
+
     def _place(self, node: Node) -> Tensor:
         """Find where a node's value lies. One that does not depend on the tokens becomes a constant, or a table."""
         if node in self._places:
             return self._places[node]
-        if node is self._ids or not is_tensor(node) or type_of(node).dtype.is_complex:
-            _refuse(node, "is not a real tensor that a table can hold")
-        if node.target in _VIEWS:  # each layer has its own views of one table
-            place = self._rearrange(node)
-        elif shape_of(self._ids)[1] in shape_of(node):
-            shape, (index,) = _token_shape(node), self._indices[node] or {Index.MASK}
-            table = self._code.operand(self._code.place(Table(node, index), shape), width := int(np.prod(shape)))
+        if not is_tensor(node) or type_of(node).dtype.is_complex:
+            _refuse(node, "is not a real tensor")
+        shape = token_shape(node)
+        if node is self._ids:
+            place = self._code.compute(Code.TOKEN, [], shape, 1)
+        elif node.target in VIEWS:  # each layer has its own views of one table
+            place = self._translate(node)
+        elif self._indices.get(node):
+            (index,), width = self._indices[node], math.prod(shape)
+            table = self._code.operand(self._code.place(Table(node, index), shape), width)
             place = self._code.compute(Code.LOOK_UP, [table], shape, width, index=index)
+            self._largest[node] = 1 if node.op == "placeholder" and index is Index.MASK else _LARGEST_IN_TABLE
         else:
-            value = evaluate(self._module, node, self._sized).detach().float().contiguous()
-            place = self._code.place(value, value.shape)
+            place = self._code.constant(value := evaluate(self._module, node, self._sized))
+            if not value.is_floating_point() and value.numel():
+                self._bound(node, value.double().abs().max().item())
         self._places[node] = place
         return place
 
-    def _translate(self, node: Node) -> Tensor:
-        if node.target is aten.topk.default:
-            return self._top_k(node)
-        if node.target is operator.getitem:
-            return self._places[args_of(node)[0]].select(-2, args_of(node)[1])
-        if node.target in _VIEWS:  # which may be of experts' numbers
-            return self._rearrange(node)
-        if not is_tensor(node) or type_of(node).dtype != torch.float32:
-            _refuse(node, "does not give a float32 tensor")
-        if node.target in (aten.softmax.int, aten.sum.dim_IntList):
-            return self._along_an_axis(node)
+    def _translate(self, node: Node) -> Any:
+        """Emit a node's instructions. Gives the place of its result, or of each of its results."""
+        if is_tensor(node) and type_of(node).dtype not in (torch.float32, *_INTEGERS):
+            _refuse(node, f"gives {type_of(node).dtype}, which the native step does not compute in")
         if node.op == "call_module":
             return self._kernel_call(node)
         if node.target is cached_attention:
             return self._attention(node)
-        if node.target in _REARRANGEMENTS:
-            return self._rearrange(node)
-        if node.target is aten._to_copy.default:
-            return self._place(args_of(node)[0])
-        if node.target is qc.rope.default:
-            return self._elementwise(Code.ROPE, [self._place(source) for source in args_of(node)])
-        return self._pointwise(node)
+        try:
+            place = translate(self._code, node, self._argument)
+        except NoInstructionError as error:
+            _refuse(node, str(error))
+        if is_tensor(node) and not type_of(node).dtype.is_floating_point:
+            self._bound(node, largest_integer(node, self._largest))
+        return place
 
-    def _rearrange(self, node: Node) -> Tensor:
-        """Apply an op that only moves values to their places. The last position's slice is left to the tail."""
+    def _argument(self, source: Node) -> Any:
+        if is_tensor(source) or source in self._places:
+            return self._place(source)
+        return evaluate(self._module, source, self._sized)
 
-        def argument(source: Node) -> Any:
-            return self._place(source) if is_tensor(source) else evaluate(self._module, source, self._sized)
-
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+    def _bound(self, node: Node, largest: float) -> None:
+        if largest > _EXACT:
+            _refuse(node, "may give integers that are too large for float32")
+        self._largest[node] = largest
 
     def _kernel_call(self, node: Node) -> Tensor:
         call = self._module.get_submodule(str(node.target))
         if not isinstance(call, KernelCall) or not isinstance(call.kernel, CppKernel):
             _refuse(node, "is not a generated C++ kernel")
-        spec, shape, operands = call.spec, _token_shape(node), call.operands()
-        layer = call.kernel.layer(operands)
+        code, spec, shape, operands = self._code, call.spec, token_shape(node), call.operands()
+        layer, width = call.kernel.layer(operands), shape[-1]
         self._kernels.append(call.kernel)
-        self._code.held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
-        if isinstance(spec, EmbeddingSpec):
-            if node.all_input_nodes != [self._ids]:
-                _refuse(node, "looks up something other than the tokens")
-            return self._code.compute(Code.EMBED, [], shape, shape[-1], layer=layer)
+        code.held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
         places = [self._place(source) for source in node.args if isinstance(source, Node)]
-        if isinstance(spec, LinearSpec) and spec.experts:
+        if isinstance(spec, EmbeddingSpec):
+            return code.compute(Code.EMBED, [code.operand(places[0], 1)], shape, width, layer=layer)
+        if isinstance(spec, RowSpec):
+            return code.compute(Code.TRANSFORM, [code.operand(places[0], width)], shape, width, layer=layer)
+        if spec.experts:
             x, chosen = places
-            rows = self._code.operand(x.expand(*shape[:-1], -1), spec.weight.columns)
-            choices = self._code.operand(chosen, chosen.numel())
-            return self._code.compute(Code.EXPERTS, [rows, choices], shape, shape[-1], layer=layer)
-        if not isinstance(spec, RowSpec) and np.prod(shape[:-1]) != 1:
-            _refuse(node, "is a linear with several rows for each token")
-        inputs = [self._code.operand(place, place.shape[-1]) for place in places]
-        code = Code.TRANSFORM if isinstance(spec, RowSpec) else Code.LINEAR
-        return self._code.compute(code, inputs, shape, shape[-1], layer=layer)
+            rows = code.operand(x.expand(*shape[:-1], -1), spec.weight.columns)
+            choices = code.operand(chosen.expand(shape[:-1]), math.prod(shape[:-1]))
+            return code.compute(Code.EXPERTS, [rows, choices], shape, width, layer=layer)
+        results = []  # a linear takes one row of each token at a time
+        for row in zip(*(x.reshape(-1, x.shape[-1]) for x in places), strict=True):
+            inputs = [code.operand(x, len(x)) for x in row]
+            results.append(code.compute(Code.LINEAR, inputs, (width,), width, layer=layer))
+        return torch.stack(results).view(shape)
 
     def _attention(self, node: Node) -> Tensor:
         q, k, v, layer, *terms = args_of(node)
@@ -215,65 +219,6 @@ class _Planner:
         """Once every state has taken in the new tokens, only the last of them matters."""
         if self._layout.is_complete:
             self._code.tail = len(self._code.instructions)
-
-    def _top_k(self, node: Node) -> Tensor:
-        """The largest values and their indices, as `[..., 2, k]`."""
-        source, count, axis, largest, _ = args_of(node)
-        x = self._place(source)
-        if axis % x.ndim != x.ndim - 1 or not largest or not isinstance(count, int):
-            _refuse(node, "has no native instruction for these arguments")
-        inputs = [self._code.operand(x, x.shape[-1])]
-        return self._code.compute(Code.TOP_K, inputs, (*x.shape[:-1], 2, count), 2 * count, scalar=x.shape[-1])
-
-    def _along_an_axis(self, node: Node) -> Tensor:
-        source, axes, *_ = args_of(node)
-        x = self._place(source)
-        if node.target is aten.softmax.int:
-            return self._elementwise(Code.SOFTMAX, [x.movedim(axes, -1)]).movedim(-1, axes)
-        if len(axes) != 1 or x.shape[axes[0]] > _MOST_TERMS:
-            _refuse(node, "has no native instruction for so long a sum")
-        total = functools.reduce(lambda a, b: self._elementwise(Code.ADD, [a, b]), x.split(1, axes[0]))
-        return total.reshape(_token_shape(node))
-
-    def _pointwise(self, node: Node) -> Tensor:
-        target = node.target
-        if target not in _POINTWISE:
-            _refuse(node, "has no native instruction")
-        first, *rest = args_of(node)
-        x = self._place(first) if isinstance(first, Node) else self._code.place(torch.tensor(float(first)), ())
-        if target in _UNARY:
-            return self._elementwise(_UNARY[target], [x])
-        if target is qc.activation.default:
-            return self._elementwise(Code.ACTIVATE, [x], activation=1 + list(Activation).index(Activation(rest[0])))
-        if target is aten.neg.default:
-            return self._binary(Code.MULTIPLY, x, -1)
-        if target is aten.clamp.default:
-            for code, bound in zip((Code.MAXIMUM, Code.MINIMUM), rest, strict=True):
-                x = x if bound is None else self._binary(code, x, bound)
-            return x
-        if target is aten.pow.Tensor_Scalar and rest == [2]:
-            return self._binary(Code.MULTIPLY, x, first)
-        if target is aten.pow.Tensor_Scalar or rest[1:] not in ([], [1]):
-            _refuse(node, "has no native instruction for these arguments")
-        return self._binary(_BINARY[target], x, rest[0])
-
-    def _binary(self, code: Code, x: Tensor, other: Node | float) -> Tensor:
-        if not isinstance(other, Node):
-            return self._elementwise(code, [x], scalar=other)
-        y = self._place(other)
-        if y.shape[-1:] != (1,) or np.broadcast_shapes(x.shape, y.shape) != x.shape:
-            return self._elementwise(code, [x, y])
-        inputs = [self._code.operand(x, x.shape[-1]), NO_OPERAND, self._code.operand(y.expand(*x.shape[:-1], 1), 1)]
-        return self._code.compute(code, inputs, x.shape, x.shape[-1])
-
-    def _elementwise(self, code: Code, places: list[Tensor], **fields: Any) -> Tensor:
-        shape = np.broadcast_shapes(*(place.shape for place in places))
-        inputs: list[Operand] = [self._code.operand(place.expand(shape), shape[-1]) for place in places]
-        return self._code.compute(code, inputs, shape, shape[-1], **fields)
-
-
-def _token_shape(node: Node) -> tuple[int, ...]:
-    return tuple(size if isinstance(size, int) else 1 for size in shape_of(node))
 
 
 def _refuse(node: Node, reason: str) -> NoReturn:
