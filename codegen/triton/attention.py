@@ -26,6 +26,7 @@ APPENDED_ROWS = 16
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 2
 _MERGED_ELEMENTS = 4096  # of the splits' results, at a time
+_HELD_ELEMENTS = 8192  # of queries, or of their results, that a program of `decode` holds
 _ROOMY = 160 * 1024  # bytes of shared memory, as a data centre's GPU has
 
 
@@ -46,6 +47,13 @@ class PagedSpec:
     attention: AttentionSpec
     dtype: torch.dtype  # of the queries, keys, values and result, and of a cache that is not packed
     transform: HeadTransform = HeadTransform()
+    term_dtype: torch.dtype = torch.float32  # of the sinks, slopes and biases
+    appends: bool = True  # or else it takes no keys and values, and reads those that an earlier layer has cached
+
+    @property
+    def terms(self) -> list[str]:
+        """The operands that add to the scores."""
+        return [name for name in ("sinks", "slopes", "biases") if getattr(self.attention, name)]
 
     @property
     def group(self) -> int:
@@ -77,10 +85,14 @@ class PagedSpec:
         """The floats that a split leaves for one head: its weighted values, highest score and sum of weights."""
         return _tile(self.attention.value_width) + 4
 
+    def teams(self, platform: Platform) -> int:
+        """Count the parts into which `decode` cuts a group, so that a program's queries fit its registers."""
+        return -(-self.group // decode_tile(self, platform).queries)
+
     def splits(self, batch: int, platform: Platform) -> int:
         """Count the programs that may share one key head's cache. A CUDA graph fixes this, so it ignores the length."""
-        wanted = -(-_PROGRAMS_PER_PROCESSOR * platform.processors // (batch * self.attention.kv_heads))
-        return min(wanted, _MOST_SPLITS)
+        teams = batch * self.attention.kv_heads * self.teams(platform)
+        return min(-(-_PROGRAMS_PER_PROCESSOR * platform.processors // teams), _MOST_SPLITS)
 
 
 class Tile(NamedTuple):
@@ -91,10 +103,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     has_dots: bool = True  # or else it multiplies elementwise, and sums
+    columns: int = 0  # unless 0, the queries stay in memory, and an inner loop multiplies this many channels at a time
 
 
 def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
     width = _widest(spec)
+    if width > 256:
+        return _wide_tile(spec, platform, 32 if spec.dtype.itemsize == 2 and platform.has_tensor_cores else 16)
     if not platform.has_tensor_cores:
         return Tile(32 if width <= 128 else 16, 16, 8, 1)
     if spec.dtype == torch.float32:  # each operand of a dot is held in two parts
@@ -105,12 +120,22 @@ def prefill_tile(spec: PagedSpec, platform: Platform) -> Tile:
 
 
 def decode_tile(spec: PagedSpec, platform: Platform) -> Tile:
-    if spec.dtype == torch.float32 and _widest(spec) > 128 and spec.group <= 8:  # a dot would spill the queries
-        return Tile(power_of_two(spec.group), 16, 8, 1, has_dots=False)
+    width, heads = _widest(spec), min(power_of_two(spec.group), max(16, _HELD_ELEMENTS // _widest(spec)))
+    if width > 256 and (width * spec.dtype.itemsize > 1024 or platform.shared_bytes < _ROOMY):
+        return _wide_tile(spec, platform, 16 if platform.has_tensor_cores else min(heads, 8))
+    if spec.dtype == torch.float32 and width > 128 and spec.group <= 8:  # a dot would spill the queries
+        return Tile(heads, 16, 8, 1, has_dots=False)
     if not platform.has_tensor_cores:  # each idle row would cost as much as a query
-        return Tile(power_of_two(spec.group), 16, 4, 1)
+        return Tile(heads, 16, 4, 1)
     is_roomy = platform.shared_bytes >= _ROOMY and not spec.attention.cache_bits  # unpacking takes registers
-    return Tile(_tile(spec.group), _keys(spec, is_roomy), 4, _stages(platform, 2))
+    return Tile(_tile(heads), _keys(spec, is_roomy), 4 if width <= 256 else 8, _stages(platform, 2))
+
+
+def _wide_tile(spec: PagedSpec, platform: Platform, queries: int) -> Tile:
+    """A tile for heads whose queries, keys and values would not all fit shared memory."""
+    is_light = spec.dtype.itemsize == 2 and platform.has_tensor_cores and not spec.attention.cache_bits
+    keys = 32 if is_light and spec.attention.value_width <= 512 else 16
+    return Tile(queries, keys, 8, 3 if platform.ptx else 1, columns=min(64, _tile(spec.attention.key_width)))
 
 
 def _keys(spec: PagedSpec, is_roomy: bool) -> int:
@@ -131,10 +156,10 @@ class Sources(NamedTuple):
 @cache
 def attention_sources(spec: PagedSpec, platform: Platform) -> Sources:
     layer, transform = spec.attention, spec.transform
-    inputs = dict.fromkeys("qkv", spec.dtype)
-    strides = [f"{tensor}_{axis}" for tensor in "qkv" for axis in ("batch", "head", "token")]
+    inputs = dict.fromkeys("qkv" if spec.appends else "q", spec.dtype)
+    strides = [f"{tensor}_{axis}" for tensor in inputs for axis in ("batch", "head", "token")]
     if transform.norm_eps is not None:
-        inputs |= dict.fromkeys(("q_gain", "k_gain"), torch.float32)
+        inputs |= dict.fromkeys(("q_gain", "k_gain") if spec.appends else ("q_gain",), torch.float32)
     if transform.angle_dtype:
         inputs |= dict.fromkeys(("cos", "sin"), transform.angle_dtype)
         strides += [f"{tensor}_{axis}" for tensor in ("cos", "sin") for axis in ("batch", "token")]
@@ -162,15 +187,18 @@ def attention_sources(spec: PagedSpec, platform: Platform) -> Sources:
             **context,
         )
 
-    queries, out, heads = {"queries": spec.dtype}, {"out": spec.dtype}, power_of_two(spec.group)
+    queries, out = {"queries": spec.dtype}, dict.fromkeys(spec.terms, spec.term_dtype) | {"out": spec.dtype}
+    decoding = decode_tile(spec, platform)
+    heads = min(power_of_two(spec.group), decoding.queries)
     return Sources(
         source("append", inputs | queries, ["length", *strides], Tile(APPENDED_ROWS, 0, 4, 1)),
         source("prefill", queries | out, ["length"], prefill_tile(spec, platform)),
         source(
             "decode",
-            inputs | {"partials": torch.float32, "counters": torch.int32} | out,
+            inputs | (queries if decoding.columns else {}) | {"partials": torch.float32, "counters": torch.int32} | out,
             [name for name in strides if not name.endswith("_token")],
-            decode_tile(spec, platform),
+            decoding,
+            teams=spec.teams(platform),
             merged_heads=heads,
             merged_splits=max(1, min(_MOST_SPLITS, _MERGED_ELEMENTS // (heads * value_tile))),
         ),

@@ -26,7 +26,8 @@ from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.gpu import TritonTarget
-from qcompile.runtime.gpu.attention_nodes import matches, with_fused_attention
+from qcompile.runtime.gpu.attention_nodes import matches
+from qcompile.runtime.gpu.forward import with_state_kernels
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, OracleKernel, ReferenceTarget, Target
@@ -100,7 +101,7 @@ class Bound:
 
     def _with_attention_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
         is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
-        return with_fused_attention(module, self.machine.device, self.slowed) if is_triton else module
+        return with_state_kernels(module, self.machine.device, self.slowed) if is_triton else module
 
     def variant(self, *changes: Callable[[fx.Graph], None]) -> fx.GraphModule:
         """Return `forward` with `changes` made to its graph. It shares the kernels and the weights."""

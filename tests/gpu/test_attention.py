@@ -10,7 +10,7 @@ from qcompile.codegen.triton.attention import HeadTransform, PagedSpec, attentio
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.runtime.gpu import attention
 from qcompile.runtime.gpu.launch import platform_of
-from qcompile.runtime.gpu.pages import PagedCache
+from qcompile.runtime.gpu.pages import PagedCache, Pool
 from qcompile.runtime.gpu.resources import measure
 from qcompile.runtime.target import KernelBuildError
 
@@ -42,9 +42,19 @@ def attend(spec, inputs, real):
     k, v = (x.double().repeat_interleave(spec.group, 1) for x in (k, v))
     scores = q @ k.mT * layer.scale
     scores = layer.softcap * (scores / layer.softcap).tanh() if layer.softcap else scores
-    age = torch.arange(real.shape[1])[:, None] - torch.arange(real.shape[1])
+    slots, counts = torch.arange(real.shape[1]), real.cumsum(1)[:, None]
+    age = slots[:, None] - slots
     visible = real[:, None, None] & (age >= 0) & (age < (layer.window or len(age)))
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num() @ v
+    if layer.chunk:
+        chunks = (slots - (counts == 0).sum(2, keepdim=True)) // layer.chunk
+        visible = visible & (chunks[..., None] == chunks[:, :, None])
+    if layer.slopes:
+        scores = scores - inputs.slopes[:, None, None] * (counts[..., None] - counts[:, :, None])
+    if layer.biases:
+        scores = scores + inputs.biases[:, age.clamp(0, layer.biases - 1)]
+    weights = scores.exp() * visible
+    sink = inputs.sinks.double().exp()[:, None, None] if layer.sinks else 0
+    return (weights / (weights.sum(-1, keepdim=True) + sink)).nan_to_num() @ v
 
 
 def random_inputs(spec, batch, length):
@@ -55,22 +65,28 @@ def random_inputs(spec, batch, length):
     turns = torch.randn(batch, 1, length, transform.rope)
     angles = [x.to(transform.angle_dtype) for x in (turns.cos(), turns[0, 0].sin()) if transform.rope]
     gains = [1 + torch.randn(layer.key_width) / 4 for _ in "qk"]
-    return attention.Inputs(*merged.split([layer.heads, layer.kv_heads], 1), v, *gains, *angles)
+    terms = torch.randn(layer.heads), torch.rand(layer.heads) / 4, torch.randn(layer.heads, layer.biases)
+    return attention.Inputs(*merged.split([layer.heads, layer.kv_heads], 1), v, *gains, *angles or [None] * 2, *terms)
 
 
 def run(spec, inputs, real, cuts):
     """Append the tokens in pieces, to the second layer of pages that lie apart and are full of NaN."""
-    cache, outputs, between = PagedCache(*real.shape, 256 + spec.page_bytes, DEVICE), [], []
+    cache, outputs, between = PagedCache(*real.shape, [Pool(256 + spec.page_bytes)], DEVICE), [], []
     cache.set_padding(real.to(DEVICE))
     for start, end in zip([0, *cuts], cuts, strict=False):
-        known = len(cache._pages)
+        known = len(cache.pages[0])
         cache.reserve(end)
-        between += [pages.fill_(255).clone() for pages in cache._pages[known:]]
-        new = [x if x is None else (x if x.ndim == 1 else x[..., start:end, :]).to(DEVICE) for x in inputs]
+        cache.start_at(start)
+        between += [pages.fill_(255).clone() for pages in cache.pages[0][known:]]
+        cut = {
+            name: x[..., start:end, :]
+            for name in ("q", "k", "v", "cos", "sin")
+            if (x := getattr(inputs, name)) is not None
+        }
+        new = [x if x is None else x.to(DEVICE) for x in inputs._replace(**cut)]
         kernel = attention.decode if end - start == 1 else attention.prefill
-        outputs.append(kernel(spec, platform_of(DEVICE), cache.sequences, 256, attention.Inputs(*new)).cpu())
-        cache.advance(end - start)
-    assert all((pages[..., :256] == 255).all() for pages in cache._pages)
+        outputs.append(kernel(spec, platform_of(DEVICE), cache.sequences[0], 256, attention.Inputs(*new)).cpu())
+    assert all((pages[..., :256] == 255).all() for pages in cache.pages[0])
     return torch.cat(outputs, 2)
 
 
@@ -90,6 +106,9 @@ def padding(length):
         (AttentionSpec(17, 1, 12, 12, 0.3, window=1), HeadTransform(1e-2), [3, 4], 1),
         (AttentionSpec(1, 1, 16, 256, 0.3, window=70), HeadTransform(), [140, 150, 151, 152], 3),
         (AttentionSpec(2, 1, 16, 16, 3.0, softcap=2.0), HeadTransform(), [70, 71], 1),
+        (AttentionSpec(2, 1, 16, 16, 0.3, chunk=7, sinks=True, biases=5), HeadTransform(), [20, 21, 22, 30], 1),
+        (AttentionSpec(2, 2, 16, 16, 0.3, window=4, chunk=6, slopes=True), HeadTransform(), [12, 13, 14], 1),
+        (AttentionSpec(17, 1, 264, 16, 0.1, sinks=True, slopes=True), HeadTransform(None, 8, F32), [2, 3], 1),
     ],
 )
 def test_any_pieces_of_padded_text_match_float64(layer, transform, cuts, splits, dtype, monkeypatch):
@@ -101,7 +120,9 @@ def test_any_pieces_of_padded_text_match_float64(layer, transform, cuts, splits,
     assert not actual[2].any()
 
 
-@pytest.mark.parametrize(("bits", "widths", "cuts"), [(4, (22, 16), [1, 66, 67]), (8, (64, 22), [5, 6, 9])])
+@pytest.mark.parametrize(
+    ("bits", "widths", "cuts"), [(4, (22, 16), [1, 66, 67]), (8, (64, 22), [5, 6, 9]), (4, (266, 8), [2, 3])]
+)
 def test_a_packed_cache_matches_float64(bits, widths, cuts, monkeypatch):
     monkeypatch.setattr(PagedSpec, "splits", lambda *_: 2)
     spec, real = PagedSpec(AttentionSpec(2, 1, *widths, 0.25, cache_bits=bits), F32), padding(cuts[-1])

@@ -35,7 +35,7 @@ def test_a_session_follows_the_original_model(family, rotate, fused):
         expected = model(ids, attention_mask=mask, position_ids=positions).logits
 
     session = compiled._engine.decoder.open(2, 10)
-    assert isinstance(session, GraphSession) and {spec.transform for spec, _ in session._step._layers} == {fused}
+    assert isinstance(session, GraphSession) and {x.spec.transform for x in session._step.states} == {fused}
     for start, end in [(0, 6), (6, 7), (7, 9), (9, 10)]:
         logits = session.advance(*(x[:, start:end].to(DEVICE) for x in (ids, positions, mask))).cpu()
         real = mask[:, end - 1]

@@ -20,7 +20,7 @@ def with_angle_table(module: fx.GraphModule, angles: Iterable[Node], context: in
     """Replace a step's `angles` by rows of a table for `context` positions, if that is small. Positions are clamped."""
     graph = module.graph
     positions = graph.find_nodes(op="placeholder")[2]
-    sources = sorted(x for x in set(map(_unviewed, angles)) if _is_a_row_for_each_position(x, positions))
+    sources = sorted(x for x in set(map(unviewed, angles)) if _is_a_row_for_each_position(x, positions))
     widths = [int(shape_of(x)[2]) + -int(shape_of(x)[2]) % _ALIGNMENT for x in sources]
     dtypes = {type_of(x).dtype for x in sources}
     if len(dtypes) != 1 or context * sum(widths) * dtypes.pop().itemsize > _MOST_BYTES:
@@ -36,9 +36,9 @@ def with_angle_table(module: fx.GraphModule, angles: Iterable[Node], context: in
         start += width
 
 
-def _unviewed(node: Node) -> Node:
+def unviewed(node: Node) -> Node:
     """Each layer has its own view of the angles that all of them share."""
-    return _unviewed(args_of(node)[0]) if node.target in RESHAPES else node
+    return unviewed(args_of(node)[0]) if node.target in RESHAPES else node
 
 
 def _is_a_row_for_each_position(node: Node, positions: Node) -> bool:

@@ -1,29 +1,21 @@
-"""Put the attention kernels in a bound graph, in place of attention and of what prepares its queries and keys."""
+"""Find what the attention kernels take over in a bound graph: attention, and what prepares its queries and keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.attention import HeadTransform, PagedSpec
-from qcompile.codegen.triton.platform import Platform
-from qcompile.ir.nodes import args_of, is_call, remove_dead
+from qcompile.ir.nodes import args_of, is_call
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import copy_graph, shape_of, type_of
+from qcompile.ir.program import shape_of, type_of
 from qcompile.passes.lower import launch
-from qcompile.runtime.gpu.attention import Inputs, oracle, prefill, prepare
-from qcompile.runtime.gpu.launch import is_capturing, platform_of
-from qcompile.runtime.gpu.pages import PagedCache
+from qcompile.runtime.gpu.angles import unviewed
 from qcompile.runtime.session import causal_attention
-from qcompile.runtime.slowdowns import Slowdowns
-from qcompile.runtime.target import KernelBuildError
-
-FUSED_ATTENTION = "the fused attention kernels"
-"""What the report calls them, if they fail."""
 
 _HEADS_FIRST = [0, 2, 1, 3]
 
@@ -36,6 +28,12 @@ class Heads(NamedTuple):
     angles: tuple[Node, ...] = ()
     norm: Node | None = None  # the kernel call that holds the gain
     is_transposed: bool = False  # `x` is [B, L, H, D]
+    has_transposed_angles: bool = False  # they are [B, L, 1, D]
+
+    @property
+    def work(self) -> object:
+        """What must be equal for queries and keys to share a transform. Each may have its own view of the angles."""
+        return self.transform, self.has_transposed_angles, [(unviewed(x), shape_of(x)) for x in self.angles]
 
 
 class Match(NamedTuple):
@@ -45,47 +43,61 @@ class Match(NamedTuple):
     q: Heads
     k: Heads
     v: Node
+    terms: Sequence[Node | None]  # the sinks, slopes and biases
 
     def inputs(self, graph: fx.Graph) -> list[Node | None]:
         """Give the nodes of `Inputs`. New ones go at the graph's point of insertion."""
-        both = self.q, self.k
-        heads = [
-            graph.call_function(aten.permute.default, (x.x, _HEADS_FIRST)) if x.is_transposed else x.x for x in both
-        ]
+
+        def heads_first(x: Node, is_transposed: bool) -> Node:
+            return graph.call_function(aten.permute.default, (x, _HEADS_FIRST)) if is_transposed else x
+
+        both = [self.q, self.k] if self.spec.appends else [self.q]
+        heads = [heads_first(x.x, x.is_transposed) for x in both]
+        angles = [heads_first(x, self.q.has_transposed_angles) for x in self.q.angles]
         gains = [x.norm and graph.get_attr(f"{x.norm.target}.gain") for x in both]
-        return [*heads, self.v, *gains, *self.q.angles]
+        operands = [*heads, self.v, *gains] if self.spec.appends else [*heads, None, None, *gains, None]
+        return [*operands, *(angles or (None, None)), *self.terms]
 
 
-def match(layer: AttentionSpec, q: Node, k: Node, v: Node) -> Match:
-    """Take over as much as is done alike to the queries and the keys."""
-    pairs = zip(_undone(q), _undone(k), strict=False)
-    *_, (queries, keys) = ((a, b) for a, b in pairs if (a.transform, a.angles) == (b.transform, b.angles))
-    return Match(PagedSpec(layer, type_of(q).dtype, queries.transform), queries, keys, v)
+def match(layer: AttentionSpec, q: Node, k: Node, v: Node, terms: Sequence[Node | None], appends: bool = True) -> Match:
+    """Take over as much as is done alike to the queries and to the keys, if the layer `appends` those to a cache."""
+    pairs = zip(_undone(q), _undone(k if appends else q), strict=False)
+    *_, (queries, keys) = ((a, b) for a, b in pairs if a.work == b.work)
+    dtypes = {type_of(x).dtype for x in terms if x}
+    term_dtype = dtypes.pop() if dtypes == {type_of(q).dtype} else torch.float32
+    return Match(PagedSpec(layer, type_of(q).dtype, queries.transform, term_dtype, appends), queries, keys, v, terms)
 
 
 def _undone(x: Node) -> Iterator[Heads]:
     """Yield `x`, and then what it was before each step of a `HeadTransform`, from the last step to the first."""
     yield (heads := Heads(x))
-    source, row = _row_call(x)
+    source, row = row_call(x)
     if row.hadamard and row == RowTransform(hadamard=row.hadamard):
         yield (heads := Heads(source, HeadTransform(hadamard=row.hadamard)))
-    if rope := _rope(heads.x):
+    heads = _untransposed(heads)
+    if rope := _rope(heads.x, -2 if heads.is_transposed else -3):
         source, cos, sin = rope
         transform = replace(heads.transform, rope=int(shape_of(cos)[-1]), angle_dtype=type_of(cos).dtype)
-        yield (heads := Heads(source, transform, (cos, sin)))
-    is_transposed = is_call(heads.x, aten.permute.default) and list(args_of(heads.x)[1]) == _HEADS_FIRST
-    source, row = _row_call(norm := args_of(heads.x)[0] if is_transposed else heads.x)
+        yield (heads := Heads(source, transform, (cos, sin), None, heads.is_transposed, heads.is_transposed))
+    heads = _untransposed(heads)
+    source, row = row_call(heads.x)
     if row == RowTransform(Norm.RMS, row.eps, gain=True):
-        yield Heads(source, replace(heads.transform, norm_eps=row.eps), heads.angles, norm, is_transposed)
+        yield heads._replace(x=source, transform=replace(heads.transform, norm_eps=row.eps), norm=heads.x)
 
 
-def _row_call(node: Node) -> tuple[Node, RowTransform]:
+def _untransposed(heads: Heads) -> Heads:
+    if is_call(heads.x, aten.permute.default) and list(args_of(heads.x)[1]) == _HEADS_FIRST:
+        return heads._replace(x=args_of(heads.x)[0], is_transposed=not heads.is_transposed)
+    return heads
+
+
+def row_call(node: Node) -> tuple[Node, RowTransform]:
     """The input and the transform of a row kernel, bound or only lowered. Any other node gives itself and none."""
     spec, *args = node.args if node.target is launch else (node.meta.get("spec"), *node.args)
     return (args[0], spec.transform) if isinstance(spec, RowSpec) else (node, RowTransform())  # type: ignore[return-value]
 
 
-def _rope(node: Node) -> tuple[Node, Node, Node] | None:
+def _rope(node: Node, head_axis: int) -> tuple[Node, Node, Node] | None:
     """The input, `cos` and `sin` of a rope that is alike in all heads. It may turn only the first channels."""
     turned, rest = node, None
     if is_call(node, aten.cat.default) and len(args_of(node)[0]) == 2 and args_of(node)[1] in (-1, 3):
@@ -94,8 +106,10 @@ def _rope(node: Node) -> tuple[Node, Node, Node] | None:
     if not is_call(turned, qc.rope.default):
         return None
     x, cos, sin = args_of(turned)
-    shape, width = shape_of(cos), shape_of(x)[-1]
-    if type_of(cos) != type_of(sin) or shape[-1:] != (width,) or shape[-3:-2] not in ((), (1,)):
+    shape, width = (1, 1, *shape_of(cos)), shape_of(x)[-1]
+    if type_of(cos) != type_of(sin) or shape[-1:] != (width,) or shape[head_axis:][:1] != (1,):
+        return None
+    if head_axis == -2 and len(shape_of(cos)) != 4:
         return None
     if rest is not None:
         if not is_call(rest, aten.slice.Tensor) or not is_call(x, aten.slice.Tensor):
@@ -107,71 +121,7 @@ def _rope(node: Node) -> tuple[Node, Node, Node] | None:
     return (x, cos, sin) if type_of(x) == type_of(node) and type_of(cos).dtype.is_floating_point else None
 
 
-def is_served(layer: AttentionSpec) -> bool:
-    return not (layer.chunk or layer.sinks or layer.slopes or layer.biases)
-
-
 def matches(graph: fx.Graph) -> dict[Node, Match]:
     """Find each attention of a forward graph that the kernels compute."""
     nodes = graph.find_nodes(op="call_function", target=qc.attention.default)
-    return {node: match(*found) for node in nodes if (found := causal_attention(node)) and is_served(found[0])}
-
-
-def with_fused_attention(module: fx.GraphModule, device: torch.device, slowed: Slowdowns) -> fx.GraphModule:
-    """Make a forward graph's causal attention run on the kernels, as the prefill of a cache that each layer reuses."""
-    if not matches(module.graph):
-        return module
-    fused = fx.GraphModule(module, copy_graph(module.graph))
-    graph, found = fused.graph, matches(fused.graph)
-    platform = platform_of(device)
-    fused.add_module("scratch_cache", _ScratchCache([x.spec for x in found.values()], platform, slowed))
-    caches: dict[Any, Node] = {}
-    for index, (node, attention) in enumerate(found.items()):
-        padding, (batch, _, length, _) = args_of(node)[3], shape_of(node)
-        fused.add_module(f"fused_attention_{index}", _FusedAttention(attention.spec, platform))
-        with graph.inserting_before(node):
-            if (key := (padding, batch, length)) not in caches:
-                caches[key] = graph.call_module("scratch_cache", (attention.v, padding))
-            arguments = caches[key], padding, *attention.inputs(graph)
-            node.replace_all_uses_with(graph.call_module(f"fused_attention_{index}", arguments))
-    remove_dead(graph)
-    fused.recompile()
-    return fused
-
-
-class _ScratchCache(nn.Module):
-    """Makes the cache for one forward call, or gives `None` where the kernels cannot run."""
-
-    def __init__(self, specs: list[PagedSpec], platform: Platform, slowed: Slowdowns) -> None:
-        super().__init__()
-        self._specs, self._platform, self._slowed = specs, platform, slowed
-        self._page_bytes = max(spec.page_bytes for spec in self._specs)
-        self._is_checked = False
-
-    def forward(self, v: Tensor, padding: Tensor | None) -> PagedCache | None:
-        if torch.compiler.is_compiling() or FUSED_ATTENTION in self._slowed or not v.numel():
-            return None  # a tracer's tensors have no addresses
-        if not self._is_checked and not is_capturing(v):
-            try:
-                prepare(self._specs, self._platform, v.device, decodes=False)
-            except KernelBuildError as error:
-                self._slowed.warn(FUSED_ATTENTION, f"{error}, so attention runs on plain torch")
-                return None
-            self._is_checked = True
-        batch, _, length, _ = v.shape
-        cache = PagedCache(batch, length, self._page_bytes, v.device)
-        cache.reserve(length)
-        if padding is not None:
-            cache.set_padding(padding)
-        return cache
-
-
-class _FusedAttention(nn.Module):
-    def __init__(self, spec: PagedSpec, platform: Platform) -> None:
-        super().__init__()
-        self._spec, self._platform = spec, platform
-
-    def forward(self, cache: PagedCache | None, padding: Tensor | None, *inputs: Any) -> Tensor:
-        if cache is None:
-            return oracle(self._spec, Inputs(*inputs), padding)
-        return prefill(self._spec, self._platform, cache.sequences, 0, Inputs(*inputs))
+    return {node: match(*found, args_of(node)[-3:]) for node in nodes if (found := causal_attention(node))}
