@@ -143,6 +143,9 @@ class CompiledModel(nn.Module):
         if own and own.matches_graph() and self._limits:
             with own.taking_over("qcompile's generate, for some calls"):
                 is_served = bool(checked_request(self._limits, defaults, args, kwargs))
+            if is_served and own.has_code and self._engine and (why := self._engine.why_no_step()):
+                own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
+                is_served = False
         if own and not is_served:
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config)
         assert self._engine is not None

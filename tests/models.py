@@ -32,6 +32,11 @@ FAMILIES = {
     "gpt2": _COMMON | {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 128},
 }
 _STATE = {"chunk_size": 8}
+_DELTA = (
+    _GROUPED
+    | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+)
 OTHER_FAMILIES = {
     "mixtral": _GROUPED | {"num_local_experts": 4},
     "qwen3_moe": _GROUPED | {"head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
@@ -41,6 +46,15 @@ OTHER_FAMILIES = {
     | {"v_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "n_routed_experts": 8}
     | {"n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     "mamba2": _DECODER | _STATE | {"num_heads": 6, "head_dim": 16, "n_groups": 1, "state_size": 8},
+    "mamba": _DECODER | {"state_size": 8},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    "granitemoehybrid": _GROUPED
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 4, "shared_intermediate_size": 32}
+    | {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8},
+    "recurrent_gemma": _GROUPED | {"lru_width": 48, "head_dim": 12, "block_types": ["recurrent", "attention"]},
     "zamba2": _DECODER
     | _STATE
     | {"num_hidden_layers": 3, "n_mamba_heads": 4, "mamba_d_state": 8, "adapter_rank": 8}

@@ -5,7 +5,18 @@ Each rule replaces a node by one with the same value, so a pattern that no rule 
 
 from qcompile.ir.nodes import remove_dead
 from qcompile.ir.program import Program
-from qcompile.passes.canonicalize import attention, constants, experts, linears, norms, rope, scatters, views
+from qcompile.ir.state import RECURRENCES
+from qcompile.passes.canonicalize import (
+    attention,
+    constants,
+    experts,
+    linears,
+    norms,
+    recurrences,
+    rope,
+    scatters,
+    views,
+)
 from qcompile.passes.canonicalize.rewriting import apply_rules
 from qcompile.passes.recipe import Recipe
 
@@ -14,8 +25,10 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *scatters.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
-    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES))
+    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, recurrences.causal_conv))
     linears.settle_widths(program)
+    if program.find(*RECURRENCES):  # a norm of flattened heads is matched before `keep_leading_axes` splits it up
+        apply_rules(program.graph, (*tidy, *recurrences.RULES, *norms.RULES))
     apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, *rope.RULES))
     apply_rules(program.graph, (*tidy, experts.by_token, attention.Matcher(program), attention.grouped_heads))
     remove_dead(program.graph)

@@ -24,6 +24,7 @@ from qcompile.frontend.calls import (
     call_on_tokens,
     example_tokens,
     forward_parameters,
+    is_language_model,
     limits_of,
     named_arguments,
     on_example,
@@ -33,7 +34,8 @@ from qcompile.frontend.calls import (
 from qcompile.frontend.effects import effect_of
 from qcompile.frontend.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
 from qcompile.frontend.nested import clear_padding
-from qcompile.frontend.size_budget import SizeBudgetError, size_budget
+from qcompile.frontend.scans import swapping_scans
+from qcompile.frontend.size_budget import FixedLengthError, SizeBudgetError, dynamic_length, size_budget
 from qcompile.frontend.state import (
     constants_of,
     evaluating,
@@ -130,10 +132,16 @@ def _logits(model: nn.Module, tokens: dict[str, Any], classes: list[type] | None
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
         assume(tensor.shape[0] == tokens["input_ids"].shape[0])
         assume(tensor.shape[1] == tokens["input_ids"].shape[1])
-    output = call_on_tokens(model, tokens, use_cache=False)
+    output = _at_any_length(model, partial(call_on_tokens, model, use_cache=False), tokens)
     if classes is not None:
         classes.append(type(output))
     return output.logits
+
+
+def _at_any_length(model: nn.Module, invoke: Callable[[dict[str, Any]], Any], tokens: dict[str, Any]) -> Any:
+    """Call a language model on text, for which a graph of one length would be of no use."""
+    with dynamic_length(model, tokens["input_ids"].shape[-1]):
+        return invoke(tokens)
 
 
 def capture_module(
@@ -150,6 +158,9 @@ def capture_module(
     """
     invoke = partial(call_by_name, model, len(args), **without_cache(model))
     named = named_arguments(model, args, kwargs)
+    tensors = {name for name, value in named.items() if isinstance(value, Tensor)}
+    if is_language_model(model) and "input_ids" in tensors and tensors <= set(TOKEN_INPUTS):
+        invoke = partial(_at_any_length, model, invoke)
     return _capture(model, positional_names(model, len(args)), named, invoke, dynamic_shapes, enlarge=enlarge)
 
 
@@ -177,8 +188,10 @@ def _capture(
                 result, outputs = flat.call(_copies(example))
 
         def program_of(export: Callable[..., ExportedProgram], *given: Any) -> Program:
-            with traceable(model), clear_padding(model):
+            with traceable(model), clear_padding(model), swapping_scans(model) as swaps:
                 graph = import_graph(exported := export(flat, *given), model)
+            for swap in (swap for swap in swaps if not swap.holds()):
+                raise CaptureError(f"The model's {swap.name} gives other values than qcompile's scan.", [model])
             types = [node.meta["type"] for node in graph.find_nodes(op="placeholder")]
             shapes = (tuple(axis_of(size, exported) for size in found.shape) for found in types)
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
@@ -321,6 +334,8 @@ def _untraceable(error: Exception) -> QCompileError:
     own = [(frame.f_code.co_filename, line) for frame, line in frames if is_models_own(frame.f_code.co_filename)]
     places = [f" at {Path(file).name}:{line}, `{linecache.getline(file, line).strip()}`" for file, line in own[-1:]]
     modules = [module for frame, _ in frames if isinstance(module := frame.f_locals.get("self"), nn.Module)]
+    if isinstance(error, FixedLengthError):
+        return CaptureError(f"torch.export fixes this model's length at the example's, in {error}.", modules)
     return CaptureError(f"torch.export cannot capture the code{''.join(places)} ({cause}).", modules)
 
 

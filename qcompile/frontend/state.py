@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qcompile.frontend.attributes import Attributes, is_dense
 from qcompile.frontend.deferred import Deferred
+from qcompile.frontend.scans import without_fused_kernels
 from qcompile.ir.program import Constant, Program, constant_of, is_constant
 from qcompile.system.torch_private import registries_of, storage_id, version_of
 from qcompile.system.transformers_private import chooses_experts, set_experts_implementation
@@ -91,7 +92,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     saved = [(x, version_of(x), x.clone()) for x in model.buffers() if is_dense(x) and not x.is_inference()]
     try:
         model.eval()
-        yield
+        with without_fused_kernels(model):  # which run only on a GPU, and not on every dtype
+            yield
     finally:
         attributes.restore()
         for module, training in modes.items():

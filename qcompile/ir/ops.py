@@ -5,6 +5,7 @@ registered as composites, so autograd, fake tensors and export trace through the
 three that take a `PackedWeight`, which torch cannot pass. Sums are float32 or wider, whatever the input.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from enum import Enum
@@ -34,6 +35,34 @@ def define(function: _Function) -> _Function:
     _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
     _LIBRARY.impl(function.__name__, function, "CompositeImplicitAutograd")
     return function
+
+
+def define_opaque(like: str) -> Callable[[_Function], _Function]:
+    """`define` for a function that loops over a size. A trace does not enter it, and so keeps that size dynamic.
+
+    Its result has the type of its argument `like`. Its backward pass runs the function again, under autograd.
+    """
+
+    def declare(function: _Function) -> _Function:
+        name, position = f"qcompile::{function.__name__}", list(inspect.signature(function).parameters).index(like)
+
+        def save(ctx: Any, inputs: tuple[Tensor | None, ...], output: Tensor) -> None:
+            ctx.save_for_backward(*inputs)
+
+        @torch.enable_grad()
+        def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+            pairs = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+            inputs = [None if x is None else x.detach().requires_grad_(is_needed) for x, is_needed in pairs]
+            function(*inputs).backward(gradient)
+            return tuple(None if x is None else x.grad for x in inputs)
+
+        _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
+        _LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(name, lambda *args: args[position].new_empty(args[position].shape), lib=_LIBRARY)
+        torch.library.register_autograd(name, backward, setup_context=save, lib=_LIBRARY)
+        return function
+
+    return declare
 
 
 def _packed_op(arguments: str) -> Callable[[_Function], _Function]:

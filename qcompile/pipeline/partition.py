@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
@@ -21,12 +20,10 @@ from qcompile.passes.order import Example, make_canonical
 from qcompile.passes.recipe import Learn
 from qcompile.pipeline.request import Request
 from qcompile.report import Report
+from qcompile.runtime.step import why_no_step
 from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.progress import progress
-from qcompile.system.transformers_private import IS_STATEFUL
 
-_RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})  # transformers' kinds of cache layer
-_STATEFUL = "its generation has a state of its own, besides keys and values"
 _HALVES = "pipelines call its encode and its decode apart"
 
 
@@ -40,8 +37,6 @@ class Partition:
 
 
 def partition(request: Request) -> Partition:
-    if _is_stateful(request):
-        return _split(request, why=_STATEFUL)
     if _is_autoencoder(request):
         return _split(request, why=_HALVES)
     with progress("Capturing the graph"):
@@ -50,8 +45,19 @@ def partition(request: Request) -> Partition:
         except CaptureError as error:
             failure = error
         else:
-            return _beside_own_code(request, captured) if _keeps_code(request, captured) else _whole(request, captured)
+            return _with_graph(request, captured)
     return _split(request, failure)
+
+
+def _with_graph(request: Request, captured: Captured) -> Partition:
+    """Keep the model's own code too, if the model does more than its graph."""
+    root = _root(request, captured)
+    gaps = [] if _wants_one_graph(request) else _gaps(request, captured, root.program)
+    if gaps and _can_keep_code(request.model):
+        return _beside_own_code(request, captured, gaps)
+    for gap in () if request.layers_only else captured.gaps:
+        root.program.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
+    return Partition([root], captured.program)
 
 
 def _root(request: Request, captured: Captured) -> Unit:
@@ -60,17 +66,10 @@ def _root(request: Request, captured: Captured) -> Unit:
     return Unit(program, Example(captured.inputs, captured.outputs) if request.call else None, ROOT)
 
 
-def _whole(request: Request, captured: Captured) -> Partition:
-    root = _root(request, captured)
-    for gap in () if request.layers_only else captured.gaps:
-        root.program.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
-    return Partition([root], captured.program)
-
-
-def _beside_own_code(request: Request, captured: Captured) -> Partition:
+def _beside_own_code(request: Request, captured: Captured, gaps: list[str]) -> Partition:
     """Keep the whole graph, and the model's own code for the calls that the graph does not serve."""
     report = Report()
-    for gap in _gaps(request, captured):
+    for gap in gaps:
         report.skip(f"the graph, for {gap}", "the model's own code serves that, on the same weights")
     use_constants(captured.program, request.constants)
     used, sample = set(captured.program.constants()), next(iter(request.with_more_than_text), None)
@@ -98,28 +97,16 @@ def _split(request: Request, error: CaptureError | None = None, why: str = "") -
     return Partition(units, report=report)
 
 
-def _is_stateful(request: Request) -> bool:
-    """Whether it is a language model that only its own `generate` can serve, and so is not worth tracing."""
-    model: Any = request.model
-    if _wants_one_graph(request) or not is_language_model(model) or (request.call and request.options.learn):
-        return False
-    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return not _RECURRENT.isdisjoint(kinds) or bool(getattr(model, IS_STATEFUL, False))
-
-
 def _is_autoencoder(request: Request) -> bool:
     """Whether diffusers uses it through two methods, so that a graph of `forward` would never run."""
     has_halves = is_diffusers_model(model := request.model) and hasattr(model, "encode") and hasattr(model, "decode")
     return has_halves and not (_wants_one_graph(request) or request.options.learn)
 
 
-def _keeps_code(request: Request, captured: Captured) -> bool:
-    """Whether the model does more than its graph, and its code can be kept to do that."""
-    if _wants_one_graph(request) or not _gaps(request, captured):
-        return False
+def _can_keep_code(model: nn.Module) -> bool:
     with suppress(QCompileError):  # then the calls in the gaps are refused, as the report says
-        _refuse_torchscript(request.model, None)
-        meta_copy(request.model)
+        _refuse_torchscript(model, None)
+        meta_copy(model)
         return True
     return False
 
@@ -129,7 +116,7 @@ def _wants_one_graph(request: Request) -> bool:
     return bool(request.target or request.extra_passes or learns_rotations or request.layers_only)
 
 
-def _gaps(request: Request, captured: Captured) -> list[str]:
+def _gaps(request: Request, captured: Captured, canonical: Program) -> list[str]:
     """The calls that the graph cannot serve: those that the proof found, those that need other weights, `generate`."""
     model, constants, gaps = request.model, request.constants, list(captured.gaps)
     if request.call is None or request.call.is_made_up:
@@ -138,6 +125,8 @@ def _gaps(request: Request, captured: Captured) -> list[str]:
         gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
     if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
         gaps.append("generate")
+    elif canonical.signature.language_model and "generate" not in gaps and (why := why_no_step(canonical)):
+        gaps.append(f"generate, since {why}")
     if is_diffusers_model(model) and not request.layers_only:
         gaps.append("the other methods and attributes that a pipeline uses")
     return gaps

@@ -49,6 +49,10 @@ class Engine(ABC):
     @abstractmethod
     def _new_decoder(self, limits: LanguageModel) -> Decoder: ...
 
+    def why_no_step(self) -> str | None:
+        """What makes `decoder` run the whole sequence for each token, if anything does."""
+        return None
+
     @cached_property
     def decoder(self) -> Decoder:
         if (limits := self.signature.language_model) is None:
@@ -165,20 +169,25 @@ class KernelEngine(Engine):
         dtypes = [type_of(node).dtype for node in program.outputs]
         super().__init__(program.signature, program.dtype, dtypes, bound.machine.device, bound.module)
         self.skips_padding = bound.forward is not bound.module
+        self._step_at = cache(partial(derive_step, bound))
 
     def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
         module = self.bound.variant(*changes) if changes else self.bound.forward
         return list(module(*map(self.bound.placement, inputs)))
 
-    def _new_decoder(self, limits: LanguageModel) -> Decoder:
-        step_at = cache(partial(derive_step, self.bound))
+    def why_no_step(self) -> str | None:
         try:
-            step = step_at(0)
+            self._step_at(0)
         except NoStepError as error:
-            self.slowed.warn("the KV cache", f"{error}, so generate runs the whole sequence for each token")
+            return str(error)
+        return None
+
+    def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        if why := self.why_no_step():
+            self.slowed.warn("the KV cache", f"{why}, so generate runs the whole sequence for each token")
             return Decoder(limits, self.device, partial(UncachedSession, self._logits, self.device))
-        if step.end_position is not None:
-            return Decoder(limits, self.device, partial(PhasedSession, step_at, self._open_session))
+        if (step := self._step_at(0)).end_position is not None:
+            return Decoder(limits, self.device, partial(PhasedSession, self._step_at, self._open_session))
         return Decoder(limits, self.device, partial(self._open_session, step))
 
     def _open_session(self, step: Step, batch: int, capacity: int) -> Session:

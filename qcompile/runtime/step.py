@@ -9,12 +9,14 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
+from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, describe, reachable, remove_dead, rewrite
 from qcompile.ir.ops import qc
-from qcompile.ir.program import TensorType, copy_graph, shape_of
+from qcompile.ir.program import Program, TensorType, copy_graph, shape_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
-from qcompile.runtime.bind import Bound, require
+from qcompile.passes.lower import launch
+from qcompile.runtime.bind import Bound, lowered, require
 from qcompile.runtime.phases import with_phase
 from qcompile.runtime.positionwise import count_by_slots, is_positionwise
 from qcompile.runtime.session import Step, cached_attention, causal_attention
@@ -30,15 +32,38 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
     The step serves texts whose highest position is from `phase` up to its `end_position`.
     """
     graph = copy_graph(bound.module.graph)
+    layers, owners, end_position = _to_step(graph, phase, bound.machine.device)
+    with_last_position(graph)
+    (logits,) = args_of(graph.output_node())[0]
+    vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
+    cache_dtype = torch.float32 if dtype == torch.float64 else dtype
+    module, limits = fx.GraphModule(bound.module, graph), bound.program.signature.language_model
+    context = limits.context if limits else None
+    return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context, end_position)
+
+
+def why_no_step(program: Program) -> str | None:
+    """What keeps a language model's program from having a step, if anything does. This builds no kernel."""
+    try:
+        _to_step(lowered(program, Placement.in_float32(program)).graph, 0, CPU)
+    except NoStepError as error:
+        return str(error)
+    return None
+
+
+def _to_step(
+    graph: fx.Graph, phase: int, device: torch.device
+) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...], int | None]:
+    """Change a lowered or bound graph to run new tokens alone. Gives a `Step`'s layers, owners and end position."""
     ids, mask, positions = graph.find_nodes(op="placeholder")
     tokens = shape_of(ids)
     with graph.inserting_after(positions):
         slots = graph.placeholder("slots")
     slots.meta["type"] = TensorType(tokens[1:], torch.int64)
-    end_position = with_phase(graph, phase, bound.machine.device)
+    end_position = with_phase(graph, phase, device)
     layers, owners = _with_caches(graph, mask)
     for node in list(graph.nodes):
-        if node.target is require:
+        if node.target in (require, aten._assert_scalar.default):
             graph.erase_node(node)  # the proof has turned any that a text can break into `longest_text`
         else:
             count_by_slots(node, slots)
@@ -47,17 +72,11 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
     for node in filter(varying.__contains__, graph.nodes):
         if isinstance(node.meta.get("spec"), EmbeddingSpec):
             node.kwargs = {"may_wait": False}
-        elif node.target in RECURRENCES and shape_of(node)[:2] == tokens:
+        elif node.target is launch or (node.target in RECURRENCES and shape_of(node)[:2] == tokens):
             continue
         elif node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node):
             raise NoStepError(f"{describe(node)} may look across positions, and has no state that qcompile knows")
-    with_last_position(graph)
-    (logits,) = args_of(graph.output_node())[0]
-    vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
-    cache_dtype = torch.float32 if dtype == torch.float64 else dtype
-    module, limits = fx.GraphModule(bound.module, graph), bound.program.signature.language_model
-    context = limits.context if limits else None
-    return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context, end_position)
+    return layers, owners, end_position
 
 
 def _with_caches(graph: fx.Graph, mask: Node) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...]]:

@@ -6,13 +6,30 @@ import, so it loads only when a function here needs it.
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
+from torch import nn
 
-IS_STATEFUL = "_is_stateful"  # how older versions mark a model that has a recurrent state
 GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that experts use where torch's cannot run
+# The functions that run a scan over a whole sequence. Each model's file has its own copy.
+MAMBA_SCAN, MAMBA2_SCAN = "mamba_selective_scan", "mamba2_chunk_scan"
+DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+MAMBA2_STEP = "mamba2_selective_state_update"  # runs one more token
+
+
+def torch_version(function: object) -> Callable[..., Any] | None:
+    """The plain torch code of a function that calls a package's fused kernel where that is installed, or `None`."""
+    if issubclass(type(function), nn.Module):  # as the `kernels` package wraps it
+        function = _closed_over(getattr(type(function), "forward", None), "func")
+    return _closed_over(function, "torch_function")
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    if type(function) is not FunctionType or name not in (names := function.__code__.co_freevars):
+        return None
+    return (function.__closure__ or ())[names.index(name)].cell_contents
 
 
 def register_model_type(

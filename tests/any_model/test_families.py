@@ -1,4 +1,4 @@
-"""Models with a state of their own, encoders, and encoder-decoders. `benchmarks/models.py` has their checkpoints."""
+"""Mamba, encoders, and encoder-decoders. `benchmarks/models.py` has their checkpoints."""
 
 import pytest
 import torch
@@ -14,26 +14,9 @@ FINE = Scheme(8, 16)
 SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
 
 
-@pytest.mark.parametrize("family", ["mamba2", "zamba2"])
-def test_a_model_with_a_state_generates_on_its_own_cache(family, tmp_path):
-    model, ids = language_model(family), tokens(2, 11)
-    exact = qcompile.compile(model, "float", rotate="R1", kernels="reference")
-    assert torch.equal(exact.generate(ids, **GREEDY), model.generate(ids, **GREEDY))
-
-    compiled = qcompile.compile(model, FINE)
-    assert compiled.report.quantized_fraction > 0.95 and {x.kernel[:3] for x in compiled.report.layers} == {"cpp"}
-    for length in (1, 8, 21):
-        assert relative_error(compiled(tokens(1, length)).logits, model(tokens(1, length)).logits.detach()) < 0.08
-    steps = compiled.generate(ids, **GREEDY, return_dict_in_generate=True, output_logits=True)
-    whole = model(steps.sequences[:, :-1]).logits[:, -5:].detach()
-    assert relative_error(torch.stack(steps.logits, 1), whole) < 0.08
-    compiled.save(tmp_path)
-    assert torch.equal(qcompile.load(tmp_path).generate(ids, **GREEDY), steps.sequences)
-
-
 def test_mamba_is_calibrated_on_text_that_it_writes(monkeypatch):
     monkeypatch.setattr("qcompile.pipeline.self_calibration.ROW_LENGTH", 24)
-    model, ids = language_model("mamba2", dtype=torch.bfloat16), tokens(8, 24)
+    model, ids = language_model("mamba2", num_hidden_layers=1, dtype=torch.bfloat16), tokens(8, 24)
     solved, nearest = (
         qcompile.compile(model, Scheme(3, 16), kernels="reference", **settings)
         for settings in ({"calibration": "self"}, {"method": "rtn"})
@@ -42,7 +25,7 @@ def test_mamba_is_calibrated_on_text_that_it_writes(monkeypatch):
         Scheme(8, 16, symmetric=True)
     )
     exact = model(ids).logits.detach()
-    assert solved(ids).logits.dtype == torch.bfloat16
+    assert solved(ids).logits.dtype == exact.dtype
     assert relative_error(solved(ids).logits, exact) < relative_error(nearest(ids).logits, exact)
 
 

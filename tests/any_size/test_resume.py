@@ -57,7 +57,7 @@ def runs(tmp_path, monkeypatch):
         ("llama", GPTQ),
         ("llama", {"scheme": Scheme(4, 16), "calibration": "self", "rotate": "R2", "learn": ("rotations", "scales")}),
         ("mixtral", GPTQ),
-        ("mamba2", GPTQ),
+        ("recurrent_gemma", GPTQ),  # which runs its own code
     ],
 )
 def test_a_resumed_run_writes_the_same_bytes(family, settings, runs, capsys, monkeypatch):
