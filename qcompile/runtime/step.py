@@ -11,7 +11,7 @@ from torch.fx import Node
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, describe, reachable, remove_dead, rewrite
-from qcompile.ir.ops import qc
+from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program, TensorType, copy_graph, shape_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
