@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.frontend.attributes import Attributes, is_dense
+from qcompile.frontend.branches import trace_both_sides
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.scans import without_fused_kernels
 from qcompile.ir.program import Constant, Program, constant_of, is_constant
@@ -136,6 +137,7 @@ def traceable(model: nn.Module) -> Iterator[None]:
     attributes = Attributes(model)
     deferred = {name: x for name, x in tensors_of(model).items() if isinstance(x, Deferred)}
     try:
+        trace_both_sides(model)
         with substituting(model, deferred, lambda x: torch.zeros((), dtype=x.dtype).expand(x.shape), "batched_mm"):
             yield
     finally:

@@ -18,7 +18,7 @@ from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.generate import Decoder
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.phases import PhasedSession
+from qcompile.runtime.phased_session import PhasedSession
 from qcompile.runtime.session import Session, Step
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step

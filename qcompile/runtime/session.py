@@ -75,7 +75,7 @@ class Step:
     cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
     device: torch.device
     context: int | None  # the positions that the model has
-    end_position: int | None = None  # where the next of `phases.py`'s phases starts, which has another step
+    end_position: int | None = None  # where the next phase (`ir/phases.py`) starts, which has another step
     _derived: dict[object, Any] = field(default_factory=dict, init=False)
 
     def derived(self, derive: Callable[["Step"], T]) -> T:

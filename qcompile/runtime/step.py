@@ -12,12 +12,12 @@ from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, describe, reachable, remove_dead, rewrite
 from qcompile.ir.ops import aten, qc
+from qcompile.ir.phases import with_phase
 from qcompile.ir.program import Program, TensorType, copy_graph, shape_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.ir.variants import with_last_position
 from qcompile.passes.lower import launch
 from qcompile.runtime.bind import Bound, lowered, require
-from qcompile.runtime.phases import with_phase
 from qcompile.runtime.positionwise import count_by_slots, is_positionwise
 from qcompile.runtime.session import Step, cached_attention, causal_attention
 
@@ -32,7 +32,7 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
     The step serves texts whose highest position is from `phase` up to its `end_position`.
     """
     graph = copy_graph(bound.module.graph)
-    layers, owners, end_position = _to_step(graph, phase, bound.machine.device)
+    layers, owners, end_position = _to_step(graph, phase)
     with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype

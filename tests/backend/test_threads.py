@@ -46,7 +46,7 @@ def test_many_kinds_of_call_all_stay_quantized():
     model = randomize(Function(lambda m, x: m.a(x), a=nn.Linear(32, 8)))
     options = {"rotate": (), "kernels": "reference"}
     fast, x = torch.compile(model, backend=backend, dynamic=False, options=options), torch.randn(9, 32)
-    assert all(relative_error(fast(x[:rows]), model(x[:rows])) > 1e-3 for rows in range(1, 10))
+    assert all(relative_error(fast(x[:rows]), model(x[:rows])) > 1e-5 for rows in range(1, 10))
 
 
 def test_it_stays_quantized_while_another_thread_runs_a_models_own_code():

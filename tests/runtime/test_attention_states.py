@@ -1,5 +1,6 @@
 """Each kind of attention has a step: the original's tokens, and the native kernel on long texts."""
 
+import copy
 import functools
 
 import pytest
@@ -107,3 +108,16 @@ def test_latent_attention_caches_the_latent_and_computes_what_the_artifact_holds
     assert relative_error(NativeSession(step, 2, 9).advance(ids, inputs[2]), run(program, inputs)[0][:, -1]) < 1e-3
     compiled.save(tmp_path)
     assert torch.equal(qcompile.load(tmp_path, exact_activations=True)(ids).logits, compiled(ids).logits)
+
+
+def test_dynamic_rope_runs_the_step_until_its_frequencies_start_to_move():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    model, ids = language_model(num_hidden_layers=1, max_position_embeddings=20, rope_parameters=rope), tokens(2, 24)
+    compiled = qcompile.compile(model, "float", kernels="cpp")
+    assert type(compiled._engine.decoder.open(1, 20)._session) is NativeSession
+    for length in (8, 16):
+        expected = copy.deepcopy(model).generate(ids[:, :length], max_new_tokens=12, **GREEDY)
+        actual = compiled.generate(ids[:, :length], max_new_tokens=12, **GREEDY)
+        assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
+        assert any("for some calls" in skip.what for skip in compiled.report.skipped) == (length == 16)
+    assert relative_error(compiled(ids).logits, model(ids).logits.detach()) < 1e-4

@@ -20,6 +20,7 @@ from qcompile.frontend.proof.conventions import (
 )
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Case, Documents, LanguageModel, TokenTypes
+from qcompile.ir.phases import end_of_phases
 from qcompile.ir.program import Program, shape_of
 from qcompile.ir.signature import flatten
 
@@ -65,6 +66,9 @@ class _Trials:
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
         limits = replace(limits, longest_text=self._longest_text(sizes))
+        if end := end_of_phases(self.comparison.program.graph):  # the model's own code goes on from there
+            longest, context = limits.longest_text, limits.context if (limits.context or 0) > end else None
+            limits = replace(limits, context=context, longest_text=end if longest is None else min(longest, end))
         documents, types = self._documents(), self._token_types()
         signature = replace(self.program.signature, language_model=limits, documents=documents, token_types=types)
         self.program.signature = signature

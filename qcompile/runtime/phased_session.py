@@ -1,40 +1,13 @@
-"""Generate with a model that computes differently once its text passes some length, as LongRoPE does.
+"""A session for a model whose graph has several phases (`ir/phases.py`), each with an ordinary step.
 
-Such a graph compares its highest position with a number. A *phase* is a range of that position in which no comparison
-changes, and it has an ordinary step. A new phase changes the states of earlier tokens too, so the text is run again.
+A new phase changes the states of earlier tokens too, so the text is run again.
 """
 
 from collections.abc import Callable
 
-import torch
-from torch import Tensor, fx
-from torch.fx import Node
+from torch import Tensor
 
-from qcompile.ir.nodes import args_of, is_call, rewrite
-from qcompile.ir.ops import aten
 from qcompile.runtime.session import Session, Step
-
-_FIRST_TRUE = {aten.gt.Scalar: 1, aten.ge.Scalar: 0}  # how far past the number that it is compared with
-
-
-def with_phase(graph: fx.Graph, highest: int, device: torch.device) -> int | None:
-    """Fix the comparisons as they are at this `highest` position. Gives the position where the next phase starts."""
-    ends = []
-    for node in list(graph.nodes):
-        if (start := _turning_point(node, graph.find_nodes(op="placeholder")[2])) is not None:
-            rewrite(node, aten.full.default, [], highest >= start, dtype=torch.bool, device=device)
-            ends += [start] * (highest < start)
-    return min(ends, default=None)
-
-
-def _turning_point(node: Node, positions: Node) -> int | None:
-    """The least position for which the node holds, if it is like `positions.max() + 1 > 4096`."""
-    if node.target not in _FIRST_TRUE or type(node.args[1]) is not int:
-        return None
-    x, start = args_of(node)
-    if is_call(x, aten.add.Tensor, aten.add.Scalar) and type(x.args[1]) is int and args_of(x)[2] == 1:
-        x, start = x.args[0], start - x.args[1]
-    return start + _FIRST_TRUE[node.target] if is_call(x, aten.max.default) and x.args[0] is positions else None
 
 
 class PhasedSession(Session):
