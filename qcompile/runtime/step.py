@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
-from qcompile.ir.interpreter import CPU, Placement
+from qcompile.ir.interpreter import Placement
 from qcompile.ir.nodes import args_of, describe, reachable, remove_dead, rewrite
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.phases import with_phase
@@ -45,22 +45,20 @@ def derive_step(bound: Bound, phase: int = 0) -> Step:
 def why_no_step(program: Program) -> str | None:
     """What keeps a language model's program from having a step, if anything does. This builds no kernel."""
     try:
-        _to_step(lowered(program, Placement.in_float32(program)).graph, 0, CPU)
+        _to_step(lowered(program, Placement.in_float32(program)).graph, 0)
     except NoStepError as error:
         return str(error)
     return None
 
 
-def _to_step(
-    graph: fx.Graph, phase: int, device: torch.device
-) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...], int | None]:
+def _to_step(graph: fx.Graph, phase: int) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...], int | None]:
     """Change a lowered or bound graph to run new tokens alone. Gives a `Step`'s layers, owners and end position."""
     ids, mask, positions = graph.find_nodes(op="placeholder")
     tokens = shape_of(ids)
     with graph.inserting_after(positions):
         slots = graph.placeholder("slots")
     slots.meta["type"] = TensorType(tokens[1:], torch.int64)
-    end_position = with_phase(graph, phase, device)
+    end_position = with_phase(graph, phase)
     layers, owners = _with_caches(graph, mask)
     for node in list(graph.nodes):
         if node.target in (require, aten._assert_scalar.default):
