@@ -22,6 +22,7 @@ from qcompile.ir.nodes import (
     insert_constant,
     is_call,
     is_layer,
+    layer_name,
     order_of,
     remove_dead,
     replace_node,
@@ -45,7 +46,7 @@ class _Latent(NamedTuple):
 def absorb_latents(program: Program, lowering: Lowering) -> None:
     if program.signature.language_model:
         for node in program.find(qc.attention.default):
-            if latent := _latent(node):
+            if (latent := _latent(node)) and layer_name(latent.linear) not in lowering.kept:
                 _absorb(node, latent)
         remove_dead(program.graph)
 

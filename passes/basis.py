@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, bias_of, map_operand, set_operand
+from qcompile.ir.adapter import LowRank
+from qcompile.ir.basis import Basis, BasisStep, Kind
+from qcompile.ir.nodes import args_of, bias_of, map_operand, set_operand, weight_of
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import Port
 
 Transform = Callable[[Tensor], Tensor]
-"""Maps `[..., blocks, copies, width]` to the same shape."""
+"""Maps `[..., blocks, copies, width]` to the same shape. Adapters can follow one that has `steps`, like `BasisStep`."""
 
 _CHUNK = 1 << 20  # elements that are changed at a time, so that a large weight has no large temporaries
 
@@ -41,7 +44,13 @@ def along(axis: int, index: Tensor, transform: Transform) -> Transform:
 
 
 def change_reader(port: Port, transform: Transform) -> None:
-    map_operand(port.node, 1, along(1, port.index, transform))
+    map_operand(port.node, 1, along(1, port.index, transform), _extended(port, transform, "inputs"))
+
+
+def change_inputs(layer: Node, step: BasisStep) -> None:
+    """Apply `step` to each whole row of a layer's weight."""
+    basis = constant_of(weight_of(layer)).basis
+    map_operand(layer, 1, step, basis and basis.then(inputs=(step,)))
 
 
 def change_writer(port: Port, transform: Transform) -> None:
@@ -56,11 +65,32 @@ def change_writer(port: Port, transform: Transform) -> None:
         set_operand(node, 1, Constant.of(first(gains)), f"{node.name}.gain")
         set_operand(node, 2, shift and Constant.of(first(constant_of(shift).float())))
     else:
-        weight = constant_of(args_of(node)[1])
+        weight, basis = constant_of(args_of(node)[1]), _extended(port, transform, "outputs")
         if weight.format:  # only a permutation reaches a packed weight
             rows = first(torch.arange(weight.format.rows))
-            set_operand(node, 1, replace(weight, load=lambda: weight.load()[rows]))
+            set_operand(node, 1, replace(weight, load=lambda: weight.load()[rows], basis=basis))
         else:
-            map_operand(node, 1, first)
+            map_operand(node, 1, first, basis)
         if bias_of(node):
             map_operand(node, 2, first)
+
+
+def _extended(port: Port, transform: Transform, side: str) -> Basis | None:
+    """The basis that a layer's weight has once `transform` has changed that `side` of it."""
+    basis, steps = constant_of(weight_of(port.node)).basis, getattr(transform, "steps", None)
+    return basis.then(**{side: tuple(replace(x, index=port.index) for x in steps)}) if basis and steps else None
+
+
+def moved(update: LowRank, basis: Basis) -> LowRank:
+    """Take an update of the source's weight into `basis`: `P (W + B A) Q = P W Q + (P B) (A Q)`."""
+
+    def applied(step: BasisStep, rows: Tensor) -> Tensor:
+        return step(rows) if step.index is None else along(-1, step.index, step)(rows)
+
+    down, up, offset = update.down, update.up.T, update.offset
+    for step in basis.inputs:
+        offset = offset + down @ step.operand if step.kind is Kind.SHIFT else offset
+        down = applied(step, down)
+    for step in basis.outputs:
+        up = applied(step, up)
+    return LowRank(down, up.T, offset)

@@ -5,10 +5,12 @@ Only a norm without them commutes with a rotation, so this runs for the streams 
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, layer_name, map_operand, set_operand, weight_of
+from qcompile.ir.basis import BasisStep, Kind
+from qcompile.ir.nodes import args_of, layer_name, set_operand, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, shape_of, type_of
 from qcompile.passes.analysis import Change, linears_behind, spaces
+from qcompile.passes.basis import change_inputs
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream, report_untying
 
@@ -21,11 +23,13 @@ def fold_norms(program: Program, recipe: Recipe) -> None:
         report_untying(program, space)
     for norm in dict.fromkeys(norm for space in streams for norm in space.passes(qc.norm.default)):
         _, gain, shift, *_ = args_of(norm)
+        parts = (Kind.SHIFT, shift), (Kind.MULTIPLY, gain)  # copied, since a basis outlives the source model
+        steps = [BasisStep(kind, constant_of(part).float().clone()) for kind, part in parts if part]
         for linear in linears_behind(norm) or ():
             if shift:
                 _add_to_bias(linear, constant_of(shift))
-            if gain:
-                map_operand(linear, 1, constant_of(gain).float().mul)
+            for step in steps:
+                change_inputs(linear, step)
         set_operand(norm, 1, None)
         set_operand(norm, 2, None)
 

@@ -28,6 +28,7 @@ class Piece:
     source: Constant
     start: int
     stop: int
+    layer: str = ""  # its name in the source
 
 
 def stack(parts: Sequence[Any]) -> Weight:
@@ -35,7 +36,8 @@ def stack(parts: Sequence[Any]) -> Weight:
 
 
 def pieces_of(weight: Node) -> list[Piece]:
-    return weight.meta.get("pieces") or [Piece(constant_of(weight), 0, shape_of(weight)[0])]
+    whole = Piece(constant_of(weight), 0, shape_of(weight)[0], weight.meta["name"].removesuffix(".weight"))
+    return weight.meta.get("pieces") or [whole]
 
 
 def fuse(program: Program, lowering: Lowering) -> None:

@@ -4,16 +4,15 @@ R4 is for an input that comes from a nonlinearity. "online" is for the other inp
 which in most models are the norms' outputs.
 """
 
-import functools
-
 from torch.fx import Node
 
 from qcompile.calibration.walk import float_linears, siblings
-from qcompile.ir import ops
-from qcompile.ir.nodes import insert, is_pointwise, layer_name, map_operand
+from qcompile.ir.basis import BasisStep, Kind
+from qcompile.ir.nodes import insert, is_pointwise, layer_name
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of, type_of
 from qcompile.passes.analysis import Change, Space, spaces
+from qcompile.passes.basis import change_inputs
 from qcompile.passes.layer_grids import routers, tables_and_heads
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream
@@ -55,5 +54,5 @@ def _insert(x: Node, linears: list[Node], block: int) -> Node:
     rotated = insert(linears[0], qc.hadamard.default, x, block, type=type_of(x))
     for linear in linears:
         linear.update_arg(0, rotated)
-        map_operand(linear, 1, functools.partial(ops.hadamard, block=block))
+        change_inputs(linear, BasisStep(Kind.HADAMARD, block))
     return rotated

@@ -54,7 +54,7 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     for constant, value in values.items():
         new = moved(constant).to("cpu", value.dtype)
         stored = constant.load().with_tensors(scales=new) if constant.format else new
-        learned[constant] = Constant.of(stored, constant.type.dtype)
+        learned[constant] = replace(Constant.of(stored, constant.type.dtype), basis=constant.basis)
     program.replace_constants(learned)
 
 

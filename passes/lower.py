@@ -3,6 +3,7 @@
 `launch` computes `oracle(spec, ...)`, which equals the op it replaces. Its `meta["layers"]` names the source's layers.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -77,10 +78,11 @@ class Lowering(NamedTuple):
 
     placement: Placement
     exact_activations: bool = False
+    kept: Collection[str] = ()  # linears that must stay linears, since an adapter runs beside them
 
 
 def lower(program: Program, lowering: Lowering) -> None:
-    placement, exact_activations = lowering
+    placement, exact_activations = lowering.placement, lowering.exact_activations
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)

@@ -17,6 +17,7 @@ from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
+from qcompile.ir.basis import BasisStep, Kind
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import rounded, unrounded
 from qcompile.ir.nodes import args_of, chosen_of, insert, insert_constant, layer_name, remove_dead, rewrite_packed
@@ -91,6 +92,7 @@ def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe
 def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> None:
     """Rewrite the layers in the graph's order, and list them in the report."""
     result_of = {layer: result for result in results for layer in result.plan.layers}
+    weights = {result.plan: _with_basis(result) for result in results}
     permuted: dict[tuple[Node, Constant], Node] = {}
     listed = set()
     for layer in [node for node in program.graph.nodes if node in result_of]:
@@ -108,8 +110,14 @@ def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> Non
                 order = insert_constant(layer, f"{name}.order", result.order)
                 permuted[x, result.order] = insert(layer, qc.permute_channels.default, x, order, type=type_of(x))
             x = rounded(layer, permuted[x, result.order], rounding)
-        rewrite_packed(layer, x, result.packed)
+        rewrite_packed(layer, x, weights[result.plan])
     remove_dead(program.graph)
+
+
+def _with_basis(result: Solved) -> Constant:
+    """The packed weight, in its float weight's basis and then in act-order's."""
+    basis, steps = result.plan.weight.basis, (BasisStep(Kind.PERMUTE, result.order.load()),) if result.order else ()
+    return replace(result.packed, basis=basis and basis.then(inputs=steps))
 
 
 def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:

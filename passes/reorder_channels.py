@@ -4,10 +4,7 @@ A permutation that is its space's only reader is folded into the rows of the spa
 order in which the linears load their input, which `fuse` joins with the norm or Hadamard before them.
 """
 
-import functools
-
-import torch
-
+from qcompile.ir.basis import BasisStep, Kind
 from qcompile.ir.nodes import args_of, insert_constant, order_of, remove_dead, replace_node
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Program, constant_of, shape_of
@@ -47,5 +44,5 @@ def _fold(space: Space) -> None:
     places = reader.index.flatten()
     sources = places.argsort()[constant_of(order).load()[places]]  # the channel whose values each channel takes
     for port in space.writers:
-        change_writer(port, functools.partial(torch.index_select, dim=-1, index=sources))
+        change_writer(port, BasisStep(Kind.PERMUTE, sources))
     replace_node(reader.node, x)

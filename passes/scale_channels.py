@@ -10,6 +10,7 @@ from torch.fx import Node
 from qcompile.algorithms.awq import Reader, balanced_scales, searched_scales, solver_scales
 from qcompile.algorithms.grid import Grid
 from qcompile.calibration.walk import float_linears, input_moments, siblings
+from qcompile.ir.basis import BasisStep, Kind
 from qcompile.ir.nodes import args_of, describe, insert, insert_constant, is_call, layer_name, weight_of
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import SCALING, Constant, Program, constant_of, shape_of, type_of
@@ -50,9 +51,9 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
 
 def _scale(space: Space, scales: Tensor) -> None:
     for port in space.writers:
-        change_writer(port, scales.reciprocal().mul)
+        change_writer(port, BasisStep(Kind.DIVIDE, scales))
     for port in space.readers:
-        change_reader(port, scales.mul)
+        change_reader(port, BasisStep(Kind.MULTIPLY, scales))
 
 
 def _scale_input(x: Node, linears: list[Node], moments: dict[Node, Tensor | None], recipe: Recipe) -> None:

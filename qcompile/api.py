@@ -16,6 +16,8 @@ from qcompile.formats import artifact
 from qcompile.formats.external.writing import check_destination, writer_for
 from qcompile.formats.opening import quantized_folder, read_quantized
 from qcompile.formats.pretrained.carried import report_assets
+from qcompile.formats.pretrained.merging import merged
+from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, one_graph, programs_of
 from qcompile.model import CompiledModel
@@ -66,6 +68,7 @@ def compile(
     Args:
         model: a module, or the hub id or folder of a transformers model, whose weights are then streamed. For a
             `SentenceTransformer` or a `CrossEncoder`, the result is a copy of it, whose inner model is compiled.
+            The adapters of a PEFT model, or of a folder that holds only an adapter, are merged into a copy.
         scheme: a `Scheme`, or a preset's name such as "W4A16" or "float".
         example_inputs, example_kwargs: one call's arguments. A transformers model of text, images or sound needs none,
             nor does a model whose calibration samples are calls.
@@ -169,7 +172,11 @@ def load(
         return CompiledModel(package := aoti.load(found, machine, allow_native_code), package.assets, machine)
     if not isinstance(model, nn.Module | None):
         raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
-    return CompiledModel(*read_quantized(found, folder), machine, model)
+    stored, assets = read_quantized(found, folder)
+    if model is not None and isinstance(stored, SplitModel):
+        names = {*stored.floats, *(name for use in stored.weight_uses for name in use.names)}
+        model = model if names.issuperset(tensors_of(model)) else merged(model)[0]  # as `compile` did
+    return CompiledModel(stored, assets, machine, model)
 
 
 def convert(source: str, destination: str, format: str, *, tensor_parallel: int, allow: Sequence[str]) -> None:
@@ -180,5 +187,6 @@ def convert(source: str, destination: str, format: str, *, tensor_parallel: int,
     target = writer_for(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
     stored, assets = read_quantized(quantized_folder(source), source)
+    assets.adapters.refuse_export(format)
     with one_graph(stored, format) as program:
         target.export(program, assets, destination, allow)

@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,22 +20,26 @@ from qcompile.formats.assets import SENTENCE_SETTINGS, Assets, is_loose_file, is
 from qcompile.formats.external.writing import writer_for
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.frontend.state import model_class
+from qcompile.ir.adapter import Adapter, Adapters
 from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import ROOT, SplitModel, one_graph
+from qcompile.ir.split_model import ROOT, SplitModel, one_graph, programs_of
 from qcompile.report import Report
 from qcompile.runtime import aoti
+from qcompile.runtime.adapted import adapted, linear_shapes
+from qcompile.runtime.adapter_methods import AdapterMethods
 from qcompile.runtime.aoti.package import Package
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
+from qcompile.runtime.own_code.adapters import module_shapes
 from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.system.libraries import is_diffusers_model
 
 _SOUND = ("input_features", "input_values")
 
 
-class CompiledModel(nn.Module):
+class CompiledModel(AdapterMethods, nn.Module):
     """A quantized model, as `compile` and `load` return it. It is for inference: its outputs have no gradients.
 
     It has an engine that runs the whole model's graph, or a copy of the model's own code, or both. With both, a call
@@ -50,6 +54,7 @@ class CompiledModel(nn.Module):
     _own: OwnCode | None
     _bound: Bound | None  # the whole graph on its kernels
     _stored: Program | SplitModel | Package
+    _prepared: dict[tuple[Adapter, ...], tuple[dict[str, Bound], Engine | None]]  # the parts, with each set of adapters
     _ranks: Ranks = ALONE  # that compiled it together
 
     def __init__(
@@ -82,6 +87,30 @@ class CompiledModel(nn.Module):
                 self._stored = self._bound.program
             self._engine = KernelEngine(self._bound) if self._bound else None
         self._machine, self.graph_module = machine, self._engine.module if self._engine else None
+        parts = self._own.parts if self._own else {ROOT: self._bound} if self._bound else {}
+        adapters, self._assets = self._assets.adapters, replace(self._assets, adapters=Adapters())
+        self._prepared = {(): (parts, self._engine)}
+        self._run_with(adapters)
+
+    def _run_with(self, adapters: Adapters) -> None:
+        """Switch to the parts and the engine that have these adapters. They are kept for the next switch."""
+        if (running := adapters.running) not in self._prepared:
+            parts = {name: adapted(bound, adapters.updates()) for name, bound in self._prepared[()][0].items()}
+            self._prepared[running] = parts, KernelEngine(parts[ROOT]) if ROOT in parts else None
+        if running != self._assets.adapters.running:
+            parts, self._engine = self._prepared[running]
+            self._bound, self.graph_module = parts.get(ROOT), self._engine.module if self._engine else None
+            if self._own:
+                self._own.adapt(parts, adapters.updates())
+        loaded = set(adapters.loaded.values())
+        self._prepared = {key: x for key, x in self._prepared.items() if loaded.issuperset(key)}
+        self._assets = replace(self._assets, adapters=adapters)
+
+    def _linear_shapes(self, wanted: Collection[str]) -> Mapping[str, tuple[int, ...]]:
+        if isinstance(self._stored, Package):
+            raise QCompileError("a package takes no adapters. Load the artifact that it was exported from.")
+        shapes, own = linear_shapes(programs_of(self._stored)), self._own
+        return module_shapes(own.model) | shapes if own and own.has_code and set(wanted) - shapes.keys() else shapes
 
     @property
     def device(self) -> torch.device:
@@ -152,7 +181,7 @@ class CompiledModel(nn.Module):
         return generate(self._engine.decoder, defaults, *args, **kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write an artifact for `qcompile.load`. An earlier artifact in `folder` is replaced, and nothing else is."""
+        """Write an artifact for `qcompile.load`, with any loaded adapters. It replaces only an earlier artifact."""
         self._save(folder, self._current_assets())
 
     def _save(self, folder: str | os.PathLike[str], assets: Assets) -> None:
@@ -180,6 +209,7 @@ class CompiledModel(nn.Module):
         """
         if format == "aoti" and (tensor_parallel != 1 or allow):
             raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
+        self._assets.adapters.refuse_export(format)
         with one_graph(self._saveable(), format) as program:
             if self._bound and format == "aoti":
                 return aoti.export(replace(self._bound, program=program), self._current_assets(), folder)

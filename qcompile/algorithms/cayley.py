@@ -11,6 +11,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qcompile.ir.basis import BasisStep, Kind
 from qcompile.ir.interpreter import product
 
 _MOMENTUM = 0.9
@@ -27,6 +28,10 @@ class DenseRotation:
     @classmethod
     def of(cls, start: Callable[[Tensor], Tensor], width: int, keep_ones: bool) -> Self:
         return cls(start(torch.eye(width, dtype=torch.float64)), keep_ones)
+
+    @property
+    def steps(self) -> tuple[BasisStep]:
+        return (BasisStep(Kind.MIX, self.matrix),)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.clone() if x.is_inference() else x  # autograd cannot save an inference tensor

@@ -15,7 +15,7 @@ import torch
 from sympy.polys import galoistools
 from torch import Tensor
 
-from qcompile.ir.ops import hadamard
+from qcompile.ir.basis import BasisStep, Kind
 
 _LARGEST_PALEY = 2048  # the factor is applied as a dense matrix
 
@@ -34,12 +34,18 @@ class RandomRotation:
         moved = plain(ones := torch.ones(width, dtype=torch.float64)) - ones
         return cls(plain.signs, moved / moved.norm()) if keep_ones and moved.norm() > 1e-6 else plain
 
-    def __call__(self, x: Tensor) -> Tensor:
-        factor = dense_factor(len(self.signs)).to(x)
-        y = hadamard(x * self.signs.to(x), len(self.signs) // len(factor))
+    @property
+    def steps(self) -> tuple[BasisStep, ...]:
+        factor = dense_factor(len(self.signs))
+        steps = [BasisStep(Kind.MULTIPLY, self.signs), BasisStep(Kind.HADAMARD, len(self.signs) // len(factor))]
         if len(factor) > 1:
-            y = (y.unflatten(-1, (len(factor), -1)).mT @ factor).mT.flatten(-2)
-        return y if self.mirror is None else y - 2 * (y @ self.mirror.to(y))[..., None] * self.mirror.to(y)
+            steps.append(BasisStep(Kind.MIX, factor))
+        return tuple(steps) if self.mirror is None else (*steps, BasisStep(Kind.REFLECT, self.mirror))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for step in self.steps:
+            x = step(x)
+        return x
 
 
 @functools.cache

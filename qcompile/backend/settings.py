@@ -100,6 +100,6 @@ class Settings:
     def request(self, model: nn.Module, options: Options, device: torch.device) -> Request:
         """The request that calibrates `model`. The data is read only once, since it may be a generator."""
         given = self._given | {"model": model, "device": device}
-        request = Request.of(given, samples=self._samples)
+        request = Request.of(given, samples=self._samples, layers_only=True)
         self._samples = request.samples
-        return replace(request, options=options, layers_only=True)
+        return replace(request, options=options)

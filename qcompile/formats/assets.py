@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from qcompile.errors import QCompileError, first_line
+from qcompile.ir.adapter import Adapters
 from qcompile.ir.program import Constant
 from qcompile.report import Skip
 from qcompile.system import diffusers_private
@@ -76,6 +77,7 @@ class Assets:
     tensors: Mapping[str, Constant] = field(default_factory=dict, repr=False)  # carried over, and never run
     left_out: tuple[Skip, ...] = ()  # what the source had that is not kept, for the report
     model_class: str | None = None  # the name of the class that was compiled, which the config may not have
+    adapters: Adapters = field(default_factory=Adapters, repr=False)  # that were loaded on the quantized model
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:

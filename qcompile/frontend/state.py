@@ -12,6 +12,7 @@ from qcompile.frontend.attributes import Attributes, is_dense
 from qcompile.frontend.branches import trace_both_sides
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.scans import without_fused_kernels
+from qcompile.ir.basis import Basis
 from qcompile.ir.program import Constant, Program, constant_of, is_constant
 from qcompile.system.torch_private import registries_of, storage_id, version_of
 from qcompile.system.transformers_private import chooses_experts, set_experts_implementation
@@ -32,7 +33,8 @@ def is_sparse(tensor: Tensor) -> bool:
 
 
 def constant_for(tensor: Tensor) -> Constant:
-    return Constant(Constant.of(tensor).type, tensor.load if isinstance(tensor, Deferred) else tensor.detach().cpu)
+    load = tensor.load if isinstance(tensor, Deferred) else tensor.detach().cpu
+    return Constant(Constant.of(tensor).type, load, basis=Basis() if tensor.ndim == 2 else None)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

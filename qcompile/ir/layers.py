@@ -9,10 +9,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from qcompile.ir import ops
+from qcompile.ir.basis import Basis, BasisStep, Kind
 from qcompile.ir.nodes import (
     args_of,
     insert,
@@ -82,6 +84,21 @@ class QuantizedLayer:
             weight = mix(weight, mixing if isinstance(mixing, int) else mixing.T)
         weight = weight * self.scales.float() if self.scales else weight
         return weight / self.divisors.float() if self.divisors else weight
+
+    def basis_after(self, source: Basis) -> Basis:
+        """The basis of a checkpoint's weight. Its `divisors` are left out: they belong to the module before it."""
+        rows, columns = self.weight.type.shape
+        inputs = [_undoing(x if isinstance(x, int) else x.T, columns) for x in self.before]
+        inputs += [BasisStep(Kind.PERMUTE, self.order.load())] if self.order else []
+        return source.then(tuple(inputs), tuple(_undoing(x, rows) for x in reversed(self.after)))
+
+
+def _undoing(mixing: Mixing, width: int) -> BasisStep:
+    if isinstance(mixing, int):
+        return BasisStep(Kind.HADAMARD, mixing)
+    return BasisStep(
+        Kind.MIX, torch.linalg.inv_ex(mixing.float()).inverse, torch.arange(width).view(-1, 1, len(mixing))
+    )
 
 
 def mix(x: Tensor, mixing: Mixing) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from qcompile.ir.basis import Basis
 from qcompile.ir.ops import EMBEDDINGS, LINEARS, PRODUCTS, aten, qc
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.system.torch_private import OpOverload, schema_of
@@ -165,7 +166,7 @@ def set_operand(node: Node, position: int, constant: Constant | None, name: str 
         node.graph.erase_node(old)
 
 
-def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor]) -> None:
+def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor], basis: Basis | None = None) -> None:
     """Replace `node`'s constant at `position`, if any, by `function` of it. Its other users keep the old value.
 
     For experts' weights, `function` is applied to each matrix in turn.
@@ -173,7 +174,7 @@ def map_operand(node: Node, position: int, function: Callable[[Tensor], Tensor])
     if node.target is qc.float_experts.default:
         function = functools.partial(_on_each, function)
     if is_constant(old := node.args[position]):
-        set_operand(node, position, constant_of(old).map(function))
+        set_operand(node, position, constant_of(old).map(function, basis))
 
 
 def _on_each(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:

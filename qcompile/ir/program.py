@@ -26,6 +26,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from qcompile.ir.basis import Basis
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
@@ -60,6 +61,7 @@ class Constant:
     type: TensorType  # what the graph sees; a derived value stays in float32 until it is stored
     load: Callable[[], Any]  # a Tensor, or a PackedWeight where there is a `format`
     format: Encoding | None = None
+    basis: Basis | None = None  # how a matrix follows from the checkpoint's, if that is known
 
     @classmethod
     def of(cls, value: Tensor | PackedWeight, dtype: torch.dtype | None = None) -> Self:
@@ -79,15 +81,16 @@ class Constant:
             return self.load()
         return self.load().to(self.type.dtype, copy=True, memory_format=torch.contiguous_format)
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Constant":
-        """A float constant of the same shape, derived from this one."""
-        return Constant(self.type, lambda: function(self.float()))
+    def map(self, function: Callable[[Tensor], Tensor], basis: Basis | None = None) -> "Constant":
+        """A float constant of the same shape, derived from this one. It takes adapters only if given its `basis`."""
+        return Constant(self.type, lambda: function(self.float()), basis=basis)
 
     @cached_property
     def transposed(self) -> "Constant":
         """This constant with its last two axes swapped. Twice gives this object, so `x @ table.T` stays tied."""
         *stack, rows, columns = self.type.shape
-        result = Constant(replace(self.type, shape=(*stack, columns, rows)), lambda: self.load().mT)
+        swapped, basis = replace(self.type, shape=(*stack, columns, rows)), self.basis and self.basis.transposed()
+        result = Constant(swapped, lambda: self.load().mT, basis=basis)
         result.__dict__["transposed"] = self
         return result
 

@@ -16,6 +16,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.writing import Writer
 from qcompile.formats.pretrained.loading import assets_of, open_pretrained, refuse_quantized, tokenizer_of
+from qcompile.formats.pretrained.merging import merged
 from qcompile.frontend.calls import is_language_model
 from qcompile.frontend.example import Call, example_for
 from qcompile.frontend.state import constants_of
@@ -49,7 +50,14 @@ class Request:
     layers_only: bool = False  # the backend's: it takes the quantized layers, and Dynamo runs the code around them
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], output: Path | None = None, samples: list[Sample] | None = None) -> Self:
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        output: Path | None = None,
+        samples: list[Sample] | None = None,
+        *,
+        layers_only: bool = False,
+    ) -> Self:
         """Check the arguments that `compile` was `given`, the cheapest first. `samples` were read earlier."""
         model, calibration = given["model"], given["calibration"]
         if not isinstance(model, nn.Module | str | os.PathLike) or isinstance(model, CompiledModel):
@@ -70,6 +78,7 @@ class Request:
         refuse_quantized(getattr(model, "config", None), "The model")
         if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
             raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
+        model, unmerged = (model, ()) if layers_only else merged(model)
         tokenizer = tokenizer_of(model) if given["tokenizer"] is None else given["tokenizer"]
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
@@ -79,7 +88,19 @@ class Request:
             columns = strings("calibration_column", given["calibration_column"])
             samples = read_samples(calibration, tokenizer, model, assets.processor, columns)
         call = example_for(model, given, samples)
-        return cls(model, call, options, target, machine, assets, samples, writes, passes, output)
+        return cls(
+            model,
+            call,
+            options,
+            target,
+            machine,
+            assets.with_skips(*unmerged),
+            samples,
+            writes,
+            passes,
+            output,
+            layers_only,
+        )
 
     @property
     def is_calibrated(self) -> bool:

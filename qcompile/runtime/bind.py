@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -93,6 +93,9 @@ class Bound:
     calls: dict[str, KernelCall]  # by layer name
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
     slowed: Slowdowns = field(default_factory=Slowdowns)
+    repacked: Repacked = field(
+        default_factory=WeakKeyDictionary
+    )  # with which `program` binds again at no cost in memory
     forward: fx.GraphModule = field(init=False)  # `module`, with attention on a kernel where there is one
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
@@ -122,9 +125,11 @@ class Bound:
         return {layer: call.kernel.name for layer, call in self.calls.items()}
 
 
-def lowered(program: Program, placement: Placement, exact_activations: bool = False) -> Program:
+def lowered(
+    program: Program, placement: Placement, exact_activations: bool = False, kept: Collection[str] = ()
+) -> Program:
     result = replace(program, graph=copy_graph(program.graph))
-    run_passes(result, Lowering(placement, exact_activations), passes_of(Stage.DEVICE))
+    run_passes(result, Lowering(placement, exact_activations, kept), passes_of(Stage.DEVICE))
     return result
 
 
@@ -134,24 +139,26 @@ def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[Paged
     return _specs(graphs), [found.spec for fused in graphs for found in matches(fused.graph).values()]
 
 
-def bind(program: Program, machine: Machine, repacked: Repacked | None = None) -> Bound:
+def bind(program: Program, machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()) -> Bound:
     """Bind a program to `machine`. Programs that are given the same `repacked` share their repacked weights."""
-    return bind_all([program], machine, repacked)[0][0]
+    return bind_all([program], machine, repacked, kept)[0][0]
 
 
 def bind_all(
-    programs: Sequence[Program], machine: Machine, repacked: Repacked | None = None
+    programs: Sequence[Program], machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()
 ) -> tuple[list[Bound], Callable[[Constant], Constant]]:
     """Bind programs, building their kernels together. Also returns the map from a constant to its bound copy."""
     if not programs:
         return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
     placement = machine.placement(programs[0])
-    graphs = [lowered(program, placement, machine.exact_activations) for program in programs]
+    graphs = [lowered(program, placement, machine.exact_activations, kept) for program in programs]
     target, kernels, fallback = _built(graphs, machine)
-    binder = _Binder(target, kernels, placement, WeakKeyDictionary() if repacked is None else repacked)
+    repacked = WeakKeyDictionary() if repacked is None else repacked
+    binder = _Binder(target, kernels, placement, repacked)
     modules, held = [binder.module(fused.graph) for fused in graphs], functools.cache(binder.held)
+    binder.share_with(held)
     return [
-        Bound(with_constants(program, held), module, machine, placement, calls, fallback)
+        Bound(with_constants(program, held), module, machine, placement, calls, fallback, repacked=repacked)
         for program, (module, calls) in zip(programs, modules, strict=True)
     ], held
 
@@ -216,6 +223,7 @@ class _Binder:
         self._target, self._kernels, self._placement = target, kernels, placement
         self._repacked = repacked
         self._rows: dict[Constant, dict[int, Callable[[], Any]]] = {}  # how to read a weight's rows back, by first row
+        self._stacks: list[Sequence[Piece]] = []  # that were repacked
         self._value = functools.cache(Constant.stored)
 
     def module(self, graph: fx.Graph) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
@@ -228,6 +236,7 @@ class _Binder:
                 bound = graph.call_module(node.name, (call.x, *filter(None, (call.residual, call.chosen))))
             node.replace_all_uses_with(bound, propagate_meta=True)
             bound.meta["spec"] = call.spec
+            bound.meta["rows"] = [(x.layer, x.start, x.stop) for x in pieces_of(call.weight)] if call.weight else []
         remove_dead(graph)
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
             replace_node(node, insert(node, require, node.args[0], type=None))
@@ -239,12 +248,16 @@ class _Binder:
     def held(self, constant: Constant) -> Constant:
         """Return an equal constant that keeps neither the source model nor a second copy of the weight alive."""
         if constant not in self._rows:
-            return Constant.of(self._value(constant), constant.type.dtype)
+            return replace(Constant.of(self._value(constant), constant.type.dtype), basis=constant.basis)
         parts = [read for _, read in sorted(self._rows[constant].items())]
-        held, whole = replace(constant, load=functools.partial(_stacked, parts)), constant.type.shape[0]
-        if packed := self._repacked.get(constant, {}).get(self._key([Piece(constant, 0, whole)])):
-            self._repacked[held] = {self._key([Piece(held, 0, whole)]): packed}
-        return held
+        return replace(constant, load=functools.partial(_stacked, parts))
+
+    def share_with(self, held: Callable[[Constant], Constant]) -> None:
+        """Let programs of the `held` constants find the weights that were repacked."""
+        for pieces in self._stacks:
+            same = [replace(piece, source=held(piece.source)) for piece in pieces]
+            packed = self._repacked[pieces[0].source][self._key(pieces)]
+            self._repacked.setdefault(same[0].source, {})[self._key(same)] = packed
 
     def _key(self, pieces: Sequence[Piece]) -> Hashable:
         return type(self._target), *((weakref.ref(piece.source), piece.start, piece.stop) for piece in pieces)
@@ -267,6 +280,7 @@ class _Binder:
             value = value.to(stored.dtype) if isinstance(stored, FloatFormat) else value
             value = value.to(self._placement.device) if isinstance(target, ReferenceTarget) else value
             known[key] = target.pack_experts(each_expert(value, experts)) if experts else target.pack(value)
+        self._stacks.append(pieces)
         offset = 0
         for piece in pieces:
             rows = slice(offset, offset := offset + piece.stop - piece.start)

@@ -84,6 +84,13 @@ def from_config(cls: Any, config: Any, **settings: Any) -> Any:
     return cls._from_config(config, **settings)
 
 
+def forget_adapters(model: Any) -> None:
+    """Clear what marks a model, or one within it, as having PEFT's layers."""
+    for module in (x for x in model.modules() if not type(x).__module__.startswith("peft.")):
+        vars(module).pop("_hf_peft_config_loaded", None)
+        vars(module).pop("peft_config", None)
+
+
 def ignored_on_load(model: Any) -> Iterable[str]:
     """Regular expressions for the checkpoint's tensors that the model's class knows of and does not use."""
     return model._keys_to_ignore_on_load_unexpected or ()

@@ -2,6 +2,7 @@
 #pragma once
 #include "gemm.h"
 #include "guard.h"
+#include "low_rank.h"
 #include "team.h"
 
 namespace qc {
@@ -19,6 +20,7 @@ struct Layer {
   RowOperands operands;
   Tiling tiling;
   int experts, fan;  // as in `LinearSpec`. The experts' weights follow each other.
+  LowRank adapter;
 
   int outputs() const { return kernel->layout.rows / (kernel->epilogue.gated ? 2 : 1); }
 };
@@ -42,6 +44,10 @@ class Linear {
       failed_ = own_.take<int>(max(rows, BATCH));
       unrounded_ = own_.take<float>(float_stride_);
     }
+    if (const LowRank& adapter = layer.adapter) {
+      partials_ = (direct() ? common_ : own_).take<float>((direct() ? rows : 1) * adapter.tasks() * TILE);
+      shrunk_ = prepared.take<float>(rows * adapter.ranks());
+    }
     row_ = own_.take<float>(layout_.columns);
     spare_ = own_.take<float>(layout_.columns);
     sums_ = own_.take<float>((direct() ? rows * BATCH : round_up(min(rows, tiling.block_rows), STRIP)) * PANEL);
@@ -52,7 +58,7 @@ class Linear {
   // Makes room for any number of rows up to `rows`.
   static void require(const Layer& layer, int rows, Workspace& workspace) {
     const Linear most(layer, rows, nullptr, nullptr), few(layer, min(rows, layer.tiling.direct_rows), nullptr, nullptr);
-    workspace.require(most.common_.used, max(most.own_.used, few.own_.used));
+    workspace.require(max(most.common_.used, few.common_.used), max(most.own_.used, few.own_.used));
   }
 
   // Asks for what this thread will read first. It arrives during a barrier, and the prologue.
@@ -64,21 +70,27 @@ class Linear {
         __builtin_prefetch(static_cast<const u8*>(vector) + offset);
     for (i64 offset = layout.profile_offset(); offset < layout.bytes() + LINE - 1; offset += LINE)
       __builtin_prefetch(layer.weight + offset);
+    if (const LowRank& adapter = layer.adapter) {
+      adapter.fetch_tasks(team.first_task(adapter.tasks(), team.id), team.first_task(adapter.tasks(), team.id + 1));
+      for (int rank = 0; rank < 2 * adapter.ranks(); rank += TILE) __builtin_prefetch(adapter.affine + rank);
+    }
     for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
   void run(Team& team, Picked x, Matrix residual, Picked y) {
-    x_ = x, residual_ = residual, y_ = y;
+    x_ = x, residual_ = residual, y_ = y, team_ = &team;
     const i64 count = layout_.panels();
     if (direct()) {
       // Each thread prepares the few rows for itself, which is quicker than meeting at a barrier.
       prepare(0, rows_, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
+      // They do share an adapter's first product, but need its result only when their first panels are done.
+      if ((is_shrinking_ = bool(layer_.adapter))) team.arrive();
       const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
-      if (count < 8 * run * team.size)
-        return multiply_directly(team.first_task(count, team.id), team.first_task(count, team.id + 1));
-      return team.share(ceil_div(count, run), true, [&](i64 task) {
-        multiply_directly(task * run, min(count, (task + 1) * run));
-      });
+      const auto task = [&](i64 number) { multiply_directly(number * run, min(count, (number + 1) * run)); };
+      if (count >= 8 * run * team.size) team.share(ceil_div(count, run), true, task);
+      else multiply_directly(team.first_task(count, team.id), team.first_task(count, team.id + 1));
+      if (is_shrinking_) team.wait();
+      return;
     }
     const i64 padded_rows = round_up(rows_, STRIP);
     prepare(team.first_task(padded_rows, team.id), team.first_task(padded_rows, team.id + 1), {});
@@ -90,7 +102,7 @@ class Linear {
     });
   }
 
-  // Whether threads share no memory but their outputs.
+  // Whether threads share no memory but their outputs, and an adapter's partial sums.
   bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
 
  private:
@@ -116,6 +128,9 @@ class Linear {
   int* failed_;
   float* unrounded_;
   int unrounded_row_ = -1;
+  float *partials_, *shrunk_;  // an adapter's first product, in parts and whole
+  bool is_shrinking_ = false;
+  Team* team_;
   Matrix residual_;
   Picked x_, y_;
 
@@ -148,6 +163,7 @@ class Linear {
     const Rounding& rounding = kernel_.prologue.rounding;
     for (int row = first; row < min(end, rows_); row++) {
       const float* values = transformed(row, upcoming);
+      if (layer_.adapter) shrink(row, values);
       if (guarded()) {
         Outlier* const list = row == first ? outliers_ + i64(row) * most_outliers(layout_) : lists_[row - 1].end;
         RowRounder rounder(layout_, layer_.weight, row, list);
@@ -166,6 +182,28 @@ class Linear {
     }
   }
 
+  void shrink(int row, const float* values) {
+    const LowRank& adapter = layer_.adapter;
+    const int tasks = adapter.tasks(), first = team_->first_task(tasks, team_->id);
+    const int end = team_->first_task(tasks, team_->id + 1);
+    if (direct()) return adapter.shrink(values, layout_.columns, first, end, partials_ + row * tasks * TILE);
+    adapter.shrink(values, layout_.columns, 0, tasks, partials_);
+    adapter.total(partials_, shrunk_ + row * adapter.ranks());
+  }
+
+  void add_adapter(const Sums& sums) {
+    const LowRank& adapter = layer_.adapter;
+    if (is_shrinking_) {
+      team_->wait(), is_shrinking_ = false;
+      for (int row = 0; row < rows_; row++)
+        adapter.total(partials_ + row * adapter.tasks() * TILE, shrunk_ + row * adapter.ranks());
+    }
+    for (int tile = 0; tile < 2 * sums.panels; tile++) {
+      const int number = layout_.tile_of(sums.panel + tile / 2, tile % 2);
+      adapter.expand(number, shrunk_ + sums.row * adapter.ranks(), sums.rows, sums.data + tile * TILE);
+    }
+  }
+
   // Short panels are checked and finished several at a time, since each of those steps waits for the one before it.
   int batch() const { return 2 * BATCH * i64(layout_.tile_bytes) <= 4 * TASK_BYTES ? BATCH : 1; }
 
@@ -175,6 +213,8 @@ class Linear {
       for (int half = 0; half < 2; half++)
         __builtin_prefetch(layer_.weight + layout_.gains_offset(first + panels - 1 + half * layout_.panels()));
       for (int index = 0; index < panels; index++) {
+        for (int half = 0; layer_.adapter && half < 2; half++)
+          layer_.adapter.fetch_tile(layout_.tile_of(first + index, half));
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
           if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row), sums);
@@ -225,6 +265,7 @@ class Linear {
 
   void finish(const Sums& sums) {
     if (guarded()) redo_failures(sums);
+    if (layer_.adapter) add_adapter(sums);
     kernel_.finish(layer_.bias, residual_, y_, sums);
   }
 

@@ -74,11 +74,18 @@ class Team {
     governor.record(threads, start, nanoseconds(CLOCK_MONOTONIC), launch.work);
   }
 
-  // Waits for the whole team. A long wait means that a thread has lost its core, so this one gives up its own.
-  void barrier() {
+  void barrier() { arrive(), wait(); }
+
+  // The first half of a barrier. The thread may do other work, but must `wait` before it arrives again.
+  void arrive() {
     if (size == 1) return;
     expected_ += size;
     __atomic_add_fetch(&shared_.arrivals.value, 1, __ATOMIC_ACQ_REL);
+  }
+
+  // Waits for the whole team. A long wait means that a thread has lost its core, so this one gives up its own.
+  void wait() {
+    if (size == 1) return;
     for (int tries = 0; tries < 256; tries++, relax())
       if (all_arrived()) return;
     const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);

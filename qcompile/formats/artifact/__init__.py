@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from qcompile.errors import QCompileError, warn
 from qcompile.formats import MODEL_TYPE
 from qcompile.formats.artifact import records
+from qcompile.formats.artifact.adapters import ADAPTERS, AdaptersRecord, read_adapters, write_adapters
 from qcompile.formats.artifact.constants import (
     ConstantsRecord,
     is_shard,
@@ -46,7 +47,7 @@ __all__ = ["MANIFEST", "OWN_NAMES", "SOURCE_CONFIG", "check_destination", "is_ar
 _GRAPH, _SPLIT_MODEL = "graph.json", "assembly.json"  # an artifact has one of these
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, SOURCE_CONFIG = "config.json", "source_config.json"
-OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, SOURCE_CONFIG)
+OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, SOURCE_CONFIG, ADAPTERS)
 _MAX_SMALL_FILES_BYTES = 2**28  # of all the files besides the shards
 
 
@@ -67,8 +68,11 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
             (staging / _CONSTANTS).write_bytes(records.encode(constants))
             (staging / _REPORT).write_bytes(program.report.to_json().encode())
             assets.write(staging)
-            names = {name, *_OWN, *assets.files, *(c.file for c in constants.constants)}
+            names = {name, *_OWN, *assets.files, *constants.files}
             names.update(write_carried(assets.tensors, staging))
+            if assets.adapters.loaded:
+                (staging / ADAPTERS).write_bytes(records.encode(adapters := write_adapters(assets.adapters, staging)))
+                names.update((ADAPTERS, *adapters.files.values()))
             write_manifest(staging, names, assets.source)
             _read(staging)  # so that an artifact that cannot be loaded never replaces a good one
     except Malformed as error:
@@ -164,6 +168,8 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
         files[_CONFIG] = files.pop(SOURCE_CONFIG)
     if MODULES not in files and (folder / MODULES).is_file():  # as `save_pretrained` leaves them
         files |= sentence_files(folder)
+    with within(ADAPTERS):
+        adapters = read_adapters(records.decode(files.pop(ADAPTERS, b'{"files": {}}'), AdaptersRecord), shards)
     if not any(map(is_tokenizer_file, files)):  # `save_pretrained` leaves these out of the manifest
         files |= tokenizer_files(folder)
     for file in (file for file in manifest.files if file.name == CARD):
@@ -171,4 +177,4 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
             if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
                 files[CARD] = read_small(card)
     model_class = str(classes[0]) if classes and isinstance(classes, list) else None
-    return program, Assets(files, manifest.source, read_carried(shards), model_class=model_class)
+    return program, Assets(files, manifest.source, read_carried(shards), model_class=model_class, adapters=adapters)

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 from torch import Tensor
 
 from qcompile.errors import QCompileError
+from qcompile.formats.artifact.bases import BASES, BasisRecord, BasisWriter, StepRecord, read_basis, read_steps
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.shards import STORED_DTYPES, Shard, cpu_copy, fill_shards, save_shard
 from qcompile.formats.artifact.types import SizeNames, TypeRecord, decode_type
@@ -24,10 +27,17 @@ class ConstantRecord(Record):
     file: str
     tensor: str | None = None
     packed: dict[str, int | str] | None = None  # "encoding", each setting's number, and each tensor's key
+    basis: BasisRecord | None = None
 
 
 class ConstantsRecord(Record):
     constants: list[ConstantRecord]
+    steps: list[StepRecord] = msgspec.field(default_factory=list)  # of the constants' bases
+
+    @property
+    def files(self) -> set[str]:
+        has_tensors = any(isinstance(step.operand, str) or step.index for step in self.steps)
+        return {constant.file for constant in self.constants} | ({BASES} if has_tensors else set())
 
 
 def is_shard(name: str) -> bool:
@@ -52,7 +62,7 @@ def read_carried(shards: Mapping[str, Shard]) -> dict[str, Constant]:
 def write_constants(constants: Mapping[Constant, str], folder: Path) -> ConstantsRecord:
     """Write the shards. Their names are not ones that transformers looks for, so it cannot mistake them for a model."""
     shards = list(fill_shards(enumerate(constants), SHARD_BYTES))
-    records, keys = list[ConstantRecord](), set[str]()
+    records, keys, bases = list[ConstantRecord](), set[str](), BasisWriter()
     for number, shard in enumerate(track(shards, "Saving"), 1):
         file = f"weights-{number:05}-of-{len(shards):05}.safetensors"
         tensors: dict[str, Tensor] = {}
@@ -61,8 +71,11 @@ def write_constants(constants: Mapping[Constant, str], folder: Path) -> Constant
             keys.add(key := stem if stem and stem not in keys else f"{stem}#{position}")
             with within(f"the constant {constants[constant]}"):
                 records.append(_store(constant, key, file, tensors))
+            records[-1].basis = bases.record(constant.basis) if constant.basis else None
         save_shard(tensors, folder / file)
-    return ConstantsRecord(records)
+    if bases.tensors:
+        save_shard(bases.tensors, folder / BASES)
+    return ConstantsRecord(records, list(bases.steps))
 
 
 def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) -> ConstantRecord:
@@ -82,13 +95,14 @@ def _store(constant: Constant, key: str, file: str, tensors: dict[str, Tensor]) 
 
 
 def read_constants(record: ConstantsRecord, shards: Mapping[str, Shard]) -> list[Constant]:
-    """Make constants that read their value on demand. Only headers and encodings' shared tensors are read now."""
-    constants = []
+    """Make constants that read their value on demand. Only bases and encodings' shared tensors are read now."""
+    constants, steps = [], read_steps(record.steps, shards)
     for number, entry in enumerate(record.constants):
         with within(f"constant {number}"):
             if entry.file not in shards:
                 raise Malformed(f"{shown(entry.file)} is not one of the artifact's shards")
-            constants.append(_constant(entry, shards[entry.file]))
+            basis = read_basis(entry.basis, steps) if entry.basis else None
+            constants.append(replace(_constant(entry, shards[entry.file]), basis=basis))
     return constants
 
 

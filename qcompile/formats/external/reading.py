@@ -21,6 +21,7 @@ from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignore
 from qcompile.formats.pretrained.loading import quantization_of
 from qcompile.formats.pretrained.source_files import folder_files
 from qcompile.formats.pretrained.tensors import FLOATS, Tensors
+from qcompile.ir.basis import Basis
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import layer_name, layers_of, weight_of
@@ -124,7 +125,8 @@ class Reader(ABC):
             stored = self.tensors.take(holder, like.shape, FLOATS if like.is_floating_point() else ())
             twin = values.get(self.skeleton.aliases[name][0])
             is_copy = twin and twin is not typed.get(stored) and torch.equal(twin.load(), stored.load())
-            value = Constant(replace(stored.type, dtype=like.dtype), functools.partial(_without_nan, holder, stored))
+            load, basis = functools.partial(_without_nan, holder, stored), Basis() if like.ndim == 2 else None
+            value = Constant(replace(stored.type, dtype=like.dtype), load, basis=basis)
             values[name] = twin if twin and is_copy else typed.setdefault(stored, value)
         return values
 

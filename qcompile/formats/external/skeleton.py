@@ -18,6 +18,7 @@ from qcompile.formats.pretrained.carried import unread
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
 from qcompile.frontend.state import set_tensor
+from qcompile.ir.basis import Basis
 from qcompile.ir.layers import QuantizedLayer, install
 from qcompile.ir.nodes import args_of, is_layer, layer_name, layers_of, tensor_inputs, weight_of
 from qcompile.ir.ops import EMBEDDINGS, aten, qc
@@ -122,7 +123,7 @@ class Skeleton:
         program, given = self._captured.copy(), dict(values)
         for node in filter(is_constant, program.graph.nodes):
             if (name := node.meta["name"]) in self.state:
-                absent = Constant(type_of(node), functools.partial(_not_a_layer, name))
+                absent = Constant(type_of(node), functools.partial(_not_a_layer, name), basis=Basis())
                 node.meta["constant"] = given.setdefault(name, absent)
         canonicalize(program)
         tables, sites = tables_and_heads(program), {}
@@ -158,13 +159,20 @@ def _is_inner(x: Node) -> bool:
 
 def attach(program: Program, layers: Mapping[str, QuantizedLayer]) -> None:
     """Put a checkpoint's layers, by name, into a canonical program."""
-    typed: dict[Constant, Constant] = {}
+    typed: dict[object, Constant] = {}
     found = {}
     for node in layers_of(program):
         if (layer := layers.get(layer_name(node))) is None:
             continue
         if node.target in EMBEDDINGS and (layer.transforms_input or layer.rounding):
             raise UnsupportedError(f"the table {layer_name(node)} has a g_idx, or a transform or rounding of its input")
-        weight = typed.setdefault(layer.weight, replace(layer.weight, type=type_of(weight_of(node))))
-        found[node] = replace(layer, weight=weight if weight.format else constant_of(weight_of(node)))
+        source, is_moved = constant_of(weight_of(node)), layer.order or layer.before or layer.after
+        basis = layer.basis_after(source.basis) if source.basis and is_moved else source.basis
+        if layer.weight.format:
+            weight = typed.setdefault(
+                layer if is_moved else layer.weight, replace(layer.weight, type=source.type, basis=basis)
+            )
+        else:
+            weight = typed.setdefault(layer, replace(source, basis=basis)) if is_moved else source
+        found[node] = replace(layer, weight=weight)
     install(program, found)

@@ -23,6 +23,7 @@ from qcompile.formats.assets import (
     is_tokenizer_file,
     read_json,
 )
+from qcompile.formats.pretrained.adapter_folder import adapter_of, is_adapter, open_adapter
 from qcompile.formats.pretrained.carried import with_unloaded
 from qcompile.formats.pretrained.source_files import cached_folder, folder_files, hub_files
 from qcompile.formats.pretrained.streaming import fetch, stream
@@ -60,6 +61,8 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
     """Load the whole model into memory."""
     source = os.path.expanduser(source)
     with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
+        if is_adapter(source):
+            return open_adapter(source, _class_and_config, dtype)
         cls = _class_and_config(source)[0]
         model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     _check_keys(source, loading)
@@ -74,6 +77,8 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
     with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
         if cls := _diffusers_class_of(Path(source)):
             return cls.from_pretrained(source, use_safetensors=True)
+        if is_adapter(source):
+            return open_adapter(source, _class_and_config, shapes_only=shapes_only)
         cls, config = _class_and_config(source)
     try:
         model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
@@ -161,13 +166,15 @@ def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
     files = dict(found.files)
     if hasattr(tokenizer, "save_pretrained"):
         origin = getattr(text_tokenizer(tokenizer), "name_or_path", None)
-        theirs = _files_of(origin).files if is_given and origin != getattr(model, "name_or_path", None) else files
+        is_foreign = (is_given or adapter_of(model)) and origin != getattr(model, "name_or_path", None)
+        theirs = _files_of(origin).files if is_foreign else files
         theirs = {name: content for name, content in theirs.items() if is_tokenizer_file(name)}
         is_processor = text_tokenizer(tokenizer) is not tokenizer
         kept = () if is_processor else (*PROCESSOR_FILES, "chat_template.json")
         files = {name: content for name, content in files.items() if name in kept or not is_tokenizer_file(name)}
         files |= files_for(tokenizer, theirs, is_unchanged=not is_given)
-    assets = replace(found, files=files | dict(own.files), source=own.source, model_class=own.model_class)
+    source = adapter_of(model) or own.source
+    assets = replace(found, files=files | dict(own.files), source=source, model_class=own.model_class)
     assets = with_processor_classes(assets)
     return with_unloaded(assets, model, cached_folder(own.source)) if own.source else assets
 
@@ -179,16 +186,17 @@ def _files_of(source: str | None) -> Assets:
 
 
 def tokenizer_of(model: nn.Module) -> Any:
-    """The tokenizer that was saved beside a transformers model, or `None`."""
-    if not (source := getattr(model, "name_or_path", None)):
-        return None
+    """The tokenizer that was saved beside a transformers model's adapter or beside the model, or `None`."""
+    sources = filter(None, (adapter_of(model), getattr(model, "name_or_path", None)))
+    return next(map(load_tokenizer, filter(_has_tokenizer, sources)), None)
+
+
+def _has_tokenizer(source: str) -> bool:
+    """Without such a file, transformers builds a tokenizer with an empty vocabulary."""
     try:
-        # Without such a file, transformers builds a tokenizer with an empty vocabulary.
-        if not (fetch(source, TOKENIZER_CONFIG) or fetch(source, TOKENIZER)):
-            return None
+        return bool(fetch(source, TOKENIZER_CONFIG) or fetch(source, TOKENIZER))
     except OSError:
-        return None  # the folder has gone, or the name was never a hub id
-    return load_tokenizer(source)
+        return False  # the folder has gone, or the name was never a hub id
 
 
 def load_tokenizer(source: str) -> Any:

@@ -48,11 +48,11 @@ def _tensor(constant: Constant) -> Tensor:
     return Deferred(torch.empty(constant.type.shape, dtype=constant.type.dtype, device="meta"), constant.load)
 
 
-def fetch(source: str, name: str) -> Path | None:
+def fetch(source: str, name: str, **hub: Any) -> Path | None:
     """The local path of a file of a folder or a hub id, downloaded if need be. `None` if there is no such file."""
     from transformers.utils import cached_file
 
-    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
     return Path(found) if found else None
 
 

@@ -79,12 +79,19 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Adapter(Structure):
+    """`LowRank` in native/low_rank.h. With no `down`, the layer has none."""
+
+    _fields_ = (*_fields(c_void_p, "down up affine"), *_fields(c_int, "blocks chunks chunk_bytes tile_bytes"))
+
+
 class Layer(Structure):
     """A kernel with one layer's tensors: `Layer` in native/linear.h."""
 
     _fields_ = (
         *_fields(c_void_p, "kernel weight bias gain shift order"),
         *_fields(c_int, "direct_rows block_rows chunk_spans experts fan"),
+        ("adapter", Adapter),
     )
 
 

@@ -14,7 +14,7 @@ from qcompile.codegen.cpu.tiling import Tiling
 from qcompile.codegen.oracle import Operands, output_type
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.instructions import Layer
+from qcompile.runtime.cpu.instructions import Adapter, Layer
 from qcompile.runtime.cpu.library import require_memory
 
 _UNTILED = Tiling(0, 0, 0)
@@ -46,7 +46,8 @@ class CppKernel:
                     "not cast or move a compiled model's buffers; compile or load the model again."
                 )
         spec, tiling = self.spec, (self.tiling.direct_rows, self.tiling.block_rows, self.tiling.chunk_spans)
-        return Layer(self.descriptor, *pointers, *tiling, spec.experts, spec.fan if isinstance(spec, LinearSpec) else 1)
+        fan = spec.fan if isinstance(spec, LinearSpec) else 1
+        return Layer(self.descriptor, *pointers, *tiling, spec.experts, fan, _adapter(*operands.weight[1:]))
 
     def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:
         """Return a linear's kernel as a function of `x` and the residual. The operands must not move afterwards."""
@@ -101,6 +102,18 @@ class CppKernel:
             (torch.float32, width) if transform.norm and transform.shift else None,
             (torch.int32, width) if transform.permute else None,
         )
+
+
+def _adapter(*factors: Tensor) -> Adapter:
+    """Point to what `pack_low_rank` gave, which follows the weight among an adapted linear's operands."""
+    if not factors:
+        return Adapter()
+    down, up, affine = factors
+    if (down.dtype, up.dtype, affine.dtype) != (torch.uint8, torch.uint8, torch.float32) or not all(
+        map(_is_plain, factors)
+    ):
+        raise QCompileError("An adapter's buffers have been cast or moved. Load the model and the adapter again.")
+    return Adapter(*(x.data_ptr() for x in factors), *down.shape, up.shape[1])
 
 
 def _is_plain(tensor: Tensor) -> bool:

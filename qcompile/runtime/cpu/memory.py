@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,14 +29,20 @@ def _mapping(size: int, huge: bool) -> memoryview:
 class Arena:
     """Allocates weights end to end in large mappings, since most are smaller than a huge page."""
 
-    def __init__(self) -> None:
-        self._free = memoryview(b"")
+    def __init__(self, slab: int = _SLAB) -> None:
+        self._free, self._slab = memoryview(b""), slab
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Tensor:
         """Allocate `size` zero bytes, as a tensor with a storage of its own."""
         with self._lock:
             if len(self._free) < size:
-                self._free = _mapping(size + _SLAB, huge=True)
+                self._free = _mapping(size + self._slab, huge=True)
             taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return torch.frombuffer(taken, dtype=torch.uint8)
+
+
+def on_huge_pages(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy tensors end to end into one mapping."""
+    arena = Arena(sum(x.nbytes + 64 for x in tensors))
+    return [arena.take(x.nbytes).view(x.dtype).view(x.shape).copy_(x) for x in tensors]

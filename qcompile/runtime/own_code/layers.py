@@ -85,12 +85,12 @@ class PartForward:
         self._dtypes = [placement.dtype(type_of(node).dtype) for node in bound.program.outputs]
 
     def install(self, module: nn.Module) -> None:
-        self._own, self.__signature__ = module.forward, inspect.signature(module.forward)
+        self.own, self.__signature__ = module.forward, inspect.signature(module.forward)
         module.forward = self
         self._attributes = Attributes(module)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Any:
-        return copy.deepcopy(self._own, memo)  # a copy of the module gets its own `forward` back
+        return copy.deepcopy(self.own, memo)  # a copy of the module gets its own `forward` back
 
     def is_current(self) -> bool:
         """Whether the module is still as its graph has it."""
@@ -101,7 +101,7 @@ class PartForward:
             return self._run(args, kwargs)
         except QCompileError as error:
             self._slowed.setdefault(f"the graph of {self._name}, for some calls", str(error).partition(". ")[0])
-        return self._own(*args, **kwargs)
+        return self.own(*args, **kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         signature = self._bound.program.signature

@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -19,9 +19,11 @@ from qcompile.frontend.nested import clear_padding
 from qcompile.frontend.own_code.copies import copy_with, eager_mode, filled_copy, placement_for, rebuilt
 from qcompile.frontend.own_code.proxy import ProxyWeight
 from qcompile.frontend.state import tensors_of
+from qcompile.ir.adapter import Updates
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
+from qcompile.runtime.own_code.adapters import AdaptedForward
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.libraries import is_diffusers_model
@@ -54,6 +56,7 @@ class OwnCode:
         uses = (use for use in self.stored.weight_uses if not use.is_fallback)
         self._layers = dict(zip(uses, bound[len(stored.parts) :], strict=True))
         self.slowed = Slowdowns()
+        self._updates: Updates = {}  # of the running adapters
         self._assigned: dict[str, Any] = {}  # the attributes that the caller has set on the model itself
         self._overrides_graph = False  # one of those is a value that the graph has fixed
         self._watch: Attributes | None = None  # a snapshot of the copy, once the caller has got an object out of it
@@ -80,11 +83,31 @@ class OwnCode:
         if twin._is_edited:
             with eager_mode():
                 twin.model = copy_with(self.model, lambda _, x: x if isinstance(x, ProxyWeight) else x.clone())
-            for name, module in self.model.named_modules():
-                if isinstance(module.forward, PartForward) and module.forward.is_current():
-                    part = PartForward(name, self.parts[name], self._placement, twin.slowed)
-                    part.install(twin.model.get_submodule(name))
+            twin._install(twin.model, self._current_parts())
         return twin
+
+    @eager_mode()
+    def adapt(self, parts: dict[str, Bound], updates: Updates) -> None:
+        """Run these `parts`, which have the `updates`, and add those to each linear that the code calls."""
+        self.parts, self._updates = parts, updates
+        if "model" in vars(self):
+            with self._unwatched():
+                current = self._current_parts()
+                for module in self.model.modules():
+                    while isinstance(module.forward, PartForward | AdaptedForward):
+                        module.forward = module.forward.own
+                self._install(self.model, current)
+
+    def _current_parts(self) -> list[str]:
+        forwards = ((name, module.forward) for name, module in self.model.named_modules())
+        return [name for name, forward in forwards if isinstance(forward, PartForward) and forward.is_current()]
+
+    def _install(self, model: nn.Module, parts: Iterable[str]) -> None:
+        for name, updates in self._updates.items():
+            module = model.get_submodule(name)
+            module.forward = AdaptedForward(module, updates)
+        for name in parts:
+            PartForward(name, self.parts[name], self._placement, self.slowed).install(model.get_submodule(name))
 
     def _layer(self, use: WeightUse) -> Bound:
         """Return a weight use's kernels. The fallbacks are bound together, when the first is needed."""
@@ -116,12 +139,11 @@ class OwnCode:
         if placement.dtype(stored.dtype) != stored.dtype:
             for inner in (x for x in model.modules() if x is not model and hasattr(x, "main_input_name")):
                 inner.register_forward_pre_hook(functools.partial(_widened, placement), with_kwargs=True)
-        for name in (name for name in self.parts if name != ROOT):
-            module = model.get_submodule(name)
-            if stored.settings.get(name) in (None, settings_digest(module)):
-                PartForward(name, self.parts[name], placement, self.slowed).install(module)
-            else:
-                self.slowed[f"the graph of {name}"] = "this instance has other settings than the one that was compiled"
+        parts = [name for name in self.parts if name != ROOT]
+        changed = [x for x in parts if stored.settings.get(x) not in (None, settings_digest(model.get_submodule(x)))]
+        for name in changed:
+            self.slowed[f"the graph of {name}"] = "this instance has other settings than the one that was compiled"
+        self._install(model, [name for name in parts if name not in changed])
         clear_padding(model)
         if is_diffusers_model(model) and hasattr(model, "cache_context"):
             with model.cache_context("first"):  # its first use adds an attribute, which would count as an edit
