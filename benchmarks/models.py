@@ -1,6 +1,7 @@
 """Models other than dense causal ones: the share that is quantized, the outputs' error, and the speed beside float32.
 
 python benchmarks/models.py bert vit t5 whisper --bits 8 4
+python benchmarks/models.py resnet resnet-batch --bits 8
 python benchmarks/models.py mixtral qwen3-moe mamba2 zamba2 --bits 4
 """
 
@@ -19,6 +20,8 @@ from qcompile.formats.pretrained.loading import load_pretrained
 CHECKPOINTS = {
     "bert": "google-bert/bert-base-uncased",
     "vit": "google/vit-base-patch16-224",
+    "resnet": "microsoft/resnet-50",
+    "resnet-batch": "microsoft/resnet-50",  # eight pictures, not one
     "t5": "google-t5/t5-small",
     "whisper": "openai/whisper-tiny",
 }
@@ -63,6 +66,8 @@ def case_for(name):
     model = load_pretrained(source := CHECKPOINTS[name], torch.float32)
     if name == "vit":
         return Case(model, source, {"pixel_values": smooth_noise(4, 3, 224, 224).clamp(-1, 1)})
+    if name.startswith("resnet"):
+        return Case(model, source, {"pixel_values": 2 * smooth_noise(8 if name == "resnet-batch" else 1, 3, 224, 224)})
     if name == "whisper":
         extractor = transformers.AutoFeatureExtractor.from_pretrained(source)
         sound = smooth_noise(1, 1, 160_000) * smooth_noise(1, 1, 160_000)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Norm, RowSpec, RowTransform, Weight
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, Norm, RowSpec, RowTransform, Weight, on_rows
 from qcompile.ir import ops
 
 
@@ -23,11 +23,17 @@ class Operands(NamedTuple):
     residual: Tensor | None = None  # shaped like the output
     chosen: Tensor | None = None  # int64: the expert for each row of the output
 
+    def at(self, index: tuple[Any, ...]) -> "Operands":
+        """The operands for the rows of the output that `index` selects."""
+        return self if self.residual is None else self._replace(residual=self.residual[index])
+
 
 def output_type(spec: KernelSpec, x: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
     """The shape and dtype of a kernel's result. It is always contiguous."""
     if isinstance(spec, EmbeddingSpec):
         return (*x.shape, spec.weight.columns), spec.dtype
+    if isinstance(spec, LinearSpec) and spec.patches:
+        return (*spec.patches.positions(x.shape), spec.outputs), spec.dtype
     if isinstance(spec, LinearSpec) and spec.fan > 1:
         return (*x.shape[:-2], spec.fan, spec.outputs), spec.dtype
     return (*x.shape[:-1], spec.outputs if isinstance(spec, LinearSpec) else spec.width), spec.dtype
@@ -44,14 +50,18 @@ def oracle(spec: KernelSpec, x: Tensor, weight: Weight | None, operands: Operand
         return ops.embedding(x, weight, spec.dtype)
     if spec.experts:
         return experts_oracle(spec, x, each_expert(weight, spec.experts).__getitem__, operands)
+    if spec.patches:
+        return spec.patches.in_slabs(x, lambda rows, index: oracle(on_rows(spec), rows, weight, operands.at(index)))
 
     x = _transform(spec.prologue, x, operands)
     y = F.linear(x, weight.to(x.dtype)).float() if isinstance(weight, Tensor) else ops.linear(x.float(), weight)
     if operands.bias is not None:
         y = y + operands.bias
+    if operands.residual is not None and spec.residual_first:
+        y = y + operands.residual
     if spec.activation:
         y = spec.activation(y[..., : spec.outputs]) * y[..., spec.outputs :] if spec.gated else spec.activation(y)
-    if operands.residual is not None:
+    if operands.residual is not None and not spec.residual_first:
         y = y + operands.residual
     return y.to(spec.dtype)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.ops import Activation
+from qcompile.ir.patches import Patches
 from qcompile.ir.rounding import Rounding
 
 GATE_ALIGNMENT = 16
@@ -76,6 +77,7 @@ class LinearSpec:
 
     When `gated`, the activation takes the first half of the outputs and is multiplied by the second half. With
     `experts`, there are that many weights of this format, and each row takes the one chosen for it, as in `ops.routed`.
+    With `patches` it is a convolution: `x` is a picture, and the rows are its patches.
     """
 
     weight: Format
@@ -88,6 +90,8 @@ class LinearSpec:
     exact_activations: bool = False  # forbids rounding x to int8 where the prologue does not
     experts: int = 0  # they have no bias and no residual
     fan: int = 1  # the choices for each row of x. If there are several, x has an axis of 1 for them
+    residual_first: bool = False  # the residual is added before the activation, which is then not gated
+    patches: Patches | None = None
 
     @property
     def outputs(self) -> int:
@@ -127,6 +131,11 @@ class AttentionSpec:
 
 
 KernelSpec = LinearSpec | RowSpec | EmbeddingSpec
+
+
+def on_rows(spec: KernelSpec) -> KernelSpec:
+    """The spec for rows that have been gathered already."""
+    return replace(spec, patches=None) if isinstance(spec, LinearSpec) else spec
 
 
 def is_readable(weight: Format, encodings: Collection[type[Encoding]]) -> bool:

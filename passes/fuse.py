@@ -2,6 +2,7 @@
 
 Linears that read one input (siblings) are stacked, since `[x A', x B'] = x [A; B]'`. Then a row transform that only one
 kernel reads becomes its prologue, and an activation, gate or residual that is its only reader becomes its epilogue.
+A convolution's kernel gathers its own patches.
 """
 
 from collections import Counter
@@ -16,6 +17,7 @@ from qcompile.codegen.spec import GATE_ALIGNMENT, LinearSpec, RowSpec, RowTransf
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, only_user, remove_dead, replace_node
 from qcompile.ir.ops import Activation, aten, qc
+from qcompile.ir.patches import Patches
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, either_order
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
@@ -53,7 +55,7 @@ def fuse(program: Program, lowering: Lowering) -> None:
     for group in siblings.values():
         _join_gate(_stack_siblings(group) if len(group) > 1 else group[0])
     remove_dead(program.graph)
-    for join in (_join_prologue, _join_activation, _join_residual):
+    for join in (_join_prologue, _join_patches, _join_activation, _join_residual, _join_activation):
         for node in program.find(launch):
             join(node)
     remove_dead(program.graph)
@@ -154,10 +156,18 @@ def _join_prologue(node: Node) -> None:
     _relaunch(node, call._replace(spec=spec, x=before.x, gain=before.gain, shift=before.shift, order=order), node)
 
 
+def _join_patches(node: Node) -> None:
+    call = Launch(*args_of(node))
+    if isinstance(call.spec, LinearSpec) and not call.chosen and is_call(call.x, qc.patches.default):
+        x, *fields = args_of(call.x)
+        _relaunch(node, call._replace(spec=replace(call.spec, patches=Patches.of(*fields)), x=x), node)
+
+
 def _join_activation(node: Node) -> None:
     call, user = Launch(*args_of(node)), only_user(node)
     if isinstance(call.spec, LinearSpec) and not call.spec.activation and is_call(user, qc.activation.default):
-        _relaunch(user, call._replace(spec=replace(call.spec, activation=Activation(user.args[1]))), node)
+        spec = replace(call.spec, activation=Activation(user.args[1]), residual_first=call.spec.residual)
+        _relaunch(user, call._replace(spec=spec), node)
 
 
 def _join_residual(node: Node) -> None:

@@ -13,7 +13,7 @@ from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of, type_of
 from qcompile.passes.analysis import Change, Space, spaces
 from qcompile.passes.basis import change_inputs
-from qcompile.passes.layer_grids import routers, tables_and_heads
+from qcompile.passes.layer_grids import untransformed
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.passes.rotate_residual import is_stream
 
@@ -29,7 +29,7 @@ def insert_hadamard(program: Program, recipe: Recipe) -> None:
     if not wanted:
         return
     kinds = {port.node: _kind(space, program) for space in spaces(program, Change.ROTATION) for port in space.readers}
-    heads = tables_and_heads(program) | routers(program)
+    heads = untransformed(program, recipe)
     for x, linears in siblings(node for node in float_linears(program) if node not in heads).items():
         linears = [linear for linear in linears if kinds.get(linear) in wanted]
         is_ignored = all(recipe.scheme and not recipe.scheme_for(layer_name(linear)) for linear in linears)

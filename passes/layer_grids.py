@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
 from qcompile.ir.encodings import Encoding
-from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, reachable, weight_of
+from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, layers_of, reachable, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, LINEARS, PRODUCTS, aten
 from qcompile.ir.program import Constant, Program, constant_of, shape_of, type_of
 from qcompile.passes.canonicalize.experts import RANKINGS
@@ -87,6 +87,12 @@ def tables_and_heads(program: Program) -> set[Node]:
     inner = reachable(x for node in program.find(*PRODUCTS) for x in node.all_input_nodes)  # what feeds some linear
     finals = [node for node in program.find(*LINEARS) if is_layer(node) and node not in inner]
     return lookups | {node for node in finals if type_of(node).shape[-1] in lengths}
+
+
+def untransformed(program: Program, recipe: Recipe) -> set[Node]:
+    """The layers whose input is not rotated or scaled for their own sake."""
+    safe = {node for node in layers_of(program) if layer_name(node) in recipe.safe_convolutions}
+    return tables_and_heads(program) | routers(program) | safe
 
 
 def routers(program: Program) -> set[Node]:

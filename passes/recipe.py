@@ -47,6 +47,8 @@ class Requirements:
 
     scheme: Scheme | None = field(default_factory=Scheme)  # None quantizes nothing
     exceptions: Mapping[str, Scheme | None] = field(default_factory=dict)  # `overrides` and `ignore`, by layer name
+    # The convolutions that got 8 bits by default. No rotation, scaling or permutation is worth their time.
+    safe_convolutions: frozenset[str] = frozenset()
     learn: frozenset[Learn] = frozenset()
     seed: int = 0
     # Fold no scale and no R2 into another layer, but apply them to a linear's own input. Its weight is then right in

@@ -16,14 +16,14 @@ from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import SCALING, Constant, Program, constant_of, shape_of, type_of
 from qcompile.passes.analysis import Change, Port, Space, spaces
 from qcompile.passes.basis import change_reader, change_writer
-from qcompile.passes.layer_grids import routers, tables_and_heads
+from qcompile.passes.layer_grids import untransformed
 from qcompile.passes.recipe import Method, Recipe, Rotation
 
 
 def scale_channels(program: Program, recipe: Recipe) -> None:
     if not recipe.scale:
         return
-    heads = tables_and_heads(program) | routers(program)
+    heads = untransformed(program, recipe)
     moments = {linear: recipe.context.moments.get(layer_name(linear)) for linear in float_linears(program)}
     if recipe.context.batches and (program.basis_changes["R1"] or not recipe.context.moments):
         moments |= input_moments(program, recipe.context.batches, recipe.context.device, recipe.context.journal.ranks)

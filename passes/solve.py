@@ -18,6 +18,7 @@ from qcompile.calibration.journal import Kept, Result
 from qcompile.errors import located_at
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.interpreter import CPU, product
+from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
@@ -148,7 +149,8 @@ def _round(
     clip = (recipe.clip or method is Method.AWQ or grid.bits <= _COARSE_BITS) and grid.bits < 8
     if method is Method.GPTQ and hessian is not None:
         act_order = recipe.act_order
-        if (plan.is_table or plan.is_experts) and act_order is ActOrder.GROUP:  # their columns cannot move
+        is_safe = layer_name(plan.layers[0]) in recipe.safe_convolutions
+        if (plan.is_table or plan.is_experts or is_safe) and act_order is ActOrder.GROUP:  # their columns stay put
             act_order = ActOrder.STATIC
         # Damping stands in for the inputs that were not sampled: other tokens, and a shared weight's other layers.
         damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(plan.layers) > 1)

@@ -6,6 +6,7 @@ from qcompile.ir.ops import PRODUCTS
 from qcompile.ir.program import Program, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.passes.layer_grids import tables_and_heads
+from qcompile.passes.unfold_convolutions import convolutions_of
 from qcompile.report import Report
 
 NOTABLE = 1 << 12  # elements: a float tensor of this size is worth a line in the report
@@ -28,16 +29,17 @@ def count_totals(model: Program | SplitModel, *others: Program) -> None:
 
 def report_nothing(report: Report) -> None:
     report.skip("quantizing", "the graph has no linear or lookup with a constant matrix")
-    warn("Nothing was quantized: the model has no linear or embedding.")
+    warn("Nothing was quantized: the model has no linear or embedding, and no convolution that is worth it.")
 
 
 def report_floats(program: Program) -> None:
     """List the large tensors that no pass could quantize."""
     report = program.report
+    convolutions = {found.node for found in convolutions_of(program)}  # which are reported as they are chosen
     if not any(map(is_layer, program.graph.nodes)):
         report_nothing(report)
     for node in filter(is_constant, program.graph.nodes):
         is_matrix = type_of(node).dtype.is_floating_point and sum(size > 1 for size in shape_of(node)) > 1
         if is_matrix and constant_of(node).numel >= NOTABLE:
-            for user in (user for user in node.users if not is_layer(user)):
+            for user in (user for user in node.users if not is_layer(user) and user not in convolutions):
                 report.skip(node.meta["name"], f"it stays in float, since {describe(user)} is no linear or lookup")

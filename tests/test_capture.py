@@ -68,5 +68,5 @@ def test_one_parameter_at_two_widths_calibrates():
 
 def test_a_model_with_nothing_to_quantize_says_so():
     with pytest.warns(QCompileWarning, match="Nothing was quantized"):
-        q = qcompile.compile(nn.Sequential(nn.Conv1d(64, 64, 3)), example_inputs=(torch.randn(2, 64, 9),))
-    assert "0.weight" in [skip.what for skip in q.report.skipped]
+        q = qcompile.compile(nn.Sequential(nn.Conv1d(64, 64, 3, groups=2)), example_inputs=(torch.randn(2, 64, 9),))
+    assert "0" in [skip.what for skip in q.report.skipped]

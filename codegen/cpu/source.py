@@ -40,6 +40,7 @@ def rounds_activations(spec: KernelSpec) -> bool:
 def kernel_source(spec: KernelSpec) -> str:
     """Generate a C++ file that exports `qc_kernel`, the `Kernel` of native/kernel.h."""
     epilogue: dict[str, object] = {"bias": False, "activation": "Activation::NONE", "gated": False, "residual": False}
+    epilogue["residual_first"] = False
     if isinstance(spec, LinearSpec):
         assert not spec.gated or (spec.activation and spec.outputs % GATE_ALIGNMENT == 0)
         weight, transform = spec.weight, spec.prologue
@@ -59,8 +60,20 @@ def kernel_source(spec: KernelSpec) -> str:
         prologue=prologue,
         rounds=rounds_activations(spec),
         epilogue=epilogue,
+        patches=_patches(spec),
         loops=_loops(spec),
     )
+
+
+def _patches(spec: KernelSpec) -> dict[str, object]:
+    """The fields of `Patches` in native/kernel.h, or none for a kernel that is no convolution."""
+    if not (isinstance(spec, LinearSpec) and (patches := spec.patches)):
+        return {}
+    fields: dict[str, object] = {"channels": spec.weight.columns // patches.taps, "axes": len(patches.kernel)}
+    for name, sizes in asdict(patches).items():
+        missing = [0 if name in ("before", "after") else 1] * (3 - len(sizes))
+        fields[name] = "{{{}, {}, {}}}".format(*missing, *sizes)
+    return fields
 
 
 def _loops(spec: KernelSpec) -> dict[str, str | bool]:

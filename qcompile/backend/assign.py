@@ -15,6 +15,7 @@ from qcompile.passes.order import Example, Stage, passes_of, run_checked
 from qcompile.passes.recipe import Context, Rotation
 from qcompile.passes.totals import report_floats
 from qcompile.pipeline.auto import starting_recipe
+from qcompile.pipeline.convolutions import unfold_graph
 from qcompile.pipeline.quantize import quantize, without_data
 from qcompile.report import Report
 
@@ -27,7 +28,7 @@ def quantize_graph(
         raise QCompileError("Calibration needs a module to call. Give torch.compile the module, or its forward method.")
     context, report = Context(device=next(iter(parameters.values())).device), program.report
     every = dict(owner.named_parameters(remove_duplicate=False)) if owner else parameters
-    matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim in (2, 3)]
+    matrices = [name.removesuffix(".weight") for name, weight in every.items() if weight.ndim >= 2]
     options = settings.options(matrices, owner is not None, report)
     # The graph knows a tied weight by one name, so what was asked for any of its names holds for all.
     layers = {name.removesuffix(".weight"): id(weight) for name, weight in every.items()}
@@ -35,6 +36,7 @@ def quantize_graph(
     tied = {name: asked[weight] for name, weight in layers.items() if weight in asked}
     options = replace(options, exceptions=tied | dict(options.exceptions))
 
+    asked_for, options = options, unfold_graph(program, options)
     run_checked(program, options.recipe(context), passes_of(Stage.RESIDUAL), example)
     report.skipped = [
         replace(x, why=x.why.replace("by the model's", "by a graph break or the model's")) for x in report.skipped
@@ -47,7 +49,8 @@ def quantize_graph(
         return {layer: entry for layer, entry in found.items() if entry}
 
     if prints.keys() - cached().keys() and settings.calibrated and owner:
-        calibrate(owner, settings, options if program.basis_changes["R1"] else without_r1, context.device, report)
+        whole_model = asked_for if program.basis_changes["R1"] else asked_for.without(Rotation.R1)
+        calibrate(owner, settings, whole_model, context.device, report)
     if missing := sorted(prints.keys() - cached().keys()):
         weights = {constant_of(weight_of(layer)) for layer in missing}
         done = {layer_name(x) for x in layers_of(program) if constant_of(weight_of(x)) not in weights}

@@ -20,7 +20,10 @@ from qcompile.calibration.statistics import second_moments
 from qcompile.ir.interpreter import CPU, Placement, call
 from qcompile.ir.nodes import is_layer, reachable
 from qcompile.ir.ops import FLOAT_PRODUCTS, PRODUCTS
+from qcompile.ir.patches import Ungathered
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of, type_of
+
+_PATCHES = 1 << 26  # elements of a convolution's patches that are read, over all batches; more are sampled
 
 
 class Walk:
@@ -59,6 +62,9 @@ class Walk:
         if not self._batches:  # a rank may have none
             width = shape_of(node)[-1] if has_width else 1
             return [self._placement(torch.empty(0, width, dtype=type_of(node).dtype))]
+        if isinstance(found[0], Ungathered):
+            count = max(1, _PATCHES // shape_of(node)[-1] // len(found))
+            found = [patches.sample(x, count) for patches, x in found]
         found = found if has_width else [value[..., None] for value in found]
         return [self._real_tokens(node, value, batch) for value, batch in zip(found, self._batches, strict=True)]
 

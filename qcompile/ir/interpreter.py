@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from qcompile.ir.encodings import PackedWeight
-from qcompile.ir.nodes import is_random
-from qcompile.ir.ops import PACKED_OPS
+from qcompile.ir.nodes import args_of, is_random
+from qcompile.ir.ops import LINEARS, PACKED_OPS, qc
+from qcompile.ir.patches import Patches, Ungathered
 from qcompile.ir.program import Program, constant_of
 from qcompile.system import torch_private
 
@@ -61,6 +62,10 @@ def call(node: Node, value_of: Callable[[Node], Any], placement: Placement) -> A
         args, kwargs = map_aggregate((args, kwargs), Placement(CPU, ()))
         return map_aggregate(node.target(*args, **kwargs), placement)
     function = product if node.target is torch.ops.aten.linear.default else PACKED_OPS.get(node.target, node.target)
+    if node.target is qc.patches.default and all(user.target in LINEARS for user in node.users):
+        return Ungathered(Patches.of(*args_of(node)[1:]), value_of(args_of(node)[0]))
+    if args and isinstance(source := args[0], Ungathered):
+        return source.patches.in_slabs(source.x, lambda rows, _: function(rows, *args[1:], **kwargs))
     return function(*args, **kwargs)
 
 

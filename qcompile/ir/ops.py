@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.ir.encodings import PackedWeight
+from qcompile.ir.patches import Patches
 from qcompile.ir.rounding import Rounding, cache_codes
 
 _LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
@@ -149,6 +150,14 @@ def hadamard(x: Tensor, block: int) -> Tensor:
 def permute_channels(x: Tensor, order: Tensor) -> Tensor:
     """Reorder the last axis: `y[..., i] = x[..., order[i]]`, with `order` in int32."""
     return x.index_select(-1, order)
+
+
+@define
+def patches(
+    x: Tensor, kernel: list[int], stride: list[int], dilation: list[int], before: list[int], after: list[int]
+) -> Tensor:
+    """Gather a convolution's patches from `x`, whose channels are last. The arguments are those of `Patches`."""
+    return Patches.of(kernel, stride, dilation, before, after)(x)
 
 
 @define

@@ -28,6 +28,7 @@ from torch.fx import Node
 
 from qcompile.ir.basis import Basis
 from qcompile.ir.encodings import Encoding, PackedWeight
+from qcompile.ir.patches import as_matrix
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
 from qcompile.system.torch_private import OpOverload
@@ -93,6 +94,12 @@ class Constant:
         result = Constant(swapped, lambda: self.load().mT, basis=basis)
         result.__dict__["transposed"] = self
         return result
+
+    @cached_property
+    def as_matrix(self) -> "Constant":
+        """This convolution's weight as the matrix that multiplies its patches."""
+        shape = self.type.shape[0], math.prod(self.type.shape[1:])
+        return Constant(replace(self.type, shape=shape), lambda: as_matrix(self.load()))
 
     @property
     def numel(self) -> int:

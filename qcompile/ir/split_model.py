@@ -28,6 +28,7 @@ class WeightUse:
     program: Program
     is_transposed: bool = False  # its matrices are `[inputs, outputs]`
     is_fallback: bool = False  # it is inside a part, so it is needed only for a call that the part's graph refuses
+    kernel: tuple[int, ...] = ()  # of a convolution's weight, whose linear takes patches
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The verifier, which checks a program's structure, types and shapes after every pass."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,6 +121,17 @@ def _round_activations(node: Node, x: Node, bits: int, group_size: int, reach: f
         yield f"cannot round {type_of(x)} to {bits} bits in groups of {group_size} with a reach of {reach}"
 
 
+def _patches(node: Node, x: Node, *fields: list[Any]) -> Problems:
+    kernel, stride, dilation, before, after = fields
+    is_plain = all(len(field) == len(kernel) and all(type(n) is int and n < 1 << 24 for n in field) for field in fields)
+    if not (is_plain and 1 <= len(kernel) <= 3 and min(kernel + stride + dilation) > 0 and min(before + after) >= 0):
+        yield "has a kernel, stride, dilation or padding that no convolution can have"
+    elif not len(shape_of(node)) == len(shape_of(x)) > len(kernel):
+        yield f"cannot gather {type_of(node)} from {type_of(x)}"
+    elif shape_of(node)[-1] != math.prod(kernel) * shape_of(x)[-1]:
+        yield "does not give each tap's channels"
+
+
 def _round_cache(node: Node, x: Node, bits: int) -> Problems:
     if bits not in (4, 8):
         yield f"has {bits} bits, not 4 or 8"
@@ -167,6 +179,7 @@ _RULES: dict[object, Callable[..., Problems]] = {
     qc.hadamard.default: _hadamard,
     qc.permute_channels.default: _permute_channels,
     qc.round_activations.default: _round_activations,
+    qc.patches.default: _patches,
     qc.round_cache.default: _round_cache,
     qc.attention.default: _attention,
     qc.causal_conv.default: _causal_conv,

@@ -217,7 +217,7 @@ class _Search:
         """Quantize and score a candidate, without the tables and the clip search, which are slow and help all alike."""
         program = candidate.program.copy()
         recipe = candidate.recipe.with_context(batches=self._fitted, journal=self._recipe.context.journal.scratch())
-        in_float = dict.fromkeys(map(layer_name, tables_and_heads(program)))
+        in_float = dict.fromkeys([*map(layer_name, tables_and_heads(program)), *recipe.safe_convolutions])
         exceptions = {**recipe.exceptions, **in_float}
         for step in (*ROUNDING_PASSES, quantize_linears):
             step(program, replace(recipe, exceptions=exceptions, clip=False))

@@ -106,7 +106,9 @@ def _solving(plans: Sequence[WeightPlan], recipe: Recipe, request: Request, coun
         return 0
     tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
-    widths = [_fixed(shape_of(args_of(plan.linears[0])[0])[1:]) // counted for plan in linears]
+    inputs = (args_of(plan.linears[0])[0] for plan in linears)
+    held = (args_of(x)[0] if x.target is qc.patches.default else x for x in inputs)  # patches are only sampled
+    widths = [_fixed(shape_of(x)[1:]) // counted for x in held]
     live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
     stacks: Counter[tuple[object, int]] = Counter()
     for plan in linears:

@@ -32,6 +32,7 @@ from qcompile.passes.order import Example, check_canonical
 from qcompile.passes.recipe import Context, Learn, Recipe, Rotation
 from qcompile.passes.totals import count_totals, report_floats, report_nothing
 from qcompile.pipeline import auto
+from qcompile.pipeline.convolutions import names_in, unfold_units
 from qcompile.pipeline.learned_rotations import learnable
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.own_code.calibration import calibrate
@@ -60,7 +61,8 @@ class Job:
             self._origin, self._template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
         self.request = request
         has_cache = any(program.signature.language_model for program in self.programs)
-        self.options = self._options(has_cache)
+        own, target = None if found.captured else request.constants, request.target and request.target.name
+        self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
         context = Context(device=request.machine.device)
         self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
         if Learn.ROTATIONS in self.options.learn:
@@ -73,7 +75,7 @@ class Job:
     def _options(self, has_cache: bool) -> Options:
         request, options = self.request, self.request.options
         if not request.layers_only:  # the backend has matched the patterns itself
-            options = options.for_layers(layer_name(node) for program in self.programs for node in layers_of(program))
+            options = options.for_layers(names_in(self.programs))
         if request.assets.tensors and is_language_model(request.model):  # see `formats.pretrained.carried`
             options = replace(options, barred=options.barred | {Rotation.R1.value})
         if request.target:

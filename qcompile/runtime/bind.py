@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from qcompile.codegen.oracle import Operands, each_expert
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, on_rows
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
@@ -136,7 +136,8 @@ def lowered(
 def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[PagedSpec]]:
     """The specs of the layers' kernels and of attention's that `programs` need on a GPU. None need be present."""
     graphs = [lowered(program, Placement(CPU, _NARROWED_ON_A_GPU)) for program in programs]
-    return _specs(graphs), [found.spec for fused in graphs for found in matches(fused.graph).values()]
+    specs = list(dict.fromkeys(map(on_rows, _specs(graphs))))
+    return specs, [found.spec for fused in graphs for found in matches(fused.graph).values()]
 
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()) -> Bound:

@@ -83,7 +83,7 @@ class Mixed(nn.Module):
 
     def forward(self, x, *, ids):
         assert x.shape[1] % 2 == 0
-        y = self.mix((x + self.table(ids)).mT).mT
+        y = (self.mix((x + self.table(ids)).mT) + x.mT).relu().mT
         y = self.norm(getattr(self, STRANGE)(y))
         ends = torch.stack([(ids < bound).sum() for bound in (0, 7, 15)]).int()  # an empty group, and rows left over
         z = torch.ops.transformers.grouped_mm_fallback(y.flatten(0, 1), self.experts.mT, ends)
@@ -105,7 +105,8 @@ def plain(tmp_path_factory, lm):
     """From an artifact on the reference kernels, for the portable instructions, over another package."""
     folder, (x, ids) = tmp_path_factory.mktemp("aoti"), mixed_input(3, 6)
     options = {"kernels": "reference", "exact_activations": True}
-    model = qcompile.compile(randomize(Mixed()), example_inputs=(x,), example_kwargs={"ids": ids}, **options)
+    asked = options | {"overrides": {"mix": "W8A16"}}
+    model = qcompile.compile(randomize(Mixed()), example_inputs=(x,), example_kwargs={"ids": ids}, **asked)
     model.save(folder / "artifact")
     shutil.copytree(lm.folder, folder / "package")
     (folder / "package" / "notes.txt").write_text("mine")

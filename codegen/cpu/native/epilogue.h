@@ -29,10 +29,11 @@ template <const Layout& L, const Epilogue& E> struct Outputs {
         const int count = Count == TILE ? LANES : Count - lane;
         F value = load<F>(sums + lane);
         if (E.bias) value += load_some(bias + column + lane, count);
+        if (E.residual_first) value += load_some(residual[row] + column + lane, count);
         if (E.activation != Activation::NONE) value = activate(E.activation, value);
         if (E.gated && E.bias) value *= load<F>(sums + TILE + lane) + load<F>(bias + SECOND + column + lane);
         else if (E.gated) value *= load<F>(sums + TILE + lane);
-        if (E.residual) value += load_some(residual[row] + column + lane, count);
+        if (E.residual && !E.residual_first) value += load_some(residual[row] + column + lane, count);
         store_some(out + lane, value, count);
       }
     }

@@ -51,6 +51,63 @@ inline float outlier_limit(const float* x, int width, float ratio) {
   }
 }
 
+// What rounding did to a span. The lanes of `inexact` and of `drift` are to be summed.
+struct SpanError {
+  F step, inexact;  // the number of values that are not zero, since zeros round exactly
+  F drift;          // the errors
+  u64 outliers;     // a bit for each column that was left out
+
+  // The squared steps of the inexact values, each times `weight`.
+  QC_INLINE F noise(float weight) const { return inexact * (step * weight) * step; }
+};
+
+template <int Vectors> QC_INLINE I largest_in_lanes(const F (&values)[Vectors]) {
+  I top = I(splat(1e-35f));  // magnitudes are compared as integers, among which NaN is the largest
+  QC_UNROLL for (int v = 0; v < Vectors; v++) top = larger(top, I(magnitude(values[v])));
+  return top;
+}
+
+// Zeroes the values above `limit` and gives their columns, unless there are more than `most`.
+template <int Vectors> QC_INLINE u64 set_aside(F (&values)[Vectors], float limit, int most) {
+  u64 columns = 0;
+  QC_UNROLL for (int v = 0; v < Vectors; v++) columns |= u64(lane_bits(magnitude(values[v]) > limit)) << v * LANES;
+  if (__builtin_popcountll(columns) > most) return 0;
+  QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = magnitude(values[v]) > limit ? F{} : values[v];
+  return columns;
+}
+
+// A NaN or an infinity makes the step NaN, which no tile accepts.
+template <int Vectors>
+QC_INLINE SpanError round_vectors(const float* x, int count, float limit, int most, Rounded& out) {
+  F values[Vectors];
+  QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_some(x + v * LANES, count - v * LANES);
+  I top = largest_in_lanes(values);
+  u64 outliers = 0;
+  if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, most))) top = largest_in_lanes(values);
+  const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
+  const F step = largest * (1.0f / 127) + (largest - largest);
+  U sum = {};
+  I inexact = {};
+  F exact_sum = {};
+  QC_UNROLL for (int v = 0; v < Vectors; v++) {
+    const U codes = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
+    store_low_bytes(out.codes + v * LANES, I(codes));
+    sum += codes, exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
+  }
+  out.scale = step[0], out.sum = float(int(sum_lanes(sum)[0]));
+  const F counted = larger(splat(1e-15f), step);  // whose square does not vanish
+  return {counted, to_float(inexact), exact_sum - to_float(I(sum)) * step, outliers};
+}
+
+// Rounds the `count` values of a span with a step of their own, but for those above `limit`.
+QC_INLINE SpanError round_span(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
+  constexpr int VECTORS = SPAN / LANES;
+  if (count == SPAN) return round_vectors<VECTORS>(x, SPAN, limit, layout.quads, out);
+  if (count == SPAN / 2 && layout.width() == count)
+    return round_vectors<VECTORS / 2>(x, count, limit, layout.quads, out);
+  return round_vectors<VECTORS>(x, count, limit, layout.quads, out);
+}
+
 // The first guard. It rounds a row with a step for each span, and appends what it leaves out to a list.
 class RowRounder {
  public:
@@ -58,16 +115,29 @@ class RowRounder {
       : layout_(layout), profile_(weight + layout.profile_offset()), row_(row), end_(list) {}
 
   QC_INLINE RowError round(const float* x, Rounded* out, int stride) {
-    limit_ = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier);
+    const float limit = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier);
+    F noise = {}, drift = {};
     each_span(layout_, [&](int span, int first, int count) __attribute__((always_inline)) {
-      Rounded& to = out[span * stride];
-      if (count == SPAN) round_span<SPAN / LANES>(x + first, SPAN, span, to);
-      else if (count == SPAN / 2 && layout_.width() == count) round_span<SPAN / 2 / LANES>(x + first, count, span, to);
-      else round_span<SPAN / LANES>(x + first, count, span, to);
+      const SpanError error = round_span(layout_, x + first, count, limit, out[span * stride]);
+      noise += error.noise(profile(span)), drift += error.drift;
+      if (error.outliers) list(x + first, span, error.outliers);
     });
-    // An error is uniform within half a step, so its mean square is a twelfth of the step's square.
-    const float drift = sum_lanes(errors_)[0];
-    return {sum_lanes(squared_steps_)[0] * (1.0f / 12), drift * drift};
+    return error(sum_lanes(noise)[0], sum_lanes(drift)[0]);
+  }
+
+  // An error is uniform within half a step, so its mean square is a twelfth of the step's square.
+  static RowError error(float squared_steps, float drift) { return {squared_steps * (1.0f / 12), drift * drift}; }
+
+  float profile(int span) const { return load<float>(profile_ + span * sizeof(float)); }
+
+  // Appends these `columns` of a span, whose values are at `x`.
+  QC_INLINE void list(const float* x, int span, u64 columns) {
+    const u32 bundle = u32(span) / layout_.spans_per_bundle, within = u32(span) % layout_.spans_per_bundle;
+    const u32 header = layout_.header_offset(bundle) + within * layout_.header_bytes;
+    for (const u32 codes = layout_.codes_offset(bundle); columns; columns &= columns - 1) {
+      const u32 column = __builtin_ctzll(columns), bit = (within * layout_.quads + column / 4) * layout_.bits;
+      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8};
+    }
   }
 
   Outlier* end() const { return end_; }
@@ -77,51 +147,6 @@ class RowRounder {
   const u8* profile_;
   u32 row_;
   Outlier* end_;
-  float limit_;
-  F squared_steps_ = {}, errors_ = {};
-
-  // A NaN or an infinity makes the step NaN, which no tile accepts.
-  template <int Vectors> QC_INLINE void round_span(const float* x, int count, int span, Rounded& out) {
-    F values[Vectors];
-    QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_some(x + v * LANES, count - v * LANES);
-    I top = tops(values);
-    if (lane_bits(F(top) > limit_) && set_aside(values, x, span)) top = tops(values);
-    const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
-    const F step = largest * (1.0f / 127) + (largest - largest);
-    U sum = {};
-    I inexact = {};
-    F exact_sum = {};
-    QC_UNROLL for (int v = 0; v < Vectors; v++) {
-      const U codes = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
-      store_low_bytes(out.codes + v * LANES, I(codes));
-      sum += codes, exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
-    }
-    out.scale = step[0], out.sum = float(int(sum_lanes(sum)[0]));
-    const F counted = larger(splat(1e-15f), step);  // whose square does not vanish
-    squared_steps_ += to_float(inexact) * (counted * load<float>(profile_ + span * sizeof(float))) * counted;
-    errors_ += exact_sum - to_float(I(sum)) * step;
-  }
-
-  template <int Vectors> static QC_INLINE I tops(const F (&values)[Vectors]) {
-    I top = I(splat(1e-35f));  // magnitudes are compared as integers, among which NaN is the largest
-    QC_UNROLL for (int v = 0; v < Vectors; v++) top = larger(top, I(magnitude(values[v])));
-    return top;
-  }
-
-  // Moves a span's outliers from `values` to the list, unless there are too many.
-  template <int Vectors> QC_INLINE bool set_aside(F (&values)[Vectors], const float* x, int span) {
-    u64 columns = 0;
-    QC_UNROLL for (int v = 0; v < Vectors; v++) columns |= u64(lane_bits(magnitude(values[v]) > limit_)) << v * LANES;
-    if (__builtin_popcountll(columns) > layout_.quads) return false;
-    const u32 bundle = u32(span) / layout_.spans_per_bundle, within = u32(span) % layout_.spans_per_bundle;
-    const u32 header = layout_.header_offset(bundle) + within * layout_.header_bytes;
-    for (const u32 codes = layout_.codes_offset(bundle); columns; columns &= columns - 1) {
-      const u32 column = __builtin_ctzll(columns), bit = (within * layout_.quads + column / 4) * layout_.bits;
-      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8};
-    }
-    QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = magnitude(values[v]) > limit_ ? F{} : values[v];
-    return true;
-  }
 };
 
 // The second guard, which a generated kernel instantiates. Rounding adds a row's noise and drift, each times a tile's

@@ -144,7 +144,19 @@ struct Sums {
 struct Epilogue {
   bool bias;
   Activation activation;
-  bool gated, residual;
+  bool gated, residual, residual_first;
+};
+
+// `Patches` in qcompile/ir/patches.py, always with three axes. A kernel that is no convolution has no `channels`.
+struct Patches {
+  int channels, axes;  // the picture has only the last `axes`
+  int kernel[3], stride[3], dilation[3], before[3], after[3];
+
+  // How many patches fit along an axis of this size.
+  constexpr i64 positions(int axis, i64 size) const {
+    const i64 room = size + before[axis] + after[axis] - i64(kernel[axis] - 1) * dilation[axis];
+    return room > 0 ? (room - 1) / stride[axis] + 1 : 0;
+  }
 };
 
 struct Kernel {
@@ -152,6 +164,7 @@ struct Kernel {
   Transform prologue;
   bool rounds;  // whether activations are rounded to int8
   Epilogue epilogue;
+  Patches patches;
   // A panel times one row, to PANEL sums. The row is one `Rounded` a span, or padded floats.
   void (*multiply_rounded)(const u8* weight, int panel, const Rounded* row, float* sums);
   void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);

@@ -98,6 +98,29 @@ QC_EXPORT bool qc_run(const Layer* layer, void* x, void* second, float* y, i64 r
   return run_transform(*layer, static_cast<float*>(x), y, rows, threads);
 }
 
+// Runs a convolution on `batch` pictures of the three `sizes`. False if there is no memory for the workspace.
+QC_EXPORT bool qc_convolve(const Layer* layer, const float* x, float* residual, float* y, i64 batch, const i64* sizes,
+                           int threads) {
+  const Pictures given(*layer->kernel, x, batch, sizes);
+  const i64 rows = given.rows(), outputs = layer->outputs();
+  Workspace workspace = {};
+  Linear::require(*layer, min<i64>(rows, SLAB_ROWS), workspace);
+  const i64 pixels_at = workspace.common_bytes;
+  workspace.require(pixels_at + given.rounded_bytes(), 0);
+  threads = threads_for(rows * outputs * layer->kernel->layout.columns / 2, threads);
+  return launch_with(workspace, threads, [&](Team& team) {
+    Pictures pictures = given;
+    if (pictures.rounds_pixels()) pictures.round_pixels(team, workspace.common() + pixels_at);
+    for (i64 row = 0; row < rows; row += SLAB_ROWS) {
+      if (row) team.barrier();
+      Linear linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team));
+      linear.read(&pictures, row);
+      const Matrix added = {residual ? residual + row * outputs : nullptr, outputs};
+      linear.run(team, {}, added, Matrix{y + row * outputs, outputs});
+    }
+  });
+}
+
 // Lays out a session at the start of `scratch`, for calls of about `count` tokens, and gives the bytes that it takes.
 // With no `scratch`, it only measures.
 QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* scratch) {

@@ -3,6 +3,7 @@
 #include "gemm.h"
 #include "guard.h"
 #include "low_rank.h"
+#include "patches.h"
 #include "team.h"
 
 namespace qc {
@@ -77,6 +78,9 @@ class Linear {
     for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
+  // Makes `run` take its rows from `pictures`, from patch number `first` on, and not from its `x`.
+  void read(const Pictures* pictures, i64 first) { pictures_ = pictures, first_patch_ = first; }
+
   void run(Team& team, Picked x, Matrix residual, Picked y) {
     x_ = x, residual_ = residual, y_ = y, team_ = &team;
     const i64 count = layout_.panels();
@@ -133,6 +137,8 @@ class Linear {
   Team* team_;
   Matrix residual_;
   Picked x_, y_;
+  const Pictures* pictures_ = nullptr;
+  i64 first_patch_ = 0;
 
   bool guarded() const { return kernel_.add_outliers; }
 
@@ -156,18 +162,21 @@ class Linear {
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
   const float* transformed(int row, Upcoming upcoming = {}) const {
-    return transform_row(kernel_.prologue, layer_.operands, x_[row], layout_.columns, spare_, row_, upcoming);
+    const float* x = pictures_ ? pictures_->gather(first_patch_ + row, spare_) : x_[row];
+    return transform_row(kernel_.prologue, layer_.operands, x, layout_.columns, spare_, row_, upcoming);
   }
 
   void prepare(int first, int end, Upcoming upcoming) {
     const Rounding& rounding = kernel_.prologue.rounding;
     for (int row = first; row < min(end, rows_); row++) {
-      const float* values = transformed(row, upcoming);
+      const bool is_rounded = pictures_ && pictures_->rounds_pixels() && !layer_.adapter;
+      const float* values = is_rounded ? nullptr : transformed(row, upcoming);
       if (layer_.adapter) shrink(row, values);
       if (guarded()) {
         Outlier* const list = row == first ? outliers_ + i64(row) * most_outliers(layout_) : lists_[row - 1].end;
         RowRounder rounder(layout_, layer_.weight, row, list);
-        errors_[row] = rounder.round(values, rounded(row), strip_rows());
+        errors_[row] = values ? rounder.round(values, rounded(row), strip_rows())
+                              : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row), strip_rows());
         lists_[row] = {list, rounder.end(), end};
       } else if (kernel_.rounds) {
         round_row(layout_, rounding, values, rounded(row), strip_rows());

@@ -169,6 +169,8 @@ def _fits_exactly(value: Any, kind: str) -> bool:
         return is_dense(value) or (value is None and kind != "Tensor")
     if kind == "List[Optional[Tensor]]":
         return is_packed(value)
+    if kind == "List[int]":
+        return isinstance(value, list) and all(_fits_exactly(item, "int") for item in value)
     if kind == "int":
         return type(value) is int and 0 <= value < 2**31
     if kind == "float":

@@ -1,5 +1,6 @@
 """Read and write `assembly.json`: a `SplitModel`, whose graphs replace modules and weights in the model's own code."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from msgspec import field
@@ -9,7 +10,7 @@ from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.signature import LanguageModelRecord, decode_language_model, encode_language_model
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
 from qcompile.ir.nodes import is_layer, weight_of
-from qcompile.ir.program import Constant, constant_of
+from qcompile.ir.program import Constant, constant_of, shape_of
 from qcompile.ir.split_model import ATTENTIONS, Origin, SplitModel, WeightUse
 
 
@@ -24,6 +25,7 @@ class WeightUseRecord(Record):
     graph: GraphRecord
     transposed: bool = False
     spare: bool = False
+    kernel: tuple[int, ...] = ()
 
 
 class FloatRecord(Record):
@@ -49,7 +51,7 @@ def encode_split_model(model: SplitModel, numbers: Mapping[Constant, int]) -> Sp
         encode_language_model(model.language_model),
         [PartRecord(name, encode_graph(x, numbers), model.settings.get(name)) for name, x in model.parts.items()],
         [
-            WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_fallback)
+            WeightUseRecord(x.names, encode_graph(x.program, numbers), x.is_transposed, x.is_fallback, x.kernel)
             for x in model.weight_uses
         ],
         [FloatRecord(name, numbers[constant]) for name, constant in model.floats.items()],
@@ -69,7 +71,9 @@ def decode_split_model(record: SplitModelRecord, constants: Sequence[Constant]) 
             last = program.outputs[0] if len(program.outputs) == 1 else None
             if not (use.names and last and is_layer(last) and constant_of(weight_of(last)).format):
                 raise Malformed("it is not one packed layer of a parameter")
-            weight_uses.append(WeightUse(use.names, program, use.transposed, use.spare))
+            if min(use.kernel, default=1) < 1 or shape_of(weight_of(last))[1] % math.prod(use.kernel):
+                raise Malformed("its layer cannot take the patches of its kernel")
+            weight_uses.append(WeightUse(use.names, program, use.transposed, use.spare, use.kernel))
     for entry in record.floats:
         if not 0 <= entry.constant < len(constants) or constants[entry.constant].format:
             raise Malformed(f"there is no float constant {entry.constant}")

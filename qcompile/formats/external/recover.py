@@ -19,7 +19,8 @@ from qcompile.ir.interpreter import run
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, layers_of, replace_node, weight_of
 from qcompile.ir.ops import EXPERTS, LINEARS, aten, hadamard_blocks, qc
-from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of
+from qcompile.ir.patches import as_kernel
+from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import linears_behind
 from qcompile.report import Skip, some
 
@@ -65,6 +66,9 @@ class Template:
         floats = dict(self._vectors(program, layers))
         for name, tensor in self.skeleton.state.items():
             if name not in floats and name.removesuffix(".weight") not in stored:
+                if tensor.ndim > 2 and (layer := layers.get(name.removesuffix(".weight"))):
+                    floats[name] = _dense_kernel(layer, tensor)
+                    continue
                 if name not in named or named[name].format or named[name].type.shape != tensor.shape:
                     if tensor.ndim > 2:
                         raise QCompileError(f"{name} holds experts, which qcompile cannot export. Use save")
@@ -162,6 +166,12 @@ def _shift_for(weight: Constant, bias: Constant | None, name: str) -> Constant:
         raise NoPlaceError(f"R1 gave {name} a bias, which its class has no parameter for, and it is quantized")
     solution = torch.linalg.lstsq(weight.stored().float(), bias.float()[:, None], driver="gelsd").solution
     return Constant.of(solution[:, 0])
+
+
+def _dense_kernel(node: Node, like: Tensor) -> Constant:
+    """The weight of a quantized convolution in float, since no other tool's format holds it packed."""
+    layer = QuantizedLayer.of(node)
+    return Constant(TensorType(tuple(like.shape), like.dtype), lambda: as_kernel(layer.folded(), like.shape[2:]))
 
 
 def _stored_layer(node: Node) -> QuantizedLayer:

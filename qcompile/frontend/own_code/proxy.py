@@ -12,6 +12,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import product
 from qcompile.ir.ops import aten
+from qcompile.ir.patches import Patches
 from qcompile.system.torch_private import (
     DisableTorchFunctionSubclass,
     TensorBase,
@@ -25,7 +26,7 @@ _ASSIGN = vars(TensorBase)["data"].__set__
 
 
 class WeightOps(ABC):
-    """Computes with a parameter `P`, which is a matrix or a stack of experts' matrices. The default is in float."""
+    """Computes with a parameter `P`: a matrix, a stack of them or a convolution's weight. The default is in float."""
 
     @abstractmethod
     def dense(self, op: object = None) -> Tensor:
@@ -38,6 +39,10 @@ class WeightOps(ABC):
 
     def lookup(self, ids: Tensor) -> Tensor:
         return torch.embedding(self.dense(), ids)
+
+    def convolve(self, x: Tensor, patches: Patches) -> Tensor | None:
+        """Return the convolution of `x` with `P`, both with their channels last. `None` leaves it to torch."""
+        return None
 
     def written(self, op: object) -> Tensor:
         """Return the tensor that an in-place `op` is to write to."""
@@ -53,6 +58,11 @@ class _Region:
     rows: tuple[int, int] | None = None
     is_flipped: bool = False
     chosen: Tensor | None = None  # of a stack `P[chosen]`, flattened
+    is_kernel: bool = False  # a convolution's weight of four or five axes, which has no views
+
+    @classmethod
+    def whole(cls, rank: int) -> Self:
+        return cls(rank == 3, is_kernel=rank > 3)
 
 
 class ProxyWeight(Tensor):
@@ -65,7 +75,7 @@ class ProxyWeight(Tensor):
         cls, ops: WeightOps, shape: Any, dtype: torch.dtype, device: torch.device, region: _Region | None = None
     ) -> Self:
         self: Any = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.ops, self.region, self._is_param = ops, region or _Region(len(shape) == 3), region is None
+        self.ops, self.region, self._is_param = ops, region or _Region.whole(len(shape)), region is None
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -103,6 +113,8 @@ class ProxyWeight(Tensor):
                 result = result * kwargs.get("alpha", 1) + args[0] * kwargs.get("beta", 1)
         if result is None and op is aten.embedding and args[0].region == _Region(False):
             result = args[0].ops.lookup(args[1]).to(args[0].dtype)
+        if result is None and op is aten.convolution and type(args[0]) is not cls and type(args[1]) is cls:
+            result = args[1]._convolved(args[0], *args[2:])
         if result is None:
             positional, named = tree_map_only(cls, lambda x: x._in_float(func), (args, kwargs))
             return func(*positional, **named)
@@ -123,6 +135,15 @@ class ProxyWeight(Tensor):
             return self._each_times(x, is_flipped)
         y = self.ops.product(x, not is_flipped, self.region.expert)
         return y[..., slice(*self.region.rows)].contiguous() if self.region.rows else y
+
+    def _convolved(self, x: Tensor, bias: Tensor | None, *settings: Any) -> Tensor | None:
+        """Return `aten.convolution(x, self, bias, *settings)`, or `None` unless it is dense and has a kernel."""
+        stride, padding, dilation, is_transposed, _, groups = settings
+        is_whole = self.region.chosen is None and self.region == _Region.whole(self.ndim)
+        if not is_whole or is_transposed or groups != 1 or x.ndim != self.ndim or x.shape[1] != self.shape[1]:
+            return None
+        y = self.ops.convolve(x.movedim(1, -1), Patches.of_convolution(self.shape[2:], stride, padding, dilation))
+        return None if y is None else (y if bias is None else y + bias).movedim(-1, 1).contiguous()
 
     def _each_times(self, x: Tensor, is_flipped: bool) -> Tensor:
         width = self.shape[-2 if is_flipped != self.region.is_flipped else -1]
@@ -147,6 +168,8 @@ class ProxyWeight(Tensor):
         if op is aten._to_copy:
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device") or self.device
             return self._like(shape, dtype) if dtype.is_floating_point and device == self.device else None
+        if region.is_kernel:
+            return None
         if _swaps_last_two(op, args, rank):
             return self._like((*shape[:-2], shape[-1], shape[-2]), is_flipped=not region.is_flipped)
         if region.is_stack:

@@ -14,8 +14,8 @@ from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import copy_with, eager_mode
 from qcompile.frontend.own_code.outside_values import outside_value
-from qcompile.frontend.own_code.units import Unit, weight_unit
-from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, record_usage
+from qcompile.frontend.own_code.units import Unit, convolution_unit, weight_unit
+from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, is_weight, record_usage
 from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type, use_constants
 from qcompile.ir.language import TOKEN_INPUTS
@@ -64,7 +64,7 @@ def split_into_units(
     units = list(_parts(plain, usage, constants, failed, report))
     inside = tuple(f"{unit.module}." for unit in units)
     for weight, (name, *_) in names.items():
-        if name.startswith(inside) or weight not in parameters or not is_matrix(weight):
+        if name.startswith(inside) or weight not in parameters or not is_weight(weight):
             continue
         product, lookup, op = usage.products.get(weight), usage.lookups.get(weight), usage.others.get(weight)
         if weight in usage.written:
@@ -72,8 +72,10 @@ def split_into_units(
         elif product or lookup:
             units.append(weight_unit(weight, names[weight], dtype, product, lookup))
             units[-1].program.inputs[0].meta["feeds_router"] = weight in usage.routers
+        elif weight in usage.convolutions:
+            units.append(convolution_unit(weight, names[weight], dtype, usage.convolutions[weight]))
         elif weight.numel >= NOTABLE:
-            why = f"{op} is no linear or lookup" if op else "the example does not use it"
+            why = f"{op} is no linear, lookup or dense convolution" if op else "the example does not use it"
             report.skip(name, f"it stays in float, since {why}")
     _mark_head(units, usage)
     return units

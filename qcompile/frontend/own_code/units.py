@@ -1,7 +1,7 @@
 """`Unit`, and the one-layer programs that quantize and run a single weight."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -33,6 +33,7 @@ class Unit:
     module: str | None = None  # the name of a part, or `ROOT`
     weight: Constant | None = None  # set for a single weight
     is_fallback: bool = False  # see `WeightUse`
+    is_convolution: bool = False  # the program multiplies patches by `weight.as_matrix`
 
     @property
     def is_calibrated(self) -> bool:
@@ -76,6 +77,11 @@ def weight_unit(
     return Unit(Program(graph, signature, dtype), Example(example, ()), weight=weight)
 
 
+def convolution_unit(weight: Constant, names: Sequence[str], dtype: torch.dtype, use: FirstUse) -> Unit:
+    """Make the unit of a convolution's weight: `patches -> product`."""
+    return replace(weight_unit(weight.as_matrix, names, dtype, use), weight=weight, is_convolution=True)
+
+
 def example_of(unit: Unit) -> Example:
     """Return the unit's example, with the outputs that the passes must keep. A single weight's are computed now."""
     example = unit.example
@@ -86,10 +92,11 @@ def example_of(unit: Unit) -> Example:
 def weight_uses_of(done: Mapping[Unit, Program], names: Mapping[Constant, tuple[str, ...]]) -> WeightUses:
     """Make a program of each quantized layer whose weight is a whole parameter. The first use of each kind counts."""
     found: WeightUses = {}
+    kernels = {x.as_matrix: x for x in names if len(x.type.shape) > 2}
     for unit, after in done.items():
         for old, new in zip(layers_of(unit.program), layers_of(after), strict=True):  # passes keep the layers' order
             source, is_lookup = constant_of(weight_of(old)), new.target in EMBEDDINGS
-            weight = source if source in names else source.transposed
+            weight = source if source in names else kernels.get(source) or source.transposed
             is_plain = weight in names and not (is_lookup and weight is not source)
             if is_plain and constant_of(weight_of(new)).format and (weight, is_lookup) not in found:
                 use = FirstUse(torch.empty(0))
@@ -97,5 +104,7 @@ def weight_uses_of(done: Mapping[Unit, Program], names: Mapping[Constant, tuple[
                 program = weight_unit(source, [weight_of(new).meta["name"]], after.dtype, *uses).program
                 install(program, {program.outputs[0]: QuantizedLayer.of(new)})
                 is_fallback = unit.is_fallback or unit.module is not None
-                found[weight, is_lookup] = WeightUse(names[weight], program, weight is not source, is_fallback)
+                kernel = weight.type.shape[2:] if source in kernels else ()
+                is_transposed = weight is not source and not kernel
+                found[weight, is_lookup] = WeightUse(names[weight], program, is_transposed, is_fallback, kernel)
     return found

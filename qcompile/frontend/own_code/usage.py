@@ -17,6 +17,7 @@ from qcompile.frontend.own_code.copies import eager_mode, filled_copy
 from qcompile.frontend.own_code.proxy import ProxyWeight, WeightOps
 from qcompile.frontend.state import device_of, tensors_of
 from qcompile.ir.interpreter import Placement
+from qcompile.ir.patches import Patches
 from qcompile.ir.program import Constant
 
 _RANKINGS = ("topk", "sort", "argsort", "argmax", "multinomial", "max")
@@ -26,6 +27,11 @@ _EXAMPLE_ROWS = 32
 def is_matrix(constant: Constant) -> bool:
     """Whether a constant is a float matrix, or a stack of them, with any elements."""
     return constant.type.dtype.is_floating_point and len(constant.type.shape) in (2, 3) and constant.numel > 0
+
+
+def is_weight(constant: Constant) -> bool:
+    """Whether a constant is such a matrix or stack, or has the shape of a convolution's weight."""
+    return constant.type.dtype.is_floating_point and 2 <= len(constant.type.shape) <= 5 and constant.numel > 0
 
 
 def copy_with_proxies(
@@ -52,6 +58,7 @@ class Usage:
     calls: dict[str, Call] = field(default_factory=dict)  # each module's first call
     products: dict[Constant, FirstUse] = field(default_factory=dict)  # in the order of their first use
     lookups: dict[Constant, FirstUse] = field(default_factory=dict)
+    convolutions: dict[Constant, FirstUse] = field(default_factory=dict)  # dense ones, with patches for an example
     others: dict[Constant, str] = field(default_factory=dict)  # an op that is no product or lookup, and read it
     written: dict[Constant, str] = field(default_factory=dict)  # an op that wrote to it
     changed: set[Constant] = field(default_factory=set)  # the tensors that were written to, or differ after the run
@@ -71,7 +78,7 @@ def record_usage(
     While some of those are unused, it also runs the `others`, which may take other branches.
     """
     usage, running, placement = Usage(), [""], Placement(device_of(template), ())
-    matrices = {x: _Recording(x, usage, running, placement) for x in parameters if is_matrix(x)}
+    matrices = {x: _Recording(x, usage, running, placement) for x in parameters if is_weight(x)}
     with eager_mode():
         model = copy_with_proxies(template, constants, matrices, placement)
 
@@ -155,6 +162,11 @@ class _Recording(WeightOps):
         y = super().lookup(ids)
         self.usage.lookups.setdefault(self.weight, FirstUse(ids.flatten()[:_EXAMPLE_ROWS].long(), self.running[-1]))
         return y
+
+    def convolve(self, x: Tensor, patches: Patches) -> None:
+        if x.numel() and self.weight not in self.usage.convolutions:
+            rows = patches.sample(x, _EXAMPLE_ROWS).flatten(0, -2).clone()
+            self.usage.convolutions[self.weight] = FirstUse(rows, self.running[-1])
 
     def written(self, op: object) -> Tensor:
         if self.own is None:

@@ -19,9 +19,12 @@ from qcompile.frontend.own_code.units import Unit, WeightUses, weight_uses_of
 from qcompile.frontend.own_code.usage import copied, copy_with_proxies
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import weight_of
+from qcompile.ir.patches import Patches
 from qcompile.ir.program import Constant, Program, constant_of
 from qcompile.ir.split_model import names_of
 from qcompile.pipeline.own_code.lockstep import can_pause, in_lockstep, pause
+
+_PATCHES = 1 << 22  # elements of a convolution's patches that a batch gives; more are sampled
 
 
 class _Rows(NamedTuple):
@@ -68,7 +71,7 @@ def calibrate(
             collect(unit, inputs)
 
     owned = {constants[name] for unit in units for name in names[unit]}
-    ops = {x: _Calibrating(x, load, on_product, weight_uses, placement) for x in owned if len(x.type.shape) in (2, 3)}
+    ops = {x: _Calibrating(x, load, on_product, weight_uses, placement) for x in owned if len(x.type.shape) >= 2}
     with eager_mode():
         model = copy_with_proxies(template, constants, ops, placement)
 
@@ -115,7 +118,7 @@ def _names(unit: Unit, constants: Mapping[str, Constant]) -> list[str]:
 
 
 def _is_transposed(unit: Unit) -> bool:
-    return constant_of(weight_of(unit.program.outputs[0])) is not unit.weight
+    return not unit.is_convolution and constant_of(weight_of(unit.program.outputs[0])) is not unit.weight
 
 
 def _mask(call: Call) -> Tensor | None:
@@ -149,9 +152,20 @@ class _Calibrating(WeightOps):
 
     def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
         self.on_product(self.weight, is_transposed, _Rows(x, expert))
-        if (use := self.quantized.get((self.weight, False))) is None or use.is_transposed != is_transposed:
+        if (
+            (use := self.quantized.get((self.weight, False))) is None
+            or use.kernel
+            or use.is_transposed != is_transposed
+        ):
             return super().product(x, is_transposed, expert)
         rows = x.reshape(-1, x.shape[-1])
         chosen = [] if expert is None else [torch.full((len(rows),), expert)]
         (y,) = run(use.program, [rows, *chosen], self.placement.device)
         return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)
+
+    def convolve(self, x: Tensor, patches: Patches) -> Tensor | None:
+        sample = patches.sample(x, max(1, _PATCHES // (patches.taps * x.shape[-1])))
+        self.on_product(self.weight, False, _Rows(sample, None))
+        if (use := self.quantized.get((self.weight, False))) is None or not use.kernel:
+            return None
+        return patches.in_slabs(x, lambda rows, _: run(use.program, [rows], self.placement.device)[0]).to(x.dtype)

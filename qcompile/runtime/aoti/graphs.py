@@ -9,6 +9,8 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from qcompile.codegen.oracle import output_type
+from qcompile.codegen.spec import KernelSpec
 from qcompile.errors import QCompileError, first_line
 from qcompile.ir.nodes import describe
 from qcompile.ir.ops import qc
@@ -37,6 +39,13 @@ def _(x: Tensor, second: Tensor | None, offset: int, width: int) -> Tensor:
     indices = x if second is None else second  # an embedding's input, or the choice of experts
     rows = x.shape[:-1] if indices.is_floating_point() else indices.shape
     return x.new_empty((*rows, width), dtype=torch.float32)
+
+
+@_native_op(
+    "packaged_convolution(Tensor x, Tensor? residual, Tensor like, int offset)", torch.Tag.needs_contiguous_strides
+)
+def _(x: Tensor, residual: Tensor | None, like: Tensor, offset: int) -> Tensor:
+    return like.new_empty(like.shape)
 
 
 @_native_op("packaged_input(Tensor x, Tensor like, int number)")
@@ -118,6 +127,10 @@ def _over_packaged_ops(bound: Bound, layers: Mapping[str, int]) -> fx.GraphModul
         elif node.op == "get_attr":
             root.register_buffer(f"constant{index}", bound.module.get_buffer(node.target))
             copies[node] = graph.get_attr(f"constant{index}")
+        elif node.op == "call_module" and getattr(spec := node.meta["spec"], "patches", None):
+            like = graph.call_function(_empty_result(spec), args[:1])
+            operands = *(*args, None)[:2], like, layers[node.target]
+            copies[node] = graph.call_function(qc.packaged_convolution.default, operands)
         elif node.op == "call_module":
             layer = layers[node.target], shape_of(node)[-1]
             copies[node] = graph.call_function(qc.packaged_layer.default, (*(*args, None)[:2], *layer))
@@ -129,6 +142,13 @@ def _over_packaged_ops(bound: Bound, layers: Mapping[str, int]) -> fx.GraphModul
         else:
             copies[node] = graph.create_node(node.op, node.target, args, kwargs)
     return fx.GraphModule(root, graph)
+
+
+def _empty_result(spec: KernelSpec) -> Callable[[Tensor], Tensor]:
+    def empty_result(x: Tensor) -> Tensor:
+        return x.new_empty(output_type(spec, x)[0])
+
+    return empty_result
 
 
 def _example_sizes(bound: Bound, shapes: Sequence[Sequence[Any]]) -> Iterator[list[list[int]]]:

@@ -1,9 +1,10 @@
 """A built CPU kernel, as torch calls it."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -53,6 +54,8 @@ class CppKernel:
         """Return a linear's kernel as a function of `x` and the residual. The operands must not move afterwards."""
         spec, layer, run = self.spec, self.layer(operands), self.library.qc_run
         assert isinstance(spec, LinearSpec)
+        if spec.patches:
+            return partial(self._convolve, layer, operands)
         columns, outputs, dtype = spec.weight.columns, spec.outputs, spec.dtype
 
         def call(x: Tensor, residual: Tensor | None = None, _alive: Operands = operands) -> Tensor:
@@ -65,6 +68,17 @@ class CppKernel:
             return y
 
         return call
+
+    def _convolve(self, layer: Layer, _alive: Operands, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        spec = self.spec
+        assert isinstance(spec, LinearSpec) and spec.patches
+        x = _checked(x, (*x.shape[:-1], spec.weight.columns // spec.patches.taps), spec.dtype)
+        y, first = x.new_empty(output_type(spec, x)[0]), -len(spec.patches.kernel) - 1
+        residual = _checked(residual, y.shape, spec.dtype) if spec.residual else None
+        pointers = x.data_ptr(), None if residual is None else residual.data_ptr(), y.data_ptr()
+        batch, sizes = math.prod(x.shape[:first]), (ctypes.c_int64 * 3)(*(1, 1, *x.shape[first:-1])[-3:])
+        require_memory(self.library.qc_convolve(layer, *pointers, batch, sizes, torch.get_num_threads()))
+        return y
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
         if isinstance(spec := self.spec, LinearSpec) and not spec.experts:

@@ -15,6 +15,7 @@ _ENTRY_POINTS = {
     "qc_use_openmp": (c_bool, c_void_p),
     "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
+    "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
     "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_void_p),
     "qc_advance": (c_bool, c_void_p, c_void_p, c_int, c_int, c_int, Integers, Integers, Integers, c_void_p),
     "qc_restore": (None, c_void_p, c_void_p, c_int, c_int, c_int, Integers, c_void_p, c_int, c_void_p, c_void_p),

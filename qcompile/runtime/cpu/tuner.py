@@ -36,7 +36,7 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
 
 def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:
     """Time the alternatives for one field at a time, each at the numbers of rows where it matters."""
-    spec = replace(spec, experts=0, fan=1)
+    spec = replace(spec, experts=0, fan=1, patches=None)
     rows, columns = spec.weight.rows, spec.weight.columns
     weight = zeroed_pages(layout_of(spec.weight).nbytes, huge=True).zero_()
     with torch.device("cpu"):

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from qcompile.codegen.oracle import Operands, output_type
-from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight
+from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, on_rows
 from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import has_regimes, plan, plans
 from qcompile.codegen.triton.stage import Plan, Stage, sources_of
 from qcompile.errors import warn
 from qcompile.runtime.gpu.check import noise, require_agreement
+from qcompile.runtime.gpu.convolution import ConvolutionKernel
 from qcompile.runtime.gpu.counters import own_counters, reserve_counters
 from qcompile.runtime.gpu.launch import building, is_capturing, is_interpreted, load, platform_of, precompile
 from qcompile.runtime.gpu.stages import run
@@ -50,8 +51,12 @@ class TritonTarget(Target):
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         if is_interpreted() and any(spec.dtype == torch.bfloat16 for spec in specs):
             raise KernelBuildError("Triton's interpreter gives wrong results in bfloat16; use float32 or float16")
-        self._specs += specs
-        return {spec: TritonKernel(spec, self) for spec in specs}
+        self._specs += map(on_rows, specs)
+        return {spec: self._kernel(spec) for spec in specs}
+
+    def _kernel(self, spec: KernelSpec) -> Kernel:
+        kernel = TritonKernel(on_rows(spec), self)
+        return ConvolutionKernel(spec.patches, kernel) if isinstance(spec, LinearSpec) and spec.patches else kernel
 
     def compile_for(self, rows: int) -> None:
         """Compile, in parallel, what all of this target's layers need for an input of `rows` rows."""

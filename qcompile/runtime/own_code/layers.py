@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from qcompile.frontend.own_code.proxy import WeightOps
 from qcompile.ir.interpreter import Placement, run
 from qcompile.ir.nodes import args_of, expert_count, replace_node, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, qc
+from qcompile.ir.patches import Patches, as_kernel
 from qcompile.ir.program import constant_of, shape_of, type_of
 from qcompile.ir.split_model import WeightUse
 from qcompile.runtime.bind import Bound
@@ -27,14 +29,16 @@ class PackedOps(WeightOps):
 
     def __init__(self, uses: Sequence[WeightUse], bound: Callable[[WeightUse], Bound], slowed: Slowdowns) -> None:
         self._bound, self._slowed, self._runner = bound, slowed, functools.cache(self._prepare)
-        self._products = {use.is_transposed: use for use in uses if use.program.outputs[0].target not in EMBEDDINGS}
+        self._convolution = next((use for use in uses if use.kernel), None)
+        products = (use for use in uses if use.program.outputs[0].target not in EMBEDDINGS and not use.kernel)
+        self._products = {use.is_transposed: use for use in products}
         self._lookup = next((use for use in uses if use.program.outputs[0].target in EMBEDDINGS), None)
         self._values: Tensor | None = None
         layer = uses[-1].program.outputs[0]
         rows, columns = shape_of(weight_of(layer))
         stack = (expert_count(layer),) if layer.target in EXPERTS else ()
-        matrix = rows // max(stack, default=1), columns
-        self.shape = (*stack, *matrix[:: -1 if uses[-1].is_transposed else 1])
+        matrix = rows // max(stack, default=1), columns // math.prod(uses[-1].kernel)
+        self.shape = (*stack, *matrix[:: -1 if uses[-1].is_transposed else 1], *uses[-1].kernel)
         self.dtype = type_of(weight_of(layer)).dtype
 
     def _prepare(self, use: WeightUse) -> tuple[Callable[..., Sequence[Tensor]], torch.dtype]:
@@ -51,12 +55,18 @@ class PackedOps(WeightOps):
         (y,) = layer(rows, torch.full((len(rows),), expert, device=x.device))
         return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)
 
+    def convolve(self, x: Tensor, patches: Patches) -> Tensor | None:
+        if not self._convolution:
+            return None
+        layer, dtype = self._runner(self._convolution)
+        return patches.in_slabs(x.to(dtype), lambda rows, _: layer(rows)[0]).to(x.dtype)
+
     def lookup(self, ids: Tensor) -> Tensor:
         return self._runner(self._lookup)[0](ids.long())[0] if self._lookup else self.dense("a lookup")[ids]
 
     def dense(self, op: object = None) -> Tensor:
         if self._values is None:
-            use = self._lookup or next(iter(self._products.values()))
+            use = self._lookup or self._convolution or next(iter(self._products.values()))
             why = f"{op or 'a product of another kind'} needs its values, which are now held in float too"
             self._slowed.warn(f"a kernel for {use.names[0]}", why)
             self._values = _effective(use, self.shape).to(self._bound(use).machine.device)
@@ -71,6 +81,8 @@ def _effective(use: WeightUse, shape: tuple[int, ...]) -> Tensor:
     for node in program.find(qc.round_activations.default):
         replace_node(node, args_of(node)[0])
     identity = torch.eye(shape_of(program.inputs[0])[-1])
+    if use.kernel:
+        return as_kernel(run(program, [identity])[0].T, use.kernel)
     choices = [[torch.full((len(identity),), index)] for index in range(shape[0])] if len(shape) == 3 else [[]]
     matrices = torch.stack([run(program, [identity, *chosen])[0] for chosen in choices])
     return (matrices if use.is_transposed else matrices.mT).reshape(shape)

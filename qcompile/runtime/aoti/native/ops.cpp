@@ -119,6 +119,7 @@ class Model {
 #define QC_ENTRY_POINT(name) decltype(::name)* const name = symbol<decltype(::name)>(files.library, #name)
   QC_ENTRY_POINT(qc_use_openmp);
   QC_ENTRY_POINT(qc_run);
+  QC_ENTRY_POINT(qc_convolve);
   QC_ENTRY_POINT(qc_open);
   QC_ENTRY_POINT(qc_advance);
 
@@ -250,6 +251,32 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_layer(AtenTensorHandle input, A
     fail("An index is outside an embedding table of %d rows. Check the token ids, and that the input is no longer "
          "than the model's context.", layout.rows);
   }
+  *output = result.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+// Runs the `Layer` at `offset`, which is a convolution, to give a result of the shape of `like`.
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_convolution(AtenTensorHandle input, AtenTensorHandle* residual,
+                                                             AtenTensorHandle like, int64_t offset,
+                                                             AtenTensorHandle* output) {
+  const auto model = open_model();
+  const Layer* layer = model->at<Layer>(offset);
+  const Patches& patches = layer->kernel->patches;
+  const Tensor x(input), added(residual ? *residual : like);
+  check(x.has_rows_of(patches.channels) && x.rank > patches.axes, "A convolution's input has the wrong type or shape.");
+  std::vector<int64_t> shape = x.shape();
+  i64 batch = 1, sizes[3] = {1, 1, 1};
+  for (int axis = 0, own = 4 - x.rank; axis < x.rank - 1; axis++, own++) {
+    if (own < 3 - patches.axes) batch *= shape[axis];
+    else sizes[own] = shape[axis], shape[axis] = patches.positions(own, shape[axis]);
+  }
+  shape.back() = layer->outputs();
+  check(added.has_rows_of(shape.back()) && added.shape() == shape,
+        "A convolution's input is smaller than its kernel, or the inputs' sizes do not agree with each other.");
+  Owned result = empty(shape, aoti_torch_dtype_float32());
+  check(model->qc_convolve(layer, x.as<float>(), residual ? added.as<float>() : nullptr,
+                           Tensor(result.get()).as<float>(), batch, sizes, thread_count()),
+        "A kernel could not allocate its workspace. Pass smaller inputs.");
   *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
