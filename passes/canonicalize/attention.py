@@ -120,12 +120,14 @@ def _written_out(node: Node) -> _Match | None:
 
     Any of the steps may have the batch and the heads on one axis.
     """
-    if node.target not in MATMULS:
+    mixed, gated_scores, gate_sinks = _sink_gate(node) or (node, None, None)
+    if mixed.target not in MATMULS or (mixed is node and any(map(_sink_gate, node.users))):
         return None
-    weights, v = args_of(node)
+    weights, v = args_of(mixed)
     softmax, scores, sinks = _softmax(_bare(weights))
-    if scores is None:
+    if scores is None or (gate_sinks and (sinks or gated_scores is not scores)):
         return None
+    sinks = sinks or gate_sinks
     masks, outer = list[Mask](), 1.0
     while True:
         scores, factor = _scaled(scores)
@@ -142,7 +144,7 @@ def _written_out(node: Node) -> _Match | None:
     q, keys = args_of(scores)[:2]
     if scores.target is aten.baddbmm.default:
         term, q, keys, beta, inner = args_of(scores)
-        masks += [Mask(term, MaskKind.ADD, factor=outer * beta)] * bool(beta)
+        masks += [Mask(term, MaskKind.ADD, factor=outer * beta)] * bool(beta and term.target is not aten.zeros.default)
     if outer * inner <= 0 or any(mask.factor <= 0 for mask in masks) or (softcap and scores.target not in MATMULS):
         return None
 
@@ -163,7 +165,7 @@ def _written_out(node: Node) -> _Match | None:
         return next(known, None) or insert(node, aten.unflatten.int, x, 0, [-1, heads], type=kind)
 
     masks = [replace(mask, node=by_head(mask.node)) for mask in masks]
-    if sinks and not (sinks := _for_each_head(node, sinks, heads)):
+    if sinks and not (sinks := _for_each_head(node, sinks, heads, -2 if gate_sinks else -3)):
         return None
     is_turned = is_call(keys, aten.permute.default) and list(args_of(keys)[1]) == [0, 2, 1]
     q, k, v = map(by_head, (q, args_of(keys)[0] if is_turned else transposed(node, keys), v))
@@ -186,16 +188,29 @@ def _softmax(weights: Node) -> tuple[Node, Node | None, Node | None]:
     return (softmax, *parts) if is_joined else (softmax, None, None)  # type: ignore[return-value]
 
 
+def _sink_gate(node: Node) -> tuple[Node, Node, Node] | None:
+    """Match `y * sigmoid(logsumexp(scores) - sinks)`, the share of the keys beside a sink. Gives those three nodes."""
+    for mixed, gate in either_order(node, MUL):
+        if not is_call(gate := _uncast(gate), aten.unsqueeze.default) or args_of(gate)[1] not in (-1, 3):
+            continue
+        if is_call(share := _uncast(args_of(gate)[0]), aten.sigmoid.default):
+            gap = _uncast(args_of(share)[0])
+            total, sinks, factor = args_of(gap) if is_call(gap, aten.sub.Tensor) else (None, None, None)
+            if factor == 1 and is_call(total, aten.logsumexp.default) and total.args[1] in ([-1], [3]):
+                return mixed, _uncast(args_of(total)[0]), sinks
+    return None
+
+
 def _is_row_maximum(node: Any) -> bool:
     found = node.args[0] if is_call(node, operator.getitem) else node
     return is_call(found, aten.max.dim, aten.amax.default) and shape_of(node)[-1:] == (1,)
 
 
-def _for_each_head(before: Node, sinks: Node, heads: int) -> Node | None:
-    """The constant `[H]` that `sinks [B, H, L, 1]` repeats."""
+def _for_each_head(before: Node, sinks: Node, heads: int, axis: int) -> Node | None:
+    """The constant `[H]` that `sinks` repeats along the scores' other axes."""
     while is_call(sinks, aten.expand.default, aten._to_copy.default):
         sinks = args_of(sinks)[0]
-    if not is_constant(sinks) or shape_of(sinks)[-3:] != (heads, 1, 1) or constant_of(sinks).numel != heads:
+    if not is_constant(sinks) or shape_of(sinks)[axis:][:1] != (heads,) or constant_of(sinks).numel != heads:
         return None
     return insert(before, aten.reshape.default, sinks, [heads], type=replace(type_of(sinks), shape=(heads,)))
 
@@ -234,9 +249,22 @@ def _masked(node: Node) -> tuple[Node, Mask] | None:
     if is_call(node, aten.max.other, aten.maximum.default) and _hides(node.args[1]):
         return _masked(_bare(args_of(node)[0]))  # this only keeps a masked score finite
     for scores, mask in either_order(node, ADD):
+        for unmasked, shown in either_order(scores, MUL):
+            if _is_scores(unmasked) and _hides_the_rest(mask, shown):
+                return unmasked, Mask(mask, MaskKind.ADD)
         if is_tensor(mask) and _is_scores(scores):
             return scores, Mask(mask, MaskKind.ADD)
     return _hidden(node)
+
+
+def _hides_the_rest(term: Any, shown: Any) -> bool:
+    """Whether `term` is `-1e4 * (1 - shown)` or lower, for a part `shown` of a stored table of ones and zeros."""
+    rest, factor = _scaled(term) if is_tensor(term) else (None, 0)
+    if factor > HIDDEN or not is_call(rest, aten.rsub.Scalar) or args_of(rest) != (shown, 1, 1):
+        return False
+    while is_call(shown, aten.slice.Tensor):
+        shown = args_of(shown)[0]
+    return is_constant(shown) and torch.equal(table := constant_of(shown).float(), table.bool().float())
 
 
 def _hidden(node: Node) -> tuple[Node, Mask] | None:

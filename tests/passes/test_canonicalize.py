@@ -161,3 +161,24 @@ def test_a_width_that_export_left_as_a_formula_is_the_weights():
 
     program = checked(merge_pairs, (2, 6, 8), a=nn.Linear(8, 4), b=nn.Linear(8, 3))
     verify(program, "canonicalize")
+
+
+def _gated(m, scores, v):
+    return scores.softmax(-1) @ v * (scores.logsumexp(-1) - m.sinks.view(1, -1, 1)).sigmoid().unsqueeze(-1)
+
+
+def _with_a_column(m, scores, v):
+    return torch.cat([scores, m.sinks.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1).softmax(-1)[..., :-1] @ v
+
+
+@pytest.mark.parametrize("mix", [_gated, _with_a_column])
+def test_both_ways_to_write_a_sink_become_the_operand(mix):
+    def function(m, x):
+        (q, k, v), at = m.a(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4), torch.arange(x.shape[1])
+        return mix(m, (q @ k.mT).masked_fill(at > at[:, None], -math.inf), v)
+
+    model = Function(function, a=nn.Linear(8, 24), sinks=(2,))
+    program = canonical(model, torch.randn(2, 6, 8))
+    (node,) = program.find(qc.attention.default)
+    assert args_of(node)[10] and not {"logsumexp", "cat"} & set(ops_of(program))
+    assert error_against(model, program, torch.randn(1, 20, 8)) < 1e-5
