@@ -7,7 +7,7 @@ import torch
 
 from qcompile.algorithms.cayley import DenseRotation
 from qcompile.algorithms.hadamard import RandomRotation
-from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, weight_of
+from qcompile.ir.nodes import args_of, describe, is_layer, is_pointwise, layer_name, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, constant_of
 from qcompile.passes.analysis import Change, Space, spaces
@@ -20,7 +20,8 @@ _REPORTED = 3
 def is_stream(space: Space) -> bool:
     """Whether a space is normalised, summed into or read at several depths, as a residual stream is."""
     depths = {port.node.args[0] for port in space.readers}
-    is_shared = len(space.writers) > 1 or len(depths) > 1 or bool(space.through)
+    is_gated = not space.writers and space.pinned_by is not None and is_pointwise(space.pinned_by)  # as Mamba's output
+    is_shared = len(space.writers) > 1 or len(depths) > 1 or (bool(space.through) and not is_gated)
     return is_shared and not space.passes(qc.attention.default)
 
 

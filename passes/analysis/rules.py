@@ -77,8 +77,11 @@ def _shared(program: Program, change: Change) -> set[Constant]:
     return {constant for (constant, _), count in counts.items() if count > 1}
 
 
-def linears_behind(node: Node) -> list[Node] | None:
-    """The float linears and experts that read the rows of `node`, if nothing else does."""
+def linears_behind(node: Node, *, may_scale: bool = True) -> list[Node] | None:
+    """The float linears and experts that read the rows of `node`, if nothing else does.
+
+    With `may_scale`, each row may be multiplied by one number on the way, as by a padding mask.
+    """
     found = []
     for user in node.users:
         if user.target in FLOAT_PRODUCTS and _is_rewritable_layer(user) and user.args[0] is node:
@@ -86,11 +89,18 @@ def linears_behind(node: Node) -> list[Node] | None:
             continue
         picks_rows = user.target in (aten.slice.Tensor, aten.select.int) and args_of(user)[1] not in _last_axis(node)
         keeps_rows = user.target in (*RESHAPES, aten._to_copy.default) and shape_of(user)[-1:] == shape_of(node)[-1:]
-        behind = linears_behind(user) if (picks_rows or keeps_rows) and _is_float(user) else None
+        is_passed = picks_rows or keeps_rows or (may_scale and _scales_rows(user, node))
+        behind = linears_behind(user, may_scale=may_scale) if is_passed and _is_float(user) else None
         if behind is None:
             return None
         found += behind
     return found
+
+
+def _scales_rows(node: Node, x: Node) -> bool:
+    if node.target not in (aten.mul.Tensor, aten.mul.Scalar) or node.args[0] is node.args[1]:
+        return False
+    return all(shape_of(other)[-1:] in ((), (1,)) for other in tensor_inputs(node) if other is not x)
 
 
 def _last_axis(node: Node) -> tuple[int, int]:
@@ -144,7 +154,7 @@ def _norm(state: _Trace, node: Node) -> Tensor | None:
     if state.change is Change.SCALE:
         state.pin(x, node)
         return state.channels.fresh(node, Role.WRITER)
-    if (gain or shift) and (state.change is Change.PERMUTATION or not linears_behind(node)):
+    if (gain or shift) and (state.change is Change.PERMUTATION or not linears_behind(node, may_scale=not shift)):
         return None
     if shift and any(reader.target in EXPERTS for reader in linears_behind(node) or ()):
         return None  # they have no bias to take it

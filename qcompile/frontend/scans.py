@@ -87,6 +87,7 @@ class Swap:
     name: str
     function: Function
     arguments: tuple[tuple[str, Hashable], ...]
+    positional: int  # how many of them were passed by position
 
     @torch.no_grad()
     def holds(self) -> bool:
@@ -97,7 +98,8 @@ class Swap:
             for name, x in self.arguments
         }
         original = _PlainTorch().version_of(self.name, self.function) or self.function
-        results = (function(**named) for function in (_SCANS[self.name], original))
+        args, kwargs = list(named.values())[: self.positional], dict(list(named.items())[self.positional :])
+        results = _SCANS[self.name](**named), original(*args, **kwargs)
         actual, expected = (y[0] if isinstance(y, tuple) else y for y in results)
         return actual.shape == expected.shape and bool((actual - expected).norm() <= _TOLERANCE * expected.norm())
 
@@ -113,7 +115,7 @@ def swapping_scans(model: nn.Module) -> Iterator[set[Swap]]:
         if _has_any(named | kwargs, (*_STATES, *_DOCUMENTS)) or not named.keys() >= set(needed):
             return function(*args, **kwargs)
         kind = tuple((key, _kind_of(x)) for key, x in named.items())
-        swaps.add(Swap(name, function, kind))
+        swaps.add(Swap(name, function, kind, len(args)))
         return _SCANS[name](**named)
 
     with replacing_functions(model, lambda name, x: functools.partial(swapped, name, x) if name in _SCANS else None):

@@ -25,6 +25,8 @@ from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.cpu import CppTarget
+from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.recurrences import with_native_scans
 from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.attention_nodes import matches
 from qcompile.runtime.gpu.forward import with_state_kernels
@@ -96,13 +98,16 @@ class Bound:
     repacked: Repacked = field(
         default_factory=WeakKeyDictionary
     )  # with which `program` binds again at no cost in memory
-    forward: fx.GraphModule = field(init=False)  # `module`, with attention on a kernel where there is one
+    forward: fx.GraphModule = field(init=False)  # `module`, with its state ops on kernels where there are any
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "forward", self._with_attention_kernels(self.module))
+        object.__setattr__(self, "forward", self._with_state_kernels(self.module))
 
-    def _with_attention_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
+    def _with_state_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
+        kernels = (call.kernel for call in self.kernel_calls.values())
+        if native := next((kernel for kernel in kernels if isinstance(kernel, CppKernel)), None):
+            return with_native_scans(module, native.library)
         is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
         return with_state_kernels(module, self.machine.device, self.slowed) if is_triton else module
 
@@ -112,7 +117,7 @@ class Bound:
             graph = copy_graph(self.module.graph)
             for change in changes:
                 change(graph)
-            self._variants[changes] = self._with_attention_kernels(fx.GraphModule(self.module, graph))
+            self._variants[changes] = self._with_state_kernels(fx.GraphModule(self.module, graph))
         return self._variants[changes]
 
     @property

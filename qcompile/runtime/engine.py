@@ -168,7 +168,7 @@ class KernelEngine(Engine):
         program, self.bound = bound.program, bound
         dtypes = [type_of(node).dtype for node in program.outputs]
         super().__init__(program.signature, program.dtype, dtypes, bound.machine.device, bound.module)
-        self.skips_padding = bound.forward is not bound.module
+        self.skips_padding = bound.machine.generator is Kernels.TRITON and bound.forward is not bound.module
         self._step_at = cache(partial(derive_step, bound))
 
     def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:

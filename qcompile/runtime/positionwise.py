@@ -129,7 +129,7 @@ def _keeps_to_static_axes(node: Node) -> bool:
         columns, axis = zip(*map(shape_of, inputs), strict=False), named["dim"] % max(1, len(shape_of(node)))
         if any(len(set(x)) > 1 and not all(isinstance(y, int) for y in x) for i, x in enumerate(columns) if i != axis):
             return False
-    if packet is aten.gather:
+    if packet in (aten.gather, aten.select_scatter):  # whose other tensor need not have that axis
         return _is_static(named["self"], named["dim"])
     return packet in _ALONG_DIM and all(_is_static(x, named.get("dim", named.get("dims"))) for x in inputs)
 

@@ -73,7 +73,7 @@ def copied(lm, tmp_path):
 
 
 class Mixed(nn.Module):
-    """A table, a convolution, a norm that no linear takes in, experts, indexing, and a condition on a size."""
+    """A table, a convolution, a norm that no linear takes in, experts, scans, indexing, and a condition on a size."""
 
     def __init__(self):
         super().__init__()
@@ -85,6 +85,9 @@ class Mixed(nn.Module):
         assert x.shape[1] % 2 == 0
         y = (self.mix((x + self.table(ids)).mT) + x.mT).relu().mT
         y = self.norm(getattr(self, STRANGE)(y))
+        heads = y.unflatten(2, (3, 8)).tanh() / 4
+        for rates, beta in ((None, heads[..., 0].sigmoid()), (self.experts[..., :1].abs(), None)):
+            y = y + torch.ops.qcompile.scan(heads, heads, heads, -heads[..., :1, None].abs(), rates, beta).flatten(2)
         ends = torch.stack([(ids < bound).sum() for bound in (0, 7, 15)]).int()  # an empty group, and rows left over
         z = torch.ops.transformers.grouped_mm_fallback(y.flatten(0, 1), self.experts.mT, ends)
         varying = self.experts.mT * x.mean()  # no constant, so it stays a grouped product

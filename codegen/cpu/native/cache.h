@@ -149,10 +149,8 @@ struct Cache : CacheLayout {
     return padded;
   }
 
-  // One sequence's `size` floats of the recurrence whose state is at `offset`.
-  float* state(i64 offset, i64 size, int sequence) const {
-    return reinterpret_cast<float*>(states + offset * batch) + sequence * size;
-  }
+  // The sequences' states, end to end, of the recurrence at `offset`.
+  float* state(i64 offset) const { return reinterpret_cast<float*>(states + offset * batch); }
 
   i64 block_bytes(const Heads& heads) const {
     return heads.bits ? BLOCK * (heads.key_bytes() + heads.value_bytes() + 8) : heads.block_elements() * size_of(type);

@@ -121,6 +121,26 @@ QC_EXPORT bool qc_convolve(const Layer* layer, const float* x, float* residual, 
   });
 }
 
+// Runs a scan over `length` positions, on contiguous operands [batch][length][...]. `states` starts as zeros.
+QC_EXPORT void qc_scan(const Recurrence* op, float* q, float* k, float* v, float* steps, float* beta, float* y,
+                       float* states, int batch, int length, int threads) {
+  const i64 keys = op->groups * op->depth, values = op->heads * op->width;
+  Team::launch(threads_for(i64(batch) * length * values * op->depth, threads), [&](Team& team) {
+    for (int first = 0; first < length; first += CHUNK_ROWS) {  // a thread has the same columns in every chunk
+      const auto from = [&](float* all, i64 width) {
+        return ByToken{all ? all + first * width : nullptr, length * width, width};
+      };
+      const ScanOperands operands = {from(q, keys),
+                                     from(k, keys),
+                                     from(v, values),
+                                     from(steps, i64(op->heads) * op->step_rows * op->step_columns),
+                                     from(beta, op->heads),
+                                     from(y, values)};
+      Scan(*op, {states, batch, min(CHUNK_ROWS, length - first)}, operands).run(team);
+    }
+  });
+}
+
 // Lays out a session at the start of `scratch`, for calls of about `count` tokens, and gives the bytes that it takes.
 // With no `scratch`, it only measures.
 QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* scratch) {

@@ -6,13 +6,14 @@
 #include "attention.h"
 #include "experts.h"
 #include "pieces.h"
+#include "recurrence.h"
 
 namespace qc {
 
 // These mirror qcompile/runtime/cpu/instructions.py, which describes them.
 enum class Code : int {
-  LINEAR, EXPERTS, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K, REDUCE, DOT, PICK,
-  SCATTER, POINTWISE,
+  LINEAR, EXPERTS, CONVOLVE, SCAN, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K,
+  REDUCE, DOT, PICK, SCATTER, POINTWISE,
 };
 
 enum class Index : int { MASK, POSITION, SLOT };
@@ -24,13 +25,14 @@ struct Operand {
 struct Instruction {
   Code code;
   int count, width;
-  Operand out, in[3];
+  Operand out, in[5];
   Function function;
   Index index;
   int size, depth;
   const int* runs;
   Layer layer;
   Heads heads;
+  Recurrence recurrence;
 };
 
 struct Buffer {
@@ -84,6 +86,8 @@ class Chunk {
         next++;
       } else if (next->code == Code::EXPERTS) {
         route(*next++, rows);
+      } else if (next->code == Code::CONVOLVE || next->code == Code::SCAN) {
+        recur(*next++);
       } else if (next->code == Code::ATTEND) {
         const Queries queries = {matrix(next->in[0]), matrix(next->out), next->in[0].step, slot(), count_ - skipped_,
                                  session_.padded};
@@ -132,6 +136,20 @@ class Chunk {
       return Route{i64(chosen[row][i]), row * x.stride + i * op.in[0].step, row * y.stride + i * op.out.step};
     };
     run_experts(op.layer, team_, rows * op.count, routes, x.data, y.data, common_, own_);
+  }
+
+  void recur(const Instruction& op) const {
+    const Cache& cache = session_.cache;
+    const auto by_token = [&](Operand operand) {
+      const Matrix rows = matrix(operand);
+      return ByToken{rows.data, rows.stride, rows.stride * cache.batch};
+    };
+    const Advance advance = {cache.state(op.recurrence.offset), cache.batch, count_};
+    const ByToken first = by_token(op.in[0]), y = by_token(op.out);
+    if (op.code == Code::CONVOLVE) return convolve(op.recurrence, advance, first, y, team_);
+    const ScanOperands operands = {first, by_token(op.in[1]), by_token(op.in[2]), by_token(op.in[3]),
+                                   by_token(op.in[4]), y};
+    Scan(op.recurrence, advance, operands).run(team_);
   }
 
   void run_row(const Instruction& op, int row) const {

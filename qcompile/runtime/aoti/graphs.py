@@ -63,11 +63,19 @@ def _(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty((x.shape[0], weights.shape[2]))
 
 
+@_native_op(
+    "packaged_scan(Tensor q, Tensor k, Tensor v, Tensor steps, Tensor rates, Tensor? beta)",
+    torch.Tag.needs_contiguous_strides,
+)
+def _(q: Tensor, k: Tensor, v: Tensor, steps: Tensor, rates: Tensor, beta: Tensor | None) -> Tensor:
+    return v.new_empty(v.shape)
+
+
 def check_ops(bound: Bound) -> None:
     """Refuse an op whose code is neither libtorch's nor made of libtorch's."""
     for node in bound.module.graph.nodes:
         op = node.target
-        is_foreign = isinstance(op, OpOverload) and op.namespace not in ("aten", "prims")
+        is_foreign = isinstance(op, OpOverload) and op.namespace not in ("aten", "prims") and op is not qc.scan.default
         if is_foreign and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             raise QCompileError(
                 f"format='aoti' cannot hold {describe(node)}, because libtorch has no code for {op.name()}. Use save, "
@@ -137,6 +145,10 @@ def _over_packaged_ops(bound: Bound, layers: Mapping[str, int]) -> fx.GraphModul
         elif node.target is qc.grouped_mm.default:  # its sizes depend on data, which a trace cannot follow
             ends = graph.call_method("long", (args[2],))
             copies[node] = graph.call_function(qc.packaged_grouped_mm.default, (*args[:2], ends))
+        elif node.target is qc.scan.default:
+            *operands, rates, beta = args
+            rates = rates or graph.call_method("new_ones", (args[2], (shape_of(node)[2], 1, 1)))
+            copies[node] = graph.call_function(qc.packaged_scan.default, (*operands, rates, beta))
         elif node.target is require:
             graph.call_function(assume, args)
         else:

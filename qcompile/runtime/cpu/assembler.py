@@ -72,7 +72,7 @@ class Assembler:
         return self.place(Rows(int(np.prod(shape)), self.tail is None), shape)
 
     def emit(self, code: Code, inputs: Sequence[Operand], out: Operand = NO_OPERAND, **fields: Any) -> None:
-        operands = (*inputs, *[NO_OPERAND] * (3 - len(inputs)))
+        operands = (*inputs, *[NO_OPERAND] * (5 - len(inputs)))
         self.instructions.append(Instruction(code, out=out, inputs=operands, **fields))
 
     def compute(self, code: Code, inputs: Sequence[Operand], shape: Sequence[int], width: int, **fields: Any) -> Tensor:

@@ -15,6 +15,8 @@ class Code(IntEnum):
 
     LINEAR = 0  # `layer` on a, with the residual b
     EXPERTS = auto()  # `layer` on each piece of a, for the expert whose number b holds
+    CONVOLVE = auto()  # the causal convolution `recurrence` of a
+    SCAN = auto()  # the scan `recurrence`, whose five inputs are q, k, v, steps and beta
     ATTEND = auto()  # the queries a over the cache of `heads`
     APPEND = auto()  # the keys a and the values b to that cache
     TOKEN = auto()  # the token's id
@@ -116,15 +118,30 @@ class Heads(Structure):
     )
 
 
+class Recurrence(Structure):
+    """A scan or a causal convolution, whose state is `[depth, width]` for each head, at `offset` in `StateLayout`.
+
+    A scan's `weight` is its rates, `[heads, weight_rows, weight_columns]`, and a token's steps are sized likewise. A
+    convolution's is `[depth + 1, width]`.
+    """
+
+    _fields_ = (
+        *_fields(c_int, "heads groups depth width step_rows step_columns weight_rows weight_columns"),
+        ("offset", c_int64),
+        *_fields(c_void_p, "weight bias"),
+    )
+
+
 class Instruction(Structure):
     _fields_ = (
         *_fields(c_int, "code count width"),
         ("out", Operand),
-        ("inputs", Operand * 3),
+        ("inputs", Operand * 5),
         *_fields(c_int, "function index size depth"),
         ("runs", c_void_p),
         ("layer", Layer),
         ("heads", Heads),
+        ("recurrence", Recurrence),
     )
 
 

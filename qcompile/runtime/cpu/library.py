@@ -16,6 +16,7 @@ _ENTRY_POINTS = {
     "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
+    "qc_scan": (None, *[c_void_p] * 8, c_int, c_int, c_int),
     "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_void_p),
     "qc_advance": (c_bool, c_void_p, c_void_p, c_int, c_int, c_int, Integers, Integers, Integers, c_void_p),
     "qc_restore": (None, c_void_p, c_void_p, c_int, c_int, c_int, Integers, c_void_p, c_int, c_void_p, c_void_p),

@@ -15,10 +15,12 @@ from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, arguments_of, describe, packet_of
 from qcompile.ir.ops import aten
 from qcompile.ir.program import is_tensor, shape_of, type_of
+from qcompile.ir.state import RECURRENCES
 from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage, Table
 from qcompile.runtime.cpu.formulas import NoInstructionError
 from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.recurrences import constants_of, emit_recurrence
 from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout
 from qcompile.runtime.kernel_call import KernelCall
@@ -103,7 +105,7 @@ class _Planner:
             indices.update(*(self._indices.get(x, ()) for x in node.all_input_nodes))
             fits_a_table = len(indices) == 1 and is_tensor(node) and length in shape_of(node)
             is_varying = not self._varying.isdisjoint(node.all_input_nodes) or (indices and not fits_a_table)
-            if is_varying and node.op not in ("placeholder", "output"):
+            if (is_varying or node.target in RECURRENCES) and node.op not in ("placeholder", "output"):
                 self._places[node] = self._translate(node)
                 self._varying.add(node)
         (result,) = output.all_input_nodes
@@ -161,6 +163,8 @@ class _Planner:
             return self._kernel_call(node)
         if node.target is cached_attention:
             return self._attention(node)
+        if node.target in RECURRENCES:
+            return self._recurrence(node)
         try:
             place = translate(self._code, node, self._argument)
         except NoInstructionError as error:
@@ -214,6 +218,14 @@ class _Planner:
             code.emit(Code.APPEND, new, count=spec.kv_heads, heads=heads)
             self._after_state()
         return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+
+    def _recurrence(self, node: Node) -> Tensor:
+        if any(x in self._varying or self._indices.get(x) for x in filter(None, constants_of(node))):
+            _refuse(node, "has weights that depend on the tokens")
+        values = [x and evaluate(self._module, x, self._sized) for x in constants_of(node)]
+        place = emit_recurrence(self._code, node, self._layout.recurrence(node), values, self._place)
+        self._after_state()
+        return place
 
     def _after_state(self) -> None:
         """Once every state has taken in the new tokens, only the last of them matters."""

@@ -120,6 +120,7 @@ class Model {
   QC_ENTRY_POINT(qc_use_openmp);
   QC_ENTRY_POINT(qc_run);
   QC_ENTRY_POINT(qc_convolve);
+  QC_ENTRY_POINT(qc_scan);
   QC_ENTRY_POINT(qc_open);
   QC_ENTRY_POINT(qc_advance);
 
@@ -313,6 +314,29 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
          plan->embedding_rows - 1, plan->end_position - 1);
   length += count;
   *output = logits.release();
+  return AOTI_TORCH_SUCCESS;
+}
+
+// `qcompile::scan`, whose shapes the verifier checked before the graph was traced.
+QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_scan(AtenTensorHandle queries, AtenTensorHandle keys,
+                                                      AtenTensorHandle values, AtenTensorHandle step_sizes,
+                                                      AtenTensorHandle decay_rates, AtenTensorHandle* strengths,
+                                                      AtenTensorHandle* output) {
+  const auto model = open_model();
+  const Tensor q(queries), k(keys), v(values), steps(step_sizes), rates(decay_rates);
+  const Tensor beta(strengths ? *strengths : values);
+  for (const Tensor* x : {&q, &k, &v, &steps, &rates, &beta})
+    check(x->is(aoti_torch_dtype_float32()) && x->contiguous, "A scan takes contiguous float32 tensors.");
+  const int batch = v.sizes[0], heads = v.sizes[2], depth = k.sizes[3], width = v.sizes[3];
+  const Recurrence op = {heads, int(k.sizes[2]), depth, width, int(steps.sizes[3]), int(steps.sizes[4]),
+                         int(rates.sizes[1]), int(rates.sizes[2]), 0, rates.as<float>(), nullptr};
+  const Owned states = empty({batch, heads, depth, width}, v.dtype);
+  call(aoti_torch_zero_(states.get()));
+  Owned result = empty(v.shape(), v.dtype);
+  model->qc_scan(&op, q.as<float>(), k.as<float>(), v.as<float>(), steps.as<float>(),
+                 strengths ? beta.as<float>() : nullptr, Tensor(result.get()).as<float>(),
+                 Tensor(states.get()).as<float>(), batch, v.sizes[1], thread_count());
+  *output = result.release();
   return AOTI_TORCH_SUCCESS;
 }
 
