@@ -176,7 +176,7 @@ class CompiledModel(AdapterMethods, nn.Module):
                 own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
                 is_served = False
         if own and not is_served:
-            return own.generate(args, kwargs, self.dtype, lambda: self.generation_config)
+            return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, self._engine)
         assert self._engine is not None
         return generate(self._engine.decoder, defaults, *args, **kwargs)
 

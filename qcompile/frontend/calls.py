@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
+from qcompile.frontend.attributes import package_of
 from qcompile.ir.language import TOKEN_INPUTS, LanguageModel
 from qcompile.system.torch_private import tree_leaves
+
+_GENERATORS = ("transformers", "peft")  # whose `generate` does what its arguments say
 
 
 def is_language_model(model: nn.Module) -> bool:
@@ -20,6 +23,12 @@ def is_language_model(model: nn.Module) -> bool:
     if not generates or model.main_input_name != "input_ids" or getattr(config, "is_encoder_decoder", False):
         return False
     return hasattr(model.get_input_embeddings(), "weight")  # type: ignore[operator]  # and no table for each codebook
+
+
+def has_custom_generate(model: nn.Module) -> bool:
+    """Whether its class has a `generate` that may do anything, since it is not a known library's."""
+    owner = next((cls for cls in type(model).__mro__ if "generate" in vars(cls)), None)
+    return owner is not None and package_of(owner) not in _GENERATORS
 
 
 def limits_of(model: Any) -> LanguageModel:

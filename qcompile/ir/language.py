@@ -16,7 +16,7 @@ from qcompile.errors import NotCapturedError, QCompileError
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
-# `Positions`, `TokenTypes` and `Documents` are written to artifacts as they are, so a rename changes the format.
+# The structs and `Documents` are written to artifacts as they are, so a rename changes the format.
 class Positions(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """How a model counts positions when it is given none."""
 
@@ -43,6 +43,15 @@ class TokenTypes(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
     lookup: int | None = None  # which of the graph's lookups reads them, in order; `None` if the model ignores them
     is_added: bool = False  # their rows are added to that lookup's own, as in GPT-2, and do not replace them
+
+
+class EncoderDecoder(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Says that the calls which an encoder-decoder's `generate` makes give what its graph gives."""
+
+    encoder_ignores: tuple[str, ...] = ()  # the tensor arguments that the encoder takes and never reads
+    decoder_ignores: tuple[str, ...] = ()  # likewise for `forward`, when it is given the encoder's result
+    hides_padding: bool = False  # a mask on the decoder's tokens hides keys, and moves no position
+    takes_positions: bool = False  # positions for those tokens replace the graph's own
 
 
 class Case(Enum):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError
-from qcompile.ir.language import Documents, LanguageModel, Positions, TokenTypes
+from qcompile.ir.language import Documents, EncoderDecoder, LanguageModel, Positions, TokenTypes
 from qcompile.system.libraries import new_output, output_name
 
 
@@ -53,6 +53,13 @@ class Structure:
     value: bool | int | float | str | None = None
     cls: type | None = field(default=None, compare=False)  # known only in the process that captured it
     class_name: str | None = field(default=None, compare=False)  # of an output of transformers or diffusers
+
+    @property
+    def tensor_keys(self) -> tuple[str | int, ...]:
+        """The keys of the tensors, in order. There are none unless each tensor lies directly under a key."""
+        is_flat = all(child.kind in (Kind.TENSOR, Kind.VALUE) for child in self.children)
+        pairs = zip(self.keys, self.children, strict=False) if is_flat else ()
+        return tuple(key for key, child in pairs if child.kind is Kind.TENSOR)
 
     def fill(self, tensors: Iterator[Any]) -> Any:
         """The inverse of `flatten`."""
@@ -153,6 +160,7 @@ class Signature:
     defaulted: tuple[str, ...] = ()  # the arguments for which `None` is not the same as leaving them out
     settings: tuple[Setting, ...] = ()
     ignored: tuple[str, ...] = ()  # the arguments in which the model accepts a tensor and never reads it
+    encoder_decoder: EncoderDecoder | None = None  # set if the graph can serve an encoder-decoder's `generate`
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
         """The graph's inputs for a call, which must be like the one that was captured."""

@@ -124,7 +124,7 @@ def _gaps(request: Request, captured: Captured, canonical: Program) -> list[str]
         matrices = (name for name, x in model.named_parameters() if sum(size > 1 for size in x.shape) > 1)
         gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
     if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
-        gaps.append("generate")
+        gaps.append("beam search" if canonical.signature.encoder_decoder else "generate")
     elif canonical.signature.language_model and "generate" not in gaps and (why := why_no_step(canonical)):
         gaps.append(f"generate, since {why}")
     if is_diffusers_model(model) and not request.layers_only:

@@ -25,6 +25,7 @@ from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.runtime.cpu import CppTarget
+from qcompile.runtime.cpu.attention import with_native_attention
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.recurrences import with_native_scans
 from qcompile.runtime.gpu import TritonTarget
@@ -107,7 +108,7 @@ class Bound:
     def _with_state_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
         kernels = (call.kernel for call in self.kernel_calls.values())
         if native := next((kernel for kernel in kernels if isinstance(kernel, CppKernel)), None):
-            return with_native_scans(module, native.library)
+            return with_native_attention(with_native_scans(module, native.library), native)
         is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
         return with_state_kernels(module, self.machine.device, self.slowed) if is_triton else module
 

@@ -16,6 +16,9 @@ from qcompile.ir.signature import Signature
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.encoder_decoder.halves import Halves
+from qcompile.runtime.encoder_decoder.step import derive_decoder_step
+from qcompile.runtime.encoder_decoder.text import Decoding
 from qcompile.runtime.generate import Decoder
 from qcompile.runtime.gpu import GraphSession
 from qcompile.runtime.phased_session import PhasedSession
@@ -189,6 +192,25 @@ class KernelEngine(Engine):
         if (step := self._step_at(0)).end_position is not None:
             return Decoder(limits, self.device, partial(PhasedSession, self._step_at, self._open_session))
         return Decoder(limits, self.device, partial(self._open_session, step))
+
+    def serving(self, model: Any, given: Mapping[str, Any]) -> Any:
+        """Wrap the own code of an encoder-decoder for one call of `generate`, whose keywords are `given`."""
+        from qcompile.runtime.encoder_decoder.serving import Serving
+
+        return Serving(model, self._halves, lambda: self._decoding, given, self.slowed)
+
+    @cached_property
+    def _halves(self) -> Halves:
+        return Halves(self.bound)
+
+    @cached_property
+    def _decoding(self) -> Decoding | None:
+        try:
+            decoder = derive_decoder_step(self.bound)
+        except NoStepError as error:
+            self.slowed.warn("the decode step", f"{error}, so generate runs the decoder's own code")
+            return None
+        return Decoding(decoder, partial(self._open_session, decoder.step))
 
     def _open_session(self, step: Step, batch: int, capacity: int) -> Session:
         """Open the back end's own kind of session, or one in plain torch where that cannot run the step."""

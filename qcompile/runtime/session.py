@@ -35,6 +35,11 @@ def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor
     raise TypeError("a step graph runs only inside a session")
 
 
+def cross_attention(q: Tensor, number: int) -> Tensor:
+    """Marks where a step attends over the keys and values `number` of `Session.attend_to`. Its `meta` has a spec."""
+    raise TypeError("a step graph runs only inside a session")
+
+
 def causal_attention(node: Node) -> tuple[AttentionSpec, Node, Node, Node] | None:
     """The spec, `q`, `k` and `v` of a `qcompile::attention` node, or `None` if a KV cache cannot serve it."""
     q, k, v, _, mask, scale, causal, window, softcap, chunk, sinks, slopes, biases = args_of(node)
@@ -91,6 +96,11 @@ class Step:
         return [
             x for x in nodes if x.target in RECURRENCES or (x.target is cached_attention and x.args[3] in self.owners)
         ]
+
+    @property
+    def crosses(self) -> list[AttentionSpec]:
+        """The spec of each `cross_attention`, which only an encoder-decoder has."""
+        return [node.meta["spec"] for node in self.module.graph.find_nodes(op="call_function", target=cross_attention)]
 
     def cache_bytes(self, batch: int, capacity: int) -> int:
         def row(width: int, bits: int) -> int:
@@ -152,6 +162,13 @@ class Session(ABC):
             raise
         self.length = end
         return logits
+
+    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
+        """Store the keys and values `[B, G, S, width]` of each of `Step.crosses`. Do this before the first `advance`.
+
+        A key is hidden where `padding [B, S]` is 0.
+        """
+        raise TypeError(f"a {type(self).__name__} has no cross-attention")
 
     def restore(self, states: Sequence[State], mask: Tensor) -> None:
         """Start a new session after a text that has been run elsewhere, whose real tokens `mask [B, T]` shows.

@@ -19,19 +19,20 @@ from qcompile.ir.variants import with_last_position
 from qcompile.passes.lower import launch
 from qcompile.runtime.bind import Bound, lowered, require
 from qcompile.runtime.positionwise import count_by_slots, is_positionwise
-from qcompile.runtime.session import Step, cached_attention, causal_attention
+from qcompile.runtime.session import Step, cached_attention, causal_attention, cross_attention
 
 
 class NoStepError(Exception):
     """The graph has no step. The message names the node in the way."""
 
 
-def derive_step(bound: Bound, phase: int = 0) -> Step:
+def derive_step(bound: Bound, phase: int = 0, graph: fx.Graph | None = None) -> Step:
     """Give each state op a state, and keep only the last position's logits. May raise `NoStepError`.
 
-    The step serves texts whose highest position is from `phase` up to its `end_position`.
+    The step serves texts whose highest position is from `phase` up to its `end_position`. `graph` is an edited
+    copy of the bound one, for a model that is not itself a causal model.
     """
-    graph = copy_graph(bound.module.graph)
+    graph = graph or copy_graph(bound.module.graph)
     layers, owners, end_position = _to_step(graph, phase)
     with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
@@ -70,7 +71,7 @@ def _to_step(graph: fx.Graph, phase: int) -> tuple[tuple[AttentionSpec, ...], tu
     for node in filter(varying.__contains__, graph.nodes):
         if isinstance(node.meta.get("spec"), EmbeddingSpec):
             node.kwargs = {"may_wait": False}
-        elif node.target is launch or (node.target in RECURRENCES and shape_of(node)[:2] == tokens):
+        elif node.target in (launch, cross_attention) or (node.target in RECURRENCES and shape_of(node)[:2] == tokens):
             continue
         elif node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node):
             raise NoStepError(f"{describe(node)} may look across positions, and has no state that qcompile knows")

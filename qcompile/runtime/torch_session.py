@@ -11,7 +11,7 @@ from qcompile.ir.nodes import args_of, replace_node
 from qcompile.ir.program import copy_graph
 from qcompile.ir.state import RECURRENCES, STATE_OPS, State, attention
 from qcompile.runtime.cache import packed, unpacked
-from qcompile.runtime.session import Session, Step, cached_attention
+from qcompile.runtime.session import Session, Step, cached_attention, cross_attention
 
 
 def with_session_input(step: Step) -> fx.GraphModule:
@@ -26,6 +26,8 @@ def with_session_input(step: Step) -> fx.GraphModule:
             if node.target is cached_attention:
                 number = of_layers[step.owners[args_of(node)[3]]]
                 replace_node(node, graph.call_method("attend", (session, number, *node.args)))
+            elif node.target is cross_attention:
+                replace_node(node, graph.call_method("cross_attend", (session, *node.args)))
             elif node.target in RECURRENCES:
                 replace_node(node, graph.call_method("recur", (session, numbers[node.name], *args_of(node))))
     return fx.GraphModule(step.module, graph)
@@ -40,6 +42,7 @@ class TorchSession(Session):
         self._ops = [STATE_OPS.get(node.target) for node in step.states]
         self._states: dict[int, State] = {}  # by their places in `step.states`
         self._next: dict[int, State] = {}  # which replace them once the whole step has run
+        self._crosses: list[tuple[Any, ...]] = []  # the arguments of `ops.attention` after the queries
 
     @torch.no_grad()
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -55,6 +58,19 @@ class TorchSession(Session):
                 bits = self._step.layers[args_of(node)[3]].cache_bits
                 state = tuple(packed(x, bits) if bits else x.to(self._step.cache_dtype) for x in state)
             self._states[number] = state
+
+    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
+        def stored(x: Tensor, bits: int) -> Tensor:
+            return ops.round_cache(x, bits) if bits else x.to(self._step.cache_dtype).to(x.dtype)
+
+        self._crosses = [
+            (*(stored(x, spec.cache_bits) for x in pair), padding, None, spec.scale, False, 0, spec.softcap)
+            for spec, pair in zip(self._step.crosses, tensors, strict=True)
+        ]
+
+    def cross_attend(self, q: Tensor, number: int) -> Tensor:
+        """Do the work of `cross_attention`. The step's module calls this."""
+        return ops.attention(q, *self._crosses[number])
 
     def recur(self, number: int, *arguments: Any) -> Tensor:
         """Do the work of a recurrence. The step's module calls this."""

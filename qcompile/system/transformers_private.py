@@ -91,6 +91,17 @@ def forget_adapters(model: Any) -> None:
         vars(module).pop("peft_config", None)
 
 
+def before_each_search(model: Any, notify: Callable[[Any], None]) -> None:
+    """Make `model.generate` call `notify` with its final `GenerationConfig`, just before it starts to decode."""
+    get_criteria = model._get_stopping_criteria
+
+    def notifying(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        notify(generation_config)
+        return get_criteria(generation_config, *args, **kwargs)
+
+    model._get_stopping_criteria = notifying
+
+
 def ignored_on_load(model: Any) -> Iterable[str]:
     """Regular expressions for the checkpoint's tensors that the model's class knows of and does not use."""
     return model._keys_to_ignore_on_load_unexpected or ()

@@ -1,19 +1,21 @@
-// Causal attention over the live part of the cache, a block of keys at a time with a running softmax.
+// Attention over the live part of the cache, a block of keys at a time with a running softmax.
 //
 // All the query heads that share a key head, at several positions, are the rows of one product, so a block is read once
 // for all of them. A lone position has too few rows to occupy a team, so its keys are cut into segments, whose results
 // the last thread to finish merges. The cuts depend on the sizes alone, never on the number of threads.
 #pragma once
+#include "fixed_keys.h"
 #include "products.h"
 
 namespace qc {
 
-// The new tokens that attend. Token `position` of `sequence` is row `position * batch + sequence` of both matrices.
+// The tokens that attend. Each sees the keys up to its slot, which for fixed keys is always the last.
 struct Queries {
-  Matrix in, out;
-  int head_step;  // from one head of `in` to the next
+  Floats in, out;
   int first_slot, positions;
-  bool padded;
+  bool padded, causal;
+
+  int slot(int position) const { return first_slot + position * causal; }
 };
 
 class Attention {
@@ -37,14 +39,14 @@ class Attention {
   void run(Team& team, const Queries& queries, int* finished) {
     const i64 pairs = i64(cache_.batch) * heads_.keys;
     const int first_page = first_key(queries.first_slot) / BLOCK;
-    const int pages = (queries.first_slot + queries.positions - 1) / BLOCK + 1 - first_page;
+    const int pages = queries.slot(queries.positions - 1) / BLOCK + 1 - first_page;
     const int step = max(1, TASK_ROWS / heads_.group()), tiles = ceil_div(queries.positions, step);
     const int segments = queries.positions == 1 ? max(1, min<int>(most_segments(), pages / 4 * 2)) : 1;
     const auto task_at = [&](i64 index) {
       const int part = index % (tiles * segments), pair = index / (tiles * segments), position = part / segments * step;
       Task task = {pair / heads_.keys, pair % heads_.keys, position, min(step, queries.positions - position), 0, 0};
-      task.first_page = first_key(queries.first_slot + position) / BLOCK;
-      task.end_page = (queries.first_slot + position + task.positions - 1) / BLOCK + 1;
+      task.first_page = first_key(queries.slot(position)) / BLOCK;
+      task.end_page = queries.slot(position + task.positions - 1) / BLOCK + 1;
       if (segments > 1) {
         task.first_page = first_page + pages * part / segments;
         task.end_page = first_page + pages * (part + 1) / segments;
@@ -103,20 +105,21 @@ class Attention {
   }
 
   void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
-    const int group = heads_.group(), rows = task.positions * group, slot = queries.first_slot + task.position;
+    const int group = heads_.group(), rows = task.positions * group;
+    const auto slot_of = [&](int row) { return queries.slot(task.position + row / group); };
+    const int slot = slot_of(0), end = slot_of(rows - 1) + 1;
     const float scale = heads_.softcap ? heads_.scale / heads_.softcap : heads_.scale;
     // Expanding a packed block to floats pays only where many rows then read them.
     const bool from_codes = heads_.bits && rows <= 2 * PACKED_STRIP;
     const int height = from_codes ? PACKED_STRIP : QUERY_STRIP;
-    const int origin = heads_.chunk ? first_token(task.sequence, slot + task.positions) : 0;
+    const int origin = heads_.chunk ? first_token(task.sequence, end) : 0;
     const auto first_seen = [&](int own) {
       return heads_.chunk ? own - max(0, own - origin) % heads_.chunk : first_key(own);
     };
     const bool has_terms = heads_.slopes || heads_.biases;
     float totals[2 * PACKED_STRIP], terms[BLOCK];
     for (int row = 0; row < rows; row++) {
-      const float* query = queries.in[i64(task.position + row / group) * cache_.batch + task.sequence] +
-                           (task.head * group + row % group) * queries.head_step;
+      const float* query = queries.in.at(task.sequence, task.head * group + row % group, task.position + row / group);
       F total = {};
       queries_[row][heads_.key_width] = 0;
       each_vector(heads_.key_width, [&](int i, int count) {
@@ -132,12 +135,12 @@ class Attention {
       Stream stream = {next, next + cache_.block_bytes(heads_)};
       const int start = page * BLOCK;
       u8* block = cache_.block(heads_, task.sequence, task.head, page);
-      float* keys = from_codes ? block_ : widened(block, slot + task.positions - start, stream);
+      float* keys = from_codes ? block_ : widened(block, end - start, stream);
       const Matrix values = {keys + BLOCK * heads_.key_width, width_};
       const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
       for (int row = 0; row < rows; row += height) {
-        const int count = min(height, rows - row), live = min(BLOCK, slot + (row + count - 1) / group + 1 - start);
-        if (live <= 0 || first_seen(slot + row / group) >= start + BLOCK) continue;
+        const int count = min(height, rows - row), live = min(BLOCK, slot_of(row + count - 1) + 1 - start);
+        if (live <= 0 || first_seen(slot_of(row)) >= start + BLOCK) continue;
         const int vectors = ceil_div(live, LANES);
         float keep[QUERY_STRIP];
         const Matrix strip = {queries_[row], queries_.stride};
@@ -145,12 +148,12 @@ class Attention {
         const PackedProducts packed = heads_.bits == 4 ? PackedProducts::of<4>(count) : PackedProducts::of<8>(count);
         if (from_codes) packed.score(heads_, block, live, strip, totals + row, scores_, stream);
         else product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
-        for (int i = 0, own = slot + row / group, member = row % group; i < count; i++) {
+        for (int i = 0, own = slot_of(row), member = row % group; i < count; i++) {
           float* state = results[row + i] + width_;
           if (has_terms) position_terms(task.sequence, task.head * group + member, own, start, terms);
           const int first = first_seen(own) - start;
           keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, real, state);
-          if (++member == group) member = 0, own++;
+          if (++member == group) member = 0, own += queries.causal;
         }
         if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums);
         else product(count, width_ / LANES, scores_, values, live, sums, keep, stream);
@@ -230,8 +233,7 @@ class Attention {
   void write(const Queries& queries, const Task& task, Matrix results) const {
     const int group = heads_.group();
     for (int row = 0; row < task.positions * group; row++) {
-      float* out = queries.out[i64(task.position + row / group) * cache_.batch + task.sequence] +
-                   (task.head * group + row % group) * heads_.value_width;
+      float* out = queries.out.at(task.sequence, task.head * group + row % group, task.position + row / group);
       float total = sum_lanes(load<F>(results[row] + width_))[0];
       const F top = load<F>(results[row] + width_ + LANES);
       if (heads_.sinks) total += exp(heads_.sinks[task.head * group + row % group] - top)[0];

@@ -153,7 +153,8 @@ QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* s
     const int rows = batch * (index < plan->tail ? session.chunk : 1);
     if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace);
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
-    if (op.code == Code::ATTEND) Attention::require(op.heads, session.cache, session.workspace);
+    if (op.code == Code::ATTEND || op.code == Code::CROSS_ATTEND)
+      Attention::require(op.heads, session.cache, session.workspace);
     if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
     if (op.code == Code::LOOK_UP && op.index == Index::SLOT) session.looks_up_slots = true;
     key_heads = max(key_heads, op.heads.keys);
@@ -216,6 +217,29 @@ QC_EXPORT void qc_restore(const Plan* plan, u8* memory, int batch, int pages, in
     cache.append(*heads, pair / heads->keys, pair % heads->keys, slot, keys + row * heads->key_width,
                  values + row * heads->value_width);
   }
+}
+
+// Stores a layer's keys and values, and their `mask`.
+QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, Integers mask, Floats keys, Floats values,
+                             int threads) {
+  const i64 blocks = i64(fixed->batch) * fixed->pages() * heads->keys;
+  fixed->cache().mark(0, fixed->length, mask);
+  Team::launch(threads_for(blocks * heads->block_elements(), threads), [&](Team& team) {
+    team.split(blocks, [&](i64 index) { fixed->store_block(*heads, index, keys, values); });
+  });
+}
+
+// Attends over a stored layer with `count` queries of each sequence, which must be more than one. `out` is
+// [batch][count][heads][width]. False if there is no memory for the workspace.
+QC_EXPORT bool qc_attend(const FixedKeys* fixed, const Heads* heads, Floats in, int count, float* out, int threads) {
+  const Cache cache = fixed->cache();
+  const i64 token = i64(heads->queries) * heads->value_width;
+  const Queries queries = {in, {out, count * token, heads->value_width, token}, fixed->length - 1, count, fixed->padded};
+  Workspace workspace = {};
+  Attention::require(*heads, cache, workspace);
+  return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
+    Attention(*heads, cache, workspace.common(), workspace.own(team)).run(team, queries, nullptr);
+  });
 }
 
 // Reads memory as the one-row kernels do, in `streams` streams a thread, with nothing to compute.

@@ -12,8 +12,8 @@ namespace qc {
 
 // These mirror qcompile/runtime/cpu/instructions.py, which describes them.
 enum class Code : int {
-  LINEAR, EXPERTS, CONVOLVE, SCAN, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX, TOP_K,
-  REDUCE, DOT, PICK, SCATTER, POINTWISE,
+  LINEAR, EXPERTS, CONVOLVE, SCAN, CROSS_ATTEND, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX,
+  TOP_K, REDUCE, DOT, PICK, SCATTER, POINTWISE,
 };
 
 enum class Index : int { MASK, POSITION, SLOT };
@@ -46,6 +46,7 @@ struct Plan {
   int instruction_count, buffer_count, tail, logits;
   CacheLayout cache;
   i64 embedding_rows, vocabulary, first_position, end_position;
+  FixedKeys cross;
 };
 
 // A plan with its scratch memory, for one batch size. `qc_open` makes it, and `qc_advance` points it at a cache.
@@ -88,11 +89,8 @@ class Chunk {
         route(*next++, rows);
       } else if (next->code == Code::CONVOLVE || next->code == Code::SCAN) {
         recur(*next++);
-      } else if (next->code == Code::ATTEND) {
-        const Queries queries = {matrix(next->in[0]), matrix(next->out), next->in[0].step, slot(), count_ - skipped_,
-                                 session_.padded};
-        Attention(next->heads, session_.cache, common_, own_).run(team_, queries, session_.finished);
-        next++;
+      } else if (next->code == Code::ATTEND || next->code == Code::CROSS_ATTEND) {
+        attend(*next++);
       } else {  // a token's own row goes through all the instructions that need no other, with no barrier between
         const Instruction* first = next;
         while (next < end && next->code > Code::ATTEND) next++;
@@ -127,6 +125,19 @@ class Chunk {
     if (index == Index::MASK) return session_.cache.real[i64(sequence) * session_.cache.capacity + slot() + position];
     const i64 value = index == Index::SLOT ? slot() + position : positions_.at(sequence, first_ + skipped_ + position);
     return value - session_.plan.first_position;
+  }
+
+  void attend(const Instruction& op) {
+    const auto by_head = [&](Operand operand) {
+      const Matrix rows = matrix(operand);
+      return Floats{rows.data, rows.stride, operand.step, rows.stride * session_.cache.batch};
+    };
+    const bool causal = op.code == Code::ATTEND;
+    const FixedKeys& cross = session_.plan.cross;
+    const Cache cache = causal ? session_.cache : cross.cache();
+    const Queries queries = {by_head(op.in[0]), by_head(op.out), causal ? slot() : cross.length - 1, count_ - skipped_,
+                             causal ? session_.padded : cross.padded, causal};
+    Attention(op.heads, cache, common_, own_).run(team_, queries, session_.finished);
   }
 
   void route(const Instruction& op, int rows) {

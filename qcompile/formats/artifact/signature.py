@@ -9,7 +9,8 @@ from msgspec import Meta, field, structs
 from qcompile.formats.artifact.records import Malformed, Record, shown, within
 from qcompile.formats.artifact.types import RANK_LIMIT, Count, SizeName, SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
-from qcompile.ir.language import Case, Documents, LanguageModel, Positions, TokenTypes
+from qcompile.ir.encoder_decoder import ENCODED, LOGITS, TOKENS
+from qcompile.ir.language import Case, Documents, EncoderDecoder, LanguageModel, Positions, TokenTypes
 from qcompile.ir.signature import Axis, Input, Kind, Setting, Signature, Structure
 
 _CASES = {case.name.lower(): case for case in Case}
@@ -69,6 +70,7 @@ class SignatureRecord(Record):
     defaulted: tuple[str, ...] = ()
     settings: tuple[SettingRecord, ...] = ()
     ignored: tuple[str, ...] = ()
+    encoder_decoder: EncoderDecoder | None = None
 
 
 def encode_signature(signature: Signature, sizes: SizeNames) -> SignatureRecord:
@@ -94,6 +96,9 @@ def decode_signature(record: SignatureRecord) -> Signature:
     takes_tokens = len(inputs) == 3 and all(len(x.shape) == 2 and not x.dtype.is_floating_point for x in inputs)
     if record.language_model and not (takes_tokens and result.kind is Kind.TENSOR):
         raise Malformed("a language model must map three inputs of tokens to its logits")
+    takes_decoder_tokens = any(x.name == TOKENS and len(x.shape) == 2 for x in inputs)
+    if record.encoder_decoder and not (takes_decoder_tokens and {LOGITS, ENCODED} <= set(result.tensor_keys)):
+        raise Malformed(f"an encoder-decoder must take {TOKENS}, and give {LOGITS} and {ENCODED}")
     limits = decode_language_model(record.language_model)
     decoded: dict[str, Any] = {"arguments": arguments, "inputs": inputs, "result": result, "language_model": limits}
     decoded["settings"] = tuple(_decode_setting(x, count_tensors(result)) for x in record.settings)

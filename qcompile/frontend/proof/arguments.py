@@ -33,7 +33,7 @@ _BATCH_FIELDS = (
 )
 
 
-class _WasRead(BaseException):
+class WasRead(BaseException):
     """Stops a trial. It is no `Exception`, so that the model's code does not catch it."""
 
 
@@ -42,7 +42,12 @@ class _Unreadable(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise _WasRead
+        raise WasRead
+
+
+def unreadable(names: Sequence[str]) -> dict[str, Tensor]:
+    """Arguments that raise `WasRead` if the model uses them."""
+    return {name: torch.empty(0).as_subclass(_Unreadable) for name in names}
 
 
 def with_other_arguments(signature: Signature, comparison: Comparison, by_position: int) -> Signature:
@@ -69,7 +74,7 @@ class _Trials:
         named = self.signature.arguments.fill(x.clone() for x in self.comparison.example) | changes
         named = {name: x for name, x in named.items() if x is not _LEFT_OUT}
         count = len(list(takewhile(named.__contains__, self.signature.positional[: self.by_position])))
-        with suppress(_WasRead):
+        with suppress(WasRead):
             return self.comparison.expect(lambda: flatten(call_by_name(model, count, named, **without_cache(model))))
         return None
 
@@ -82,7 +87,7 @@ class _Trials:
         """Try each argument's default, and the switches. Any other value could agree on the example by chance."""
         defaults = {name: x for name, x in self.defaults.items() if x is not None and _plain(x)}
         defaults = {name: x for name, x in defaults.items() if name not in (*_SWITCHES, *self.example)}
-        for name in _passing(list(defaults), lambda names: self._changes_nothing({x: defaults[x] for x in names})):
+        for name in passing(list(defaults), lambda names: self._changes_nothing({x: defaults[x] for x in names})):
             yield Setting(name, _plain(defaults[name]))
         for name, value in self.example.items():
             is_default = value is not None and _plain(value) and _plain(value) == _plain(self.defaults.get(name))
@@ -112,15 +117,15 @@ class _Trials:
         """The arguments in which the model never reads a tensor, whether or not its optional inputs are given."""
 
         def are_unread(names: Sequence[str], others: dict[str, Any] | None = None) -> bool:
-            return self._changes_nothing({name: torch.empty(0).as_subclass(_Unreadable) for name in names}, others)
+            return self._changes_nothing(unreadable(names), others)
 
         served = (*self.example, *_SWITCHES, *["token_type_ids"] * (self.signature.token_types is not None))
         named = [name for name, default in self.defaults.items() if default is None and name not in served]
         unnamed = [name for name in _BATCH_FIELDS if self.takes_any and name not in (*served, *self.defaults)]
-        found = [name for name in named if are_unread([name])] + _passing(unnamed, are_unread)
+        found = [name for name in named if are_unread([name])] + passing(unnamed, are_unread)
         optional = {spec.name: _LEFT_OUT for spec in self.signature.inputs if spec.default is not None}
         if optional:
-            found = _passing(found, lambda names: are_unread(names, optional))
+            found = passing(found, lambda names: are_unread(names, optional))
         return tuple(found) if len(found) < 2 or (are_unread(found) and are_unread(found, optional)) else ()
 
     def takes_numbers(self, spec: Input) -> bool:
@@ -134,7 +139,7 @@ class _Trials:
         return bool(expected and results and all(self.comparison.agree(y[1], expected[1]) for y in results))
 
 
-def _passing(names: list[str], passes: Callable[[Sequence[str]], bool]) -> list[str]:
+def passing(names: list[str], passes: Callable[[Sequence[str]], bool]) -> list[str]:
     """The names that pass a trial. They are tried together first, which usually takes one call."""
     return names if not names or passes(names) else [name for name in names if len(names) > 1 and passes([name])]
 

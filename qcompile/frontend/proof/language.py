@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qcompile.frontend.attributes import package_of
-from qcompile.frontend.calls import call_on_tokens, example_tokens, forward_parameters
+from qcompile.frontend.calls import call_on_tokens, example_tokens, forward_parameters, has_custom_generate
 from qcompile.frontend.capture import Captured, capture_empty_language_model
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
@@ -25,7 +25,6 @@ from qcompile.ir.program import Program, shape_of
 from qcompile.ir.signature import flatten
 
 _NEW_TOKENS = 3
-_GENERATORS = ("transformers", "peft")  # whose `generate` does what its arguments say
 _LOSS_TOLERANCE = 1e-5
 
 
@@ -161,8 +160,7 @@ class _Trials:
         return high if all(gap.get(length, 0) > high for gap in sizes.gaps) else 0
 
     def _generates_alike(self) -> bool:
-        owner = next(cls for cls in (*type(self.model).__mro__, object) if "generate" in vars(cls) or cls is object)
-        if owner is not object and package_of(owner) not in _GENERATORS:
+        if has_custom_generate(self.model):
             return False
         length = self.ids.shape[1] - _NEW_TOKENS
         mask = self.ones[:, :length].clone()

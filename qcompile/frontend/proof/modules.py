@@ -19,6 +19,7 @@ from qcompile.frontend.proof.conventions import (
     position_conventions,
     token_type_convention,
 )
+from qcompile.frontend.proof.encoder_decoder import proved_encoder_decoder
 from qcompile.frontend.proof.sizes import SizeTrials
 from qcompile.ir.language import TOKEN_INPUTS, Documents, Positions, TokenTypes
 from qcompile.ir.nodes import is_pointwise
@@ -97,7 +98,9 @@ class _Trials:
         self._other_values(example)
         gaps = [*self._integer_types(example), *(self._omitted(example) if finds_gaps else ())]
         documents, types = self._documents(example), self._token_types(example)
-        self.program.signature = replace(self.program.signature, documents=documents, token_types=types)
+        halves = proved_encoder_decoder(self.comparison, _padded(example, -1, self._masks)) if finds_gaps else None
+        found: dict[str, Any] = {"documents": documents, "token_types": types, "encoder_decoder": halves}
+        self.program.signature = replace(self.program.signature, **found)
         return gaps
 
     def _gives(self, expected: Sequence[Tensor], inputs: Sequence[Tensor], variant: Any = None) -> bool:

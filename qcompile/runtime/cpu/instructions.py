@@ -17,6 +17,7 @@ class Code(IntEnum):
     EXPERTS = auto()  # `layer` on each piece of a, for the expert whose number b holds
     CONVOLVE = auto()  # the causal convolution `recurrence` of a
     SCAN = auto()  # the scan `recurrence`, whose five inputs are q, k, v, steps and beta
+    CROSS_ATTEND = auto()  # the queries a over the fixed keys of `heads`
     ATTEND = auto()  # the queries a over the cache of `heads`
     APPEND = auto()  # the keys a and the values b to that cache
     TOKEN = auto()  # the token's id
@@ -103,6 +104,18 @@ class Integers(Structure):
     _fields_ = (("data", c_void_p), *_fields(c_int64, "sequence_stride position_stride"))
 
 
+class Floats(Structure):
+    """A view of a float32 tensor `[B, heads, L, width]`, whose last axis is contiguous."""
+
+    _fields_ = (("data", c_void_p), *_fields(c_int64, "sequence_stride head_stride position_stride"))
+
+
+class FixedKeys(Structure):
+    """Keys and values that every query sees: `FixedKeys` in native/fixed_keys.h."""
+
+    _fields_ = (("memory", c_void_p), ("page_bytes", c_int64), *_fields(c_int, "type batch length"), ("padded", c_bool))
+
+
 class Operand(Structure):
     """Pieces of a buffer's row that start at `offset` and lie `step` apart. A `buffer` of -1 is no operand."""
 
@@ -168,6 +181,7 @@ class NativePlan(Structure):
         ("state_bytes", c_int64),  # of one sequence's recurrences
         *_fields(c_int64, "embedding_rows vocabulary"),  # how many tokens can go in, and how many logits come out
         *_fields(c_int64, "first_position end_position"),  # the range that the tables have rows for
+        ("cross", FixedKeys),
     )
     tables: list[Tensor]
     held: list[Tensor | Array]  # all else that it points to, directly or not

@@ -22,10 +22,10 @@ from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instru
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.recurrences import constants_of, emit_recurrence
 from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
-from qcompile.runtime.cpu.states import StateLayout
+from qcompile.runtime.cpu.states import StateLayout, fixed_heads
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.positionwise import FILLS, token_shape
-from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.session import Step, cached_attention, cross_attention
 from qcompile.runtime.tables import evaluate, position_table
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap
@@ -165,6 +165,8 @@ class _Planner:
             return self._attention(node)
         if node.target in RECURRENCES:
             return self._recurrence(node)
+        if node.target is cross_attention:
+            return self._cross_attention(node)
         try:
             place = translate(self._code, node, self._argument)
         except NoInstructionError as error:
@@ -226,6 +228,12 @@ class _Planner:
         place = emit_recurrence(self._code, node, self._layout.recurrence(node), values, self._place)
         self._after_state()
         return place
+
+    def _cross_attention(self, node: Node) -> Tensor:
+        q, number = args_of(node)
+        heads = fixed_heads(self._step.crosses, self._step.cache_dtype)[0][number]
+        queries = self._code.operand(self._place(q), heads.key_width)
+        return self._code.compute(Code.CROSS_ATTEND, [queries], token_shape(node), heads.value_width, heads=heads)
 
     def _after_state(self) -> None:
         """Once every state has taken in the new tokens, only the last of them matters."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.ir.state import State
+from qcompile.runtime.cpu.attention import KeyStore
 from qcompile.runtime.cpu.instructions import BLOCK, Heads, Integers
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.plan import plan_step
@@ -18,6 +19,8 @@ from qcompile.runtime.session import Session, Step
 class NativeSession(Session):
     """Runs a step on generated C++ kernels. Raises `KernelBuildError` for a step with a node that it cannot run."""
 
+    _cross: KeyStore | None
+
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         self._plan, self._pages = step.derived(plan_step), -(-capacity // BLOCK)
         super().__init__(batch, capacity, step.device, size := batch * self._plan.native.cache_bytes(self._pages))
@@ -25,6 +28,7 @@ class NativeSession(Session):
         self._cache = zeroed_pages(size, huge=True)
         self._logits = torch.empty(batch, step.vocabulary, dtype=torch.float32, device="cpu")
         self._opened_for = 0, 0  # the count of tokens, and of threads
+        self._step, self._cross = step, None
 
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         count = tokens.shape[1]
@@ -45,6 +49,9 @@ class NativeSession(Session):
         self._open(count)
         return self._run(tokens, positions)
 
+    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
+        self._cross = KeyStore(self._library, self._step.crosses, self._step.cache_dtype, tensors, padding)
+
     def _restore(self, states: Sequence[State]) -> None:
         cache = ctypes.byref(self._native), self._cache.data_ptr(), self.batch, self._pages, self.length
         restore = functools.partial(self._library.qc_restore, *cache, Integers(self.mask.data_ptr(), self.capacity, 1))
@@ -60,6 +67,8 @@ class NativeSession(Session):
     def _open(self, count: int) -> None:
         """Map new scratch memory for calls of `count` tokens. This frees a prompt's scratch when decoding starts."""
         threads = torch.get_num_threads()
+        if self._cross:
+            self._native.cross = self._cross.native
         lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), self.batch, count, threads)
         self._scratch = zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())

@@ -1,5 +1,6 @@
 """Lay out a step's states in a session's memory, as `Cache` in native/cache.h finds them."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -39,9 +40,7 @@ class StateLayout:
         if owner == layer:
             size = spec.kv_heads * BLOCK * _slot_bytes(spec, self._step.cache_dtype)
             self._offsets[layer] = self._take("ring_bytes" if spec.reach else "page_bytes", size)
-        sizes = spec.heads, spec.kv_heads, spec.key_width, spec.value_width, spec.window, spec.chunk, spec.cache_bits
-        pointers = (None if x is None else x.data_ptr() for x in terms)
-        heads = Heads(*sizes, spec.biases, spec.scale, spec.softcap, self._offsets[owner], *pointers)
+        heads = _heads(spec, self._offsets[owner], terms)
         self.states += [heads] * (owner == layer)
         return heads
 
@@ -54,6 +53,18 @@ class StateLayout:
     def _take(self, kind: str, size: int) -> int:
         self._sizes[kind] += size
         return self._sizes[kind] - size
+
+
+def fixed_heads(layers: Sequence[AttentionSpec], dtype: torch.dtype) -> tuple[list[Heads], int]:
+    """Describe layers whose fixed keys share pages. Also gives the bytes of one sequence's page."""
+    *offsets, size = itertools.accumulate((x.kv_heads * BLOCK * _slot_bytes(x, dtype) for x in layers), initial=0)
+    return list(map(_heads, layers, offsets)), size
+
+
+def _heads(spec: AttentionSpec, offset: int, terms: Sequence[Tensor | None] = ()) -> Heads:
+    sizes = spec.heads, spec.kv_heads, spec.key_width, spec.value_width, spec.window, spec.chunk, spec.cache_bits
+    pointers = (None if x is None else x.data_ptr() for x in terms)
+    return Heads(*sizes, spec.biases, spec.scale, spec.softcap, offset, *pointers)
 
 
 def _slot_bytes(spec: AttentionSpec, dtype: torch.dtype) -> int:

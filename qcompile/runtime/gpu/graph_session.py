@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx import Node
 
@@ -21,7 +22,7 @@ from qcompile.runtime.gpu.attention_nodes import match
 from qcompile.runtime.gpu.capture import Graph, replays_on
 from qcompile.runtime.gpu.launch import building, platform_of
 from qcompile.runtime.gpu.pages import PagedCache, Pool, page_count
-from qcompile.runtime.session import Session, Step, cached_attention
+from qcompile.runtime.session import Session, Step, cached_attention, cross_attention
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import KernelBuildError
 
@@ -45,7 +46,9 @@ class PagedStep:
         self._platform = platform_of(step.device)
         self.pools: list[Pool] = []
         self.states: list[Layer] = []  # one for each of `Step.states`
-        self._layers: list[Layer] = []  # those, and the layers that share a cache
+        self.crosses: list[Layer] = []  # whose keys and values have pages of their own, as one more pool
+        self._layers: list[Layer] = []  # all those, and the layers that share a cache
+        self.cross_bytes = 0  # of one such page
         self._module = self._rewritten(step)
         self._graphs: dict[int, Graph] = {}  # by batch size, the latest last
         specs = [layer.spec for layer in self._layers]
@@ -59,7 +62,7 @@ class PagedStep:
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             run_layer = graph.placeholder("run_layer")
         recurrences = recurrence.matches(graph)
-        for node in [x for x in graph.nodes if x.target in (cached_attention, *RECURRENCES)]:
+        for node in [x for x in graph.nodes if x.target in (cached_attention, cross_attention, *RECURRENCES)]:
             with graph.inserting_before(node):
                 if node.target is cached_attention:
                     q, k, v, number, *terms = args_of(node)
@@ -70,6 +73,11 @@ class PagedStep:
                     layer = caches[step.owners[number]]._replace(spec=found.spec)
                     result, inputs = node, found.inputs(graph)
                     angles += found.q.angles
+                elif node.target is cross_attention:
+                    found = match(node.meta["spec"], q := args_of(node)[0], q, q, (), appends=False)
+                    self.crosses.append(layer := Layer(found.spec, -1, self.cross_bytes))
+                    self.cross_bytes += found.spec.page_bytes
+                    result, inputs = node, found.inputs(graph)
                 elif node in recurrences:
                     (spec, result), inputs = recurrences[node], list(args_of(node))
                     layer = self._add(spec, spec.state_bytes, 1)
@@ -132,7 +140,7 @@ class PagedStep:
     def _run_flat(self, batch: int, flat: Tensor) -> Tensor:
         sequences, columns, slots = flat.split([len(flat) - 3 * batch - 1, 3 * batch, 1])
         mask, tokens, positions = columns.view(3, batch, 1)  # the mask first, since kernels want it aligned
-        return self.run(sequences.view(len(self.pools), batch, 4), tokens, mask, positions, slots)
+        return self.run(sequences.view(len(self.pools) + bool(self.crosses), batch, 4), tokens, mask, positions, slots)
 
 
 def _ring(reach: int) -> int:
@@ -152,6 +160,7 @@ class GraphSession(Session):
         pools = self._step.pools
         super().__init__(batch, capacity, step.device, batch * sum(x.pages(capacity) * x.page_bytes for x in pools))
         self._cache = PagedCache(batch, capacity, pools, step.device)
+        self._sequences = self._cache.sequences
         self._slots = torch.arange(capacity, device=step.device)
         rings = [pools[x.pool].ring for x in self._step.states if isinstance(x.spec, PagedSpec)]
         self._piece = _PIECE if any(0 < ring * PAGE < capacity for ring in rings) else capacity
@@ -165,7 +174,7 @@ class GraphSession(Session):
     def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
         if self._is_spoiled:
             raise QCompileError("An earlier call failed after it had begun to overwrite this session's states.")
-        start, count, sequences = self.length, tokens.shape[1], self._cache.sequences
+        start, count, sequences = self.length, tokens.shape[1], self._sequences
         self._cache.reserve(start + count)
         self._is_spoiled = start > 0 and (self._has_recurrences or count > self._piece)  # until this call has run
         for first in range(0, count, self._piece):
@@ -179,6 +188,23 @@ class GraphSession(Session):
                 logits = self._step.run(sequences, ids, mask.contiguous(), *rest).float()
         self._is_spoiled = False
         return logits
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
+        """The queries take slots that follow the keys' and count as padding, so each sees all the real keys."""
+        keys, pool = padding.shape[1], Pool(self._step.cross_bytes)
+        self._cross = cache = PagedCache(self.batch, keys + self.capacity, [pool], padding.device)
+        cache.reserve(keys)
+        cache.set_padding(F.pad(padding, (0, self.capacity)))
+        cache.start_at(keys)
+        rows = cache.held_slots(pool, keys).clamp(max=keys - 1)[:, None, :, None]
+        for (spec, _, offset), pair in zip(self._step.crosses, tensors, strict=True):
+            assert isinstance(spec, PagedSpec)
+            data = attention.as_pages(spec, *(x.take_along_dim(rows, 2) for x in pair))
+            cache.pages[0][0][..., offset : offset + spec.page_bytes] = data
+        self._sequences = torch.cat([self._cache.sequences, cache.sequences])
+        self._cache.sequences = self._sequences[:-1]
 
     @torch.no_grad()
     def _restore(self, states: Sequence[State]) -> None:

@@ -23,6 +23,7 @@ from qcompile.ir.adapter import Updates
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
+from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.own_code.adapters import AdaptedForward
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.runtime.slowdowns import Slowdowns
@@ -224,13 +225,19 @@ class OwnCode:
         wide = self._placement.dtype(self.stored.dtype)
         return _mapped(result, lambda y: y.to(dtype) if y.dtype == wide and y.ndim else y, [])
 
-    def generate(self, args: Any, kwargs: Any, dtype: torch.dtype, find_config: Callable[[], Any]) -> Any:
+    def generate(
+        self, args: Any, kwargs: Any, dtype: torch.dtype, find_config: Callable[[], Any], engine: Engine | None = None
+    ) -> Any:
+        """Call the copy's `generate`. `engine` runs the whole graph, which may serve an encoder-decoder's calls."""
         if not self.can_generate():
             raise QCompileError(f"{self.stored.origin.name:.80} has no generate. Call this model directly.")
+        is_served = isinstance(engine, KernelEngine) and engine.signature.encoder_decoder and self.matches_graph()
+        serving = engine.serving if isinstance(engine, KernelEngine) and is_served else None
         with self._running("cannot generate with these arguments"):
             if hasattr(self.model, "generation_config"):
                 self.model.generation_config = copy.deepcopy(find_config())
-            return self._call(self.model.generate, args, kwargs, dtype)
+            model = serving(self.model, kwargs) if serving else self.model
+            return self._call(model.generate, args, kwargs, dtype)
 
     @contextmanager
     def _running(self, failure: str) -> Iterator[None]:

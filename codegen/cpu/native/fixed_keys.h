@@ -1,0 +1,43 @@
+// Keys and values that are stored once, and that every query sees: an encoder's own, or those that a decoder reads of
+// the encoder's result. They lie as in a `Cache` that is full.
+#pragma once
+#include "cache.h"
+
+namespace qc {
+
+// A view of a float32 tensor [batch][heads][positions][width], whose last axis is contiguous.
+struct Floats {
+  float* data;
+  i64 sequence_stride, head_stride, position_stride;
+
+  float* at(i64 sequence, i64 head, i64 position) const {
+    return data + sequence * sequence_stride + head * head_stride + position * position_stride;
+  }
+};
+
+struct FixedKeys {
+  u8* memory;
+  i64 page_bytes;
+  Type type;
+  int batch, length;
+  bool padded;
+
+  int pages() const { return ceil_div(length, BLOCK); }
+
+  Cache cache() const {
+    Cache cache = {{type, 0, page_bytes}, batch};
+    cache.open(memory, pages());
+    return cache;
+  }
+
+  // Stores one block of a layer. There is one for each sequence, page and head.
+  void store_block(const Heads& heads, i64 index, Floats keys, Floats values) const {
+    const Cache to = cache();
+    const int head = index % heads.keys, first = index / heads.keys % pages() * BLOCK;
+    const int sequence = index / heads.keys / pages();
+    for (int slot = first; slot < min(first + BLOCK, length); slot++)
+      to.append(heads, sequence, head, slot, keys.at(sequence, head, slot), values.at(sequence, head, slot));
+  }
+};
+
+}  // namespace qc
