@@ -42,11 +42,18 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
         if space.pinned_by:
             blocked.setdefault(space.pinned_by.target, []).append((names[0], space.pinned_by))
             continue
+        if Rotation.R2 in recipe.rotations and space.passes(qc.attention.default) and _has_bare_norm(space):
+            program.report.skip(f"scaling the input of {names[0]}", "a gain on the values' norm would keep R2 out")
+            continue
         _scale(space, _scales(space, moments, recipe).view(space.blocks, 1, space.width))
         program.record(SCALING)
     for *others, (name, pin) in blocked.values():
         more = f" and {len(others)} like it" if others else ""
         program.report.skip(f"scaling the input of {name}{more}", f"no scale folds into {describe(pin)}")
+
+
+def _has_bare_norm(space: Space) -> bool:
+    return any(is_call(port.node, qc.norm.default) and not any(args_of(port.node)[1:3]) for port in space.writers)
 
 
 def _scale(space: Space, scales: Tensor) -> None:

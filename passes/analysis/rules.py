@@ -235,6 +235,15 @@ def _reduction(state: _Trace, node: Node) -> Tensor | None:
     return labels if keep else labels.squeeze(axes)
 
 
+def _lookup(state: _Trace, node: Node) -> Tensor | None:
+    """`(table T)[i] = table[i] T`, for a small table that stays in float, such as the biases of experts."""
+    table, (indices, *others) = args_of(node)
+    if not is_constant(table) or len(shape_of(table)) != 2 or not indices or others:
+        return None
+    state.pin(indices, node)
+    return state.of(table).view([*[1] * (len(shape_of(node)) - 1), -1])
+
+
 def _permute(state: _Trace, node: Node) -> Tensor:
     return state.of(args_of(node)[0]).permute(args_of(node)[1])
 
@@ -312,6 +321,7 @@ _RULES: dict[object, Rule] = {
     aten.permute.default: _permute,
     aten.expand.default: _expand,
     aten.cat.default: _cat,
+    aten.index.Tensor: _lookup,
     qc.norm.default: _norm,
     qc.activation.default: _activation,
     qc.attention.default: _attention,

@@ -15,6 +15,7 @@ from qcompile.passes.canonicalize import (
     recurrences,
     rope,
     scatters,
+    unchosen,
     views,
 )
 from qcompile.passes.canonicalize.rewriting import apply_rules
@@ -30,5 +31,8 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     if program.find(*RECURRENCES):  # a norm of flattened heads is matched before `keep_leading_axes` splits it up
         apply_rules(program.graph, (*tidy, *recurrences.RULES, *norms.RULES))
     apply_rules(program.graph, (*tidy, *norms.RULES, linears.keep_leading_axes, *rope.RULES))
-    apply_rules(program.graph, (*tidy, experts.by_token, attention.Matcher(program), attention.grouped_heads))
+    apply_rules(
+        program.graph,
+        (*tidy, experts.by_token, unchosen.only_chosen, attention.Matcher(program), attention.grouped_heads),
+    )
     remove_dead(program.graph)

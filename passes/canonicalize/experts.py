@@ -168,6 +168,12 @@ def _is_flat_experts(node: Node) -> bool:
     return node.target is qc.float_experts.default and len(shape_of(chosen_of(node))) == 1
 
 
+def _is_lookup(node: Node) -> bool:
+    table, (indices, *others) = args_of(node)
+    is_plain = indices and not others and type_of(indices).dtype == torch.int64
+    return bool(is_plain) and is_constant(table) and len(shape_of(indices)) == 1
+
+
 def _comes_from_experts(node: Node) -> bool:
     return any(map(_is_flat_experts, reachable([node], lambda x: tensor_inputs(x) if _is_row_wise(x) else ())))
 
@@ -190,18 +196,24 @@ def by_token(node: Node) -> Node | None:
         kwargs: Any
         if is_call(x, aten.repeat_interleave.self_int) and args_of(x)[1:3] == (choices, 0):
             return _unsqueezed(node, args_of(x)[0], 1)
+        if is_call(x, aten.index.Tensor) and _is_lookup(x):  # such as each expert's bias
+            table, (indices,) = args_of(x)
+            return _shaped(node, x.target, table, [spread(indices)], (tokens, choices, *rest))
         if not _comes_from_experts(x):
             return _shaped(node, aten.reshape.default, x, [-1, choices, *rest], (tokens, choices, *rest))
         if _is_flat_experts(x):
             rows, weight, chosen = args_of(x)
-            if shape_of(chosen := split(chosen))[1] != choices:
-                chosen = _shaped(node, aten.expand.default, chosen, [-1, choices], (tokens, choices))
-            args, kwargs = (split(rows), weight, chosen), {}
+            args, kwargs = (split(rows), weight, spread(chosen)), {}
         elif x.target is aten.slice.Tensor:
             args, kwargs = (split(args_of(x)[0]), 2, *x.args[2:]), {}
         else:
             args, kwargs = map_arg((x.args, x.kwargs), lambda y: split(y) if has_rows(y) else y)
         return insert(node, x.target, *args, type=replace(type_of(x), shape=(tokens, choices, *rest)), **kwargs)
+
+    def spread(indices: Node) -> Node:
+        if shape_of(indices := split(indices))[1] == choices:
+            return indices
+        return _shaped(node, aten.expand.default, indices, [-1, choices], (tokens, choices))
 
     def has_rows(x: Node) -> bool:
         return is_tensor(x) and shape_of(x)[:-1] == shape_of(flat)[:1]

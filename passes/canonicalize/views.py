@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_call, remove_dead
+from qcompile.ir.nodes import args_of, insert, is_call, packet_of, remove_dead
 from qcompile.ir.ops import RESHAPES, aten
 from qcompile.ir.program import Program, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
@@ -19,6 +19,12 @@ _ALIASES = (aten.alias.default, aten.detach.default)
 _COPIES = (*_ALIASES, aten.clone.default, aten.contiguous.default, aten.lift_fresh_copy.default)
 _REVERSALS = (aten.t.default, aten.numpy_T.default)
 _SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
+_SYNONYMS = {
+    **{aten.multiply: aten.mul, aten.divide: aten.div, aten.true_divide: aten.div, aten.subtract: aten.sub},
+    **{aten.negative: aten.neg, aten.absolute: aten.abs, aten.clip: aten.clamp, aten.not_equal: aten.ne},
+    **{aten.greater: aten.gt, aten.greater_equal: aten.ge, aten.less: aten.lt, aten.less_equal: aten.le},
+    **{aten.concat: aten.cat, aten.concatenate: aten.cat, aten.special_expit: aten.sigmoid},
+}
 
 
 def drop_assumptions(program: Program) -> None:
@@ -72,10 +78,15 @@ def _identity(node: Node) -> Node | None:
     return x if node.target in DIV and node.args[1] == 1 else None
 
 
+def _synonym(node: Node) -> Node | None:
+    usual = _SYNONYMS.get(packet_of(node))
+    if usual is None or (overload := str(node.target).rpartition(".")[2]) not in usual.overloads():
+        return None
+    return insert(node, getattr(usual, overload), *node.args, type=type_of(node), **node.kwargs)
+
+
 def _cat(node: Node) -> Node | None:
-    """Rename the aliases of `cat`, and drop a `cat` in which all parts but one are empty."""
-    if node.target in (aten.concat.default, aten.concatenate.default):
-        return insert(node, aten.cat.default, *args_of(node), type=type_of(node))
+    """Drop a `cat` in which all parts but one are empty."""
     if node.target is not aten.cat.default:
         return None
     return next((part for part in args_of(node)[0] if type_of(part) == type_of(node)), None)
@@ -183,4 +194,4 @@ def _parts(before: Node, x: Node) -> list[Node]:
     return [insert(before, aten.select.int, x, len(part.shape), index, type=part) for index in range(2)]
 
 
-RULES = (_identity, _cat, _cast, _reshape, _permute, _split_output, _slice, _complex_product)
+RULES = (_synonym, _identity, _cat, _cast, _reshape, _permute, _split_output, _slice, _complex_product)

@@ -94,7 +94,7 @@ def _decode(
     """
     device, (batch, start) = decoder.device, prompt.ids.shape
     session = decoder.open(batch, total)
-    steps = processors(options, prompt.real, device)
+    steps = processors(options, prompt, _total_length(options, start), device)
     criteria = _criteria(options)
     sampler = Sampler.of(options) if options.do_sample else None
     streamer = options.streamer

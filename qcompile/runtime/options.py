@@ -9,7 +9,10 @@ from typing import Any, Self
 from qcompile.errors import QCompileError, suggest
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_TOKEN_LISTS = ("eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
+_TOKEN_LISTS = (
+    *("eos_token_id", "pad_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+    *("suppress_tokens", "begin_suppress_tokens"),
+)
 
 # transformers' other arguments, with the values besides None that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -21,11 +24,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
     "encoder_repetition_penalty": (1,),
-    "encoder_no_repeat_ngram_size": (0,),
     "cache_implementation": ("dynamic", "static", "hybrid"),  # these differ in speed alone
     **dict.fromkeys(("output_attentions", "output_hidden_states", "synced_gpus", "token_healing"), (False,)),
     **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "use_mtp"), (False,)),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "top_h"), ()),
+    **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
     **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"), ()),
     **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids", "past_key_values", "cache"), ()),
@@ -66,8 +68,11 @@ class GenerationOptions:
 
     repetition_penalty: float | None = None
     no_repeat_ngram_size: int | None = None
+    encoder_no_repeat_ngram_size: int | None = None
     sequence_bias: Any = None
     bad_words_ids: Any = None
+    forced_bos_token_id: Any = None
+    forced_eos_token_id: Any = None
     suppress_tokens: Any = None
     begin_suppress_tokens: Any = None
     prefix_allowed_tokens_fn: Callable[..., Any] | None = None
@@ -107,7 +112,13 @@ class GenerationOptions:
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "max_length", "num_return_sequences"):
             self._require(name, Integral, lambda n: n > 0, "a positive integer")
-        for name in ("min_new_tokens", "min_length", "no_repeat_ngram_size", "bos_token_id"):
+        for name in (
+            "min_new_tokens",
+            "min_length",
+            "no_repeat_ngram_size",
+            "encoder_no_repeat_ngram_size",
+            "bos_token_id",
+        ):
             self._require(name, Integral, lambda n: n >= 0, "an integer, 0 or more")
         for name in ("repetition_penalty", "max_time"):
             self._require(name, Real, lambda x: 0 < x < math.inf, "a positive number")

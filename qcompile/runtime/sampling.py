@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.runtime.options import GenerationOptions
+from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.session import DRAWING
 from qcompile.runtime.transfer import upload
 
@@ -82,9 +83,9 @@ def _best_with_ties(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, ids
 
 
-def processors(options: GenerationOptions, real: Tensor, device: torch.device) -> list[Processor]:
-    """The logits processors that the options ask for, in transformers' order. `real [B, L]` is false at padding."""
-    prompt = real.shape[1]
+def processors(options: GenerationOptions, given: Prompt, wanted: int, device: torch.device) -> list[Processor]:
+    """The logits processors that the options ask for, in transformers' order, for a text of `wanted` tokens."""
+    real, prompt = given.real, given.real.shape[1]
     shortest = (options.min_length or 0) if options.min_new_tokens is None else prompt + options.min_new_tokens
     found: list[Processor] = []
     if options.sequence_bias:
@@ -93,6 +94,8 @@ def processors(options: GenerationOptions, real: Tensor, device: torch.device) -
         found.append(_penalising_repeats(options.repetition_penalty or 1.0, upload(real, device)))
     if options.no_repeat_ngram_size:
         found.append(_from_transformers("no_repeat_ngram_size", "NoRepeatNGram", options.no_repeat_ngram_size))
+    if (size := options.encoder_no_repeat_ngram_size) and options.input_ids is not None:
+        found.append(_from_transformers("encoder_no_repeat_ngram_size", "EncoderNoRepeatNGram", size, given.ids))
     if options.bad_words_ids:
         found.append(_from_transformers("bad_words_ids", "NoBadWords", options.bad_words_ids, options.stop_ids or None))
     if shortest > prompt and options.stop_ids:
@@ -100,6 +103,9 @@ def processors(options: GenerationOptions, real: Tensor, device: torch.device) -
     if allowed := options.prefix_allowed_tokens_fn:
         copies = options.num_return_sequences or 1
         found.append(_from_transformers("prefix_allowed_tokens_fn", "PrefixConstrained", allowed, copies))
+    for name, at_length in (("forced_bos_token_id", 1), ("forced_eos_token_id", wanted - 1)):
+        if tokens := options.ids(name):
+            found.append(_forcing(name, tokens, at_length))
     for name, until_length in (("suppress_tokens", math.inf), ("begin_suppress_tokens", prompt + 1)):
         if tokens := options.ids(name):
             found.append(_forbidding(tokens, until_length, device))
@@ -115,6 +121,17 @@ def _forbidding(tokens: list[int], until_length: float, device: torch.device) ->
     def process(sequences: Tensor, scores: Tensor) -> Tensor:
         if sequences.shape[1] < until_length:
             scores.index_fill_(1, columns(scores.shape[1]), -math.inf)
+        return scores
+
+    return process
+
+
+def _forcing(option: str, tokens: list[int], at_length: int) -> Processor:
+    def process(sequences: Tensor, scores: Tensor) -> Tensor:
+        if not all(0 <= token < scores.shape[1] for token in tokens):
+            raise QCompileError(f"{option} is outside the model's vocabulary, 0 to {scores.shape[1] - 1}.")
+        if sequences.shape[1] == at_length:
+            scores.fill_(-math.inf).index_fill_(1, upload(torch.tensor(tokens, device="cpu"), scores.device), 0)
         return scores
 
     return process

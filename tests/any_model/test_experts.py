@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import capture_language_model
+from graphs import canonical, capture_language_model, error_against
 from models import language_model, randomize, relative_error, tokens
 from torch import nn
 
@@ -11,7 +11,7 @@ import qcompile
 from qcompile import Scheme
 from qcompile.ir.nodes import weight_of
 from qcompile.ir.ops import qc
-from qcompile.ir.program import constant_of
+from qcompile.ir.program import constant_of, shape_of
 from qcompile.runtime.cpu import NativeSession
 
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None}
@@ -98,6 +98,35 @@ def test_every_spelling_is_found(spelling):
     assert relative_error(compiled(x), model(x).detach()) < 0.015
 
 
+class Dense(nn.Module):
+    """Runs every expert, and weighs their inputs or their outputs. The unchosen ones get the score `rest`."""
+
+    def __init__(self, on_inputs, rest, has_bias):
+        super().__init__()
+        self.on_inputs, self.rest, self.router = on_inputs, rest, nn.Linear(32, 5)
+        self.up, self.down = nn.Parameter(torch.zeros(5, 32, 48)), nn.Parameter(torch.zeros(5, 24, 32))
+        self.bias = nn.Parameter(torch.zeros(5, 1, 32)) if has_bias else 0
+
+    def forward(self, x):
+        scores, chosen = (logits := self.router(x)).topk(2)
+        weights = torch.full_like(logits, self.rest).scatter(1, chosen, scores).sigmoid().T
+        rows = x.repeat(5, 1) * weights.reshape(-1, 1) if self.on_inputs else x.repeat(5, 1)
+        gate, up = (rows.view(5, -1, 32) @ self.up).chunk(2, -1)
+        y = (F.silu(gate) * up) @ self.down + self.bias
+        return (y if self.on_inputs else y * weights[..., None]).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("on_inputs", "rest", "has_bias", "runs"),
+    [(True, -torch.inf, False, 2), (False, -torch.inf, True, 2), (True, -torch.inf, True, 5), (False, 0.0, False, 5)],
+)
+def test_experts_that_add_nothing_are_not_run(on_inputs, rest, has_bias, runs):
+    model, x = randomize(Dense(on_inputs, rest, has_bias)), torch.randn(11, 32)
+    program = canonical(model, x[:7])
+    assert [runs in shape_of(node) for node in program.find(qc.float_experts.default)] == [True, True]
+    assert error_against(model, program, x) < 1e-6
+
+
 class Loop(nn.Module):
     def __init__(self, routes):
         super().__init__()
@@ -173,8 +202,7 @@ def test_the_backend_quantizes_experts():
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "phimoe"])
-@pytest.mark.filterwarnings("ignore:Running without the native decode step")
-@pytest.mark.filterwarnings("error:Running without the KV cache")
+@pytest.mark.filterwarnings("error::qcompile.QCompileWarning")
 def test_other_routers_and_attentions_keep_the_cache(family):
     model, ids = language_model(family), tokens(2, 12)
     mask = (torch.arange(12) >= torch.tensor([[0], [3]])).long()

@@ -5,12 +5,16 @@ import functools
 
 import pytest
 import torch
-from graphs import inputs_for
+from graphs import error_against, inputs_for
 from models import language_model, relative_error, tokens
 
 import qcompile
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import args_of
+from qcompile.ir.ops import qc
+from qcompile.ir.program import shape_of
+from qcompile.passes.order import Stage, passes_of, run_passes
+from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.session import cached_attention
 from qcompile.runtime.step import derive_step
@@ -121,3 +125,16 @@ def test_dynamic_rope_runs_the_step_until_its_frequencies_start_to_move():
         assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
         assert any("for some calls" in skip.what for skip in compiled.report.skipped) == (length == 16)
     assert relative_error(compiled(ids).logits, model(ids).logits.detach()) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "r1", "r2"), [("gpt_oss", 1, 2), ("llama4_text", 1, 2), ("gemma4_text", 0, 2)])
+def test_rotations_and_scales_reach_as_far_as_the_algebra_allows(family, r1, r2):
+    model, compiled = pair(family)
+    program = compiled._engine.bound.program.copy()
+    recipe = Recipe(scale=True, rotations=frozenset({Rotation.R1, Rotation.R2, Rotation.R4}))
+    run_passes(program, recipe, passes_of(Stage.RESIDUAL, Stage.FLOAT))
+    assert (program.basis_changes["R1"], program.basis_changes["R2"]) == (r1, r2)
+    assert program.basis_changes["R4"] and program.basis_changes["scaling"]
+    assert error_against(model, program) < 1e-4
+    chosen = {shape_of(node)[1] for node in program.find(qc.float_experts.default)}
+    assert chosen <= {MODELS[family].get("num_experts_per_tok")}

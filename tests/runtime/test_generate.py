@@ -93,9 +93,12 @@ def greedy():
     return pair()[0].generate(tokens(2, 5), max_new_tokens=12, eos_token_id=None)[:, 5:].tolist()
 
 
+PROMPT_AGAIN = [[[int(tokens(2, 5)[0, 1]) or 1], 30.0]]
 STEERING = {
     "repetition_penalty": lambda a, b: {"repetition_penalty": 3.0},
     "no_repeat_ngram_size": lambda a, b: {"no_repeat_ngram_size": 1},
+    "encoder_no_repeat_ngram_size": lambda a, b: {"encoder_no_repeat_ngram_size": 1, "sequence_bias": PROMPT_AGAIN},
+    "forced_eos_token_id": lambda a, b: {"forced_eos_token_id": [50, 51]},
     "bad_words_ids": lambda a, b: {"bad_words_ids": [a[:2], b[:1]]},
     "sequence_bias": lambda a, b: {"sequence_bias": [[[a[0], 51], 30.0]]},
     "suppress_tokens": lambda a, b: {"suppress_tokens": [a[1], b[2]]},

@@ -15,7 +15,7 @@ from qcompile.runtime.cpu.instructions import Code
 from qcompile.runtime.cpu.instructions import Function as F
 
 _MOST_TERMS = 64  # of a reduction across rows, each of which is an instruction
-_LARGEST = torch.finfo(torch.float32).max
+LARGEST = torch.finfo(torch.float32).max
 
 
 class NoInstructionError(Exception):
@@ -120,8 +120,8 @@ def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
 
 def _nan_to_num(x: Value, nan: float | None, high: float | None, low: float | None) -> Value:
     x = x.apply(F.UNEQUAL, x).where(nan or 0, x)
-    x = (x > _LARGEST).where(_LARGEST if high is None else high, x)
-    return (x < -_LARGEST).where(-_LARGEST if low is None else low, x)
+    x = (x > LARGEST).where(LARGEST if high is None else high, x)
+    return (x < -LARGEST).where(-LARGEST if low is None else low, x)
 
 
 POINTWISE: dict[object, Callable[..., Value]] = {
@@ -143,7 +143,7 @@ POINTWISE: dict[object, Callable[..., Value]] = {
     aten.ceil: lambda x: -(-x).apply(F.FLOOR),
     aten.trunc: truncated,
     aten.round.default: _of(F.ROUND),
-    **dict.fromkeys((aten.clamp, aten.clamp_min, aten.clip, aten.hardtanh), _clamp),
+    **dict.fromkeys((aten.clamp, aten.clamp_min, aten.hardtanh), _clamp),
     aten.clamp_max: _of(F.MINIMUM),
     aten.max.other: _of(F.MAXIMUM),
     aten.min.other: _of(F.MINIMUM),
@@ -163,7 +163,7 @@ POINTWISE: dict[object, Callable[..., Value]] = {
     aten.eq: _of(F.EQUAL),
     aten.ne: _of(F.UNEQUAL),
     aten.isnan: lambda x: x.apply(F.UNEQUAL, x),
-    aten.isinf: lambda x: x.apply(F.ABS) > _LARGEST,
+    aten.isinf: lambda x: x.apply(F.ABS) > LARGEST,
     aten.isfinite: lambda x: x.apply(F.ABS) < math.inf,
     aten.logical_not: lambda x: x.apply(F.EQUAL, 0),
     aten.logical_and: lambda x, y: x.where(x.like(y).is_true(), 0),
@@ -206,7 +206,7 @@ def _vector_norm(x: Value, axes: Any, **named: Any) -> Value:
 
 def _log_sum_exp(x: Value, axes: Any, **_: Any) -> Value:
     top = x.reduce(F.MAXIMUM, axes)
-    top = (top.apply(F.ABS) > _LARGEST).where(0, top)
+    top = (top.apply(F.ABS) > LARGEST).where(0, top)
     return (x - top).apply(F.EXP).reduce(F.ADD, axes).apply(F.LOG) + top
 
 

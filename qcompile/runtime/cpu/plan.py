@@ -92,6 +92,7 @@ class _Planner:
 
     def plan(self) -> Plan:
         code, output, length = self._code, self._module.graph.output_node(), shape_of(self._ids)[1]
+        self._after_state()  # there may be none
         for node in self._module.graph.nodes:
             if node.target is aten.sym_size.int:
                 self._sized[node] = token_shape(args_of(node)[0])[args_of(node)[1]]

@@ -15,6 +15,7 @@ from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import is_tensor, type_of
 from qcompile.runtime.cpu.assembler import Assembler
 from qcompile.runtime.cpu.formulas import (
+    LARGEST,
     ON_BOOLEANS,
     ON_INTEGERS,
     POINTWISE,
@@ -116,7 +117,7 @@ def _along(code: Code, axis: int, operands: list[Value], width: int, **fields: A
 def _top_k(x: Value, count: int, axis: int, largest: bool, *_: Any) -> tuple[Value, Value]:
     """Torch leaves open the order of equal values, and of all with `sorted=False`. Here it is a stable sort's."""
     if not largest:  # NaN still counts as the largest value
-        order = x.apply(Function.UNEQUAL, x).where(-math.inf, -x)
+        order = x.apply(Function.UNEQUAL, x).where(-math.inf, (-x).apply(Function.MAXIMUM, -LARGEST))
         indices = _top_k(order, count, axis, True)[1]
         return _gather(x, axis, indices), indices
     both = _along(Code.TOP_K, axis, [x], 2 * count, size=torch.atleast_1d(x.place).shape[axis])
@@ -222,14 +223,6 @@ def _rope(x: Value, *angles: Value) -> Value:
     return _along(Code.ROPE, -1, [x, *(x.at(y.place.expand(x.place.shape)) for y in angles)], x.place.shape[-1])
 
 
-def _norm(x: Value, gain: Value | None, shift: Value | None, eps: float, centre: bool) -> Value:
-    """A norm whose gain or shift is computed, and which therefore has no kernel."""
-    mean = REDUCTIONS[aten.mean]
-    x = x - mean(x, -1) if centre else x
-    y = x / (mean(x * x, -1) + eps).apply(Function.SQRT) * (gain or 1)
-    return y if shift is None else y + shift
-
-
 def _glu(x: Value, axis: int) -> Value:
     value, gate = map(x.at, x.place.chunk(2, axis))
     return value * gate.apply(Function.SIGMOID)
@@ -252,5 +245,4 @@ _RULES: dict[object, Callable[..., Any]] = {
     aten.linear: _linear,
     aten.glu: _glu,
     qc.rope: _rope,
-    qc.norm: _norm,
 }
