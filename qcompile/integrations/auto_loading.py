@@ -12,6 +12,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.artifact import SOURCE_CONFIG
 from qcompile.formats.assets import Assets, read_json, read_within
 from qcompile.formats.opening import quantized_folder
+from qcompile.formats.pretrained.loading import has_head
 from qcompile.frontend.state import model_class
 from qcompile.model import CompiledModel
 from qcompile.system.transformers_private import classes_opened_by
@@ -71,10 +72,10 @@ def _check_kind(folder: Path, auto_class: Any) -> None:
     if not (names and (folder / SOURCE_CONFIG).is_file() and (own := model_class(str(names[0])))):
         return  # an older artifact, or a class that transformers does not know
     config = Assets({"config.json": read_within(folder, SOURCE_CONFIG)}).config()
-    is_headless = (
-        "For" not in own.__name__ and not own.can_generate()
-    )  # as T5's encoder is, though no auto class has it
-    is_also_served = {"AutoModel": is_headless, "AutoModelForCausalLM": own.can_generate()}.get(auto_class.__name__)
+    # No auto class names T5's encoder, and a vision-language model serves as a causal one.
+    is_also_served = {"AutoModel": not has_head(own), "AutoModelForCausalLM": own.can_generate()}.get(
+        auto_class.__name__
+    )
     if not (is_also_served or own in classes_opened_by(auto_class, config)):
         raise OtherKindError(
             f"{folder} holds a compiled {own.__name__}, which is not what {auto_class.__name__} opens. Use the auto "

@@ -160,6 +160,7 @@ class Signature:
     defaulted: tuple[str, ...] = ()  # the arguments for which `None` is not the same as leaving them out
     settings: tuple[Setting, ...] = ()
     ignored: tuple[str, ...] = ()  # the arguments in which the model accepts a tensor and never reads it
+    no_broadcast: tuple[tuple[tuple[int, int], ...], ...] = ()  # sets of (input, axis): all have size 1, or none has
     encoder_decoder: EncoderDecoder | None = None  # set if the graph can serve an encoder-decoder's `generate`
 
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -248,7 +249,15 @@ class Signature:
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether the tensors have shapes that the graph takes."""
         sizes: dict[str, int] = {}
-        return all(_fits(x, spec, sizes) for spec, x in zip(self.inputs, tensors, strict=True))
+        fit = all(_fits(x, spec, sizes) for spec, x in zip(self.inputs, tensors, strict=True))
+        return fit and not self._broadcast(tensors)
+
+    def _broadcast(self, tensors: Sequence[Tensor]) -> list[str]:
+        """The names of some inputs that would be broadcast against each other, where the graph cannot do that."""
+        for axes in self.no_broadcast:
+            if len({tensors[index].shape[axis] == 1 for index, axis in axes}) > 1:
+                return [self.inputs[index].name for index, _ in axes]
+        return []
 
     def checked(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Refuse inputs of the wrong shape or kind of dtype, and convert the rest to the captured dtypes."""
@@ -263,6 +272,8 @@ class Signature:
                 expected = ", ".join(_describe(axis, sizes) for axis in spec.shape)
                 shape = list(tensor.shape)
                 raise NotCapturedError(f"{spec.name!r} has shape {shape}, but the model takes [{expected}].")
+        if names := self._broadcast(tensors):
+            raise NotCapturedError(f"The graph cannot broadcast a size of 1 among {names}. Give them equal sizes.")
         return [tensor.to(spec.dtype) for spec, tensor in zip(self.inputs, tensors, strict=True)]
 
 

@@ -16,7 +16,7 @@ from qcompile.formats.artifact.signature import SignatureRecord, decode_signatur
 from qcompile.formats.artifact.types import SizeNames
 from qcompile.formats.assets import Assets
 from qcompile.ir.language import Case, Documents, LanguageModel, Positions, TokenTypes
-from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
+from qcompile.ir.signature import Axis, Input, Kind, Setting, Signature, Structure
 from qcompile.ir.split_model import Origin
 from qcompile.report import Choice, Layer, Report, Skip
 
@@ -41,6 +41,12 @@ def test_a_signature_with_every_field():
         Documents.APART,
         TokenTypes(2, True),
         ("b",),
+        (
+            Setting("d", None),
+            Setting("e", others[0], Structure(Kind.RECORD, (TENSOR,), ("y",), class_name="m.C"), (0,)),
+        ),
+        ("z",),
+        (((0, 0), (1, 0)),),
     )
     content = records.encode(encode_signature(signature, SizeNames()))
     children = [{"kind": "tensor"}] * 3 + [{"kind": "value", "value": 0.5}, {"kind": "value", "non_finite": "-inf"}]
@@ -67,6 +73,17 @@ def test_a_signature_with_every_field():
         "documents": "apart",
         "token_types": {"lookup": 2, "is_added": True},
         "defaulted": ["b"],
+        "settings": [
+            {"name": "d"},
+            {
+                "name": "e",
+                "value": {"kind": "value", "value": 0.5},
+                "result": {"kind": "record", "children": [{"kind": "tensor"}], "keys": ["y"], "class": "m.C"},
+                "outputs": [0],
+            },
+        ],
+        "ignored": ["z"],
+        "no_broadcast": [[[0, 0], [1, 0]]],
     }
     assert decode_signature(records.decode(content, SignatureRecord)) == signature
     assert [x.value for x in Documents] == ["joined", "apart", "apart_without_cache"]

@@ -98,3 +98,18 @@ def test_a_language_model_keeps_the_class_of_its_output(tmp_path):
     model = language_model("gpt2", n_layer=1)
     qcompile.compile(model, "float", kernels="reference").save(tmp_path)
     assert type(qcompile.load(tmp_path, kernels="reference")(tokens())) is type(model(tokens()))
+
+
+class Mixer(nn.Linear):
+    def forward(self, x, y):
+        return super().forward(x) + y.sum(0) * (2 if x.shape[0] == 1 and y.shape[0] > 1 else 1)
+
+
+def test_a_batch_of_one_runs_the_graph_though_a_broadcast_cannot(tmp_path):
+    model = randomize(Mixer(8, 8))
+    qcompile.compile(model, "float", (X, X + 1), kernels="reference").save(tmp_path)
+    graph_alone = qcompile.load(tmp_path, kernels="reference")
+    assert_alike(graph_alone(X[:1], X[1:2]), model(X[:1], X[1:2]))
+    with pytest.raises(QCompileError, match="cannot broadcast"):
+        graph_alone(X[:1], X)
+    assert_alike(qcompile.load(tmp_path, model=model, kernels="reference")(X[:1], X), model(X[:1], X))

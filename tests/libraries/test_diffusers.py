@@ -111,6 +111,22 @@ def test_a_transformer_with_no_example_is_quantized_layer_by_layer(tmp_path):
     assert 0 < relative_error(latents(q), latents(model)) < 0.03
 
 
+def test_cache_context_is_no_edit():
+    class Denoiser(diffusers.ModelMixin, diffusers.ConfigMixin, diffusers.CacheMixin):
+        @diffusers.configuration_utils.register_to_config
+        def __init__(self, width):
+            super().__init__()
+            self.layer = torch.nn.Linear(width, width)
+
+        def forward(self, x):
+            return self.layer(x)
+
+    q = qcompile.compile(model := Denoiser(32), example_inputs=(TEXT,), **FLOAT)
+    with q.cache_context("cond"):
+        assert_alike(q(TEXT), model(TEXT))
+    assert q.config.width == q.layer.in_features == 32 and not own_code_calls(q)
+
+
 def test_a_setting_that_the_config_lacks_is_not_lost_in_saving(tmp_path):
     (model := autoencoder()).enable_tiling()
     qcompile.compile(model, **FLOAT).save(tmp_path)

@@ -70,6 +70,7 @@ class SignatureRecord(Record):
     defaulted: tuple[str, ...] = ()
     settings: tuple[SettingRecord, ...] = ()
     ignored: tuple[str, ...] = ()
+    no_broadcast: tuple[tuple[tuple[Count, Count], ...], ...] = ()
     encoder_decoder: EncoderDecoder | None = None
 
 
@@ -93,6 +94,8 @@ def decode_signature(record: SignatureRecord) -> Signature:
     with within("the result"):
         result = _decode_structure(record.result)
     inputs = tuple(map(_decode_input, record.inputs))
+    if any(at >= len(inputs) or axis >= len(inputs[at].shape) for axes in record.no_broadcast for at, axis in axes):
+        raise Malformed("no_broadcast names an axis that no input has")
     takes_tokens = len(inputs) == 3 and all(len(x.shape) == 2 and not x.dtype.is_floating_point for x in inputs)
     if record.language_model and not (takes_tokens and result.kind is Kind.TENSOR):
         raise Malformed("a language model must map three inputs of tokens to its logits")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -108,14 +109,19 @@ def _class_and_config(source: str) -> tuple[Any, Any]:
         raise _already_quantized(source)
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     refuse_quantized(config, source)
-    if not config.is_encoder_decoder and type(config) in transformers.MODEL_MAPPING and _is_embedder(source):
-        found = transformers.MODEL_MAPPING[type(config)]  # the config may still name the class that it was tuned from
-        return found[0] if isinstance(found, tuple) else found, config
-    if classes := list(filter(None, map(model_class, config.architectures or ()))):
+    classes = list(filter(None, map(model_class, config.architectures or ())))
+    # An embedding model's config may still name the class that it was tuned from.
+    drops_head = all(map(has_head, classes[:1])) and type(config) in transformers.MODEL_MAPPING and _is_embedder(source)
+    if classes and not drops_head:
         return classes[0], config
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = {} if drops_head else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     found = causal[type(config)] if type(config) in causal else transformers.MODEL_MAPPING[type(config)]
     return found[0] if isinstance(found, tuple) else found, config
+
+
+def has_head(cls: Any) -> bool:
+    """Whether a class of transformers has a task's head, going by that library's way of naming them."""
+    return bool(re.search("For[A-Z]", cls.__name__)) or cls.can_generate()
 
 
 def _diffusers_class_of(folder: Path) -> Any:

@@ -65,7 +65,10 @@ class SizeTrials:
             if symbols in groups and (large := self._with_large_rows(symbols)) != self._sizes:
                 trials.append((large | ones, False))
             if sizes := next((trial[0] for trial in trials if self._differs(*trial)), None):
-                self._change_axes(symbols[:1] if symbols in together else symbols, low=2)
+                if symbols in alone:  # only the broadcast is refused, so that a batch of 1 still runs the graph
+                    self._refuse_broadcast(next(group for group in groups if symbols[0] in group))
+                else:
+                    self._change_axes(symbols[:1] if symbols in together else symbols, low=2)
                 yield self._gap(sizes)
 
     def _with_large_rows(self, fixed: Sequence[sympy.Symbol]) -> Sizes:
@@ -161,6 +164,13 @@ class SizeTrials:
         shapes = (tuple(replace(x, low=low) if x in axes else x for x in spec.shape) for spec in signature.inputs)  # type: ignore[type-var]
         inputs = tuple(replace(spec, shape=shape) for spec, shape in zip(signature.inputs, shapes, strict=True))
         self.program.signature = replace(signature, inputs=inputs)
+
+    def _refuse_broadcast(self, symbols: Sequence[sympy.Symbol]) -> None:
+        shapes, signature = map(shape_of, self.program.inputs), self.program.signature
+        axes = tuple(
+            (index, axis) for index, shape in enumerate(shapes) for axis, x in enumerate(shape) if x in symbols
+        )
+        self.program.signature = replace(signature, no_broadcast=tuple(dict.fromkeys([*signature.no_broadcast, axes])))
 
     def _gap(self, sizes: Sizes) -> str:
         self.gaps.append(sizes)
