@@ -146,7 +146,7 @@ def _decode_input(record: InputRecord) -> Input:
 
 
 def _encode_setting(setting: Setting) -> SettingRecord:
-    value, result = (x and _encode_structure(x) for x in (setting.value, setting.result))
+    value, result = (None if x is None else _encode_structure(x) for x in (setting.value, setting.result))
     return SettingRecord(setting.name, value, result, setting.outputs)
 
 
