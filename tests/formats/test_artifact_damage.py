@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import shutil
 
@@ -256,7 +257,7 @@ def test_names_that_hold_source_code_stay_text(folder):
 def test_nesting_is_limited(folder, depth):
     text = (folder / "graph.json").read_text()
     nested = '{"kind":"list","children":[' * depth + '{"kind":"tensor"}' + "]}" * depth
-    (folder / "graph.json").write_text(text.replace('"result":{"kind":"tensor"}', f'"result":{nested}'))
+    (folder / "graph.json").write_text(re.sub(r'"result":\{"kind":"tensor"[^}]*\}', f'"result":{nested}', text))
     sign(folder)
     with pytest.raises(QCompileError, match="nested more than 64 deep"):
         load(folder)

@@ -111,6 +111,15 @@ def test_a_transformer_with_no_example_is_quantized_layer_by_layer(tmp_path):
     assert 0 < relative_error(latents(q), latents(model)) < 0.03
 
 
+def test_an_autoencoder_with_no_example_has_its_convolutions_quantized():
+    model = randomize(
+        diffusers.AutoencoderKL(block_out_channels=(64,), norm_num_groups=4, mid_block_add_attention=False)
+    )
+    q = qcompile.compile(model, "W8A16", kernels="reference")
+    assert q.report.quantized_fraction > 0.9
+    assert 0 < relative_error(q.decode(LATENTS).sample, model.decode(LATENTS).sample.detach()) < 0.03
+
+
 def test_cache_context_is_no_edit():
     class Denoiser(diffusers.ModelMixin, diffusers.ConfigMixin, diffusers.CacheMixin):
         @diffusers.configuration_utils.register_to_config

@@ -128,8 +128,10 @@ def copied(value: Any) -> Any:
 
 def _try_alone(module: nn.Module) -> None:
     """Call a layer that the example did not run, on made-up inputs, to see what it does with its weight."""
-    for weight in (x for x in module.parameters() if isinstance(x, ProxyWeight) and x.ndim == 2):
-        rows = [torch.ones(2, width, dtype=weight.dtype, device=weight.device) for width in weight.shape[::-1]]
+    for weight in (x for x in module.parameters() if isinstance(x, ProxyWeight) and x.ndim != 3):
+        picture = (2, weight.shape[1], *(2 * size + 1 for size in weight.shape[2:]))  # for a convolution
+        shapes = [picture] if weight.ndim > 3 else [(2, width) for width in weight.shape[::-1]]
+        rows = [torch.ones(shape, dtype=weight.dtype, device=weight.device) for shape in shapes]
         for x in (*rows, torch.zeros(2, dtype=torch.int64, device=weight.device)):
             with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError, AssertionError):
                 module(x)

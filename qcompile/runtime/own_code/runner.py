@@ -146,8 +146,8 @@ class OwnCode:
             self.slowed[f"the graph of {name}"] = "this instance has other settings than the one that was compiled"
         self._install(model, [name for name in parts if name not in changed])
         clear_padding(model)
-        if is_diffusers_model(model) and hasattr(model, "cache_context"):
-            with model.cache_context("first"):  # its first use adds an attribute, which would count as an edit
+        if is_diffusers_model(model) and (cache_context := getattr(model, "cache_context", None)):
+            with cache_context("first"):  # its first use adds an attribute, which would count as an edit
                 pass
         for name, value in self._assigned.items():
             setattr(model, name, value)
