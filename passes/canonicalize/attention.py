@@ -78,7 +78,7 @@ class Matcher:
                 self.biases[term.node] = biases_of(self.program, term.node, heads, length, node)
             if (slopes := self.slopes[term.node]) is not None and not found.sinks:  # a sink would see their offset
                 return pattern, (insert_constant(node, "slopes", Constant.of(slopes * term.factor)), None)
-            if self.biases[term.node] and term.factor == 1:
+            if self.biases[term.node] and term.factor == 1 and not found.sinks:
                 return pattern, (None, self.biases[term.node])
         return None
 

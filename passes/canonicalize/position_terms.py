@@ -43,7 +43,9 @@ def slopes_of(program: Program, term: Node, padding: Node | None, heads: int, le
 
 
 def biases_of(program: Program, term: Node, heads: int, length: Size, before: Node) -> Node | None:
-    """Insert the `biases`, if `term` looks each head's number up in a table, by a function of the distance alone."""
+    """Insert the `biases`, if `term` comes from a table, and is a function of the head and the distance alone."""
+    if (ramp := _ramp(program, term, heads, length)) is not None:
+        return insert_constant(before, "biases", Constant.of((ramp - ramp[:, -1:]).flip(1)))
     lookup = term
     while is_call(lookup, *RESHAPES):
         lookup = args_of(lookup)[0]
@@ -58,6 +60,27 @@ def biases_of(program: Program, term: Node, heads: int, length: Size, before: No
     indices = insert_constant(before, "buckets", Constant.of(rows))
     kind = TensorType((len(rows), heads), type_of(lookup).dtype)
     return permuted(before, insert(before, aten.embedding.default, table, indices, type=kind), [1, 0])
+
+
+def _ramp(program: Program, term: Node, heads: int, length: Size) -> Tensor | None:
+    """The table `[H, N]` whose last entries `term` takes, if each row is a straight line: ALiBi that counts padding."""
+    table = term
+    while is_call(table, aten.slice.Tensor):
+        table = args_of(table)[0]
+    shape = shape_of(table)
+    if (
+        table is term
+        or shape[:-1] not in ((heads, 1), (1, heads, 1))
+        or not reachable([table]).isdisjoint(program.inputs)
+    ):
+        return None
+    sizes, placement = (shape[-1], shape[-1] // 2 + 1), Placement.in_float32(program)
+    whole, parts = evaluate(table, {}, placement), [probe_inputs(program, {length: size}) for size in sizes]
+    if not all(torch.equal(evaluate(term, x, placement), whole[..., -n:]) for x, n in zip(parts, sizes, strict=True)):
+        return None
+    ramp = whole.reshape(heads, -1).float()
+    line = torch.lerp(ramp[:, :1], ramp[:, -1:], torch.linspace(0, 1, shape[-1]))
+    return ramp if ((ramp - line).abs() <= 1e-6 * ramp.abs().amax(1, keepdim=True)).all() else None
 
 
 def _by_distance(program: Program, buckets: Node, length: Size) -> Tensor | None:

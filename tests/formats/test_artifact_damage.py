@@ -20,6 +20,7 @@ from qcompile.formats.artifact import graph, load, manifest, save, vocabulary
 from qcompile.formats.assets import Assets
 from qcompile.ir import ops
 from qcompile.ir.ops import aten, qc
+from qcompile.ir.state import STATE_OPS
 
 SHARD = "weights-00001-of-00001.safetensors"
 CODE = "x=__import__('os').mkdir('ran')#\"'\n"
@@ -148,7 +149,8 @@ def test_an_unknown_op_is_refused_by_name(folder, op):
 
 def test_the_vocabulary_holds_real_ops_and_all_of_qcompiles_own():
     assert [name for name in vocabulary._ATEN.split() if not hasattr(aten, name)] == []
-    assert {"linear", "attention"} <= {name for name in qc if hasattr(ops, name)} == set(vocabulary._QCOMPILE.split())
+    own = {name for name in qc if hasattr(ops, name) or getattr(qc, name).default in STATE_OPS}
+    assert {"linear", "attention", "scan"} <= own == set(vocabulary._QCOMPILE.split())
 
 
 GRAPH_FAULTS = {

@@ -28,6 +28,7 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 MODELS = {
     "gpt_oss": EXPERTS | {"sliding_window": 5, "layer_types": ALTERNATING},
     "bloom": {"num_attention_heads": 6, "num_hidden_layers": 1},
+    "mpt": {"num_hidden_layers": 1, "max_seq_len": 1024},
     "llama4_text": EXPERTS
     | {"attention_chunk_size": 7, "no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 1.0}
     | {"intermediate_size_mlp": 64, "num_experts_per_tok": 1, "moe_layers": [1]},
@@ -63,7 +64,7 @@ def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family,
     assert lengths == [11, *[1] * 5, *again, *[1] * 5]
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "bloom", "llama4_text", "gemma4_text"])
+@pytest.mark.parametrize("family", ["gpt_oss", "bloom", "mpt", "llama4_text", "gemma4_text"])
 @pytest.mark.parametrize("kind", [NativeSession, TorchSession])
 def test_a_long_text_with_holes_goes_round_the_ring_of_pages(family, kind):
     model, ids = pair(family)[0], tokens(2, 700)
