@@ -41,6 +41,7 @@ VERDICTS = FAST, SLOW, REFUSED, WRONG, TRACEBACK, NOT_RUNNABLE = (
     *("right and fast", "right on a slow path", "refused", "WRONG", "traceback", "not runnable"),
 )
 SLOW_PATH = re.compile("the KV cache|the native decode step|generated kernels|own code(?! must see)")  # in a report
+TOWER = "one graph for pictures"  # that line is no slow path: a picture's prompt runs the model's Python by design
 TOLERANCE = 1e-3
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "num_beams": 1}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
@@ -105,6 +106,8 @@ def text_calls(inputs: Inputs) -> dict[str, Call]:
     if "token_type_ids" in accepted:
         types = (ids % 2) * (inputs.setting("type_vocab_size", default=2) > 1)
         calls["token types"] = base | {"token_type_ids": types}
+    if "pixel_values" in accepted and (marks := [name for name in accepted if name.endswith("token_type_ids")]):
+        calls["a processor's token types"] = base | dict.fromkeys(marks, torch.zeros_like(ids))
     if "bbox" in accepted:
         calls["boxes"] = base | {"bbox": boxes(ids)}
     if "logits_to_keep" in accepted:
@@ -125,6 +128,8 @@ def picture_calls(inputs: Inputs) -> dict[str, Call]:
         calls["picture, padded"] = padded(inputs, calls["picture"], slice(3))
     if inputs.model.can_generate():
         calls["generate, picture"] = without(calls["one picture"], "decoder_input_ids") | GREEDY
+        if "picture, padded" in calls:
+            calls["generate, picture, padded"] = without(calls["picture, padded"], "decoder_input_ids") | GREEDY
     return calls
 
 
@@ -264,6 +269,8 @@ def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kerne
             check("reloaded", found, first, first_result)
         notes = [f"{skip.what}: {skip.why}" for skip in compiled.report.skipped]
         slow = [note[:240] for note in notes if SLOW_PATH.search(note)]
+        if any(note.startswith(TOWER) for note in notes) and "generate, picture" not in expected:
+            slow.append("the original does not generate from any picture that was tried")
 
     for verdict in (WRONG, TRACEBACK, REFUSED):
         if bad := {name: why for name, (found, why) in line.failures.items() if found == verdict}:

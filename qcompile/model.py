@@ -18,6 +18,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import SENTENCE_SETTINGS, Assets, is_loose_file, is_tokenizer_file
 from qcompile.formats.external.writing import writer_for
+from qcompile.frontend.media import marks_media, media_among, require_taken, takes_media
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.frontend.state import model_class
 from qcompile.ir.adapter import Adapter, Adapters
@@ -33,6 +34,7 @@ from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
 from qcompile.runtime.own_code.adapters import module_shapes
+from qcompile.runtime.own_code.handover import Handover, model_inputs
 from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.system.libraries import is_diffusers_model
 
@@ -55,6 +57,7 @@ class CompiledModel(AdapterMethods, nn.Module):
     _bound: Bound | None  # the whole graph on its kernels
     _stored: Program | SplitModel | Package
     _prepared: dict[tuple[Adapter, ...], tuple[dict[str, Bound], Engine | None]]  # the parts, with each set of adapters
+    _handover: Handover | None = None
     _ranks: Ranks = ALONE  # that compiled it together
 
     def __init__(
@@ -86,6 +89,7 @@ class CompiledModel(AdapterMethods, nn.Module):
                 self._own, self._bound = None, bind(source, machine)
                 self._stored = self._bound.program
             self._engine = KernelEngine(self._bound) if self._bound else None
+        self._handover = None
         self._machine, self.graph_module = machine, self._engine.module if self._engine else None
         parts = self._own.parts if self._own else {ROOT: self._bound} if self._bound else {}
         adapters, self._assets = self._assets.adapters, replace(self._assets, adapters=Adapters())
@@ -145,14 +149,25 @@ class CompiledModel(AdapterMethods, nn.Module):
         return self._assets.tokenizer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        kwargs, has_media = self._checked(kwargs)
         if (own := self._own) is None:
             return self._call_graph(args, kwargs)
-        if own.matches_graph():
+        if own.matches_graph() and not has_media:
             with own.taking_over("the graph, for some calls"):
                 if self._limits and own.has_code:
                     self._limits.require(Case.EXTRAS)
                 return self._call_graph(args, kwargs)
         return own.forward(args, kwargs, self.dtype)
+
+    def _checked(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+        """A language model's keywords without those that say nothing, and whether the rest have pictures or sound."""
+        limits, own = self._limits or (self._own and self._own.stored.language_model), self._own
+        if not limits or (own and not own.has_code):
+            return limits.without_zeros(kwargs) if limits else kwargs, False
+        for name in (names := media_among(kwargs)):
+            require_taken(name, own and own.model, {} if own else self._assets.json("config.json"))
+        has_media = bool(names or (own and marks_media(kwargs) and takes_media(own.model)))
+        return kwargs if has_media else limits.without_zeros(kwargs), has_media
 
     def _call_graph(self, args: Any, kwargs: Any) -> Any:
         assert self._engine is not None
@@ -168,17 +183,28 @@ class CompiledModel(AdapterMethods, nn.Module):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
         own, defaults = self._own, self._generation_defaults()
-        is_served = own is None
-        if own and own.matches_graph() and self._limits:
-            with own.taking_over("qcompile's generate, for some calls"):
-                is_served = bool(checked_request(self._limits, defaults, args, kwargs))
-            if is_served and own.has_code and self._engine and (why := self._engine.why_no_step()):
+        is_served, kwargs = own is None, self._checked(kwargs)[0]
+        if own and own.matches_graph() and self._engine and self._limits:
+            has_inputs = own.has_code and model_inputs(own, kwargs)
+            if not has_inputs:
+                with own.taking_over("qcompile's generate, for some calls"):
+                    is_served = bool(checked_request(self._limits, defaults, args, kwargs))
+            if (is_served or has_inputs) and own.has_code and (why := self._engine.why_no_step()):
                 own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
                 is_served = False
+            elif has_inputs:
+                handover = self._handover_of(own, self._engine)
+                if (result := handover.generate(defaults, args, kwargs, self.dtype)) is not None:
+                    return result
         if own and not is_served:
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, self._engine)
         assert self._engine is not None
         return generate(self._engine.decoder, defaults, *args, **kwargs)
+
+    def _handover_of(self, own: OwnCode, engine: Engine) -> Handover:
+        if not (self._handover and self._handover.own is own and self._handover.source is engine.decoder):
+            self._handover = Handover(own, engine.decoder)
+        return self._handover
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an artifact for `qcompile.load`, with any loaded adapters. It replaces only an earlier artifact."""

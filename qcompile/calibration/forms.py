@@ -41,6 +41,15 @@ def tokenize(text: str, tokenizer: Any, *, special_tokens: bool) -> list[int]:
     return tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
 
 
+def argument_names(model: nn.Module) -> set[str]:
+    """The parameter names of `forward`. If it takes `**kwargs`, also "**" and those of every submodule."""
+    own = inspect.signature(model.forward).parameters
+    if all(x.kind is not x.VAR_KEYWORD for x in own.values()):
+        return set(own)
+    within = {type(x) for x in model.modules() if not isinstance(x, torch.jit.ScriptModule)}
+    return {*own, "**", *(name for kind in within for name in inspect.signature(kind.forward).parameters)}
+
+
 @dataclass(eq=False)
 class Reader:
     """Turns the items of one source into samples for one model."""
@@ -70,14 +79,7 @@ class Reader:
 
     @cached_property
     def _arguments(self) -> set[str]:
-        """The parameter names of `forward`. If it takes `**kwargs`, also "**" and those of every submodule."""
-        if self.model is None:
-            return set()
-        own = inspect.signature(self.model.forward).parameters
-        if all(x.kind is not x.VAR_KEYWORD for x in own.values()):
-            return set(own)
-        within = {type(x) for x in self.model.modules() if not isinstance(x, torch.jit.ScriptModule)}
-        return {*own, "**", *(name for kind in within for name in inspect.signature(kind.forward).parameters)}
+        return set() if self.model is None else argument_names(self.model)
 
     def _of(self, item: Any) -> Iterator[Sample]:
         if isinstance(item, str):

@@ -5,6 +5,7 @@ Models differ in what they make of an argument that is left out. Capture finds e
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 import msgspec
 import torch
@@ -74,6 +75,13 @@ class LanguageModel:
     label_shift: int = 1  # the logits at position `i` are scored against label `i + label_shift`
     longest_text: int | None = None  # the length up to which `generate` matches the model's own; it may be 0
     uncaptured: frozenset[Case] = frozenset()
+    zero_inputs: tuple[str, ...] = ()  # arguments that the graph lacks, and that say nothing if they are all zeros
+
+    def without_zeros(self, named: dict[str, Any]) -> dict[str, Any]:
+        """Drop such arguments, which a processor returns for text alone, and those that are `None`."""
+        given = {name: named[name] for name in self.zero_inputs if name in named}
+        zeros = [name for name, x in given.items() if x is None or (isinstance(x, Tensor) and not x.any())]
+        return {name: x for name, x in named.items() if name not in zeros}
 
     def check_ids(self, ids: Tensor) -> None:
         if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):

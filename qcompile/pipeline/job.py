@@ -38,11 +38,11 @@ from qcompile.pipeline.options import Options
 from qcompile.pipeline.own_code.calibration import calibrate
 from qcompile.pipeline.own_code.calls import calls_of, words_of
 from qcompile.pipeline.partition import partition
-from qcompile.pipeline.quantize import planned, quantize, without_data
+from qcompile.pipeline.quantize import for_unreached, planned, quantize, without_data
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import draft_recipe, with_answers, written_rows
 from qcompile.pipeline.target import constrain
-from qcompile.report import Choice, Report
+from qcompile.report import Choice, Report, some
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import progress
 
@@ -124,7 +124,9 @@ class Job:
             program, recipe = unit.program.copy(), None if unit.module == ROOT else self.start
             if unit.module == ROOT and samples:
                 batches = self._root_batches(program, samples)
-            if request.is_calibrated and not batches:
+            if unit.is_unreached:
+                recipe = for_unreached(self.start)
+            elif request.is_calibrated and not batches:
                 recipe = without_data(self.start)
                 for layer in layers_of(program) if unit.is_calibrated else ():
                     if recipe.scheme_for(name := layer_name(layer)):
@@ -154,6 +156,10 @@ class Job:
         kinds, options = {rotation.value for rotation in Rotation}, self.options
         for part in (program.report for unit, program in done.items() if unit.module != ROOT):
             part.skipped = [skip for skip in part.skipped if skip.what not in kinds]
+        unreached, safe = (layer_name(x.program.outputs[0]) for x in done if x.is_unreached), for_unreached(recipe)
+        if (towers := [x for x in unreached if x not in recipe.exceptions]) and safe.scheme != recipe.scheme:
+            why = f"no sample runs them, so they get {safe.scheme}. Calibrate with pictures or sound, or set overrides"
+            report.skip(f"{recipe.scheme} for {some('layer', towers, 1)}", why)
         if any(unit.module == ROOT for unit in done):
             return
         for name in sorted(rotation.value for rotation in recipe.rotations):
@@ -187,7 +193,7 @@ class Job:
         return request.samples
 
     def _planned(self, recipe: Recipe) -> Program | SplitModel:
-        done = {unit: planned(unit.program.copy(), recipe) for unit in self.units}
+        done = {x: planned(x.program.copy(), for_unreached(recipe) if x.is_unreached else recipe) for x in self.units}
         self._note_recipe(done, report := copy.deepcopy(self.report), recipe)
         return self._assembled(done, report)
 

@@ -10,6 +10,7 @@ from qcompile.errors import QCompileError, warn
 from qcompile.frontend.calls import is_language_model
 from qcompile.frontend.capture import Captured, CaptureError
 from qcompile.frontend.example import capture_and_prove
+from qcompile.frontend.media import takes_media
 from qcompile.frontend.own_code.copies import meta_copy
 from qcompile.frontend.own_code.splitting import split_into_units, units_outside_graph
 from qcompile.frontend.own_code.units import Unit
@@ -25,6 +26,11 @@ from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.progress import progress
 
 _HALVES = "pipelines call its encode and its decode apart"
+_NEEDS = "a call that needs"
+_TOWER = (
+    "one graph for pictures and sound",
+    "they vary in size, so the model's Python runs their prompt on the quantized layers, and the graph then decodes",
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +75,15 @@ def _root(request: Request, captured: Captured) -> Unit:
 def _beside_own_code(request: Request, captured: Captured, gaps: list[str]) -> Partition:
     """Keep the whole graph, and the model's own code for the calls that the graph does not serve."""
     report = Report()
-    for gap in gaps:
+    has_tower = request.call is None and takes_media(request.model)
+    for gap in (gap for gap in gaps if not (has_tower and gap.startswith(_NEEDS))):
         report.skip(f"the graph, for {gap}", "the model's own code serves that, on the same weights")
+    if has_tower:
+        report.skip(*_TOWER)
     use_constants(captured.program, request.constants)
-    used, sample = set(captured.program.constants()), next(iter(request.with_more_than_text), None)
-    others = units_outside_graph(request.model, sample, request.constants, used, report)
+    used, samples = set(captured.program.constants()), request.with_more_than_text
+    quantizes = bool(request.options.scheme or request.options.overrides)
+    others = units_outside_graph(request.model, samples, request.constants, used, report) if quantizes else []
     return Partition([_root(request, captured), *others], report=report)
 
 
@@ -122,7 +132,7 @@ def _gaps(request: Request, captured: Captured, canonical: Program) -> list[str]
     if request.call is None or request.call.is_made_up:
         used = {constants.get(name) for name in captured.program.constants().values()}
         matrices = (name for name, x in model.named_parameters() if sum(size > 1 for size in x.shape) > 1)
-        gaps += [f"a call that needs {name} and the like" for name in matrices if constants.get(name) not in used][:1]
+        gaps += [f"{_NEEDS} {name} and the like" for name in matrices if constants.get(name) not in used][:1]
     if request.call and getattr(model, "can_generate", bool)() and (gaps or not is_language_model(model)):
         gaps.append("beam search" if canonical.signature.encoder_decoder else "generate")
     elif canonical.signature.language_model and "generate" not in gaps and (why := why_no_step(canonical)):

@@ -23,7 +23,9 @@ from qcompile.passes.totals import count_totals
 from qcompile.pipeline import auto
 from qcompile.pipeline.learned_rotations import learn_rotations
 from qcompile.pipeline.options import Options
-from qcompile.scheme import FLOAT_BITS
+from qcompile.scheme import FLOAT_BITS, Scheme
+
+_SAFE_BITS = 8
 
 
 def quantize(
@@ -64,6 +66,12 @@ def quantize(
 def without_data(recipe: Recipe) -> Recipe:
     """The recipe for layers that no calibration sample reached: round to nearest, with a clip search."""
     return replace(recipe, method=Method.RTN, clip=True, learn=frozenset())
+
+
+def for_unreached(recipe: Recipe) -> Recipe:
+    """The recipe for a tower that no sample runs. Nothing can show what fewer bits would cost it, so it gets 8."""
+    scheme = recipe.scheme and Scheme(_SAFE_BITS, recipe.scheme.group_size, symmetric=True)
+    return Recipe(scheme, recipe.exceptions, self_contained=True, context=recipe.context)
 
 
 def planned(program: Program, recipe: Recipe) -> Program:

@@ -189,9 +189,12 @@ class KernelEngine(Engine):
         if why := self.why_no_step():
             self.slowed.warn("the KV cache", f"{why}, so generate runs the whole sequence for each token")
             return Decoder(limits, self.device, partial(UncachedSession, self._logits, self.device))
-        if (step := self._step_at(0)).end_position is not None:
-            return Decoder(limits, self.device, partial(PhasedSession, self._step_at, self._open_session))
-        return Decoder(limits, self.device, partial(self._open_session, step))
+        step = self._step_at(0)
+        decoder = Decoder(limits, self.device, partial(self._open_session, step), step)
+        if step.end_position is None:
+            return decoder
+        phased = partial(PhasedSession, self._step_at, self._open_session)
+        return Decoder(limits, self.device, phased, first_phase=decoder)
 
     def serving(self, model: Any, given: Mapping[str, Any]) -> Any:
         """Wrap the own code of an encoder-decoder for one call of `generate`, whose keywords are `given`."""

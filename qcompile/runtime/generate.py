@@ -15,7 +15,7 @@ from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler, processors
 from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
-from qcompile.runtime.session import Session
+from qcompile.runtime.session import Session, Step
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 _NAN = "The logits hold a NaN. If the model is float16, it has overflowed: load it in bfloat16."
@@ -29,17 +29,34 @@ class Decoder:
     limits: LanguageModel
     device: torch.device
     open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity
+    step: Step | None = None  # which those sessions run, if they can take over states
+    first_phase: "Decoder | None" = None  # for a model with several phases, a decoder that stays in the first
 
 
-@torch.no_grad()
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
     """Continue each prompt, and pad the rows that stop early. `defaults` is the model's generation config."""
     try:
+        request = checked_request(decoder.limits, defaults, args, kwargs)
+    except BaseException:
+        end_stream(kwargs.get("streamer"))
+        raise
+    return generate_checked(decoder, *request)
+
+
+@torch.no_grad()
+def generate_checked(decoder: Decoder, options: GenerationOptions, prompt: Prompt, wanted: int) -> Any:
+    """`generate`, for what `checked_request` has returned."""
+    try:
         with torch.autocast(decoder.device.type, enabled=False):  # each kernel is built for one dtype
-            return _generate(decoder, *checked_request(decoder.limits, defaults, args, kwargs))
-    finally:  # a reader on another thread waits for the end, even of a failure
-        if hasattr(streamer := kwargs.get("streamer"), "end"):
-            streamer.end()  # type: ignore[union-attr]
+            return _generate(decoder, options, prompt, wanted)
+    finally:
+        end_stream(options.streamer)
+
+
+def end_stream(streamer: Any) -> None:
+    """A reader on another thread waits for the end, even of a failure."""
+    if hasattr(streamer, "end"):
+        streamer.end()
 
 
 def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, wanted: int) -> Any:
@@ -102,7 +119,7 @@ def _decode(
 
     if streamer is not None:
         streamer.put(prompt.ids)
-    scores = session.advance(*prompt.inputs(device))
+    scores = prompt.prefill(session, device)
     request = prompt, total, options, decoder.limits.vocabulary
     queued = None if device.type == "cpu" else DeviceSequences(*request, scores)
     sequences = queued or HostSequences(*request)

@@ -160,6 +160,9 @@ class GenerationOptions:
         return next(iter(self.ids("pad_token_id") + self.stop_ids), None)
 
 
+OPTION_NAMES = frozenset({*_POSITIONAL, *_UNSUPPORTED, *(field.name for field in fields(GenerationOptions))})
+
+
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if len(args) > len(_POSITIONAL):
         raise QCompileError(f"generate takes {list(_POSITIONAL)} by position, but got {len(args)} arguments.")

@@ -9,6 +9,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.options import GenerationOptions
+from qcompile.runtime.session import Session
 from qcompile.runtime.transfer import upload
 
 
@@ -31,6 +32,10 @@ class Prompt:
         limits.check_ids(ids[real])
         copies = options.num_return_sequences or 1
         return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
+
+    def prefill(self, session: Session, device: torch.device) -> Tensor:
+        """Bring a new session to the end of the prompts, and give the last logits."""
+        return session.advance(*self.inputs(device))
 
     def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return a session's tokens, positions and mask. Right padding moves left, so each row ends in a real token."""

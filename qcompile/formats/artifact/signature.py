@@ -56,6 +56,7 @@ class LanguageModelRecord(Record):
     label_shift: Annotated[int, Meta(ge=0, le=1)] = 1
     longest_text: int | None = None
     uncaptured: tuple[str, ...] = ()
+    zero_inputs: tuple[str, ...] = ()
 
 
 class SignatureRecord(Record):
@@ -119,6 +120,7 @@ def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord |
         limits.label_shift,
         limits.longest_text,
         tuple(sorted(name_in(_CASES, case) for case in limits.uncaptured)),
+        limits.zero_inputs,
     )
 
 
@@ -132,6 +134,7 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
         record.label_shift,
         record.longest_text,
         frozenset(lookup(_CASES, name, "kind of call") for name in record.uncaptured),
+        record.zero_inputs,
     )
 
 

@@ -12,10 +12,11 @@ from qcompile.frontend.attributes import Attributes
 from qcompile.frontend.calls import example_tokens, on_example
 from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.example import Call
+from qcompile.frontend.media import takes_media
 from qcompile.frontend.own_code.copies import copy_with, eager_mode
 from qcompile.frontend.own_code.outside_values import outside_value
 from qcompile.frontend.own_code.units import Unit, convolution_unit, weight_unit
-from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, is_weight, record_usage
+from qcompile.frontend.own_code.usage import FirstUse, Usage, is_matrix, is_weight, products_alone, record_usage
 from qcompile.frontend.proof.modules import proved_module
 from qcompile.frontend.state import evaluating, float_type, use_constants
 from qcompile.ir.language import TOKEN_INPUTS
@@ -70,7 +71,10 @@ def split_into_units(
         if weight in usage.written:
             report.skip(name, f"it stays in float, since {usage.written[weight]} writes to it")
         elif product or lookup:
-            units.append(weight_unit(weight, names[weight], dtype, product, lookup))
+            unit = weight_unit(weight, names[weight], dtype, product, lookup)
+            units.append(
+                replace(unit, is_unreached=example is None and takes_media(model) and weight in usage.unreached)
+            )
             units[-1].program.inputs[0].meta["feeds_router"] = weight in usage.routers
         elif weight in usage.convolutions:
             units.append(convolution_unit(weight, names[weight], dtype, usage.convolutions[weight]))
@@ -82,19 +86,27 @@ def split_into_units(
 
 
 def units_outside_graph(
-    model: nn.Module, sample: Sample | None, constants: Mapping[str, Constant], used: set[Constant], report: Report
+    model: nn.Module,
+    samples: Sequence[Sample],
+    constants: Mapping[str, Constant],
+    used: set[Constant],
+    report: Report,
 ) -> list[Unit]:
-    """Make a unit of each weight that the whole graph does not use and `sample` does, such as a vision tower's."""
-    names, others, usage = names_of(constants), _parameters(model, constants) - used, Usage()
-    if sample:
-        usage = record_usage(model, constants, others, Call(*sample.call_of(model)))
+    """Make a unit of each weight that the whole graph does not use and a layer multiplies by, as a tower's do."""
+    names, others = names_of(constants), _parameters(model, constants) - used
+    kinds = {frozenset(sample.kwargs): sample for sample in reversed(samples)}  # pictures and sound run other weights
+    if calls := [Call(*sample.call_of(model)) for sample in reversed(kinds.values())]:
+        usage = record_usage(model, constants, others, calls[0], calls[1:])
         report.skip("the pictures and sound, in calibrating the language model", "its graph takes only their words")
+    else:
+        usage = products_alone(model, constants, others)
     multiplied = [x for x in usage.products if x not in usage.others and x not in usage.written]
-    if left := [x for x in names if x in others and x not in multiplied and x.numel >= NOTABLE]:
-        what = f"{names[left[0]][0]} and {len(left) - 1} more" if left[1:] else names[left[0]][0]
-        report.skip(what, "they stay in float, since neither the graph nor a calibration sample multiplies by them")
+    if left := [names[x][0] for x in names if x in others and x not in multiplied and x.numel >= NOTABLE]:
+        what = f"{left[0]} and {len(left) - 1} more" if left[1:] else left[0]
+        report.skip(what, "they stay in float, since neither the graph nor a linear layer multiplies by them")
     dtype = float_type(model)
-    return [weight_unit(x, names[x], dtype, usage.products[x]) for x in multiplied]
+    units = (weight_unit(x, names[x], dtype, usage.products[x]) for x in multiplied)
+    return [replace(unit, is_unreached=unit.weight in usage.unreached) for unit in units]
 
 
 def fallback_units(units: Sequence[Unit], constants: Mapping[str, Constant], dtype: torch.dtype) -> list[Unit]:

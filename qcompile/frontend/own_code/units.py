@@ -34,12 +34,13 @@ class Unit:
     weight: Constant | None = None  # set for a single weight
     is_fallback: bool = False  # see `WeightUse`
     is_convolution: bool = False  # the program multiplies patches by `weight.as_matrix`
+    is_unreached: bool = False  # in a tower for which neither the example nor a sample has an input
 
     @property
     def is_calibrated(self) -> bool:
         """Whether calibration data is of any use to it. A table is only looked up."""
         is_useful = self.module is not None or type_of(self.program.inputs[0]).dtype.is_floating_point
-        return is_useful and not self.is_fallback
+        return is_useful and not (self.is_fallback or self.is_unreached)
 
 
 def weight_unit(

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qcompile.errors import QCompileError
 from qcompile.frontend.calls import named_arguments, on_example
 from qcompile.frontend.example import Call
-from qcompile.frontend.own_code.copies import eager_mode, filled_copy
+from qcompile.frontend.own_code.copies import copy_with, eager_mode, filled_copy
 from qcompile.frontend.own_code.proxy import ProxyWeight, WeightOps
 from qcompile.frontend.state import device_of, tensors_of
 from qcompile.ir.interpreter import Placement
@@ -63,6 +63,7 @@ class Usage:
     written: dict[Constant, str] = field(default_factory=dict)  # an op that wrote to it
     changed: set[Constant] = field(default_factory=set)  # the tensors that were written to, or differ after the run
     routers: set[Constant] = field(default_factory=set)
+    unreached: set[Constant] = field(default_factory=set)  # whose products were seen only on made-up inputs
     last: Constant | None = None  # the weight of the last product
 
 
@@ -106,14 +107,34 @@ def record_usage(
                 break
             with contextlib.suppress(QCompileError):  # calibration completes a sample, or refuses it
                 run(other)
-        calls = dict(usage.calls)
+        calls, reached = dict(usage.calls), set(usage.products)
         own = {constants[name]: x for name, x in tensors_of(model).items() if name in constants}
         usage.changed = {x for x in own.keys() - matrices.keys() if not torch.equal(own[x], placement(x.stored()))}
         usage.changed |= usage.written.keys()
         for name, module in model.named_modules():
             if name not in calls and not next(module.children(), None):
                 _try_alone(module)
-    usage.calls, usage.last = calls, last
+    usage.calls, usage.last, usage.unreached = calls, last, usage.products.keys() - reached
+    return usage
+
+
+def products_alone(model: nn.Module, constants: Mapping[str, Constant], weights: set[Constant]) -> Usage:
+    """Record what the layers that hold `weights` do with them, each on made-up inputs. No weight is read."""
+    usage, placement = Usage(), Placement(device_of(model), ())
+    for path, module in model.named_modules():
+        own = {name: constants.get(f"{path}.{name}") for name, _ in module.named_parameters(recurse=False)}
+        matrices = {name: x for name, x in own.items() if x in weights and is_matrix(x)}
+        if matrices and not next(module.children(), None):
+            ops = {name: _Unread(x, usage, [path], placement) for name, x in matrices.items()}
+
+            def tensor_for(name: str, x: Tensor, ops: Mapping[str, WeightOps] = ops) -> Tensor:
+                if name in ops:
+                    return ProxyWeight(ops[name], x.shape, x.dtype, placement.device)
+                return torch.zeros(x.shape, dtype=x.dtype, device=placement.device)
+
+            with eager_mode():
+                _try_alone(copy_with(module, tensor_for))
+    usage.unreached = set(usage.products)
     return usage
 
 
@@ -174,6 +195,17 @@ class _Recording(WeightOps):
         if self.own is None:
             self.usage.written[self.weight], self.own = str(op), self.dense().clone()
         return self.own
+
+
+class _Unread(_Recording):
+    """Records as if the weight were all zeros."""
+
+    def dense(self, op: object = None) -> Tensor:
+        if op is not None:
+            self.usage.others.setdefault(self.weight, str(op))
+        return torch.zeros((), dtype=self.weight.type.dtype, device=self.placement.device).expand(
+            self.weight.type.shape
+        )
 
 
 class _Routing(TorchFunctionMode):

@@ -11,6 +11,7 @@ from torch import Tensor
 from qcompile.frontend.attributes import package_of
 from qcompile.frontend.calls import call_on_tokens, example_tokens, forward_parameters, has_custom_generate
 from qcompile.frontend.capture import Captured, capture_empty_language_model
+from qcompile.frontend.media import TOKEN_TYPES, takes_media
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,
@@ -69,12 +70,13 @@ class _Trials:
             longest, context = limits.longest_text, limits.context if (limits.context or 0) > end else None
             limits = replace(limits, context=context, longest_text=end if longest is None else min(longest, end))
         documents, types = self._documents(), self._token_types()
+        limits = replace(limits, zero_inputs=self._zero_inputs())
         signature = replace(self.program.signature, language_model=limits, documents=documents, token_types=types)
         self.program.signature = signature
 
         gaps += [case.value for case in Case if case in limits.uncaptured]
         gaps += ["packed documents"] * (documents is None)
-        if types is None and "token_type_ids" in forward_parameters(self.model):
+        if types is None and "token_type_ids" in forward_parameters(self.model) and not limits.zero_inputs:
             gaps.append("a call with token_type_ids")
         return *gaps, *["generate"] * (limits.longest_text is not None)
 
@@ -148,6 +150,13 @@ class _Trials:
 
         expect = partial(self._call, *self.comparison.example, use_cache=False)
         return token_type_convention(self.model, self.comparison.program, self.ids, expect, matches)
+
+    def _zero_inputs(self) -> tuple[str, ...]:
+        """The token types that a model of pictures or sound takes, if zeros in them all are the same as none."""
+        names = [name for name in TOKEN_TYPES if name in forward_parameters(self.model) and takes_media(self.model)]
+        zeros = {name: torch.zeros_like(self.ids) for name in names}
+        expected = names and self._call(self._padded, self._mask, self.arange, use_cache=False, **zeros)
+        return tuple(names) if expected and self._matches(expected, [self._padded, self._mask, self.arange]) else ()
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:
         """The longest text on which the graph generates what the model does with its cache. `None` is no limit."""

@@ -71,7 +71,8 @@ class OwnCode:
         """Copy the code, on `machine`. Edits within it are kept on the same machine, and refused on another."""
         if machine == self._machine:
             twin = copy.copy(self)
-            vars(twin).pop("model", None)  # its code may have a state
+            for name in ("model", "_tensors"):  # its code may have a state
+                vars(twin).pop(name, None)
         elif self._was_edited():
             raise QCompileError(
                 "Something within this model has been changed, and a move to another device would lose that. Move "
@@ -119,14 +120,13 @@ class OwnCode:
         return self._layers[use]
 
     @functools.cached_property
-    @eager_mode()
     def model(self) -> Any:
         """The copy of the model, with proxies for its quantized weights and graphs for its parts."""
+        return self.new_model()
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, Tensor]:
         stored, placement = self.stored, self._placement
-        if (template := self.template) is None:
-            if not stored.origin.attention:
-                raise QCompileError(f"This needs the code of {stored.origin.name:.80}. Pass model= to qcompile.load.")
-            template = rebuilt(stored.origin, self._assets.config(), stored.dtype)
         copies = {x: placement(x.stored()) for x in stored.floats.values()}  # the code may write to them
         tensors = {name: copies[constant] for name, constant in stored.floats.items()}
         uses: dict[tuple[str, ...], list[WeightUse]] = {}
@@ -135,6 +135,17 @@ class OwnCode:
         for names, group in uses.items():
             ops = PackedOps(group, self._layer, self.slowed)
             tensors |= dict.fromkeys(names, ProxyWeight(ops, ops.shape, placement.dtype(ops.dtype), placement.device))
+        return tensors
+
+    @eager_mode()
+    def new_model(self) -> Any:
+        """Build modules that no call has run yet. They share their weights with `model`."""
+        stored, placement = self.stored, self._placement
+        if (template := self.template) is None:
+            if not stored.origin.attention:
+                raise QCompileError(f"This needs the code of {stored.origin.name:.80}. Pass model= to qcompile.load.")
+            template = rebuilt(stored.origin, self._assets.config(), stored.dtype)
+        tensors = self._tensors
         _require_same(template, tensors, stored)
         model = filled_copy(template, tensors, placement)
         if placement.dtype(stored.dtype) != stored.dtype:
@@ -238,6 +249,11 @@ class OwnCode:
                 self.model.generation_config = copy.deepcopy(find_config())
             model = serving(self.model, kwargs) if serving else self.model
             return self._call(model.generate, args, kwargs, dtype)
+
+    def run(self, function: Callable[..., Any], inputs: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        """Call a `function` that generates with the copy, on the model's `inputs` as the caller gave them."""
+        with self._running("cannot generate with these arguments"):
+            return self._call(function, (), dict(inputs), dtype)
 
     @contextmanager
     def _running(self, failure: str) -> Iterator[None]:

@@ -1,0 +1,40 @@
+"""Pictures and sound among a language model's arguments, which go by the names that processors give them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from qcompile.calibration.forms import MEDIA, argument_names
+from qcompile.errors import QCompileError
+from qcompile.frontend.calls import forward_parameters
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # where a model takes pictures, these mark their tokens
+
+
+def takes_media(model: nn.Module) -> bool:
+    return any(map(MEDIA.fullmatch, forward_parameters(model)))
+
+
+def media_among(named: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in named.items() if value is not None and MEDIA.fullmatch(name)]
+
+
+def marks_media(named: Mapping[str, Any]) -> bool:
+    """Whether token types mark some tokens as those of a picture or a sound."""
+    return any(isinstance(types := named.get(name), Tensor) and bool(types.any()) for name in TOKEN_TYPES)
+
+
+def require_taken(name: str, code: nn.Module | None, config: Mapping[str, Any]) -> None:
+    """Refuse an argument that nothing would read. `code` is the model's own, if that is kept beside its graph."""
+    if code is not None and (name in forward_parameters(code) or name in argument_names(code)):
+        return
+    if code is None and any(config.get(tower) for tower in ("vision_config", "audio_config")):
+        raise QCompileError(
+            f"{name} holds pictures or sound, but only the language model was kept, as it is with target, "
+            "extra_passes or learned rotations. Compile the model without those."
+        )
+    kind = "another kind of input" if code is not None and takes_media(code) else "only text"
+    raise QCompileError(
+        f"{name} holds pictures or sound, but this model takes {kind}. Leave it out, or compile a model that takes it."
+    )
