@@ -86,6 +86,8 @@ def _transform(transform: RowTransform, x: Tensor, operands: Operands) -> Tensor
     y = x.float()
     if transform.norm:
         y = ops.norm(y, operands.gain, operands.shift, transform.eps, transform.norm is Norm.LAYER)
+    elif transform.gain:
+        y = y * operands.gain
     if transform.hadamard:
         y = ops.hadamard(y, transform.hadamard)
     if operands.order is not None:

@@ -54,7 +54,7 @@ class RowTransform:
 
     norm: Norm | None = None
     eps: float = 0.0
-    gain: bool = False
+    gain: bool = False  # the norm's. With no norm, the row is only multiplied by it
     shift: bool = False
     hadamard: int = 0  # the block of `ops.hadamard`, or 0
     permute: bool = False

@@ -135,7 +135,7 @@ def _with_halves_swapped(before: Node, call: Launch, half: int) -> Launch:
 
 
 def _stages(transform: RowTransform) -> list[int]:
-    stages = transform.norm, transform.hadamard, transform.permute, transform.rounding
+    stages = transform.norm or transform.gain, transform.hadamard, transform.permute, transform.rounding
     return [stage for stage, present in enumerate(stages) if present]
 
 

@@ -34,14 +34,18 @@ from qcompile.ir.nodes import (
     chosen_of,
     expert_count,
     insert,
+    insert_constant,
+    is_call,
     is_layer,
     layer_name,
+    only_user,
     order_of,
+    reachable,
     remove_dead,
     replace_node,
     weight_of,
 )
-from qcompile.ir.ops import EMBEDDINGS, EXPERTS, ROW_TRANSFORMS, aten, qc
+from qcompile.ir.ops import EMBEDDINGS, EXPERTS, PRODUCTS, ROW_TRANSFORMS, aten, qc
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -86,14 +90,16 @@ def lower(program: Program, lowering: Lowering) -> None:
     for node in program.graph.nodes:
         if node.op != "get_attr":
             _place(node, placement)
+    scalings = set(filter(_scales_products, program.find(aten.mul.Tensor)))
     nodes = [node for node in program.graph.nodes if is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES]
     for node in nodes:
         if is_layer(node) and constant_of(weight_of(node)).numel:
             _lower_layer(node, exact_activations)
     remove_dead(program.graph)
     for node in nodes:
-        if node.users and (call := _row_call(node)):
+        if node.users and (call := _scaling_call(node) if node in scalings else _row_call(node)):
             replace_node(node, insert(node, launch, *call, type=type_of(node)))
+    remove_dead(program.graph)
 
 
 def _place(node: Node, placement: Placement) -> None:
@@ -147,3 +153,30 @@ def _row_call(node: Node) -> Launch | None:
     gain, shift, eps, centre = rest
     transform = RowTransform(Norm.LAYER if centre else Norm.RMS, eps, gain is not None, shift is not None)
     return Launch(spec(transform), x, gain=gain, shift=shift)
+
+
+def _scales_products(node: Node) -> bool:
+    """Whether a product multiplies each channel by a constant, on its way to linears and nothing else."""
+    x, factors = args_of(node)
+    if not (is_constant(factors) and is_tensor(x) and type_of(x) == type_of(node) and not is_constant(x)):
+        return False
+    later = reachable(node.users, lambda user: user.users if user.target in ROW_TRANSFORMS else ())
+    is_for_products = all(user.target in PRODUCTS or user.target in ROW_TRANSFORMS for user in later)
+    return is_for_products and len(shape_of(factors)) == 1 and shape_of(factors) == shape_of(x)[-1:]
+
+
+def _scaling_call(node: Node) -> Launch:
+    """Scales become a gain, which can join the linears' kernel. If a norm comes before them, they join its own."""
+    x, factors = args_of(node)
+    before = Launch(*args_of(x)) if is_call(x, launch) and only_user(x) is node else None
+    if not (before and isinstance(before.spec, RowSpec) and before.spec.transform.norm):
+        return Launch(RowSpec(shape_of(x)[-1], type_of(node).dtype, RowTransform(gain=True)), x, gain=factors)
+
+    def scaled(vector: Node) -> Node:
+        own, scales = constant_of(vector), constant_of(factors)
+        product = Constant(replace(own.type, dtype=torch.float32), lambda: own.stored().float() * scales.stored())
+        return insert_constant(node, vector.meta["name"], product)
+
+    spec = replace(before.spec, transform=replace(before.spec.transform, gain=True))
+    gain, shift = scaled(before.gain) if before.gain else factors, before.shift and scaled(before.shift)
+    return before._replace(spec=spec, gain=gain, shift=shift)

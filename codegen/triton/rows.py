@@ -83,7 +83,9 @@ def padded(width: int) -> int:
 def in_passes(transform: RowTransform, width: int) -> list[RowTransform]:
     """Cut a transform where its next step needs the results of other programs: before a gather, or ragged groups."""
     is_ragged = _is_ragged(transform, width)
-    if (transform.hadamard and transform.permute) or (is_ragged and (transform.norm or transform.hadamard)):
+    if (transform.hadamard and transform.permute) or (
+        is_ragged and (transform.norm or transform.gain or transform.hadamard)
+    ):
         then = RowTransform(permute=transform.permute, rounding=transform.rounding)
         return [replace(transform, permute=False, rounding=None), then]
     return [] if transform == RowTransform() else [transform]
@@ -121,7 +123,7 @@ def row_kernel(spec: RowSpec, platform: Platform, result: torch.dtype) -> Stage:
     share = min(share, width + -width % chunk)
     work, tiles = RowWork(transform, width, integer, share, chunk), -(-width // share)
     steps = [
-        transform.norm and transform.norm.value,
+        transform.norm.value if transform.norm else transform.gain and "scale",
         transform.hadamard and "hadamard",
         transform.permute and "permute",
         rounding and f"round{rounding.bits}",

@@ -96,9 +96,8 @@ class Bound:
     calls: dict[str, KernelCall]  # by layer name
     fallback: str | None  # why the kernels are not generated ones, if they were meant to be
     slowed: Slowdowns = field(default_factory=Slowdowns)
-    repacked: Repacked = field(
-        default_factory=WeakKeyDictionary
-    )  # with which `program` binds again at no cost in memory
+    repacked: Repacked = field(default_factory=WeakKeyDictionary)  # with which `program` binds again in no more memory
+    stacks: Sequence[tuple[Constant, ...]] = ()  # the weights that each kernel of several layers has, in its order
     forward: fx.GraphModule = field(init=False)  # `module`, with its state ops on kernels where there are any
     _variants: dict[Hashable, fx.GraphModule] = field(default_factory=dict, init=False)
 
@@ -162,12 +161,20 @@ def bind_all(
     target, kernels, fallback = _built(graphs, machine)
     repacked = WeakKeyDictionary() if repacked is None else repacked
     binder = _Binder(target, kernels, placement, repacked)
+    stacked = [_stacks(fused) for fused in graphs]
     modules, held = [binder.module(fused.graph) for fused in graphs], functools.cache(binder.held)
     binder.share_with(held)
+    stacks = ([tuple(map(held, stack)) for stack in own] for own in stacked)
     return [
-        Bound(with_constants(program, held), module, machine, placement, calls, fallback, repacked=repacked)
-        for program, (module, calls) in zip(programs, modules, strict=True)
+        Bound(with_constants(program, held), module, machine, placement, calls, fallback, Slowdowns(), repacked, own)
+        for program, (module, calls), own in zip(programs, modules, stacks, strict=True)
     ], held
+
+
+def _stacks(fused: Program) -> list[tuple[Constant, ...]]:
+    found = (pieces_of(weight) for node in fused.find(launch) if (weight := Launch(*args_of(node)).weight))
+    whole = (pieces for pieces in found if all(x.stop - x.start == x.source.type.shape[0] for x in pieces))
+    return [tuple(piece.source for piece in pieces) for pieces in whole if len(pieces) > 1]
 
 
 def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str]:

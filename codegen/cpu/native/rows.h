@@ -37,6 +37,12 @@ inline void normalize(const Transform& transform, const RowOperands& operands, c
   });
 }
 
+inline void multiply(const float* x, const float* gain, int width, float* y) {
+  each_vector(width, [&](int i, int count) {
+    store_some(y + i, load_some(x + i, count) * load_some(gain + i, count), count);
+  });
+}
+
 // The butterflies whose two ends lie in one vector.
 template <int Distance = 1> QC_INLINE F hadamard_lanes(F value) {
   if constexpr (Distance == LANES) {
@@ -104,6 +110,7 @@ inline const float* transform_row(const Transform& transform, const RowOperands&
                                   float* spare, float* y, Upcoming upcoming = {}) {
   float* next = transform.permute ? spare : y;
   if (transform.norm != Norm::NONE) normalize(transform, operands, x, width, next), x = next;
+  else if (transform.gain) multiply(x, operands.gain, width, next), x = next;
   if (transform.hadamard) hadamard(x, width, transform.hadamard, next), x = next;
   if (transform.permute) gather(x, operands.order, width, y, upcoming), x = y;
   return x;

@@ -112,7 +112,7 @@ class CppKernel:
         return (
             weight,
             (torch.float32, spec.weight.rows) if isinstance(spec, LinearSpec) and spec.bias else None,
-            (torch.float32, width) if transform.norm and transform.gain else None,
+            (torch.float32, width) if transform.gain else None,
             (torch.float32, width) if transform.norm and transform.shift else None,
             (torch.int32, width) if transform.permute else None,
         )

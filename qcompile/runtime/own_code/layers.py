@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,14 +21,15 @@ from qcompile.ir.program import constant_of, shape_of, type_of
 from qcompile.ir.split_model import WeightUse
 from qcompile.runtime.bind import Bound
 from qcompile.runtime.lean import lean
+from qcompile.runtime.own_code.kernels import WeightKernels
 from qcompile.runtime.slowdowns import Slowdowns
 
 
 class PackedOps(WeightOps):
     """Computes with a quantized parameter: on a kernel for each of its `uses`, and in float for anything else."""
 
-    def __init__(self, uses: Sequence[WeightUse], bound: Callable[[WeightUse], Bound], slowed: Slowdowns) -> None:
-        self._bound, self._slowed, self._runner = bound, slowed, functools.cache(self._prepare)
+    def __init__(self, uses: Sequence[WeightUse], kernels: WeightKernels, slowed: Slowdowns) -> None:
+        self._kernels, self._slowed, self._runner = kernels, slowed, functools.cache(kernels.runner)
         self._convolution = next((use for use in uses if use.kernel), None)
         products = (use for use in uses if use.program.outputs[0].target not in EMBEDDINGS and not use.kernel)
         self._products = {use.is_transposed: use for use in products}
@@ -41,35 +42,31 @@ class PackedOps(WeightOps):
         self.shape = (*stack, *matrix[:: -1 if uses[-1].is_transposed else 1], *uses[-1].kernel)
         self.dtype = type_of(weight_of(layer)).dtype
 
-    def _prepare(self, use: WeightUse) -> tuple[Callable[..., Sequence[Tensor]], torch.dtype]:
-        bound = self._bound(use)
-        return lean(bound.module), bound.placement.dtype(bound.program.dtype)
-
     def product(self, x: Tensor, is_transposed: bool, expert: int | None) -> Tensor:
         if is_transposed not in self._products:
             return super().product(x, is_transposed, expert)
         layer, dtype = self._runner(self._products[is_transposed])
         if expert is None:
-            return layer(x)[0] if x.dtype == dtype else layer(x.to(dtype))[0].to(x.dtype)
+            return layer(x) if x.dtype == dtype else layer(x.to(dtype)).to(x.dtype)
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        (y,) = layer(rows, torch.full((len(rows),), expert, device=x.device))
+        y = layer(rows, torch.full((len(rows),), expert, device=x.device))
         return y.view(*x.shape[:-1], y.shape[-1]).to(x.dtype)
 
     def convolve(self, x: Tensor, patches: Patches) -> Tensor | None:
         if not self._convolution:
             return None
         layer, dtype = self._runner(self._convolution)
-        return patches.in_slabs(x.to(dtype), lambda rows, _: layer(rows)[0]).to(x.dtype)
+        return patches.in_slabs(x.to(dtype), lambda rows, _: layer(rows)).to(x.dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self._runner(self._lookup)[0](ids.long())[0] if self._lookup else self.dense("a lookup")[ids]
+        return self._runner(self._lookup)[0](ids.long()) if self._lookup else self.dense("a lookup")[ids]
 
     def dense(self, op: object = None) -> Tensor:
         if self._values is None:
             use = self._lookup or self._convolution or next(iter(self._products.values()))
             why = f"{op or 'a product of another kind'} needs its values, which are now held in float too"
             self._slowed.warn(f"a kernel for {use.names[0]}", why)
-            self._values = _effective(use, self.shape).to(self._bound(use).machine.device)
+            self._values = _effective(use, self.shape).to(self._kernels.machine.device)
         return self._values
 
 

@@ -25,6 +25,7 @@ from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.own_code.adapters import AdaptedForward
+from qcompile.runtime.own_code.kernels import WeightKernels
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.libraries import is_diffusers_model
@@ -49,13 +50,14 @@ class OwnCode:
                 "that class, with any weights: qcompile.load(folder, model=...)."
             )
         self._placement = placement_for(stored.origin, stored.dtype, machine.device)
-        self._repacked: Repacked = WeakKeyDictionary()
+        repacked: Repacked = WeakKeyDictionary()
         needed = [use.program for use in stored.weight_uses if not use.is_fallback]
-        bound, held = bind_all([*stored.parts.values(), *needed], machine, self._repacked)
+        bound, held = bind_all([*stored.parts.values(), *needed], machine, repacked)
         self.stored = stored.with_constants(held)
         self.parts = dict(zip(stored.parts, bound, strict=False))
         uses = (use for use in self.stored.weight_uses if not use.is_fallback)
-        self._layers = dict(zip(uses, bound[len(stored.parts) :], strict=True))
+        layers, stacks = zip(uses, bound[len(stored.parts) :], strict=True), [x for y in bound for x in y.stacks]
+        self._kernels = WeightKernels(self.stored.weight_uses, dict(layers), stacks, machine, repacked)
         self.slowed = Slowdowns()
         self._updates: Updates = {}  # of the running adapters
         self._assigned: dict[str, Any] = {}  # the attributes that the caller has set on the model itself
@@ -65,7 +67,7 @@ class OwnCode:
 
     @property
     def bound(self) -> list[Bound]:
-        return [*self._layers.values(), *self.parts.values()]
+        return [*self._kernels.bound, *self.parts.values()]
 
     def copy(self, machine: Machine) -> "OwnCode":
         """Copy the code, on `machine`. Edits within it are kept on the same machine, and refused on another."""
@@ -111,14 +113,6 @@ class OwnCode:
         for name in parts:
             PartForward(name, self.parts[name], self._placement, self.slowed).install(model.get_submodule(name))
 
-    def _layer(self, use: WeightUse) -> Bound:
-        """Return a weight use's kernels. The fallbacks are bound together, when the first is needed."""
-        if use not in self._layers:
-            rest = [x for x in self.stored.weight_uses if x not in self._layers]
-            bound, _ = bind_all([x.program for x in rest], self._machine, self._repacked)
-            self._layers |= zip(rest, bound, strict=True)
-        return self._layers[use]
-
     @functools.cached_property
     def model(self) -> Any:
         """The copy of the model, with proxies for its quantized weights and graphs for its parts."""
@@ -133,7 +127,7 @@ class OwnCode:
         for use in stored.weight_uses:
             uses.setdefault(use.names, []).append(use)
         for names, group in uses.items():
-            ops = PackedOps(group, self._layer, self.slowed)
+            ops = PackedOps(group, self._kernels, self.slowed)
             tensors |= dict.fromkeys(names, ProxyWeight(ops, ops.shape, placement.dtype(ops.dtype), placement.device))
         return tensors
 
