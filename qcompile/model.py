@@ -161,13 +161,16 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def _checked(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """A language model's keywords without those that say nothing, and whether the rest have pictures or sound."""
-        limits, own = self._limits or (self._own and self._own.stored.language_model), self._own
-        if not limits or (own and not own.has_code):
-            return limits.without_zeros(kwargs) if limits else kwargs, False
+        own = self._own
+        if not (limits := self._limits or (own and own.stored.language_model)):
+            return kwargs, False
+        if own and not own.has_code:  # the graph's refusal says how to give it the code
+            return limits.without_zeros(kwargs), False
         for name in (names := media_among(kwargs)):
-            require_taken(name, own and own.model, {} if own else self._assets.json("config.json"))
-        has_media = bool(names or (own and marks_media(kwargs) and takes_media(own.model)))
-        return kwargs if has_media else limits.without_zeros(kwargs), has_media
+            require_taken(name, own and own.model, self._assets.json("config.json"))
+        if names or (own and marks_media(kwargs) and takes_media(own.model)):
+            return kwargs, True
+        return limits.without_zeros(kwargs), False
 
     def _call_graph(self, args: Any, kwargs: Any) -> Any:
         assert self._engine is not None

@@ -3,10 +3,12 @@
 import atexit
 import gc
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +16,7 @@ import typer
 from qcompile.cli.flags import Json, ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.output import print_json
 from qcompile.cli.timing import TextStream
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line, located_at
 from qcompile.system.progress import note
 
 _NEW_TOKENS = 256
@@ -53,6 +55,9 @@ def generate(
         ),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat.")] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A picture to ask about. Can be repeated.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop after this. Can be repeated.")] = None,
     json: Json = False,
@@ -70,26 +75,37 @@ def generate(
     with _gc_paused():
         import torch
 
+        from qcompile.calibration.pictures import read_picture
         from qcompile.cli.subject import kernel_names, open_subject
         from qcompile.runtime.generate import checked_request
         from qcompile.runtime.options import GenerationOptions
 
         GenerationOptions(**options)  # checks them
+        with located_at("--image"):
+            pictures = [read_picture(file, Path()) for file in image or ()]
         subject = open_subject(model, recipe, run)
         tokenizer = subject.tokenizer()
-    ids = torch.tensor([_prompt_ids(tokenizer, prompt, system, raw)], dtype=torch.int64)
+    if pictures:
+        inputs = _picture_inputs(subject.picture_processor(), prompt, system, raw, pictures)
+    else:
+        template = tokenizer if raw or tokenizer.chat_template else subject.find_processor()
+        inputs = {"input_ids": torch.tensor([_prompt_ids(tokenizer, template, prompt, system, raw)], dtype=torch.int64)}
+    ids = inputs.pop("input_ids")
     room = subject.limits.context - ids.shape[1] if subject.limits.context else _NEW_TOKENS
     limit = max_new_tokens or max(1, min(_NEW_TOKENS, room))
     options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": limit}
     options |= {"stop_strings": stop, "tokenizer": tokenizer} if stop else {}
-    checked_request(subject.limits, {}, (), options)
+    checked_request(subject.limits.for_pictures() if pictures else subject.limits, {}, (), options)
 
     compiled = subject.build()
     if run.seed is not None:
         torch.manual_seed(run.seed)
     pieces: list[str] = []
     stream = TextStream(tokenizer, pieces.append if json else partial(print, end="", flush=True))
-    tokens = compiled.generate(**options, streamer=stream)[0, ids.shape[1] :].tolist()
+    started = time.perf_counter()
+    tokens = compiled.generate(**inputs | options, streamer=stream)[0, ids.shape[1] :].tolist()
+    if pictures:  # their prompt has been run by the time that the streamer is given it
+        stream.times[0] = started
 
     rate, kernels = stream.decode_rate, kernel_names(compiled)
     if json:
@@ -114,16 +130,38 @@ def _gc_paused() -> Iterator[None]:
         atexit.register(gc.unfreeze)  # or Triton's bindings report what was frozen as leaked
 
 
-def _prompt_ids(tokenizer: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+def _chat(owner: Any, prompt: str, system: str | None, raw: bool) -> Any:
+    """The prompt as a chat, or `None` if it is to be continued as it is. `owner` may have a chat template."""
     from qcompile.calibration.chats import Chat
-    from qcompile.calibration.forms import tokenize
 
-    if raw or not tokenizer.chat_template:
+    if raw or not getattr(owner, "chat_template", None):
         if system is not None:
             cause = "--raw turns it off" if raw else "this model has none"
             raise QCompileError(f"--system needs a chat template, and {cause}. Put the text in the prompt.")
-        return tokenize(prompt, tokenizer, special_tokens=True)
+        return None
     turns = {"system": system, "user": prompt}
-    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    text = Chat.of(messages).text(tokenizer, for_reply=True)
-    return tokenize(text, tokenizer, special_tokens=False)
+    return Chat.of([{"role": role, "content": text} for role, text in turns.items() if text is not None])
+
+
+def _prompt_ids(tokenizer: Any, owner: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
+    from qcompile.calibration.forms import tokenize
+
+    chat = _chat(owner, prompt, system, raw)
+    return tokenize(chat.text(owner, for_reply=True) if chat else prompt, tokenizer, special_tokens=not chat)
+
+
+def _picture_inputs(processor: Any, prompt: str, system: str | None, raw: bool, pictures: list[Any]) -> dict[str, Any]:
+    """The processor's result. The pictures come before the prompt, unless that marks their places."""
+    from qcompile.calibration.pictures import with_pictures
+
+    if chat := _chat(processor, prompt, system, raw):
+        settings = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return dict(with_pictures(chat, pictures, Path()).apply_template(processor, **settings))
+    mark = str(getattr(processor, "image_token", ""))
+    text = prompt if mark in prompt else mark * len(pictures) + prompt
+    if mark and text.count(mark) != len(pictures):
+        raise QCompileError(f"The prompt has {mark} {text.count(mark)} times, but --image gives {len(pictures)}.")
+    try:
+        return dict(processor(images=pictures, text=text, return_tensors="pt"))
+    except (TypeError, ValueError) as error:
+        raise QCompileError(f"The model's processor refuses this prompt: {first_line(error)}") from error

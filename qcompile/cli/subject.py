@@ -14,7 +14,13 @@ from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import Assets
 from qcompile.formats.opening import find_quantized, read_quantized
-from qcompile.formats.pretrained.loading import load_pretrained, load_tokenizer, open_pretrained, tokenizer_of
+from qcompile.formats.pretrained.loading import (
+    assets_of,
+    load_pretrained,
+    load_tokenizer,
+    open_pretrained,
+    tokenizer_of,
+)
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, language_model_of
@@ -31,12 +37,21 @@ class Subject:
     limits: LanguageModel
     source: str | None  # of the float model
     find_tokenizer: Callable[[], Any]
+    find_processor: Callable[[], Any]
     build: Callable[[], CompiledModel]
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:
             raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Name one with --tokenizer.")
         return tokenizer
+
+    def picture_processor(self) -> Any:
+        if not hasattr(processor := self.find_processor(), "image_processor"):
+            raise QCompileError(
+                f"{self.name} takes no pictures, or has no processor for them. Leave --image out, or give a "
+                "vision-language model."
+            )
+        return processor
 
     def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
         """Load the float model to compare with. Returns its name too."""
@@ -67,7 +82,9 @@ def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     limits = _limits(model, name)
     arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
     build = partial(qcompile.api.compile, model, **arguments)
-    return Subject(name, limits, name, lambda: tokenizer, build)
+    return Subject(
+        name, limits, name, lambda: tokenizer, lambda: assets_of(model, None, is_given=False).processor(), build
+    )
 
 
 def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str) -> dict[str, Any]:
@@ -95,7 +112,7 @@ def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machi
     if (limits := language_model_of(program)) is None:
         raise _not_a_language_model(name)
     tokenizer = assets.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
-    return Subject(name, limits, assets.source, tokenizer, partial(_build, program, assets, machine))
+    return Subject(name, limits, assets.source, tokenizer, assets.processor, partial(_build, program, assets, machine))
 
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:

@@ -3,9 +3,10 @@
 Models differ in what they make of an argument that is left out. Capture finds each model's convention by running it.
 """
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import torch
@@ -82,6 +83,10 @@ class LanguageModel:
         given = {name: named[name] for name in self.zero_inputs if name in named}
         zeros = [name for name, x in given.items() if x is None or (isinstance(x, Tensor) and not x.any())]
         return {name: x for name, x in named.items() if name not in zeros}
+
+    def for_pictures(self) -> Self:
+        """The limits of a prompt that the model's own code runs: a picture's tokens may lie outside the table."""
+        return replace(self, vocabulary=sys.maxsize)
 
     def check_ids(self, ids: Tensor) -> None:
         if len(outside := ids[(ids < 0) | (ids >= self.vocabulary)]):

@@ -14,7 +14,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -90,8 +90,7 @@ class Handover:
         self, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype
     ) -> Any:
         """Generate, or give `None` where the model's own `generate` must, with the cause in the report."""
-        inputs, request = model_inputs(self.own, kwargs), None
-        limits = replace(self.decoder.limits, vocabulary=sys.maxsize)  # a picture's tokens may lie outside the table
+        inputs, limits, request = model_inputs(self.own, kwargs), self.decoder.limits.for_pictures(), None
         with self.own.taking_over("qcompile's generate, for some calls"):
             request = checked_request(limits, defaults, args, {x: kwargs[x] for x in kwargs if x not in inputs})
         if request is None:
