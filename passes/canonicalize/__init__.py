@@ -9,6 +9,7 @@ from qcompile.ir.state import RECURRENCES
 from qcompile.passes.canonicalize import (
     attention,
     constants,
+    copies,
     experts,
     linears,
     norms,
@@ -23,7 +24,7 @@ from qcompile.passes.recipe import Recipe
 
 
 def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
-    tidy = (*views.RULES, *scatters.RULES, *constants.RULES)
+    tidy = (*views.RULES, *scatters.RULES, *copies.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
     apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, recurrences.causal_conv))

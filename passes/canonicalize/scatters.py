@@ -1,10 +1,11 @@
 """Writes into slices of a tensor become a concatenation, which the analysis and the kernels can see through."""
 
+import torch
 from torch.fx import Node
 
 from qcompile.ir.nodes import args_of, insert, is_call
 from qcompile.ir.ops import aten
-from qcompile.ir.program import shape_of, type_of
+from qcompile.ir.program import TensorType, shape_of, type_of
 
 
 def _copy(node: Node) -> Node | None:
@@ -31,4 +32,15 @@ def _filled(node: Node) -> Node | None:
     return insert(node, aten.cat.default, [parts[start] for start in sorted(parts)], axis, type=type_of(node))
 
 
-RULES = (_copy, _filled)
+def _masked(node: Node) -> Node | None:
+    """`x[mask] = value` is a `where`, if it writes one number. Models put another token in a picture's places so."""
+    if node.target is not aten.index_put.default:
+        return None
+    x, (mask, *others), value, accumulate = args_of(node)
+    if others or accumulate or not mask or type_of(mask) != TensorType(shape_of(x), torch.bool):
+        return None
+    is_number = type_of(value) == TensorType((), type_of(x).dtype)
+    return insert(node, aten.where.self, mask, value, x, type=type_of(node)) if is_number else None
+
+
+RULES = (_copy, _filled, _masked)
