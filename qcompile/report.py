@@ -75,6 +75,7 @@ class Report:
         self.learned += [choice for choice in piece.learned if choice not in self.learned]
         self.skipped += [skip for skip in piece.skipped if skip not in self.skipped]
         self.calibration_tokens = max(self.calibration_tokens, piece.calibration_tokens)
+        self.kv_bits = min(self.kv_bits, piece.kv_bits)
         self.scaled_spaces += piece.scaled_spaces
         for total, counts in ((self.rotations, piece.rotations), (self.permutations, piece.permutations)):
             total.update({name: total[name] + count for name, count in counts.items()})

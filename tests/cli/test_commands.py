@@ -212,3 +212,19 @@ def test_bench_measures_both_models(cli, files):
         table = weights["model.embed_tokens.weight"].numel() * (2 if name == "original" else 1)
         assert size - 1.3 * table < read <= size - table + 1
     assert result["quantized"]["runs_on"].startswith("cpp")
+
+
+def test_generate_answers_about_pictures(cli, files, tmp_path):
+    from vision import PICTURE, llava, llava_processor
+
+    model, processor = llava(width=64), llava_processor()
+    qcompile.compile(model, "float", tokenizer=processor, kernels="reference").save(tmp_path / "out")
+    PICTURE.save(picture := tmp_path / "picture.png")
+    for flags, text in (([], "<s>[user]<image><image>What?"), (["--raw"], "<s><image><image>What?")):
+        inputs = processor(images=[PICTURE] * 2, text=text, add_special_tokens=False, return_tensors="pt")
+        expected = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        flags = *flags, "--image", picture, "--image", picture, "-n", 4, "--greedy", "--json", "--kernels", "reference"
+        found = json.loads(cli("generate", tmp_path / "out", "What?", *flags).out)
+        assert (found["token_ids"], found["prompt_tokens"]) == (expected.tolist(), inputs["input_ids"].shape[1])
+    assert "takes no pictures" in cli("generate", files.artifact, "What?", "--image", picture, status=1).err
+    assert "--image: there is no file" in cli("generate", tmp_path / "out", "What?", "--image", "no", status=1).err
