@@ -46,6 +46,8 @@ def transformed(transform, x, operands):
     x = x.double()
     if transform.norm:
         x = ops.norm(x, operands.gain, operands.shift, transform.eps, transform.norm is Norm.LAYER)
+    elif transform.gain:
+        x = x * operands.gain
     if transform.hadamard:
         x = ops.hadamard(x, transform.hadamard)
     return x if operands.order is None else x[..., operands.order]

@@ -90,7 +90,7 @@ def test_prologues_and_epilogues(target):
 def test_row_transforms(target):
     specs = [
         RowSpec(342, F32, RowTransform(hadamard=256)),
-        RowSpec(56, F32, RowTransform(hadamard=4, permute=True)),
+        RowSpec(56, F32, RowTransform(gain=True, hadamard=4, permute=True)),
         RowSpec(1111, F32, RowTransform(Norm.RMS, 1e-6, gain=True, hadamard=1024)),
         RowSpec(7, F32, RowTransform(Norm.LAYER, 1e-5, shift=True)),
         RowSpec(40, F32, RowTransform()),

@@ -30,8 +30,8 @@ def test_hadamard_at_any_width(width, block, dtype):
 
 @pytest.mark.parametrize("norm", [None, *Norm])
 def test_every_combination_of_steps(norm):
-    for affine, block, permute in itertools.product((False, True) if norm else (False,), (0, 16), (False, True)):
-        transform = RowTransform(norm, 0.1 if norm else 0.0, affine, affine, block, permute)
+    for affine, block, permute in itertools.product((False, True), (0, 16), (False, True)):
+        transform = RowTransform(norm, 0.1 if norm else 0.0, affine, affine and bool(norm), block, permute)
         layer = Layer(RowSpec(1100 if block == 0 else 42, torch.float16, transform))
         layer.check(layer.input(2, 1))
 
