@@ -10,6 +10,7 @@ from qcompile.passes.canonicalize import (
     attention,
     constants,
     copies,
+    delays,
     experts,
     linears,
     norms,
@@ -27,7 +28,8 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *scatters.RULES, *copies.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
-    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, recurrences.causal_conv))
+    shifts = delays.RULES if program.signature.language_model else ()  # only a step gains by them
+    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, recurrences.causal_conv, *shifts))
     linears.settle_widths(program)
     if program.find(*RECURRENCES):  # a norm of flattened heads is matched before `keep_leading_axes` splits it up
         apply_rules(program.graph, (*tidy, *recurrences.RULES, *norms.RULES))

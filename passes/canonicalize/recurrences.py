@@ -26,7 +26,7 @@ def causal_conv(node: Node) -> Node | None:
     if not is_constant(weight) or (groups, inputs, list(stride)) != (channels, 1, [1]):
         return None
     reach = (taps - 1) * dilation[0]
-    if not is_cut and list(padding) == [0] and _left_padding(x) == reach:
+    if not is_cut and list(padding) == [0] and left_padding(x) == reach:
         x = x.args[0]
     elif not is_cut or list(padding) != [reach]:
         return None
@@ -44,7 +44,7 @@ def causal_conv(node: Node) -> Node | None:
     return transposed(node, insert(node, qc.causal_conv.default, rows, weight, bias, type=type_of(rows)))
 
 
-def _left_padding(node: Node) -> int | None:
+def left_padding(node: Node) -> int | None:
     """How many zeros the node puts before its last axis, if it does nothing else."""
     if not is_call(node, aten.pad.default, aten.constant_pad_nd.default):
         return None

@@ -48,6 +48,10 @@ def translate(code: Assembler, node: Node, argument: Callable[[Node], Any]) -> A
     if not _MOVES.isdisjoint((node.target, packet_of(node))):  # applied to places, these move no value
         args, kwargs = map_arg((node.args, node.kwargs), argument)
         return node.target(*args, **kwargs)  # type: ignore[operator]
+    if is_tensor(node) and 0 in token_shape(node):
+        return torch.zeros(token_shape(node), dtype=torch.int64, device="cpu")
+    if any(0 in token_shape(x) for x in tensor_inputs(node)):
+        raise NoInstructionError("has no native instruction for an empty tensor")
     rule = _rule_for(node)
     first, *rest = map_arg(args_of(node), lambda x: Value(code, argument(x)) if is_tensor(x) else argument(x))
     result = rule(first if isinstance(first, Value) else Value(code, code.constant(first)), *rest)
@@ -75,7 +79,7 @@ def largest_integer(node: Node, known: Mapping[Node, float]) -> float:
         return math.prod(sizes + numbers)
     if packet in (aten.sum, aten.cumsum, aten.scatter_add):
         return sum(sizes) * max(math.prod(token_shape(x)) for x in inputs)
-    if packet in (aten.pow, aten.square, aten.prod, aten.addcmul) or arguments_of(source).get("reduce"):
+    if packet in (aten.pow, aten.square, aten.prod, aten.addcmul, aten.matmul, aten.mm, aten.bmm, aten.linear):
         return math.inf
     return max([1, *sizes, *numbers, *(known.get(x, 0) for x in inputs)])
 
