@@ -35,12 +35,12 @@ def inspect(
     kernels = []
     if arch is not None:
         from qcompile.ir.split_model import programs_of
-        from qcompile.runtime.bind import gpu_specs
         from qcompile.runtime.gpu import kernel_resources
+        from qcompile.runtime.gpu_specs import gpu_specs
 
         with progress("Building kernels"):
-            layers, attention = gpu_specs(programs_of(program))
-            kernels = kernel_resources(layers, arch, attention)
+            layers, others = gpu_specs(programs_of(program))
+            kernels = kernel_resources(layers, arch, others)
 
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -13,8 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from qcompile.codegen.oracle import Operands, each_expert
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, on_rows
-from qcompile.codegen.triton.attention import PagedSpec
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
 from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
@@ -29,7 +28,6 @@ from qcompile.runtime.cpu.attention import with_native_attention
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.recurrences import with_native_scans
 from qcompile.runtime.gpu import TritonTarget
-from qcompile.runtime.gpu.attention_nodes import matches
 from qcompile.runtime.gpu.forward import with_state_kernels
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
@@ -37,7 +35,7 @@ from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, Or
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
-_NARROWED_ON_A_GPU = (torch.float64,)  # to float32
+NARROWED_ON_A_GPU = (torch.float64,)  # to float32
 
 
 class Kernels(Enum):
@@ -79,7 +77,7 @@ class Machine:
     def placement(self, program: Program) -> Placement:
         """Choose the device and dtypes. A CPU computes in float32, though Triton's interpreter keeps float16."""
         if self.device.type != "cpu":
-            return Placement(self.device, _NARROWED_ON_A_GPU)
+            return Placement(self.device, NARROWED_ON_A_GPU)
         if self.generator is Kernels.TRITON:
             return Placement(self.device, (torch.bfloat16, torch.float64))
         return Placement.in_float32(program, self.device)
@@ -136,13 +134,6 @@ def lowered(
     result = replace(program, graph=copy_graph(program.graph))
     run_passes(result, Lowering(placement, exact_activations, kept), passes_of(Stage.DEVICE))
     return result
-
-
-def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[PagedSpec]]:
-    """The specs of the layers' kernels and of attention's that `programs` need on a GPU. None need be present."""
-    graphs = [lowered(program, Placement(CPU, _NARROWED_ON_A_GPU)) for program in programs]
-    specs = list(dict.fromkeys(map(on_rows, _specs(graphs))))
-    return specs, [found.spec for fused in graphs for found in matches(fused.graph).values()]
 
 
 def bind(program: Program, machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()) -> Bound:

@@ -33,7 +33,7 @@ def derive_step(bound: Bound, phase: int = 0, graph: fx.Graph | None = None) -> 
     copy of the bound one, for a model that is not itself a causal model.
     """
     graph = graph or copy_graph(bound.module.graph)
-    layers, owners, end_position = _to_step(graph, phase)
+    layers, owners, end_position = to_step(graph, phase)
     with_last_position(graph)
     (logits,) = args_of(graph.output_node())[0]
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
@@ -46,13 +46,13 @@ def derive_step(bound: Bound, phase: int = 0, graph: fx.Graph | None = None) -> 
 def why_no_step(program: Program) -> str | None:
     """What keeps a language model's program from having a step, if anything does. This builds no kernel."""
     try:
-        _to_step(lowered(program, Placement.in_float32(program)).graph, 0)
+        to_step(lowered(program, Placement.in_float32(program)).graph, 0)
     except NoStepError as error:
         return str(error)
     return None
 
 
-def _to_step(graph: fx.Graph, phase: int) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...], int | None]:
+def to_step(graph: fx.Graph, phase: int) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...], int | None]:
     """Change a lowered or bound graph to run new tokens alone. Gives a `Step`'s layers, owners and end position."""
     ids, mask, positions = graph.find_nodes(op="placeholder")
     tokens = shape_of(ids)

@@ -140,6 +140,21 @@ def test_many_splits_are_merged_in_several_steps(monkeypatch):
     torch.testing.assert_close(actual.double(), attend(spec, inputs, real), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("bits", [0, 4])
+def test_pages_that_torch_lays_out_are_those_that_the_kernels_write(bits):
+    spec = PagedSpec(AttentionSpec(2, 2, 22, 16, 0.25, cache_bits=bits), F16)
+    k, v = (torch.randn(1, 2, 64, width, device=DEVICE).half() for width in (22, 16))
+    cache = PagedCache(1, 64, [Pool(spec.page_bytes)], DEVICE)
+    cache.reserve(64)
+    page = cache.pages[0][0].copy_(attention.as_pages(spec, k, v))
+    laid_out = page.clone()
+    cache.start_at(5)
+    attention.decode(
+        spec, platform_of(DEVICE), cache.sequences[0], 0, attention.Inputs(*(x[:, :, 5:6] for x in (k, k, v)))
+    )
+    assert torch.equal(page, laid_out)
+
+
 @pytest.mark.parametrize(("bits", "faulty"), [(0, "prefill"), (4, "decode")])
 def test_the_first_use_check(bits, faulty, monkeypatch):
     monkeypatch.setattr(PagedSpec, "splits", lambda *_: 2)

@@ -6,9 +6,9 @@ from gpu.cases import DEVICE
 from models import language_model, relative_error, tokens
 
 import qcompile
-from qcompile.codegen.triton.attention import HeadTransform
-from qcompile.runtime.bind import gpu_specs
+from qcompile.codegen.triton.attention import HeadTransform, PagedSpec
 from qcompile.runtime.gpu import GraphSession
+from qcompile.runtime.gpu_specs import gpu_specs
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 
@@ -27,7 +27,7 @@ def test_a_session_follows_the_original_model(family, rotate, fused):
     heads = {"n_head": 2} if family == "gpt2" else {"num_attention_heads": 2, "num_key_value_heads": 1}
     model = language_model(family, attention="eager", num_hidden_layers=2 if family == "gemma2" else 1, **heads)
     compiled = qcompile.compile(model, "float", rotate=rotate, kernels="triton", device=DEVICE)
-    assert {spec.transform for spec in gpu_specs([compiled._stored])[1]} == {fused}  # as `inspect` finds them
+    assert {x.transform for x in gpu_specs([compiled._stored])[1] if isinstance(x, PagedSpec)} == {fused}
     ids, mask = tokens(2, 10), torch.ones(2, 10, dtype=torch.bool)
     mask[0, :2] = mask[1, 6] = False
     positions = (mask.cumsum(1) - 1).clamp(min=0)

@@ -22,6 +22,7 @@ from qcompile.runtime.gpu.attention_nodes import match
 from qcompile.runtime.gpu.capture import Graph, replays_on
 from qcompile.runtime.gpu.launch import building, platform_of
 from qcompile.runtime.gpu.pages import PagedCache, Pool, page_count
+from qcompile.runtime.gpu.rowwise_nodes import with_rowwise_kernels
 from qcompile.runtime.session import Session, Step, cached_attention, cross_attention
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import KernelBuildError
@@ -54,6 +55,8 @@ class PagedStep:
         specs = [layer.spec for layer in self._layers]
         attention.prepare((x for x in specs if isinstance(x, PagedSpec)), self._platform, step.device, decodes=True)
         recurrence.prepare((x for x in specs if not isinstance(x, PagedSpec)), self._platform, step.device)
+        self.rowwise_errors = with_rowwise_kernels(self._module, self._platform, step.device)
+        self._module.recompile()
 
     def _rewritten(self, step: Step) -> fx.GraphModule:
         """Give the step's module one more input: the function that runs a state op."""
@@ -89,7 +92,6 @@ class PagedStep:
         if step.context:
             with_angle_table(module, angles, step.context, step.device)
         remove_dead(graph)
-        module.recompile()
         return module
 
     def _add(self, spec: PagedSpec | RecurrenceSpec, size: int, ring: int) -> Layer:
@@ -157,6 +159,8 @@ class GraphSession(Session):
     @torch.inference_mode(False)  # the cache is written to in whichever mode a later call has
     def __init__(self, step: Step, batch: int, capacity: int, slowed: Slowdowns) -> None:
         self._step, self._slowed = step.derived(PagedStep), slowed
+        for error in self._step.rowwise_errors:
+            slowed.warn("a kernel for row-wise ops", f"{error}, so torch launches each of those ops")
         pools = self._step.pools
         super().__init__(batch, capacity, step.device, batch * sum(x.pages(capacity) * x.page_bytes for x in pools))
         self._cache = PagedCache(batch, capacity, pools, step.device)

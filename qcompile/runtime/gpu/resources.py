@@ -18,12 +18,17 @@ from qcompile.codegen.triton.configs import Regime
 from qcompile.codegen.triton.layout import ENCODINGS
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.platform import PLATFORMS, Platform
+from qcompile.codegen.triton.recurrence import RecurrenceSpec, recurrence_source
+from qcompile.codegen.triton.rowwise import RowwiseSpec, rowwise_kernel
 from qcompile.codegen.triton.source import Source
 from qcompile.codegen.triton.stage import sources_of
 from qcompile.errors import QCompileError
 from qcompile.runtime.code_cache import cached_source
 from qcompile.runtime.gpu.launch import WORKERS
 from qcompile.runtime.target import KernelBuildError
+
+StepSpec = PagedSpec | RecurrenceSpec | RowwiseSpec
+"""The spec of a kernel that has no weight."""
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
@@ -43,17 +48,23 @@ class KernelResources:
     tensor_memory: int = 0  # the columns that it takes of sm_100's 512
 
 
-def kernel_resources(
-    specs: Sequence[KernelSpec], arch: str, attention: Sequence[PagedSpec] = ()
-) -> list[KernelResources]:
+def kernel_resources(specs: Sequence[KernelSpec], arch: str, others: Sequence[StepSpec] = ()) -> list[KernelResources]:
     """Build and measure the kernels of `specs` for `arch`, such as "sm_90". Encodings with no kernel are skipped."""
     if arch not in PLATFORMS:
         raise QCompileError(f"{arch!r} is not a known GPU architecture. Use one of {', '.join(PLATFORMS)}.")
     platform = PLATFORMS[arch]
     specs = [spec for spec in specs if isinstance(spec, RowSpec) or is_readable(spec.weight, ENCODINGS)]
     stages = (plan(spec, regime, platform) for spec in dict.fromkeys(specs) for regime in Regime)
-    sources = [*map(sources_of, stages), *(attention_sources(spec, platform) for spec in attention)]
+    sources = [*map(sources_of, stages), *(_sources(spec, platform) for spec in others)]
     return measure(list(dict.fromkeys(source for each in sources for source in each)), platform)
+
+
+def _sources(spec: StepSpec, platform: Platform) -> Sequence[Source]:
+    if isinstance(spec, PagedSpec):
+        return attention_sources(spec, platform)
+    return [
+        rowwise_kernel(spec, platform).source if isinstance(spec, RowwiseSpec) else recurrence_source(spec, platform)
+    ]
 
 
 def measure(sources: Sequence[Source], platform: Platform) -> list[KernelResources]:
