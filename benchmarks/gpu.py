@@ -1,6 +1,6 @@
 """Check and time the GPU path: its kernels beside cuBLAS, ATen's tinygemm and GemLite, and a whole model's decode.
 
-    python benchmarks/gpu.py [--only quick|model|kernels] [--tune] [--output FILE]
+    python benchmarks/gpu.py [--only quick|model|kernels|hybrid] [--tune] [--output FILE]
     TRITON_INTERPRET=1 python benchmarks/gpu.py --smoke
 
 The parts run in this order:
@@ -9,6 +9,7 @@ The parts run in this order:
              a token of a Llama-2-7B shape beside bf16 under torch.compile
     model    that model when it samples, at a batch of 8, and on a long prompt
     kernels  the model's layers with their prologues, other groups and widths, batches, prefill and integer activations
+    hybrid   a token and a long prompt of a Qwen3.5 shape, in which three layers of four are gated delta rules
 
 Weights are random, so no network is needed. Each result is printed, and appended to a file of JSON lines, as it comes.
 A failure or a wrong result is recorded too, and the rest go on: the exit status is then 1. A missed bar is no failure.
@@ -26,7 +27,7 @@ from pathlib import Path
 import torch
 import triton
 from gpu_kernels import time_headline_kernels, time_kernels
-from gpu_model import time_model
+from gpu_model import time_hybrid, time_model
 from gpu_run import FULL, SMOKE, Run
 from gpu_tuning import tune
 
@@ -38,7 +39,7 @@ OUTPUT = Path(__file__).parents[1] / "build" / "gpu.jsonl"
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", choices=("quick", "model", "kernels"))
+    parser.add_argument("--only", choices=("quick", "model", "kernels", "hybrid"))
     parser.add_argument("--output", type=Path, default=OUTPUT, help="the file that results are appended to")
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--tune-seconds", type=float, default=300, help="after which --tune starts nothing more")
@@ -65,12 +66,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with warnings.catch_warnings(action="error", category=QCompileWarning):  # a fallback must not be timed
         if options.tune:
             tune(run, options.tune_seconds)
-        if options.only != "model":
+        if options.only in (None, "quick", "kernels"):
             time_headline_kernels(run)
-        if options.only != "kernels":
+        if options.only in (None, "quick", "model"):
             time_model(run, is_quick=options.only == "quick")
         if options.only in (None, "kernels"):
             time_kernels(run)
+        if options.only in (None, "hybrid"):
+            time_hybrid(run)
     run.record("end", f"{run.failures} failed. The results are in {options.output}", failures=run.failures)
     return int(run.failures > 0)
 

@@ -1,7 +1,7 @@
-"""The whole model of `gpu.py`: a random Llama, quantized, beside the same shape in bf16 under transformers.
+"""The whole models of `gpu.py`: a random Llama and a hybrid, quantized, beside the same in bf16 under transformers.
 
-Both are slow to prepare, and mostly in Python. So the baseline compiles in a second process while this one quantizes,
-and each is timed while the other is idle.
+Both Llamas are slow to prepare, mostly in Python. So the baseline compiles in a second process while this one
+quantizes, and each is timed while the other is idle.
 """
 
 import multiprocessing
@@ -58,6 +58,40 @@ def time_model(run: Run, *, is_quick: bool) -> None:
         run.compare(work, ours, "bf16", theirs)
 
 
+def time_hybrid(run: Run) -> None:
+    """The baseline is transformers' own code, uncompiled, with whichever packages of fused kernels are installed."""
+    sizes, length, name = run.sizes, run.sizes.prefill_rows[-1], "a hybrid"
+    with run.attempt(name, "qcompile or bf16"):
+        model = _random(_hybrid_config(sizes), run.dtype)
+        compiled = qcompile.compile(model, method="rtn", kernels="triton", device=run.device)
+        _check(compiled, _prompt(sizes, 1))
+        timers = {
+            f"a token of {name}": partial(_token, sizes=sizes),
+            f"the first token of {name} after a prompt of {length}": partial(_first_token, sizes=sizes, length=length),
+        }
+        for work, timer in timers.items():
+            ours = run.timed(work, "qcompile", timer(compiled.generate))
+            run.compare(work, ours, "bf16", run.timed(work, "bf16", timer(model.generate)))
+
+
+def _hybrid_config(sizes: Sizes) -> transformers.PreTrainedConfig:
+    heads, layers = sizes.hidden // 128, max(2, sizes.layers)
+    kinds = ["linear_attention" if (layers - 1 - layer) % 4 else "full_attention" for layer in range(layers)]
+    return transformers.Qwen3_5TextConfig(
+        vocab_size=sizes.vocabulary,
+        hidden_size=sizes.hidden,
+        intermediate_size=sizes.intermediate,
+        num_hidden_layers=layers,
+        layer_types=kinds,
+        num_attention_heads=max(1, heads // 2),
+        num_key_value_heads=max(1, heads // 8),
+        linear_num_key_heads=max(1, heads // 2),
+        linear_num_value_heads=heads,
+        max_position_embeddings=4096,
+        eos_token_id=None,
+    )
+
+
 def _device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -72,6 +106,10 @@ def _llama(sizes: Sizes, dtype: torch.dtype) -> transformers.PreTrainedModel:
         max_position_embeddings=4096,
         eos_token_id=None,
     )
+    return _random(config, dtype)
+
+
+def _random(config: transformers.PreTrainedConfig, dtype: torch.dtype) -> transformers.PreTrainedModel:
     with torch.device(_device()), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         for gain in (parameter for parameter in model.parameters() if parameter.ndim == 1):

@@ -43,7 +43,8 @@ def test_a_smoke_run_tunes_and_begins_with_the_headline_ratios(benchmark, monkey
     layers, models, sizes = map(importlib.import_module, ("gpu_layer", "gpu_model", "gpu_run"))
     compiled, quantized, shipped = [], models._quantized, SHIPPED.read_text()
     monkeypatch.setattr(models, "_quantized", lambda run: compiled.append(quantized(run)) or compiled[0])
-    if not torch.backends.cuda.is_built():  # the simulated device has no op that a CPU lacks
+    if not torch.backends.cuda.is_built():  # the simulated device has no op that a CPU lacks, and is slow
+        monkeypatch.setattr(models, "time_hybrid", lambda run: None)
         monkeypatch.setattr(layers.Layer, "tinygemm", layers.Layer.cublas)
     status, results = benchmark("--tune", "--configs", str(tmp_path / "tiles.json"))
     assert (status, of_kind("failure", results)) == (0, [])
