@@ -39,7 +39,7 @@ def _of_step(graph: fx.Graph) -> list[StepSpec]:
     for node in graph.find_nodes(op="call_function", target=cached_attention):
         q, k, v, number, *terms = args_of(node)
         found = attention_nodes.match(layers[number], q, k, v, terms, appends=owners[number] == number)
-        node.args = found.q.x, found.k.x, found.v, *found.q.angles
+        node.args = found.q.x, found.k.x, found.v  # the angles come from a table
         specs.append(found.spec)
     for node, (_, result) in recurrence.matches(graph).items():
         if result is not node:

@@ -131,6 +131,12 @@ def test_a_packed_cache_matches_float64(bits, widths, cuts, monkeypatch):
     torch.testing.assert_close(actual.double(), attend(spec, inputs, real), rtol=1e-4, atol=1e-4)
 
 
+def test_a_latent_fits_the_shared_memory_of_a_small_gpu():
+    spec, platform = PagedSpec(AttentionSpec(128, 1, 576, 512, 0.1), BF16), PLATFORMS["sm_86"]
+    (decode,) = measure([attention_sources(spec, platform).decode], platform)
+    assert decode.shared_bytes <= 64 * 1024 and not decode.spill_bytes
+
+
 def test_many_splits_are_merged_in_several_steps(monkeypatch):
     monkeypatch.setattr(PagedSpec, "splits", lambda *_: 5)
     spec, real = PagedSpec(AttentionSpec(8, 1, 16, 256, 0.5), F32), torch.ones(1, 50, dtype=torch.bool)

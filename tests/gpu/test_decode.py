@@ -13,6 +13,12 @@ from qcompile.runtime.gpu_specs import gpu_specs
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 
 
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """The interpreter runs programs one by one, and a GPU's worth of idle ones would be most of the time."""
+    monkeypatch.setattr(PagedSpec, "splits", lambda *_: 2)
+
+
 @pytest.mark.parametrize(
     ("family", "rotate", "fused"),
     [

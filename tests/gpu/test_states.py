@@ -26,7 +26,7 @@ MODELS = {  # each one's settings, and the most launches that a token may take
         SMALL
         | {"num_hidden_layers": 1, "layer_types": ["sliding_attention"], "sliding_window": 3}
         | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 256},
-        25,
+        23,
     ),
     "gemma4_text": (
         SMALL

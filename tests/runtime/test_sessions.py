@@ -10,6 +10,7 @@ from models import VOCABULARY, language_model, relative_error, tokens
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.runtime.aoti.package import PackageSession
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.gpu import GraphSession
@@ -25,6 +26,12 @@ KINDS = {
 IDS = tokens(2, 8)
 MASK = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 1, 1, 1]], dtype=torch.bool)
 POSITIONS = (MASK.cumsum(1) - 1).clamp(min=0)
+
+
+@pytest.fixture(autouse=True)
+def few_splits(monkeypatch):
+    """The interpreter runs programs one by one, and a GPU's worth of idle ones would be most of the time."""
+    monkeypatch.setattr(PagedSpec, "splits", lambda *_: 2)
 
 
 @pytest.fixture(scope="module")
