@@ -67,9 +67,10 @@ class SizeTrials:
             if sizes := next((trial[0] for trial in trials if self._differs(*trial)), None):
                 if symbols in alone:  # only the broadcast is refused, so that a batch of 1 still runs the graph
                     self._refuse_broadcast(next(group for group in groups if symbols[0] in group))
+                    yield f"{self._gap(sizes)}, broadcast against larger inputs"
                 else:
                     self._change_axes(symbols[:1] if symbols in together else symbols, low=2)
-                yield self._gap(sizes)
+                    yield self._gap(sizes)
 
     def _with_large_rows(self, fixed: Sequence[sympy.Symbol]) -> Sizes:
         """Sizes with long rows, to try at a batch of 1. Export misses a test of the length that only it reaches."""
