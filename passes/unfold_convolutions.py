@@ -17,7 +17,6 @@ from torch.fx import Node
 
 from qcompile.ir.nodes import (
     args_of,
-    describe,
     insert,
     insert_constant,
     is_call,
@@ -39,12 +38,12 @@ CONVOLUTIONS = (
     aten.convolution.default,
 )
 _TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
-_READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 _SAFE_BITS = 8  # at 4 bits, ResNet-50 keeps few of its answers
 _FEWEST_OUTPUTS = 64  # rounding a patch takes about as long as this many outputs take in float
 _FEWEST_CHANNELS = 32  # fewer are a raw signal, most of which the filters cancel, so that the rounding guard fails
+_FEWEST_WEIGHTS = 1 << 15  # with fewer, the work on each row outweighs the product, and the error is often the largest
 
 Affine = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Maps each channel's factor and shift to those that also include one more op."""
@@ -70,8 +69,8 @@ class Convolution:
             obstacle = "it is a depthwise or grouped convolution"
         elif any(isinstance(size, Node) for size in (*stride, *padding, *dilation)):
             obstacle = "its stride or padding depends on its input's size"
-        elif readers := sorted(x for x in reachable([node], _sharing_layout) if x.target in _READ_STRIDES):
-            obstacle = f"{describe(readers[0])} depends on how its result lies in memory"
+        elif _needs_its_layout(node):
+            obstacle = "its result is viewed as complex numbers, which needs its channels first"
         else:
             patches = Patches.of_convolution(shape_of(weight)[2:], stride, padding, dilation)
             return cls(node, x, weight, bias, patches, None)
@@ -82,9 +81,10 @@ class Convolution:
         return self.weight.meta["name"].removesuffix(".weight")
 
 
-def _sharing_layout(node: Node) -> Iterable[Node]:
-    """The users whose result may take its strides from `node`. A linear's is always contiguous."""
-    return (user for user in node.users if not is_layer(user))
+def _needs_its_layout(node: Node) -> bool:
+    """Whether its strides may reach the one op that depends on them. A linear's result is always contiguous."""
+    heirs = reachable([node], lambda x: (user for user in x.users if not is_layer(user)))
+    return any(x.target is aten.view_as_complex.default for x in heirs)
 
 
 def convolutions_of(program: Program) -> list[Convolution]:
@@ -101,9 +101,11 @@ def why_float(name: str, weight: Constant, asked: Requirements) -> str | None:
     if not asked.scheme:
         return "the preset 'float' quantizes nothing"
     if channels < _FEWEST_CHANNELS:
-        return f"a convolution of under {_FEWEST_CHANNELS} input channels is faster in float. {remedy}"
+        return f"a convolution of under {_FEWEST_CHANNELS} input channels is no slower in float. {remedy}"
     if outputs < _FEWEST_OUTPUTS:
-        return f"a convolution with under {_FEWEST_OUTPUTS} output channels is faster in float. {remedy}"
+        return f"a convolution with under {_FEWEST_OUTPUTS} output channels is no slower in float. {remedy}"
+    if weight.numel < _FEWEST_WEIGHTS:
+        return f"a convolution of under {_FEWEST_WEIGHTS:,} weights is no slower in float. {remedy}"
     return None
 
 
@@ -113,34 +115,58 @@ def safe_scheme(scheme: Scheme) -> Scheme:
 
 
 def unfold_convolutions(program: Program, convolutions: Iterable[Convolution], *, folds: bool) -> None:
-    """Rewrite `convolutions`. With `folds`, the batch norms after them go into their weights."""
-    uses = Counter(constant_of(node) for node in program.graph.nodes if is_constant(node) for _ in node.users)
-    channels_last = {_unfold(x.node, folds and uses[constant_of(x.weight)] == 1) for x in convolutions}
-    if not channels_last:
+    """Rewrite `convolutions`, and fit the float ones around them. With `folds`, batch norms go into the weights."""
+    if not (chosen := [found.node for found in convolutions]):
         return
+    uses = Counter(constant_of(node) for node in program.graph.nodes if is_constant(node) for _ in node.users)
+    others = [node for node in program.find(*CONVOLUTIONS) if node not in chosen and _can_have_channels_last(node)]
+    for node in (*chosen, *others):
+        if folds and is_constant(weight := args_of(node)[1]) and uses[constant_of(weight)] == 1:
+            _fold_affine(node)
+    channels_last = set(map(_unfold, chosen))
     remove_dead(program.graph)
     apply_rules(program.graph, (*views.RULES, functools.partial(_moved_across, channels_last)))
     # torch's convolutions and pooling keep their input's layout, so this leaves nothing to transpose after them.
-    for node in program.find(*CONVOLUTIONS):
-        x = args_of(node)[0]
-        if (rank := len(shape_of(x))) in _CHANNELS_LAST and rank == len(shape_of(args_of(node)[1])):
-            layout = _CHANNELS_LAST[rank]
-            node.update_arg(0, insert(node, aten.contiguous.default, x, memory_format=layout, type=type_of(x)))
+    for node in filter(_can_have_channels_last, program.find(*CONVOLUTIONS)):
+        x, layout = args_of(node)[0], _CHANNELS_LAST[len(shape_of(node))]
+        node.update_arg(0, insert(node, aten.contiguous.default, x, memory_format=layout, type=type_of(x)))
 
 
-def _unfold(node: Node, folds: bool) -> Node:
+def _can_have_channels_last(node: Node) -> bool:
+    rank, is_transposed = len(shape_of(node)), node.target is aten.convolution.default and args_of(node)[6]
+    is_batched = rank == len(shape_of(args_of(node)[1]))
+    return rank in _CHANNELS_LAST and is_batched and not is_transposed and not _needs_its_layout(node)
+
+
+def _fold_affine(node: Node) -> None:
+    """Move the constant factors and shifts of channels that follow a convolution into its weight and bias."""
+    x, weight, bias, *rest = args_of(node)
+    (outputs, *inner), last, steps = shape_of(weight), node, list[Affine]()
+    while (bias is None or is_constant(bias)) and (step := _affine_user(last, len(shape_of(node)) - len(inner))):
+        last, steps = step[0], [*steps, step[1]]
+    if not steps:
+        return
+    name, source, own = weight.meta["name"], constant_of(weight), constant_of(bias) if bias else None
+
+    def affine() -> tuple[Tensor, Tensor]:
+        start = torch.ones(outputs), own.float() if own else torch.zeros(outputs)
+        return functools.reduce(lambda both, step: step(*both), steps, start)
+
+    weight = insert_constant(node, name, source.map(lambda value: value * affine()[0].view(-1, *[1] * len(inner))))
+    shift = Constant(TensorType((outputs,), source.type.dtype), lambda: affine()[1])
+    node.args, node.kwargs = (
+        (x, weight, insert_constant(node, f"{name.removesuffix('.weight')}.bias", shift), *rest),
+        {},
+    )
+    last.replace_all_uses_with(node)
+
+
+def _unfold(node: Node) -> Node:
     """Replace a convolution, and return its linear."""
     found = Convolution.of(node)
-    patches, weight, bias = found.patches, constant_of(found.weight).as_matrix, found.bias
+    patches, weight = found.patches, constant_of(found.weight).as_matrix
     assert patches
     rank, axis = len(shape_of(node)), len(shape_of(node)) - len(patches.kernel) - 1
-    last, steps = node, list[Affine]()
-    while folds and (bias is None or is_constant(bias)) and (step := _affine_user(last, axis)):
-        last, steps = step[0], [*steps, step[1]]
-    if steps:
-        weight, shift = _folded(weight, constant_of(bias) if bias else None, steps)
-        bias = insert_constant(node, f"{found.name}.bias", shift)
-
     axes = [*range(axis), *range(axis + 1, rank), axis]
     x = views.permuted(node, found.x, axes)
     result = replace(type_of(node), shape=tuple(shape_of(node)[i] for i in axes))
@@ -149,8 +175,8 @@ def _unfold(node: Node, folds: bool) -> Node:
             node, qc.patches.default, x, *map(list, astuple(patches)), type=result.with_width(weight.type.shape[1])
         )
     matrix = insert_constant(node, found.weight.meta["name"], weight)
-    linear = insert(node, aten.linear.default, x, matrix, bias, type=result)
-    last.replace_all_uses_with(views.permuted(node, linear, _inverse(axes)))
+    linear = insert(node, aten.linear.default, x, matrix, found.bias, type=result)
+    node.replace_all_uses_with(views.permuted(node, linear, _inverse(axes)))
     return linear
 
 
@@ -164,7 +190,7 @@ def _affine_user(x: Node, axis: int) -> tuple[Node, Affine] | None:
     if user and axis == 1 and (found := _as_batch_norm(user)):
         result, vectors, eps = found
         if all(is_constant(vector) for vector in vectors if vector):
-            return result, functools.partial(_batch_norm, [vector and constant_of(vector) for vector in vectors], eps)
+            return result, functools.partial(_batch_norm, [constant_of(v) if v else None for v in vectors], eps)
     for y, other in either_order(user, MUL + ADD):
         if not (user and y is x and is_constant(other) and type_of(user) == type_of(x)):
             continue
@@ -197,17 +223,6 @@ def _times(value: Constant, factor: Tensor, shift: Tensor) -> tuple[Tensor, Tens
 
 def _plus(value: Constant, factor: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     return factor, shift + value.float().flatten()
-
-
-def _folded(weight: Constant, bias: Constant | None, steps: list[Affine]) -> tuple[Constant, Constant]:
-    outputs = weight.type.shape[0]
-
-    def affine() -> tuple[Tensor, Tensor]:
-        start = torch.ones(outputs), bias.float() if bias else torch.zeros(outputs)
-        return functools.reduce(lambda both, step: step(*both), steps, start)
-
-    shift = Constant(TensorType((outputs,), weight.type.dtype), lambda: affine()[1])
-    return weight.map(lambda matrix: matrix * affine()[0][:, None]), shift
 
 
 def _moved_across(channels_last: set[Node], node: Node) -> Node | None:

@@ -45,13 +45,14 @@ class Network(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.wide = nn.Conv2d(3, 32, 3), nn.Conv2d(32, 64, 3, 2, 1, bias=False)
-        self.norm, self.shortcut = nn.BatchNorm2d(64), nn.Conv2d(32, 64, 1, 2)
+        self.stem, self.wide = nn.Conv2d(3, 64, 3), nn.Conv2d(64, 64, 3, 2, 1, bias=False)
+        self.norm, self.shortcut = nn.BatchNorm2d(64), nn.Conv2d(64, 64, (3, 5), 2, (1, 2))
         self.depthwise, self.narrow = nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 8, 1)
+        self.last = nn.BatchNorm2d(64)
 
     def forward(self, x):
         x = self.stem(x).relu()
-        return self.narrow(self.depthwise((self.norm(self.wide(x)) + self.shortcut(x)).relu()))
+        return self.narrow(self.last(self.depthwise((self.norm(self.wide(x)) + self.shortcut(x)).relu())))
 
 
 class Branching(Network):
@@ -59,7 +60,7 @@ class Branching(Network):
 
     def __init__(self):
         super().__init__()
-        self.part = nn.Sequential(nn.Conv1d(32, 64, 3), nn.BatchNorm1d(64), nn.Conv1d(64, 8, 1))
+        self.part = nn.Sequential(nn.Conv1d(64, 64, 9), nn.BatchNorm1d(64), nn.Conv1d(64, 64, 1))
 
     def forward(self, x):
         y = super().forward(x).view(len(x), -1)
@@ -76,6 +77,7 @@ def schemes(report):
     return {layer.name: layer.scheme for layer in report.layers}
 
 
+@pytest.mark.filterwarnings("ignore:Using padding")
 def test_every_kind_of_dense_convolution_becomes_a_linear(monkeypatch):
     def function(m, x):
         frozen = F.conv2d(x, m.strided, m.bias, (2, 1), (1, 2), (1, 2)) * m.gain + m.shift
@@ -140,6 +142,7 @@ def test_the_default_quantizes_what_gains_at_8_bits(network, tmp_path):
     assert "input channels" in why["stem"] and "output channels" in why["narrow"] and "depthwise" in why["depthwise"]
     specs = [node.meta["spec"] for node in q.graph_module.graph.nodes if "spec" in node.meta]
     assert all(spec.patches for spec in specs) and sum(spec.residual_first for spec in specs) == 1
+    assert "batch_norm" not in q.graph_module.code
     q.save(tmp_path)
     loaded = qcompile.load(tmp_path)
     for shape in ((1, 3, 3, 3), (3, 3, 30, 21)):
@@ -170,6 +173,7 @@ def test_own_code(tmp_path):
         q = qcompile.compile(model, calibration=[(torch.randn(4, 3, 12, 12),)], kernels="reference")
     assert schemes(q.report).keys() == {"wide", "shortcut", "part.0"} and q.report.quantized_fraction > 0.8
     assert all(layer.method == "gptq" for layer in q.report.layers)
+    assert any(skip.what == "part.2" and "32,768 weights" in skip.why for skip in q.report.skipped)
     q.save(tmp_path)
     loaded = qcompile.load(tmp_path, model=Branching().eval(), kernels="reference")
     assert 1e-4 < relative_error(q(x), model(x)) < 0.015 and torch.equal(loaded(x), q(x))

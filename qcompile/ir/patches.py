@@ -95,7 +95,7 @@ class Patches:
         axis = next((axis for axis, size in enumerate(inner) if size <= _SLAB), len(positions) - 1)
         step, result = max(1, _SLAB // inner[axis]), None
         for *outer, start in itertools.product(*map(range, positions[:axis]), range(0, positions[axis], step)):
-            index = (*outer, slice(start, start + step))
+            index: tuple[Any, ...] = (*outer, slice(start, start + step))
             y = layer(self._rows(view[index]), index)
             result = y.new_empty(*positions, y.shape[-1]) if result is None else result
             result[index] = y

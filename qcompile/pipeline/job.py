@@ -61,7 +61,7 @@ class Job:
             self._origin, self._template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
         self.request = request
         has_cache = any(program.signature.language_model for program in self.programs)
-        own, target = None if found.captured else request.constants, request.target and request.target.name
+        own, target = None if found.captured else request.constants, request.target.name if request.target else None
         self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
         context = Context(device=request.machine.device)
         self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
