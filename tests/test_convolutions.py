@@ -10,6 +10,7 @@ from gpu.simulated import simulated
 from graphs import Function, canonical, error_against, ops_of
 from models import randomize, relative_error
 from torch import nn
+from vision import PICTURE, llava, llava_processor
 
 import qcompile
 from qcompile.backend import report
@@ -179,6 +180,14 @@ def test_own_code(tmp_path):
     assert 1e-4 < relative_error(q(x), model(x)) < 0.015 and torch.equal(loaded(x), q(x))
     with pytest.warns(QCompileWarning, match="held in float too"):
         assert relative_error(q.wide.weight + 0, model.wide.weight) < 0.015
+
+
+def test_an_override_reaches_a_vision_tower():
+    model, options = llava(width=64), {"overrides": {"patch_embedding": "W8A16"}, "kernels": "reference"}
+    inputs = llava_processor()(images=[PICTURE], text="<image>What?", return_tensors="pt")
+    q = qcompile.compile(model, "float", **options)
+    assert list(schemes(q.report).values()) == ["W8 g128 sym"]
+    assert 1e-5 < relative_error(q(**inputs).logits, model(**inputs).logits) < 0.015
 
 
 def test_the_backend(network):

@@ -101,11 +101,13 @@ def units_outside_graph(
     else:
         usage = products_alone(model, constants, others)
     multiplied = [x for x in usage.products if x not in usage.others and x not in usage.written]
-    if left := [names[x][0] for x in names if x in others and x not in multiplied and x.numel >= NOTABLE]:
+    convolved = [x for x in usage.convolutions if x not in usage.products and x not in usage.written]
+    if left := [names[x][0] for x in names if x in others and x not in multiplied + convolved and x.numel >= NOTABLE]:
         what = f"{left[0]} and {len(left) - 1} more" if left[1:] else left[0]
         report.skip(what, "they stay in float, since neither the graph nor a linear layer multiplies by them")
     dtype = float_type(model)
-    units = (weight_unit(x, names[x], dtype, usage.products[x]) for x in multiplied)
+    units = [weight_unit(x, names[x], dtype, usage.products[x]) for x in multiplied]
+    units += [convolution_unit(x, names[x], dtype, usage.convolutions[x]) for x in convolved]
     return [replace(unit, is_unreached=unit.weight in usage.unreached) for unit in units]
 
 

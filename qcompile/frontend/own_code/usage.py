@@ -123,7 +123,7 @@ def products_alone(model: nn.Module, constants: Mapping[str, Constant], weights:
     usage, placement = Usage(), Placement(device_of(model), ())
     for path, module in model.named_modules():
         own = {name: constants.get(f"{path}.{name}") for name, _ in module.named_parameters(recurse=False)}
-        matrices = {name: x for name, x in own.items() if x in weights and is_matrix(x)}
+        matrices = {name: x for name, x in own.items() if x in weights and is_weight(x)}
         if matrices and not next(module.children(), None):
             ops = {name: _Unread(x, usage, [path], placement) for name, x in matrices.items()}
 
@@ -134,7 +134,7 @@ def products_alone(model: nn.Module, constants: Mapping[str, Constant], weights:
 
             with eager_mode():
                 _try_alone(copy_with(module, tensor_for))
-    usage.unreached = set(usage.products)
+    usage.unreached = {*usage.products, *usage.convolutions}
     return usage
 
 
