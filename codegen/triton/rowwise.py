@@ -116,7 +116,7 @@ def rowwise_kernel(spec: RowwiseSpec, platform: Platform) -> RowwiseKernel:
 class _At(NamedTuple):
     """Flat indices into a value, and which of them are in bounds: the names of two tensors of one shape."""
 
-    index: str
+    flat: str
     live: str
 
 
@@ -190,7 +190,7 @@ class _Writer:
         op = self._op(ref)
         if (ref, at) not in self._known:
             if op.target is None:
-                loaded = f"tl.load(x{ref.number} + {at.index}, {at.live}, 0)"
+                loaded = f"tl.load(x{ref.number} + {at.flat}, {at.live}, 0)"
                 name = self._let(f"{loaded} != 0" if op.dtype == torch.bool else f"{loaded}.to({_KINDS[op.dtype]})")
             else:
                 rule = _RULES.get(op.target.overloadpacket, _Writer._pointwise)
@@ -214,21 +214,21 @@ class _Writer:
         terms, below = [str(offset)] * bool(offset), 1
         for number, (size, stride) in enumerate(axes, 1):
             steps = f" // {below}" * (below > 1), f" % {size}" * (number < len(axes)), f" * {stride}" * (stride > 1)
-            terms[:0] = [at.index + "".join(steps)] * bool(stride)
+            terms[:0] = [at.flat + "".join(steps)] * bool(stride)
             below *= size
         is_constant = not any(stride for _, stride in axes)
-        return _At(self._let(" + ".join([f"{at.index} * 0"] * is_constant + terms), "i"), at.live)
+        return _At(self._let(" + ".join([f"{at.flat} * 0"] * is_constant + terms), "i"), at.live)
 
     def _along(self, at: _At, shape: Sequence[int], axis: int) -> str:
         """The place along `axis` of flat indices into `shape`."""
-        return self._strided(at, shape, [int(i == axis % len(shape)) for i in range(len(shape))]).index
+        return self._strided(at, shape, [int(i == axis % len(shape)) for i in range(len(shape))]).flat
 
     def _moved(self, at: _At, shape: Sequence[int], source: Sequence[int], axis: int, place: str | int) -> _At:
         """Indices into the shape `source` that lie where those into `shape` do, but at `place` along `axis`."""
         strides = _contiguous(source)
         stride, strides[axis] = strides[axis], 0
         start = self._strided(at, shape, strides)
-        return start._replace(index=self._let(f"{start.index} + {place} * {stride}", "i")) if place else start
+        return start._replace(flat=self._let(f"{start.flat} + {place} * {stride}", "i")) if place else start
 
     def _operand(self, x: Any, op: Op, at: _At, kind: str) -> str:
         """A number, or a value that broadcasts to the shape of `op`."""
@@ -266,7 +266,7 @@ class _Writer:
 
     def _fill(self, op: Op, at: _At, named: dict[str, Any]) -> str:
         number = named.get("fill_value", op.target.overloadpacket is aten.ones_like)
-        return f"tl.full({at.index}.shape, {self._operand(number, op, at, _KINDS[op.dtype])}, {_KINDS[op.dtype]})"
+        return f"tl.full({at.flat}.shape, {self._operand(number, op, at, _KINDS[op.dtype])}, {_KINDS[op.dtype]})"
 
     def _view(self, op: Op, at: _At, named: dict[str, Any]) -> str:
         return self._at(named["self"], self._strided(at, op.shape, named["stride"], named["storage_offset"]))
@@ -354,7 +354,7 @@ class _Writer:
             with self._apart() as body:
                 row = self._let(f"{start} + tl.arange(0, {height})[:, None]", "i")
                 column = self._let(f"tl.arange(0, {columns})[None, :]", "i")
-                first = self._strided(_At(row, ""), (rows // inner, inner), (width * inner, 1)).index
+                first = self._strided(_At(row, ""), (rows // inner, inner), (width * inner, 1)).flat
                 index = self._let(f"{first} + {column} * {inner}", "i")
                 at = _At(index, self._let(f"({row} < {rows}) & ({column} < {width})", "live"))
                 for number, result in enumerate(formula(self._at(x, at), at)):
@@ -371,7 +371,7 @@ class _Writer:
         """Load a pass's result at `place`, for the rows along `axis` in which flat indices into `shape` lie."""
         rows = [1 if i == axis % len(shape) else size for i, size in enumerate(shape)]
         strides = [stride * count * (size > 1) for size, stride in zip(rows, _contiguous(rows), strict=True)]
-        index = self._strided(at, shape, strides, start).index
+        index = self._strided(at, shape, strides, start).flat
         return self._let(f"tl.load(scratch + {index}{f' + {place}' if place else ''}, {at.live}, 1.0)")
 
     def _is_written_out(self, op: Op) -> bool:
