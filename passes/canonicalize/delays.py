@@ -66,16 +66,17 @@ def _grouped_conv(node: Node) -> Node | None:
         first = None
     if left_padding(x) != taps - 1 or taps > _MOST_TAPS:
         return None
-    second, *depthwise = (y and constant_of(y) for y in (weight, *(first[1:3] if first else (None, None))))
+    second = constant_of(weight)
+    factors, shift = (constant_of(y) if y else None for y in (first[1:3] if first else (None, None)))
 
     def by_group(values: Tensor) -> Tensor:  # [C, ...] -> [outputs, inputs, ...], the channels that each output reads
         return values.unflatten(0, (groups, inputs)).repeat_interleave(outputs // groups, 0)
 
     def matrices() -> Tensor:  # two convolutions in a row are one, whose taps are the product of their polynomials
         value = second.float()
-        if depthwise[0]:
-            factors = by_group(depthwise[0].float()[:, 0]).split(1, -1)
-            value = torch.stack([F.pad(value * y, (i, len(factors) - 1 - i)) for i, y in enumerate(factors)]).sum(0)
+        if factors:
+            terms = by_group(factors.float()[:, 0]).split(1, -1)
+            value = torch.stack([F.pad(value * y, (i, len(terms) - 1 - i)) for i, y in enumerate(terms)]).sum(0)
         return value.mT.reshape(groups, -1, taps * inputs)
 
     rows = transposed(node, args_of(x)[0])
@@ -91,9 +92,9 @@ def _grouped_conv(node: Node) -> Node | None:
     operands.append(insert_constant(node, weight.meta["name"], stack))
     y = call(aten.einsum.default, "blgi,goi->blgo", operands, shape=(groups, outputs // groups))
     y = call(aten.flatten.using_ints, y, 2, shape=(outputs,))
-    if bias or depthwise[1]:
+    if bias or shift:
         total = constant_of(bias).float() if bias else torch.zeros(outputs)
-        total = total + (second.float().sum(2) * by_group(depthwise[1].float())).sum(1) if depthwise[1] else total
+        total = total + (second.float().sum(2) * by_group(shift.float())).sum(1) if shift else total
         y = call(aten.add.Tensor, y, insert_constant(node, "bias", Constant.of(total, kind.dtype)), shape=(outputs,))
     return transposed(node, y)
 

@@ -225,7 +225,7 @@ class _Planner:
     def _recurrence(self, node: Node) -> Tensor:
         if any(x in self._varying or self._indices.get(x) for x in filter(None, constants_of(node))):
             _refuse(node, "has weights that depend on the tokens")
-        values = [x and evaluate(self._module, x, self._sized) for x in constants_of(node)]
+        values = [evaluate(self._module, x, self._sized) if x else None for x in constants_of(node)]
         place = emit_recurrence(self._code, node, self._layout.recurrence(node), values, self._place)
         self._after_state()
         return place

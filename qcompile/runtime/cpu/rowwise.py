@@ -53,7 +53,11 @@ def translate(code: Assembler, node: Node, argument: Callable[[Node], Any]) -> A
     if any(0 in token_shape(x) for x in tensor_inputs(node)):
         raise NoInstructionError("has no native instruction for an empty tensor")
     rule = _rule_for(node)
-    first, *rest = map_arg(args_of(node), lambda x: Value(code, argument(x)) if is_tensor(x) else argument(x))
+
+    def value(x: Node) -> Any:
+        return Value(code, argument(x)) if is_tensor(x) else argument(x)
+
+    first, *rest = map_arg(args_of(node), value)
     result = rule(first if isinstance(first, Value) else Value(code, code.constant(first)), *rest)
     if isinstance(result, tuple):
         return tuple(x.place for x in result)
@@ -125,8 +129,8 @@ def _top_k(x: Value, count: int, axis: int, largest: bool, *_: Any) -> tuple[Val
         indices = _top_k(order, count, axis, True)[1]
         return _gather(x, axis, indices), indices
     both = _along(Code.TOP_K, axis, [x], 2 * count, size=torch.atleast_1d(x.place).shape[axis])
-    values, indices = both.place.chunk(2, axis)
-    return x.at(values), x.at(indices)
+    values, indices = map(x.at, both.place.chunk(2, axis))
+    return values, indices
 
 
 def _ranked(node: Node, x: Value, *_: Any) -> Any:
