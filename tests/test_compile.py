@@ -216,9 +216,11 @@ def test_without_a_compiler_the_results_are_right_and_there_is_one_warning(monke
 
 
 def test_a_model_with_no_step_generates_without_a_cache_and_says_so():
-    model, ids = language_model("bloom", num_hidden_layers=1), tokens(1, 5)
-    q = qcompile.compile(model, "float")
-    with pytest.warns(QCompileWarning, match="KV cache"):
+    model, ids = language_model("llama", num_hidden_layers=1), tokens(1, 5)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, y: y.cummax(1).values)
+    model.generation_config.use_cache = False
+    q = qcompile.compile(model, "float", extra_passes=[lambda program, recipe: None])  # which keeps only the graph
+    with pytest.warns(QCompileWarning, match="KV cache.*cummax.*may look across positions"):
         assert torch.equal(q.generate(ids, max_new_tokens=4), model.generate(ids, max_new_tokens=4))
 
 

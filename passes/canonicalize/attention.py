@@ -149,8 +149,8 @@ def _written_out(node: Node) -> _Match | None:
         return None
 
     shapes = [shape_of(x) for x in (scores, softmax, _bare(v), _bare(q))]
-    batch, heads = next((shape[:2] for shape in shapes if len(shape) == 4), (None, None))
-    if not isinstance(heads, int) or softcap < 0 or shape_of(scores)[-2:] != shape_of(weights)[-2:]:
+    batch, heads = next((shape[:2] for shape in shapes if len(shape) == 4), (0, 0))
+    if not isinstance(heads, int) or not heads or softcap < 0 or shape_of(scores)[-2:] != shape_of(weights)[-2:]:
         return None
     if any(shape_of(x)[:-2] not in ((batch, heads), (batch * heads,)) for x in (q, scores, softmax, weights, node)):
         return None

@@ -60,8 +60,9 @@ def classify(program: Program, masks: Sequence[Mask], queries: Size, keys: Size)
     if any(node.target in PRODUCTS for node in nodes):
         return None
     read = {x for node in nodes if node.target is not aten.sym_size.int for x in node.all_input_nodes}
-    padding, *others = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)] or [None]
-    if others or (padding and not _may_be_padding(program, padding, keys)):
+    inputs = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)]
+    padding = inputs[0] if inputs else None
+    if len(inputs) > 1 or (padding and not _may_be_padding(program, padding, keys)):
         return None
 
     lengths = {length: _probe_length(program, nodes, length) or 0 for length in (queries, keys)}

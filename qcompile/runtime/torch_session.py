@@ -82,7 +82,7 @@ class TorchSession(Session):
     def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None) -> Tensor:
         """Do the work of `cached_attention`. The step's module calls this."""
         spec, padding = self._step.layers[layer], self.mask[:, : self.length + q.shape[2]]
-        settings = padding, None, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
+        settings: Any = padding, None, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
         if not (bits := spec.cache_bits):
             state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in attention.empty(q, k, v))
             y, state = attention.resume(state, q, k, v, *settings)
