@@ -120,14 +120,15 @@ def _stacked(rows: Rows, updates: Mapping[str, LowRank]) -> LowRank:
 
 def _on_native_kernels(calls: Mapping[str, KernelCall], updates: Mapping[str, LowRank]) -> dict[str, KernelCall]:
     """The CPU's linear runs the factors itself. They are int8 unless the layer is meant to be exact."""
-    factors: list[Tensor] = []
+    packed = {}
     for name, update in updates.items():
         spec = calls[name].spec
         assert isinstance(spec, LinearSpec)
-        factors += pack_low_rank(update, in_int8=not (spec.exact_activations or isinstance(spec.weight, FloatFormat)))
-    held = iter(on_huge_pages(factors))
+        is_exact = spec.exact_activations or isinstance(spec.weight, FloatFormat)
+        packed[name] = pack_low_rank(update, in_int8=not is_exact)
+    held = iter(on_huge_pages([x for factors in packed.values() for x in factors]))
     return {
-        name: _with_factors(calls[name], calls[name].kernel, next(held), next(held), next(held)) for name in updates
+        name: _with_factors(calls[name], calls[name].kernel, *(next(held) for _ in x)) for name, x in packed.items()
     }
 
 

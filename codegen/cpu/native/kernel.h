@@ -8,6 +8,8 @@ constexpr int TILE = 16;         // rows of a weight that lie side by side, one 
 constexpr int PANEL = 2 * TILE;  // rows of a weight that make one task
 constexpr int LINE = 64;         // bytes: four for each row of a tile
 constexpr int SPAN = 64;         // the most columns in a span
+// In bytes: the processor's own prefetcher does not run far enough ahead. Tuned on Zen 3 and on Skylake.
+constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
 enum class Zero : int { IMPLIED, INTEGER, FLOAT };
 enum class Norm : int { NONE, RMS, LAYER };

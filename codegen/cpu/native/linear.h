@@ -46,8 +46,8 @@ class Linear {
       unrounded_ = own_.take<float>(float_stride_);
     }
     if (const LowRank& adapter = layer.adapter) {
-      partials_ = (direct() ? common_ : own_).take<float>((direct() ? rows : 1) * adapter.tasks() * TILE);
-      shrunk_ = prepared.take<float>(rows * adapter.ranks());
+      partials_ = (direct() ? common_ : own_).take<float>((direct() ? rows : 1) * adapter.slices() * adapter.ranks());
+      shrunk_ = prepared.take<Shrunk>(rows * adapter.blocks);
     }
     row_ = own_.take<float>(layout_.columns);
     spare_ = own_.take<float>(layout_.columns);
@@ -71,10 +71,7 @@ class Linear {
         __builtin_prefetch(static_cast<const u8*>(vector) + offset);
     for (i64 offset = layout.profile_offset(); offset < layout.bytes() + LINE - 1; offset += LINE)
       __builtin_prefetch(layer.weight + offset);
-    if (const LowRank& adapter = layer.adapter) {
-      adapter.fetch_tasks(team.first_task(adapter.tasks(), team.id), team.first_task(adapter.tasks(), team.id + 1));
-      for (int rank = 0; rank < 2 * adapter.ranks(); rank += TILE) __builtin_prefetch(adapter.affine + rank);
-    }
+    if (layer.adapter) layer.adapter.fetch_slice(team.first_task(layer.adapter.slices(), team.id));
     for (Upcoming first = first_weights(layer, team, 0, WARM_BYTES); first.next < first.end;) first.fetch();
   }
 
@@ -132,7 +129,8 @@ class Linear {
   int* failed_;
   float* unrounded_;
   int unrounded_row_ = -1;
-  float *partials_, *shrunk_;  // an adapter's first product, in parts and whole
+  float* partials_;  // of an adapter's first product
+  Shrunk* shrunk_;
   bool is_shrinking_ = false;
   Team* team_;
   Matrix residual_;
@@ -191,26 +189,28 @@ class Linear {
     }
   }
 
+  float* partials(int row) const { return partials_ + row * layer_.adapter.slices() * layer_.adapter.ranks(); }
+
   void shrink(int row, const float* values) {
     const LowRank& adapter = layer_.adapter;
-    const int tasks = adapter.tasks(), first = team_->first_task(tasks, team_->id);
-    const int end = team_->first_task(tasks, team_->id + 1);
-    if (direct()) return adapter.shrink(values, layout_.columns, first, end, partials_ + row * tasks * TILE);
-    adapter.shrink(values, layout_.columns, 0, tasks, partials_);
-    adapter.total(partials_, shrunk_ + row * adapter.ranks());
+    const int slices = adapter.slices(), first = team_->first_task(slices, team_->id);
+    const int end = team_->first_task(slices, team_->id + 1);
+    if (direct()) return adapter.shrink(values, layout_.columns, first, end, partials(row));
+    adapter.shrink(values, layout_.columns, 0, slices, partials_);
+    adapter.total(partials_, shrunk_ + row * adapter.blocks);
   }
 
   void add_adapter(const Sums& sums) {
     const LowRank& adapter = layer_.adapter;
     if (is_shrinking_) {
       team_->wait(), is_shrinking_ = false;
-      for (int row = 0; row < rows_; row++)
-        adapter.total(partials_ + row * adapter.tasks() * TILE, shrunk_ + row * adapter.ranks());
+      for (int row = 0; row < rows_; row++) adapter.total(partials(row), shrunk_ + row * adapter.blocks);
     }
-    for (int tile = 0; tile < 2 * sums.panels; tile++) {
-      const int number = layout_.tile_of(sums.panel + tile / 2, tile % 2);
-      adapter.expand(number, shrunk_ + sums.row * adapter.ranks(), sums.rows, sums.data + tile * TILE);
-    }
+    const int next = sums.panel + sums.panels;
+    const u8* ahead = layer_.weight + layout_.tile_offset(next) + LOOK_AHEAD;
+    const bool goes_on = direct() && sums.row == 0 && next < layout_.panels();
+    const Upcoming upcoming = {ahead, ahead + goes_on * WARM_BYTES, between_tiles(layout_, next)};
+    adapter.expand(layout_, shrunk_ + sums.row * adapter.blocks, sums, upcoming);
   }
 
   // Short panels are checked and finished several at a time, since each of those steps waits for the one before it.

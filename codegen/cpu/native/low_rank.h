@@ -1,118 +1,164 @@
-// An adapter beside a linear: sums += up (gains * (down x) + offsets). ../low_rank.py lays it out.
+// An adapter beside a linear: sums += up (down x + offsets). ../low_rank.py lays it out.
 //
-// No sum's order depends on the number of rows or of threads.
+// Both factors are made of *patches* of TILE outputs by a few inputs, in float32 or in 8 bits. No sum's order depends
+// on the number of rows or of threads.
 #pragma once
-#include "functions.h"
+#include "rows.h"
 
 namespace qc {
 
-constexpr int SLICES = 8;  // of a row, whose products with `down` are separate tasks
+// `Width` inputs as they are. Their patch is [input][output].
+template <int Width> struct Exact {
+  static constexpr int PATCH_BYTES = Width * TILE * sizeof(float);
+  float values[Width];
+
+  QC_INLINE void take(const float* x, int count) {
+    QC_UNROLL for (int i = 0; i < Width; i += LANES) store(values + i, load_some(x + i, count - i));
+  }
+
+  QC_INLINE void add_product(const u8* patch, float* sums) const {
+    QC_UNROLL for (int lane = 0; lane < TILE; lane += LANES) {
+      F turns[4] = {};
+      QC_LOOP for (int first = 0; first < Width; first += 4)
+        QC_UNROLL for (int i = first; i < first + 4; i++)
+          turns[i - first] += load<F>(patch + (i * TILE + lane) * sizeof(float)) * values[i];
+      store(sums + lane, load<F>(sums + lane) + ((turns[0] + turns[1]) + (turns[2] + turns[3])));
+    }
+  }
+};
+
+// `Width` inputs as scale * (128 * high + low), which has bits enough for outliers and so needs no guard. Their patch
+// has a bfloat16 scale for each output, and then codes [quad][output][4], which are 128 more than the weights.
+template <int Width> struct Digits {
+  static constexpr int PATCH_BYTES = TILE * 2 + Width * TILE;
+  signed char high[Width], low[Width];
+  float scale;
+  int excess;  // what that 128 adds to a product
+
+  QC_INLINE void take(const float* x, int count) {
+    F values[Width / LANES];
+    I top = I(splat(1e-30f)), sum = {};  // magnitudes are compared as integers, among which NaN is the largest
+    QC_UNROLL for (int v = 0; v < Width / LANES; v++)
+      top = larger(top, I(magnitude(values[v] = load_some(x + v * LANES, count - v * LANES))));
+    const float largest = F(max_lanes(top))[0], inverse = 8191 / largest;
+    QC_UNROLL for (int v = 0; v < Width / LANES; v++) {
+      const I codes = nearest(values[v] * inverse, -8191, 8191), upper = (codes + 64) >> 7;
+      store_low_bytes(high + v * LANES, upper), store_low_bytes(low + v * LANES, codes - upper * 128);
+      sum += codes;
+    }
+    scale = largest * (1.0f / 8191) + (largest - largest), excess = 128 * sum_lanes(sum)[0];
+  }
+
+  QC_INLINE void add_product(const u8* patch, float* sums) const {
+    QC_UNROLL for (int lane = 0; lane < TILE; lane += LANES) {
+      Dot<7> uppers, lowers;  // a digit is at most 64, so its products with 8 bits are no larger than those of 7 bits
+      QC_UNROLL for (int i = 0; i < Width; i += 4) {
+        const U codes = load<U>(patch + TILE * 2 + i * TILE + 4 * lane);
+        uppers.add(codes, I{} + load<int>(high + i)), lowers.add(codes, I{} + load<int>(low + i));
+        uppers.settle(), lowers.settle();
+      }
+      const F product = to_float(uppers.total * 128 + lowers.total - excess) * scale;
+      store(sums + lane, load<F>(sums + lane) + product * load_floats<Type::BF16>(patch + 2 * lane));
+    }
+  }
+};
+
+// TILE values of `down x + offsets`.
+union Shrunk {
+  Exact<TILE> floats;
+  Digits<TILE> digits;
+};
 
 struct LowRank {
-  // `down` is [block of TILE ranks][chunk of TILE columns]: a scale for each column, then [column][rank].
-  // `up` is [tile]: the first rank that it uses and their count, a scale for each output, then [rank][output].
-  const u8 *down, *up;
-  const float* affine;  // the gains, then the offsets
-  int blocks, chunks, chunk_bytes, tile_bytes;
-
-  static constexpr int SCALES = TILE * 2, RANGE = 2 * sizeof(int), PARTS = TILE / LANES;
+  const u8* down;        // patches [span of SPAN columns][block of TILE ranks]
+  const u8* up;          // patches [tile of outputs][block], for `reach` blocks from the tile's first
+  const int* firsts;     // each tile's first block, or -1 if the adapter leaves it alone
+  const float* offsets;  // [rank]
+  int spans, blocks, reach, in_int8;
 
   explicit operator bool() const { return down; }
   int ranks() const { return blocks * TILE; }
-  int tasks() const { return blocks * SLICES; }
+  int slices() const { return ceil_div(spans, slice_spans()); }  // of a row, each of which is a task
 
-  // Tasks [first, end) of a row of `width` values. Each gives TILE of the `partials`.
+  // Multiplies slices [first, end) of a row of `width` values. Each gives `ranks()` of the `partials`.
   void shrink(const float* x, int width, int first, int end, float* partials) const {
-    for (int task = first; task < end; task++) {
-      if (is_int8()) run_task<signed char>(x, width, task, partials + task * TILE);
-      else run_task<float>(x, width, task, partials + task * TILE);
+    if (in_int8) shrink_as<Digits<SPAN>>(x, width, first, end, partials);
+    else shrink_as<Exact<SPAN>>(x, width, first, end, partials);
+  }
+
+  // From all of a row's partials to one `Shrunk` for each block.
+  void total(const float* partials, Shrunk* shrunk) const {
+    const float* const end = partials + slices() * ranks();
+    for (int block = 0; block < blocks; block++) {
+      float values[TILE];
+      QC_UNROLL for (int lane = 0; lane < TILE; lane += LANES) {
+        F sum = load<F>(offsets + block * TILE + lane);
+        for (const float* part = partials + block * TILE + lane; part < end; part += ranks()) sum += load<F>(part);
+        store(values + lane, sum);
+      }
+      in_int8 ? shrunk[block].digits.take(values, TILE) : shrunk[block].floats.take(values, TILE);
     }
   }
 
-  // From all of a row's partials to its `ranks()` values.
-  void total(const float* partials, float* shrunk) const {
-    for (int rank = 0; rank < ranks(); rank += LANES) {
-      const float* from = partials + rank / TILE * SLICES * TILE + rank % TILE;
-      F sum = {};
-      QC_UNROLL for (int slice = 0; slice < SLICES; slice++) sum += load<F>(from + slice * TILE);
-      store(shrunk + rank, sum * load<F>(affine + rank) + load<F>(affine + ranks() + rank));
-    }
+  // Adds to the `sums` of a weight with this `layout`. `shrunk` starts at their first row.
+  // Meanwhile it asks for the `upcoming` weights, so that the memory does not fall idle.
+  void expand(const Layout& layout, const Shrunk* shrunk, const Sums& sums, Upcoming upcoming) const {
+    if (in_int8) expand_as<Digits<TILE>>(layout, shrunk, sums, upcoming);
+    else expand_as<Exact<TILE>>(layout, shrunk, sums, upcoming);
   }
 
-  // Adds to one tile's sums, which are PANEL apart for successive rows.
-  void expand(int tile, const float* shrunk, int rows, float* sums) const {
-    if (is_int8()) add_tile<signed char>(up + i64(tile) * tile_bytes, shrunk, rows, sums);
-    else add_tile<float>(up + i64(tile) * tile_bytes, shrunk, rows, sums);
+  // These ask for what the first slice, and a tile, will read.
+  void fetch_slice(int slice) const {
+    const i64 patch_bytes = in_int8 ? Digits<SPAN>::PATCH_BYTES : Exact<SPAN>::PATCH_BYTES;
+    fetch(down + slice * slice_spans() * blocks * patch_bytes, AHEAD), fetch(offsets, ranks() * sizeof(float));
   }
-
-  void fetch_tasks(int first, int end) const { fetch(chunk_of(first), min(chunk_of(end), chunk_of(first) + AHEAD)); }
-  void fetch_tile(int tile) const { fetch(up + i64(tile) * tile_bytes, up + i64(tile + 1) * tile_bytes); }
+  QC_INLINE void fetch_tile(int tile) const {
+    const i64 bytes = reach * (in_int8 ? Digits<TILE>::PATCH_BYTES : Exact<TILE>::PATCH_BYTES);
+    fetch(up + tile * bytes, bytes), __builtin_prefetch(firsts + tile);
+  }
 
  private:
-  static constexpr int AHEAD = 4096;  // bytes
+  static constexpr int MOST_SLICES = 16, AHEAD = 2048;
 
-  bool is_int8() const { return chunk_bytes == SCALES + TILE * TILE; }
-  int first_chunk(int slice) const { return slice * chunks / SLICES; }
-  const u8* chunk_of(int task) const {
-    return down + (i64(task / SLICES) * chunks + first_chunk(task % SLICES)) * chunk_bytes;
+  int slice_spans() const { return ceil_div(spans, MOST_SLICES); }
+
+  static QC_INLINE void fetch(const void* from, i64 bytes) {
+    for (i64 offset = 0; offset < bytes; offset += LINE) __builtin_prefetch(static_cast<const u8*>(from) + offset);
   }
 
-  static QC_INLINE void fetch(const u8* from, const u8* end) {
-    for (; from < end; from += LINE) __builtin_prefetch(from);
-  }
-
-  template <class Code> static QC_INLINE F widened(const u8* from) {
-    if constexpr (sizeof(Code) == sizeof(float)) {
-      return load<F>(from);
-    } else {
-#ifdef QC_PORTABLE
-      typedef signed char Codes __attribute__((vector_size(LANES)));
-      return to_float(__builtin_convertvector(load<Codes>(from), I));
-#else
-      I wide;
-      asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(*reinterpret_cast<const u8(*)[LANES]>(from)));
-      return to_float(wide);
-#endif
+  template <class Inputs> void shrink_as(const float* x, int width, int first, int end, float* partials) const {
+    const int each = slice_spans();
+    const u8* patch = down + i64(first) * each * blocks * Inputs::PATCH_BYTES;
+    for (int slice = first; slice < end; slice++) {
+      float* sums = partials + slice * ranks();
+      for (int rank = 0; rank < ranks(); rank += LANES) store(sums + rank, F{});
+      for (int span = slice * each; span < min(spans, (slice + 1) * each); span++) {
+        Inputs inputs;
+        inputs.take(x + span * SPAN, width - span * SPAN);
+        QC_LOOP for (int block = 0; block < blocks; block++, patch += Inputs::PATCH_BYTES) {
+          fetch(patch + AHEAD, Inputs::PATCH_BYTES);
+          asm volatile("" : "+m"(inputs));  // so that each input is broadcast by a load, and not from a register
+          inputs.add_product(patch, sums + block * TILE);
+        }
+      }
     }
   }
 
-  // Lines of TILE codes, each times one number. Four sums take turns, which hides the latency of adding.
-  template <class Code> struct Sum {
-    F turns[4][PARTS] = {};
-
-    QC_INLINE void add_four(const u8* lines, const float* x) {
-      QC_UNROLL for (int turn = 0; turn < 4; turn++)
-        QC_UNROLL for (int part = 0; part < PARTS; part++)
-          turns[turn][part] += widened<Code>(lines + (turn * TILE + part * LANES) * sizeof(Code)) * x[turn];
-    }
-    QC_INLINE F of(int part) const { return (turns[0][part] + turns[1][part]) + (turns[2][part] + turns[3][part]); }
-  };
-
-  template <class Code> void run_task(const float* x, int width, int task, float* partial) const {
-    constexpr int LINE_BYTES = TILE * sizeof(Code), BYTES = SCALES + TILE * LINE_BYTES;
-    const int slice = task % SLICES, end = first_chunk(slice + 1) * TILE;
-    const u8* chunk = chunk_of(task);
-    Sum<Code> sum;
-    QC_LOOP for (int column = first_chunk(slice) * TILE; column < end; column += TILE, chunk += BYTES) {
-      float scaled[TILE];
-      QC_UNROLL for (int i = 0; i < TILE; i += LANES)
-        store(scaled + i, load_some(x + column + i, width - column - i) * load_floats<Type::BF16>(chunk + 2 * i));
-      asm volatile("" : "+m"(scaled));  // so that each is broadcast by a load, and not by a shuffle
-      QC_UNROLL for (int offset = 0; offset < BYTES; offset += LINE) __builtin_prefetch(chunk + AHEAD + offset);
-      QC_UNROLL for (int i = 0; i < TILE; i += 4) sum.add_four(chunk + SCALES + i * LINE_BYTES, scaled + i);
-    }
-    QC_UNROLL for (int part = 0; part < PARTS; part++) store(partial + part * LANES, sum.of(part));
-  }
-
-  template <class Code> void add_tile(const u8* tile, const float* shrunk, int rows, float* sums) const {
-    const int first = load<int>(tile), count = load<int>(tile + sizeof(int));  // multiples of 4
-    QC_LOOP for (int row = 0; count && row < rows; row++, shrunk += ranks(), sums += PANEL) {
-      Sum<Code> sum;
-      QC_LOOP for (int i = 0; i < count; i += 4)
-        sum.add_four(tile + RANGE + SCALES + i * TILE * sizeof(Code), shrunk + first + i);
-      QC_UNROLL for (int part = 0; part < PARTS; part++) {
-        const F scales = load_floats<Type::BF16>(tile + RANGE + 2 * part * LANES);
-        store(sums + part * LANES, load<F>(sums + part * LANES) + sum.of(part) * scales);
+  template <class Inputs>
+  void expand_as(const Layout& layout, const Shrunk* shrunk, const Sums& sums, Upcoming upcoming) const {
+    const LowRank own = *this;  // copies, which no store can change
+    const Sums all = sums;
+    const int second = layout.panels(), last = layout.tiles() - 1;
+    QC_LOOP for (int index = 0; index < 2 * all.panels; index++) {
+      const int tile = min(all.panel + index / 2 + index % 2 * second, last), first = own.firsts[tile];
+      if (first < 0) continue;
+      upcoming.fetch(), upcoming.fetch(), upcoming.fetch();
+      QC_LOOP for (int block = 0; block < own.reach; block++) {
+        const u8* patch = own.up + (i64(tile) * own.reach + block) * Inputs::PATCH_BYTES;
+        QC_LOOP for (int row = 0; row < all.rows; row++) {
+          const Inputs& inputs = reinterpret_cast<const Inputs&>(shrunk[row * own.blocks + first + block]);
+          inputs.add_product(patch, all.data + index * TILE + row * PANEL);
+        }
       }
     }
   }

@@ -9,8 +9,6 @@ template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
   static constexpr bool QUANTIZED = L.bits <= 8;
-  // In bytes: the processor's own prefetcher does not run far enough ahead. Tuned on Zen 3 and on Skylake.
-  static constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {

@@ -85,7 +85,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Adapter(Structure):
     """`LowRank` in native/low_rank.h. With no `down`, the layer has none."""
 
-    _fields_ = (*_fields(c_void_p, "down up affine"), *_fields(c_int, "blocks chunks chunk_bytes tile_bytes"))
+    _fields_ = (*_fields(c_void_p, "down up firsts offsets"), *_fields(c_int, "spans blocks reach in_int8"))
 
 
 class Layer(Structure):

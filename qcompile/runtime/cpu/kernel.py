@@ -122,12 +122,10 @@ def _adapter(*factors: Tensor) -> Adapter:
     """Point to what `pack_low_rank` gave, which follows the weight among an adapted linear's operands."""
     if not factors:
         return Adapter()
-    down, up, affine = factors
-    if (down.dtype, up.dtype, affine.dtype) != (torch.uint8, torch.uint8, torch.float32) or not all(
-        map(_is_plain, factors)
-    ):
+    down, up, _, offsets = factors
+    if offsets.dtype != torch.float32 or not all(map(_is_plain, factors)):
         raise QCompileError("An adapter's buffers have been cast or moved. Load the model and the adapter again.")
-    return Adapter(*(x.data_ptr() for x in factors), *down.shape, up.shape[1])
+    return Adapter(*(x.data_ptr() for x in factors), *down.shape[:2], up.shape[1], down.dtype == torch.uint8)
 
 
 def _is_plain(tensor: Tensor) -> bool:
