@@ -4,7 +4,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,16 +24,15 @@ from qcompile.frontend.state import model_class
 from qcompile.ir.adapter import Adapter, Adapters
 from qcompile.ir.language import Case, LanguageModel
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import ROOT, SplitModel, one_graph, programs_of
+from qcompile.ir.split_model import ROOT, SplitModel, one_graph
 from qcompile.report import Report
 from qcompile.runtime import aoti
-from qcompile.runtime.adapted import adapted, linear_shapes
+from qcompile.runtime.adapted import adapted
 from qcompile.runtime.adapter_methods import AdapterMethods
 from qcompile.runtime.aoti.package import Package
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
-from qcompile.runtime.own_code.adapters import module_shapes
 from qcompile.runtime.own_code.handover import Handover, model_inputs
 from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.system.libraries import is_diffusers_model
@@ -109,12 +108,6 @@ class CompiledModel(AdapterMethods, nn.Module):
         loaded = set(adapters.loaded.values())
         self._prepared = {key: x for key, x in self._prepared.items() if loaded.issuperset(key)}
         self._assets = replace(self._assets, adapters=adapters)
-
-    def _linear_shapes(self, wanted: Collection[str]) -> Mapping[str, tuple[int, ...]]:
-        if isinstance(self._stored, Package):
-            raise QCompileError("a package takes no adapters. Load the artifact that it was exported from.")
-        shapes, own = linear_shapes(programs_of(self._stored)), self._own
-        return module_shapes(own.model) | shapes if own and own.has_code and set(wanted) - shapes.keys() else shapes
 
     @property
     def device(self) -> torch.device:

@@ -58,6 +58,12 @@ def test_save_and_load(example, capsys):
     assert "the same bits: True\n<s>The capital of France is" in capsys.readouterr().out
 
 
+def test_adapters(example):
+    pytest.importorskip("peft")
+    names = example("adapters")
+    assert max(names["errors"].values()) < names["without"] / 3
+
+
 def test_torch_compile(example, capsys):
     names = example("torch_compile")
     assert names["output"].shape[1] == names["inputs"]["input_ids"].shape[1] + 8

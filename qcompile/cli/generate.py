@@ -58,6 +58,9 @@ def generate(
     image: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A picture to ask about. Can be repeated.")
     ] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="LORA", help="A LoRA's folder or hub id, to run on the quantized model.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop after this. Can be repeated.")] = None,
     json: Json = False,
@@ -98,6 +101,8 @@ def generate(
     checked_request(subject.limits.for_pictures() if pictures else subject.limits, {}, (), options)
 
     compiled = subject.build()
+    if adapter is not None:
+        compiled.load_adapter(adapter)
     if run.seed is not None:
         torch.manual_seed(run.seed)
     pieces: list[str] = []

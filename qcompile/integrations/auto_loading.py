@@ -57,6 +57,9 @@ def from_pretrained(
     if auto_class is not None:
         _check_kind(found, auto_class)
     model = load(found, device, kernels=kernels, exact_activations=exact_activations)
+    for name, value in (others.get("adapter_kwargs") or {}).items():
+        if name.endswith("adapter_model_path") and value:  # the caller named an adapter, and `source` is its base
+            model.load_adapter(value, **{key: x for key, x in hub.items() if key != "revision"})
     if config is not None:
         _apply_changes(config, model.config)
     if (wanted := dtype or torch_dtype) in (None, "auto"):

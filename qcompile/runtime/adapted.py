@@ -153,12 +153,13 @@ class _Beside:
         spec, (*weight, down, up, offset) = self.spec, operands.weight
         rows = self.prologue(x, operands._replace(weight=(), bias=None, residual=None)) if self.prologue else x
         added = F.linear(F.linear(rows.to(spec.dtype), down, offset), up)
-        if spec.residual and not spec.activation:
+        is_last = spec.residual and spec.activation and not spec.residual_first
+        if spec.residual and not is_last:
             added = added + operands.residual
         y = self.product(x, operands._replace(weight=tuple(weight), residual=added))
         if spec.activation:
             y = spec.activation(y[..., : spec.outputs]) * y[..., spec.outputs :] if spec.gated else spec.activation(y)
-        return (y + operands.residual if spec.residual and spec.activation else y).contiguous()
+        return (y + operands.residual if is_last else y).contiguous()
 
 
 def _beside_kernels(bound: Bound, updates: Mapping[str, LowRank]) -> dict[str, KernelCall]:
@@ -186,4 +187,4 @@ def _parts(spec: KernelSpec) -> tuple[LinearSpec, RowSpec | None]:
     assert isinstance(spec, LinearSpec)
     transform = replace(spec.prologue, rounding=None)
     prologue = None if transform == RowTransform() else RowSpec(spec.weight.columns, spec.dtype, transform)
-    return replace(spec, activation=None, gated=False, residual=True), prologue
+    return replace(spec, activation=None, gated=False, residual=True, residual_first=False), prologue

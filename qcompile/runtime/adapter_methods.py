@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -11,20 +11,26 @@ from qcompile.errors import QCompileError, located_at, suggest, warn
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.loading import hub_errors
 from qcompile.formats.pretrained.lora import Lora, read_lora
-from qcompile.ir.adapter import Adapters, LowRank, Replacement
+from qcompile.frontend.state import tensors_of
+from qcompile.ir.adapter import Adapter, Adapters, LowRank, Replacement
+from qcompile.ir.program import Program
+from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.report import some
+from qcompile.runtime.adapted import linear_shapes
+from qcompile.runtime.aoti.package import Package
+from qcompile.runtime.own_code.adapters import module_shapes
+from qcompile.runtime.own_code.runner import OwnCode
+from qcompile.system.transformers_private import loaded_names
 
 _HUB_ARGUMENTS = ("subfolder", "revision", "token", "cache_dir", "force_download", "local_files_only")
 
 
 class AdapterMethods:
-    """A part of `CompiledModel`, which supplies the two private methods. A call that fails changes nothing."""
+    """A part of `CompiledModel`, which supplies the attributes and `_run_with`. A call that fails changes nothing."""
 
     _assets: Assets
-
-    def _linear_shapes(self, wanted: Collection[str]) -> Mapping[str, tuple[int, ...]]:
-        """The outputs and inputs of the model's linears, by name. It has all of those `wanted` that the model has."""
-        raise NotImplementedError
+    _own: OwnCode | None
+    _stored: Program | SplitModel | Package
 
     def _run_with(self, adapters: Adapters) -> None:
         raise NotImplementedError
@@ -60,8 +66,7 @@ class AdapterMethods:
         with located_at(f"The adapter {source} cannot be loaded"):
             with hub_errors("there is no such folder, and the hub says:", "Give a folder or a hub id"):
                 lora = read_lora(source, **hub)
-            _check_fit(lora, self._linear_shapes(lora.adapter.updates))
-            alone = Adapters({**adapters.loaded, name: lora.adapter}, (name,))
+            alone = Adapters({**adapters.loaded, name: self._fitted(lora)}, (name,))
             self._run_with(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
         self._run_with(replace(alone, active=adapters.active if hotswap else (name,), is_enabled=adapters.is_enabled))
         if lora.base and self._assets.source and not _is_same_model(lora.base, self._assets.source):
@@ -96,6 +101,20 @@ class AdapterMethods:
     def delete_adapter(self, adapter_names: str | Sequence[str]) -> None:
         """Free some adapters. If no active one is left, the first that is still loaded becomes active."""
         self._run_with(self._assets.adapters.without(self._known(adapter_names)))
+
+    def _fitted(self, lora: Lora) -> Adapter:
+        """The adapter, once it is known to fit, under the names that this model's linears have."""
+        if isinstance(self._stored, Package):
+            raise QCompileError("a package takes no adapters. Load the artifact that it was exported from.")
+        shapes, updates = linear_shapes(programs_of(self._stored)), lora.adapter.updates
+        if updates.keys() - shapes.keys() and self._own and self._own.has_code:
+            shapes = module_shapes(model := self._own.model) | shapes
+            if self._own.stored.origin.attention and hasattr(model, "base_model_prefix"):
+                # transformers has moved the modules of many models since their adapters were saved.
+                names = loaded_names(model, [f"{x}.weight" for x in updates if x not in shapes], tensors_of(model))
+                updates = {names.get(f"{x}.weight", x).removesuffix(".weight"): y for x, y in updates.items()}
+        _check_fit(lora := replace(lora, adapter=Adapter(updates)), shapes)
+        return lora.adapter
 
     def _known(self, given: str | Sequence[str]) -> tuple[str, ...]:
         if not (loaded := self._assets.adapters.loaded):

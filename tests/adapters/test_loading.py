@@ -1,6 +1,7 @@
 """`load_adapter` and the methods beside it, against PEFT on the float model."""
 
 import copy
+import gc
 import json
 import shutil
 import sys
@@ -13,10 +14,12 @@ from checkpoints import small_model
 from gpu.devices import real_or_simulated
 from models import VOCABULARY, language_model, randomize, relative_error, tokens
 from safetensors.torch import load_file, save_file
+from tokenizer import tiny_tokenizer
 from torch import nn
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.cli import main
 from qcompile.errors import QCompileWarning
 from qcompile.ir.nodes import layers_of, map_operand
 from qcompile.runtime.cpu import NativeSession
@@ -193,6 +196,35 @@ def test_a_model_that_runs_its_own_code(tmp_path):
         candidate = copy.deepcopy(candidate) if candidate is q else candidate
         candidate.disable_adapters()
         assert relative_error(candidate(x), base(x).detach()) < 0.03
+
+
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(24, 24), nn.Linear(24, 24)
+
+    def forward(self, x):
+        x = x + self.first(x).relu()
+        return (x + self.second(x)).relu()
+
+
+def test_a_residual_on_either_side_of_an_activation(tmp_path):
+    base, x = randomize(Late()), torch.randn(5, 24)
+    model, q = with_peft(base, target_modules=["first", "second"]), qcompile.compile(base, "float", (x,), **PLAIN)
+    q.load_adapter(saved(model, tmp_path))
+    assert len(q._bound.kernel_calls) == 2 and relative_error(q(x), model(x).detach()) < 1e-5
+
+
+def test_the_command_and_the_auto_classes_put_an_adapter_on_an_artifact(shared, tuned, tmp_path, capsys):
+    (model, folder), artifact = tuned[0], tmp_path / "artifact"
+    shared.save(artifact), tiny_tokenizer().save_pretrained(artifact)
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", str(artifact), "abc", "--raw", "-n", "6", "--json", "--adapter", str(folder)])
+    gc.unfreeze()
+    expected = greedy(model, tiny_tokenizer()("abc", return_tensors="pt").input_ids)[0]
+    assert json.loads(capsys.readouterr().out)["token_ids"] == expected[-6:]
+    named = edited(folder, tmp_path / "adapter", base_model_name_or_path=str(artifact))
+    assert error(transformers.AutoModelForCausalLM.from_pretrained(named), model) < 1e-5
 
 
 def test_latent_attention_gets_its_linear_back(tmp_path):
