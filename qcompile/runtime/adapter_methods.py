@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from qcompile.errors import QCompileError, located_at, suggest, warn
+from qcompile.formats.artifact import is_artifact
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.loading import hub_errors
 from qcompile.formats.pretrained.lora import Lora, read_lora
@@ -69,7 +70,7 @@ class AdapterMethods:
             alone = Adapters({**adapters.loaded, name: self._fitted(lora)}, (name,))
             self._run_with(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
         self._run_with(replace(alone, active=adapters.active if hotswap else (name,), is_enabled=adapters.is_enabled))
-        if lora.base and self._assets.source and not _is_same_model(lora.base, self._assets.source):
+        if lora.base and self._assets.source and not _may_be_same(lora.base, self._assets.source):
             warn(
                 f"The adapter {source} was trained on {lora.base}, and this model was made from {self._assets.source}. "
                 "Their shapes agree, but the results are right only if their weights do too."
@@ -154,7 +155,7 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"\.\d+\.", "..", name)
 
 
-def _is_same_model(first: str, second: str) -> bool:
-    """Whether two folders or hub ids seem to name one model. The hub's cache has the name higher up in a path."""
+def _may_be_same(first: str, second: str) -> bool:
+    """Whether two folders or hub ids may name one model. The hub's cache has the name higher up in a path."""
     names = [{PurePath(x).name.lower(), *re.findall(r"models--[^/]+--([^/]+)", x.lower())} for x in (first, second)]
-    return not names[0].isdisjoint(names[1])
+    return is_artifact(first) or not names[0].isdisjoint(names[1])
