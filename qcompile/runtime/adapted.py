@@ -153,13 +153,13 @@ class _Beside:
         spec, (*weight, down, up, offset) = self.spec, operands.weight
         rows = self.prologue(x, operands._replace(weight=(), bias=None, residual=None)) if self.prologue else x
         added = F.linear(F.linear(rows.to(spec.dtype), down, offset), up)
-        is_last = spec.residual and spec.activation and not spec.residual_first
-        if spec.residual and not is_last:
+        late = operands.residual if spec.activation and not spec.residual_first else None
+        if operands.residual is not None and late is None:
             added = added + operands.residual
         y = self.product(x, operands._replace(weight=tuple(weight), residual=added))
         if spec.activation:
             y = spec.activation(y[..., : spec.outputs]) * y[..., spec.outputs :] if spec.gated else spec.activation(y)
-        return (y + operands.residual if is_last else y).contiguous()
+        return (y if late is None else y + late).contiguous()
 
 
 def _beside_kernels(bound: Bound, updates: Mapping[str, LowRank]) -> dict[str, KernelCall]:
@@ -171,10 +171,10 @@ def _beside_kernels(bound: Bound, updates: Mapping[str, LowRank]) -> dict[str, K
         call, (product, prologue) = calls[name], _parts(calls[name].spec)
         assert isinstance(call.spec, LinearSpec)
         if isinstance(call.kernel, OracleKernel):
-            rows = prologue and OracleKernel(prologue, ReferenceTarget())
+            rows = OracleKernel(prologue, ReferenceTarget()) if prologue else None
             kernel = _Beside(call.spec, replace(call.kernel, spec=product), rows)
         else:
-            kernel = _Beside(call.spec, built[product], prologue and built[prologue])
+            kernel = _Beside(call.spec, built[product], built[prologue] if prologue else None)
         factors = (
             x.to(bound.machine.device, call.spec.dtype).contiguous() for x in (update.down, update.up, update.offset)
         )

@@ -95,7 +95,7 @@ def _merged_layer(wrapper: Any) -> nn.Module:
     return own.base_layer
 
 
-def _on_demand(wrapper: nn.Module, name: str, like: Tensor) -> nn.Parameter:
+def _on_demand(wrapper: Any, name: str, like: Tensor) -> nn.Parameter:
     value = Deferred(torch.empty(like.shape, dtype=like.dtype, device="meta"), partial(_merged_tensor, wrapper, name))
     value.is_final = True
     return nn.Parameter(value, requires_grad=False)

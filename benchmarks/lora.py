@@ -1,6 +1,6 @@
 """What a LoRA on every linear adds to decoding and to a prompt, and how long loading and switching take.
 
-    python benchmarks/adapters.py [MODEL] [--rank 16] [--scheme W4A16] [--threads N] [--device cuda] [--peft]
+    python benchmarks/lora.py [MODEL] [--rank 16] [--scheme W4A16] [--threads N] [--device cuda] [--peft]
 
 MODEL is a float model or an artifact. The base and the adapter take turns, and each figure is the median over the
 rounds. `--peft` also times PEFT on the float model. `--cpu-time` counts only this thread's time, for a busy machine.
