@@ -164,14 +164,15 @@ class Scan {
         if constexpr (Delta) written[j] = (written[j] - recalled[j]) * in_.beta.at(sequence, t)[head];
         recalled[j] = F{};
       }
-      // A decoded token finds the state in main memory. The strips of a head fetch the next head between them.
-      const float* ahead = !t && size <= MOST_FETCHED ? matrix + size + i64(column) * rows : nullptr;
+      // A decoded token finds the state in main memory. The processor fetches whole rows ahead by itself, but not
+      // strips of them. So the strips of a head fetch the next head between them.
+      const float* ahead = !t && width > COLUMNS && size <= MOST_FETCHED ? matrix + size + i64(column) * rows : nullptr;
       float* cells = matrix + column;
       for (int row = 0; row < rows; row++, cells += width) {
         const float query = q[row], key = k[row], next_key = next_k[row];
         if (ahead)
           QC_UNROLL for (int i = 0; i < Vectors * LANES; i += LINE / sizeof(float))
-            __builtin_prefetch(ahead + row * Vectors * LANES + i, 0, 2);
+            __builtin_prefetch(ahead + row * Vectors * LANES + i);
         QC_UNROLL for (int j = 0; j < Vectors; j++) {
           const int at = column + j * LANES;
           const F cell = load_some(cells + j * LANES, count) * decay.at(row, at, count) + written[j] * key;
