@@ -18,7 +18,10 @@ _CASTS = (*_TO, aten.type_as.default, aten._to_copy.default)
 _ALIASES = (aten.alias.default, aten.detach.default)
 _COPIES = (*_ALIASES, aten.clone.default, aten.contiguous.default, aten.lift_fresh_copy.default)
 _REVERSALS = (aten.t.default, aten.numpy_T.default)
-_SPLITS = (aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default)
+_SPLITS = (
+    *(aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default),
+    aten.tensor_split.indices,
+)
 _SYNONYMS = {
     **{aten.multiply: aten.mul, aten.divide: aten.div, aten.true_divide: aten.div, aten.subtract: aten.sub},
     **{aten.negative: aten.neg, aten.absolute: aten.abs, aten.clip: aten.clamp, aten.not_equal: aten.ne},
@@ -144,10 +147,14 @@ def _split_output(node: Node) -> Node | None:
     axis = rest[-1] % len(shape_of(x))
     if whole.target is aten.unbind.int:
         return insert(node, aten.select.int, x, axis, index, type=type_of(node))
+    if type_of(node) == type_of(x):  # the other parts are empty
+        return x
     total, how = shape_of(x)[axis], rest[0]
     if not all(isinstance(size, int) for size in [total, *(how if isinstance(how, Sequence) else [how])]):
         return None
-    if isinstance(how, Sequence):
+    if whole.target is aten.tensor_split.indices:
+        start = slice([0, *how][index], None).indices(total)[0]
+    elif isinstance(how, Sequence):
         start = [0, *itertools.accumulate(how)][index]
     else:
         start = index * (-(-total // how) if whole.target is aten.chunk.default else how)

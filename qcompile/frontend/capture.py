@@ -132,6 +132,8 @@ def _logits(model: nn.Module, tokens: dict[str, Any], classes: list[type] | None
     for tensor in tokens.values():  # tells export that the three inputs share their sizes
         assume(tensor.shape[0] == tokens["input_ids"].shape[0])
         assume(tensor.shape[1] == tokens["input_ids"].shape[1])
+    if type(ids := tokens["input_ids"]) is not Tensor and isinstance(ids.shape[1], int):  # in a second export
+        raise FixedLengthError("its forward pass")
     output = _at_any_length(model, partial(call_on_tokens, model, use_cache=False), tokens)
     if classes is not None:
         classes.append(type(output))

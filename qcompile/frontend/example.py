@@ -48,7 +48,7 @@ def example_for(model: nn.Module, given: Mapping[str, Any], samples: Sequence[Sa
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, tuple | list | None) or not isinstance(kwargs, Mapping | None):
         raise QCompileError("example_inputs is a tuple of one call's arguments, and example_kwargs a dict of them.")
-    if is_language_model(model) and set(TOKEN_INPUTS).issuperset(kwargs or ()) and dynamic_shapes is None:
+    if is_language_model(model) and {*TOKEN_INPUTS, "use_cache"}.issuperset(kwargs or ()) and dynamic_shapes is None:
         return None
     generates, made_up = getattr(model, "can_generate", bool)(), _made_up_inputs(model)
     if made_up and not args and kwargs and not flatten(kwargs, skip_objects=True)[1]:  # only switches are given

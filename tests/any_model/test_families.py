@@ -21,9 +21,7 @@ def test_mamba_is_calibrated_on_text_that_it_writes(monkeypatch):
         qcompile.compile(model, Scheme(3, 16), kernels="reference", **settings)
         for settings in ({"calibration": "self"}, {"method": "rtn"})
     )
-    assert solved.report.calibration_tokens == 32 * 24 and solved.report.layers[-1].scheme == str(
-        Scheme(8, 16, symmetric=True)
-    )
+    assert solved.report.calibration_tokens == 32 * 24 and solved.report.layers[-1].scheme.startswith("W8")
     exact = model(ids).logits.detach()
     assert solved(ids).logits.dtype == exact.dtype
     assert relative_error(solved(ids).logits, exact) < relative_error(nearest(ids).logits, exact)

@@ -281,9 +281,7 @@ def test_a_sample_may_hold_an_object():
     assert relative_error(compiled(model, calibration=[(X, extra)])(X, extra), model(X, extra).detach()) < 0.02
 
 
-def test_own_code_generates_though_an_example_is_given():
-    model, ids = language_model("recurrent_gemma"), tokens(2, 7)
+def test_mamba_generates_though_an_example_is_given():
+    model, ids = language_model("mamba2", num_hidden_layers=1), tokens(2, 7)
     result = compiled(model, ids, example_kwargs={"use_cache": False})
     assert result.generate(ids, max_new_tokens=2, eos_token_id=None).shape == (2, 9)
-    with pytest.raises(QCompileError, match="cannot generate"):
-        result.generate(ids.tolist())

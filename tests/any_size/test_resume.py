@@ -51,13 +51,19 @@ def runs(tmp_path, monkeypatch):
     return Runs(tmp_path, monkeypatch)
 
 
+def untraceable():
+    model = language_model(num_hidden_layers=1)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, args, y: y if y.isfinite().all() else None)
+    return model
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
         ("llama", GPTQ),
         ("llama", {"scheme": Scheme(4, 16), "calibration": "self", "rotate": "R2", "learn": ("rotations", "scales")}),
         ("mixtral", GPTQ),
-        ("recurrent_gemma", GPTQ),  # which runs its own code
+        ("own code", GPTQ),
     ],
 )
 def test_a_resumed_run_writes_the_same_bytes(family, settings, runs, capsys, monkeypatch):
@@ -67,7 +73,7 @@ def test_a_resumed_run_writes_the_same_bytes(family, settings, runs, capsys, mon
         "pipeline.learned_rotations._STEPS": 8,
     }.items():
         monkeypatch.setattr(f"qcompile.{name}", value)
-    model = language_model(family)
+    model = language_model(family) if family != "own code" else untraceable()
     expected, total = runs.run(model, settings)
     runs.interrupt(model, settings, total - 2)
     found, count = runs.run(model, settings)

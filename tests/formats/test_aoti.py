@@ -279,7 +279,9 @@ def test_a_bad_index_does_not_end_the_process(plain, capfd):
 
 
 def test_a_model_with_no_step_says_so_and_still_generates(lm, copied):
-    model = qcompile.compile(language_model("bloom", num_hidden_layers=1), method="rtn", rotate=(), kernels="reference")
+    source = language_model("llama", num_hidden_layers=1)
+    source.model.layers[0].mlp.register_forward_hook(lambda module, args, y: y.cumsum(1))
+    model = qcompile.compile(source, method="rtn", rotate=(), kernels="reference")
     report = model.report
     with pytest.warns(qcompile.QCompileWarning, match="without the KV cache"):
         assert writing._native_step(model._engine.bound, report) is None

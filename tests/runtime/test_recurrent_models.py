@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from graphs import canonical, error_against
+from graphs import Function, canonical, error_against, ops_of
 from models import language_model, relative_error, tokens
 from torch import nn
 
@@ -135,6 +135,15 @@ def test_a_model_with_an_unknown_state_keeps_its_own_generate():
     assert any("generate, since node cumsum" in skip.what for skip in q.report.skipped)
     with pytest.warns(QCompileWarning, match="cumsum.* the model's own runs"):
         assert torch.equal(q.generate(ids, **GREEDY), expected) and lengths[-12:] == [5, 1, 1, 1, 1, 1] * 2
+
+
+def test_a_split_at_indices_becomes_slices():
+    def split(module, x):
+        whole, _ = module.linear(x).tensor_split([x.shape[1]], 1)
+        return torch.cat(whole.tensor_split([2, -3, 50], -1)[::-1], -1)
+
+    model, x = Function(split, linear=nn.Linear(4, 8)), torch.randn(2, 9, 4)
+    assert "tensor_split" not in ops_of(program := canonical(model, x)) and error_against(model, program, x) < 1e-6
 
 
 class Convolution(nn.Module):
