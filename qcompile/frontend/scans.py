@@ -19,12 +19,11 @@ from torch import Tensor, nn
 
 from qcompile.frontend.functions import Function, replacing_functions
 from qcompile.ir.ops import qc
-from qcompile.system.transformers_private import DELTA_RULES, MAMBA2_SCAN, MAMBA2_STEP, MAMBA_SCAN, torch_version
+from qcompile.system.transformers_private import DELTA_RULES, MAMBA2_SCAN, MAMBA_SCAN, torch_version
 
 _STATES = ("initial_state", "initial_states", "output_final_state", "return_last_state", "return_final_states")
 _DOCUMENTS = ("seq_idx", "cu_seqlens")
 _LOGS_OF_DECAYS = ("A", "g")
-_NO_LIMIT = (0.0, math.inf)  # on a step
 _LONGEST_CHUNK = 16
 _BATCH, _LENGTH = 2, 21  # of a comparison
 _TOLERANCE = 1e-4
@@ -42,7 +41,7 @@ def _mamba(hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *
 def _mamba2(hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any) -> Tensor:
     """Mamba-2's scan, with a step for each head."""
     x, steps = hidden_states.float(), _steps(dt, options.get("dt_bias"), options.get("dt_softplus"))
-    low, high = options.get("dt_limit", _NO_LIMIT)
+    low, high = options.get("dt_limit", (0.0, math.inf))
     steps = steps.clamp(low, None if high == math.inf else high)[..., None]
     y = qc.scan(C.float(), B.float(), x * steps, steps[..., None], A.float()[:, None, None], None)
     return y if (skip := options.get("D")) is None else y + x * skip.float()[:, None]
@@ -97,7 +96,7 @@ class Swap:
             name: x.random(name in _LOGS_OF_DECAYS, generator) if isinstance(x, _Sizes) else x
             for name, x in self.arguments
         }
-        original = _PlainTorch().version_of(self.name, self.function) or self.function
+        original = _in_plain_torch(self.function) or self.function
         args, kwargs = list(named.values())[: self.positional], dict(list(named.items())[self.positional :])
         results = _SCANS[self.name](**named), original(*args, **kwargs)
         actual, expected = (y[0] if isinstance(y, tuple) else y for y in results)
@@ -124,33 +123,22 @@ def swapping_scans(model: nn.Module) -> Iterator[set[Swap]]:
 
 def without_fused_kernels(model: nn.Module) -> AbstractContextManager[None]:
     """Within the block the model runs transformers' own torch code, even if a package of GPU kernels is installed."""
-    return replacing_functions(model, _PlainTorch().version_of)
+    return replacing_functions(model, lambda _, function: _in_plain_torch(function))
 
 
-class _PlainTorch:
-    """Calls the torch code of transformers' functions, as their fused kernels would be called.
+def _in_plain_torch(function: Any) -> Function | None:
+    if (plain := torch_version(function)) is None:
+        return None
 
-    Its Mamba-2 limits the steps of a whole sequence, but is given no limit for one more token. So its `generate` drifts
-    from its own forward pass. Here that token gets the limit too, which is what a derived step does.
-    """
-
-    def __init__(self) -> None:
-        self._limit = _NO_LIMIT  # of the latest scan
-
-    def version_of(self, name: str, function: Any) -> Function | None:
-        return (plain := torch_version(function)) and functools.partial(self._call, name, plain, function)
-
-    def _call(self, name: str, plain: Function, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if _has_any(kwargs, _DOCUMENTS):  # only the fused kernels keep those apart
             return function(*args, **kwargs)
         named = _by_name(plain, args, kwargs)
         if "chunk_size" in named:  # it pads a text to whole chunks, and the texts of a capture are short
             named["chunk_size"] = min(named["chunk_size"], _LONGEST_CHUNK)
-        self._limit = named.get("dt_limit", self._limit)
-        if name == MAMBA2_STEP:
-            steps = _steps(named["dt"], named.pop("dt_bias", None), named.pop("dt_softplus", False))
-            named["dt"] = steps.clamp(*self._limit)
         return plain(**named)
+
+    return call
 
 
 def _by_name(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

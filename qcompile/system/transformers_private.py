@@ -16,7 +16,6 @@ GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that 
 # The functions that run a scan over a whole sequence. Each model's file has its own copy.
 MAMBA_SCAN, MAMBA2_SCAN = "mamba_selective_scan", "mamba2_chunk_scan"
 DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
-MAMBA2_STEP = "mamba2_selective_state_update"  # runs one more token
 
 
 def torch_version(function: object) -> Callable[..., Any] | None:

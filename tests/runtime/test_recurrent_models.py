@@ -56,10 +56,13 @@ def test_a_16_bit_model_learns_its_scales_and_is_saved(tmp_path, monkeypatch):
     assert torch.equal(qcompile.load(tmp_path, kernels="reference").generate(ids, **GREEDY), q.generate(ids, **GREEDY))
 
 
-def test_a_step_keeps_the_limit_that_only_the_originals_forward_pass_has():
+def test_a_limit_on_the_steps_is_kept_as_the_original_keeps_it():
+    """transformers applies it to a whole sequence, but not to one more token."""
     model = language_model("mamba2", time_step_limit=(0.5, 100.0), **ONE_LAYER)
-    steps = qcompile.compile(model, "float", kernels="reference").generate(tokens(), **GREEDY, **STEPS)
-    assert relative_error(torch.stack(steps.logits, 1), model(steps.sequences).logits[:, -7:-1].detach()) < 1e-4
+    q = qcompile.compile(model, "float", kernels="reference")
+    assert relative_error(q(tokens()).logits, model(tokens()).logits.detach()) < 1e-4
+    actual, expected = (torch.stack(x.generate(tokens(), **GREEDY, **STEPS).logits) for x in (q, model))
+    assert relative_error(actual, expected) < 1e-4
 
 
 def source_of(model):
