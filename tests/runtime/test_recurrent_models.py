@@ -140,6 +140,15 @@ def test_a_model_with_an_unknown_state_keeps_its_own_generate():
         assert torch.equal(q.generate(ids, **GREEDY), expected) and lengths[-12:] == [5, 1, 1, 1, 1, 1] * 2
 
 
+@pytest.mark.parametrize("has_shift", [False, True])
+def test_a_gain_folds_past_a_mask_but_a_shift_does_not(has_shift):
+    parts = {"first": nn.Linear(4, 8), "norm": nn.LayerNorm(8, bias=has_shift), "last": nn.Linear(8, 4)}
+    model = Function(lambda m, x, mask: m.last(m.norm(m.first(x)) * mask[..., None]), **parts)
+    inputs = torch.randn(2, 9, 4), torch.rand(2, 9).round()
+    q = qcompile.compile(model, "float", example_inputs=inputs, rotate="R1", kernels="reference")
+    assert q.report.rotations["R1"] == (not has_shift) and relative_error(q(*inputs), model(*inputs).detach()) < 1e-5
+
+
 def test_a_split_at_indices_becomes_slices():
     def split(module, x):
         whole, _ = module.linear(x).tensor_split([x.shape[1]], 1)
