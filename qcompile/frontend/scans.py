@@ -64,7 +64,8 @@ def _delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tens
     return qc.scan(q, k, value.float(), steps, None, beta.float()).to(query.dtype), None
 
 
-_SCANS: dict[str, Function] = {MAMBA_SCAN: _mamba, MAMBA2_SCAN: _mamba2, **dict.fromkeys(DELTA_RULES, _delta_rule)}
+_SCANS: dict[str, Function] = {MAMBA_SCAN: _mamba, MAMBA2_SCAN: _mamba2}
+_SCANS |= dict.fromkeys(DELTA_RULES, _delta_rule)
 
 
 @dataclass(frozen=True)
