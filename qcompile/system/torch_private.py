@@ -25,6 +25,7 @@ storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # unlike `da
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 # The dicts that hold a module's own parameters, buffers and submodules, those set to `None` included.
 registries_of: Callable[[nn.Module], tuple[dict[str, Any], ...]] = attrgetter("_parameters", "_buffers", "_modules")
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default  # what fused attention becomes
 SUBMODULES = "_modules"
 HIGHER_ORDER_PACKAGE = "torch._higher_order_ops"  # where `torch.cond` and its like are written
 WRAPPED_MODULE = "_orig_mod"  # the attribute of an `OptimizedModule`

@@ -5,6 +5,7 @@ memory, so every op is right on it, and a product with it takes time in proporti
 about the same for any width of model, reads no matrix from a file, and is not misled by weights that start at zero.
 """
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -17,10 +18,12 @@ from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import attribute_tensors, substituting, tensors_of
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.ops import aten
-from qcompile.system.torch_private import OpInterceptor
+from qcompile.system.torch_private import CPU_ATTENTION, OpInterceptor
 
 PERIOD = 61  # a prime, so that no two heads are alike
 _LARGE = 1 << 16  # elements; a product with a smaller matrix is quick as it is
+_MANY_SCORES = 512 * 512  # of one head; attention with fewer is too
+_REMEMBERED_BYTES = 256 << 20
 
 
 @contextmanager
@@ -55,17 +58,50 @@ def _storage(x: Tensor) -> int:
 
 
 class _PeriodicProducts(OpInterceptor):
-    """Multiplies by a surrogate matrix through one period of it, and tiles the result."""
+    """Multiplies by a surrogate matrix through one period of it, and tiles the result. Remembers long attention."""
 
     def __init__(self, periodic: set[int]) -> None:
         super().__init__()
         self._periodic = periodic
+        self._results: dict[object, tuple[Tensor, ...]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and not kwargs:
             *bias, x, weight = args
             if _is_periodic(weight) and _storage(weight) in self._periodic:
-                folded = F.pad(x, (0, -x.shape[-1] % PERIOD)).unflatten(-1, (-1, PERIOD)).sum(-2)
-                y = (folded @ weight[..., :PERIOD, :PERIOD]).tile(weight.shape[-1] // PERIOD + 1)
-                return (y[..., : weight.shape[-1]] + (bias[0] if bias else 0)).contiguous()
-        return func(*args, **kwargs or {})
+                y = _tiled(_folded(x) @ weight[..., :PERIOD, :PERIOD], weight.shape[-1])
+                return y.add_(bias[0]) if bias else y
+        is_attention = func is CPU_ATTENTION and args[0].shape[-2] * args[1].shape[-2] >= _MANY_SCORES
+        return self._remembered(func, args, kwargs or {}) if is_attention else func(*args, **kwargs or {})
+
+    def _remembered(self, func: Any, args: Any, kwargs: Any) -> tuple[Tensor, ...]:
+        """Most trials give a long encoder the same input, and its attention would take most of their time."""
+        key = tuple(map(_digest, (*args, *kwargs, *kwargs.values())))
+        results = self._results.get(key) or func(*args, **kwargs)
+        if sum(y.nbytes for kept in self._results.values() for y in kept) < _REMEMBERED_BYTES:
+            self._results[key] = results
+        return tuple(y.clone() for y in results)
+
+
+def _folded(x: Tensor) -> Tensor:
+    """Sum the channels that lie a period apart."""
+    whole, rest = _periods(x)
+    return whole.sum(-2) + F.pad(rest, (0, PERIOD - rest.shape[-1]))
+
+
+def _tiled(period: Tensor, width: int) -> Tensor:
+    whole, rest = _periods(y := period.new_empty(*period.shape[:-1], width))
+    whole[:], rest[:] = period[..., None, :], period[..., : rest.shape[-1]]
+    return y
+
+
+def _periods(x: Tensor) -> tuple[Tensor, Tensor]:
+    """View the last axis as whole periods, and what is left."""
+    count = x.shape[-1] // PERIOD
+    return x[..., : count * PERIOD].unflatten(-1, (count, PERIOD)), x[..., count * PERIOD :]
+
+
+def _digest(x: object) -> object:
+    if not isinstance(x, Tensor):
+        return x
+    return x.shape, x.dtype, hashlib.sha256(x.contiguous().view(torch.uint8).numpy()).digest()
