@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx import Node
 
+from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands, each_expert
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
 from qcompile.errors import NotCapturedError, QCompileError, warn
@@ -105,9 +106,16 @@ class Bound:
     def _with_state_kernels(self, module: fx.GraphModule) -> fx.GraphModule:
         kernels = (call.kernel for call in self.kernel_calls.values())
         if native := next((kernel for kernel in kernels if isinstance(kernel, CppKernel)), None):
-            return with_native_attention(with_native_scans(module, native.library), native)
+            return with_native_attention(with_native_scans(module, native.library), native, self.rounds_activations)
         is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
         return with_state_kernels(module, self.machine.device, self.slowed) if is_triton else module
+
+    @property
+    def rounds_activations(self) -> bool:
+        """Whether the kernels round linears' inputs to 8 bits of their own accord, as a CPU's do for packed weights."""
+        kernels = (call.kernel for call in self.kernel_calls.values())
+        is_allowed = not self.machine.exact_activations
+        return is_allowed and any(isinstance(x, CppKernel) and rounds_activations(x.spec) for x in kernels)
 
     def variant(self, *changes: Callable[[fx.Graph], None]) -> fx.GraphModule:
         """Return `forward` with `changes` made to its graph. It shares the kernels and the weights."""

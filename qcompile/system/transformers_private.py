@@ -90,15 +90,17 @@ def forget_adapters(model: Any) -> None:
         vars(module).pop("peft_config", None)
 
 
-def before_each_search(model: Any, notify: Callable[[Any], None]) -> None:
-    """Make `model.generate` call `notify` with its final `GenerationConfig`, just before it starts to decode."""
-    get_criteria = model._get_stopping_criteria
+def before_each_search(model: Any, prepare: Callable[[Any, Any], Any]) -> None:
+    """Make `model.generate` call `prepare` just before it decodes, with its final config and its logits processors.
 
-    def notifying(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        notify(generation_config)
-        return get_criteria(generation_config, *args, **kwargs)
+    `prepare` gives the processors to use.
+    """
+    get_processors = model._get_logits_processor
 
-    model._get_stopping_criteria = notifying
+    def prepared(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        return prepare(generation_config, get_processors(generation_config, *args, **kwargs))
+
+    model._get_logits_processor = prepared
 
 
 def ignored_on_load(model: Any) -> Iterable[str]:

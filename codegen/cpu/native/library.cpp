@@ -5,6 +5,7 @@
 
 #include "library.h"
 #include "repack.h"
+#include "rounded_attention.h"
 
 using namespace qc;
 
@@ -234,12 +235,45 @@ QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, Integer
 QC_EXPORT bool qc_attend(const FixedKeys* fixed, const Heads* heads, Floats in, int count, float* out, int threads) {
   const Cache cache = fixed->cache();
   const i64 token = i64(heads->queries) * heads->value_width;
-  const Queries queries = {in, {out, count * token, heads->value_width, token}, fixed->length - 1, count, fixed->padded};
+  const Floats results = {out, count * token, heads->value_width, token};
+  const Queries queries = {in, results, fixed->length - 1, count, fixed->padded};
   Workspace workspace = {};
   Attention::require(*heads, cache, workspace);
   return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
     Attention(*heads, cache, workspace.common(), workspace.own(team)).run(team, queries, nullptr);
   });
+}
+
+// `qc_attend` in int8, straight from `keys` and `values`, which have `length` positions. `served` [batch][heads] gets
+// whether each head's result has been written: it is not where rounding would cost too much, or with no VNNI.
+QC_EXPORT bool qc_attend_rounded(const Heads* heads, int batch, Floats in, int count, Floats keys, Floats values,
+                                 int length, Integers mask, float* out, bool* served, int threads) {
+  const int pairs = batch * heads->queries, tiles = ceil_div(count, RoundedAttention::QUERIES);
+  __builtin_memset(served, 0, pairs);
+  if constexpr (VNNI) {
+    const int parts = pairs % threads ? min<int>(tiles, ceil_div(2 * threads, pairs)) : 1;  // of each head's queries
+    const i64 token = i64(heads->queries) * heads->value_width;
+    Workspace workspace = {};
+    workspace.require(0, RoundedAttention(heads->key_width, heads->value_width, length, nullptr).bytes());
+    return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
+      RoundedAttention attention(heads->key_width, heads->value_width, length, workspace.own(team));
+      team.share(pairs * parts, true, [&](i64 task) {
+        const int pair = task / parts, part = task % parts;
+        const int sequence = pair / heads->queries, head = pair % heads->queries;
+        const auto rows = [&](Floats x, int own) { return Matrix{x.at(sequence, own, 0), x.position_stride}; };
+        const auto is_real = [&](int key) { return mask.at(sequence, key) != 0; };
+        const Matrix q = rows(in, head), k = rows(keys, head / heads->group()), v = rows(values, head / heads->group());
+        const Matrix y = rows({out, count * token, heads->value_width, token}, head);
+        if (!attention.prepare(q, count, k, v, length, is_real, heads->scale)) return;
+        for (int tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
+          const int first = tile * RoundedAttention::QUERIES;
+          attention.attend({q[first], q.stride}, min(RoundedAttention::QUERIES, count - first), {y[first], token});
+        }
+        if (!part) served[pair] = true;
+      });
+    });
+  }
+  return true;
 }
 
 // Reads memory as the one-row kernels do, in `streams` streams a thread, with nothing to compute.

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,7 +20,7 @@ from qcompile.runtime.cpu.library import require_memory
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.states import fixed_heads
 
-_LEAST_SCORES = 64 * 64  # of one head; with fewer, laying out the keys takes longer than the kernel saves
+_ROUNDED_LENGTH = 512  # below it, attention is too small a share of the time to give up any precision for
 _LARGE = 4 << 20  # bytes, from which huge pages are cleared sooner than small ones are mapped
 
 
@@ -41,20 +42,23 @@ class KeyStore:
         kind = list(FLOAT_TYPES).index(dtype)
         self.native = FixedKeys(self._memory.data_ptr(), page_bytes, kind, batch, length, not mask.all())
         for heads, pair in zip(self.heads, tensors, strict=True):
-            k, v = (x.float() if x.stride(3) == 1 else x.float().contiguous() for x in pair)
-            views = Integers(mask.data_ptr(), *mask.stride()), *(Floats(x.data_ptr(), *x.stride()[:3]) for x in (k, v))
+            k, v = map(_with_plain_rows, pair)
+            views = _integers(mask), _floats(k), _floats(v)
             library.qc_store_keys(ctypes.byref(self.native), ctypes.byref(heads), *views, torch.get_num_threads())
 
 
-def with_native_attention(module: fx.GraphModule, kernel: CppKernel) -> fx.GraphModule:
-    """Make a forward graph's attention native where it has no mask but padding. `kernel` has the library."""
+def with_native_attention(module: fx.GraphModule, kernel: CppKernel, rounds: bool) -> fx.GraphModule:
+    """Make a forward graph's attention native where it has no mask but padding.
+
+    `kernel` is any of the graph's, for its library. With `rounds`, long attention may multiply in int8.
+    """
     if not any(map(_is_served, module.graph.nodes)):
         return module
     fused = fx.GraphModule(module, copy_graph(module.graph))
     for node in list(filter(_is_served, fused.graph.nodes)):
         q, k, v, padding, _, scale, _, _, softcap, *_ = args_of(node)
         spec = AttentionSpec(shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3], scale, 0, softcap)
-        fused.add_module(f"native_{node.name}", _Attention(spec, kernel))
+        fused.add_module(f"native_{node.name}", _Attention(spec, kernel, rounds))
         with fused.graph.inserting_before(node):
             replace_node(node, fused.graph.call_module(f"native_{node.name}", (q, k, v, padding)))
     fused.recompile()
@@ -69,18 +73,57 @@ def _is_served(node: fx.Node) -> bool:
 
 
 class _Attention(nn.Module):
-    def __init__(self, spec: AttentionSpec, kernel: CppKernel) -> None:
+    def __init__(self, spec: AttentionSpec, kernel: CppKernel, rounds: bool) -> None:
         super().__init__()
         self._spec, self._kernel = spec, kernel
+        self._rounds = rounds and not (spec.softcap or spec.key_width % 16 or spec.value_width % 16)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
-        spec, library, (batch, heads, length, _) = self._spec, self._kernel.library, q.shape
-        is_short = length * k.shape[2] < _LEAST_SCORES or length < BLOCK
-        if torch.compiler.is_compiling() or is_short or not batch or q.requires_grad or k.requires_grad:
+        spec, (batch, _, keys, _) = self._spec, k.shape
+        is_short = min(q.shape[2], keys) < BLOCK  # then laying out the keys takes longer than the kernel saves
+        if torch.compiler.is_compiling() or is_short or not batch or any(x.requires_grad for x in (q, k, v)):
             return ops.attention(q, k, v, padding, None, spec.scale, False, 0, spec.softcap)
-        real = q.new_ones(()) if padding is None else padding[:, -k.shape[2] :]
-        store = KeyStore(library, [spec], torch.float32, [(k, v)], real.expand(batch, k.shape[2]))
-        q, out = q if q.stride(3) == 1 else q.contiguous(), q.new_empty(batch, length, heads, spec.value_width)
-        arguments = ctypes.byref(store.native), ctypes.byref(store.heads[0]), Floats(q.data_ptr(), *q.stride()[:3])
-        require_memory(library.qc_attend(*arguments, length, out.data_ptr(), torch.get_num_threads()))
-        return out.transpose(1, 2)
+        real = (q.new_ones(()) if padding is None else padding[:, -keys:]).ne(0).long().expand(batch, keys)
+        attend = rounded_attention if self._rounds and min(q.shape[2], keys) >= _ROUNDED_LENGTH else float_attention
+        return attend(self._kernel.library, spec, q, k, v, real)
+
+
+def float_attention(library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
+    """`ops.attention` for two queries or more, with the int64 padding `real [B, S]`."""
+    store, q = KeyStore(library, [spec], torch.float32, [(k, v)], real), _with_plain_rows(q)
+    out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
+    arguments = ctypes.byref(store.native), ctypes.byref(store.heads[0]), _floats(q), q.shape[2], out.data_ptr()
+    require_memory(library.qc_attend(*arguments, torch.get_num_threads()))
+    return out.transpose(1, 2)
+
+
+def rounded_attention(
+    library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor
+) -> Tensor:
+    """`float_attention` with int8 products, in each head where the kernel finds that they cost little precision."""
+    (q, k, v), (heads,) = map(_with_plain_rows, (q, k, v)), fixed_heads([spec], torch.float32)[0]
+    out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
+    served = q.new_empty(len(q), spec.heads, dtype=torch.bool)
+    queries, keys = (len(q), _floats(q), q.shape[2]), (_floats(k), _floats(v), k.shape[2], _integers(real))
+    results = out.data_ptr(), served.data_ptr(), torch.get_num_threads()
+    require_memory(library.qc_attend_rounded(ctypes.byref(heads), *queries, *keys, *results))
+    if not served.any():
+        return float_attention(library, spec, q, k, v, real)
+    if not served.all():
+        rows, own = (~served).nonzero(as_tuple=True)
+        shared, one_head = own // (spec.heads // spec.kv_heads), replace(spec, heads=1, kv_heads=1)
+        operands = q[rows, own, None], k[rows, shared, None], v[rows, shared, None], real[rows]
+        out[rows, :, own] = float_attention(library, one_head, *operands)[:, 0]
+    return out.transpose(1, 2)
+
+
+def _with_plain_rows(x: Tensor) -> Tensor:
+    return x.float() if x.stride(3) == 1 else x.float().contiguous()
+
+
+def _floats(x: Tensor) -> Floats:
+    return Floats(x.data_ptr(), *x.stride()[:3])
+
+
+def _integers(x: Tensor) -> Integers:
+    return Integers(x.data_ptr(), *x.stride())

@@ -22,6 +22,10 @@ _ENTRY_POINTS = {
     "qc_restore": (None, c_void_p, c_void_p, c_int, c_int, c_int, Integers, c_void_p, c_int, c_void_p, c_void_p),
     "qc_store_keys": (None, c_void_p, c_void_p, Integers, Floats, Floats, c_int),
     "qc_attend": (c_bool, c_void_p, c_void_p, Floats, c_int, c_void_p, c_int),
+    "qc_attend_rounded": (
+        *(c_bool, c_void_p, c_int, Floats, c_int),
+        *(Floats, Floats, c_int, Integers, c_void_p, c_void_p, c_int),
+    ),
     "qc_read": (None, c_void_p, c_int64, c_int, c_int),
 }
 

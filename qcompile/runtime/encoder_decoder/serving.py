@@ -5,13 +5,13 @@ does not cover goes to the own code too, even in the middle of a text.
 """
 
 import copy
-import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import EncoderDecoderCache
+from transformers import EncoderDecoderCache, LogitsProcessorList
 from transformers.generation import GenerationMode
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
@@ -20,6 +20,7 @@ from qcompile.frontend.own_code.copies import eager_mode
 from qcompile.ir.encoder_decoder import TOKEN_MASK, TOKEN_POSITIONS, TOKENS
 from qcompile.ir.language import EncoderDecoder
 from qcompile.runtime.encoder_decoder.halves import Halves, Sizes
+from qcompile.runtime.encoder_decoder.processors import quicker
 from qcompile.runtime.encoder_decoder.text import Decoding, Text
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.transformers_private import before_each_search
@@ -69,7 +70,6 @@ class Serving:
     def _twin(self, module: nn.Module, serve: Callable[[dict[str, Any]], Any], what: str) -> Any:
         """Copy a module, with a `forward` that tries `serve` first. The graph has the work of its hooks already."""
 
-        @functools.wraps(module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
             try:
                 if args or kwargs.get("return_dict") is False:
@@ -83,11 +83,13 @@ class Serving:
             return module(*args, **kwargs)
 
         twin = copy.copy(module)
+        vars(forward)["__signature__"] = inspect.signature(module.forward)  # by which `generate` sorts its arguments
         vars(twin).update({name: x for name, x in vars(nn.Module()).items() if "hooks" in name}, forward=forward)
         return twin
 
-    def _start_search(self, settings: Any) -> None:
+    def _start_search(self, settings: Any, processors: LogitsProcessorList) -> LogitsProcessorList:
         self._search, self._text, self._cache = settings, None, None
+        return LogitsProcessorList(map(quicker, processors))
 
     def _encoder_call(self, named: dict[str, Any]) -> Any:
         given = {name: x for name, x in named.items() if name not in self._proved.encoder_ignores}

@@ -22,7 +22,7 @@ from qcompile.runtime.session import Step, cross_attention
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.tables import evaluate
 
-_CROSS_BITS = 8
+_CROSS_BITS = 8  # the keys and values of a long input can be more bytes than the weights
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def derive_decoder_step(bound: Bound) -> DecoderStep:
         raise NoStepError("the graph ties the count of the decoder's tokens to the example's, or to another input's")
     for node in (x for x in cut.conditions() if cut.reads_length(x) and not is_on_input_sizes(x)):
         raise NoStepError(f"{describe(node)} is a condition on the decoder's values")
-    _mark_crosses(cut, _CROSS_BITS if _rounds_activations(bound) else 0)
+    _mark_crosses(cut, _CROSS_BITS if bound.rounds_activations else 0)
     with graph.inserting_after(cut.tokens):
         positions, mask = graph.placeholder("positions"), graph.placeholder("mask")  # the second goes first
     positions.meta["type"] = mask.meta["type"] = TensorType(shape_of(cut.tokens), torch.int64)
@@ -54,12 +54,6 @@ def derive_decoder_step(bound: Bound) -> DecoderStep:
     if step.end_position is not None:
         raise NoStepError(f"the decoder computes differently from position {step.end_position} on")
     return DecoderStep(replace(step, context=_context(step)), counter)
-
-
-def _rounds_activations(bound: Bound) -> bool:
-    """Whether the kernels round linears' inputs to 8 bits anyway, as a CPU's do for quantized weights."""
-    is_quantized = any(constant.format for constant in bound.program.constants())
-    return is_quantized and bound.machine.device.type == "cpu" and not bound.machine.exact_activations
 
 
 def _mark_crosses(cut: Cut, bits: int) -> None:
