@@ -1,6 +1,7 @@
 """Models other than dense causal ones: the share that is quantized, the outputs' error, and the speed beside float32.
 
 python benchmarks/models.py bert vit t5 whisper --bits 8 4
+python benchmarks/models.py whisper-small --bits 4 --keep compiled
 python benchmarks/models.py resnet resnet-batch --bits 8
 python benchmarks/models.py mixtral qwen3-moe mamba2 zamba2 --bits 4
 """
@@ -9,6 +10,7 @@ import argparse
 import statistics
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ CHECKPOINTS = {
     "resnet-batch": "microsoft/resnet-50",  # eight pictures, not one
     "t5": "google-t5/t5-small",
     "whisper": "openai/whisper-tiny",
+    "whisper-small": "openai/whisper-small",
 }
 _DECODER = {"vocab_size": 8192, "hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16}
 _WIDE = {"vocab_size": 8192, "hidden_size": 2048, "num_hidden_layers": 4}
@@ -40,6 +43,7 @@ TEXTS = [
     "Tickets for the evening concert go on sale on Monday, and children under twelve pay half.",
 ]
 NEW_TOKENS = 32
+SOUND_SAMPLES, SPOKEN_TOKENS = 30 * 16_000, 100  # about as many as half a minute of speech has
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Case:
     source: object  # what qcompile is given
     inputs: dict
     prompt: dict | None = None  # for generate
+    new_tokens: int = NEW_TOKENS
 
 
 def smooth_noise(*shape):
@@ -68,12 +73,13 @@ def case_for(name):
         return Case(model, source, {"pixel_values": smooth_noise(4, 3, 224, 224).clamp(-1, 1)})
     if name.startswith("resnet"):
         return Case(model, source, {"pixel_values": 2 * smooth_noise(8 if name == "resnet-batch" else 1, 3, 224, 224)})
-    if name == "whisper":
+    if name.startswith("whisper"):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(source)
-        sound = smooth_noise(1, 1, 160_000) * smooth_noise(1, 1, 160_000)
+        sound = smooth_noise(1, 1, SOUND_SAMPLES) * smooth_noise(1, 1, SOUND_SAMPLES)
         prompt = dict(extractor(0.3 * sound.flatten().numpy(), sampling_rate=16_000, return_tensors="pt"))
         answer = transformers.AutoTokenizer.from_pretrained(source)(TEXTS[0], return_tensors="pt").input_ids
-        return Case(model, source, prompt | {"decoder_input_ids": answer}, prompt | {"language": "en"})
+        options = {"language": "en", "force_unique_generate_call": True}  # or noise might be cut into segments
+        return Case(model, source, prompt | {"decoder_input_ids": answer}, prompt | options, SPOKEN_TOKENS)
     texts = [f"translate English to German: {text}" for text in TEXTS] if name == "t5" else TEXTS
     inputs = dict(transformers.AutoTokenizer.from_pretrained(source)(texts, padding=True, return_tensors="pt"))
     if name == "bert":
@@ -93,12 +99,18 @@ def speedup(original, compiled, task, rounds):
     return statistics.median([seconds(original) / seconds(compiled) for _ in range(rounds + 1)][1:])
 
 
-def row(name, case, bits, rounds):
-    compiled = qcompile.compile(case.source, qcompile.Scheme(bits))
+def row(name, case, bits, rounds, keep):
+    folder = keep and keep / f"{name}-{bits}"
+    if folder and folder.exists():
+        compiled = qcompile.load(folder)
+    else:
+        compiled = qcompile.compile(case.source, qcompile.Scheme(bits))
+        if folder:
+            compiled.save(folder)
     exact, actual = (model(**case.inputs).logits for model in (case.model, compiled))
     error = (actual - exact).norm() / exact.norm()
     agreement = (actual.argmax(-1) == exact.argmax(-1)).float().mean()
-    lengths = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+    lengths = {"max_new_tokens": case.new_tokens, "min_new_tokens": case.new_tokens, "do_sample": False}
     tasks = [lambda model: model(**case.inputs), lambda model: model.generate(**case.prompt, **lengths)]
     speeds = [f"{speedup(case.model, compiled, task, rounds):.2f}" for task in tasks[: 1 + bool(case.prompt)] if rounds]
     kernels = ", ".join(sorted({layer.kernel for layer in compiled.report.layers}))
@@ -112,13 +124,15 @@ def main():
     parser.add_argument("models", nargs="+", choices=[*CHECKPOINTS, *RANDOM])
     parser.add_argument("--bits", nargs="+", type=int, default=[8, 4])
     parser.add_argument("--rounds", type=int, default=3, help="of timing; 0 for none")
+    parser.add_argument("--keep", type=Path, help="a folder in which to save compiled models, for the next run")
     args = parser.parse_args()
+    transformers.logging.set_verbosity_error()
     print("| model | bits | quantized | kernels | error | same top-1 | forward, x | generate, x |")
     for name in args.models:
         torch.manual_seed(0)
         case = case_for(name)
         for bits in args.bits:
-            row(name, case, bits, args.rounds)
+            row(name, case, bits, args.rounds, args.keep)
 
 
 if __name__ == "__main__":
