@@ -138,6 +138,13 @@ def test_options_are_served(make, options, steps):
     assert len(steps) == 9 and not fallbacks(model)
 
 
+def test_forbidden_tokens_have_the_originals_scores():
+    forbidden = {"suppress_tokens": [4, 9], "begin_suppress_tokens": [7], "min_new_tokens": 3, "output_scores": True}
+    expected, found = (model.generate(**inputs(t5), **STEPS | forbidden) for model in pair(t5))
+    assert_same(found, expected)
+    assert torch.equal(torch.stack(found.scores).isinf(), torch.stack(expected.scores).isinf())
+
+
 def test_positions_go_on_after_a_padding_token_as_in_the_originals_cache():
     forced = {"prefix_allowed_tokens_fn": lambda _, ids: [1] if len(ids) == 3 else list(range(3, VOCABULARY))}
     expected, found = (model.generate(**inputs(m2m100), **STEPS, **forced) for model in pair(m2m100))

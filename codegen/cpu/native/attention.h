@@ -155,7 +155,7 @@ class Attention {
           keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, real, state);
           if (++member == group) member = 0, own += queries.causal;
         }
-        if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums);
+        if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums, stream);
         else product(count, width_ / LANES, scores_, values, live, sums, keep, stream);
       }
     }

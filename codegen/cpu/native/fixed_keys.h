@@ -15,6 +15,13 @@ struct Floats {
   }
 };
 
+// One head's rows lie too far apart for the processor to foresee them.
+constexpr int ROWS_AHEAD = 8;
+
+QC_INLINE void fetch_row(const float* row, int width) {
+  for (int i = 0; i < width; i += 16) __builtin_prefetch(row + i);
+}
+
 struct FixedKeys {
   u8* memory;
   i64 page_bytes;
@@ -35,8 +42,11 @@ struct FixedKeys {
     const Cache to = cache();
     const int head = index % heads.keys, first = index / heads.keys % pages() * BLOCK;
     const int sequence = index / heads.keys / pages();
-    for (int slot = first; slot < min(first + BLOCK, length); slot++)
+    for (int slot = first; slot < min(first + BLOCK, length); slot++) {
+      fetch_row(keys.at(sequence, head, min(slot + ROWS_AHEAD, length - 1)), heads.key_width);
+      fetch_row(values.at(sequence, head, min(slot + ROWS_AHEAD, length - 1)), heads.value_width);
       to.append(heads, sequence, head, slot, keys.at(sequence, head, slot), values.at(sequence, head, slot));
+    }
   }
 };
 

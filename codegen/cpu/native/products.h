@@ -83,7 +83,9 @@ template <int Bits, int Rows> struct Packed {
   }
 
   // results = keep * results + weights values. The weights are overwritten.
-  static void mix(const Heads& heads, const u8* block, int live, Matrix weights, const float* keep, Matrix results) {
+  static void mix(const Heads& heads, const u8* block, int live, Matrix weights, const float* keep, Matrix results,
+                  Stream& stream) {
+    Stream ahead = stream;
     F offsets[Rows] = {};
     for (int slot = 0; slot < live; slot += LANES) {
       const u8* grid = grids(heads, block) + 2 * (2 * BLOCK + slot);
@@ -100,13 +102,15 @@ template <int Bits, int Rows> struct Packed {
     constexpr int WIDE = (Rows <= 3 || LANES == 16 ? 4 : 2) / FIELDS;
     int byte = 0;
     for (; byte + WIDE * LANES <= stride; byte += WIDE * LANES)
-      mix_run<WIDE>(values, stride, byte, live, weights, keep, offsets, results);
-    for (; byte < stride; byte += LANES) mix_run<1>(values, stride, byte, live, weights, keep, offsets, results);
+      mix_run<WIDE>(values, stride, byte, live, weights, keep, offsets, results, ahead);
+    for (; byte < stride; byte += LANES) mix_run<1>(values, stride, byte, live, weights, keep, offsets, results, ahead);
+    for (int line = 0; line < 8 * BLOCK / LINE; line++) ahead.fetch();  // the grids
+    stream = ahead;
   }
 
   template <int Loads>
   static QC_INLINE void mix_run(const u8* values, int stride, int byte, int live, Matrix weights, const float* keep,
-                                const F* offsets, Matrix results) {
+                                const F* offsets, Matrix results, Stream& ahead) {
     F sums[Rows][Loads][FIELDS] = {};
     QC_LOOP for (int slot = 0; slot < live; slot++) {
       QC_UNROLL for (int v = 0; v < Loads; v++) {
@@ -114,6 +118,7 @@ template <int Bits, int Rows> struct Packed {
         QC_UNROLL for (int f = 0; f < FIELDS; f++)
           QC_UNROLL for (int row = 0; row < Rows; row++) sums[row][v][f] += field(bytes, f) * weights[row][slot];
       }
+      ahead.fetch();
     }
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int v = 0; v < Loads; v++)

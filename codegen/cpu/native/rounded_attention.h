@@ -6,7 +6,7 @@
 //
 // Queries lie across the lanes, so softmax needs no sum over lanes, and four keys' weights pack into a lane by shifts.
 #pragma once
-#include "cache.h"
+#include "fixed_keys.h"
 
 namespace qc {
 
@@ -49,7 +49,7 @@ class RoundedAttention {
     scale_ = scale * LOG2_E;
     for (int first = 0; first < count_; first += BLOCK) {
       for (int i = first; i < min(first + BLOCK, count_); i++) {
-        fetch(key_at(min(i + AHEAD, count_ - 1)), width_), fetch(value_at(i), value_width_);
+        fetch_row(key_at(min(i + ROWS_AHEAD, count_ - 1)), width_), fetch_row(value_at(i), value_width_);
         noise += round_key(key_at(i), i);
       }
       noise += round_values(value_at, first);
@@ -62,7 +62,7 @@ class RoundedAttention {
     F steps[WIDE], top[WIDE], mass[WIDE] = {}, keep[WIDE], factor[WIDE], scores[BLOCK][WIDE];
     U weights[BLOCK / 4][WIDE];
     for (int i = 0; i < QUERIES; i++) {
-      fetch(q[min(i + AHEAD, count - 1)], width_);
+      fetch_row(q[min(i + ROWS_AHEAD, count - 1)], width_);
       steps[i / LANES][i % LANES] = round_row(q[min(i, count - 1)], query_mean_, query_factor_, codes_) * scale_;
       for (int quad = 0; quad < width_ / 4; quad++)
         query_codes_[quad * WIDE + i / LANES][i % LANES] = codes_[quad] ^ SIGNS;
@@ -97,7 +97,7 @@ class RoundedAttention {
 
  private:
   static constexpr float LOG2_E = 1.44269504f, LOWEST = -1e30f, TINY = 1e-15f;
-  static constexpr int SAMPLE = 128, AHEAD = 8;
+  static constexpr int SAMPLE = 128;
   static constexpr float MOST_ERROR = 0.05f;  // of a typical score
   static constexpr u32 SIGNS = 0x80808080;    // adding 128 to each byte makes the queries' codes unsigned
 
@@ -127,10 +127,6 @@ class RoundedAttention {
       for (int i = 0; i < count; i += step) squares += (load<F>(row(i) + c) - sum) * (load<F>(row(i) + c) - sum);
       for (int lane = 0; lane < LANES; lane++) deviation[c + lane] = __builtin_sqrtf(squares[lane] * share) + TINY;
     }
-  }
-
-  static QC_INLINE void fetch(const float* row, int width) {
-    for (int c = 0; c < width; c += 16) __builtin_prefetch(row + c);
   }
 
   // Writes the codes of (x - mean) * factor, and gives their step, which is NaN if they are not all finite.
