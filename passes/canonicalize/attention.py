@@ -128,13 +128,13 @@ def _written_out(node: Node) -> _Match | None:
     if scores is None or (gate_sinks and (sinks or gated_scores is not scores)):
         return None
     sinks = sinks or gate_sinks
-    masks, outer = list[Mask](), 1.0
+    masks, outer, masked = list[Mask](), 1.0, list[Node]()
     while True:
         scores, factor = _scaled(scores)
         outer *= factor
         if not (peeled := _masked(scores)):
             break
-        scores = peeled[0]
+        masked.append(scores := peeled[0])
         masks.append(replace(peeled[1], factor=outer))
     inner, softcap = 1.0, 0.0
     if is_call(scores, aten.tanh.default):
@@ -152,7 +152,8 @@ def _written_out(node: Node) -> _Match | None:
     batch, heads = next((shape[:2] for shape in shapes if len(shape) == 4), (0, 0))
     if not isinstance(heads, int) or not heads or softcap < 0 or shape_of(scores)[-2:] != shape_of(weights)[-2:]:
         return None
-    if any(shape_of(x)[:-2] not in ((batch, heads), (batch * heads,)) for x in (q, scores, softmax, weights, node)):
+    steps = q, scores, *masked, softmax, weights, node
+    if any(shape_of(x)[:-2] not in ((batch, heads), (batch * heads,)) for x in steps):
         return None
     if any(len(shape_of(x)) not in (3, 4) for x in (keys, v)):
         return None

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from qcompile.ir.encoder_decoder import TOKENS
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import reachable
+from qcompile.ir.nodes import args_of, reachable
 from qcompile.ir.ops import PRODUCTS, RESHAPES, aten
 from qcompile.ir.program import Program, Size, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.signature import Axis
@@ -27,8 +28,8 @@ HIDDEN = -1e4
 
 _LENGTH = 48
 _LONG = 32  # literals from here up are replaced
-_SUBSTITUTES = (7, 12)
 _SCALING_OPS = ("mul", "div", "floor_divide", "floordiv", "remainder", "fmod", "mod", "pow", "__rshift__", "__lshift__")
+_MOVES = (*RESHAPES, aten.expand.default, aten.slice.Tensor)
 _LONGEST_TABLE = 8192  # a stored mask is checked whole, up to this length
 
 
@@ -62,7 +63,7 @@ def classify(program: Program, masks: Sequence[Mask], queries: Size, keys: Size)
     read = {x for node in nodes if node.target is not aten.sym_size.int for x in node.all_input_nodes}
     inputs = [x for x in program.inputs if x in read or any(mask.node is x for mask in masks)]
     padding = inputs[0] if inputs else None
-    if len(inputs) > 1 or (padding and not _may_be_padding(program, padding, keys)):
+    if len(inputs) > 1 or (padding and not _may_be_padding(program, padding, keys, nodes)):
         return None
 
     lengths = {length: _probe_length(program, nodes, length) or 0 for length in (queries, keys)}
@@ -72,16 +73,16 @@ def classify(program: Program, masks: Sequence[Mask], queries: Size, keys: Size)
 
     def probe(substitutes: dict[int, int]) -> Pattern | None:
         real = probe_padding(lengths[keys], padding)
-        visible = _visible(masks, nodes, probe_inputs(program, lengths, padding, real), substitutes)
+        inputs, shape = probe_inputs(program, lengths, padding, real), (1, 1, lengths[queries], lengths[keys])
+        visible = _visible(masks, nodes, inputs, substitutes, shape)
         if visible is None or visible.ndim > 4:
             return None
-        visible = visible & torch.ones(1, 1, lengths[queries], lengths[keys], dtype=torch.bool)
         found = _pattern(visible, real, padding, ignores_padded=bool(program.signature.language_model))
         if not found or (queries != keys and found.causal):
             return None
-        # Such a mask may hide every key from a padded query, which then takes the mean of the values, and not zeros.
+        # With a finite mask, a query that sees no key takes the mean of the values, and not zeros.
         is_finite = any(mask.kind is MaskKind.ADD or mask.fill > -math.inf for mask in masks)
-        return None if padding and found.causal and is_finite and not program.signature.language_model else found
+        return None if padding and is_finite and _may_use_a_blind_query(program, found) else found
 
     least = max(_LONG, min(lengths.values()) - 16)
     literals = {abs(x) for node in nodes for x in _literals(node) if abs(x) >= least or _divides(node)}
@@ -90,20 +91,43 @@ def classify(program: Program, masks: Sequence[Mask], queries: Size, keys: Size)
     if len(literals) > 1:
         return None
     (literal,) = literals
-    first, second = (probe({literal: small}) for small in _SUBSTITUTES)
+    short, long = 7, max(12, min(lengths.values()) - 8)  # the second is above every literal that stays
+    first, second = probe({literal: short}), probe({literal: long})
     if not first or not second or first == second:
         return first if first == second else None
-    if (first.chunk, second.chunk) == _SUBSTITUTES:
+    if (first.chunk, second.chunk) == (short, long):
         return replace(first, chunk=literal)
-    if second != replace(first, window=first.window + _SUBSTITUTES[1] - _SUBSTITUTES[0]) or any(map(_divides, nodes)):
+    if second != replace(first, window=first.window + long - short) or any(map(_divides, nodes)):
         return None
-    return replace(first, window=first.window + literal - _SUBSTITUTES[0])
+    return replace(first, window=first.window + literal - short)
 
 
-def _may_be_padding(program: Program, x: Node, keys: Size) -> bool:
+def _may_be_padding(program: Program, x: Node, keys: Size, nodes: Sequence[Node]) -> bool:
     if program.signature.language_model:
         return x is program.inputs[1]
-    return shape_of(x)[1:] == (keys,) and not type_of(x).dtype.is_floating_point
+    return shape_of(x)[1:] == (keys,) and not type_of(x).dtype.is_floating_point and _is_read_as_boolean(x, nodes)
+
+
+def _is_read_as_boolean(x: Node, nodes: Sequence[Node]) -> bool:
+    """Whether `nodes` ask of `x` only where it is zero. It may hold any integers, and no probe could try them all."""
+
+    def is_such_a_use(user: Node) -> bool:
+        if user.target in (aten.eq.Scalar, aten.ne.Scalar):
+            return args_of(user)[1] == 0
+        if user.target in (aten._to_copy.default, aten.logical_not.default):
+            return type_of(user).dtype == torch.bool
+        return user.target is aten.sym_size.int or (user.target in _MOVES and _is_read_as_boolean(user, nodes))
+
+    return type_of(x).dtype == torch.bool or all(is_such_a_use(user) for user in x.users if user in nodes)
+
+
+def _may_use_a_blind_query(program: Program, pattern: Pattern) -> bool:
+    """Whether the result of a query that sees only padding may matter.
+
+    A language model's logits at padding mean nothing, and neither does an encoder-decoder's row with no input at all.
+    """
+    is_encoder_decoder = any(x.name == TOKENS for x in program.signature.inputs)
+    return not program.signature.language_model and (pattern.causal or not is_encoder_decoder)
 
 
 def probe_padding(length: int, padding: Node | None) -> Tensor:
@@ -123,9 +147,8 @@ def probe_inputs(
         return int(sympy.sympify(size).replace(lambda part: part.is_Symbol, lambda symbol: lengths.get(symbol, 2)))
 
     inputs = {x: torch.zeros((), dtype=type_of(x).dtype).expand([*map(concrete, shape_of(x))]) for x in program.inputs}
-    if padding and real is not None:  # any other model's input may hold more than ones and zeros
-        values = real if program.signature.language_model else real * torch.arange(1, real.shape[1] + 1)
-        inputs[padding] = values.to(type_of(padding).dtype)
+    if padding and real is not None:
+        inputs[padding] = real.to(type_of(padding).dtype)
     return inputs
 
 
@@ -171,9 +194,13 @@ def _probe_length(program: Program, nodes: list[Node], length: Size) -> int | No
 
 
 def _visible(
-    masks: Sequence[Mask], nodes: list[Node], inputs: Mapping[Node, Tensor], substitutes: dict[int, int]
+    masks: Sequence[Mask],
+    nodes: list[Node],
+    inputs: Mapping[Node, Tensor],
+    substitutes: dict[int, int],
+    shape: tuple[int, ...],
 ) -> Tensor | None:
-    """Run the masks. Returns the keys that each query sees, which broadcast to `[B, H, L, S]`."""
+    """Run the masks. Returns the keys that each query sees, broadcast with `shape`."""
     graph, copies = fx.Graph(), dict[Node, Node]()
 
     def swap(value: Any) -> Any:
@@ -185,17 +212,18 @@ def _visible(
         if _literals(node):
             copy.args, copy.kwargs = tuple(map(swap, copy.args)), {key: swap(x) for key, x in copy.kwargs.items()}
 
-    known, visible = {copies[x]: value for x, value in inputs.items() if x in copies}, torch.tensor(True)
+    known = {copies[x]: value for x, value in inputs.items() if x in copies}
+    visible = torch.ones(shape, dtype=torch.bool)
     for mask in masks:
         try:
             value = evaluate(copies[mask.node], known, Placement())
+            visible = visible & (value if mask.kind is MaskKind.SHOW else value == 0)
         except (RuntimeError, IndexError):
-            return None  # the literal was a size that others must match, so it is not a window
+            return None  # the literal was a size and not a window, or the input's rows are not a batch
         if mask.kind is MaskKind.ADD and ((value != 0) & ~(value * mask.factor <= HIDDEN)).any():
             return None
         if mask.kind is not MaskKind.ADD and mask.fill * mask.factor > HIDDEN:
             return None
-        visible = visible & (value if mask.kind is MaskKind.SHOW else value == 0)
     return visible
 
 

@@ -18,28 +18,31 @@ from qcompile.passes.canonicalize.views import permuted
 _VIEWS = (*RESHAPES, aten.permute.default, aten.expand.default)
 _LINEAR = (aten.cumsum.default, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default)
 _FILLS = (aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
-_LENGTH = 2048  # for a term of the keys alone; long enough to show a product that is rounded to 16 bits
+_LENGTHS = (2048, 48)  # for a term of the keys alone
 _SIDE = 256  # for a term of queries and keys, whose square has room for 65,536 distances
 
 
 def slopes_of(program: Program, term: Node, padding: Node | None, heads: int, length: Size) -> Tensor | None:
     """The `slopes`, if `term` is ALiBi: for each head, a multiple of the count of real tokens up to the key."""
-    nodes = [x for x in reachable([term], tensor_inputs) if not is_constant(x) and x is not padding]
+    mask = padding if program.signature.language_model else None  # no other input holds only ones and zeros
+    nodes = [x for x in reachable([term], tensor_inputs) if not is_constant(x) and x is not mask]
     allowed = (*_VIEWS, *_LINEAR, aten._to_copy.default, aten.arange.default)
     if shape_of(term)[-2:] != (1, length) or any(x.target not in allowed for x in nodes):
         return None
-    real = probe_padding(size := length if isinstance(length, int) else _LENGTH, padding)
-    if size < 2:
-        return None
-    try:
-        value = evaluate(term, probe_inputs(program, {length: size}, padding, real), Placement.in_float32(program))
-        value = value.expand(2, heads, 1, size)[:, :, 0].double()
-    except (RuntimeError, IndexError):
-        return None  # some size is not free
-    slopes = (value[0, :, -1] - value[0, :, 0]) / (size - 1)
-    rest = value - slopes[:, None] * real.cumsum(1)[:, None]  # softmax ignores whatever all keys have in common
-    error = (rest - rest[..., -1:]).where(real[:, None], 0).abs()
-    return slopes.float() if (error <= 1e-6 * value.abs().amax(-1, keepdim=True)).all() else None
+    slopes = None  # those at the first length, which must hold at the other
+    for size in [length] if isinstance(length, int) else _LENGTHS:
+        real = probe_padding(size, padding)
+        try:
+            value = evaluate(term, probe_inputs(program, {length: size}, padding, real), Placement.in_float32(program))
+            value = value.expand(2, heads, 1, size)[:, :, 0].double()
+        except (RuntimeError, IndexError):
+            return None  # some size is not free
+        slopes = (value[0, :, -1] - value[0, :, 0]) / max(1, size - 1) if slopes is None else slopes
+        rest = value - slopes[:, None] * real.cumsum(1)[:, None]  # softmax ignores whatever all keys have in common
+        error = (rest - rest[..., -1:]).where(real[:, None], 0).abs()
+        if not (error <= 1e-6 * value.abs().amax(-1, keepdim=True)).all():
+            return None
+    return None if slopes is None else slopes.float()
 
 
 def biases_of(program: Program, term: Node, heads: int, length: Size, before: Node) -> Node | None:

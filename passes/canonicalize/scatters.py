@@ -23,9 +23,9 @@ def _filled(node: Node) -> Node | None:
         written, part, along, start, _, step = args_of(written)
         if along != axis or step != 1 or isinstance(start, Node) or not isinstance(shape_of(part)[axis], int):
             return None
-        if type_of(part).dtype != type_of(node).dtype:
+        if type_of(part).dtype != type_of(node).dtype or (start := slice(start, None).indices(size)[0]) in parts:
             return None
-        parts.setdefault(slice(start, None).indices(size)[0], part)
+        parts[start] = part
     ends = [start + shape_of(part)[axis] for start, part in sorted(parts.items())]
     if [*sorted(parts), size] != [0, *ends]:
         return None

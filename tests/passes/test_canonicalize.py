@@ -136,6 +136,12 @@ def attend(mask):
         (lambda s, i: s.masked_fill((i > i[:, None]) | ((i + 1) // 64 != i[:, None] // 64), -1e9), False, None),
         (lambda s, i: s.masked_fill(i > i[:, None], -1e9) - 0.1 * (i - i[:, None]).abs(), None, None),
         (lambda s, i: s.masked_fill(i > i[:, None], -1e9) + 0.1 * (i - i[:, None]), False, None),
+        (lambda s, i: s.masked_fill(i > i[:, None], -1e9) + (i / i.shape[0])[None], False, None),
+        (
+            lambda s, i: s.masked_fill((i > i[:, None]) | (i[:, None] - i > 20) | (i // 64 != i[:, None] // 64), -1e9),
+            False,
+            None,
+        ),
     ],
 )
 def test_a_mask_is_stated_only_if_it_is_causal_a_window_or_a_chunk(mask, causal, window):
@@ -146,6 +152,40 @@ def test_a_mask_is_stated_only_if_it_is_causal_a_window_or_a_chunk(mask, causal,
         assert (args_of(node)[4] is None) == (window is not None)
         assert args_of(node)[6:8] == (bool(causal), window or 0)
     assert causal is None or ops_of(program)["attention"] == 1
+
+
+@pytest.mark.parametrize(
+    ("shown", "fill", "is_padding"),
+    [
+        (lambda ids: ids[:, None, None] != 0, -math.inf, True),
+        (lambda ids: ids[:, None, None] != 0, -1e9, False),  # a row of padding alone takes the mean of the values
+        (lambda ids: ids[:, None, None] > 0, -math.inf, False),
+        (lambda ids: ((ids != 0) & (ids != 102))[:, None, None], -math.inf, False),
+        (lambda ids: ids != 0, -math.inf, False),  # its rows are the queries'
+    ],
+)
+def test_an_input_is_padding_only_if_its_zeros_alone_hide_keys(shown, fill, is_padding):
+    def function(m, x, ids):
+        return attend(lambda s, i: s.masked_fill(~shown(ids), fill))(m, x + m.places)
+
+    model, x, ids = Function(function, a=nn.Linear(8, 24), places=(5, 8)), torch.randn(5, 5, 8), tokens(5, 5)
+    program = canonical(model, x, ids)
+    ids[:, 1], ids[:, 2], ids[0, 3] = -1, 102, 0
+    ids[1] *= fill == -math.inf
+    assert error_against(model, program, x, ids) < 1e-5
+    assert [args_of(node)[3] for node in program.find(qc.attention.default)] == [
+        program.inputs[1] if is_padding else None
+    ]
+
+
+def test_a_bias_on_another_split_of_batch_and_heads_is_not_taken_for_one_on_the_heads():
+    def function(m, x):
+        q, k, v = m.a(x + m.places).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4).flatten(1, 2)
+        queries = q.view(4, 2, 5, 4).relu().flatten(0, 1)
+        return ((queries @ k.mT).view(2, 4, 5, 5) + m.bias).view(8, 5, 5).softmax(-1) @ v
+
+    model, x = Function(function, a=nn.Linear(8, 24), places=(4, 5, 8), bias=(4, 5, 5)), torch.randn(4, 5, 8)
+    assert error_against(model, canonical(model, x), x) < 1e-5
 
 
 def test_torchs_own_encoder_layer_gets_a_fixed_width_and_attention():
