@@ -44,14 +44,16 @@ class _Latent(NamedTuple):
 
 
 def absorb_latents(program: Program, lowering: Lowering) -> None:
-    if program.signature.language_model:
-        for node in program.find(qc.attention.default):
-            if (latent := _latent(node)) and layer_name(latent.linear) not in lowering.kept:
-                _absorb(node, latent)
-        remove_dead(program.graph)
+    for node in program.find(qc.attention.default):
+        if (latent := latent_of(program, node)) and layer_name(latent.linear) not in lowering.kept:
+            _absorb(node, latent)
+    remove_dead(program.graph)
 
 
-def _latent(attention: Node) -> _Latent | None:
+def latent_of(program: Program, attention: Node) -> _Latent | None:
+    """What this pass would cache in place of the attention's heads. Any other op on its keys would prevent that."""
+    if not program.signature.language_model:
+        return None
     q, k, v, _, mask, _, causal, *_ = args_of(attention)
     parts, axis = args_of(k) if is_call(k, aten.cat.default) else ((), 0)
     if mask or not causal or len(parts) != 2 or axis not in (-1, 3) or not is_call(v, aten.slice.Tensor):

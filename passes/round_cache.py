@@ -6,6 +6,7 @@ The rounding is an op of the graph, so a forward call gives the same result as d
 from qcompile.ir.nodes import args_of, describe, insert
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, type_of
+from qcompile.passes.absorb_latents import latent_of
 from qcompile.passes.recipe import Recipe
 from qcompile.scheme import FLOAT_BITS
 
@@ -21,6 +22,9 @@ def round_cache(program: Program, recipe: Recipe) -> None:
         _, k, v, _, mask, _, causal, *_ = args_of(node)
         if mask or not causal:
             report.skip(f"kv_bits={recipe.kv_bits} at {describe(node)}", "no cache serves an attention with its mask")
+            continue
+        if latent_of(program, node):
+            report.skip(f"kv_bits={recipe.kv_bits} at {describe(node)}", "its cache holds a latent, which is smaller")
             continue
         for position, x in ((1, k), (2, v)):
             node.update_arg(position, insert(node, qc.round_cache.default, x, recipe.kv_bits, type=type_of(x)))

@@ -143,7 +143,8 @@ class Session(ABC):
         sliding window counts cache slots, padding included. A call that fails appends nothing.
 
         On a GPU, checking the values would wait for the device. A token or a position that the model lacks may be
-        clamped there, so the caller checks them.
+        clamped there, so the caller checks them. A GPU also changes its states in place. If a call fails after it may
+        have begun to, the session refuses all further calls.
         """
         shape, device = tokens.shape, self.mask.device
         if len(shape) != 2 or shape[0] != self.batch or not shape[1] or positions.shape != shape:

@@ -15,6 +15,7 @@ from qcompile.ir.ops import qc
 from qcompile.ir.program import shape_of
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.passes.recipe import Recipe, Rotation
+from qcompile.runtime.bind import Kernels, Machine, bind
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.session import cached_attention
 from qcompile.runtime.step import derive_step
@@ -97,6 +98,17 @@ def test_a_window_keeps_only_its_window_and_shared_layers_keep_nothing():
     full = step.layers[1].kv_heads * 2 * 32 * 4  # bytes for each token, in the one layer that sees them all
     short, long = (NativeSession(step, 1, capacity)._cache.numel() for capacity in (512, 1024))
     assert full * 512 <= long - short < 1.05 * full * 512
+
+
+@pytest.mark.parametrize(("family", "bits"), [("gemma4_text", 8), ("deepseek_v3", 0)])
+def test_rounding_the_cache_keeps_shared_keys_shared_and_a_latent_a_latent(family, bits):
+    program, plain = pair(family)[1]._engine.bound.program.copy(), step_of(family)
+    recipe = Recipe(qcompile.Scheme(kv_bits=8), rotations=frozenset({Rotation.R3}))
+    run_passes(program, recipe, passes_of(Stage.FLOAT, Stage.ROUNDING))
+    step = derive_step(bind(program, Machine(kernels=Kernels.REFERENCE)))
+    assert step.owners == plain.owners
+    assert [(x.kv_heads, x.cache_bits) for x in step.layers] == [(x.kv_heads, bits) for x in plain.layers]
+    assert any("latent" in skip.why for skip in program.report.skipped) == (not bits)
 
 
 @pytest.mark.parametrize("act_order", ["static", "group"])
