@@ -28,8 +28,9 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *scatters.RULES, *copies.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
-    shifts = delays.RULES if program.signature.language_model else ()  # only a step gains by them
-    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, recurrences.causal_conv, *shifts))
+    # Only a decode step gains by these. Over a whole sequence, `conv1d` is much faster for a long or dilated kernel.
+    convolutions = (recurrences.causal_conv, *delays.RULES) if program.signature.language_model else ()
+    apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, *convolutions))
     linears.settle_widths(program)
     if program.find(*RECURRENCES):  # a norm of flattened heads is matched before `keep_leading_axes` splits it up
         apply_rules(program.graph, (*tidy, *recurrences.RULES, *norms.RULES))

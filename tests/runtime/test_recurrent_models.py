@@ -15,6 +15,8 @@ import qcompile
 from qcompile import QCompileWarning, Scheme
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.ir.ops import qc
+from qcompile.passes.canonicalize.recurrences import causal_conv
+from qcompile.passes.canonicalize.rewriting import apply_rules
 from qcompile.runtime.cpu.session import NativeSession
 
 pytestmark = [pytest.mark.filterwarnings("error::qcompile.QCompileWarning"), pytest.mark.traces]
@@ -180,4 +182,6 @@ class Convolution(nn.Module):
 def test_a_convolution_is_matched_only_if_it_is_causal_and_depthwise(spelling, settings, is_causal):
     model, x = Convolution(spelling, **settings), torch.randn(2, 9, 6)
     program = canonical(model, x)
+    assert not program.find(qc.causal_conv.default)  # with no decode step to gain, torch's is the faster
+    apply_rules(program.graph, [causal_conv])
     assert len(program.find(qc.causal_conv.default)) == is_causal and error_against(model, program, x) < 1e-5
