@@ -95,12 +95,15 @@ class CompiledModel(AdapterMethods, nn.Module):
         self._prepared = {(): (parts, self._engine)}
         self._run_with(adapters)
 
-    def _run_with(self, adapters: Adapters) -> None:
-        """Switch to the parts and the engine that have these adapters. They are kept for the next switch."""
+    def _prepare(self, adapters: Adapters) -> None:
+        """Make the parts and the engine that have the running adapters. They are kept while those are loaded."""
         if (running := adapters.running) not in self._prepared:
             parts = {name: adapted(bound, adapters.updates()) for name, bound in self._prepared[()][0].items()}
             self._prepared[running] = parts, KernelEngine(parts[ROOT]) if ROOT in parts else None
-        if running != self._assets.adapters.running:
+
+    def _run_with(self, adapters: Adapters) -> None:
+        self._prepare(adapters)
+        if (running := adapters.running) != self._assets.adapters.running:
             parts, self._engine = self._prepared[running]
             self._bound, self.graph_module = parts.get(ROOT), self._engine.module if self._engine else None
             if self._own:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -27,11 +27,14 @@ _HUB_ARGUMENTS = ("subfolder", "revision", "token", "cache_dir", "force_download
 
 
 class AdapterMethods:
-    """A part of `CompiledModel`, which supplies the attributes and `_run_with`. A call that fails changes nothing."""
+    """A part of `CompiledModel`, which supplies the attributes and the first two methods. A failure changes nothing."""
 
     _assets: Assets
     _own: OwnCode | None
     _stored: Program | SplitModel | Package
+
+    def _prepare(self, adapters: Adapters) -> None:
+        raise NotImplementedError
 
     def _run_with(self, adapters: Adapters) -> None:
         raise NotImplementedError
@@ -68,8 +71,8 @@ class AdapterMethods:
             with hub_errors("there is no such folder, and the hub says:", "Give a folder or a hub id"):
                 lora = read_lora(source, **hub)
             alone = Adapters({**adapters.loaded, name: self._fitted(lora)}, (name,))
-            self._run_with(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
-        self._run_with(replace(alone, active=adapters.active if hotswap else (name,), is_enabled=adapters.is_enabled))
+            self._prepare(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
+        self._choose(replace(alone, active=adapters.active if hotswap else (name,), is_enabled=adapters.is_enabled))
         if lora.base and self._assets.source and not _may_be_same(lora.base, self._assets.source):
             warn(
                 f"The adapter {source} was trained on {lora.base}, and this model was made from {self._assets.source}. "
@@ -78,13 +81,7 @@ class AdapterMethods:
 
     def set_adapter(self, adapter_name: str | Sequence[str]) -> None:
         """Choose the active adapter. The updates of several are added together."""
-        adapters = replace(self._assets.adapters, active=self._known(adapter_name))
-        for layer, updates in replace(adapters, is_enabled=True).updates().items():
-            if sum(isinstance(update, Replacement) for update in updates) > 1:
-                raise QCompileError(f"More than one of these adapters replaces {layer}. Choose one of them.")
-        self._run_with(adapters)
-        if not adapters.is_enabled:
-            warn("Adapters are disabled, so the model still runs as its base. Call enable_adapters().")
+        self._choose(replace(self._assets.adapters, active=self._known(adapter_name)))
 
     def active_adapters(self) -> list[str]:
         """The names that were last loaded or set, even while adapters are disabled."""
@@ -103,6 +100,14 @@ class AdapterMethods:
         """Free some adapters. If no active one is left, the first that is still loaded becomes active."""
         self._run_with(self._assets.adapters.without(self._known(adapter_names)))
 
+    def _choose(self, adapters: Adapters) -> None:
+        for layer, updates in replace(adapters, is_enabled=True).updates().items():
+            if sum(isinstance(update, Replacement) for update in updates) > 1:
+                raise QCompileError(f"More than one of the active adapters would replace {layer}. Choose one of them.")
+        self._run_with(adapters)
+        if not adapters.is_enabled:
+            warn("Adapters are disabled, so the model still runs as its base. Call enable_adapters().")
+
     def _fitted(self, lora: Lora) -> Adapter:
         """The adapter, once it is known to fit, under the names that this model's linears have."""
         if isinstance(self._stored, Package):
@@ -114,6 +119,8 @@ class AdapterMethods:
                 # transformers has moved the modules of many models since their adapters were saved.
                 names = loaded_names(model, [f"{x}.weight" for x in updates if x not in shapes], tensors_of(model))
                 updates = {names.get(f"{x}.weight", x).removesuffix(".weight"): y for x, y in updates.items()}
+                if self._own.stored.language_model:
+                    updates = {_in_language_model(model, x, shapes): y for x, y in updates.items()}
         _check_fit(lora := replace(lora, adapter=Adapter(updates)), shapes)
         return lora.adapter
 
@@ -126,6 +133,15 @@ class AdapterMethods:
                 f"No adapter named {name!r:.80} is loaded. This model has {', '.join(map(repr, loaded))}."
             )
         return tuple(dict.fromkeys(names))  # type: ignore[arg-type]
+
+
+def _in_language_model(model: Any, name: str, linears: Collection[str]) -> str:
+    """A layer's name in a vision-language model, if the adapter was trained on its language model alone."""
+    if name in linears:
+        return name
+    decoder = model.get_decoder()
+    moved = (f"{path}.{name.partition('.')[2]}" for path, x in model.named_modules() if x is decoder)
+    return next((x for x in moved if x in linears), name)
 
 
 def _check_fit(lora: Lora, shapes: Mapping[str, tuple[int, ...]]) -> None:

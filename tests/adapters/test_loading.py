@@ -16,6 +16,7 @@ from models import VOCABULARY, language_model, randomize, relative_error, tokens
 from safetensors.torch import load_file, save_file
 from tokenizer import tiny_tokenizer
 from torch import nn
+from vision import PICTURE, llava, llava_processor
 
 import qcompile
 from qcompile import QCompileError
@@ -133,8 +134,10 @@ def test_each_method_does_what_transformers_does(q, base, tuned):
     q.disable_adapters(), theirs.disable_adapters(), theirs.set_adapter("a")
     with pytest.warns(QCompileWarning, match="enable_adapters"):
         q.set_adapter("a")
+    with pytest.warns(QCompileWarning, match="enable_adapters"):
+        q.load_adapter(b, "b")
     assert error(q, theirs) < 1e-5
-    q.delete_adapter("a")
+    q.delete_adapter(["a", "b"])
     assert error(q, base) < 1e-5 and len(q._prepared) == 1
 
 
@@ -146,6 +149,44 @@ def test_copies_choose_for_themselves_and_a_switch_reuses_its_engine(q, tuned):
     assert twin._engine is first and error(twin, tuned[0][0]) < 1e-5 and error(q, tuned[1][0]) < 1e-5
     q.load_adapter(tuned[0][1], "b", hotswap=True)
     assert error(q, tuned[0][0]) < 1e-5
+
+
+def test_a_text_keeps_the_adapter_that_it_started_with(q, tuned):
+    def switch(*_, **__):
+        q.load_adapter(tuned[1][1], hotswap=True)
+        return torch.zeros(len(IDS), dtype=torch.bool)
+
+    q.load_adapter(tuned[0][1])
+    assert q.generate(IDS, max_new_tokens=6, stopping_criteria=[switch]).tolist() == greedy(tuned[0][0])
+    assert greedy(q) == greedy(tuned[1][0]) != greedy(tuned[0][0])
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding", "ignore:Model has `tie_word", "ignore:Model with `tie")
+def test_two_active_adapters_cannot_replace_one_layer(q, base, tuned, tmp_path):
+    q.load_adapter(saved(with_peft(base, modules_to_save=["lm_head"]), tmp_path), "a")
+    q.load_adapter(tuned[1][1], "b")
+    q.set_adapter(["a", "b"])
+    before = q(IDS).logits
+    with pytest.raises(QCompileError, match="would replace lm_head"):
+        q.load_adapter(tmp_path, "b", hotswap=True)
+    assert q.active_adapters() == ["a", "b"] and torch.equal(q(IDS).logits, before)
+
+
+def test_pictures_with_an_adapter_of_the_whole_model_or_of_its_language_model(tmp_path):
+    base, call = llava(width=64), llava_processor()(images=PICTURE, text="<image>What?", return_tensors="pt")
+    q, whole = qcompile.compile(base, "float", **PLAIN), with_peft(base)
+    text = transformers.AutoModelForCausalLM.from_config(base.config.text_config)
+    text.model = base.model.language_model
+    text, inside = with_peft(text, seed=2), copy.deepcopy(base)
+    inside.model.language_model = text.base_model.model.model
+
+    def logits(model):
+        result = model.generate(**call, max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+        return torch.stack(result.logits)
+
+    for name, model, expected in (("whole", whole, whole), ("text", text, inside)):
+        q.load_adapter(saved(model, tmp_path / name), name)
+        assert relative_error(logits(q), logits(expected)) < 1e-4 and relative_error(logits(base), logits(q)) > 0.1
 
 
 def test_save_keeps_adapters_and_export_refuses_them(q, base, tuned, tmp_path):
