@@ -1,7 +1,7 @@
 """Attention, fused or written out, becomes one op that states its scale, mask, soft cap, sinks and position terms."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -90,7 +90,7 @@ def _parts(mask: Mask) -> Iterator[Mask]:
         yield from (*_parts(replace(mask, node=hidden[0])), hidden[1])
     elif node and (terms := next(either_order(node, ADD), None)) and all(map(is_tensor, terms)):
         yield from (part for term in terms for part in _parts(replace(mask, node=term)))
-    elif node and (scaled := _scaled(node))[1] != 1 and scaled[1] > 0:
+    elif node and (scaled := _scaled(node, _uncast))[1] != 1 and scaled[1] > 0:
         yield from _parts(replace(mask, node=scaled[0], factor=mask.factor * scaled[1]))
     else:
         yield mask
@@ -231,10 +231,10 @@ def _bare(node: Node) -> Node:
     return _bare(args_of(node)[0]) if {len(own), len(source)} == {3, 4} and own[-2:] == source[-2:] else node
 
 
-def _scaled(node: Node) -> tuple[Node, float]:
-    """Strip scalar factors from `node`. Returns what is left, and their product."""
+def _scaled(node: Node, strip: Callable[[Node], Node] = _bare) -> tuple[Node, float]:
+    """Take scalar factors, and whatever `strip` takes, off `node`. Returns what is left, and their product."""
     factor = 1.0
-    while is_call(node := _bare(node), *MUL, *DIV) and is_number(value := args_of(node)[1]) and value:
+    while is_call(node := strip(node), *MUL, *DIV) and is_number(value := args_of(node)[1]) and value:
         factor *= value if node.target in MUL else 1 / value
         node = args_of(node)[0]
     return node, factor

@@ -29,6 +29,7 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
 MODELS = {
     "gpt_oss": EXPERTS | {"sliding_window": 5, "layer_types": ALTERNATING},
     "bloom": {"num_attention_heads": 6, "num_hidden_layers": 1},
+    "falcon": {"alibi": True, "num_hidden_layers": 1},
     "mpt": {"num_hidden_layers": 1, "max_seq_len": 1024},
     "llama4_text": EXPERTS
     | {"attention_chunk_size": 7, "no_rope_layers": [1, 0], "floor_scale": 4, "attn_scale": 1.0}
