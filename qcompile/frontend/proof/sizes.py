@@ -147,6 +147,10 @@ class SizeTrials:
     def _differs(self, sizes: Sizes, counts_refusal: bool) -> bool:
         shapes = zip(self.example, self._shapes(sizes), strict=True)
         inputs = [_resized(x, dict(enumerate(map(int, shape)))) for x, shape in shapes]
+        if self.program.signature.language_model:
+            # Each repeat has its tokens at other positions, or rounding would decide between equal keys in a top-k.
+            slots = torch.arange(inputs[0].shape[1], device=inputs[0].device)
+            inputs[0] = inputs[0][:, (slots + slots // (period := self.example[0].shape[1])) % period]
         if (actual := self.comparison.run(inputs)) is None and not counts_refusal:
             return False
         expected = self.comparison.expect(self.comparison.original, inputs)
