@@ -18,6 +18,7 @@ from torch.fx import Node
 from qcompile.ir.nodes import (
     args_of,
     bias_of,
+    has_cacheable_mask,
     insert,
     insert_constant,
     is_call,
@@ -54,9 +55,9 @@ def latent_of(program: Program, attention: Node) -> _Latent | None:
     """What this pass would cache in place of the attention's heads. Any other op on its keys would prevent that."""
     if not program.signature.language_model:
         return None
-    q, k, v, _, mask, _, causal, *_ = args_of(attention)
+    q, k, v, *_ = args_of(attention)
     parts, axis = args_of(k) if is_call(k, aten.cat.default) else ((), 0)
-    if mask or not causal or len(parts) != 2 or axis not in (-1, 3) or not is_call(v, aten.slice.Tensor):
+    if not has_cacheable_mask(attention) or len(parts) != 2 or axis not in (-1, 3) or not is_call(v, aten.slice.Tensor):
         return None
     (own, spread), both = parts, args_of(v)[0]
     (batch, heads, length, total), width = shape_of(both), shape_of(own)[3]

@@ -3,7 +3,7 @@
 The rounding is an op of the graph, so a forward call gives the same result as decoding through the cache.
 """
 
-from qcompile.ir.nodes import args_of, describe, insert
+from qcompile.ir.nodes import args_of, describe, has_cacheable_mask, insert
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, type_of
 from qcompile.passes.absorb_latents import latent_of
@@ -19,8 +19,8 @@ def round_cache(program: Program, recipe: Recipe) -> None:
         why = "this model keeps no KV cache" if attentions else "the graph has no attention that qcompile recognises"
         return report.skip(f"kv_bits={recipe.kv_bits}", why)
     for node in attentions:
-        _, k, v, _, mask, _, causal, *_ = args_of(node)
-        if mask or not causal:
+        _, k, v, *_ = args_of(node)
+        if not has_cacheable_mask(node):
             report.skip(f"kv_bits={recipe.kv_bits} at {describe(node)}", "no cache serves an attention with its mask")
             continue
         if latent_of(program, node):

@@ -12,6 +12,7 @@ from torch.fx import Node
 from qcompile.ir.nodes import args_of, insert, insert_constant, is_call
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
+from qcompile.passes.canonicalize import indexers
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.masks import HIDDEN, Mask, MaskKind, Pattern, classify
 from qcompile.passes.canonicalize.position_terms import biases_of, slopes_of
@@ -19,6 +20,7 @@ from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, 
 from qcompile.passes.canonicalize.views import transposed
 
 _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)
+_ANDS = (aten.__and__.Tensor, aten.bitwise_and.Tensor)
 _PRODUCTS = (*MATMULS, aten.baddbmm.default)
 
 
@@ -50,7 +52,9 @@ class Matcher:
         pattern, terms = self._pattern(found, found.masks), tuple[Node | None, ...]((None, None))
         if not pattern:
             pattern, terms = self._with_position_term(found, node) or (None, terms)
-        mask = None if pattern else _explicit(node, found.masks)
+        mask = None
+        if not pattern:
+            pattern, mask = self._with_indexer(found, node) or (None, _explicit(node, found.masks))
         pattern = pattern or Pattern()
         flags = float(found.scale), found.causal or pattern.causal, pattern.window, float(found.softcap)
         more = (pattern.chunk, found.sinks, *terms)
@@ -82,11 +86,29 @@ class Matcher:
                 return pattern, (None, self.biases[term.node])
         return None
 
+    def _with_indexer(self, found: _Match, node: Node) -> tuple[Pattern, Node] | None:
+        """Read the masks as a causal pattern, and an indexer's choice among the keys that this pattern shows."""
+        parts, (batch, _, length, _) = [part for mask in found.masks for part in _parts(mask)], shape_of(found.q)
+        for part in parts if self.program.signature.language_model else ():
+            if not (ranked := indexers.ranking(part, batch, length)):
+                continue
+            pattern = self._pattern(found, tuple(other for other in parts if other is not part))
+            if not pattern or pattern != Pattern(causal=True, padding=pattern.padding):
+                continue
+            sums = ((x, Mask(term, MaskKind.ADD)) for x, term in either_order(ranked[0], ADD) if is_tensor(term))
+            for scores, mask in filter(None, [_hidden(ranked[0]), *sums]):
+                chosen = is_tensor(scores) and indexers.top_keys(node, scores, pattern.padding, ranked[1])
+                if chosen and self._pattern(found, (indexers.for_all_heads(node, mask),)) == pattern:
+                    return pattern, chosen
+        return None
+
 
 def _parts(mask: Mask) -> Iterator[Mask]:
-    """Split an additive mask that is a sum, or a term with some keys hidden."""
+    """Split a mask that is a sum, a term with some keys hidden, or the keys that two boolean masks both show."""
     node = _uncast(mask.node) if mask.kind is MaskKind.ADD else None
-    if node and (hidden := _hidden(node)) and is_tensor(hidden[0]):
+    if mask.kind is MaskKind.SHOW and is_call(mask.node, *_ANDS):
+        yield from (part for term in args_of(mask.node) for part in _parts(replace(mask, node=term)))
+    elif node and (hidden := _hidden(node)) and is_tensor(hidden[0]):
         yield from (*_parts(replace(mask, node=hidden[0])), hidden[1])
     elif node and (terms := next(either_order(node, ADD), None)) and all(map(is_tensor, terms)):
         yield from (part for term in terms for part in _parts(replace(mask, node=term)))

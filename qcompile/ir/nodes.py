@@ -96,6 +96,12 @@ def expert_count(experts: Node) -> int:
     return args_of(experts)[3] if experts.target is qc.experts.default else shape_of(weight_of(experts))[0]
 
 
+def has_cacheable_mask(attention: Node) -> bool:
+    """Whether an attention is causal, and has no `mask` other than an indexer's choice."""
+    mask, _, causal = args_of(attention)[4:7]
+    return causal and (mask is None or mask.target is qc.top_keys.default)
+
+
 def is_layer(node: Node) -> bool:
     """Whether this is a linear, experts or an embedding whose weight is a constant matrix, or a stack of them."""
     if node.target not in PRODUCTS + EMBEDDINGS or not is_constant(weight := weight_of(node)):

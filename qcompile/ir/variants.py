@@ -29,8 +29,9 @@ def with_documents_apart(graph: fx.Graph) -> None:
     length, first = shape_of(ids)[1], next(node for node in graph.nodes if node.op != "placeholder")
     same, from_mask = insert(first, same_document, positions, type=None), {mask}
     for node in list(graph.nodes):
-        if node.target is qc.attention.default and args_of(node)[3] is mask:
-            rewrite(node, node.target, *args_of(node)[:3], None, same, *args_of(node)[5:])
+        if node.target in (qc.attention.default, qc.top_keys.default) and args_of(node)[3] is mask:
+            chosen = args_of(node)[4]  # by an indexer, which has kept to the document already
+            rewrite(node, node.target, *args_of(node)[:3], None, chosen or same, *args_of(node)[5:])
         elif from_mask.isdisjoint(node.all_input_nodes):
             continue
         elif is_tensor(node) and type_of(node).dtype == torch.bool and shape_of(node)[2:] == (length, length):

@@ -151,6 +151,14 @@ def _attention(node: Node, q: Node, k: Node, v: Node, *settings: Any) -> Problem
         yield from _vectors(shape_of(q)[1], sinks=sinks, slopes=slopes)
 
 
+def _top_keys(node: Node, q: Node, k: Node, weights: Node, padding: Node | None, _: Any, count: int) -> Problems:
+    shape = shape_of(q)
+    if len(shape) != 4 or shape_of(k) != (shape[0], 1, shape[1], shape[3]) or shape_of(weights) != shape[:3]:
+        yield f"cannot score {type_of(k)} by {type_of(q)} and {type_of(weights)}"
+    if type(count) is not int or count < 1:
+        yield f"cannot choose {count} keys"
+
+
 def _causal_conv(node: Node, x: Node, weight: Node, bias: Node | None) -> Problems:
     if len(shape_of(x)) != 3 or shape_of(node) != shape_of(x) or shape_of(weight)[:-1] != shape_of(x)[2:]:
         yield f"cannot convolve {type_of(x)} with a weight of shape {list(shape_of(weight))}"
@@ -182,6 +190,7 @@ _RULES: dict[object, Callable[..., Problems]] = {
     qc.patches.default: _patches,
     qc.round_cache.default: _round_cache,
     qc.attention.default: _attention,
+    qc.top_keys.default: _top_keys,
     qc.causal_conv.default: _causal_conv,
     qc.scan.default: _scan,
 }

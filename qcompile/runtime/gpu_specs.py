@@ -15,7 +15,7 @@ from qcompile.runtime.bind import NARROWED_ON_A_GPU, lowered
 from qcompile.runtime.gpu import attention_nodes, recurrence
 from qcompile.runtime.gpu.resources import StepSpec
 from qcompile.runtime.gpu.rowwise_nodes import runs
-from qcompile.runtime.session import cached_attention
+from qcompile.runtime.session import cached_attention, cached_top_keys
 from qcompile.runtime.step import NoStepError, to_step
 
 
@@ -35,6 +35,8 @@ def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[StepS
 def _of_step(graph: fx.Graph) -> list[StepSpec]:
     """Change a lowered graph to its step, less what the state ops' kernels take over, and list the step's specs."""
     (layers, owners, _), specs = to_step(graph, 0), list[StepSpec]()
+    if graph.find_nodes(op="call_function", target=cached_top_keys):
+        return []  # such a step runs in plain torch
     with_last_position(graph)
     for node in graph.find_nodes(op="call_function", target=cached_attention):
         q, k, v, number, *terms = args_of(node)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileError
 from qcompile.ir.encodings.bits import word_count
-from qcompile.ir.nodes import args_of, is_call
+from qcompile.ir.nodes import args_of, has_cacheable_mask, is_call
 from qcompile.ir.ops import qc
 from qcompile.ir.program import is_tensor, shape_of
 from qcompile.ir.state import RECURRENCES, STATE_OPS, State
@@ -26,13 +26,28 @@ DRAWING = threading.Lock()
 """Hold this to draw from a GPU's default generator, which cannot be used while another thread begins a capture."""
 
 
-def cached_attention(q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None) -> Tensor:
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None, chosen: Tensor | None = None
+) -> Tensor:
     """Marks where a step appends `k` and `v` to the cache of `layer`, and attends over it. Sessions supply the work.
 
     Shapes are those of `ops.attention`, for the new tokens alone, with any strides. `terms` are its `sinks`, `slopes`
-    and `biases`, which depend on no token.
+    and `biases`, which depend on no token. Sparse attention sees only the keys that a `cached_top_keys` has `chosen`.
     """
     raise TypeError("a step graph runs only inside a session")
+
+
+def cached_top_keys(q: Tensor, k: Tensor, weights: Tensor, layer: int, count: int) -> Tensor:
+    """Marks where a step appends `k` to the cache of `layer`, which has no values, and runs `top_keys` over it."""
+    raise TypeError("a step graph runs only inside a session")
+
+
+CACHED = (cached_attention, cached_top_keys)
+
+
+def appended_by(node: Node) -> tuple[Node, ...]:
+    """The keys of a node in `CACHED`, and its values if it has any."""
+    return args_of(node)[1 : 3 if node.target is cached_attention else 2]
 
 
 def cross_attention(q: Tensor, number: int) -> Tensor:
@@ -40,10 +55,12 @@ def cross_attention(q: Tensor, number: int) -> Tensor:
     raise TypeError("a step graph runs only inside a session")
 
 
-def causal_attention(node: Node) -> tuple[AttentionSpec, Node, Node, Node] | None:
+def causal_attention(node: Node, *, may_be_sparse: bool = False) -> tuple[AttentionSpec, Node, Node, Node] | None:
     """The spec, `q`, `k` and `v` of a `qcompile::attention` node, or `None` if a KV cache cannot serve it."""
-    q, k, v, _, mask, scale, causal, window, softcap, chunk, sinks, slopes, biases = args_of(node)
-    if not causal or mask or shape_of(k)[2] != shape_of(q)[2]:
+    q, k, v, _, mask, scale, _, window, softcap, chunk, sinks, slopes, biases = args_of(node)
+    if not has_cacheable_mask(node) or shape_of(k)[2] != shape_of(q)[2]:
+        return None
+    if mask and (window or chunk or not may_be_sparse):
         return None
     heads, bits = (shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]), 0
     if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
@@ -68,13 +85,13 @@ class Step:
 
     `module` maps the new tokens' `input_ids`, `attention_mask` and `position_ids`, all `[B, L]`, and their `slots [L]`
     to the last position's logits, `[B, 1, V]`. A *slot* is a token's place in its padded row. The nodes are
-    `KernelCall` modules, `cached_attention`, `qcompile::` ops, constants, arithmetic on sizes, and whichever ATen ops
+    `KernelCall` modules, those of `CACHED`, `qcompile::` ops, constants, arithmetic on sizes, and whichever ATen ops
     the model has besides. A recurrence goes on from the session's state. Every other node but attention treats each
     position on its own.
     """
 
     module: fx.GraphModule
-    layers: tuple[AttentionSpec, ...]
+    layers: tuple[AttentionSpec, ...]  # an indexer is one too, with values of width 0
     owners: tuple[int, ...]  # for each layer, the first with its keys and values. Only that one has a cache
     vocabulary: int
     cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
@@ -91,11 +108,9 @@ class Step:
 
     @property
     def states(self) -> list[Node]:
-        """The nodes that have a state, in order: each `cached_attention` that owns its cache, and each recurrence."""
+        """The nodes that have a state, in order: each of `CACHED` that owns its cache, and each recurrence."""
         nodes = self.module.graph.nodes
-        return [
-            x for x in nodes if x.target in RECURRENCES or (x.target is cached_attention and x.args[3] in self.owners)
-        ]
+        return [x for x in nodes if x.target in RECURRENCES or (x.target in CACHED and x.args[3] in self.owners)]
 
     @property
     def crosses(self) -> list[AttentionSpec]:

@@ -19,7 +19,7 @@ from qcompile.ir.variants import with_last_position
 from qcompile.passes.lower import launch
 from qcompile.runtime.bind import Bound, lowered, require
 from qcompile.runtime.positionwise import count_by_slots, is_positionwise
-from qcompile.runtime.session import Step, cached_attention, causal_attention, cross_attention
+from qcompile.runtime.session import CACHED, Step, cached_attention, cached_top_keys, causal_attention, cross_attention
 
 
 class NoStepError(Exception):
@@ -73,20 +73,28 @@ def to_step(graph: fx.Graph, phase: int) -> tuple[tuple[AttentionSpec, ...], tup
             node.kwargs = {"may_wait": False}
         elif node.target in (launch, cross_attention) or (node.target in RECURRENCES and shape_of(node)[:2] == tokens):
             continue
-        elif node.op == "call_function" and node.target is not cached_attention and not is_positionwise(node):
+        elif node.op == "call_function" and node.target not in CACHED and not is_positionwise(node):
             raise NoStepError(f"{describe(node)} may look across positions, and has no state that qcompile knows")
     return layers, owners, end_position
 
 
 def _with_caches(graph: fx.Graph, mask: Node) -> tuple[tuple[AttentionSpec, ...], tuple[int, ...]]:
-    """Replace attention by `cached_attention`. Gives `Step.layers` and `Step.owners`."""
+    """Replace attention and its indexers by the nodes of `CACHED`. Gives `Step.layers` and `Step.owners`."""
     layers, owners, caches = list[AttentionSpec](), list[int](), dict[object, int]()
     for node in graph.find_nodes(op="call_function", target=qc.attention.default):
-        found = causal_attention(node)
+        found = causal_attention(node, may_be_sparse=True)
         if not found or args_of(node)[3] is not mask or shape_of(node)[::2] != shape_of(mask):
             raise NoStepError(f"{describe(node)} has a mask that is not causal, a window, a chunk and padding alone")
         layer, q, k, v = found
         owners.append(caches.setdefault((k, v, layer.reach, layer.cache_bits), len(layers)))
-        rewrite(node, cached_attention, q, k, v, len(layers), *args_of(node)[-3:])
+        sparse = {"chosen": chosen} if (chosen := args_of(node)[4]) else {}
+        rewrite(node, cached_attention, q, k, v, len(layers), *args_of(node)[-3:], **sparse)
         layers.append(layer)
+    for node in graph.find_nodes(op="call_function", target=qc.top_keys.default):
+        q, k, weights, padding, other, count = args_of(node)
+        if padding is not mask or other or any(x.kwargs.get("chosen") is not node for x in node.users):
+            raise NoStepError(f"{describe(node)} does not just choose among the keys that causal attention sees")
+        rewrite(node, cached_top_keys, q, k, weights, len(layers), count)
+        owners.append(len(layers))
+        layers.append(AttentionSpec(shape_of(q)[2], 1, shape_of(k)[3], 0, 1.0))
     return tuple(layers), tuple(owners)

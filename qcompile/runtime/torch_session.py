@@ -9,9 +9,9 @@ from torch import Tensor, fx
 from qcompile.ir import ops
 from qcompile.ir.nodes import args_of, replace_node
 from qcompile.ir.program import copy_graph
-from qcompile.ir.state import RECURRENCES, STATE_OPS, State, attention
+from qcompile.ir.state import RECURRENCES, STATE_OPS, State, attention, indexer
 from qcompile.runtime.cache import packed, unpacked
-from qcompile.runtime.session import Session, Step, cached_attention, cross_attention
+from qcompile.runtime.session import CACHED, Session, Step, cached_attention, cached_top_keys, cross_attention
 
 
 def with_session_input(step: Step) -> fx.GraphModule:
@@ -25,7 +25,9 @@ def with_session_input(step: Step) -> fx.GraphModule:
         with graph.inserting_before(node):
             if node.target is cached_attention:
                 number = of_layers[step.owners[args_of(node)[3]]]
-                replace_node(node, graph.call_method("attend", (session, number, *node.args)))
+                replace_node(node, graph.call_method("attend", (session, number, *node.args), node.kwargs))
+            elif node.target is cached_top_keys:
+                replace_node(node, graph.call_method("choose", (session, numbers[node.name], *node.args)))
             elif node.target is cross_attention:
                 replace_node(node, graph.call_method("cross_attend", (session, *node.args)))
             elif node.target in RECURRENCES:
@@ -54,7 +56,7 @@ class TorchSession(Session):
 
     def _restore(self, states: Sequence[State]) -> None:
         for number, (node, state) in enumerate(zip(self._step.states, states, strict=True)):
-            if node.target is cached_attention:
+            if node.target in CACHED:
                 bits = self._step.layers[args_of(node)[3]].cache_bits
                 state = tuple(packed(x, bits) if bits else x.to(self._step.cache_dtype) for x in state)
             self._states[number] = state
@@ -79,10 +81,19 @@ class TorchSession(Session):
         y, self._next[number] = op.resume(self._states.get(number) or op.empty(*arguments), *arguments)
         return y
 
-    def attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None) -> Tensor:
+    def choose(self, number: int, q: Tensor, k: Tensor, weights: Tensor, layer: int, count: int) -> Tensor:
+        """Do the work of `cached_top_keys`. The step's module calls this."""
+        state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in indexer.empty(q, k))
+        padding = self.mask[:, : self.length + q.shape[1]]
+        chosen, self._next[number] = indexer.resume(state, q, k, weights, padding, None, count)
+        return chosen
+
+    def attend(
+        self, number: int, q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Any, chosen: Tensor | None = None
+    ) -> Tensor:
         """Do the work of `cached_attention`. The step's module calls this."""
         spec, padding = self._step.layers[layer], self.mask[:, : self.length + q.shape[2]]
-        settings: Any = padding, None, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
+        settings: Any = padding, chosen, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
         if not (bits := spec.cache_bits):
             state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in attention.empty(q, k, v))
             y, state = attention.resume(state, q, k, v, *settings)

@@ -36,6 +36,9 @@ MODELS = {
     | {"intermediate_size_mlp": 64, "num_experts_per_tok": 1, "moe_layers": [1]},
     "phi3": {"rope_parameters": LONG, "original_max_position_embeddings": 16, "num_hidden_layers": 1},
     "deepseek_v3": {},
+    "glm_moe_dsa": {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8}
+    | {"qk_nope_head_dim": 8, "v_head_dim": 8, "mlp_layer_types": ["dense"] * 2, "indexer_types": ["full", "shared"]}
+    | {"index_topk": 6, "index_n_heads": 2, "index_head_dim": 16},
     "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ALTERNATING * 2}
     | {"sliding_window": 5, "head_dim": 16, "global_head_dim": 32}
     | {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 16},
@@ -79,6 +82,29 @@ def test_a_long_text_with_holes_goes_round_the_ring_of_pages(family, kind):
     for start, end in zip([0, *cuts], cuts, strict=False):
         logits = session.advance(*(x[:, start:end] for x in (ids, positions, mask)))
         assert relative_error(logits, expected[:, end - 1]) < 2e-4
+
+
+@pytest.mark.parametrize(("kind", "threads"), [(NativeSession, 1), (NativeSession, 3), (TorchSession, 1)])
+def test_sparse_attention_chooses_the_originals_keys_even_among_ties(kind, threads, request):
+    """From 64 times `index_topk` tokens on, torch finds the highest scores in another way, with other ties."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    model, step, ids, cache = pair("glm_moe_dsa")[0], step_of("glm_moe_dsa"), tokens(2, 400), None
+    assert [(x.kv_heads, x.value_width) for x in step.layers] == [(1, 16), (1, 16), (1, 0)]  # latents, and one indexer
+    mask = torch.ones_like(ids)
+    mask[1, 1:3] = mask[1, 10:140] = mask[0, 300:303] = 0
+    positions, cuts, session = mask.cumsum(1) - 1, [4, 5, 6, 7, 8, 9, 200, *range(375, 390), 400], kind(step, 2, 400)
+    for start, end in zip([0, *cuts], cuts, strict=False):
+        new, at, real = (x[:, start:end] for x in (ids, positions, mask))
+        with torch.no_grad():
+            expected = model(new, attention_mask=mask[:, :end], position_ids=at, past_key_values=cache)
+        cache = expected.past_key_values
+        assert relative_error(session.advance(new, at, real), expected.logits[:, -1]) < 1e-4
+        if end == 200:
+            indexed, *_ = layers = cache.layers
+            latents = [(torch.cat([x.keys, x.values], 3), x.keys) for x in layers]
+            session = kind(step, 2, 400)
+            session.restore([(indexed.indexer_keys[:, None],), *latents], mask[:, :end])
 
 
 @pytest.mark.parametrize("kind", [NativeSession, TorchSession])

@@ -5,7 +5,7 @@
 // the last thread to finish merges. The cuts depend on the sizes alone, never on the number of threads.
 #pragma once
 #include "fixed_keys.h"
-#include "products.h"
+#include "indexer.h"
 
 namespace qc {
 
@@ -14,6 +14,7 @@ struct Queries {
   Floats in, out;
   int first_slot, positions;
   bool padded, causal;
+  Floats choices;  // each query's `Choice`, where attention is sparse
 
   int slot(int position) const { return first_slot + position * causal; }
 };
@@ -118,6 +119,7 @@ class Attention {
     };
     const bool has_terms = heads_.slopes || heads_.biases;
     float totals[2 * PACKED_STRIP], terms[BLOCK];
+    u8 chosen[TASK_ROWS][BLOCK];  // for each position
     for (int row = 0; row < rows; row++) {
       const float* query = queries.in.at(task.sequence, task.head * group + row % group, task.position + row / group);
       F total = {};
@@ -134,6 +136,10 @@ class Attention {
       const u8* next = page + 1 < task.end_page ? cache_.block(heads_, task.sequence, task.head, page + 1) : afterwards;
       Stream stream = {next, next + cache_.block_bytes(heads_)};
       const int start = page * BLOCK;
+      bool is_seen = !queries.choices.data;
+      for (int i = 0; queries.choices.data && i < task.positions; i++)
+        is_seen |= Choice{queries.choices.at(task.sequence, 0, task.position + i)}.flag(start, chosen[i]);
+      if (!is_seen) continue;
       u8* block = cache_.block(heads_, task.sequence, task.head, page);
       float* keys = from_codes ? block_ : widened(block, end - start, stream);
       const Matrix values = {keys + BLOCK * heads_.key_width, width_};
@@ -152,7 +158,8 @@ class Attention {
           float* state = results[row + i] + width_;
           if (has_terms) position_terms(task.sequence, task.head * group + member, own, start, terms);
           const int first = first_seen(own) - start;
-          keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, real, state);
+          const u8* shown = queries.choices.data ? chosen[own - slot] : real;
+          keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, shown, state);
           if (++member == group) member = 0, own += queries.causal;
         }
         if (from_codes) packed.mix(heads_, block, live, scores_, keep, sums, stream);

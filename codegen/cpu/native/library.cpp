@@ -156,6 +156,7 @@ QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* s
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
     if (op.code == Code::ATTEND || op.code == Code::CROSS_ATTEND)
       Attention::require(op.heads, session.cache, session.workspace);
+    if (op.code == Code::TOP_KEYS) Indexer::require(op.heads, op.width - 1, session.cache, session.workspace);
     if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
     if (op.code == Code::LOOK_UP && op.index == Index::SLOT) session.looks_up_slots = true;
     key_heads = max(key_heads, op.heads.keys);
@@ -197,7 +198,8 @@ QC_EXPORT bool qc_advance(Session* session, u8* cache, int pages, int length, in
   }
   session->cache.open(cache, pages);
   session->buffers[plan.logits].rows.data = logits;
-  session->length = length, session->padded = session->cache.mark(length, count, mask);
+  session->length = length, session->end = length + count;
+  session->padded = session->cache.mark(length, count, mask);
   Team::launch(session->threads, [&](Team& team) {
     const int size = ceil_div(count, ceil_div(count, session->chunk));  // even chunks, with no short one at the end
     for (int first = 0; first < count; first += size)

@@ -12,8 +12,8 @@ namespace qc {
 
 // These mirror qcompile/runtime/cpu/instructions.py, which describes them.
 enum class Code : int {
-  LINEAR, EXPERTS, CONVOLVE, SCAN, CROSS_ATTEND, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE, SOFTMAX,
-  TOP_K, REDUCE, DOT, PICK, SCATTER, POINTWISE,
+  LINEAR, EXPERTS, CONVOLVE, SCAN, TOP_KEYS, CROSS_ATTEND, ATTEND, APPEND, TOKEN, EMBED, LOOK_UP, COPY, TRANSFORM, ROPE,
+  SOFTMAX, TOP_K, REDUCE, DOT, PICK, SCATTER, POINTWISE,
 };
 
 enum class Index : int { MASK, POSITION, SLOT };
@@ -57,6 +57,7 @@ struct Session {
   Workspace workspace;
   int* finished;               // see `Attention::run`
   int threads, chunk, length;  // `chunk` positions run at a time, and `length` slots of the cache are in use
+  int end;                     // the length once this call is done
   bool padded, looks_up_slots;
 };
 
@@ -89,6 +90,8 @@ class Chunk {
         route(*next++, rows);
       } else if (next->code == Code::CONVOLVE || next->code == Code::SCAN) {
         recur(*next++);
+      } else if (next->code == Code::TOP_KEYS) {
+        choose_keys(*next++, rows);
       } else if (next->code == Code::ATTEND || next->code == Code::CROSS_ATTEND) {
         attend(*next++);
       } else {  // a token's own row goes through all the instructions that need no other, with no barrier between
@@ -136,8 +139,16 @@ class Chunk {
     const FixedKeys& cross = session_.plan.cross;
     const Cache cache = causal ? session_.cache : cross.cache();
     const Queries queries = {by_head(op.in[0]), by_head(op.out), causal ? slot() : cross.length - 1, count_ - skipped_,
-                             causal ? session_.padded : cross.padded, causal};
+                             causal ? session_.padded : cross.padded, causal, by_head(op.in[1])};
     Attention(op.heads, cache, common_, own_).run(team_, queries, session_.finished);
+  }
+
+  void choose_keys(const Instruction& op, int rows) {
+    const Matrix q = matrix(op.in[0]), weights = matrix(op.in[1]), choices = matrix(op.out);
+    const int batch = session_.cache.batch;
+    Indexer(op.heads, op.width - 1, session_.cache, common_, own_).run(team_, rows, session_.end, [&](int row) {
+      return Indexer::Query{{q[row], op.in[0].step}, weights[row], choices[row], row % batch, slot() + row / batch};
+    });
   }
 
   void route(const Instruction& op, int rows) {

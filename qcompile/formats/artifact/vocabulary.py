@@ -86,7 +86,7 @@ _ATEN = """
 """
 _QCOMPILE = """
     activation attention causal_conv embedding experts float_experts grouped_mm hadamard linear norm permute_channels
-    patches rope round_activations round_cache scan
+    patches rope round_activations round_cache scan top_keys
 """
 _PACKETS = {"aten": (aten, frozenset(_ATEN.split())), "qcompile": (qc, frozenset(_QCOMPILE.split()))}
 

@@ -4,11 +4,12 @@ A graph whose other ops treat each position on its own can run a text a few toke
 """
 
 from qcompile.ir.ops import qc
-from qcompile.ir.state import attention, convolution, scan
+from qcompile.ir.state import attention, convolution, indexer, scan
 from qcompile.ir.state.base import State, StateOp
 
 STATE_OPS: dict[object, StateOp] = {
     qc.attention.default: StateOp(attention.empty, attention.resume),
+    qc.top_keys.default: StateOp(indexer.empty, indexer.resume),
     qc.causal_conv.default: StateOp(convolution.empty, convolution.resume),
     qc.scan.default: StateOp(scan.empty, scan.resume),
 }

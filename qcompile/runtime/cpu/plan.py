@@ -25,7 +25,7 @@ from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout, fixed_heads
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.positionwise import FILLS, token_shape
-from qcompile.runtime.session import Step, cached_attention, cross_attention
+from qcompile.runtime.session import Step, cached_attention, cached_top_keys, cross_attention
 from qcompile.runtime.tables import evaluate, position_table
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap
@@ -164,6 +164,8 @@ class _Planner:
             return self._kernel_call(node)
         if node.target is cached_attention:
             return self._attention(node)
+        if node.target is cached_top_keys:
+            return self._top_keys(node)
         if node.target in RECURRENCES:
             return self._recurrence(node)
         if node.target is cross_attention:
@@ -220,7 +222,17 @@ class _Planner:
             new = [code.operand(self._place(x), shape_of(x)[-1]) for x in (k, v)]
             code.emit(Code.APPEND, new, count=spec.kv_heads, heads=heads)
             self._after_state()
-        return code.compute(Code.ATTEND, [queries], (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+        inputs = [queries]
+        if isinstance(chosen := node.kwargs.get("chosen"), Node):
+            inputs.append(code.operand(choice := self._place(chosen), len(choice)))
+        return code.compute(Code.ATTEND, inputs, (1, spec.heads, 1, spec.value_width), spec.value_width, heads=heads)
+
+    def _top_keys(self, node: Node) -> Tensor:
+        q, k, weights, layer, count = args_of(node)
+        code, heads = self._code, self._layout.heads(layer, ())
+        code.emit(Code.APPEND, [code.operand(self._place(k), heads.key_width)], count=1, heads=heads)
+        inputs = [code.operand(self._place(x), shape_of(x)[-1]) for x in (q, weights)]
+        return code.compute(Code.TOP_KEYS, inputs, (1 + count,), 1 + count, heads=heads)
 
     def _recurrence(self, node: Node) -> Tensor:
         if any(x in self._varying or self._indices.get(x) for x in filter(None, constants_of(node))):

@@ -59,7 +59,7 @@ class NativeSession(Session):
         for place, state in zip(self._plan.states, states, strict=True):
             tensors = [x.float().contiguous() for x in state]
             if isinstance(place, Heads):
-                restore(ctypes.byref(place), tensors[0].shape[2], *(x.data_ptr() for x in tensors))
+                restore(ctypes.byref(place), tensors[0].shape[2], tensors[0].data_ptr(), tensors[-1].data_ptr())
             else:
                 values = torch.cat([x.flatten(1) for x in tensors], 1).view(torch.uint8).flatten()
                 self._cache[self.batch * place :][: len(values)] = values

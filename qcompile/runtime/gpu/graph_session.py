@@ -23,7 +23,7 @@ from qcompile.runtime.gpu.capture import Graph, replays_on
 from qcompile.runtime.gpu.launch import building, platform_of
 from qcompile.runtime.gpu.pages import PagedCache, Pool, page_count
 from qcompile.runtime.gpu.rowwise_nodes import with_rowwise_kernels
-from qcompile.runtime.session import Session, Step, cached_attention, cross_attention
+from qcompile.runtime.session import Session, Step, cached_attention, cached_top_keys, cross_attention
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import KernelBuildError
 
@@ -44,6 +44,8 @@ class PagedStep:
     """A step on the kernels of its state ops, with its graphs. Raises `KernelBuildError` if those kernels fail."""
 
     def __init__(self, step: Step) -> None:
+        for node in step.module.graph.find_nodes(op="call_function", target=cached_top_keys):
+            raise KernelBuildError(f"{describe(node)} chooses the keys of sparse attention, which has no Triton kernel")
         self._platform = platform_of(step.device)
         self.pools: list[Pool] = []
         self.states: list[Layer] = []  # one for each of `Step.states`

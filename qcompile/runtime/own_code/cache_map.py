@@ -23,7 +23,7 @@ from qcompile.ir.ops import aten
 from qcompile.ir.program import is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.state import RECURRENCES, State
 from qcompile.report import some
-from qcompile.runtime.session import Step, cached_attention
+from qcompile.runtime.session import CACHED, Step, appended_by
 from qcompile.runtime.torch_session import TorchSession
 
 _MOST_NODES = 8  # on a path from a tensor of the cache to keys or values
@@ -77,8 +77,8 @@ class CacheMap:
         """Match the values that `probe` has recorded with the `cache` of the same tokens."""
         finder, nodes, recurrences = _Finder(probe, tensors_in(cache)), dict[Node, _View](), dict[Node, list[_View]]()
         for number, node in enumerate(probe.step.states):
-            if node.target is cached_attention:
-                matches = [finder.sources(x, _MOST_NODES) for x in args_of(node)[1:3]]
+            if node.target in CACHED:
+                matches = [finder.sources(x, _MOST_NODES) for x in appended_by(node)]
                 errors = [match.error for match in matches]
                 nodes |= matches[0].views | matches[1].views
             else:
@@ -98,7 +98,7 @@ class CacheMap:
             )
         return [
             self._keys_and_values(node, tensors, length)
-            if node.target is cached_attention
+            if node.target in CACHED
             else tuple(view.of(tensors).float() for view in self.recurrences[node])
             for node in self.step.states
         ]
@@ -106,7 +106,7 @@ class CacheMap:
     def _keys_and_values(self, attention: Node, tensors: Mapping[str, Tensor], length: int) -> State:
         interpreter, sizes = fx.Interpreter(self.step.module, garbage_collect_values=False), dict[Any, int]()
         reach, values = self.step.layers[args_of(attention)[3]].reach, interpreter.env
-        needed = list(_leading_to(args_of(attention)[1:3], self.nodes))
+        needed = list(_leading_to(appended_by(attention), self.nodes))
         for node in (node for node in needed if node in self.nodes):
             values[node] = self.nodes[node].of(tensors).to(type_of(node).dtype).contiguous()
             sizes |= {x: y for x, y in zip(shape_of(node), values[node].shape, strict=True) if not isinstance(x, int)}
@@ -115,7 +115,7 @@ class CacheMap:
                 values[node] = int(sympy.sympify(shape_of(node.args[0])[node.args[1]]).xreplace(sizes))
             else:
                 values[node] = interpreter.run_node(node)
-        state = tuple(values[x] for x in args_of(attention)[1:3])
+        state = tuple(values[x] for x in appended_by(attention))
         if not min(length, (reach or math.inf) - 1) <= (count := state[0].shape[2]) <= length:
             raise NoHandoverError(f"the model's cache has keys for {count} positions after {length} tokens")
         return state
@@ -140,7 +140,7 @@ class Probe(TorchSession):
 
     def __init__(self, step: Step, batch: int, capacity: int) -> None:
         super().__init__(step, batch, capacity)
-        ends = [x for node in step.states if node.target is cached_attention for x in args_of(node)[1:3]]
+        ends = [x for node in step.states if node.target in CACHED for x in appended_by(node)]
         recorder = _Recorder(self._module, {node.name for node in _leading_to(ends, {}, _MOST_NODES)})
         self.step, self.values, self._module = step, recorder.values, recorder.run  # type: ignore[assignment]
 
@@ -176,7 +176,7 @@ class _Finder:
         if not isinstance(batch, int) and shape.count(-1) == 1 and node.name in self._probe.values:
             error, view = self.nearest(self._probe.values[node.name], shape)
             own = _Match(error, {node: view} if view else {})
-        if not depth or node.op == "placeholder" or node.target in (cached_attention, *RECURRENCES):
+        if not depth or node.op == "placeholder" or node.target in (*CACHED, *RECURRENCES):
             return own
         operands = [self.sources(x, depth - 1) for x in _operands(node)]
         error = max((match.error for match in operands), default=0.0)

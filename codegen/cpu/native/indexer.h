@@ -1,0 +1,125 @@
+// The indexer of sparse attention: `top_keys` in qcompile/ir/state/indexer.py. Its keys lie in the cache as those of a
+// layer with one head and no values.
+//
+// ReLU makes equal scores common, and they should fall as in the model's own code. So the selection makes the same
+// calls as torch.topk on a CPU, on the same row: one as long as the whole call's text, hidden keys included.
+#pragma once
+#include <algorithm>
+
+#include "products.h"
+
+namespace qc {
+
+// A query's choice, in a row of a buffer: the number of keys, and then their slots in rising order, all as floats.
+struct Choice {
+  const float* row;
+
+  // Sets a flag for each slot of the block at `start`. False if none of them is chosen.
+  bool flag(int start, u8* flags) const {
+    const float *end = row + 1 + int(*row), *first = std::lower_bound(row + 1, end, float(start)), *at = first;
+    __builtin_memset(flags, 0, BLOCK);
+    for (; at < end && *at < start + BLOCK; at++) flags[int(*at) - start] = 1;
+    return at > first;
+  }
+};
+
+class Indexer {
+ public:
+  struct Query {
+    Matrix heads;
+    const float* weights;
+    float* choice;
+    int sequence, slot;
+  };
+
+  Indexer(const Heads& heads, int count, const Cache& cache, u8* common, u8* own)
+      : heads_(heads), cache_(cache), count_(count), common_{common}, own_{own} {
+    shared_scores_ = common_.take<float>(SPAN), own_scores_ = own_.take<float>(SPAN);
+    products_ = {own_.take<float>(QUERY_STRIP * BLOCK), BLOCK};
+    block_ = own_.take<float>(heads.block_elements());
+    ranked_ = own_.take<Ranked>(i64(count) * HEAP_FROM);
+  }
+
+  static void require(const Heads& heads, int count, const Cache& cache, Workspace& workspace) {
+    const Indexer measured(heads, count, cache, nullptr, nullptr);
+    workspace.require(measured.common_.used, measured.own_.used);
+  }
+
+  // Chooses for each of `rows` queries, in a text of `length` slots. With few rows, the team shares each one's keys.
+  template <class QueryAt> void run(Team& team, int rows, int length, QueryAt query_at) {
+    if (rows >= team.size) return team.share(rows, true, [&](i64 row) { choose(query_at(row), length, nullptr); });
+    for (int row = 0; row < rows; row++) choose(query_at(row), length, &team);
+  }
+
+ private:
+  static constexpr int SPAN = 128 * BLOCK;  // the slots that are scored at a time
+  static constexpr int HEAP_FROM = 64;      // times the count: the length from which torch keeps a heap of the best
+
+  struct Ranked {
+    float score;
+    int slot;
+  };
+
+  const Heads& heads_;
+  const Cache& cache_;
+  int count_;
+  Carver common_, own_;
+  float *shared_scores_, *own_scores_, *block_;
+  Matrix products_;
+  Ranked* ranked_;
+
+  void choose(const Query& query, int length, Team* team) {
+    const u8* real = cache_.real + i64(query.sequence) * cache_.capacity;
+    const auto sees = [&](int slot) { return slot <= query.slot && real[slot]; };
+    const auto is_higher = [](Ranked a, Ranked b) {
+      return a.score > b.score || (a.score != a.score && b.score == b.score);
+    };
+    const bool selects = !team || !team->id, is_sparse = query.slot >= count_;
+    const bool has_heap = length >= i64(count_) * HEAP_FROM;
+    float* scores = team ? shared_scores_ : own_scores_;
+    for (int first = 0; is_sparse && first < length; first += SPAN) {
+      const int pages = ceil_div(max(0, min(SPAN, query.slot + 1 - first)), BLOCK);
+      const auto score_page = [&](i64 page) { score(query, first / BLOCK + page, scores + page * BLOCK); };
+      if (team) team->split(pages, score_page), team->barrier();
+      else for (int page = 0; page < pages; page++) score_page(page);
+      for (int slot = first; selects && slot < min(first + SPAN, length); slot++) {
+        const Ranked key = {sees(slot) ? scores[slot - first] : -__builtin_inff(), slot};
+        ranked_[has_heap ? min(slot, count_) : slot] = key;
+        if (has_heap && slot + 1 == count_) std::make_heap(ranked_, ranked_ + count_, is_higher);
+        if (has_heap && slot >= count_ && is_higher(key, *ranked_))
+          std::pop_heap(ranked_, ranked_ + count_ + 1, is_higher);  // which puts the last in the place of the lowest
+      }
+      if (team) team->barrier();
+    }
+    if (!selects) return;
+    if (is_sparse && !has_heap) std::nth_element(ranked_, ranked_ + count_ - 1, ranked_ + length, is_higher);
+    float *slots = query.choice + 1, *end = slots;
+    for (int i = 0; i < min(count_, query.slot + 1); i++)
+      if (const int slot = is_sparse ? ranked_[i].slot : i; sees(slot)) *end++ = slot;
+    if (is_sparse) std::sort(slots, end);
+    *query.choice = end - slots;
+  }
+
+  void score(const Query& query, int page, float* scores) const {
+    u8* block = cache_.block(heads_, query.sequence, 0, page);
+    const Type type = cache_.type;
+    for (i64 i = 0; type != Type::F32 && i < heads_.block_elements(); i += LANES) {
+      const u8* from = block + 2 * i;
+      store(block_ + i, type == Type::BF16 ? load_floats<Type::BF16>(from) : load_floats<Type::F16>(from));
+    }
+    const Matrix keys = {type == Type::F32 ? reinterpret_cast<float*>(block) : block_, BLOCK};
+    F totals[BLOCK / LANES] = {};
+    Stream none = {};
+    for (int head = 0; head < heads_.queries; head += QUERY_STRIP) {
+      const int count = min(QUERY_STRIP, heads_.queries - head);
+      const Matrix strip = {query.heads[head], query.heads.stride};
+      product(count, BLOCK / LANES, strip, keys, heads_.key_width, products_, nullptr, none);
+      for (int i = 0; i < count; i++)
+        for (int v = 0; v < BLOCK / LANES; v++)
+          totals[v] += larger(F{}, load<F>(products_[i] + v * LANES)) * query.weights[head + i];
+    }
+    __builtin_memcpy(scores, totals, sizeof totals);
+  }
+};
+
+}  // namespace qc
