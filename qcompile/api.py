@@ -27,7 +27,7 @@ from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import DEFAULT_SCHEME, machine_for, refuse_unknown
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
-from qcompile.pipeline.sentence_models import compiled_within, is_sentence_model
+from qcompile.pipeline.sentence_models import compiled_within, wants_inner_model
 from qcompile.report import Plan, Report
 from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
@@ -93,7 +93,7 @@ def compile(
         extra_passes: functions `(program, recipe)` to run before quantizing. Each must keep the model's function.
     """
     refuse_unknown("compile", unknown, inspect.signature(compile).parameters)
-    if is_sentence_model(model) and example_inputs is None:
+    if wants_inner_model(model, example_inputs, example_kwargs):
         return compiled_within(compile, {name: x for name, x in locals().items() if name != "unknown"})
     with torch.random.fork_rng([]):
         job = Job(Request.of(locals()))

@@ -345,9 +345,10 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Weights that were tied are one weight here, so there is nothing to do."""
 
     def _current_assets(self) -> Assets:
+        assets = self._assets.with_labels_of(self.config) if "config" in vars(self) else self._assets
         if "generation_config" not in vars(self):
-            return self._assets
-        return self._assets.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
+            return assets
+        return assets.updated({"generation_config.json": self.generation_config.to_json_string().encode()})
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **settings: Any) -> None:
         """`save`, with no checksums on the files that a tokenizer or sentence-transformers may replace afterwards."""

@@ -31,6 +31,7 @@ SENTENCE_FILES = (
     *(MODULES, SENTENCE_SETTINGS, "sentence_*_config.json"),
     *(f"{MODULE_FOLDER}config.json", f"{MODULE_FOLDER}model.safetensors"),
 )
+LABELS = ("id2label", "label2id", "problem_type")  # the settings of a config that only pipelines read
 _LOAD_ARGUMENTS = ("is_local", "local_files_only", "name_or_path")  # transformers saves these as if they were settings
 _MAX_JSON_BYTES = 2**27
 
@@ -103,6 +104,16 @@ class Assets:
 
     def updated(self, files: Mapping[str, bytes]) -> Self:
         return replace(self, files={**self.files, **files})
+
+    def with_labels_of(self, config: Any) -> Self:
+        """Take over any change to the names of a classifier's labels. `config` began as these assets' own."""
+        own = self.config()
+        changes = {name: x for name in LABELS if (x := getattr(config, name, None)) != getattr(own, name, None)}
+        if not changes:
+            return self
+        if config.num_labels != own.num_labels:
+            raise QCompileError(f"The compiled model has {own.num_labels} labels, not {config.num_labels}.")
+        return self.updated({"config.json": json_bytes(parse_json(self.files["config.json"]) | changes)})
 
     def with_skips(self, *left_out: Skip) -> Self:
         """Note more things that were left out, for the report."""

@@ -1,11 +1,14 @@
-"""Register the artifact with transformers' auto classes and diffusers' pipelines, without importing either.
+"""Make compiled models known to transformers, diffusers and sentence-transformers, without importing any of them.
 
 An artifact's config.json has a model type of its own. So without qcompile, transformers refuses the folder, and never
 builds the source's class with random weights.
 """
 
 import importlib
+from types import ModuleType
 from typing import Any
+
+import wrapt
 
 from qcompile.errors import QCompileError
 from qcompile.formats import MODEL_TYPE
@@ -17,7 +20,23 @@ _CLASS = "CompiledModel"
 
 def register() -> None:
     register_model_type(MODEL_TYPE, _config_class, _loader_class, _CLASS, "CompiledSpeechModel")
-    register_component("qcompile", _CLASS, _Loader.from_pretrained)
+    register_component("qcompile", _CLASS, _Loader.from_pretrained, _is_compiled)
+    wrapt.register_post_import_hook(_accept_auto_model, "sentence_transformers.base.modules.transformer")
+
+
+def _is_compiled(model: object) -> bool:
+    return any((cls.__module__, cls.__name__) == ("qcompile.model", _CLASS) for cls in type(model).__mro__)
+
+
+def _accept_auto_model(module: ModuleType) -> None:
+    """Make `st[0].auto_model = compiled` set `model`. The property would hide it, and the float model would run."""
+
+    def assign(original: Any, _: object, args: Any, kwargs: Any) -> None:
+        name, value = args
+        original("model" if name == "auto_model" and _is_compiled(value) else name, value)
+
+    if isinstance(getattr(getattr(module, "Transformer", None), "auto_model", None), property):
+        wrapt.wrap_function_wrapper(module.Transformer, "__setattr__", assign)
 
 
 def _config_class(base: type) -> type:

@@ -10,7 +10,7 @@ import torch
 from qcompile.api import load
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import SOURCE_CONFIG
-from qcompile.formats.assets import Assets, read_json, read_within
+from qcompile.formats.assets import LABELS, Assets, read_json, read_within
 from qcompile.formats.opening import quantized_folder
 from qcompile.formats.pretrained.loading import has_head
 from qcompile.frontend.state import model_class
@@ -19,7 +19,6 @@ from qcompile.system.transformers_private import classes_opened_by
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 _IGNORED = ("trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory")
-_LABELS = ("id2label", "label2id", "problem_type")  # the settings that only pipelines read
 
 
 class OtherKindError(QCompileError, ValueError):
@@ -37,13 +36,11 @@ def from_pretrained(
     subfolder: str | None = None,
     kernels: str = "auto",
     exact_activations: bool = False,
+    use_cache: bool | None = None,
     **others: Any,
 ) -> CompiledModel:
     """Call `qcompile.load` with the arguments that transformers passes on."""
     hub = {name: value for name, value in others.items() if name in _HUB_ARGUMENTS}
-    for name, value in others.items():
-        if value and name not in _HUB_ARGUMENTS + _IGNORED and not name.startswith("_"):
-            raise QCompileError(f"from_pretrained does not support {name!r} for a qcompile artifact. Leave it out.")
     devices = set(device_map.values()) if isinstance(device_map, Mapping) else {device_map}
     if len(devices) != 1:
         raise QCompileError("A compiled model runs on one device. Pass device_map='cuda' or 'cpu'.")
@@ -54,14 +51,18 @@ def from_pretrained(
     if subfolder and not os.path.isdir(local):
         raise QCompileError("from_pretrained supports subfolder only in a folder on this machine. Download it first.")
     found = quantized_folder(local if subfolder else source, **hub)
+    source_files = {"config.json": read_within(found, SOURCE_CONFIG)} if (found / SOURCE_CONFIG).is_file() else {}
+    _refuse_changes(others, Assets(source_files))
     if auto_class is not None:
-        _check_kind(found, auto_class)
+        _check_kind(found, Assets(source_files), auto_class)
     model = load(found, device, kernels=kernels, exact_activations=exact_activations)
     for name, value in (others.get("adapter_kwargs") or {}).items():
         if name.endswith("adapter_model_path") and value:  # the caller named an adapter, and `source` is its base
             model.load_adapter(value, **{key: x for key, x in hub.items() if key != "revision"})
     if config is not None:
         _apply_changes(config, model.config)
+    if use_cache is not None and model.config is not None:
+        model.config.use_cache = use_cache
     if (wanted := dtype or torch_dtype) in (None, "auto"):
         return model
     if not isinstance(known := vars(torch).get(wanted) if isinstance(wanted, str) else wanted, torch.dtype):
@@ -69,12 +70,24 @@ def from_pretrained(
     return model.to(known)
 
 
-def _check_kind(folder: Path, auto_class: Any) -> None:
+def _refuse_changes(arguments: Mapping[str, Any], source: Assets) -> None:
+    """Refuse an argument that changes a setting of the source's config, or that asks the loader for something."""
+    settings = {"is_causal": True} | source.json("config.json")
+    for name, value in arguments.items():
+        if value is None or name in _HUB_ARGUMENTS + _IGNORED or name.startswith("_") or "dropout" in name:
+            continue
+        if value != settings[name] if name in settings else value:
+            raise QCompileError(f"from_pretrained does not support {name!r} for a qcompile artifact. Leave it out.")
+
+
+def _check_kind(folder: Path, source: Assets, auto_class: Any) -> None:
     """Refuse an auto class that would give the source another head. A graph can neither gain one nor lose one."""
     names = read_json(folder / "config.json").get("architectures")
-    if not (names and (folder / SOURCE_CONFIG).is_file() and (own := model_class(str(names[0])))):
-        return  # an older artifact, or a class that transformers does not know
-    config = Assets({"config.json": read_within(folder, SOURCE_CONFIG)}).config()
+    if not names and auto_class.__name__ != "AutoModelForCausalLM":  # an older artifact, which only that class opened
+        names = source.json("config.json").get("architectures")
+    if not (isinstance(names, list) and names and source.files and (own := model_class(str(names[0])))):
+        return  # transformers does not know the class
+    config = source.config()
     # No auto class names T5's encoder, and a vision-language model serves as a causal one.
     is_also_served = {"AutoModel": not has_head(own), "AutoModelForCausalLM": own.can_generate()}.get(
         auto_class.__name__
@@ -92,8 +105,8 @@ def _apply_changes(given: Any, config: Any) -> None:
     if given.id2label != blank.id2label and given.num_labels != config.num_labels:
         raise QCompileError(f"The compiled model has {config.num_labels} labels, not {given.num_labels}.")
     blank.num_labels = given.num_labels
-    for name in (*_LABELS, "output_hidden_states", "output_attentions", "return_dict"):
+    for name in (*LABELS, "output_hidden_states", "output_attentions", "return_dict"):
         if (value := getattr(given, name)) not in (getattr(blank, name), getattr(config, name, None)):
-            if name not in _LABELS:
+            if name not in LABELS:
                 raise QCompileError(f"from_pretrained cannot change {name} in a compiled model. Compile it that way.")
             setattr(config, name, value)

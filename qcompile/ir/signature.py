@@ -117,6 +117,20 @@ class Axis:
     high: int | None = None
 
 
+class Numbers(Enum):
+    """What may stand for an input that has no axes."""
+
+    WHOLE = "whole"  # an integer tensor, or a Python number with no fraction
+    ANY = "any"  # any other Python number too
+
+    def include(self, value: object, dtype: torch.dtype) -> bool:
+        if isinstance(value, Tensor):
+            return dtype.is_floating_point and not value.ndim and value.dtype in (torch.int32, torch.int64)
+        if isinstance(value, float):
+            return dtype.is_floating_point and (self is Numbers.ANY or value.is_integer())
+        return isinstance(value, int) and not isinstance(value, bool)
+
+
 @dataclass(frozen=True)
 class Input:
     """One tensor input of the graph."""
@@ -126,7 +140,7 @@ class Input:
     dtype: torch.dtype
     default: int | Positions | None = None  # what fills it when it is left out; `None` if it is required
     is_exact: bool = False  # the result depends on its integer dtype, so no other is converted to it
-    is_number: bool = False  # it has no axes, and a Python number or an integer tensor gives the same result
+    numbers: Numbers | None = None  # those that give the same result as a tensor of its dtype
 
     def default_for(self, first: Tensor, mask: Tensor | None = None) -> Tensor:
         """Build this input's default value, shaped like the leading axes of the `first` input."""
@@ -184,7 +198,7 @@ class Signature:
                 )
         first = given.get(self.inputs[0].name) if self.inputs else None
         for spec in self.inputs:
-            if spec.is_number and _is_number(number := given.get(spec.name), spec.dtype):
+            if spec.numbers and spec.numbers.include(number := given.get(spec.name), spec.dtype):
                 given[spec.name] = torch.as_tensor(number, dtype=spec.dtype)
             if spec.default is None or not isinstance(first, Tensor):
                 continue
@@ -275,13 +289,6 @@ class Signature:
         if names := self._broadcast(tensors):
             raise NotCapturedError(f"The graph cannot broadcast a size of 1 among {names}. Give them equal sizes.")
         return [tensor.to(spec.dtype) for spec, tensor in zip(self.inputs, tensors, strict=True)]
-
-
-def _is_number(value: object, dtype: torch.dtype) -> bool:
-    """Whether a Python number or an integer tensor with no axes can be written in `dtype`."""
-    if isinstance(value, Tensor):
-        return dtype.is_floating_point and not value.ndim and value.dtype in (torch.int32, torch.int64)
-    return isinstance(value, int | float if dtype.is_floating_point else int) and not isinstance(value, bool)
 
 
 def _converts(tensor: Tensor, spec: Input) -> bool:

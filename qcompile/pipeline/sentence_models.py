@@ -8,12 +8,16 @@ from torch import nn
 
 from qcompile.errors import QCompileError
 from qcompile.frontend.attributes import package_of
+from qcompile.frontend.calls import forward_parameters
 from qcompile.model import CompiledModel
 
 
-def is_sentence_model(model: object) -> bool:
-    """Whether it is a `SentenceTransformer`, a `CrossEncoder` or the like. This does not import their library."""
-    return isinstance(model, nn.Sequential) and "sentence_transformers" in map(package_of, type(model).mro())
+def wants_inner_model(model: object, example_inputs: object, example_kwargs: object) -> bool:
+    """Whether it is a `SentenceTransformer` or the like, with no example of a call to the whole of it."""
+    if not (isinstance(model, nn.Sequential) and "sentence_transformers" in map(package_of, type(model).mro())):
+        return False
+    is_named = isinstance(example_kwargs, Mapping) and next(iter(forward_parameters(model))) in example_kwargs
+    return example_inputs is None and not is_named
 
 
 def compiled_within(compile: Callable[..., CompiledModel], given: Mapping[str, Any]) -> Any:

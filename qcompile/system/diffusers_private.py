@@ -23,14 +23,11 @@ def config_from(settings: Mapping[str, Any]) -> Any:
     return FrozenDict(settings)
 
 
-def register_component(library: str, name: str, load: Callable[..., Any]) -> None:
+def register_component(library: str, name: str, load: Callable[..., Any], is_ours: Callable[[object], bool]) -> None:
     """Let pipelines save, load and be given the class `library.name`, once something else imports them.
 
-    `load` is called as `load(folder, dtype=..., device_map=...)`.
+    `load` is called as `load(folder, dtype=..., device_map=...)`. `is_ours` recognises an instance.
     """
-
-    def is_ours(component: object) -> bool:
-        return any((cls.__module__.partition(".")[0], cls.__name__) == (library, name) for cls in type(component).mro())
 
     def load_component(original: Any, _: object, args: Any, given: Any) -> Any:
         if given.get("library_name") != library:

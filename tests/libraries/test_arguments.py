@@ -68,6 +68,20 @@ def test_an_argument_that_may_matter_is_refused(scorers, given):
             q(X, STEP, **{"cap": 40.0} | given)
 
 
+class Truncating(nn.Linear):
+    def forward(self, x, step):
+        return super().forward(x) + (step if torch.is_tensor(step) else int(step))
+
+
+def test_a_fraction_that_the_model_drops_is_refused(tmp_path):
+    qcompile.compile(model := randomize(Truncating(8, 4)), "float", (X, STEP), kernels="reference").save(tmp_path)
+    q = qcompile.load(tmp_path, kernels="reference")
+    for step in (5, 5.0, torch.tensor(5), torch.tensor(5.5)):
+        assert_alike(q(X, step), model(X, step))
+    with pytest.raises(QCompileError, match="'step'"):
+        q(X, 5.5)
+
+
 def test_a_setting_cannot_name_an_output_that_is_not_there(scorers, tmp_path):
     scorers[1].save(tmp_path)
     edit(

@@ -1,6 +1,7 @@
 """transformers' pipelines give the original's results from a compiled model, and from its folder."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers import pipeline
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.formats import MODEL_TYPE
 
 
 def compiled(source, folder, **settings):
@@ -65,13 +67,28 @@ def test_an_auto_class_opens_only_its_own_kind(classifier):
             auto.from_pretrained(classifier[2])
 
 
-def test_changes_to_the_config_take_effect_or_are_refused(classifier):
+def test_an_older_artifact_goes_by_its_source(classifier, tmp_path):
+    shutil.copytree(classifier[2], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": MODEL_TYPE}))
+    with pytest.raises(QCompileError, match="not what AutoModel opens"):
+        transformers.AutoModel.from_pretrained(tmp_path)
+
+
+def test_changes_to_the_config_take_effect_or_are_refused(classifier, tmp_path):
     def opened(**changes):
         auto = transformers.AutoModelForSequenceClassification
         return auto.from_pretrained(classifier[2], kernels="reference", **changes)
 
-    assert opened(id2label=dict(enumerate("abc"))).config.id2label[2] == "c"
-    assert opened(num_labels=3).config.id2label[2] == "entailment"
+    opened(id2label=dict(enumerate("abc"))).save_pretrained(tmp_path)
+    q = qcompile.load(tmp_path, kernels="reference")
+    assert q.config.id2label[2] == "c"
+    q.config.id2label = dict(enumerate("ab"))
+    with pytest.raises(QCompileError, match="3 labels, not 2"):
+        q.save(tmp_path)
+    assert opened(num_labels=3, n_layers=1, dropout=0.5, load_in_8bit=False).config.id2label[2] == "entailment"
+    for name in ("is_causal", "n_layers", "tie_word_embeddings"):  # a change to nothing is still a change
+        with pytest.raises(QCompileError, match=f"does not support '{name}'"):
+            opened(**{name: False})
     for changes, message in (({"num_labels": 5}, "3 labels, not 5"), ({"return_dict": False}, "change return_dict")):
         with pytest.raises(QCompileError, match=message):
             opened(**changes)

@@ -1,6 +1,7 @@
 """A compiled model within sentence-transformers. The tests of the examples cover a folder and a `CrossEncoder`."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -30,9 +31,11 @@ def test_the_result_is_a_copy_with_a_compiled_inner_model(original, compiled):
     assert_alike(compiled.encode_document(TEXTS), original.encode_document(TEXTS))
 
 
-def test_in_place_of_the_inner_model_and_in_another_dtype(original, compiled):
+@pytest.mark.parametrize("name", ["model", "auto_model"])
+def test_in_place_of_the_inner_model_and_in_another_dtype(original, compiled, name):
     model = copy.deepcopy(original)
-    model[0].model = copy.deepcopy(compiled[0].model)
+    setattr(model[0], name, q := copy.deepcopy(compiled[0].model))
+    assert model.transformers_model is q
     assert_alike(model.encode(TEXTS, output_value=None), original.encode(TEXTS, output_value=None))
     halved = model.to(torch.bfloat16).encode(TEXTS, convert_to_tensor=True)
     assert model.dtype == halved.dtype == torch.bfloat16
@@ -56,6 +59,13 @@ def test_feature_extraction(original, compiled, tmp_path):
     expected = transformers.pipeline("feature-extraction", original[0].model, tokenizer=original.tokenizer)(TEXTS)
     ours = transformers.pipeline("feature-extraction", str(tmp_path), model_kwargs={"kernels": "reference"})
     assert_alike(ours(TEXTS), expected)
+
+
+def test_an_example_of_the_whole_model_compiles_it_whole(original):
+    given = {"input": dict(original.tokenizer(TEXTS, padding=True, return_tensors="pt"))}
+    with warnings.catch_warnings(action="ignore"):
+        q = qcompile.compile(original, "float", example_kwargs=copy.deepcopy(given), kernels="reference")
+    assert_alike(q(**copy.deepcopy(given))["sentence_embedding"], original(**given)["sentence_embedding"])
 
 
 def test_a_model_with_nothing_to_compile():

@@ -11,7 +11,7 @@ from qcompile.formats.artifact.types import RANK_LIMIT, Count, SizeName, SizeNam
 from qcompile.formats.artifact.vocabulary import DTYPES, NON_FINITE, lookup, name_in
 from qcompile.ir.encoder_decoder import ENCODED, LOGITS, TOKENS
 from qcompile.ir.language import Case, Documents, EncoderDecoder, LanguageModel, Positions, TokenTypes
-from qcompile.ir.signature import Axis, Input, Kind, Setting, Signature, Structure
+from qcompile.ir.signature import Axis, Input, Kind, Numbers, Setting, Signature, Structure
 
 _CASES = {case.name.lower(): case for case in Case}
 _Positive = Annotated[int, Meta(gt=0)]
@@ -45,7 +45,7 @@ class InputRecord(Record):
     shape: Annotated[list[Count | AxisRecord], RANK_LIMIT]
     default: int | Positions | None = None
     exact: bool = False
-    number: bool = False
+    numbers: Numbers | None = None
 
 
 class LanguageModelRecord(Record):
@@ -140,12 +140,13 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
 
 def _encode_input(spec: Input, sizes: SizeNames) -> InputRecord:
     shape = [x if isinstance(x, int) else AxisRecord(sizes.of(x.name), x.low, x.high) for x in spec.shape]
-    return InputRecord(spec.name, name_in(DTYPES, spec.dtype), shape, spec.default, spec.is_exact, spec.is_number)
+    return InputRecord(spec.name, name_in(DTYPES, spec.dtype), shape, spec.default, spec.is_exact, spec.numbers)
 
 
 def _decode_input(record: InputRecord) -> Input:
     shape = tuple(x if isinstance(x, int) else Axis(x.size, x.low, x.high) for x in record.shape)
-    return Input(record.name, shape, lookup(DTYPES, record.dtype, "dtype"), record.default, record.exact, record.number)
+    dtype = lookup(DTYPES, record.dtype, "dtype")
+    return Input(record.name, shape, dtype, record.default, record.exact, record.numbers)
 
 
 def _encode_setting(setting: Setting) -> SettingRecord:

@@ -16,7 +16,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.frontend.calls import call_by_name, forward_parameters, without_cache
 from qcompile.frontend.proof.comparison import Comparison
-from qcompile.ir.signature import Input, Setting, Signature, Structure, flatten
+from qcompile.ir.signature import Input, Numbers, Setting, Signature, Structure, flatten
 
 _LEFT_OUT = inspect.Parameter.empty
 # The switches of transformers and diffusers that choose what is returned, and the values of each to try.
@@ -55,7 +55,7 @@ def with_other_arguments(signature: Signature, comparison: Comparison, by_positi
     trials = _Trials(signature, comparison, by_position)
     if trials.expected is None:
         return signature
-    inputs = tuple(replace(spec, is_number=trials.takes_numbers(spec)) for spec in signature.inputs)
+    inputs = tuple(replace(spec, numbers=trials.numbers_for(spec)) for spec in signature.inputs)
     return replace(signature, inputs=inputs, settings=tuple(trials.settings()), ignored=trials.ignored())
 
 
@@ -128,15 +128,21 @@ class _Trials:
             found = passing(found, lambda names: are_unread(names, optional))
         return tuple(found) if len(found) < 2 or (are_unread(found) and are_unread(found, optional)) else ()
 
-    def takes_numbers(self, spec: Input) -> bool:
-        """Whether an input with no axes, such as a time step, may as well be a Python number or an integer tensor."""
+    def numbers_for(self, spec: Input) -> Numbers | None:
+        """What may stand for an input with no axes, such as a time step. Some models drop a Python float's fraction."""
         x = self.example[spec.name]
         if not isinstance(x, Tensor) or x.ndim or spec.dtype not in (torch.int64, torch.float32, torch.float64):
-            return False
+            return None
+
+        def are_alike(tensor: Tensor, *forms: object) -> bool:
+            expected = self._call({spec.name: tensor})
+            results = [y for form in forms if (y := self._call({spec.name: form}))]
+            return bool(expected and results and all(self.comparison.agree(y[1], expected[1]) for y in results))
+
         whole = x.long().to(x.dtype)
-        expected, forms = self._call({spec.name: whole}), (whole.item(), int(whole), whole.long())
-        results = [y for form in forms if (y := self._call({spec.name: form}))]
-        return bool(expected and results and all(self.comparison.agree(y[1], expected[1]) for y in results))
+        if not are_alike(whole, whole.item(), int(whole), whole.long()):
+            return None
+        return Numbers.ANY if x.is_floating_point() and are_alike(whole + 0.75, whole.item() + 0.75) else Numbers.WHOLE
 
 
 def passing(names: list[str], passes: Callable[[Sequence[str]], bool]) -> list[str]:
