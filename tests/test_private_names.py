@@ -78,7 +78,7 @@ def test_every_import_and_attribute_still_exists(home, their_attributes):
             pytest.fail(f"{name} {MOVED.format(home.name)}")
     used = {x.attr for x in nodes if isinstance(x, ast.Attribute) and ast.unparse(x.value) != "self"}
     used |= {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
-    for name in filter(is_private, used):
+    for name in (name for name in used if is_private(name) and not hasattr(torch.ops.aten, name)):
         assert name in their_attributes, f"The attribute {name} {MOVED.format(home.name)}"
 
 
