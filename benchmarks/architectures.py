@@ -4,6 +4,9 @@ python benchmarks/architectures.py --output sweep.jsonl            every type
 python benchmarks/architectures.py --output sweep.jsonl --retry    again, for the lines that were not right
 python benchmarks/architectures.py --only llama,t5 --verbose       some types, with each call's error and tracebacks
 
+A type is fast if every call ran on the graph, and `generate` in the native step. The own code may run a picture's tower
+and its prompt, but not the steps after it. The column "no own code" counts the fast types that keep none at all.
+
 Only calls that the original runs are counted. The exit status is 1 if a line is WRONG or a traceback.
 """
 
@@ -41,7 +44,8 @@ VERDICTS = FAST, SLOW, REFUSED, WRONG, TRACEBACK, NOT_RUNNABLE = (
     *("right and fast", "right on a slow path", "refused", "WRONG", "traceback", "not runnable"),
 )
 SLOW_PATH = re.compile("the KV cache|the native decode step|generated kernels|own code(?! must see)")  # in a report
-TOWER = "one graph for pictures"  # that line is no slow path: a picture's prompt runs the model's Python by design
+KEPT = re.compile("the graph, for (?!some calls)")  # own code is kept for such calls, whether or not any is made
+TOWER, OWN_CALL = "the graph, for a prompt with pictures", "the graph, for some calls"
 TOLERANCE = 1e-3
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "num_beams": 1}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
@@ -56,6 +60,7 @@ class Line:
     verdict: str = NOT_RUNNABLE
     why: str = ""
     one_graph: bool | None = None
+    no_own_code: bool = False  # it is fast, and its report names no call at all that the model's own code would serve
     pictures: bool = False
     errors: dict[str, float] = field(default_factory=dict)  # of each call that both models ran
     failures: dict[str, tuple[str, str]] = field(default_factory=dict)  # the verdict and cause of each bad call
@@ -123,7 +128,11 @@ def text_calls(inputs: Inputs) -> dict[str, Call]:
 
 
 def picture_calls(inputs: Inputs) -> dict[str, Call]:
-    calls = {"picture": inputs.call(3, 11), "one picture": inputs.call(1, 7), "taller": inputs.call(2, 9, scale=2)}
+    calls = {
+        "picture": inputs.call(3, 11),
+        "one picture": inputs.call(1, 7),
+        "taller picture": inputs.call(2, 9, scale=2),
+    }
     if "input_ids" in inputs.accepted:
         calls["picture, padded"] = padded(inputs, calls["picture"], slice(3))
     if inputs.model.can_generate():
@@ -228,6 +237,19 @@ def asking(attempt: Callable[..., Any], words: str, **asked: Any) -> Any:
     return attempt(**asked)
 
 
+def slow_notes(compiled: Any) -> list[str]:
+    notes = (f"{skip.what}: {skip.why}" for skip in compiled.report.skipped)
+    return [note[:240] for note in notes if SLOW_PATH.search(note)]
+
+
+def was_met(note: str, kind: str, text_notes: list[str]) -> bool:
+    """Whether a call took the slow path of this note. `text_notes` were there before the first call with a picture."""
+    if note.startswith(OWN_CALL):
+        return note in text_notes
+    # Only a causal model's report also says when its own `generate` has run.
+    return not KEPT.match(note) or (note.startswith("the graph, for generate") and kind != "causal")
+
+
 def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kernels: str, verbose: bool) -> None:
     """Fills in the line's verdict."""
 
@@ -258,25 +280,28 @@ def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kerne
         )
     if compiled is not None:
         line.one_graph = compiled.graph_module is not None
+        text_notes: list[str] = []
         for name, (call, result) in expected.items():
             with trying(name, "calls"):
                 check(name, run(compiled, call), call, result)
+            if line.kind != "image-text" or "picture" not in name:
+                text_notes = slow_notes(compiled)
         with trying("reloaded", "reload"), tempfile.TemporaryDirectory() as folder:
             compiled.save(folder)
             found = asking(
                 lambda **given: run(qcompile.load(folder, kernels=kernels, **given), first), "model=", model=model
             )
             check("reloaded", found, first, first_result)
-        notes = [f"{skip.what}: {skip.why}" for skip in compiled.report.skipped]
-        slow = [note[:240] for note in notes if SLOW_PATH.search(note)]
-        if any(note.startswith(TOWER) for note in notes) and "generate, picture" not in expected:
-            slow.append("the original does not generate from any picture that was tried")
+        slow = [note for note in slow_notes(compiled) if was_met(note, line.kind, text_notes)]
+        if any(note.startswith(TOWER) for note in slow_notes(compiled)) and "generate, picture" not in expected:
+            slow.append("the original generates from none of the pictures that were tried")
 
     for verdict in (WRONG, TRACEBACK, REFUSED):
         if bad := {name: why for name, (found, why) in line.failures.items() if found == verdict}:
             line.verdict, line.why = verdict, f"{'; '.join(bad)}: {next(iter(bad.values()))}"
             return
     line.verdict, line.why = FAST if line.one_graph and not slow else SLOW, next(iter(slow), "")
+    line.no_own_code = line.verdict == FAST and not slow_notes(compiled)
 
 
 def judge(kind: str, model_type: str, kernels: str = "auto", verbose: bool = False) -> Iterator[Line]:
@@ -339,11 +364,12 @@ def chosen(options: argparse.Namespace) -> list[tuple[str, str]]:
 
 
 def print_counts(lines: list[Line]) -> None:
-    print(f"\n| kind | {' | '.join(VERDICTS)} | one graph |\n|{' --- |' * (len(VERDICTS) + 2)}")
+    print(f"\n| kind | {' | '.join(VERDICTS)} | one graph | no own code |\n|{' --- |' * (len(VERDICTS) + 3)}")
     groups = {kind: [x for x in lines if x.kind == kind] for kind in KINDS} | {"all": lines}
     for kind, group in groups.items():
         counts = Counter(x.verdict for x in group)
         cells = [kind, *(counts[verdict] for verdict in VERDICTS), sum(bool(x.one_graph) for x in group)]
+        cells.append(sum(x.no_own_code for x in group))
         print(f"| {' | '.join(map(str, cells))} |")
     right, runnable = sum(x.verdict in (FAST, SLOW) for x in lines), sum(x.verdict != NOT_RUNNABLE for x in lines)
     stages = sum((Counter(x.seconds) for x in lines), Counter[str]())

@@ -28,8 +28,8 @@ from qcompile.system.progress import progress
 _HALVES = "pipelines call its encode and its decode apart"
 _NEEDS = "a call that needs"
 _TOWER = (
-    "one graph for pictures and sound",
-    "they vary in size, so the model's Python runs their prompt on the quantized layers, and the graph then decodes",
+    "the graph, for a prompt with pictures or sound",
+    "they vary in size, so the model's own code runs it, on the same weights. generate then goes on with the graph",
 )
 
 
