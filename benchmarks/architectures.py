@@ -45,7 +45,8 @@ VERDICTS = FAST, SLOW, REFUSED, WRONG, TRACEBACK, NOT_RUNNABLE = (
 )
 SLOW_PATH = re.compile("the KV cache|the native decode step|generated kernels|own code(?! must see)")  # in a report
 KEPT = re.compile("the graph, for (?!some calls)")  # own code is kept for such calls, whether or not any is made
-TOWER, OWN_CALL = "the graph, for a prompt with pictures", "the graph, for some calls"
+TOWER = "the graph, for a prompt with pictures"
+WHOLE_PROMPT = ("the graph, for some calls", "the encoder's graph, for some calls")  # a picture may cause these
 TOLERANCE = 1e-3
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "num_beams": 1}
 GREEDY |= {"output_logits": True, "return_dict_in_generate": True}
@@ -244,7 +245,7 @@ def slow_notes(compiled: Any) -> list[str]:
 
 def was_met(note: str, kind: str, text_notes: list[str]) -> bool:
     """Whether a call took the slow path of this note. `text_notes` were there before the first call with a picture."""
-    if note.startswith(OWN_CALL):
+    if note.startswith(WHOLE_PROMPT):
         return note in text_notes
     # Only a causal model's report also says when its own `generate` has run.
     return not KEPT.match(note) or (note.startswith("the graph, for generate") and kind != "causal")

@@ -40,6 +40,17 @@ def test_language_model(example):
     assert names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
 
 
+def test_pictures(example, tmp_path, monkeypatch):
+    from vision import llava, llava_processor
+
+    for part in (llava(width=64), llava_processor()):
+        part.save_pretrained(tmp_path / "llava")
+    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "llava")])
+    names = example("pictures")
+    assert "pixel_values" in names["inputs"] and names["output"].shape[1] > names["inputs"]["input_ids"].shape[1]
+    assert {"W4 g64 asym", "W8 g64 sym"} == {layer.scheme for layer in names["model"].report.layers}
+
+
 def test_plain_module(example):
     names = example("plain_module")
     blind, calibrated = (relative_error(names[name](names["x"]), names["expected"]) for name in ("blind", "calibrated"))

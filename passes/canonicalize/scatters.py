@@ -3,9 +3,9 @@
 import torch
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_call
+from qcompile.ir.nodes import args_of, insert, insert_constant, is_call
 from qcompile.ir.ops import aten
-from qcompile.ir.program import TensorType, shape_of, type_of
+from qcompile.ir.program import Constant, TensorType, constant_of, is_constant, shape_of, type_of
 
 
 def _copy(node: Node) -> Node | None:
@@ -33,14 +33,21 @@ def _filled(node: Node) -> Node | None:
 
 
 def _masked(node: Node) -> Node | None:
-    """`x[mask] = value` is a `where`, if it writes one number. Models put another token in a picture's places so."""
+    """`x[mask] = number` and `x[..., constant] = number` are a `where`. So models hide a picture's tokens."""
     if node.target is not aten.index_put.default:
         return None
-    x, (mask, *others), value, accumulate = args_of(node)
-    if others or accumulate or not mask or type_of(mask) != TensorType(shape_of(x), torch.bool):
+    x, (*whole, index), value, accumulate = args_of(node)
+    if any(whole) or accumulate or not index or type_of(value) != TensorType((), type_of(x).dtype):
         return None
-    is_number = type_of(value) == TensorType((), type_of(x).dtype)
-    return insert(node, aten.where.self, mask, value, x, type=type_of(node)) if is_number else None
+    if is_constant(index) and type_of(index).dtype == torch.int64 and len(whole) == len(shape_of(x)) - 1:
+        if not isinstance(width := shape_of(x)[-1], int):
+            return None
+        chosen = torch.zeros(width, dtype=torch.bool, device="cpu")
+        chosen[constant_of(index).load()] = True
+        index = insert_constant(node, index.meta["name"], Constant.of(chosen))
+    elif whole or type_of(index) != TensorType(shape_of(x), torch.bool):
+        return None
+    return insert(node, aten.where.self, index, value, x, type=type_of(node))
 
 
 RULES = (_copy, _filled, _masked)

@@ -1,6 +1,6 @@
 """Pictures and sound among a language model's arguments, which go by the names that processors give them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,10 @@ from qcompile.calibration.forms import MEDIA, argument_names
 from qcompile.errors import QCompileError
 from qcompile.frontend.calls import forward_parameters
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # where a model takes pictures, these mark their tokens
+
+def token_types_among(names: Iterable[str]) -> list[str]:
+    """In a model that takes pictures, these arguments mark their tokens."""
+    return [name for name in names if name.endswith("token_type_ids")]
 
 
 def takes_media(model: nn.Module) -> bool:
@@ -22,7 +25,7 @@ def media_among(named: Mapping[str, Any]) -> list[str]:
 
 def marks_media(named: Mapping[str, Any]) -> bool:
     """Whether token types mark some tokens as those of a picture or a sound."""
-    return any(isinstance(types := named.get(name), Tensor) and bool(types.any()) for name in TOKEN_TYPES)
+    return any(isinstance(named[name], Tensor) and bool(named[name].any()) for name in token_types_among(named))
 
 
 def require_taken(name: str, code: nn.Module | None, config: Mapping[str, Any]) -> None:

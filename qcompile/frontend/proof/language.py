@@ -11,7 +11,7 @@ from torch import Tensor
 from qcompile.frontend.attributes import package_of
 from qcompile.frontend.calls import call_on_tokens, example_tokens, forward_parameters, has_custom_generate
 from qcompile.frontend.capture import Captured, capture_empty_language_model
-from qcompile.frontend.media import TOKEN_TYPES, takes_media
+from qcompile.frontend.media import takes_media, token_types_among
 from qcompile.frontend.proof.comparison import Comparison, comparing, disagreement
 from qcompile.frontend.proof.conventions import (
     document_convention,
@@ -153,7 +153,7 @@ class _Trials:
 
     def _zero_inputs(self) -> tuple[str, ...]:
         """The token types that a model of pictures or sound takes, if zeros in them all are the same as none."""
-        names = [name for name in TOKEN_TYPES if name in forward_parameters(self.model) and takes_media(self.model)]
+        names = token_types_among(forward_parameters(self.model)) if takes_media(self.model) else []
         zeros = {name: torch.zeros_like(self.ids) for name in names}
         expected = names and self._call(self._padded, self._mask, self.arange, use_cache=False, **zeros)
         return tuple(names) if expected and self._matches(expected, [self._padded, self._mask, self.arange]) else ()

@@ -188,7 +188,10 @@ class Handover:
         )
 
         probe.advance(*text)
-        cache = self._text_call(text[0], mask[:, :length], text[1], None)[1]
+        if (cache := self._text_call(text[0], mask[:, :length], text[1], None)[1]) is None:
+            from transformers import DynamicCache  # some models leave it to `generate` to make one
+
+            cache = self._text_call(text[0], mask[:, :length], text[1], DynamicCache(config=self._text_model.config))[1]
         cache_map, session = CacheMap.of(probe, cache), decoder.open(*shape)
         session.restore([tuple(map(torch.clone, x)) for x in cache_map.states(cache, length)], mask[:, :length])
         expected, cache = self._text_call(last[0], mask, last[1], cache)
