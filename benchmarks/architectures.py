@@ -243,12 +243,12 @@ def slow_notes(compiled: Any) -> list[str]:
     return [note[:240] for note in notes if SLOW_PATH.search(note)]
 
 
-def was_met(note: str, kind: str, text_notes: list[str]) -> bool:
+def was_met(note: str, compiled: Any, text_notes: list[str]) -> bool:
     """Whether a call took the slow path of this note. `text_notes` were there before the first call with a picture."""
     if note.startswith(WHOLE_PROMPT):
         return note in text_notes
-    # Only a causal model's report also says when its own `generate` has run.
-    return not KEPT.match(note) or (note.startswith("the graph, for generate") and kind != "causal")
+    # Only where the graph is a language model's does the report also say when the model's own `generate` has run.
+    return not KEPT.match(note) or (note.startswith("the graph, for generate") and not compiled._limits)
 
 
 def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kernels: str, verbose: bool) -> None:
@@ -293,7 +293,7 @@ def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kerne
                 lambda **given: run(qcompile.load(folder, kernels=kernels, **given), first), "model=", model=model
             )
             check("reloaded", found, first, first_result)
-        slow = [note for note in slow_notes(compiled) if was_met(note, line.kind, text_notes)]
+        slow = [note for note in slow_notes(compiled) if was_met(note, compiled, text_notes)]
         if any(note.startswith(TOWER) for note in slow_notes(compiled)) and "generate, picture" not in expected:
             slow.append("the original generates from none of the pictures that were tried")
 

@@ -76,6 +76,7 @@ PIXELS = ("pixel_values", "pixel_values_images", "high_res_pixel_values", "image
 LAYOUTS = (
     *("whole", "whole, with its size", "one tile", "two tiles", "tiles of one", "flat patches"),
     *("flat patches of one frame", "square patches", "rows of patches", "rows of numbered patches", "a strip"),
+    *("rows of merged patches", "patches with channels last"),
 )
 
 # By model type, which may be that of a sub-config. These are set after the rules.
@@ -86,11 +87,15 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
     "bit": {"num_groups": 4},
     "blt": {"use_cache": False},
+    "chameleon": {"vocabulary_map": {"<image>": 200} | {f"IMGIMG{'ABCDEFGH'[x]}Z": 202 + x for x in range(8)}},
+    "chameleon_vqgan": {"num_embeddings": 8},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "cvt": {"depth": [1, 2, 3], "num_heads": [HEADS] * 3},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "diffusion_gemma_text": {"global_head_dim": 2 * HEAD},
     "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 1.0, "hidden_dim": 128},
+    "emu3": {"vocabulary_map": UNSET["vocabulary_map"] | {f"<|visual token {x:06}|>": 202 + x for x in range(8)}},
+    "emu3_vqgan": {"codebook_size": 8, "hidden_size": WIDTH // 2},
     "esmc": {"num_key_value_heads": HEADS},
     "falcon_h1": {"mamba_d_head": HEAD},
     "gemma3n_text": {
@@ -101,6 +106,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     },
     "gemma4_text": {"global_head_dim": 2 * HEAD},
     "gemma4_unified_text": {"global_head_dim": 2 * HEAD},
+    "gemma4_unified_vision": {"output_proj_dims": WIDTH},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
@@ -115,6 +121,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 2 * HEADS},
     "mllama_vision_model": {"vision_output_dim": 2 * WIDTH, "supported_aspect_ratios": [[1, 1]]},
     "mobilevitv2": {"image_size": 128, "width_multiplier": 0.25},
+    "molmo2_vision": {"image_size": [GRID * 14] * 2},
     "muse_glimmer": {"out_hidden_size": 4 * WIDTH},
     "muse_spark": {"out_hidden_size": 4 * WIDTH},
     "muse_spark_audio": {"num_hidden_layers": 4, "patch_sizes": [2] * 4, "hidden_sizes": [16] * 4, "depths": [1] * 4},
@@ -314,6 +321,8 @@ class Inputs:
             "square patches": (batch * rows * GRID, 3, patch, patch),
             "rows of patches": (batch, rows * GRID, area),
             "rows of numbered patches": (batch, rows * GRID, 2 + self.setting("patch_embed_hidden_size", default=0)),
+            "rows of merged patches": (batch, rows * GRID, area * self.setting("pooling_kernel_size", default=1) ** 2),
+            "patches with channels last": (batch * rows * GRID, frames, patch, patch, 3),
             "a strip": (1, 3, patch, batch * rows * GRID * patch),
         }[self.layout or ""]
         pixels = torch.randn(shape, generator=torch.Generator().manual_seed(batch))
@@ -322,6 +331,8 @@ class Inputs:
         is_picture = ((ids < 8) | (ids >= 200)).long()
         each = {
             "image_grid_thw": [1, rows, GRID],
+            "image_grid_hw": [rows, GRID],
+            "image_grids": [scale, 1, 0, 0],
             "target_sizes": [rows, GRID],
             "spatial_shapes": [rows, GRID],
             "image_merge_sizes": 2,
@@ -338,6 +349,7 @@ class Inputs:
             each["pixel_attention_mask"] = [1] * rows * GRID
         return (
             {name: torch.tensor([x] * batch) for name, x in each.items()}
+            | {"image_token_pooling": torch.arange(batch * rows * GRID).view(batch * scale, -1)}
             | dict.fromkeys(PIXELS, pixels)
             | dict.fromkeys(("mm_token_type_ids", "token_type_ids", "image_embeds_position_mask"), is_picture)
         )

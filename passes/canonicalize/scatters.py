@@ -9,8 +9,8 @@ from qcompile.ir.program import Constant, TensorType, constant_of, is_constant, 
 
 
 def _copy(node: Node) -> Node | None:
-    """A copy into a tensor of the same type is the source itself."""
-    source = args_of(node)[1] if node.target is aten.copy.default else None
+    """A copy into the whole of a tensor of the same type is the source itself."""
+    source = args_of(node)[1] if node.target in (aten.copy.default, aten.slice_scatter.default) else None
     return source if source and type_of(source) == type_of(node) else None
 
 

@@ -133,8 +133,9 @@ class Handover:
         """Find the positions `[B, 1]` at which a step of plain text gives the logits of the model's own step."""
         given, cache = step.arguments, step.arguments[_CACHE]
         expected = step.forward(**given | {_CACHE: copy.deepcopy(cache)}).logits[:, -1]
-        axes = mask.sum(1, keepdim=True) if given.get("position_ids") is None else given["position_ids"][..., -1:]
-        axes = axes.expand(*axes.shape[:-2], len(mask), 1).reshape(-1, len(mask), 1).long()
+        if (axes := given.get("position_ids")) is None:  # the model counts the tokens itself, or else the slots
+            axes = torch.stack([mask.sum(1, keepdim=True), torch.ones_like(mask).sum(1, keepdim=True)])
+        axes = axes[..., -1:].expand(*axes.shape[:-2], len(mask), 1).reshape(-1, len(mask), 1).long()
         # The same mask as the model's, since attention rounds otherwise where there is none.
         is_unmasked = given.get("attention_mask") is None and bool(mask.all())
         seen = None if is_unmasked else torch.cat([mask, torch.ones_like(mask[:, :1])], 1)
