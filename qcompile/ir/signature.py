@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -55,11 +56,12 @@ class Structure:
     class_name: str | None = field(default=None, compare=False)  # of an output of transformers or diffusers
 
     @property
-    def tensor_keys(self) -> tuple[str | int, ...]:
-        """The keys of the tensors, in order. There are none unless each tensor lies directly under a key."""
-        is_flat = all(child.kind in (Kind.TENSOR, Kind.VALUE) for child in self.children)
-        pairs = zip(self.keys, self.children, strict=False) if is_flat else ()
-        return tuple(key for key, child in pairs if child.kind is Kind.TENSOR)
+    def tensor_keys(self) -> tuple[str | int | None, ...]:
+        """The key of each tensor, in order, or `None` for one that does not lie directly under a key."""
+        if self.kind is Kind.TENSOR:
+            return (None,)
+        pairs = zip_longest(self.keys, self.children)
+        return tuple(key if child.kind is Kind.TENSOR else None for key, child in pairs for _ in child.tensor_keys)
 
     def fill(self, tensors: Iterator[Any]) -> Any:
         """The inverse of `flatten`."""

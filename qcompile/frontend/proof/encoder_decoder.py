@@ -55,8 +55,9 @@ class _Trials:
         mask = torch.ones_like(self._tensors[TOKENS])
         mask[0, : mask.shape[1] // 2] = 0
         padded = {TOKEN_MASK: mask}
-        if not (hides_padding := self._agrees(encoded, padded)) and not self._agrees(encoded, {}):
+        if not self._agrees(encoded, {}):
             return None
+        hides_padding = self._agrees(encoded, padded)
         shifted = padded | {TOKEN_POSITIONS: Positions(skips_padding=True).of(mask, mask)}
         takes_positions = TOKEN_POSITIONS in forward_parameters(self._model) and self._agrees(encoded, shifted)
         return EncoderDecoder(ignored, self._ignored_by_decoder(encoded), hides_padding, takes_positions)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from qcompile.codegen.spec import AttentionSpec, EmbeddingSpec
 from qcompile.ir.encoder_decoder import TOKEN_MASK, computed_from, hide_padding, take_positions
 from qcompile.ir.nodes import args_of, describe, reachable, rewrite
-from qcompile.ir.ops import aten
+from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import TensorType, copy_graph, is_tensor, shape_of, type_of
 from qcompile.runtime.bind import Bound
 from qcompile.runtime.encoder_decoder.halves import Cut, is_on_input_sizes
@@ -45,6 +45,9 @@ def derive_decoder_step(bound: Bound) -> DecoderStep:
     with graph.inserting_after(cut.tokens):
         positions, mask = graph.placeholder("positions"), graph.placeholder("mask")  # the second goes first
     positions.meta["type"] = mask.meta["type"] = TensorType(shape_of(cut.tokens), torch.int64)
+    for node in sorted(x for x in computed_from(cut.tokens) if x.target is qc.attention.default):
+        if args_of(node)[3] not in (None, cut.inputs.get(TOKEN_MASK)):
+            raise NoStepError(f"{describe(node)} finds its padding elsewhere than in {TOKEN_MASK}")
     hide_padding(graph, cut.tokens, mask)
     cut.keep([cut.logits])
     _drop_other_inputs(cut)
