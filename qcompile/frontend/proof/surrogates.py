@@ -104,4 +104,4 @@ def _periods(x: Tensor) -> tuple[Tensor, Tensor]:
 def _digest(x: object) -> object:
     if not isinstance(x, Tensor):
         return x
-    return x.shape, x.dtype, hashlib.sha256(x.contiguous().view(torch.uint8).numpy()).digest()
+    return x.shape, x.dtype, hashlib.sha256(x.contiguous().view(torch.uint8).numpy().data).digest()

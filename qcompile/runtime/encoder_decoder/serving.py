@@ -207,6 +207,6 @@ class _SessionCache(EncoderDecoderCache):
             self._model(**last | text | {"past_key_values": cache, "use_cache": True})
         for name in ("_empty", "_calls", "_length", "_model"):
             delattr(self, name)
-        vars(self).update(vars(cache))
+        self.__dict__.update(vars(cache))
         self.__class__ = EncoderDecoderCache  # type: ignore[assignment]
         return self
