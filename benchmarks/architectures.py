@@ -6,7 +6,7 @@ python benchmarks/architectures.py --only llama,t5 --verbose       some types, w
 
 A type is fast if every call ran on the graph, and `generate` in the native step. The own code may run a picture's tower
 and its prompt, but not the steps after it. The column "no own code" counts the fast types that keep none at all.
-An encoder-decoder is judged by its `generate` alone, since a forward call with labels always runs its own code.
+An encoder-decoder is fast if `generate` decodes natively. Its forward call with labels always runs its own code.
 
 Only calls that the original runs are counted. The exit status is 1 if a line is WRONG or a traceback.
 """
@@ -296,7 +296,7 @@ def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kerne
             check("reloaded", found, first, first_result)
         slow = [note for note in slow_notes(compiled) if was_met(note, compiled, text_notes)]
         if model.config.is_encoder_decoder:
-            slow = [note for note in slow if not note.startswith(WHOLE_PROMPT[0])]
+            slow = [note for note in slow if not note.startswith(WHOLE_PROMPT)]
         if any(note.startswith(TOWER) for note in slow_notes(compiled)) and "generate, picture" not in expected:
             slow.append("the original generates from none of the pictures that were tried")
 
