@@ -283,3 +283,16 @@ def test_a_long_call_takes_memory_in_proportion_to_its_length(family, padding):
 def test_logits_to_keep_may_name_positions():
     q, keep = compiled(model := language_model()), torch.tensor([7, 0, -1])
     assert relative_error(q(IDS, logits_to_keep=keep).logits, model(IDS, logits_to_keep=keep).logits) < 1e-4
+
+
+def test_generate_counts_padding_where_the_model_does(tmp_path):
+    sizes = {"d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "vocab_size": 99}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "begin_suppress_tokens": None}
+    model = randomize(transformers.WhisperForCausalLM(transformers.WhisperConfig(**sizes, **ids))).eval()
+    qcompile.compile(model, "float", kernels="reference").save(tmp_path)
+    loaded = qcompile.load(tmp_path, kernels="reference")
+    mask = torch.tensor([[0, 0, 0, 1, 1], [1, 1, 1, 1, 1]])
+    call = {"input_ids": torch.randint(2, 99, (2, 5)) * mask, "attention_mask": mask, "max_new_tokens": 3}
+    call |= {"output_logits": True, "return_dict_in_generate": True}
+    assert not any("generate" in skip.what for skip in loaded.report.skipped)
+    assert relative_error(*(torch.stack(x.generate(**call).logits) for x in (loaded, model))) < 1e-5

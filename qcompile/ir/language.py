@@ -77,6 +77,7 @@ class LanguageModel:
     longest_text: int | None = None  # the length up to which `generate` matches the model's own; it may be 0
     uncaptured: frozenset[Case] = frozenset()
     zero_inputs: tuple[str, ...] = ()  # arguments that the graph lacks, and that say nothing if they are all zeros
+    counts_padding: bool = False  # in `generate`, where a token's position is then its column in the batch
 
     def without_zeros(self, named: dict[str, Any]) -> dict[str, Any]:
         """Drop such arguments, which a processor returns for text alone, and those that are `None`."""

@@ -1,6 +1,6 @@
 """A batch of prompts, checked against the model's limits and laid out for a session."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
@@ -19,6 +19,7 @@ class Prompt:
 
     ids: Tensor
     real: Tensor  # false at padding
+    counts_padding: bool = field(default=False, kw_only=True)  # as in `LanguageModel`
 
     @classmethod
     def of(cls, options: GenerationOptions, limits: LanguageModel) -> Self:
@@ -31,7 +32,8 @@ class Prompt:
             )
         limits.check_ids(ids[real])
         copies = options.num_return_sequences or 1
-        return cls(ids.repeat_interleave(copies, 0), real.repeat_interleave(copies, 0))
+        ids, real = (x.repeat_interleave(copies, 0) for x in (ids, real))
+        return cls(ids, real, counts_padding=limits.counts_padding)
 
     def prefill(self, session: Session, device: torch.device) -> Tensor:
         """Bring a new session to the end of the prompts, and give the last logits."""
@@ -42,12 +44,15 @@ class Prompt:
         length = self.ids.shape[1]
         columns = (torch.arange(length, device="cpu") - self.real.flip(1).int().argmax(1, keepdim=True)) % length
         real = self.real.gather(1, columns)
-        tokens, positions = self.ids.gather(1, columns) * real, (real.cumsum(1) - 1) * real
+        tokens, positions = (x.gather(1, columns) * real for x in (self.ids, self._positions()))
         return upload(tokens, device), upload(positions, device), None if real.all() else upload(real, device)
 
     def last_positions(self) -> Tensor:
         """The position of each row's last real token, `[B, 1]`."""
-        return self.real.sum(1, keepdim=True) - 1
+        return self._positions().amax(1, keepdim=True)
+
+    def _positions(self) -> Tensor:
+        return ((self.real | self.counts_padding).cumsum(1) - 1) * self.real
 
 
 def _ids(options: GenerationOptions) -> Tensor:

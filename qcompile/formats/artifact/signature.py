@@ -57,6 +57,7 @@ class LanguageModelRecord(Record):
     longest_text: int | None = None
     uncaptured: tuple[str, ...] = ()
     zero_inputs: tuple[str, ...] = ()
+    counts_padding: bool = False
 
 
 class SignatureRecord(Record):
@@ -121,6 +122,7 @@ def encode_language_model(limits: LanguageModel | None) -> LanguageModelRecord |
         limits.longest_text,
         tuple(sorted(name_in(_CASES, case) for case in limits.uncaptured)),
         limits.zero_inputs,
+        limits.counts_padding,
     )
 
 
@@ -135,6 +137,7 @@ def decode_language_model(record: LanguageModelRecord | None) -> LanguageModel |
         record.longest_text,
         frozenset(lookup(_CASES, name, "kind of call") for name in record.uncaptured),
         record.zero_inputs,
+        record.counts_padding,
     )
 
 

@@ -65,7 +65,9 @@ class _Trials:
         sizes = SizeTrials(self.program, self.comparison, True, {1: limits.context} if limits.context else {})
         gaps = sizes.run()
         limits = self._with_no_mask(self._with_no_positions(limits))
-        limits = replace(limits, longest_text=self._longest_text(sizes))
+        counts_padding = self._generate_counts_padding()
+        longest_text = 0 if counts_padding is None else self._longest_text(sizes)
+        limits = replace(limits, longest_text=longest_text, counts_padding=bool(counts_padding))
         if end := end_of_phases(self.comparison.program.graph):  # the model's own code goes on from there
             longest, context = limits.longest_text, limits.context if (limits.context or 0) > end else None
             limits = replace(limits, context=context, longest_text=end if longest is None else min(longest, end))
@@ -160,17 +162,16 @@ class _Trials:
 
     def _longest_text(self, sizes: SizeTrials) -> int | None:
         """The longest text on which the graph generates what the model does with its cache. `None` is no limit."""
-        if not self._generates_alike():
-            return 0
         if not sizes.gaps:
             return None
         length, axis = shape_of(self.program.inputs[0])[1], self.program.signature.inputs[0].shape[1]
         high = getattr(axis, "high", None) or 0
         return high if all(gap.get(length, 0) > high for gap in sizes.gaps) else 0
 
-    def _generates_alike(self) -> bool:
+    def _generate_counts_padding(self) -> bool | None:
+        """Whether the positions in the model's `generate` count padding. `None` if the graph differs either way."""
         if has_custom_generate(self.model):
-            return False
+            return None
         length = self.ids.shape[1] - _NEW_TOKENS
         mask = self.ones[:, :length].clone()
         mask[0, : length // 3] = 0
@@ -180,15 +181,17 @@ class _Trials:
         ids = self.ids[:, :length].where(mask.bool(), padding_id_of(self.model) or 0)
         result = self.comparison.expect(self.model.generate, input_ids=ids, attention_mask=mask.clone(), **settings)
         if result is None:
-            return True
-        if not getattr(result, "logits", None) or result.sequences.shape != (2, length + len(result.logits)):
             return False
-        for step in {0, len(result.logits) - 1}:
+        if not getattr(result, "logits", None) or result.sequences.shape != (2, length + len(result.logits)):
+            return None
+
+        def agrees(step: int, counts_padding: bool) -> bool:
             seen = torch.cat([mask, self.ones[:, :step]], 1)
-            actual = self.comparison.run([result.sequences[:, : length + step], seen, (seen.cumsum(1) - 1) * seen])
-            if not self.comparison.agree(actual and [actual[0][:, -1]], [result.logits[step]]):
-                return False
-        return True
+            positions = ((seen | counts_padding).cumsum(1) - 1) * seen
+            actual = self.comparison.run([result.sequences[:, : length + step], seen, positions])
+            return self.comparison.agree(actual and [actual[0][:, -1]], [result.logits[step]])
+
+        return next((way for way in (False, True) if all(agrees(x, way) for x in {0, len(result.logits) - 1})), None)
 
 
 def _with_gap(limits: LanguageModel, case: Case) -> LanguageModel:
