@@ -69,7 +69,7 @@ def _non_negative(before: Node, indices: Node, count: int) -> Node:
     source = indices
     while is_call(source, *RESHAPES):
         source = args_of(source)[0]
-    if source.target is aten.argmax.default or (source.args and is_call(source.args[0], *RANKINGS)):
+    if source.target is aten.argmax.default or (source.args[1:] == (1,) and is_call(source.args[0], *RANKINGS)):
         return indices
     return insert(before, aten.remainder.Scalar, indices, count, type=type_of(indices))
 

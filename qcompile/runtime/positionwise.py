@@ -39,7 +39,7 @@ FILLS = {
 
 _SIZES = ("size", "repeats")  # the arguments that may be dynamic sizes
 _ELEMENTWISE = {
-    *(aten.permute, aten.expand, aten.expand_as, aten.repeat, aten.stack, aten.copy, aten.one_hot, aten.masked_fill),
+    *(aten.permute, aten.expand, aten.expand_as, aten.repeat, aten.stack, aten.copy, aten.masked_fill),
     *(aten.where, aten.polar, aten.complex, aten.view_as_real, aten.real, aten.imag, aten.floor_divide),
     *(aten.__and__, aten.__or__, aten.__xor__, aten.rsub, aten.log_sigmoid, aten.hardswish, aten.leaky_relu, aten.elu),
 }
@@ -110,6 +110,8 @@ def _uses_a_size(node: Node) -> bool:
 
 def _keeps_to_static_axes(node: Node) -> bool:
     packet, named, inputs = packet_of(node), arguments_of(node), tensor_inputs(node)
+    if packet is aten.one_hot:  # by default the largest index of all sets its width
+        return named["num_classes"] >= 0
     if is_pointwise(node) or (packet in FILLS | _ELEMENTWISE and node.target is not aten.where.default):
         return True
     if packet in _ALONG_ROWS:

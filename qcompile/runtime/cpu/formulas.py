@@ -229,7 +229,8 @@ REDUCTIONS: dict[object, Callable[..., Value]] = {
     aten.mean: _mean,
     aten.var: _variance,
     aten.std: lambda x, axes, **named: _variance(x, axes, **named).apply(F.SQRT),
-    **dict.fromkeys((aten.linalg_vector_norm, aten.norm), _vector_norm),
+    aten.linalg_vector_norm: _vector_norm,
+    aten.norm: _vector_norm,
     aten.logsumexp: _log_sum_exp,
     aten.log_softmax: _log_softmax,
 }
