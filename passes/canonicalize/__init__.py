@@ -11,6 +11,7 @@ from qcompile.passes.canonicalize import (
     constants,
     copies,
     delays,
+    dispatch,
     experts,
     linears,
     norms,
@@ -28,6 +29,7 @@ def canonicalize(program: Program, recipe: Recipe | None = None) -> None:
     tidy = (*views.RULES, *scatters.RULES, *copies.RULES, *constants.RULES)
     views.drop_assumptions(program)
     views.take_sizes_from_inputs(program)
+    dispatch.undo_grouping(program)
     # Only a decode step gains by these. Over a whole sequence, `conv1d` is much faster for a long or dilated kernel.
     convolutions = (recurrences.causal_conv, *delays.RULES) if program.signature.language_model else ()
     apply_rules(program.graph, (*tidy, *experts.RULES, *linears.RULES, *convolutions))

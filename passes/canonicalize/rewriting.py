@@ -30,7 +30,7 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
                 continue
             result = next(filter(None, (rule(node) for rule in rules)), None)
             if result is None and not is_random(node):
-                result = seen.setdefault((node.target, _key(node.args), _key(sorted(node.kwargs.items()))), node)
+                result = seen.setdefault((node.target, key_of(node.args), key_of(sorted(node.kwargs.items()))), node)
             if result not in (None, node):
                 node.replace_all_uses_with(result)
                 graph.erase_node(node)
@@ -62,9 +62,10 @@ def einsum_terms(node: Node, is_weight: Callable[[Node], bool]) -> tuple[Term, T
     return other, weight, out
 
 
-def _key(value: Any) -> Hashable:
+def key_of(value: Any) -> Hashable:
+    """A key that is equal for equal arguments."""
     if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+        return tuple(map(key_of, value))
     if isinstance(value, Node):
         return (constant_of(value), value.meta["name"]) if is_constant(value) else value
     return repr(value)  # tells 1 from 1.0 and True

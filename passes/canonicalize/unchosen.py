@@ -19,11 +19,11 @@ from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Size, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.rewriting import MUL
 
-_ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
+ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros)
 _FULL = (aten.full, aten.full_like, aten.new_full)
 
 
-class _MismatchError(Exception):
+class MismatchError(Exception):
     """The graph is not one that the choice of experts can move through."""
 
 
@@ -47,7 +47,7 @@ def only_chosen(node: Node) -> Node | None:
     search = _Search(node, count, tokens)
     try:
         terms = search.chosen(x, "etw" if axes == [0] else "tew")
-    except _MismatchError:
+    except MismatchError:
         return None
     if terms.others != 0 or not search.has_experts or search.indices is None:
         return None
@@ -77,7 +77,7 @@ class _Search:
     def _find(self, x: Node, layout: str) -> _Chosen:
         order, width = _order(layout), shape_of(x)[layout.index("w")] if "w" in layout else 1
         if not isinstance(width, int):
-            raise _MismatchError
+            raise MismatchError
         if order in ("tw", "t", "w", ""):  # all experts have the same
             shape = self._sizes["t"] if "t" in order else 1, 1, width
             return _Chosen(lambda: self._call(aten.reshape.default, x, [-1, 1, width], like=x, shape=shape))
@@ -105,7 +105,7 @@ class _Search:
             return self._pointwise(x, layout)
         if layout == "te":
             return _Chosen(lambda: self._column(self._call(aten.gather.default, x, 1, self.indices, like=x)))
-        raise _MismatchError
+        raise MismatchError
 
     def _layout(self, x: Node, order: str, width: int) -> str:
         """The layout in which `x` has its elements in this order."""
@@ -113,7 +113,7 @@ class _Search:
         letters = ([letter for letter, known in sizes.items() if known == size] for size in shape_of(x))
         layouts = ("".join(found) for found in itertools.product(*letters))
         if (layout := next((found for found in layouts if _order(found) == order), None)) is None:
-            raise _MismatchError
+            raise MismatchError
         return layout
 
     def _scattered(self, x: Node) -> _Chosen:
@@ -123,9 +123,9 @@ class _Search:
         is_whole = shape_of(indices)[0] == self._sizes["t"] and self.indices in (None, indices)
         fits = not is_tensor(source) or shape_of(source) == shape_of(indices)
         if not (axis in (1, -1) and is_distinct and is_whole and fits):
-            raise _MismatchError
+            raise MismatchError
         self.indices, packet = indices, packet_of(base)
-        others = 0 if packet in _ZEROS else arguments_of(base)["fill_value"] if packet in _FULL else None
+        others = 0 if packet in ZEROS else arguments_of(base)["fill_value"] if packet in _FULL else None
         fill = functools.partial(self._call, aten.full_like.default, indices, source, dtype=type_of(x).dtype, like=x)
         return _Chosen(lambda: self._column(source if is_tensor(source) else fill()), others)
 
@@ -134,7 +134,7 @@ class _Search:
         each = args_of(each)[0] if is_call(each, aten.expand.default) else each
         expected = torch.arange(self._sizes["e"]).view([-1, 1][: 2 - layout.index("e")])
         if not is_constant(each) or not torch.equal(constant_of(each).load(), expected):
-            raise _MismatchError
+            raise MismatchError
         self.has_experts, inputs = True, self.chosen(rows, layout)
 
         def build() -> Node:
@@ -145,7 +145,7 @@ class _Search:
 
     def _pointwise(self, x: Node, layout: str) -> _Chosen:
         if len(tensor_inputs(x)) < len(x.all_input_nodes):
-            raise _MismatchError
+            raise MismatchError
         inputs = {y: self.chosen(y, layout[len(layout) - len(shape_of(y)) :]) for y in x.all_input_nodes}
         others: float | None = None
         if x.target in MUL and any(y.others == 0 for y in inputs.values()):

@@ -33,6 +33,8 @@ from qcompile.frontend.calls import (
 )
 from qcompile.frontend.effects import effect_of
 from qcompile.frontend.exported import axis_of, condition_of, import_graph, is_models_own, origin_of, size_of
+from qcompile.frontend.loops import EveryExpert, stopped_at_a_loop
+from qcompile.frontend.masks import drop_uniform_masks
 from qcompile.frontend.nested import clear_padding
 from qcompile.frontend.scans import swapping_scans
 from qcompile.frontend.size_budget import FixedLengthError, SizeBudgetError, dynamic_length, size_budget
@@ -88,9 +90,11 @@ class _Flat(nn.Module):
         super().__init__()
         self.model = model
         self.call = lambda tensors: _flattened(invoke(arguments.fill(iter(tensors))))
+        self.runs_every_expert = False
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return self.call(tensors)[1]
+        with EveryExpert() if self.runs_every_expert else nullcontext():
+            return self.call(tensors)[1]
 
 
 def capture_empty_language_model(model: Any) -> Program:
@@ -199,6 +203,7 @@ def _capture(
             inputs = tuple(map(Input, names, shapes, (found.dtype for found in types)))
             signature = Signature(tuple(positional), arguments, inputs, result, attributes=public_names(model))
             program = Program(graph, replace(signature, defaulted=_defaulted(model)), float_type(model))
+            drop_uniform_masks(program)
             use_constants(program, constants_of(model))
             if exported.graph_signature.user_inputs_to_mutate:
                 program.report.skip("writing to the first argument", "the result is the same, and the argument is kept")
@@ -308,6 +313,18 @@ def _flat_dynamic_shapes(named: dict[str, Any], dynamic_shapes: Any) -> list[Any
 
 
 def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
+    """Export, and if a loop over a tensor stops that, try it as a loop over the chosen experts."""
+    try:
+        return _export_once(flat, example, dims)
+    except CaptureError as error:
+        if not flat.runs_every_expert and stopped_at_a_loop(error.__cause__):
+            flat.runs_every_expert = True
+            with suppress(CaptureError):  # the first error says more
+                return _export_once(flat, example, dims)
+        raise
+
+
+def _export_once(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
     try:
         with redirect_stderr(io.StringIO()), warnings.catch_warnings():  # where it fails, it prints the graph so far
             warnings.filterwarnings("ignore", "The tensor attributes? ")  # `traceable` restores them
