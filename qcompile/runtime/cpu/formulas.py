@@ -210,9 +210,9 @@ def _log_sum_exp(x: Value, axes: Any, **_: Any) -> Value:
     return (x - top).apply(F.EXP).reduce(F.ADD, axes).apply(F.LOG) + top
 
 
-def _log_softmax(x: Value, axis: int, **_: Any) -> Value:
-    below = x - x.reduce(F.MAXIMUM, axis)
-    return below - below.apply(F.EXP).reduce(F.ADD, axis).apply(F.LOG)
+def _log_softmax(x: Value, axes: Any, **_: Any) -> Value:
+    below = x - x.reduce(F.MAXIMUM, axes)
+    return below - below.apply(F.EXP).reduce(F.ADD, axes).apply(F.LOG)
 
 
 def _reduction(function: F) -> Callable[..., Value]:
