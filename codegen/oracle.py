@@ -86,7 +86,7 @@ def _transform(transform: RowTransform, x: Tensor, operands: Operands) -> Tensor
     y = x.float()
     if transform.norm:
         y = ops.norm(y, operands.gain, operands.shift, transform.eps, transform.norm is Norm.LAYER)
-    elif transform.gain:
+    elif transform.gain and operands.gain is not None:
         y = y * operands.gain
     if transform.hadamard:
         y = ops.hadamard(y, transform.hadamard)

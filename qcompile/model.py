@@ -163,7 +163,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         if own and not own.has_code:  # the graph's refusal says how to give it the code
             return limits.without_zeros(kwargs), False
         for name in (names := media_among(kwargs)):
-            require_taken(name, own and own.model, self._assets.json("config.json"))
+            require_taken(name, own.model if own else None, self._assets.json("config.json"))
         if names or (own and marks_media(kwargs) and takes_media(own.model)):
             return kwargs, True
         return limits.without_zeros(kwargs), False

@@ -81,7 +81,7 @@ def raising(error):
         ("causal", "llama", changing("labels", lambda x: x.clamp(min=0)), {"labels"}),
         ("sequence", "bert", changing("token_type_ids", torch.zeros_like), {"token types"}),
         ("seq2seq", "t5", changing("attention_mask", torch.ones_like), {"right padding", "generate, padded"}),
-        ("image-text", "qwen2_vl", changing("pixel_values", torch.zeros_like), {"taller", "generate, picture"}),
+        ("image-text", "qwen2_vl", changing("pixel_values", torch.zeros_like), {"taller picture", "generate, picture"}),
         ("image", "resnet", changing("pixel_values", lambda x: x.flip(-1)), {"picture", "reloaded"}),
     ],
 )

@@ -83,7 +83,7 @@ def assert_generates_alike(q, model, call, steps, kind=NativeSession):
     assert torch.equal(found.sequences.cpu(), expected.sequences)
     assert relative_error(torch.stack(found.logits).cpu(), torch.stack(expected.logits)) < 1e-4
     assert steps[1 - NEW :] == [(kind, 1)] * (NEW - 1)
-    assert not any("own code" in skip.why and "must see" not in skip.why for skip in q.report.skipped)
+    assert not any("own code ran" in skip.why for skip in q.report.skipped)
 
 
 def tower_layers(q):
@@ -189,6 +189,13 @@ def test_rotated_and_rounded_keys_follow_from_the_cache(folder, steps):
     assert not any(x.meta["type"].shape[-1] == 64 for x in products)
     graph, *others = ({x.weight0.data_ptr() for x in y.calls.values()} for y in q._own.bound[::-1])
     assert len(set().union(*others) - graph) == len(tower_layers(q))
+
+
+def test_reading_one_row_of_a_table_leaves_it_packed(model):
+    q = qcompile.compile(model, "W8A16", kernels="reference")
+    with warnings.catch_warnings(action="error", category=QCompileWarning):
+        found, expected = (x.get_input_embeddings().weight[-3, :] for x in (q, model))  # as Gemma 4 does
+    assert 0 < relative_error(found, expected) < 0.01
 
 
 def test_a_tower_that_no_sample_runs_gets_8_bits(model, folder):

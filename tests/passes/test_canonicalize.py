@@ -9,7 +9,7 @@ from torch import nn
 
 from qcompile.ir.interpreter import run
 from qcompile.ir.nodes import args_of
-from qcompile.ir.ops import qc
+from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import shape_of
 from qcompile.ir.verify import verify
 
@@ -30,6 +30,27 @@ def test_each_family_is_left_with_canonical_ops_only(name):
     assert ops_of(program)["attention"] == 2
     assert all(args_of(node)[4] is None and args_of(node)[6] for node in program.find(qc.attention.default))
     assert error_against(model, program) < 1e-5
+
+
+class ThreeAxes(nn.Module):
+    """Takes each third of its frequencies from one of three positions, which are equal or else `step` apart."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, positions):
+        axes = positions.expand(3, -1, -1)
+        axes = axes + self.step * torch.arange(3.0)[:, None, None] if self.step else axes
+        angles = (axes[..., None] * torch.linspace(0.1, 1, 6)).cos()
+        return torch.cat([part[axis] for axis, part in enumerate(angles.split(2, -1))], -1)
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_picks_from_equal_copies_become_one(step):
+    program = canonical(module := ThreeAxes(step), positions := torch.arange(10.0).view(2, 5))
+    assert len(program.find(aten.select.int)) == (3 if step else 1)
+    assert error_against(module, program, positions) < 1e-6
 
 
 def test_written_out_attention_states_its_window_soft_cap_and_key_heads():

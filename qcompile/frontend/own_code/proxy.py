@@ -44,6 +44,10 @@ class WeightOps(ABC):
         """Return the convolution of `x` with `P`, both with their channels last. `None` leaves it to torch."""
         return None
 
+    def row(self, index: int) -> Tensor | None:
+        """Return `P[index]`, if that takes less than all of `P` in float."""
+        return None
+
     def written(self, op: object) -> Tensor:
         """Return the tensor that an in-place `op` is to write to."""
         raise RuntimeError(f"{op} writes to a weight, which it did not do on the example")
@@ -174,6 +178,9 @@ class ProxyWeight(Tensor):
             return self._like((*shape[:-2], shape[-1], shape[-2]), is_flipped=not region.is_flipped)
         if region.is_stack:
             return self._picked(op, args)
+        if op is aten.select and region == _Region(False) and rank == 2 and args[0] % 2 == 0:
+            row = self.ops.row(range(shape[0])[args[1]])  # as where a model reads its padding token's embedding
+            return None if row is None else row.to(self.dtype)
         if op in (aten.expand, aten.view, aten._unsafe_view):
             return self._like(args[0]) if tuple(args[0][-2:]) == shape[-2:] and min(args[0]) >= 0 else None
         return self._sliced(op, args) if rank == 2 and not region.is_flipped else None

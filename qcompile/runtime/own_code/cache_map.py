@@ -112,7 +112,8 @@ class CacheMap:
             sizes |= {x: y for x, y in zip(shape_of(node), values[node].shape, strict=True) if not isinstance(x, int)}
         for node in (node for node in sorted(needed) if node not in values):
             if node.target is aten.sym_size.int:
-                values[node] = int(sympy.sympify(shape_of(node.args[0])[node.args[1]]).xreplace(sizes))
+                x, axis = args_of(node)
+                values[node] = int(sympy.sympify(shape_of(x)[axis]).xreplace(sizes))
             else:
                 values[node] = interpreter.run_node(node)
         state = tuple(values[x] for x in appended_by(attention))
@@ -187,7 +188,7 @@ class _Finder:
     def nearest(self, value: Tensor, shape: Sequence[int]) -> tuple[float, _View | None]:
         """The view of the cache that is nearest to `value`, with its relative error. `shape` is as in `_View`."""
         views, samples = self._candidates(value.shape, tuple(shape))
-        if not views:
+        if samples is None:
             return math.inf, None
         sample = _sample(value)
         error, best = ((samples - sample).norm(dim=1) / sample.norm()).nan_to_num(math.inf).min(0)

@@ -61,6 +61,9 @@ class PackedOps(WeightOps):
     def lookup(self, ids: Tensor) -> Tensor:
         return self._runner(self._lookup)[0](ids.long()) if self._lookup else self.dense("a lookup")[ids]
 
+    def row(self, index: int) -> Tensor | None:
+        return self.lookup(torch.full((1,), index, device=self._kernels.machine.device))[0] if self._lookup else None
+
     def dense(self, op: object = None) -> Tensor:
         if self._values is None:
             use = self._lookup or self._convolution or next(iter(self._products.values()))
