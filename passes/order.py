@@ -92,6 +92,11 @@ def tolerance_for(dtype: torch.dtype) -> float:
     return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
 
 
+def is_ordinary(y: Tensor) -> Tensor:
+    """Where `y` is finite, and far from its type's limit. A model's mark for a forbidden token would hide any error."""
+    return y.abs() < min(1e18, torch.finfo(y.dtype).max / 2)
+
+
 def run_passes(program: Program, settings: Recipe | Lowering, passes: Sequence[Pass]) -> None:
     for step in passes:
         step(program, settings)
@@ -135,14 +140,13 @@ def _name(step: Pass) -> str:
 
 
 def _distance(outputs: Sequence[Tensor], example: Example) -> float:
-    """The largest relative error of a float output, where the example's is finite."""
+    """The largest relative error of a float output, where the example's `is_ordinary`."""
     errors = [torch.zeros((), dtype=torch.float64)]
     for actual, expected in zip(outputs, example.outputs, strict=True):
         if actual.shape != expected.shape:
             return torch.inf
         if expected.is_floating_point():
-            actual, expected = actual.cpu().double(), expected.cpu().double()
-            finite = expected.isfinite()
+            actual, expected, finite = actual.cpu().double(), expected.cpu().double(), is_ordinary(expected).cpu()
             errors.append((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-6))
     return float(torch.stack(errors).max())
 

@@ -129,6 +129,13 @@ def test_token_types_that_matter_only_within_a_run_go_to_the_models_own_code():
     assert_same(compiled(model := subclassed(forward)), model, token_type_ids=LEFT)
 
 
+def test_a_forbidden_token_does_not_blind_the_proof():
+    model, lowest = language_model(num_hidden_layers=1), torch.finfo(torch.float32).min
+    model.lm_head.register_forward_hook(lambda _, args, y: y.masked_fill(torch.arange(VOCABULARY) == 0, lowest))
+    actual, expected = (x(IDS, position_ids=PACKED, use_cache=False).logits[..., 1:] for x in (compiled(model), model))
+    assert relative_error(actual, expected) < 1e-4
+
+
 def test_a_cache_that_is_switched_off_in_the_config_keeps_documents_apart():
     q = compiled(model := language_model(num_hidden_layers=1))
     q.config.use_cache = model.config.use_cache = False

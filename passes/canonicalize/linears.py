@@ -99,6 +99,10 @@ def settle_widths(program: Program) -> None:
     known = {size: width for size, width in known.items() if not isinstance(size, int)}
     for node in filter(is_tensor, program.graph.nodes) if known else ():
         node.meta["type"] = replace(type_of(node), shape=tuple(known.get(size, size) for size in shape_of(node)))
+    widths = {str(size): width for size, width in known.items()}  # an input's own axis may be among them
+    shapes = (tuple(widths.get(getattr(x, "name", ""), x) for x in spec.shape) for spec in program.signature.inputs)
+    inputs = tuple(replace(spec, shape=shape) for spec, shape in zip(program.signature.inputs, shapes, strict=True))
+    program.signature = replace(program.signature, inputs=inputs)
 
 
 def keep_leading_axes(node: Node) -> Node | None:

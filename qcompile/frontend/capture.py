@@ -279,8 +279,9 @@ def _free_axes(exported: ExportedProgram) -> list[Any] | None:
         condition = condition_of(node)
         if not isinstance(condition, sympy.Equality) or 0 in condition.args:
             continue
-        if any(type(part).__name__ in ("Max", "Min") for part in sympy.preorder_traversal(condition)):
-            continue  # a bound, as where a table is cut to the length
+        clamps = (part for part in sympy.preorder_traversal(condition) if type(part).__name__ in ("Max", "Min"))
+        if any(x.is_Add for clamp in clamps for x in clamp.args):
+            continue  # a bound such as `length + max(0, 512 - length) == 512`, where a table is cut to the length
         if any(side.is_Integer for side in condition.args):
             fixed |= condition.free_symbols
         for ratio in (condition.lhs / condition.rhs, condition.rhs / condition.lhs):  # other sizes may cancel

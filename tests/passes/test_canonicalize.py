@@ -224,6 +224,16 @@ def test_a_width_that_export_left_as_a_formula_is_the_weights():
     verify(program, "canonicalize")
 
 
+def test_an_input_whose_width_the_code_checks_has_that_width_in_the_signature():
+    def checking(m, x):
+        if x.size(-1) != 8:
+            raise AssertionError
+        return m.a(x * x.pow(2).mean(-1, keepdim=True).rsqrt() * m.gain)
+
+    program = checked(checking, (2, 6, 8), a=nn.Linear(8, 4), gain=(8,))
+    assert program.signature.inputs[0].shape[2] == shape_of(program.inputs[0])[2] == 8
+
+
 def _gated(m, scores, v):
     return scores.softmax(-1) @ v * (scores.logsumexp(-1) - m.sinks.view(1, -1, 1)).sigmoid().unsqueeze(-1)
 

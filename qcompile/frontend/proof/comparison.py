@@ -18,7 +18,7 @@ from qcompile.frontend.state import attribute_tensors, device_of, evaluating, te
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.order import tolerance_for
+from qcompile.passes.order import is_ordinary, tolerance_for
 from qcompile.system.torch_private import without_dynamo
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ def _on_current_weights(program: Program, model: nn.Module) -> Program:
 
 
 def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bool) -> float:
-    """The largest relative error of an output, where the expected one is finite.
+    """The largest relative error of an output, where the expected one `is_ordinary`.
 
     Where rounding is coarse enough to send a token to another expert, the worst quarter of the rows is left out.
     """
@@ -111,7 +111,9 @@ def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bo
         return math.inf
     errors = [0.0]
     for x, y in ((x.cpu() * 1.0, y.cpu() * 1.0) for x, y in zip(actual, expected, strict=True) if y.numel()):
-        difference, size = (torch.atleast_2d(z.where(y.isfinite(), 0)).flatten(0, -2).norm(dim=-1) for z in (x - y, y))
+        difference, size = (
+            torch.atleast_2d(z.where(is_ordinary(y), 0)).flatten(0, -2).norm(dim=-1) for z in (x - y, y)
+        )
         if is_noisy:
             difference = difference.clamp(max=difference.kthvalue(math.ceil(0.75 * len(difference))).values)
         errors.append(float((difference.norm() / size.norm().clamp(min=1e-6)).nan_to_num(math.inf)))
