@@ -38,6 +38,7 @@ from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.system.libraries import is_diffusers_model
 
 _SOUND = ("input_features", "input_values")
+_SWITCHES = ("output_hidden_states", "output_attentions", "return_dict")  # in a config, the defaults of a call
 
 
 class CompiledModel(AdapterMethods, nn.Module):
@@ -57,13 +58,14 @@ class CompiledModel(AdapterMethods, nn.Module):
     _stored: Program | SplitModel | Package
     _prepared: dict[tuple[Adapter, ...], tuple[dict[str, Bound], Engine | None]]  # the parts, with each set of adapters
     _handover: Handover | None = None
+    _switches: dict[str, Any]  # as they were in the config at first
     _ranks: Ranks = ALONE  # that compiled it together
 
     def __init__(
         self, stored: Program | SplitModel | Package, assets: Assets, machine: Machine, code: nn.Module | None = None
     ) -> None:
         super().__init__()
-        self._assets, self.dtype = assets, stored.dtype
+        self._assets, self.dtype, self._switches = assets, stored.dtype, {}
         # Libraries read a model's dtype and device from its first parameter, so it has an empty one.
         self._marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=machine.device), requires_grad=False)
         if isinstance(stored, SplitModel):
@@ -132,7 +134,9 @@ class CompiledModel(AdapterMethods, nn.Module):
     @cached_property
     def config(self) -> Any:
         """The source's config, as transformers or diffusers has it, or `None`."""
-        return self._assets.config()
+        config = self._assets.config()
+        self._switches = {name: getattr(config, name, None) for name in _SWITCHES}
+        return config
 
     @cached_property
     def processor(self) -> Any:
@@ -145,7 +149,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         return self._assets.tokenizer()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        kwargs, has_media = self._checked(kwargs)
+        kwargs, has_media = self._checked(kwargs | self._changed_switches(args, kwargs))
         if (own := self._own) is None:
             return self._call_graph(args, kwargs)
         if own.matches_graph() and not has_media:
@@ -154,6 +158,13 @@ class CompiledModel(AdapterMethods, nn.Module):
                     self._limits.require(Case.EXTRAS)
                 return self._call_graph(args, kwargs)
         return own.forward(args, kwargs, self.dtype)
+
+    def _changed_switches(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """What the caller has changed in `config` and left out of this call, as arguments."""
+        now = {name: getattr(vars(self).get("config"), name, None) for name in _SWITCHES}
+        changed = {name: x for name, x in now.items() if x not in (None, self._switches.get(name))}
+        by_position = self._engine.signature.positional[: len(args)] if self._engine else ()
+        return {name: x for name, x in changed.items() if kwargs.get(name) is None and name not in by_position}
 
     def _checked(self, kwargs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """A language model's keywords without those that say nothing, and whether the rest have pictures or sound."""
@@ -196,9 +207,19 @@ class CompiledModel(AdapterMethods, nn.Module):
                 if (result := handover.generate(defaults, args, kwargs, self.dtype)) is not None:
                     return result
         if own and not is_served:
+            if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
+                kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, self._engine)
         assert self._engine is not None
         return generate(self._engine.decoder, defaults, *args, **kwargs)
+
+    def _as_assistant(self) -> Any:
+        """The own code, since transformers drives an assistant through its private methods and its cache."""
+        if not (self._own and self._own.has_code):
+            raise QCompileError("assistant_model is a graph alone, and cannot assist. Pass a model of transformers.")
+        assistant = copy.copy(self._own.model)
+        assistant.generation_config = copy.deepcopy(self.generation_config)
+        return assistant
 
     def _handover_of(self, own: OwnCode, engine: Engine) -> Handover:
         if not (self._handover and self._handover.own is own and self._handover.source is engine.decoder):
@@ -289,6 +310,8 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Copy the model. Nothing writes to the weights, so copies share them."""
         twin = object.__new__(type(self))
         vars(twin).update({name: copy.copy(x) if isinstance(x, dict | set) else x for name, x in vars(self).items()})
+        for name in {"config", "generation_config"} & vars(self).keys():
+            vars(twin)[name] = copy.deepcopy(vars(self)[name], memo)
         twin._own = self._own and self._own.copy(self._machine)
         return twin
 

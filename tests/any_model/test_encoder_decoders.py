@@ -187,6 +187,33 @@ def test_other_calls_run_the_own_code_and_are_reported(options, cause, steps):
     assert any(word in skip.why for word in cause.split("|")) and fallbacks(pair(bart)[1])
 
 
+def test_a_callers_search_gets_the_logits_of_every_token():
+    def search(model, input_ids, encoder_outputs, **_):
+        return model(decoder_input_ids=input_ids, encoder_outputs=encoder_outputs).logits
+
+    given = {"input_ids": tokens(1, 6), "decoder_input_ids": torch.tensor([[0, 5, 6]]), "custom_generate": search}
+    torch.testing.assert_close(*(model.generate(**given) for model in pair(t5)), rtol=1e-4, atol=1e-4)
+    assert "custom_generate" in fallbacks(pair(t5)[1])["the decode step, for some calls"]
+
+
+def test_a_compiled_model_can_be_the_assistant():
+    (model, compiled), ids = pair(t5), tokens(1, 6)
+    found = compiled.generate(ids, assistant_model=copy.deepcopy(compiled), max_new_tokens=6)
+    assert torch.equal(found, model.generate(ids, max_new_tokens=6)) and fallbacks(compiled)
+
+
+def test_switches_in_the_config_act_as_arguments():
+    (model, compiled), given = pair(t5), {"input_ids": tokens(1, 6), "decoder_input_ids": tokens(1, 3)}
+    assert compiled.config.return_dict
+    twin, expected = copy.deepcopy(compiled), model(**given, output_hidden_states=True)
+    twin.config.return_dict = False
+    assert type(twin(**given)) is tuple and relative_error(twin(**given)[0], expected.logits.detach()) < 1e-4
+    twin.config.output_hidden_states = True
+    found = twin(**given, return_dict=True, output_hidden_states=None).decoder_hidden_states
+    torch.testing.assert_close(found, expected.decoder_hidden_states, rtol=1e-4, atol=1e-4)
+    assert compiled(**given).decoder_hidden_states is None
+
+
 def test_the_returned_cache_is_the_originals_and_can_be_continued():
     expected, found = (model.generate(**inputs(t5), **STEPS) for model in pair(t5))
     ours, theirs = (copy.deepcopy(x.past_key_values) for x in (found, expected))

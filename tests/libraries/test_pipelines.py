@@ -58,6 +58,9 @@ def test_arguments_and_outputs_after_loading(classifier):
         assert_alike(q(**batch, **switches), original(**batch, **switches))
     with pytest.raises(QCompileError, match="'output_hidden_states' is not supported"):
         q(**batch, output_hidden_states=True)
+    q.config.output_attentions = True
+    with pytest.raises(QCompileError, match="'output_attentions' is not supported"):
+        q(**batch)
     assert next(q.half().parameters()).dtype == torch.float16
 
 

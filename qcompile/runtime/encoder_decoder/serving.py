@@ -89,7 +89,8 @@ class Serving:
 
     def _start_search(self, settings: Any, processors: LogitsProcessorList) -> LogitsProcessorList:
         self._search, self._text, self._cache = settings, None, None
-        return LogitsProcessorList(map(quicker, processors))
+        is_shared = self._given.get("assistant_model") is not None  # which sorts the processors by their classes
+        return processors if is_shared else LogitsProcessorList(map(quicker, processors))
 
     def _encoder_call(self, named: dict[str, Any]) -> Any:
         given = {name: x for name, x in named.items() if name not in self._proved.encoder_ignores}
@@ -118,6 +119,8 @@ class Serving:
 
         if (mode := self._search.get_generation_mode(self._given.get("assistant_model"))) not in _ONE_TOKEN_AT_A_TIME:
             raise NotCapturedError(f"The search is {mode.value}, and neither greedy nor sampled.")
+        if self._given.get("custom_generate") is not None:  # it may keep the logits, or read those of earlier tokens
+            raise NotCapturedError("The search is the caller's custom_generate.")
         if (decoding := self._decoding()) is None:
             return None
         if named.get("logits_to_keep") == 1:
