@@ -149,6 +149,19 @@ def test_options_work_after_a_picture(model, exact, steps):
     assert any("own code ran" in skip.why and "num_beams" in skip.why for skip in q.report.skipped)
 
 
+def test_pictures_with_no_prompt_get_the_models_own(model, exact):
+    class Captioning(transformers.LlavaForConditionalGeneration):
+        def generate(self, input_ids=None, pixel_values=None, **kwargs):
+            ids = asked()["input_ids"] if input_ids is None else input_ids
+            return super().generate(ids, pixel_values=pixel_values, **kwargs)
+
+    (other := copy.deepcopy(model)).__class__ = Captioning
+    q, call = copy.deepcopy(exact), GREEDY | {"pixel_values": asked()["pixel_values"]}
+    q._own.model.__class__ = Captioning
+    with pytest.warns(QCompileWarning, match="no input_ids"):
+        assert torch.equal(q.generate(**call), other.generate(**call))
+
+
 class Remembering(transformers.LlavaForConditionalGeneration):
     """Keeps something of the picture on itself, and not in the cache."""
 

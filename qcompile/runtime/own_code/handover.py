@@ -97,6 +97,8 @@ class Handover:
             return None
         options, prompt, total = request
         try:
+            if options.input_ids is None:
+                raise NoHandoverError("the call has no input_ids, and the model chooses its prompt")
             prompt = self.own.run(functools.partial(self._run_prompt, options, prompt, total), inputs, dtype)
         except NoHandoverError as error:
             what = f"qcompile's generate after a prompt with {', '.join(sorted(inputs))}"

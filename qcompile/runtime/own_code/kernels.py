@@ -33,7 +33,7 @@ class WeightKernels:
         machine: Machine,
         repacked: Repacked,
     ) -> None:
-        self.machine, self._repacked = machine, repacked
+        self.machine, self._repacked, self._binding = machine, repacked, threading.Lock()
         self._bound: dict[tuple[WeightUse, ...], Bound] = {(use,): x for use, x in bound.items()}
         self._siblings: dict[tuple[WeightUse, ...], _Siblings] = {}
         linears = (use for use in uses if use not in bound and use.program.outputs[0].target is qc.linear.default)
@@ -47,9 +47,11 @@ class WeightKernels:
 
     def runner(self, use: WeightUse) -> tuple[Runner, torch.dtype]:
         """The function that computes the use's result from its inputs, and the float type that it takes."""
-        if (group := self._groups[use]) not in self._bound:
-            rest = [x for x in dict.fromkeys(self._groups.values()) if x not in self._bound]
-            self._bound |= zip(rest, bind_all(list(map(_joined, rest)), self.machine, self._repacked)[0], strict=True)
+        with self._binding:  # or two threads would each pack a copy of the weights
+            if (group := self._groups[use]) not in self._bound:
+                rest = [x for x in dict.fromkeys(self._groups.values()) if x not in self._bound]
+                kernels = bind_all(list(map(_joined, rest)), self.machine, self._repacked)[0]
+                self._bound |= zip(rest, kernels, strict=True)
         bound = self._bound[group]
         dtype = bound.placement.dtype(bound.program.dtype)
         if len(group) == 1:
