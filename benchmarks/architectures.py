@@ -297,7 +297,8 @@ def compare(line: Line, model: Any, expected: dict[str, tuple[Call, Any]], kerne
         slow = [note for note in slow_notes(compiled) if was_met(note, compiled, text_notes)]
         if model.config.is_encoder_decoder:
             slow = [note for note in slow if not note.startswith(WHOLE_PROMPT)]
-        if any(note.startswith(TOWER) for note in slow_notes(compiled)) and "generate, picture" not in expected:
+        has_tower = line.kind == "image-text" and any(note.startswith(TOWER) for note in slow_notes(compiled))
+        if has_tower and "generate, picture" not in expected:
             slow.append("the original generates from none of the pictures that were tried")
 
     for verdict in (WRONG, TRACEBACK, REFUSED):
