@@ -44,10 +44,16 @@ def shared(device, original):
     return qcompile.compile(original, "float", rotate=(), device="cuda")
 
 
+def drop_steps(model):
+    """Let go of all that the model keeps for generate."""
+    vars(model._engine).pop("decoder", None)
+    model._engine._step_at.cache_clear()
+
+
 @pytest.fixture
 def model(shared):
     """The compiled model with no graphs yet. Its kernels have had their checks, which are most of the time here."""
-    vars(shared._engine).pop("decoder", None)
+    drop_steps(shared)
     shared._engine.slowed.clear(), shared._bound.slowed.clear()
     return shared
 
@@ -137,7 +143,8 @@ def test_few_graphs_are_kept_and_they_go_with_the_model(gpu, model, monkeypatch)
         captures.append(gpu.captures)
     assert captures == [1, 2, 2, 3, 3, 4]
     graphs = list(map(weakref.ref, session._step._graphs.values()))
-    del session, model._engine.decoder
+    del session
+    drop_steps(model)
     gc.collect()
     assert [graph() for graph in graphs] == [None, None]
     step(model._engine.decoder.open(1, 1), tokens(1, 1), slice(1))  # in a new pool, since the last one has ended
@@ -239,3 +246,9 @@ def test_attention_that_fails_its_check_leaves_the_streams_counters_at_zero(gpu,
     with pytest.raises(KernelBuildError, match="decode_1x16_fp32 disagrees"):
         attention.check(spec, platform_of(device), device, True)
     assert not counters(device, 1).any()
+
+
+def test_the_check_of_one_head_does_not_race_with_an_early_start(gpu):
+    """One token of one head is contiguous as it is, so no other reason puts a launch before the kernel's."""
+    spec, device = attention.PagedSpec(AttentionSpec(1, 1, 16, 16, 0.0), torch.float32), torch.device("cuda", 0)
+    attention.check.__wrapped__(spec, platform_of(device), device, True)

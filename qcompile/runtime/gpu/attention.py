@@ -45,7 +45,11 @@ def prefill(spec: PagedSpec, platform: Platform, sequences: Tensor, offset: int,
 
 
 def decode(spec: PagedSpec, platform: Platform, sequences: Tensor, offset: int, inputs: Inputs) -> Tensor:
-    """`prefill` for one token of each sequence, in one launch."""
+    """`prefill` for one token of each sequence, in one launch.
+
+    The kernel may start early, and reads `sequences` and their counts at once. So another launch must come between the
+    last write to them and this one. In a step, those that compute `inputs` do.
+    """
     layer, q, batch = spec.attention, inputs.q, len(inputs.q)
     teams, splits = batch * layer.kv_heads * spec.teams(platform), spec.splits(batch, platform)
     arguments = _arguments(spec, inputs) | {"sequences": sequences, "offset": offset}
@@ -133,7 +137,9 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
     padding = torch.arange(length, device=device)[None] % 50 > 1
 
     def tokens(slots: slice) -> Inputs:
-        new_q, new_k, new_v, *new_angles = (x[:, :, slots].contiguous() for x in (q, k, v, *angles))
+        """Always copies, even one token of one head: `decode` needs a launch between `start_at` and its own."""
+        parts = (x[:, :, slots].clone(memory_format=torch.contiguous_format) for x in (q, k, v, *angles))
+        new_q, new_k, new_v, *new_angles = parts
         return Inputs(new_q, new_k, new_v, *gains, *new_angles, **terms)
 
     cache = PagedCache(1, length, [Pool(spec.page_bytes)], device)
