@@ -113,7 +113,7 @@ def test_what_is_slow_or_has_no_effect_warns():
     with pytest.warns(qcompile.QCompileWarning, match="as floats"):
         qcompile.compile(torch.nn.Linear(128, 16), scheme, (torch.ones(2, 128),), rotate=())
     with pytest.warns(qcompile.QCompileWarning, match="kv_bits=4 has no effect"):
-        qcompile.compile(small_model("bloom"), Scheme(kv_bits=4), kernels="reference")
+        qcompile.compile(language_model("mamba2", num_hidden_layers=1), Scheme(kv_bits=4), kernels="reference")
 
 
 def test_a_hadamard_block_wider_than_its_layer_is_exported_as_it_runs(tmp_path):

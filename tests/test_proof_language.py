@@ -86,7 +86,7 @@ def test_a_lora_gets_its_mask_and_positions(task):
         ("llama", {"use_cache": False}),
         ("mistral", {}),
         ("opt", {}),
-        ("gpt_oss", {"num_local_experts": 4}),
+        ("gpt_oss", {"num_local_experts": 4, "num_hidden_layers": 1}),
     ],
 )
 def test_packed_documents_see_each_other_only_if_they_do_in_the_original(family, changes, tmp_path):

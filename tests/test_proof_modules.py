@@ -185,7 +185,9 @@ class Pooled(nn.Module):
 @pytest.mark.parametrize("kind", ["plain", "padded example", "norm", "pooled", "own code", "not nested"])
 def test_a_transformer_encoder_treats_padding_as_the_original_does(kind):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16) if kind == "norm" else None, kind != "not nested")
+    model = nn.TransformerEncoder(
+        layer, 1 + (kind == "plain"), nn.LayerNorm(16) if kind == "norm" else None, kind != "not nested"
+    )
     model = randomize(Pooled(model, kind == "own code") if kind in ("pooled", "own code") else model)
     x, right = torch.randn(3, 6, 16), torch.arange(6) >= torch.tensor([[6], [2], [4]])
     q = compiled(model, x, src_key_padding_mask=right & (kind == "padded example"))

@@ -31,7 +31,6 @@ from qcompile.system.libraries import new_output
 
 _TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
 _LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
-_LANGUAGE_OUTPUT = "transformers.modeling_outputs.CausalLMOutputWithPast"  # where the model's own class is not known
 
 
 @dataclass(eq=False)
@@ -161,7 +160,10 @@ class Engine(ABC):
         if return_dict is False:
             return (logits,) if loss is None else (loss, logits)
         fields = {"loss": loss, "logits": logits}
-        return new_output(self.signature.result.class_name, fields) or new_output(_LANGUAGE_OUTPUT, fields)
+        from transformers.modeling_outputs import CausalLMOutputWithPast
+
+        own = new_output(self.signature.result.class_name, fields)
+        return CausalLMOutputWithPast(**fields) if own is None else own
 
 
 class KernelEngine(Engine):

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 _OUTPUT_BASES = ("transformers.utils.generic.ModelOutput", "diffusers.utils.outputs.BaseOutput")
 _MODULES = re.compile(r"transformers\.(models\.\w+\.)?modeling_\w+|diffusers\.models(\.[a-z]\w*)+", re.ASCII)
 
@@ -38,8 +40,11 @@ def _output_class(name: str) -> type | None:
 
 
 def new_output(name: str | None, fields: Mapping[Any, Any]) -> Any:
-    """Build the output that `output_name` named. `None` if no installed class has that name and these fields."""
-    if name is None or (cls := _output_class(name)) is None:
+    """Build the output that `output_name` named. `None` if no installed class has that name and these fields.
+
+    It is also `None` while Dynamo traces, which cannot follow an import by name.
+    """
+    if name is None or torch.compiler.is_compiling() or (cls := _output_class(name)) is None:
         return None
     present = {key: value for key, value in fields.items() if value is not None}
     if dataclasses.is_dataclass(cls):

@@ -10,7 +10,6 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import wrapt
-from torch import nn
 
 GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that experts use where torch's cannot run
 # The functions that run a scan over a whole sequence. Each model's file has its own copy.
@@ -20,6 +19,8 @@ DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 
 def torch_version(function: object) -> Callable[..., Any] | None:
     """The plain torch code of a function that calls a package's fused kernel where that is installed, or `None`."""
+    from torch import nn  # `import qcompile` runs this module, and must not wait for torch
+
     if issubclass(type(function), nn.Module):  # as the `kernels` package wraps it
         function = _closed_over(getattr(type(function), "forward", None), "func")
     return _closed_over(function, "torch_function")

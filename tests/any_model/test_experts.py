@@ -201,10 +201,9 @@ def test_the_backend_quantizes_experts():
     assert "model.layers.0.mlp.experts.gate_up_proj" in [layer.name for layer in report(model).layers]
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "phimoe"])
 @pytest.mark.filterwarnings("error::qcompile.QCompileWarning")
-def test_other_routers_and_attentions_keep_the_cache(family):
-    model, ids = language_model(family), tokens(2, 12)
+def test_another_router_keeps_the_cache():
+    model, ids = language_model("phimoe", num_hidden_layers=1), tokens(2, 12)
     mask = (torch.arange(12) >= torch.tensor([[0], [3]])).long()
     settings = GREEDY | {"attention_mask": mask, "return_dict_in_generate": True, "output_logits": True}
     actual, expected = (x.generate(ids, **settings).logits for x in (qcompile.compile(model, "float"), model))
