@@ -44,7 +44,7 @@ def new_output(name: str | None, fields: Mapping[Any, Any]) -> Any:
 
     It is also `None` while Dynamo traces, which cannot follow an import by name.
     """
-    if name is None or torch.compiler.is_compiling() or (cls := _output_class(name)) is None:
+    if name is None or torch.compiler.is_dynamo_compiling() or (cls := _output_class(name)) is None:
         return None
     present = {key: value for key, value in fields.items() if value is not None}
     if dataclasses.is_dataclass(cls):
