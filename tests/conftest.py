@@ -93,5 +93,20 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def steps(monkeypatch):
+    """The kind of session and the count of positions, for each step that runs."""
+    from qcompile.runtime.session import Session
+
+    seen, advance = [], Session.advance
+
+    def recording(self, ids, *rest):
+        seen.append((type(self), ids.shape[1]))
+        return advance(self, ids, *rest)
+
+    monkeypatch.setattr(Session, "advance", recording)
+    return seen
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton's bindings report what was frozen as leaked

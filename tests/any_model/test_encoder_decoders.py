@@ -14,7 +14,6 @@ import qcompile
 from qcompile import QCompileError, Scheme
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.session import Session
 from qcompile.runtime.torch_session import TorchSession
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.QCompileWarning")
@@ -81,19 +80,6 @@ def inputs(make):
     mask = torch.ones(3, 70).long()
     mask[1, 5:] = mask[2, :66] = 0
     return {"input_ids": tokens(3, 70), "attention_mask": mask}
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The kind of session and the count of positions, for each step that runs."""
-    seen, advance = [], Session.advance
-
-    def recording(self, ids, *rest):
-        seen.append((type(self), ids.shape[1]))
-        return advance(self, ids, *rest)
-
-    monkeypatch.setattr(Session, "advance", recording)
-    return seen
 
 
 def fallbacks(compiled):

@@ -18,7 +18,6 @@ import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.session import Session
 
 NEW = 10
 GREEDY = {"max_new_tokens": NEW, "min_new_tokens": NEW, "do_sample": False}
@@ -50,19 +49,6 @@ def folder(model, tmp_path_factory):
 def exact(folder, tmp_path_factory):
     qcompile.compile(folder, "float", kernels="reference").save(saved := tmp_path_factory.mktemp("saved") / "out")
     return qcompile.load(saved)
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The kind of session and the number of positions, for each call of a session."""
-    calls, advance = [], Session.advance
-
-    def watched(self, tokens, *rest):
-        calls.append((type(self), tokens.shape[1]))
-        return advance(self, tokens, *rest)
-
-    monkeypatch.setattr(Session, "advance", watched)
-    return calls
 
 
 def asked(count=1):
