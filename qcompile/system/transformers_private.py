@@ -4,6 +4,7 @@
 import, so it loads only when a function here needs it.
 """
 
+import copy
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
@@ -132,3 +133,10 @@ def awq_scaled_activation(model_type: str) -> dict[str, str] | None:
     from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
     return AWQ_SCALES_MAPPINGS.get(model_type)
+
+
+def with_backend(tokenizer: Any, backend: Any) -> Any:
+    """A shallow copy of a tokenizer that runs on another Rust tokenizer."""
+    tokenizer = copy.copy(tokenizer)
+    tokenizer._tokenizer = backend
+    return tokenizer

@@ -1,0 +1,190 @@
+"""Hold a reply to a JSON schema or to a tool call, by masking the logits with llguidance."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError, suggest
+from qcompile.serve.calls import BARE_JSON, CALL_ID, CallForm, Schemas
+from qcompile.serve.escaping import any_of
+from qcompile.serve.prompts import ChatPrompt
+
+# One space at most after a comma or a colon, and none elsewhere: a small model may fill free space without end.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MAX_CALLS = 8  # in one reply that must call
+# What each byte of a mask adds to the scores of its eight tokens.
+_BIAS = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little"), 0, -np.inf).astype("f4")
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    calls: CallForm | None  # the form of the calls that it allows
+    _matcher: Any
+
+    def processor(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """A logits processor for one reply. It must be called once for each new token."""
+        matcher, is_first = self._matcher.deep_copy(), True
+
+        def mask(ids: Tensor, scores: Tensor) -> Tensor:
+            nonlocal is_first
+            if not is_first:
+                matcher.consume_token(int(ids[0, -1]))
+            is_first, bits = False, matcher.compute_bitmask()
+            if matcher.is_error():
+                raise QCompileError(f"The reply cannot be held to its schema: {_cause(matcher)}")
+            bias = _BIAS.take(np.frombuffer(bits, np.uint8), axis=0).reshape(-1)
+            return scores + torch.from_numpy(bias[: scores.shape[-1]])
+
+        return mask
+
+
+class Grammars:
+    """Compiles the grammars of one model, on any thread. `vocabulary` is the width of its logits."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, stop_ids: Sequence[int]) -> None:
+        self._tokenizer, self._vocabulary, self._stop_ids = tokenizer, vocabulary, list(stop_ids)
+        self._lock = threading.Lock()
+
+    def compile(
+        self,
+        prompt: ChatPrompt | None,
+        response_format: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> Grammar | None:
+        """The grammar that OpenAI's fields ask for, or `None` for free text. `prompt` is `None` unless it is a chat."""
+        prompt = prompt or ChatPrompt([])
+        schema, (tools, must_call) = _schema(response_format), _choice(tool_choice, prompt.tools)
+        if schema is None and not must_call:
+            return None
+        with self._lock:
+            vocabulary = self._tokens
+        rules, form = {}, None
+        if schema is not None and not must_call:
+            rules["answer"] = self._json(schema, "The schema of response_format")
+        if tools:
+            form = prompt.markup.calls
+            if form.pairs or CALL_ID in form.text:
+                form = BARE_JSON
+            is_one = not parallel_tool_calls or isinstance(tool_choice, Mapping) or form.again is None
+            rules |= self._call_rules(form, tools, is_one)
+        start = "(" + " | ".join(name for name in ("answer", "calls") if name in rules) + ")"
+        if prompt.opens_reasoning:
+            closer = self._literal(prompt.markup.reasoning[1])
+            if closer.startswith("<"):
+                start = rf"/(?s:.*)/ {closer} /\s{{0,2}}/ {start}"
+            else:
+                rules["thought[lazy]"] = f"/(?s:.*)/ {json.dumps(prompt.markup.reasoning[1], ensure_ascii=False)}"
+                start = rf"thought /\s{{0,2}}/ {start}"
+        lark = "\n".join(f"{name}: {rule}" for name, rule in {"start": start, **rules}.items())
+        matcher = _matcher(vocabulary, lark)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            for name, parameters in tools.items():
+                self._check(self._json({"type": "object"} | dict(parameters), name), f"The schema of the tool {name!a}")
+            raise _unsupported("The schema of response_format" if "answer" in rules else "The tools' schema", matcher)
+        return Grammar(form, matcher)
+
+    def _call_rules(self, form: CallForm, tools: Schemas, is_one: bool) -> dict[str, str]:
+        more = "" if is_one else f"({self._literal(form.again or '')} call){{0,{_MAX_CALLS - 1}}}"
+        rules = {
+            f"arguments{index}": self._json({"type": "object"} | dict(schema), f"The schema of the tool {name!a}")
+            for index, (name, schema) in enumerate(tools.items())
+        }
+        heads = [self._literal(name + form.middle) for name in tools]
+        return rules | {
+            "call": " | ".join(f"{head} {rule}" for head, rule in zip(heads, rules, strict=True)),
+            "calls": f"{self._literal(form.start)} call {more} {self._literal(form.end)}",
+        }
+
+    def _check(self, rule: str, what: str) -> None:
+        if (matcher := _matcher(self._tokens, f"start: {rule}")).is_error():
+            raise _unsupported(what, matcher)
+
+    @staticmethod
+    def _json(schema: Mapping[str, Any], what: str) -> str:
+        try:
+            return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT}, allow_nan=False)
+        except (ValueError, RecursionError) as error:
+            raise QCompileError(f"{what} is not JSON, or is nested too deeply.") from error
+
+    def _literal(self, text: str) -> str:
+        """`text` in a grammar. No string matches a special token, which is named by its id."""
+        pieces = re.split(f"({any_of(x for x in self._special if x in text)})", text)
+        return " ".join(
+            f"<[{self._special[x]}]>" if x in self._special else json.dumps(x, ensure_ascii=False) for x in pieces if x
+        )
+
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        added = self._tokenizer.added_tokens_decoder
+        return {x.content: index for index, x in added.items() if self._tokens.is_special_token(index)}
+
+    @cached_property
+    def _tokens(self) -> Any:
+        """llguidance's index of the vocabulary, which is slow to build."""
+        try:
+            from llguidance import LLTokenizer
+        except ImportError as error:
+            raise QCompileError("A schema needs llguidance: pip install 'qcompile[serve]'.") from error
+        if not hasattr(self._tokenizer, "backend_tokenizer") or not self._stop_ids:
+            raise QCompileError("A schema needs a model with a tokenizer.json and a stop token.")
+        size = max(self._vocabulary, len(self._tokenizer))
+        try:
+            return LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=self._stop_ids)
+        except ValueError as error:
+            raise QCompileError(f"llguidance cannot hold this model's tokens to a schema: {error}") from error
+
+
+def _matcher(vocabulary: Any, lark: str) -> Any:
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def _cause(matcher: Any) -> str:
+    lines = [line for line in matcher.get_error().splitlines() if not re.match(r"\s*\d* \|", line)]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]
+
+
+def _unsupported(what: str, matcher: Any) -> QCompileError:
+    return QCompileError(f"{what} is not valid, or not supported: {_cause(matcher)}")
+
+
+def _schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": Mapping() as schema}}:
+            return schema
+        case {"type": "json_schema"}:
+            raise QCompileError("response_format needs a JSON schema, as an object in json_schema.schema.")
+    raise QCompileError("The type of response_format must be 'text', 'json_object' or 'json_schema'.")
+
+
+def _choice(tool_choice: str | Mapping[str, Any] | None, tools: Schemas) -> tuple[Schemas, bool]:
+    """The tools that the reply may call, and whether it must."""
+    match tool_choice:
+        case None | "auto":
+            return tools, False
+        case "none":
+            return {}, False
+        case "required" | {"type": "function"} if not tools:
+            raise QCompileError("tool_choice asks for a call, but there are no tools.")
+        case "required":
+            return tools, True
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in tools:
+                raise QCompileError(f"tool_choice names {name!a:.60}, which is no tool. {suggest(name[:128], tools)}")
+            return {name: tools[name]}, True
+    raise QCompileError("tool_choice must be 'none', 'auto', 'required', or a function by its name.")
