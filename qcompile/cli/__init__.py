@@ -14,6 +14,7 @@ from qcompile.cli.flags import with_flag_groups
 from qcompile.cli.generate import generate
 from qcompile.cli.inspection import inspect
 from qcompile.cli.quantize import quantize
+from qcompile.cli.serve import serve
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.system.progress import note
 
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (quantize, generate, evaluate, bench, inspect, export):
+for _command in (quantize, generate, serve, evaluate, bench, inspect, export):
     app.command("eval" if _command is evaluate else None)(with_flag_groups(_command))  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """The model that a command works on. Opening it is cheap, and it is built only after every check has passed."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,21 +13,28 @@ from torch import nn
 from qcompile.cli.flags import RecipeFlags, RunFlags
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.formats.assets import Assets
+from qcompile.formats.assets import MODULES, Assets
 from qcompile.formats.opening import find_quantized, read_quantized
 from qcompile.formats.pretrained.loading import (
     assets_of,
+    hub_errors,
     load_pretrained,
     load_tokenizer,
     open_pretrained,
     tokenizer_of,
 )
+from qcompile.formats.pretrained.streaming import fetch
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, language_model_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Machine
 from qcompile.system.progress import progress
+
+
+class NotALanguageModelError(QCompileError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not a causal language model, which this command needs. Use it from Python.")
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,30 @@ def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     )
 
 
+def open_encoder(name: str, recipe: RecipeFlags, run: RunFlags) -> Any:
+    """For a model that `open_subject` has refused: a `SentenceTransformer` whose transformer is compiled."""
+    import sentence_transformers
+
+    import qcompile.api
+
+    if recipe.tokenizer is not None:
+        raise QCompileError("An encoder keeps its own tokenizer. Leave --tokenizer out.")
+    machine, folder = run.start(), find_quantized(name)
+    if not folder and getattr(open_pretrained(name).config, "is_encoder_decoder", False) and not fetch(name, MODULES):
+        raise QCompileError(f"{name} is an encoder-decoder, which cannot be served. Use it from Python.")
+    settings = {"kernels": run.kernels, "exact_activations": run.exact_activations}
+    with hub_errors(f"{name} is no causal language model, and no encoder of text:", "Use it from Python"):
+        encoder = sentence_transformers.SentenceTransformer(
+            str(folder or os.path.expanduser(name)),
+            device=str(machine.device) if folder else "cpu",
+            model_kwargs=settings if folder else None,
+            local_files_only=bool(folder),
+        )
+    if not encoder.supports("text"):
+        raise QCompileError(f"{name} takes no text, so it cannot be served. Use it from Python.")
+    return encoder if folder else qcompile.api.compile(encoder, **compile_arguments(recipe, run, machine, "none"))
+
+
 def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str) -> dict[str, Any]:
     return recipe.arguments(default_calibration) | {
         "tokenizer": None if recipe.tokenizer is None else load_tokenizer(recipe.tokenizer),
@@ -101,7 +133,7 @@ def _limits(model: Any, name: str) -> LanguageModel:
     from qcompile.frontend.calls import is_language_model, limits_of
 
     if not is_language_model(model):
-        raise _not_a_language_model(name)
+        raise NotALanguageModelError(name)
     return limits_of(model)
 
 
@@ -110,7 +142,7 @@ def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machi
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
     program, assets = read_quantized(folder, name)
     if (limits := language_model_of(program)) is None:
-        raise _not_a_language_model(name)
+        raise NotALanguageModelError(name)
     tokenizer = assets.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
     return Subject(name, limits, assets.source, tokenizer, assets.processor, partial(_build, program, assets, machine))
 
@@ -118,10 +150,6 @@ def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machi
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
     with progress("Building kernels"):
         return CompiledModel(program, assets, machine)
-
-
-def _not_a_language_model(name: str) -> QCompileError:
-    return QCompileError(f"{name} is not a causal language model, which this command needs. Use it from Python.")
 
 
 def kernel_names(model: CompiledModel) -> str:
