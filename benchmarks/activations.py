@@ -52,7 +52,7 @@ def cache_speed(args):
         "4-bit cache, with R3": qcompile.compile(args.model, Scheme(kv_bits=4), method="rtn"),
         "bf16 cache": qcompile.compile(args.model, Scheme(), method="rtn"),
     }
-    packed, plain = (model._engine.decoder.open(1, 4096)._cache.nbytes for model in models.values())
+    packed, plain = (model._engine.decoder.session(1).bytes_for(4096) for model in models.values())
     print(f"cache of 4,096 tokens: {packed / 1e6:.1f} MB over {plain / 1e6:.1f}: {packed / plain:.3f} x")
     beside("decode after 4,096 tokens", models, Work(4096, 128), args.rounds)
 

@@ -29,9 +29,10 @@ import transformers
 import qcompile
 from qcompile.cli.timing import Stopwatch
 from qcompile.codegen.spec import LinearSpec, RowTransform
+from qcompile.runtime.batch import Batch
 from qcompile.runtime.cpu import CppTarget, NativeSession
-from qcompile.runtime.session import Step
 from qcompile.runtime.step import derive_step
+from qcompile.runtime.step_graph import Step
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -129,14 +130,14 @@ def beside_transformers(arguments: argparse.Namespace) -> None:
         race(name, {key: partial(generate_rate, model, WORK[name]) for key, model in models.items()}, arguments.rounds)
 
 
-def session_with(step: Step, change: Callable[[RowTransform], RowTransform], capacity: int) -> NativeSession:
+def session_with(step: Step, change: Callable[[RowTransform], RowTransform], capacity: int) -> Batch:
     """A session over the same weights, with each linear's prologue changed. Only its speed means anything."""
     calls = [call for call in step.module.modules() if isinstance(getattr(call, "spec", None), LinearSpec)]
     specs = [replace(call.spec, prologue=change(call.spec.prologue)) for call in calls]
     kernels = CppTarget().build(specs)
     for call, spec in zip(calls, specs, strict=True):
         call.kernel = kernels[spec]
-    return NativeSession(replace(step), 1, capacity)
+    return Batch(partial(NativeSession, replace(step)), 1, capacity)
 
 
 def rewrites(arguments: argparse.Namespace) -> None:

@@ -35,6 +35,8 @@ from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
 from qcompile.runtime.own_code.handover import Handover, model_inputs
 from qcompile.runtime.own_code.runner import OwnCode
+from qcompile.runtime.past import cache_among, is_ours
+from qcompile.runtime.served import Served
 from qcompile.system.libraries import is_diffusers_model
 
 _SOUND = ("input_features", "input_values")
@@ -152,12 +154,26 @@ class CompiledModel(AdapterMethods, nn.Module):
         kwargs, has_media = self._checked(kwargs | self._changed_switches(args, kwargs))
         if (own := self._own) is None:
             return self._call_graph(args, kwargs)
-        if own.matches_graph() and not has_media:
+        if own.matches_graph() and not has_media and not self._needs_own_cache(own, kwargs):
             with own.taking_over("the graph, for some calls"):
                 if self._limits and own.has_code:
                     self._limits.require(Case.EXTRAS)
                 return self._call_graph(args, kwargs)
+        if is_ours(cache_among(kwargs)):
+            cache_among(kwargs).update()  # which refuses
         return own.forward(args, kwargs, self.dtype)
+
+    def _needs_own_cache(self, own: OwnCode, kwargs: dict[str, Any]) -> bool:
+        """Whether a call asks for a cache that only the own code can keep, or to which it may add pictures."""
+        cache = cache_among(kwargs)
+        if not (own.has_code and self._engine and self._limits) or is_ours(cache):
+            return False
+        if not (cache is not None or kwargs.get("use_cache")) or not (
+            self._engine.why_no_step() or takes_media(own.model)
+        ):
+            return False
+        own.slowed.setdefault("the graph, for calls with a cache", "the model's own code ran, with its own cache")
+        return True
 
     def _changed_switches(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """What the caller has changed in `config` and left out of this call, as arguments."""
@@ -192,26 +208,43 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
-        own, defaults = self._own, self._generation_defaults()
-        is_served, kwargs = own is None, self._checked(kwargs)[0]
-        if own and own.matches_graph() and self._engine and self._limits:
-            has_inputs = own.has_code and model_inputs(own, kwargs)
-            if not has_inputs:
-                with own.taking_over("qcompile's generate, for some calls"):
-                    is_served = bool(checked_request(self._limits, defaults, args, kwargs))
-            if (is_served or has_inputs) and own.has_code and (why := self._engine.why_no_step()):
-                own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
-                is_served = False
-            elif has_inputs:
-                handover = self._handover_of(own, self._engine)
-                if (result := handover.generate(defaults, args, kwargs, self.dtype)) is not None:
-                    return result
-        if own and not is_served:
-            if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
-                kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
-            return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, self._engine)
-        assert self._engine is not None
-        return generate(self._engine.decoder, defaults, *args, **kwargs)
+        own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
+        inputs = own and own.has_code and self._limits and model_inputs(own, kwargs)
+        if engine and (own is None or self._graph_generates(own, engine, bool(inputs), args, kwargs)):
+            if own is None or not inputs:
+                return generate(engine.decoder, defaults, *args, **kwargs)
+            if (result := self._handover_of(own, engine).generate(defaults, args, kwargs, self.dtype)) is not None:
+                return result
+        assert own is not None
+        if is_ours(cache := cache_among(kwargs)):  # the call has the whole text, so the own code starts again
+            if cache.pictures and not inputs:
+                cache.update()  # which refuses
+            kwargs = {name: x for name, x in kwargs.items() if x is not cache}
+        if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
+            kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
+        return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, engine)
+
+    def _graph_generates(self, own: OwnCode, engine: Engine, has_inputs: bool, args: Any, kwargs: Any) -> bool:
+        """Whether a session can decode for this call. If the own code must, the report says why."""
+        if not (self._limits and own.matches_graph()):
+            return False
+        is_served = has_inputs  # the hand-over checks such a call
+        if not has_inputs:
+            with own.taking_over("qcompile's generate, for some calls"):
+                is_served = bool(checked_request(self._limits, self._generation_defaults(), args, kwargs))
+        if is_served and own.has_code and (why := engine.why_no_step()):
+            own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
+            return False
+        return is_served
+
+    def for_scheduler(self, adapters: tuple[str, ...]) -> Served:
+        """This model with just those of its adapters running, whichever are active."""
+        model = self
+        if (
+            wanted := replace(self.lora_adapters, active=adapters, is_enabled=True)
+        ).running != self.lora_adapters.running:
+            (model := copy.deepcopy(self))._run_with(wanted)
+        return Served(model._engine, model._own, self.dtype, self.device)
 
     def _as_assistant(self) -> Any:
         """The own code, since transformers drives an assistant through its private methods and its cache."""

@@ -98,13 +98,13 @@ def steps(monkeypatch):
     """The kind of session and the count of positions, for each step that runs."""
     from qcompile.runtime.session import Session
 
-    seen, advance = [], Session.advance
+    seen, run = [], Session.run
 
-    def recording(self, ids, *rest):
-        seen.append((type(self), ids.shape[1]))
-        return advance(self, ids, *rest)
+    def recording(self, runs, tokens):
+        seen.append((type(self), runs[0].count))
+        return run(self, runs, tokens)
 
-    monkeypatch.setattr(Session, "advance", recording)
+    monkeypatch.setattr(Session, "run", recording)
     return seen
 
 

@@ -33,8 +33,7 @@ def alternatives(spec: LinearSpec) -> dict[str, list[int]]:
     """The values that the tuner tries for each field."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
     return {
-        # The two float paths sum in different orders, so the point at which one gives way to the other stays put.
-        "direct_rows": [1, 2, 3, 4] if rounds else [],
+        "direct_rows": [1, 2, 3, 4],
         "block_rows": [32, 64, 128, 256],
         "chunk_spans": sorted({_chunk_spans(layout, rounds, size << 10) for size in (4, 8, 16, 32, 128)}),
     }

@@ -15,6 +15,7 @@ from qcompile.ir.ops import EMBEDDINGS, aten, qc
 from qcompile.ir.program import is_tensor, shape_of, type_of
 
 Change = Callable[[fx.Graph], None]
+LAST_POSITION = "last_position"  # in the `meta` of the slice that `with_last_position` inserts
 
 
 def without_padding(graph: fx.Graph) -> None:
@@ -98,6 +99,7 @@ def with_last_position(graph: fx.Graph) -> None:
     batch, _, width = shape_of(x)
     last = insert(head[-1], aten.slice.Tensor, x, 1, -1, None, type=replace(type_of(x), shape=(batch, 1, width)))
     head[-1].replace_input_with(x, last)
+    last.meta[LAST_POSITION] = True
     for node in head[1:]:
         node.meta["type"] = replace(type_of(node), shape=(batch, 1, shape_of(node)[-1]))
 

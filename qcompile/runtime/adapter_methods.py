@@ -79,6 +79,11 @@ class AdapterMethods:
                 "Their shapes agree, but the results are right only if their weights do too."
             )
 
+    @property
+    def lora_adapters(self) -> Adapters:
+        """The loaded adapters, and which of them run."""
+        return self._assets.adapters
+
     def set_adapter(self, adapter_name: str | Sequence[str]) -> None:
         """Choose the active adapter. The updates of several are added together."""
         self._choose(replace(self._assets.adapters, active=self._known(adapter_name)))

@@ -16,21 +16,23 @@ from qcompile.ir.signature import Signature
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.encoder_decoder.halves import Halves
 from qcompile.runtime.encoder_decoder.step import derive_decoder_step
 from qcompile.runtime.encoder_decoder.text import Decoding
-from qcompile.runtime.generate import Decoder
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.phased_session import PhasedSession
-from qcompile.runtime.session import Session, Step
+from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_class, continued_text, is_ours
+from qcompile.runtime.session import Session, Tokens
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
+from qcompile.runtime.step_graph import Step
 from qcompile.runtime.target import KernelBuildError
-from qcompile.runtime.torch_session import TorchSession, UncachedSession
+from qcompile.runtime.text_sessions import PhasedSession, UncachedSession
+from qcompile.runtime.torch_session import TorchSession
 from qcompile.system.libraries import new_output
 
 _TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
-_LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict")
+_LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict", "use_cache")
 
 
 @dataclass(eq=False)
@@ -132,13 +134,14 @@ class Engine(ABC):
 
     def _language_call(self, limits: LanguageModel, named: dict[str, Any], dtype: torch.dtype) -> Any:
         for name, value in named.items():
-            is_off = value is False and (name == "use_cache" or name.startswith("output_"))
-            if not (name in _LANGUAGE_ARGUMENTS or is_off or (value is None and name not in self.signature.defaulted)):
+            is_off = value is False and name.startswith("output_")
+            is_unset = value is None and name not in self.signature.defaulted
+            if not (name in (*_LANGUAGE_ARGUMENTS, *CACHE_NAMES) or is_off or is_unset):
                 raise NotCapturedError(
-                    f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)}. For a KV "
-                    "cache, use generate."
+                    f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)} and "
+                    "past_key_values."
                 )
-        ids, mask, positions, _, labels, keep, return_dict = map(named.get, _LANGUAGE_ARGUMENTS)
+        ids, mask, positions, _, labels, keep, return_dict, use_cache = map(named.get, _LANGUAGE_ARGUMENTS)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             found = f"shape {list(ids.shape)}" if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
             raise QCompileError(f"input_ids must be a tensor of token ids [batch, length], and not empty; got {found}.")
@@ -147,23 +150,51 @@ class Engine(ABC):
                 raise QCompileError(
                     f"{name} must be a tensor shaped like input_ids, not a {type(named[name]).__name__}."
                 )
-        ids, mask, positions = limits.inputs(ids, mask, positions)
         keep = keep if isinstance(keep, Tensor) else slice(-keep, None) if keep else None
-        if labels is None:
-            loss, logits = None, self._logits(ids, mask, positions, named, keep, dtype)
-        else:
+        if labels is not None:
             limits.require(Case.LABELS)
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
-            loss = limits.loss(logits := self._logits(ids, mask, positions, named, None, dtype), labels)
-            logits = logits if keep is None else logits[:, keep]
+        wanted, cache = keep if labels is None else None, cache_among(named)
+        if cache is not None or use_cache:
+            logits, cache = self._cached_logits(limits, named, wanted)
+            logits = logits.to(dtype if self.output_dtypes[0] == self.dtype else self.output_dtypes[0])
+        else:
+            inputs = limits.inputs(ids, mask, positions)
+            logits = self._logits(inputs[0], inputs[1], inputs[2], named, wanted, dtype)
+            if use_cache is None and not torch.compiler.is_compiling() and not self._changes_for(named, inputs)[0]:
+                cache = cache_class()(Tokens(inputs[0].long(), inputs[2].long(), inputs[1] != 0))  # run if it is used
+        loss = None if labels is None else limits.loss(logits, labels)
+        fields = {"loss": loss, "logits": logits if wanted is keep else logits[:, keep]}
         if return_dict is False:
-            return (logits,) if loss is None else (loss, logits)
-        fields = {"loss": loss, "logits": logits}
+            return tuple(x for x in (*fields.values(), cache) if x is not None)
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
-        own = new_output(self.signature.result.class_name, fields)
-        return CausalLMOutputWithPast(**fields) if own is None else own
+        outputs = (new_output(self.signature.result.class_name, fields | {name: cache}) for name in CACHE_NAMES)
+        own = next((x for x in outputs if x is not None), None) or new_output(self.signature.result.class_name, fields)
+        return CausalLMOutputWithPast(**fields, past_key_values=cache) if own is None else own
+
+    @torch.no_grad()
+    def _cached_logits(
+        self, limits: LanguageModel, named: Mapping[str, Any], keep: Tensor | slice | None
+    ) -> tuple[Tensor, Any]:
+        """Run a call's tokens after those of its cache, in a session. Gives the logits at `keep`, and the cache."""
+        ids, mask, positions = (named[name].cpu() if named.get(name) is not None else None for name in TOKEN_INPUTS)
+        assert ids is not None
+        if (given := cache_among(named)) is not None:
+            cache_class().require(given)
+        past = given.text if is_ours(given) and given.get_seq_length() else None
+        if past and given.pictures and positions is not None:
+            positions = positions - given.pictures.shift  # which the cache adds
+        text, count = continued_text(limits, past, ids, mask, positions), ids.shape[1]
+        if self._changes_for({**named, "position_ids": text.positions}, [ids])[0]:
+            raise NotCapturedError("A cache takes neither packed documents nor token_type_ids. Pass use_cache=False.")
+        kept = min(count, -keep.start) if isinstance(keep, slice) and keep.start < 0 else count
+        cache = cache_class().of(given)
+        decoder = (cache.pictures and self.decoder.first_phase) or self.decoder
+        with torch.autocast(self.device.type, enabled=False):
+            logits = cache.resume(decoder, text, text.ids.shape[1], kept).unflatten(0, (len(ids), kept))
+        return logits if keep is None else logits[:, keep], cache
 
 
 class KernelEngine(Engine):
@@ -190,12 +221,15 @@ class KernelEngine(Engine):
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
         if why := self.why_no_step():
             self.slowed.warn("the KV cache", f"{why}, so generate runs the whole sequence for each token")
-            return Decoder(limits, self.device, partial(UncachedSession, self._logits, self.device))
+            return Decoder(limits, self.device, lambda _: UncachedSession(self._logits, self.device))
         step = self._step_at(0)
         decoder = Decoder(limits, self.device, partial(self._open_session, step), step)
         if step.end_position is None:
             return decoder
-        phased = partial(PhasedSession, self._step_at, self._open_session)
+
+        def phased(positions: int) -> Session:
+            return PhasedSession(self._step_at, partial(self._open_session, positions=positions))
+
         return Decoder(limits, self.device, phased, first_phase=decoder)
 
     def serving(self, model: Any, given: Mapping[str, Any]) -> Any:
@@ -217,15 +251,15 @@ class KernelEngine(Engine):
             return None
         return Decoding(decoder, partial(self._open_session, decoder.step))
 
-    def _open_session(self, step: Step, batch: int, capacity: int) -> Session:
+    def _open_session(self, step: Step, positions: int) -> Session:
         """Open the back end's own kind of session, or one in plain torch where that cannot run the step."""
         is_plain = self.bound.fallback or "the native decode step" in self.slowed
         kernels = Kernels.REFERENCE if is_plain else self.bound.machine.generator
         try:
             if kernels is Kernels.CPP:
-                return NativeSession(step, batch, capacity)
+                return NativeSession(step, positions)
             if kernels is Kernels.TRITON:
-                return GraphSession(step, batch, capacity, self.slowed)
+                return GraphSession(step, self.slowed)
         except KernelBuildError as error:
             self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
-        return TorchSession(step, batch, capacity)
+        return TorchSession(step)

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,26 +10,16 @@ from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.language import LanguageModel
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.prompt import Prompt
+from qcompile.runtime.past import cache_class
+from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.sampling import Sampler, processors
 from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
-from qcompile.runtime.session import Session, Step
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 _NAN = "The logits hold a NaN. If the model is float16, it has overflowed: load it in bfloat16."
 _NO_SAMPLE = "No token can be sampled: the logits hold a NaN or an infinity, or the options forbid every token."
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """A model as `generate` sees it: its limits, its device, and a way to open a session."""
-
-    limits: LanguageModel
-    device: torch.device
-    open: Callable[[int, int], Session]  # the fastest kind of session that works here, for a batch and a capacity
-    step: Step | None = None  # which those sessions run, if they can take over states
-    first_phase: "Decoder | None" = None  # for a model with several phases, a decoder that stays in the first
 
 
 def generate(decoder: Decoder, defaults: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -61,18 +50,29 @@ def end_stream(streamer: Any) -> None:
 
 def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, wanted: int) -> Any:
     total = min(wanted, decoder.limits.context or wanted)
+    if getattr(options.past_key_values, "pictures", None):  # a later phase would have to run those again
+        decoder = decoder.first_phase or decoder
     scores: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_scores else None
     logits: list[Tensor] | None = [] if options.return_dict_in_generate and options.output_logits else None
-    written, finished = _decode(decoder, options, prompt, total, scores, logits)
+    cache = None
+    if options.past_key_values is not None or (options.return_dict_in_generate and options.use_cache is not False):
+        cache = cache_class().of(options.past_key_values)
+    written, finished = _decode(decoder, options, prompt, total, cache, scores, logits)
+    if cache is not None:
+        cache.crop(written.length - 1)  # a GPU may have run the last token too
     if total < wanted and not finished:
         warn(f"Generation stopped at the model's context of {total} tokens.")
 
     sequences = written.copy_to(decoder.device if options.input_ids is None else options.input_ids.device)
+    if options.input_ids is not None and (earlier := prompt.ids.shape[1] - options.input_ids.shape[1]):
+        sequences = sequences[:, earlier:].contiguous()  # those were in the cache, and were not given again
     if not options.return_dict_in_generate:
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
 
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=_tuple(scores), logits=_tuple(logits))
+    return GenerateDecoderOnlyOutput(
+        sequences=sequences, scores=_tuple(scores), logits=_tuple(logits), past_key_values=cache
+    )
 
 
 def checked_request(
@@ -80,6 +80,8 @@ def checked_request(
 ) -> tuple[GenerationOptions, Prompt, int]:
     """Check a call, and give its options, prompt and total length. Only a default length may pass the context."""
     options = GenerationOptions.resolve(defaults, args, kwargs)
+    if options.past_key_values is not None:
+        cache_class().require(options.past_key_values)
     prompt = Prompt.of(options, limits)
     start = prompt.ids.shape[1]
     wanted = _total_length(options, start)
@@ -101,6 +103,7 @@ def _decode(
     options: GenerationOptions,
     prompt: Prompt,
     total: int,
+    cache: Any,
     all_scores: list[Tensor] | None,
     all_logits: list[Tensor] | None,
 ) -> tuple[Sequences, bool]:
@@ -110,7 +113,6 @@ def _decode(
     only after that read. So the end of the text wastes one step, and nothing else: no random draw, and no callback.
     """
     device, (batch, start) = decoder.device, prompt.ids.shape
-    session = decoder.open(batch, total)
     steps = processors(options, prompt, _total_length(options, start), device)
     criteria = _criteria(options)
     sampler = Sampler.of(options) if options.do_sample else None
@@ -119,10 +121,19 @@ def _decode(
 
     if streamer is not None:
         streamer.put(prompt.ids)
-    scores = prompt.prefill(session, device)
+    if cache is None or isinstance(prompt, RunPrompt):
+        texts, scores = prompt.prefill(decoder, total)
+        pictures = prompt.pictures if isinstance(prompt, RunPrompt) else None
+        if cache is not None:
+            cache.take_over(decoder, texts, prompt.text(), pictures)
+    else:
+        scores, pictures = cache.resume(decoder, prompt.text(), total), cache.pictures
+    advance = texts.advance if cache is None else cache.advance
     request = prompt, total, options, decoder.limits.vocabulary
     queued = None if device.type == "cpu" else DeviceSequences(*request, scores)
     sequences = queued or HostSequences(*request)
+    if pictures:
+        sequences.positions += pictures.shift
     for end in range(start + 1, total + 1):
         if all_logits is not None:
             all_logits.append(scores.clone())
@@ -140,7 +151,7 @@ def _decode(
         if queued:
             queued.send()
             if end < total:
-                scores = session.advance(sequences.tokens, sequences.positions)
+                scores = advance(sequences.tokens, sequences.positions)
         if not sequences.read():
             raise QCompileError(_NO_SAMPLE if sampler else _NAN)
         if streamer is not None:
@@ -148,7 +159,7 @@ def _decode(
         if sequences.finished == batch or end == total or time.monotonic() > deadline:
             break
         if not queued:
-            scores = session.advance(sequences.tokens, sequences.positions)
+            scores = advance(sequences.tokens, sequences.positions)
     return sequences, sequences.finished == batch or end < total
 
 

@@ -15,8 +15,8 @@ from qcompile.runtime.bind import NARROWED_ON_A_GPU, lowered
 from qcompile.runtime.gpu import attention_nodes, recurrence
 from qcompile.runtime.gpu.resources import StepSpec
 from qcompile.runtime.gpu.rowwise_nodes import runs
-from qcompile.runtime.session import cached_attention, cached_top_keys
 from qcompile.runtime.step import NoStepError, to_step
+from qcompile.runtime.step_graph import cached_attention, cached_top_keys
 
 
 def gpu_specs(programs: Iterable[Program]) -> tuple[list[KernelSpec], list[StepSpec]]:

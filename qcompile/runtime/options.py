@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from qcompile.errors import QCompileError, suggest
+from qcompile.runtime.past import CACHE_NAMES, cache_among
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _TOKEN_LISTS = (
@@ -30,7 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
     **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"), ()),
-    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids", "past_key_values", "cache"), ()),
+    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids", "cache"), ()),
 }
 # These act only within a beam search, so a model's generation config may set them to anything.
 _BEAM_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -46,6 +47,7 @@ class GenerationOptions:
 
     input_ids: Any = None
     attention_mask: Any = None
+    past_key_values: Any = None
 
     max_new_tokens: int | None = None
     max_length: int | None = None
@@ -160,7 +162,9 @@ class GenerationOptions:
         return next(iter(self.ids("pad_token_id") + self.stop_ids), None)
 
 
-OPTION_NAMES = frozenset({*_POSITIONAL, *_UNSUPPORTED, *(field.name for field in fields(GenerationOptions))})
+OPTION_NAMES = frozenset(
+    {*CACHE_NAMES, *_POSITIONAL, *_UNSUPPORTED, *(field.name for field in fields(GenerationOptions))}
+)
 
 
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,6 +174,7 @@ def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     if twice := named.keys() & kwargs.keys():
         raise QCompileError(f"The argument {min(twice)!r} is given both by position and by name.")
     named |= kwargs
+    named = {name: x for name, x in named.items() if name not in CACHE_NAMES} | {CACHE_NAMES[0]: cache_among(named)}
     if (inputs := named.pop("inputs", None)) is not None:
         if named.get("input_ids") is not None:
             raise QCompileError("generate got both inputs and input_ids. Pass one of them.")

@@ -8,9 +8,12 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.ir.language import LanguageModel
+from qcompile.ir.state import State
+from qcompile.runtime.batch import Batch, PicturesRead
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.session import Session
-from qcompile.runtime.transfer import upload
+from qcompile.runtime.past import is_ours
+from qcompile.runtime.session import Tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,29 +26,37 @@ class Prompt:
 
     @classmethod
     def of(cls, options: GenerationOptions, limits: LanguageModel) -> Self:
-        ids = _ids(options)
+        ids, mask, cache = _ids(options), options.attention_mask, options.past_key_values
+        cached = cache.get_seq_length() if is_ours(cache) else 0
+        if cached and isinstance(mask, Tensor) and mask.shape == (len(ids), cached + ids.shape[1]):
+            ids = torch.cat([cache.text.ids.expand(len(ids), -1), ids], 1)  # only the new tokens were given
         real = _real(ids, options)
         if limits.context is not None and ids.shape[1] >= limits.context:
             raise QCompileError(
                 f"The prompt has {ids.shape[1]} tokens, which leaves no room in the model's context of "
                 f"{limits.context}. Shorten it."
             )
-        limits.check_ids(ids[real])
+        first = (
+            cache.pictures.length if cached and cache.pictures else 0
+        )  # a picture's tokens may lie outside the table
+        limits.check_ids(ids[:, first:][real[:, first:]])
         copies = options.num_return_sequences or 1
         ids, real = (x.repeat_interleave(copies, 0) for x in (ids, real))
         return cls(ids, real, counts_padding=limits.counts_padding)
 
-    def prefill(self, session: Session, device: torch.device) -> Tensor:
-        """Bring a new session to the end of the prompts, and give the last logits."""
-        return session.advance(*self.inputs(device))
+    def prefill(self, decoder: Decoder, capacity: int) -> tuple[Batch, Tensor]:
+        """Bring a new batch to the end of the prompts, and give it with the last logits."""
+        batch = decoder.open(len(self.ids), capacity)
+        return batch, batch.advance(*self.text())
 
-    def inputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return a session's tokens, positions and mask. Right padding moves left, so each row ends in a real token."""
+    def text(self) -> Tokens:
+        """The tokens as a session gets them. Right padding moves left, so each row ends in a real token."""
+        if self.real.all():
+            return Tokens(self.ids, self._positions())
         length = self.ids.shape[1]
         columns = (torch.arange(length, device="cpu") - self.real.flip(1).int().argmax(1, keepdim=True)) % length
         real = self.real.gather(1, columns)
-        tokens, positions = (x.gather(1, columns) * real for x in (self.ids, self._positions()))
-        return upload(tokens, device), upload(positions, device), None if real.all() else upload(real, device)
+        return Tokens(self.ids.gather(1, columns) * real, self._positions().gather(1, columns) * real, real)
 
     def last_positions(self) -> Tensor:
         """The position of each row's last real token, `[B, 1]`."""
@@ -53,6 +64,29 @@ class Prompt:
 
     def _positions(self) -> Tensor:
         return ((self.real | self.counts_padding).cumsum(1) - 1) * self.real
+
+
+@dataclass(frozen=True, eq=False)
+class RunPrompt(Prompt):
+    """A prompt that the own code has run."""
+
+    states: list[State]
+    logits: Tensor
+    next_positions: Tensor
+    digest: bytes
+
+    @property
+    def pictures(self) -> PicturesRead:
+        return PicturesRead(self.ids.shape[1], self.next_positions - 1 - self.last_positions(), self.digest)
+
+    def prefill(self, decoder: Decoder, capacity: int) -> tuple[Batch, Tensor]:
+        batch = decoder.open(len(self.ids), capacity)
+        batch.restore(self.states, self.real)
+        self.states.clear()  # which frees the own code's cache
+        return batch, self.logits
+
+    def text(self) -> Tokens:
+        return Tokens(self.ids.clone(), self._positions(), self.real)
 
 
 def _ids(options: GenerationOptions) -> Tensor:

@@ -33,7 +33,7 @@ class Sampler:
         top_p = 1.0 if options.top_p is None else options.top_p
         return cls(options.temperature or 1.0, options.top_k or 0, top_p, options.min_p or 0.0)
 
-    def draw(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
+    def draw(self, scores: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor | None]:
         """Give random scores whose highest marks each row's sample, and their tokens as `_candidates` does.
 
         `torch.multinomial` draws in this way, so a seed gives transformers' tokens. A row with no token left is NaN.
@@ -41,7 +41,7 @@ class Sampler:
         ids, weights = self._candidates(scores)
         noise = scores.new_empty(scores.shape)
         with DRAWING:
-            noise.exponential_()
+            noise.exponential_(generator=generator)
         return (weights / (noise if ids is None else noise.gather(1, ids))).float(), ids
 
     def filtered(self, scores: Tensor) -> Tensor:

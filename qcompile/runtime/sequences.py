@@ -18,7 +18,6 @@ class Sequences(ABC):
     """
 
     tokens: Tensor  # [B, 1], on the device: the session's next input
-    positions: Tensor  # [B, 1]: the positions of `tokens`
 
     def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int) -> None:
         self.batch, self.length = prompt.ids.shape
@@ -28,6 +27,8 @@ class Sequences(ABC):
         self._host_ids = torch.empty(self.batch, total, dtype=torch.int64, device="cpu")
         self._host_ids[:, : self.length] = prompt.ids
         self._ids, self._written = self._host_ids, self._host_ids.numpy()
+        self.positions = prompt.last_positions()  # [B, 1], on the host: those of `tokens`
+        self._positions = self.positions.numpy()
 
     @property
     def ids(self) -> Tensor:
@@ -61,8 +62,8 @@ class HostSequences(Sequences):
 
     def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int) -> None:
         super().__init__(prompt, total, options, vocabulary)
-        self.tokens, self.positions = prompt.ids.new_empty(self.batch, 1), prompt.last_positions()
-        self._tokens, self._positions = self.tokens.numpy()[:, 0], self.positions.numpy()
+        self.tokens = prompt.ids.new_empty(self.batch, 1)
+        self._tokens = self.tokens.numpy()[:, 0]
         self._finished_rows: set[int] = set()
         self._has_nan = False
 
@@ -98,8 +99,6 @@ class DeviceSequences(Sequences):
         super().__init__(prompt, total, options, vocabulary)
         device, width = logits.device, logits.shape[1]
         self._ids = upload(self._host_ids, device)
-        offsets = torch.arange(1, total - self.length + 1, device="cpu")[:, None, None]
-        self._all_positions, self._start = upload(prompt.last_positions() + offsets, device), self.length
         self._is_stop = torch.zeros(width, dtype=torch.bool, device=device)
         for token in self._stop_ids:
             if 0 <= token < width:
@@ -128,7 +127,7 @@ class DeviceSequences(Sequences):
                 newest.masked_fill_(self._is_finished, self._pad)
             self._is_finished |= stops
         self._ids[:, self.length] = newest
-        self.positions = self._all_positions[self.length - self._start]
+        self._positions += 1
         self.length += 1
 
     def finish(self, rows: Tensor) -> None:

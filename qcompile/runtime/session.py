@@ -1,210 +1,176 @@
-"""The step graph of a causal model, and the base class of the sessions that run it and keep its states."""
+"""The interface on which `generate`, `past_key_values` and the server are written, for every device."""
 
-import math
+import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, fx
-from torch.fx import Node
+from torch import Tensor
 
-from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileError
-from qcompile.ir.encodings.bits import word_count
-from qcompile.ir.nodes import args_of, has_cacheable_mask, is_call
-from qcompile.ir.ops import qc
-from qcompile.ir.program import is_tensor, shape_of
-from qcompile.ir.state import RECURRENCES, STATE_OPS, State
-from qcompile.system.memory import free_memory
-
-T = TypeVar("T")
+from qcompile.ir.state import State
 
 DRAWING = threading.Lock()
 """Hold this to draw from a GPU's default generator, which cannot be used while another thread begins a capture."""
 
+SAVED_BEFORE_END = 8
+"""How far before a prompt's end to save a copy. A chat's next prompt may lack the last few tokens of this one."""
 
-def cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Tensor | None, chosen: Tensor | None = None
-) -> Tensor:
-    """Marks where a step appends `k` and `v` to the cache of `layer`, and attends over it. Sessions supply the work.
-
-    Shapes are those of `ops.attention`, for the new tokens alone, with any strides. `terms` are its `sinks`, `slopes`
-    and `biases`, which depend on no token. Sparse attention sees only the keys that a `cached_top_keys` has `chosen`.
-    """
-    raise TypeError("a step graph runs only inside a session")
+_SAVED_COPIES = 4  # of each sequence: the first, and the latest ones
 
 
-def cached_top_keys(q: Tensor, k: Tensor, weights: Tensor, layer: int, count: int) -> Tensor:
-    """Marks where a step appends `k` to the cache of `layer`, which has no values, and runs `top_keys` over it."""
-    raise TypeError("a step graph runs only inside a session")
+@dataclass(eq=False, slots=True)
+class CachedSequence:
+    """What a session keeps of one text. A new one is empty, and its memory is freed with the last reference to it."""
+
+    length: int = 0  # in slots, padding included
+    states: Any = None  # in the session's own form
+    saved: tuple["CachedSequence", ...] = ()  # from `Session.save`. Nothing is appended to these
+    is_spoiled: bool = False  # a call failed after it may have begun to overwrite the states
 
 
-CACHED = (cached_attention, cached_top_keys)
+class Run(NamedTuple):
+    """`count` new tokens for a sequence, of which the last `keep` give logits."""
+
+    sequence: CachedSequence
+    count: int  # type: ignore[assignment]
+    keep: int = 1
+    highest: int = 0  # a position that the original would have in the same call, since that chooses a phase
 
 
-def appended_by(node: Node) -> tuple[Node, ...]:
-    """The keys of a node in `CACHED`, and its values if it has any."""
-    return args_of(node)[1 : 3 if node.target is cached_attention else 2]
+class Tokens(NamedTuple):
+    """Tokens and what goes with them, all of one shape. Only `ids` may be on a GPU."""
 
+    ids: Tensor  # int64
+    positions: Tensor  # int64
+    real: Tensor | None = None  # boolean, and false at padding, which is hidden from this and all later tokens
 
-def cross_attention(q: Tensor, number: int) -> Tensor:
-    """Marks where a step attends over the keys and values `number` of `Session.attend_to`. Its `meta` has a spec."""
-    raise TypeError("a step graph runs only inside a session")
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(change(self.ids), change(self.positions), None if self.real is None else change(self.real))
 
-
-def causal_attention(node: Node, *, may_be_sparse: bool = False) -> tuple[AttentionSpec, Node, Node, Node] | None:
-    """The spec, `q`, `k` and `v` of a `qcompile::attention` node, or `None` if a KV cache cannot serve it."""
-    q, k, v, _, mask, scale, _, window, softcap, chunk, sinks, slopes, biases = args_of(node)
-    if not has_cacheable_mask(node) or shape_of(k)[2] != shape_of(q)[2]:
-        return None
-    if mask and (window or chunk or not may_be_sparse):
-        return None
-    heads, bits = (shape_of(q)[1], shape_of(k)[1], shape_of(k)[3], shape_of(v)[3]), 0
-    if is_call(k, qc.round_cache.default) and is_call(v, qc.round_cache.default) and k.args[1] == v.args[1]:
-        (k, bits), v = args_of(k), v.args[0]  # the cache rounds them as it packs them
-    terms = bool(sinks), bool(slopes), shape_of(biases)[1] if biases else 0
-    return AttentionSpec(*heads, scale, window, softcap, bits, chunk, *terms), q, k, v
-
-
-def state_shapes(recurrence: Node) -> list[tuple[int, ...]]:
-    """The shape of each float32 tensor in a recurrence's state, for one sequence."""
-
-    def example(x: Node) -> Tensor:
-        return torch.empty([size if isinstance(size, int) else 1 for size in shape_of(x)], device="meta")
-
-    state = STATE_OPS[recurrence.target].empty(*(example(x) if is_tensor(x) else x for x in args_of(recurrence)))
-    return [tuple(x.shape[1:]) for x in state]
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """A causal model's graph for prefill and decode alike, derived from its forward graph and sharing its weights.
-
-    `module` maps the new tokens' `input_ids`, `attention_mask` and `position_ids`, all `[B, L]`, and their `slots [L]`
-    to the last position's logits, `[B, 1, V]`. A *slot* is a token's place in its padded row. The nodes are
-    `KernelCall` modules, those of `CACHED`, `qcompile::` ops, constants, arithmetic on sizes, and whichever ATen ops
-    the model has besides. A recurrence goes on from the session's state. Every other node but attention treats each
-    position on its own.
-    """
-
-    module: fx.GraphModule
-    layers: tuple[AttentionSpec, ...]  # an indexer is one too, with values of width 0
-    owners: tuple[int, ...]  # for each layer, the first with its keys and values. Only that one has a cache
-    vocabulary: int
-    cache_dtype: torch.dtype  # the model's own, though the activations are float32 on a CPU
-    device: torch.device
-    context: int | None  # the positions that the model has
-    end_position: int | None = None  # where the next phase (`ir/phases.py`) starts, which has another step
-    _derived: dict[object, Any] = field(default_factory=dict, init=False)
-
-    def derived(self, derive: Callable[["Step"], T]) -> T:
-        """Return `derive(self)`, which is computed once for all of this step's sessions."""
-        if derive not in self._derived:
-            self._derived.setdefault(derive, derive(self))  # if two threads derive it, both get the first
-        return self._derived[derive]
+    def cut(self, start: int, end: int | None = None) -> Self:
+        return self.map(lambda x: x[..., start:end])
 
     @property
-    def states(self) -> list[Node]:
-        """The nodes that have a state, in order: each of `CACHED` that owns its cache, and each recurrence."""
-        nodes = self.module.graph.nodes
-        return [x for x in nodes if x.target in RECURRENCES or (x.target in CACHED and x.args[3] in self.owners)]
+    def mask(self) -> Tensor:
+        return torch.ones_like(self.positions, dtype=torch.bool) if self.real is None else self.real
 
-    @property
-    def crosses(self) -> list[AttentionSpec]:
-        """The spec of each `cross_attention`, which only an encoder-decoder has."""
-        return [node.meta["spec"] for node in self.module.graph.find_nodes(op="call_function", target=cross_attention)]
-
-    def cache_bytes(self, batch: int, capacity: int) -> int:
-        def row(width: int, bits: int) -> int:
-            return 4 * (word_count(width, bits) + 1) if bits else width * self.cache_dtype.itemsize
-
-        def cache(x: AttentionSpec) -> int:
-            slot = x.kv_heads * (row(x.key_width, x.cache_bits) + row(x.value_width, x.cache_bits))
-            return slot * min(capacity, x.reach or capacity)
-
-        return batch * (sum(cache(self.layers[layer]) for layer in set(self.owners)) + self.derived(_recurrent_bytes))
-
-
-def _recurrent_bytes(step: Step) -> int:
-    shapes = (shape for node in step.states if node.target in RECURRENCES for shape in state_shapes(node))
-    return torch.float32.itemsize * sum(map(math.prod, shapes))
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The parts end to end, along their last axis."""
+        real = torch.cat([x.mask for x in parts], -1) if any(x.real is not None for x in parts) else None
+        return cls(torch.cat([x.ids for x in parts], -1), torch.cat([x.positions for x in parts], -1), real)
 
 
 class Session(ABC):
-    """A batch of sequences being decoded, with room for `capacity` tokens in each.
+    """Runs new tokens for any of its sequences, and forks them. A fork at an earlier length is how one goes back.
 
-    This class checks each call, and keeps the length and the padding. A subclass holds the cache and supplies `_run`.
+    A session serves one thread at a time. Sessions of the same step and kind can take each other's sequences.
     """
 
-    def __init__(self, batch: int, capacity: int, device: torch.device, cache_bytes: int = 0) -> None:
-        needed = cache_bytes + batch * capacity * torch.int64.itemsize
-        if needed > (free := free_memory(device)):
-            raise QCompileError(
-                f"The KV cache for {batch} x {capacity:,} tokens needs {needed / 1e9:,.2f} GB of memory, but {device} "
-                f"has {free / 1e9:,.2f} GB free. Lower max_new_tokens or the batch size."
-            )
-        self.batch, self.capacity = batch, capacity
-        self.length = 0  # the slots in use, padding included
-        self.mask = torch.ones(batch, capacity, dtype=torch.int64, device=device)  # 0 where a slot holds padding
-        self.is_padded = False  # while this is false, `mask` is all ones and need not be read
+    def __init__(self, device: torch.device, *, forgets: bool = False) -> None:
+        self.device = device
+        self.forgets = forgets  # as in `Step`: going back then needs a saved copy
 
-    def advance(self, tokens: Tensor, positions: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Append int64 `tokens [B, L]` to the cache, and give float32 logits `[B, V]`, valid until the next call.
+    def run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
+        """Append contiguous `tokens [N]`, which lie run by run. Gives the float32 logits `[kept, V]`, in order.
 
-        Where the boolean `mask [B, L]` is false, the token is padding, and is hidden from this and all later calls. A
-        sliding window counts cache slots, padding included. A call that fails appends nothing.
-
-        On a GPU, checking the values would wait for the device. A token or a position that the model lacks may be
-        clamped there, so the caller checks them. A GPU also changes its states in place. If a call fails after it may
-        have begun to, the session refuses all further calls.
+        A call that fails appends nothing. If the session `forgets`, it also spoils the sequences, which can then only
+        be forked. On a GPU, checking the tokens would wait for the device, so those that the model lacks are clamped.
         """
-        shape, device = tokens.shape, self.mask.device
-        if len(shape) != 2 or shape[0] != self.batch or not shape[1] or positions.shape != shape:
-            raise ValueError(f"tokens and positions must both be [{self.batch}, length], and not empty")
-        if (end := self.length + shape[1]) > self.capacity:
-            raise ValueError(f"the cache holds only {self.capacity} tokens")
-        if not (tokens.dtype is positions.dtype is torch.int64 and tokens.device == positions.device == device):
-            raise ValueError(f"tokens and positions must be int64 on {device}")
-        if mask is not None:
-            self._set_mask(slice(self.length, end), mask != 0)
-            self.is_padded = True
+        sequences, (ids, positions, real) = [run.sequence for run in runs], tokens
+        if len(set(sequences)) != len(runs) or not all(run.count and 0 <= run.keep <= run.count for run in runs):
+            raise ValueError("each run needs a sequence of its own, and a token for each of its logits")
+        for x, dtype in ((ids, torch.int64), (positions, torch.int64), (real, torch.bool)):
+            is_right = x is None or (x.dtype is dtype and x.is_contiguous() and (x.is_cpu or x is ids))
+            if not is_right or (x is not None and x.shape != (sum(run.count for run in runs),)):
+                raise ValueError("the tokens do not fit their runs, or are not int64 on the host")
+        if not runs or not (ids.is_cpu or ids.device == self.device):
+            raise ValueError(f"there must be tokens, as int64 on {self.device} or on the host")
+        if any(x.is_spoiled for x in sequences):
+            raise QCompileError("An earlier call failed after it had begun to overwrite this sequence's states.")
+        starts = [x.length for x in sequences]
         try:
-            logits = self._run(tokens, positions)
+            logits = self._run(runs, tokens)
+            for run, start in zip(runs, starts, strict=True):
+                run.sequence.length = start + run.count
         except BaseException:
-            self._set_mask(slice(self.length, None), True)
+            for sequence, start in zip(sequences, starts, strict=True):
+                sequence.length, sequence.is_spoiled = start, self.forgets
             raise
-        self.length = end
         return logits
 
-    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
-        """Store the keys and values `[B, G, S, width]` of each of `Step.crosses`. Do this before the first `advance`.
+    def resumable(self, sequence: CachedSequence, length: int) -> int:
+        """The most of a sequence's first `length` slots that a fork can hold."""
+        return self._best_source(sequence, length)[0]
+
+    def fork(self, sequence: CachedSequence, length: int | None = None) -> CachedSequence:
+        """A sequence of its own, with the `resumable` part of the first `length` slots. By default that is all."""
+        length, source = self._best_source(sequence, sequence.length if length is None else length)
+        saved = tuple(x for x in sequence.saved if x.length <= length)
+        return CachedSequence(length, self._forked(source, length), saved) if length else CachedSequence()
+
+    def save(self, sequence: CachedSequence) -> None:
+        """Make sure that a later fork can come back to the present length."""
+        if self.forgets and sequence.length and sequence.length not in (x.length for x in sequence.saved):
+            saved = (*sequence.saved, CachedSequence(sequence.length, self._forked(sequence, sequence.length)))
+            sequence.saved = saved[:1] + saved[1:][1 - _SAVED_COPIES :]
+
+    def _best_source(self, sequence: CachedSequence, length: int) -> tuple[int, CachedSequence]:
+        sources = ((min(length, x.length), x) for x in (sequence, *sequence.saved) if not x.is_spoiled)
+        able = [(at, x) for at, x in sources if at and (at == x.length or self._reaches(x, at))]
+        return max(able, key=lambda pair: pair[0], default=(0, sequence))
+
+    def attend_to(self, sequences: Sequence[CachedSequence], tensors: Sequence[State], padding: Tensor) -> None:
+        """Give new sequences the keys and values `[B, G, S, width]` of each of `Step.crosses`.
 
         A key is hidden where `padding [B, S]` is 0.
         """
         raise TypeError(f"a {type(self).__name__} has no cross-attention")
 
-    def restore(self, states: Sequence[State], mask: Tensor) -> None:
-        """Start a new session after a text that has been run elsewhere, whose real tokens `mask [B, T]` shows.
+    def restore(self, states: Sequence[State], real: Tensor) -> list[CachedSequence]:
+        """Make sequences for texts that have been run elsewhere, whose real tokens `real [B, T]` shows on the host.
 
         `states` has one entry for each of `Step.states`, as `ir/state/` defines them, on this session's device.
         Attention's keys and values are those of the last slots, and cover all that a later query sees.
         """
-        if self.length or mask.shape[0] != self.batch or mask.shape[1] > self.capacity:
-            raise ValueError(f"only a new session can be restored, to {self.batch} rows of up to {self.capacity} slots")
-        self._set_mask(slice(mask.shape[1]), mask != 0)
-        self.length, self.is_padded = mask.shape[1], True
-        self._restore(states)
-
-    def _restore(self, states: Sequence[State]) -> None:
-        """Take over checked `states`. `length` and `mask` already cover their text."""
         raise TypeError(f"a {type(self).__name__} cannot take over states")
 
-    def _set_mask(self, slots: slice, real: Tensor | bool) -> None:
-        self.mask[:, slots] = real
+    @abstractmethod
+    def bytes_for(self, length: int) -> int:
+        """The most memory that one sequence of this length holds between calls, without its saved copies."""
+
+    def bytes_held(self, sequences: Iterable[CachedSequence]) -> int:
+        """The memory that `sequences` hold, which must be all of this session's."""
+        return sum(self.bytes_for(x.length) for sequence in sequences for x in (sequence, *sequence.saved))
 
     @abstractmethod
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Run checked tokens in the slots from `length` on, and give the last one's logits. `mask` covers them."""
+    def _run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
+        """`run`, for checked arguments. It need not update the lengths."""
+
+    @abstractmethod
+    def _forked(self, sequence: CachedSequence, length: int) -> Any:
+        """The states at a length that the sequence has or `_reaches`. Appending to one must not change the other."""
+
+    def _reaches(self, sequence: CachedSequence, length: int) -> bool:
+        """Whether the sequence's own states can go back to a shorter `length`."""
+        return not self.forgets
+
+
+def by_rectangles(
+    runs: Sequence[Run],
+    tokens: Tokens,
+    run_rectangle: Callable[[list[CachedSequence], Tokens, int], Tensor],
+    key: Callable[[CachedSequence], Hashable] = lambda sequence: sequence.length,
+) -> Tensor:
+    """Run neighbours that are alike as one batch `[B, L]`. `run_rectangle` gives `[B * keep, V]`, for `keep > 0`."""
+    results, start = [], 0
+    for (count, keep, _), group in itertools.groupby(runs, lambda run: (run.count, run.keep, key(run.sequence))):
+        sequences = [run.sequence for run in group]
+        part = tokens.cut(start, start := start + count * len(sequences))
+        logits = run_rectangle(sequences, part.map(lambda x: x.view(-1, count)), max(keep, 1))  # noqa: B023
+        results.append(logits if keep else logits[:0])
+    return results[0] if len(results) == 1 else torch.cat(results)

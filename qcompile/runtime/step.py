@@ -19,7 +19,14 @@ from qcompile.ir.variants import with_last_position
 from qcompile.passes.lower import launch
 from qcompile.runtime.bind import Bound, lowered, require
 from qcompile.runtime.positionwise import count_by_slots, is_positionwise
-from qcompile.runtime.session import CACHED, Step, cached_attention, cached_top_keys, causal_attention, cross_attention
+from qcompile.runtime.step_graph import (
+    CACHED,
+    Step,
+    cached_attention,
+    cached_top_keys,
+    causal_attention,
+    cross_attention,
+)
 
 
 class NoStepError(Exception):

@@ -1,7 +1,7 @@
-"""Sessions in plain torch: one that keeps the states of a step, and one for a model that has no step."""
+"""A session in plain torch."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -9,14 +9,23 @@ from torch import Tensor, fx
 from qcompile.ir import ops
 from qcompile.ir.nodes import args_of, replace_node
 from qcompile.ir.program import copy_graph
-from qcompile.ir.state import RECURRENCES, STATE_OPS, State, attention, indexer
+from qcompile.ir.state import RECURRENCES, STATE_OPS, State, StateOp, attention, indexer
 from qcompile.runtime.cache import packed, unpacked
-from qcompile.runtime.session import CACHED, Session, Step, cached_attention, cached_top_keys, cross_attention
+from qcompile.runtime.session import CachedSequence, Run, Session, Tokens, by_rectangles
+from qcompile.runtime.step_graph import (
+    CACHED,
+    Step,
+    cached_attention,
+    cached_top_keys,
+    cross_attention,
+    with_kept_positions,
+)
+from qcompile.runtime.transfer import upload
 
 
 def with_session_input(step: Step) -> fx.GraphModule:
-    """Give the step's module one more input, a session, whose methods replace the state ops."""
-    graph = copy_graph(step.module.graph)
+    """Give the step's module two more inputs: `keep`, and a `_Call`, whose methods replace the state ops."""
+    with_kept_positions(graph := copy_graph(step.module.graph))
     with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
         session = graph.placeholder("session")
     numbers = {node.name: number for number, node in enumerate(step.states)}
@@ -35,65 +44,119 @@ def with_session_input(step: Step) -> fx.GraphModule:
     return fx.GraphModule(step.module, graph)
 
 
+class _States(NamedTuple):
+    """One sequence's states, as a batch of one, or those of a batch. Nothing writes to them."""
+
+    mask: Tensor  # [B, slots]
+    ops: Sequence[State] = ()  # in the order of `Step.states`. There are none before the first token
+    crosses: Sequence[State] = ()  # the keys, values and padding of each of `Step.crosses`
+
+    def row(self, row: int) -> "_States":
+        def cut(states: Sequence[State]) -> list[State]:
+            return [tuple(x[row, None] for x in state) for state in states]
+
+        return _States(self.mask[row, None], cut(self.ops), cut(self.crosses))
+
+    @staticmethod
+    def stacked(rows: Sequence["_States"]) -> "_States":
+        def stack(each: Sequence[Sequence[State]]) -> list[State]:
+            return [tuple(map(torch.cat, zip(*states, strict=True))) for states in zip(*each, strict=True)]
+
+        masks, states, crosses = zip(*rows, strict=True)
+        return rows[0] if len(rows) == 1 else _States(torch.cat(masks), stack(states), stack(crosses))
+
+
 class TorchSession(Session):
-    """Runs a step node by node, on any device and any kernels."""
+    """Runs a step node by node, on any device and any kernels. Only sequences of one length run as a batch."""
 
-    def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        super().__init__(batch, capacity, step.device, step.cache_bytes(batch, capacity))
+    def __init__(self, step: Step) -> None:
+        super().__init__(step.device, forgets=step.forgets)
         self._step, self._module = step, step.derived(with_session_input)
-        self._ops = [STATE_OPS.get(node.target) for node in step.states]
-        self._states: dict[int, State] = {}  # by their places in `step.states`
-        self._next: dict[int, State] = {}  # which replace them once the whole step has run
-        self._crosses: list[tuple[Any, ...]] = []  # the arguments of `ops.attention` after the queries
+        self._ops = [STATE_OPS.get(node.target) for node in step.states]  # `None` for those in `CACHED`
+        self._empty = _States(torch.zeros(1, 0, dtype=torch.int64, device=step.device))
 
-    @torch.no_grad()
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        end, self._next = self.length + tokens.shape[1], {}
-        slots = torch.arange(self.length, end, device=tokens.device)
-        logits = last_logits(self._module(tokens, self.mask[:, self.length : end], positions, slots, self))
-        self._states = self._next
+    def _run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
+        results: dict[CachedSequence, _States] = {}  # which replace the old states once every run is done
+
+        @torch.no_grad()
+        def run_rectangle(sequences: list[CachedSequence], new: Tokens, keep: int) -> Tensor:
+            ids, positions, mask = (upload(x, self.device) for x in (new.ids, new.positions, new.mask.long()))
+            states = _States.stacked([x.states or self._empty for x in sequences])
+            states = states._replace(mask=torch.cat([states.mask, mask], 1))
+            slots = torch.arange(sequences[0].length, states.mask.shape[1], device=self.device)
+            logits = self._module(ids, mask, positions, slots, keep, call := _Call(self._step, self._ops, states))
+            states = states._replace(ops=[call.next[number] for number in range(len(self._ops))])
+            results.update((sequence, states.row(row)) for row, sequence in enumerate(sequences))
+            return logits[0][:, 0].float()
+
+        logits = by_rectangles(runs, tokens, run_rectangle)
+        for sequence, states in results.items():
+            sequence.states = states
         return logits
 
-    def _restore(self, states: Sequence[State]) -> None:
-        for number, (node, state) in enumerate(zip(self._step.states, states, strict=True)):
-            if node.target in CACHED:
-                bits = self._step.layers[args_of(node)[3]].cache_bits
-                state = tuple(packed(x, bits) if bits else x.to(self._step.cache_dtype) for x in state)
-            self._states[number] = state
+    def _reaches(self, sequence: CachedSequence, length: int) -> bool:
+        return not any(self._ops) and not any(0 < x.reach < sequence.length for x in self._step.layers)
 
-    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
+    def _forked(self, sequence: CachedSequence, length: int) -> _States:
+        mask, states, crosses = sequence.states
+        if length < sequence.length:
+            states = [tuple(x[:, :, :length] for x in state) for state in states]
+        return _States(mask[:, :length], states, crosses)
+
+    def bytes_for(self, length: int) -> int:
+        return self._step.cache_bytes(length)
+
+    def restore(self, states: Sequence[State], real: Tensor) -> list[CachedSequence]:
+        def stored(node: fx.Node, state: State) -> State:
+            if node.target not in CACHED:
+                return state
+            bits = self._step.layers[args_of(node)[3]].cache_bits
+            return tuple(packed(x, bits) if bits else x.to(self._step.cache_dtype) for x in state)
+
+        batch = _States(upload(real.long(), self.device), [*map(stored, self._step.states, states)])
+        return [CachedSequence(real.shape[1], batch.row(row)) for row in range(len(real))]
+
+    def attend_to(self, sequences: Sequence[CachedSequence], tensors: Sequence[State], padding: Tensor) -> None:
         def stored(x: Tensor, bits: int) -> Tensor:
             return ops.round_cache(x, bits) if bits else x.to(self._step.cache_dtype).to(x.dtype)
 
-        self._crosses = [
-            (*(stored(x, spec.cache_bits) for x in pair), padding, None, spec.scale, False, 0, spec.softcap)
-            for spec, pair in zip(self._step.crosses, tensors, strict=True)
-        ]
+        pairs = zip(self._step.crosses, tensors, strict=True)
+        crosses = [(*(stored(x, spec.cache_bits) for x in pair), padding) for spec, pair in pairs]
+        for row, sequence in enumerate(sequences):
+            sequence.states = _States(self._empty.mask.expand(len(sequences), 0), (), crosses).row(row)
+
+
+class _Call:
+    """One run of a step on a batch. The step's module calls these methods."""
+
+    def __init__(self, step: Step, state_ops: Sequence[StateOp | None], states: _States) -> None:
+        self._step, self._ops, self._mask, self._crosses = step, state_ops, states.mask, states.crosses
+        self._states, self.next = dict(enumerate(states.ops)), dict[int, State]()
 
     def cross_attend(self, q: Tensor, number: int) -> Tensor:
-        """Do the work of `cross_attention`. The step's module calls this."""
-        return ops.attention(q, *self._crosses[number])
+        """Do the work of `cross_attention`."""
+        spec, (k, v, padding) = self._step.crosses[number], self._crosses[number]
+        return ops.attention(q, k, v, padding, None, spec.scale, False, 0, spec.softcap)
 
     def recur(self, number: int, *arguments: Any) -> Tensor:
-        """Do the work of a recurrence. The step's module calls this."""
+        """Do the work of a recurrence."""
         op = self._ops[number]
         assert op is not None
-        y, self._next[number] = op.resume(self._states.get(number) or op.empty(*arguments), *arguments)
+        y, self.next[number] = op.resume(self._states.get(number) or op.empty(*arguments), *arguments)
         return y
 
     def choose(self, number: int, q: Tensor, k: Tensor, weights: Tensor, layer: int, count: int) -> Tensor:
-        """Do the work of `cached_top_keys`. The step's module calls this."""
+        """Do the work of `cached_top_keys`."""
         state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in indexer.empty(q, k))
-        padding = self.mask[:, : self.length + q.shape[1]]
-        chosen, self._next[number] = indexer.resume(state, q, k, weights, padding, None, count)
+        chosen, self.next[number] = indexer.resume(state, q, k, weights, self._mask, None, count)
         return chosen
 
     def attend(
         self, number: int, q: Tensor, k: Tensor, v: Tensor, layer: int, *terms: Any, chosen: Tensor | None = None
     ) -> Tensor:
-        """Do the work of `cached_attention`. The step's module calls this."""
-        spec, padding = self._step.layers[layer], self.mask[:, : self.length + q.shape[2]]
-        settings: Any = padding, chosen, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
+        """Do the work of `cached_attention`."""
+        spec = self._step.layers[layer]
+        settings: Any = self._mask, chosen, spec.scale, True, spec.window, spec.softcap, spec.chunk, *terms
         if not (bits := spec.cache_bits):
             state = self._states.get(number) or tuple(x.to(self._step.cache_dtype) for x in attention.empty(q, k, v))
             y, state = attention.resume(state, q, k, v, *settings)
@@ -103,26 +166,5 @@ class TorchSession(Session):
                 state = tuple(torch.cat(pair, 2) for pair in zip(self._states[number], state, strict=True))
             k, v = (unpacked(words, bits, x.shape[3]).to(q.dtype) for words, x in zip(state, (k, v), strict=True))
             y, state = ops.attention(q, k, v, *settings), tuple(x[:, :, -spec.reach :] for x in state)
-        self._next.setdefault(number, state)
+        self.next.setdefault(number, state)
         return y
-
-
-class UncachedSession(Session):
-    """Runs `forward(input_ids, attention_mask, position_ids) -> logits` over all the tokens so far, at every step."""
-
-    def __init__(self, forward: Callable[..., Tensor], device: torch.device, batch: int, capacity: int) -> None:
-        super().__init__(batch, capacity, device)
-        self._forward = forward
-        self._inputs = self.mask.new_empty(2, batch, capacity)  # the tokens, and their positions
-
-    @torch.no_grad()
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        end = self.length + tokens.shape[1]
-        self._inputs[..., self.length : end] = torch.stack([tokens, positions])
-        tokens, positions = self._inputs[..., :end].contiguous()
-        return last_logits(self._forward(tokens, self.mask[:, :end].contiguous(), positions))
-
-
-def last_logits(result: Tensor | Sequence[Tensor]) -> Tensor:
-    """The last position's logits in float32, from a module's result."""
-    return (result if isinstance(result, Tensor) else result[0])[:, -1].float()

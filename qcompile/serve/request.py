@@ -53,7 +53,7 @@ class Request:
     seed: int | None = None
     logprobs: int | None = None  # unless `None`, each token has its log probability, and this many in `top`
     on_prompt: Callable[[list[Token]], None] | None = None  # gets the prompt's tokens, all scored but the first
-    adapter: str | None = None  # a loaded adapter's name. `None` is the base model
+    adapters: tuple[str, ...] = ()  # the names of the loaded adapters that run
     media: Mapping[str, Any] = field(default_factory=dict)  # a processor's results besides the tokens and their mask
 
 

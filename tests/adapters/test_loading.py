@@ -66,7 +66,7 @@ def test_it_runs_in_the_native_step_on_the_bases_own_weights(q, base, tuned, mon
     q.load_adapter(folder)
     monkeypatch.undo()
     assert error(q, model) < 1e-5 and greedy(q) == greedy(model) != greedy(base)
-    assert isinstance(q._engine.decoder.open(1, 4), NativeSession)
+    assert isinstance(q._engine.decoder.session(1), NativeSession)
     assert before < {x.data_ptr() for x in q.buffers()}
 
 

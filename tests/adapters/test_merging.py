@@ -42,7 +42,7 @@ def test_a_peft_model_is_one_graph_with_the_native_step_and_is_not_changed(base)
     q, padding = qcompile.compile(model, "float"), (torch.arange(11) >= torch.tensor([[0], [4]])).long()
     settings = {"input_ids": IDS, "attention_mask": padding, "max_new_tokens": 6}
     assert torch.equal(q.generate(**settings), model.generate(**settings)) and greedy(q) != greedy(base)
-    assert q._own is None and isinstance(q._engine.decoder.open(1, 4), NativeSession)
+    assert q._own is None and isinstance(q._engine.decoder.session(1), NativeSession)
     assert q.graph_module.code == qcompile.compile(base, "float").graph_module.code
     assert list(model.modules()) == modules and all(torch.equal(x, before[k]) for k, x in model.state_dict().items())
 

@@ -29,7 +29,7 @@ def test_rotations_pass_through_router_and_experts(family):
     compiled = qcompile.compile(model, "float", rotate=("R1", "R2", "R4"))
     assert compiled.report.rotations == {"R1": 1, "R2": 2, "R3": 0, "R4": 2, "online": 0}
     assert relative_error(compiled(ids).logits, model(ids).logits.detach()) < 1e-5
-    assert isinstance(compiled._engine.decoder.open(1, 8), NativeSession)
+    assert isinstance(compiled._engine.decoder.session(1), NativeSession)
     assert torch.equal(compiled.generate(ids, **GREEDY), model.generate(ids, **GREEDY))
 
 

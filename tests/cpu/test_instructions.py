@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from graphs import canonical
+from sessions import batch_on
 from torch import nn
 
 from qcompile.ir.nodes import reachable
@@ -136,7 +137,7 @@ def example(batch, length):
 
 def session_of(model, batch, capacity):
     bound = bind(canonical(model, *example(3, 7)), Machine(kernels=Kernels.CPP))
-    return NativeSession(derive_step(bound), batch, capacity)
+    return batch_on(NativeSession, derive_step(bound), batch, capacity)
 
 
 @pytest.fixture(scope="module")
@@ -162,7 +163,7 @@ def test_an_index_out_of_range_gives_nan():
     model = Ops([lambda t: t.x.gather(-1, t.ids[..., None]), lambda t: t.model.second(t.ids * 2)[..., :1]])
     bound = bind(canonical(model, *(x % 9 for x in example(3, 7))), Machine(kernels=Kernels.CPP))
     ids = torch.tensor([[3], [30], [40]])
-    logits = NativeSession(derive_step(bound), 3, 1).advance(ids, ids * 0)
+    logits = batch_on(NativeSession, derive_step(bound), 3, 1).advance(ids, ids * 0)
     assert logits.isnan().tolist() == [[False, False], [False, True], [True, True]]
 
 

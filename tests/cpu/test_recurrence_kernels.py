@@ -3,6 +3,7 @@
 import torch
 from models import language_model, relative_error, tokens
 from recurrences import convolved, random_cuts, scan_case, scanned
+from sessions import batch_on
 
 import qcompile
 from qcompile.ir.ops import qc
@@ -46,7 +47,7 @@ def test_any_split_into_native_steps_gives_the_whole_sequence():
     try:
         for seed, parts in enumerate([[slice(t, t + 1) for t in range(7)], *(random_cuts(100, x) for x in range(5))]):
             torch.set_num_threads(1 + seed % 3)
-            session = NativeSession(step, *ids.shape)
+            session = batch_on(NativeSession, step, *ids.shape)
             for part in parts:
                 actual = session.advance(ids[:, part], positions[:, part])
                 assert relative_error(actual, expected[:, part.stop - 1]) < 1e-5, (seed, part)

@@ -66,4 +66,4 @@ def test_a_packed_cache(target, bits, width):
         run(NativeSession, plain, ids, cuts, mask), expected
     )
     if width == 64:
-        assert NativeSession(step, 1, 64)._native.ring_bytes == step.cache_bytes(1, 64) == 64 * 2 * 2 * (32 + 4)
+        assert NativeSession(step, 64)._native.window_bytes == step.cache_bytes(64) == 64 * 2 * 2 * (32 + 4)

@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 from models import FAMILIES, language_model, relative_error, tokens
+from sessions import batch_on
 
 import qcompile
 from qcompile.ir.ops import aten
@@ -28,7 +29,7 @@ def llama_step():
 def run(kind, step, ids, cuts, mask=None, first_position=0):
     """The logits after each of the calls that feed `ids` up to the next cut."""
     positions = (torch.ones_like(ids) if mask is None else mask).cumsum(1).sub(1).clamp(min=0) + first_position
-    session, logits = kind(step, *ids.shape), []
+    session, logits = batch_on(kind, step, *ids.shape), []
     for start, end in zip([0, *cuts], cuts, strict=False):
         padding = mask[:, start:end] if mask is not None and not mask[:, start:end].all() else None
         logits.append(session.advance(ids[:, start:end], positions[:, start:end], padding).clone())
@@ -100,4 +101,4 @@ def test_a_node_with_no_instruction_is_named():
     odd.meta = logits.meta
     graph.output_node().replace_input_with(logits, odd)
     with pytest.raises(KernelBuildError, match="erfc"):
-        NativeSession(dataclasses.replace(step, module=torch.fx.GraphModule(step.module, graph)), 1, 4)
+        NativeSession(dataclasses.replace(step, module=torch.fx.GraphModule(step.module, graph)), 4)

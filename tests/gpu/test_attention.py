@@ -10,7 +10,7 @@ from qcompile.codegen.triton.attention import HeadTransform, PagedSpec, attentio
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.runtime.gpu import attention
 from qcompile.runtime.gpu.launch import platform_of
-from qcompile.runtime.gpu.pages import PagedCache, Pool
+from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.gpu.resources import measure
 from qcompile.runtime.target import KernelBuildError
 
@@ -70,14 +70,13 @@ def random_inputs(spec, batch, length):
 
 
 def run(spec, inputs, real, cuts):
-    """Append the tokens in pieces, to the second layer of pages that lie apart and are full of NaN."""
-    cache, outputs, between = PagedCache(*real.shape, [Pool(256 + spec.page_bytes)], DEVICE), [], []
+    """Append the tokens in pieces, to the second layer of pages that lie in reverse order and are full of NaN."""
+    cache, outputs = PagedCache(*real.shape, 256 + spec.page_bytes, DEVICE), []
+    cache.pages.fill_(255)
+    cache._tables.copy_(cache._tables.flip(1))
     cache.set_padding(real.to(DEVICE))
     for start, end in zip([0, *cuts], cuts, strict=False):
-        known = len(cache.pages[0])
-        cache.reserve(end)
         cache.start_at(start)
-        between += [pages.fill_(255).clone() for pages in cache.pages[0][known:]]
         cut = {
             name: x[..., start:end, :]
             for name in ("q", "k", "v", "cos", "sin")
@@ -85,8 +84,8 @@ def run(spec, inputs, real, cuts):
         }
         new = [x if x is None else x.to(DEVICE) for x in inputs._replace(**cut)]
         kernel = attention.decode if end - start == 1 else attention.prefill
-        outputs.append(kernel(spec, platform_of(DEVICE), cache.sequences[0], 256, attention.Inputs(*new)).cpu())
-    assert all((pages[..., :256] == 255).all() for pages in cache.pages[0])
+        outputs.append(kernel(spec, platform_of(DEVICE), cache.sequences, 256, attention.Inputs(*new)).cpu())
+    assert (cache.pages[..., :256] == 255).all()
     return torch.cat(outputs, 2)
 
 
@@ -150,13 +149,12 @@ def test_many_splits_are_merged_in_several_steps(monkeypatch):
 def test_pages_that_torch_lays_out_are_those_that_the_kernels_write(bits):
     spec = PagedSpec(AttentionSpec(2, 2, 22, 16, 0.25, cache_bits=bits), F16)
     k, v = (torch.randn(1, 2, 64, width, device=DEVICE).half() for width in (22, 16))
-    cache = PagedCache(1, 64, [Pool(spec.page_bytes)], DEVICE)
-    cache.reserve(64)
-    page = cache.pages[0][0].copy_(attention.as_pages(spec, k, v))
+    cache = PagedCache(1, 64, spec.page_bytes, DEVICE)
+    page = cache.pages.copy_(attention.as_pages(spec, k, v))
     laid_out = page.clone()
     cache.start_at(5)
     attention.decode(
-        spec, platform_of(DEVICE), cache.sequences[0], 0, attention.Inputs(*(x[:, :, 5:6] for x in (k, k, v)))
+        spec, platform_of(DEVICE), cache.sequences, 0, attention.Inputs(*(x[:, :, 5:6] for x in (k, k, v)))
     )
     assert torch.equal(page, laid_out)
 

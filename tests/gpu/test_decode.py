@@ -41,9 +41,11 @@ def test_a_session_follows_the_original_model(family, rotate, fused):
         expected = model(ids, attention_mask=mask, position_ids=positions).logits
 
     session = compiled._engine.decoder.open(2, 10)
-    assert isinstance(session, GraphSession) and {x.spec.transform for x in session._step.states} == {fused}
+    assert isinstance(session.session, GraphSession) and {x.spec.transform for x in session.session._step.states} == {
+        fused
+    }
     for start, end in [(0, 6), (6, 7), (7, 9), (9, 10)]:
-        logits = session.advance(*(x[:, start:end].to(DEVICE) for x in (ids, positions, mask))).cpu()
+        logits = session.advance(ids[:, start:end].to(DEVICE), positions[:, start:end], mask[:, start:end]).cpu()
         real = mask[:, end - 1]
         assert relative_error(logits[real], expected[real, end - 1]) < 1e-4
     logits = compiled(ids.to(DEVICE), attention_mask=mask.to(DEVICE), position_ids=positions.to(DEVICE)).logits.cpu()

@@ -16,7 +16,7 @@ import qcompile
 from qcompile import QCompileError
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.errors import QCompileWarning
-from qcompile.runtime.gpu import angles, attention, graph_session
+from qcompile.runtime.gpu import angles, attention, paged_step
 from qcompile.runtime.gpu.counters import counters
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.pages import PagedCache
@@ -73,7 +73,7 @@ def generates_as(model, original, ids, **options):
 
 def step(session, ids, at):
     inputs = ids[:, at], torch.arange(ids.shape[1]).expand_as(ids)[:, at]
-    return session.advance(*(x.cuda() for x in inputs))
+    return session.advance(inputs[0].cuda(), inputs[1])
 
 
 def test_a_second_generate_captures_nothing_and_keeps_no_pages(gpu, model, original):
@@ -86,13 +86,13 @@ def test_a_second_generate_captures_nothing_and_keeps_no_pages(gpu, model, origi
 
 
 def test_a_session_never_waits_and_attends_in_one_launch(gpu, model):
-    ids, mask = tokens(2, 5).cuda(), torch.tensor([[0, 1, 1], [1, 1, 1]]).cuda()
+    ids, mask = tokens(2, 5).cuda(), torch.tensor([[0, 1, 1], [1, 1, 1]])
     for _ in range(2):  # the first round checks the kernels
         gpu.syncs.clear()
         session = model._engine.decoder.open(2, 6)
-        session.advance(ids[:, :3], ids[:, :3], mask)
+        session.advance(ids[:, :3], tokens(2, 3), mask)
         gpu.launches.clear()
-        session.advance(ids[:, 3:4], ids[:, 3:4])
+        session.advance(ids[:, 3:4], tokens(2, 1))
     assert gpu.syncs == []
     (at,) = [index for index, name in enumerate(gpu.launches) if name.startswith("decode")]
     assert gpu.launches[at - 1] == gpu.launches[at + 1] and "mm" in gpu.launches[at - 1]
@@ -103,7 +103,7 @@ def test_a_session_on_the_reference_kernels_never_waits(gpu, original):
     model, ids = qcompile.compile(original, "float", rotate=(), device="cuda", kernels="reference"), tokens(1, 1).cuda()
     session = model._engine.decoder.open(1, 2)
     gpu.syncs.clear()
-    assert session.advance(ids, ids).is_cuda and gpu.syncs == []
+    assert session.advance(ids, tokens(1, 1)).is_cuda and gpu.syncs == []
 
 
 def test_ids_outside_the_table_are_clamped_in_a_session_and_refused_in_a_call(gpu, model):
@@ -111,7 +111,7 @@ def test_ids_outside_the_table_are_clamped_in_a_session_and_refused_in_a_call(gp
     first, second = (model._engine.decoder.open(1, 3) for _ in range(2))
     for at in (slice(0, 2), slice(2, 3)):
         assert torch.equal(step(first, wild, at), step(second, tame, at))
-    assert model._engine.decoder.open(1, 3).advance(tame.cuda(), wild.cuda()).isfinite().all()
+    assert model._engine.decoder.open(1, 3).advance(tame.cuda(), wild).isfinite().all()
     with pytest.raises(QCompileError, match="outside an embedding table"):
         model(wild.cuda())
 
@@ -136,13 +136,13 @@ def test_sessions_that_share_a_graph_share_no_state(gpu, model, original):
 
 
 def test_few_graphs_are_kept_and_they_go_with_the_model(gpu, model, monkeypatch):
-    monkeypatch.setattr(graph_session, "_KEPT_GRAPHS", 2)
+    monkeypatch.setattr(paged_step, "_KEPT_GRAPHS", 2)
     captures = []
     for batch in (1, 2, 1, 3, 1, 2):
         step(session := model._engine.decoder.open(batch, 1), tokens(batch, 1), slice(1))
         captures.append(gpu.captures)
     assert captures == [1, 2, 2, 3, 3, 4]
-    graphs = list(map(weakref.ref, session._step._graphs.values()))
+    graphs = list(map(weakref.ref, session.session._step._graphs.values()))
     del session
     drop_steps(model)
     gc.collect()
@@ -161,14 +161,14 @@ def test_the_capturing_thread_has_a_context_before_it_asks_for_cublas(gpu, model
 
 
 def during_capture(monkeypatch, work):
-    decode = graph_session.decode
+    decode = paged_step.decode
 
     def interrupted(*args):
         if torch.cuda.is_current_stream_capturing():
             work(args[2])
         return decode(*args)
 
-    monkeypatch.setattr(graph_session, "decode", interrupted)
+    monkeypatch.setattr(paged_step, "decode", interrupted)
 
 
 def test_sampling_works_after_a_capture_that_failed(gpu, model, original, monkeypatch):

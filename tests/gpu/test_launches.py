@@ -41,10 +41,10 @@ def unchecked(monkeypatch):
 def one_token(gpu, model, batch):
     """The launches of a step that is replayed."""
     session, token = model._engine.decoder.open(batch, 4), torch.ones(batch, 1, dtype=torch.int64, device="cuda")
-    session.advance(token, token)
+    session.advance(token, torch.ones(batch, 1, dtype=torch.int64))
     gpu.launches.clear()
     replays = gpu.replays
-    session.advance(token, token)
+    session.advance(token, torch.ones(batch, 1, dtype=torch.int64))
     assert gpu.replays == replays + 1
     return list(gpu.launches)
 

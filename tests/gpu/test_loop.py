@@ -16,7 +16,9 @@ from transformers.modeling_outputs import CausalLMOutput
 from qcompile import QCompileError
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.generate import Decoder, generate
-from qcompile.runtime.session import DRAWING, Session
+from qcompile.runtime.session import DRAWING
+from qcompile.runtime.text_sessions import UncachedSession
+from qcompile.runtime.transfer import upload
 
 GPU = torch.device("cuda", 0)
 CONTEXT = 80
@@ -37,14 +39,14 @@ class Table(transformers.PreTrainedModel, transformers.GenerationMixin):
         return CausalLMOutput(logits=self.table[input_ids] + self.table[VOCABULARY + position_ids])
 
 
-class TableSession(Session):
-    def __init__(self, model, log, batch, capacity):
-        super().__init__(batch, capacity, model.device)
-        self.model, self.log = model, log
+class TableSession(UncachedSession):
+    def __init__(self, model, log):
+        super().__init__(model, model.device)
+        self.log = log
 
-    def _run(self, tokens, positions):
+    def _run_rectangle(self, sequences, new, keep):
         self.log.append("step")
-        return self.model(tokens[:, -1], positions[:, -1]).logits
+        return self._forward(*(upload(x[:, -1], self.device) for x in new[:2])).logits
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def prepared(device=GPU, log=None, model=None, rows=3):
     """`generate` for the table, with all that it needs already on the device."""
     model, ids = (model or Table()).to(device), PROMPT[:rows].to(device)
     log = [] if log is None else log
-    decoder = Decoder(LanguageModel(VOCABULARY, CONTEXT), model.device, lambda *size: TableSession(model, log, *size))
+    decoder = Decoder(LanguageModel(VOCABULARY, CONTEXT), model.device, lambda _: TableSession(model, log))
     defaults, inputs = {"max_new_tokens": 12, "pad_token_id": 0}, {"input_ids": ids, "attention_mask": ids != 0}
     return lambda **settings: generate(decoder, defaults, **inputs | settings)
 

@@ -10,7 +10,7 @@ from qcompile.codegen.triton.recurrence import ConvSpec, Operand, ScanSpec, recu
 from qcompile.ir.ops import Activation
 from qcompile.runtime.gpu import recurrence
 from qcompile.runtime.gpu.launch import platform_of
-from qcompile.runtime.gpu.pages import PagedCache, Pool
+from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.gpu.resources import measure
 from qcompile.runtime.target import KernelBuildError
 
@@ -29,16 +29,15 @@ def scan_spec(heads, groups, keys, values, steps, rates=None, has_beta=False, dt
 
 def in_pieces(spec, inputs, cuts):
     """The state starts as NaN, in the middle of a page."""
-    cache, outputs = PagedCache(2, cuts[-1], [Pool(spec.state_bytes + 32, 1)], DEVICE), []
-    cache.reserve(cuts[-1])
-    page = cache.pages[0][0].fill_(255)
+    cache, outputs = PagedCache(2, cuts[-1], spec.state_bytes + 32, DEVICE, is_recurrent=True), []
+    page = cache.pages.fill_(255)
     for start, end in zip([0, *cuts], cuts, strict=False):
         cache.start_at(start)
         new = [inputs[x].to(DEVICE) if x in inputs else None for x in spec.names]
         new = [
             y[:, start:end] if x in spec.streams and x in inputs else y for x, y in zip(spec.names, new, strict=True)
         ]
-        outputs.append(recurrence.recur(spec, platform_of(DEVICE), cache.sequences[0], 16, new).cpu())
+        outputs.append(recurrence.recur(spec, platform_of(DEVICE), cache.sequences, 16, new).cpu())
     assert (page[..., :16] == 255).all() and (page[..., -16:] == 255).all()
     return torch.cat(outputs, 1).double()
 

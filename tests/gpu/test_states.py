@@ -6,6 +6,7 @@ import pytest
 import torch
 from gpu.devices import real_or_simulated
 from models import language_model, relative_error, tokens
+from sessions import batch_on
 
 import qcompile
 from qcompile import QCompileError
@@ -64,7 +65,7 @@ def padded(length):
 
 
 def advance(session, inputs, start, end):
-    return session.advance(*(x[:, start:end].cuda() for x in inputs)).cpu()
+    return session.advance(inputs[0][:, start:end].cuda(), *(x[:, start:end] for x in inputs[1:])).cpu()
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -78,9 +79,9 @@ def test_one_graph_gives_the_originals_tokens_with_no_wait(gpu, family):
     token = ids[:, :1].cuda()
     gpu.syncs.clear()
     session = compiled._engine.decoder.open(2, 2)
-    session.advance(token, token, token > 50)
+    session.advance(token, ids[:, :1], ids[:, :1] > 50)
     gpu.launches.clear()
-    session.advance(token, token)
+    session.advance(token, ids[:, :1])
     assert (gpu.syncs, gpu.captures) == ([], captures + 1) and len(gpu.launches) <= MODELS[family][1]
     listed = [x.name for spec in gpu_specs([compiled._stored])[1] for x in resources._sources(spec, PLATFORMS["sm_90"])]
     assert {name for name in gpu.launches if name.startswith(("decode", "conv", "scan", "rowwise"))} <= set(listed)
@@ -96,24 +97,28 @@ def test_the_forward_call_runs_on_the_kernels(gpu, family, kernel):
     assert kernel in gpu.launches
 
 
-def test_a_window_goes_round_one_page_and_can_be_restored_there(gpu, monkeypatch):
-    monkeypatch.setattr(graph_session, "_PIECE", 2)
+def test_a_window_is_restored_without_the_pages_that_it_has_left(gpu, monkeypatch):
+    monkeypatch.setattr(graph_session.GraphSession, "piece", 2)
     (model, compiled), (ids, positions, mask) = pair("gpt_oss"), (inputs := padded(131))
     with torch.no_grad():
         cache = model(ids[:, :127], attention_mask=mask[:, :127], position_ids=positions[:, :127]).past_key_values
         expected = model(ids, attention_mask=mask, position_ids=positions).logits
-    session = graph_session.GraphSession(derive_step(compiled._engine.bound), 2, 131, compiled._engine.slowed)
-    session.restore([(x.keys.cuda(), x.values.cuda()) for x in cache.layers], mask[:, :127].cuda())
+    session = batch_on(graph_session.GraphSession, derive_step(compiled._engine.bound), 2, 131, compiled._engine.slowed)
+    session.restore([(x.keys.cuda(), x.values.cuda()) for x in cache.layers], mask[:, :127])
     for start, end in [(127, 128), (128, 131)]:
         assert relative_error(advance(session, inputs, start, end), expected[:, end - 1]) < 1e-4
-    assert [pages.shape[1] for pages in session._cache.pages[0]] == [1]
+    assert [bool(page) for page in session.sequences[1].states.pools[0]] == [False, True, True]
 
 
 def test_a_hybrid_goes_on_from_the_states_of_plain_torch(gpu):
     (model, compiled), inputs = pair("qwen3_5_text"), padded(6)
-    plain, session = TorchSession(derive_step(compiled._engine.bound), 2, 6), compiled._engine.decoder.open(2, 6)
+    plain, session = (
+        batch_on(TorchSession, derive_step(compiled._engine.bound), 2, 6),
+        compiled._engine.decoder.open(2, 6),
+    )
     advance(plain, inputs, 0, 5)
-    session.restore([state for _, state in sorted(plain._states.items())], inputs[2][:, :5].cuda())
+    states = zip(*(x.states.ops for x in plain.sequences), strict=True)
+    session.restore([tuple(map(torch.cat, zip(*rows, strict=True))) for rows in states], inputs[2][:, :5])
     expected = model(inputs[0], position_ids=inputs[1], attention_mask=inputs[2]).logits.detach()[:, -1]
     assert relative_error(advance(session, inputs, 5, 6), expected) < 1e-4
 
@@ -135,7 +140,7 @@ def test_a_run_whose_kernel_fails_is_captured_as_torchs_ops(gpu, monkeypatch):
     monkeypatch.setattr(rowwise, "check", check)
     (model, compiled), inputs, slowed = pair("mamba2"), padded(4), Slowdowns()
     with pytest.warns(QCompileWarning, match="row-wise ops: a test"):
-        session = graph_session.GraphSession(derive_step(compiled._engine.bound), 2, 4, slowed)
+        session = batch_on(graph_session.GraphSession, derive_step(compiled._engine.bound), 2, 4, slowed)
     logits = [advance(session, inputs, at, at + 1) for at in range(4)][-1]
     assert relative_error(logits, model(inputs[0], attention_mask=inputs[2]).logits.detach()[:, -1]) < 1e-4
     assert list(slowed) == ["a kernel for row-wise ops"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from graphs import error_against, inputs_for
 from models import language_model, relative_error, tokens
+from sessions import batch_on
 
 import qcompile
 from qcompile.ir.interpreter import run
@@ -17,8 +18,8 @@ from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.passes.recipe import Recipe, Rotation
 from qcompile.runtime.bind import Kernels, Machine, bind
 from qcompile.runtime.cpu import NativeSession
-from qcompile.runtime.session import cached_attention
 from qcompile.runtime.step import derive_step
+from qcompile.runtime.step_graph import cached_attention
 from qcompile.runtime.torch_session import TorchSession
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -61,7 +62,7 @@ def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family,
     (model, compiled), ids, lengths = pair(family), tokens(3, 11), []
     mask = (torch.arange(11) >= torch.tensor([0, 3, 9])[:, None]).long()
     native = NativeSession._run
-    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: lengths.append(x.shape[1]) or native(self, x, at))
+    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: lengths.append(x[0].count) or native(self, x, at))
     expected, actual = (x.generate(ids, attention_mask=mask, max_new_tokens=12, **GREEDY) for x in (model, compiled))
     assert torch.equal(actual.sequences, expected.sequences)
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
@@ -71,14 +72,14 @@ def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family,
 
 @pytest.mark.parametrize("family", ["gpt_oss", "bloom", "mpt", "llama4_text", "gemma4_text"])
 @pytest.mark.parametrize("kind", [NativeSession, TorchSession])
-def test_a_long_text_with_holes_goes_round_the_ring_of_pages(family, kind):
+def test_a_long_text_with_holes_outlives_its_windows_pages(family, kind):
     model, ids = pair(family)[0], tokens(2, 700)
     mask = torch.ones_like(ids)
     mask[1, :70] = mask[1, 300:303] = mask[0, 690:693] = 0
     positions, cuts = (mask.cumsum(1) - 1) * mask, [200, 201, 697, 698, 700]
     with torch.no_grad():
         expected = model(ids, attention_mask=mask, position_ids=positions).logits
-    session = kind(step_of(family), 2, 700)
+    session = batch_on(kind, step_of(family), 2, 700)
     for start, end in zip([0, *cuts], cuts, strict=False):
         logits = session.advance(*(x[:, start:end] for x in (ids, positions, mask)))
         assert relative_error(logits, expected[:, end - 1]) < 2e-4
@@ -93,7 +94,11 @@ def test_sparse_attention_chooses_the_originals_keys_even_among_ties(kind, threa
     assert [(x.kv_heads, x.value_width) for x in step.layers] == [(1, 16), (1, 16), (1, 0)]  # latents, and one indexer
     mask = torch.ones_like(ids)
     mask[1, 1:3] = mask[1, 10:140] = mask[0, 300:303] = 0
-    positions, cuts, session = mask.cumsum(1) - 1, [4, 5, 6, 7, 8, 9, 200, *range(375, 390), 400], kind(step, 2, 400)
+    positions, cuts, session = (
+        mask.cumsum(1) - 1,
+        [4, 5, 6, 7, 8, 9, 200, *range(375, 390), 400],
+        batch_on(kind, step, 2, 400),
+    )
     for start, end in zip([0, *cuts], cuts, strict=False):
         new, at, real = (x[:, start:end] for x in (ids, positions, mask))
         with torch.no_grad():
@@ -103,7 +108,7 @@ def test_sparse_attention_chooses_the_originals_keys_even_among_ties(kind, threa
         if end == 200:
             indexed, *_ = layers = cache.layers
             latents = [(torch.cat([x.keys, x.values], 3), x.keys) for x in layers]
-            session = kind(step, 2, 400)
+            session = batch_on(kind, step, 2, 400)
             session.restore([(indexed.indexer_keys[:, None],), *latents], mask[:, :end])
 
 
@@ -114,7 +119,7 @@ def test_a_session_goes_on_from_states_that_were_computed_elsewhere(kind):
     with torch.no_grad():
         cache = model(ids[:, :70], attention_mask=mask[:, :70], position_ids=positions[:, :70]).past_key_values
         expected = model(ids, attention_mask=mask, position_ids=positions).logits[:, -1]
-    session = kind(step_of("gpt_oss"), 2, 71)
+    session = batch_on(kind, step_of("gpt_oss"), 2, 71)
     session.restore([(layer.keys, layer.values) for layer in cache.layers], mask[:, :70])
     assert relative_error(session.advance(ids[:, 70:], positions[:, 70:]), expected) < 1e-4
 
@@ -123,7 +128,7 @@ def test_a_window_keeps_only_its_window_and_shared_layers_keep_nothing():
     step = step_of("gemma4_text")
     assert step.owners == (0, 1, 0, 1)
     full = step.layers[1].kv_heads * 2 * 32 * 4  # bytes for each token, in the one layer that sees them all
-    short, long = (NativeSession(step, 1, capacity)._cache.numel() for capacity in (512, 1024))
+    short, long = (NativeSession(step, 1).bytes_for(capacity) for capacity in (512, 1024))
     assert full * 512 <= long - short < 1.05 * full * 512
 
 
@@ -149,7 +154,10 @@ def test_latent_attention_caches_the_latent_and_computes_what_the_artifact_holds
     assert (layer.kv_heads, layer.key_width, layer.value_width) == (1, 32 + 8, 32)
     assert compiled.report.rotations["R2"] == 1
     inputs = inputs_for(program, ids)
-    assert relative_error(NativeSession(step, 2, 9).advance(ids, inputs[2]), run(program, inputs)[0][:, -1]) < 1e-3
+    assert (
+        relative_error(batch_on(NativeSession, step, 2, 9).advance(ids, inputs[2]), run(program, inputs)[0][:, -1])
+        < 1e-3
+    )
     compiled.save(tmp_path)
     assert torch.equal(qcompile.load(tmp_path, exact_activations=True)(ids).logits, compiled(ids).logits)
 
@@ -158,7 +166,7 @@ def test_dynamic_rope_runs_the_step_until_its_frequencies_start_to_move():
     rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
     model, ids = language_model(num_hidden_layers=1, max_position_embeddings=20, rope_parameters=rope), tokens(2, 24)
     compiled = qcompile.compile(model, "float", kernels="cpp")
-    assert type(compiled._engine.decoder.open(1, 20)._session) is NativeSession
+    assert type(compiled._engine.decoder.first_phase.session(20)) is NativeSession
     for length in (8, 16):
         expected = copy.deepcopy(model).generate(ids[:, :length], max_new_tokens=12, **GREEDY)
         actual = compiled.generate(ids[:, :length], max_new_tokens=12, **GREEDY)

@@ -40,7 +40,7 @@ def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(fami
     assert q.report.scaled_spaces and not [skip for skip in q.report.skipped if skip.what.startswith("R1")]
 
     run = NativeSession._run
-    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: counts.append(x.shape[1]) or run(self, x, at))
+    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: counts.append(x[0].count) or run(self, x, at))
     actual, expected = (x.generate(**prompt, **GREEDY, **STEPS) for x in (q, model))
     assert torch.equal(actual.sequences, expected.sequences) and counts == [70, 1, 1, 1, 1, 1]
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4

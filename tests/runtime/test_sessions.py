@@ -12,9 +12,12 @@ import qcompile
 from qcompile import QCompileError
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.runtime.aoti.package import PackageSession
+from qcompile.runtime.batch import Batch
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.torch_session import TorchSession, UncachedSession
+from qcompile.runtime.session import CachedSequence, Run, Tokens
+from qcompile.runtime.text_sessions import UncachedSession
+from qcompile.runtime.torch_session import TorchSession
 
 KINDS = {
     UncachedSession: {"kernels": "reference"},
@@ -44,18 +47,18 @@ def open_session(request, original, tmp_path_factory):
     kind = request.param
     model = qcompile.compile(original, "float", rotate=(), **KINDS[kind])
     if kind is UncachedSession:
-        return partial(kind, model._engine._logits, model.device)
+        return partial(Batch, lambda _: kind(model._engine._logits, model.device))
     if kind is PackageSession:
         if sys.platform != "linux":
             pytest.skip("packages are for Linux")
         model.export(folder := tmp_path_factory.mktemp("package"), format="aoti")
         model = qcompile.load(folder, allow_native_code=True)
-    assert type(model._engine.decoder.open(1, 1)) is kind
+    assert type(model._engine.decoder.session(1)) is kind
     return model._engine.decoder.open
 
 
 def advance(session, start, end, ids=IDS, mask=MASK):
-    inputs = [x[:, start:end].to(session.mask.device) for x in (ids, POSITIONS, mask)]
+    inputs = [x[:, start:end] for x in (ids, POSITIONS, mask)]
     return session.advance(*inputs[: 2 if inputs[2].all() else 3]).cpu().clone()
 
 
@@ -79,14 +82,13 @@ def test_sessions_share_no_state(open_session):
 def test_a_refused_call_appends_nothing(open_session):
     session, clean = open_session(2, 8), open_session(2, 8)
     advance(session, 0, 5), advance(clean, 0, 5)
-    ids, positions = (x.to(session.mask.device) for x in (IDS, POSITIONS))
+    ids, positions = IDS.to(session.session.device), POSITIONS
     for bad, message in [
         ((ids[:1, :2], positions[:1, :2]), r"\[2, length\]"),
         ((ids[:, :2], positions[:, :1]), r"\[2, length\]"),
         ((ids[:, :0], positions[:, :0]), "not empty"),
         ((ids[:, :2].int(), positions[:, :2]), "int64"),
         ((ids[:, :2].to("meta"), positions[:, :2]), "int64 on"),
-        ((ids[:, :4], positions[:, :4]), "holds only 8 tokens"),
     ]:
         with pytest.raises(ValueError, match=message):
             session.advance(*bad)
@@ -94,8 +96,24 @@ def test_a_refused_call_appends_nothing(open_session):
         with pytest.raises(QCompileError, match=r"embedding table|out of range"):
             advance(session, 5, 8, IDS + VOCABULARY, MASK & False)
     assert session.length == 5 and torch.equal(advance(session, 5, 8), advance(clean, 5, 8))
-    with pytest.raises(ValueError, match="holds only 8 tokens"):
-        advance(session, 0, 1)
+
+
+def test_sequences_of_any_lengths_run_together_and_forks_go_their_own_ways(open_session, original):
+    session, (first, second) = open_session(1, 8).session, IDS
+
+    def run(*parts):
+        """Each part is a sequence, its whole text, and the count of logits to keep."""
+        new = [Tokens(text, torch.arange(len(text))).cut(sequence.length) for sequence, text, _ in parts]
+        runs = [Run(sequence, len(text) - sequence.length, keep) for sequence, text, keep in parts]
+        expected = [original(text[None]).logits.detach()[0, len(text) - keep :] for _, text, keep in parts]
+        assert relative_error(session.run(runs, Tokens.joined(new)).cpu(), torch.cat(expected)) < 1e-4
+
+    one, two = CachedSequence(), CachedSequence()
+    run((one, first[:5], 0), (two, second[:2], 2))
+    twin, shorter = session.fork(one), session.fork(one, 3)
+    assert (twin.length, shorter.length) == (5, 3)
+    run((one, first[:6], 1), (two, second[:3], 1), (shorter, torch.cat([first[:3], second[:3]]), 2))
+    run((twin, torch.cat([first[:5], second[:1]]), 1), (one, first[:7], 1))
 
 
 def test_a_cache_that_does_not_fit_is_refused(open_session):

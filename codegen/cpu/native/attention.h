@@ -1,70 +1,102 @@
 // Attention over the live part of the cache, a block of keys at a time with a running softmax.
 //
 // All the query heads that share a key head, at several positions, are the rows of one product, so a block is read once
-// for all of them. A lone position has too few rows to occupy a team, so its keys are cut into segments, whose results
-// the last thread to finish merges. The cuts depend on the sizes alone, never on the number of threads.
+// for all of them. A lone position has too few rows to occupy a team, so threads take different segments of its keys,
+// and the last to finish merges their results. Every query is summed over the same segments, in order, however it is
+// run. So its bits depend neither on the threads, nor on the other sequences, nor on how its text was cut into calls.
 #pragma once
 #include "fixed_keys.h"
 #include "indexer.h"
+#include "run.h"
 
 namespace qc {
 
-// The tokens that attend. Each sees the keys up to its slot, which for fixed keys is always the last.
+// The tokens of one sequence that attend. Each sees the keys up to its slot, which for fixed keys is always the last.
 struct Queries {
-  Floats in, out;
+  Cache cache;
+  Floats in, out;  // of which this is sequence 0
   int first_slot, positions;
-  bool padded, causal;
-  Floats choices;  // each query's `Choice`, where attention is sparse
+  bool causal;
+  bool is_decoded;  // it is the only new token of its sequence
+  Matrix choices;   // each query's `Choice`, where attention is sparse
 
   int slot(int position) const { return first_slot + position * causal; }
 };
 
+// Cuts the pages into segments. In a window they are of one size. Otherwise they grow, with four to each doubling.
+struct Segments {
+  int reach;
+
+  int of(int page) const {
+    const int unit = page / size(), shift = max(0, 29 - __builtin_clz(unit | 1));
+    return reach ? unit : 4 * shift + (unit >> shift);
+  }
+  int first_page(int segment) const {
+    return size() * (reach || segment < 8 ? segment : (4 + segment % 4) << (segment / 4 - 1));
+  }
+  int size() const { return max(2, reach / (8 * BLOCK)); }
+};
+
 class Attention {
  public:
-  Attention(const Heads& heads, const Cache& cache, u8* common, u8* own)
-      : heads_(heads), cache_(cache), width_(heads.padded_value_width()), common_{common}, own_{own} {
+  static constexpr int MOST_PAIRS = 16, MOST_SEGMENTS = 48;  // of a sequence and a key head, whose results are held
+
+  Attention(const Heads& heads, int sequences, u8* common, u8* own)
+      : heads_(heads), segments_{heads.reach()}, width_(heads.padded_value_width()), common_{common}, own_{own} {
     const int rows = max(TASK_ROWS, heads.group());
-    segments_ = common_.take<float>(most_segments() * cache.batch * heads.queries * result_width());
+    most_shared_ = min(MOST_PAIRS, sequences * heads.keys) * MOST_SEGMENTS;
+    shared_ = common_.take<float>(i64(most_shared_) * heads.group() * result_width());
     queries_ = {own_.take<float>(rows * (heads.key_width + 1)), round_up(heads.key_width, 2)};
     results_ = {own_.take<float>(rows * result_width()), result_width()};
+    segment_ = {own_.take<float>(rows * result_width()), result_width()};
     scores_ = {own_.take<float>(QUERY_STRIP * BLOCK), BLOCK};
     block_ = own_.take<float>(heads.block_elements());
   }
 
-  static void require(const Heads& heads, const Cache& cache, Workspace& workspace) {
-    const Attention measured(heads, cache, nullptr, nullptr);
+  static void require(const Heads& heads, int sequences, Workspace& workspace) {
+    const Attention measured(heads, sequences, nullptr, nullptr);
     workspace.require(measured.common_.used, measured.own_.used);
   }
 
-  // `finished` holds a zero for each sequence and key head, and does again afterwards.
-  void run(Team& team, const Queries& queries, int* finished) {
-    const i64 pairs = i64(cache_.batch) * heads_.keys;
-    const int first_page = first_key(queries.first_slot) / BLOCK;
-    const int pages = queries.slot(queries.positions - 1) / BLOCK + 1 - first_page;
-    const int step = max(1, TASK_ROWS / heads_.group()), tiles = ceil_div(queries.positions, step);
-    const int segments = queries.positions == 1 ? max(1, min<int>(most_segments(), pages / 4 * 2)) : 1;
-    const auto task_at = [&](i64 index) {
-      const int part = index % (tiles * segments), pair = index / (tiles * segments), position = part / segments * step;
-      Task task = {pair / heads_.keys, pair % heads_.keys, position, min(step, queries.positions - position), 0, 0};
-      task.first_page = first_key(queries.slot(position)) / BLOCK;
-      task.end_page = queries.slot(position + task.positions - 1) / BLOCK + 1;
-      if (segments > 1) {
-        task.first_page = first_page + pages * part / segments;
-        task.end_page = first_page + pages * (part + 1) / segments;
-      }
-      return task;
-    };
-    const i64 tasks = pairs * tiles * segments;
-    team.share(tasks, queries.positions > 1 || pairs * pages >= 64, [&](i64 index) {
-      const Task task = task_at(index), next = task_at(min(index + 1, tasks - 1));
-      const i64 size = heads_.group() * result_width();
-      const Matrix results = segments == 1 ? results_ : Matrix{segments_ + index * size, result_width()};
-      attend(queries, task, cache_.block(heads_, next.sequence, next.head, next.first_page), results);
-      if (segments == 1) return write(queries, task, results);
-      if (__atomic_add_fetch(finished + index / segments, 1, __ATOMIC_ACQ_REL) < segments) return;
-      finished[index / segments] = 0;
-      merge(segments_ + index / segments * segments * size, segments);
-      write(queries, task, results_);
+  // Runs `queries_of(0)` to `queries_of(count - 1)`, which are at most CHUNK_ROWS. `finished` holds
+  // MOST_PAIRS * MOST_SEGMENTS zeros, and does again afterwards. Without it, no query's segments are shared out.
+  template <class QueriesOf> void run(Team& team, int count, QueriesOf queries_of, int* finished) {
+    const int step = max(1, TASK_ROWS / heads_.group());
+    const bool is_short_of_tasks = finished && team.size > 1 && count * heads_.keys < 4 * team.size;
+    int starts[CHUNK_ROWS + 1], held[CHUNK_ROWS + 1];  // each sequence's first task, and first shared result
+    i64 work = starts[0] = held[0] = 0;
+    for (int index = 0; index < count; index++) {
+      const Queries queries = queries_of(index);
+      const Task all = whole(queries, 0, 0, queries.positions);
+      const int segments = heads_.keys * (segments_.of(all.end_page - 1) + 1 - segments_.of(all.first_page));
+      const bool is_shared = is_short_of_tasks && queries.positions == 1 && segments > heads_.keys &&
+                             held[index] + segments <= most_shared_;
+      starts[index + 1] = starts[index] + (is_shared ? segments : heads_.keys * ceil_div(queries.positions, step));
+      held[index + 1] = held[index] + is_shared * segments;
+      work += i64(heads_.keys) * queries.positions * (all.end_page - all.first_page);
+    }
+    team.share(starts[count], count > 1 || work >= 64, [&](i64 number) {
+      const int index = std::upper_bound(starts, starts + count, number) - starts - 1, own = number - starts[index];
+      const int parts = (starts[index + 1] - starts[index]) / heads_.keys;  // of each head
+      const bool is_shared = held[index + 1] > held[index];
+      const Queries queries = queries_of(index);
+      const auto task_at = [&](int at) {
+        const int position = is_shared ? 0 : at % parts * step;
+        const Task all = whole(queries, at / parts, position, min(step, queries.positions - position));
+        return is_shared ? within(all, segments_.of(all.first_page) + at % parts) : all;
+      };
+      const Task task = task_at(own), next = task_at(min(own + 1, parts * heads_.keys - 1));
+      const u8* afterwards = queries.cache.block(heads_, next.head, next.first_page);
+      load_queries(queries, task);
+      if (!is_shared) return attend_in_turn(queries, task, afterwards), write(queries, task);
+
+      const int first = held[index] + task.head * parts;
+      attend(queries, task, afterwards, shared(held[index] + own));
+      if (__atomic_add_fetch(finished + first, 1, __ATOMIC_ACQ_REL) < parts) return;
+      finished[first] = 0;
+      __builtin_memcpy(results_.data, shared(first).data, heads_.group() * result_width() * sizeof(float));
+      for (int part = 1; part < parts; part++) merge(shared(first + part), heads_.group());
+      write(queries, task);
     });
   }
 
@@ -73,77 +105,112 @@ class Attention {
   static constexpr float LOWEST = -3e38f;
 
   struct Task {
-    int sequence, head, position, positions, first_page, end_page;
+    int head, position, positions, first_page, end_page;
   };
 
   const Heads& heads_;
-  const Cache& cache_;
-  int width_;
+  Segments segments_;
+  int width_, most_shared_;
   Carver common_, own_;
-  float *segments_, *block_;
-  Matrix queries_, results_, scores_;
+  float *shared_, *block_;
+  Matrix queries_, results_, segment_, scores_;
+  float totals_[2 * PACKED_STRIP];  // of each query's channels, for `from_codes`
 
   // A row's running result: its weighted values, a vector of partial sums of the weights, and one of its top score.
   int result_width() const { return width_ + 2 * LANES; }
-  i64 most_segments() const { return 2 * ceil_div(12, i64(cache_.batch) * heads_.keys); }
+  Matrix shared(i64 index) const { return {shared_ + index * heads_.group() * result_width(), result_width()}; }
   // The first slot within a query's reach. In a chunk, the query may see fewer.
   int first_key(int slot) const { return heads_.reach() ? max(0, slot + 1 - heads_.reach()) : 0; }
+  // Expanding a packed block to floats pays only where many rows then read them.
+  bool from_codes(const Queries& queries) const {
+    return heads_.bits && queries.is_decoded && heads_.group() <= 2 * PACKED_STRIP;
+  }
+
+  Task whole(const Queries& queries, int head, int position, int positions) const {
+    const int last = queries.slot(position + positions - 1);
+    return {head, position, positions, first_key(queries.slot(position)) / BLOCK, last / BLOCK + 1};
+  }
+
+  Task within(Task task, int segment) const {
+    task.first_page = max(task.first_page, segments_.first_page(segment));
+    task.end_page = min(task.end_page, segments_.first_page(segment + 1));
+    return task;
+  }
 
   // The slot of a sequence's first real token, if that comes before `end`.
-  int first_token(int sequence, int end) const {
-    const u8* real = cache_.real + i64(sequence) * cache_.capacity;
-    const void* found = __builtin_memchr(real, 1, end);
-    return found ? static_cast<const u8*>(found) - real : 0;
+  static int first_token(const Cache& cache, int end) {
+    for (int start = 0; start < end; start += BLOCK) {
+      const u8* real = cache.header(start / BLOCK).real;
+      if (const void* found = __builtin_memchr(real, 1, min(BLOCK, end - start)))
+        return start + static_cast<const u8*>(found) - real;
+    }
+    return 0;
   }
 
   // What ALiBi and the biases by distance add to the scores of a block, for one head of the query in slot `own`.
-  void position_terms(int sequence, int head, int own, int start, float* terms) const {
-    const float* counts = cache_.counts + i64(sequence) * cache_.capacity;
+  void position_terms(const Cache& cache, int head, int own, int start, float* terms) const {
+    const float *counts = cache.header(start / BLOCK).counts, count = cache.count(own + 1);
     const float slope = heads_.slopes ? heads_.slopes[head] : 0;
-    for (int i = 0; i < BLOCK; i += LANES) store(terms + i, (load<F>(counts + start + i) - counts[own]) * slope);
+    for (int i = 0; i < BLOCK; i += LANES) store(terms + i, (load<F>(counts + i) - count) * slope);
     for (int i = 0; heads_.biases && i < BLOCK && start + i <= own; i++)
       terms[i] += heads_.biases[i64(head) * heads_.bias_count + min(own - start - i, heads_.bias_count - 1)];
   }
 
-  void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
-    const int group = heads_.group(), rows = task.positions * group;
-    const auto slot_of = [&](int row) { return queries.slot(task.position + row / group); };
-    const int slot = slot_of(0), end = slot_of(rows - 1) + 1;
+  void load_queries(const Queries& queries, const Task& task) {
+    const int group = heads_.group();
     const float scale = heads_.softcap ? heads_.scale / heads_.softcap : heads_.scale;
-    // Expanding a packed block to floats pays only where many rows then read them.
-    const bool from_codes = heads_.bits && rows <= 2 * PACKED_STRIP;
-    const int height = from_codes ? PACKED_STRIP : QUERY_STRIP;
-    const int origin = heads_.chunk ? first_token(task.sequence, end) : 0;
-    const auto first_seen = [&](int own) {
-      return heads_.chunk ? own - max(0, own - origin) % heads_.chunk : first_key(own);
-    };
-    const bool has_terms = heads_.slopes || heads_.biases;
-    float totals[2 * PACKED_STRIP], terms[BLOCK];
-    u8 chosen[TASK_ROWS][BLOCK];  // for each position
-    for (int row = 0; row < rows; row++) {
-      const float* query = queries.in.at(task.sequence, task.head * group + row % group, task.position + row / group);
+    for (int row = 0; row < task.positions * group; row++) {
+      const float* query = queries.in.at(0, task.head * group + row % group, task.position + row / group);
       F total = {};
       queries_[row][heads_.key_width] = 0;
       each_vector(heads_.key_width, [&](int i, int count) {
         const F scaled = load_some(query + i, count) * scale;
         store_some(queries_[row] + i, scaled, count), total += scaled;
       });
-      if (from_codes) totals[row] = sum_lanes(total)[0];
+      if (from_codes(queries)) totals_[row] = sum_lanes(total)[0];
+    }
+  }
+
+  void attend_in_turn(const Queries& queries, const Task& task, const u8* afterwards) {
+    const int first = segments_.of(task.first_page), last = segments_.of(task.end_page - 1);
+    for (int segment = first; segment <= last; segment++) {
+      const Task part = within(task, segment);
+      const u8* next = segment < last ? queries.cache.block(heads_, task.head, part.end_page) : afterwards;
+      attend(queries, part, next, segment == first ? results_ : segment_);
+      if (segment > first) merge(segment_, task.positions * heads_.group());
+    }
+  }
+
+  __attribute__((noinline)) void attend(const Queries& queries, const Task& task, const u8* afterwards, Matrix results) {
+    const Cache& cache = queries.cache;
+    const int group = heads_.group(), rows = task.positions * group;
+    const auto slot_of = [&](int row) { return queries.slot(task.position + row / group); };
+    const int slot = slot_of(0), end = slot_of(rows - 1) + 1;
+    const bool from_codes = this->from_codes(queries), padded = cache.has_padding(end);
+    const int height = from_codes ? PACKED_STRIP : QUERY_STRIP;
+    const int origin = heads_.chunk ? first_token(cache, end) : 0;
+    const auto first_seen = [&](int own) {
+      return heads_.chunk ? own - max(0, own - origin) % heads_.chunk : first_key(own);
+    };
+    const bool has_terms = heads_.slopes || heads_.biases;
+    float terms[BLOCK];
+    u8 chosen[TASK_ROWS][BLOCK];  // for each position
+    for (int row = 0; row < rows; row++) {
       for (int i = 0; i <= width_; i += LANES) store(results[row] + i, F{});
       store(results[row] + width_ + LANES, splat(LOWEST));
     }
     for (int page = max(task.first_page, first_seen(slot) / BLOCK); page < task.end_page; page++) {
-      const u8* next = page + 1 < task.end_page ? cache_.block(heads_, task.sequence, task.head, page + 1) : afterwards;
-      Stream stream = {next, next + cache_.block_bytes(heads_)};
+      const u8* next = page + 1 < task.end_page ? cache.block(heads_, task.head, page + 1) : afterwards;
+      Stream stream = {next, next + cache.block_bytes(heads_)};
       const int start = page * BLOCK;
       bool is_seen = !queries.choices.data;
       for (int i = 0; queries.choices.data && i < task.positions; i++)
-        is_seen |= Choice{queries.choices.at(task.sequence, 0, task.position + i)}.flag(start, chosen[i]);
+        is_seen |= Choice{queries.choices[task.position + i]}.flag(start, chosen[i]);
       if (!is_seen) continue;
-      u8* block = cache_.block(heads_, task.sequence, task.head, page);
-      float* keys = from_codes ? block_ : widened(block, end - start, stream);
+      u8* block = cache.block(heads_, task.head, page);
+      float* keys = from_codes ? block_ : widened(block, cache.type, end - start, stream);
       const Matrix values = {keys + BLOCK * heads_.key_width, width_};
-      const u8* real = queries.padded ? cache_.real + i64(task.sequence) * cache_.capacity + start : nullptr;
+      const u8* real = padded ? cache.header(page).real : nullptr;
       for (int row = 0; row < rows; row += height) {
         const int count = min(height, rows - row), live = min(BLOCK, slot_of(row + count - 1) + 1 - start);
         if (live <= 0 || first_seen(slot_of(row)) >= start + BLOCK) continue;
@@ -152,11 +219,11 @@ class Attention {
         const Matrix strip = {queries_[row], queries_.stride};
         const Matrix sums = {results[row], results.stride};
         const PackedProducts packed = heads_.bits == 4 ? PackedProducts::of<4>(count) : PackedProducts::of<8>(count);
-        if (from_codes) packed.score(heads_, block, live, strip, totals + row, scores_, stream);
+        if (from_codes) packed.score(heads_, block, live, strip, totals_ + row, scores_, stream);
         else product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
         for (int i = 0, own = slot_of(row), member = row % group; i < count; i++) {
           float* state = results[row + i] + width_;
-          if (has_terms) position_terms(task.sequence, task.head * group + member, own, start, terms);
+          if (has_terms) position_terms(cache, task.head * group + member, own, start, terms);
           const int first = first_seen(own) - start;
           const u8* shown = queries.choices.data ? chosen[own - slot] : real;
           keep[i] = weigh(scores_[i], has_terms ? terms : nullptr, vectors, first, own + 1 - start, shown, state);
@@ -169,7 +236,7 @@ class Attention {
   }
 
   // The first `slots` slots of a block, as floats.
-  float* widened(u8* block, int slots, Stream& stream) const {
+  float* widened(u8* block, Type type, int slots, Stream& stream) const {
     if (heads_.bits) {
       Stream ahead = stream;
       const auto fetch = [&] { ahead.fetch(); };
@@ -178,9 +245,9 @@ class Attention {
       stream = ahead;
       return block_;
     }
-    if (cache_.type == Type::F32) return reinterpret_cast<float*>(block);
+    if (type == Type::F32) return reinterpret_cast<float*>(block);
     const i64 count = i64(BLOCK) * heads_.key_width + min(slots, BLOCK) * width_;
-    cache_.type == Type::BF16 ? widen<Type::BF16>(block, count, stream) : widen<Type::F16>(block, count, stream);
+    type == Type::BF16 ? widen<Type::BF16>(block, count, stream) : widen<Type::F16>(block, count, stream);
     return block_;
   }
 
@@ -221,32 +288,27 @@ class Attention {
     return keep[0];
   }
 
-  void merge(const float* parts, int count) {
-    const i64 size = heads_.group() * result_width();
-    for (int row = 0; row < heads_.group(); row++, parts += result_width()) {
-      F top = splat(LOWEST);
-      for (int part = 0; part < count; part++) top = larger(top, load<F>(parts + part * size + width_ + LANES));
-      store(results_[row] + width_ + LANES, top);
-      for (int part = 0; part < count; part++) {
-        const F factor = exp(load<F>(parts + part * size + width_ + LANES) - top);
-        for (int i = 0; i <= width_; i += LANES) {
-          const F so_far = part ? load<F>(results_[row] + i) : F{};
-          store(results_[row] + i, so_far + load<F>(parts + part * size + i) * factor);
-        }
-      }
+  // Adds a segment's results to `results_`. There is one copy of this code, so that it always rounds alike.
+  __attribute__((noinline)) void merge(Matrix segment, int rows) const {
+    for (int row = 0; row < rows; row++) {
+      float *to = results_[row], *from = segment[row];
+      const F old_top = load<F>(to + width_ + LANES), new_top = load<F>(from + width_ + LANES);
+      const F top = larger(old_top, new_top), keep = exp(old_top - top), factor = exp(new_top - top);
+      for (int i = 0; i <= width_; i += LANES) store(to + i, load<F>(to + i) * keep + load<F>(from + i) * factor);
+      store(to + width_ + LANES, top);
     }
   }
 
-  void write(const Queries& queries, const Task& task, Matrix results) const {
+  void write(const Queries& queries, const Task& task) const {
     const int group = heads_.group();
     for (int row = 0; row < task.positions * group; row++) {
-      float* out = queries.out.at(task.sequence, task.head * group + row % group, task.position + row / group);
-      float total = sum_lanes(load<F>(results[row] + width_))[0];
-      const F top = load<F>(results[row] + width_ + LANES);
+      float* out = queries.out.at(0, task.head * group + row % group, task.position + row / group);
+      float total = sum_lanes(load<F>(results_[row] + width_))[0];
+      const F top = load<F>(results_[row] + width_ + LANES);
       if (heads_.sinks) total += exp(heads_.sinks[task.head * group + row % group] - top)[0];
       const float factor = total == 0 ? 0 : 1 / total;
       each_vector(heads_.value_width, [&](int i, int count) {
-        store_some(out + i, load<F>(results[row] + i) * factor, count);
+        store_some(out + i, load<F>(results_[row] + i) * factor, count);
       });
     }
   }

@@ -1,6 +1,6 @@
-// The KV cache. It is a list of pages, each with BLOCK slots of every layer, sequence and head, so the memory in use
-// grows with the text and not with the capacity. In a block, keys lie as [channel][slot] and values as [slot][channel].
-// Layers that attend in a window or a chunk have a *ring* of pages of their own, which they fill again in turn.
+// The KV cache of a sequence. It is a table of pages, each with BLOCK slots of every layer and head. Sequences that
+// begin alike may name the same full pages. In a block, keys lie as [channel][slot] and values as [slot][channel].
+// Layers that attend in a window or a chunk have pages of their own, which the table need name only while they are seen.
 //
 // A packed block holds codes in their place, and then four runs of BLOCK bfloat16: the keys' lows and steps, and the
 // values'. At 4 bits, a byte of keys holds two neighbouring channels, and a byte of values two that lie 16 apart.
@@ -10,9 +10,8 @@
 namespace qc {
 
 constexpr int BLOCK = 64;
-constexpr int SLOT_BYTES = sizeof(u8) + sizeof(float);  // in `Cache::real` and `Cache::counts`
 
-// `AttentionSpec` in spec.py, and the byte where the layer's blocks start in a page that holds one sequence.
+// `AttentionSpec` in spec.py, and the byte where the layer's blocks start in a page.
 struct Heads {
   int queries, keys, key_width, value_width, window, chunk, bits, bias_count;
   float scale, softcap;
@@ -113,56 +112,42 @@ QC_INLINE void unpack_block(const Heads& heads, const u8* block, int slots, floa
   }
 }
 
-// The sizes of a `Cache`, for one sequence. `NativePlan` in qcompile/runtime/cpu/instructions.py describes them.
-struct CacheLayout {
-  Type type;
-  int ring_pages;
-  i64 page_bytes, ring_bytes, state_bytes;
+// The start of each of `Cache::pages`.
+struct PageHeader {
+  u8 real[BLOCK];       // 0 where a slot holds padding
+  float counts[BLOCK];  // the real tokens up to and with a slot
 };
 
-// All the states of a batch. The parts lie end to end in this order, and start as zeros.
-struct Cache : CacheLayout {
-  int batch, capacity;
-  u8* states;     // the recurrences'
-  u8* real;       // [batch][capacity]: 0 where a slot holds padding
-  float* counts;  // [batch][capacity]: the real tokens up to and with a slot
-  u8 *ring, *pages;
+struct Cache {
+  Type type;
+  u8* const* pages;
+  u8* const* windows;
 
-  void open(u8* memory, int page_count) {
-    capacity = page_count * BLOCK, states = memory, real = states + batch * state_bytes;
-    counts = reinterpret_cast<float*>(real + i64(batch) * capacity);
-    ring = real + i64(batch) * capacity * SLOT_BYTES, pages = ring + batch * ring_bytes * min(ring_pages, page_count);
-  }
+  PageHeader& header(int page) const { return *reinterpret_cast<PageHeader*>(pages[page]); }
+  bool is_real(int slot) const { return header(slot / BLOCK).real[slot % BLOCK]; }
+  float count(int end) const { return end ? header((end - 1) / BLOCK).counts[(end - 1) % BLOCK] : 0; }
+  bool has_padding(int end) const { return count(end) != end; }
 
-  // Records which of `count` slots from `first` on hold tokens. True if any slot up to their end holds padding.
-  template <class Mask> bool mark(int first, int count, Mask mask) const {
-    bool padded = false;
-    for (int sequence = 0; sequence < batch; sequence++) {
-      const i64 row = i64(sequence) * capacity;
-      float total = first ? counts[row + first - 1] : 0;
-      for (int i = 0; i < count; i++) {
-        real[row + first + i] = mask.at(sequence, i) != 0;
-        counts[row + first + i] = total += real[row + first + i];
-      }
-      padded |= __builtin_memchr(real + row, 0, first + count) != nullptr;
+  // Records which of `slots` slots from `first` on hold tokens. With no `real`, all do.
+  void mark(int first, int slots, const u8* real) const {
+    float total = count(first);
+    for (int slot = first; slot < first + slots; slot++) {
+      PageHeader& to = header(slot / BLOCK);
+      to.real[slot % BLOCK] = !real || real[slot - first];
+      to.counts[slot % BLOCK] = total += to.real[slot % BLOCK];
     }
-    return padded;
   }
-
-  // The sequences' states, end to end, of the recurrence at `offset`.
-  float* state(i64 offset) const { return reinterpret_cast<float*>(states + offset * batch); }
 
   i64 block_bytes(const Heads& heads) const {
     return heads.bits ? BLOCK * (heads.key_bytes() + heads.value_bytes() + 8) : heads.block_elements() * size_of(type);
   }
 
-  u8* block(const Heads& heads, int sequence, int head, int page) const {
-    u8* start = heads.reach() ? ring + page % ring_pages * ring_bytes * batch : pages + page * page_bytes * batch;
-    return start + heads.offset * batch + (i64(sequence) * heads.keys + head) * block_bytes(heads);
+  u8* block(const Heads& heads, int head, int page) const {
+    return (heads.reach() ? windows : pages)[page] + heads.offset + head * block_bytes(heads);
   }
 
-  void append(const Heads& heads, int sequence, int head, int slot, const float* key, const float* value) const {
-    u8* to = block(heads, sequence, head, slot / BLOCK);
+  void append(const Heads& heads, int head, int slot, const float* key, const float* value) const {
+    u8* to = block(heads, head, slot / BLOCK);
     if (heads.bits) return pack_token(heads, to, slot % BLOCK, key, value);
     const i64 value_start = i64(BLOCK) * heads.key_width + slot % BLOCK * heads.padded_value_width();
     if (type == Type::F32) {

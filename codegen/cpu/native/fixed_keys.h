@@ -23,29 +23,22 @@ QC_INLINE void fetch_row(const float* row, int width) {
 }
 
 struct FixedKeys {
-  u8* memory;
-  i64 page_bytes;
+  u8* const* tables;  // [batch][pages]
   Type type;
   int batch, length;
-  bool padded;
 
   int pages() const { return ceil_div(length, BLOCK); }
-
-  Cache cache() const {
-    Cache cache = {{type, 0, page_bytes}, batch};
-    cache.open(memory, pages());
-    return cache;
-  }
+  Cache cache(i64 sequence) const { return {type, tables + sequence * pages()}; }
 
   // Stores one block of a layer. There is one for each sequence, page and head.
   void store_block(const Heads& heads, i64 index, Floats keys, Floats values) const {
-    const Cache to = cache();
     const int head = index % heads.keys, first = index / heads.keys % pages() * BLOCK;
     const int sequence = index / heads.keys / pages();
+    const Cache to = cache(sequence);
     for (int slot = first; slot < min(first + BLOCK, length); slot++) {
       fetch_row(keys.at(sequence, head, min(slot + ROWS_AHEAD, length - 1)), heads.key_width);
       fetch_row(values.at(sequence, head, min(slot + ROWS_AHEAD, length - 1)), heads.value_width);
-      to.append(heads, sequence, head, slot, keys.at(sequence, head, slot), values.at(sequence, head, slot));
+      to.append(heads, head, slot, keys.at(sequence, head, slot), values.at(sequence, head, slot));
     }
   }
 };

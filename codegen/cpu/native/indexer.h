@@ -29,26 +29,27 @@ class Indexer {
     Matrix heads;
     const float* weights;
     float* choice;
-    int sequence, slot;
+    Cache cache;
+    int slot, length;  // the second is that of the text, once the call is done
   };
 
-  Indexer(const Heads& heads, int count, const Cache& cache, u8* common, u8* own)
-      : heads_(heads), cache_(cache), count_(count), common_{common}, own_{own} {
+  Indexer(const Heads& heads, int count, u8* common, u8* own)
+      : heads_(heads), count_(count), common_{common}, own_{own} {
     shared_scores_ = common_.take<float>(SPAN), own_scores_ = own_.take<float>(SPAN);
     products_ = {own_.take<float>(QUERY_STRIP * BLOCK), BLOCK};
     block_ = own_.take<float>(heads.block_elements());
     ranked_ = own_.take<Ranked>(i64(count) * HEAP_FROM);
   }
 
-  static void require(const Heads& heads, int count, const Cache& cache, Workspace& workspace) {
-    const Indexer measured(heads, count, cache, nullptr, nullptr);
+  static void require(const Heads& heads, int count, Workspace& workspace) {
+    const Indexer measured(heads, count, nullptr, nullptr);
     workspace.require(measured.common_.used, measured.own_.used);
   }
 
-  // Chooses for each of `rows` queries, in a text of `length` slots. With few rows, the team shares each one's keys.
-  template <class QueryAt> void run(Team& team, int rows, int length, QueryAt query_at) {
-    if (rows >= team.size) return team.share(rows, true, [&](i64 row) { choose(query_at(row), length, nullptr); });
-    for (int row = 0; row < rows; row++) choose(query_at(row), length, &team);
+  // Chooses for each of `rows` queries. With few rows, the team shares each one's keys.
+  template <class QueryAt> void run(Team& team, int rows, QueryAt query_at) {
+    if (rows >= team.size) return team.share(rows, true, [&](i64 row) { choose(query_at(row), nullptr); });
+    for (int row = 0; row < rows; row++) choose(query_at(row), &team);
   }
 
  private:
@@ -61,16 +62,15 @@ class Indexer {
   };
 
   const Heads& heads_;
-  const Cache& cache_;
   int count_;
   Carver common_, own_;
   float *shared_scores_, *own_scores_, *block_;
   Matrix products_;
   Ranked* ranked_;
 
-  void choose(const Query& query, int length, Team* team) {
-    const u8* real = cache_.real + i64(query.sequence) * cache_.capacity;
-    const auto sees = [&](int slot) { return slot <= query.slot && real[slot]; };
+  void choose(const Query& query, Team* team) {
+    const int length = query.length;
+    const auto sees = [&](int slot) { return slot <= query.slot && query.cache.is_real(slot); };
     const auto is_higher = [](Ranked a, Ranked b) {
       return a.score > b.score || (a.score != a.score && b.score == b.score);
     };
@@ -101,8 +101,8 @@ class Indexer {
   }
 
   void score(const Query& query, int page, float* scores) const {
-    u8* block = cache_.block(heads_, query.sequence, 0, page);
-    const Type type = cache_.type;
+    u8* block = query.cache.block(heads_, 0, page);
+    const Type type = query.cache.type;
     for (i64 i = 0; type != Type::F32 && i < heads_.block_elements(); i += LANES) {
       const u8* from = block + 2 * i;
       store(block_ + i, type == Type::BF16 ? load_floats<Type::BF16>(from) : load_floats<Type::F16>(from));

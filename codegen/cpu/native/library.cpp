@@ -11,8 +11,6 @@ using namespace qc;
 
 namespace {
 
-constexpr int CHUNK_ROWS = 128;  // tokens run at a time: enough to hide reading the weights, few enough to stay cached
-
 // One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
 int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : min(threads, MOST_THREADS); }
 
@@ -127,129 +125,134 @@ QC_EXPORT void qc_scan(const Recurrence* op, float* q, float* k, float* v, float
                        float* states, int batch, int length, int threads) {
   const i64 keys = op->groups * op->depth, values = op->heads * op->width;
   Team::launch(threads_for(i64(batch) * length * values * op->depth, threads), [&](Team& team) {
-    for (int first = 0; first < length; first += CHUNK_ROWS) {  // a thread has the same columns in every chunk
-      const auto from = [&](float* all, i64 width) {
-        return ByToken{all ? all + first * width : nullptr, length * width, width};
+    for (i64 sequence = 0; sequence < batch; sequence++) {
+      const auto rows = [&](float* all, i64 width) {
+        return Matrix{all ? all + sequence * length * width : nullptr, width};
       };
-      const ScanOperands operands = {from(q, keys),
-                                     from(k, keys),
-                                     from(v, values),
-                                     from(steps, i64(op->heads) * op->step_rows * op->step_columns),
-                                     from(beta, op->heads),
-                                     from(y, values)};
-      Scan(*op, {states, batch, min(CHUNK_ROWS, length - first)}, operands).run(team);
+      const ScanOperands operands = {rows(q, keys),
+                                     rows(k, keys),
+                                     rows(v, values),
+                                     rows(steps, i64(op->heads) * op->step_rows * op->step_columns),
+                                     rows(beta, op->heads),
+                                     rows(y, values)};
+      const Run run = {nullptr, nullptr, reinterpret_cast<u8*>(states + sequence * values * op->depth)};
+      for (int first = 0; first < length; first += CHUNK_ROWS) {  // a thread has the same columns in every chunk
+        const Part part = {&run, first, first, first, min(CHUNK_ROWS, length - first)};
+        Scan(*op, {&part, 1}, operands).run(team);
+      }
     }
   });
 }
 
-// Lays out a session at the start of `scratch`, for calls of about `count` tokens, and gives the bytes that it takes.
-// With no `scratch`, it only measures.
-QC_EXPORT i64 qc_open(const Plan* plan, int batch, int count, int threads, u8* scratch) {
+// Lays out a session at the start of `scratch`, and gives the bytes that it takes. With no `scratch`, it only measures.
+// It runs `rows` tokens at a time, which are of at most so many `sequences`, and of which at most `kept` give logits.
+QC_EXPORT i64 qc_open(const Plan* plan, int rows, int kept, int sequences, int threads, u8* scratch) {
   Session session = {*plan};
-  session.cache = {plan->cache, batch};
-  session.threads = min(threads, MOST_THREADS), session.chunk = max(1, min(count, CHUNK_ROWS / batch));
-  int key_heads = 0;
+  session.threads = min(threads, MOST_THREADS), session.rows = min(rows, CHUNK_ROWS);
+  session.sequences = min(sequences, session.rows), kept = min(kept, session.rows);
   for (int index = 0; index < plan->instruction_count; index++) {
     const Instruction& op = plan->instructions[index];
-    const int rows = batch * (index < plan->tail ? session.chunk : 1);
+    const int rows = index < plan->tail ? session.rows : kept;
     if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace);
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
     if (op.code == Code::ATTEND || op.code == Code::CROSS_ATTEND)
-      Attention::require(op.heads, session.cache, session.workspace);
-    if (op.code == Code::TOP_KEYS) Indexer::require(op.heads, op.width - 1, session.cache, session.workspace);
+      Attention::require(op.heads, session.sequences, session.workspace);
+    if (op.code == Code::TOP_KEYS) Indexer::require(op.heads, op.width - 1, session.workspace);
     if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
     if (op.code == Code::LOOK_UP && op.index == Index::SLOT) session.looks_up_slots = true;
-    key_heads = max(key_heads, op.heads.keys);
   }
 
+  constexpr int COUNTERS = Attention::MOST_PAIRS * Attention::MOST_SEGMENTS;
   Carver carver = {scratch, round_up(sizeof(Session), 128)};
   session.workspace.memory = carver.take<u8>(session.workspace.bytes(session.threads));
-  session.finished = carver.take<int>(batch * key_heads);
+  session.finished = carver.take<int>(COUNTERS);
   session.buffers = carver.take<Buffer>(plan->buffer_count);
   for (int index = 0; index < plan->buffer_count; index++) {
     auto [rows, tall] = plan->buffers[index];
     // An odd number of cache lines, so that a column of rows falls in all of the processor's cache sets.
     if (tall) rows.stride = (ceil_div(rows.stride, 16) | 1) * 16;
-    if (!rows.data && index != plan->logits)
-      rows.data = carver.take<float>(batch * (tall ? session.chunk : 1) * rows.stride);
+    if (!rows.data && index != plan->logits) rows.data = carver.take<float>((tall ? session.rows : kept) * rows.stride);
     if (scratch) session.buffers[index] = {rows, tall};
   }
   if (scratch) {
-    __builtin_memset(session.finished, 0, batch * key_heads * sizeof(int));
+    __builtin_memset(session.finished, 0, COUNTERS * sizeof(int));
     store(scratch, session);
   }
   return carver.used;
 }
 
-// Appends `count` tokens to each sequence, after the `length` that `cache` holds, and writes the last ones' logits.
-// False, with nothing changed, if a token, a position or a slot has no row in its table.
-//
-// The cache has `pages` pages for each sequence, and must have room.
-QC_EXPORT bool qc_advance(Session* session, u8* cache, int pages, int length, int count, Integers tokens,
-                          Integers positions, Integers mask, float* logits) {
+// Appends each run's tokens to its sequence, whose tables must have pages for them, and writes the logits that are kept.
+// `real` is 0 at padding, or is null. False, with nothing changed, if a token, a position or a slot is not in its table.
+QC_EXPORT bool qc_advance(const Session* session, const Run* runs, int count, const i64* tokens, const i64* positions,
+                          const u8* real, float* logits) {
   const Plan& plan = session->plan;
-  if (session->looks_up_slots && length + count > plan.end_position) return false;
-  for (int sequence = 0; sequence < session->cache.batch; sequence++) {
-    for (int index = 0; index < count; index++) {
-      const i64 token = tokens.at(sequence, index), position = positions.at(sequence, index);
-      if (token < 0 || token >= plan.embedding_rows) return false;
-      if (position < plan.first_position || position >= plan.end_position) return false;
-    }
+  i64 total = 0;
+  for (const Run* run = runs; run < runs + count; total += run++->count)
+    if (session->looks_up_slots && run->length + run->count > plan.end_position) return false;
+  for (i64 index = 0; index < total; index++) {
+    if (tokens[index] < 0 || tokens[index] >= plan.embedding_rows) return false;
+    if (positions[index] < plan.first_position || positions[index] >= plan.end_position) return false;
   }
-  session->cache.open(cache, pages);
-  session->buffers[plan.logits].rows.data = logits;
-  session->length = length, session->end = length + count;
-  session->padded = session->cache.mark(length, count, mask);
+  for (const Run* run = runs; run < runs + count; run++) {
+    Cache{plan.cache_type, run->pages}.mark(run->length, run->count, real);
+    if (real) real += run->count;
+  }
+  const Call call = {runs, count, tokens, positions};
   Team::launch(session->threads, [&](Team& team) {
-    const int size = ceil_div(count, ceil_div(count, session->chunk));  // even chunks, with no short one at the end
-    for (int first = 0; first < count; first += size)
-      Chunk(*session, tokens, positions, first, min(size, count - first), team).run(first + size >= count);
+    const i64 size = ceil_div(total, ceil_div(total, session->rows));  // even chunks, with no short one at the end
+    float* next = logits;
+    for (i64 first = 0; first < total; first += size)
+      next = Chunk(*session, call, first, min(first + size, total), team).run(next);
   });
   return true;
 }
 
-// Fills a new cache as if `length` tokens had been appended. With no `heads` it records their `mask`. With `heads` it
-// stores that layer's keys and values of the last `count` slots, each [batch][heads][count][width].
-QC_EXPORT void qc_restore(const Plan* plan, u8* memory, int batch, int pages, int length, Integers mask,
+// Fills a new sequence's pages as if `length` tokens had been appended. With no `heads` it records which are `real`.
+// With `heads` it stores that layer's keys and values of the last `count` slots, each [heads][count][width].
+QC_EXPORT void qc_restore(Type type, u8* const* pages, u8* const* windows, int length, const u8* real,
                           const Heads* heads, int count, const float* keys, const float* values) {
-  Cache cache = {plan->cache, batch};
-  cache.open(memory, pages);
-  if (!heads) return void(cache.mark(0, length, mask));
-  for (i64 row = 0; row < i64(batch) * heads->keys * count; row++) {
-    const int pair = row / count, slot = length - count + row % count;
-    cache.append(*heads, pair / heads->keys, pair % heads->keys, slot, keys + row * heads->key_width,
-                 values + row * heads->value_width);
+  const Cache cache = {type, pages, windows};
+  if (!heads) return cache.mark(0, length, real);
+  for (i64 row = 0; row < i64(heads->keys) * count; row++) {
+    const int slot = length - count + row % count;
+    cache.append(*heads, row / count, slot, keys + row * heads->key_width, values + row * heads->value_width);
   }
 }
 
-// Stores a layer's keys and values, and their `mask`.
-QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, Integers mask, Floats keys, Floats values,
+// Stores a layer's keys and values, and which of them are `real` [batch][length].
+QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, const u8* real, Floats keys, Floats values,
                              int threads) {
   const i64 blocks = i64(fixed->batch) * fixed->pages() * heads->keys;
-  fixed->cache().mark(0, fixed->length, mask);
+  for (i64 sequence = 0; sequence < fixed->batch; sequence++)
+    fixed->cache(sequence).mark(0, fixed->length, real + sequence * fixed->length);
   Team::launch(threads_for(blocks * heads->block_elements(), threads), [&](Team& team) {
     team.split(blocks, [&](i64 index) { fixed->store_block(*heads, index, keys, values); });
   });
 }
 
-// Attends over a stored layer with `count` queries of each sequence, which must be more than one. `out` is
-// [batch][count][heads][width]. False if there is no memory for the workspace.
+// Attends over a stored layer with `count` queries of each sequence. `out` is [batch][count][heads][width]. False if
+// there is no memory for the workspace.
 QC_EXPORT bool qc_attend(const FixedKeys* fixed, const Heads* heads, Floats in, int count, float* out, int threads) {
-  const Cache cache = fixed->cache();
   const i64 token = i64(heads->queries) * heads->value_width;
-  const Floats results = {out, count * token, heads->value_width, token};
-  const Queries queries = {in, results, fixed->length - 1, count, fixed->padded};
   Workspace workspace = {};
-  Attention::require(*heads, cache, workspace);
+  Attention::require(*heads, 0, workspace);
   return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
-    Attention(*heads, cache, workspace.common(), workspace.own(team)).run(team, queries, nullptr);
+    Attention attention(*heads, 0, workspace.common(), workspace.own(team));
+    for (i64 first = 0; first < fixed->batch; first += CHUNK_ROWS) {
+      const auto queries_of = [&](int index) {
+        const Floats own = {in.at(first + index, 0, 0), 0, in.head_stride, in.position_stride};
+        const Floats results = {out + (first + index) * count * token, 0, heads->value_width, token};
+        return Queries{fixed->cache(first + index), own, results, fixed->length - 1, count};
+      };
+      attention.run(team, min<i64>(CHUNK_ROWS, fixed->batch - first), queries_of, nullptr);
+    }
   });
 }
 
 // `qc_attend` in int8, straight from `keys` and `values`, which have `length` positions. `served` [batch][heads] gets
 // whether each head's result has been written: it is not where rounding would cost too much, or with no VNNI.
 QC_EXPORT bool qc_attend_rounded(const Heads* heads, int batch, Floats in, int count, Floats keys, Floats values,
-                                 int length, Integers mask, float* out, bool* served, int threads) {
+                                 int length, const u8* real, float* out, bool* served, int threads) {
   const int pairs = batch * heads->queries, tiles = ceil_div(count, RoundedAttention::QUERIES);
   __builtin_memset(served, 0, pairs);
   if constexpr (VNNI) {
@@ -263,7 +266,7 @@ QC_EXPORT bool qc_attend_rounded(const Heads* heads, int batch, Floats in, int c
         const int pair = task / parts, part = task % parts;
         const int sequence = pair / heads->queries, head = pair % heads->queries;
         const auto rows = [&](Floats x, int own) { return Matrix{x.at(sequence, own, 0), x.position_stride}; };
-        const auto is_real = [&](int key) { return mask.at(sequence, key) != 0; };
+        const auto is_real = [&](int key) { return real[i64(sequence) * length + key] != 0; };
         const Matrix q = rows(in, head), k = rows(keys, head / heads->group()), v = rows(values, head / heads->group());
         const Matrix y = rows({out, count * token, heads->value_width, token}, head);
         if (!attention.prepare(q, count, k, v, length, is_real, heads->scale)) return;

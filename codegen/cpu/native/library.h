@@ -8,6 +8,6 @@ QC_EXPORT bool qc_convolve(const qc::Layer* layer, const float* x, float* residu
                            const qc::i64* sizes, int threads);
 QC_EXPORT void qc_scan(const qc::Recurrence* op, float* q, float* k, float* v, float* steps, float* beta, float* y,
                        float* states, int batch, int length, int threads);
-QC_EXPORT qc::i64 qc_open(const qc::Plan* plan, int batch, int count, int threads, qc::u8* scratch);
-QC_EXPORT bool qc_advance(qc::Session* session, qc::u8* cache, int pages, int length, int count, qc::Integers tokens,
-                          qc::Integers positions, qc::Integers mask, float* logits);
+QC_EXPORT qc::i64 qc_open(const qc::Plan* plan, int rows, int kept, int sequences, int threads, qc::u8* scratch);
+QC_EXPORT bool qc_advance(const qc::Session* session, const qc::Run* runs, int count, const qc::i64* tokens,
+                          const qc::i64* positions, const qc::u8* real, float* logits);

@@ -4,6 +4,7 @@
 // share out those, and a thread keeps its part of the state in its own cache for as long as a chunk of tokens lasts.
 #pragma once
 #include "rows.h"
+#include "run.h"
 #include "team.h"
 
 namespace qc {
@@ -15,29 +16,26 @@ struct Recurrence {
   const float *weight, *bias;
 };
 
-// Values with a contiguous run for each token.
-struct ByToken {
-  float* data;
-  i64 sequence_stride, position_stride;
-
-  float* at(i64 sequence, i64 position) const { return data + sequence * sequence_stride + position * position_stride; }
-};
-
-// `count` new positions of each of `batch` sequences, and those sequences' states, end to end.
+// The parts of a chunk. They differ in length, so neighbouring tasks belong to different parts.
 struct Advance {
-  float* states;
-  int batch, count;
+  const Part* parts;
+  int count;
 };
 
-inline void convolve(const Recurrence& op, Advance advance, ByToken x, ByToken y, const Team& team) {
+inline float* state_of(const Recurrence& op, const Part& part) {
+  return reinterpret_cast<float*>(part.run->states + op.offset);
+}
+
+inline void convolve(const Recurrence& op, Advance advance, Matrix x, Matrix y, const Team& team) {
   constexpr int RUN = 256;  // channels at a time
-  const int kept = op.depth, runs = ceil_div(op.width, RUN);
-  team.split(i64(advance.batch) * runs, [&](i64 task) {
-    const int sequence = task / runs, first = task % runs * RUN, width = min(RUN, op.width - first);
-    float* state = advance.states + i64(sequence) * kept * op.width + first;
-    const auto input = [&](int t) { return t < 0 ? state + i64(kept + t) * op.width : x.at(sequence, t) + first; };
-    for (int t = 0; t < advance.count; t++) {
-      float* out = y.at(sequence, t) + first;
+  const int kept = op.depth;
+  team.split(advance.count * ceil_div(op.width, RUN), [&](i64 task) {
+    const Part& part = advance.parts[task % advance.count];
+    const int first = task / advance.count * RUN, width = min(RUN, op.width - first);
+    float* state = state_of(op, part) + first;
+    const auto input = [&](int t) { return t < 0 ? state + i64(kept + t) * op.width : x[part.row + t] + first; };
+    for (int t = 0; t < part.count; t++) {
+      float* out = y[part.row + t] + first;
       for (int tap = 0; tap <= kept; tap++) {
         const float *in = input(t - kept + tap), *weight = op.weight + i64(tap) * op.width + first;
         const float* sum = tap ? out : op.bias ? op.bias + first : nullptr;
@@ -48,12 +46,12 @@ inline void convolve(const Recurrence& op, Advance advance, ByToken x, ByToken y
       }
     }
     for (int row = 0; row < kept; row++)  // each comes from a later row, if not from `x`
-      __builtin_memcpy(state + i64(row) * op.width, input(advance.count - kept + row), width * sizeof(float));
+      __builtin_memcpy(state + i64(row) * op.width, input(part.count - kept + row), width * sizeof(float));
   });
 }
 
 struct ScanOperands {
-  ByToken q, k, v, steps, beta, y;
+  Matrix q, k, v, steps, beta, y;
 };
 
 class Scan {
@@ -64,8 +62,9 @@ class Scan {
     const int strips = ceil_div(op_.width, COLUMNS);
     const bool by_row = max(op_.step_rows, op_.weight_rows) > 1;
     const bool by_column = max(op_.step_columns, op_.weight_columns) > 1;
-    team.split(i64(advance_.batch) * op_.heads * strips, [&](i64 task) {
-      const Place place = {int(task / strips / op_.heads), int(task / strips % op_.heads), int(task % strips) * COLUMNS};
+    team.split(i64(advance_.count) * op_.heads * strips, [&](i64 task) {
+      const int strip = task / advance_.count;
+      const Place place = {advance_.parts + task % advance_.count, strip / strips, strip % strips * COLUMNS};
       if (by_column || (by_row && op_.depth > MOST_ROWS)) run_strip<ByElement>(place);
       else if (by_row) run_strip<ByRow>(place);
       else run_strip<ByHead>(place);
@@ -82,7 +81,8 @@ class Scan {
   const ScanOperands& in_;
 
   struct Place {
-    int sequence, head, column;
+    const Part* part;
+    int head, column;
   };
 
   // A head's steps at one position, or its rates. Either may have one row, or one column, that stands for all.
@@ -133,35 +133,35 @@ class Scan {
   // One pass over the columns for each position. The delta rule needs `k @ S` before it can write, so each pass also
   // sums that for the next position, and only the first position takes a pass of its own for it.
   template <class Decay, bool Delta, int Vectors> __attribute__((noinline)) void run_columns(Place place) const {
-    const auto [sequence, head, column] = place;
+    const int head = place.head, column = place.column, first = place.part->row, positions = place.part->count;
     const int rows = op_.depth, width = op_.width, count = Vectors > 1 ? LANES : min(LANES, width - column);
     const i64 size = i64(rows) * width, keys = i64(head) / (op_.heads / op_.groups) * rows;
     const i64 values = i64(head) * width + column;
-    float* const matrix = advance_.states + (i64(sequence) * op_.heads + head) * size;
+    float* const matrix = state_of(op_, *place.part) + head * size;
     const Factor rates(op_.weight, head, op_.weight_rows, op_.weight_columns);
     const auto set = [&](Decay& decay, int t) {
-      decay.set({in_.steps.at(sequence, t), head, op_.step_rows, op_.step_columns}, rates, rows);
+      decay.set({in_.steps[first + t], head, op_.step_rows, op_.step_columns}, rates, rows);
     };
     Decay decay, next_decay;
     F recalled[Vectors] = {};
     if constexpr (Delta) {
-      const float *k = in_.k.at(sequence, 0) + keys, *cells = matrix + column;
+      const float *k = in_.k[first] + keys, *cells = matrix + column;
       set(decay, 0);
       for (int row = 0; row < rows; row++, cells += width)
         QC_UNROLL for (int j = 0; j < Vectors; j++)
           recalled[j] += decay.at(row, column + j * LANES, count) * k[row] * load_some(cells + j * LANES, count);
     }
-    for (int t = 0; t < advance_.count; t++) {
-      const int next = min(t + 1, advance_.count - 1);
-      const float *q = in_.q.at(sequence, t) + keys, *k = in_.k.at(sequence, t) + keys;
-      const float *v = in_.v.at(sequence, t) + values, *next_k = in_.k.at(sequence, next) + keys;
+    for (int t = 0; t < positions; t++) {
+      const int next = min(t + 1, positions - 1);
+      const float *q = in_.q[first + t] + keys, *k = in_.k[first + t] + keys;
+      const float *v = in_.v[first + t] + values, *next_k = in_.k[first + next] + keys;
       F written[Vectors], y[Vectors] = {};
       set(decay, t);
       if constexpr (Delta) set(next_decay, next);
       QC_UNROLL for (int j = 0; j < Vectors; j++) {
-        __builtin_prefetch(in_.v.at(sequence, next) + values + j * LANES);
+        __builtin_prefetch(in_.v[first + next] + values + j * LANES);
         written[j] = load_some(v + j * LANES, count);
-        if constexpr (Delta) written[j] = (written[j] - recalled[j]) * in_.beta.at(sequence, t)[head];
+        if constexpr (Delta) written[j] = (written[j] - recalled[j]) * in_.beta[first + t][head];
         recalled[j] = F{};
       }
       // A decoded token finds the state in main memory. The processor fetches whole rows ahead by itself, but not
@@ -181,7 +181,7 @@ class Scan {
           if constexpr (Delta) recalled[j] += next_decay.at(row, at, count) * next_key * cell;
         }
       }
-      QC_UNROLL for (int j = 0; j < Vectors; j++) store_some(in_.y.at(sequence, t) + values + j * LANES, y[j], count);
+      QC_UNROLL for (int j = 0; j < Vectors; j++) store_some(in_.y[first + t] + values + j * LANES, y[j], count);
     }
   }
 };

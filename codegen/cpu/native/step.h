@@ -1,7 +1,7 @@
 // Runs a planned step: a list of instructions over buffers that hold one row for each new token.
 //
-// Rows lie position by position, so the last position's are the last `batch`. Nothing after the last op that has a
-// state matters for any other position, so from there on, in the *tail*, only those rows are computed.
+// A call's tokens lie sequence by sequence, and are run a chunk at a time. Nothing after the last op that has a state
+// matters for a token whose logits are not wanted, so from there on, in the *tail*, only the wanted rows are computed.
 #pragma once
 #include "attention.h"
 #include "experts.h"
@@ -44,44 +44,92 @@ struct Plan {
   const Instruction* instructions;
   const Buffer* buffers;
   int instruction_count, buffer_count, tail, logits;
-  CacheLayout cache;
+  Type cache_type;
+  int ring_pages;
+  i64 page_bytes, window_bytes, state_bytes;
   i64 embedding_rows, vocabulary, first_position, end_position;
-  FixedKeys cross;
 };
 
-// A plan with its scratch memory, for one batch size. `qc_open` makes it, and `qc_advance` points it at a cache.
+// A plan with scratch memory. `qc_open` makes it.
 struct Session {
   Plan plan;
   Buffer* buffers;  // the plan's, with memory for the activations
-  Cache cache;
   Workspace workspace;
-  int* finished;               // see `Attention::run`
-  int threads, chunk, length;  // `chunk` positions run at a time, and `length` slots of the cache are in use
-  int end;                     // the length once this call is done
-  bool padded, looks_up_slots;
+  int* finished;  // see `Attention::run`
+  int threads, rows, sequences;
+  bool looks_up_slots;
 };
 
-// A view of an int64 tensor [batch][positions].
-struct Integers {
-  const i64* data;
-  i64 sequence_stride, position_stride;
-
-  i64 at(i64 sequence, i64 position) const { return data[sequence * sequence_stride + position * position_stride]; }
+// The arguments of `qc_advance`. The tokens and their positions lie run by run.
+struct Call {
+  const Run* runs;
+  int count;
+  const i64 *tokens, *positions;
 };
 
 class Chunk {
  public:
-  // Positions [first, first + count) of a call's tokens, on one thread of a team.
-  Chunk(const Session& session, Integers tokens, Integers positions, int first, int count, Team& team)
-      : session_(session), tokens_(tokens), positions_(positions), first_(first), count_(count), team_(team),
-        common_(session.workspace.common()), own_(session.workspace.own(team)) {}
+  // Tokens [first, end) of a call, on one thread of a team.
+  Chunk(const Session& session, const Call& call, i64 first, i64 end, Team& team)
+      : session_(session), call_(call), team_(team), common_(session.workspace.common()),
+        own_(session.workspace.own(team)) {
+    i64 start = 0;
+    for (const Run* run = call.runs; run < call.runs + call.count; start += run++->count) {
+      const i64 from = max(first, start), to = min(end, start + run->count);
+      if (from < to) add({run, from, 0, int(run->length + from - start), int(to - from)});
+    }
+  }
 
-  void run(bool with_tail) {
-    const Instruction *next = session_.plan.instructions, *tail = next + session_.plan.tail;
-    const Instruction *end = with_tail ? next + session_.plan.instruction_count : tail, *warmed = next;
-    while (next < end) {
-      skipped_ = next < tail ? 0 : count_ - 1;
-      const int rows = (count_ - skipped_) * session_.cache.batch;
+  // Gives the end of the logits that it has written.
+  float* run(float* logits) {
+    const Plan& plan = session_.plan;
+    logits_ = logits;
+    run(plan.instructions, plan.instructions + plan.tail);
+    keep_wanted_rows();
+    if (rows_) run(plan.instructions + plan.tail, plan.instructions + plan.instruction_count);
+    return logits + rows_ * plan.vocabulary;
+  }
+
+ private:
+  const Session& session_;
+  const Call& call_;
+  Team& team_;
+  u8 *common_, *own_;
+  float* logits_;
+  Part parts_[CHUNK_ROWS];
+  u8 part_of_[CHUNK_ROWS];  // for each row
+  int count_ = 0, rows_ = 0;
+
+  void add(Part part) {
+    part.row = rows_;
+    __builtin_memset(part_of_ + rows_, count_, part.count);
+    parts_[count_++] = part, rows_ += part.count;
+  }
+
+  // Drops the tokens whose logits are not wanted, and moves the other rows of each buffer up.
+  void keep_wanted_rows() {
+    const int count = count_;
+    bool has_moved = false;
+    count_ = rows_ = 0;
+    for (int index = 0; index < count; index++) {
+      const Part part = parts_[index];
+      const int dropped = max<i64>(0, part.run->length + part.run->count - part.run->keep - part.slot);
+      if (dropped >= part.count) continue;
+      if (const int from = part.row + dropped; from != rows_) {
+        has_moved = true;
+        team_.split(session_.plan.buffer_count, [&](i64 number) {
+          const auto [rows, tall] = session_.buffers[number];
+          if (tall) __builtin_memmove(rows[rows_], rows[from], (part.count - dropped) * rows.stride * sizeof(float));
+        });
+      }
+      add({part.run, part.token + dropped, 0, part.slot + dropped, part.count - dropped});
+    }
+    if (has_moved) team_.barrier();
+  }
+
+  void run(const Instruction* next, const Instruction* end) {
+    const int rows = rows_;
+    for (const Instruction* warmed = next; next < end;) {
       if (next->code == Code::LINEAR) {
         Linear linear(next->layer, rows, common_, own_);
         linear.run(team_, matrix(next->in[0]), matrix(next->in[1]), matrix(next->out));
@@ -109,45 +157,43 @@ class Chunk {
     }
   }
 
- private:
-  const Session& session_;
-  Integers tokens_, positions_;
-  int first_, count_, skipped_ = 0;
-  Team& team_;
-  u8 *common_, *own_;
-
-  int slot() const { return session_.length + first_ + skipped_; }
-
   Matrix matrix(Operand operand) const {
     if (operand.buffer < 0) return {};
-    const Buffer& buffer = session_.buffers[operand.buffer];
-    return {buffer.rows[buffer.tall ? skipped_ * session_.cache.batch : 0] + operand.offset, buffer.rows.stride};
+    const Matrix& rows = session_.buffers[operand.buffer].rows;
+    return {(operand.buffer == session_.plan.logits ? logits_ : rows.data) + operand.offset, rows.stride};
   }
 
-  i64 table_row(Index index, int sequence, int position) const {
-    if (index == Index::MASK) return session_.cache.real[i64(sequence) * session_.cache.capacity + slot() + position];
-    const i64 value = index == Index::SLOT ? slot() + position : positions_.at(sequence, first_ + skipped_ + position);
+  Cache cache_of(const Part& part) const { return {session_.plan.cache_type, part.run->pages, part.run->windows}; }
+
+  i64 table_row(Index index, const Part& part, int position) const {
+    if (index == Index::MASK) return cache_of(part).is_real(part.slot + position);
+    const i64 value = index == Index::SLOT ? part.slot + position : call_.positions[part.token + position];
     return value - session_.plan.first_position;
   }
 
   void attend(const Instruction& op) {
-    const auto by_head = [&](Operand operand) {
-      const Matrix rows = matrix(operand);
-      return Floats{rows.data, rows.stride, operand.step, rows.stride * session_.cache.batch};
-    };
     const bool causal = op.code == Code::ATTEND;
-    const FixedKeys& cross = session_.plan.cross;
-    const Cache cache = causal ? session_.cache : cross.cache();
-    const Queries queries = {by_head(op.in[0]), by_head(op.out), causal ? slot() : cross.length - 1, count_ - skipped_,
-                             causal ? session_.padded : cross.padded, causal, by_head(op.in[1])};
-    Attention(op.heads, cache, common_, own_).run(team_, queries, session_.finished);
+    const Matrix in = matrix(op.in[0]), out = matrix(op.out), choices = matrix(op.in[1]);
+    const auto queries_of = [&](int index) {
+      const Part& part = parts_[index];
+      return Queries{causal ? cache_of(part) : Cache{session_.plan.cache_type, part.run->cross},
+                     {in[part.row], 0, op.in[0].step, in.stride},
+                     {out[part.row], 0, op.out.step, out.stride},
+                     causal ? part.slot : int(part.run->cross_length) - 1,
+                     part.count,
+                     causal,
+                     part.run->count == 1,
+                     {choices[part.row], choices.stride}};
+    };
+    Attention(op.heads, session_.sequences, common_, own_).run(team_, count_, queries_of, session_.finished);
   }
 
   void choose_keys(const Instruction& op, int rows) {
     const Matrix q = matrix(op.in[0]), weights = matrix(op.in[1]), choices = matrix(op.out);
-    const int batch = session_.cache.batch;
-    Indexer(op.heads, op.width - 1, session_.cache, common_, own_).run(team_, rows, session_.end, [&](int row) {
-      return Indexer::Query{{q[row], op.in[0].step}, weights[row], choices[row], row % batch, slot() + row / batch};
+    Indexer(op.heads, op.width - 1, common_, own_).run(team_, rows, [&](int row) {
+      const Part& part = parts_[part_of_[row]];
+      const int slot = part.slot + row - part.row, length = part.run->length + part.run->count;
+      return Indexer::Query{{q[row], op.in[0].step}, weights[row], choices[row], cache_of(part), slot, length};
     });
   }
 
@@ -161,32 +207,26 @@ class Chunk {
   }
 
   void recur(const Instruction& op) const {
-    const Cache& cache = session_.cache;
-    const auto by_token = [&](Operand operand) {
-      const Matrix rows = matrix(operand);
-      return ByToken{rows.data, rows.stride, rows.stride * cache.batch};
-    };
-    const Advance advance = {cache.state(op.recurrence.offset), cache.batch, count_};
-    const ByToken first = by_token(op.in[0]), y = by_token(op.out);
-    if (op.code == Code::CONVOLVE) return convolve(op.recurrence, advance, first, y, team_);
-    const ScanOperands operands = {first, by_token(op.in[1]), by_token(op.in[2]), by_token(op.in[3]),
-                                   by_token(op.in[4]), y};
-    Scan(op.recurrence, advance, operands).run(team_);
+    const Matrix first = matrix(op.in[0]), y = matrix(op.out);
+    if (op.code == Code::CONVOLVE) return convolve(op.recurrence, {parts_, count_}, first, y, team_);
+    const ScanOperands operands = {first, matrix(op.in[1]), matrix(op.in[2]), matrix(op.in[3]), matrix(op.in[4]), y};
+    Scan(op.recurrence, {parts_, count_}, operands).run(team_);
   }
 
   void run_row(const Instruction& op, int row) const {
-    const int sequence = row % session_.cache.batch, position = row / session_.cache.batch;
+    const Part& part = parts_[part_of_[row]];
+    const int position = row - part.row;
     float* out = matrix(op.out)[row];
     const float *a = matrix(op.in[0])[row], *b = matrix(op.in[1])[row], *c = matrix(op.in[2])[row];
     if (op.code == Code::TOKEN) {
-      *out = tokens_.at(sequence, first_ + skipped_ + position);
+      *out = call_.tokens[part.token + position];
     } else if (op.code == Code::LOOK_UP) {
-      __builtin_memcpy(out, matrix(op.in[0])[table_row(op.index, sequence, position)], op.width * sizeof(float));
+      __builtin_memcpy(out, matrix(op.in[0])[table_row(op.index, part, position)], op.width * sizeof(float));
     } else if (op.code == Code::COPY) {
       for (const int* run = op.runs; run < op.runs + 3 * op.count; run += 3) copy(a + run[1], run[2], out + run[0]);
     } else {
       for (int i = 0; i < op.count; i++) {
-        if (op.code == Code::APPEND) session_.cache.append(op.heads, sequence, i, slot() + position, a, b);
+        if (op.code == Code::APPEND) cache_of(part).append(op.heads, i, part.slot + position, a, b);
         else run_piece(op, a, b, c, out);
         out += op.out.step, a += op.in[0].step, b += op.in[1].step, c += op.in[2].step;
       }

@@ -36,12 +36,13 @@ template <const Layout& L> struct Weight {
       return read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, L.bits);
     }
 
-    // A column's weights, short of their scale.
-    QC_INLINE F column(int span, int index, int byte, F zero, const float* table) const {
+    // A column's weights. With a 16-bit scale and a whole zero point, the shorter formula rounds nowhere either.
+    QC_INLINE F column(int span, int index, int byte, F scale, F zero, const float* table) const {
       if constexpr (QUANTIZED) {
         const I code = I(quad(span, index) >> 8 * byte & 255);
-        if constexpr (L.table_bytes != 0) return look_up<1 << L.bits>(table, code) - zero;
-        else return to_float(code) - zero;
+        if constexpr (L.table_bytes != 0) return (look_up<1 << L.bits>(table, code) - zero) * scale;
+        else if constexpr (L.zero == Zero::FLOAT || L.type == Type::F32) return (to_float(code) - zero) * scale;
+        else return to_float(code) * scale - zero * scale;
       } else {
         return load_floats<L.type>(codes + ((4 * index + byte) * TILE + lane) * size_of(L.type));
       }
@@ -132,21 +133,23 @@ template <const Layout& L> struct Weight {
   // The quads after which the codes' shifts repeat. Unrolling the float loops any further would only slow the build.
   static constexpr int PERIOD = !QUANTIZED || L.bits == 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
 
+  // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
   static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
+    constexpr int PARTS = min(PANEL / LANES, 4);  // whose sums are in registers together, to hide the latency
     const float* table = reinterpret_cast<const float*>(weight);
-    clear(sums);
-    QC_LOOP for (u32 number = 0; number < BUNDLES; number++, x += L.spans_per_bundle * L.width()) {
-      QC_LOOP for (u32 part = 0; part < PANEL / LANES; part++) {
-        const u8* tile = tile_of(weight, panel, part * LANES / TILE);
-        Bundle bundle(tile, number, part * LANES % TILE);
-        if (bundle.lane == 0) look_ahead(bundle, 0, QUADS);
-        QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
-          F dots[4] = {};
-          each_column(bundle, span, table, [&](int column, int byte, F w) { dots[byte] += w * x[column]; });
-          const F dot = (dots[0] + dots[1]) + (dots[2] + dots[3]);
-          store(sums + part * LANES, load<F>(sums + part * LANES) + (QUANTIZED ? dot * bundle.scale(span) : dot));
-        }
+    const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
+    QC_LOOP for (int first = 0; first < PANEL; first += PARTS * LANES) {
+      F dots[PARTS] = {};
+      const float* row = x;
+      QC_LOOP for (u32 number = 0; number < BUNDLES; number++, row += L.spans_per_bundle * L.width()) {
+        const auto bundle_of = [&](int part) __attribute__((always_inline)) {
+          return Bundle(both[(first + part * LANES) / TILE], number, part * LANES % TILE);
+        };
+        QC_UNROLL for (int part = 0; part < PARTS; part += ceil_div(TILE, LANES)) look_ahead(bundle_of(part), 0, QUADS);
+        QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++)
+          each_column<PARTS>(bundle_of, span, table, [&](int column, int part, F w) { dots[part] += w * row[column]; });
       }
+      QC_UNROLL for (int part = 0; part < PARTS; part++) store(sums + first + part * LANES, dots[part]);
     }
   }
 
@@ -155,28 +158,33 @@ template <const Layout& L> struct Weight {
     float* out = static_cast<float*>(panel) + half * TILE;
     QC_LOOP for (u32 first = first_span; first < u32(end_span); first += L.spans_per_bundle) {
       QC_LOOP for (int lane = 0; lane < TILE; lane += LANES) {
-        Bundle bundle(weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
-        QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
-          const F scale = QUANTIZED ? bundle.scale(span) : splat(1);
-          each_column(bundle, span, table, [&](int column, int, F w) {
-            store(out + column * PANEL + lane, w * scale);
-          });
-        }
+        const auto bundle_of = [&](int) { return Bundle(weight + L.tile_offset(tile), first / L.spans_per_bundle, lane); };
+        QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++)
+          each_column<1>(bundle_of, span, table, [&](int column, int, F w) { store(out + column * PANEL + lane, w); });
       }
       out += L.spans_per_bundle * L.width() * PANEL;
     }
   }
 
-  // Calls `use(column in the bundle, column in its quad, unscaled weights)` for each column of a span.
-  template <class Use> static QC_INLINE void each_column(Bundle bundle, int span, const float* table, Use use) {
+  // Calls `use(column in the bundle, part, weights)` for each column of a span, and each of `bundle_of(part)`.
+  template <int Parts, class BundleOf, class Use>
+  static QC_INLINE void each_column(BundleOf bundle_of, int span, const float* table, Use use) {
     constexpr int RUN = min(PERIOD, L.quads);
-    F zero = {};
-    if constexpr (QUANTIZED) zero = bundle.zero(span);
-    QC_LOOP for (int first = 0; first < L.quads; first += PERIOD, bundle.codes += PERIOD * L.bits / 8 * LINE) {
+    F scales[Parts] = {}, zeros[Parts] = {};
+    if constexpr (QUANTIZED)
+      QC_UNROLL for (int part = 0; part < Parts; part++)
+        scales[part] = bundle_of(part).scale(span), zeros[part] = bundle_of(part).zero(span);
+    QC_LOOP for (int first = 0, offset = 0; first < L.quads; first += PERIOD, offset += PERIOD * L.bits / 8 * LINE) {
       QC_UNROLL for (int index = 0; index < RUN; index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
-        QC_UNROLL for (int byte = 0; byte < 4; byte++)
-          use(4 * (span * L.quads + first + index) + byte, byte, bundle.column(span, index, byte, zero, table));
+        QC_UNROLL for (int byte = 0; byte < 4; byte++) {
+          QC_UNROLL for (int part = 0; part < Parts; part++) {
+            Bundle bundle = bundle_of(part);
+            bundle.codes += offset;
+            const F w = bundle.column(span, index, byte, scales[part], zeros[part], table);
+            use(4 * (span * L.quads + first + index) + byte, part, w);
+          }
+        }
       }
     }
   }

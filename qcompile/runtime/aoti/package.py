@@ -7,6 +7,7 @@ import sysconfig
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -28,10 +29,10 @@ from qcompile.ir.variants import Change
 from qcompile.report import Report
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.engine import Engine
-from qcompile.runtime.generate import Decoder
-from qcompile.runtime.session import Session
-from qcompile.runtime.torch_session import UncachedSession
+from qcompile.runtime.session import CachedSequence, Tokens
+from qcompile.runtime.text_sessions import Text, UncachedSession, whole_texts
 from qcompile.system import torch_private
 
 DESCRIPTION, REPORT = "package.json", "report.json"
@@ -167,7 +168,7 @@ class Package(Engine):
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
         if self.page is None:
-            return Decoder(limits, CPU, partial(UncachedSession, self._logits, CPU))
+            return Decoder(limits, CPU, lambda _: UncachedSession(self._logits, CPU))
         return Decoder(limits, CPU, partial(PackageSession, self))
 
     def _last_error(self) -> str:
@@ -176,15 +177,39 @@ class Package(Engine):
         return message.value.decode(errors="replace")
 
 
-class PackageSession(Session):
-    """Runs the package's `step` program, which does what `NativeSession` does."""
+@dataclass(eq=False)
+class _Cache:
+    memory: Tensor
+    capacity: int
+    length: int = 0
 
-    def __init__(self, package: Package, batch: int, capacity: int) -> None:
+
+class PackageSession(UncachedSession):
+    """Runs the package's `step` program, whose cache is one tensor for a whole batch, with room for twice `positions`.
+
+    Only the package knows that tensor's layout. So after a step back, or in another batch, the text is run again.
+    """
+
+    def __init__(self, package: Package, positions: int) -> None:
+        super().__init__(package._logits, CPU)
         assert package.page
-        shape = package.page.shape(batch, capacity)
-        super().__init__(batch, capacity, CPU, math.prod(shape))
-        self._package, self._cache = package, zeroed_pages(math.prod(shape), huge=True).view(shape)
+        self._package, self._page, self._positions = package, package.page, positions
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        mask = self.mask.narrow(1, self.length, tokens.shape[1])
-        return self._package.run(STEP, [tokens, mask, positions, self._cache])[0]
+    def _run_rectangle(self, sequences: list[CachedSequence], new: Tokens, keep: int) -> Tensor:
+        batch, start, text = len(sequences), sequences[0].length, whole_texts(sequences, new, CPU)
+        cache, end = (sequences[0].states.computed or [None])[0], text.ids.shape[1]
+        is_own = cache and [x.states.computed for x in sequences] == [(cache, row) for row in range(len(cache.memory))]
+        if not (cache and is_own and cache.length == start and end <= cache.capacity):
+            shape = self._page.shape(batch, capacity := 2 * max(end, self._positions))
+            cache, start = _Cache(zeroed_pages(math.prod(shape), huge=True).view(shape), capacity), 0
+            for row, sequence in enumerate(sequences):
+                sequence.states = Text(sequence.states.tokens, (cache, row))
+        cache.length, logits = -1, []  # until it is known again
+        for stop in range(end + 1 - keep, end + 1):  # the program gives only its last position's logits
+            part = text.cut(start, start := stop)
+            logits += self._package.run(STEP, [part.ids, part.mask.long(), part.positions, cache.memory])
+        cache.length = end
+        return logits[0] if keep == 1 else torch.stack(logits, 1).flatten(0, 1)
+
+    def bytes_for(self, length: int) -> int:
+        return math.prod(self._page.shape(1, length))

@@ -36,7 +36,7 @@ from qcompile.runtime.aoti.package import (
     is_package,
 )
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
-from qcompile.runtime.cpu.instructions import BLOCK, SLOT_BYTES, NativePlan
+from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
 from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.step import NoStepError, derive_step
@@ -44,7 +44,7 @@ from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import progress
 
 _POSITIONS = 2**15  # that a step can reach in a model that states no context
-_PAGE_EXTRA = BLOCK * SLOT_BYTES + 64  # bytes besides keys and values, with room for the cache's length
+_PAGE_EXTRA = 64  # bytes, as room for the cache's length
 
 
 def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None:
@@ -126,7 +126,7 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
     signature = encode_signature(program.signature, SizeNames())
     page = None
     if step:
-        size = step.page_bytes + step.ring_bytes + _PAGE_EXTRA
+        size = step.page_bytes + step.window_bytes + _PAGE_EXTRA
         page = CachePage(BLOCK, size, -(-step.state_bytes // size))
     with tempfile.TemporaryDirectory(prefix="qcompile-") as scratch:
         builder = Builder(Path(scratch), isa)

@@ -14,7 +14,7 @@ from qcompile.ir.nodes import args_of, replace_node
 from qcompile.ir.ops import qc
 from qcompile.ir.program import copy_graph, shape_of, type_of
 from qcompile.ir.state import State
-from qcompile.runtime.cpu.instructions import BLOCK, SLOT_BYTES, FixedKeys, Floats, Integers
+from qcompile.runtime.cpu.instructions import BLOCK, FixedKeys, Floats
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import require_memory
 from qcompile.runtime.cpu.memory import zeroed_pages
@@ -35,15 +35,15 @@ class KeyStore:
         tensors: Sequence[State],
         padding: Tensor,
     ) -> None:
-        (batch, length), mask = padding.shape, (padding != 0).long()
+        (batch, length), mask = padding.shape, (padding != 0).contiguous()
         self.heads, page_bytes = fixed_heads(layers, dtype)
-        size = batch * -(-length // BLOCK) * (BLOCK * SLOT_BYTES + page_bytes)
+        size = batch * -(-length // BLOCK) * page_bytes
         self._memory = zeroed_pages(size, huge=True) if size >= _LARGE else mask.new_zeros(size, dtype=torch.uint8)
-        kind = list(FLOAT_TYPES).index(dtype)
-        self.native = FixedKeys(self._memory.data_ptr(), page_bytes, kind, batch, length, not mask.all())
+        self.tables = (self._memory.data_ptr() + torch.arange(0, size, page_bytes, device="cpu")).view(batch, -1)
+        self.native = FixedKeys(self.tables.data_ptr(), list(FLOAT_TYPES).index(dtype), batch, length)
         for heads, pair in zip(self.heads, tensors, strict=True):
             k, v = map(_with_plain_rows, pair)
-            views = _integers(mask), _floats(k), _floats(v)
+            views = mask.data_ptr(), _floats(k), _floats(v)
             library.qc_store_keys(ctypes.byref(self.native), ctypes.byref(heads), *views, torch.get_num_threads())
 
 
@@ -83,13 +83,13 @@ class _Attention(nn.Module):
         is_short = min(q.shape[2], keys) < BLOCK  # then laying out the keys takes longer than the kernel saves
         if torch.compiler.is_compiling() or is_short or not batch or any(x.requires_grad for x in (q, k, v)):
             return ops.attention(q, k, v, padding, None, spec.scale, False, 0, spec.softcap)
-        real = (q.new_ones(()) if padding is None else padding[:, -keys:]).ne(0).long().expand(batch, keys)
+        real = (q.new_ones(()) if padding is None else padding[:, -keys:]).ne(0).expand(batch, keys)
         attend = rounded_attention if self._rounds and min(q.shape[2], keys) >= _ROUNDED_LENGTH else float_attention
         return attend(self._kernel.library, spec, q, k, v, real)
 
 
 def float_attention(library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
-    """`ops.attention` for two queries or more, with the int64 padding `real [B, S]`."""
+    """`ops.attention` with the padding `real [B, S]`."""
     store, q = KeyStore(library, [spec], torch.float32, [(k, v)], real), _with_plain_rows(q)
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
     arguments = ctypes.byref(store.native), ctypes.byref(store.heads[0]), _floats(q), q.shape[2], out.data_ptr()
@@ -104,7 +104,8 @@ def rounded_attention(
     (q, k, v), (heads,) = map(_with_plain_rows, (q, k, v)), fixed_heads([spec], torch.float32)[0]
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
     served = q.new_empty(len(q), spec.heads, dtype=torch.bool)
-    queries, keys = (len(q), _floats(q), q.shape[2]), (_floats(k), _floats(v), k.shape[2], _integers(real))
+    real = (real != 0).contiguous()
+    queries, keys = (len(q), _floats(q), q.shape[2]), (_floats(k), _floats(v), k.shape[2], real.data_ptr())
     results = out.data_ptr(), served.data_ptr(), torch.get_num_threads()
     require_memory(library.qc_attend_rounded(ctypes.byref(heads), *queries, *keys, *results))
     if not served.any():
@@ -123,7 +124,3 @@ def _with_plain_rows(x: Tensor) -> Tensor:
 
 def _floats(x: Tensor) -> Floats:
     return Floats(x.data_ptr(), *x.stride()[:3])
-
-
-def _integers(x: Tensor) -> Integers:
-    return Integers(x.data_ptr(), *x.stride())

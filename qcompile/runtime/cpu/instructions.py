@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from torch import Tensor
 
 BLOCK = 64  # slots in a page of the KV cache
-SLOT_BYTES = 5  # that each slot takes besides its keys and values: `Cache::real` and `Cache::counts`
+HEADER_BYTES = 5 * BLOCK  # at the start of a page: `PageHeader` in native/cache.h
 CHUNK_ROWS = 128  # the most tokens that run at a time
 
 
@@ -99,12 +99,6 @@ class Layer(Structure):
     )
 
 
-class Integers(Structure):
-    """A view of an int64 matrix."""
-
-    _fields_ = (("data", c_void_p), *_fields(c_int64, "sequence_stride position_stride"))
-
-
 class Floats(Structure):
     """A view of a float32 tensor `[B, heads, L, width]`, whose last axis is contiguous."""
 
@@ -114,7 +108,7 @@ class Floats(Structure):
 class FixedKeys(Structure):
     """Keys and values that every query sees: `FixedKeys` in native/fixed_keys.h."""
 
-    _fields_ = (("memory", c_void_p), ("page_bytes", c_int64), *_fields(c_int, "type batch length"), ("padded", c_bool))
+    _fields_ = (("tables", c_void_p), *_fields(c_int, "type batch length"))
 
 
 class Operand(Structure):
@@ -177,17 +171,11 @@ class NativePlan(Structure):
         ("tail", c_int),  # the first instruction that only the last position needs
         ("logits", c_int),  # the number of their buffer
         ("cache_type", c_int),
-        ("ring_pages", c_int),  # that attention in a window or a chunk takes in turn
-        *_fields(c_int64, "page_bytes ring_bytes"),  # of one sequence's page, for the other layers and for those
+        ("ring_pages", c_int),  # that attention in a window or a chunk takes in turn, in a package
+        *_fields(c_int64, "page_bytes window_bytes"),  # of a page, for the other layers and for those
         ("state_bytes", c_int64),  # of one sequence's recurrences
         *_fields(c_int64, "embedding_rows vocabulary"),  # how many tokens can go in, and how many logits come out
         *_fields(c_int64, "first_position end_position"),  # the range that the tables have rows for
-        ("cross", FixedKeys),
     )
     tables: list[Tensor]
     held: list[Tensor | Array]  # all else that it points to, directly or not
-
-    def cache_bytes(self, pages: int) -> int:
-        """The size of one sequence's share of `Cache` in native/cache.h."""
-        fixed = self.state_bytes + min(pages, self.ring_pages) * self.ring_bytes
-        return fixed + pages * (BLOCK * SLOT_BYTES + self.page_bytes)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qcompile.codegen.cpu.source import NATIVE
 from qcompile.runtime import openmp
-from qcompile.runtime.cpu.instructions import Floats, Integers, Layer
+from qcompile.runtime.cpu.instructions import Floats, Layer
 from qcompile.runtime.cpu.toolchain import Toolchain
 from qcompile.runtime.target import KernelBuildError
 
@@ -17,14 +17,14 @@ _ENTRY_POINTS = {
     "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
     "qc_scan": (None, *[c_void_p] * 8, c_int, c_int, c_int),
-    "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_void_p),
-    "qc_advance": (c_bool, c_void_p, c_void_p, c_int, c_int, c_int, Integers, Integers, Integers, c_void_p),
-    "qc_restore": (None, c_void_p, c_void_p, c_int, c_int, c_int, Integers, c_void_p, c_int, c_void_p, c_void_p),
-    "qc_store_keys": (None, c_void_p, c_void_p, Integers, Floats, Floats, c_int),
+    "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_int, c_void_p),
+    "qc_advance": (c_bool, c_void_p, c_void_p, c_int, *[c_void_p] * 4),
+    "qc_restore": (None, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    "qc_store_keys": (None, c_void_p, c_void_p, c_void_p, Floats, Floats, c_int),
     "qc_attend": (c_bool, c_void_p, c_void_p, Floats, c_int, c_void_p, c_int),
     "qc_attend_rounded": (
         *(c_bool, c_void_p, c_int, Floats, c_int),
-        *(Floats, Floats, c_int, Integers, c_void_p, c_void_p, c_int),
+        *(Floats, Floats, c_int, c_void_p, c_void_p, c_void_p, c_int),
     ),
     "qc_read": (None, c_void_p, c_int64, c_int, c_int),
 }

@@ -25,7 +25,7 @@ from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout, fixed_heads
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.positionwise import FILLS, token_shape
-from qcompile.runtime.session import Step, cached_attention, cached_top_keys, cross_attention
+from qcompile.runtime.step_graph import Step, cached_attention, cached_top_keys, cross_attention
 from qcompile.runtime.tables import evaluate, position_table
 from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap

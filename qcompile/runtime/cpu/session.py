@@ -1,7 +1,9 @@
-"""A session that runs each step in one native call."""
+"""A session that runs each step in one native call, whatever the lengths of its sequences and of their new tokens."""
 
+import array
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,66 +12,94 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.ir.state import State
 from qcompile.runtime.cpu.attention import KeyStore
-from qcompile.runtime.cpu.instructions import BLOCK, Heads, Integers
+from qcompile.runtime.cpu.instructions import BLOCK, CHUNK_ROWS, Heads
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.plan import plan_step
-from qcompile.runtime.session import Session, Step
+from qcompile.runtime.paged import PagedSession, Pages, Pool
+from qcompile.runtime.session import CachedSequence, Run, Tokens
+from qcompile.runtime.step_graph import Step
+
+_NO_CROSS = None, 0, 0  # or a `KeyStore`, the address of a sequence's table in it, and the count of its keys
 
 
-class NativeSession(Session):
-    """Runs a step on generated C++ kernels. Raises `KernelBuildError` for a step with a node that it cannot run."""
+class NativeSession(PagedSession):
+    """Runs a step on generated C++ kernels. Raises `KernelBuildError` for a step with a node that it cannot run.
 
-    _cross: KeyStore | None
+    Its tables, such as that of RoPE's angles, start with `positions` rows, and grow.
+    """
 
-    def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        self._plan, self._pages = step.derived(plan_step), -(-capacity // BLOCK)
-        super().__init__(batch, capacity, step.device, size := batch * self._plan.native.cache_bytes(self._pages))
-        self._library, self._native = self._plan.library, self._plan.for_positions(range(capacity))
-        self._cache = zeroed_pages(size, huge=True)
-        self._logits = torch.empty(batch, step.vocabulary, dtype=torch.float32, device="cpu")
-        self._opened_for = 0, 0  # the count of tokens, and of threads
-        self._step, self._cross = step, None
+    page, piece, stores_padding = BLOCK, 4 * CHUNK_ROWS, True
 
-    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        count = tokens.shape[1]
-        if self._opened_for != (count, torch.get_num_threads()):
-            self._open(count)
-        cache = self._cache.data_ptr(), self._pages, self.length
-        inputs = Integers(tokens.data_ptr(), *tokens.stride()), Integers(positions.data_ptr(), *positions.stride())
-        mask = Integers(self.mask.data_ptr() + self.length * torch.int64.itemsize, self.capacity, 1)
-        if self._library.qc_advance(self._scratch.data_ptr(), *cache, count, *inputs, mask, self._logits.data_ptr()):
-            return self._logits
+    def __init__(self, step: Step, positions: int) -> None:
+        self._step, self._plan = step, step.derived(plan_step)
+        self._library, self._native = self._plan.library, self._plan.for_positions(range(positions))
+        native, reach = self._native, max((x.reach for x in step.layers), default=0)
+        pools = [Pool(native.page_bytes), Pool(native.window_bytes, reach), Pool(native.state_bytes, is_recurrent=True)]
+        self._kinds = [kind for kind, pool in enumerate(pools) if pool.page_bytes]
+        super().__init__(step.device, [pools[x] for x in self._kinds], functools.partial(zeroed_pages, huge=True))
+        self._opened_for = 0, 0, 0, 0  # the arguments of `qc_open`
+
+    def _tables(self, pages: Pages) -> list[int]:
+        """The first three fields of `Run` in native/run.h."""
+        if pages.tables is None:
+            tables, fields = [array.array("q", x) for x in pages.addresses()], [0, 0, 0]
+            for kind, pool, table in zip(self._kinds, self._pools, tables, strict=True):
+                fields[kind] = table[0] if pool.is_recurrent else table.buffer_info()[0]
+            pages.tables = fields, tables
+        return pages.tables[0]
+
+    def _run_paged(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
+        fields, kept = array.array("q"), 0
+        for sequence, count, keep, _ in runs:
+            fields.extend(self._tables(sequence.states))
+            fields.extend((*(sequence.states.cross or _NO_CROSS)[1:], sequence.length, count, keep))
+            kept += keep
+        self._open(min(len(tokens.ids), CHUNK_ROWS), min(kept, CHUNK_ROWS), min(len(runs), CHUNK_ROWS))
+        logits = torch.empty(kept, self._step.vocabulary, dtype=torch.float32, device="cpu")
+        call = fields.buffer_info()[0], len(runs), *(None if x is None else x.data_ptr() for x in tokens)
+        if self._library.qc_advance(self._scratch.data_ptr(), *call, logits.data_ptr()):
+            return logits
 
         native = self._native
-        if tokens.min() < 0 or tokens.max() >= native.embedding_rows:
+        if tokens.ids.min() < 0 or tokens.ids.max() >= native.embedding_rows:
             raise QCompileError(f"A token lies outside the embedding table. Use 0 to {native.embedding_rows - 1}.")
-        first, last = map(int, positions.aminmax())  # a position lies outside the tables, so they grow
-        needed = range(min(first, native.first_position), max(last + 1, native.end_position))
-        self._native = self._plan.for_positions(needed)
-        self._open(count)
-        return self._run(tokens, positions)
+        first, last = map(int, tokens.positions.aminmax())  # a position or a slot lies outside the tables
+        needed = max(last + 1, *(run.sequence.length + run.count for run in runs), native.end_position)
+        ample = int(min(2 * native.end_position, self._step.context or math.inf))
+        self._native = self._plan.for_positions(range(min(first, native.first_position), max(needed, ample)))
+        self._opened_for = 0, 0, 0, 0
+        return self._run_paged(runs, tokens)
 
-    def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
-        self._cross = KeyStore(self._library, self._step.crosses, self._step.cache_dtype, tensors, padding)
-
-    def _restore(self, states: Sequence[State]) -> None:
-        cache = ctypes.byref(self._native), self._cache.data_ptr(), self.batch, self._pages, self.length
-        restore = functools.partial(self._library.qc_restore, *cache, Integers(self.mask.data_ptr(), self.capacity, 1))
-        restore(None, 0, None, None)
-        for place, state in zip(self._plan.states, states, strict=True):
-            tensors = [x.float().contiguous() for x in state]
-            if isinstance(place, Heads):
-                restore(ctypes.byref(place), tensors[0].shape[2], tensors[0].data_ptr(), tensors[-1].data_ptr())
-            else:
-                values = torch.cat([x.flatten(1) for x in tensors], 1).view(torch.uint8).flatten()
-                self._cache[self.batch * place :][: len(values)] = values
-
-    def _open(self, count: int) -> None:
-        """Map new scratch memory for calls of `count` tokens. This frees a prompt's scratch when decoding starts."""
-        threads = torch.get_num_threads()
-        if self._cross:
-            self._native.cross = self._cross.native
-        lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), self.batch, count, threads)
-        self._scratch = zeroed_pages(lay_out(None), huge=False)
+    def _open(self, rows: int, kept: int, sequences: int) -> None:
+        """Make sure of scratch memory for such a call. It only grows, and what is not touched takes no memory."""
+        *sizes, threads = self._opened_for
+        if rows <= sizes[0] and kept <= sizes[1] and sequences <= sizes[2] and threads == torch.get_num_threads():
+            return
+        arguments = max(rows, sizes[0]), max(kept, sizes[1]), max(sequences, sizes[2]), torch.get_num_threads()
+        lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), *arguments)
+        self._opened_for, self._scratch = (0, 0, 0, 0), zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())
-        self._opened_for = count, threads
+        self._opened_for = arguments
+
+    def attend_to(self, sequences: Sequence[CachedSequence], tensors: Sequence[State], padding: Tensor) -> None:
+        store = KeyStore(self._library, self._step.crosses, self._step.cache_dtype, tensors, padding)
+        for sequence, table in zip(sequences, store.tables, strict=True):
+            self._pages_of(sequence).cross = store, table.data_ptr(), padding.shape[1]
+
+    def restore(self, states: Sequence[State], real: Tensor) -> list[CachedSequence]:
+        sequences, length, real = [CachedSequence() for _ in real], real.shape[1], real.contiguous()
+        for row, sequence in enumerate(sequences):
+            self._reserve(sequence, length, None)
+            sequence.length, (pages, windows, _) = length, self._tables(sequence.states)
+            cache = self._native.cache_type, pages, windows, length, real[row].data_ptr()
+            self._library.qc_restore(*cache, None, 0, None, None)
+            for place, state in zip(self._plan.states, states, strict=True):
+                tensors = [x[row].float().contiguous() for x in state]
+                if isinstance(place, Heads):
+                    keys = tensors[0].shape[1], tensors[0].data_ptr(), tensors[-1].data_ptr()
+                    self._library.qc_restore(*cache, ctypes.byref(place), *keys)
+                else:
+                    values = torch.cat([x.flatten() for x in tensors]).view(torch.uint8)
+                    sequence.states.pools[-1][0].memory[place : place + len(values)] = values
+            self._drop_unseen(sequence.states, length)
+        return sequences

@@ -1,4 +1,4 @@
-"""Lay out a step's states in a session's memory, as `Cache` in native/cache.h finds them."""
+"""Lay out a step's states in its pages, as `Cache` in native/cache.h finds them."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.ir.encodings.bits import packed_bytes
-from qcompile.runtime.cpu.instructions import BLOCK, CHUNK_ROWS, Heads
-from qcompile.runtime.session import Step, state_shapes
+from qcompile.runtime.cpu.instructions import BLOCK, CHUNK_ROWS, HEADER_BYTES, Heads
+from qcompile.runtime.step_graph import Step, state_shapes
 
 _LINE = 64
 
@@ -22,7 +22,7 @@ class StateLayout:
     def __init__(self, step: Step) -> None:
         self._step, self._count = step, len(step.states)
         self._offsets: dict[int, int] = {}  # in a page, of each layer that owns a cache
-        self._sizes = dict.fromkeys(("page_bytes", "ring_bytes", "state_bytes"), 0)
+        self._sizes = {"page_bytes": HEADER_BYTES, "window_bytes": 0, "state_bytes": 0}
         self.states: list[Heads | int] = []  # a cache, or the offset of a recurrence's state
 
     @property
@@ -39,13 +39,13 @@ class StateLayout:
         spec, owner = self._step.layers[layer], self._step.owners[layer]
         if owner == layer:
             size = spec.kv_heads * BLOCK * _slot_bytes(spec, self._step.cache_dtype)
-            self._offsets[layer] = self._take("ring_bytes" if spec.reach else "page_bytes", size)
+            self._offsets[layer] = self._take("window_bytes" if spec.reach else "page_bytes", size)
         heads = _heads(spec, self._offsets[owner], terms)
         self.states += [heads] * (owner == layer)
         return heads
 
     def recurrence(self, node: Node) -> int:
-        """The offset of a recurrence's state. A batch has its sequences' states end to end, at `batch * offset`."""
+        """The offset of a recurrence's state."""
         size = torch.float32.itemsize * sum(map(math.prod, state_shapes(node)))
         self.states.append(offset := self._take("state_bytes", size + -size % _LINE))
         return offset
@@ -57,7 +57,8 @@ class StateLayout:
 
 def fixed_heads(layers: Sequence[AttentionSpec], dtype: torch.dtype) -> tuple[list[Heads], int]:
     """Describe layers whose fixed keys share pages. Also gives the bytes of one sequence's page."""
-    *offsets, size = itertools.accumulate((x.kv_heads * BLOCK * _slot_bytes(x, dtype) for x in layers), initial=0)
+    sizes = (x.kv_heads * BLOCK * _slot_bytes(x, dtype) for x in layers)
+    *offsets, size = itertools.accumulate(sizes, initial=HEADER_BYTES)
     return list(map(_heads, layers, offsets)), size
 
 

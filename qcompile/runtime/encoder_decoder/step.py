@@ -18,8 +18,8 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import TensorType, copy_graph, is_tensor, shape_of, type_of
 from qcompile.runtime.bind import Bound
 from qcompile.runtime.encoder_decoder.halves import Cut, is_on_input_sizes
-from qcompile.runtime.session import Step, cross_attention
 from qcompile.runtime.step import NoStepError, derive_step
+from qcompile.runtime.step_graph import Step, cross_attention
 from qcompile.runtime.tables import evaluate
 
 _CROSS_BITS = 8  # the keys and values of a long input can be more bytes than the weights

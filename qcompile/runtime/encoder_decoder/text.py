@@ -1,4 +1,4 @@
-"""A batch of texts that an encoder-decoder is writing, in a session that grows with them."""
+"""A batch of texts that an encoder-decoder is writing, in a session."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import NotCapturedError
+from qcompile.runtime.batch import Batch
 from qcompile.runtime.encoder_decoder.halves import Halves
 from qcompile.runtime.encoder_decoder.step import DecoderStep
 from qcompile.runtime.session import Session
@@ -16,10 +17,10 @@ _FIRST_CAPACITY = 512  # a limit on the length may be far more than a text will 
 
 @dataclass(frozen=True)
 class Decoding:
-    """A decoder's step, and a way to open the fastest session that runs it, for a batch and a capacity."""
+    """A decoder's step, and a way to open the fastest session that runs it, for about so many positions."""
 
     decoder: DecoderStep
-    open: Callable[[int, int], Session]
+    open: Callable[[int], Session]
 
 
 class Text:
@@ -29,16 +30,16 @@ class Text:
         self._halves, self._decoding, self._inputs = halves, decoding, inputs
         self._step, self._counter = decoding.decoder.step, decoding.decoder.counter
         self._first_capacity = min(most_tokens or _FIRST_CAPACITY, _FIRST_CAPACITY)
-        self._session: Session | None = None
-        self._parts: list[tuple[Tensor, Tensor]] = []  # the tokens so far, and their positions
+        self._batch: Batch | None = None
+        self._parts: list[Tensor] = []  # the tokens so far
 
     def is_continued_by(self, ids: Tensor) -> bool:
         """Whether `ids` are the tokens so far and one more, as in a search with no cache."""
-        return not self._counter and torch.equal(ids[:, :-1], torch.cat([tokens for tokens, _ in self._parts], 1))
+        return not self._counter and torch.equal(ids[:, :-1], torch.cat(self._parts, 1))
 
     def advance(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None) -> Tensor:
         """Append `ids`, and give the last one's logits. `mask` covers the whole text. May raise a `QCompileError`."""
-        start, context, device = self._session.length if self._session else 0, self._step.context, self._step.device
+        start, context, device = self._batch.length if self._batch else 0, self._step.context, self._step.device
         ids, end = ids.to(device, torch.int64), start + ids.shape[1]
         self._halves.check_length(self._inputs, end)
         if not start and (ids.min() < 0 or ids.max() >= self._step.vocabulary):  # a GPU's step would clamp it
@@ -51,14 +52,10 @@ class Text:
         if context is not None and (end > context or (positions is not None and positions.max() >= context)):
             raise NotCapturedError(f"The text is longer than the graph's table of {context} positions.")
 
-        positions = torch.arange(start, end, device=device) if positions is None else positions.to(ids)
-        new, mask = (ids, positions.expand_as(ids)), None if mask is None else mask.to(device)
-        self._parts.append(new)
-        if self._session and end <= self._session.capacity:
-            return self._session.advance(*new, None if mask is None else mask[:, start:])
-        capacity = self._first_capacity if end <= self._first_capacity else 2 * end
-        self._session = None  # which frees its memory first
-        self._session = self._decoding.open(len(ids), min(capacity, context or capacity))
-        self._session.attend_to(*self._halves.cross_keys(self._inputs))
-        tokens, positions = (torch.cat(parts, 1) for parts in zip(*self._parts, strict=True))
-        return self._session.advance(tokens, positions, mask)
+        positions = torch.arange(start, end, device="cpu") if positions is None else positions.to("cpu", torch.int64)
+        self._parts.append(ids)
+        if self._batch is None:
+            capacity = min(self._first_capacity, context or self._first_capacity)
+            self._batch = Batch(self._decoding.open, len(ids), capacity)
+            self._batch.attend_to(*self._halves.cross_keys(self._inputs))
+        return self._batch.advance(ids, positions.expand(ids.shape), None if mask is None else mask[:, start:].cpu())

@@ -15,7 +15,7 @@ from qcompile.runtime.cache import packed
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.counters import counters, own_counters
 from qcompile.runtime.gpu.launch import aligned, building, launch, precompile
-from qcompile.runtime.gpu.pages import PagedCache, Pool, require_addresses
+from qcompile.runtime.gpu.pages import PagedCache, require_addresses
 
 
 class Inputs(NamedTuple):
@@ -142,8 +142,7 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
         new_q, new_k, new_v, *new_angles = parts
         return Inputs(new_q, new_k, new_v, *gains, *new_angles, **terms)
 
-    cache = PagedCache(1, length, [Pool(spec.page_bytes)], device)
-    cache.reserve(length)
+    cache = PagedCache(1, length, spec.page_bytes, device)
     cache.set_padding(padding)
     with torch.autocast(device.type, enabled=False):
         expected = oracle(spec, tokens(slice(None)), padding)
@@ -153,7 +152,7 @@ def check(spec: PagedSpec, platform: Platform, device: torch.device, decodes: bo
         with building(f"{name} could not be built"), own_counters(device):  # a wrong kernel may not reset them
             cache.start_at(slots.start)
             if not spec.appends:
-                prefill(replace(spec, appends=True), platform, cache.sequences[0], 0, tokens(slots))
-            actual = run(spec, platform, cache.sequences[0], 0, tokens(slots))
+                prefill(replace(spec, appends=True), platform, cache.sequences, 0, tokens(slots))
+            actual = run(spec, platform, cache.sequences, 0, tokens(slots))
         real = padding[0, slots, None]  # torch's kernels differ on a query that sees no key
         require_agreement(name, (actual * real).flatten(0, 2), (expected[:, :, slots] * real).flatten(0, 2), slack)

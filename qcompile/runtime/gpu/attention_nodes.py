@@ -15,7 +15,7 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import shape_of, type_of
 from qcompile.passes.lower import launch
 from qcompile.runtime.gpu.angles import unviewed
-from qcompile.runtime.session import causal_attention
+from qcompile.runtime.step_graph import causal_attention
 
 _HEADS_FIRST = [0, 2, 1, 3]
 

@@ -15,7 +15,8 @@ from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph, shape_of
 from qcompile.runtime.gpu import attention, attention_nodes, recurrence
 from qcompile.runtime.gpu.launch import is_capturing, platform_of
-from qcompile.runtime.gpu.pages import PagedCache, Pool
+from qcompile.runtime.gpu.pages import PagedCache
+from qcompile.runtime.paged import Pool
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import KernelBuildError
 
@@ -52,7 +53,8 @@ def _replace_recurrences(module: fx.GraphModule, platform: Platform, slowed: Slo
     if not (found := recurrence.matches(graph := module.graph)):
         return
     specs, caches = [x.spec for x in found.values()], dict[Any, Node]()
-    pool, prepare = Pool(max(x.state_bytes for x in specs), 1), partial(recurrence.prepare, specs, platform)
+    pool = Pool(max(x.state_bytes for x in specs), is_recurrent=True)
+    prepare = partial(recurrence.prepare, specs, platform)
     module.add_module("scratch_state", _ScratchCache("the recurrences' kernels", pool, prepare, slowed))
     for index, (node, match) in enumerate(found.items()):
         module.add_module(name := f"fused_recurrence_{index}", _FusedRecurrence(match.spec, platform))
@@ -81,8 +83,9 @@ class _ScratchCache(nn.Module):
                 self._slowed.warn(self._name, f"{error}, so those ops run on plain torch")
                 return None
             self._is_checked = True
-        cache = PagedCache(len(x), x.shape[token_axis], [self._pool], x.device)
-        cache.reserve(x.shape[token_axis])
+        cache = PagedCache(
+            len(x), x.shape[token_axis], self._pool.page_bytes, x.device, is_recurrent=self._pool.is_recurrent
+        )
         if padding is not None:
             cache.set_padding(padding)
         return cache
@@ -96,7 +99,7 @@ class _FusedAttention(nn.Module):
     def forward(self, cache: PagedCache | None, padding: Tensor | None, *inputs: Any) -> Tensor:
         if cache is None:
             return attention.oracle(self._spec, attention.Inputs(*inputs), padding)
-        return attention.prefill(self._spec, self._platform, cache.sequences[0], 0, attention.Inputs(*inputs))
+        return attention.prefill(self._spec, self._platform, cache.sequences, 0, attention.Inputs(*inputs))
 
 
 class _FusedRecurrence(nn.Module):
@@ -107,4 +110,4 @@ class _FusedRecurrence(nn.Module):
     def forward(self, cache: PagedCache | None, *inputs: Tensor | None) -> Tensor:
         if cache is None:
             return recurrence.oracle(self._spec, inputs)
-        return recurrence.recur(self._spec, self._platform, cache.sequences[0], 0, inputs)
+        return recurrence.recur(self._spec, self._platform, cache.sequences, 0, inputs)

@@ -1,63 +1,55 @@
-"""The states of a session on a GPU: pages that are taken as the text grows, and the tables by which kernels find them.
+"""The tables by which a GPU's kernels find a sequence's pages.
 
-A *slot* is a place in a padded row of the batch. The pages hold only real tokens, so sequences differ in length, and
-attention does no work for padding. Everything is reached by address, so a CUDA graph is tied to no one cache.
+A *slot* is a place in a padded row of the batch. The pages hold only real tokens, so attention does no work for
+padding. Everything is reached by address, so a CUDA graph is tied to no one cache. A kernel is given
+`sequences [B, 4]`, with a row of int64 for each sequence:
+
+- the address of its page table, which has the int64 address of each page;
+- the address of its int32 counts of the real tokens before each slot, which say where in the pages a token lies;
+- the address of the int32 slot of each real token;
+- its slots in use.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qcompile.codegen.triton.attention import PAGE
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.runtime.target import KernelBuildError
+from qcompile.runtime.transfer import upload
 
 
-class Pool(NamedTuple):
-    """A kind of page. Layers that keep equally many tokens share one, and each has a part of every page."""
+class Tables:
+    """One sequence's tables on the device, for its pages' `addresses` in each pool, and its `real` slots."""
 
-    page_bytes: int
-    ring: int = 0  # unless 0, a sequence has at most this many pages, and its table names them again and again
-
-    def pages(self, slots: int) -> int:
-        """Count the pages that a sequence of `slots` slots has."""
-        return min(page_count(slots), self.ring or slots)
+    def __init__(self, addresses: Sequence[Sequence[int]], real: np.ndarray, device: torch.device) -> None:
+        counts, places = np.append(0, real.cumsum()), np.append(np.argsort(~real, kind="stable"), 0)
+        parts = [np.array([*pages, 0], np.int64) for pages in addresses]
+        parts.append(np.array([counts, places], np.int32).ravel().view(np.int64))
+        self._memory = upload(torch.from_numpy(np.concatenate(parts)), device)
+        *tables, first = (self._memory.data_ptr() + np.cumsum([0, *(x.nbytes for x in parts[:-1])])).tolist()
+        self.rows = [(table, first, first + 4 * len(counts)) for table in tables]  # each pool's, without the length
+        self.slots = len(real)
 
 
 class PagedCache:
-    """The pages of a batch of sequences, each of up to `capacity` slots. No method waits for the device.
+    """Pages for a batch of up to `capacity` slots, as a forward call needs them. No method waits for the device.
 
-    A kernel is given only its pool's part of `sequences [pools, B, 4]`, with a row of int64 for each sequence:
-
-    - the address of its page table, which has the int64 address of each page;
-    - the address of its int32 counts of the real tokens before each slot, which say where in the pages a token lies;
-    - the address of the int32 slot of each real token;
-    - its slots in use.
+    With `is_recurrent`, each sequence has one page.
     """
 
-    def __init__(self, batch: int, capacity: int, pools: Sequence[Pool], device: torch.device) -> None:
-        self._pools = pools
-        self.pages: list[list[Tensor]] = [[] for _ in pools]  # each is [B, pages, page_bytes]
-        self._reserved = 0  # the slots that have pages
-        self._tables = torch.empty(len(pools), batch, page_count(capacity), dtype=torch.int64, device=device)
-        unpadded = torch.arange(capacity + 1, dtype=torch.int32, device=device)
-        self._counts, self._places = unpadded.repeat(2, batch, 1)
-        self.sequences = self._tables.new_zeros(len(pools), batch, 4)
-        for rows, tables in zip(self.sequences, self._tables, strict=True):
-            rows[:, :3] = torch.stack([_row_addresses(x) for x in (tables, self._counts, self._places)], 1)
-
-    def reserve(self, slots: int) -> None:
-        """Take the pages that `slots` slots need if none is padding, which only the device knows."""
-        for pool, tables, held in zip(self._pools, self._tables, self.pages, strict=True):
-            if (needed := pool.pages(slots)) > (taken := pool.pages(self._reserved)):
-                shape = len(tables), needed - taken
-                held.append(pages := tables.new_empty(*shape, pool.page_bytes, dtype=torch.uint8))
-                tables[:, taken:needed] = _row_addresses(pages.flatten(0, 1)).view(shape)
-                if needed == pool.ring:
-                    tables.copy_(tables[:, :needed].repeat(1, -(-tables.shape[1] // needed))[:, : tables.shape[1]])
-        self._reserved = max(self._reserved, slots)
+    def __init__(
+        self, batch: int, capacity: int, page_bytes: int, device: torch.device, *, is_recurrent: bool = False
+    ) -> None:
+        shape = batch, 1 if is_recurrent else page_count(capacity)
+        self.pages = torch.empty(*shape, page_bytes, dtype=torch.uint8, device=device)
+        self._tables = _row_addresses(self.pages.flatten(0, 1)).view(shape)
+        self._counts, self._places = torch.arange(capacity + 1, dtype=torch.int32, device=device).repeat(2, batch, 1)
+        self.sequences = self._tables.new_zeros(batch, 4)
+        self.sequences[:, :3] = torch.stack([_row_addresses(x) for x in (self._tables, self._counts, self._places)], 1)
 
     def set_padding(self, mask: Tensor) -> None:
         """Take the slots where `mask [B, capacity]` is 0 for padding. It must not change for slots in use."""
@@ -67,13 +59,7 @@ class PagedCache:
 
     def start_at(self, slot: int) -> None:
         """Make the kernels take their tokens for those from `slot` on."""
-        self.sequences[..., 3].fill_(slot)
-
-    def held_slots(self, pool: Pool, slots: int) -> Tensor:
-        """Give the slot whose token each row of the pages holds after `slots`, `[B, rows]`. An idle row gets any."""
-        rows = torch.arange(size := pool.pages(slots) * PAGE, device=self._counts.device)
-        latest = rows + (self._counts[:, slots, None] - 1 - rows) // size * size
-        return self._places.gather(1, latest.clamp(min=0)).long()
+        self.sequences[:, 3].fill_(slot)
 
 
 def page_count(slots: int) -> int:

@@ -17,7 +17,7 @@ from qcompile.ir.program import shape_of, type_of
 from qcompile.ir.state import RECURRENCES
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, launch, precompile
-from qcompile.runtime.gpu.pages import PagedCache, Pool, require_addresses
+from qcompile.runtime.gpu.pages import PagedCache, require_addresses
 
 _CHECKED_PIECES = (19, 1, 2)  # more tokens than a tile of the convolution has, and fewer than its state
 
@@ -96,13 +96,12 @@ def check(spec: RecurrenceSpec, platform: Platform, device: torch.device) -> Non
         inputs["steps"] = inputs["steps"].abs() / -8
         inputs |= {key: inputs[key].sigmoid() for key in ("rates", "beta") if key in spec.operands}
 
-    cache, pieces, start = PagedCache(1, length, [Pool(spec.state_bytes, 1)], device), [], 0
-    cache.reserve(length)
+    cache, pieces, start = PagedCache(1, length, spec.state_bytes, device, is_recurrent=True), [], 0
     for count in _CHECKED_PIECES:
         cache.start_at(start)
         new = [x if x is None or key not in spec.streams else x.narrow(1, start, count) for key, x in inputs.items()]
         with building(f"{name} could not be built"):
-            pieces.append(recur(spec, platform, cache.sequences[0], 0, new))
+            pieces.append(recur(spec, platform, cache.sequences, 0, new))
         start += count
     with torch.autocast(device.type, enabled=False):
         expected = oracle(spec, list(inputs.values()))

@@ -23,7 +23,7 @@ from qcompile.ir.ops import aten
 from qcompile.ir.program import is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.state import RECURRENCES, State
 from qcompile.report import some
-from qcompile.runtime.session import CACHED, Step, appended_by
+from qcompile.runtime.step_graph import CACHED, Step, appended_by
 from qcompile.runtime.torch_session import TorchSession
 
 _MOST_NODES = 8  # on a path from a tensor of the cache to keys or values
@@ -137,16 +137,16 @@ def _leading_to(ends: Sequence[Node], starts: Mapping[Node, object], depth: floa
 
 
 class Probe(TorchSession):
-    """A session that records what a cache might hold of its last call."""
+    """A session that records what a cache might hold of its last call, which must be one batch."""
 
-    def __init__(self, step: Step, batch: int, capacity: int) -> None:
-        super().__init__(step, batch, capacity)
+    def __init__(self, step: Step) -> None:
+        super().__init__(step)
         ends = [x for node in step.states if node.target in CACHED for x in appended_by(node)]
-        recorder = _Recorder(self._module, {node.name for node in _leading_to(ends, {}, _MOST_NODES)})
+        recorder = _Recorder(self._module, {"session", *(node.name for node in _leading_to(ends, {}, _MOST_NODES))})
         self.step, self.values, self._module = step, recorder.values, recorder.run  # type: ignore[assignment]
 
     def state(self, number: int) -> State:
-        return self._states[number]
+        return self.values["session"].next[number]
 
 
 class _Recorder(fx.Interpreter):

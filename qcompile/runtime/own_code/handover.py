@@ -10,6 +10,7 @@ The own code runs the prompt, and a session takes over its cache and decodes. Tw
 
 import copy
 import functools
+import hashlib
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,13 +24,13 @@ from torch import Tensor
 from qcompile.errors import first_line
 from qcompile.frontend.calls import call_on_tokens, forward_parameters
 from qcompile.ir.language import TOKEN_INPUTS
-from qcompile.ir.state import State
-from qcompile.runtime.generate import Decoder, checked_request, end_stream, generate_checked
-from qcompile.runtime.options import OPTION_NAMES, GenerationOptions
+from qcompile.runtime.batch import Batch
+from qcompile.runtime.decoder import Decoder
+from qcompile.runtime.generate import checked_request, end_stream, generate_checked
+from qcompile.runtime.options import OPTION_NAMES
 from qcompile.runtime.own_code.cache_map import CacheMap, NoHandoverError, Probe
 from qcompile.runtime.own_code.runner import OwnCode
-from qcompile.runtime.prompt import Prompt
-from qcompile.runtime.session import Session
+from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.transfer import upload
 from qcompile.system.torch_private import tree_leaves
 
@@ -49,21 +50,17 @@ def model_inputs(own: OwnCode, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True, eq=False)
-class _RunPrompt(Prompt):
-    """A prompt that the own code has run."""
-
-    states: list[State]
-    logits: Tensor
-    next_positions: Tensor
-
-    def prefill(self, session: Session, device: torch.device) -> Tensor:
-        session.restore(self.states, upload(self.real, device))
-        self.states.clear()  # which frees the own code's cache
-        return self.logits
-
-    def last_positions(self) -> Tensor:
-        return self.next_positions - 1
+def digest_of(inputs: Mapping[str, Any], ids: Tensor) -> bytes:
+    """Tells a prompt's pictures from others. It stays the same when plain text is added after them."""
+    digest = hashlib.sha256()
+    for name in sorted(inputs):
+        for x in tree_leaves(inputs[name]):
+            if isinstance(x, Tensor) and x.shape == ids.shape and not x.is_floating_point():  # it marks some tokens
+                x = torch.cat([x.nonzero().flatten(), x[x != 0].long()])
+            digest.update(repr((name, x.dtype, x.shape) if isinstance(x, Tensor) else (name, x)).encode())
+            if isinstance(x, Tensor) and x.numel():
+                digest.update(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +96,8 @@ class Handover:
         try:
             if options.input_ids is None:
                 raise NoHandoverError("the call has no input_ids, and the model chooses its prompt")
-            prompt = self.own.run(functools.partial(self._run_prompt, options, prompt, total), inputs, dtype)
+            if not self._is_cached(options.past_key_values, prompt, total, inputs):
+                prompt = self.run_prompt(prompt, total, inputs, dtype, options.num_return_sequences or 1)
         except NoHandoverError as error:
             what = f"qcompile's generate after a prompt with {', '.join(sorted(inputs))}"
             self.own.slowed.warn(what, f"{error}, so the model's own code generates")
@@ -109,10 +107,34 @@ class Handover:
             raise
         return generate_checked(self.decoder, options, prompt, total)
 
-    def _run_prompt(self, options: GenerationOptions, prompt: Prompt, total: int, /, **inputs: Any) -> Prompt:
+    def _is_cached(self, cache: Any, prompt: Prompt, total: int, inputs: Mapping[str, Any]) -> bool:
+        """Whether `past_key_values` holds the prompt up to and with these very pictures."""
+        pictures = getattr(cache, "pictures", None)
+        if not (pictures and cache.keeps_pictures(self.decoder, prompt.text())):
+            return False
+        return (
+            pictures.digest == digest_of(inputs, prompt.ids) and total + int(pictures.shift.max()) <= self.end_position
+        )
+
+    @property
+    def end_position(self) -> float:
+        """The first position that the decode step cannot take."""
+        return min(
+            (self.decoder.step and self.decoder.step.end_position) or math.inf, self.decoder.limits.context or math.inf
+        )
+
+    def run_prompt(
+        self, prompt: Prompt, total: int, inputs: Mapping[str, Any], dtype: torch.dtype, copies: int = 1
+    ) -> RunPrompt:
+        """Run a prompt, with `copies` of each row, for a text of `total` tokens. May raise `NoHandoverError`."""
+        return self.own.run(
+            functools.partial(self._run_prompt, prompt, total, copies, digest_of(inputs, prompt.ids)), inputs, dtype
+        )
+
+    def _run_prompt(self, prompt: Prompt, total: int, copies: int, digest: bytes, /, **inputs: Any) -> RunPrompt:
         if isinstance(found := self._unfit.get(frozenset(inputs)) or self._proof, str):
             raise NoHandoverError(found)
-        (cache_map, noise), device, copies = found, self.decoder.device, options.num_return_sequences or 1
+        (cache_map, noise), device = found, self.decoder.device
         ids, mask = (upload(x[::copies].long(), device) for x in (prompt.ids, prompt.real))
         step, length = _first_step(self.own.model, {"input_ids": ids, "attention_mask": mask, **inputs}), ids.shape[1]
         try:
@@ -121,15 +143,16 @@ class Handover:
             self._unfit[frozenset(inputs)] = str(error)
             raise
         positions, context = self._next_positions(step, mask, noise).cpu(), self.decoder.limits.context or math.inf
-        end = min(cache_map.step.end_position or math.inf, context)
-        if positions.min() < 0 or positions.max() + min(total, context) - length - 1 > end:
-            raise NoHandoverError(f"the new tokens' positions would pass {end}, where the decode step ends")
+        if positions.min() < 0 or positions.max() + min(total, context) - length - 1 > self.end_position:
+            raise NoHandoverError(
+                f"the new tokens' positions would pass {self.end_position}, where the decode step ends"
+            )
 
         def repeated(x: Tensor) -> Tensor:
             return x.repeat_interleave(copies, 0) if copies > 1 else x
 
         states = [tuple(map(repeated, state)) for state in states]
-        return _RunPrompt(prompt.ids, prompt.real, states, repeated(step.logits), repeated(positions))
+        return RunPrompt(prompt.ids, prompt.real, states, repeated(step.logits), repeated(positions), digest)
 
     def _next_positions(self, step: _FirstStep, mask: Tensor, noise: float) -> Tensor:
         """Find the positions `[B, 1]` at which a step of plain text gives the logits of the model's own step."""
@@ -185,22 +208,23 @@ class Handover:
         ids = torch.randint(decoder.step.vocabulary // 2, shape, generator=generator, device="cpu").to(decoder.device)
         start = min(_PROBE_START, (decoder.limits.context or sys.maxsize) - shape[1])
         mask = torch.ones_like(ids)
-        positions, probe = start + mask.cumsum(1) - 1, Probe(decoder.step, *shape)
+        positions, recorded = start + mask.cumsum(1) - 1, Probe(decoder.step)
+        probe = Batch(lambda _: recorded, *shape)
         text, last = (
             [x[:, part].contiguous() for x in (ids, positions)] for part in (slice(length), slice(length, None))
         )
 
-        probe.advance(*text)
+        probe.advance(text[0], text[1].cpu())
         if (cache := self._text_call(text[0], mask[:, :length], text[1], None)[1]) is None:
             from transformers import DynamicCache  # some models leave it to `generate` to make one
 
             cache = self._text_call(text[0], mask[:, :length], text[1], DynamicCache(config=self._text_model.config))[1]
-        cache_map, session = CacheMap.of(probe, cache), decoder.open(*shape)
-        session.restore([tuple(map(torch.clone, x)) for x in cache_map.states(cache, length)], mask[:, :length])
+        cache_map, session = CacheMap.of(recorded, cache), decoder.open(*shape)
+        session.restore([tuple(map(torch.clone, x)) for x in cache_map.states(cache, length)], mask[:, :length].cpu())
         expected, cache = self._text_call(last[0], mask, last[1], cache)
         cache_map.states(cache, length + 1)  # so the model keeps a new token where it keeps a prompt's
         # The median, since rounding may send one row's token to another expert.
-        noise, error = (float(_errors(x.advance(*last), expected).median()) for x in (probe, session))
+        noise, error = (float(_errors(x.advance(last[0], last[1].cpu()), expected).median()) for x in (probe, session))
         if error > _MARGIN * max(noise, _MOST_NOISE / 10) or noise > 10 * _MOST_NOISE:
             raise NoHandoverError(f"a step from the model's cache differs from its own by {error:.2g} of its size")
         return cache_map, noise

@@ -198,7 +198,13 @@ struct Tensor {
   bool holds_indices() const { return is(aoti_torch_dtype_int64()) && contiguous; }
   std::vector<int64_t> shape() const { return {sizes, sizes + rank}; }
   template <class T> T* as() const { return static_cast<T*>(data); }
-  Integers integers() const { return {as<i64>(), strides[0], strides[1]}; }
+
+  // An int64 matrix, row after row.
+  template <class T, class Through = T> std::vector<T> flat() const {
+    std::vector<T> values(count);
+    for (i64 i = 0; i < count; i++) values[i] = Through(as<i64>()[i / sizes[1] * strides[0] + i % sizes[1] * strides[1]]);
+    return values;
+  }
 };
 
 using Owned = std::unique_ptr<AtenTensorOpaque, AOTITorchError (*)(AtenTensorHandle)>;
@@ -282,7 +288,8 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_convolution(AtenTensorHandle in
   return AOTI_TORCH_SUCCESS;
 }
 
-// Runs the `Plan` at `offset`. The cache is [batch, pages, bytes]: what `qc_advance` takes, and then its length.
+// Runs the `Plan` at `offset`. The cache is [batch, pages, bytes]. A sequence's part holds its recurrences' states, a ring
+// of pages for its windows, and its other pages. The last line of all holds the length.
 QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids, AtenTensorHandle attention_mask,
                                                       AtenTensorHandle position_ids, AtenTensorHandle cache_tensor,
                                                       int64_t offset, int64_t vocabulary, AtenTensorHandle* output) {
@@ -293,23 +300,35 @@ QC_EXPORT AOTITorchError aoti_torch_cpu_packaged_step(AtenTensorHandle input_ids
           "input_ids, attention_mask and position_ids must be int64 [batch, length] on the CPU, and not empty.");
   const Plan* plan = model->at<Plan>(offset);
   const i64 batch = tokens.sizes[0], count = tokens.sizes[1];
-  const i64 page_bytes = plan->cache.page_bytes + plan->cache.ring_bytes + BLOCK * SLOT_BYTES + LINE;
+  const i64 page_bytes = plan->page_bytes + plan->window_bytes + LINE;
   if (!cache.is(aoti_torch_dtype_uint8()) || !cache.contiguous || cache.rank != 3 || !cache.count ||
       cache.sizes[0] != batch || cache.sizes[2] != page_bytes || reinterpret_cast<u64>(cache.data) % LINE)
     fail("The cache must be a contiguous uint8 tensor [%lld, pages, %lld] on the CPU, zeroed at first.", batch,
          page_bytes);
-  const i64 pages = max<i64>(0, cache.sizes[1] - ceil_div(plan->cache.state_bytes, page_bytes));
+  const i64 pages = max<i64>(0, cache.sizes[1] - ceil_div(plan->state_bytes, page_bytes));
   int& length = *reinterpret_cast<int*>(cache.as<u8>() + cache.count - LINE);
   if (length < 0 || length + count > pages * BLOCK)
     fail("The cache holds only %lld tokens. Start again with a zeroed one that has more pages.", pages * BLOCK);
 
-  const int threads = thread_count();
-  const Owned memory = empty({model->qc_open(plan, batch, count, threads, nullptr)}, aoti_torch_dtype_uint8());
+  const i64 used = ceil_div(length + count, BLOCK), ring = min<i64>(pages, plan->ring_pages);
+  std::vector<u8*> tables(2 * batch * used);
+  std::vector<Run> runs;
+  for (i64 sequence = 0; sequence < batch; sequence++) {
+    u8 *states = cache.as<u8>() + sequence * cache.sizes[1] * page_bytes, **table = &tables[2 * sequence * used];
+    for (i64 page = 0; page < used; page++) {
+      table[page] = states + plan->state_bytes + ring * plan->window_bytes + page * plan->page_bytes;
+      table[used + page] = states + plan->state_bytes + page % ring * plan->window_bytes;
+    }
+    runs.push_back({table, table + used, states, nullptr, 0, length, count, 1});
+  }
+
+  const int rows = min<i64>(tokens.count, CHUNK_ROWS), threads = thread_count();
+  const Owned memory = empty({model->qc_open(plan, rows, batch, batch, threads, nullptr)}, aoti_torch_dtype_uint8());
   const Tensor scratch(memory.get());
-  model->qc_open(plan, batch, count, threads, scratch.as<u8>());
+  model->qc_open(plan, rows, batch, batch, threads, scratch.as<u8>());
   Owned logits = empty({batch, vocabulary}, aoti_torch_dtype_float32());
-  if (!model->qc_advance(scratch.as<Session>(), cache.as<u8>(), pages, length, count, tokens.integers(),
-                         positions.integers(), mask.integers(), Tensor(logits.get()).as<float>()))
+  if (!model->qc_advance(scratch.as<Session>(), runs.data(), batch, tokens.flat<i64>().data(),
+                         positions.flat<i64>().data(), mask.flat<u8, bool>().data(), Tensor(logits.get()).as<float>()))
     fail("A token or a position is out of range. Use tokens from 0 to %lld, and positions from 0 to %lld.",
          plan->embedding_rows - 1, plan->end_position - 1);
   length += count;

@@ -1,0 +1,234 @@
+"""Continuous batching over the session interface, for any device.
+
+Each step takes one token of every request that is decoding, and a chunk of the prompts that are being read. When the
+states would pass their limit, finished texts are dropped. If that is not enough, the latest request gives up its
+states and waits, to read its text again later.
+"""
+
+import bisect
+import functools
+import traceback
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.model import CompiledModel
+from qcompile.runtime.session import SAVED_BEFORE_END, CachedSequence, Run, Session, Tokens
+from qcompile.serve.job import Job
+from qcompile.serve.prefixes import Prefix, Prefixes
+from qcompile.serve.request import Token
+from qcompile.system.memory import free_memory
+
+_CHUNK = {"cpu": 128, "cuda": 1024}  # tokens in a step. A running request waits for all of them between two of its own
+_SCORED_CHUNK = 128  # of a prompt whose every token gives logits
+_LEAST_UNSAVED = 32  # tokens, which are quicker to run again than a saved copy is worth
+_FIRST_POSITIONS, _LONGEST_TEXT = 1024, 2**20
+
+
+class Batcher:
+    """The running and the waiting jobs, and the memory of their states. One thread calls `step`."""
+
+    def __init__(self, model: CompiledModel, limit: int | None, max_running: int) -> None:
+        self._served, self._max_running = functools.cache(model.for_scheduler), max_running
+        self._chunk = _CHUNK.get(model.device.type, _CHUNK["cpu"])
+        self._sessions: dict[tuple[tuple[str, ...], bool], Session] = {}
+        self._prefixes, self.limits = Prefixes(), self._served(()).decoder.limits
+        self.running: dict[Job, Session] = {}  # in the order of their arrival
+        self.waiting: deque[Job] = deque()
+        self.held = self.preemptions = 0
+
+        session, sequence = self._session((), False), CachedSequence()
+        with torch.no_grad():  # which builds the kernels of a prompt and of decoding
+            for count in (2, 1):
+                tokens = Tokens(*torch.arange(sequence.length, sequence.length + count, device="cpu").repeat(2, 1))
+                self.vocabulary = session.run([Run(sequence, count)], tokens).shape[1]
+        self.limit = free_memory(model.device) // 2 if limit is None else limit
+        longest = min(self.limits.context or _LONGEST_TEXT, self.limits.longest_text or _LONGEST_TEXT)
+        self.context = bisect.bisect_right(range(1, longest + 1), self.limit, key=session.bytes_for)
+        if self.context < 2:
+            raise QCompileError(
+                f"{self.limit / 1e6:,.1f} MB for caches cannot hold even a short text, which needs "
+                f"{session.bytes_for(2) / 1e6:,.1f} MB. Allow more."
+            )
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Advance the batch by one token. A failure ends the jobs that it concerns, and raises nothing."""
+        for job in [x for x in (*self.running, *self.waiting) if x.ticket.is_cancelled]:
+            self._end(job)
+        self._admit()
+        counts = self._fitted()
+        for session in dict.fromkeys(self.running[job] for job in counts):
+            self._run(session, {job: count for job, count in counts.items() if self.running.get(job) is session})
+
+    def _session(self, adapters: tuple[str, ...], has_pictures: bool) -> Session:
+        decoder = self._served(adapters).decoder
+        first_phase = decoder.first_phase if has_pictures else None  # a later one would have to run those again
+        if (key := (adapters, first_phase is not None)) not in self._sessions:
+            positions = min(_FIRST_POSITIONS, decoder.limits.context or _FIRST_POSITIONS)
+            self._sessions[key] = (first_phase or decoder).session(positions)
+        return self._sessions[key]
+
+    def _admit(self) -> None:
+        """Start jobs while this step has room for their tokens. A later one can then reuse an earlier one's prompt."""
+        while self.waiting and len(self.running) < self._max_running:
+            if sum(job.unread for job in self.running if job.unread > 1) >= self._chunk:
+                return
+            job = self.waiting[0]
+            with self._failing(job):
+                if not self._start(job, self._session(job.request.adapters, bool(job.digest))):
+                    return
+
+    def _start(self, job: Job, session: Session) -> bool:
+        """Give the first waiting job what it can reuse. False if it must wait for memory."""
+        # A token that is run alone reads a rounded cache in another way. So of a prompt, at least two are run.
+        reusable = job.ids[: -2 if job.scored is None else len(job.scored) - 1]
+        others = (self._prefix(x) for x in self.running)
+        prefix, length, shared = self._prefixes.match(session, reusable, job.digest, others)
+        job.sequence = session.fork(prefix.sequence, length) if prefix else CachedSequence()
+        job.pictures, prefix = prefix and prefix.pictures, None
+        promised = sum(self._growth(x, x.unread + 1) for x in self.running)
+        needed = session.bytes_for(job.length + 1) - session.bytes_for(length)
+        if not self._make_room(promised + needed) and self.running:
+            job.sequence = CachedSequence()
+            return False
+        self.running[self.waiting.popleft()] = session
+        job.cached_tokens = min(length, job.start) if job.cached_tokens is None else job.cached_tokens
+        if job.digest and not job.pictures:
+            self._read_pictures(job, session)
+        elif session.forgets:  # where this prompt leaves another, and where the next turn may leave this one
+            points = {shared, job.start - SAVED_BEFORE_END}
+            job.save_at = sorted(x for x in points if x - length >= _LEAST_UNSAVED)
+        if job.pictures:
+            end = self._served(job.request.adapters).end_position - int(job.pictures.shift)
+            job.total = max(job.length, min(job.total, end))
+        return True
+
+    def _read_pictures(self, job: Job, session: Session) -> None:
+        """Have the model's own code run the whole prompt, and take over its states."""
+        prompt = self._served(job.request.adapters).read_pictures(job.prompt, job.request.media)
+        (job.sequence,), job.pictures = session.restore(prompt.states, prompt.real), prompt.pictures
+        session.save(job.sequence)
+        if not job.unread:
+            job.take(prompt.logits.cpu())
+        if job.finish:
+            self._end(job)
+
+    def _fitted(self) -> dict[Job, int]:
+        """How many tokens each job runs in this step, once there is memory for them."""
+        while True:
+            counts = {job: 1 for job in self.running if job.unread == 1}
+            left = max(self._chunk - len(counts), self._chunk // 2)
+            for job in self.running:
+                if job not in counts and left > 1:
+                    end = min(job.length, *job.save_at[:1] or [job.length])
+                    count = min(end - job.sequence.length, left, _SCORED_CHUNK if job.scored else left)
+                    counts[job] = count = count + (count == 1 or job.unread - count == 1)
+                    left -= count
+            if self._make_room(sum(self._growth(job, count) for job, count in counts.items())) or not counts:
+                return counts
+            job = next(reversed(self.running))
+            if len(self.running) > 1:
+                del self.running[job]
+                job.sequence, job.pictures, job.save_at = CachedSequence(), None, []
+                self.waiting.appendleft(job)
+                self.preemptions += 1
+            elif job.sequence.saved:
+                job.sequence.saved, job.save_at = (), []
+            else:
+                return counts  # `context` has made sure that a text fits alone
+
+    def _growth(self, job: Job, count: int) -> int:
+        session, length = self.running[job], job.sequence.length
+        return session.bytes_for(length + count) - session.bytes_for(length)
+
+    def _make_room(self, needed: int) -> bool:
+        """Drop finished texts until so many more bytes fit. False if they still do not."""
+        while True:
+            holders = [*self._prefixes.kept, *map(self._prefix, self.running)]
+            sessions = self._sessions.values()
+            self.held = sum(x.bytes_held(own.sequence for own in holders if own.session is x) for x in sessions)
+            del holders
+            if self.held + needed <= self.limit or not self._prefixes.drop_oldest():
+                return self.held + needed <= self.limit
+
+    def _run(self, session: Session, counts: dict[Job, int]) -> None:
+        runs = [Run(job.sequence, count, job.wanted(count), job.length - 1) for job, count in counts.items()]
+        ids, positions = [], []
+        for job, count in counts.items():
+            start, shift = job.sequence.length, int(job.pictures.shift) if job.pictures else 0
+            ids += job.ids[start : start + count].tolist()
+            positions += range(start + shift, start + shift + count)
+        try:
+            logits = session.run(runs, Tokens(*map(torch.from_numpy, np.array([ids, positions], np.int64))))
+            results = _on_host(logits, list(counts), runs)
+        except Exception as error:  # noqa: BLE001  (it is a job's result)
+            return self._run_apart(session, counts, error)
+        for job, result in zip(counts, results, strict=True):
+            with self._failing(job):
+                if job.save_at and job.save_at[0] <= job.sequence.length:
+                    job.save_at = [x for x in job.save_at if x > job.sequence.length]
+                    if self._make_room(session.bytes_for(1)):
+                        session.save(job.sequence)
+                if isinstance(result, Tensor):
+                    job.take(result)
+                elif result:
+                    job.append(Token(result[0]), result[1])
+                if job.finish:
+                    self._end(job)
+
+    def _run_apart(self, session: Session, counts: dict[Job, int], error: Exception) -> None:
+        """After a step has failed, find out whose fault that was."""
+        if len(counts) == 1:
+            return self._end(next(iter(counts)), error)
+        for job, count in counts.items():
+            with self._failing(job):
+                job.sequence = session.fork(job.sequence, job.length - 1)  # from a saved copy, if the step spoiled it
+                if job.pictures and job.sequence.length < job.pictures.length:
+                    self._read_pictures(job, session)
+                if not job.finish:
+                    self._run(session, {job: min(count, job.unread)})
+
+    def _prefix(self, job: Job) -> Prefix:
+        return Prefix(self.running[job], job.sequence, job.ids[: job.sequence.length], job.pictures)
+
+    @contextmanager
+    def _failing(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  (it is the job's result)
+            self._end(job, error)
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        if job not in self.running:
+            self.waiting.remove(job)
+        elif error is None:
+            self._prefixes.add(self._prefix(job))
+        self.running.pop(job, None)
+        job.sequence = CachedSequence()
+        if error is not None:
+            traceback.clear_frames(error.__traceback__)  # which would keep sequences alive
+        self._make_room(0)
+        job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
+
+
+def _on_host(logits: Tensor, jobs: Sequence[Job], runs: Sequence[Run]) -> list[Tensor | tuple[int, float] | None]:
+    """Each job's logits, if it has any. Where only the highest matters, a GPU sends just its token and its value."""
+    rows = logits.split([run.keep for run in runs]) if len(runs) > 1 else [logits]
+    if logits.is_cpu or not len(logits):
+        return [x if len(x) else None for x in rows]
+    best, tokens = (x.tolist() for x in logits.max(1))
+    ends = np.cumsum([run.keep for run in runs]) - 1
+    return [
+        None if not len(x) else x.cpu() if job.needs_scores else (tokens[end], best[end])
+        for job, x, end in zip(jobs, rows, ends, strict=True)
+    ]

@@ -1,0 +1,120 @@
+"""A request while it is being served: its text, its sequence, and how it chooses each token."""
+
+import math
+import secrets
+from concurrent.futures import Future
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qcompile.errors import QCompileError
+from qcompile.runtime.batch import PicturesRead
+from qcompile.runtime.prompt import Prompt
+from qcompile.runtime.sampling import Sampler, processors
+from qcompile.runtime.session import CachedSequence
+from qcompile.serve.request import Finish, Outcome, Request, Token
+
+
+class Ticket:
+    """A submitted request. `result` gets its `Outcome`, or the exception that ended it."""
+
+    def __init__(self) -> None:
+        self.result: Future[Outcome] = Future()
+        self.result.set_running_or_notify_cancel()  # so that only the scheduler ends it
+        self.is_cancelled = False
+
+    def cancel(self) -> None:
+        """Free its place before the next step. Any thread may call this."""
+        self.is_cancelled = True
+
+
+class Job:
+    """Only the scheduler's thread uses a job once it is queued. `total` is the longest that its text may get."""
+
+    def __init__(self, request: Request, prompt: Prompt, total: int, digest: bytes) -> None:
+        self.request, self.prompt, self.total, self.ticket = request, prompt, total, Ticket()
+        self.digest = digest  # of its pictures, or empty
+        self.start = self.length = prompt.ids.shape[1]  # of the prompt, and of the text so far
+        self._ids = prompt.ids[0].numpy().copy()
+        self.sequence = CachedSequence()
+        self.pictures: PicturesRead | None = None
+        self.save_at: list[int] = []  # the lengths at which its states are to be saved, in order
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.scored = None if request.on_prompt is None else [Token(int(self._ids[0]))]  # until the prompt is read
+        self.finish: Finish | None = None
+
+        options = request.options
+        self._processors = processors(options, prompt, total, prompt.ids.device)
+        self._stop_ids = frozenset(options.stop_ids)
+        self._sampler = Sampler.of(options) if options.do_sample else None
+        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
+        self._generator = torch.Generator("cpu").manual_seed(seed) if self._sampler else None
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._ids[: self.length]
+
+    @property
+    def unread(self) -> int:
+        """Count the tokens that its sequence lacks. That is 1 while it decodes."""
+        return self.length - self.sequence.length
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether it needs all the logits, and not only the place of the highest."""
+        is_scored = self.request.logprobs is not None or self.request.on_prompt
+        return bool(self._processors or self._sampler or is_scored or self.length == self.total)
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.finish or Finish.CANCELLED, self.length - self.start, self.cached_tokens or 0)
+
+    def wanted(self, count: int) -> int:
+        """Of its next `count` tokens, how many of the last ones must give logits."""
+        if self.scored is not None:
+            return max(0, min(count, self.sequence.length + count + 1 - len(self.scored)))
+        return int(count == self.unread)
+
+    def take(self, logits: Tensor) -> None:
+        """Use the `wanted` logits, which are on the CPU, once its sequence has advanced."""
+        if self.scored is not None and self.request.on_prompt:
+            following = self._ids[len(self.scored) : self.start][: len(logits)].tolist()
+            self.scored += self._scores(logits[: len(following)], following)
+            if self.unread:
+                return
+            self.request.on_prompt(self.scored)
+            self.scored = None
+        if self.length == self.total:
+            self.finish = Finish.LENGTH
+            return
+        scores, ids = logits[-1:].clone() if self._processors else logits[-1:], None
+        for processor in self._processors:
+            scores = processor(torch.from_numpy(self.ids)[None], scores)
+        if self._sampler:
+            scores, ids = self._sampler.draw(scores, self._generator)
+        row = scores.numpy()[0]
+        best = int(row.argmax())  # vectorised, and it stops at a NaN
+        token = best if ids is None else int(ids[0, best])
+        scored = Token(token) if self.request.logprobs is None else self._scores(logits[-1:], [token])[0]
+        self.append(scored, float(row[best]))
+
+    def append(self, token: Token, score: float) -> None:
+        """Add the token that was chosen for its `score`."""
+        if math.isnan(score) or score == -math.inf:
+            raise QCompileError("No token can be chosen: the options forbid every one, or the logits are not finite.")
+        if self.length == len(self._ids):
+            self._ids = np.resize(self._ids, min(self.total, 2 * self.length + 256))
+        self._ids[self.length] = token.id
+        self.length += 1
+        if self.request.on_token(token) or token.id in self._stop_ids:
+            self.finish = Finish.STOP
+        elif self.length == self.total:
+            self.finish = Finish.LENGTH
+
+    def _scores(self, logits: Tensor, tokens: list[int]) -> list[Token]:
+        logprobs = logits.log_softmax(1)
+        values, ids = (x.tolist() for x in logprobs.topk(min(self.request.logprobs or 0, logits.shape[1])))
+        own = logprobs.numpy()[range(len(tokens)), tokens].tolist()
+        tops = (tuple(zip(*pair, strict=True)) for pair in zip(ids, values, strict=True))
+        return list(map(Token, tokens, own, tops))
