@@ -163,7 +163,7 @@ class Batcher:
 
     def _run(self, session: Session, counts: dict[Job, int]) -> None:
         runs = [Run(job.sequence, count, job.wanted(count), job.length - 1) for job, count in counts.items()]
-        ids, positions = [], []
+        ids, positions = list[int](), list[int]()
         for job, count in counts.items():
             start, shift = job.sequence.length, int(job.pictures.shift) if job.pictures else 0
             ids += job.ids[start : start + count].tolist()
