@@ -36,7 +36,7 @@ def serve(
     ] = None,
     cache_memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="The limit for caches, such as 4GB. Default: a share of the free memory."),
+        typer.Option(metavar="SIZE", help="The limit for caches, such as 4GB. Default: half of the free memory."),
     ] = None,
     max_running: Annotated[int, typer.Option(min=1, help="Answers that are generated at once.")] = 32,
     max_waiting: Annotated[int, typer.Option(min=1, help="Answers that may wait for their turn.")] = 256,

@@ -114,8 +114,9 @@ def open_encoder(name: str, recipe: RecipeFlags, run: RunFlags) -> Any:
             model_kwargs=settings if folder else None,
             local_files_only=bool(folder),
         )
-    if not encoder.supports("text"):
-        raise QCompileError(f"{name} takes no text, so it cannot be served. Use it from Python.")
+    # Where a tokenizer's files are missing, transformers makes one of special tokens alone.
+    if not encoder.supports("text") or len(encoder.tokenizer) <= len(encoder.tokenizer.all_special_ids):
+        raise QCompileError(f"{name} takes no text, or has no tokenizer, so it cannot be served.")
     return encoder if folder else qcompile.api.compile(encoder, **compile_arguments(recipe, run, machine, "none"))
 
 

@@ -24,9 +24,8 @@ def chat_files(tmp_path_factory):
     home = tmp_path_factory.mktemp("served")
     original = language_model(num_hidden_layers=1, tie_word_embeddings=False, max_position_embeddings=1024)
     (tokenizer := tiny_tokenizer()).chat_template = TEMPLATE
-    tokenizer.backend_tokenizer.decoder = decoders.Sequence(
-        [decoders.ByteFallback(), decoders.Fuse()]
-    )  # for llguidance
+    # llguidance knows only the decoders of real models.
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     compiled = qcompile.compile(original, qcompile.Scheme(8, 16), tokenizer=tokenizer, kernels="reference")
     compiled.save(home / "artifact")
     return SimpleNamespace(artifact=home / "artifact", original=original, compiled=compiled, tokenizer=tokenizer)

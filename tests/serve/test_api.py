@@ -246,6 +246,7 @@ class Pet(pydantic.BaseModel, extra="forbid", strict=True):
     name: str = pydantic.Field(max_length=4)
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # from the client, as it sends a parsed message back
 def test_fifty_sampled_answers_fit_their_schema(server):
     answer = server.client.chat.completions.parse(model=NAME, messages=HELLO, response_format=Pet, n=50, seed=0)
     pets = [Pet.model_validate_json(x.message.content) for x in answer.choices]
@@ -324,10 +325,8 @@ def test_lm_eval_scores_as_it_does_in_process(server, chat_files, tmp_path):
     def evaluated(model):
         tasks = [common | choose | {"target_delimiter": ""}, common | write]
         result = lm_eval.evaluate(model, TaskManager(include_defaults=False).load(tasks), bootstrap_iters=0)
-        scores, are_greedy = zip(
-            *(x for row in result["samples"]["choose"] for x in row["filtered_resps"]), strict=True
-        )
-        return scores, are_greedy, [x["resps"] for x in result["samples"]["write"]], result["results"]
+        scores, greedy = zip(*(x for row in result["samples"]["choose"] for x in row["filtered_resps"]), strict=True)
+        return scores, greedy, [x["resps"] for x in result["samples"]["write"]], result["results"]
 
     scores, *rest = evaluated(HFLM(chat_files.compiled, tokenizer=chat_files.tokenizer, add_bos_token=False))
     url, folder = f"{server.client.base_url}completions", str(chat_files.artifact)

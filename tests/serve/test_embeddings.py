@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from encoders import TEXTS, saved_embedder, saved_encoder
+from encoders import SIZES, TEXTS, saved_embedder, saved_encoder
 from serve.running import refusal, running
 
 import qcompile
@@ -99,3 +99,9 @@ def test_a_bare_float_encoder_is_mean_pooled_and_takes_an_adapter(tmp_path):
             expected = np.array([model(**x).last_hidden_state[0].mean(0).tolist() for x in tokens])
             np.testing.assert_allclose(embed(server, TEXTS, name), expected, atol=1e-4)
         np.testing.assert_allclose(embed(server, TEXTS, dimensions=3), expected[:, :3], atol=1e-4)
+
+
+def test_an_encoder_with_no_tokenizer_is_refused(tmp_path):
+    transformers.BertModel(transformers.BertConfig(vocab_size=8, **SIZES)).save_pretrained(tmp_path)
+    with pytest.raises(qcompile.QCompileError, match="no tokenizer"):
+        open_encoder(str(tmp_path), RecipeFlags(), RunFlags("cpu", "reference"))

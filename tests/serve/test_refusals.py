@@ -206,6 +206,21 @@ def test_a_slow_prompt_holds_up_no_other(server, monkeypatch):
     assert slow.result().status == 200
 
 
+def test_a_hang_up_while_the_prompt_is_made(server, intercept, monkeypatch):
+    from qcompile.serve.prompts import Prompter
+
+    begun, released, text = threading.Event(), threading.Event(), Prompter.text
+    monkeypatch.setattr(Prompter, "text", lambda *given: (begun.set(), released.wait(PATIENCE), text(*given))[-1])
+    tickets, before = intercept(server, slowly), server.metric("requests_total", status="499")
+    with server.connect() as connection:
+        connection.request("POST", TEXT, json.dumps(ENDLESS))
+        assert begun.wait(PATIENCE)
+    wait_until(lambda: server.metric("requests_total", status="499") > before)
+    released.set()
+    wait_until(lambda: tickets)
+    assert tickets[0].result.result(PATIENCE).finish is Finish.CANCELLED
+
+
 def test_a_failure_touches_no_other_request_and_logs_no_prompt(server, intercept, caplog, capfd):
     fields, secret = {"model": "org/tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}, "my secret"
     create, has_streamed = server.client.completions.create, threading.Event()

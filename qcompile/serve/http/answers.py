@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from qcompile.serve.http.monitoring import Metrics
+from qcompile.serve.job import Ticket
 from qcompile.serve.pieces import TextReader
 from qcompile.serve.replies import ReplyReader
 from qcompile.serve.request import Finish, Outcome, Request, Token
@@ -51,21 +52,34 @@ class Update:
 class Answers:
     """The choices of one request, from their submission to their end."""
 
-    def __init__(self, choices: Sequence[Choice], is_stream: bool, metrics: Metrics, model: str, start: float) -> None:
-        self._choices, self._is_stream, self._metrics, self._model = choices, is_stream, metrics, model
+    def __init__(self, is_stream: bool, metrics: Metrics, model: str, start: float) -> None:
+        self._is_stream, self._metrics, self._model = is_stream, metrics, model
+        self._choices: Sequence[Choice] = ()
+        self._tickets: Sequence[Ticket] = ()
         self._start: float | None = start  # until the first token
         self._loop, self._woken = asyncio.get_running_loop(), asyncio.Event()
         self._wakes_at_token = is_stream
         self._ended: deque[tuple[Choice, Future[Outcome]]] = deque()
-        self._is_ticking = False
+        self._is_ticking = self._is_cancelled = False
 
-    async def updates(self, scheduler: Scheduler) -> AsyncGenerator[list[Update], None]:
-        """Submit the choices, and give their updates. Closing this cancels whatever has not ended."""
-        requests = [choice.request(on_token=partial(self._on_token, choice)) for choice in self._choices]
-        tickets = scheduler.submit(requests)
+    def submit(self, scheduler: Scheduler, choices: Sequence[Choice]) -> None:
+        """Call this off the event loop, since the scheduler checks each prompt and hashes its pictures."""
+        self._choices = choices
+        self._tickets = scheduler.submit([x.request(on_token=partial(self._on_token, x)) for x in choices])
+        for choice, ticket in zip(choices, self._tickets, strict=True):
+            ticket.result.add_done_callback(partial(self._on_end, choice))
+        if self._is_cancelled:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """End whatever has not ended, even if `submit` is still to return."""
+        self._is_cancelled = True
+        for ticket in self._tickets:
+            ticket.cancel()
+
+    async def updates(self) -> AsyncGenerator[list[Update], None]:
+        """Give the choices' updates until all have ended. Closing this cancels them."""
         try:
-            for choice, ticket in zip(self._choices, tickets, strict=True):
-                ticket.result.add_done_callback(partial(self._on_end, choice))
             running, begun = list(self._choices), set[Choice]()
             while running:
                 await self._woken.wait()
@@ -81,8 +95,7 @@ class Answers:
                     self._is_ticking = True
                     self._loop.call_later(_TICK_SECONDS - self._loop.time() % _TICK_SECONDS, self._on_tick)
         finally:
-            for ticket in tickets:
-                ticket.cancel()
+            self.cancel()
 
     def usage(self) -> dict[str, Any]:
         prompt = sum(len(x.prompt) for x in self._choices if not x.is_copy)

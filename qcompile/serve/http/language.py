@@ -1,5 +1,6 @@
 """`/v1/chat/completions` and `/v1/completions`: from a body to the scheduler's requests, and back."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -60,7 +61,7 @@ class LanguageService(Service):
         self._config = model.generation_config.to_diff_dict()
         ends = GenerationOptions(eos_token_id=self._config.get("eos_token_id", self._tokenizer.eos_token_id)).stop_ids
         self._text_ends, self._reply_ends = ends, prompter.stop_ids(ends) if prompter.has_template else ends
-        self._most_choices = min(MAX_CHOICES, max_waiting)
+        self._most_choices = min(MAX_CHOICES, max_running + max_waiting)
         self.scheduler = Scheduler(model, cache_bytes=cache_bytes, max_running=max_running, max_waiting=max_waiting)
         self._grammars = Grammars(self._tokenizer, self.scheduler.vocabulary, self._reply_ends)
         self.metrics.watch(lambda: self.scheduler.load)
@@ -84,9 +85,19 @@ class LanguageService(Service):
     ) -> Response | Events:
         start, body = time.perf_counter(), kind.parse(content)
         name = self.known(body.model)
-        with self.place_in_queue():
-            choices, shape = await self.on_thread(prepare, body)
-        answers = Answers(choices, body.stream, self.metrics, name, start)
+        answers = Answers(body.stream, self.metrics, name, start)
+
+        def begin() -> Shape:
+            choices, shape = prepare(body)
+            answers.submit(self.scheduler, choices)
+            return shape
+
+        try:
+            with self.place_in_queue():
+                shape = await self.on_thread(begin)
+        except asyncio.CancelledError:
+            answers.cancel()
+            raise
         head = {"id": f"{shape.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
         if body.stream:
             has_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -107,7 +118,7 @@ class LanguageService(Service):
         def write(updates: list[Update]) -> list[Json]:
             return list(filter(None, map(shape.choice, updates)))
 
-        async with aclosing(answers.updates(self.scheduler)) as groups:
+        async with aclosing(answers.updates()) as groups:
             async for updates in groups:
                 is_slow = shape.is_slow and any(update.is_first for update in updates)
                 if written := await self.on_thread(write, updates) if is_slow else write(updates):
