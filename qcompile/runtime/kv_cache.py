@@ -37,8 +37,8 @@ class KVCache(Cache):
         """Refuse what is neither one of these, nor an empty cache of transformers."""
         if not isinstance(given, cls) and not (type(given) in (DynamicCache, StaticCache) and _is_empty(given)):
             raise NotCapturedError(
-                f"past_key_values is a {type(given).__name__} that this model did not fill, and the keys of a compiled "
-                "model lie in another basis. Pass the cache that it returned, an empty DynamicCache, or None."
+                f"This model did not fill the {type(given).__name__} in 'past_key_values', and its own keys lie in "
+                "another basis. Pass the cache that it returned, an empty DynamicCache, or None."
             )
 
     @classmethod

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import warnings
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,6 +71,18 @@ def assert_generates_alike(q, model, call, steps, kind=NativeSession):
     assert relative_error(torch.stack(found.logits).cpu(), torch.stack(expected.logits)) < 1e-4
     assert steps[1 - NEW :] == [(kind, 1)] * (NEW - 1)
     assert not any("own code ran" in skip.why for skip in q.report.skipped)
+
+
+def test_a_later_turn_goes_on_from_the_pictures_in_the_cache(exact, model, steps):
+    first = exact.generate(**(call := asked()), **LOGITS)
+    ids = torch.cat([first.sequences, call["input_ids"][:, -3:]], 1)
+    text, picture = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}, call["pixel_values"]
+    for given, seen, count in [(None, picture, 4), (picture, picture, 4), (-picture, -picture, 1)]:
+        expected, steps[:] = model.generate(**text, pixel_values=seen, **LOGITS), []
+        found = exact.generate(**text, pixel_values=given, past_key_values=deepcopy(first.past_key_values), **LOGITS)
+        assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-4 and steps[0][1] == count
+    with pytest.raises(QCompileError, match="Pass the pictures or the sound again"):
+        exact.generate(ids[:, : -NEW - 4], past_key_values=first.past_key_values, **LOGITS)
 
 
 def tower_layers(q):

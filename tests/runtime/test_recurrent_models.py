@@ -42,7 +42,7 @@ def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(fami
     run = NativeSession._run
     monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: counts.append(x[0].count) or run(self, x, at))
     actual, expected = (x.generate(**prompt, **GREEDY, **STEPS) for x in (q, model))
-    assert torch.equal(actual.sequences, expected.sequences) and counts == [70, 1, 1, 1, 1, 1]
+    assert torch.equal(actual.sequences, expected.sequences) and counts == [62, 8, 1, 1, 1, 1, 1]
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     real = prompt["attention_mask"].bool()
     assert relative_error(q(**prompt).logits[real], model(**prompt).logits.detach()[real]) < 1e-4
