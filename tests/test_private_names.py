@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from models import language_model
+from tokenizer import tiny_tokenizer
 from torch import nn
 
 from qcompile.system import torch_private, transformers_private
@@ -40,7 +41,7 @@ def their_attributes():
     compiled = [torch.compile(x, backend="eager") for x in (nn.Identity(), lambda: None)]
     storage, op = torch.UntypedStorage(1), torch.ops.aten.add.Tensor
     objects = [model, model.config, torch.ones(1), storage, op, torch.compiler, eval_frame, *compiled]
-    objects.append(transformers.AutoModel)
+    objects += [transformers.AutoModel, tiny_tokenizer()]
     names = {name for x in objects for name in (*dir(x), *getattr(x, "_modules", ())) if is_private(name)}
     return names - {"_handle"}  # which is also a documented attribute of ctypes
 

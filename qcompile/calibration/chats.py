@@ -1,6 +1,7 @@
 """Read a chat in OpenAI's or ShareGPT's format, and render it with the model's chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -13,6 +14,7 @@ Message = dict[str, Any]
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 _SHAREGPT_ROLES |= {"observation": "tool", "function_response": "tool"}
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _PROBE = "A probe of the template"
 
 
@@ -53,7 +55,7 @@ class Chat:
             )
         try:
             return tokenizer.apply_chat_template(self._messages_for(tokenizer), **{**self.settings, **options})
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise QCompileError(f"the model's chat template refuses this chat: {error}") from error
 
     def _messages_for(self, tokenizer: Any) -> list[Message]:
@@ -66,6 +68,13 @@ class Chat:
             elif isinstance(content, list) and not takes_lists and all(x["type"] == "text" for x in content):
                 message["content"] = "\n".join(part["text"] for part in content)
         return messages
+
+
+def whole_characters(text: str) -> str:
+    """Give `text` back, unless it has a lone surrogate, which a tokenizer cannot take."""
+    if found := _SURROGATE.search(text):
+        raise QCompileError(f"{found.group()!a} is half of a character. Remove it, or restore its other half.")
+    return text
 
 
 def text_part(text: str) -> Message:

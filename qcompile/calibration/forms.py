@@ -14,13 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.calibration import records
-from qcompile.calibration.chats import Chat, decoded
+from qcompile.calibration.chats import Chat, decoded, whole_characters
 from qcompile.calibration.pictures import is_picture, pictures_of, read_picture, with_pictures
 from qcompile.calibration.records import TARGET_FIELDS, Record
 from qcompile.calibration.samples import TOKEN_FIELDS, Sample
 from qcompile.errors import QCompileError, first_line, located_at
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 MEDIA = re.compile(r"\w*(pixel_values|input_features|input_values|_patches)\w*")  # as processors name them
 _BOOKKEEPING = (*TARGET_FIELDS, "special_tokens_mask", "offset_mapping", "assistant_masks", "length")
 
@@ -36,9 +35,7 @@ def is_one_sample(items: list | tuple) -> bool:
 def tokenize(text: str, tokenizer: Any, *, special_tokens: bool) -> list[int]:
     if tokenizer is None:
         raise QCompileError("text needs a tokenizer, and the model has none. Pass tokenizer=, or token ids.")
-    if found := _SURROGATE.search(text):
-        raise QCompileError(f"{found.group()!a} is half of a character. Remove it, or restore its other half.")
-    return tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
+    return tokenizer(whole_characters(text), add_special_tokens=special_tokens, verbose=False)["input_ids"]
 
 
 def argument_names(model: nn.Module) -> set[str]:

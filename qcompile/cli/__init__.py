@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import typer
 
 from qcompile.cli.bench import bench
+from qcompile.cli.chat import chat
 from qcompile.cli.evaluate import evaluate
 from qcompile.cli.export import export
 from qcompile.cli.flags import with_flag_groups
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (quantize, generate, serve, evaluate, bench, inspect, export):
+for _command in (quantize, generate, chat, serve, evaluate, bench, inspect, export):
     app.command("eval" if _command is evaluate else None)(with_flag_groups(_command))  # type: ignore[arg-type]
 
 

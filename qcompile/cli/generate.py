@@ -21,6 +21,11 @@ from qcompile.system.progress import note
 
 _NEW_TOKENS = 256
 
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat.")]
+Adapter = Annotated[
+    str | None, typer.Option(metavar="LORA", help="A LoRA's folder or hub id, to run on the quantized model.")
+]
+
 
 @dataclass(frozen=True)
 class SamplingFlags:
@@ -54,13 +59,11 @@ def generate(
             "--max-new-tokens", "-n", min=1, help=f"Default: {_NEW_TOKENS}, or what the context has room for."
         ),
     ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for the chat.")] = None,
+    system: System = None,
     image: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A picture to ask about. Can be repeated.")
     ] = None,
-    adapter: Annotated[
-        str | None, typer.Option(metavar="LORA", help="A LoRA's folder or hub id, to run on the quantized model.")
-    ] = None,
+    adapter: Adapter = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop after this. Can be repeated.")] = None,
     json: Json = False,
@@ -75,13 +78,15 @@ def generate(
     if not prompt:
         raise QCompileError("The prompt is empty. Give some text.")
 
-    with _gc_paused():
+    with gc_paused():
         import torch
 
         from qcompile.calibration.pictures import read_picture
         from qcompile.cli.subject import kernel_names, open_subject
         from qcompile.runtime.generate import checked_request
         from qcompile.runtime.options import GenerationOptions
+        from qcompile.serve.pieces import TextReader
+        from qcompile.serve.prompts import Prompter
 
         GenerationOptions(**options)  # checks them
         with located_at("--image"):
@@ -89,10 +94,19 @@ def generate(
         subject = open_subject(model, recipe, run)
         tokenizer = subject.tokenizer()
     if pictures:
-        inputs = _picture_inputs(subject.picture_processor(), prompt, system, raw, pictures)
+        processor = subject.picture_processor()
+    else:  # a processor is slow to load
+        processor = None if raw or tokenizer.chat_template else subject.find_processor()
+    prompter = Prompter(tokenizer, processor)
+    if is_chat := prompter.has_template and not raw:
+        inputs = _chat_inputs(prompter, prompt, system, pictures)
+    elif system is not None:
+        cause = "--raw turns it off" if raw else "this model has none"
+        raise QCompileError(f"--system needs a chat template, and {cause}. Put the text in the prompt.")
+    elif pictures:
+        inputs = _raw_picture_inputs(processor, prompt, pictures)
     else:
-        template = tokenizer if raw or tokenizer.chat_template else subject.find_processor()
-        inputs = {"input_ids": torch.tensor([_prompt_ids(tokenizer, template, prompt, system, raw)], dtype=torch.int64)}
+        inputs = {"input_ids": torch.tensor([prompter.text(prompt)], dtype=torch.int64)}
     ids = inputs.pop("input_ids")
     room = subject.limits.context - ids.shape[1] if subject.limits.context else _NEW_TOKENS
     limit = max_new_tokens or max(1, min(_NEW_TOKENS, room))
@@ -105,8 +119,11 @@ def generate(
         compiled.load_adapter(adapter)
     if run.seed is not None:
         torch.manual_seed(run.seed)
+    if is_chat:
+        options["eos_token_id"] = prompter.stop_ids(compiled.generation_config.eos_token_id) or None
     pieces: list[str] = []
-    stream = TextStream(tokenizer, pieces.append if json else partial(print, end="", flush=True))
+    reader = TextReader(tokenizer, () if is_chat else ids[0].tolist(), stop_ids=options.get("eos_token_id") or ())
+    stream = TextStream(reader, pieces.append if json else partial(print, end="", flush=True))
     started = time.perf_counter()
     tokens = compiled.generate(**inputs | options, streamer=stream)[0, ids.shape[1] :].tolist()
     if pictures:  # their prompt has been run by the time that the streamer is given it
@@ -124,7 +141,7 @@ def generate(
 
 
 @contextmanager
-def _gc_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pause garbage collection during imports, whose objects all survive. Scanning them would delay the first token."""
     gc.disable()
     try:
@@ -135,33 +152,21 @@ def _gc_paused() -> Iterator[None]:
         atexit.register(gc.unfreeze)  # or Triton's bindings report what was frozen as leaked
 
 
-def _chat(owner: Any, prompt: str, system: str | None, raw: bool) -> Any:
-    """The prompt as a chat, or `None` if it is to be continued as it is. `owner` may have a chat template."""
+def _chat_inputs(prompter: Any, prompt: str, system: str | None, pictures: list[Any]) -> dict[str, Any]:
+    """The inputs for a prompt as a chat. The pictures come before it, unless it marks their places."""
+    import torch
+
     from qcompile.calibration.chats import Chat
-
-    if raw or not getattr(owner, "chat_template", None):
-        if system is not None:
-            cause = "--raw turns it off" if raw else "this model has none"
-            raise QCompileError(f"--system needs a chat template, and {cause}. Put the text in the prompt.")
-        return None
-    turns = {"system": system, "user": prompt}
-    return Chat.of([{"role": role, "content": text} for role, text in turns.items() if text is not None])
-
-
-def _prompt_ids(tokenizer: Any, owner: Any, prompt: str, system: str | None, raw: bool) -> list[int]:
-    from qcompile.calibration.forms import tokenize
-
-    chat = _chat(owner, prompt, system, raw)
-    return tokenize(chat.text(owner, for_reply=True) if chat else prompt, tokenizer, special_tokens=not chat)
-
-
-def _picture_inputs(processor: Any, prompt: str, system: str | None, raw: bool, pictures: list[Any]) -> dict[str, Any]:
-    """The processor's result. The pictures come before the prompt, unless that marks their places."""
     from qcompile.calibration.pictures import with_pictures
 
-    if chat := _chat(processor, prompt, system, raw):
-        settings = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        return dict(with_pictures(chat, pictures, Path()).apply_template(processor, **settings))
+    turns = {"system": system, "user": prompt}
+    chat = Chat([{"role": role, "content": text} for role, text in turns.items() if text is not None])
+    rendered = prompter.chat(with_pictures(chat, pictures, Path()).messages)
+    return {"input_ids": torch.tensor([rendered.ids], dtype=torch.int64), **rendered.media}
+
+
+def _raw_picture_inputs(processor: Any, prompt: str, pictures: list[Any]) -> dict[str, Any]:
+    """The processor's result. The pictures come before the prompt, unless that marks their places."""
     mark = str(getattr(processor, "image_token", ""))
     text = prompt if mark in prompt else mark * len(pictures) + prompt
     if mark and text.count(mark) != len(pictures):

@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_CONTEXT = 4  # tokens of the prompt that decoding starts from, since a text's first token may lose its space
-
 
 class Stopwatch:
     """A streamer that records when each step ends. `generate` passes it the prompt just before the prefill."""
@@ -34,30 +32,16 @@ class Stopwatch:
 
 
 class TextStream(Stopwatch):
-    """A streamer that passes one sequence's text to `write`, as soon as its tokens make whole characters."""
+    """A streamer that feeds each new token to a `TextReader` or a `ReplyReader`, and writes what it gives."""
 
-    def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
+    def __init__(self, reader: Any, write: Callable[[Any], object]) -> None:
         super().__init__()
-        self._tokenizer, self._write = tokenizer, write
-        self._written: list[int] = []  # the last tokens whose text is out
-        self._held: list[int] = []
+        self._reader, self._write = reader, write
 
     def put(self, tokens: Any) -> None:
         super().put(tokens)
-        if not self.steps:
-            self._written = tokens[0, -_CONTEXT:].tolist()
-            return
-        self._held += tokens.tolist()
-        if (text := self._pending()) and not text.endswith("\ufffd"):
-            self._write(text)
-            self._written, self._held = self._held, []
+        if self.steps and (piece := self._reader.feed(int(tokens))):
+            self._write(piece)
 
     def end(self) -> None:
-        self._write(self._pending())
-
-    def _pending(self) -> str:
-        before, after = (
-            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (self._written, self._written + self._held)
-        )
-        return after[len(before) :]
+        self._write(self._reader.finish())

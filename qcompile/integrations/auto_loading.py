@@ -18,7 +18,9 @@ from qcompile.model import CompiledModel
 from qcompile.system.transformers_private import classes_opened_by
 
 _HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
-_IGNORED = ("trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory")
+_IGNORED = ("trust_remote_code", "adapter_kwargs", "low_cpu_mem_usage", "use_safetensors", "max_memory", "tqdm_class")
+# A vision-language model serves as a causal one, and `transformers serve` opens a causal one as a multimodal one.
+_GENERATING = ("AutoModelForCausalLM", "AutoModelForMultimodalLM")
 
 
 class OtherKindError(QCompileError, ValueError):
@@ -83,15 +85,15 @@ def _refuse_changes(arguments: Mapping[str, Any], source: Assets) -> None:
 def _check_kind(folder: Path, source: Assets, auto_class: Any) -> None:
     """Refuse an auto class that would give the source another head. A graph can neither gain one nor lose one."""
     names = read_json(folder / "config.json").get("architectures")
-    if not names and auto_class.__name__ != "AutoModelForCausalLM":  # an older artifact, which only that class opened
+    if not names and auto_class.__name__ not in _GENERATING:  # an older artifact, which names no class
         names = source.json("config.json").get("architectures")
     if not (isinstance(names, list) and names and source.files and (own := model_class(str(names[0])))):
         return  # transformers does not know the class
     config = source.config()
-    # No auto class names T5's encoder, and a vision-language model serves as a causal one.
-    is_also_served = {"AutoModel": not has_head(own), "AutoModelForCausalLM": own.can_generate()}.get(
-        auto_class.__name__
-    )
+    if auto_class.__name__ == "AutoModel":  # no auto class names T5's encoder
+        is_also_served = not has_head(own)
+    else:
+        is_also_served = auto_class.__name__ in _GENERATING and own.can_generate()
     if not (is_also_served or own in classes_opened_by(auto_class, config)):
         raise OtherKindError(
             f"{folder} holds a compiled {own.__name__}, which is not what {auto_class.__name__} opens. Use the auto "

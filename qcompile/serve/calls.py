@@ -1,9 +1,10 @@
 """The form in which a model writes its tool calls, and how to read them back."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,8 +19,7 @@ class ToolCall(NamedTuple):
     arguments: str  # a JSON object
 
 
-@dataclass(frozen=True)
-class Pairs:
+class Pairs(NamedTuple):
     """Arguments that are not JSON, such as `<parameter=KEY>VALUE</parameter>`."""
 
     before_value: str
@@ -28,7 +28,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class CallForm:
-    """The text around calls: `start NAME middle ARGUMENTS`, then `again NAME middle ARGUMENTS` for each other, `end`."""
+    """The text around calls: `start NAME middle ARGUMENTS`, `again NAME middle ARGUMENTS` for each other, `end`."""
 
     start: str
     middle: str
@@ -51,7 +51,7 @@ class CallForm:
     @property
     def text(self) -> str:
         """All that is fixed in the form."""
-        return f"{self.start}{self.middle}{self.end}{self.again or ''}{''.join(astuple(self.pairs or Pairs('', '')))}"
+        return f"{self.start}{self.middle}{self.end}{self.again or ''}" + "".join(self.pairs or ())
 
     def write(self, calls: list[ToolCall]) -> str:
         return self.start + (self.again or "").join(x.name + self.middle + x.arguments for x in calls) + self.end
@@ -78,7 +78,7 @@ class CallForm:
         for item in value if isinstance(value, list) else [value]:
             fields = item if isinstance(item, dict) else {}
             name = next((fields[key] for key in (*keys[0], "name") if key in fields), None)
-            arguments = next((fields[key] for key in (*keys[1], "arguments", "parameters") if key in fields), {})
+            arguments: Any = next((fields[key] for key in (*keys[1], "arguments", "parameters") if key in fields), {})
             arguments = _json_at(arguments, 0)[0] if isinstance(arguments, str) else arguments
             if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
                 return [], at
@@ -141,15 +141,17 @@ def _after(expected: str, text: str, at: int) -> int:
     return found.end() if found else at
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{number} is not JSON")
+    return number
 
 
 def _json_at(text: str, at: int) -> tuple[Any, int]:
     """The JSON value at `at` and where it ends, or `None` and `at`."""
     try:
         start = len(text) - len(text[at:].lstrip())
-        return json.JSONDecoder(strict=False, parse_constant=_refuse).raw_decode(text, start)
+        return json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite).raw_decode(text, start)
     except (ValueError, RecursionError):
         return None, at
 
@@ -158,7 +160,8 @@ def _typed(text: str, schema: Mapping[str, Any], key: str) -> Any:
     """A value that was written as text: JSON, unless its parameter may be a string."""
     properties = schema.get("properties")
     own = properties.get(key) if isinstance(properties, Mapping) else None
-    choices = [own, *(own.get("anyOf") or ())] if isinstance(own, Mapping) else []
+    choices = own.get("anyOf") if isinstance(own, Mapping) else None
+    choices = choices if isinstance(choices, list) else [own]
     if any(isinstance(x, Mapping) and "string" in str(x.get("type")) for x in choices):
         return text
     spelled = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())

@@ -7,7 +7,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from qcompile.calibration.pictures import is_picture, read_picture
+from qcompile.calibration.pictures import read_picture
 from qcompile.errors import QCompileError, first_line
 
 MAX_PICTURES = 16  # in one request
@@ -27,9 +27,7 @@ class PictureReader:
         self._count = self._pixels = 0
 
     def open(self, url: Any) -> Any:
-        """Read a picture's header only. A PIL image, which no request can hold, is taken as it is."""
-        if is_picture(url):
-            return url
+        """Read a picture's header only."""
         if not (isinstance(url, str) and (header := _HEADER.match(url))):
             raise QCompileError(
                 "a picture must be a data URL, such as data:image/png;base64,... No other URL is fetched, and no path "

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from qcompile.errors import QCompileError
 
+_UNKNOWN = "\U0010fffd"  # a character that no vocabulary has
 _NEVER = -1e9  # a score that keeps a Unigram model from choosing a piece
 
 
@@ -41,7 +42,7 @@ class Escaper:
         special = {text for text, (_, is_special) in added.items() if is_special or text in named}
         tags = {text for text in added.keys() - special if text in template and not text.strip().isalnum()}
         self._ids = {text: added[text][0] for text in special | tags if len(text.strip()) > 1}
-        self._counted = set(self._ids.values()) - {tokenizer.unk_token_id}
+        self._counted = set(self._ids.values()) - set(encode(tokenizer, _UNKNOWN))
         self._tokens = re.compile(f"({any_of(self._ids)})")
         self._mark = "9" + "".join(random.SystemRandom().choices("012345678", k=20))  # it cannot overlap itself
 
@@ -52,8 +53,9 @@ class Escaper:
         starts = "|".join(sorted(set(map(start, self._ids)))) or "(?!)"
         self._starts = re.compile(starts)
         self._starts_but_tags = re.compile(f"(?!{any_of(tags)})(?:{starts})")
-        # A template may put brackets of its own around a string, as in `<{{ key }}>`.
-        self._insides = {text[1:-1] for text in self._ids if not text[0].isalnum() and len(text) > 2}
+        # A template may put brackets of its own around a string, as in `<{{ key }}>`. It must still find its own keys.
+        words = set(re.findall(r"(?<![<\[/|\w])\w+", template))
+        self._insides = {text[1:-1] for text in self._ids if not text[0].isalnum() and len(text) > 2} - words
         self._ends = tuple(text[1:] for text in self._ids)
         self._seconds = {text[1] for text in self._ids}
 

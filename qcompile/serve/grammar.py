@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError, suggest
 from qcompile.serve.calls import BARE_JSON, CALL_ID, CallForm, Schemas
 from qcompile.serve.escaping import any_of
+from qcompile.serve.pieces import token_bytes
 from qcompile.serve.prompts import ChatPrompt
 
 # One space at most after a comma or a colon, and none elsewhere: a small model may fill free space without end.
@@ -132,16 +134,37 @@ class Grammars:
     def _tokens(self) -> Any:
         """llguidance's index of the vocabulary, which is slow to build."""
         try:
-            from llguidance import LLTokenizer
+            from llguidance import LLTokenizer, TokenizerWrapper
         except ImportError as error:
             raise QCompileError("A schema needs llguidance: pip install 'qcompile[serve]'.") from error
-        if not hasattr(self._tokenizer, "backend_tokenizer") or not self._stop_ids:
-            raise QCompileError("A schema needs a model with a tokenizer.json and a stop token.")
+        if not self._stop_ids:
+            raise QCompileError("A schema needs a model with a stop token, and this one has none.")
         size = max(self._vocabulary, len(self._tokenizer))
-        try:
-            return LLTokenizer(self._tokenizer.backend_tokenizer.to_str(), n_vocab=size, eos_token=self._stop_ids)
-        except ValueError as error:
-            raise QCompileError(f"llguidance cannot hold this model's tokens to a schema: {error}") from error
+        if core := getattr(self._tokenizer, "backend_tokenizer", None):
+            with suppress(ValueError):  # llguidance reads only byte-level and byte-fallback vocabularies itself
+                return LLTokenizer(core.to_str(), n_vocab=size, eos_token=self._stop_ids)
+        listed = _ListedTokens(self._tokenizer, size, self._stop_ids)
+        return LLTokenizer(TokenizerWrapper(listed), eos_token=self._stop_ids)
+
+
+class _ListedTokens:
+    """Any tokenizer, as llguidance's `TokenizerWrapper` takes it."""
+
+    def __init__(self, tokenizer: Any, size: int, stop_ids: list[int]) -> None:
+        self.eos_token_id, self.bos_token_id = stop_ids[0], None
+        self.tokens = [token_bytes(tokenizer, token) for token in range(size)]
+        special = {token for token, x in tokenizer.added_tokens_decoder.items() if x.special}
+        self.special_token_ids = sorted(special := special.union(stop_ids))
+        self._ids = {piece: token for token, piece in enumerate(self.tokens) if token not in special}
+        self._longest = max(map(len, self._ids))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The longest tokens that spell `text`, as far as any do. The tokenizer itself might add a space."""
+        ids = []
+        while size := next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0):
+            ids.append(self._ids[text[:size]])
+            text = text[size:]
+        return ids
 
 
 def _matcher(vocabulary: Any, lark: str) -> Any:
@@ -152,7 +175,8 @@ def _matcher(vocabulary: Any, lark: str) -> Any:
 
 def _cause(matcher: Any) -> str:
     lines = [line for line in matcher.get_error().splitlines() if not re.match(r"\s*\d* \|", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]
+    text = re.sub(r"^at \d+\(\d+\): |<non-verbose/>", "", " ".join(lines)).replace("NoExtensionBias", "nothing fits it")
+    return " ".join(word for word in text.split() if word.strip("^"))[:300]
 
 
 def _unsupported(what: str, matcher: Any) -> QCompileError:

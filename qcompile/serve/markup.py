@@ -1,4 +1,4 @@
-"""Learn how a model marks its reasoning, its tool calls and the end of its turn, by rendering probes of its template."""
+"""Learn how a model marks its reasoning, its tool calls and the end of its turn, by probing its chat template."""
 
 import json
 import re

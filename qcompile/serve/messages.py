@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcompile.calibration.chats import Chat, Message, text_part
+from qcompile.calibration.pictures import is_picture
 from qcompile.errors import QCompileError, located_at
 from qcompile.serve.calls import BARE_JSON, TAGGED_JSON, Schemas, ToolCall, tool_call
 from qcompile.serve.data_urls import PictureReader
@@ -56,11 +57,14 @@ def _part(part: Any, reader: PictureReader | None) -> Message:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if kind == "text" and isinstance(part.get("text"), str):
         return text_part(part["text"])
-    if kind != "image_url":
+    is_loaded = kind == "image" and is_picture(part.get("image"))  # by Python code: no request's JSON can hold one
+    if kind != "image_url" and not is_loaded:
         found = "it has no string in 'text'" if kind == "text" else f"its type is {kind!a:.40}"
         raise QCompileError(f"a part must be a 'text' or an 'image_url', but {found}.")
     if reader is None:
         raise QCompileError("this model takes no pictures. Leave the picture out, or use a vision-language model.")
+    if is_loaded:
+        return {"type": "image", "image": part["image"]}
     source = part.get("image_url")
     return {"type": "image", "image": reader.open(source.get("url") if isinstance(source, Mapping) else source)}
 

@@ -8,7 +8,7 @@ from typing import Any
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
-_BYTE_OF = {chr(x): x for x in _PRINTABLE} | {
+_BYTE_OF = {chr(x): x for x in range(256)} | {
     chr(256 + index): x for index, x in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
@@ -38,7 +38,7 @@ class _Pieces(dict[int, bytes]):
         else:
             text = self._decode([*self._beside, token])[self._skipped :]
         piece = text.encode()
-        if name and (not text or "\ufffd" in text):  # a part of a character
+        if name and ("\ufffd" in text or not (text or name.isascii())):  # a part of a character
             if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
                 piece = bytes.fromhex(byte[1])
             elif all(x in _BYTE_OF for x in name):
@@ -49,11 +49,8 @@ class _Pieces(dict[int, bytes]):
     def first(self, token: int) -> bytes:
         """The bytes at the start of a text, where SentencePiece drops a space."""
         piece = self[token]
-        return (
-            piece[1:]
-            if piece[:1] == b" " and not self._decode([token]).startswith(piece.decode(errors="replace"))
-            else piece
-        )
+        is_dropped = piece[:1] == b" " and not self._decode([token]).startswith(piece.decode(errors="replace"))
+        return piece[1:] if is_dropped else piece
 
 
 _pieces_of = lru_cache(maxsize=4)(_Pieces)
@@ -67,7 +64,8 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
 class TextReader:
     """Gives the text that follows `prompt_ids`. It holds back a part of a character, or of one of the `stops`.
 
-    The text has no stop string, no stop token, and no special token but those that `shown` spells, or all if it is true.
+    The text has no stop string and no stop token. Of special tokens it has those that occur in the string `shown`, or
+    all if `shown` is true.
     """
 
     def __init__(

@@ -2,14 +2,13 @@
 
 import copy
 import inspect
-import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from qcompile.calibration.chats import Chat, Message
+from qcompile.calibration.chats import Chat, Message, whole_characters
 from qcompile.errors import QCompileError, first_line
 from qcompile.serve.calls import Schemas
 from qcompile.serve.escaping import Escaper, encode
@@ -17,7 +16,6 @@ from qcompile.serve.markup import Markup
 from qcompile.serve.messages import checked_messages, schemas_of, with_tools_as_text
 from qcompile.system.transformers_private import with_backend
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # What a template is given besides the parameters of `apply_chat_template` and the special tokens.
 _GIVEN = ("self", "messages", "conversations", "raise_exception", "strftime_now", "namespace", "range", "dict")
 
@@ -40,7 +38,7 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, processor: Any = None) -> None:
         self.tokenizer = tokenizer
-        self._processor = processor if hasattr(processor, "tokenizer") else None
+        self._processor: Any = processor if hasattr(processor, "tokenizer") else None
         self._owner = processor if getattr(self._processor, "chat_template", None) else tokenizer
         self._lock = threading.Lock()  # for the processor, whose call may change its tokenizer's settings
         tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was left on
@@ -58,13 +56,13 @@ class Prompter:
         return Markup.of(self._owner, self.tokenizer)
 
     def stop_ids(self, configured: int | Sequence[int] | None) -> list[int]:
-        """The tokens that end a chat's reply: the generation config's `eos_token_id`, and the template's end of turn."""
+        """The tokens that end a chat's reply: a generation config's `eos_token_id`, and the template's end of turn."""
         ids = [configured] if isinstance(configured, int) else list(configured or [self.tokenizer.eos_token_id])
         return list(dict.fromkeys(x for x in (*ids, *sorted(self.markup.end_ids)) if x is not None))
 
     def text(self, text: str) -> list[int]:
         """A text to continue as it is. It may spell special tokens, and gets those that the tokenizer adds."""
-        return encode(self.tokenizer, _whole(text), special_tokens=True)
+        return encode(self.tokenizer, whole_characters(text), special_tokens=True)
 
     def chat(
         self,
@@ -83,7 +81,7 @@ class Prompter:
             schemas = schemas_of(tools or ())
             chat = self._chat(messages, list(tools or ()), arguments or {})
             marked = Chat(list(map(self._marked, chat.messages)), self._escaper.marked(chat.settings))
-            text = _whole(chat.text(self._owner, for_reply=True))
+            text = whole_characters(chat.text(self._owner, for_reply=True))
             marked_text = text if marked == chat else marked.text(self._owner, for_reply=True)
         except RecursionError as error:
             raise QCompileError("The messages or the tools are nested too deeply.") from error
@@ -158,9 +156,3 @@ class Prompter:
     @cached_property
     def _reserved(self) -> set[str]:
         return {*inspect.signature(self._owner.apply_chat_template).parameters, *_GIVEN} - {"documents"}
-
-
-def _whole(text: str) -> str:
-    if found := _SURROGATE.search(text):
-        raise QCompileError(f"{found.group()!a} is half of a character. Remove it, or restore its other half.")
-    return text

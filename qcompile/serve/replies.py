@@ -1,11 +1,14 @@
 """Split a chat's reply into its reasoning, its content and its tool calls, as the tokens come."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Self
 
+import regex  # the dialect of a response template's patterns
+
 from qcompile.serve.calls import CallForm, ToolCall, tool_call
+from qcompile.serve.escaping import any_of
 from qcompile.serve.grammar import Grammar
 from qcompile.serve.pieces import TextReader, unfinished
 from qcompile.serve.prompts import ChatPrompt
@@ -137,7 +140,7 @@ class _TemplateSplitter:
     def __init__(self, tokenizer: Any, prompt: ChatPrompt) -> None:
         tools = [{"function": {"name": name, "parameters": schema}} for name, schema in prompt.tools.items()]
         self._parser = tokenizer.get_response_parser(prefix=prompt.text, tools=tools)
-        self._tools = prompt.tools
+        self._tools, self._fields = prompt.tools, tokenizer.response_template["fields"]
         self._unread = ""  # the text since the last piece that was passed on. It is content if it cannot be parsed
         self._has_failed = False
         self._spaces: dict[str, str] = {}  # for each field that has begun, the space at its end so far
@@ -149,13 +152,14 @@ class _TemplateSplitter:
     def finish(self, is_stopped: bool) -> Delta:
         return self._read(lambda: self._parser.finalize()[1], is_whole=is_stopped)
 
-    def _read(self, parse: Any, is_whole: bool) -> Delta:
+    def _read(self, parse: Callable[[], list[dict[str, Any]]], is_whole: bool) -> Delta:
         delta = Delta()
         try:
             for event in () if self._has_failed else parse():
-                if event["type"] == "region_close" and event["field"] == "tool_calls":
-                    delta += Delta(tool_calls=self._calls(event["value"], is_whole))
-                    self._unread = ""
+                if event["type"] == "region_close":
+                    if event["field"] == "tool_calls":
+                        delta += Delta(tool_calls=self._calls(event["value"], is_whole))
+                    self._pass_closer(self._fields[event["field"]])
                 elif event["type"] == "region_chunk" and event["field"] in ("content", *_REASONING_FIELDS):
                     self._unread = self._unread.partition(event["text"])[2]
                     text = self._stripped(event["field"], event["text"])
@@ -166,6 +170,13 @@ class _TemplateSplitter:
         if self._has_failed:
             delta, self._unread = delta + Delta(self._unread), ""
         return delta
+
+    def _pass_closer(self, field: Mapping[str, Any]) -> None:
+        tags = field.get("close", ())
+        closer = field.get("close_pattern") or any_of([tags] if isinstance(tags, str) else tags)
+        if "open" in field or "open_pattern" in field:  # the field without one ends where another starts
+            found = regex.search(closer, self._unread, regex.DOTALL)
+            self._unread = self._unread[found.end() :] if found else ""
 
     def _stripped(self, field: str, text: str) -> str:
         """A field's next piece, such that the whole has no space at either end, as the parser's own result."""

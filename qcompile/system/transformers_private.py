@@ -53,6 +53,8 @@ def register_model_type(
         for auto_class in (x for name, x in vars(module).items() if name.startswith("AutoModel")):
             auto_class.register(config, make_loader(auto_class), exist_ok=True)
         module.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type] = causal
+        # For a model type that is not listed here, `transformers serve` builds the class that the config names.
+        module.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[model_type] = causal
         module.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES[model_type] = speech
 
 
@@ -140,3 +142,10 @@ def with_backend(tokenizer: Any, backend: Any) -> Any:
     tokenizer = copy.copy(tokenizer)
     tokenizer._tokenizer = backend
     return tokenizer
+
+
+def run_command() -> None:
+    """Run the `transformers` command on this process's arguments."""
+    from transformers.cli.transformers import app
+
+    app()
