@@ -75,9 +75,9 @@ def _talk(conversation: "Conversation") -> None:
             import readline  # noqa: F401  (which gives `input` its editing and its history)
         note(_HELP)
     pictures: list[Any] = []
-    for line in _messages(is_terminal):
+    while True:
         try:
-            match line.split(maxsplit=1):
+            match (line := _message(is_terminal)).split(maxsplit=1):
                 case ["/exit"]:
                     return
                 case ["/help"]:
@@ -94,33 +94,28 @@ def _talk(conversation: "Conversation") -> None:
                 case [_, *_]:
                     shown, pictures = pictures, []
                     _answer(conversation, line, shown)
-        except QCompileError as error:
+        except (EOFError, KeyboardInterrupt, QCompileError) as error:
+            if is_terminal:
+                note(f"error: {error}" if isinstance(error, QCompileError) else "")
+            if isinstance(error, EOFError):
+                return
             if not is_terminal:
                 raise
-            note(f"error: {error}")
 
 
-def _messages(is_terminal: bool) -> Iterator[str]:
+def _message(is_terminal: bool) -> str:
     lines: list[str] = []
-    while True:
+    while not lines or lines[-1].endswith("\\"):
         try:
             line = input(("... " if lines else "> ") if is_terminal and sys.stdout.isatty() else "")
         except UnicodeDecodeError as error:
             raise QCompileError(f"The input is not text in {error.encoding}.") from error
-        except (EOFError, KeyboardInterrupt) as stop:
-            if is_terminal:
-                note("")
-            if isinstance(stop, EOFError):
-                yield "\n".join(lines)
-                return
-            if not is_terminal:
+        except EOFError:
+            if not lines:
                 raise
-            lines = []
-            continue
-        lines.append(line.removesuffix("\r").removesuffix("\\"))
-        if not line.removesuffix("\r").endswith("\\"):
-            yield "\n".join(lines)
-            lines = []
+            break
+        lines.append(line.removesuffix("\r"))
+    return "\n".join(line.removesuffix("\\") for line in lines)
 
 
 def _answer(conversation: "Conversation", text: str, pictures: list[Any]) -> None:

@@ -9,6 +9,7 @@ from qcompile.calibration.chats import Message, text_part
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
+from qcompile.runtime.past import is_ours
 from qcompile.serve.prompts import ChatPrompt, Prompter
 from qcompile.serve.replies import Delta, ReplyReader
 from qcompile.system.progress import note
@@ -51,8 +52,7 @@ class Conversation:
             write(delta)
 
         ids = torch.tensor([prompt.ids])
-        # A cache is matched by its tokens, which do not tell one picture from another.
-        cache, self._cache = None if prompt.media else self._cache, None
+        cache, self._cache = self._cache, None  # a failure may leave it in any state
         result = self._model.generate(
             **prompt.media,
             **self._options,
@@ -63,7 +63,8 @@ class Conversation:
             streamer=TextStream(reader, keep),
             stopping_criteria=[lambda ids, *_, **__: torch.full([1], is_interrupted(), device=ids.device)],
         )
-        self._cache = None if prompt.media else result.past_key_values
+        if is_ours(result.past_key_values):  # a cache of transformers is not compared with the next prompt
+            self._cache = result.past_key_values
         thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         self._turns = [*turns, {"role": "assistant", "content": reply.content, **thought}]
         if reader.is_stopped:
@@ -87,6 +88,7 @@ class Conversation:
                 f"of {context}. Shorten it."
             )
         if dropped:
+            self._cache = None
             oldest = "turn is" if dropped == 1 else f"{dropped} turns are"
             note(f"The context of {context} tokens is full, so the oldest {oldest} forgotten.")
         return turns, prompt

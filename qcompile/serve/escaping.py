@@ -16,6 +16,8 @@ from tokenizers import Tokenizer
 
 from qcompile.errors import QCompileError
 
+_MARK = "9" + "".join(random.SystemRandom().choices("012345678", k=20))  # it cannot overlap itself
+_SHORT_MARK = "\ufdd0"  # which Unicode keeps for a program's own use. A tokenizer needs much memory for each byte
 _UNKNOWN = "\U0010fffd"  # a character that no vocabulary has
 _NEVER = -1e9  # a score that keeps a Unigram model from choosing a piece
 
@@ -32,6 +34,11 @@ def encode(tokenizer: Any, text: str, *, special_tokens: bool = False) -> list[i
     return tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
 
 
+def for_core(marked: str) -> str:
+    """A rendered chat as `Escaper.core` takes it."""
+    return marked.replace(_MARK, _SHORT_MARK)
+
+
 class Escaper:
     """Escapes the special tokens, and the *tags*: other added tokens that `template` writes, such as `<tool_call>`."""
 
@@ -44,7 +51,6 @@ class Escaper:
         self._ids = {text: added[text][0] for text in special | tags if len(text.strip()) > 1}
         self._counted = set(self._ids.values()) - set(encode(tokenizer, _UNKNOWN))
         self._tokens = re.compile(f"({any_of(self._ids)})")
-        self._mark = "9" + "".join(random.SystemRandom().choices("012345678", k=20))  # it cannot overlap itself
 
         def start(text: str) -> str:  # most strings have letters and spaces, and templates compare some of them
             is_common = text[0].isalnum() or text[0].isspace()
@@ -62,10 +68,10 @@ class Escaper:
     def marked(self, value: Any, *, keeps_tags: bool = False) -> Any:
         """A copy of JSON-like data, with marks in its strings and keys."""
         if isinstance(value, str):
-            text = (self._starts_but_tags if keeps_tags else self._starts).sub(rf"\g<0>{self._mark}", value)
+            text = (self._starts_but_tags if keeps_tags else self._starts).sub(rf"\g<0>{_MARK}", value)
             if value in self._insides:
-                return text + self._mark
-            return self._mark + text if value[:1] in self._seconds and value.startswith(self._ends) else text
+                return text + _MARK
+            return _MARK + text if value[:1] in self._seconds and value.startswith(self._ends) else text
         if isinstance(value, Mapping):
             return {self.marked(key): self.marked(x, keeps_tags=keeps_tags) for key, x in value.items()}
         if isinstance(value, list | tuple):
@@ -80,7 +86,7 @@ class Escaper:
     def encode(self, marked: str) -> list[int]:
         """Tokenize a chat that was rendered with marks."""
         if hasattr(self._tokenizer, "backend_tokenizer"):
-            ids = self.core.encode_batch_fast([marked], add_special_tokens=False)[0].ids
+            ids = self.core.encode_batch_fast([for_core(marked)], add_special_tokens=False)[0].ids
         else:
             ids = [token for piece in self._tokens.split(marked) for token in self._encode_piece(piece)]
         if self._count(ids) > len(self._tokens.findall(marked)):
@@ -91,7 +97,7 @@ class Escaper:
     def core(self) -> Tokenizer:
         """A copy of the Rust tokenizer that drops the marks."""
         data = json.loads(self._tokenizer.backend_tokenizer.to_str())
-        unmark = {"type": "Replace", "pattern": {"String": self._mark}, "content": ""}
+        unmark = {"type": "Replace", "pattern": {"String": _SHORT_MARK}, "content": ""}
         data["normalizer"] = {"type": "Sequence", "normalizers": [unmark, *filter(None, [data["normalizer"]])]}
         for token in data["added_tokens"]:
             token["normalized"] &= token["content"] not in self._ids
@@ -102,9 +108,7 @@ class Escaper:
     def _encode_piece(self, piece: str) -> list[int]:
         if piece in self._ids:
             return [self._ids[piece]]
-        return self._tokenizer.encode(
-            piece.replace(self._mark, ""), add_special_tokens=False, split_special_tokens=True
-        )
+        return self._tokenizer.encode(piece.replace(_MARK, ""), add_special_tokens=False, split_special_tokens=True)
 
     def _count(self, ids: list[int]) -> int:
         return sum(map(self._counted.__contains__, ids))

@@ -11,7 +11,7 @@ from typing import Any
 from qcompile.calibration.chats import Chat, Message, whole_characters
 from qcompile.errors import QCompileError, first_line
 from qcompile.serve.calls import Schemas
-from qcompile.serve.escaping import Escaper, encode
+from qcompile.serve.escaping import Escaper, encode, for_core
 from qcompile.serve.markup import Markup
 from qcompile.serve.messages import checked_messages, schemas_of, with_tools_as_text
 from qcompile.system.transformers_private import with_backend
@@ -91,7 +91,7 @@ class Prompter:
         pictures = [part["image"] for part in chat.parts() if part["type"] == "image"]
         media: dict[str, Any] = {}
         if pictures or self._owner is not self.tokenizer:
-            ids, media = self._processed(marked_text if is_escaped else text, pictures, is_escaped)
+            ids, media = self._processed(for_core(marked_text) if is_escaped else text, pictures, is_escaped)
         return ChatPrompt(ids, media, text, self.markup, schemas)
 
     def _chat(self, messages: Sequence[Message], tools: list[Message], arguments: Mapping[str, Any]) -> Chat:

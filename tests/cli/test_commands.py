@@ -80,6 +80,14 @@ def test_generate_prints_the_continuation_of_the_right_prompt(cli, files, flags,
     assert f"{len(expected)} tokens" in result.err and "tokens/s" in result.err and "kernels: reference" in result.err
 
 
+def test_generate_keeps_a_spelled_token_as_text_unless_it_is_raw(cli, files):
+    counts = [
+        json.loads(cli("generate", files.artifact, "</s>", "-n", 1, "--json", *flags, *REFERENCE).out)["prompt_tokens"]
+        for flags in ([], ["--raw"])
+    ]
+    assert counts == [1 + len("[user]</s>\n[assistant]"), 2]
+
+
 def test_generate_reads_stdin_fills_the_context_and_stops_at_a_string(cli, files, monkeypatch):
     def run(*flags):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbf" + b"ab" * 58)))
@@ -214,7 +222,7 @@ def test_bench_measures_both_models(cli, files):
     assert result["quantized"]["runs_on"].startswith("cpp")
 
 
-def test_generate_answers_about_pictures(cli, files, tmp_path):
+def test_generate_and_chat_answer_about_pictures(cli, files, tmp_path, monkeypatch):
     from vision import PICTURE, llava, llava_processor
 
     model, processor = llava(width=64), llava_processor()
@@ -226,5 +234,13 @@ def test_generate_answers_about_pictures(cli, files, tmp_path):
         flags = *flags, "--image", picture, "--image", picture, "-n", 4, "--greedy", "--json", "--kernels", "reference"
         found = json.loads(cli("generate", tmp_path / "out", "What?", *flags).out)
         assert (found["token_ids"], found["prompt_tokens"]) == (expected.tolist(), inputs["input_ids"].shape[1])
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"/image {picture}\nWhat?\nSo?\n"))
+    answers, text = cli("chat", tmp_path / "out", "-n", 4, "--greedy", *REFERENCE).out, "<s>[user]<image>What?"
+    for _ in range(2):
+        inputs = processor(images=[PICTURE], text=text, add_special_tokens=False, return_tensors="pt")
+        expected = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        answer = processor.decode(expected, skip_special_tokens=True)
+        assert answers.startswith(answer + "\n")
+        answers, text = answers[len(answer) + 1 :], f"{text}[assistant]{answer}[user]So?"
     assert "takes no pictures" in cli("generate", files.artifact, "What?", "--image", picture, status=1).err
     assert "--image: there is no file" in cli("generate", tmp_path / "out", "What?", "--image", "no", status=1).err
