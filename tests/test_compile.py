@@ -70,7 +70,7 @@ def test_default_positions_treat_padding_as_the_original_does(name):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"use_cache": True}, "'use_cache' is not supported"),
+        ({"past_key_values": ()}, "did not fill the tuple"),
         ({"output_hidden_states": True}, "'output_hidden_states' is not supported"),
         ({"input_ids": tokens()[0]}, r"\[batch, length\]"),
         ({"input_ids": tokens().float()}, "dtype"),

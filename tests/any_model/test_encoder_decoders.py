@@ -220,7 +220,7 @@ def test_a_session_grows_and_the_own_code_takes_over_past_the_table_of_positions
     given = {"input_ids": tokens(1, 6)} | STEPS | {"max_new_tokens": 84, "min_new_tokens": 84}
     with pytest.raises(QCompileError, match="index"):  # as in the original
         pair(bart)[1].generate(**given)
-    assert [count for _, count in steps if count > 1] == [31, 63] and len(steps) == 80
+    assert [count for _, count in steps] == [1] * 80
     assert "80 positions" in fallbacks(pair(bart)[1])["the decode step, for some calls"]
     given |= {"max_new_tokens": 80, "min_new_tokens": 80}
     assert_same(pair(bart)[1].generate(**given), pair(bart)[0].generate(**given))

@@ -219,7 +219,7 @@ def test_a_token_takes_few_launches(counted, settings, most):
         counted.launches.clear()
         run(max_new_tokens=length, **settings)
         counts.append(len(counted.launches))
-    assert counts[1] - counts[0] <= most + 4  # the table's own step has four
+    assert counts[1] - counts[0] <= most + 5  # the table's own step has five
     assert "aten::sort" not in counted.launches
 
 

@@ -79,7 +79,7 @@ def test_one_graph_gives_the_originals_tokens_with_no_wait(gpu, family):
     token = ids[:, :1].cuda()
     gpu.syncs.clear()
     session = compiled._engine.decoder.open(2, 2)
-    session.advance(token, ids[:, :1], ids[:, :1] > 50)
+    session.advance(token, ids[:, :1], ids[:, :1] > 0)
     gpu.launches.clear()
     session.advance(token, ids[:, :1])
     assert (gpu.syncs, gpu.captures) == ([], captures + 1) and len(gpu.launches) <= MODELS[family][1]

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 from qcompile.errors import QCompileError
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so that they close it first
+_STALL_SECONDS = 120
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -32,6 +33,8 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     except OSError as error:
         raise QCompileError(f"The server cannot listen: {error.strerror}. Give another --port or --host.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, and asyncio would omit it
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that stops reading would keep the server from ever stopping
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _STALL_SECONDS)
     return listener
 
 
