@@ -91,14 +91,14 @@ class Grammars:
         matcher.compute_bitmask()
         if matcher.is_error():
             for name, parameters in tools.items():
-                self._check(self._json({"type": "object"} | dict(parameters), name), f"The schema of the tool {name!a}")
+                self._check(self._json(_of_arguments(parameters), name), f"The schema of the tool {name!a}")
             raise _unsupported("The schema of response_format" if "answer" in rules else "The tools' schema", matcher)
         return Grammar(form, matcher)
 
     def _call_rules(self, form: CallForm, tools: Schemas, is_one: bool) -> dict[str, str]:
         more = "" if is_one else f"({self._literal(form.again or '')} call){{0,{_MAX_CALLS - 1}}}"
         rules = {
-            f"arguments{index}": self._json({"type": "object"} | dict(schema), f"The schema of the tool {name!a}")
+            f"arguments{index}": self._json(_of_arguments(schema), f"The schema of the tool {name!a}")
             for index, (name, schema) in enumerate(tools.items())
         }
         heads = [self._literal(name + form.middle) for name in tools]
@@ -181,6 +181,16 @@ def _cause(matcher: Any) -> str:
 
 def _unsupported(what: str, matcher: Any) -> QCompileError:
     return QCompileError(f"{what} is not valid, or not supported: {_cause(matcher)}")
+
+
+def _of_arguments(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain list of parameters allows no others, since the function would not take them."""
+    listed, required = parameters.get("properties"), parameters.get("required", [])
+    is_plain = parameters.keys() <= {"type", "title", "description", "properties", "required", "$defs", "$schema"}
+    is_closed = (
+        is_plain and isinstance(listed, dict) and isinstance(required, list) and set(map(str, required)) <= set(listed)
+    )
+    return {"type": "object", **parameters} | ({"additionalProperties": False} if is_closed else {})
 
 
 def _schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -1,9 +1,11 @@
 """`qcompile chat` answers as `generate` does on the whole conversation."""
 
 import builtins
+import copy
 import io
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,6 +84,16 @@ def test_ctrl_c_at_the_prompt_drops_what_was_typed(chat, files, monkeypatch):
 
     monkeypatch.setattr(builtins, "input", typed)
     assert chat("", is_terminal=True).out == answer(files, "[user]Hi\n")
+
+
+def test_an_adapter_answers(chat, files, tmp_path):
+    pytest.importorskip("peft")
+    from adapters.lora import saved, with_peft
+
+    folder, adapted = saved(with_peft(copy.deepcopy(files.original)), tmp_path), copy.deepcopy(files.compiled)
+    adapted.load_adapter(folder)
+    expected = answer(SimpleNamespace(compiled=adapted), "[user]Hi\n")
+    assert chat("Hi\n", "--adapter", folder).out == expected != answer(files, "[user]Hi\n")
 
 
 def test_a_model_without_a_template_is_refused(chat, tmp_path):

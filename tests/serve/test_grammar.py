@@ -91,6 +91,14 @@ def test_one_call_in_the_models_own_tokens(model):
             assert len(reply.tool_calls) == 1 and ids[:-1] == model.tokenizer.encode(wish, add_special_tokens=False)
 
 
+@pytest.mark.parametrize(("more", "keys"), [({}, ["a"]), ({"additionalProperties": True}, ["a", "b"])])
+def test_a_call_has_only_the_listed_parameters_unless_its_schema_allows_more(model, more, keys):
+    tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"const": 1}}, "required": ["a"], **more}}}]
+    wish = '<tool_call>\n{"name": "f", "arguments": {"a": 1, "b": 2}}\n</tool_call><|end|>'
+    reply, _ = next(model.replies(1, tools, wish, tool_choice="required"))
+    assert list(json.loads(reply.tool_calls[0].arguments)) == keys
+
+
 def test_with_tools_and_a_format_a_reply_is_either(model):
     for wish, is_call in (("<tool_call>", True), ("{", False)):
         reply, _ = next(model.replies(1, TOOLS, wish, **formatted(WEATHER)))
