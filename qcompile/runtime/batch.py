@@ -48,13 +48,13 @@ class Batch:
         self, ids: Tensor, positions: Tensor, mask: Tensor | None = None, keep: int = 1, highest: int = 0
     ) -> Tensor:
         """`Session.run` for tokens `[B, L]`. Gives the logits `[B * keep, V]`. A sliding window counts padding too."""
-        size = len(self.sequences)
-        if ids.ndim != 2 or len(ids) != size or not ids.numel() or positions.shape != ids.shape:
+        size, shape = len(self.sequences), ids.shape
+        if len(shape) != 2 or shape[0] != size or not shape[1] or positions.shape != shape:
             raise ValueError(f"tokens and positions must both be [{size}, length], and not empty")
-        count, highest = ids.shape[1], max(highest, int(positions.max())) if size > 1 else highest
-        tokens = Tokens(ids, positions, None if mask is None else (mask != 0).expand_as(positions))
-        runs = [Run(sequence, count, keep, highest) for sequence in self.sequences]
-        return self.session.run(runs, tokens.map(lambda x: x.contiguous().view(-1)))
+        highest = max(highest, int(positions.numpy().max())) if size > 1 else highest
+        real = None if mask is None else (mask != 0).expand(shape).contiguous()
+        runs = [Run(sequence, shape[1], keep, highest) for sequence in self.sequences]
+        return self.session.run(runs, Tokens(ids.contiguous(), positions.contiguous(), real))
 
     def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
         self.session.attend_to(self.sequences, tensors, padding)

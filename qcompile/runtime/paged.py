@@ -104,7 +104,7 @@ class PagedSession(Session):
     def _run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
         if not self._has_windows or all(run.count <= self.piece for run in runs):
             return self._run_piece(runs, tokens)
-        results, start = [], 0
+        results, start, tokens = [], 0, tokens.flat()
         for run in runs:
             for done in range(0, run.count, self.piece):
                 count = min(self.piece, run.count - done)
@@ -116,8 +116,9 @@ class PagedSession(Session):
     def _run_piece(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
         start = 0
         for sequence, count, _, _ in runs:
-            real = None if tokens.real is None else tokens.real[start : (start := start + count)]
-            self._reserve(sequence, sequence.length + count, real)
+            real = None if tokens.real is None else tokens.real.view(-1)[start : (start := start + count)]
+            if not (self.stores_padding and 0 < sequence.length % self.page <= self.page - count):  # or it has the page
+                self._reserve(sequence, sequence.length + count, real)
         logits = self._run_paged(runs, tokens)
         for run in runs if self._has_windows else ():
             self._drop_unseen(run.sequence.states, run.sequence.length + run.count)

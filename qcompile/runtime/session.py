@@ -54,6 +54,9 @@ class Tokens(NamedTuple):
     def cut(self, start: int, end: int | None = None) -> Self:
         return self.map(lambda x: x[..., start:end])
 
+    def flat(self) -> Self:
+        return self.map(Tensor.flatten)
+
     @property
     def mask(self) -> Tensor:
         return torch.ones_like(self.positions, dtype=torch.bool) if self.real is None else self.real
@@ -76,29 +79,30 @@ class Session(ABC):
         self.forgets = forgets  # as in `Step`: going back then needs a saved copy
 
     def run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
-        """Append contiguous `tokens [N]`, which lie run by run. Gives the float32 logits `[kept, V]`, in order.
+        """Append contiguous `tokens`, which lie run by run. Gives the float32 logits `[kept, V]`, in order.
 
         A call that fails appends nothing. If the session `forgets`, it also spoils the sequences, which can then only
         be forked. On a GPU, checking the tokens would wait for the device, so those that the model lacks are clamped.
         """
-        sequences, (ids, positions, real) = [run.sequence for run in runs], tokens
-        if len(set(sequences)) != len(runs) or not all(run.count and 0 <= run.keep <= run.count for run in runs):
-            raise ValueError("each run needs a sequence of its own, and a token for each of its logits")
+        (ids, positions, real), starts, total = tokens, {}, 0  # plain loops: a decode step finds this code out of cache
+        for sequence, count, keep, _ in runs:
+            if sequence in starts or not count or not 0 <= keep <= count:
+                raise ValueError("each run needs a sequence of its own, and a token for each of its logits")
+            if sequence.is_spoiled:
+                raise QCompileError("An earlier call failed after it had begun to overwrite this sequence's states.")
+            starts[sequence] = sequence.length
+            total += count
         for x, dtype in ((ids, torch.int64), (positions, torch.int64), (real, torch.bool)):
-            is_right = x is None or (x.dtype is dtype and x.is_contiguous() and (x.is_cpu or x is ids))
-            if not is_right or (x is not None and x.shape != (sum(run.count for run in runs),)):
-                raise ValueError("the tokens do not fit their runs, or are not int64 on the host")
-        if not runs or not (ids.is_cpu or ids.device == self.device):
-            raise ValueError(f"there must be tokens, as int64 on {self.device} or on the host")
-        if any(x.is_spoiled for x in sequences):
-            raise QCompileError("An earlier call failed after it had begun to overwrite this sequence's states.")
-        starts = [x.length for x in sequences]
+            if x is not None and not (x.dtype is dtype and x.numel() == total > 0 and x.is_contiguous()):
+                raise ValueError("the tokens do not fit their runs, or are not int64")
+            if x is not None and not (x.is_cpu or (x is ids and x.device == self.device)):
+                raise ValueError(f"the ids must be int64 on {self.device} or on the host, and the rest on the host")
         try:
             logits = self._run(runs, tokens)
-            for run, start in zip(runs, starts, strict=True):
-                run.sequence.length = start + run.count
+            for sequence, count, _, _ in runs:
+                sequence.length = starts[sequence] + count
         except BaseException:
-            for sequence, start in zip(sequences, starts, strict=True):
+            for sequence, start in starts.items():
                 sequence.length, sequence.is_spoiled = start, self.forgets
             raise
         return logits
@@ -167,7 +171,7 @@ def by_rectangles(
     key: Callable[[CachedSequence], Hashable] = lambda sequence: sequence.length,
 ) -> Tensor:
     """Run neighbours that are alike as one batch `[B, L]`. `run_rectangle` gives `[B * keep, V]`, for `keep > 0`."""
-    results, start = [], 0
+    results, start, tokens = [], 0, tokens.flat()
     for (count, keep, _), group in itertools.groupby(runs, lambda run: (run.count, run.keep, key(run.sequence))):
         sequences = [run.sequence for run in group]
         part = tokens.cut(start, start := start + count * len(sequences))

@@ -76,7 +76,7 @@ class PhasedSession(Session):
         return self._sessions[step]
 
     def _run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
-        jobs, texts, start = [], [], 0
+        jobs, texts, start, tokens = [], [], 0, tokens.flat()
         for sequence, count, keep, highest in runs:
             text, step = whole_text(sequence, tokens.cut(start, start := start + count), self.device), self._step_at(0)
             while step.end_position is not None and max(highest, int(text.positions.max())) >= step.end_position:

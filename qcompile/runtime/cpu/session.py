@@ -37,7 +37,8 @@ class NativeSession(PagedSession):
         pools = [Pool(native.page_bytes), Pool(native.window_bytes, reach), Pool(native.state_bytes, is_recurrent=True)]
         self._kinds = [kind for kind, pool in enumerate(pools) if pool.page_bytes]
         super().__init__(step.device, [pools[x] for x in self._kinds], functools.partial(zeroed_pages, huge=True))
-        self._opened_for = 0, 0, 0, 0  # the arguments of `qc_open`
+        self._opened_for = self._last_sizes = 0, 0, 0, 0  # the arguments of `qc_open`, and those that a call needed
+        self._no_logits = torch.empty(0, dtype=torch.float32, device="cpu")
 
     def _tables(self, pages: Pages) -> list[int]:
         """The first three fields of `Run` in native/run.h."""
@@ -49,14 +50,22 @@ class NativeSession(PagedSession):
         return pages.tables[0]
 
     def _run_paged(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
-        fields, kept = array.array("q"), 0
+        fields, rows, kept, (ids, positions, real) = list[int](), 0, 0, tokens
         for sequence, count, keep, _ in runs:
-            fields.extend(self._tables(sequence.states))
-            fields.extend((*(sequence.states.cross or _NO_CROSS)[1:], sequence.length, count, keep))
-            kept += keep
-        self._open(min(len(tokens.ids), CHUNK_ROWS), min(kept, CHUNK_ROWS), min(len(runs), CHUNK_ROWS))
-        logits = torch.empty(kept, self._step.vocabulary, dtype=torch.float32, device="cpu")
-        call = fields.buffer_info()[0], len(runs), *(None if x is None else x.data_ptr() for x in tokens)
+            fields += *self._tables(sequence.states), *(sequence.states.cross or _NO_CROSS)[1:]
+            fields += sequence.length, count, keep
+            rows, kept = rows + count, kept + keep
+        if (sizes := (rows, kept, len(runs), torch.get_num_threads())) != self._last_sizes:
+            self._open(*(min(x, CHUNK_ROWS) for x in sizes[:3]))
+            self._last_sizes = sizes
+        logits, table = self._no_logits.new_empty((kept, self._step.vocabulary)), array.array("q", fields)
+        call = (
+            table.buffer_info()[0],
+            len(runs),
+            ids.data_ptr(),
+            positions.data_ptr(),
+            real if real is None else real.data_ptr(),
+        )
         if self._library.qc_advance(self._scratch.data_ptr(), *call, logits.data_ptr()):
             return logits
 
@@ -67,7 +76,7 @@ class NativeSession(PagedSession):
         needed = max(last + 1, *(run.sequence.length + run.count for run in runs), native.end_position)
         ample = int(min(2 * native.end_position, self._step.context or math.inf))
         self._native = self._plan.for_positions(range(min(first, native.first_position), max(needed, ample)))
-        self._opened_for = 0, 0, 0, 0
+        self._opened_for = self._last_sizes = 0, 0, 0, 0
         return self._run_paged(runs, tokens)
 
     def _open(self, rows: int, kept: int, sequences: int) -> None:
