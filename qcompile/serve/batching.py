@@ -8,11 +8,11 @@ states and waits, to read its text again later.
 import bisect
 import functools
 import traceback
+from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +27,7 @@ from qcompile.system.memory import free_memory
 _CHUNK = {"cpu": 128, "cuda": 1024}  # tokens in a step. A running request waits for all of them between two of its own
 _SCORED_CHUNK = 128  # of a prompt whose every token gives logits
 _LEAST_UNSAVED = 32  # tokens, which are quicker to run again than a saved copy is worth
+_STEADY_STEPS = 8
 _FIRST_POSITIONS, _LONGEST_TEXT = 1024, 2**20
 
 
@@ -41,6 +42,8 @@ class Batcher:
         self.running: dict[Job, Session] = {}  # in the order of their arrival
         self.waiting: deque[Job] = deque()
         self.held = self.preemptions = 0
+        self._planned: list[tuple[Session, dict[Job, int]]] = []
+        self._steady = 0  # the steps for which that plan still holds
 
         session, sequence = self._session((), False), CachedSequence()
         with torch.no_grad():  # which builds the kernels of a prompt and of decoding
@@ -60,15 +63,26 @@ class Batcher:
     def is_busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    @torch.no_grad()
     def step(self) -> None:
         """Advance the batch by one token. A failure ends the jobs that it concerns, and raises nothing."""
-        for job in [x for x in (*self.running, *self.waiting) if x.ticket.is_cancelled]:
-            self._end(job)
-        self._admit()
+        for job in (*self.running, *self.waiting):
+            if job.ticket.is_cancelled:
+                self._end(job)
+        if self.waiting:
+            self._admit()
+        if not self._steady:
+            self._plan()
+        self._steady = max(0, self._steady - 1)
+        for session, counts in self._planned:
+            self._run(session, counts)
+
+    def _plan(self) -> None:
+        """Choose each job's tokens. While all are decoding and need no more memory, one plan serves several steps."""
         counts = self._fitted()
-        for session in dict.fromkeys(self.running[job] for job in counts):
-            self._run(session, {job: count for job, count in counts.items() if self.running.get(job) is session})
+        sessions = dict.fromkeys(self.running[job] for job in counts)
+        self._planned = [(x, {job: count for job, count in counts.items() if self.running[job] is x}) for x in sessions]
+        is_steady = all(job.unread == 1 and not self._growth(job, _STEADY_STEPS) for job in self.running)
+        self._steady = _STEADY_STEPS * is_steady
 
     def _session(self, adapters: tuple[str, ...], has_pictures: bool) -> Session:
         decoder = self._served(adapters).decoder
@@ -101,7 +115,7 @@ class Batcher:
         if not self._make_room(promised + needed) and self.running:
             job.sequence = CachedSequence()
             return False
-        self.running[self.waiting.popleft()] = session
+        self.running[self.waiting.popleft()], self._steady = session, 0
         job.cached_tokens = min(length, job.start) if job.cached_tokens is None else job.cached_tokens
         if job.digest and not job.pictures:
             self._read_pictures(job, session)
@@ -154,40 +168,47 @@ class Batcher:
     def _make_room(self, needed: int) -> bool:
         """Drop finished texts until so many more bytes fit. False if they still do not."""
         while True:
-            holders = [*self._prefixes.kept, *map(self._prefix, self.running)]
-            sessions = self._sessions.values()
-            self.held = sum(x.bytes_held(own.sequence for own in holders if own.session is x) for x in sessions)
-            del holders
+            self.held = sum(x.bytes_held(self._sequences_of(x)) for x in self._sessions.values())
             if self.held + needed <= self.limit or not self._prefixes.drop_oldest():
                 return self.held + needed <= self.limit
 
+    def _sequences_of(self, session: Session) -> Iterator[CachedSequence]:
+        yield from (prefix.sequence for prefix in self._prefixes.kept if prefix.session is session)
+        yield from (job.sequence for job, own in self.running.items() if own is session)
+
     def _run(self, session: Session, counts: dict[Job, int]) -> None:
-        runs = [Run(job.sequence, count, job.wanted(count), job.length - 1) for job, count in counts.items()]
-        ids, positions = list[int](), list[int]()
+        runs, ids, positions = list[Run](), array("q"), array("q")
         for job, count in counts.items():
             start, shift = job.sequence.length, int(job.pictures.shift) if job.pictures else 0
-            ids += job.ids[start : start + count].tolist()
-            positions += range(start + shift, start + shift + count)
+            runs.append(Run(job.sequence, count, job.wanted(count), job.length - 1))
+            ids += job.text[start : start + count]
+            positions.extend(range(start + shift, start + shift + count))
         try:
-            logits = session.run(runs, Tokens(*map(torch.from_numpy, np.array([ids, positions], np.int64))))
-            results = _on_host(logits, list(counts), runs)
+            tokens = Tokens(torch.frombuffer(ids, dtype=torch.int64), torch.frombuffer(positions, dtype=torch.int64))
+            logits = session.run(runs, tokens)
+            best, scores = _best(logits)
         except Exception as error:  # noqa: BLE001  (it is a job's result)
             return self._run_apart(session, counts, error)
-        for job, result in zip(counts, results, strict=True):
-            with self._failing(job):
+        end = 0
+        for job, run in zip(counts, runs, strict=True):
+            try:
+                end += run.keep
                 if job.save_at and job.save_at[0] <= job.sequence.length:
                     job.save_at = [x for x in job.save_at if x > job.sequence.length]
                     if self._make_room(session.bytes_for(1)):
                         session.save(job.sequence)
-                if isinstance(result, Tensor):
-                    job.take(result)
-                elif result:
-                    job.append(Token(result[0]), result[1])
+                if run.keep and job.needs_scores:
+                    job.take(logits[end - run.keep : end].cpu())
+                elif run.keep:
+                    job.append(Token(best[end - 1]), scores[end - 1])
                 if job.finish:
                     self._end(job)
+            except Exception as error:  # noqa: BLE001  (it is the job's result)
+                self._end(job, error)
 
     def _run_apart(self, session: Session, counts: dict[Job, int], error: Exception) -> None:
         """After a step has failed, find out whose fault that was."""
+        self._steady = 0
         if len(counts) == 1:
             return self._end(next(iter(counts)), error)
         for job, count in counts.items():
@@ -214,21 +235,18 @@ class Batcher:
         elif error is None:
             self._prefixes.add(self._prefix(job))
         self.running.pop(job, None)
-        job.sequence = CachedSequence()
+        job.sequence, self._steady, self._planned = CachedSequence(), 0, []
         if error is not None:
             traceback.clear_frames(error.__traceback__)  # which would keep sequences alive
         self._make_room(0)
         job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
 
 
-def _on_host(logits: Tensor, jobs: Sequence[Job], runs: Sequence[Run]) -> list[Tensor | tuple[int, float] | None]:
-    """Each job's logits, if it has any. Where only the highest matters, a GPU sends just its token and its value."""
-    rows = logits.split([run.keep for run in runs]) if len(runs) > 1 else [logits]
-    if logits.is_cpu or not len(logits):
-        return [x if len(x) else None for x in rows]
-    best, tokens = (x.tolist() for x in logits.max(1))
-    ends = np.cumsum([run.keep for run in runs]) - 1
-    return [
-        None if not len(x) else x.cpu() if job.needs_scores else (tokens[end], best[end])
-        for job, x, end in zip(jobs, rows, ends, strict=True)
-    ]
+def _best(logits: Tensor) -> tuple[list[int], list[float]]:
+    """Each row's likeliest token and its logit, which is all that a GPU need send for a greedy job. A NaN wins."""
+    if not logits.is_cpu:
+        scores, tokens = logits.max(1)
+        return tokens.tolist(), scores.tolist()
+    rows = logits.numpy()
+    best = rows.argmax(1).tolist()  # torch's takes some twenty times as long
+    return best, [rows.item(row, token) for row, token in enumerate(best)]

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from array import array
 from concurrent.futures import Future
 
 import numpy as np
@@ -36,12 +37,12 @@ class Job:
         self.request, self.prompt, self.total, self.ticket = request, prompt, total, Ticket()
         self.digest = digest  # of its pictures, or empty
         self.start = self.length = prompt.ids.shape[1]  # of the prompt, and of the text so far
-        self._ids = prompt.ids[0].numpy().copy()
+        self.text = array("q", request.prompt)
         self.sequence = CachedSequence()
         self.pictures: PicturesRead | None = None
         self.save_at: list[int] = []  # the lengths at which its states are to be saved, in order
         self.cached_tokens: int | None = None  # set when it is first admitted
-        self.scored = None if request.on_prompt is None else [Token(int(self._ids[0]))]  # until the prompt is read
+        self.scored = None if request.on_prompt is None else [Token(self.text[0])]  # until the prompt is read
         self.finish: Finish | None = None
 
         options = request.options
@@ -50,21 +51,17 @@ class Job:
         self._sampler = Sampler.of(options) if options.do_sample else None
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         self._generator = torch.Generator("cpu").manual_seed(seed) if self._sampler else None
+        is_scored = request.logprobs is not None or request.on_prompt is not None
+        self.needs_scores = bool(self._processors or self._sampler or is_scored or total == self.start)  # all of them
 
     @property
     def ids(self) -> np.ndarray:
-        return self._ids[: self.length]
+        return np.array(self.text)
 
     @property
     def unread(self) -> int:
         """Count the tokens that its sequence lacks. That is 1 while it decodes."""
         return self.length - self.sequence.length
-
-    @property
-    def needs_scores(self) -> bool:
-        """Whether it needs all the logits, and not only the place of the highest."""
-        is_scored = self.request.logprobs is not None or self.request.on_prompt
-        return bool(self._processors or self._sampler or is_scored or self.length == self.total)
 
     @property
     def outcome(self) -> Outcome:
@@ -79,13 +76,13 @@ class Job:
     def take(self, logits: Tensor) -> None:
         """Use the `wanted` logits, which are on the CPU, once its sequence has advanced."""
         if self.scored is not None and self.request.on_prompt:
-            following = self._ids[len(self.scored) : self.start][: len(logits)].tolist()
+            following = self.text[len(self.scored) : min(self.start, len(self.scored) + len(logits))].tolist()
             self.scored += self._scores(logits[: len(following)], following)
             if self.unread:
                 return
             self.request.on_prompt(self.scored)
             self.scored = None
-        if self.length == self.total:
+        if self.length >= self.total:
             self.finish = Finish.LENGTH
             return
         scores, ids = logits[-1:].clone() if self._processors else logits[-1:], None
@@ -103,13 +100,11 @@ class Job:
         """Add the token that was chosen for its `score`."""
         if math.isnan(score) or score == -math.inf:
             raise QCompileError("No token can be chosen: the options forbid every one, or the logits are not finite.")
-        if self.length == len(self._ids):
-            self._ids = np.resize(self._ids, min(self.total, 2 * self.length + 256))
-        self._ids[self.length] = token.id
+        self.text.append(token.id)
         self.length += 1
         if self.request.on_token(token) or token.id in self._stop_ids:
             self.finish = Finish.STOP
-        elif self.length == self.total:
+        elif self.length >= self.total:
             self.finish = Finish.LENGTH
 
     def _scores(self, logits: Tensor, tokens: list[int]) -> list[Token]:

@@ -91,13 +91,15 @@ class Scheduler:
         digest = digest_of(request.media, ids) if request.media else b""
         return Job(request, Prompt(ids, torch.ones_like(ids, dtype=torch.bool)), total, digest)
 
+    @torch.no_grad()
     def _work(self) -> None:
         batcher = self._batcher
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._arrived or batcher.is_busy or self._is_closing)
-                if not (self._arrived or batcher.is_busy):
-                    return
-                batcher.waiting += self._arrived
-                self._arrived.clear()
+            if self._arrived or not batcher.running:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._arrived or batcher.is_busy or self._is_closing)
+                    if not (self._arrived or batcher.is_busy):
+                        return
+                    batcher.waiting += self._arrived
+                    self._arrived.clear()
             batcher.step()
