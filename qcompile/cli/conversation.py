@@ -31,6 +31,7 @@ class Conversation:
         self._context, self._max_new_tokens = context, max_new_tokens
         self._stop_ids = prompter.stop_ids(model.generation_config.eos_token_id)
         self._options = {**options, "eos_token_id": self._stop_ids or None, "return_dict_in_generate": True}
+        self._rereads = self._has_warned = False
         self.reset()
 
     def reset(self) -> None:
@@ -51,6 +52,9 @@ class Conversation:
             reply += delta
             write(delta)
 
+        if self._rereads and not self._has_warned:
+            self._has_warned = True
+            note("warning: this model generates with its own code, so each turn reads the whole conversation again.")
         ids = torch.tensor([prompt.ids])
         cache, self._cache = self._cache, None  # a failure may leave it in any state
         result = self._model.generate(
@@ -63,8 +67,8 @@ class Conversation:
             streamer=TextStream(reader, keep),
             stopping_criteria=[lambda ids, *_, **__: torch.full([1], is_interrupted(), device=ids.device)],
         )
-        if is_ours(result.past_key_values):  # a cache of transformers is not compared with the next prompt
-            self._cache = result.past_key_values
+        self._rereads = not is_ours(result.past_key_values)  # another cache is not compared with the next prompt
+        self._cache = None if self._rereads else result.past_key_values
         thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         self._turns = [*turns, {"role": "assistant", "content": reply.content, **thought}]
         if reader.is_stopped:

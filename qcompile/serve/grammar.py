@@ -22,6 +22,10 @@ from qcompile.serve.prompts import ChatPrompt
 # One space at most after a comma or a colon, and none elsewhere: a small model may fill free space without end.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _MAX_CALLS = 8  # in one reply that must call
+# Of a request's schemas together. llguidance's time grows with the square of an object's or a pattern's length.
+_MAX_VALUES, _MAX_CHARACTERS, _MAX_PATTERN = 10_000, 250_000, 2_000
+# llguidance recurses along a chain of `$ref`s, at about 5 KB a level, and an overflow would end the process.
+STACK_BYTES = 128 * 2**20
 # What each byte of a mask adds to the scores of its eight tokens.
 _BIAS = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little"), 0, -np.inf).astype("f4")
 
@@ -30,6 +34,7 @@ _BIAS = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitor
 class Grammar:
     calls: CallForm | None  # the form of the calls that it allows
     _matcher: Any
+    _stop_ids: list[int]
 
     def processor(self) -> Callable[[Tensor, Tensor], Tensor]:
         """A logits processor for one reply. It must be called once for each new token."""
@@ -43,13 +48,18 @@ class Grammar:
             if matcher.is_error():
                 raise QCompileError(f"The reply cannot be held to its schema: {_cause(matcher)}")
             bias = _BIAS.take(np.frombuffer(bits, np.uint8), axis=0).reshape(-1)
+            if not matcher.is_accepting():  # a stop token may be one that also spells text
+                bias[self._stop_ids] = -np.inf
             return scores + torch.from_numpy(bias[: scores.shape[-1]])
 
         return mask
 
 
 class Grammars:
-    """Compiles the grammars of one model, on any thread. `vocabulary` is the width of its logits."""
+    """Compiles the grammars of one model, on any thread with a stack of `STACK_BYTES`.
+
+    `vocabulary` is the width of the model's logits.
+    """
 
     def __init__(self, tokenizer: Any, vocabulary: int, stop_ids: Sequence[int]) -> None:
         self._tokenizer, self._vocabulary, self._stop_ids = tokenizer, vocabulary, list(stop_ids)
@@ -67,6 +77,7 @@ class Grammars:
         schema, (tools, must_call) = _schema(response_format), _choice(tool_choice, prompt.tools)
         if schema is None and not must_call:
             return None
+        _check_size([schema, *tools.values()])
         with self._lock:
             vocabulary = self._tokens
         rules, form = {}, None
@@ -93,7 +104,7 @@ class Grammars:
             for name, parameters in tools.items():
                 self._check(self._json(_of_arguments(parameters), name), f"The schema of the tool {name!a}")
             raise _unsupported("The schema of response_format" if "answer" in rules else "The tools' schema", matcher)
-        return Grammar(form, matcher)
+        return Grammar(form, matcher, self._stop_ids)
 
     def _call_rules(self, form: CallForm, tools: Schemas, is_one: bool) -> dict[str, str]:
         more = "" if is_one else f"({self._literal(form.again or '')} call){{0,{_MAX_CALLS - 1}}}"
@@ -165,6 +176,25 @@ class _ListedTokens:
             ids.append(self._ids[text[:size]])
             text = text[size:]
         return ids
+
+
+def _check_size(schemas: list[Any]) -> None:
+    values, characters = list(schemas), 0
+    for value in values:  # which grows
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, Mapping):
+            values += value.values()
+            characters += sum(map(len, value))
+            if any(isinstance(x, str) and len(x) > _MAX_PATTERN for x in (value.get("pattern"), *value)):
+                raise QCompileError(f"A schema's key or pattern may have at most {_MAX_PATTERN:,} characters.")
+        if len(values) > _MAX_VALUES or characters > _MAX_CHARACTERS:
+            raise QCompileError(
+                f"A request's schemas may have at most {_MAX_VALUES:,} values and {_MAX_CHARACTERS:,} characters in "
+                "all. Make them smaller."
+            )
 
 
 def _matcher(vocabulary: Any, lark: str) -> Any:

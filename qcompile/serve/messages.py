@@ -39,6 +39,8 @@ def _message(given: Any, reader: PictureReader | None) -> Message:
         raise QCompileError(f"{wrong[0]!r} must be a string.")
     if not isinstance(content := given.get("content"), str | list | tuple | None):
         raise QCompileError(f"'content' must be a string or a list of parts, not {content!a:.60}.")
+    if content is None and message["role"] != "assistant":
+        raise QCompileError(f"a message of the role {message['role']!r} needs a 'content'.")
     message["content"] = content if isinstance(content, str) else [_part(x, reader) for x in content or ()] or ""
     if calls := given.get("tool_calls"):
         if message["role"] != "assistant" or not isinstance(calls, list | tuple):

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
@@ -61,11 +61,18 @@ def token_bytes(tokenizer: Any, token: int) -> bytes:
     return _pieces_of(tokenizer)[token]
 
 
+class Span(NamedTuple):
+    """A token's part of a text, before a stop string cuts that."""
+
+    piece: bytes  # empty for a token that the text leaves out
+    start: int  # in characters
+
+
 class TextReader:
     """Gives the text that follows `prompt_ids`. It holds back a part of a character, or of one of the `stops`.
 
     The text has no stop string and no stop token. Of special tokens it has those that occur in the string `shown`, or
-    all if `shown` is true.
+    all if `shown` is true. `span` is that of the last token.
     """
 
     def __init__(
@@ -81,12 +88,13 @@ class TextReader:
         self._stops, self._stop_ids, self._shown = [x for x in stops if x], frozenset(stop_ids), shown
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_first = all(token in self._pieces.special for token in prompt_ids)
-        self._held = ""
-        self.is_stopped = False
+        self._held, self._length = "", 0
+        self.is_stopped, self.span = False, Span(b"", 0)
 
     def feed(self, token: int) -> str:
         if self.is_stopped:
             return ""
+        self.span = Span(b"", self._length)
         if token in self._stop_ids:
             text, self.is_stopped = self.finish(), True
             return text
@@ -94,8 +102,11 @@ class TextReader:
         if name is not None and not (name in self._shown if isinstance(self._shown, str) else self._shown):
             return ""
         piece = self._pieces.first(token) if self._is_first else self._pieces[token]
-        self._is_first = False
-        return self._release(self._decoder.decode(piece))
+        # A character that this piece leaves unfinished becomes one replacement character.
+        follows_broken = bool(piece and self._decoder.getstate()[0]) and piece[0] & 0xC0 != 0x80
+        self._is_first, self.span = False, Span(piece, self._length + follows_broken)
+        self._length += len(text := self._decoder.decode(piece))
+        return self._release(text)
 
     def finish(self) -> str:
         """What was held back, now that no token follows."""

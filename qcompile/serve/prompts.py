@@ -40,7 +40,9 @@ class Prompter:
         self.tokenizer = tokenizer
         self._processor: Any = processor if hasattr(processor, "tokenizer") else None
         self._owner = processor if getattr(self._processor, "chat_template", None) else tokenizer
-        self._lock = threading.Lock()  # for the processor, whose call may change its tokenizer's settings
+        # A processor's call may change its tokenizer's settings. Text has copies of its own, since pictures are slow.
+        self._locks = {has_pictures: threading.Lock() for has_pictures in (False, True)}
+        self._copies: dict[tuple[bool, bool], Any] = {}
         tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was left on
 
     @property
@@ -117,8 +119,9 @@ class Prompter:
         """Call the processor as its `apply_chat_template` would."""
         first = self.tokenizer.bos_token
         settings = {"add_special_tokens": False} if first and text.startswith(first) else {}
-        with self._lock:
-            processor = self._escaping_processor if is_escaped else self._plain_processor
+        with self._locks[bool(pictures)]:
+            if (processor := self._copies.get(kind := (bool(pictures), is_escaped))) is None:
+                processor = self._copies[kind] = self._copy_of_processor(is_escaped)
             try:
                 result = processor(text=text, images=[pictures] if pictures else None, return_tensors="pt", **settings)
             except (TypeError, ValueError, IndexError, StopIteration) as error:
@@ -126,21 +129,14 @@ class Prompter:
         media = {name: value for name, value in result.items() if name not in ("input_ids", "attention_mask")}
         return result["input_ids"][0].tolist(), media if pictures else {}
 
-    @cached_property
-    def _plain_processor(self) -> Any:
-        if self._processor.tokenizer is not self.tokenizer:
-            return self._processor
-        return self._processor_with(copy.deepcopy(self.tokenizer))
-
-    @cached_property
-    def _escaping_processor(self) -> Any:
-        if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise QCompileError("A message spells a special token, and this processor cannot read that as text.")
-        return self._processor_with(with_backend(self._processor.tokenizer, copy.deepcopy(self._escaper.core)))
-
-    def _processor_with(self, tokenizer: Any) -> Any:
+    def _copy_of_processor(self, is_escaped: bool) -> Any:
         processor = copy.copy(self._processor)
-        processor.tokenizer = tokenizer
+        if not is_escaped:
+            processor.tokenizer = copy.deepcopy(processor.tokenizer)
+        elif hasattr(self.tokenizer, "backend_tokenizer"):
+            processor.tokenizer = with_backend(processor.tokenizer, copy.deepcopy(self._escaper.core))
+        else:
+            raise QCompileError("A message spells a special token, and this processor cannot read that as text.")
         return processor
 
     @cached_property

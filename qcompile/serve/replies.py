@@ -10,7 +10,7 @@ import regex  # the dialect of a response template's patterns
 from qcompile.serve.calls import CallForm, ToolCall, tool_call
 from qcompile.serve.escaping import any_of
 from qcompile.serve.grammar import Grammar
-from qcompile.serve.pieces import TextReader, unfinished
+from qcompile.serve.pieces import Span, TextReader, unfinished
 from qcompile.serve.prompts import ChatPrompt
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -60,6 +60,10 @@ class ReplyReader:
     @property
     def is_stopped(self) -> bool:
         return self._text.is_stopped
+
+    @property
+    def span(self) -> Span:
+        return self._text.span
 
     def feed(self, token: int) -> Delta:
         return self._splitter.feed(self._text.feed(token))

@@ -41,6 +41,13 @@ def test_turns_follow_each_other_and_only_the_new_tokens_run(chat, files, steps)
     assert "after 5 tokens, at the limit of -n" in result.err
 
 
+def test_a_cache_that_cannot_be_reused_is_mentioned_once(chat, monkeypatch):
+    reused = chat("A\nB\nC\n")
+    monkeypatch.setattr("qcompile.cli.conversation.is_ours", lambda cache: False)
+    reread, warning = chat("A\nB\nC\n"), "reads the whole conversation again"
+    assert reread.out == reused.out and (reread.err.count(warning), reused.err.count(warning)) == (1, 0)
+
+
 def test_the_oldest_turns_are_dropped_when_the_context_is_full(chat, files):
     result = chat(f"{'a' * 30}\n{'b' * 10}\n{'c' * 20}", "--system", "S")
     assert result.err.count("The context of 128 tokens is full, so the oldest 2 turns are forgotten.") == 1

@@ -169,6 +169,23 @@ def test_a_chats_logprobs_are_the_models(server, chat_files):
         assert [x.logprob for x in entry.top_logprobs] == pytest.approx(row.topk(3).values.tolist(), abs=1e-3)
 
 
+def test_logprobs_line_up_with_a_text_that_leaves_a_token_out(server, intercept):
+    tokens = [*ids_of("a"), 1, *ids_of("b"), 2]
+    intercept(server, lambda request, new, scores: scores.index_fill(1, torch.tensor([tokens[len(new)]]), 1e4))
+    choice = complete(server, logprobs=0).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("ab", [0, 1, 1, 2])
+    entries = chat(server, logprobs=True).choices[0].logprobs.content
+    assert [(x.token, bytes(x.bytes)) for x in entries] == [("a", b"a"), ("<s>", b""), ("b", b"b")]
+
+
+def test_a_stop_token_that_the_model_cannot_write_is_passed_over(language_service, chat_files):
+    model = qcompile.load(chat_files.artifact, kernels="reference")
+    model.generation_config.eos_token_id = 50256
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}
+    with language_service(model) as service, running(service) as server:
+        assert chat(server, response_format=wanted).choices[0].message.content == "7"
+
+
 @pytest.mark.parametrize("count", [0, 1])
 def test_echo_scores_the_prompt(server, chat_files, count):
     choice = complete(server, "Once upon a", echo=True, logprobs=2, max_tokens=count, logit_bias=PLAIN).choices[0]
@@ -337,7 +354,7 @@ def test_lm_eval_scores_as_it_does_in_process(server, chat_files, tmp_path):
 def test_models_health_and_metrics(server):
     card = server.client.models.retrieve(NAME)
     assert [card] == list(server.client.models.list()) and (card.id, card.max_model_len) == (NAME, 1024)
-    assert server.send("GET", "/health").status == 200
+    assert server.send("GET", "/health").status == server.send("HEAD", "/health").status == 200
     names = ("prompt_tokens_total", "completion_tokens_total", "time_to_first_token_seconds_count")
     before = [server.metric(name, model=NAME) for name in names]
     usage = complete(server, n=2).usage

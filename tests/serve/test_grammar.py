@@ -64,6 +64,14 @@ def test_every_answer_fits_the_schema_and_ends(kind):
     assert {ids[-1] for _, ids in replies} == set(model.stop_ids)
 
 
+def test_a_stop_token_that_spells_text_ends_no_string():
+    model = Model(chat_tokenizer(PLAIN))
+    model.stop_ids = [model.tokenizer.convert_tokens_to_ids("#")]
+    model.grammars = Grammars(model.tokenizer, model.width, model.stop_ids)
+    reply, _ = next(model.replies(1, wish='"a#b"', **formatted({"type": "string", "maxLength": 5})))
+    assert json.loads(reply.content).startswith("a")
+
+
 def test_an_object_keeps_the_models_own_choices(model):
     wish = '{"the": [1, {"é":null}]}'
     assert next(model.replies(1, wish=wish, response_format={"type": "json_object"}))[0] == Delta(wish)

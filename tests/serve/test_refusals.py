@@ -40,6 +40,8 @@ BAD_FIELDS = [
     (CHAT, {"messages": []}, "messages", "length >= 1"),
     (CHAT, {"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role", "'king'"),
     (CHAT, {"messages": [{"role": "user", "contents": "Hi"}]}, "messages[0]", "contents"),
+    (CHAT, user(None), None, "needs a 'content'"),
+    (CHAT, {"max_tokens": 0}, "max_tokens", ">= 1"),
     (CHAT, user([{"type": "input_audio"}]), None, "input_audio"),
     (CHAT, user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]), None, "takes no pictures"),
     (CHAT, user("\ud800"), None, "not a valid JSON object"),
@@ -127,6 +129,31 @@ def test_a_body_over_the_limit_is_refused_before_its_end(server, is_chunked):
     assert "8 MiB" in refusal(response, 413)["message"]
 
 
+def test_a_body_of_too_many_values_is_refused_unparsed(server):
+    for value in (b"1,", b"[", b"{"):
+        body = b'{"prompt": [' + value * 2**19
+        assert "524,288 commas" in refusal(server.send("POST", TEXT, body), 413)["message"]
+
+
+def test_no_schema_overflows_the_stack_and_a_huge_one_is_refused(server):
+    def send(schema):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        return server.send("POST", CHAT, GOOD[CHAT] | {"response_format": wanted})
+
+    def chain(length):
+        links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(length)}
+        return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"const": 7}}}
+
+    assert json.loads(send(chain(4990)).content)["choices"][0]["message"]["content"] == "7"
+    for schema, cause in (
+        (chain(5000), "10,000 values"),
+        ({"const": "a" * 250_001}, "250,000 characters"),
+        ({"items": {"pattern": "a" * 2001}}, "2,000 characters"),
+        ({"patternProperties": {"a" * 2001: {}}}, "2,000 characters"),
+    ):
+        assert cause in refusal(send(schema), 400)["message"]
+
+
 def test_a_body_that_stalls(server, monkeypatch):
     monkeypatch.setattr("qcompile.serve.http.app._BODY_SECONDS", 0.01)
     refusal(server.send("POST", TEXT, b"{", **{"Content-Length": "2"}), 408)
@@ -137,6 +164,8 @@ def test_a_page_from_elsewhere_cannot_call(server):
         for method in ("POST", "OPTIONS"):
             refusal(response := server.send(method, TEXT, GOOD[TEXT], Origin=origin), 403)
             assert response.getheader("access-control-allow-origin") is None
+    for site, status in (("cross-site", 403), ("same-site", 403), ("same-origin", 200), ("none", 200)):
+        assert server.send("GET", "/v1/models", **{"Sec-Fetch-Site": site}).status == status
     for host in ("example.com", "localhost.example.com", "127.0.0.1.example.com:80", "192.0.2.1", ""):
         assert "Host" in refusal(server.send("GET", "/v1/models", Host=host, Origin=f"http://{host}"), 403)["message"]
     for host in ("localhost", "LOCALHOST:8000", "127.0.0.2:1", "[::1]", "[::1]:8000"):

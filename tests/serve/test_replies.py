@@ -47,6 +47,17 @@ def read(tokenizer, text, tools=TOOLS, end="<|end|>", stops=()):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_each_span_is_where_its_token_is_in_the_text(kind):
+    tokenizer, generator = chat_tokenizer(None, kind), random.Random(0)
+    for _ in range(50):  # most of these texts have broken characters
+        ids, reader = ids_of(tokenizer, "the") + generator.choices(range(len(tokenizer)), k=20), TextReader(tokenizer)
+        texts, spans = zip(*[(reader.feed(token), reader.span) for token in ids], strict=True)
+        text = "".join(texts) + reader.finish()
+        assert b"".join(span.piece for span in spans).decode(errors="replace") == text
+        assert all(text.startswith(piece.decode(), start) for piece, start in spans if piece.isascii())
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_pieces_add_up_to_the_decoded_text(kind):
     tokenizer, generator = chat_tokenizer(None, kind), random.Random(0)
     words = ["the", " ", " the", "  ", "\n", "he", "<think>", "</s>", *"é€😀" * (kind != "unigram")]

@@ -16,7 +16,7 @@ from typing import Any
 
 from qcompile.serve.http.monitoring import Metrics
 from qcompile.serve.job import Ticket
-from qcompile.serve.pieces import TextReader
+from qcompile.serve.pieces import Span, TextReader
 from qcompile.serve.replies import ReplyReader
 from qcompile.serve.request import Finish, Outcome, Request, Token
 from qcompile.serve.scheduler import Scheduler
@@ -35,7 +35,7 @@ class Choice:
     is_copy: bool  # an earlier choice has the same prompt, which is counted there
     outcome: Outcome | None = None
     scored_prompt: list[Token] = field(default_factory=list)
-    unsent: deque[tuple[Token, Any]] = field(default_factory=deque)  # each with what the reader made of it
+    unsent: deque[tuple[Token, Any, Span]] = field(default_factory=deque)  # each with what the reader made of it
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Update:
     """What a choice has gained. Without a stream, that is all of it."""
 
     choice: Choice
-    tokens: list[Token]
+    tokens: list[tuple[Token, Span]]
     pieces: list[Any]  # from its reader
     is_first: bool
     finish: Finish | None
@@ -112,7 +112,7 @@ class Answers:
             self._woken.set()
 
     def _on_token(self, choice: Choice, token: Token) -> bool:
-        choice.unsent.append((token, choice.reader.feed(token.id)))
+        choice.unsent.append((token, choice.reader.feed(token.id), choice.reader.span))
         if self._start is not None:
             self._metrics.first_token.labels(self._model).observe(time.perf_counter() - self._start)
             self._start = None
@@ -139,5 +139,5 @@ class Answers:
 def _update(choice: Choice, is_first: bool) -> Update:
     finish = choice.outcome.finish if choice.outcome else None
     steps = [choice.unsent.popleft() for _ in range(len(choice.unsent))]
-    pieces = [piece for _, piece in steps] + ([choice.reader.finish()] if finish else [])
-    return Update(choice, [token for token, _ in steps], pieces, is_first, finish)
+    pieces = [piece for _, piece, _ in steps] + ([choice.reader.finish()] if finish else [])
+    return Update(choice, [(token, span) for token, _, span in steps], pieces, is_first, finish)

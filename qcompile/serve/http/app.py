@@ -36,7 +36,7 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
     async def model(name: str) -> Response:
         return JsonResponse(service.card(name))
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return JsonResponse({"status": "ok"})
 

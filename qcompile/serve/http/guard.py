@@ -40,7 +40,8 @@ class Guard:
 
     def _check(self, path: str, headers: Headers) -> None:
         host = headers.get("host", "")
-        if headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")  # a page's GET may have no Origin
+        if is_foreign or headers.get("origin") not in (None, f"http://{host}", f"https://{host}"):
             raise ApiError("A web page from another origin may not call this server.", status=403)
         if not self._key:
             if not _names_loopback(host):  # a page whose own name has been pointed here has no foreign Origin

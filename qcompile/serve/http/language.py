@@ -1,6 +1,7 @@
 """`/v1/chat/completions` and `/v1/completions`: from a body to the scheduler's requests, and back."""
 
 import asyncio
+import threading
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from starlette.responses import Response
 
 from qcompile.model import CompiledModel
 from qcompile.runtime.options import GenerationOptions
-from qcompile.serve.grammar import Grammar, Grammars
+from qcompile.serve.grammar import STACK_BYTES, Grammar, Grammars
 from qcompile.serve.http.answers import Answers, Choice, Update
 from qcompile.serve.http.failures import ApiError, JsonResponse
 from qcompile.serve.http.options import options_for
@@ -56,13 +57,17 @@ class LanguageService(Service):
         max_running: int = 32,
         max_waiting: int = 256,
     ) -> None:
+        threading.stack_size(STACK_BYTES)  # of threads that start from now on. Only what they use takes memory
         super().__init__(model, name, adapters, _THREADS, max_running + max_waiting)
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
         self._config = model.generation_config.to_diff_dict()
-        ends = GenerationOptions(eos_token_id=self._config.get("eos_token_id", self._tokenizer.eos_token_id)).stop_ids
-        self._text_ends, self._reply_ends = ends, prompter.stop_ids(ends) if prompter.has_template else ends
         self._most_choices = min(MAX_CHOICES, max_running + max_waiting)
         self.scheduler = Scheduler(model, cache_bytes=cache_bytes, max_running=max_running, max_waiting=max_waiting)
+        ends = GenerationOptions(eos_token_id=self._config.get("eos_token_id", self._tokenizer.eos_token_id)).stop_ids
+        self._text_ends, self._reply_ends = (  # a config may name a token that the model cannot write
+            [x for x in ids if 0 <= x < self.scheduler.vocabulary]
+            for ids in (ends, prompter.stop_ids(ends) if prompter.has_template else ends)
+        )
         self._grammars = Grammars(self._tokenizer, self.scheduler.vocabulary, self._reply_ends)
         self.metrics.watch(lambda: self.scheduler.load)
         self.handlers = {

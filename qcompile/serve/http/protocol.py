@@ -12,6 +12,7 @@ from qcompile.serve.request import TooLongError
 
 MAX_CHOICES = 128  # `n` times the number of prompts
 MAX_INPUTS = 2048  # to embed
+MAX_VALUES = 2**19  # in a body. Parsing them holds the interpreter's lock, and so halts every answer
 CHARACTERS_PER_TOKEN = 16  # about four times what text has
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -34,6 +35,9 @@ class Body(Struct, kw_only=True, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        if sum(map(content.count, b",[{")) > MAX_VALUES:
+            message = f"The body has over {MAX_VALUES:,} commas and opening brackets. Send fewer values at once."
+            raise ApiError(message, status=413, code="body_too_large")
         try:
             given = msgspec.json.decode(content, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -141,6 +145,7 @@ class Message(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class ChatBody(Generation, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0

@@ -3,12 +3,11 @@
 import secrets
 import string
 from collections.abc import Collection, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 from qcompile.serve.http.answers import Update
 from qcompile.serve.http.protocol import ChatBody, CompletionBody
-from qcompile.serve.pieces import TextReader, token_bytes
+from qcompile.serve.pieces import Span, TextReader, token_bytes
 from qcompile.serve.replies import Delta
 from qcompile.serve.request import Finish, Token
 
@@ -35,7 +34,7 @@ class ChatShape:
         message |= {name: text for name, text in (("content", content), ("reasoning_content", reasoning)) if text}
         logprobs = None
         if self._body.logprobs:
-            logprobs = {"content": [self._scored(x) for x in update.tokens if x.id not in self._stop_ids]}
+            logprobs = {"content": [self._scored(x, span) for x, span in update.tokens if x.id not in self._stop_ids]}
         if not (message or logprobs or update.finish):
             return None
         has_called = update.finish is Finish.STOP and self._calls[index]
@@ -53,10 +52,10 @@ class ChatShape:
                 function = {"name": call.name, "arguments": call.arguments}
                 yield place | {"id": name, "type": "function", "function": function}
 
-    def _scored(self, token: Token) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
-            piece = token_bytes(self._tokenizer, token)
-            return {"token": _spelling(piece), "logprob": _finite(logprob), "bytes": list(piece)}
+    def _scored(self, token: Token, span: Span) -> Json:
+        def entry(other: int, logprob: float | None) -> Json:
+            piece = span.piece if other == token.id else token_bytes(self._tokenizer, other)
+            return {"token": _spelling(self._tokenizer, other, piece), "logprob": _finite(logprob), "bytes": [*piece]}
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top]}
 
@@ -66,46 +65,44 @@ class CompletionShape:
 
     def __init__(self, body: CompletionBody, tokenizer: Any, prompts: Sequence[str | list[int]]) -> None:
         self._body, self._tokenizer, self._prompts = body, tokenizer, prompts
-        self._offsets = [0] * (body.n * len(prompts))  # of each choice's next token in its text
+        self._echoed = [0] * (body.n * len(prompts))  # the characters before each choice's answer
         self.is_slow = body.echo if body.stream else body.echo or body.logprobs is not None
 
     def choice(self, update: Update) -> Json | None:
         """`None` if there is nothing to send."""
-        choice, text, logprobs = update.choice, "".join(update.pieces), None
-        tokens, offsets = list[Token](), list[int]()
+        choice, text, tokens = update.choice, "".join(update.pieces), list[tuple[Token, Span]]()
         if self._body.echo and update.is_first:
-            prompt, offsets = self._echo(self._prompts[choice.index // self._body.n], choice.prompt)
-            text, tokens, self._offsets[choice.index] = prompt + text, choice.scored_prompt, len(prompt)
+            prompt, spans = self._echo(self._prompts[choice.index // self._body.n], choice.prompt)
+            text, self._echoed[choice.index] = prompt + text, len(prompt)
+            tokens += zip(choice.scored_prompt, spans, strict=False)  # none are scored without `logprobs`
+        logprobs, echoed = None, self._echoed[choice.index]
         if self._body.logprobs is not None:
-            lengths = (_characters(token_bytes(self._tokenizer, token.id)) for token in update.tokens)
-            *starts, self._offsets[choice.index] = accumulate(lengths, initial=self._offsets[choice.index])
-            logprobs = self._scored(tokens + update.tokens) | {"text_offset": offsets + starts}
+            logprobs = self._scored(tokens + [(x, Span(piece, echoed + start)) for x, (piece, start) in update.tokens])
         if not (text or logprobs or update.is_first or update.finish):
             return None
         reason = update.finish and update.finish.value
         return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _echo(self, given: str | list[int], ids: Sequence[int]) -> tuple[str, list[int]]:
-        """The prompt's text, and where each token starts in it. A token that the tokenizer added takes no room."""
+    def _echo(self, given: str | list[int], ids: Sequence[int]) -> tuple[str, list[Span]]:
+        """The prompt's text, and each token's part of it. A token that the tokenizer added takes no room."""
         reader = TextReader(self._tokenizer, shown=given if isinstance(given, str) else True)
-        pieces = [*map(reader.feed, ids), reader.finish()]
-        text = given if isinstance(given, str) else "".join(pieces)
-        return text, [min(start, len(text)) for start in accumulate(map(len, pieces[:-2]), initial=0)]
+        steps = [(reader.feed(token), reader.span) for token in ids]
+        text = given if isinstance(given, str) else "".join(piece for piece, _ in steps) + reader.finish()
+        return text, [Span(piece, min(start, len(text))) for _, (piece, start) in steps]
 
-    def _scored(self, tokens: Sequence[Token]) -> Json:
-        def spelling(token: int) -> str:
-            return _spelling(token_bytes(self._tokenizer, token))
-
-        def top(token: Token) -> Json | None:
+    def _scored(self, tokens: Sequence[tuple[Token, Span]]) -> Json:
+        def top(token: Token, span: Span) -> Json | None:
             found: Json = {}
             for other, logprob in (*token.top, (token.id, token.logprob)):
-                found.setdefault(spelling(other), _finite(logprob))  # of two that are spelt alike, the likelier
+                spelling = _spelling(self._tokenizer, other, span.piece if other == token.id else b"")
+                found.setdefault(spelling, _finite(logprob))  # of two that are spelt alike, the likelier
             return None if token.logprob is None else found
 
         return {
-            "tokens": [spelling(token.id) for token in tokens],
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
-            "top_logprobs": list(map(top, tokens)),
+            "tokens": [_spelling(self._tokenizer, token.id, span.piece) for token, span in tokens],
+            "token_logprobs": [_finite(token.logprob) for token, _ in tokens],
+            "top_logprobs": [top(*pair) for pair in tokens],
+            "text_offset": [span.start for _, span in tokens],
         }
 
 
@@ -113,13 +110,10 @@ def _finite(logprob: float | None) -> float | None:
     return None if logprob is None else max(logprob, _IMPOSSIBLE)
 
 
-def _spelling(piece: bytes) -> str:
+def _spelling(tokenizer: Any, token: int, piece: bytes) -> str:
+    """A token as its `piece` of the text, if it has one."""
+    piece = piece or token_bytes(tokenizer, token)
     try:
         return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-
-def _characters(piece: bytes) -> int:
-    """How many characters of UTF-8 begin in `piece`."""
-    return sum(byte & 0xC0 != 0x80 for byte in piece)
