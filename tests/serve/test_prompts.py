@@ -5,6 +5,7 @@ import io
 import json
 import re
 import struct
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -269,6 +270,17 @@ def test_a_large_file_is_refused(vision, monkeypatch):
     monkeypatch.setattr(data_urls, "MAX_BYTES", 1 << 20)
     with pytest.raises(QCompileError, match="at most 1 MiB"):
         vision.chat([user([url_part(bytes((1 << 20) + 9))])])
+
+
+def test_a_text_does_not_wait_for_anothers_pictures(vision, monkeypatch):
+    begun, released, kind = threading.Event(), threading.Event(), type(llava_processor().image_processor)
+    process = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda *x, **y: (begun.set(), released.wait(60), process(*x, **y))[-1])
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(vision.chat, [user([picture()])])
+        assert begun.wait(60) and vision.chat([user("a")]).ids and not slow.done()
+        released.set()
+    assert slow.result().media
 
 
 def test_threads_share_a_prompter():
