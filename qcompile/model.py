@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, fx, nn
 
+from qcompile.calibration.forms import MEDIA
 from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
@@ -34,6 +35,7 @@ from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
 from qcompile.runtime.own_code.handover import Handover, model_inputs
+from qcompile.runtime.own_code.own_cache import has_all_cached, with_own_cache
 from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.runtime.past import cache_among, is_ours
 from qcompile.runtime.served import Served
@@ -159,18 +161,15 @@ class CompiledModel(AdapterMethods, nn.Module):
                 if self._limits and own.has_code:
                     self._limits.require(Case.EXTRAS)
                 return self._call_graph(args, kwargs)
-        if is_ours(cache_among(kwargs)):
-            cache_among(kwargs).update()  # which refuses
-        return own.forward(args, kwargs, self.dtype)
+        with with_own_cache(own, kwargs, self.dtype):
+            return own.forward(args, kwargs, self.dtype)
 
     def _needs_own_cache(self, own: OwnCode, kwargs: dict[str, Any]) -> bool:
         """Whether a call asks for a cache that only the own code can keep, or to which it may add pictures."""
         cache = cache_among(kwargs)
-        if not (own.has_code and self._engine and self._limits) or is_ours(cache):
+        if not (own.has_code and self._engine and self._limits and (cache is not None or kwargs.get("use_cache"))):
             return False
-        if not (cache is not None or kwargs.get("use_cache")) or not (
-            self._engine.why_no_step() or takes_media(own.model)
-        ):
+        if not (self._engine.why_no_step() or (takes_media(own.model) and not is_ours(cache))):
             return False
         own.slowed.setdefault("the graph, for calls with a cache", "the model's own code ran, with its own cache")
         return True
@@ -209,6 +208,7 @@ class CompiledModel(AdapterMethods, nn.Module):
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
         own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
+        kwargs = {name: x for name, x in kwargs.items() if x is not None or not MEDIA.fullmatch(name)}
         inputs = own and own.has_code and self._limits and model_inputs(own, kwargs)
         if engine and (own is None or self._graph_generates(own, engine, bool(inputs), args, kwargs)):
             if own is None or not inputs:
@@ -216,13 +216,10 @@ class CompiledModel(AdapterMethods, nn.Module):
             if (result := self._handover_of(own, engine).generate(defaults, args, kwargs, self.dtype)) is not None:
                 return result
         assert own is not None
-        if is_ours(cache := cache_among(kwargs)):  # the call has the whole text, so the own code starts again
-            if cache.pictures and not inputs:
-                cache.update()  # which refuses
-            kwargs = {name: x for name, x in kwargs.items() if x is not cache}
         if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
             kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
-        return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, engine)
+        with with_own_cache(own, kwargs, self.dtype, starts_again=has_all_cached(args, kwargs)):
+            return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, engine)
 
     def _graph_generates(self, own: OwnCode, engine: Engine, has_inputs: bool, args: Any, kwargs: Any) -> bool:
         """Whether a session can decode for this call. If the own code must, the report says why."""
@@ -239,10 +236,8 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def for_scheduler(self, adapters: tuple[str, ...]) -> Served:
         """This model with just those of its adapters running, whichever are active."""
-        model = self
-        if (
-            wanted := replace(self.lora_adapters, active=adapters, is_enabled=True)
-        ).running != self.lora_adapters.running:
+        model, wanted = self, replace(self.lora_adapters, active=adapters, is_enabled=True)
+        if wanted.running != self.lora_adapters.running:
             (model := copy.deepcopy(self))._run_with(wanted)
         return Served(model._engine, model._own, self.dtype, self.device)
 

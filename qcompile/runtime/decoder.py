@@ -1,5 +1,6 @@
 """A causal model as `generate`, `past_key_values` and the server see it."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,6 +21,11 @@ class Decoder:
     session: Callable[[int], Session]  # the fastest kind that works here, prepared for about so many positions
     step: Step | None = None  # which those sessions run, if they can take over states
     first_phase: "Decoder | None" = None  # for a model with several phases, a decoder that stays in the first
+
+    @property
+    def end_position(self) -> int:
+        """The first position that `step` cannot take."""
+        return min((self.step and self.step.end_position) or sys.maxsize, self.limits.context or sys.maxsize)
 
     def open(self, size: int, capacity: int) -> Batch:
         return Batch(self.session, size, capacity)

@@ -136,7 +136,7 @@ class Engine(ABC):
         for name, value in named.items():
             is_off = value is False and name.startswith("output_")
             is_unset = value is None and name not in self.signature.defaulted
-            if not (name in (*_LANGUAGE_ARGUMENTS, *CACHE_NAMES) or is_off or is_unset):
+            if not (name in (*_LANGUAGE_ARGUMENTS, *CACHE_NAMES, "cache_position") or is_off or is_unset):
                 raise NotCapturedError(
                     f"The argument {name!r} is not supported: forward takes {', '.join(_LANGUAGE_ARGUMENTS)} and "
                     "past_key_values."
@@ -156,13 +156,20 @@ class Engine(ABC):
             if labels.shape != ids.shape:
                 raise QCompileError(f"labels has shape {list(labels.shape)}, but input_ids has {list(ids.shape)}.")
         wanted, cache = keep if labels is None else None, cache_among(named)
+        if (slots := named.get("cache_position")) is not None:
+            start = cache.get_seq_length() if is_ours(cache) else 0
+            if not isinstance(slots, Tensor) or slots.tolist() != list(range(start, start + ids.shape[1])):
+                raise NotCapturedError(f"cache_position must count the new tokens from {start}. Leave it out.")
         if cache is not None or use_cache:
-            logits, cache = self._cached_logits(limits, named, wanted)
+            run = self._cached_logits  # a session works through addresses, which Dynamo cannot follow
+            logits, cache = (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(
+                limits, named, wanted
+            )
             logits = logits.to(dtype if self.output_dtypes[0] == self.dtype else self.output_dtypes[0])
         else:
             inputs = limits.inputs(ids, mask, positions)
             logits = self._logits(inputs[0], inputs[1], inputs[2], named, wanted, dtype)
-            if use_cache is None and not torch.compiler.is_compiling() and not self._changes_for(named, inputs)[0]:
+            if use_cache is None and not torch.compiler.is_exporting() and not self._changes_for(named, inputs)[0]:
                 cache = cache_class()(Tokens(inputs[0].long(), inputs[2].long(), inputs[1] != 0))  # run if it is used
         loss = None if labels is None else limits.loss(logits, labels)
         fields = {"loss": loss, "logits": logits if wanted is keep else logits[:, keep]}
@@ -183,7 +190,7 @@ class Engine(ABC):
         assert ids is not None
         if (given := cache_among(named)) is not None:
             cache_class().require(given)
-        past = given.text if is_ours(given) and given.get_seq_length() else None
+        past = given.text if is_ours(given) and given else None
         if past and given.pictures and positions is not None:
             positions = positions - given.pictures.shift  # which the cache adds
         text, count = continued_text(limits, past, ids, mask, positions), ids.shape[1]

@@ -62,17 +62,20 @@ class KVCache(Cache):
         return self._parts[0]
 
     def shared_length(self, text: Tokens) -> int:
-        """Count the first slots in which all rows of `text` are the cache's. A single cached row serves any batch."""
-        if not self._parts or len(self._parts[0].ids) not in (1, len(text.ids)):
+        """Count the first slots in which all rows of `text` are the cache's. `text` may repeat each row."""
+        if self.batch_size < 1 or len(text.ids) % self.batch_size:
             return 0
         length = min((own := self._all_text()).ids.shape[1], text.ids.shape[1])
-        own, text = own.cut(0, length), text.cut(0, length)
+        own = own.cut(0, length).map(lambda x: x[:, None])
+        text = text.cut(0, length).map(lambda x: x.unflatten(0, (self.batch_size, -1)))
         is_same = (own.mask == text.mask) & (~text.mask | (own.ids == text.ids) & (own.positions == text.positions))
-        return int(is_same.all(0).cumprod(0).sum())
+        return int(is_same.flatten(0, 1).all(0).cumprod(0).sum())
 
-    def keeps_pictures(self, decoder: Decoder, text: Tokens, keep: int = 1) -> bool:
-        """Whether the states hold a prompt with pictures, from which `resume` can go on to `text`."""
+    def keeps_pictures(self, decoder: Decoder, text: Tokens, capacity: int, keep: int = 1) -> bool:
+        """Whether the states hold a prompt with pictures, from which `resume` can go on with these arguments."""
         if not (self.pictures and self._batch and self._decoder and self._decoder() is decoder):
+            return False
+        if min(capacity, decoder.limits.context or capacity) + int(self.pictures.shift.max()) > decoder.end_position:
             return False
         shared, session = min(self.shared_length(text), text.ids.shape[1] - keep), self._batch.session
         return all(session.resumable(x, shared) >= self.pictures.length for x in self._batch.sequences)
@@ -80,18 +83,17 @@ class KVCache(Cache):
     def resume(self, decoder: Decoder, text: Tokens, capacity: int, keep: int = 1) -> Tensor:
         """Make this the cache of `text [B, T]`, which is on the host. Gives the last `keep` logits, `[B * keep, V]`."""
         (size, length), shared = text.ids.shape, self.shared_length(text)
-        if self.pictures and not self.keeps_pictures(decoder, text, keep):
-            if self._length and shared:
-                raise QCompileError(
-                    f"The first {self.pictures.length} tokens in past_key_values were a prompt with pictures or sound, "
-                    "and this call would have to run some of those again. Pass the pictures or the sound again too."
-                )
-            self.reset()
+        if self.pictures and not self.keeps_pictures(decoder, text, capacity, keep):
+            raise QCompileError(
+                f"The first {self.pictures.length} tokens in past_key_values were a prompt with pictures or sound, and "
+                "this call would have to run some of those again. Pass the pictures or the sound again too, or reset "
+                "the cache."
+            )
         if self._batch is None or self._decoder is None or self._decoder() is not decoder or not shared:
             self._batch = None  # which frees its memory first
             self._batch, self._decoder = decoder.open(size, capacity), weakref.ref(decoder)
         elif len(self._batch.sequences) != size:
-            self.batch_repeat_interleave(size)
+            self.batch_repeat_interleave(size // self.batch_size)
         batch, floor = self._batch, self.pictures.length if self.pictures else 0
         # A token that is run alone reads a rounded cache in another way. So of a prompt, at least two are run.
         batch.go_back(min(shared, length - keep if shared < length else max(floor, length - max(keep, 2))))
@@ -130,6 +132,12 @@ class KVCache(Cache):
 
     # transformers' interface:
 
+    def __bool__(self) -> bool:
+        """Loops ask `if past_key_values`, which would count the layers that this cache does not show."""
+        return self._length > 0
+
+    is_initialized = property(__bool__)
+
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._length
 
@@ -142,7 +150,9 @@ class KVCache(Cache):
 
     def crop(self, length: int) -> None:
         """Keep the first `length` tokens. A negative number drops that many from the end, and 0 changes nothing."""
-        self._length = min(length, self._length) if length > 0 else max(0, self._length + length)
+        self._length = int(min(length, self._length) if length > 0 else self._length + length)
+        if self._length <= 0:
+            self.reset()
 
     def reset(self) -> None:
         self.__dict__ = KVCache().__dict__

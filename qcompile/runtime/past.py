@@ -28,6 +28,25 @@ def is_ours(cache: object) -> bool:
     return cache is not None and isinstance(cache, cache_class())
 
 
+def follows(cache: Any, ids: object, mask: object) -> bool:
+    """Whether `generate` is given only the tokens after those of a `KVCache`, as a mask that covers both shows."""
+    if not (cache and isinstance(ids, Tensor) and isinstance(mask, Tensor) and ids.ndim == 2):
+        return False
+    return mask.shape == (len(ids), cache.get_seq_length() + ids.shape[1])
+
+
+def joined_ids(past: Tokens, ids: Tensor, mask: Tensor | None) -> Tensor:
+    """The `past` tokens and the new ones, on the host. `mask` covers both."""
+    if len(past.ids) != len(ids):
+        raise QCompileError(f"past_key_values holds {len(past.ids)} rows, but input_ids has {len(ids)}.")
+    if mask is not None and past.real is not None and mask[:, : past.ids.shape[1]][~past.real].any():
+        raise QCompileError(
+            "attention_mask shows tokens where past_key_values holds padding. Pad the first prompts on the left and "
+            "keep their mask, or give generate the whole text."
+        )
+    return torch.cat([past.ids, ids], 1)
+
+
 def continued_text(
     limits: LanguageModel, past: Tokens | None, ids: Tensor, mask: Tensor | None, positions: Tensor | None
 ) -> Tokens:
@@ -37,8 +56,6 @@ def continued_text(
     limits.check_ids(ids := ids.long())
     past = past or Tokens(ids[:, :0], ids[:, :0])
     (batch, count), length = ids.shape, past.ids.shape[1] + ids.shape[1]
-    if len(past.ids) != batch:
-        raise QCompileError(f"past_key_values holds {len(past.ids)} rows, but input_ids has {batch}.")
     if mask is not None and mask.shape != (batch, length):
         raise NotCapturedError(
             f"attention_mask must cover the cached and the new tokens, {[batch, length]}, not {list(mask.shape)}."
@@ -49,9 +66,9 @@ def continued_text(
         raise NotCapturedError(
             "The model's graph does not go on from a cache as the original does. Pass use_cache=False."
         )
+    whole = joined_ids(past, ids, mask)
     if mask is None and not past.mask.all():
         mask = torch.cat([past.mask, torch.ones_like(ids, dtype=torch.bool)], 1)
-    whole = torch.cat([past.ids, ids], 1)
     _, mask, own = limits.inputs(whole, mask, None if positions is None else positions.expand_as(ids))
     if limits.context and (
         own.min() < 0 or max(length, int(own.max()) - (limits.positions.padding_id or -1)) > limits.context

@@ -12,7 +12,7 @@ from qcompile.ir.state import State
 from qcompile.runtime.batch import Batch, PicturesRead
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.past import is_ours
+from qcompile.runtime.past import follows, is_ours, joined_ids
 from qcompile.runtime.session import Tokens
 
 
@@ -27,18 +27,17 @@ class Prompt:
     @classmethod
     def of(cls, options: GenerationOptions, limits: LanguageModel) -> Self:
         ids, mask, cache = _ids(options), options.attention_mask, options.past_key_values
-        cached = cache.get_seq_length() if is_ours(cache) else 0
-        if cached and isinstance(mask, Tensor) and mask.shape == (len(ids), cached + ids.shape[1]):
-            ids = torch.cat([cache.text.ids.expand(len(ids), -1), ids], 1)  # only the new tokens were given
+        cache = cache if is_ours(cache) else None
+        if follows(cache, ids, mask):
+            past = cache.text.map(lambda x: x.expand(len(ids), -1) if len(x) == 1 else x)
+            ids = joined_ids(past, ids, mask.cpu())
         real = _real(ids, options)
         if limits.context is not None and ids.shape[1] >= limits.context:
             raise QCompileError(
                 f"The prompt has {ids.shape[1]} tokens, which leaves no room in the model's context of "
                 f"{limits.context}. Shorten it."
             )
-        first = (
-            cache.pictures.length if cached and cache.pictures else 0
-        )  # a picture's tokens may lie outside the table
+        first = cache.pictures.length if cache and cache.pictures else 0  # a picture's tokens may lie outside the table
         limits.check_ids(ids[:, first:][real[:, first:]])
         copies = options.num_return_sequences or 1
         ids, real = (x.repeat_interleave(copies, 0) for x in (ids, real))

@@ -1,6 +1,5 @@
 """A causal model with one choice of adapters, as a server runs it: through its graph, or else through its own code."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -46,7 +45,7 @@ class Served:
     @property
     def end_position(self) -> int:
         """The first position that a text with pictures cannot reach."""
-        return int(min(self._handover.end_position if self._handover else 0, sys.maxsize))
+        return self._handover.decoder.end_position if self._handover else 0
 
     def read_pictures(self, prompt: Prompt, inputs: Mapping[str, Any]) -> RunPrompt:
         """Run a prompt on the own code, with the processor's other `inputs`."""

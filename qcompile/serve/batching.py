@@ -1,8 +1,8 @@
 """Continuous batching over the session interface, for any device.
 
 Each step takes one token of every request that is decoding, and a chunk of the prompts that are being read. When the
-states would pass their limit, finished texts are dropped. If that is not enough, the latest request gives up its
-states and waits, to read its text again later.
+states would pass their limit, finished texts are dropped, and then saved copies. If that is not enough, the latest
+request gives up its states, and waits for another to end before it reads its text again.
 """
 
 import bisect
@@ -44,6 +44,7 @@ class Batcher:
         self.held = self.preemptions = 0
         self._planned: list[tuple[Session, dict[Job, int]]] = []
         self._steady = 0  # the steps for which that plan still holds
+        self._is_full = False  # the first waiting job has found no memory, and no job has ended since
 
         session, sequence = self._session((), False), CachedSequence()
         with torch.no_grad():  # which builds the kernels of a prompt and of decoding
@@ -64,17 +65,26 @@ class Batcher:
         return bool(self.running or self.waiting)
 
     def step(self) -> None:
-        """Advance the batch by one token. A failure ends the jobs that it concerns, and raises nothing."""
+        """Advance the batch by one token. A failure of the model or of a request ends the jobs that it concerns."""
         for job in (*self.running, *self.waiting):
             if job.ticket.is_cancelled:
                 self._end(job)
-        if self.waiting:
+        if self.waiting and not self._is_full:
             self._admit()
         if not self._steady:
             self._plan()
         self._steady = max(0, self._steady - 1)
         for session, counts in self._planned:
             self._run(session, counts)
+
+    def abandon(self, error: Exception) -> None:
+        """End every job and drop every text, after a failure that no one job explains."""
+        jobs = *self.running, *self.waiting
+        self.running, self._prefixes, self._planned, self._steady, self.held = {}, Prefixes(), [], 0, 0
+        self.waiting, self._is_full = deque(), False
+        for job in jobs:
+            job.sequence = CachedSequence()
+            job.ticket.result.set_exception(error)
 
     def _plan(self) -> None:
         """Choose each job's tokens. While all are decoding and need no more memory, one plan serves several steps."""
@@ -113,7 +123,7 @@ class Batcher:
         promised = sum(self._growth(x, x.unread + 1) for x in self.running)
         needed = session.bytes_for(job.length + 1) - session.bytes_for(length)
         if not self._make_room(promised + needed) and self.running:
-            job.sequence = CachedSequence()
+            job.sequence, self._is_full = CachedSequence(), True
             return False
         self.running[self.waiting.popleft()], self._steady = session, 0
         job.cached_tokens = min(length, job.start) if job.cached_tokens is None else job.cached_tokens
@@ -145,19 +155,18 @@ class Batcher:
             for job in self.running:
                 if job not in counts and left > 1:
                     end = min(job.length, *job.save_at[:1] or [job.length])
-                    count = min(end - job.sequence.length, left, _SCORED_CHUNK if job.scored else left)
-                    counts[job] = count = count + (count == 1 or job.unread - count == 1)
+                    count = max(2, min(end - job.sequence.length, left, _SCORED_CHUNK if job.scored else left))
+                    counts[job] = count = count + (job.unread - count == 1)
                     left -= count
             if self._make_room(sum(self._growth(job, count) for job, count in counts.items())) or not counts:
                 return counts
-            job = next(reversed(self.running))
-            if len(self.running) > 1:
-                del self.running[job]
+            if savers := [job for job in self.running if job.sequence.saved]:
+                savers[-1].sequence.saved = ()
+            elif len(self.running) > 1:
+                job, _ = self.running.popitem()
                 job.sequence, job.pictures, job.save_at = CachedSequence(), None, []
                 self.waiting.appendleft(job)
-                self.preemptions += 1
-            elif job.sequence.saved:
-                job.sequence.saved, job.save_at = (), []
+                self.preemptions, self._is_full = self.preemptions + 1, True
             else:
                 return counts  # `context` has made sure that a text fits alone
 
@@ -235,11 +244,13 @@ class Batcher:
         elif error is None:
             self._prefixes.add(self._prefix(job))
         self.running.pop(job, None)
-        job.sequence, self._steady, self._planned = CachedSequence(), 0, []
+        job.sequence, self._steady, self._planned, self._is_full = CachedSequence(), 0, [], False
         if error is not None:
             traceback.clear_frames(error.__traceback__)  # which would keep sequences alive
-        self._make_room(0)
-        job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
+        try:
+            self._make_room(0)
+        finally:
+            job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
 
 
 def _best(logits: Tensor) -> tuple[list[int], list[float]]:

@@ -102,4 +102,8 @@ class Scheduler:
                         return
                     batcher.waiting += self._arrived
                     self._arrived.clear()
-            batcher.step()
+            try:
+                batcher.step()
+            except BaseException as cause:  # noqa: BLE001  (if this thread ended, every request would wait forever)
+                (error := RuntimeError(f"The scheduler failed with {type(cause).__name__}.")).__cause__ = cause
+                batcher.abandon(error)

@@ -17,7 +17,8 @@ from vision import PICTURE, llava, llava_processor
 
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme
-from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.cpu import NativeSession, session
+from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.gpu import GraphSession
 
 NEW = 10
@@ -81,8 +82,26 @@ def test_a_later_turn_goes_on_from_the_pictures_in_the_cache(exact, model, steps
         expected, steps[:] = model.generate(**text, pixel_values=seen, **LOGITS), []
         found = exact.generate(**text, pixel_values=given, past_key_values=deepcopy(first.past_key_values), **LOGITS)
         assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-4 and steps[0][1] == count
-    with pytest.raises(QCompileError, match="Pass the pictures or the sound again"):
-        exact.generate(ids[:, : -NEW - 4], past_key_values=first.past_key_values, **LOGITS)
+    for other in (ids[:, : -NEW - 4], torch.cat([ids[:, -1:], ids[:, 1:]], 1)):
+        with pytest.raises(QCompileError, match="Pass the pictures or the sound again"):
+            exact.generate(other, past_key_values=first.past_key_values, **LOGITS)
+
+
+def test_the_own_code_takes_over_the_graphs_cache(exact, model):
+    q, ids, picture = copy.deepcopy(exact), tokens(1, 9), asked()
+    cache = q(ids[:, :6]).past_key_values
+    with pytest.raises(QCompileError, match="fails on these inputs"):
+        q(ids + 1000, past_key_values=cache)
+    assert type(cache) is not transformers.DynamicCache and cache.get_seq_length() == 6
+    found = q(**picture | {"attention_mask": None}, past_key_values=cache)
+    expected = model(torch.cat([ids[:, :6], picture["input_ids"]], 1), pixel_values=picture["pixel_values"]).logits
+    assert found.past_key_values is cache and relative_error(found.logits, expected[:, 6:]) < 1e-4
+
+    options = GREEDY | {"attention_mask": torch.ones_like(ids), "renormalize_logits": True}
+    for start in (0, 6):
+        cache = q(ids[:, :6]).past_key_values
+        found = q.generate(ids[:, start:], past_key_values=cache, **options)
+        assert torch.equal(found, model.generate(ids, **options)[:, start:]) and cache.get_seq_length() == 8 + NEW
 
 
 def tower_layers(q):
@@ -91,7 +110,9 @@ def tower_layers(q):
 
 # RoPE with several axes, and pictures that join later layers too; windows, and inputs for each layer; a recurrence.
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4", "qwen3_5"])
-def test_the_originals_tokens_with_and_without_pictures(family, tiny, steps):
+def test_the_originals_tokens_with_and_without_pictures(family, tiny, steps, monkeypatch):
+    # Pages hold NaNs, as they may after another text.
+    monkeypatch.setattr(session, "zeroed_pages", lambda size, huge: zeroed_pages(size, huge=huge).fill_(255 * huge))
     model = tiny.tiny_model("image-text", family)
     pictures, q = tiny.with_pictures(copy.deepcopy(model)), qcompile.compile(model, "float")
     text = padded(tiny.Inputs(model).call(2, 11))
@@ -101,6 +122,14 @@ def test_the_originals_tokens_with_and_without_pictures(family, tiny, steps):
         real = call["attention_mask"].bool()
         assert relative_error(q(**call).logits[real], model(**call).logits[real].detach()) < 1e-4
     assert steps[0] == (NativeSession, 11)  # the text's prompt ran on the graph too
+
+    # A later turn marks the pictures' tokens, and leaves the pictures to the cache.
+    whole = q.generate(**(call := pictures.call(2, 7)), **LOGITS)
+    ids, cache = whole.sequences[:, :-1], whole.past_key_values
+    marks = nn.functional.pad(call["mm_token_type_ids"], (0, NEW - 1))
+    copies = LOGITS | {"do_sample": True, "num_return_sequences": 2, "attention_mask": torch.ones_like(ids)}
+    found = q.generate(ids, mm_token_type_ids=marks, past_key_values=cache, **copies)
+    assert relative_error(found.logits[0][1::2], whole.logits[-1]) < 1e-4
 
 
 def test_sound(steps):

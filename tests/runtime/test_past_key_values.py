@@ -121,3 +121,25 @@ def test_what_cannot_go_on_from_a_cache_is_refused():
         with pytest.raises(QCompileError, match=message):
             call()
     assert cache.get_seq_length() == 6 and q(ids, use_cache=False).past_key_values is None
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_loop_may_test_its_cache_and_pass_cache_position(is_compiled):
+    (model, q), ids, cache = pair("window"), tokens(1, 8), None
+    call = torch.compile(q, backend="eager") if is_compiled else q
+    for end in (6, 7, 8):
+        slots = torch.arange(end - 1 if cache else 0, end)
+        logits, cache = call(ids[:, slots], past_key_values=cache, cache_position=slots, return_dict=False)
+    assert cache.get_seq_length() == 8 and relative_error(logits, model(ids).logits[:, -1:]) < 1e-4
+    with pytest.raises(QCompileError, match="count the new tokens from 8"):
+        q(ids[:, :1], past_key_values=cache, cache_position=torch.tensor([3]))
+
+
+def test_new_tokens_alone_cannot_follow_padding_that_generate_has_moved():
+    q, mask = pair("window")[1], torch.ones(2, 11, dtype=torch.int64)
+    mask[1, 4:6] = 0
+    first = q.generate(tokens(2, 6), attention_mask=mask[:, :6], **GREEDY)
+    for call in (q, q.generate):
+        with pytest.raises(QCompileError, match="holds padding"):
+            call(first.sequences[:, -1:], attention_mask=mask, past_key_values=first.past_key_values)
+    generates_as_if_new(q, first.sequences, first.past_key_values, attention_mask=mask)

@@ -1,6 +1,7 @@
 """The scheduler, against `generate` and the original model."""
 
 import math
+import sys
 import threading
 from contextlib import closing
 
@@ -122,6 +123,22 @@ def test_one_requests_failure_touches_no_other(kind, monkeypatch):
         tickets = scheduler.submit([x.request for x in (good, *bad)])
         errors = [type(ticket.result.exception(60)) for ticket in tickets]
     assert errors == [type(None), IndexError, QCompileError, ZeroDivisionError] and good.is_as_generated_by(q)
+
+
+def test_a_failure_that_is_no_requests_ends_them_all_but_not_the_scheduler():
+    q = pair("dense")[1]
+    with closing(Scheduler(q)) as scheduler:
+        tickets = scheduler.submit([Asked([3]).request, Asked([4], then=sys.exit).request])
+        assert all("SystemExit" in str(ticket.result.exception(60)) for ticket in tickets)
+        served(scheduler, later := Asked([5]))
+    assert later.is_as_generated_by(q)
+
+
+def test_saved_copies_give_way_to_requests():
+    q = pair("window")[1]
+    with closing(Scheduler(q, cache_bytes=2 * q._engine.decoder.session(1).bytes_for(128))) as scheduler:
+        served(scheduler, *(asked := [Asked(tokens(1, 50, seed)[0], 70) for seed in range(2)]))
+        assert not scheduler.load.preemptions and all(x.is_as_generated_by(q) for x in asked)
 
 
 def test_a_cancelled_request_frees_its_place_and_the_queue_has_a_limit():

@@ -99,6 +99,9 @@ class NativeSession(PagedSession):
         sequences, length, real = [CachedSequence() for _ in real], real.shape[1], real.contiguous()
         for row, sequence in enumerate(sequences):
             self._reserve(sequence, length, None)
+            for pool, held in zip(self._pools, sequence.states.pools, strict=True):
+                for page in held[self._first_seen(pool, sequence.states, length) :] if pool.reach else ():
+                    page.memory.zero_()  # a window's keys start within a page, and an old NaN before them would spread
             sequence.length, (pages, windows, _) = length, self._tables(sequence.states)
             cache = self._native.cache_type, pages, windows, length, real[row].data_ptr()
             self._library.qc_restore(*cache, None, 0, None, None)

@@ -29,6 +29,7 @@ from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.generate import checked_request, end_stream, generate_checked
 from qcompile.runtime.options import OPTION_NAMES
 from qcompile.runtime.own_code.cache_map import CacheMap, NoHandoverError, Probe
+from qcompile.runtime.own_code.own_cache import brings_media
 from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.transfer import upload
@@ -108,20 +109,15 @@ class Handover:
         return generate_checked(self.decoder, options, prompt, total)
 
     def _is_cached(self, cache: Any, prompt: Prompt, total: int, inputs: Mapping[str, Any]) -> bool:
-        """Whether `past_key_values` holds the prompt up to and with these very pictures."""
-        pictures = getattr(cache, "pictures", None)
-        if not (pictures and cache.keeps_pictures(self.decoder, prompt.text())):
+        """Whether the call relies on the pictures in `past_key_values`: it brings none, or the very same."""
+        if not (pictures := getattr(cache, "pictures", None)):
             return False
-        return (
-            pictures.digest == digest_of(inputs, prompt.ids) and total + int(pictures.shift.max()) <= self.end_position
-        )
-
-    @property
-    def end_position(self) -> float:
-        """The first position that the decode step cannot take."""
-        return min(
-            (self.decoder.step and self.decoder.step.end_position) or math.inf, self.decoder.limits.context or math.inf
-        )
+        if not brings_media(inputs):
+            if "position_ids" in inputs:
+                raise NoHandoverError("the call has position_ids")
+            return True
+        is_kept = cache.keeps_pictures(self.decoder, prompt.text(), total)
+        return is_kept and pictures.digest == digest_of(inputs, prompt.ids)
 
     def run_prompt(
         self, prompt: Prompt, total: int, inputs: Mapping[str, Any], dtype: torch.dtype, copies: int = 1
@@ -143,10 +139,9 @@ class Handover:
             self._unfit[frozenset(inputs)] = str(error)
             raise
         positions, context = self._next_positions(step, mask, noise).cpu(), self.decoder.limits.context or math.inf
-        if positions.min() < 0 or positions.max() + min(total, context) - length - 1 > self.end_position:
-            raise NoHandoverError(
-                f"the new tokens' positions would pass {self.end_position}, where the decode step ends"
-            )
+        end = self.decoder.end_position
+        if positions.min() < 0 or positions.max() + min(total, context) - length - 1 > end:
+            raise NoHandoverError(f"the new tokens' positions would pass {end}, where the decode step ends")
 
         def repeated(x: Tensor) -> Tensor:
             return x.repeat_interleave(copies, 0) if copies > 1 else x
