@@ -99,14 +99,15 @@ class KVCache(Cache):
         batch.go_back(min(shared, length - keep if shared < length else max(floor, length - max(keep, 2))))
         if capacity > length:
             batch.require_room(size, capacity)
-        self._parts, self._length = [text.map(torch.clone)], length
+        self._parts, self._length = [text.map(torch.clone)], min(self._length, shared)  # a call that fails adds nothing
         saved = max((x.length for x in batch.sequences[0].saved), default=0)
         point = max(batch.length, length - max(keep, SAVED_BEFORE_END))
         if batch.session.forgets and point - saved >= _LEAST_UNSAVED:
             if point > batch.length:
                 self._run(text.cut(batch.length, point), 0, text)
             batch.save()
-        return self._run(text.cut(batch.length), keep, text)
+        logits, self._length = self._run(text.cut(batch.length), keep, text), length
+        return logits
 
     def take_over(self, decoder: Decoder, batch: Batch, text: Tokens, pictures: PicturesRead) -> None:
         """Start again from a `batch` whose `text` the own code has run."""

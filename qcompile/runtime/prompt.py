@@ -28,7 +28,7 @@ class Prompt:
     def of(cls, options: GenerationOptions, limits: LanguageModel) -> Self:
         ids, mask, cache = _ids(options), options.attention_mask, options.past_key_values
         cache = cache if is_ours(cache) else None
-        if follows(cache, ids, mask):
+        if cache and follows(cache, ids, mask):
             past = cache.text.map(lambda x: x.expand(len(ids), -1) if len(x) == 1 else x)
             ids = joined_ids(past, ids, mask.cpu())
         real = _real(ids, options)

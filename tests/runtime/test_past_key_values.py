@@ -94,6 +94,10 @@ def test_a_cache_is_right_after_an_interrupt_and_in_another_model(kind, monkeypa
         patch.setattr(session, "_run", interrupted)
         q.generate(ids, past_key_values=cache, **GREEDY)
     longer = generates_as_if_new(q, q.generate(ids, **GREEDY).sequences, cache)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(session, "_run", lambda *_: 1 / 0)
+        q(longer[:, -1:], past_key_values=cache)
+    assert cache.get_seq_length() == longer.shape[1] - 1  # so the call can be repeated
     generates_as_if_new(pair("window")[1], longer, cache)
 
 
