@@ -77,10 +77,10 @@ class Scheduler:
         total = max(self.context, length + 1) if request.max_tokens is None else length + request.max_tokens
         if total > self.context:
             cause = "the model's context" if self.context == limits.context else "what the memory for caches holds"
-            more = f", with {total - length} new ones," if request.max_tokens else ""
+            asked = f"{length} tokens" + (f", and {total - length} more are asked for" if request.max_tokens else "")
             raise TooLongError(
-                f"The prompt has {length} tokens, and{more} leaves no room in the maximum context length of "
-                f"{self.context} tokens, which is {cause}. Shorten the prompt, or ask for fewer tokens."
+                f"The prompt has {asked}. That leaves no room in the maximum context length of {self.context} tokens, "
+                f"which is {cause}. Shorten the prompt, or ask for fewer tokens."
             )
         if request.media and request.on_prompt:
             raise QCompileError("A prompt with pictures cannot be scored.")

@@ -103,7 +103,8 @@ def test_a_setting_cannot_name_an_output_that_is_not_there(scorers, tmp_path):
         "transformers.modeling_outputs.BaseModelOutput",
     ],
 )
-def test_a_saved_name_builds_only_an_output_that_has_those_fields(name):
+def test_a_saved_name_builds_only_an_output_that_has_those_fields(name, monkeypatch):
+    monkeypatch.delitem(sys.modules, "transformers.cli.chat", raising=False)
     assert new_output(name, {"scores": X}) is None
     assert not {"this", "transformers.cli.chat"} & sys.modules.keys()
 
