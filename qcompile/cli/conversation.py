@@ -9,7 +9,7 @@ from qcompile.calibration.chats import Message, text_part
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
-from qcompile.runtime.past import is_ours
+from qcompile.runtime.past import cache_among, cache_name, is_ours
 from qcompile.serve.prompts import ChatPrompt, Prompter
 from qcompile.serve.replies import Delta, ReplyReader
 from qcompile.system.progress import note
@@ -63,12 +63,12 @@ class Conversation:
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=limit,
-            past_key_values=cache,
+            **{cache_name(): cache},
             streamer=TextStream(reader, keep),
             stopping_criteria=[lambda ids, *_, **__: torch.full([1], is_interrupted(), device=ids.device)],
         )
-        self._rereads = not is_ours(result.past_key_values)  # another cache is not compared with the next prompt
-        self._cache = None if self._rereads else result.past_key_values
+        self._rereads = not is_ours(cache := cache_among(result))  # another cache is not compared with the next prompt
+        self._cache = None if self._rereads else cache
         thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         self._turns = [*turns, {"role": "assistant", "content": reply.content, **thought}]
         if reader.is_stopped:

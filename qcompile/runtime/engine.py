@@ -21,7 +21,7 @@ from qcompile.runtime.encoder_decoder.halves import Halves
 from qcompile.runtime.encoder_decoder.step import derive_decoder_step
 from qcompile.runtime.encoder_decoder.text import Decoding
 from qcompile.runtime.gpu import GraphSession
-from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_class, continued_text, is_ours
+from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_class, cache_name, continued_text, is_ours
 from qcompile.runtime.session import Session, Tokens
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
@@ -178,8 +178,8 @@ class Engine(ABC):
         from transformers.modeling_outputs import CausalLMOutputWithPast
 
         outputs = (new_output(self.signature.result.class_name, fields | {name: cache}) for name in CACHE_NAMES)
-        own = next((x for x in outputs if x is not None), None) or new_output(self.signature.result.class_name, fields)
-        return CausalLMOutputWithPast(**fields, past_key_values=cache) if own is None else own
+        own = next((x for x in outputs if x is not None), None)
+        return CausalLMOutputWithPast(**fields | {cache_name(): cache}) if own is None else own
 
     @torch.no_grad()
     def _cached_logits(

@@ -12,7 +12,7 @@ from qcompile.errors import NotCapturedError, QCompileError, warn
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.past import cache_class
+from qcompile.runtime.past import cache_class, cache_name
 from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.sampling import Sampler, processors
 from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
@@ -70,9 +70,8 @@ def _generate(decoder: Decoder, options: GenerationOptions, prompt: Prompt, want
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
 
-    return GenerateDecoderOnlyOutput(
-        sequences=sequences, scores=_tuple(scores), logits=_tuple(logits), past_key_values=cache
-    )
+    fields = {"sequences": sequences, "scores": _tuple(scores), "logits": _tuple(logits), cache_name(): cache}
+    return GenerateDecoderOnlyOutput(**fields)
 
 
 def checked_request(

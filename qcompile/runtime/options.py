@@ -31,7 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
     **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"), ()),
-    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids", "cache"), ()),
+    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids"), ()),
 }
 # These act only within a beam search, so a model's generation config may set them to anything.
 _BEAM_SETTINGS: dict[str, tuple[object, ...]] = {

@@ -1,5 +1,6 @@
 """How a call names its cache, and which text the two make together."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,19 @@ from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.session import Tokens
 
-CACHE_NAMES = ("past_key_values", "cache_params")  # Mamba has the second
+CACHE_NAMES = ("past_key_values", "cache_params", "cache")  # Mamba has the second, and later transformers the third
+
+
+def cache_name() -> str:
+    """What the installed transformers calls a cache, in calls and in their results."""
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    return next(x.name for x in dataclasses.fields(CausalLMOutputWithPast) if x.name in CACHE_NAMES)
 
 
 def cache_among(named: Mapping[str, Any]) -> Any:
-    return next((named[name] for name in CACHE_NAMES if named.get(name) is not None), None)
+    """The cache in a call's arguments, or in its result."""
+    return next((x for name, x in named.items() if name in CACHE_NAMES and x is not None), None)
 
 
 def cache_class() -> Any:

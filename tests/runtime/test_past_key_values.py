@@ -71,6 +71,14 @@ def test_the_forward_call_goes_on_from_its_cache_as_the_original_does(kind, sett
     assert relative_error(logits, expected[[1, 1, 0], -1:]) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["cache", "cache_params"])
+def test_a_cache_goes_by_its_other_names_in_transformers_too(name):
+    (model, q), ids, cache = pair("window"), tokens(1, 6), DynamicCache()
+    assert q(ids, **{name: cache}).keys() == model(ids).keys() and cache.get_seq_length() == 6
+    q.generate(tokens(1, 9), **{name: cache}, **GREEDY)
+    assert cache.get_seq_length() == 13
+
+
 def test_generate_takes_the_new_tokens_alone_with_a_mask_of_all():
     q, ids = pair("dense")[1], tokens(1, 12)
     cache = q(ids[:, :9], use_cache=True).past_key_values

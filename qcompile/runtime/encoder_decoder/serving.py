@@ -22,6 +22,7 @@ from qcompile.ir.language import EncoderDecoder
 from qcompile.runtime.encoder_decoder.halves import Halves, Sizes
 from qcompile.runtime.encoder_decoder.processors import quicker
 from qcompile.runtime.encoder_decoder.text import Decoding, Text
+from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_name
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.transformers_private import before_each_search
 
@@ -108,7 +109,8 @@ class Serving:
 
     def _model_call(self, named: dict[str, Any]) -> Any:
         """Gives `None` where the report already says why the own code runs."""
-        encoded, cache = named.pop("encoder_outputs", None), named.pop("past_key_values", None)
+        encoded, cache = named.pop("encoder_outputs", None), cache_among(named)
+        named = {name: x for name, x in named.items() if name not in CACHE_NAMES}
         wants_cache, ids = named.pop("use_cache", None), named.get(TOKENS)
         if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
             raise NotCapturedError(f"The call has no {TOKENS}.")
@@ -143,10 +145,10 @@ class Serving:
         logits, self._text = text.advance(ids, mask, positions), text
         if self._cache is not None:
             self._cache.record(self._model, named | {"encoder_outputs": encoded})
-        return Seq2SeqLMOutput(logits=logits[:, None], past_key_values=self._cache)  # type: ignore[arg-type]
+        return Seq2SeqLMOutput(logits=logits[:, None], **{cache_name(): self._cache})
 
     def _require_empty(self, cache: Any, wants_cache: bool | None) -> None:
-        if self._given.get("past_key_values") is not None:
+        if cache_among(self._given) is not None:
             raise NotCapturedError("The caller gave a cache.")
         is_plain = type(cache) is EncoderDecoderCache and not cache.is_compileable and not cache.get_seq_length()
         if not is_plain and (cache is not None or wants_cache):
@@ -207,7 +209,7 @@ class _SessionCache(EncoderDecoderCache):
         cache, last = self._empty, self._calls[-1]
         text = {name: torch.cat([x[name] for x in self._calls], 1) for name in {TOKENS, TOKEN_POSITIONS} & last.keys()}
         with eager_mode(), torch.autocast(text[TOKENS].device.type, enabled=False):
-            self._model(**last | text | {"past_key_values": cache, "use_cache": True})
+            self._model(**last | text | {cache_name(): cache, "use_cache": True})
         for name in ("_empty", "_calls", "_length", "_model"):
             delattr(self, name)
         self.__dict__.update(vars(cache))

@@ -31,11 +31,11 @@ from qcompile.runtime.options import OPTION_NAMES
 from qcompile.runtime.own_code.cache_map import CacheMap, NoHandoverError, Probe
 from qcompile.runtime.own_code.own_cache import brings_media
 from qcompile.runtime.own_code.runner import OwnCode
+from qcompile.runtime.past import cache_among, cache_name
 from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.transfer import upload
 from qcompile.system.torch_private import tree_leaves
 
-_CACHE = "past_key_values"
 _PROBE_ROWS, _PROBE_LENGTH, _PROBE_START = 3, 3, 23  # shorter than any window, and where RoPE is no identity
 _EXACT, _MOST_NOISE = 1e-4, 0.05  # relative errors of logits
 _MARGIN = 3  # over the error that rounding alone causes
@@ -134,7 +134,7 @@ class Handover:
         ids, mask = (upload(x[::copies].long(), device) for x in (prompt.ids, prompt.real))
         step, length = _first_step(self.own.model, {"input_ids": ids, "attention_mask": mask, **inputs}), ids.shape[1]
         try:
-            states = cache_map.states(step.arguments.get(_CACHE), length)
+            states = cache_map.states(cache_among(step.arguments), length)
         except NoHandoverError as error:
             self._unfit[frozenset(inputs)] = str(error)
             raise
@@ -151,8 +151,10 @@ class Handover:
 
     def _next_positions(self, step: _FirstStep, mask: Tensor, noise: float) -> Tensor:
         """Find the positions `[B, 1]` at which a step of plain text gives the logits of the model's own step."""
-        given, cache = step.arguments, step.arguments[_CACHE]
-        expected = step.forward(**given | {_CACHE: copy.deepcopy(cache)}).logits[:, -1]
+        given, cache = step.arguments, cache_among(step.arguments)
+        expected = step.forward(**{name: copy.deepcopy(x) if x is cache else x for name, x in given.items()}).logits[
+            :, -1
+        ]
         if (axes := given.get("position_ids")) is None:  # the model counts the tokens itself, or else the slots
             axes = torch.stack([mask.sum(1, keepdim=True), torch.ones_like(mask).sum(1, keepdim=True)])
         axes = axes[..., -1:].expand(*axes.shape[:-2], len(mask), 1).reshape(-1, len(mask), 1).long()
@@ -180,12 +182,12 @@ class Handover:
         """Run the own code on text alone. Gives the last logits and the cache."""
         tokens: dict[str, Any] = dict(zip(TOKEN_INPUTS, (ids, mask, positions.clone()), strict=True))
         try:
-            result = call_on_tokens(self._text_model, tokens, use_cache=True, **{_CACHE: cache})
+            result = call_on_tokens(self._text_model, tokens, use_cache=True, **{cache_name(): cache})
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError, ValueError, TypeError, AttributeError) as error:
             raise NoHandoverError(f"the model fails on text with a cache ({first_line(error):.160})") from error
-        return result.logits[:, -1], result.get(_CACHE)
+        return result.logits[:, -1], cache_among(result)
 
     @functools.cached_property
     def _proof(self) -> tuple[CacheMap, float] | str:
