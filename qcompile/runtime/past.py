@@ -1,6 +1,5 @@
 """How a call names its cache, and which text the two make together."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ def cache_name() -> str:
     """What the installed transformers calls a cache, in calls and in their results."""
     from transformers.modeling_outputs import CausalLMOutputWithPast
 
-    return next(x.name for x in dataclasses.fields(CausalLMOutputWithPast) if x.name in CACHE_NAMES)
+    return "cache" if hasattr(CausalLMOutputWithPast, "cache") else "past_key_values"
 
 
 def cache_among(named: Mapping[str, Any]) -> Any:
