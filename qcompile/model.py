@@ -210,7 +210,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
         kwargs = {name: x for name, x in kwargs.items() if x is not None or not MEDIA.fullmatch(name)}
         inputs = own and own.has_code and self._limits and model_inputs(own, kwargs)
-        if engine and (own is None or self._graph_generates(own, engine, bool(inputs), args, kwargs)):
+        if engine and (own is None or self._graph_generates(own, engine, bool(inputs), defaults, args, kwargs)):
             if own is None or not inputs:
                 return generate(engine.decoder, defaults, *args, **kwargs)
             if (result := self._handover_of(own, engine).generate(defaults, args, kwargs, self.dtype)) is not None:
@@ -221,14 +221,16 @@ class CompiledModel(AdapterMethods, nn.Module):
         with with_own_cache(own, kwargs, self.dtype, starts_again=has_all_cached(args, kwargs)):
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, engine)
 
-    def _graph_generates(self, own: OwnCode, engine: Engine, has_inputs: bool, args: Any, kwargs: Any) -> bool:
+    def _graph_generates(
+        self, own: OwnCode, engine: Engine, has_inputs: bool, defaults: Any, args: Any, kwargs: Any
+    ) -> bool:
         """Whether a session can decode for this call. If the own code must, the report says why."""
         if not (self._limits and own.matches_graph()):
             return False
         is_served = has_inputs  # the hand-over checks such a call
         if not has_inputs:
             with own.taking_over("qcompile's generate, for some calls"):
-                is_served = bool(checked_request(self._limits, self._generation_defaults(), args, kwargs))
+                is_served = bool(checked_request(self._limits, defaults, args, kwargs))
         if is_served and own.has_code and (why := engine.why_no_step()):
             own.slowed.warn("qcompile's generate", f"{why}, so the model's own runs, with its own cache")
             return False

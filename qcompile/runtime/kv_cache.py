@@ -15,9 +15,8 @@ from transformers.cache_utils import Cache, DynamicCache, StaticCache
 from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.runtime.batch import Batch, PicturesRead
 from qcompile.runtime.decoder import Decoder
-from qcompile.runtime.session import SAVED_BEFORE_END, Tokens
+from qcompile.runtime.session import LEAST_UNSAVED, SAVED_BEFORE_END, Tokens
 
-_LEAST_UNSAVED = 32  # tokens, which are quicker to run again than a saved copy is worth
 _MOST_PARTS = 256
 
 
@@ -102,7 +101,7 @@ class KVCache(Cache):
         self._parts, self._length = [text.map(torch.clone)], min(self._length, shared)  # a call that fails adds nothing
         saved = max((x.length for x in batch.sequences[0].saved), default=0)
         point = max(batch.length, length - max(keep, SAVED_BEFORE_END))
-        if batch.session.forgets and point - saved >= _LEAST_UNSAVED:
+        if batch.session.forgets and point - saved >= LEAST_UNSAVED:
             if point > batch.length:
                 self._run(text.cut(batch.length, point), 0, text)
             batch.save()

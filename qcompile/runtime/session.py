@@ -19,6 +19,9 @@ DRAWING = threading.Lock()
 SAVED_BEFORE_END = 8
 """How far before a prompt's end to save a copy. A chat's next prompt may lack the last few tokens of this one."""
 
+LEAST_UNSAVED = 32
+"""Fewer tokens than this are quicker to run again than a saved copy is worth."""
+
 _SAVED_COPIES = 4  # of each sequence: the first, and the latest ones
 
 

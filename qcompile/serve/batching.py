@@ -18,7 +18,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
-from qcompile.runtime.session import SAVED_BEFORE_END, CachedSequence, Run, Session, Tokens
+from qcompile.runtime.session import LEAST_UNSAVED, SAVED_BEFORE_END, CachedSequence, Run, Session, Tokens
 from qcompile.serve.job import Job
 from qcompile.serve.prefixes import Prefix, Prefixes
 from qcompile.serve.request import Token
@@ -26,7 +26,6 @@ from qcompile.system.memory import free_memory
 
 _CHUNK = {"cpu": 128, "cuda": 1024}  # tokens in a step. A running request waits for all of them between two of its own
 _SCORED_CHUNK = 128  # of a prompt whose every token gives logits
-_LEAST_UNSAVED = 32  # tokens, which are quicker to run again than a saved copy is worth
 _STEADY_STEPS = 8
 _FIRST_POSITIONS, _LONGEST_TEXT = 1024, 2**20
 
@@ -131,7 +130,7 @@ class Batcher:
             self._read_pictures(job, session)
         elif session.forgets:  # where this prompt leaves another, and where the next turn may leave this one
             points = {shared, job.start - SAVED_BEFORE_END}
-            job.save_at = sorted(x for x in points if x - length >= _LEAST_UNSAVED)
+            job.save_at = sorted(x for x in points if x - length >= LEAST_UNSAVED)
         if job.pictures:
             end = self._served(job.request.adapters).end_position - int(job.pictures.shift)
             job.total = max(job.length, min(job.total, end))
