@@ -1,12 +1,15 @@
 """What to quantize to: the `Scheme` and its named presets."""
 
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Literal
 
 from qcompile.errors import QCompileError, suggest
 
 FLOAT_BITS = 16
 """As a bit width: leave the tensor in the model's own float type."""
+
+TRELLIS_BITS = range(2, 7)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Scheme:
         activation_group_size: how many of those inputs share a scale; `None` or -1 for one scale a token.
         kv_bits: 8 or 4 for the KV cache of a language model; 16 keeps the model's own type.
         head_bits: for embedding tables and the output head. "auto" is 8, and 16 leaves them in float.
+        encoding: "int" for evenly spaced levels, or "trellis" for trellis codes, which have 2 to 6 bits, no zero points
+            and less error. "auto" takes the trellis at 2 and 3 bits and under `size`, where nothing calls for integers.
     """
 
     bits: int = 4
@@ -32,6 +37,7 @@ class Scheme:
     activation_group_size: int | None = None
     kv_bits: int = FLOAT_BITS
     head_bits: int | Literal["auto"] = "auto"
+    encoding: Literal["auto", "int", "trellis"] = "auto"
 
     def __post_init__(self) -> None:
         for name in ("group_size", "activation_group_size"):
@@ -45,6 +51,8 @@ class Scheme:
         self._require("kv_bits", _one_of(self.kv_bits, 4, 8, FLOAT_BITS), "4, 8 or 16")
         head_is_valid = self.head_bits == "auto" or _one_of(self.head_bits, *range(1, 9), FLOAT_BITS)
         self._require("head_bits", head_is_valid, "'auto', 1 to 8, or 16 for float")
+        self._require("encoding", self.encoding in ("auto", "int", "trellis"), "'auto', 'int' or 'trellis'")
+        self._require("bits", self.encoding != "trellis" or self.bits in TRELLIS_BITS, "from 2 to 6 for the trellis")
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -52,7 +60,8 @@ class Scheme:
 
     def __str__(self) -> str:
         groups = f"g{self.group_size}" if self.group_size else "per-row"
-        weights = f"W{self.bits} {groups} {'sym' if self.symmetric else 'asym'}"
+        levels = "trellis" if self.encoding == "trellis" else "sym" if self.symmetric else "asym"
+        weights = f"W{self.bits} {groups} {levels}"
         inputs = f"g{self.activation_group_size}" if self.activation_group_size else "per-token"
         return weights if self.activation_bits == FLOAT_BITS else f"{weights}, A{self.activation_bits} {inputs}"
 
@@ -65,12 +74,13 @@ def _is_group(value: object) -> bool:
     return value is None or (type(value) is int and value > 0)
 
 
+_integers = partial(Scheme, encoding="int")
 PRESETS: dict[str, Scheme | None] = {
-    **{f"W{bits}A16": Scheme(bits, 128, symmetric=True) for bits in range(2, 9)},
-    "W4A16_ASYM": Scheme(4, 128),
-    "W8A8": Scheme(8, None, symmetric=True, activation_bits=8),
-    "W4A8": Scheme(4, 128, symmetric=True, activation_bits=8),
-    "W4A4KV4": Scheme(4, 128, symmetric=True, activation_bits=4, kv_bits=4),
+    **{f"W{bits}A16": _integers(bits, 128, symmetric=True) for bits in range(2, 9)},
+    "W4A16_ASYM": _integers(4, 128),
+    "W8A8": _integers(8, None, symmetric=True, activation_bits=8),
+    "W4A8": _integers(4, 128, symmetric=True, activation_bits=8),
+    "W4A4KV4": _integers(4, 128, symmetric=True, activation_bits=4, kv_bits=4),
     "float": None,
 }
 

@@ -46,6 +46,7 @@ class RecipeFlags:
     activation_group_size: Annotated[int | None, _flag("Inputs that share a scale. Default: -1, a token.")] = None
     kv_bits: Annotated[int | None, _flag("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
     head_bits: Annotated[int | None, _flag("For embeddings and the head; 16 is float. Default: 8.")] = None
+    encoding: Annotated[str | None, _flag("auto, int or trellis.", metavar="NAME")] = None
     calibration: Annotated[
         str | None,
         _flag(
