@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
-from qcompile.ir.encodings import Encoding, PackedWeight
+from qcompile.ir.encodings import PackedWeight, ScalarEncoding
 
 _DAMPINGS = (0.01, 0.1, 1.0)  # shares of the mean diagonal, tried in turn
 _STRIDE = 16  # columns between two matrix products
@@ -110,7 +110,7 @@ def _solve_group(target: Tensor, root: Tensor, grid: Grid, clip: bool) -> tuple[
     return codes, scale[:, 0], zero[:, 0]
 
 
-def _round_in_turn(exact: Tensor, root: Tensor, encoding: Encoding) -> tuple[Tensor, Tensor]:
+def _round_in_turn(exact: Tensor, root: Tensor, encoding: ScalarEncoding) -> tuple[Tensor, Tensor]:
     """Round `exact [g, M]` with error feedback, and overwrite it with the errors. Returns codes and cost `[M]`."""
     feedback = (root / root.diagonal()).T.contiguous()
     costs = root.diagonal().square()

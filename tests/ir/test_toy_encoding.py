@@ -42,13 +42,7 @@ class Signs(Encoding):
         }
 
     def dequantize(self, tensors):
-        return self.level(tensors["is_positive"].float()) * (tensors["heights"].float() @ tensors["widths"])
-
-    def nearest(self, values, out=None):
-        return torch.heaviside(values, values.new_ones(()), out=out)
-
-    def level(self, codes):
-        return 2 * codes - 1
+        return torch.where(tensors["is_positive"], 1, -1) * (tensors["heights"].float() @ tensors["widths"])
 
     def describe(self):
         return f"W1 rank {self.rank}"

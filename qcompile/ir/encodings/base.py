@@ -47,14 +47,6 @@ class Encoding(ABC):
         """Return the matrix in float32. Every kernel must match this definition."""
 
     @abstractmethod
-    def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return, as floats, the code whose level is nearest to each value. Scales and zero points are left out."""
-
-    @abstractmethod
-    def level(self, codes: Tensor) -> Tensor:
-        """Return the value that each of the float `codes` stands for, in the units of `nearest`."""
-
-    @abstractmethod
     def describe(self) -> str:
         """A short description for the report, such as "W4 g64 asym"."""
 

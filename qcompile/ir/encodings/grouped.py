@@ -1,4 +1,4 @@
-"""The base class of encodings with a scale and zero point for each group of a row: `scale * (level(code) - zero)`."""
+"""The base class of encodings with a scale and zero point for each group of a row: `scale * (level - zero)`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -93,3 +93,15 @@ class GroupedEncoding(Encoding):
         groups = F.pad(levels, (0, -self.columns % self.group_size)).unflatten(1, (-1, self.group_size))
         groups = groups if zeros is None else groups - zeros[..., None]
         return (groups * scales.float()[..., None]).flatten(1)[:, : self.columns]
+
+
+class ScalarEncoding(GroupedEncoding):
+    """A code's level does not depend on its neighbours, so each value can be rounded alone."""
+
+    @abstractmethod
+    def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
+        """Return, as floats, the code whose level is nearest to each value. Scales and zero points are left out."""
+
+    @abstractmethod
+    def level(self, codes: Tensor) -> Tensor:
+        """Return the value that each of the float `codes` stands for, in the units of `nearest`."""

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from qcompile.ir.encodings.base import Tensors
-from qcompile.ir.encodings.grouped import GroupedEncoding, Zero
+from qcompile.ir.encodings.grouped import ScalarEncoding, Zero
 
 
-class IntEncoding(GroupedEncoding):
+class IntEncoding(ScalarEncoding):
     name = "int"
 
     @property

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qcompile.ir.encodings.base import EncodingError, PackedWeight, Tensors, TensorTypes
-from qcompile.ir.encodings.grouped import GroupedEncoding
+from qcompile.ir.encodings.grouped import ScalarEncoding
 
 
 @dataclass(frozen=True)
-class TableEncoding(GroupedEncoding):
+class TableEncoding(ScalarEncoding):
     name = "table"
     shared = ("table",)
     implied_zero = 0.0
