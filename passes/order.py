@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qcompile.calibration.distance import is_ordinary
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import draws, run
 from qcompile.ir.program import Program
@@ -90,11 +91,6 @@ class Example:
 def tolerance_for(dtype: torch.dtype) -> float:
     """The largest relative error that is allowed between a graph's output and that of an original in this dtype."""
     return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
-
-
-def is_ordinary(y: Tensor) -> Tensor:
-    """Where `y` is finite, and far from its type's limit. A model's mark for a forbidden token would hide any error."""
-    return y.abs() < min(1e18, torch.finfo(y.dtype).max / 2)
 
 
 def run_passes(program: Program, settings: Recipe | Lowering, passes: Sequence[Pass]) -> None:

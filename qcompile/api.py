@@ -25,6 +25,7 @@ from qcompile.passes.order import Pass
 from qcompile.pipeline.estimate import Needs
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import DEFAULT_SCHEME, machine_for, refuse_unknown
+from qcompile.pipeline.output_error import report_output_error
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
 from qcompile.pipeline.sentence_models import compiled_within, wants_inner_model
@@ -145,6 +146,7 @@ def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
     with journal_for(job, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
             result = job.quantize(journal)
+        report_output_error(job, result)
         report_assets(result, job.request.assets)
         yield result, journal.ranks
 

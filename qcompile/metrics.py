@@ -1,7 +1,7 @@
 """How far a quantized language model is from its original."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
+from qcompile.frontend.calls import is_language_model
+from qcompile.frontend.example import is_encoder_decoder
+from qcompile.frontend.media import word_mask
+from qcompile.ir.signature import flatten
 from qcompile.system.progress import track
 
 LanguageModel = Callable[[Tensor], Any]
@@ -46,6 +50,26 @@ def accuracy(original: LanguageModel, quantized: LanguageModel, rows: Sequence[T
     kl, agreed, loss, original_loss = sums.tolist()
     predicted = tokens - len(rows)
     return Accuracy(kl / tokens, agreed / tokens, _exp(loss / predicted), _exp(original_loss / predicted), tokens)
+
+
+def has_logits(model: Any) -> bool:
+    """Whether a model's output is logits over a vocabulary, from which it generates."""
+    return is_language_model(model) or (is_encoder_decoder(model) and getattr(model, "can_generate", bool)())
+
+
+def scored_outputs(model: Any, named: Mapping[str, Any], result: object) -> list[Tensor]:
+    """The tensors of a call's `result` that say how good it is, without padding: the logits `[L, V]`, or else all."""
+    tensors, mask = flatten(result, skip_objects=True)[1], named.get("attention_mask")
+    if has_logits(model):
+        logits = getattr(result, "logits", None)
+        tensors = [next(y for y in tensors if y.ndim > 2) if logits is None else logits]
+        if is_encoder_decoder(model):
+            mask = named.get("decoder_attention_mask")
+        elif isinstance(named.get("input_ids"), Tensor) and (mask is None or mask.shape == named["input_ids"].shape):
+            mask = word_mask(model, named)
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        tensors = [y[mask.to(y.device) != 0] if y.ndim > 2 and y.shape[:2] == mask.shape else y for y in tensors]
+    return [tensors[0].flatten(0, -2)] if has_logits(model) else tensors
 
 
 def _logits(model: LanguageModel, row: Tensor) -> Tensor:

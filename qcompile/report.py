@@ -4,14 +4,37 @@ import io
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.table import Table
 
 from qcompile.scheme import FLOAT_BITS
 
+OUTPUT_ERROR = "output_error"  # under `skipped`, where it was not measured
+
 _WORST_LAYERS = 5
+_LARGE_ERROR = 0.3  # of either kind
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """How far the model's output is from the original's."""
+
+    kind: Literal["kl", "relative"]  # mean KL divergence in nats, or the error's norm over the output's
+    value: float
+    on: str  # what it was measured on
+
+    @property
+    def is_large(self) -> bool:
+        return self.value >= _LARGE_ERROR
+
+    def __str__(self) -> str:
+        measure = f"{'KL divergence' if self.kind == 'kl' else 'relative error'} {self.value:.3g}, on {self.on}"
+        if not self.is_large:
+            return f"output error: {measure}"
+        remedy = "Use more bits or more calibration data, and check the result with `qcompile eval`."
+        return f"output error: LARGE, {measure}. {remedy}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,7 @@ class Choice:
 class Report:
     """What compiling did to a model. It prints as a table, and `to_dict` gives the same as plain data."""
 
+    output_error: OutputError | None = None
     bytes: int = 0
     bits_per_weight: float = 0.0
     quantized_fraction: float = 0.0
@@ -102,6 +126,7 @@ class Report:
     def summary(self) -> str:
         """Everything but the table of layers."""
         lines = [
+            self._headline(),
             f"{self.bytes / 1e6:,.2f} MB stored, {self.bits_per_weight:.2f} bits per weight, "
             f"{self.quantized_fraction:.1%} of parameters quantized",
             f"kernels: {', '.join(sorted({layer.kernel for layer in self.layers})) or 'none'}",
@@ -118,6 +143,9 @@ class Report:
         lines += [f"skipped {skip.what}: {skip.why}" for skip in self.skipped]
         return "\n".join(lines)
 
+    def _headline(self) -> str:
+        return str(self.output_error or "output error: not measured")
+
     def __repr__(self) -> str:
         table = Table("layer", "shape", "scheme", "method", "error", "kernel", box=None, pad_edge=False)
         for layer in self.layers:
@@ -127,7 +155,7 @@ class Report:
             )
         text = io.StringIO()
         Console(file=text, width=1000, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
-        return f"{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()
+        return f"{self._headline()}\n\n{text.getvalue()}\n{self.summary()}" if self.layers else self.summary()
 
 
 @dataclass(repr=False)

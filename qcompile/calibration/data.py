@@ -1,8 +1,10 @@
 """Read calibration data into samples before capture, and turn those into the graph's batches after it."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ TEXT_ROWS = 32  # of a text file
 MAX_CHARACTERS = 4_000_000  # of a text file: tokenizing takes some hundred bytes of memory for each
 MAX_RECORDS = 512  # of a file of records, a data set, a loader or a generator
 MAX_TOKENS = 128 * 2048  # of the same
+HELD_TOKENS, HELD_SAMPLES = 1024, 32  # the most that are held out, to measure the output's error
 
 _MAX_BLANKS = 100_000
 BATCH_TOKENS = 2048
@@ -40,16 +43,19 @@ def read_samples(
     model: nn.Module | None = None,
     find_processor: Callable[[], Any] = lambda: None,
     columns: Sequence[str] = (),
+    *,
+    with_spare: bool = False,
 ) -> list[Sample]:
     """Read and check the data. A list is used whole, and any other source up to the limits above.
 
     `tokenizer` may be a processor. `columns` are those that hold a record's text, if the caller chose any.
+    `with_spare` adds a few samples from what those limits leave of a file, marked `is_spare`.
     """
     reader = Reader(text_tokenizer(tokenizer), model, find_processor, columns)
     if reader.tokenizer is not tokenizer:
         reader.load_processor = lambda: tokenizer
     if isinstance(calibration, str | os.PathLike):
-        samples = _from_file(calibration, reader)
+        samples = _from_file(calibration, reader, with_spare)
     elif isinstance(calibration, list | tuple) and not is_one_sample(calibration):
         samples = [sample for origin, item in _numbered(calibration) for sample in reader.samples(item, origin)]
     elif isinstance(calibration, Tensor | np.ndarray | Mapping | list | tuple):
@@ -73,28 +79,47 @@ def read_samples(
 
 def text_rows(path: Path, tokenizer: Any, count: int, length: int = ROW_LENGTH) -> tuple[list[Tensor], str]:
     """`count` evenly spaced rows of a tokenized file, or all of a short one, and a sentence on what was left out."""
+    rows, taken, left_out = _all_rows(path, tokenizer, count, length)
+    return [rows[index] for index in taken], left_out
+
+
+def _all_rows(path: Path, tokenizer: Any, count: int, length: int) -> tuple[list[Tensor], range, str]:
+    """Like `text_rows`, with every row and the indices of those to take."""
     text = files.read_text(path, MAX_CHARACTERS + 1)
     with located_at(str(path)):
         ids = tokenize(text[:MAX_CHARACTERS], tokenizer, special_tokens=False) if text.strip() else []
     rows = list(torch.tensor(ids).split(length)) if ids else []
-    is_cut = len(text) > MAX_CHARACTERS
+    is_cut, taken = len(text) > MAX_CHARACTERS, range(len(rows))[:: max(1, len(ids) // length // count)][:count]
     if len(rows) <= count and not is_cut:
-        return rows, ""
-    rows = rows[:: max(1, len(ids) // length // count)][:count]
-    part = f"the first {MAX_CHARACTERS:,} characters of " if is_cut else ""
-    return rows, f"{len(rows)} evenly spaced rows of {length} tokens were taken from the {len(ids):,} in {part}{path}"
+        return rows, taken, ""
+    source = f"the {len(ids):,} in " + (f"the first {MAX_CHARACTERS:,} characters of " if is_cut else "") + str(path)
+    return rows, taken, f"{len(taken)} evenly spaced rows of {length} tokens were taken from {source}"
 
 
-def _from_file(name: str | os.PathLike, reader: Reader) -> list[Sample]:
+def _from_file(name: str | os.PathLike, reader: Reader, with_spare: bool) -> list[Sample]:
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise QCompileError(
             f"There is no calibration file {os.fspath(name)!r:.200}. Give a file's path, 'self', or texts in a list."
         )
     if not files.is_running_text(path):
-        return _take(files.read_records(path), replace(reader, folder=path.parent))
-    rows, left_out = text_rows(path, reader.tokenizer, TEXT_ROWS)
-    return _with_note([Sample(str(path), (row[None],), tokenized=True) for row in rows], left_out)
+        return _take(files.read_records(path), replace(reader, folder=path.parent), with_spare)
+    rows, taken, left_out = _all_rows(path, reader.tokenizer, TEXT_ROWS, ROW_LENGTH)
+    samples = [Sample(str(path), (row[None],), tokenized=True) for row in rows]
+    unused = [x for index, x in enumerate(samples) if with_spare and index not in taken and x.count() == ROW_LENGTH]
+    step = max(1, len(unused) * ROW_LENGTH // HELD_TOKENS)
+    return _with_note([samples[index] for index in taken], left_out) + _spare(unused[step // 2 :: step])
+
+
+def _spare(samples: Iterable[Sample]) -> list[Sample]:
+    """The first few of `samples`, to be held out."""
+    found: list[Sample] = []
+    with suppress(QCompileError):  # calibration itself would not have read as far as a bad record here
+        for sample in samples:
+            found.append(replace(sample, is_spare=True))
+            if len(found) == HELD_SAMPLES or sum(x.count() for x in found) >= HELD_TOKENS:
+                break
+    return found
 
 
 def _from_dataset(dataset: Any, reader: Reader) -> list[Sample]:
@@ -130,7 +155,7 @@ def _numbered(items: Iterable[object]) -> files.Records:
     return ((f"calibration[{index}]", item) for index, item in enumerate(items))
 
 
-def _take(records: files.Records, reader: Reader) -> list[Sample]:
+def _take(records: files.Records, reader: Reader, with_spare: bool = False) -> list[Sample]:
     """Read records up to the limits, since the source may have no end."""
     samples: list[Sample] = []
     taken = tokens = blanks = 0
@@ -140,7 +165,9 @@ def _take(records: files.Records, reader: Reader) -> list[Sample]:
                 continue
             return _with_note(samples, f"reading stopped at {origin}, after {blanks:,} blank records")
         if taken == MAX_RECORDS or tokens >= MAX_TOKENS:
-            return _with_note(samples, f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens")
+            note = f"reading stopped at {origin}, after {taken:,} records with {tokens:,} tokens"
+            later = (sample for place, record in records for sample in reader.samples(record, place))
+            return _with_note(samples, note) + (_spare(itertools.chain(found, later)) if with_spare else [])
         samples += found
         taken, tokens = taken + 1, tokens + sum(sample.count() for sample in found)
     return samples

@@ -24,6 +24,7 @@ class Sample:
     tokenized: bool = False  # known to be rows of token ids, which can be cut and batched again
     batched: bool = False  # known to have a batch axis, as a processor's output has, though a data set's row has none
     left_out: str = ""  # what of the data was not read, for the report
+    is_spare: bool = False  # beyond what calibration takes, so it serves only to measure the output's error
 
     @property
     def is_text(self) -> bool:

@@ -64,6 +64,12 @@ def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> li
     return mine
 
 
+def has_batch_axis(signature: Signature) -> bool:
+    """Whether all inputs share their first axis, and that may have any size."""
+    axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
+    return len(axes) == 1 and isinstance(axis := axes.pop(), Axis) and not axis.low
+
+
 def _windows(batch: Batch) -> list[Batch]:
     """Cut long rows into rows of a minibatch's length, each of which starts at the first position."""
     ids, mask, positions = batch.inputs
@@ -87,8 +93,7 @@ def _parts(batch: Batch, signature: Signature, count: int = 3) -> list[Batch]:
     """Split a language model's batch into rows, and any other into up to `count` parts if its batch axis allows."""
     if signature.language_model:
         return [Batch([x[row : row + 1] for x in batch.inputs]) for row in range(len(batch.inputs[0]))]
-    axes = {spec.shape[0] if spec.shape else None for spec in signature.inputs}
-    if len(axes) != 1 or not isinstance(axis := axes.pop(), Axis) or axis.low or len(batch.inputs[0]) < 3:
+    if not has_batch_axis(signature) or len(batch.inputs[0]) < 3:
         return [batch]
     count = min(count, len(batch.inputs[0]))
     masks = [None] * count if batch.mask is None else batch.mask.tensor_split(count)

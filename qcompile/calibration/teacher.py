@@ -1,5 +1,6 @@
 """How far a program's outputs are from the original's: KL divergence for a language model, or else squared error."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -8,20 +9,25 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.calibration.batch import Batch
-from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients
-from qcompile.ir.nodes import is_pointwise, remove_dead
+from qcompile.calibration.distance import bounded, mean_divergence, squares
+from qcompile.calibration.walk import Walk
+from qcompile.ir.interpreter import Placement, evaluate, run_with_gradients, same_draws
+from qcompile.ir.nodes import is_pointwise
 from qcompile.ir.ops import LINEARS
 from qcompile.ir.program import Program, constant_of, is_constant
 
 _HEAD_ROWS = 256  # positions that the head takes at a time
-_POSITIONS = 8  # of logits at a time, so that they stay in the cache
 
 
-class _HiddenStates:
-    """The inputs of a language model's head. Logits are too large to keep, so they are made from these in chunks."""
+class Logits:
+    """A program's logits for the real tokens of `batches`, in chunks. Only the head's inputs are small enough to keep.
 
-    def __init__(self, program: Program, batches: Sequence[Batch], device: torch.device) -> None:
-        self._placement, (self._logits,) = Placement.in_float32(program, device), program.outputs
+    Args:
+        output: which of the program's outputs they are.
+    """
+
+    def __init__(self, program: Program, batches: Sequence[Batch], device: torch.device, output: int = 0) -> None:
+        self._placement, self._logits = Placement.in_float32(program, device), program.outputs[output]
         self._constants: list[Node] = []
         x = self._logits
         while x.target in LINEARS or is_pointwise(x):
@@ -31,15 +37,13 @@ class _HiddenStates:
             is_head, x = x.target in LINEARS, sources[0]
             if is_head:
                 break
-        self._hidden, body = x, program.copy()
-        body.graph.output_node().args = ((dict(zip(program.graph.nodes, body.graph.nodes, strict=True))[x],),)
-        remove_dead(body.graph)
-        self._states = [_outputs(body, batch, device)[0].flatten(0, -2) for batch in batches]
+        with same_draws():
+            self._hidden, self._states = x, torch.cat(Walk(program, batches, [x], device).read(x))
 
-    def logits(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Tensor]:
         known = {node: self._placement(constant_of(node).load()) for node in self._constants}
-        for rows in (rows for state in self._states for rows in state.split(_HEAD_ROWS)):
-            yield from evaluate(self._logits, known | {self._hidden: rows}, self._placement).split(_POSITIONS)
+        for rows in self._states.split(_HEAD_ROWS):
+            yield evaluate(self._logits, known | {self._hidden: rows}, self._placement)
 
 
 def _outputs(program: Program, batch: Batch, device: torch.device) -> list[Tensor]:
@@ -62,21 +66,19 @@ class Teacher:
         return self._all_outputs(self._original)
 
     @cached_property
-    def _expected_states(self) -> _HiddenStates:
-        return _HiddenStates(self._original, self._batches, self._device)
+    def _expected_logits(self) -> Logits:
+        return Logits(self._original, self._batches, self._device)
 
     @torch.no_grad()
     def error(self, program: Program) -> float:
         """The mean KL divergence, or the relative squared error. NaN counts as the largest possible error."""
         if self._has_logits:
-            states = _HiddenStates(program, self._batches, self._device)
-            pairs = zip(states.logits(), self._expected_states.logits(), strict=True)
-        else:
-            pairs = zip(self._all_outputs(program), self._expected, strict=True)
-        sums = torch.zeros(2, dtype=torch.float64)
-        for actual, target in pairs:
-            sums += self._distance(actual, target).cpu()
-        return float((sums[0] / sums[1]).nan_to_num(torch.finfo(torch.float32).max))
+            return mean_divergence(
+                zip(self._expected_logits, Logits(program, self._batches, self._device), strict=True)
+            )
+        pairs = zip(self._expected, self._all_outputs(program), strict=True)
+        error, size = sum(itertools.starmap(squares, pairs), torch.zeros(2, dtype=torch.float64))
+        return bounded(float(error / size))
 
     @torch.enable_grad()
     def gradients(self, program: Program, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -93,14 +95,6 @@ class Teacher:
 
     def _all_outputs(self, program: Program) -> list[Tensor]:
         return [y for batch in self._batches for y in _outputs(program, batch, self._device)]
-
-    def _distance(self, actual: Tensor, target: Tensor) -> Tensor:
-        """The numerator and the denominator that these outputs add to `error`."""
-        if not self._has_logits:
-            finite = target.isfinite()
-            return torch.stack([(target - actual)[finite].square().sum(), target[finite].square().sum()])
-        p, q = target.log_softmax(-1), actual.log_softmax(-1)
-        return torch.tensor([-float(q.sub_(p).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum()), len(p)])
 
     def _output_gradient(self, actual: Tensor, target: Tensor) -> Tensor:
         if not self._has_logits:

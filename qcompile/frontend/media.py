@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qcompile.calibration.forms import MEDIA, argument_names
@@ -26,6 +27,16 @@ def media_among(named: Mapping[str, Any]) -> list[str]:
 def marks_media(named: Mapping[str, Any]) -> bool:
     """Whether token types mark some tokens as those of a picture or a sound."""
     return any(isinstance(named[name], Tensor) and bool(named[name].any()) for name in token_types_among(named))
+
+
+def word_mask(model: Any, named: Mapping[str, Any]) -> Tensor:
+    """Where a call's `input_ids` are words, and neither padding nor the placeholders of pictures and sound."""
+    ids, places = (
+        named["input_ids"],
+        (getattr(model.config, f"{x}_token_id", None) for x in ("image", "video", "audio")),
+    )
+    is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
+    return is_word if (mask := named.get("attention_mask")) is None else is_word & (mask != 0)
 
 
 def require_taken(name: str, code: nn.Module | None, config: Mapping[str, Any]) -> None:

@@ -136,8 +136,10 @@ def draws(program: Program) -> bool:
 
 
 @contextmanager
-def same_draws() -> Iterator[None]:
-    """Seed the CPU's random numbers within the block, so that two runs can be compared."""
-    with torch.random.fork_rng([]):
+def same_draws(device: torch.device = CPU) -> Iterator[None]:
+    """Seed the random numbers of the CPU and of `device` within the block, so that two runs can be compared."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(0)
         yield

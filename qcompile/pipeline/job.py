@@ -33,6 +33,7 @@ from qcompile.passes.recipe import Context, Learn, Recipe, Rotation
 from qcompile.passes.totals import count_totals, report_floats, report_nothing
 from qcompile.pipeline import auto
 from qcompile.pipeline.convolutions import names_in, unfold_units
+from qcompile.pipeline.held_out import HeldOut, hold_out
 from qcompile.pipeline.learned_rotations import learnable
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.own_code.calibration import calibrate
@@ -58,8 +59,8 @@ class Job:
             request = replace(request, assets=with_unused(request.assets, model, found.captured))
         else:
             self.units += fallback_units(self.units, request.constants, self._dtype)
-            self._origin, self._template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
-        self.request = request
+            self._origin, self.template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
+        self.request, self.held_out = request, HeldOut()
         has_cache = any(program.signature.language_model for program in self.programs)
         own, target = None if found.captured else request.constants, request.target.name if request.target else None
         self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
@@ -105,7 +106,7 @@ class Job:
     def plan(self) -> Program | SplitModel:
         """The model with its final formats and sizes, with nothing calibrated or solved."""
         for root in (unit.program for unit in self.units if unit.module == ROOT and self.request.samples):
-            batches = self._root_batches(root, self.request.samples)
+            batches = self._root_batches(root, [x for x in self.request.samples if not x.is_spare])
             if self.options.learn:
                 training_split(batches, root.signature)
         return self._planned(self.start)
@@ -116,7 +117,9 @@ class Job:
     def quantize_units(self, journal: Journal) -> tuple[dict[Unit, Program], Report]:
         """Return each unit's quantized program, and the report of what belongs to no one unit."""
         request, context = self.request, replace(self.start.context, journal=journal)
-        samples, report = self._samples(context), copy.deepcopy(self.report)
+        graph = next((unit.program.signature for unit in self.units if unit.module == ROOT), None)
+        samples, self.held_out = hold_out(self._samples(context), is_language_model(request.model), graph)
+        richer, report = [x for x in request.with_more_than_text if x in samples], copy.deepcopy(self.report)
         done: dict[Unit, Program] = {}
 
         def finish(unit: Unit, batches: list[Batch]) -> Program:
@@ -140,10 +143,10 @@ class Job:
 
         with progress("Quantizing the model", len(self.units)) as advance:
             finished = {unit: finish(unit, []) for unit in self.units if unit.module == ROOT}
-            if not self._captured and (through_code := request.with_more_than_text if finished else samples):
+            if not self._captured and (through_code := richer if finished else samples):
                 placement = placement_for(self._origin, self._dtype, context.device)
                 calls = calls_of(request.model, through_code, report)
-                calibrate(self._template, request.constants, self.units, calls, placement, finished, finish)
+                calibrate(self.template, request.constants, self.units, calls, placement, finished, finish)
             for unit in (unit for unit in self.units if unit not in done):
                 finish(unit, [])
         if self.options.scheme and not self.units:
@@ -181,7 +184,7 @@ class Job:
         def draft() -> CompiledModel:
             # The generation config would narrow the text that a language model writes.
             config = {name: content for name, content in request.assets.files.items() if name == "config.json"}
-            code = None if self._captured else self._template
+            code = None if self._captured else self.template
             stored = self._planned(draft_recipe(self.start))
             return CompiledModel(stored, request.assets if request.samples else Assets(config), request.machine, code)
 
@@ -207,7 +210,7 @@ class Job:
         uses = weight_uses_of(done, names_of(constants))
         packed = {weight for weight, _ in uses}
         floats = {name: constant for name, constant in constants.items() if constant not in packed}
-        settings = {name: settings_digest(self._template.get_submodule(name)) for name in parts if name != ROOT}
+        settings = {name: settings_digest(self.template.get_submodule(name)) for name in parts if name != ROOT}
         limits = limits_of(model) if is_language_model(model) else None
         result = SplitModel(self._origin, parts, list(uses.values()), floats, self._dtype, limits, report, settings)
         count_totals(result)

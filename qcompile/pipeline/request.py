@@ -86,7 +86,7 @@ class Request:
         assets, samples = assets_of(model, tokenizer, is_given=given["tokenizer"] is not None), samples or []
         if not (writes or samples) and calibration is not None:
             columns = strings("calibration_column", given["calibration_column"])
-            samples = read_samples(calibration, tokenizer, model, assets.processor, columns)
+            samples = read_samples(calibration, tokenizer, model, assets.processor, columns, with_spare=True)
         call = example_for(model, given, samples)
         return cls(
             model,

@@ -39,7 +39,7 @@ def test_many_shapes_quantize_each_weight_once_and_agree_with_compile(solved, mo
     made = report(fast)
     q = qcompile.compile(model, example_inputs=(inputs[4],), method="rtn", rotate=())
     assert all(torch.equal(y, q(x)) for x, y in zip(inputs, outputs, strict=True))
-    assert made.to_dict() == q.report.to_dict()
+    assert made.layers == q.report.layers and made.bytes == q.report.bytes
 
 
 def test_two_instances_have_their_own_weights_and_changes_are_noticed():

@@ -94,6 +94,7 @@ def test_a_report_with_every_field():
     layer = {"name": "a", "shape": [2, 3], "scheme": "W4", "method": "rtn", "error": 0.5, "kernel": "cpp"}
     choice = {"step": "R1", "taken": True, "why": "it helps", "error_without": 0.5, "error_with": 0.25}
     data = {"bytes": 1, "bits_per_weight": 4.5, "quantized_fraction": 0.5, "calibration_tokens": 2}
+    data |= {"output_error": {"kind": "kl", "value": 0.25, "on": "text"}}
     data |= {"rotations": {"R1": 1}, "permutations": {"fused": 1}, "scaled_spaces": 3, "kv_bits": 8}
     data |= {"layers": [layer | {"outliers_before": 9.0, "outliers_after": 2.0}], "choices": [choice]}
     data |= {"learned": [choice], "skipped": [{"what": "R4", "why": "no place"}], "worst_layers": ["a"]}

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
+from qcompile.calibration.distance import is_ordinary
 from qcompile.frontend.calls import on_example
 from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.proof.surrogates import surrogate_weights
@@ -18,7 +19,7 @@ from qcompile.frontend.state import attribute_tensors, device_of, evaluating, te
 from qcompile.ir.interpreter import CPU, Placement, run, same_draws
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.order import is_ordinary, tolerance_for
+from qcompile.passes.order import tolerance_for
 from qcompile.system.torch_private import without_dynamo
 
 T = TypeVar("T")

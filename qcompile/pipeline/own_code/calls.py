@@ -10,6 +10,7 @@ from qcompile.calibration.data import make_batches
 from qcompile.calibration.samples import Sample
 from qcompile.frontend.calls import is_language_model, limits_of
 from qcompile.frontend.example import Call
+from qcompile.frontend.media import word_mask
 from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.ir.signature import Axis, Input, Kind, Signature, Structure
 from qcompile.report import Report
@@ -19,10 +20,7 @@ _MOST_BATCHES = 512  # each has a thread
 
 def words_of(sample: Sample, model: Any) -> Sample:
     """Reduce a sample to its text, with the placeholder tokens of pictures and sound masked."""
-    ids = sample.kwargs["input_ids"]
-    places = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio")]
-    is_word = ~torch.isin(ids, ids.new_tensor([place for place in places if isinstance(place, int)]))
-    mask = is_word & (sample.kwargs.get("attention_mask", is_word) != 0)
+    ids, mask = sample.kwargs["input_ids"], word_mask(model, sample.kwargs)
     return Sample(sample.origin, kwargs={"input_ids": ids, "attention_mask": mask}, left_out=sample.left_out)
 
 
