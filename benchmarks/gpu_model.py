@@ -18,7 +18,6 @@ from torch import Tensor
 import qcompile
 from qcompile.cli.timing import Stopwatch
 
-_SHORT_PROMPT = 8
 _BASELINE = "bf16 under torch.compile"
 _SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}  # Llama 2's generation config
 
@@ -123,8 +122,8 @@ def _quantized(run: Run) -> qcompile.CompiledModel:
     return qcompile.compile(model, method="rtn", rotate=("R2", "R4", "online"), kernels="triton", device=run.device)
 
 
-def _prompt(sizes: Sizes, batch: int, length: int = _SHORT_PROMPT) -> Tensor:
-    return torch.randint(sizes.vocabulary, (batch, length), device=_device())
+def _prompt(sizes: Sizes, batch: int, length: int | None = None) -> Tensor:
+    return torch.randint(sizes.vocabulary, (batch, length or sizes.short_prompt), device=_device())
 
 
 def _check(compiled: qcompile.CompiledModel, prompt: Tensor) -> None:

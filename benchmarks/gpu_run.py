@@ -18,6 +18,7 @@ class Sizes:
     intermediate: int
     layers: int
     vocabulary: int
+    short_prompt: int
     new_tokens: int
     batch: int
     prefill_rows: tuple[int, ...]
@@ -27,8 +28,8 @@ class Sizes:
     most_cases: int | None = None  # of each list of layers or tiles
 
 
-FULL = Sizes(8192, 4096, 11008, 32, 32000, 128, 8, (256, 2048), 300e6, 24, 9)
-SMOKE = Sizes(128, 128, 128, 1, 64, 2, 2, (17,), 0, 1, 1, most_cases=2)
+FULL = Sizes(8192, 4096, 11008, 32, 32000, 8, 128, 8, (256, 2048), 300e6, 24, 9)
+SMOKE = Sizes(128, 128, 128, 1, 64, 1, 2, 2, (17,), 0, 1, 1, most_cases=2)
 
 
 class Run:

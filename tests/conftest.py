@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import gc
+import importlib.util
 import os
 
 import pytest
@@ -35,6 +36,16 @@ def kernel_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("QCOMPILE_CACHE", str(shared / "kernels"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fast_interpreter():
+    with pytest.MonkeyPatch.context() as patch:
+        if importlib.util.find_spec("triton"):
+            from gpu.fast_interpreter import hasten
+
+            hasten(patch)
+        yield
 
 
 _CAPTURED = {}
@@ -83,7 +94,10 @@ def shared_captures(request):
 
 @pytest.fixture(autouse=True)
 def short_collections():
-    """With the peers imported, a full collection takes half a second, and tracing sets off many."""
+    """With the peers imported, a full collection takes half a second, and tracing sets off many.
+
+    So a test should not call `gc.unfreeze`, which makes the next test pay for one.
+    """
     gc.collect()
     gc.freeze()
 

@@ -1,7 +1,6 @@
 """`load_adapter` and the methods beside it, against PEFT on the float model."""
 
 import copy
-import gc
 import json
 import shutil
 import sys
@@ -261,7 +260,6 @@ def test_the_command_and_the_auto_classes_put_an_adapter_on_an_artifact(shared, 
     shared.save(artifact), tiny_tokenizer().save_pretrained(artifact)
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(artifact), "abc", "--raw", "-n", "6", "--json", "--adapter", str(folder)])
-    gc.unfreeze()
     expected = greedy(model, tiny_tokenizer()("abc", return_tensors="pt").input_ids)[0]
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected[-6:]
     named = edited(folder, tmp_path / "adapter", base_model_name_or_path=str(artifact))

@@ -1,4 +1,3 @@
-import gc
 from types import SimpleNamespace
 
 import pytest
@@ -45,5 +44,4 @@ def cli(capsys, monkeypatch):
         return result
 
     yield run
-    gc.unfreeze()
     torch.set_num_threads(threads)

@@ -3,8 +3,8 @@
 import itertools
 import os
 import shutil
-import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -37,18 +37,22 @@ def identity(program, assets):
     return [constant.load().tolist() for constant in program.constants()], dict(assets.files)
 
 
-def save_killed_at(step, artifact, folder):
-    """Save in a child that is killed just before its `step`-th use of the file system. Says whether it was."""
+def left_by_a_kill(artifact, folder, copies, stride):
+    """Save, and before each `stride`-th use of the file system, copy what a kill at that point would leave.
+
+    It runs in a child, because an audit hook cannot be removed.
+    """
     if child := os.fork():
-        status = os.waitpid(child, 0)[1]
-        assert os.waitstatus_to_exitcode(status) in (0, -signal.SIGKILL)
-        return status != 0
+        assert os.waitpid(child, 0)[1] == 0
+        return [path / folder.name for path in sorted(copies.iterdir())]
     try:
-        count = itertools.count()
+        count, copying = itertools.count(), threading.Lock()
 
         def audit(event, _):
-            if event in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod") and next(count) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
+            is_use = event in ("open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.chmod")
+            if is_use and not copying.locked() and (step := next(count)) % stride == 0:
+                with copying:
+                    shutil.copytree(folder.parent, copies / f"{step:04}")
 
         sys.addaudithook(audit)
         save(*artifact, folder)
@@ -63,18 +67,14 @@ def test_a_killed_save_leaves_the_old_artifact_or_the_new(old, new, tmp_path, mo
     monkeypatch.setattr(constants, "SHARD_BYTES", 16)
     monkeypatch.setattr(os, "fsync", lambda _: None)  # it guards against a power cut, and is slow on some disks
     save(*new, tmp_path / "clean")
-    save(*old, tmp_path / "old")
+    (out := tmp_path / "home" / "out").parent.mkdir()
+    if over_old:
+        save(*old, out)
     found = []
-    for step in itertools.count(step=1 if over_old else 4):
-        folder = tmp_path / str(step) / "out"
-        if over_old:
-            shutil.copytree(tmp_path / "old", folder)
-        was_killed = save_killed_at(step, new, folder)
+    for folder in [*left_by_a_kill(new, out, tmp_path / "copies", 1 if over_old else 4), out]:
         found.append(identity(*load(folder)) if folder.exists() else None)
         save(*new, folder)  # the next save clears up
         assert contents(folder) == contents(tmp_path / "clean") and os.listdir(folder.parent) == ["out"]
-        if not was_killed:
-            break
     assert len(found) > (50 if over_old else 12)
     assert [state for state, _ in itertools.groupby(found)] == [identity(*old) if over_old else None, identity(*new)]
 

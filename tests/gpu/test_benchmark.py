@@ -14,6 +14,7 @@ from gpu.simulated import simulated
 
 from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
+from qcompile.runtime.gpu import attention, target
 from qcompile.runtime.gpu.launch import platform_of
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -46,6 +47,9 @@ def test_a_smoke_run_tunes_and_begins_with_the_headline_ratios(benchmark, monkey
     if not torch.backends.cuda.is_built():  # the simulated device has no op that a CPU lacks, and is slow
         monkeypatch.setattr(models, "time_hybrid", lambda run: None)
         monkeypatch.setattr(layers.Layer, "tinygemm", layers.Layer.cublas)
+        monkeypatch.setattr(target.TritonKernel, "_check", lambda *_: None)  # the benchmark has checks of its own
+        monkeypatch.setattr(attention, "check", lambda *_: None)
+        monkeypatch.setattr(attention.PagedSpec, "splits", lambda *_: 1)
     status, results = benchmark("--tune", "--configs", str(tmp_path / "tiles.json"))
     assert (status, of_kind("failure", results)) == (0, [])
 

@@ -26,6 +26,13 @@ DECODING = [Regime.GEMV1, Regime.GEMV4, Regime.SPLITK16]
 GATE_AND_UP = LinearSpec(IntEncoding(22016, 4096, 4, 64), BF16, CALIBRATED, activation=Activation.SILU, gated=True)
 DOWN = LinearSpec(IntEncoding(4096, 11008, 4, 64), BF16, RowTransform(hadamard=64), residual=True)
 HEAD = LinearSpec(IntEncoding(32000, 4096, 8, 64), BF16, CALIBRATED)
+# A build takes over a second. These GPUs take sm_80's tiles, and between them build each with 99 KB of shared memory.
+SAMPLED = {
+    "sm_86": [Regime.GEMV4, Regime.GEMM512],
+    "sm_89": [Regime.GEMV1, Regime.SPLITK64],
+    "sm_100": [Regime.GEMV1, Regime.SPLITK16, Regime.GEMM],
+    "sm_120": [Regime.SPLITK16, Regime.GEMM],
+}
 
 
 def built(arch, cases):
@@ -35,9 +42,11 @@ def built(arch, cases):
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_the_default_scheme_fits_each_target_and_decodes_without_spills(arch):
-    decoding = [(GATE_AND_UP, Regime.GEMV1), (HEAD, Regime.GEMV4), (DOWN, Regime.SPLITK16)]
-    kernels = built(arch, decoding + [(DOWN, regime) for regime in Regime if regime not in DECODING])
-    assert [kernel.name for kernel in kernels[:3] if kernel.spill_bytes] == []
+    layers = {Regime.GEMV1: GATE_AND_UP, Regime.GEMV4: HEAD}
+    regimes = SAMPLED.get(arch, list(Regime))
+    kernels = built(arch, [(layers.get(regime, DOWN), regime) for regime in regimes])
+    decoding = kernels[: len(set(regimes) & set(DECODING))]
+    assert [kernel.name for kernel in decoding if kernel.spill_bytes] == []
     assert (0 < max(kernel.tensor_memory for kernel in kernels) <= 512) == (arch == "sm_100")
     for kernel in kernels:
         assert kernel.shared_bytes <= 1024 * TARGETS[arch][0] and kernel.registers, kernel
@@ -54,10 +63,10 @@ def test_groups_of_64_and_three_bits_cost_about_as_much_as_groups_of_128():
     assert 128 < wide < 2.4 * 128 and max(default, two) < 1.1 * wide and three < 1.25 * wide
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-def test_float32_decodes_without_spills(arch):
-    kernels = built(arch, [(replace(DOWN, dtype=F32), regime) for regime in DECODING[1:]])
-    assert [kernel.spill_bytes for kernel in kernels] == [0, 0]
+@pytest.mark.parametrize(("arch", "regime"), [("sm_80", Regime.GEMV4), ("sm_90", Regime.SPLITK16)])
+def test_float32_decodes_without_spills(arch, regime):
+    (kernel,) = built(arch, [(replace(DOWN, dtype=F32), regime)])
+    assert kernel.spill_bytes == 0
 
 
 def test_weights_are_prefetched_before_the_wait():

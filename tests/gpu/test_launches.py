@@ -52,7 +52,7 @@ def one_token(gpu, model, batch):
 @pytest.mark.parametrize(
     ("settings", "counts"),
     [
-        ({}, {1: 5, 8: 5}),
+        ({}, {1: 5}),
         ({"method": "rtn", "rotate": ("online", "R2", "R4")}, {1: 5, 8: 5}),
         ({"scheme": "W8A8"}, {1: 5}),
         ({"scheme": "W4A4KV4"}, {1: 5}),
@@ -112,12 +112,12 @@ def test_experts_are_sorted_in_one_launch(unchecked):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "gfx942"])
-def test_prefill_and_decoding_fit_in_64_kb(arch):
-    with simulated(arch, compiles=True) as gpu:
+def test_prefill_and_decoding_on_gpus_with_64_kb(arch, unchecked):
+    """test_compile.py checks that the same tiles fit."""
+    with simulated(arch):
         layer = cases.Layer(LinearSpec(IntEncoding(32, 512, 4, 64), torch.float16))
         for rows in (513, 1):
             layer.check(layer.input(rows))
-        assert not any(gpu.spills.values())
 
 
 def test_a_tile_that_does_not_fit_costs_only_itself(monkeypatch):

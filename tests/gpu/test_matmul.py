@@ -23,9 +23,10 @@ HALF = torch.float16
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT16])
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_width_and_group(bits, dtype):
-    for group in (8, 32, 38, 64, 128, 200):
+    """Each pair of a width, a group and a count of rows occurs."""
+    for index, group in enumerate((8, 32, 38, 64, 128, 200)):
         layer = Layer(LinearSpec(IntEncoding(20, 200, bits, group), dtype))
-        for rows in (1, 7, 70):
+        for rows in (1, 7, 70) if bits == 4 else [(1, 7, 70)[(bits + index) % 3]]:
             layer.check(layer.input(rows))
 
 

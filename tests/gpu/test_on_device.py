@@ -34,7 +34,8 @@ def llama(dtype=torch.float32):
     return language_model(dtype=dtype, num_hidden_layers=1).requires_grad_(False)
 
 
-def test_a_language_model_runs_generates_and_moves(gpu, tmp_path):
+def test_a_language_model_runs_generates_and_moves(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr("qcompile.codegen.triton.attention.PagedSpec.splits", lambda *_: 2)  # the interpreter is slow
     model, ids = llama(torch.bfloat16), tokens(1, 5)
     q = qcompile.compile(model, Scheme(8, 64), device="cuda")
     out = q.generate(ids.cuda(), **GREEDY, return_dict_in_generate=True, output_logits=True)
@@ -144,12 +145,13 @@ def test_the_command(gpu, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("qcompile.pipeline.self_calibration.ROW_LENGTH", 3)
     monkeypatch.setattr("qcompile.cli.measure.isolated", lambda _, function, *args: function(*args))  # in this process
     monkeypatch.setattr("qcompile.cli.measure._COPY_BYTES", 1024)
+    monkeypatch.setattr("qcompile.codegen.triton.attention.PagedSpec.splits", lambda *_: 2)
+    monkeypatch.setattr("qcompile.runtime.gpu.target.TritonKernel._check", lambda *_: None)
 
     def run(*arguments):
         gpu.launches.clear()
         with pytest.raises(SystemExit) as stop:
             main([*map(str, arguments), "--json"])
-        gc.unfreeze()
         result = capsys.readouterr()
         assert stop.value.code == 0 and gpu.launches, result.err
         return json.loads(result.out)

@@ -23,7 +23,7 @@ from qcompile.codegen.triton.source import Source
 from qcompile.errors import QCompileError
 from qcompile.runtime.gpu.resources import measure
 
-_interpret, _call = InterpretedFunction.run, InterpretedFunction.__call__
+_interpret = InterpretedFunction.run
 _launch = SimpleNamespace()  # the one that is running
 
 
@@ -42,7 +42,7 @@ def _run(kernel, *args, grid, warmup, **options):
         raise RuntimeError("Triton Error [CUDA]: invalid argument")
 
     def run():
-        vars(_launch).update(name=name, memory=AddressMap(), patched=set(), written=set(), signals_early=False)
+        vars(_launch).update(name=name, memory=AddressMap(), written=set(), signals_early=False)
         _launch.is_early = options.get("launch_pdl", False)
         _launch.is_reversed = len(gpu.launches) % 2  # a GPU runs programs in any order
         try:
@@ -57,14 +57,6 @@ def _run(kernel, *args, grid, warmup, **options):
         args = [on_host(x) if isinstance(x, torch.Tensor) else x for x in args]
         if 0 not in grid:
             gpu.launch(name, run, tensors)
-
-
-def _call_function(function, *args, **kwargs):
-    """Call one `triton.jit` function from another. The interpreter would patch the language again each time."""
-    if function.fn.__module__ in _launch.patched:
-        return function.rewrite()(*args, **kwargs)
-    _launch.patched.add(function.fn.__module__)
-    return _call(function, *args, **kwargs)
 
 
 def _source(kernel, args, options):
@@ -184,35 +176,7 @@ class _Builder(InterpreterBuilder):
         return super().create_atomic_rmw(op, pointers, value, mask, *rest)
 
 
-def _hasten(patch):
-    """Most of the interpreter's time goes to building the same types again, and to a check whose result it ignores."""
-    make_type, make_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
-    types, tensors, numpy_types = {}, {}, {}
-
-    def new_type(self, element_ty, shape):
-        if (key := (element_ty.name, *[getattr(size, "value", size) for size in shape])) not in types:
-            make_type(self, element_ty, shape)
-        vars(self).update(types.setdefault(key, vars(self)))
-
-    def new_tensor(self, handle, type):
-        if type.name not in tensors:
-            make_tensor(self, handle, type)
-            tensors[type.name] = vars(self) | {"handle": None}
-        vars(self).update(tensors[type.name], handle=handle)
-
-    def known_type(dtype):
-        if dtype.name not in numpy_types:
-            numpy_types[dtype.name] = numpy_type(dtype)
-        return numpy_types[dtype.name]
-
-    patch.setattr(tl.block_type, "__init__", new_type)
-    patch.setattr(tl.tensor, "__init__", new_tensor)
-    patch.setattr(interpreter, "_get_np_dtype", known_type)
-    patch.setattr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
-
-
 def stand_in(patch, gpu, is_called_by):
-    _hasten(patch)
     platform = gpu.platform
     target = GPUTarget("cuda", platform.capability, 32) if platform.capability else GPUTarget("hip", platform.name, 64)
     limits = {"max_shared_mem": platform.shared_bytes, "multiprocessor_count": platform.processors}
@@ -222,7 +186,6 @@ def stand_in(patch, gpu, is_called_by):
     knobs, interpret = triton.knobs.runtime, property(lambda _: is_called_by("triton"))
     patch.setattr(knobs, "__class__", type("Knobs", (type(knobs),), {"interpret": interpret}))
     patch.setattr(InterpretedFunction, "run", _run)
-    patch.setattr(InterpretedFunction, "__call__", _call_function)
     patch.setattr(interpreter.interpreter_builder, "__class__", _Builder)
     patch.setattr(tl, "inline_asm_elementwise", _inline_asm)
     for module in (tl.extra.cuda, importlib.import_module("triton.language.extra.cuda")):  # Triton loads it twice
