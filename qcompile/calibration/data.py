@@ -45,16 +45,20 @@ def read_samples(
     columns: Sequence[str] = (),
     *,
     with_spare: bool = False,
+    most_files: int = MAX_RECORDS,
 ) -> list[Sample]:
     """Read and check the data. A list is used whole, and any other source up to the limits above.
 
     `tokenizer` may be a processor. `columns` are those that hold a record's text, if the caller chose any.
     `with_spare` adds a few samples from what those limits leave of a file, marked `is_spare`.
+    `most_files` is the limit for a folder.
     """
     reader = Reader(text_tokenizer(tokenizer), model, find_processor, columns)
     if reader.tokenizer is not tokenizer:
         reader.load_processor = lambda: tokenizer
-    if isinstance(calibration, str | os.PathLike):
+    if isinstance(calibration, str | os.PathLike) and calibration and os.path.isdir(os.path.expanduser(calibration)):
+        samples = _from_folder(Path(calibration).expanduser(), reader, most_files)
+    elif isinstance(calibration, str | os.PathLike):
         samples = _from_file(calibration, reader, with_spare)
     elif isinstance(calibration, list | tuple) and not is_one_sample(calibration):
         samples = [sample for origin, item in _numbered(calibration) for sample in reader.samples(item, origin)]
@@ -94,6 +98,15 @@ def _all_rows(path: Path, tokenizer: Any, count: int, length: int) -> tuple[list
         return rows, taken, ""
     source = f"the {len(ids):,} in " + (f"the first {MAX_CHARACTERS:,} characters of " if is_cut else "") + str(path)
     return rows, taken, f"{len(taken)} evenly spaced rows of {length} tokens were taken from {source}"
+
+
+def _from_folder(folder: Path, reader: Reader, most: int) -> list[Sample]:
+    """Read files from all over a folder, since it may be sorted by class."""
+    paths = files.media_files(folder)
+    count = min(len(paths), most)
+    samples = _take((files.media_record(paths[index * len(paths) // count]) for index in range(count)), reader)
+    left_out = f"{count} evenly spaced files were taken from the {len(paths):,} in {folder}"
+    return _with_note(samples, left_out) if count < len(paths) else samples
 
 
 def _from_file(name: str | os.PathLike, reader: Reader, with_spare: bool) -> list[Sample]:

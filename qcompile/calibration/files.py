@@ -1,10 +1,11 @@
-"""Calibration files: running text, and records in JSON, JSON Lines, CSV, TSV and Parquet. Any may be gzipped."""
+"""Files of samples: running text, records, tensors, and pictures or sound. The first three may be gzipped."""
 
 import csv
 import gzip
 import io
 import itertools
 import re
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,24 +14,29 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+import safetensors.torch
+
 from qcompile.calibration.json_stream import JsonStream, MalformedError
 from qcompile.calibration.records import without_nulls
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 
 Records = Iterator[tuple[str, object]]
 """Pairs of a place, such as "a.csv, line 3", and the record there."""
 
 _TEXTS = (".txt", ".md")
+_MEDIA = dict.fromkeys((".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"), "image")
+_MEDIA |= dict.fromkeys((".wav", ".flac", ".ogg", ".mp3"), "audio")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # what UTF-16, or a byte that is not UTF-8, decodes to
 _LONGEST_CELL = 2**31 - 1
 
 
 def is_running_text(path: Path) -> bool:
-    return _kind(path) in _TEXTS
+    return _kind(path) in _TEXTS and not path.is_dir()
 
 
 def holds_records(path: Path) -> bool:
-    return _kind(path) in _READERS
+    return _kind(path) in _READERS or path.suffix.lower() in _MEDIA or path.is_dir()
 
 
 def read_text(path: Path, characters: int = -1) -> str:
@@ -43,10 +49,24 @@ def read_records(path: Path) -> Records:
     """Iterate over a file's records, reading no further than the caller asks."""
     if reader := _READERS.get(_kind(path)):
         return reader(path)
+    if path.suffix.lower() in _MEDIA:
+        return iter([media_record(path)])
     raise QCompileError(
         f"{path} is not a kind of file that qcompile reads. Its name must end in {', '.join((*_TEXTS, *_READERS))}, "
-        "with or without .gz."
+        f"with or without .gz, or in {', '.join(_MEDIA)}."
     )
+
+
+def media_files(folder: Path) -> list[Path]:
+    """The pictures and recordings in a folder and below it, in order."""
+    shown = (x for x in folder.rglob("*") if not any(part.startswith(".") for part in x.relative_to(folder).parts))
+    if not (found := sorted(x for x in shown if x.suffix.lower() in _MEDIA and x.is_file())):
+        raise QCompileError(f"The folder {folder} has no file that ends in {', '.join(_MEDIA)}. Name a file in it.")
+    return found
+
+
+def media_record(path: Path) -> tuple[str, object]:
+    return str(path), {_MEDIA[path.suffix.lower()]: path.absolute()}
 
 
 def _kind(path: Path) -> str:
@@ -166,6 +186,24 @@ def _parquet(path: Path) -> Records:
             raise QCompileError(f"{path} cannot be read as Parquet: {error}") from error
 
 
+def _tensors(path: Path) -> Records:
+    """Read arrays whose first axis counts the samples. They are arguments by name, or by position if they have none."""
+    with _opened(path) as file:
+        try:
+            is_numpy = _kind(path) != ".safetensors"
+            found = np.load(file, allow_pickle=False) if is_numpy else safetensors.torch.load(file.read())
+            arrays = {"arr_0": found} if isinstance(found, np.ndarray) else dict(found)
+        except (ValueError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+            raise QCompileError(f"{path} cannot be read as arrays of numbers: {first_line(error)}") from error
+    shapes = {name: list(getattr(x, "shape", ())) for name, x in arrays.items()}
+    if not all(shapes.values()) or len(counts := {shape[0] for shape in shapes.values()}) != 1:
+        raise QCompileError(f"The arrays in {path} need one first axis, which counts the samples: {shapes!r:.200}.")
+    is_named = not all(re.fullmatch(r"arr_\d+", name) for name in arrays)
+    for index in range(counts.pop()):
+        row = {name: x[index : index + 1] for name, x in arrays.items()}
+        yield f"{path}, row {index + 1}", row if is_named else tuple(row.values())
+
+
 _READERS: dict[str, Callable[[Path], Records]] = {
     ".json": _json,
     ".jsonl": _json_lines,
@@ -173,4 +211,5 @@ _READERS: dict[str, Callable[[Path], Records]] = {
     ".csv": partial(_table, delimiters=",;\t|"),
     ".tsv": partial(_table, delimiters="\t,;"),
     ".parquet": _parquet,
+    **dict.fromkeys((".safetensors", ".npz", ".npy"), _tensors),
 }

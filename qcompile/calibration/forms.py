@@ -1,4 +1,4 @@
-"""Turn an item of calibration data into samples, whether it is a text, a chat, ids, a picture or a record."""
+"""Turn an item of calibration data into samples, whether it is a text, a chat, ids, a picture, sound or a record."""
 
 import inspect
 import re
@@ -18,6 +18,7 @@ from qcompile.calibration.chats import Chat, decoded, whole_characters
 from qcompile.calibration.pictures import is_picture, pictures_of, read_picture, with_pictures
 from qcompile.calibration.records import TARGET_FIELDS, Record
 from qcompile.calibration.samples import TOKEN_FIELDS, Sample
+from qcompile.calibration.sound import SECONDS, read_sound
 from qcompile.errors import QCompileError, first_line, located_at
 
 MEDIA = re.compile(r"\w*(pixel_values|input_features|input_values|_patches)\w*")  # as processors name them
@@ -121,6 +122,11 @@ class Reader:
         if record.get("input_ids") is not None:
             yield from self._of_encoding(record)
             return
+        if record.get("audio") is not None and MEDIA.fullmatch(getattr(self.model, "main_input_name", "")):
+            yield from self._of_sound(record["audio"])
+            return
+        if list(record) == ["audio"] and isinstance(record["audio"], Path):
+            raise QCompileError("it is sound, which this model takes only within a chat, or not at all.")
         for row in records.unbatched(record):
             content = records.content_of(row, lambda: bool(getattr(self._template_owner, "chat_template", None)))
             numeric = any(map(_is_numeric, row.values()))
@@ -132,6 +138,15 @@ class Reader:
                 yield from _of_arguments(Sample("", kwargs={x: _value(value) for x, value in kept.items()}))
             elif "input_ids" not in row:
                 yield from self._of_unknown(row)
+
+    def _of_sound(self, source: Any) -> Iterator[Sample]:
+        """Read a recording for a model of sound. Any transcript beside it is left, since the model writes its own."""
+        extractor = getattr(self._processor, "feature_extractor", self._processor)
+        if (rate := getattr(extractor, "sampling_rate", None)) is None:
+            raise QCompileError("sound needs a feature extractor, and the model has none beside it. Give its inputs.")
+        wave, is_cut = read_sound(source, self.folder, rate)
+        for sample in self._of_inputs(extractor(wave, sampling_rate=rate, return_tensors="pt")):
+            yield sample.noting(f"only the first {SECONDS} seconds of each recording were read" if is_cut else "")
 
     @property
     def _takes_text(self) -> bool:

@@ -52,14 +52,14 @@ def read_picture(source: Any, folder: Path) -> Any:
         if isinstance(source, str) and source.startswith("data:"):
             file: Any = io.BytesIO(base64.b64decode(source.partition(",")[2]))
         else:
-            file = io.BytesIO(source) if isinstance(source, bytes) else _local_path(str(source), folder)
+            file = io.BytesIO(source) if isinstance(source, bytes) else local_path(str(source), folder)
         with Image.open(file) as picture:
             return ImageOps.exif_transpose(picture).convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise QCompileError(f"the picture {source!r:.60} cannot be read: {error}.") from error
 
 
-def _local_path(name: str, folder: Path) -> str:
+def local_path(name: str, folder: Path) -> str:
     if name.startswith("file://"):
         name = unquote(name.removeprefix("file://"))
     elif re.match(r"\w+://", name):
@@ -117,7 +117,7 @@ def _read_part(part: Message, folder: Path) -> Message:
     if kind in ("image", "image_url"):
         return {"type": "image", "image": read_picture(source, folder)}
     if isinstance(source, str | PathLike):
-        return {"type": kind, kind: _local_path(str(source), folder)}
+        return {"type": kind, kind: local_path(str(source), folder)}
     if kind == "video" and isinstance(source, list | tuple):
         return {"type": kind, kind: [read_picture(frame, folder) for frame in source]}
     if not isinstance(source, Tensor | np.ndarray):

@@ -60,6 +60,17 @@ class Sample:
         return first.shape[:-1].numel() if first.ndim <= 3 else len(first)
 
 
+def token_rows(sample: Sample) -> tuple[Tensor, Tensor] | None:
+    """The ids `[B, L]` of a well-formed sample of text, and where they are real."""
+    named = dict(zip(("input_ids", "attention_mask"), sample.args, strict=False)) | dict(sample.kwargs)
+    ids, mask = named.get("input_ids"), named.get("attention_mask")
+    if not (sample.is_text and len(sample.args) <= 2 and isinstance(ids, Tensor) and ids.ndim == 2):
+        return None
+    mask = torch.ones_like(ids) if mask is None else mask
+    is_mask = isinstance(mask, Tensor) and mask.shape == ids.shape and bool(((mask == 0) | (mask == 1)).all())
+    return (ids, mask != 0) if is_mask else None
+
+
 def text_tokenizer(tool: Any) -> Any:
     """A processor's tokenizer, or `None` if it takes no text. Anything else is taken for a tokenizer."""
     if hasattr(tool, "model_input_names") and not hasattr(tool, "convert_tokens_to_ids"):

@@ -50,8 +50,9 @@ class RecipeFlags:
     calibration: Annotated[
         str | None,
         _flag(
-            "A .txt, .md, .json, .jsonl, .ndjson, .csv, .tsv or .parquet file, or a .gz of one; `self` for text that "
-            "the model writes; or `none`. "
+            "A file of text (.txt, .md), records (.json, .jsonl, .ndjson, .csv, .tsv, .parquet) or tensors "
+            "(.safetensors, .npz, .npy), or a .gz of one; pictures or sound, in a file or a folder; `self` for text "
+            "that the model writes; or `none`. "
             "Default: `self` where quantize is given a causal language model, and otherwise `none`.",
             metavar="DATA",
         ),
@@ -90,7 +91,7 @@ class RecipeFlags:
         scheme = self._scheme()
         overrides = dict(_override(text, scheme) for text in self.override or ())
         calibration = default_calibration if self.calibration is None else self.calibration
-        if calibration not in ("none", "self") and not os.path.isfile(os.path.expanduser(calibration)):
+        if calibration not in ("none", "self") and not os.path.exists(os.path.expanduser(calibration)):
             raise QCompileError(f"There is no calibration file {calibration!r}. Give a file's path, 'self' or 'none'.")
         if self.calibration_column and calibration in ("none", "self"):
             raise QCompileError("--calibration-column chooses among a file's columns. Give --calibration the file.")

@@ -24,6 +24,7 @@ from qcompile.formats.pretrained.loading import (
     tokenizer_of,
 )
 from qcompile.formats.pretrained.streaming import fetch
+from qcompile.frontend.calls import is_language_model, limits_of
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, language_model_of
@@ -39,14 +40,20 @@ class NotALanguageModelError(QCompileError):
 
 @dataclass(frozen=True)
 class Subject:
-    """A causal language model that a command was given, either quantized or still in float."""
+    """The model that a command was given, either quantized or still in float."""
 
     name: str
-    limits: LanguageModel
+    language_model: LanguageModel | None
     source: str | None  # of the float model
     find_tokenizer: Callable[[], Any]
     find_processor: Callable[[], Any]
     build: Callable[[], CompiledModel]
+
+    @property
+    def limits(self) -> LanguageModel:
+        if self.language_model is None:
+            raise NotALanguageModelError(self.name)
+        return self.language_model
 
     def tokenizer(self) -> Any:
         if (tokenizer := self.find_tokenizer()) is None:
@@ -71,12 +78,19 @@ class Subject:
             model: Any = load_pretrained(source, dtype)
         except QCompileError as error:
             raise QCompileError(f"{error} It is the original to compare with, and --original names another.") from error
-        if _limits(model, source).vocabulary != self.limits.vocabulary:
+        if len({limits and limits.vocabulary for limits in (_limits(model), self.language_model)}) > 1:
             raise QCompileError(f"{source} and {self.name} do not share one vocabulary. Name the right --original.")
         return source, model.to(device)
 
 
 def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
+    """Open a causal language model."""
+    if (subject := open_any(name, recipe, run)).language_model is None:
+        raise NotALanguageModelError(name)
+    return subject
+
+
+def open_any(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     machine = run.start()
     if not artifact.is_artifact(name):
         recipe.arguments("none")  # so that no download comes before an error in the flags
@@ -87,7 +101,7 @@ def open_subject(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
 
     arguments = compile_arguments(recipe, run, machine, "none")
     model = open_pretrained(name)
-    limits = _limits(model, name)
+    limits = _limits(model)
     arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
     build = partial(qcompile.api.compile, model, **arguments)
     return Subject(
@@ -130,20 +144,15 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
     }
 
 
-def _limits(model: Any, name: str) -> LanguageModel:
-    from qcompile.frontend.calls import is_language_model, limits_of
-
-    if not is_language_model(model):
-        raise NotALanguageModelError(name)
-    return limits_of(model)
+def _limits(model: Any) -> LanguageModel | None:
+    return limits_of(model) if is_language_model(model) else None
 
 
 def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
     if given := [flag for flag in recipe.given() if flag != "--tokenizer"]:
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
     program, assets = read_quantized(folder, name)
-    if (limits := language_model_of(program)) is None:
-        raise NotALanguageModelError(name)
+    limits = language_model_of(program)
     tokenizer = assets.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
     return Subject(name, limits, assets.source, tokenizer, assets.processor, partial(_build, program, assets, machine))
 

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from qcompile.calibration.data import HELD_SAMPLES, HELD_TOKENS, ROW_LENGTH
-from qcompile.calibration.samples import Sample
+from qcompile.calibration.samples import Sample, token_rows
 from qcompile.calibration.split import has_batch_axis
 from qcompile.ir.signature import Signature, flatten
 
@@ -33,23 +32,12 @@ def hold_out(samples: Sequence[Sample], is_language: bool, graph: Signature | No
     fitted, spare = [x for x in samples if not x.is_spare], [x for x in samples if x.is_spare]
     if spare:
         return fitted, HeldOut(spare)
-    texts = {sample: rows for sample in fitted if is_language and (rows := _token_rows(sample))}
+    texts = {sample: rows for sample in fitted if is_language and (rows := token_rows(sample))}
     others = [sample for sample in fitted if sample not in texts]
     parts = _of_texts(texts), _of_rows(others, lambda sample: _row_count(sample, None if is_language else graph))
     if held := [sample for _, taken in parts for sample in taken]:
         return [sample for kept, _ in parts for sample in kept], HeldOut(held, taken=sum(x.count() for x in held))
     return fitted, HeldOut([*texts, *others[:2]], is_fitted=True)
-
-
-def _token_rows(sample: Sample) -> tuple[Tensor, Tensor] | None:
-    """The ids `[B, L]` of a well-formed sample of text, and where they are real."""
-    named = dict(zip(("input_ids", "attention_mask"), sample.args, strict=False)) | dict(sample.kwargs)
-    ids, mask = named.get("input_ids"), named.get("attention_mask")
-    if not (sample.is_text and len(sample.args) <= 2 and isinstance(ids, Tensor) and ids.ndim == 2):
-        return None
-    mask = torch.ones_like(ids) if mask is None else mask
-    is_mask = isinstance(mask, Tensor) and mask.shape == ids.shape and bool(((mask == 0) | (mask == 1)).all())
-    return (ids, mask != 0) if is_mask else None
 
 
 def _of_texts(texts: dict[Sample, tuple[Tensor, Tensor]]) -> _Split:

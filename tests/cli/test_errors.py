@@ -61,7 +61,7 @@ def places(files, tmp_path_factory):
         ("generate {home}/plain Hi", "not a causal language model"),
         ("eval {artifact} --text {home}/missing.txt", "no file"),
         ("eval {artifact} --text {home}/one.txt", "fewer than 2 tokens"),
-        ("eval {artifact} --text {home}/bad.jsonl", "plain text"),
+        ("eval {artifact} --text {home}/bad.jsonl", "not JSON"),
         ("eval {artifact} --text {text} --length 500", "context of 128"),
         ("eval {artifact} --text {text} --original {home}/other", "one vocabulary"),
         ("eval {artifact} --text {text} --original {artifact}", "takes the float model"),

@@ -62,6 +62,9 @@ def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "
     """Load the whole model into memory."""
     source = os.path.expanduser(source)
     with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
+        if cls := _diffusers_class_of(Path(source)):
+            model = cls.from_pretrained(source, use_safetensors=True)
+            return model if dtype == "auto" else nn.Module.to(model, dtype)
         if is_adapter(source):
             return open_adapter(source, _class_and_config, dtype)
         cls = _class_and_config(source)[0]
@@ -76,8 +79,8 @@ def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False
         raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
     source = os.path.expanduser(source)
     with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
-        if cls := _diffusers_class_of(Path(source)):
-            return cls.from_pretrained(source, use_safetensors=True)
+        if _diffusers_class_of(Path(source)):
+            return load_pretrained(source)
         if is_adapter(source):
             return open_adapter(source, _class_and_config, shapes_only=shapes_only)
         cls, config = _class_and_config(source)
