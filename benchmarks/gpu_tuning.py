@@ -13,9 +13,9 @@ from qcompile.codegen.triton import configs
 from qcompile.codegen.triton.configs import Config, Regime
 from qcompile.codegen.triton.plan import plan
 from qcompile.codegen.triton.stage import Plan
+from qcompile.errors import KernelBuildError
 from qcompile.runtime.gpu import stages
 from qcompile.runtime.gpu.launch import building
-from qcompile.runtime.target import KernelBuildError
 
 _MOST_STEPS = 3
 _LEAST_GAIN = 1.015  # a smaller one may be noise

@@ -14,6 +14,7 @@ from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.scheme import FLOAT_BITS, Scheme
 
+_TRELLIS_BITS = (2, 3)  # where "auto" takes it. At 4 bits it would cost over a tenth of the speed
 _ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
 _HEAD_BITS = 8
 
@@ -67,6 +68,8 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
             continue
         scheme = _scheme(program, recipe, names, is_table)
         if scheme is not None:
+            if scheme.encoding == "auto" and recipe.trellis and scheme.bits in _TRELLIS_BITS and not is_table:
+                scheme = replace(scheme, encoding="trellis")
             grid = Grid(
                 scheme.bits,
                 scheme.group_size,
@@ -74,6 +77,7 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
                 integer_zeros=not (recipe.method is Method.HQQ or scheme.bits == 1),
                 scale_dtype=recipe.scale_dtype,
                 positive_scales=recipe.positive_scales,
+                trellis=scheme.encoding == "trellis",
             )
             plans.append(WeightPlan(weight, layers, scheme, grid, is_table))
     return plans
@@ -139,7 +143,7 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
             program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")
         return None
     if bits < _HEAD_BITS:
-        return _on_float_inputs(replace(recipe.scheme, bits=bits))
+        return _on_float_inputs(replace(recipe.scheme, bits=bits, encoding="int"))
     # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
     return Scheme(bits, None if program.basis_changes["R1"] else recipe.scheme.group_size, symmetric=True)
 

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
+from qcompile.algorithms.search import Search
 from qcompile.calibration import statistics
 from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
@@ -38,6 +39,9 @@ def quantize_linears(program: Program, recipe: Recipe) -> None:
             solved[result.plan] = result
             advance()
     _install(program, [solved[plan] for plan in plans], recipe)
+    searches = any(result.method is Method.GPTQ or plan.grid.trellis for plan, result in solved.items())
+    if searches and (why := Search.obstacle(recipe.context.device)):
+        program.report.skip("the native solver", f"plain torch took its place, and is much slower: {why}")
 
 
 def plan_linears(program: Program, recipe: Recipe) -> None:
@@ -84,7 +88,9 @@ def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe
             yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
         else:
             alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
-    moments = functools.cache(lambda: Moments.of(rows, recipe))
+    moments = functools.cache(
+        lambda: Moments.of(rows, recipe, None if x.target is qc.patches.default else walk.firsts(rows))
+    )
     for stack in alike.values():
         yield from solve(stack, moments, recipe)
 

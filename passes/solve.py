@@ -51,26 +51,29 @@ class Solved:
 
 
 class Moments(NamedTuple):
-    """The Hessian of a layer's inputs, and the number of tokens that it was averaged over."""
+    """The Hessian of a layer's inputs, the number of tokens that it was averaged over, and their sinks."""
 
     hessian: Tensor | None = None
     tokens: int = 0
+    sinks: Tensor | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[Tensor], recipe: Recipe) -> "Moments":
-        tokens = statistics.token_count(rows, recipe.context.journal.ranks)
-        return cls(statistics.hessian(rows, recipe.context.journal.ranks) if tokens else None, tokens)
+    def of(cls, rows: Sequence[Tensor], recipe: Recipe, firsts: Tensor | None = None) -> "Moments":
+        if not (tokens := statistics.token_count(rows, ranks := recipe.context.journal.ranks)):
+            return cls()
+        sinks = statistics.sinks(rows, rows[0][:0] if firsts is None else firsts, ranks)
+        return cls(statistics.hessian(rows, ranks), tokens, sinks)
 
 
 def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
     """Quantize siblings that share a grid. Rows are independent, so they are stacked and share one factorisation."""
 
     def step() -> Result:
-        (hessian, tokens), weights = moments(), [_loaded(plan, recipe.context.device) for plan in plans]
+        hessian, weights = (measured := moments()).hessian, [_loaded(plan, recipe.context.device) for plan in plans]
         stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
         weights = list(stacked.split([len(weight) for weight in weights]))
         with located_at(", ".join(plan.name for plan in plans)):
-            whole, order, method, fallback = _round(stacked, hessian, tokens, plans[0], recipe)
+            whole, order, method, fallback = _round(stacked, measured, plans[0], recipe)
         outliers = None if hessian is None else statistics.outlier_ratio(hessian.diagonal())
         outcomes, sets, start = [], [], 0
         for weight in weights:
@@ -95,9 +98,9 @@ def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Ten
         for index, weight in enumerate(_loaded(plan, CPU)):
             weight = weight.to(recipe.context.device)
             own = [_sent_to(index, x, indices) for x, indices in zip(rows, chosen, strict=True)]
-            hessian, tokens = Moments.of(own, recipe) if own else Moments()
+            hessian, tokens, _ = measured = Moments.of(own, recipe) if own else Moments()
             with located_at(plan.name):
-                packed, _, method, fallback = _round(weight, hessian, tokens, plan, recipe)
+                packed, _, method, fallback = _round(weight, measured, plan, recipe)
             parts.append(packed.to("cpu"))
             errors.append(_relative_error(weight, packed, None, hessian))
             methods.append(method)
@@ -142,11 +145,11 @@ def _solved(plan: WeightPlan, kept: Kept, index: int, order: Constant | None) ->
 
 
 def _round(
-    weight: Tensor, hessian: Tensor | None, tokens: int, plan: WeightPlan, recipe: Recipe
+    weight: Tensor, moments: Moments, plan: WeightPlan, recipe: Recipe
 ) -> tuple[PackedWeight, Tensor | None, Method, str | None]:
     """Run the recipe's method. Returns the packed weight, its column order, the method used and any fallback."""
-    grid, method = plan.grid, recipe.method
-    clip = (recipe.clip or method is Method.AWQ or grid.bits <= _COARSE_BITS) and grid.bits < 8
+    grid, method, (hessian, tokens, sinks) = plan.grid, recipe.method, moments
+    clip = (recipe.clip or method in (Method.AWQ, Method.GPTQ) or grid.bits <= _COARSE_BITS) and grid.bits < 8
     if method is Method.GPTQ and hessian is not None:
         act_order = recipe.act_order
         is_safe = layer_name(plan.layers[0]) in recipe.safe_convolutions
@@ -155,7 +158,7 @@ def _round(
         # Damping stands in for the inputs that were not sampled: other tokens, and a shared weight's other layers.
         damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(plan.layers) > 1)
         hessian = hessian.diagonal_scatter(hessian.diagonal() + damping * hessian.diagonal().mean())
-        solution = gptq(weight, hessian, grid, act_order, clip=clip)
+        solution = gptq(weight, hessian, grid, act_order, clip=clip, sinks=sinks)
         scarce = (
             f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs" if tokens < len(hessian) else None
         )

@@ -1,4 +1,4 @@
-"""The one error and the one warning that qcompile shows to its users."""
+"""qcompile's errors and its one warning. Users see `QCompileError` and `QCompileWarning`."""
 
 import difflib
 import inspect
@@ -15,6 +15,10 @@ class QCompileError(Exception):
 
 class NotCapturedError(QCompileError):
     """A call that the original model may accept, but that its captured graph does not cover."""
+
+
+class KernelBuildError(Exception):
+    """Generated code cannot be built or run on this machine. The message says why, and how to get it working."""
 
 
 class QCompileWarning(UserWarning):

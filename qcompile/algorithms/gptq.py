@@ -1,10 +1,6 @@
 """GPTQ (Frantar et al., 2022): round one column at a time, and adjust the remaining columns to make up for its error.
 
-A row's error `e = w - q` costs `e H e'`. With `H = R R'` for an upper triangular `R`, the cost is `|e R|^2`, whose term
-`j` depends only on columns up to `j`. So column `j` is rounded from `w_j + sum(e_i R_ij / R_jj for i < j)`. This is the
-LDLQ form (Chee et al., 2023), which gives GPTQ's codes from one Cholesky factorisation and no inverse.
-
-The solver works on the transpose `[K, N]`, where a column is contiguous.
+`feedback` has the algebra, and `search` the inner loops. This file orders the columns and chooses the groups' grids.
 """
 
 from dataclasses import dataclass
@@ -13,13 +9,19 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from qcompile.algorithms.feedback import DAMPINGS, Feedback, factor
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
-from qcompile.ir.encodings import PackedWeight, ScalarEncoding
+from qcompile.algorithms.search import MOST_COLUMNS, Search
+from qcompile.algorithms.viterbi import chain_order, viterbi
+from qcompile.ir.encodings import PackedWeight
 
-_DAMPINGS = (0.01, 0.1, 1.0)  # shares of the mean diagonal, tried in turn
-_STRIDE = 16  # columns between two matrix products
 _VARIANTS = 16
+# Static act-order can sort all the columns only on grids that are fixed first. Keeping each group together, to fit its
+# grid within the solve, leaves this share of the error. Where inputs are uneven, the better order can be worth more.
+_GROUPS_GAIN = 0.9
+_UNEVEN = 0.5  # the spread of the logarithms of the inputs' energies
+_BLOCK = 32  # columns between two matrix products, where the grids are fixed
 
 
 class ActOrder(Enum):
@@ -38,89 +40,85 @@ class Solution:
     solved: bool = True  # false where the fallback was to round to nearest
 
 
-def gptq(weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, clip: bool = False) -> Solution:
-    """Quantize `weight [N, K]` for inputs whose second moments are `hessian [K, K]`."""
-    grid = grid.for_weight(weight)
+def gptq(
+    weight: Tensor, hessian: Tensor, grid: Grid, act_order: ActOrder, *, clip: bool = False, sinks: Tensor | None = None
+) -> Solution:
+    """Quantize `weight [N, K]` for inputs whose second moments are `hessian [K, K]`.
+
+    `sinks [S, K]` are more inputs, which are so heavy that they must not count towards the damping.
+    """
+    grid, columns = grid.for_weight(weight), weight.shape[1]
     weight, hessian = weight.detach(), hessian.to(weight.device, torch.float32)
-    order = None
-    if act_order is ActOrder.GROUP:
-        order = hessian.diagonal().argsort(descending=True, stable=True).int()
-        weight, hessian = weight[:, order], hessian[order][:, order]
-    groups = _schedule(hessian.diagonal(), grid.width(weight.shape[1]), act_order)
-    sequence = torch.cat(list(groups.values()))
-    root, note = _factor(hessian[sequence][:, sequence])
-    if root is None:
+    energy, width = hessian.diagonal(), grid.width(columns)
+    order = energy.argsort(descending=True, stable=True) if act_order is ActOrder.GROUP else None
+    if order is not None:
+        weight, energy = weight[:, order], energy[order]
+
+    def factored_for(sequence: Tensor) -> tuple[Tensor, float] | None:
+        sources = sequence if order is None else order[sequence]
+        return factor(hessian[sources][:, sources], None if sinks is None else sinks.to(hessian)[:, sources])
+
+    by_groups = clip and width <= MOST_COLUMNS and not grid.trellis
+    ranked = energy if act_order is ActOrder.STATIC else torch.zeros_like(energy)
+    groups = _schedule(ranked, width if by_groups else columns)
+    sequence = chain_order(columns, weight.device) if grid.trellis else torch.cat(list(groups.values()))
+    factored = factored_for(sequence)
+    if factored and by_groups and len(groups) > 1 and ranked.clamp(min=1e-30).log().std() > _UNEVEN:
+        (free,) = _schedule(ranked, columns).values()
+        if (other := factored_for(free)) and _cost(other[0]) < _GROUPS_GAIN * _cost(factored[0]):
+            by_groups, sequence, factored = False, free, other
+    order = None if order is None else order.int()
+    if factored is None:
+        note = "rounded to nearest: its calibration inputs are all zero or not finite"
         return Solution(rtn(weight, grid, clip=True), order, note, solved=False)
 
-    errors = weight.T[sequence].float()  # [K, N]: a column holds its weights until it is rounded
-    codes = torch.empty_like(errors, dtype=torch.uint8)
-    scales, zeros = errors.new_empty(2, len(groups), len(weight))
-    start = 0
+    root, damping = factored
+    if grid.trellis:
+        packed = viterbi(weight, grid, root)
+    elif by_groups:
+        packed = _by_groups(Feedback(weight, sequence, root), groups, grid, weight)
+    else:
+        packed = _on_fixed_grids(weight, sequence, root, grid, clip)
+    return Solution(packed, order, None if damping == DAMPINGS[0] else f"damping raised to {damping}")
+
+
+def _cost(root: Tensor) -> Tensor:
+    """The expected cost of rounding errors of one size, in the order that `root` was factored for."""
+    return root.diagonal().square().sum()
+
+
+def _schedule(energy: Tensor, width: int) -> dict[int, Tensor]:
+    """Return each group's columns. Both groups and columns come in the order of their energy."""
+    parts = energy.split(width)
+    ranking = torch.stack([part.mean() for part in parts]).argsort(descending=True, stable=True)
+    return {i: i * width + parts[i].argsort(descending=True, stable=True) for i in ranking.tolist()}
+
+
+def _by_groups(feedback: Feedback, groups: dict[int, Tensor], grid: Grid, weight: Tensor) -> PackedWeight:
+    """Solve a group at a time: try several grids on its weights as earlier errors left them, and refit the best."""
+    codes, search = torch.empty(weight.T.shape, dtype=torch.uint8, device=weight.device), Search.on(weight.device)
+    scales, zeros = torch.empty(2, len(groups), len(weight), dtype=torch.float32, device=weight.device)
     for index, columns in groups.items():
-        block = slice(start, start + len(columns))
-        local = root[block, block]
-        # The best float values for this group's weights, given the errors of all earlier columns.
-        feedback = torch.linalg.solve_triangular(local, root[:start, block], upper=True, left=False)
-        target = torch.addmm(errors[block], feedback.T, errors[:start])
-        found, scales[index], zeros[index] = _solve_group(target, local, grid, clip)
+        block, root = feedback.next(len(columns))
+        tried = grid.variants(*(part.T for part in grid.span(block.target.T)), _VARIANTS, len(columns))  # [V, 1, N]
+        found, winners = search.nearest_codes(block, *tried, grid.top)
+        scale, zero = (part[:, 0].gather(0, winners[None]).T for part in tried)
+        scale, zero = grid.regress((root.T @ block.target).T, (root.T @ found).T, root.sum(0), (scale, zero))
+        codes[columns], scales[index], zeros[index] = found.to(torch.uint8), scale[:, 0], zero[:, 0]
+        feedback.settle(found.sub_(zeros[index]), scales[index])
+    return grid.encoding(*weight.shape).pack(codes.T, scales.T, zeros.T)
+
+
+def _on_fixed_grids(weight: Tensor, sequence: Tensor, root: Tensor, grid: Grid, clip: bool) -> PackedWeight:
+    """Fit the grids to the weights as they are, so that the columns can be solved in any order."""
+    encoding, search = grid.encoding(*weight.shape), Search.on(weight.device)
+    costs = torch.empty_like(root[0]).index_copy_(0, sequence, root.diagonal().square())
+    rounded = rtn(weight, grid, clip=clip, importance=costs)
+    codes, scales, zeros = (x.T.contiguous() for x in encoding.unpack(rounded.tensors))
+    feedback = Feedback(weight, sequence, root)
+    for columns in sequence.split(_BLOCK):
+        scale, zero = (x[columns // encoding.group_size].float() for x in (scales, zeros))
+        found = search.nearest_codes(feedback.next(len(columns))[0], scale[None], zero[None], grid.top)[0]
         codes[columns] = found.to(torch.uint8)
-        errors[block].addcmul_(found - zeros[index], scales[index], value=-1)
-        start = block.stop
-    return Solution(grid.encoding(*weight.shape).pack(codes.T, scales.T, zeros.T), order, note)
-
-
-def _schedule(energy: Tensor, width: int, act_order: ActOrder) -> dict[int, Tensor]:
-    """Return each group's columns, in the order in which they are solved.
-
-    A group's columns stay together, so that its scale and zero are fitted to the weights as earlier errors left them.
-    """
-    groups = dict(enumerate(torch.arange(len(energy), device=energy.device).split(width)))
-    if act_order is not ActOrder.STATIC:
-        return groups
-    ranking = torch.stack([part.mean() for part in energy.split(width)]).argsort(descending=True, stable=True)
-    return {i: groups[i][energy[groups[i]].argsort(descending=True, stable=True)] for i in ranking.tolist()}
-
-
-def _factor(hessian: Tensor) -> tuple[Tensor | None, str | None]:
-    """Factor the damped Hessian as `R R'` up to a scale, with `R` upper triangular. Also returns any fallback."""
-    hessian = hessian.flip(0, 1) / hessian.diagonal().mean()
-    if hessian.sum().isfinite():
-        energy = hessian.diagonal().clone()
-        for damping in _DAMPINGS:
-            hessian.diagonal().copy_(energy + damping)
-            lower, failed = torch.linalg.cholesky_ex(hessian)
-            if not failed:
-                return lower.flip(0, 1), None if damping == _DAMPINGS[0] else f"damping raised to {damping}"
-    return None, "rounded to nearest: its calibration inputs are all zero or not finite"
-
-
-def _solve_group(target: Tensor, root: Tensor, grid: Grid, clip: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Find codes `[g, N]`, scale and zero `[N]` for the group `target [g, N]`. `clip` tries several grids."""
-    scale, zero = (part[:, 0] for part in grid.span(target.T))
-    variants = max(4, min(_VARIANTS, _VARIANTS * 128 // len(target))) if clip else 1  # long groups gain less
-    scales, zeros = grid.variants(scale, zero, variants, len(target))  # [V, N]
-    exact = torch.addcdiv(zeros, target[:, None], scales)  # [g, V, N], in steps
-    codes, loss = _round_in_turn(exact.flatten(1), root, grid.code)
-    if variants == 1:
-        return codes, scale, zero
-    winner = (loss.view_as(scales) * (scales / scale).square()).min(0, keepdim=True).indices
-    codes = codes.view_as(exact).gather(1, winner.expand(len(target), 1, -1))[:, 0]
-    levels = scales.gather(0, winner).T, zeros.gather(0, winner).T
-    scale, zero = grid.regress(target.T @ root, codes.T @ root, root.sum(0), levels)
-    return codes, scale[:, 0], zero[:, 0]
-
-
-def _round_in_turn(exact: Tensor, root: Tensor, encoding: ScalarEncoding) -> tuple[Tensor, Tensor]:
-    """Round `exact [g, M]` with error feedback, and overwrite it with the errors. Returns codes and cost `[M]`."""
-    feedback = (root / root.diagonal()).T.contiguous()
-    costs = root.diagonal().square()
-    codes, loss = torch.empty_like(exact), torch.zeros_like(exact[0])
-    for start in range(0, len(exact), _STRIDE):
-        block = slice(start, start + _STRIDE)
-        errors, local = exact[block], feedback[block, block]
-        aims = torch.addmm(errors, feedback[block, :start], exact[:start])
-        for index, (aim, code, error) in enumerate(zip(aims, codes[block], errors, strict=True)):
-            aim.addmv_(errors[:index].T, local[index, :index])
-            error.sub_(encoding.level(encoding.nearest(aim, out=code)))
-        loss.addmv_(aims.sub_(encoding.level(codes[block])).square_().T, costs[block])
-    return codes, loss
+        feedback.settle(found.sub_(zero), scale)
+    return encoding.pack(codes.T, scales.T, zeros.T)

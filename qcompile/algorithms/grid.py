@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TrellisEncoding, Zero
 
 Levels = tuple[Tensor, Tensor]  # scale, zero
 
@@ -31,6 +31,7 @@ class Grid:
         integer_zeros: round an asymmetric grid's zero points to integers. At one bit, the grid is then symmetric.
         scale_dtype: `None` is float16, or float32 for a weight whose range needs it.
         positive_scales: forbid negative scales, which give a symmetric grid's extra level to the side that needs it.
+        trellis: use trellis codes. The grid then only says how scales are stored, and `viterbi` fits them.
     """
 
     bits: int
@@ -40,6 +41,7 @@ class Grid:
     integer_zeros: bool = False
     scale_dtype: torch.dtype | None = None
     positive_scales: bool = False
+    trellis: bool = False
 
     @property
     def top(self) -> int:
@@ -64,8 +66,12 @@ class Grid:
         """The length of a full group in a row of `columns`."""
         return min(self.group_size or columns, columns)
 
-    def encoding(self, rows: int, columns: int) -> IntEncoding:
+    def encoding(self, rows: int, columns: int) -> GroupedEncoding:
         """The encoding of a weight on this grid. Scales are float16 unless `scale_dtype` is set."""
+        if self.trellis:
+            return TrellisEncoding(
+                rows, columns, self.bits, self.width(columns), scale_dtype=self.scale_dtype or torch.float16
+            )
         zero = Zero.IMPLIED if self.fixed_zero is not None else Zero.FLOAT if self.float_zeros else Zero.INTEGER
         return IntEncoding(rows, columns, self.bits, self.width(columns), zero, self.scale_dtype or torch.float16)
 
@@ -78,7 +84,7 @@ class Grid:
         peaks = torch.maximum(weight.amax(1), -weight.amin(1)).float()
         if not peaks.isfinite().all():
             raise QCompileError("A weight holds NaN or infinity, and cannot be quantized. Check the source model.")
-        steps = peaks[peaks > 0] / 2 ** (self.bits - 1)
+        steps = peaks[peaks > 0] / 2 ** (self.bits - 1 + 2 * self.trellis)
         largest = 2 * steps.max().item() if steps.numel() else 0.0
         if self.scale_dtype is None:
             # Real models have a few dead rows, which are not worth doubling the size of every scale for.

@@ -5,20 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.algorithms.grid import Grid, Levels, round_to
+from qcompile.algorithms.viterbi import chain_order, viterbi
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.rounding import LEAST
 
 _VARIANTS = 12
+_SLAB = 1 << 23  # elements in one Viterbi search
 
 
 def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | None = None) -> PackedWeight:
     """Quantize `weight [N, K]`. `clip` searches for the least squared error, weighted by `importance [K]`."""
     grid = grid.for_weight(weight)
-    if not clip:
+    if not clip and not grid.trellis:
         return round_to(weight, grid, lambda groups, _: grid.span(groups))
-    root = torch.ones(weight.shape[1], device=weight.device)
+    root = torch.ones(weight.shape[1], dtype=torch.float32, device=weight.device)
     if importance is not None:  # the floor keeps a channel that calibration never used from being clipped freely
         root = (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
+    if grid.trellis:
+        root = root[chain_order(len(root), weight.device)]
+        parts = [viterbi(rows, grid, root) for rows in weight.detach().split(-(-_SLAB // len(root)))]
+        return parts[0].encoding.stack(parts)
     return round_to(weight, grid, lambda groups, run: _search(groups, root[run].view(groups.shape[1:]), grid))
 
 

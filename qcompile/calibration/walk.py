@@ -68,6 +68,18 @@ class Walk:
         found = found if has_width else [value[..., None] for value in found]
         return [self._real_tokens(node, value, batch) for value, batch in zip(found, self._batches, strict=True)]
 
+    def firsts(self, rows: Sequence[Tensor]) -> Tensor:
+        """Each sequence's first token, from what `read` gave. Rows that do not divide into sequences have none."""
+        found = [rows[0][:0]]
+        for tokens, batch in zip(rows, self._batches, strict=False):
+            count = len(batch.inputs[0]) if batch.inputs and batch.inputs[0].ndim else 0
+            if batch.mask is not None and len(tokens) == batch.mask.sum():
+                lengths = batch.mask.sum(1).to(tokens.device)
+                found.append(tokens[(lengths.cumsum(0) - lengths)[lengths > 1]])
+            elif 0 < count < len(tokens) and len(tokens) % count == 0:
+                found.append(tokens[:: len(tokens) // count])
+        return torch.cat(found)
+
     def _pending(self, targets: list[Node]) -> list[Node]:
         """The nodes that must still run to compute `targets`, in the graph's order."""
         needed = reachable(targets, lambda node: () if node in self._done else node.all_input_nodes) - self._done

@@ -16,7 +16,7 @@ import torch
 from qcompile.cli.flags import RunFlags
 from qcompile.cli.subject import kernel_names
 from qcompile.cli.timing import Stopwatch
-from qcompile.errors import QCompileError
+from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.pretrained.loading import load_pretrained
 from qcompile.ir.ops import EMBEDDINGS
@@ -24,7 +24,6 @@ from qcompile.ir.program import constant_of, is_constant
 from qcompile.ir.split_model import programs_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.cpu import memory_bandwidth
-from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import note
 
 _COPY_BYTES = 2**29  # well past a GPU's L2

@@ -2,6 +2,7 @@
 
 The search starts from every step that usually helps, and changes one at a time. Each candidate is quantized on a small
 part of the calibration data and scored on another. Its cost is that error times the price of its bytes and its time.
+A trial takes a sixth as long as the real run, so only the steps that are in doubt get one.
 """
 
 from collections import Counter
@@ -9,14 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from qcompile.algorithms.gptq import ActOrder
+from qcompile.algorithms.rtn import rtn
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.split import split
 from qcompile.calibration.teacher import Teacher
 from qcompile.calibration.walk import input_moments
 from qcompile.ir.nodes import layer_name
 from qcompile.ir.program import SCALING, Program
-from qcompile.passes.layer_grids import plan_weights, tables_and_heads
+from qcompile.passes.layer_grids import WeightPlan, plan_weights, tables_and_heads
 from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Context, Method, Recipe, Rotation
@@ -32,6 +36,8 @@ _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quart
 _CHANCE = 1.2  # each trial's error is off by about a tenth, so two of them may differ by this much
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
 _FINE_BITS = 8  # from here up the error is too small to be worth a search
+_SMALL = 4_000_000  # weights. All the trials of such a model take a few seconds
+_SAMPLED = 16  # weights that are looked at for a grid
 _WIDE_BLOCK = 1024  # of an online rotation, where a whole token shares one step
 
 
@@ -63,8 +69,6 @@ def starting_recipe(options: Options, context: Context, *, calibrated: bool, has
         usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
         usual += [Rotation.R3] * (options.kv_bits < FLOAT_BITS and has_cache)
         recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in options.barred))
-    if recipe.method is Method.GPTQ and recipe.rotations:  # rotated weights are bell-shaped, where clipping pays
-        recipe = replace(recipe, clip=True)
     return recipe
 
 
@@ -84,7 +88,9 @@ def decide(program: Program, options: Options, context: Context) -> Recipe:
     elif (parts := split(context.batches, program.signature)) is None:
         why = "not measured, since one calibration sample leaves none to hold out"
     else:
-        return _Search(program, recipe, *parts).through(steps)
+        why, doubtful = "not measured, since a trial rarely overturns it", _in_doubt(program, options, recipe, steps)
+        recipe = _Search(program, recipe, *parts).through(doubtful) if doubtful else recipe
+        steps = [step for step in steps if step not in doubtful]
     program.report.choices += [Choice(step.name, step.has(recipe), why) for step in steps]
     return recipe
 
@@ -101,9 +107,39 @@ def with_moments(program: Program, recipe: Recipe) -> Recipe:
     return recipe.with_context(moments={layer_name(x): found[x] for x in found if uses[layer_name(x)] == 1})
 
 
-def searches(options: Options, start: Recipe) -> bool:
-    """Whether `decide` may run trials, given data."""
-    return bool(options.schemes) and _is_coarse(options) and any(x.name != GROUP_ORDER for x in _steps(options, start))
+def trials(program: Program, options: Options, start: Recipe) -> int:
+    """About how many candidates `decide` will quantize, given data. It reads no weight."""
+    steps = [x for x in _steps(options, start) if x.name not in options.barred and x.name != GROUP_ORDER]
+    if not options.schemes or not _is_coarse(options) or not steps:
+        return 0
+    count = len(_in_doubt(program, options, start, steps, reads=False))
+    return count and count + 1
+
+
+def _in_doubt(
+    program: Program, options: Options, start: Recipe, steps: list[_Step], *, reads: bool = True
+) -> list[_Step]:
+    """The steps that are worth a trial.
+
+    Where only weights are rounded, and they are bell-shaped, the starting recipe all but always wins. What is open is
+    then only what may stand in for the online rotation, if the recipe lacks it.
+    """
+    plans = [plan for plan in plan_weights(program.copy(), start) if not plan.is_table]
+    is_small = sum(plan.weight.numel for plan in plans) <= _SMALL
+    rounds_more = min(options.activation_bits, options.kv_bits) < FLOAT_BITS
+    if is_small or rounds_more or (reads and any(map(_lies_on_a_grid, plans[:: -(-len(plans) // _SAMPLED)]))):
+        return steps
+    return [] if Rotation.ONLINE in start.rotations else [x for x in steps if x.name in ("R1", GROUP_ORDER)]
+
+
+def _lies_on_a_grid(plan: WeightPlan) -> bool:
+    """Whether plain rounding does far better than on a Gaussian, as after training for it. Rotation spoils that."""
+    rows = plan.weight.float().flatten(0, -2)
+    rows = rows[:: -(-len(rows) // 64)]
+    noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(rows)
+    grid = replace(plan.grid, trellis=False, scale_dtype=None)
+    own, usual = ((rtn(x, grid).dequantize() - x).norm() / x.norm() for x in (rows, noise))
+    return bool(own < 0.7 * usual)
 
 
 def _is_coarse(options: Options) -> bool:
@@ -214,13 +250,13 @@ class _Search:
         return self._recipe.context.journal.keep(lambda: (self._measured(candidate), [])).data
 
     def _measured(self, candidate: _Candidate) -> float:
-        """Quantize and score a candidate, without the tables and the clip search, which are slow and help all alike."""
+        """Quantize and score a candidate, without the tables, which are slow and add alike to all."""
         program = candidate.program.copy()
         recipe = candidate.recipe.with_context(batches=self._fitted, journal=self._recipe.context.journal.scratch())
         in_float = dict.fromkeys([*map(layer_name, tables_and_heads(program)), *recipe.safe_convolutions])
         exceptions = {**recipe.exceptions, **in_float}
         for step in (*ROUNDING_PASSES, quantize_linears):
-            step(program, replace(recipe, exceptions=exceptions, clip=False))
+            step(program, replace(recipe, exceptions=exceptions))
         return self._teacher.error(program)
 
 

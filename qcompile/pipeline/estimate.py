@@ -61,7 +61,7 @@ class Needs:
         running = 0 if request.output else stored + 3 * max((plan.format.nbytes for plan in plans), default=0)
         saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
         held = 0 if is_journalled(request) else packed
-        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.searches(job.options, recipe))
+        copies = 1 + bool(recipe.learn) + (request.is_calibrated and auto.trials(programs[0], job.options, recipe) > 0)
         journal = packed * copies * _local_ranks() * is_journalled(request)
         if request.machine.device.type == "cpu":
             return cls(held + max(deriving + max(solving, writing, learning), running, saving), 0, journal, stored)

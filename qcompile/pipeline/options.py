@@ -18,6 +18,8 @@ from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
 
 _Choice = TypeVar("_Choice", bound=Enum)
 
+TRELLIS = "trellis"  # as a step that can be barred
+
 DEFAULT_SCHEME = Scheme()
 """The default of `compile`. It is compared by identity, to tell that the caller chose no scheme."""
 
@@ -91,6 +93,7 @@ class Options(Requirements):
             learn=_choices("learn", Learn, given["learn"]),
             ignore=strings("ignore", given["ignore"]),
             overrides=_overrides(given["overrides"]),
+            barred=frozenset() if given["target"] is None else frozenset({TRELLIS}),
         )
         options._check_methods(given["calibration"] is not None)
         options._check_layer_rules()
@@ -101,6 +104,12 @@ class Options(Requirements):
             raise QCompileError(
                 f"method={self.method.value!r} needs calibration data. Pass calibration='self' or some samples, or "
                 "use 'hqq'."
+            )
+        if self.method is Method.HQQ and any(
+            x and x.encoding == "trellis" for x in (self.scheme, *self.overrides.values())
+        ):
+            raise QCompileError(
+                "method='hqq' fits zero points, and the trellis has none. Use another method, or encoding='int'."
             )
         solves = self.method is Method.GPTQ or (self.method is None and calibrated)
         if self.act_order and self.act_order is not ActOrder.NONE and not solves:
@@ -138,10 +147,12 @@ class Options(Requirements):
 
     def recipe(self, context: Context) -> Recipe:
         """The recipe that has what was asked for, and none of the steps that are left to "auto"."""
+        is_open = self.method is None and self.rotations is None and self.activation_bits == FLOAT_BITS
         return Recipe(
             **{x.name: getattr(self, x.name) for x in fields(Requirements)},
             method=self.method or Method.RTN,
             scale=self.method is Method.AWQ,
+            trellis=is_open and TRELLIS not in self.barred and context.device.type == "cpu",
             rotations=self.rotations or frozenset(),
             act_order=self.act_order or ActOrder.NONE,
             context=context,

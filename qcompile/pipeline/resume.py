@@ -23,7 +23,7 @@ from qcompile.ir.weights import checksum_of
 from qcompile.pipeline import distributed
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
-from qcompile.runtime.code_cache import cache_folder
+from qcompile.system.code_cache import cache_folder
 from qcompile.system.progress import note
 from qcompile.system.torch_private import tree_leaves, tree_structure
 

@@ -15,7 +15,7 @@ from torch.fx import Node
 from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands, each_expert
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
-from qcompile.errors import NotCapturedError, QCompileError, warn
+from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError, warn
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
 from qcompile.ir.ops import aten
@@ -32,7 +32,7 @@ from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.forward import with_state_kernels
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
-from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, KernelBuildError, OracleKernel, ReferenceTarget, Target
+from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, OracleKernel, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 

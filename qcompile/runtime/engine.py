@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qcompile.errors import NotCapturedError, QCompileError
+from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError
 from qcompile.ir.language import TOKEN_INPUTS, Case, LanguageModel, TokenTypes
 from qcompile.ir.program import type_of
 from qcompile.ir.signature import Signature
@@ -26,7 +26,6 @@ from qcompile.runtime.session import Session, Tokens
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.step_graph import Step
-from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.text_sessions import PhasedSession, UncachedSession
 from qcompile.runtime.torch_session import TorchSession
 from qcompile.system.libraries import new_output

@@ -16,10 +16,6 @@ from qcompile.ir.encodings import Encoding, PackedWeight
 FLOAT_PRODUCTS = "(float products)"
 
 
-class KernelBuildError(Exception):
-    """A target cannot work on this machine. The message says why, and how to get it working."""
-
-
 class Kernel(Protocol):
     """The code that was built for a spec. It holds no tensors, so every layer with that spec shares it."""
 

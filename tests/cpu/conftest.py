@@ -1,8 +1,8 @@
 import pytest
 
 from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.toolchain import supported_isas
 from qcompile.runtime.cpu import CppTarget
-from qcompile.runtime.cpu.toolchain import supported_isas
 
 
 @pytest.fixture(params=Isa, ids=lambda isa: isa.label)

@@ -5,10 +5,10 @@ import torch
 from models import relative_error
 
 from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.runtime.cpu import attention
 from qcompile.runtime.cpu.library import shared_library
-from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 
 
 def case(key_width, value_width):

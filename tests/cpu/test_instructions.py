@@ -9,12 +9,12 @@ from graphs import canonical
 from sessions import batch_on
 from torch import nn
 
+from qcompile.errors import KernelBuildError
 from qcompile.ir.nodes import reachable
 from qcompile.runtime.bind import Kernels, Machine, bind
 from qcompile.runtime.cpu.session import NativeSession
 from qcompile.runtime.positionwise import is_positionwise
 from qcompile.runtime.step import derive_step
-from qcompile.runtime.target import KernelBuildError
 
 ROWS, WIDTH = 48, 36
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 88.5, -95.0, 1e-40, 1e30, math.inf, -math.inf, math.nan]

@@ -9,11 +9,11 @@ from models import FAMILIES, language_model, relative_error, tokens
 from sessions import batch_on
 
 import qcompile
+from qcompile.errors import KernelBuildError
 from qcompile.ir.ops import aten
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.cpu.session import NativeSession
 from qcompile.runtime.step import derive_step
-from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession
 
 

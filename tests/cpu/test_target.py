@@ -17,14 +17,13 @@ import qcompile
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import NATIVE, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec
-from qcompile.errors import QCompileError
+from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.ir.encodings import IntEncoding
-from qcompile.runtime.code_cache import cache_folder
 from qcompile.runtime.cpu import CppTarget, tuner
-from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
-from qcompile.runtime.target import KernelBuildError
+from qcompile.system.code_cache import cache_folder
 
 SPEC = LinearSpec(IntEncoding(1000, 1100, 4, 64), torch.float32)
 

@@ -26,12 +26,12 @@ from torch._inductor import config as inductor_config
 import qcompile
 from qcompile import QCompileError
 from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.toolchain import chosen_isa
 from qcompile.formats import artifact
 from qcompile.formats.artifact.manifest import MANIFEST, write_manifest
 from qcompile.runtime import aoti
 from qcompile.runtime.aoti import build, writing
 from qcompile.runtime.bind import Machine
-from qcompile.runtime.cpu.toolchain import chosen_isa
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="packages are for Linux")
 needs_vectors = pytest.mark.skipif(chosen_isa() is Isa.PORTABLE, reason="the package needs no special instructions")

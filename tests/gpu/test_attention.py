@@ -8,11 +8,11 @@ from roundings import cached
 from qcompile.codegen.spec import AttentionSpec
 from qcompile.codegen.triton.attention import HeadTransform, PagedSpec, attention_sources
 from qcompile.codegen.triton.platform import PLATFORMS
+from qcompile.errors import KernelBuildError
 from qcompile.runtime.gpu import attention
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.gpu.resources import measure
-from qcompile.runtime.target import KernelBuildError
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 

@@ -15,12 +15,11 @@ from models import VOCABULARY, language_model, relative_error, tokens
 import qcompile
 from qcompile import QCompileError
 from qcompile.codegen.spec import AttentionSpec
-from qcompile.errors import QCompileWarning
+from qcompile.errors import KernelBuildError, QCompileWarning
 from qcompile.runtime.gpu import angles, attention, paged_step
 from qcompile.runtime.gpu.counters import counters
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.pages import PagedCache
-from qcompile.runtime.target import KernelBuildError
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}

@@ -7,12 +7,12 @@ from gpu.cases import DEVICE
 
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.codegen.triton.recurrence import ConvSpec, Operand, ScanSpec, recurrence_source
+from qcompile.errors import KernelBuildError
 from qcompile.ir.ops import Activation
 from qcompile.runtime.gpu import recurrence
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.gpu.resources import measure
-from qcompile.runtime.target import KernelBuildError
 
 F16, F32 = torch.float16, torch.float32
 

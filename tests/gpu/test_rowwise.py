@@ -16,6 +16,7 @@ from torch import fx
 
 from qcompile.codegen.triton.platform import PLATFORMS
 from qcompile.codegen.triton.rowwise import rowwise_kernel
+from qcompile.errors import KernelBuildError
 from qcompile.ir.ops import aten
 from qcompile.ir.program import copy_graph
 from qcompile.runtime.bind import Kernels, Machine, bind
@@ -23,7 +24,6 @@ from qcompile.runtime.gpu import rowwise
 from qcompile.runtime.gpu.launch import platform_of
 from qcompile.runtime.gpu.resources import measure
 from qcompile.runtime.gpu.rowwise_nodes import runs, with_rowwise_kernels
-from qcompile.runtime.target import KernelBuildError
 
 
 def grouped_router(m, ids, x):

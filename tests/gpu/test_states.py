@@ -11,12 +11,11 @@ from sessions import batch_on
 import qcompile
 from qcompile import QCompileError
 from qcompile.codegen.triton.platform import PLATFORMS
-from qcompile.errors import QCompileWarning
+from qcompile.errors import KernelBuildError, QCompileWarning
 from qcompile.runtime.gpu import attention, graph_session, recurrence, resources, rowwise, target
 from qcompile.runtime.gpu_specs import gpu_specs
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import derive_step
-from qcompile.runtime.target import KernelBuildError
 from qcompile.runtime.torch_session import TorchSession
 
 pytestmark = pytest.mark.filterwarnings("error::qcompile.errors.QCompileWarning")

@@ -14,11 +14,10 @@ from models import relative_error
 from qcompile.codegen.oracle import Operands, oracle
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.codegen.triton.configs import Regime
-from qcompile.errors import QCompileWarning
+from qcompile.errors import KernelBuildError, QCompileWarning
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.runtime.gpu import TritonTarget, launch, stages, target
-from qcompile.runtime.target import KernelBuildError
 
 SPEC = LinearSpec(IntEncoding(16, 128, 4, 128), torch.float16, residual=True)
 

@@ -1,9 +1,9 @@
 // The entry points of the library that all generated kernels share. Python calls them through
 // qcompile/runtime/cpu/library.py, and an ahead-of-time package through qcompile/runtime/aoti/native/ops.cpp.
-#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "library.h"
+#include "openmp.h"
 #include "repack.h"
 #include "rounded_attention.h"
 
@@ -63,15 +63,6 @@ bool run_embedding(const Layer& layer, const i64* indices, float* y, i64 rows, i
 }
 
 }  // namespace
-
-// Finds the OpenMP runtime that `torch`, a handle from dlopen, links to. False if there is none.
-QC_EXPORT bool qc_use_openmp(void* torch) {
-  const auto find = [&](auto& function, const char* name) {
-    return (function = reinterpret_cast<decltype(+function)>(dlsym(torch, name)));
-  };
-  return find(openmp.parallel, "GOMP_parallel") &&  // LLVM's and Intel's OpenMP have this name too
-         find(openmp.thread_number, "omp_get_thread_num") && find(openmp.thread_count, "omp_get_num_threads");
-}
 
 QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
   const bool measures = !restore && layout->bits <= 8 && !layout->table_bytes;  // the formats that multiply in int8

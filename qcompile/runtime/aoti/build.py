@@ -15,10 +15,10 @@ from torch.export import ExportedProgram
 
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import kernel_source
+from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.runtime.aoti.graphs import C_SHIMS
 from qcompile.runtime.aoti.image import Image
 from qcompile.runtime.cpu.library import library_source
-from qcompile.runtime.cpu.toolchain import Toolchain
 from qcompile.system import torch_private
 from qcompile.system.dump import dump
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.errors import QCompileError, QCompileWarning, first_line, warn
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
+from qcompile.errors import KernelBuildError, QCompileError, QCompileWarning, first_line, warn
 from qcompile.formats.artifact import check_destination, is_artifact, records
 from qcompile.formats.artifact.folder import replacing
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
@@ -38,9 +39,7 @@ from qcompile.runtime.aoti.package import (
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
 from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
 from qcompile.runtime.cpu.plan import plan_step
-from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.step import NoStepError, derive_step
-from qcompile.runtime.target import KernelBuildError
 from qcompile.system.progress import progress
 
 _POSITIONS = 2**15  # that a step can reach in a model that states no context

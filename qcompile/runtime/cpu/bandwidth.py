@@ -4,9 +4,9 @@ import time
 
 import torch
 
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.cpu.memory import zeroed_pages
-from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 
 _BYTES = 1 << 30  # well past the largest caches
 

@@ -6,13 +6,10 @@ from functools import cache
 from pathlib import Path
 
 from qcompile.codegen.cpu.source import NATIVE
-from qcompile.runtime import openmp
+from qcompile.codegen.cpu.toolchain import Toolchain, load_threaded
 from qcompile.runtime.cpu.instructions import Floats, Layer
-from qcompile.runtime.cpu.toolchain import Toolchain
-from qcompile.runtime.target import KernelBuildError
 
 _ENTRY_POINTS = {
-    "qc_use_openmp": (c_bool, c_void_p),
     "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
     "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
     "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
@@ -39,23 +36,11 @@ def shared_library(toolchain: Toolchain) -> ctypes.CDLL:
 
 
 @cache
-def load(path: Path) -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise KernelBuildError(
-            f"a built kernel cannot be loaded ({error}); set QCOMPILE_CACHE to a folder that programs may run from"
-        ) from error
-
-
-@cache
 def _declared(path: Path) -> ctypes.CDLL:
-    library = load(path)
+    library = load_threaded(path)
     for name, (result, *arguments) in _ENTRY_POINTS.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
-    if not library.qc_use_openmp(openmp.TORCH._handle):
-        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI")
     return library
 
 

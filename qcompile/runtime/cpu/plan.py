@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
 from qcompile.codegen.spec import EmbeddingSpec, RowSpec
+from qcompile.errors import KernelBuildError
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, arguments_of, describe, packet_of
 from qcompile.ir.ops import aten
@@ -27,7 +28,6 @@ from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.positionwise import FILLS, token_shape
 from qcompile.runtime.step_graph import Step, cached_attention, cached_top_keys, cross_attention
 from qcompile.runtime.tables import evaluate, position_table
-from qcompile.runtime.target import KernelBuildError
 from qcompile.system.memory import trim_heap
 
 _LARGEST_IN_TABLE = 2**22  # of the integers that depend on the position

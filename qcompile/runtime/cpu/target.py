@@ -12,14 +12,15 @@ from torch import Tensor
 
 from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, layout_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, Weight, format_of
+from qcompile.errors import KernelBuildError
 from qcompile.ir.encodings import PackedWeight, Zero
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import library_source, load, require_memory, shared_library
+from qcompile.runtime.cpu.library import library_source, require_memory, shared_library
 from qcompile.runtime.cpu.memory import Arena
-from qcompile.runtime.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.tuner import tiled
-from qcompile.runtime.target import Kernel, KernelBuildError, Target, kernel_name
+from qcompile.runtime.target import Kernel, Target, kernel_name
 
 
 class CppTarget(Target):

@@ -13,9 +13,9 @@ from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.tiling import Tiling, alternatives, modelled_tiling
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec
-from qcompile.runtime.code_cache import cached_file, cached_path
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.system.code_cache import cached_file, cached_path
 
 _GAIN = 0.97  # a smaller gain than this may be noise, and the model's choice stands
 _TURNS = 7

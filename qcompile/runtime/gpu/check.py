@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qcompile.runtime.target import KernelBuildError
+from qcompile.errors import KernelBuildError
 
 _ROUNDINGS = 4  # the room for error, in units of the last place
 _TF32_EPS = 2.0**-10  # the user may have let the oracle's own float32 matmuls round to TF32

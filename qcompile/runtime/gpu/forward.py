@@ -11,6 +11,7 @@ from torch.fx import Node
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.recurrence import RecurrenceSpec
+from qcompile.errors import KernelBuildError
 from qcompile.ir.nodes import args_of, remove_dead
 from qcompile.ir.program import copy_graph, shape_of
 from qcompile.runtime.gpu import attention, attention_nodes, recurrence
@@ -18,7 +19,6 @@ from qcompile.runtime.gpu.launch import is_capturing, platform_of
 from qcompile.runtime.gpu.pages import PagedCache
 from qcompile.runtime.paged import Pool
 from qcompile.runtime.slowdowns import Slowdowns
-from qcompile.runtime.target import KernelBuildError
 
 
 def with_state_kernels(module: fx.GraphModule, device: torch.device, slowed: Slowdowns) -> fx.GraphModule:

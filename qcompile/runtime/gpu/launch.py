@@ -14,8 +14,8 @@ from torch import Tensor
 
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.codegen.triton.source import Source
-from qcompile.runtime.code_cache import cached_source
-from qcompile.runtime.target import KernelBuildError
+from qcompile.errors import KernelBuildError
+from qcompile.system.code_cache import cached_source
 from qcompile.system.progress import progress
 
 WORKERS = min(16, os.cpu_count() or 1)

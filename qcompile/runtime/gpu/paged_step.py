@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from qcompile.codegen.triton.attention import PagedSpec
 from qcompile.codegen.triton.recurrence import RecurrenceSpec
+from qcompile.errors import KernelBuildError
 from qcompile.ir.nodes import args_of, describe, remove_dead
 from qcompile.ir.program import copy_graph
 from qcompile.ir.state import RECURRENCES
@@ -22,7 +23,6 @@ from qcompile.runtime.gpu.rowwise_nodes import with_rowwise_kernels
 from qcompile.runtime.paged import Pool
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step_graph import Step, cached_attention, cached_top_keys, cross_attention, with_kept_positions
-from qcompile.runtime.target import KernelBuildError
 
 _KEPT_GRAPHS = 64  # the batch sizes that were used last. A server's batch takes every size up to its limit
 _CAPTURE = "a CUDA graph"

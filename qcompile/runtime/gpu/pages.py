@@ -18,7 +18,7 @@ from torch import Tensor
 
 from qcompile.codegen.triton.attention import PAGE
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
-from qcompile.runtime.target import KernelBuildError
+from qcompile.errors import KernelBuildError
 from qcompile.runtime.transfer import upload
 
 

@@ -22,10 +22,9 @@ from qcompile.codegen.triton.recurrence import RecurrenceSpec, recurrence_source
 from qcompile.codegen.triton.rowwise import RowwiseSpec, rowwise_kernel
 from qcompile.codegen.triton.source import Source
 from qcompile.codegen.triton.stage import sources_of
-from qcompile.errors import QCompileError
-from qcompile.runtime.code_cache import cached_source
+from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.runtime.gpu.launch import WORKERS
-from qcompile.runtime.target import KernelBuildError
+from qcompile.system.code_cache import cached_source
 
 StepSpec = PagedSpec | RecurrenceSpec | RowwiseSpec
 """The spec of a kernel that has no weight."""

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.rowwise import Ref, RowwiseSpec, rowwise_kernel
+from qcompile.errors import KernelBuildError
 from qcompile.ir.ops import aten
 from qcompile.runtime.gpu.check import require_agreement
 from qcompile.runtime.gpu.launch import aligned, building, launch
-from qcompile.runtime.target import KernelBuildError
 
 _CHECKED_TOKENS = 3
 

@@ -16,13 +16,13 @@ from torch.fx import Node
 from qcompile.codegen.spec import Norm, RowTransform
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.codegen.triton.rowwise import Op, Ref, RowwiseSpec, can_generate, rowwise_kernel
+from qcompile.errors import KernelBuildError
 from qcompile.ir.nodes import args_of, arguments_of, remove_dead
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Size, is_tensor, shape_of, type_of
 from qcompile.runtime.gpu import rowwise
 from qcompile.runtime.gpu.attention_nodes import row_call
 from qcompile.runtime.gpu.launch import precompile
-from qcompile.runtime.target import KernelBuildError
 
 _VIEWS = (*RESHAPES, aten.expand.default, aten.permute.default, aten.slice.Tensor, aten.select.int)
 

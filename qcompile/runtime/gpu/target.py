@@ -14,13 +14,13 @@ from qcompile.codegen.triton import layout
 from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import has_regimes, plan, plans
 from qcompile.codegen.triton.stage import Plan, Stage, sources_of
-from qcompile.errors import warn
+from qcompile.errors import KernelBuildError, warn
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.convolution import ConvolutionKernel
 from qcompile.runtime.gpu.counters import own_counters, reserve_counters
 from qcompile.runtime.gpu.launch import building, is_capturing, is_interpreted, load, platform_of, precompile
 from qcompile.runtime.gpu.stages import run
-from qcompile.runtime.target import Kernel, KernelBuildError, OracleKernel, Target, kernel_name
+from qcompile.runtime.target import Kernel, OracleKernel, Target, kernel_name
 
 _FEWEST_CHECKED_ROWS = 16
 _FIRST_USE = threading.RLock()

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from qcompile.runtime.code_cache import cached_file
+from qcompile.system.code_cache import cached_file
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 LOCK = threading.RLock()  # the device does one thing at a time

@@ -1,5 +1,6 @@
 """The choice of instruction set, and the system's C++ compiler behind the disk cache."""
 
+import ctypes
 import os
 import platform
 import re
@@ -16,9 +17,9 @@ import torch
 
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import NATIVE
-from qcompile.errors import QCompileError
-from qcompile.runtime.code_cache import cached_file, cached_source
-from qcompile.runtime.target import KernelBuildError
+from qcompile.errors import KernelBuildError, QCompileError
+from qcompile.system import openmp
+from qcompile.system.code_cache import cached_file, cached_source
 
 _FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
@@ -81,6 +82,25 @@ class Toolchain:
         if result.returncode or not output.exists():
             said = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[-300:])
             raise KernelBuildError(f"{command[0]} could not build {source} ({said or 'it gave no reason'}); {_REMEDY}")
+
+
+@cache
+def load(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise KernelBuildError(
+            f"a built kernel cannot be loaded ({error}); set QCOMPILE_CACHE to a folder that programs may run from"
+        ) from error
+
+
+def load_threaded(path: Path) -> ctypes.CDLL:
+    """Load a library that includes native/openmp.h, and give it torch's threads."""
+    library = load(path)
+    library.qc_use_openmp.restype = ctypes.c_bool
+    if not library.qc_use_openmp(ctypes.c_void_p(openmp.TORCH._handle)):
+        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI")
+    return library
 
 
 @cache

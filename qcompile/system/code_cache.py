@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from qcompile.runtime.target import KernelBuildError
+from qcompile.errors import KernelBuildError
 from qcompile.system.dump import dump
 
 
