@@ -143,7 +143,7 @@ def _result(model: Any, args: Any, kwargs: Any) -> Any:
 def _answer(model: Any, config: Any, inputs: Mapping[str, Any]) -> Tensor:
     """An encoder-decoder's greedy answer, with the tokens that start its decoder."""
     longest = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-    settings = {"max_new_tokens": min(_ANSWER, (longest or 2 * _ANSWER) // 2), "do_sample": False, "num_beams": 1}
+    settings = {"max_length": min(_ANSWER, (longest or 2 * _ANSWER) // 2), "do_sample": False, "num_beams": 1}
     return model.generate(**inputs, **settings, return_dict_in_generate=True)["sequences"]
 
 

@@ -94,6 +94,7 @@ class Report:
 
     def add(self, piece: "Report") -> None:
         """Merge in the report of another piece of the model. The caller must then count the size totals again."""
+        self.output_error = self.output_error or piece.output_error
         self.layers += piece.layers
         self.choices += [choice for choice in piece.choices if choice not in self.choices]
         self.learned += [choice for choice in piece.learned if choice not in self.learned]

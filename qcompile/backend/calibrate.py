@@ -17,6 +17,7 @@ from qcompile.frontend.own_code.copies import copy_with
 from qcompile.passes.order import Stage, passes_of, run_passes
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.options import Options
+from qcompile.pipeline.output_error import report_output_error
 from qcompile.report import Report
 from qcompile.system.torch_private import WRAPPED_FUNCTION, WRAPPED_MODULE, OptimizedModule, exporting, without_dynamo
 
@@ -43,6 +44,9 @@ def calibrate(model: nn.Module, settings: Settings, options: Options, device: to
         job.check()
         done, whole = job.quantize_units(Journal())
         report.add(whole)
+        report_output_error(job, result := job.assembled(done, whole))
+        for own in (program.report for program in done.values()):  # which the cache keeps with each layer
+            own.output_error, own.calibration_tokens = result.report.output_error, result.report.calibration_tokens
         for unit in (unit for unit in done if not unit.is_fallback):
             run_passes(before := unit.program.copy(), job.start, passes_of(Stage.RESIDUAL))
             settings.layers.keep(before, done[unit], parameters)

@@ -9,7 +9,7 @@ from qcompile.backend.watch import Watch
 from qcompile.errors import QCompileError
 from qcompile.ir.program import Program
 from qcompile.passes.totals import count_totals
-from qcompile.report import Report
+from qcompile.report import OUTPUT_ERROR, Report
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.system.torch_private import WRAPPED_MODULE
 
@@ -52,6 +52,9 @@ def report(model: nn.Module) -> Report:
             "every call reads them whole, since an alias of each is alive, as in a state_dict, or they were made in "
             "inference mode",
         )
+    if whole.output_error is None:
+        why = "without calibration, the backend sees only pieces of the model. qcompile.metrics.compare measures it"
+        whole.skip(OUTPUT_ERROR, why)
     if programs := [graph.program for graph in graphs if graph.program]:
         count_totals(replace(programs[0], report=whole), *programs[1:])
     return whole

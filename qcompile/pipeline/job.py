@@ -112,7 +112,7 @@ class Job:
         return self._planned(self.start)
 
     def quantize(self, journal: Journal) -> Program | SplitModel:
-        return self._assembled(*self.quantize_units(journal))
+        return self.assembled(*self.quantize_units(journal))
 
     def quantize_units(self, journal: Journal) -> tuple[dict[Unit, Program], Report]:
         """Return each unit's quantized program, and the report of what belongs to no one unit."""
@@ -198,9 +198,9 @@ class Job:
     def _planned(self, recipe: Recipe) -> Program | SplitModel:
         done = {x: planned(x.program.copy(), for_unreached(recipe) if x.is_unreached else recipe) for x in self.units}
         self._note_recipe(done, report := copy.deepcopy(self.report), recipe)
-        return self._assembled(done, report)
+        return self.assembled(done, report)
 
-    def _assembled(self, done: Mapping[Unit, Program], report: Report) -> Program | SplitModel:
+    def assembled(self, done: Mapping[Unit, Program], report: Report) -> Program | SplitModel:
         if self._captured:
             return done[self.units[0]]
         model, constants = self.request.model, self.request.constants

@@ -17,7 +17,7 @@ from qcompile.calibration.distance import RelativeError, mean_divergence
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.teacher import Logits
 from qcompile.calibration.walk import Walk
-from qcompile.errors import warn
+from qcompile.errors import QCompileError, warn
 from qcompile.frontend.calls import is_language_model, limits_of, named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import eager_mode, placement_for
@@ -47,7 +47,11 @@ def report_output_error(job: Job, result: Program | SplitModel) -> None:
     report = result.report
     report.calibration_tokens += job.held_out.taken
     with progress("Measuring the output's error"), eager_mode():
-        found = _Comparison(job, result).measure()
+        try:
+            found = _Comparison(job, result).measure()
+        except QCompileError as error:  # the model refuses a sample that was held out, and the fit never met it
+            warn(f"The output's error cannot be measured: {error}")
+            found = str(error).rstrip(".")
     if isinstance(found, str):
         report.skip(OUTPUT_ERROR, f"{found}. `qcompile eval` measures it on your samples")
         return

@@ -99,6 +99,7 @@ def test_calibration_is_done_once_and_is_as_good_as_compiles(solved):
     actual = fast(ids).logits
     fast(ids[:1, :1], use_cache=False)
     assert len(solved) == len(set(solved)) == 9
+    assert report(model).output_error.on == "32 tokens held out from the calibration data"
     assert report(model).calibration_tokens == 512 and {x.method for x in report(model).layers[1:]} == {"gptq"}
     direct, expected = qcompile.compile(model, calibration=[tokens(8, 64)], **options)(ids).logits, model(ids).logits
     assert actual.dtype == torch.bfloat16

@@ -121,7 +121,7 @@ def test_the_compiled_model_follows_weights_biases_and_gains(solved, reads):
     assert len(solved) == 4
     reads.clear()
     fast(X)
-    assert not reads and not report(fast).skipped
+    assert not reads and [skip.what for skip in report(fast).skipped] == ["output_error"]
     kept = original.state_dict()
     assert f"{len(kept)} parameters" in report(fast).skipped[0].what
 

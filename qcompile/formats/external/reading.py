@@ -30,7 +30,7 @@ from qcompile.passes.order import run_passes
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
 from qcompile.passes.totals import count_totals
-from qcompile.report import Layer, Skip, some
+from qcompile.report import OUTPUT_ERROR, Layer, Skip, some
 from qcompile.system.memory import trim_heap
 from qcompile.system.progress import progress
 
@@ -187,6 +187,7 @@ def _without_nan(name: str, stored: Constant) -> torch.Tensor:
 
 
 def _report(program: Program, method: str, layers: Mapping[str, QuantizedLayer]) -> None:
+    program.report.skip(OUTPUT_ERROR, "the original is not at hand. `qcompile eval --original MODEL` measures it")
     for name, node in {layer_name(node): node for node in layers_of(program)}.items():
         if (stored := constant_of(weight_of(node)).format) is None:
             program.report.skip(name, "the checkpoint holds it in float")
