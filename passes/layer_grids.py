@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
-from qcompile.ir.encodings import Encoding
+from qcompile.algorithms.tiers import encoding_for
+from qcompile.ir.encodings import Encoding, IntEncoding, TieredEncoding
 from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, layers_of, reachable, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, LINEARS, PRODUCTS, aten
 from qcompile.ir.program import Constant, Program, constant_of, shape_of, type_of
@@ -17,6 +18,11 @@ from qcompile.scheme import FLOAT_BITS, Scheme
 _TRELLIS_BITS = (2, 3)  # where "auto" takes it. At 4 bits it would cost over a tenth of the speed
 _ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
 _HEAD_BITS = 8
+_TIERED_ROWS = 2048  # a smaller table saves few bytes, and all of its rows are likely
+_AUTO_TABLE_BITS = {1: 3.5, 2: 3.5, 3: 4.5, 4: 5.5, 5: 6.5}  # by the body's bits, whose KL is then far larger
+
+TABLE_BITS = (2.5, 3.5, 4.5, 5.5, 6.5, _HEAD_BITS)
+"""The levels for `Requirements.table_bits`, in bits a weight with scales. All but the last are tiered."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +34,7 @@ class WeightPlan:
     scheme: Scheme
     grid: Grid
     is_table: bool  # an embedding table or the output head
+    tiers: TieredEncoding | None = None  # the encoding of a tiered table, whose `grid` is that of the high bits
 
     @property
     def name(self) -> str:
@@ -46,7 +53,7 @@ class WeightPlan:
     def format(self) -> Encoding:
         """The weight's encoding, unless its range needs wider scales. Experts are stacked along the rows."""
         columns = self.weight.type.shape[-1]
-        return self.grid.encoding(self.weight.numel // columns, columns)
+        return self.tiers or self.grid.encoding(self.weight.numel // columns, columns)
 
 
 def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
@@ -66,7 +73,10 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
         if not choosers.isdisjoint(layers) and recipe.exceptions.keys().isdisjoint(names):
             program.report.skip(names[0], _ROUTER)
             continue
-        scheme = _scheme(program, recipe, names, is_table)
+        tiers = _tiers(recipe, weight, layers) if is_table else None
+        scheme = (
+            Scheme(tiers.bits, tiers.group_size, symmetric=True) if tiers else _scheme(program, recipe, names, is_table)
+        )
         if scheme is not None:
             if scheme.encoding == "auto" and recipe.trellis and scheme.bits in _TRELLIS_BITS and not is_table:
                 scheme = replace(scheme, encoding="trellis")
@@ -79,8 +89,30 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
                 positive_scales=recipe.positive_scales,
                 trellis=scheme.encoding == "trellis",
             )
-            plans.append(WeightPlan(weight, layers, scheme, grid, is_table))
+            plans.append(WeightPlan(weight, layers, scheme, grid, is_table, tiers))
     return plans
+
+
+def table_encoding(rows: int, columns: int, bits: float) -> IntEncoding | TieredEncoding:
+    """A table's encoding at a level of `TABLE_BITS`, whose `nbytes` is exact. At 8 bits that is for groups of 64."""
+    return (
+        encoding_for(rows, columns, bits) if bits < _HEAD_BITS else Grid(_HEAD_BITS, 64, True).encoding(rows, columns)
+    )
+
+
+def _tiers(recipe: Recipe, weight: Constant, layers: list[Node]) -> TieredEncoding | None:
+    """The encoding of a table that is to be tiered."""
+    names, (rows, columns) = list(map(layer_name, layers)), weight.type.shape
+    if recipe.scheme is None or not recipe.exceptions.keys().isdisjoint(names):
+        return None
+    if asked := [recipe.table_bits[name] for name in names if name in recipe.table_bits]:
+        return encoding_for(rows, columns, max(asked)) if max(asked) < _HEAD_BITS else None
+    is_measured = recipe.has_data and any(layer.target in LINEARS for layer in layers)
+    bits = _AUTO_TABLE_BITS.get(recipe.scheme.bits)
+    if recipe.scheme.head_bits != "auto" or not bits or not is_measured or rows < _TIERED_ROWS:
+        return None
+    tiers = encoding_for(rows, columns, bits)
+    return tiers if tiers.likely_rows else None  # in a narrow table, the scales take all that the low bits could
 
 
 def tables_and_heads(program: Program) -> set[Node]:
@@ -137,7 +169,8 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
         return _on_float_inputs(widest) if is_table else widest
     if recipe.scheme is None or not is_table:
         return recipe.scheme
-    bits = _HEAD_BITS if recipe.scheme.head_bits == "auto" else recipe.scheme.head_bits
+    asked_bits = recipe.scheme.head_bits if recipe.table_bits.keys().isdisjoint(names) else _HEAD_BITS
+    bits = _HEAD_BITS if asked_bits == "auto" else asked_bits
     if bits == FLOAT_BITS:
         for name in names:
             program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")

@@ -15,6 +15,7 @@ from qcompile.ir.program import Program
 from qcompile.ir.verify import verify
 from qcompile.passes.absorb_latents import absorb_latents
 from qcompile.passes.canonicalize import canonicalize
+from qcompile.passes.expand_tables import expand_tables
 from qcompile.passes.fold_norms import fold_norms
 from qcompile.passes.fuse import fuse
 from qcompile.passes.insert_hadamard import insert_hadamard
@@ -61,6 +62,7 @@ PASSES: tuple[tuple[Stage, Pass], ...] = (
     (Stage.WEIGHTS, reorder_channels),
     (Stage.TUNING, learn_scales),
     (Stage.DEVICE, absorb_latents),
+    (Stage.DEVICE, expand_tables),
     (Stage.DEVICE, lower),
     (Stage.DEVICE, fuse),
 )

@@ -26,7 +26,8 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, TensorType, type_of
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
-from qcompile.passes.solve import Moments, Solved, solve, solve_experts
+from qcompile.passes.solve import Moments, Solved, solve, solve_experts, solve_table
+from qcompile.passes.solve_tables import TableStatistics
 from qcompile.report import Layer
 from qcompile.system.progress import progress
 
@@ -49,12 +50,16 @@ def plan_linears(program: Program, recipe: Recipe) -> None:
     planned = []
     for plan in plan_weights(program, recipe):
         method = recipe.method if plan.linears and (recipe.context.batches or not plan.is_table) else Method.RTN
+        if plan.tiers and plan.linears and recipe.has_data:
+            method = Method.GPTQ
         shape = TensorType((plan.format.rows, plan.format.columns), plan.weight.type.dtype)
-        planned.append(Solved(plan, Constant(shape, functools.partial(_nearest, plan), plan.format), method))
+        planned.append(Solved(plan, Constant(shape, functools.partial(_nearest, plan, recipe), plan.format), method))
     _install(program, planned, recipe)
 
 
-def _nearest(plan: WeightPlan) -> PackedWeight:
+def _nearest(plan: WeightPlan, recipe: Recipe) -> PackedWeight:
+    if plan.tiers:
+        return TableStatistics(plan, [], recipe).quantized().to("cpu")
     return rtn(plan.weight.load().flatten(0, -2), plan.grid.as_planned())
 
 
@@ -77,6 +82,8 @@ def _solve_in_order(program: Program, plans: Sequence[WeightPlan], recipe: Recip
 
 
 def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:
+    if plan.tiers:
+        return solve_table(plan, [], recipe)
     return solve_experts(plan, [], [], recipe) if plan.is_experts else solve([plan], Moments, recipe)[0]
 
 
@@ -86,6 +93,8 @@ def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe
     for plan in plans:
         if plan.is_experts:
             yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
+        elif plan.tiers:
+            yield solve_table(plan, rows, recipe)
         else:
             alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
     moments = functools.cache(
@@ -128,7 +137,8 @@ def _with_basis(result: Solved) -> Constant:
 
 def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     name, (rows, columns) = layer_name(layer), result.packed.type.shape
-    entry = Layer(name, (rows, columns), str(result.plan.scheme), result.method.value, result.error)
+    scheme = result.plan.tiers.describe() if result.plan.tiers else str(result.plan.scheme)
+    entry = Layer(name, (rows, columns), scheme, result.method.value, result.error)
     if layer.target is aten.embedding.default:
         return entry
     moments = recipe.context.moments.get(name)

@@ -1,6 +1,6 @@
 """The recipe: every decision that the passes follow. What the user asked for is `pipeline.options.Options`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Self
@@ -47,6 +47,9 @@ class Requirements:
 
     scheme: Scheme | None = field(default_factory=Scheme)  # None quantizes nothing
     exceptions: Mapping[str, Scheme | None] = field(default_factory=dict)  # `overrides` and `ignore`, by layer name
+    # The bits a weight of some tables and heads, by layer name, from `layer_grids.TABLE_BITS`. They take the place of
+    # `head_bits`, and yield to `exceptions`. Layers that share a weight get the most bits that any of them is given.
+    table_bits: Mapping[str, float] = field(default_factory=dict)
     # The convolutions that got 8 bits by default. No rotation, scaling or permutation is worth their time.
     safe_convolutions: frozenset[str] = frozenset()
     learn: frozenset[Learn] = frozenset()
@@ -85,6 +88,7 @@ class Context:
     journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     distillation: Distillation | None = None  # set if anything is learned
+    foreign_tokens: Callable[[], Sequence[int]] = tuple  # gives the ids of the tokens that are not ASCII, in order
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,11 @@ class Recipe(Requirements):
     matrices: dict[tuple[Rotation, int], DenseRotation] | None = None
     spaces: dict[DenseRotation, Space] | None = None  # where a pass notes the space that it rotated with each
     context: Context = field(default_factory=Context)
+
+    @property
+    def has_data(self) -> bool:
+        """Whether the passes get calibration data. A dry run has read none, but its method tells."""
+        return bool(self.context.batches) or self.method in (Method.GPTQ, Method.AWQ)
 
     def with_context(self, **changes: Any) -> Self:
         return replace(self, context=replace(self.context, **changes))

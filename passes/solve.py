@@ -23,6 +23,7 @@ from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Method, Recipe
+from qcompile.passes.solve_tables import TableStatistics
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
 _SAMPLING_DAMPING = 0.1  # times width / tokens, which is about the error of a Hessian estimated from a sample
@@ -88,6 +89,20 @@ def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recip
     order = kept.tensors(len(plans)).get("order")
     shared_order = None if order is None else Constant.of(order)
     return [_solved(plan, kept, index, shared_order) for index, plan in enumerate(plans)]
+
+
+def solve_table(plan: WeightPlan, rows: Sequence[Tensor], recipe: Recipe) -> Solved:
+    """Quantize a tiered table. `rows` has its head's inputs for each batch, if it has a head and there is data."""
+
+    def step() -> Result:
+        with located_at(plan.name):
+            packed = (known := TableStatistics(plan, rows, recipe)).quantized()
+        error = _relative_error(known.table.weight, packed, None, known.hessian)
+        if known.hessian is None:
+            return [(Method.RTN.value, error, None, None)], [packed.tensors]
+        return [(Method.GPTQ.value, error, statistics.outlier_ratio(known.hessian.diagonal()), None)], [packed.tensors]
+
+    return _solved(plan, recipe.context.journal.keep(step, plan.name), 0, None)
 
 
 def solve_experts(plan: WeightPlan, rows: Sequence[Tensor], chosen: Sequence[Tensor], recipe: Recipe) -> Solved:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
 
-from qcompile.errors import QCompileError, first_line
+from qcompile.errors import QCompileError, first_line, warn
 from qcompile.ir.adapter import Adapters
 from qcompile.ir.program import Constant
 from qcompile.report import Skip
@@ -144,6 +144,16 @@ class Assets:
         from transformers import AutoTokenizer
 
         return self.loaded(AutoTokenizer, "tokenizer")
+
+    def foreign_tokens(self) -> list[int]:
+        """The ids of the tokens that are not ASCII, in order. A piece of a character is not."""
+        try:
+            tokenizer = self.tokenizer()
+        except QCompileError as error:
+            warn(f"The rows of other scripts' tokens get no more bits than other rare ones. {error}")
+            return []
+        texts = tokenizer.batch_decode([[index] for index in range(len(tokenizer))]) if tokenizer else []
+        return [index for index, text in enumerate(texts) if not text.isascii()]
 
     def processor(self) -> Any:
         """The model's processor for pictures or sound, or `None`. Like the tokenizer, it runs no code of the files."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from qcompile.ir.ops import hadamard
+from qcompile.ir.hadamard import hadamard
 
 
 class Kind(Enum):

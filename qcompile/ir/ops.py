@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.ir.encodings import PackedWeight
+from qcompile.ir.hadamard import hadamard
 from qcompile.ir.patches import Patches
 from qcompile.ir.rounding import Rounding, cache_codes
 
@@ -115,35 +116,7 @@ def norm(x: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float, centr
     return y.to(x.dtype)
 
 
-def hadamard_blocks(width: int, block: int) -> list[tuple[int, int]]:
-    """Tile `width` with `(size, count)` runs: as many of `block` as fit, then descending powers of two."""
-    whole, rest = divmod(width, block)
-    runs = [(block, whole)] if whole else []
-    return runs + [(1 << bit, 1) for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
-
-
-def _sylvester(size: int, like: Tensor) -> Tensor:
-    matrix = like.new_ones(1, 1)
-    while matrix.shape[0] < size:
-        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    return matrix / math.sqrt(size)
-
-
-@define
-def hadamard(x: Tensor, block: int) -> Tensor:
-    """Multiply the last axis by a block-diagonal orthonormal Hadamard matrix, with the blocks of `hadamard_blocks`.
-
-    `block` is a power of two. The blocks are Sylvester's, which are symmetric, so the transform is its own inverse.
-    """
-    runs = hadamard_blocks(int(x.shape[-1]), int(block))
-    parts = []
-    for (size, count), part in zip(runs, wide(x).split([size * count for size, count in runs], -1), strict=True):
-        inner = min(size, 64)  # H(size) = H(size / inner) (x) H(inner): two small products instead of one large
-        part = part.unflatten(-1, (count, size // inner, inner)) @ _sylvester(inner, part)
-        if size > inner:
-            part = _sylvester(size // inner, part) @ part
-        parts.append(part.flatten(-3))
-    return (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).to(x.dtype)
+define(hadamard)
 
 
 @define
@@ -187,6 +160,15 @@ def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, order: T
 def embedding(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """Look up the rows `ids` of a packed table."""
     return weight[ids.flatten()].dequantize().reshape(*ids.shape, weight.encoding.columns).to(dtype)
+
+
+def add_terms(y: Tensor, values: Tensor, shift: Tensor, places: Tensor) -> Tensor:
+    """Add `values [..., M]` to `y [..., N]` at `places [M]`, and then `shift [..., 1]` everywhere.
+
+    It overwrites `y`, since a copy of the logits takes a tenth of a small model's prefill. So it is no op of a program:
+    only `expand_tables` uses it, on a kernel's result that nothing else reads.
+    """
+    return y.scatter_add_(-1, places.expand_as(values), values).add_(shift)
 
 
 def routed(x: Tensor, chosen: Tensor, count: int, width: int, expert: Callable[[int, Tensor], Tensor]) -> Tensor:

@@ -10,12 +10,13 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.ir.language import TokenTypes
-from qcompile.ir.nodes import args_of, insert, is_pointwise, rewrite
-from qcompile.ir.ops import EMBEDDINGS, aten, qc
+from qcompile.ir.nodes import args_of, insert, is_pointwise, reachable, rewrite
+from qcompile.ir.ops import EMBEDDINGS, add_terms, aten, qc
 from qcompile.ir.program import is_tensor, shape_of, type_of
 
 Change = Callable[[fx.Graph], None]
 LAST_POSITION = "last_position"  # in the `meta` of the slice that `with_last_position` inserts
+LOOKUP = "lookup"  # in the `meta` of the last node of a lookup that `expand_tables` has made into several
 
 
 def without_padding(graph: fx.Graph) -> None:
@@ -59,23 +60,40 @@ def with_token_types(way: TokenTypes) -> Change:
         for index, (lookup, ids) in enumerate(lookups_of(graph)):
             if index != way.lookup:
                 continue
+            steps, own = _between(ids, lookup), dict[Node, Node]()
             if way.is_added:
                 with graph.inserting_before(lookup):
-                    own = graph.node_copy(lookup)
+                    for step in steps:
+                        own[step] = graph.node_copy(step, lambda x: own.get(x, x))  # noqa: B023
                 users = list(lookup.users)
-                total = insert(lookup.next, aten.add.Tensor, own, lookup, type=type_of(lookup))
+                total = insert(lookup.next, aten.add.Tensor, own[lookup], lookup, type=type_of(lookup))
                 for user in users:
                     user.replace_input_with(lookup, total)
-            lookup.replace_input_with(ids, types)
+            for step in steps:
+                step.replace_input_with(ids, types)
 
     return change
 
 
 def lookups_of(graph: fx.Graph) -> list[tuple[Node, Node]]:
     """Each embedding lookup, with the node that gives its indices."""
-    nodes = (node for node in graph.nodes if node.target in EMBEDDINGS or node.op == "call_module")
-    firsts = ((node, node.args[node.target is aten.embedding.default]) for node in nodes)
-    return [(node, x) for node, x in firsts if not type_of(x).dtype.is_floating_point]
+    found: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.target in EMBEDDINGS or node.op == "call_module" or node.meta.get(LOOKUP):
+            x = node.args[node.target is aten.embedding.default]
+            while node.meta.get(LOOKUP) and type_of(x).dtype.is_floating_point:
+                x = x.args[0]
+            if not type_of(x).dtype.is_floating_point:
+                for step in _between(x, node):
+                    found.pop(step, None)
+                found[node] = x
+    return list(found.items())
+
+
+def _between(ids: Node, lookup: Node) -> list[Node]:
+    """The nodes that compute a lookup from its indices, in order."""
+    steps = reachable([lookup], lambda node: (x for x in node.all_input_nodes if x is not ids and x.op != "get_attr"))
+    return sorted(steps)
 
 
 def _new_input(graph: fx.Graph, name: str) -> Node:
@@ -108,7 +126,12 @@ def _head(graph: fx.Graph) -> tuple[Node, list[Node]]:
     """Find the final nodes that treat each position separately. Return their input, and the nodes, last first."""
     chain = [graph.output_node()]
     (x,) = args_of(chain[0])[0]
-    while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x)):
+    while len(x.users) == 1 and (x.op == "call_module" or is_pointwise(x) or x.target is add_terms):
+        if x.target is add_terms:  # three products of one rotated input
+            products = x.all_input_nodes[:3]
+            chain += [x, *products, rotated := products[0].all_input_nodes[0]]
+            x = rotated.all_input_nodes[0]
+            continue
         sources = [source for source in x.all_input_nodes if source.op != "get_attr"]
         if len(sources) != 1 or shape_of(sources[0])[:-1] != shape_of(x)[:-1]:
             break

@@ -5,6 +5,7 @@ module that can be captured and for each weight outside those.
 """
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -64,7 +65,7 @@ class Job:
         has_cache = any(program.signature.language_model for program in self.programs)
         own, target = None if found.captured else request.constants, request.target.name if request.target else None
         self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
-        context = Context(device=request.machine.device)
+        context = Context(device=request.machine.device, foreign_tokens=functools.cache(request.assets.foreign_tokens))
         self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
         if Learn.ROTATIONS in self.options.learn:
             learnable(self.programs[0], self.options, self.options.recipe(context))

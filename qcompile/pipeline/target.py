@@ -61,6 +61,8 @@ def _within(name: str, limits: Limits, program: Program, options: Options) -> Op
         if options.scheme.head_bits not in ("auto", FLOAT_BITS):
             raise QCompileError(f"The format {name!r} keeps tables and the head in float. Use head_bits={FLOAT_BITS}.")
         options = replace(options, scheme=replace(options.scheme, head_bits=FLOAT_BITS))
+    if options.scheme and options.scheme.head_bits == "auto":  # no format holds a tiered table
+        options = replace(options, scheme=replace(options.scheme, head_bits=8))
     for table in () if limits.packs_tables else sorted(map(layer_name, tables_and_heads(program))):
         if options.exceptions.get(table):
             raise QCompileError(f"The format {name!r} keeps {table} in float. Make overrides leave it out.")

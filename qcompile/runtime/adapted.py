@@ -17,10 +17,13 @@ from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.errors import QCompileError
 from qcompile.ir.adapter import LowRank, Replacement, Update, Updates
+from qcompile.ir.encodings import TieredEncoding
+from qcompile.ir.encodings.tiered import to_rotated
 from qcompile.ir.nodes import bias_of, layer_name, layers_of, weight_of
 from qcompile.ir.ops import LINEARS
 from qcompile.ir.program import Program, constant_of, copy_graph, is_constant, shape_of
 from qcompile.passes.basis import moved
+from qcompile.passes.expand_tables import parts_of
 from qcompile.report import some
 from qcompile.runtime.bind import Bound, bind
 from qcompile.runtime.cpu.kernel import CppKernel
@@ -105,7 +108,10 @@ def _in_basis(name: str, uses: Sequence[Node], updates: Sequence[Update]) -> Low
             old_bias = constant_of(bias).float() if is_constant(bias) else 0
             update = LowRank.of_matrix(update.up @ update.down - weight.float(), update.up @ update.offset - old_bias)
         parts.append(update)
-    return LowRank.sum(parts)
+    total = LowRank.sum(parts)
+    if isinstance(weight.format, TieredEncoding):  # it runs beside the high part, whose input is scaled and rotated
+        return replace(total, down=to_rotated(total.down, parts_of(weight).shared()["column_scales"]))
+    return total
 
 
 def _stacked(rows: Rows, updates: Mapping[str, LowRank]) -> LowRank:

@@ -16,11 +16,13 @@ from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands, each_expert
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
 from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError, warn
+from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.ir.split_model import with_constants
+from qcompile.passes.expand_tables import with_parts
 from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 from qcompile.passes.order import Stage, passes_of, run_passes
@@ -161,7 +163,7 @@ def bind_all(
     repacked = WeakKeyDictionary() if repacked is None else repacked
     binder = _Binder(target, kernels, placement, repacked)
     stacked = [_stacks(fused) for fused in graphs]
-    modules, held = [binder.module(fused.graph) for fused in graphs], functools.cache(binder.held)
+    modules, held = [binder.module(fused.graph) for fused in graphs], binder.held
     binder.share_with(held)
     stacks = ([tuple(map(held, stack)) for stack in own] for own in stacked)
     return [
@@ -238,6 +240,7 @@ class _Binder:
         self._rows: dict[Constant, dict[int, Callable[[], Any]]] = {}  # how to read a weight's rows back, by first row
         self._stacks: list[Sequence[Piece]] = []  # that were repacked
         self._value = functools.cache(Constant.stored)
+        self._held: dict[Constant, Constant] = {}
 
     def module(self, graph: fx.Graph) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
         root, calls = nn.Module(), dict[str, KernelCall]()
@@ -260,6 +263,13 @@ class _Binder:
 
     def held(self, constant: Constant) -> Constant:
         """Return an equal constant that keeps neither the source model nor a second copy of the weight alive."""
+        if constant not in self._held:
+            self._held[constant] = self._read_back(constant)
+        return self._held[constant]
+
+    def _read_back(self, constant: Constant) -> Constant:
+        if isinstance(constant.format, TieredEncoding):
+            return with_parts(constant, self.held)
         if constant not in self._rows:
             return replace(Constant.of(self._value(constant), constant.type.dtype), basis=constant.basis)
         parts = [read for _, read in sorted(self._rows[constant].items())]

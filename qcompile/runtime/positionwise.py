@@ -24,7 +24,7 @@ from qcompile.ir.nodes import (
     rewrite,
     tensor_inputs,
 )
-from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.ops import RESHAPES, add_terms, aten, qc
 from qcompile.ir.program import Size, is_tensor, shape_of, type_of
 from qcompile.ir.state import RECURRENCES
 
@@ -114,7 +114,7 @@ def _keeps_to_static_axes(node: Node) -> bool:
         return named["num_classes"] >= 0
     if is_pointwise(node) or (packet in FILLS | _ELEMENTWISE and node.target is not aten.where.default):
         return True
-    if packet in _ALONG_ROWS:
+    if packet in _ALONG_ROWS or node.target is add_terms:
         return all(_is_static(x, -1) for x in inputs)
     if packet in (aten.matmul, aten.bmm, aten.mm):
         return _is_static(args_of(node)[0], -1)

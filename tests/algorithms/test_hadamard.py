@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qcompile.algorithms.hadamard import RandomRotation, dense_factor, paley
-from qcompile.ir.ops import hadamard
+from qcompile.ir.hadamard import hadamard
 
 WIDTHS = [1, 2, 12, 56, 80, 342, 576, 4864, 8512, 11008, 18944]
 

@@ -15,10 +15,11 @@ from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.skeleton import Skeleton, attach
 from qcompile.formats.pretrained.carried import ROTATED, is_within_a_layer
+from qcompile.ir.hadamard import hadamard_blocks
 from qcompile.ir.interpreter import run
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, layers_of, replace_node, weight_of
-from qcompile.ir.ops import EXPERTS, LINEARS, aten, hadamard_blocks, qc
+from qcompile.ir.ops import EXPERTS, LINEARS, aten, qc
 from qcompile.ir.patches import as_kernel
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import linears_behind

@@ -22,6 +22,7 @@ from qcompile.formats.external.recover import NoPlaceError, Template
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.pretrained import tokenizer_files
 from qcompile.formats.pretrained.tensors import write_tensors
+from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.nodes import args_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
@@ -94,9 +95,12 @@ class Writer:
                 if program.find(qc.round_activations.default):
                     raise QCompileError("it cannot round activations. Use activation_bits=16, or 'compressed-tensors'")
                 return checkpoint.unpacked(checkpoint.layers, program.dtype)
-            if not limits.packs_tables:
-                tables = [name for name in checkpoint.layers if checkpoint.sites[name].is_table]
-                checkpoint = checkpoint.unpacked(tables, program.dtype)
+            tables = [name for name in checkpoint.layers if checkpoint.sites[name].is_table]
+            if limits.packs_tables:
+                tables = [name for name in tables if isinstance(checkpoint.layers[name].weight.format, TieredEncoding)]
+                why = f"it has no tiered tables, so they are written in float. target={self.name!r} keeps them small"
+                checkpoint = checkpoint.with_skips(*[Skip(f"the codes of {name}", why) for name in tables[:1]])
+            checkpoint = checkpoint.unpacked(tables, program.dtype)
             if problem := next(limits.problems(checkpoint, self.tensor_parallel), None):
                 raise QCompileError(problem)
             if limits.served and not checkpoint.layers:

@@ -4,6 +4,7 @@ from qcompile.ir.encodings.base import ENCODINGS, Encoding, EncodingError, Packe
 from qcompile.ir.encodings.grouped import GroupedEncoding, ScalarEncoding, Zero
 from qcompile.ir.encodings.integer import IntEncoding
 from qcompile.ir.encodings.table import TableEncoding
+from qcompile.ir.encodings.tiered import TieredEncoding
 from qcompile.ir.encodings.trellis import TrellisEncoding
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "PackedWeight",
     "ScalarEncoding",
     "TableEncoding",
+    "TieredEncoding",
     "TrellisEncoding",
     "Zero",
 ]

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from qcompile.ir.nodes import args_of, arguments_of, packet_of, tensor_inputs
-from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.ops import RESHAPES, add_terms, aten, qc
 from qcompile.ir.program import is_tensor, type_of
 from qcompile.runtime.cpu.assembler import Assembler
 from qcompile.runtime.cpu.formulas import (
@@ -166,6 +166,10 @@ def _scatter(function: Function, x: Value, axis: int, index: Value, source: Valu
     return _along(Code.SCATTER, axis, operands, x.place.shape[axis], function=function, size=index.place.shape[axis])
 
 
+def _add_terms(y: Value, values: Value, shift: Value, places: Value) -> Value:
+    return _scatter(Function.ADD, y, -1, y.at(places.place.expand(values.place.shape)), values) + shift
+
+
 def _index_select(x: Value, axis: int, index: Value) -> Value:
     """`x[..., index, ...]` at `axis`, for an index of any shape."""
     shape, axis, count = x.place.shape, axis % x.place.ndim, index.place.numel()
@@ -253,4 +257,5 @@ _RULES: dict[object, Callable[..., Any]] = {
     aten.linear: _linear,
     aten.glu: _glu,
     qc.rope: _rope,
+    add_terms: _add_terms,
 }
