@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 import torch
 
-from qcompile.codegen.cpu.layout import FLOAT_TYPES, layout_of
+from qcompile.codegen.cpu.layout import FLOAT_TYPES, Coding, layout_of
 from qcompile.codegen.spec import (
     GATE_ALIGNMENT,
     EmbeddingSpec,
@@ -18,7 +18,7 @@ from qcompile.codegen.spec import (
     RowSpec,
     RowTransform,
 )
-from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.encodings import IntEncoding, TrellisEncoding, Zero
 from qcompile.ir.ops import Activation
 
 NATIVE = Path(__file__).with_name("native")
@@ -27,7 +27,7 @@ NATIVE = Path(__file__).with_name("native")
 
 def rounds_activations(spec: KernelSpec) -> bool:
     """Whether the kernel multiplies in int8. Float weights and tables of levels have no integer form."""
-    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, IntEncoding):
+    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, IntEncoding | TrellisEncoding):
         return False
     if (rounding := spec.prologue.rounding) is None:
         return not spec.exact_activations
@@ -98,7 +98,7 @@ def _literal(value: object) -> str:
         return f"{value!r}f"
     if isinstance(value, torch.dtype):
         return f"Type::{FLOAT_TYPES[value]}"
-    if isinstance(value, Zero | Activation):
+    if isinstance(value, Zero | Coding | Activation):
         return f"{type(value).__name__}::{value.name}"
     return str(value)
 

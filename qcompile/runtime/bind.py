@@ -34,7 +34,7 @@ from qcompile.runtime.gpu import TritonTarget
 from qcompile.runtime.gpu.forward import with_state_kernels
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
-from qcompile.runtime.target import FLOAT_PRODUCTS, Kernel, OracleKernel, ReferenceTarget, Target
+from qcompile.runtime.target import FLOAT_PRODUCTS, WIDENED, Kernel, OracleKernel, ReferenceTarget, Target
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
@@ -201,6 +201,11 @@ def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[Ke
             "Some layers multiply their rounded inputs as floats, which is slow; the report names them. Use a "
             "group_size that is a multiple of 32, and an activation_group_size that is a multiple of that, or None. "
             "On an NVIDIA GPU, integer products also need sm_80 or later."
+        )
+    if any(WIDENED in kernel.name for kernel in kernels.values()):
+        warn(
+            "Some trellis weights take two more bits each in memory, which is slow; the report names them. Use a "
+            "group_size that is a multiple of 32, or None."
         )
     return target, kernels, fallback
 

@@ -14,6 +14,7 @@ from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, R
 from qcompile.ir.encodings import Encoding, PackedWeight
 
 FLOAT_PRODUCTS = "(float products)"
+WIDENED = "(widened)"
 
 
 class Kernel(Protocol):

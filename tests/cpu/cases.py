@@ -7,7 +7,7 @@ from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec
 from qcompile.ir import ops
-from qcompile.ir.encodings import TableEncoding, Zero
+from qcompile.ir.encodings import TableEncoding, TrellisEncoding, Zero
 
 
 def random_weight(form):
@@ -17,7 +17,7 @@ def random_weight(form):
         return weight, weight.double()
     levels, groups = 2**form.bits, (form.rows, form.groups)
     codes = torch.randint(levels, (form.rows, form.columns))
-    table = torch.tensor(form.levels) if isinstance(form, TableEncoding) else None
+    table = torch.tensor(form.levels) if isinstance(form, TableEncoding | TrellisEncoding) else None
     scales = (torch.randn(groups) * 4 / levels * form.columns**-0.5).to(form.scale_dtype)
     zeros = {
         Zero.IMPLIED: None,
@@ -25,7 +25,8 @@ def random_weight(form):
         Zero.FLOAT: (torch.rand(groups) * levels).to(form.scale_dtype),
     }[form.zero]
     group = torch.arange(form.columns) // form.group_size
-    values = (codes if table is None else table[codes]).double()
+    indices = form.indices(codes) if isinstance(form, TrellisEncoding) else codes
+    values = (codes if table is None else table[indices]).double()
     values = (values - (form.implied_zero if zeros is None else zeros.double()[:, group])) * scales.double()[:, group]
     return form.pack(codes, scales, zeros), values
 

@@ -38,15 +38,17 @@ void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, flo
       Dots<Rows, HALVES ? 4 : Bits> dots;
       const u8* codes = panel + sizeof(Expanded) + 4 * lane;
       if constexpr (HALVES) {
-        QC_UNROLL for (int index = 0; index < Quads; index++) dots.add(codes, x, index, 4, 0x0f0f0f0f);
-        dots.settle();
+        QC_UNROLL for (int index = 0; index < Quads; index++) {
+          dots.add(codes, x, index, 4, 0x0f0f0f0f);
+          if ((index + 1) % BURST == 0) dots.settle();
+        }
         QC_UNROLL for (int row = 0; row < Rows; row++) dots.of[row][0].total <<= 4, dots.of[row][1].total <<= 4;
         asm volatile("" ::: "memory");  // or GCC keeps what the first pass loaded, and spills it
         QC_UNROLL for (int index = 0; index < Quads; index++) {
           if (index % (16 / LANES) == 0) ahead.fetch();
           dots.add(codes, x, index, 0, 0x0f0f0f0f);
+          if ((index + 1) % BURST == 0) dots.settle();
         }
-        dots.settle();
       } else if constexpr (Quads != 0) {
         QC_UNROLL for (int index = 0; index < Quads; index++) {
           if (index % (16 / LANES) == 0) ahead.fetch();
@@ -106,9 +108,16 @@ template <int Bits, int Quads> auto strip_product(bool half) {
 // The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
 inline auto codes_product(const Layout& layout, bool half) {
   if constexpr (!VNNI) {
-    if (layout.bits <= 4 && layout.quads == 16) return strip_product<4, 16>(half);
-    if (layout.bits <= 4) return strip_product<4, 0>(half);
-    if (layout.bits <= 7) return strip_product<7, 0>(half);
+    const int bits = layout.level_bits;
+    if (layout.quads == 16) {
+      if (bits <= 4) return strip_product<4, 16>(half);
+      if (bits == 5) return strip_product<5, 16>(half);
+      if (bits == 6) return strip_product<6, 16>(half);
+      return bits == 7 ? strip_product<7, 16>(half) : strip_product<8, 16>(half);
+    }
+    if (bits <= 4) return strip_product<4, 0>(half);
+    if (bits <= 6) return strip_product<6, 0>(half);
+    if (bits == 7) return strip_product<7, 0>(half);
     if (layout.quads == 8) return strip_product<8, 8>(half);
   }
   return strip_product<8, 0>(half);

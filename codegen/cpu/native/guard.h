@@ -136,7 +136,7 @@ class RowRounder {
     const u32 header = layout_.header_offset(bundle) + within * layout_.header_bytes;
     for (const u32 codes = layout_.codes_offset(bundle); columns; columns &= columns - 1) {
       const u32 column = __builtin_ctzll(columns), bit = (within * layout_.quads + column / 4) * layout_.bits;
-      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8};
+      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8, span * SPAN + column};
     }
   }
 

@@ -12,6 +12,7 @@ constexpr int SPAN = 64;         // the most columns in a span
 constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
 enum class Zero : int { IMPLIED, INTEGER, FLOAT };
+enum class Coding : int { PLAIN, TABLE, TRELLIS };
 enum class Norm : int { NONE, RMS, LAYER };
 enum class Activation : int { NONE, SILU, GELU, GELU_TANH, RELU };
 
@@ -23,16 +24,19 @@ struct TileGains {
 
 // A repacked weight. The fields are those of `Layout` in layout.py, which describes them.
 struct Layout {
-  int rows, columns, bits, group_size;
+  int rows, columns, bits, level_bits, group_size;
   int quads, spans_per_group, spans_per_bundle, spans;
   int header_bytes, bundle_bytes, table_bytes, tile_bytes;
   Type type;
   Zero zero;
+  Coding coding;
 
   constexpr int tiles() const { return (rows + TILE - 1) / TILE; }
   constexpr int panels() const { return (tiles() + 1) / 2; }
   constexpr int width() const { return 4 * quads; }
-  constexpr float implied_zero() const { return table_bytes ? 0.0f : (1 << bits) / 2 - (bits == 1 ? 0.5f : 0.0f); }
+  constexpr float implied_zero() const {
+    return coding == Coding::TABLE ? 0.0f : (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
+  }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
   constexpr i64 tile_offset(i64 tile) const { return table_bytes + tile * tile_bytes; }
@@ -91,6 +95,7 @@ struct Outlier {
   u32 row;
   u32 header, line;  // where its column's scales and codes lie in a tile
   u32 shift;         // of its code in a row's four bytes of that line
+  u32 place;         // SPAN times its span, plus its column in that span
 };
 
 // What rounding did to a row of activations.

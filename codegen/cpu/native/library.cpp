@@ -65,14 +65,15 @@ bool run_embedding(const Layer& layer, const i64* indices, float* y, i64 rows, i
 }  // namespace
 
 QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
-  const bool measures = !restore && layout->bits <= 8 && !layout->table_bytes;  // the formats that multiply in int8
+  const bool measures = !restore && layout->bits <= 8 && layout->coding != Coding::TABLE;  // it multiplies in int8
   Workspace workspace = {};
-  if (measures) workspace.require(i64(layout->tiles()) * layout->spans * sizeof(float), 0);
+  workspace.require(measures * i64(layout->tiles()) * layout->spans * sizeof(float), restore * layout->tile_bytes);
+  if (!restore && layout->coding == Coding::TRELLIS) store_trellis_tables(*layout, stored->levels, weight);
   return launch_with(workspace, threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
     float* squares = reinterpret_cast<float*>(workspace.common());
     team.split(layout->tiles(), [&](i64 tile) {
-      const Repacker repacker(*layout, *stored, weight, tile);
-      restore ? repacker.restore() : repacker.repack();
+      Repacker repacker(*layout, *stored, weight, tile);
+      restore ? repacker.restore(workspace.own(team)) : repacker.repack();
       if (measures) repacker.measure(weight + layout->gains_offset(tile), squares + tile * layout->spans);
     });
     team.barrier();

@@ -1,19 +1,21 @@
 // Between a stored weight and the kernels' layout, a tile at a time and exactly.
 #pragma once
-#include "kernel.h"
+#include "trellis_repack.h"
 
 namespace qc {
 
 // The tensors of a `GroupedEncoding`, or a float weight in `codes`. Repacking reads them; restoring fills them in.
 struct Stored {
   u8 *codes, *scales, *zeros;
+  const u8* levels;  // of a trellis
 };
 
 class Repacker {
  public:
   Repacker(const Layout& layout, Stored stored, u8* weight, int tile)
-      : layout_(layout), stored_(stored), tile_(weight + layout.tile_offset(tile)), first_row_(i64(tile) * TILE),
-        rows_(min<i64>(TILE, layout.rows - first_row_)), row_bytes_(ceil_div(i64(layout.columns) * layout.bits, 8)) {}
+      : layout_(layout), stored_(stored), weight_(weight), tile_(weight + layout.tile_offset(tile)),
+        first_row_(i64(tile) * TILE), rows_(min<i64>(TILE, layout.rows - first_row_)),
+        row_bytes_(ceil_div(i64(layout.columns) * layout.bits, 8)) {}
 
   // Fills a tile that is all zeros.
   void repack() const {
@@ -39,11 +41,12 @@ class Repacker {
         if (shift + bits > 8) store(to + LINE, (quad & ~here) >> (8 - shift));
       }
     });
+    if (layout_.coding == Coding::TRELLIS) convert_trellis(layout_, tile_, false);
   }
 
   // Stores the gains of a repacked tile of codes. `squares` gets the sum of its squared weights in each span.
   void measure(u8* gains, float* squares) const {
-    const u32 mask = (1u << layout_.bits) - 1;
+    const bool is_trellis = layout_.coding == Coding::TRELLIS;
     F row_sums[TILE / LANES] = {};
     float all_squares = 0;
     for (int span = 0; span < layout_.spans; span++) {
@@ -56,10 +59,13 @@ class Repacker {
         F zero = splat(layout_.implied_zero()), sum = {}, squared = {};
         if (layout_.zero == Zero::INTEGER) zero = to_float(load_bytes(zeros + lane));
         if (layout_.zero == Zero::FLOAT) zero = floats(zeros, lane);
+        TrellisRun run = {};
         for (int column = 0, bit = within * layout_.quads * layout_.bits; column < count; bit += layout_.bits) {
-          U quad = read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, layout_.bits);
+          if (is_trellis && column % (4 * RUN) == 0) run = run_of(layout_, weight_, tile_, span, column / 4, lane);
+          U quad = is_trellis ? run.levels(column / 4 % RUN)
+                              : read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, layout_.bits);
           for (const int end = min(count, column + 4); column < end; column++, quad >>= 8) {
-            const F weight = to_float(I(quad & mask)) - zero;
+            const F weight = to_float(I(quad & 255)) - zero;
             sum += weight, squared += weight * weight;
           }
         }
@@ -74,8 +80,12 @@ class Repacker {
     store(gains, TileGains{all_squares / columns, sum_lanes(drift)[0]});
   }
 
-  // Fills rows of stored tensors that are all zeros.
-  void restore() const {
+  // Fills rows of stored tensors that are all zeros. A trellis needs `spare` memory of a tile's size.
+  void restore(u8* spare) {
+    if (layout_.coding == Coding::TRELLIS) {
+      tile_ = static_cast<u8*>(__builtin_memcpy(spare, tile_, layout_.tile_bytes));
+      convert_trellis(layout_, tile_, true);
+    }
     if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, false>() : move_floats<u32, false>();
     move_headers<false>();
     const int bits = layout_.bits;
@@ -96,7 +106,7 @@ class Repacker {
  private:
   const Layout& layout_;
   Stored stored_;
-  u8* tile_;
+  u8 *weight_, *tile_;
   i64 first_row_;
   int rows_;
   i64 row_bytes_;

@@ -36,6 +36,7 @@ typedef u32 U __attribute__((vector_size(4 * LANES)));
 typedef short Shorts __attribute__((vector_size(4 * LANES)));
 typedef u16 UnsignedShorts __attribute__((vector_size(4 * LANES)));
 typedef u16 Halves __attribute__((vector_size(2 * LANES)));
+typedef signed char SignedBytes __attribute__((vector_size(4 * LANES)));
 typedef u8 Bytes __attribute__((vector_size(LANES)));
 
 enum class Type : int { F32, F16, BF16 };
@@ -151,6 +152,45 @@ template <int Entries> QC_INLINE F look_up(const float* table, I index) {
   return found;
 }
 
+// For each byte of `index`, which is below 16, that entry of a table that repeats every 16 bytes.
+#ifndef QC_PORTABLE
+QC_INLINE U look_up_bytes(U table, U index) {
+  U found;
+  asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(index));
+  return found;
+}
+#else
+#ifdef __x86_64__
+__attribute__((noinline))  // SSE2 has no such instruction, and many copies of the scalar code would slow the build
+#endif
+inline U look_up_bytes(U table, U index) {
+#ifdef __clang__
+  return U(__builtin_shufflevector(SignedBytes(table), SignedBytes(index)));
+#else
+  return U(__builtin_shuffle(SignedBytes(table), SignedBytes(index)));
+#endif
+}
+#endif
+
+// Each byte of `set` where that byte of `flags` has the bit numbered `bit`, and otherwise of `clear`.
+QC_INLINE U choose_bytes(U flags, int bit, U clear, U set) {
+#ifdef QC_AVX2
+  asm("vpblendvb %3, %2, %1, %0" : "=x"(clear) : "x"(clear), "x"(set), "x"(flags << (7 - bit)));
+  return clear;
+#else
+  return U(SignedBytes(flags & 0x01010101u << bit) != 0 ? SignedBytes(set) : SignedBytes(clear));
+#endif
+}
+
+// Like `choose_bytes`, for `value` where the bit is clear and zero where it is set.
+QC_INLINE U fill_bytes_unless(U flags, int bit, u32 value) {
+#ifdef QC_PORTABLE
+  return choose_bytes(flags, bit, U{} + 0x01010101u * value, U{});
+#else
+  return look_up_bytes(U{} + 0x01010101u * value, flags << (7 - bit));  // which gives zero where the top bit is set
+#endif
+}
+
 // `Dot` is, in each lane, a running sum of four unsigned codes of `Bits` bits times four signed bytes. Call `settle`
 // after at most BURST calls of `add`, and before reading `total`.
 #ifdef QC_VNNI
@@ -206,6 +246,9 @@ template <int Bits> struct Dot {
   QC_INLINE void settle() {
     total += add_pairs(low, 1);
     if constexpr (Bits == 8) total += add_pairs(high, 16);
+#ifndef QC_PORTABLE
+    asm("" : "+v"(total));  // as in `add`
+#endif
     low = high = Shorts{};
   }
 };

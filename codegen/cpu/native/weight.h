@@ -1,23 +1,28 @@
 // The loops that read a repacked weight. A generated kernel instantiates them for its layout, so that every shift,
 // mask, offset and trip count is a constant.
 #pragma once
-#include "kernel.h"
+#include "trellis.h"
 
 namespace qc {
 
 template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
-  static constexpr bool QUANTIZED = L.bits <= 8;
+  static constexpr bool QUANTIZED = L.bits <= 8, TRELLIS = L.coding == Coding::TRELLIS;
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {
-    const u8 *headers, *codes;
+    const u8 *table, *headers, *codes;
     int lane;
+    const u8* before;  // for a trellis: where the lines before `codes` end, and the run that is being read
+    TrellisRun run;
 
-    QC_INLINE Bundle(const u8* tile, u32 bundle, int lane)
-        : Bundle(tile + L.header_offset(bundle), tile + L.codes_offset(bundle), lane) {}
-    QC_INLINE Bundle(const u8* headers, const u8* codes, int lane) : headers(headers), codes(codes), lane(lane) {}
+    Bundle() = default;
+    QC_INLINE Bundle(const u8* weight, const u8* tile, u32 bundle, int lane)
+        : table(weight), headers(tile + L.header_offset(bundle)), codes(tile + L.codes_offset(bundle)), lane(lane),
+          before(lines_before(L, tile, bundle)) {}
+
+    QC_INLINE void skip(int quads) { before = codes += quads * L.bits / 8 * LINE; }
 
     QC_INLINE F scale(int span) const {
       return load_floats<L.type>(headers + span * L.header_bytes + lane * size_of(L.type));
@@ -30,17 +35,21 @@ template <const Layout& L> struct Weight {
       else return splat(L.implied_zero());
     }
 
-    // Four columns' codes, a byte each.
-    QC_INLINE U quad(int span, int index) const {
+    // Four columns' codes, a byte each. A trellis gives their levels, and its quads must be read in order.
+    QC_INLINE U quad(int span, int index) {
       const u32 bit = (span * L.quads + index) * L.bits;
-      return read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, L.bits);
+      const u8* line = codes + bit / 8 * LINE;
+      if constexpr (!TRELLIS) return read_quad(line + 4 * lane, bit % 8, L.bits);
+      if (index % RUN == 0) run = TrellisRun(L, table, line, index ? line : before, lane);
+      return run.levels(index % RUN);
     }
 
     // A column's weights. With a 16-bit scale and a whole zero point, the shorter formula rounds nowhere either.
-    QC_INLINE F column(int span, int index, int byte, F scale, F zero, const float* table) const {
+    QC_INLINE F column(U quad, int index, int byte, F scale, F zero) const {
       if constexpr (QUANTIZED) {
-        const I code = I(quad(span, index) >> 8 * byte & 255);
-        if constexpr (L.table_bytes != 0) return (look_up<1 << L.bits>(table, code) - zero) * scale;
+        const I code = I(quad >> 8 * byte & 255);
+        const float* levels = reinterpret_cast<const float*>(table);
+        if constexpr (L.coding == Coding::TABLE) return (look_up<1 << L.bits>(levels, code) - zero) * scale;
         else if constexpr (L.zero == Zero::FLOAT || L.type == Type::F32) return (to_float(code) - zero) * scale;
         else return to_float(code) * scale - zero * scale;
       } else {
@@ -56,8 +65,9 @@ template <const Layout& L> struct Weight {
   // Asks for as many lines as some quads of a bundle take. Requests that are spread out hold the arithmetic up less.
   static QC_INLINE void look_ahead(const Bundle& bundle, int first, int quads = 1) {
     constexpr int LINES = ceil_div(L.bundle_bytes + L.spans_per_bundle * L.header_bytes, LINE);
+    constexpr int DISTANCE = TRELLIS ? max(LOOK_AHEAD, 2048) : LOOK_AHEAD;  // a busy core hides less of a wait
     QC_UNROLL for (int line = first * LINES / QUADS; line < (first + quads) * LINES / QUADS; line++)
-      __builtin_prefetch(bundle.codes + LOOK_AHEAD + line * LINE);
+      __builtin_prefetch(bundle.codes + DISTANCE + line * LINE);
   }
 
   static QC_INLINE void clear(float* sums) {
@@ -72,17 +82,18 @@ template <const Layout& L> struct Weight {
       QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
         const u8* const tile = both[first / TILE];
         const int lane = first % max(TILE, 2 * LANES);
-        const Bundle bundles[] = {{tile, number, lane}, {LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
+        Bundle bundles[] = {{weight, tile, number, lane},
+                            {weight, LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           const Rounded& x = spans[span];
-          Dot<L.bits> dots[2][CHAINS];
+          Dot<L.level_bits> dots[2][CHAINS];
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
             const I four = I{} + load<int>(x.codes + 4 * index);
             QC_UNROLL for (int half = 0; half < 2; half++) {
               if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
-              Dot<L.bits>& dot = dots[half][index % CHAINS];
+              Dot<L.level_bits>& dot = dots[half][index % CHAINS];
               dot.add(bundles[half].quad(span, index), four);
-              if ((index / CHAINS + 1) % Dot<L.bits>::BURST == 0 || index + CHAINS >= L.quads) dot.settle();
+              if ((index / CHAINS + 1) % dot.BURST == 0 || index + CHAINS >= L.quads) dot.settle();
             }
           }
           QC_UNROLL for (int half = 0; half < 2; half++) {
@@ -95,6 +106,17 @@ template <const Layout& L> struct Weight {
     }
   }
 
+  // The codes of an outlier's column, or a trellis's levels, in each lane's lowest bits.
+  static QC_INLINE U codes_of(const Outlier& outlier, const u8* weight, const u8* tile, int lane) {
+    if constexpr (TRELLIS) {
+      const u32 quad = outlier.place % SPAN / 4;
+      return run_of(L, weight, tile, outlier.place / SPAN, quad, lane).levels(quad % RUN) >> outlier.place % 4 * 8;
+    }
+    const u8* line = tile + outlier.line + 4 * lane;
+    return 8 % L.bits == 0 ? load<U>(line) >> outlier.shift
+                           : read_quad(line, outlier.shift % 8, L.bits) >> outlier.shift / 8 * 8;
+  }
+
   static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
                            float* sums) {
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
@@ -102,11 +124,10 @@ template <const Layout& L> struct Weight {
       const Outlier outlier = *x;
       float* row = sums + (outlier.row - first_row) * PANEL;
       QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
-        const Bundle bundle(both[lane / TILE] + outlier.header, both[lane / TILE] + outlier.line, lane % TILE);
-        const u8* line = bundle.codes + 4 * bundle.lane;
-        const U codes = 8 % L.bits == 0 ? load<U>(line) >> outlier.shift
-                                        : read_quad(line, outlier.shift % 8, L.bits) >> outlier.shift / 8 * 8;
-        const F w = (to_float(I(codes) & ((1 << L.bits) - 1)) - bundle.zero(0)) * bundle.scale(0);
+        Bundle bundle = {};
+        bundle.headers = both[lane / TILE] + outlier.header, bundle.lane = lane % TILE;
+        const I codes = I(codes_of(outlier, weight, both[lane / TILE], lane % TILE)) & ((1 << L.level_bits) - 1);
+        const F w = (to_float(codes) - bundle.zero(0)) * bundle.scale(0);
         store(row + lane, load<F>(row + lane) + w * outlier.value);
       }
     }
@@ -117,7 +138,7 @@ template <const Layout& L> struct Weight {
     u8* out = static_cast<u8*>(panel);
     QC_LOOP for (u32 first = first_span; first < u32(end_span); first += L.spans_per_bundle) {
       QC_LOOP for (int lane = 0; lane < TILE; lane += LANES) {
-        const Bundle bundle(weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
+        Bundle bundle(weight, weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           u8* to = out + span * STRIDE + half * LINE + 4 * lane;
           store(to, bundle.scale(span));
@@ -131,36 +152,36 @@ template <const Layout& L> struct Weight {
   }
 
   // The quads after which the codes' shifts repeat. Unrolling the float loops any further would only slow the build.
-  static constexpr int PERIOD = !QUANTIZED || L.bits == 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
+  static constexpr int PERIOD =
+      TRELLIS ? RUN : !QUANTIZED || L.bits == 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
 
   // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
   static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
     constexpr int PARTS = min(PANEL / LANES, 4);  // whose sums are in registers together, to hide the latency
-    const float* table = reinterpret_cast<const float*>(weight);
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     QC_LOOP for (int first = 0; first < PANEL; first += PARTS * LANES) {
       F dots[PARTS] = {};
       const float* row = x;
       QC_LOOP for (u32 number = 0; number < BUNDLES; number++, row += L.spans_per_bundle * L.width()) {
         const auto bundle_of = [&](int part) __attribute__((always_inline)) {
-          return Bundle(both[(first + part * LANES) / TILE], number, part * LANES % TILE);
+          return Bundle(weight, both[(first + part * LANES) / TILE], number, part * LANES % TILE);
         };
         QC_UNROLL for (int part = 0; part < PARTS; part += ceil_div(TILE, LANES)) look_ahead(bundle_of(part), 0, QUADS);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++)
-          each_column<PARTS>(bundle_of, span, table, [&](int column, int part, F w) { dots[part] += w * row[column]; });
+          each_column<PARTS>(bundle_of, span, [&](int column, int part, F w) { dots[part] += w * row[column]; });
       }
       QC_UNROLL for (int part = 0; part < PARTS; part++) store(sums + first + part * LANES, dots[part]);
     }
   }
 
   static void expand_floats(const u8* weight, int tile, int first_span, int end_span, void* panel, int half) {
-    const float* table = reinterpret_cast<const float*>(weight);
     float* out = static_cast<float*>(panel) + half * TILE;
     QC_LOOP for (u32 first = first_span; first < u32(end_span); first += L.spans_per_bundle) {
       QC_LOOP for (int lane = 0; lane < TILE; lane += LANES) {
-        const auto bundle_of = [&](int) { return Bundle(weight + L.tile_offset(tile), first / L.spans_per_bundle, lane); };
+        const Bundle bundle(weight, weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
+        const auto bundle_of = [&](int) { return bundle; };
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++)
-          each_column<1>(bundle_of, span, table, [&](int column, int, F w) { store(out + column * PANEL + lane, w); });
+          each_column<1>(bundle_of, span, [&](int column, int, F w) { store(out + column * PANEL + lane, w); });
       }
       out += L.spans_per_bundle * L.width() * PANEL;
     }
@@ -168,24 +189,27 @@ template <const Layout& L> struct Weight {
 
   // Calls `use(column in the bundle, part, weights)` for each column of a span, and each of `bundle_of(part)`.
   template <int Parts, class BundleOf, class Use>
-  static QC_INLINE void each_column(BundleOf bundle_of, int span, const float* table, Use use) {
-    constexpr int RUN = min(PERIOD, L.quads);
+  static QC_INLINE void each_column(BundleOf bundle_of, int span, Use use) {
+    Bundle bundles[Parts];
     F scales[Parts] = {}, zeros[Parts] = {};
-    if constexpr (QUANTIZED)
-      QC_UNROLL for (int part = 0; part < Parts; part++)
-        scales[part] = bundle_of(part).scale(span), zeros[part] = bundle_of(part).zero(span);
-    QC_LOOP for (int first = 0, offset = 0; first < L.quads; first += PERIOD, offset += PERIOD * L.bits / 8 * LINE) {
-      QC_UNROLL for (int index = 0; index < RUN; index++) {
+    QC_UNROLL for (int part = 0; part < Parts; part++) {
+      bundles[part] = bundle_of(part);
+      if constexpr (QUANTIZED) scales[part] = bundles[part].scale(span), zeros[part] = bundles[part].zero(span);
+    }
+    QC_LOOP for (int first = 0; first < L.quads; first += PERIOD) {
+      QC_UNROLL for (int index = 0; index < min(PERIOD, L.quads); index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
+        U quads[Parts] = {};
+        if constexpr (QUANTIZED)
+          QC_UNROLL for (int part = 0; part < Parts; part++) quads[part] = bundles[part].quad(span, index);
         QC_UNROLL for (int byte = 0; byte < 4; byte++) {
           QC_UNROLL for (int part = 0; part < Parts; part++) {
-            Bundle bundle = bundle_of(part);
-            bundle.codes += offset;
-            const F w = bundle.column(span, index, byte, scales[part], zeros[part], table);
+            const F w = bundles[part].column(quads[part], index, byte, scales[part], zeros[part]);
             use(4 * (span * L.quads + first + index) + byte, part, w);
           }
         }
       }
+      QC_UNROLL for (int part = 0; part < Parts; part++) bundles[part].skip(PERIOD);
     }
   }
 };

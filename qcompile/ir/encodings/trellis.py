@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.ir.encodings.base import EncodingError, Tensors
+from qcompile.ir.encodings.base import EncodingError, PackedWeight, Tensors
 from qcompile.ir.encodings.grouped import GroupedEncoding, Zero
+from qcompile.ir.encodings.integer import IntEncoding
 
 
 class _Table(NamedTuple):
@@ -77,7 +78,7 @@ class TrellisEncoding(GroupedEncoding):
         path, indices = codes & 1, codes >> 1 << 2
         for delay in range(max(self.TAPS).bit_length()):
             z1, z0 = (taps >> delay & 1 for taps in self.TAPS)
-            indices ^= F.pad(path, (delay * self.STRIDE, 0))[:, : codes.shape[1]] * (2 * z1 + z0)
+            indices ^= self._earlier(path, delay) * (2 * z1 + z0)
         return indices
 
     def dequantize(self, tensors: Tensors) -> Tensor:
@@ -87,3 +88,24 @@ class TrellisEncoding(GroupedEncoding):
 
     def describe(self) -> str:
         return f"W{self.bits} g{self.group_size} trellis"
+
+    @property
+    def widened(self) -> IntEncoding:
+        """The encoding that holds the same values as plain integers, in more bits."""
+        return IntEncoding(self.rows, self.columns, self.level_bits, self.group_size, Zero.FLOAT, self.scale_dtype)
+
+    def widen(self, tensors: Tensors) -> PackedWeight:
+        """Return the same matrix in `widened`."""
+        codes, scales, zeros = self.unpack(tensors)
+        return self.widened.pack(codes.new_tensor(self.levels)[self.indices(codes).int()], scales, zeros)
+
+    def narrow(self, tensors: Tensors) -> PackedWeight:
+        """The inverse of `widen`."""
+        levels, scales, _ = self.widened.unpack(tensors)
+        indices = torch.bucketize(levels, levels.new_tensor(self.levels), out_int32=True).to(torch.uint8)
+        z1, z0 = indices >> 1 & 1, indices & 1
+        path = z1 ^ self._earlier(z1, 1) ^ self._earlier(z0, 2)  # under `TAPS`, all the earlier path bits cancel
+        return self.pack(indices >> 2 << 1 | path, scales)
+
+    def _earlier(self, bits: Tensor, steps: int) -> Tensor:
+        return F.pad(bits, (steps * self.STRIDE, 0))[:, : bits.shape[1]]

@@ -10,17 +10,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, layout_of
+from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, Weight, format_of
 from qcompile.errors import KernelBuildError
-from qcompile.ir.encodings import PackedWeight, Zero
+from qcompile.ir.encodings import PackedWeight, TrellisEncoding, Zero
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import library_source, require_memory, shared_library
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.tuner import tiled
-from qcompile.runtime.target import Kernel, Target, kernel_name
+from qcompile.runtime.target import WIDENED, Kernel, Target, kernel_name
 
 
 class CppTarget(Target):
@@ -51,6 +51,12 @@ class CppTarget(Target):
         return (repacked,)
 
     def _pack_into(self, repacked: Tensor, weight: Weight) -> None:
+        if (
+            isinstance(weight, PackedWeight)
+            and isinstance(form := weight.encoding, TrellisEncoding)
+            and is_widened(form)
+        ):
+            weight = form.widen(weight.tensors)
         tensors = {"codes": weight} if isinstance(weight, Tensor) else weight.tensors
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         self._repack(format_of(weight), tensors, repacked, restore=False)
@@ -60,6 +66,10 @@ class CppTarget(Target):
             weight = torch.zeros(weight_format.rows, weight_format.columns, dtype=weight_format.dtype, device="cpu")
             self._repack(weight_format, {"codes": weight}, stored[0].contiguous(), restore=True)
             return weight
+        if isinstance(weight_format, TrellisEncoding) and is_widened(weight_format):
+            widened = self.unpack(weight_format.widened, stored)
+            assert isinstance(widened, PackedWeight)
+            return weight_format.narrow(widened.tensors)
         types = weight_format.tensor_types()
         tensors = {name: torch.zeros(shape, dtype=dtype, device="cpu") for name, (shape, dtype) in types.items()}
         self._repack(weight_format, tensors, stored[0].contiguous(), restore=True)
@@ -70,9 +80,12 @@ class CppTarget(Target):
         if (table := tensors.get("table")) is not None:
             plain, packed = table.view(torch.uint8), repacked[: table.nbytes]
             (plain if restore else packed).copy_(packed if restore else plain)
-        *numbers, dtype, zero = astuple(layout_of(weight_format))
-        fields = [*numbers, list(FLOAT_TYPES).index(dtype), list(Zero).index(zero)]
-        pointers = [tensors[name].data_ptr() if name in tensors else None for name in ("codes", "scales", "zeros")]
+        if isinstance(weight_format, TrellisEncoding):
+            tensors = {**tensors, "levels": torch.tensor(weight_format.levels, dtype=torch.uint8, device="cpu")}
+        *numbers, dtype, zero, coding = astuple(layout_of(weight_format))
+        fields = [*numbers, list(FLOAT_TYPES).index(dtype), list(Zero).index(zero), list(Coding).index(coding)]
+        names = "codes", "scales", "zeros", "levels"  # as in `Stored`, in native/repack.h
+        pointers = [tensors[name].data_ptr() if name in tensors else None for name in names]
         layout, stored = (ctypes.c_int * len(fields))(*fields), (ctypes.c_void_p * len(pointers))(*pointers)
         require_memory(self._library.qc_repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
 
@@ -86,7 +99,8 @@ class CppTarget(Target):
         kernels: dict[KernelSpec, Kernel] = {}
         for spec, path in zip(specs, paths, strict=True):
             descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
-            name = kernel_name(f"cpp {self._isa.label}", spec, rounds_activations(spec))
+            mark = f" {WIDENED}" if not isinstance(spec, RowSpec) and is_widened(spec.weight) else ""
+            name = kernel_name(f"cpp {self._isa.label}{mark}", spec, rounds_activations(spec))
             kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor), (library, path))
         return kernels
 

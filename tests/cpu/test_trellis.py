@@ -1,0 +1,82 @@
+"""The kernels of trellis weights, on each instruction set, against float64."""
+
+import pytest
+import torch
+from cpu.cases import check, random_operands, random_weight
+from cpu.test_kernels import whole_numbers
+from weights import same_weight
+
+from qcompile.codegen.cpu.layout import layout_of
+from qcompile.codegen.oracle import Operands
+from qcompile.codegen.spec import EmbeddingSpec, LinearSpec
+from qcompile.ir.encodings import TrellisEncoding
+
+F32 = torch.float32
+FORMS = [
+    TrellisEncoding(40, 300, 2, 300),
+    TrellisEncoding(40, 300, 3, 64),
+    TrellisEncoding(23, 300, 4, 128, scale_dtype=torch.bfloat16),
+    TrellisEncoding(40, 200, 5, 96, scale_dtype=F32),
+    TrellisEncoding(40, 256, 6, 64),
+]
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form.bits} bits")
+def test_every_path_of_a_linear(target, form):
+    spec, (weight, values) = LinearSpec(form, F32), random_weight(form)
+    kernel, operands = target.build([spec])[spec], random_operands(spec, target.pack(weight))
+
+    def assert_errors(x, exact, bound):
+        """Rows are run together, on expanded levels, and alone, straight from the codes."""
+        y = kernel(x, operands)
+        assert torch.equal(y, torch.stack([kernel(row, operands) for row in x]))
+        assert ((y - exact).abs() <= bound).all()
+
+    x = whole_numbers(11, form.columns)  # these round exactly, so one wrong level shows
+    x[0], x[1] = 127, -127  # the largest sums in 16 bits
+    assert_errors(x, x.double() @ values.T, 1e-6 * (x.double().abs() @ values.abs().T))
+
+    x = torch.randn(form.columns, form.columns) + 1e6 * torch.eye(form.columns)  # each column is an outlier once
+    assert_errors(x, x.double() @ values.T, 1e-6 * (x.double().abs() @ values.abs().T) + 0.02 * values.abs().sum(1))
+
+    # The weights cancel a large part of this input, so the guard must multiply it again in float.
+    ignored = torch.linalg.svd(values).Vh[-1] * form.columns**0.5
+    x = (torch.randn(3, form.columns) + 300 * ignored).float()
+    assert_errors(x, x.double() @ values.T, 1e-6 * (x.double().abs() @ values.abs().T))
+
+
+def test_exact_activations_and_lookups(target):
+    forms = FORMS[1], FORMS[3], TrellisEncoding(20, 100, 4, 38)
+    specs = [LinearSpec(forms[0], F32, exact_activations=True), *(EmbeddingSpec(form, F32) for form in forms[1:])]
+    for spec, kernel in target.build(specs).items():
+        weight, values = random_weight(spec.weight)
+        operands = Operands(target.pack(weight))
+        if isinstance(spec, LinearSpec):
+            check(kernel, torch.randn(7, spec.weight.columns), values, operands)
+        else:
+            ids = torch.randperm(spec.weight.rows)
+            assert torch.equal(kernel(ids, operands), values.float()[ids])
+        assert ("(widened)" in kernel.name) == (spec.weight.group_size == 38)
+
+
+def test_unpack_inverts_pack(target):
+    for bits in TrellisEncoding.BITS:
+        for columns, group in (203, 5), (203, 38), (203, 32), (203, 128), (203, 203), (7, 7):
+            weight, _ = random_weight(form := TrellisEncoding(19, columns, bits, group))
+            assert same_weight(weight, target.unpack(form, target.pack(weight))), form
+
+
+def test_a_weight_takes_about_its_stored_bytes():
+    for bits in TrellisEncoding.BITS:
+        for group in 32, 64, 576:
+            form = TrellisEncoding(576, 576, bits, group)
+            assert layout_of(form).nbytes < 1.01 * form.nbytes
+
+
+def test_the_guard_gets_the_gains_of_the_same_values_in_integers(target):
+    for bits in 2, 3, 4:  # whose levels have equally long spans
+        weight, _ = random_weight(form := TrellisEncoding(40, 300, bits, 64))
+        count = 4 * 2 + layout_of(form).spans
+        ours, plain = (target.pack(w)[0][-4 * count :].view(F32) for w in (weight, form.widen(weight.tensors)))
+        torch.testing.assert_close(ours[:6], plain[:6])  # three tiles, and room for a fourth
+        torch.testing.assert_close(ours[8:], plain[8:])
