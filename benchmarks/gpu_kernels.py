@@ -54,10 +54,16 @@ def time_kernels(run: Run) -> None:
     bare = [work.bare() for work in layers[:-1]]
     squares = [Work(sizes.square, sizes.square, bits) for bits in (4, 3, 2)]
     integers = [Work(sizes.hidden, sizes.hidden, w, activation_bits=a) for w, a in ((8, 8), (4, 8), (4, 4))]
+    trellis_bars = dict.fromkeys(few_rows, 0.9) | {sizes.prefill_rows[-1]: 0.85}
     lists = [
         [_against_ours(work, rows, "nothing fused", work.bare()) for work in layers for rows in few_rows],
         [_against_peer(work, rows, peer, 1) for work in bare for rows in few_rows for peer in peers],
         [_against_ours(x, rows, "groups of 128", replace(x, group=128)) for x in squares for rows in few_rows],
+        [
+            _against_ours(replace(work, trellis=True), rows, "integer codes", work, bar)
+            for work in squares
+            for rows, bar in trellis_bars.items()
+        ],
         [_against_peer(work, rows, "cublas", 0.85) for work in bare for rows in sizes.prefill_rows],
         [_against_peer(work, rows, "cublas") for work in squares for rows in (sizes.batch, 64)],
         [_against_peer(work, rows, "cublas", 1) for work in integers for rows in (1, *sizes.prefill_rows)],

@@ -15,7 +15,7 @@ from qcompile import Scheme
 from qcompile.codegen.oracle import Operands, oracle
 from qcompile.codegen.spec import LinearSpec, Norm, RowTransform
 from qcompile.codegen.triton.stage import Plan, sources_of
-from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.encodings import IntEncoding, TrellisEncoding, Zero
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
@@ -35,6 +35,7 @@ class Work:
     bits: int = Scheme().bits
     group: int = Scheme().group_size
     zero: Zero = Zero.INTEGER
+    trellis: bool = False
     activation_bits: int = 0
     norm: bool = False  # an RMSNorm with a gain
     hadamard: int = 0
@@ -46,7 +47,8 @@ class Work:
         prologue = RowTransform(hadamard=self.hadamard, rounding=rounding)
         if self.norm:
             prologue = replace(prologue, norm=Norm.RMS, eps=1e-6, gain=True)
-        weight = IntEncoding(self.outputs, self.inputs, self.bits, self.group, self.zero)
+        sizes = self.outputs, self.inputs, self.bits, self.group
+        weight = TrellisEncoding(*sizes) if self.trellis else IntEncoding(*sizes, self.zero)
         activation = Activation.SILU if self.gated else None
         return LinearSpec(weight, dtype, prologue, activation=activation, gated=self.gated, residual=self.residual)
 
@@ -55,7 +57,7 @@ class Work:
 
     def name(self, rows: int) -> str:
         fused = [name for name in ("norm", "hadamard", "gated", "residual") if getattr(self, name)]
-        scheme = f"W{self.bits}A{self.activation_bits or 16} g{self.group}"
+        scheme = f"W{self.bits}A{self.activation_bits or 16} g{self.group}{' trellis' * self.trellis}"
         return ", ".join([f"{self.outputs} x {self.inputs}", scheme, *fused, f"{rows} row{'s' * (rows > 1)}"])
 
 

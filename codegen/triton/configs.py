@@ -13,7 +13,7 @@ import torch
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.platform import Platform
-from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding, TrellisEncoding
 
 SHIPPED = Path(__file__).with_name("configs.json")
 SHORTEST_PART = 32
@@ -74,7 +74,7 @@ def scale_run(weight: Format) -> int:
 
 def integer_run(spec: KernelSpec, platform: Platform) -> int:
     """The columns that one int8 dot takes, which share one grid on each side. It is 0 for a kernel with float dots."""
-    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, IntEncoding):
+    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, IntEncoding | TrellisEncoding):
         return 0
     if (rounding := spec.prologue.rounding) is None or not platform.has_tensor_cores:
         return 0
@@ -107,7 +107,8 @@ def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
     else:
         weight = layout.grouped(spec.weight)
         words = len(layout.grid_types(weight)) * layout.BLOCK // scale_run(weight)
-        row = layout.BLOCK * weight.bits // 8 + 4 * words
+        bits = weight.bits + isinstance(weight, TrellisEncoding)  # with the path bits of the block before
+        row = layout.BLOCK * bits // 8 + 4 * words
     stage = config.lanes * (config.outputs * row + config.rows * layout.BLOCK * _input_bytes(spec, platform))
     buffers = config.stages if platform.has_asynchronous_dots else max(1, config.stages - 1)
     is_gathered = row and isinstance(spec.weight, TableEncoding)  # its levels pass through shared memory too
@@ -143,7 +144,8 @@ def _default(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
         if config.lanes < 2 * layout.blocks(weight) and weight.rows < 2 * config.outputs * enough:
             break
         config = replace(config, lanes=config.lanes // 2, outputs=config.outputs * 2)
-    if kind == "default" and config.rows > 16 and (layout.grouped(weight).bits > 4 or scale_run(weight) < 64):
+    is_lean = isinstance(weight, IntEncoding) and weight.bits <= 4 and scale_run(weight) >= 64
+    if kind == "default" and config.rows > 16 and not is_lean:
         config = replace(config, outputs=min(config.outputs, 16 * config.warps))  # a second tile a warp would spill
     return config
 
@@ -154,7 +156,8 @@ def _kind(spec: LinearSpec, platform: Platform) -> str:
         return "integer"
     if spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
         return "float32"
-    return "default" if isinstance(spec.weight, IntEncoding) and scale_run(spec.weight) >= 16 else "heavy"
+    is_light = isinstance(spec.weight, IntEncoding) or (isinstance(spec.weight, TrellisEncoding) and platform.ptx)
+    return "default" if is_light and scale_run(spec.weight) >= 16 else "heavy"
 
 
 def _smaller(config: Config) -> Config:
@@ -169,7 +172,7 @@ def _key(spec: LinearSpec, platform: Platform) -> str:
     inputs = f"a{8 * _input_bytes(spec, platform)}{' prologue' * (spec.prologue != RowTransform())}"
     if not isinstance(weight, GroupedEncoding):
         return f"{weight.rows}x{weight.columns} {weight.name} {inputs}"
-    kind = f"{weight.bits}-bit{' table' * isinstance(weight, TableEncoding)}"
+    kind = f"{weight.bits}-bit" + ("" if isinstance(weight, IntEncoding) else f" {weight.name}")
     return f"{weight.rows}x{weight.columns} {kind} g{weight.group_size} {inputs}"
 
 

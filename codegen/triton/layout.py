@@ -9,6 +9,9 @@ give a register. A plane's rows follow each other, which makes any tile of rows 
 Three bits would take two planes, and twice the instructions. So they are laid out as four, and then the fourth of a
 thread's words is folded into the spare bits of the other three, which are stored where planes of 2 and 1 bits would be.
 
+A trellis has a plane for each bit of its codes. Columns 8 apart are a chain of its code, so a 16-bit word is 16 steps
+of one chain, and shifts give the parities of them all. The first steps also need the block before.
+
 Scales and zeros are read as 32-bit words, since Triton does not prefetch a narrower load. They are `[G, N]`, but groups
 of 64 or 32 are `[blocks, N, groups of a block]`, so that they take no more loads than groups of 128.
 """
@@ -21,10 +24,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.codegen.spec import FloatFormat, Format
-from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TableEncoding, Zero
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TableEncoding, TrellisEncoding, Zero
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 
-ENCODINGS = (IntEncoding, TableEncoding)
+ENCODINGS = (IntEncoding, TableEncoding, TrellisEncoding)
 """The encodings that this file lays out and the templates decode. Any other runs on the reference kernel."""
 
 BLOCK = 128
@@ -64,14 +67,23 @@ def grouped(weight: Format) -> GroupedEncoding:
     return weight
 
 
-def planes(bits: int) -> list[Plane]:
-    """The planes that a kernel decodes."""
-    return [Plane(4, 0, spare=1)] if bits == 3 else stored_planes(bits)
+def is_folded(weight: GroupedEncoding) -> bool:
+    """Whether its codes of three bits are laid out as four."""
+    return weight.bits == 3 and not isinstance(weight, TrellisEncoding)
 
 
-def stored_planes(bits: int) -> list[Plane]:
-    widths = [width for width in (8, 4, 2, 1) if bits & width]
-    return [Plane(width, sum(widths[:index])) for index, width in enumerate(widths)]
+def planes(weight: GroupedEncoding) -> tuple[Plane, ...]:
+    """The planes that a kernel turns into numbers. A trellis's are first decoded to one, with a byte for each level."""
+    if isinstance(weight, TrellisEncoding):
+        return (Plane(8, 0, spare=8 - weight.level_bits),)
+    return (Plane(4, 0, spare=1),) if is_folded(weight) else stored_planes(weight)
+
+
+def stored_planes(weight: GroupedEncoding) -> tuple[Plane, ...]:
+    widths = [width for width in (8, 4, 2, 1) if weight.bits & width]
+    if isinstance(weight, TrellisEncoding):
+        widths = [1] * weight.bits
+    return tuple(Plane(width, sum(widths[:index])) for index, width in enumerate(widths))
 
 
 def blocks(weight: Format) -> int:
@@ -125,11 +137,11 @@ def pack(weight: PackedWeight) -> tuple[Tensor, ...]:
     for rows in _slabs(form):
         slab = F.pad(unpack_bits(tensors["codes"][rows], form.bits, form.columns), (0, -form.columns % BLOCK))
         parts = []
-        for plane in planes(form.bits):
+        for plane in _code_planes(form):
             fields = (slab >> plane.low & plane.mask).reshape(len(slab), -1, plane.bits, plane.fields, 8)
             words = pack_bits(fields.permute(1, 0, 2, 4, 3), plane.bits).view(torch.int16)  # blocks, rows, i, (t e), 1
             parts.append(words.view(blocks(form), len(slab), plane.bits, 4, 2).transpose(2, 3))
-        for plane, words in zip(stored_planes(form.bits), _folded(*parts) if form.bits == 3 else parts, strict=True):
+        for plane, words in zip(stored_planes(form), _folded(*parts) if is_folded(form) else parts, strict=True):
             _words(codes, form, plane)[:, rows] = words
 
     grids = [tensors["scales"]]
@@ -145,8 +157,8 @@ def unpack(form: GroupedEncoding, stored: Sequence[Tensor]) -> PackedWeight:
     held = dict(zip(tensor_types(form), stored, strict=True))
     slabs = []
     for rows in _slabs(form):
-        parts, each = [], [_words(held["codes"], form, plane)[:, rows] for plane in stored_planes(form.bits)]
-        for plane, words in zip(planes(form.bits), [_unfolded(*each)] if form.bits == 3 else each, strict=True):
+        parts, each = [], [_words(held["codes"], form, plane)[:, rows] for plane in stored_planes(form)]
+        for plane, words in zip(_code_planes(form), [_unfolded(*each)] if is_folded(form) else each, strict=True):
             fields = unpack_bits(words[..., None].contiguous().view(torch.uint8), plane.bits, plane.fields)
             parts.append(fields.permute(1, 0, 3, 5, 2, 4).flatten(1) << plane.low)  # from blocks, rows, t, i, e, f
         slabs.append(pack_bits(sum(parts[1:], parts[0])[:, : form.columns], form.bits))
@@ -157,6 +169,11 @@ def unpack(form: GroupedEncoding, stored: Sequence[Tensor]) -> PackedWeight:
         grids[name] = lines.transpose(0, 1).flatten(1)[: form.rows, : form.groups]
     shared = {name: held[name] for name in form.shared}
     return form.with_codes(torch.cat(slabs), grids["scales"], grids.get("zeros"), **shared)
+
+
+def _code_planes(form: GroupedEncoding) -> tuple[Plane, ...]:
+    """The planes of the codes, before any folding."""
+    return planes(form) if is_folded(form) else stored_planes(form)
 
 
 def _folded(words: Tensor) -> list[Tensor]:

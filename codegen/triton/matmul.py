@@ -8,10 +8,10 @@ from qcompile.codegen.spec import FloatFormat, Format, LinearSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import SHORTEST_PART, Config, Regime, integer_run, scale_run
 from qcompile.codegen.triton.platform import Platform
-from qcompile.codegen.triton.ptx import FOURTH, TURN, Conversion
+from qcompile.codegen.triton.ptx import BYTE, FOURTH, TURN, Conversion
 from qcompile.codegen.triton.source import TYPE_NAMES, render
 from qcompile.codegen.triton.stage import Stage
-from qcompile.ir.encodings import IntEncoding, TableEncoding, Zero
+from qcompile.ir.encodings import TableEncoding, TrellisEncoding, Zero
 
 _MOST_SPLITS = 16
 _FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
@@ -95,9 +95,10 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
         return {"run": block, "part": block, "summed_whole": False, "scale_after": False}
     weight, integer = layout.grouped(weight), integer_run(spec, platform)
     run = integer or scale_run(weight)
+    bits = weight.level_bits if isinstance(weight, TrellisEncoding) else weight.bits  # of the integers to convert
     x_groups = -(-weight.columns // spec.prologue.rounding.group_size) if spec.prologue.rounding else 0
     fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
-    is_narrow = spec.dtype != torch.float32 and isinstance(weight, IntEncoding) and not integer
+    is_narrow = spec.dtype != torch.float32 and not isinstance(weight, TableEncoding) and not integer
     # Without a dot to lay them out, the runs of 8-bit codes lie in different threads, and cannot be taken apart.
     part = run if run >= SHORTEST_PART and (platform.has_tensor_cores or weight.bits < 8) else block
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
@@ -110,14 +111,15 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
         "run": run,
         "part": part,
         "x_groups": x_groups,
-        "middle": 2 ** (weight.bits - 1),
+        "middle": 2 ** (bits - 1),
         "centres_exactly": not fractional and (weight.bits < 8 or weight.zero is Zero.IMPLIED),  # within int8
         "summed_whole": bool(integer) and is_uniform and weight.columns <= _MOST_SUMMED,
         "fractional": fractional,
         "scale_after": scale_after,
-        "conversion": Conversion(weight.bits, spec.dtype) if converts else None,
+        "conversion": Conversion(layout.planes(weight), spec.dtype) if converts else None,
         "TURN": TURN,
         "FOURTH": FOURTH,
+        "BYTE": BYTE,
     }
 
 
@@ -129,21 +131,39 @@ def epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
 def weight_context(weight: Format) -> dict[str, object]:
     """What a template needs to read `weight`. A float weight has no planes."""
     if isinstance(weight, FloatFormat):
-        return {"weight": weight, "planes": [], "stored_planes": []}
+        return {"weight": weight, "planes": [], "stored_planes": [], "is_folded": False, "trellis": None}
     weight = layout.grouped(weight)
     return {
         "weight": weight,
         "has_table": isinstance(weight, TableEncoding),
-        "planes": layout.planes(weight.bits),
-        "stored_planes": layout.stored_planes(weight.bits),
+        "trellis": _trellis(weight) if isinstance(weight, TrellisEncoding) else None,
+        "is_folded": layout.is_folded(weight),
+        "planes": layout.planes(weight),
+        "stored_planes": layout.stored_planes(weight),
         "padded_rows": layout.padded_rows(weight),
         "together": layout.together(weight),
         "grid_bytes": {name: dtype.itemsize for name, dtype in layout.grid_types(weight).items()},
     }
 
 
+def _trellis(weight: TrellisEncoding) -> dict[str, object]:
+    """The constants of `trellis.jinja`. A delay counts the steps of a plane's word, which are 8 columns apart."""
+    parities = {
+        name: [delay * weight.STRIDE // 8 for delay in range(taps.bit_length()) if taps >> delay & 1]
+        for name, taps in zip(("z1", "z0"), weight.TAPS, strict=True)
+    }
+    delays = sorted({delay for each in parities.values() for delay in each})
+    assert weight.STRIDE % 8 == 0 and delays[-1] < 16, "a chain must lie in one thread, and reach back one block"
+    mirrors = len(weight.levels) > 8  # one lookup holds eight
+    table = bytes(weight.levels[: len(weight.levels) // 2] if mirrors else weight.levels)
+    words = [int.from_bytes(table[at : at + 4], "little") for at in range(0, len(table), 4)]
+    return {"parities": parities, "delays": delays, "mirrors": mirrors, "words": words}
+
+
 def describe(weight: Format) -> str:
     """The weight's part of a kernel's name."""
     if isinstance(weight, FloatFormat):
         return f"{weight.rows}x{weight.columns}_{TYPE_NAMES[weight.dtype]}"
-    return f"{weight.rows}x{weight.columns}_w{layout.grouped(weight).bits}g{layout.grouped(weight).group_size}"
+    weight = layout.grouped(weight)
+    suffix = "_trellis" * isinstance(weight, TrellisEncoding)
+    return f"{weight.rows}x{weight.columns}_w{weight.bits}g{weight.group_size}{suffix}"

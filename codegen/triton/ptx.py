@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from qcompile.codegen.triton.layout import planes
+from qcompile.codegen.triton.layout import Plane
 
 _AND_OR, _AND_XOR, _SELECT = 0xEA, 0x6A, 0xE4  # the truth tables of (a & b) | c, (a & b) ^ c and c ? a : b
 
@@ -50,12 +50,23 @@ FOURTH = Assembly(
 )
 """`(three int16 words of 3-bit codes) -> the fourth`, from their spare bits. Its own spare bits are junk."""
 
+BYTE = Assembly(
+    (
+        ".reg .b32 selectors;",
+        "prmt.b32 selectors, $3, $4, 0x40;",
+        f"lop3.b32 selectors, selectors, 0xffff, 0x400, {_AND_OR:#x};",
+        "prmt.b32 $0, $1, $2, selectors;",
+    ),
+    "=r,r,r,r,r",
+)
+"""`(int32 word, int32 index) -> int16`: that byte of the word, below junk. The assembler keeps one instruction."""
+
 
 @dataclass(frozen=True)
 class Conversion:
-    """The PTX that converts codes of `bits` bits to `dtype`, which is fp16 or bf16."""
+    """The PTX that converts the codes in `planes` to `dtype`, which is fp16 or bf16."""
 
-    bits: int
+    planes: tuple[Plane, ...]
     dtype: torch.dtype
 
     @property
@@ -65,7 +76,7 @@ class Conversion:
     @property
     def fits(self) -> bool:
         """Whether a whole code fits in the mantissa."""
-        return self.dtype == torch.float16 or self.bits < 8
+        return self.dtype == torch.float16 or self.planes[0].mask < 0xFF
 
     @property
     def offset(self) -> float:
@@ -77,14 +88,14 @@ class Conversion:
         """`(offset + zero, fields, ...) -> code - zero`. Each plane's field is at its place in the code, among junk."""
         one = 0x3C00 if self.dtype == torch.float16 else 0x3F80
         lines = [".reg .b32 code, top, unit;", f"mov.b32 code, {_both(self.magic)};"]
-        for index, plane in enumerate(planes(self.bits)):
+        for index, plane in enumerate(self.planes):
             mask = plane.mask << plane.low if self.fits else 0x7F
             lines += [f"lop3.b32 code, ${2 + index}, {_both(mask)}, code, {_AND_OR:#x};"]
         if not self.fits:  # the eighth bit chooses between adding -256 and -128
             lines += [f"lop3.b32 top, $2, {_both(0x80)}, {_both(0xC380)}, {_AND_XOR:#x};"]
             lines += [f"mov.b32 unit, {_both(one)};", f"{self._fma} code, top, unit, code;"]
         lines += [f"mov.b32 unit, {_both(0x8000 | one)};", f"{self._fma} $0, $1, unit, code;"]
-        return Assembly(tuple(lines), "=r,r" + ",r" * len(planes(self.bits)))
+        return Assembly(tuple(lines), "=r,r" + ",r" * len(self.planes))
 
     @property
     def rescale(self) -> Assembly:

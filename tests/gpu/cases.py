@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec
-from qcompile.ir.encodings import TableEncoding, Zero
+from qcompile.ir.encodings import TableEncoding, TrellisEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -33,10 +33,22 @@ def random_weight(form, scale=1.0):
     }[form.zero]
     group = torch.arange(form.columns) // form.group_size
     implied = 0 if table is not None else 0.5 if form.bits == 1 else top // 2
+    if isinstance(form, TrellisEncoding):
+        scales = scales * top / 2**form.level_bits
+        return form.pack(codes, scales), trellis_levels(form, codes) * scales.double()[:, group]
     levels = (codes if table is None else table[codes]).double() - (
         implied if zeros is None else zeros.double()[:, group]
     )
     return form.pack(codes, scales, zeros), levels * scales.double()[:, group]
+
+
+def trellis_levels(form, codes):
+    """Each code's level less the middle. Each parity is a sum of path bits, which a matrix picks."""
+    steps = (torch.arange(form.columns) - torch.arange(form.columns)[:, None]) / form.STRIDE
+    picks = (sum(steps == delay for delay in range(8) if taps >> delay & 1) for taps in form.TAPS)
+    z1, z0 = (((codes % 2).float() @ each.float()).long() % 2 for each in picks)
+    levels = torch.tensor(form.levels).double()
+    return levels[codes // 2 * 4 + 2 * z1 + z0] - levels.mean()
 
 
 def hadamard_matrix(width, block):

@@ -55,7 +55,7 @@ def test_a_smoke_run_tunes_and_begins_with_the_headline_ratios(benchmark, monkey
 
     ratios = [(ratio["peer"], ratio["bar"]) for ratio in of_kind("ratio", results)]
     assert ratios[:4] == [("cublas", 2.5), ("4 bits", 1), ("3 bits", 1), ("bf16 under torch.compile", 2.2)]
-    others = {"one greedy row", "bf16", "nothing fused", "tinygemm", "groups of 128", "cublas"}
+    others = {"one greedy row", "bf16", "nothing fused", "tinygemm", "groups of 128", "integer codes", "cublas"}
     assert {peer for peer, _ in ratios[4:]} - {"gemlite"} == others
     ours, theirs = of_kind("time", results)[:2]
     assert (ours["work"], ours["contender"]) == ("128 x 128, W4A16 g64, 1 row", "qcompile")

@@ -20,10 +20,10 @@ def bits_of(tensor):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_code_less_every_zero_is_exact(bits, dtype):
-    conversion = Conversion(bits, dtype)
+    conversion = Conversion(planes(IntEncoding(1, 1, bits, 1)), dtype)
     codes, zeros = torch.cartesian_prod(torch.arange(2**bits), torch.arange(2**bits))[torch.randperm(4**bits)].T
     fields = []
-    for plane in planes(bits):  # each code at a random field among junk, so neighbours also differ in their turns
+    for plane in conversion.planes:  # each code at a random field among junk, so neighbours differ in their turns
         at = torch.randint(plane.fields, codes.shape) * plane.bits
         words = torch.randint(2**16, codes.shape) & ~(plane.mask << at) | (codes >> plane.low & plane.mask) << at
         fields.append(execute(TURN.lines, TURN.constraints, words.short().numpy(), (at - plane.low).int().numpy()))
@@ -39,7 +39,7 @@ def test_every_code_less_every_zero_is_exact(bits, dtype):
 )
 def test_the_source_for_a_real_gpu(bits, group, zero, rows, monkeypatch):
     calls = []
-    monkeypatch.setattr(ptx, "execute", lambda *args: calls.append(args) or execute(*args))
+    monkeypatch.setattr(ptx, "execute", lambda *args, pack: calls.append(args) or execute(*args, pack=pack))
     monkeypatch.setattr(cases, "DEVICE", torch.device("cuda"))
     with simulated("sm_80"):
         layer = Layer(LinearSpec(IntEncoding(20, 600, bits, group, zero), torch.float16))

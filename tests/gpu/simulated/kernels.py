@@ -116,9 +116,8 @@ def _inline_asm(asm, constraints, args, dtype, is_pure, pack):
     if "prefetch.global" in asm:
         data = np.zeros(shape, kind)
     else:
-        assert pack == 2, "the model of PTX takes two elements at a time"
         lines = [line.strip() for line in asm.strip("{} \n").splitlines()]
-        data = ptx.execute(lines, constraints, *operands).view(kind).reshape(shape)
+        data = ptx.execute(lines, constraints, *operands, pack=pack).view(kind).reshape(shape)
     is_block = any(x.type.is_block() for x in args)
     return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, list(shape)) if is_block else dtype)
 

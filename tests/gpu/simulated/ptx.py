@@ -21,7 +21,9 @@ def lop3(a, b, c, table):
 
 def prmt(a, b, selector):
     source = np.stack([a, b], 1).view(np.uint8)
-    return source[:, [selector[0] >> shift & 7 for shift in (0, 4, 8, 12)]].copy().view(np.uint32)[:, 0]
+    nibbles = selector[:, None] >> np.array([0, 4, 8, 12], np.uint32) & 15
+    chosen = np.take_along_axis(source, (nibbles & 7).astype(np.intp), 1)
+    return np.where(nibbles & 8, (chosen >> 7) * np.uint8(255), chosen).view(np.uint32)[:, 0]  # 8 copies the sign
 
 
 INSTRUCTIONS = {
@@ -35,11 +37,11 @@ INSTRUCTIONS = {
 }
 
 
-def execute(lines, constraints, *operands):
-    """As `pack=2` does: two 16-bit elements share a register, and two 32-bit ones take one each."""
+def execute(lines, constraints, *operands, pack=2):
+    """Take `pack` elements at a time. Two 16-bit elements share a register, and 32-bit ones take one each."""
     inputs = []
     for operand in operands:
-        inputs += list(np.ascontiguousarray(operand).reshape(-1, 2).view(np.uint32).T)
+        inputs += list(np.ascontiguousarray(operand).reshape(-1, pack).view(np.uint32).T)
     assert len(constraints.split(",")) == 1 + len(inputs)
     registers = {f"${index + 1}": value for index, value in enumerate(inputs)}
     for line in lines:
