@@ -174,7 +174,12 @@ inline U look_up_bytes(U table, U index) {
 
 // Each byte of `set` where that byte of `flags` has the bit numbered `bit`, and otherwise of `clear`.
 QC_INLINE U choose_bytes(U flags, int bit, U clear, U set) {
-#ifdef QC_AVX2
+#if defined(QC_AVX512)
+  u64 mask;
+  asm("vptestmb %2, %1, %0" : "=k"(mask) : "v"(flags), "v"(U{} + (0x01010101u << bit)));
+  asm("vpblendmb %2, %1, %0%{%3%}" : "=v"(clear) : "v"(clear), "v"(set), "Yk"(mask));
+  return clear;
+#elif defined(QC_AVX2)
   asm("vpblendvb %3, %2, %1, %0" : "=x"(clear) : "x"(clear), "x"(set), "x"(flags << (7 - bit)));
   return clear;
 #else

@@ -190,6 +190,7 @@ template <const Layout& L> struct Weight {
   // Calls `use(column in the bundle, part, weights)` for each column of a span, and each of `bundle_of(part)`.
   template <int Parts, class BundleOf, class Use>
   static QC_INLINE void each_column(BundleOf bundle_of, int span, Use use) {
+    constexpr int UNROLLED = min(PERIOD, L.quads);
     Bundle bundles[Parts];
     F scales[Parts] = {}, zeros[Parts] = {};
     QC_UNROLL for (int part = 0; part < Parts; part++) {
@@ -197,7 +198,7 @@ template <const Layout& L> struct Weight {
       if constexpr (QUANTIZED) scales[part] = bundles[part].scale(span), zeros[part] = bundles[part].zero(span);
     }
     QC_LOOP for (int first = 0; first < L.quads; first += PERIOD) {
-      QC_UNROLL for (int index = 0; index < min(PERIOD, L.quads); index++) {
+      QC_UNROLL for (int index = 0; index < UNROLLED; index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
         U quads[Parts] = {};
         if constexpr (QUANTIZED)
