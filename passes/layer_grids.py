@@ -21,7 +21,7 @@ _HEAD_BITS = 8
 _TIERED_ROWS = 2048  # a smaller table saves few bytes, and all of its rows are likely
 _AUTO_TABLE_BITS = {1: 3.5, 2: 3.5, 3: 4.5, 4: 5.5, 5: 6.5}  # by the body's bits, whose KL is then far larger
 
-TABLE_BITS = (2.5, 3.5, 4.5, 5.5, 6.5, _HEAD_BITS)
+TABLE_BITS = (2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.0, 6.5, _HEAD_BITS)
 """The levels for `Requirements.table_bits`, in bits a weight with scales. All but the last are tiered."""
 
 
@@ -109,10 +109,14 @@ def _tiers(recipe: Recipe, weight: Constant, layers: list[Node]) -> TieredEncodi
         return encoding_for(rows, columns, max(asked)) if max(asked) < _HEAD_BITS else None
     is_measured = recipe.has_data and any(layer.target in LINEARS for layer in layers)
     bits = _AUTO_TABLE_BITS.get(recipe.scheme.bits)
-    if recipe.scheme.head_bits != "auto" or not bits or not is_measured or rows < _TIERED_ROWS:
+    if recipe.scheme.head_bits != "auto" or not bits or not is_measured or not can_be_tiered(rows, columns):
         return None
-    tiers = encoding_for(rows, columns, bits)
-    return tiers if tiers.likely_rows else None  # in a narrow table, the scales take all that the low bits could
+    return encoding_for(rows, columns, bits)
+
+
+def can_be_tiered(rows: int, columns: int) -> bool:
+    """In a narrow table, the scales would take all that the low bits could."""
+    return rows >= _TIERED_ROWS and encoding_for(rows, columns, TABLE_BITS[0]).likely_rows > 0
 
 
 def tables_and_heads(program: Program) -> set[Node]:
@@ -123,6 +127,11 @@ def tables_and_heads(program: Program) -> set[Node]:
     inner = reachable(x for node in program.find(*PRODUCTS) for x in node.all_input_nodes)  # what feeds some linear
     finals = [node for node in program.find(*LINEARS) if is_layer(node) and node not in inner]
     return lookups | {node for node in finals if type_of(node).shape[-1] in lengths}
+
+
+def has_tied_table(program: Program) -> bool:
+    layers = tables_and_heads(program)
+    return len({constant_of(weight_of(layer)) for layer in layers}) < len(layers)
 
 
 def untransformed(program: Program, recipe: Recipe) -> set[Node]:

@@ -138,7 +138,14 @@ def _with_basis(result: Solved) -> Constant:
 def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     name, (rows, columns) = layer_name(layer), result.packed.type.shape
     scheme = result.plan.tiers.describe() if result.plan.tiers else str(result.plan.scheme)
-    entry = Layer(name, (rows, columns), scheme, result.method.value, result.error)
+    entry = Layer(
+        name,
+        (rows, columns),
+        scheme,
+        result.method.value,
+        result.error,
+        bits=8 * result.packed.nbytes / (rows * columns),
+    )
     if layer.target is aten.embedding.default:
         return entry
     moments = recipe.context.moments.get(name)

@@ -29,6 +29,7 @@ from qcompile.pipeline.output_error import report_output_error
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
 from qcompile.pipeline.sentence_models import compiled_within, wants_inner_model
+from qcompile.pipeline.sizing import budget_of, quantize_within
 from qcompile.report import Plan, Report
 from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
@@ -54,6 +55,7 @@ def compile(
     kernels: str = "auto",
     exact_activations: bool = False,
     *,
+    size: int | str | None = None,
     example_kwargs: Mapping[str, object] | None = None,
     calibration_column: str | Sequence[str] = (),
     dynamic_shapes: Any = None,
@@ -71,6 +73,8 @@ def compile(
             `SentenceTransformer` or a `CrossEncoder`, the result is a copy of it, whose inner model is compiled.
             The adapters of a PEFT model, or of a folder that holds only an adapter, are merged into a copy.
         scheme: a `Scheme`, or a preset's name such as "W4A16" or "float".
+        size: the most that the stored tensors may take, in bytes or as in "70MB" or "1.5GiB". Each layer's and each
+            table's bits are then chosen by their effect on the output, in place of the scheme's.
         example_inputs, example_kwargs: one call's arguments. A transformers model of text, images or sound needs none,
             nor does a model whose calibration samples are calls.
         calibration: samples in a list, a data set, a loader or a file; "self" to have the model write them.
@@ -123,14 +127,25 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and the memory needed."""
     with torch.random.fork_rng([]):
         job = Job(request := _request(model, args, kwargs, output))
+        reach = budget_of(job).reach if job.options.scheme else None
         needs = Needs.of(job)
         report_assets(planned := job.plan(), job.request.assets)
+    if job.options.size:
+        planned.report.skip(
+            "measuring the layers", "this is a dry run, so the real run will share out the bits otherwise"
+        )
     try:
         needs.check(request)
     except QCompileError as error:
         warn(f"The real run would be refused. {error}")
     disk = needs.journal + (planned.report.bytes + job.request.assets.tensor_bytes) * bool(output)
-    return Plan(**vars(planned.report), peak_memory_bytes=needs.peak, peak_gpu_bytes=needs.gpu, disk_bytes=disk)
+    return Plan(
+        **vars(planned.report),
+        peak_memory_bytes=needs.peak,
+        peak_gpu_bytes=needs.gpu,
+        disk_bytes=disk,
+        size_range=reach,
+    )
 
 
 def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], output: Path | None) -> Request:
@@ -142,10 +157,11 @@ def _request(model: Source, args: Sequence[Any], kwargs: Mapping[str, Any], outp
 @contextmanager
 def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
     """Run a job. The result's weights may be in the journal, which lasts as long as the block."""
+    budget = budget_of(job) if (size := job.options.size) else None
     Needs.of(job).check(job.request)
     with journal_for(job, job.check()) as journal:
         with torch.inference_mode(False), torch.no_grad():  # learning keeps tensors for its gradients
-            result = job.quantize(journal)
+            result = quantize_within(job, budget, size, journal) if budget and size else job.quantize(journal)
         report_output_error(job, result)
         report_assets(result, job.request.assets)
         yield result, journal.ranks

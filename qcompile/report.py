@@ -49,6 +49,7 @@ class Layer:
     kernel: str = ""
     outliers_before: float | None = None  # the largest input channel's RMS over all channels', as captured
     outliers_after: float | None = None  # the same, as the kernel sees it after rotation and scaling
+    bits: float | None = None  # stored for each weight, with scales and zero points
 
 
 @dataclass(frozen=True)
@@ -166,11 +167,22 @@ class Plan(Report):
     peak_memory_bytes: int = 0
     peak_gpu_bytes: int = 0
     disk_bytes: int = 0
+    size_range: tuple[int, int] | None = None  # the smallest and the largest model that `size` can give, in bytes
 
     def summary(self) -> str:
         gpu = f", {self.peak_gpu_bytes / 1e9:,.2f} GB on the GPU" if self.peak_gpu_bytes else ""
         needs = f"about {self.peak_memory_bytes / 1e9:,.2f} GB{gpu}; disk: {self.disk_bytes / 1e9:,.2f} GB"
-        return f"{super().summary()}\npeak memory: {needs}"
+        reach = (
+            "\nsizes within reach: {:,.2f} to {:,.2f} MB".format(*map(megabytes, self.size_range))
+            if self.size_range
+            else ""
+        )
+        return f"{super().summary()}{reach}\npeak memory: {needs}"
+
+
+def megabytes(size: int) -> float:
+    """Rounded up to hundredths, so that a size which is shown is enough."""
+    return -(-size // 10_000) / 100
 
 
 def some(noun: str, names: Sequence[str], most: int = 3) -> str:

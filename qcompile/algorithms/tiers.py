@@ -78,6 +78,13 @@ def _slabs(weight: Tensor) -> Iterator[Tensor]:
     return (slab.float() for slab in weight.split(max(1, _SLAB // weight.shape[1])))
 
 
+def prior(count: int, foreign: Sequence[int], device: torch.device) -> Tensor:
+    """`priorities` with nothing measured."""
+    zipf = 1 / torch.arange(1, count + 1, device=device)
+    ranking = torch.tensor([index for index in foreign if index < count], dtype=torch.int64, device=device)
+    return zipf.index_add(0, ranking, zipf[: len(ranking)])
+
+
 def priorities(table: Table, sensitivities: Tensor | None, foreign: Sequence[int] = ()) -> Tensor:
     """`[N]`: how much each row deserves more bits.
 
@@ -85,25 +92,21 @@ def priorities(table: Table, sensitivities: Tensor | None, foreign: Sequence[int
     number, since tokenizers number the frequent tokens of all their training text first; and the same among the
     `foreign` tokens. A token of another script is rare in all text and frequent in its own.
     """
-    count, device = len(table.weight), table.weight.device
-    zipf = 1 / torch.arange(1, count + 1, device=device)
-    rankings = [torch.tensor([index for index in foreign if index < count], dtype=torch.int64, device=device)]
+    total = prior(len(table.weight), foreign, table.weight.device)
     if sensitivities is not None:
-        rankings.append((sensitivities * table.energies()).argsort(descending=True, stable=True))
-    total = zipf.clone()
-    for ranking in rankings:
-        total[ranking] += zipf[: len(ranking)]
+        ranking = (sensitivities * table.energies()).argsort(descending=True, stable=True)
+        total[ranking] += 1 / torch.arange(1, len(total) + 1, device=total.device)
     return total
 
 
-def _likely(priority: Tensor, count: int) -> Tensor:
+def likely_rows(priority: Tensor, count: int) -> Tensor:
     return priority.argsort(descending=True, stable=True).argsort() < count
 
 
 def tiered(table: Table, encoding: TieredEncoding, priority: Tensor, hessian: Tensor | None) -> PackedWeight:
     """Quantize a table, by GPTQ if it is a head whose inputs have the second moments `hessian [K, K]`."""
     likely, rotated = (
-        _likely(priority, encoding.likely_rows),
+        likely_rows(priority, encoding.likely_rows),
         None if hessian is None else table.rotated_hessian(hessian),
     )
     tensors = {name: likely.new_empty(shape, dtype=dtype) for name, (shape, dtype) in encoding.tensor_types().items()}
@@ -151,7 +154,7 @@ def predicted_divergences(
     found = []
     for encoding in encodings:
         if isinstance(encoding, TieredEncoding):
-            cost = solved / 4.0 ** (encoding.low_bits * _likely(priority, encoding.likely_rows))
+            cost = solved / 4.0 ** (encoding.low_bits * likely_rows(priority, encoding.likely_rows))
         else:
             cost = plain
         found.append(float(cost.sum()) * _FIVE_BIT_ERROR * 4.0 ** (5 - encoding.bits) / 2)

@@ -29,6 +29,7 @@ _DYNAMOS_OWN = (
     "dynamic_shapes",
     "device",
     "inplace",
+    "size",
     "target",
     "tensor_parallel",
     "unknown",

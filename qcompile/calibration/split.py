@@ -51,6 +51,16 @@ def training_split(batches: Sequence[Batch], signature: Signature) -> tuple[list
     return minibatches, list(held)
 
 
+def probing_split(batches: Sequence[Batch], signature: Signature, count: int, tokens: int) -> list[Batch]:
+    """`count` batches of about `tokens` each, from all over the data. With too little data, some are the same."""
+    if not signature.language_model:
+        parts = [part for x in batches for part in _parts(x, signature, max(count, _tokens(x) // tokens))]
+        return [parts[index * len(parts) // count] for index in range(count)]
+    short = [Batch([x[:, : min(tokens, _ROW_LENGTH)] for x in batch.inputs]) for batch in batches]
+    rows = _evenly_spaced([row for batch in short for row in _parts(batch, signature)], count * tokens)
+    return [max(_stacked(rows[index % len(rows) :: count]), key=_tokens) for index in range(count)]
+
+
 def share_of(batches: Sequence[Batch], signature: Signature, ranks: Ranks) -> list[Batch]:
     """This rank's part of the data. The samples are dealt out in turn."""
     if ranks.size == 1:

@@ -40,6 +40,9 @@ class RecipeFlags:
 
     scheme: Annotated[str | None, _flag("A preset, such as W4A16 or float.", metavar="PRESET")] = None
     bits: Annotated[int | None, _flag("1 to 8. Default: 4.")] = None
+    size: Annotated[
+        str | None, _flag("Such as 2GB: choose each layer's bits so that the model fits.", "--size", metavar="SIZE")
+    ] = None
     group_size: Annotated[int | None, _flag("Weights that share a scale; -1 for a whole row. Default: 64.")] = None
     symmetric: Annotated[bool | None, _flag("Store no zero points.", "--symmetric/--asymmetric")] = None
     activation_bits: Annotated[int | None, _flag("8 or 4, to round each linear's input. Default: 16, float.")] = None
@@ -88,6 +91,8 @@ class RecipeFlags:
 
     def arguments(self, default_calibration: str) -> dict[str, Any]:
         """The arguments of `compile`, except the tokenizer. They are checked here, before anything is downloaded."""
+        if self.size is not None and (self.bits, self.head_bits) != (None, None):
+            raise QCompileError("--size chooses the bits. Leave out --bits and --head-bits, or use --override.")
         scheme = self._scheme()
         overrides = dict(_override(text, scheme) for text in self.override or ())
         calibration = default_calibration if self.calibration is None else self.calibration
@@ -105,6 +110,7 @@ class RecipeFlags:
 
         arguments = {
             "scheme": scheme,
+            "size": self.size,
             "calibration": None if calibration == "none" else calibration,
             "calibration_column": self.calibration_column or (),
             "method": method,

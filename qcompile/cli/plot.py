@@ -3,11 +3,12 @@
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from qcompile.errors import QCompileError
-from qcompile.report import Report
+from qcompile.report import Layer, Report
 
 _MOST_SERIES = 10
 
@@ -20,19 +21,20 @@ def save_plot(report: Report, path: Path) -> None:
 
 
 def figure(report: Report) -> Any:
-    """Plot each layer's error and, below it, each layer's activation outliers before and after rotation and scaling."""
+    """Plot each layer's error, its bits, and its activation outliers before and after rotation and scaling."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
         raise QCompileError("--plot needs matplotlib: pip install 'qcompile[plot]'.") from error
     if not report.worst_layers():
         raise QCompileError("There is no error to plot: qcompile records one only for the layers that it quantizes.")
-    result = Figure(figsize=(12, 7), layout="constrained")
-    errors, outliers = result.subplots(2, sharex=True)
+    result = Figure(figsize=(12, 9), layout="constrained")
+    errors, bits, outliers = result.subplots(3, sharex=True, height_ratios=(3, 2, 3))
     _draw_errors(errors, report)
+    _draw_bits(bits, report)
     _draw_outliers(outliers, report)
     outliers.set_xlabel("quantized layer, in the order that they run")
-    for axes in (errors, outliers):
+    for axes in (errors, bits, outliers):
         axes.spines[["top", "right"]].set_visible(False)
     return result
 
@@ -42,15 +44,24 @@ def _escaped(name: str) -> str:
     return name.replace("$", r"\$").lstrip("_")
 
 
-def _draw_errors(axes: Any, report: Report) -> None:
+def _draw_bars(axes: Any, report: Report, value_of: Callable[[Layer], float | None]) -> None:
     series = defaultdict(list)  # layers whose names differ only in a number share a colour
     for position, layer in enumerate(report.layers):
-        if layer.error is not None:
-            series[re.sub(r"\d+", "*", layer.name)].append((position, layer.error))
+        series[re.sub(r"\d+", "*", layer.name)].append((position, value_of(layer)))
     if len(series) > _MOST_SERIES:
         series = defaultdict(list, {"layers": [bar for bars in series.values() for bar in bars]})
-    for name, bars in series.items():
-        axes.bar(*zip(*bars, strict=True), label=_escaped(name))
+    for index, (name, bars) in enumerate(series.items()):
+        if bars := [bar for bar in bars if bar[1] is not None]:
+            axes.bar(*zip(*bars, strict=True), label=_escaped(name), color=f"C{index}")
+
+
+def _draw_bits(axes: Any, report: Report) -> None:
+    axes.set_title("Bits for each weight, with its share of the scales")
+    _draw_bars(axes, report, lambda layer: layer.bits)
+
+
+def _draw_errors(axes: Any, report: Report) -> None:
+    _draw_bars(axes, report, lambda layer: layer.error)
     worst = report.worst_layers()[0]
     place = (report.layers.index(worst), worst.error)
     axes.annotate(_escaped(worst.name), place, (0, 3), textcoords="offset points", ha="center", fontsize=8)

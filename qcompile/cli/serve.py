@@ -12,11 +12,10 @@ import typer
 from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.errors import QCompileError
 from qcompile.system.progress import note
+from qcompile.system.sizes import byte_count
 
 if TYPE_CHECKING:
     from qcompile.serve.http.service import Service
-
-_POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
 
 
 def serve(
@@ -49,7 +48,7 @@ def serve(
     name, adapters = served_model_name or model.rstrip("/") or model, _adapters(adapter or [])
     if name in adapters:
         raise QCompileError(f"{name!r} names both the model and an adapter. Give --adapter another name.")
-    cache_bytes = None if cache_memory is None else _bytes(cache_memory)
+    cache_bytes = None if cache_memory is None else byte_count("--cache-memory", cache_memory)
     _require("fastapi", "prometheus_client", "uvicorn")
 
     from qcompile.serve.http.listening import listen, server_for, stop_on_signals, url_of
@@ -102,9 +101,3 @@ def _adapters(given: list[str]) -> dict[str, str]:
             raise QCompileError(f"--adapter {name}: {source!r} is neither a folder nor a hub id.")
         adapters[name] = source
     return adapters
-
-
-def _bytes(size: str) -> int:
-    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(I?)B?", size.upper())) or not float(found[1]):
-        raise QCompileError(f"--cache-memory {size!r} is not a size. Give one such as 500MB, 4GB or 1.5GiB.")
-    return max(1, int(float(found[1]) * (1024 if found[3] else 1000) ** _POWERS[found[2]]))

@@ -24,12 +24,10 @@ from qcompile.passes.layer_grids import WeightPlan, plan_weights, tables_and_hea
 from qcompile.passes.order import FLOAT_PASSES, ROUNDING_PASSES
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Context, Method, Recipe, Rotation
-from qcompile.pipeline.options import Options
+from qcompile.pipeline.options import GROUP_ORDER, Options
 from qcompile.report import Choice
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import track
-
-GROUP_ORDER = "group act-order"  # the other steps are named after their change of basis
 
 _ONLINE_PRICE = 1.02  # a step that runs with the model adds about this much to its time
 _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quarter

@@ -19,6 +19,7 @@ from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, Size, shape_of, type_of
+from qcompile.ir.split_model import ROOT
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.pipeline import auto
@@ -26,6 +27,7 @@ from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import is_journalled, journal_folder, kept_bytes
 from qcompile.pipeline.self_calibration import WRITTEN_ROWS
+from qcompile.pipeline.sensitivity import tokens_and_bytes
 from qcompile.system.memory import free_memory
 
 _FLOAT = 4
@@ -57,7 +59,7 @@ class Needs:
         deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
         solving = _solving(plans, recipe, request, _counted(programs))
         writing = weights + _cache(programs) if request.writes_text else 0
-        learning = _learning(plans) if recipe.learn else 0
+        learning = max(_learning(plans) if recipe.learn else 0, _probing(job, weights) if job.options.size else 0)
         running = 0 if request.output else stored + 3 * max((plan.format.nbytes for plan in plans), default=0)
         saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
         held = 0 if is_journalled(request) else packed
@@ -137,6 +139,12 @@ def _learning(plans: Sequence[WeightPlan]) -> int:
     """Bytes for two float32 models and a gradient, and what one minibatch's backward pass keeps."""
     kept = sum(plan.format.columns + plan.weight.type.shape[-2] for plan in plans if plan.linears)
     return _FLOAT * (3 * sum(plan.weight.numel for plan in plans) + 4 * ROW_LENGTH * kept)
+
+
+def _probing(job: Job, weights: int) -> int:
+    """Bytes for a backward pass under `size`. Own code holds all its weights in float meanwhile."""
+    has_graph = any(unit.module == ROOT for unit in job.units) and not job.request.with_more_than_text
+    return tokens_and_bytes(job.programs)[1] + _FLOAT * weights * (not has_graph)
 
 
 def _local_ranks() -> int:

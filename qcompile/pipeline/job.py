@@ -24,11 +24,13 @@ from qcompile.frontend.own_code.copies import meta_copy, origin_of, placement_fo
 from qcompile.frontend.own_code.splitting import fallback_units
 from qcompile.frontend.own_code.units import Unit, example_of, weight_uses_of
 from qcompile.frontend.state import float_type
+from qcompile.ir.interpreter import Placement
 from qcompile.ir.nodes import layer_name, layers_of
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel, names_of
 from qcompile.ir.weights import check_weight, check_weights, matrices_of
 from qcompile.model import CompiledModel
+from qcompile.passes.layer_grids import has_tied_table
 from qcompile.passes.order import Example, check_canonical
 from qcompile.passes.recipe import Context, Learn, Recipe, Rotation
 from qcompile.passes.totals import count_totals, report_floats, report_nothing
@@ -62,6 +64,7 @@ class Job:
             self.units += fallback_units(self.units, request.constants, self._dtype)
             self._origin, self.template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
         self.request, self.held_out = request, HeldOut()
+        self._fitted: list[Sample] | None = None
         has_cache = any(program.signature.language_model for program in self.programs)
         own, target = None if found.captured else request.constants, request.target.name if request.target else None
         self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
@@ -74,11 +77,18 @@ class Job:
     def programs(self) -> list[Program]:
         return [unit.program for unit in self.units]
 
+    @property
+    def placement(self) -> Placement:
+        """Where the model's own code runs."""
+        return placement_for(self._origin, self._dtype, self.request.machine.device)
+
     def _options(self, has_cache: bool) -> Options:
         request, options = self.request, self.request.options
         if not request.layers_only:  # the backend has matched the patterns itself
             options = options.for_layers(names_in(self.programs))
         if request.assets.tensors and is_language_model(request.model):  # see `formats.pretrained.carried`
+            options = replace(options, barred=options.barred | {Rotation.R1.value})
+        if options.size and any(map(has_tied_table, self.programs)):  # R1 would store it twice
             options = replace(options, barred=options.barred | {Rotation.R1.value})
         if request.target:
             return constrain(request.target, self.programs[0], request.assets, options, request.is_calibrated)
@@ -107,19 +117,26 @@ class Job:
     def plan(self) -> Program | SplitModel:
         """The model with its final formats and sizes, with nothing calibrated or solved."""
         for root in (unit.program for unit in self.units if unit.module == ROOT and self.request.samples):
-            batches = self._root_batches(root, [x for x in self.request.samples if not x.is_spare])
+            batches = self.root_batches(root, [x for x in self.request.samples if not x.is_spare])
             if self.options.learn:
                 training_split(batches, root.signature)
-        return self._planned(self.start)
+        return self.planned(self.start)
 
     def quantize(self, journal: Journal) -> Program | SplitModel:
         return self.assembled(*self.quantize_units(journal))
 
+    def samples(self, journal: Journal) -> list[Sample]:
+        """The samples to fit on. They are made once."""
+        if self._fitted is None:
+            graph = next((unit.program.signature for unit in self.units if unit.module == ROOT), None)
+            every = self._samples(replace(self.start.context, journal=journal))
+            self._fitted, self.held_out = hold_out(every, is_language_model(self.request.model), graph)
+        return self._fitted
+
     def quantize_units(self, journal: Journal) -> tuple[dict[Unit, Program], Report]:
         """Return each unit's quantized program, and the report of what belongs to no one unit."""
         request, context = self.request, replace(self.start.context, journal=journal)
-        graph = next((unit.program.signature for unit in self.units if unit.module == ROOT), None)
-        samples, self.held_out = hold_out(self._samples(context), is_language_model(request.model), graph)
+        samples = self.samples(journal)
         richer, report = [x for x in request.with_more_than_text if x in samples], copy.deepcopy(self.report)
         done: dict[Unit, Program] = {}
 
@@ -127,7 +144,7 @@ class Job:
             """Quantize a unit. Only the whole graph has an output that "auto" can score, so only it gets a search."""
             program, recipe = unit.program.copy(), None if unit.module == ROOT else self.start
             if unit.module == ROOT and samples:
-                batches = self._root_batches(program, samples)
+                batches = self.root_batches(program, samples)
             if unit.is_unreached:
                 recipe = for_unreached(self.start)
             elif request.is_calibrated and not batches:
@@ -145,9 +162,8 @@ class Job:
         with progress("Quantizing the model", len(self.units)) as advance:
             finished = {unit: finish(unit, []) for unit in self.units if unit.module == ROOT}
             if not self._captured and (through_code := richer if finished else samples):
-                placement = placement_for(self._origin, self._dtype, context.device)
                 calls = calls_of(request.model, through_code, report)
-                calibrate(self.template, request.constants, self.units, calls, placement, finished, finish)
+                calibrate(self.template, request.constants, self.units, calls, self.placement, finished, finish)
             for unit in (unit for unit in self.units if unit not in done):
                 finish(unit, [])
         if self.options.scheme and not self.units:
@@ -172,7 +188,7 @@ class Job:
         if options.schemes and None in (options.method, options.rotations, options.act_order):
             report.choices.append(Choice("the starting recipe", True, "not measured, since there is no one graph"))
 
-    def _root_batches(self, root: Program, samples: Sequence[Sample]) -> list[Batch]:
+    def root_batches(self, root: Program, samples: Sequence[Sample]) -> list[Batch]:
         """Batch the samples for the whole graph. Where own code runs a sample's pictures, the graph gets its words."""
         richer = () if self._captured else self.request.with_more_than_text
         samples = [words_of(sample, self.request.model) if sample in richer else sample for sample in samples]
@@ -186,7 +202,7 @@ class Job:
             # The generation config would narrow the text that a language model writes.
             config = {name: content for name, content in request.assets.files.items() if name == "config.json"}
             code = None if self._captured else self.template
-            stored = self._planned(draft_recipe(self.start))
+            stored = self.planned(draft_recipe(self.start))
             return CompiledModel(stored, request.assets if request.samples else Assets(config), request.machine, code)
 
         if request.writes_text:
@@ -196,7 +212,7 @@ class Job:
             return with_answers(draft, request.model, request.samples, context.journal)
         return request.samples
 
-    def _planned(self, recipe: Recipe) -> Program | SplitModel:
+    def planned(self, recipe: Recipe) -> Program | SplitModel:
         done = {x: planned(x.program.copy(), for_unreached(recipe) if x.is_unreached else recipe) for x in self.units}
         self._note_recipe(done, report := copy.deepcopy(self.report), recipe)
         return self.assembled(done, report)

@@ -15,10 +15,11 @@ from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Reci
 from qcompile.pipeline.patterns import exceptions, regular_expression
 from qcompile.runtime.bind import Kernels, Machine
 from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
+from qcompile.system.sizes import byte_count
 
 _Choice = TypeVar("_Choice", bound=Enum)
 
-TRELLIS = "trellis"  # as a step that can be barred
+TRELLIS, GROUP_ORDER = "trellis", "group act-order"  # the other steps of "auto" are named after their change of basis
 
 DEFAULT_SCHEME = Scheme()
 """The default of `compile`. It is compared by identity, to tell that the caller chose no scheme."""
@@ -76,6 +77,7 @@ class Options(Requirements):
     act_order: ActOrder | None = None
     ignore: tuple[str, ...] = ()
     overrides: Mapping[str, Scheme | None] = field(default_factory=dict)
+    size: int | None = None  # in bytes
     barred: frozenset[str] = frozenset()  # the steps that "auto" may not take, by their names in the report
 
     @classmethod
@@ -84,8 +86,16 @@ class Options(Requirements):
         if type(seed := given["seed"]) is not int or not 0 <= seed < 2**63:
             raise QCompileError(f"seed={seed!r} is not possible: give a whole number from 0 up.")
         method, rotate, order = (given[name] for name in ("method", "rotate", "act_order"))
+        scheme, size = resolve_scheme(given["scheme"]), given["size"]
+        barred = {TRELLIS} if given["target"] is not None else set()
+        if size is not None:
+            if scheme is None:
+                raise QCompileError("The preset 'float' quantizes nothing, so it cannot meet a size. Leave either out.")
+            size, scheme = byte_count("size", size), replace(scheme, bits=DEFAULT_SCHEME.bits, head_bits="auto")
+            barred.add(GROUP_ORDER)  # whose orders take bytes
         options = cls(
-            resolve_scheme(given["scheme"]),
+            scheme,
+            size=size,
             seed=seed,
             method=None if _is_auto(method) else choice("method", Method, method),
             rotations=None if _is_auto(rotate) else _choices("rotate", Rotation, rotate),
@@ -93,7 +103,7 @@ class Options(Requirements):
             learn=_choices("learn", Learn, given["learn"]),
             ignore=strings("ignore", given["ignore"]),
             overrides=_overrides(given["overrides"]),
-            barred=frozenset() if given["target"] is None else frozenset({TRELLIS}),
+            barred=frozenset(barred),
         )
         options._check_methods(given["calibration"] is not None)
         options._check_layer_rules()

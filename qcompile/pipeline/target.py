@@ -15,11 +15,11 @@ from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.order import PLANNING_PASSES
 from qcompile.passes.recipe import Context, Method, Recipe, Rotation
 from qcompile.pipeline import auto
-from qcompile.pipeline.options import Options
+from qcompile.pipeline.options import GROUP_ORDER, Options
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import progress
 
-_RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, auto.GROUP_ORDER})
+_RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, GROUP_ORDER})
 
 
 def constrain(target: Writer, program: Program, assets: Assets, options: Options, calibrated: bool) -> Options:

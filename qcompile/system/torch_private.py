@@ -21,6 +21,7 @@ __all__ = ["HigherOrderOperator", "OpOverload", "tree_leaves", "tree_map_only", 
 
 schema_of: Callable[[Any], torch.FunctionSchema] = attrgetter("_schema")  # an op's arguments and results
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # counts the writes to a tensor
+base_of: Callable[[Tensor], Any] = attrgetter("_base")  # the tensor that one is a view of, or `None`
 storage_id: Callable[[UntypedStorage], int] = attrgetter("_cdata")  # unlike `data_ptr`, distinct for empty storages
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 # The dicts that hold a module's own parameters, buffers and submodules, those set to `None` included.
