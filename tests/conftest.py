@@ -30,6 +30,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """Run each test under one huge frame, which makes tracing about a fifth faster.
+
+    CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever a call crosses the end of the last.
+    A frame of just over 1 MB gets a chunk of 2 MB, and all the test's frames fit in the rest.
+    """
+
+    def run():
+        return item.config.pluginmanager.get_plugin("runner").pytest_runtest_protocol(item, nextitem)
+
+    run.__code__ = run.__code__.replace(co_stacksize=2**17)
+    return run()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """One cache for the run and all its workers, so that the user's own is left alone."""
