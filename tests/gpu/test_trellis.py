@@ -9,9 +9,11 @@ from gpu.cases import Layer, random_weight, transformed
 from gpu.devices import real_or_simulated
 from gpu.simulated import simulated
 from gpu.test_compile import built
+from models import language_model, relative_error, tokens
 from roundings import clear_of_ties, rounded
 from weights import same_weight
 
+import qcompile
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, Norm, RowTransform
 from qcompile.codegen.triton import layout
@@ -93,6 +95,21 @@ def test_without_tensor_cores(rows, unchecked, monkeypatch):
     with simulated("sm_75"):
         layer = Layer(LinearSpec(TrellisEncoding(8, 200, 4, 64), F16))
         layer.check(layer.input(rows))
+
+
+def test_a_model_generates_as_on_the_reference_kernels(unchecked, tmp_path, monkeypatch):
+    monkeypatch.setattr("qcompile.codegen.triton.attention.PagedSpec.splits", lambda *_: 1)
+    scheme, ids = qcompile.Scheme(3, 32, encoding="trellis"), tokens(1, 3)
+    reference = qcompile.compile(language_model(num_hidden_layers=1), scheme, method="rtn", kernels="reference")
+    reference.save(tmp_path)
+    options = {"max_new_tokens": 2, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+    with real_or_simulated() as gpu:
+        loaded = qcompile.load(tmp_path, device="cuda")
+        out = loaded.generate(ids.cuda(), **options)
+        expected = reference(out.sequences.cpu()).logits[:, 2:-1]
+        assert relative_error(torch.stack(out.logits, 1).cpu(), expected) < 1e-4
+        assert {layer.kernel for layer in loaded.report.layers} == {"triton"}
+        assert any(name.startswith("gemv1") and "trellis" in name for name in gpu.launches)
 
 
 def test_levels_go_from_registers_to_the_tensor_cores():
