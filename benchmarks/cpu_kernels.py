@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec
-from qcompile.ir.encodings import IntEncoding, PackedWeight
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, TrellisEncoding
 from qcompile.runtime.cpu import CppTarget, memory_bandwidth
 
 CYCLED_BYTES = 400e6
@@ -41,7 +41,7 @@ def generated(specs: dict[str, LinearSpec]) -> dict[str, Calls]:
     return calls
 
 
-def random_weight(form: IntEncoding) -> PackedWeight:
+def random_weight(form: GroupedEncoding) -> PackedWeight:
     codes = torch.randint(2**form.bits, (form.rows, form.columns), dtype=torch.uint8)
     scales = torch.rand(form.rows, form.groups).to(form.scale_dtype)
     return form.pack(codes, scales, codes[:, : form.groups])
@@ -94,6 +94,7 @@ def by_rows(size: int, rounds: int) -> None:
 def by_format(size: int, rounds: int) -> None:
     pairs = [(4, 64), *((bits, 64) for bits in (1, 2, 3, 5, 6, 7, 8)), (4, 32), (4, 40), (4, 128), (4, size)]
     forms = {f"{bits} bits, groups of {group}": IntEncoding(size, size, bits, group) for bits, group in pairs}
+    forms |= {f"{bits} bits, trellis": TrellisEncoding(size, size, bits, 64) for bits in TrellisEncoding.BITS}
     x = torch.randn(1, size)
     kernels = generated({name: LinearSpec(form, torch.float32) for name, form in forms.items()})
     seconds = race({name: (calls, x) for name, calls in kernels.items()}, rounds)

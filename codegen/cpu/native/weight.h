@@ -157,7 +157,8 @@ template <const Layout& L> struct Weight {
 
   // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
   static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
-    constexpr int PARTS = min(PANEL / LANES, 4);  // whose sums are in registers together, to hide the latency
+    // These parts' sums are in registers together, to hide the latency. Decoding a trellis hides some of it.
+    constexpr int PARTS = min(PANEL / LANES, TRELLIS ? 2 : 4);
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     QC_LOOP for (int first = 0; first < PANEL; first += PARTS * LANES) {
       F dots[PARTS] = {};
