@@ -81,7 +81,7 @@ def _loops(spec: KernelSpec) -> dict[str, str | bool]:
     is_linear, rounds = isinstance(spec, LinearSpec), rounds_activations(spec)
     is_guarded = isinstance(spec, LinearSpec) and rounds and not spec.prologue.rounding  # the scheme did not ask for it
     return {
-        "multiply_rounded": rounds and "Weight<LAYOUT>::multiply_rounded",
+        "multiply_rounded": rounds and f"Weight<LAYOUT>::multiply_rounded<{_literal(is_guarded)}>",
         "multiply_floats": is_linear and (is_guarded or not rounds) and "Weight<LAYOUT>::multiply_floats",
         "expand": not isinstance(spec, RowSpec) and f"Weight<LAYOUT>::expand_{'codes' if rounds else 'floats'}",
         "add_outliers": is_guarded and "Weight<LAYOUT>::add_outliers",

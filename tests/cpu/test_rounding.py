@@ -9,7 +9,7 @@ from roundings import clear_of_ties, rounded
 
 from qcompile import Scheme
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec, RowTransform
-from qcompile.ir.encodings import IntEncoding, Zero
+from qcompile.ir.encodings import IntEncoding, TrellisEncoding, Zero
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.cpu.session import NativeSession
 from qcompile.runtime.torch_session import TorchSession
@@ -22,6 +22,7 @@ CASES = [  # the weight, the activations' bits and group, the rest of the prolog
     (IntEncoding(23, K, 4, 128, Zero.IMPLIED), 4, None, {}, True),
     (IntEncoding(40, K, 3, 38, Zero.FLOAT), 4, 76, {}, True),
     (IntEncoding(40, K, 4, 64), 4, 64, EVERYTHING, True),
+    (TrellisEncoding(40, K, 5, K), 8, None, {}, True),
     (IntEncoding(40, K, 4, 64), 4, 24, {}, False),
     (FloatFormat(9, K, F32), 8, None, EVERYTHING, False),
 ]

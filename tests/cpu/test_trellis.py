@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from cpu.cases import check, random_operands, random_weight
-from cpu.test_kernels import whole_numbers
+from cpu.cases import random_operands, random_weight
 from weights import same_weight
 
 from qcompile.codegen.cpu.layout import layout_of
@@ -21,7 +20,14 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize("form", FORMS, ids=lambda form: f"{form.bits} bits")
+def whole_numbers(rows, columns):
+    """Activations that round to int8 with no error: each span reaches 127, and no neighbours call for a larger step."""
+    x = torch.randint(20, 43, (rows, columns)).float()
+    x[:, ::32], x[:, 1::32] = 127, 0
+    return x * torch.randn(rows, columns).sign()
+
+
+@pytest.mark.parametrize("form", FORMS, ids=TrellisEncoding.describe)
 def test_every_path_of_a_linear(target, form):
     spec, (weight, values) = LinearSpec(form, F32), random_weight(form)
     kernel, operands = target.build([spec])[spec], random_operands(spec, target.pack(weight))
@@ -32,8 +38,7 @@ def test_every_path_of_a_linear(target, form):
         assert torch.equal(y, torch.stack([kernel(row, operands) for row in x]))
         assert ((y - exact).abs() <= bound).all()
 
-    x = whole_numbers(11, form.columns)  # these round exactly, so one wrong level shows
-    x[0], x[1] = 127, -127  # the largest sums in 16 bits
+    x = whole_numbers(11, form.columns)  # so that one wrong level shows
     assert_errors(x, x.double() @ values.T, 1e-6 * (x.double().abs() @ values.abs().T))
 
     x = torch.randn(form.columns, form.columns) + 1e6 * torch.eye(form.columns)  # each column is an outlier once
@@ -44,19 +49,19 @@ def test_every_path_of_a_linear(target, form):
     x = (torch.randn(3, form.columns) + 300 * ignored).float()
     assert_errors(x, x.double() @ values.T, 1e-6 * (x.double().abs() @ values.abs().T))
 
+    # The largest levels meet the largest activations, and no sum in 16 bits may overflow.
+    weight = form.pack(torch.randint(2**form.bits - 2, 2**form.bits, values.shape), weight.tensors["scales"].abs())
+    operands, values = Operands(target.pack(weight)), weight.dequantize().double()
+    x = torch.cat([torch.ones(1, form.columns), torch.rand(4, form.columns) ** 0.2, -torch.rand(4, form.columns)])
+    assert_errors(x, x.double() @ values.T, 0.01 * (x.double() @ values.T).abs())
 
-def test_exact_activations_and_lookups(target):
-    forms = FORMS[1], FORMS[3], TrellisEncoding(20, 100, 4, 38)
-    specs = [LinearSpec(forms[0], F32, exact_activations=True), *(EmbeddingSpec(form, F32) for form in forms[1:])]
-    for spec, kernel in target.build(specs).items():
-        weight, values = random_weight(spec.weight)
-        operands = Operands(target.pack(weight))
-        if isinstance(spec, LinearSpec):
-            check(kernel, torch.randn(7, spec.weight.columns), values, operands)
-        else:
-            ids = torch.randperm(spec.weight.rows)
-            assert torch.equal(kernel(ids, operands), values.float()[ids])
-        assert ("(widened)" in kernel.name) == (spec.weight.group_size == 38)
+
+@pytest.mark.parametrize("form", [FORMS[1], FORMS[3], TrellisEncoding(20, 100, 4, 38)], ids=TrellisEncoding.describe)
+def test_a_lookup_gives_the_exact_values(target, form):
+    (weight, values), ids = random_weight(form), torch.randperm(form.rows)
+    kernel = target.build([spec := EmbeddingSpec(form, F32)])[spec]
+    assert torch.equal(kernel(ids, Operands(target.pack(weight))), values.float()[ids])
+    assert ("(widened)" in kernel.name) == (form.group_size == 38)
 
 
 def test_unpack_inverts_pack(target):

@@ -106,9 +106,9 @@ template <int Bits, int Quads> auto strip_product(bool half) {
 }
 
 // The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
-inline auto codes_product(const Layout& layout, bool half) {
+inline auto codes_product(const Layout& layout, bool guarded, bool half) {
   if constexpr (!VNNI) {
-    const int bits = layout.level_bits;
+    const int bits = layout.dot_bits(guarded);
     if (layout.quads == 16) {
       if (bits <= 4) return strip_product<4, 16>(half);
       if (bits == 5) return strip_product<5, 16>(half);

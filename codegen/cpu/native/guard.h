@@ -67,6 +67,22 @@ template <int Vectors> QC_INLINE I largest_in_lanes(const F (&values)[Vectors]) 
   return top;
 }
 
+// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. Those of the two columns that share a 16-bit
+// sum must round to at most 128 for levels of 8 bits. For other levels, the magnitudes of those columns in two successive
+// quads must round to at most 256 in all. Few Gaussian values are near the largest, so the step grows only a little.
+template <int Vectors> QC_INLINE I largest_neighbours(const F (&values)[Vectors], int level_bits) {
+  I top = {};
+  if (level_bits == 8) {
+    QC_UNROLL for (int v = 0; v < Vectors; v++) top = larger(top, I(magnitude(values[v] + swap_lanes<1>(values[v]))));
+    return top;
+  }
+  QC_UNROLL for (int v = 0; v < Vectors; v += LANES == 4 ? 2 : 1) {
+    const F both = magnitude(values[v]) + magnitude(LANES == 4 ? values[v ^ 1] : swap_lanes<4>(values[v]));
+    top = larger(top, I(both + swap_lanes<1>(both)));
+  }
+  return I(F(top) * 0.5f);
+}
+
 // Zeroes the values above `limit` and gives their columns, unless there are more than `most`.
 template <int Vectors> QC_INLINE u64 set_aside(F (&values)[Vectors], float limit, int most) {
   u64 columns = 0;
@@ -78,12 +94,13 @@ template <int Vectors> QC_INLINE u64 set_aside(F (&values)[Vectors], float limit
 
 // A NaN or an infinity makes the step NaN, which no tile accepts.
 template <int Vectors>
-QC_INLINE SpanError round_vectors(const float* x, int count, float limit, int most, Rounded& out) {
+QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
   F values[Vectors];
   QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_some(x + v * LANES, count - v * LANES);
   I top = largest_in_lanes(values);
   u64 outliers = 0;
-  if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, most))) top = largest_in_lanes(values);
+  if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, layout.quads))) top = largest_in_lanes(values);
+  if (layout.limits_neighbours()) top = larger(top, largest_neighbours(values, layout.level_bits));
   const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
   const F step = largest * (1.0f / 127) + (largest - largest);
   U sum = {};
@@ -102,10 +119,9 @@ QC_INLINE SpanError round_vectors(const float* x, int count, float limit, int mo
 // Rounds the `count` values of a span with a step of their own, but for those above `limit`.
 QC_INLINE SpanError round_span(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
   constexpr int VECTORS = SPAN / LANES;
-  if (count == SPAN) return round_vectors<VECTORS>(x, SPAN, limit, layout.quads, out);
-  if (count == SPAN / 2 && layout.width() == count)
-    return round_vectors<VECTORS / 2>(x, count, limit, layout.quads, out);
-  return round_vectors<VECTORS>(x, count, limit, layout.quads, out);
+  if (count == SPAN) return round_vectors<VECTORS>(layout, x, SPAN, limit, out);
+  if (count == SPAN / 2 && layout.width() == count) return round_vectors<VECTORS / 2>(layout, x, count, limit, out);
+  return round_vectors<VECTORS>(layout, x, count, limit, out);
 }
 
 // The first guard. It rounds a row with a step for each span, and appends what it leaves out to a list.

@@ -37,6 +37,10 @@ struct Layout {
   constexpr float implied_zero() const {
     return coding == Coding::TABLE ? 0.0f : (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
+  // The `Bits` of the `Dot` that sums its products. Where guard.h rounds the activations for a trellis, it keeps
+  // neighbours to half their range on average, which is as good as levels of one bit less.
+  constexpr bool limits_neighbours() const { return coding == Coding::TRELLIS && level_bits > 4; }
+  constexpr int dot_bits(bool guarded) const { return level_bits - (guarded && limits_neighbours()); }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
   constexpr i64 tile_offset(i64 tile) const { return table_bytes + tile * tile_bytes; }

@@ -251,7 +251,7 @@ class Linear {
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           const Rounded* x = rounded(first_row + row) + first * STRIP;
-          codes_product(layout_, half)(panel_, spans, layout_.quads, x, sums, upcoming);
+          codes_product(layout_, guarded(), half)(panel_, spans, layout_.quads, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
           const auto product = half ? multiply_floats<STRIP / 2> : multiply_floats<STRIP>;

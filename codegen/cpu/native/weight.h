@@ -74,7 +74,7 @@ template <const Layout& L> struct Weight {
     QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) store(sums + lane, F{});
   }
 
-  static void multiply_rounded(const u8* weight, int panel, const Rounded* spans, float* sums) {
+  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, const Rounded* spans, float* sums) {
     constexpr int CHAINS = VNNI ? 2 : 1;  // which hide the latency of VNNI's instruction
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     clear(sums);
@@ -86,12 +86,12 @@ template <const Layout& L> struct Weight {
                             {weight, LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           const Rounded& x = spans[span];
-          Dot<L.level_bits> dots[2][CHAINS];
+          Dot<L.dot_bits(Guarded)> dots[2][CHAINS];
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
             const I four = I{} + load<int>(x.codes + 4 * index);
             QC_UNROLL for (int half = 0; half < 2; half++) {
               if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
-              Dot<L.level_bits>& dot = dots[half][index % CHAINS];
+              Dot<L.dot_bits(Guarded)>& dot = dots[half][index % CHAINS];
               dot.add(bundles[half].quad(span, index), four);
               if ((index / CHAINS + 1) % dot.BURST == 0 || index + CHAINS >= L.quads) dot.settle();
             }
@@ -158,7 +158,7 @@ template <const Layout& L> struct Weight {
   // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
   static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
     // These parts' sums are in registers together, to hide the latency. Decoding a trellis hides some of it.
-    constexpr int PARTS = min(PANEL / LANES, TRELLIS ? 2 : 4);
+    constexpr int PARTS = min(PANEL / LANES, TRELLIS ? max(TILE / LANES, 2) : 4);
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     QC_LOOP for (int first = 0; first < PANEL; first += PARTS * LANES) {
       F dots[PARTS] = {};
