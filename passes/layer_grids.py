@@ -66,14 +66,14 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
         if type_of(node).dtype.is_floating_point and weight.numel:
             sharers.setdefault(weight, []).append(node)
     tables, choosers = tables_and_heads(program), routers(program)
-    plans = []
+    vocabularies, plans = {shape_of(layer)[-1] for layer in tables if layer.target in LINEARS}, []
     for weight, layers in sharers.items():
         is_table = not tables.isdisjoint(layers)
         names = [layer_name(layer) for layer in layers]
         if not choosers.isdisjoint(layers) and recipe.exceptions.keys().isdisjoint(names):
             program.report.skip(names[0], _ROUTER)
             continue
-        tiers = _tiers(recipe, weight, layers) if is_table else None
+        tiers = _tiers(recipe, weight, names, vocabularies) if is_table else None
         scheme = (
             Scheme(tiers.bits, tiers.group_size, symmetric=True) if tiers else _scheme(program, recipe, names, is_table)
         )
@@ -100,14 +100,14 @@ def table_encoding(rows: int, columns: int, bits: float) -> IntEncoding | Tiered
     )
 
 
-def _tiers(recipe: Recipe, weight: Constant, layers: list[Node]) -> TieredEncoding | None:
-    """The encoding of a table that is to be tiered."""
-    names, (rows, columns) = list(map(layer_name, layers)), weight.type.shape
+def _tiers(recipe: Recipe, weight: Constant, names: list[str], vocabularies: set[int]) -> TieredEncoding | None:
+    """The encoding of a table that is to be tiered. "auto" takes a head, and any table of the same vocabulary."""
+    rows, columns = weight.type.shape
     if recipe.scheme is None or not recipe.exceptions.keys().isdisjoint(names):
         return None
     if asked := [recipe.table_bits[name] for name in names if name in recipe.table_bits]:
         return encoding_for(rows, columns, max(asked)) if max(asked) < _HEAD_BITS else None
-    is_measured = recipe.has_data and any(layer.target in LINEARS for layer in layers)
+    is_measured = recipe.has_data and rows in vocabularies
     bits = _AUTO_TABLE_BITS.get(recipe.scheme.bits)
     if recipe.scheme.head_bits != "auto" or not bits or not is_measured or not can_be_tiered(rows, columns):
         return None

@@ -88,7 +88,7 @@ class Context:
     journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     distillation: Distillation | None = None  # set if anything is learned
-    foreign_tokens: Callable[[], Sequence[int]] = tuple  # gives the ids of the tokens that are not ASCII, in order
+    foreign_tokens: Callable[[], Sequence[Sequence[int]]] = tuple  # as `Assets.foreign_tokens`
 
 
 @dataclass(frozen=True)

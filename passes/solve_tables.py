@@ -1,4 +1,4 @@
-"""Quantize a tiered table from its head's inputs, and predict what each level of `TABLE_BITS` would cost."""
+"""Quantize a tiered table from its head's inputs."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,7 @@ from qcompile.ir.interpreter import Placement, evaluate
 from qcompile.ir.nodes import bias_of, is_pointwise, only_user
 from qcompile.ir.program import constant_of, is_constant, shape_of
 from qcompile.ir.weights import finite
-from qcompile.passes.layer_grids import TABLE_BITS, WeightPlan, table_encoding
+from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Recipe
 
 _POSITIONS = 1024  # of the head's inputs, whose logits are computed
@@ -30,28 +30,17 @@ class TableStatistics:
         self._plan, context, ranks = plan, recipe.context, recipe.context.journal.ranks
         self.table = tiers.Table.of(finite(plan.weight.load().detach().to(context.device), plan.name), recipe.seed)
         self.hessian: Tensor | None = None
-        self._sensitivities: Tensor | None = None
+        sensitivities = None
         if rows and (tokens := statistics.token_count(rows, ranks)):
             sample = torch.cat(list(rows))[:: -(-tokens // _POSITIONS)]
-            total = self.table.sensitivities(sample, _logits_from(plan.linears[0], context.device))
-            self._sensitivities = ranks.summed(total) / statistics.token_count([sample], ranks)
+            logits = _logits_from(plan.linears[0], context.device)
+            sensitivities = ranks.summed(self.table.sensitivities(sample, logits))
             self.hessian = statistics.hessian(rows, ranks)
-        self._priority = tiers.priorities(self.table, self._sensitivities, context.foreign_tokens())
+        self._priority = tiers.priorities(self.table, sensitivities, context.foreign_tokens())
 
     def quantized(self) -> PackedWeight:
         assert self._plan.tiers
         return tiers.tiered(self.table, self._plan.tiers, self._priority, self.hessian)
-
-    def predicted_divergences(self) -> dict[float, float]:
-        """The KL that the head would add, on text like its inputs', at each level of `TABLE_BITS`.
-
-        It takes about as long as computing the logits of 1,024 positions. It leaves out what a tied table adds as
-        embeddings. `table_encoding` gives each level's bytes.
-        """
-        assert self.hessian is not None and self._sensitivities is not None
-        encodings = [table_encoding(*self.table.weight.shape, bits) for bits in TABLE_BITS]
-        found = tiers.predicted_divergences(self.table, encodings, self.hessian, self._sensitivities, self._priority)
-        return dict(zip(TABLE_BITS, found, strict=True))
 
 
 def _logits_from(head: Node, device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -24,7 +24,8 @@ class Scheme:
         activation_bits: 8 or 4 to round each linear's input as the model runs; 16 leaves it in float.
         activation_group_size: how many of those inputs share a scale; `None` or -1 for one scale a token.
         kv_bits: 8 or 4 for the KV cache of a language model; 16 keeps the model's own type.
-        head_bits: for embedding tables and the output head. "auto" is 8, and 16 leaves them in float.
+        head_bits: for embedding tables and the output head. 16 leaves them in float. "auto" is 8, but given data it
+            stores a large head and its token table in tiers, with about 1.5 bits more than `bits`.
         encoding: "int" for evenly spaced levels, or "trellis" for trellis codes, which have 2 to 6 bits, no zero points
             and less error. "auto" takes the trellis at 2 and 3 bits and under `size`, where nothing calls for integers.
     """

@@ -4,26 +4,38 @@ import copy
 import functools
 from dataclasses import replace
 
+import gguf
 import pytest
 import torch
 from artifacts import contents, sign
+from gpu.devices import real_or_simulated
+from graphs import family, inputs_for
 from models import language_model, relative_error
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import qcompile
-from qcompile import QCompileError
+from qcompile import QCompileError, Scheme
 from qcompile.algorithms import tiers
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
+from qcompile.formats.assets import Assets, saved_files
 from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.encodings.bits import unpack_bits
 from qcompile.ir.interpreter import run
+from qcompile.model import CompiledModel
 from qcompile.passes.layer_grids import TABLE_BITS, table_encoding
+from qcompile.passes.recipe import Method, Recipe, Rotation
+from qcompile.pipeline.quantize import planned
+from qcompile.runtime.bind import Machine
 from qcompile.runtime.cpu.session import NativeSession
 
 ROWS, WIDTH = 2050, 80
 IDS = torch.randint(3, ROWS, (4, 24), generator=torch.Generator().manual_seed(0))
 IDS[0, :8] = torch.arange(3, 11)  # likely rows
+SIZES = {"vocab_size": ROWS, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 SETTINGS = {"method": "gptq", "rotate": (), "calibration": IDS}
 
 
@@ -64,7 +76,7 @@ def test_the_stored_tensors_mean_what_the_format_says(head, bits):
     assert 8 * table_encoding(49152, 576, bits).nbytes / (49152 * 576) == pytest.approx(bits, abs=1e-4)
 
 
-def test_likely_rows_cut_the_divergence_as_predicted(head):
+def test_likely_rows_cut_the_divergence(head):
     table, hessian, c, held = head
     encoding, measured = TieredEncoding(ROWS, WIDTH, 4, 64, 3, 160), tiers.priorities(table, c)
 
@@ -74,19 +86,20 @@ def test_likely_rows_cut_the_divergence_as_predicted(head):
     solved = cost(tiers.tiered(table, encoding, measured, hessian))
     assert 3 * solved < cost(tiers.tiered(table, encoding, tiers.priorities(table, None), hessian))
     assert 10 * solved < cost(rtn(table.weight, Grid(5, 64, symmetric=True)))
-    (predicted,) = tiers.predicted_divergences(table, [encoding], hessian, c, measured)
-    assert 0.5 < predicted / solved < 2
 
 
-def test_the_first_tokens_of_other_scripts_are_likely(head):
+def test_added_tokens_and_those_of_other_scripts_are_likely(head):
     table, _, c, _ = head
-    priority = tiers.priorities(table, c, foreign=[900, 1200, ROWS + 5])
-    assert {0, 900, 1200, int(c.argmax())} <= set(priority.topk(100).indices.tolist())
+    words = {{900: "я", 1200: "中"}.get(index, f"w{index}"): index for index in range(1500)}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(words, "w0")), eos_token="<end>")
+    foreign = Assets(saved_files(tokenizer)).foreign_tokens()
+    likely = tiers.priorities(table, c, [*foreign, [ROWS + 5]]).topk(100).indices
+    assert {0, 900, 1200, 1500, int(c.argmax())} <= set(likely.tolist())
 
 
 @pytest.fixture(scope="module")
 def original():
-    return language_model("llama", vocab_size=ROWS, hidden_size=128, num_hidden_layers=1)
+    return family("llama", **SIZES)[0]
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +108,7 @@ def model(original):
 
 
 def interpreted(model, ids):
-    return run(model._stored, [ids, torch.ones_like(ids), torch.arange(ids.shape[1]).expand_as(ids)])[0]
+    return run(model._stored, inputs_for(model._stored, ids))[0]
 
 
 def test_the_kernels_compute_the_stored_table(model, steps):
@@ -146,8 +159,51 @@ def test_an_adapter_on_the_head_runs_in_its_basis(original, model, tmp_path):
 
 def test_token_types_are_looked_up_in_a_tiered_table():
     original = language_model("gpt2", vocab_size=ROWS, n_embd=128, n_layer=1)
-    model = qcompile.compile(original, qcompile.Scheme(5), **SETTINGS, kernels="reference")
+    model = qcompile.compile(original, Scheme(5), **SETTINGS, kernels="reference")
     assert "tiered" in model.report.layers[0].scheme
     with torch.no_grad():
         expected = original(IDS, token_type_ids=IDS.flip(1)).logits
     assert relative_error(model(IDS, token_type_ids=IDS.flip(1)).logits, expected) < 0.15
+
+
+def test_a_gpu_runs_it_under_a_graph():
+    pytest.importorskip("triton")
+    recipe = Recipe(table_bits={"lm_head": 4.5})
+    program = planned(family("llama", num_hidden_layers=0, vocab_size=400, hidden_size=128)[1], recipe)
+    ids, options = torch.tensor([[3, 399]]), {"return_dict_in_generate": True, "output_logits": True}
+    with real_or_simulated() as gpu:
+        model = CompiledModel(program, Assets(), Machine(torch.device("cuda", 0)))
+        out = model.generate(ids.cuda(), max_new_tokens=3, do_sample=False, **options)
+        logits, sequences = torch.stack(out.logits, 1).cpu(), out.sequences.cpu()
+        assert gpu.captures == 1 and gpu.replays
+    assert relative_error(logits, run(program, inputs_for(program, sequences))[0][:, -4:-1]) < 2e-3
+
+
+def test_other_formats_get_it_in_float(model, tmp_path):
+    model.export(tmp_path / "dense", "dense")
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "dense").requires_grad_(False)
+    assert relative_error(theirs(IDS).logits, model(IDS).logits) < 1e-5
+    with pytest.warns(qcompile.QCompileWarning, match="written in float. target='gguf'"):
+        model.export(tmp_path / "tiny.gguf", "gguf", allow="no_vocabulary")
+    tensors = {x.name: x.data for x in gguf.GGUFReader(tmp_path / "tiny.gguf").tensors}
+    assert torch.equal(torch.tensor(tensors["token_embd.weight"]), theirs.lm_head.weight)
+    assert "output.weight" not in tensors
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, "W5 g64 tiered"),
+        ({"scheme": Scheme(3)}, "W4 g64 tiered"),
+        ({"rotations": frozenset({Rotation.R1})}, "W5 g64 tiered"),  # which unties the table
+        ({"table_bits": {"lm_head": 2.5}, "method": Method.RTN}, "W2 g64 tiered"),
+        ({"table_bits": {"lm_head": 8}}, "W8 g64 sym"),
+        ({"scheme": Scheme(6)}, "W8 g64 sym"),
+        ({"scheme": Scheme(head_bits=4)}, "W4 g64 asym"),
+        ({"method": Method.RTN}, "W8 g64 sym"),  # no data
+    ],
+)
+def test_the_level_that_a_table_gets(model, changes, expected):
+    report = planned(family("llama", **SIZES)[1], replace(Recipe(method=Method.GPTQ), **changes)).report
+    assert report.layers[0].scheme.startswith(expected) and report.layers[-1].scheme.startswith(expected)
+    assert changes or report.bytes == model.report.bytes

@@ -1,4 +1,4 @@
-"""Quantize an embedding table or a head to a `TieredEncoding`, and predict what that costs.
+"""Quantize an embedding table or a head to a `TieredEncoding`.
 
 An error `e_k` in the head's row `k` adds a KL of about `c_k e_k H e_k' / 2`, with `c_k = mean(p_k (1 - p_k))` for that
 token's probability (Cavalcanti and Wilson's SoftWater). A few tokens have most of the `c_k`, and get more bits.
@@ -24,11 +24,10 @@ from qcompile.ir.interpreter import product
 _GROUP = 64
 _LOW_BITS = {2: 4, 3: 3, 4: 3, 5: 2, 6: 2}  # by the bits that every row has
 _DAMPING = 0.3  # far more than a layer's: the head must serve other kinds of text, and a tied table is also looked up
-_CLIPPED_BITS = 4  # with more, a search for each group's range is not worth its time
+_CLIPPED_BITS = 4  # with more, plain rounding's search for each group's range is not worth its time
 _LEAST_SPREAD = 0.05  # of a column, over the mean spread
 _POSITIONS = 256  # whose logits are held at a time
 _SLAB = 1 << 24  # weights that are held in float32 at a time
-_FIVE_BIT_ERROR = 0.0022  # the relative squared error of a group of Gaussian values
 
 
 def encoding_for(rows: int, columns: int, bits: float) -> TieredEncoding:
@@ -78,19 +77,22 @@ def _slabs(weight: Tensor) -> Iterator[Tensor]:
     return (slab.float() for slab in weight.split(max(1, _SLAB // weight.shape[1])))
 
 
-def prior(count: int, foreign: Sequence[int], device: torch.device) -> Tensor:
+def prior(count: int, foreign: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """`priorities` with nothing measured."""
     zipf = 1 / torch.arange(1, count + 1, device=device)
-    ranking = torch.tensor([index for index in foreign if index < count], dtype=torch.int64, device=device)
-    return zipf.index_add(0, ranking, zipf[: len(ranking)])
+    total = zipf.clone()
+    for ids in foreign:
+        ranking = torch.tensor([index for index in ids if index < count], dtype=torch.int64, device=device)
+        total[ranking] += zipf[: len(ranking)]
+    return total
 
 
-def priorities(table: Table, sensitivities: Tensor | None, foreign: Sequence[int] = ()) -> Tensor:
+def priorities(table: Table, sensitivities: Tensor | None, foreign: Sequence[Sequence[int]] = ()) -> Tensor:
     """`[N]`: how much each row deserves more bits.
 
-    Calibration text is of one kind, so three rankings take turns, each by Zipf's law: the measured one; the token's
-    number, since tokenizers number the frequent tokens of all their training text first; and the same among the
-    `foreign` tokens. A token of another script is rare in all text and frequent in its own.
+    Calibration text is of one kind, so several rankings take turns, each by Zipf's law: the measured one; the token's
+    number, since tokenizers number the frequent tokens of all their training text first; and each list of `foreign`
+    tokens. A token of another script is rare in all text and frequent in its own.
     """
     total = prior(len(table.weight), foreign, table.weight.device)
     if sensitivities is not None:
@@ -105,10 +107,8 @@ def likely_rows(priority: Tensor, count: int) -> Tensor:
 
 def tiered(table: Table, encoding: TieredEncoding, priority: Tensor, hessian: Tensor | None) -> PackedWeight:
     """Quantize a table, by GPTQ if it is a head whose inputs have the second moments `hessian [K, K]`."""
-    likely, rotated = (
-        likely_rows(priority, encoding.likely_rows),
-        None if hessian is None else table.rotated_hessian(hessian),
-    )
+    likely = likely_rows(priority, encoding.likely_rows)
+    rotated = None if hessian is None else table.rotated_hessian(hessian)
     tensors = {name: likely.new_empty(shape, dtype=dtype) for name, (shape, dtype) in encoding.tensor_types().items()}
     places = likely.cumsum(0) - 1
     for tier, low_bits in ((~likely, 0), (likely, encoding.low_bits)):
@@ -126,11 +126,10 @@ def tiered(table: Table, encoding: TieredEncoding, priority: Tensor, hessian: Te
 def _solved(table: Table, rows: Tensor, grid: Grid, hessian: Tensor | None) -> tuple[Tensor, Tensor]:
     """The codes `[n, K]` and the scales `[n, G]` of some rows."""
     exact = to_rotated(table.weight[rows].float() - table.mean, table.column_scales)
-    clip = grid.bits <= _CLIPPED_BITS
     if hessian is None:
-        packed = rtn(exact, grid, clip=clip)
+        packed = rtn(exact, grid, clip=grid.bits <= _CLIPPED_BITS)
     else:
-        packed = gptq(exact, hessian, grid, ActOrder.STATIC, clip=clip).weight
+        packed = gptq(exact, hessian, grid, ActOrder.STATIC, clip=True).weight
     assert isinstance(packed.encoding, GroupedEncoding)
     codes, scales, zeros = packed.encoding.unpack(packed.tensors)
     # A token is likely where the head's input points along its row. So an error in that direction, such as the
@@ -138,24 +137,3 @@ def _solved(table: Table, rows: Tensor, grid: Grid, hessian: Tensor | None) -> t
     rounded = packed.encoding.scaled(codes.float(), scales, zeros)
     growth = torch.linalg.vecdot(exact, exact) / torch.linalg.vecdot(rounded, exact)
     return codes, scales * growth.where((growth > 0.5) & (growth < 2), 1.0)[:, None]
-
-
-def predicted_divergences(
-    table: Table, encodings: Sequence[GroupedEncoding | TieredEncoding], hessian: Tensor, c: Tensor, priority: Tensor
-) -> list[float]:
-    """The KL that the head adds in each encoding, where `c [N]` is the mean of `p (1 - p)`. No row is quantized.
-
-    Rounding adds white noise to a row. GPTQ leaves the part of it that later columns cannot make up for, whose cost is
-    the squared diagonal of the Hessian's Cholesky factor. An encoding that is not tiered gets no such help.
-    """
-    root, failed = torch.linalg.cholesky_ex(rotated := table.rotated_hessian(hessian))
-    solved = c * table.energies() * (rotated.trace() if failed else root.diagonal().square().sum())
-    plain = c * torch.cat([slab.square().mean(1) for slab in _slabs(table.weight)]) * hessian.trace()
-    found = []
-    for encoding in encodings:
-        if isinstance(encoding, TieredEncoding):
-            cost = solved / 4.0 ** (encoding.low_bits * likely_rows(priority, encoding.likely_rows))
-        else:
-            cost = plain
-        found.append(float(cost.sum()) * _FIVE_BIT_ERROR * 4.0 ** (5 - encoding.bits) / 2)
-    return found

@@ -48,7 +48,7 @@ class RecipeFlags:
     activation_bits: Annotated[int | None, _flag("8 or 4, to round each linear's input. Default: 16, float.")] = None
     activation_group_size: Annotated[int | None, _flag("Inputs that share a scale. Default: -1, a token.")] = None
     kv_bits: Annotated[int | None, _flag("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
-    head_bits: Annotated[int | None, _flag("For embeddings and the head; 16 is float. Default: 8.")] = None
+    head_bits: Annotated[int | None, _flag("For embeddings and the head; 16 is float. Default: auto.")] = None
     encoding: Annotated[str | None, _flag("auto, int or trellis.", metavar="NAME")] = None
     calibration: Annotated[
         str | None,
@@ -122,8 +122,7 @@ class RecipeFlags:
             "target": self.target,
             "tensor_parallel": 1 if self.tensor_parallel is None else self.tensor_parallel,
         }
-        Options.of(arguments | {"seed": 0})
-        target_for(self.target, arguments["tensor_parallel"])
+        target_for(self.target, arguments["tensor_parallel"], Options.of(arguments | {"seed": 0}))
         return arguments
 
     def _scheme(self) -> Scheme | str:

@@ -145,15 +145,17 @@ class Assets:
 
         return self.loaded(AutoTokenizer, "tokenizer")
 
-    def foreign_tokens(self) -> list[int]:
-        """The ids of the tokens that are not ASCII, in order. A piece of a character is not."""
+    def foreign_tokens(self) -> list[list[int]]:
+        """The ids of two kinds of token that plain English lacks: added ones, as for chats, and those not in ASCII."""
         try:
             tokenizer = self.tokenizer()
         except QCompileError as error:
             warn(f"The rows of other scripts' tokens get no more bits than other rare ones. {error}")
             return []
-        texts = tokenizer.batch_decode([[index] for index in range(len(tokenizer))]) if tokenizer else []
-        return [index for index, text in enumerate(texts) if not text.isascii()]
+        if tokenizer is None:
+            return []
+        texts = tokenizer.batch_decode([[index] for index in range(len(tokenizer))])
+        return [sorted(tokenizer.get_added_vocab().values()), [i for i, text in enumerate(texts) if not text.isascii()]]
 
     def processor(self) -> Any:
         """The model's processor for pictures or sound, or `None`. Like the tokenizer, it runs no code of the files."""

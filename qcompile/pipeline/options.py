@@ -184,14 +184,20 @@ def _overrides(given: Any) -> dict[str, Scheme | None]:
     return {pattern: resolve_scheme(given[pattern]) for pattern in strings("overrides", list(given))}
 
 
-def target_for(target: Any, tensor_parallel: Any) -> Writer | None:
+def target_for(target: Any, tensor_parallel: Any, options: Options) -> Writer | None:
     """The format that constrains the recipe, if any. An AOTInductor package holds whatever qcompile can make."""
     if target is None or target == "aoti":
         if tensor_parallel != 1:
             raise QCompileError("tensor_parallel is for a server's format. Pass target='compressed-tensors' with it.")
         return None
-
-    return writer_for(target, tensor_parallel)
+    writer = writer_for(target, tensor_parallel)
+    for scheme in filter(None, (options.scheme, *options.overrides.values())):
+        if writer.limits and scheme.encoding != "auto" and not writer.limits.holds(scheme.encoding):
+            raise QCompileError(
+                f"The format {writer.name!r} cannot hold encoding={scheme.encoding!r}. Leave encoding at 'auto', or "
+                "use target='aoti' or 'dense'."
+            )
+    return writer
 
 
 def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:

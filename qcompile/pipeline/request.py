@@ -69,7 +69,7 @@ class Request:
         scheme = default_scheme(given["target"]) if scheme is DEFAULT_SCHEME else scheme
         options = Options.of({**given, "scheme": scheme})
         passes = checked_passes(given["extra_passes"])
-        target = target_for(given["target"], given["tensor_parallel"])
+        target = target_for(given["target"], given["tensor_parallel"], options)
         own = next(model.parameters(), torch.empty(0)).device if isinstance(model, nn.Module) else "cpu"
         device = own if given["device"] is None else given["device"]
         machine = machine_for(device, given["kernels"], given["exact_activations"])

@@ -15,6 +15,7 @@ import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.cli import main
 from qcompile.cli.flags import RecipeFlags
+from qcompile.formats.external import writing
 from qcompile.formats.pretrained import tensors
 from qcompile.pipeline import job
 
@@ -54,6 +55,16 @@ def test_dense_holds_any_recipe(family, head_bits, rotate, tmp_path, monkeypatch
     assert config_of(tmp_path)["tie_word_embeddings"] == (family == "gemma3_text")
     stored = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     assert ("embed_out.weight" in stored) == (family == "gpt_neox")
+
+
+def test_trellis_codes_go_only_into_dense(tmp_path, monkeypatch):
+    model = compiled(small_model(), Scheme(3, encoding="trellis"), method="rtn", rotate=())
+    model.export(tmp_path / "dense", "dense")
+    assert relative_error(in_transformers(tmp_path / "dense")(IDS).logits, model(IDS).logits) < 1e-4
+    monkeypatch.delattr(writing, "Template")  # the refusal does not wait for it
+    for target in (CT, "gguf"):
+        with pytest.raises(QCompileError, match=f"encoding 'trellis'.*target='{target}'"):
+            model.export(tmp_path / target, target)
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +146,7 @@ def test_g_idx_takes_an_explicit_choice(tmp_path):
         (CT, {"scheme": Scheme(4, 16, head_bits=4)}, "head_bits=16"),
         ("gptq", {"method": "hqq"}, r"fractional zero points.*method='gptq'"),
         ("awq", {"rotate": "R4"}, r"online Hadamard.*rotate=\('R2',\)"),
+        (CT, {"scheme": Scheme(4, encoding="trellis")}, "cannot hold encoding='trellis'"),
         ("awq", {"act_order": "group"}, "act_order='static'"),
         ("gguf", {}, "blocks of 32. Use group_size=64"),
         ("gptq", {"tensor_parallel": 3}, "cannot share 4 heads"),

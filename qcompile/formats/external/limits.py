@@ -1,7 +1,7 @@
 """Check a checkpoint against a format's limits. Each refusal names the setting of `compile` that would work."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -64,17 +64,30 @@ class Limits:
             if groups[name] not in _SERVED_GROUPS:
                 yield f"vLLM's kernels have no groups of {groups[name]}: use group_size=32, 64 or 128"
 
-    def problems(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
-        """Give each reason why the format cannot hold a checkpoint, with the setting that works."""
-        for name, layer in checkpoint.layers.items():
-            if (stored := layer.weight.format) and type(stored) not in self.encodings:
+    def holds(self, encoding: str) -> bool:
+        return any(kind.name == encoding for kind in self.encodings)
+
+    def lacks(self, layers: Mapping[str, QuantizedLayer], target: str) -> Iterator[str]:
+        """Give those `problems` that the layers alone show. `target` is the format's name."""
+        for name, layer in layers.items():
+            if (stored := layer.weight.format) and not self.holds(stored.name):
                 held = " or ".join(repr(encoding.name) for encoding in self.encodings)
-                yield f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Export to 'dense'"
-                return
+                yield (
+                    f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Compile the float "
+                    f"model with target={target!r}, or export to 'dense'"
+                )
+            if layer.before and not self.hadamard:
+                yield f"{name} follows an online Hadamard rotation. {_unrotated(target)}"
+
+    def problems(self, checkpoint: Checkpoint, tensor_parallel: int, target: str) -> Iterator[str]:
+        """Give each reason why the format cannot hold a checkpoint, with the setting that works."""
+        if lacking := next(self.lacks(checkpoint.layers, target), None):
+            yield lacking
+            return
         sites = {name: checkpoint.sites[name] for name in checkpoint.layers}
         common = math.gcd(*(site.columns // _shards(site, tensor_parallel) for site in sites.values()))
         for name, layer in checkpoint.layers.items():
-            yield from (f"{name} {x}" for x in self._of_layer(layer, sites[name], tensor_parallel))
+            yield from (f"{name} {x}" for x in self._of_layer(layer, sites[name], tensor_parallel, target))
             yield from (f"{name} {x}" for x in self._of_groups(layer, _shards(sites[name], tensor_parallel), common))
         groups = checkpoint.group_sizes()
         schemes = {
@@ -91,7 +104,7 @@ class Limits:
                     "ignore and overrides cover both"
                 )
 
-    def _of_layer(self, layer: QuantizedLayer, site: Site, tensor_parallel: int) -> Iterator[str]:
+    def _of_layer(self, layer: QuantizedLayer, site: Site, tensor_parallel: int, target: str) -> Iterator[str]:
         stored, setting = encoding_of(layer), "head_bits" if site.is_table else "bits"
         if layer.divisors and not self.divisors:
             yield "divides its input by AWQ's act.scales, which only that format has. Export to 'awq' or 'dense'"
@@ -118,14 +131,12 @@ class Limits:
             yield "is stored transposed, which its readers cannot load packed. Use the format 'gptq' or 'dense'"
         if layer.order is not None and not self.g_idx:
             yield "reads its input in another order, and the format has no g_idx. Use act_order='static'"
-        if layer.before and not self.hadamard:
-            yield "follows an online Hadamard rotation. Use rotate=('R2',), or ('R1', 'R2')"
         for block in layer.before:
             if not isinstance(block, int) or stored.columns % block:
-                yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. Use target="
+                yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. {_unrotated(target)}"
             if site.has_bias or tensor_parallel > 1:
                 cause = "has a bias" if site.has_bias else "is split across GPUs"
-                yield f"{cause}, and vLLM runs no online Hadamard rotation there. Use rotate=('R2',)"
+                yield f"{cause}, and vLLM runs no online Hadamard rotation there. {_unrotated(target)}"
         rows = stored.rows // (1 if site.is_inner else tensor_parallel)
         if self.whole_words and (rows * stored.bits % 32 or stored.columns * stored.bits % 32):
             yield f"has {rows} x {stored.columns} weights a GPU, which do not fill 32-bit words. Add it to ignore"
@@ -144,6 +155,10 @@ class Limits:
         if self.served and stored.groups > 1 and (width := stored.columns // shards) % stored.group_size:
             inputs = f"{width} inputs" + (f" on each of {shards} GPUs" if shards > 1 else "")
             yield f"has {inputs}, so groups of {stored.group_size} would leave a short last group. {remedy}"
+
+
+def _unrotated(target: str) -> str:
+    return f"Use rotate=('R2',), or target={target!r} with rotate left at 'auto'"
 
 
 def _shards(site: Site, tensor_parallel: int) -> int:

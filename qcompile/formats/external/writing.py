@@ -23,9 +23,11 @@ from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.pretrained import tokenizer_files
 from qcompile.formats.pretrained.tensors import write_tensors
 from qcompile.ir.encodings import TieredEncoding
-from qcompile.ir.nodes import args_of
+from qcompile.ir.layers import QuantizedLayer
+from qcompile.ir.nodes import args_of, layer_name, weight_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
+from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Skip
 from qcompile.system.progress import progress, track
 
@@ -82,6 +84,8 @@ class Writer:
                     raise QCompileError(
                         f"{self.tensor_parallel} GPUs cannot share {heads} heads. Change tensor_parallel"
                     )
+            if self.limits and (problem := next(self.limits.lacks(_body(program, skeleton), self.name), None)):
+                raise QCompileError(problem)  # before the capture, which takes far longer
             with progress("Capturing the model's class"):
                 return Template(skeleton)
 
@@ -101,7 +105,7 @@ class Writer:
                 why = f"it has no tiered tables, so they are written in float. target={self.name!r} keeps them small"
                 checkpoint = checkpoint.with_skips(*[Skip(f"the codes of {name}", why) for name in tables[:1]])
             checkpoint = checkpoint.unpacked(tables, program.dtype)
-            if problem := next(limits.problems(checkpoint, self.tensor_parallel), None):
+            if problem := next(limits.problems(checkpoint, self.tensor_parallel, self.name), None):
                 raise QCompileError(problem)
             if limits.served and not checkpoint.layers:
                 raise QCompileError("it has no quantized linear. Use the format 'dense'")
@@ -120,7 +124,7 @@ class Writer:
         try:
             yield
         except QCompileError as error:
-            remedy = " With target= and method and rotate left at 'auto', compile makes only what the class can hold."
+            remedy = f" With target={self.name!r}, and method and rotate at 'auto', compile makes only what fits."
             raise QCompileError(
                 f"The format {self.name!r} cannot hold this model: {str(error).rstrip('.')}."
                 + remedy * isinstance(error, NoPlaceError)
@@ -189,6 +193,13 @@ class Writer:
             settings["quantization_config"] = self.quantization_config(checkpoint, skeleton)
         (path / "config.json").write_bytes(json_bytes(settings))
         return []
+
+
+def _body(program: Program, skeleton: Skeleton) -> dict[str, QuantizedLayer]:
+    """The packed linears that are matrices of the class, without the head."""
+    heads, matrices = tables_and_heads(program), {name for name, x in skeleton.state.items() if x.ndim == 2}
+    linears = (x for x in program.find(qc.linear.default) if x not in heads and weight_of(x).meta["name"] in matrices)
+    return {layer_name(linear): QuantizedLayer.of(linear) for linear in linears}
 
 
 def writer_for(name: object, tensor_parallel: object = 1) -> Writer:
