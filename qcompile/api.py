@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,7 @@ from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
 from qcompile.pipeline.sentence_models import compiled_within, wants_inner_model
 from qcompile.pipeline.sizing import budget_of, quantize_within
+from qcompile.pipeline.timing import estimate_seconds
 from qcompile.report import Plan, Report
 from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
@@ -124,12 +126,14 @@ def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -
 
 
 def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -> Plan:
-    """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and the memory needed."""
+    """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and what the run needs."""
     with torch.random.fork_rng([]):
+        start = time.perf_counter()
         job = Job(request := _request(model, args, kwargs, output))
-        reach = budget_of(job).reach if job.options.scheme else None
-        needs = Needs.of(job)
+        capturing, reach = time.perf_counter() - start, budget_of(job).reach if job.options.scheme else None
+        needs, start = Needs.of(job), time.perf_counter()
         report_assets(planned := job.plan(), job.request.assets)
+        peak, phases = needs.peak, estimate_seconds(job, capturing, time.perf_counter() - start)
     if job.options.size:
         planned.report.skip(
             "measuring the layers", "this is a dry run, so the real run will share out the bits otherwise"
@@ -141,10 +145,12 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     disk = needs.journal + (planned.report.bytes + job.request.assets.tensor_bytes) * bool(output)
     return Plan(
         **vars(planned.report),
-        peak_memory_bytes=needs.peak,
+        peak_memory_bytes=peak,
         peak_gpu_bytes=needs.gpu,
         disk_bytes=disk,
         size_range=reach,
+        seconds=sum(phases.values()),
+        phase_seconds=phases,
     )
 
 

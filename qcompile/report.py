@@ -168,16 +168,21 @@ class Plan(Report):
     peak_gpu_bytes: int = 0
     disk_bytes: int = 0
     size_range: tuple[int, int] | None = None  # the smallest and the largest model that `size` can give, in bytes
+    seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
 
     def summary(self) -> str:
         gpu = f", {self.peak_gpu_bytes / 1e9:,.2f} GB on the GPU" if self.peak_gpu_bytes else ""
         needs = f"about {self.peak_memory_bytes / 1e9:,.2f} GB{gpu}; disk: {self.disk_bytes / 1e9:,.2f} GB"
+        longest = sorted(self.phase_seconds.items(), key=lambda phase: -phase[1])[:3]
+        phases = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in longest)
+        time = f"about {_duration(self.seconds)} on this machine, within a factor of 2 ({phases})"
         reach = (
             "\nsizes within reach: {:,.2f} to {:,.2f} MB".format(*map(megabytes, self.size_range))
             if self.size_range
             else ""
         )
-        return f"{super().summary()}{reach}\npeak memory: {needs}"
+        return f"{super().summary()}{reach}\npeak memory: {needs}\ntime: {time}"
 
 
 def megabytes(size: int) -> float:
@@ -189,6 +194,11 @@ def some(noun: str, names: Sequence[str], most: int = 3) -> str:
     """List names briefly for a message, as in "the tensors a, b, c and 2 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return f"the {noun}{'s' * (len(names) > 1)} {', '.join(names[:most])}{more}"
+
+
+def _duration(seconds: float) -> str:
+    unit, size = ("h", 3600) if seconds >= 5400 else ("min", 60) if seconds >= 90 else ("s", 1)
+    return f"{float(f'{seconds / size:.2g}'):g} {unit}"
 
 
 def _explained(choice: Choice) -> str:

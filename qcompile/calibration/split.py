@@ -10,8 +10,8 @@ from qcompile.calibration.ranks import Ranks
 from qcompile.errors import QCompileError
 from qcompile.ir.signature import Axis, Signature
 
-_FITTED_TOKENS = 3072
-_HELD_TOKENS = 1536
+FITTED_TOKENS = 3072
+SCORED_TOKENS = 1536
 _ROW_LENGTH = 192  # many short rows say more than a few long ones
 _MINIBATCH_TOKENS = 512
 _HELD_MINIBATCHES = 4
@@ -25,7 +25,7 @@ def split(batches: Sequence[Batch], signature: Signature) -> tuple[list[Batch], 
     if len(parts) < 2:
         return None
     fitted = [part for index, part in enumerate(parts) if index % 3 != 1]
-    fitted, held = _evenly_spaced(fitted, _FITTED_TOKENS), _evenly_spaced(parts[1::3], _HELD_TOKENS)
+    fitted, held = _evenly_spaced(fitted, FITTED_TOKENS), _evenly_spaced(parts[1::3], SCORED_TOKENS)
     return (_stacked(fitted), _stacked(held)) if signature.language_model else (fitted, held)
 
 

@@ -20,7 +20,9 @@ def quantize(
     ] = None,
     dry_run: Annotated[
         bool,
-        typer.Option("--dry-run", help="Check everything and print the plan, size and memory. Nothing is written."),
+        typer.Option(
+            "--dry-run", help="Check everything and print the plan, size, memory and time. Nothing is written."
+        ),
     ] = False,
     json: Json = False,
     recipe: RecipeFlags,

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from models import language_model, tokens
+from torch.utils.flop_counter import FlopCounterMode
 
 import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme, api
@@ -13,7 +14,7 @@ from qcompile.cli import main
 from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.pretrained.loading import load_pretrained, open_pretrained
 from qcompile.frontend.deferred import Deferred
-from qcompile.pipeline import job
+from qcompile.pipeline import job, timing
 
 SETTINGS = {"scheme": Scheme(4, 16), "rotate": ("R1", "R2"), "method": "rtn", "kernels": "reference"}
 
@@ -80,6 +81,19 @@ def test_a_dry_run_reads_no_linear_and_gives_the_size(folder, reads, capsys, tmp
     assert not [key for key in reads if "proj" in key]
     assert plan["bytes"] == qcompile.compile(folder, **SETTINGS).report.bytes
     assert plan["peak_memory_bytes"] > plan["disk_bytes"] > plan["bytes"]
+
+
+def test_the_estimated_time_follows_the_arithmetic(monkeypatch):
+    """At one second for each flop and none for all else, a phase takes what torch's own counter gives."""
+    monkeypatch.setattr(timing._Speed, "on", lambda device: timing._Speed(flop=1, element=0, call=0, factor=0))
+    model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 32))
+    samples = [torch.ones(2, 5, 64), torch.ones(3, 30, 64)]
+    with FlopCounterMode(display=False) as counter:
+        list(map(model, samples))
+    plan = api.plan(model, calibration=samples, method="gptq", rotate=())
+    assert plan.phase_seconds["output error"] == pytest.approx(2 * counter.get_total_flops())
+    assert plan.seconds > plan.phase_seconds["calibration"] > counter.get_total_flops()
+    assert "\ntime: about " in plan.summary()
 
 
 def test_a_fixed_length_is_not_counted_twice():
