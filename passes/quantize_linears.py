@@ -27,7 +27,7 @@ from qcompile.ir.program import Constant, Program, TensorType, type_of
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
 from qcompile.passes.solve import Moments, Solved, solve, solve_experts, solve_table
-from qcompile.passes.solve_tables import TableStatistics
+from qcompile.passes.solve_tables import tiered_table
 from qcompile.report import Layer
 from qcompile.system.progress import progress
 
@@ -59,7 +59,7 @@ def plan_linears(program: Program, recipe: Recipe) -> None:
 
 def _nearest(plan: WeightPlan, recipe: Recipe) -> PackedWeight:
     if plan.tiers:
-        return TableStatistics(plan, [], recipe).quantized().to("cpu")
+        return tiered_table(plan, plan.weight.load().detach(), [], recipe)[0]
     return rtn(plan.weight.load().flatten(0, -2), plan.grid.as_planned())
 
 

@@ -23,7 +23,7 @@ from qcompile.ir.program import Constant, TensorType
 from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Method, Recipe
-from qcompile.passes.solve_tables import TableStatistics
+from qcompile.passes.solve_tables import tiered_table
 
 _MEASURED_ROWS = 256  # a layer's error is measured on at most this many evenly spaced rows
 _SAMPLING_DAMPING = 0.1  # times width / tokens, which is about the error of a Hessian estimated from a sample
@@ -95,12 +95,12 @@ def solve_table(plan: WeightPlan, rows: Sequence[Tensor], recipe: Recipe) -> Sol
     """Quantize a tiered table. `rows` has its head's inputs for each batch, if it has a head and there is data."""
 
     def step() -> Result:
+        weight = _loaded(plan, recipe.context.device)
         with located_at(plan.name):
-            packed = (known := TableStatistics(plan, rows, recipe)).quantized()
-        error = _relative_error(known.table.weight, packed, None, known.hessian)
-        if known.hessian is None:
-            return [(Method.RTN.value, error, None, None)], [packed.tensors]
-        return [(Method.GPTQ.value, error, statistics.outlier_ratio(known.hessian.diagonal()), None)], [packed.tensors]
+            packed, hessian = tiered_table(plan, weight, rows, recipe)
+        method = Method.RTN if hessian is None else Method.GPTQ
+        outliers = None if hessian is None else statistics.outlier_ratio(hessian.diagonal())
+        return [(method.value, _relative_error(weight, packed, None, hessian), outliers, None)], [packed.tensors]
 
     return _solved(plan, recipe.context.journal.keep(step, plan.name), 0, None)
 

@@ -12,35 +12,25 @@ from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.interpreter import Placement, evaluate
 from qcompile.ir.nodes import bias_of, is_pointwise, only_user
 from qcompile.ir.program import constant_of, is_constant, shape_of
-from qcompile.ir.weights import finite
 from qcompile.passes.layer_grids import WeightPlan
 from qcompile.passes.recipe import Recipe
 
 _POSITIONS = 1024  # of the head's inputs, whose logits are computed
 
 
-class TableStatistics:
-    """What the solver knows of a table.
-
-    Args:
-        rows: its head's inputs, `[tokens, K]` for each batch. Give none for a table that is only looked up.
-    """
-
-    def __init__(self, plan: WeightPlan, rows: Sequence[Tensor], recipe: Recipe) -> None:
-        self._plan, context, ranks = plan, recipe.context, recipe.context.journal.ranks
-        self.table = tiers.Table.of(finite(plan.weight.load().detach().to(context.device), plan.name), recipe.seed)
-        self.hessian: Tensor | None = None
-        sensitivities = None
-        if rows and (tokens := statistics.token_count(rows, ranks)):
-            sample = torch.cat(list(rows))[:: -(-tokens // _POSITIONS)]
-            logits = _logits_from(plan.linears[0], context.device)
-            sensitivities = ranks.summed(self.table.sensitivities(sample, logits))
-            self.hessian = statistics.hessian(rows, ranks)
-        self._priority = tiers.priorities(self.table, sensitivities, context.foreign_tokens())
-
-    def quantized(self) -> PackedWeight:
-        assert self._plan.tiers
-        return tiers.tiered(self.table, self._plan.tiers, self._priority, self.hessian)
+def tiered_table(
+    plan: WeightPlan, weight: Tensor, rows: Sequence[Tensor], recipe: Recipe
+) -> tuple[PackedWeight, Tensor | None]:
+    """Quantize the plan's `weight`, and give the Hessian of `rows` too. Those are its head's inputs, if it has any."""
+    assert plan.tiers
+    table, ranks = tiers.Table.of(weight, recipe.seed), recipe.context.journal.ranks
+    hessian = sensitivities = None
+    if rows and (tokens := statistics.token_count(rows, ranks)):
+        sample = torch.cat([batch[:: -(-tokens // _POSITIONS)] for batch in rows])
+        sensitivities = ranks.summed(table.sensitivities(sample, _logits_from(plan.linears[0], weight.device)))
+        hessian = statistics.hessian(rows, ranks)
+    priority = tiers.priorities(table, sensitivities, recipe.context.foreign_tokens())
+    return tiers.tiered(table, plan.tiers, priority, hessian), hessian
 
 
 def _logits_from(head: Node, device: torch.device) -> Callable[[Tensor], Tensor]:
