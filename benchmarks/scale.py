@@ -69,6 +69,7 @@ def large(folder):
     output = quantized("Llama-2-7B's shape", checkpoint(folder / "large", LARGE), *flags)
     speed = measured("bench", output, "--alone", "--prompt-tokens", 32, "--new-tokens", 16)[0]["quantized"]
     print(f"decode: {speed['decode_tokens_per_second']:.2f} tokens/s, in {speed['peak_bytes'] / 1e9:.2f} GB")
+    quantized("the same, by default with no data", folder / "large", "--calibration", "none")
 
 
 def growth(folder):

@@ -87,6 +87,7 @@ class Context:
     device: torch.device = CPU  # where calibration and the solvers run
     journal: Journal = field(default_factory=Journal)  # keeps the results of the long steps
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
+    made_up_damping: float = 0.0  # set if the batches are made up: GPTQ's further damping, for what real data would add
     distillation: Distillation | None = None  # set if anything is learned
     foreign_tokens: Callable[[], Sequence[Sequence[int]]] = tuple  # as `Assets.foreign_tokens`
 

@@ -171,12 +171,12 @@ def _round(
         if (plan.is_table or plan.is_experts or is_safe) and act_order is ActOrder.GROUP:  # their columns stay put
             act_order = ActOrder.STATIC
         # Damping stands in for the inputs that were not sampled: other tokens, and a shared weight's other layers.
-        damping = _SAMPLING_DAMPING * len(hessian) / max(tokens, 1) + (len(plan.layers) > 1)
+        scarcity, made_up = len(hessian) / max(tokens, 1), recipe.context.made_up_damping
+        damping = _SAMPLING_DAMPING * scarcity + made_up * (1 + scarcity) + (len(plan.layers) > 1)
         hessian = hessian.diagonal_scatter(hessian.diagonal() + damping * hessian.diagonal().mean())
         solution = gptq(weight, hessian, grid, act_order, clip=clip, sinks=sinks)
-        scarce = (
-            f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs" if tokens < len(hessian) else None
-        )
+        few = f"damping raised: {tokens} tokens are too few for {len(hessian)} inputs"
+        scarce = few if scarcity > 1 and not made_up else None
         return solution.weight, solution.order, method if solution.solved else Method.RTN, solution.note or scarce
     if method is Method.HQQ and grid.float_zeros:
         return hqq(weight, grid), None, method, None

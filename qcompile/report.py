@@ -80,6 +80,7 @@ class Report:
     bits_per_weight: float = 0.0
     quantized_fraction: float = 0.0
     calibration_tokens: int = 0
+    made_up_tokens: int = 0  # that stood in for calibration data, where there was none
     rotations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("R1", "R2", "R3", "R4", "online"), 0))
     permutations: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("folded", "fused", "standalone"), 0))
     scaled_spaces: int = 0
@@ -101,6 +102,7 @@ class Report:
         self.learned += [choice for choice in piece.learned if choice not in self.learned]
         self.skipped += [skip for skip in piece.skipped if skip not in self.skipped]
         self.calibration_tokens = max(self.calibration_tokens, piece.calibration_tokens)
+        self.made_up_tokens = max(self.made_up_tokens, piece.made_up_tokens)
         self.kv_bits = min(self.kv_bits, piece.kv_bits)
         self.scaled_spaces += piece.scaled_spaces
         for total, counts in ((self.rotations, piece.rotations), (self.permutations, piece.permutations)):
@@ -134,7 +136,9 @@ class Report:
             f"kernels: {', '.join(sorted({layer.kernel for layer in self.layers})) or 'none'}",
             f"rotations: {_counts(self.rotations)}; scaled spaces: {self.scaled_spaces}; "
             f"permutations: {_counts(self.permutations)}",
-            f"calibration: {self.calibration_tokens:,} tokens",
+            f"calibration: no data, so {self.made_up_tokens:,} made-up tokens"
+            if self.made_up_tokens
+            else f"calibration: {self.calibration_tokens:,} tokens",
         ]
         if self.kv_bits < FLOAT_BITS:
             lines.append(f"KV cache: {self.kv_bits} bits")

@@ -8,7 +8,7 @@ from torch.fx import Node
 from qcompile.backend.cache import Cached, fingerprint, install_cached
 from qcompile.backend.calibrate import calibrate
 from qcompile.backend.settings import Settings
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 from qcompile.ir.nodes import layer_name, layers_of, weight_of
 from qcompile.ir.program import Program, constant_of
 from qcompile.passes.order import Example, Stage, passes_of, run_checked
@@ -16,6 +16,7 @@ from qcompile.passes.recipe import Context, Rotation
 from qcompile.passes.totals import report_floats
 from qcompile.pipeline.auto import starting_recipe
 from qcompile.pipeline.convolutions import unfold_graph
+from qcompile.pipeline.made_up import MADE_UP
 from qcompile.pipeline.quantize import quantize, without_data
 from qcompile.report import Report
 
@@ -51,6 +52,11 @@ def quantize_graph(
     if prints.keys() - cached().keys() and settings.calibrated and owner:
         whole_model = asked_for if program.basis_changes["R1"] else asked_for.without(Rotation.R1)
         calibrate(owner, settings, whole_model, context.device, report)
+    elif prints.keys() - cached().keys() and owner and settings.makes_up_data(owner):
+        try:
+            calibrate(owner, settings, asked_for, context.device, report)
+        except QCompileError as error:
+            report.skip(MADE_UP, f"the model cannot be run on it: {first_line(error):.200}")
     if missing := sorted(prints.keys() - cached().keys()):
         weights = {constant_of(weight_of(layer)) for layer in missing}
         done = {layer_name(x) for x in layers_of(program) if constant_of(weight_of(x)) not in weights}

@@ -80,7 +80,8 @@ def install_cached(program: Program, cached: Mapping[Node, Cached]) -> None:
     report.layers += named.values()
     for origin in {id(x.origin): x.origin for x in cached.values()}.values():
         notes = {"choices": origin.choices, "learned": origin.learned, "skipped": origin.skipped}
-        report.add(Report(origin.output_error, calibration_tokens=origin.calibration_tokens, **notes))  # type: ignore[arg-type]
+        tokens = {"calibration_tokens": origin.calibration_tokens, "made_up_tokens": origin.made_up_tokens}
+        report.add(Report(origin.output_error, **tokens, **notes))  # type: ignore[arg-type]
     install(program, {node: x.layer for node, x in cached.items() if x.layer})
     canonicalize(program)  # so that a scale joins the norm before it
     reorder_channels(program, Recipe(self_contained=True))

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from qcompile.backend.cache import LayerCache
 from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.passes.recipe import Learn, Rotation
+from qcompile.pipeline.made_up import is_open
+from qcompile.pipeline.made_up_inputs import names_its_inputs
 from qcompile.pipeline.options import Options, checked_passes, machine_for, refuse_unknown
 from qcompile.pipeline.patterns import select
 from qcompile.pipeline.request import Request
@@ -81,8 +83,15 @@ class Settings:
         self._asked = replace(Options.of(given), self_contained=True)
         _refuse_whole_model_steps(self._asked)
         self._samples: list[Sample] | None = None
+        self._tried = WeakSet[nn.Module]()
         self.layers = LayerCache()
         self.repacked: dict[torch.device, Repacked] = {}
+
+    def makes_up_data(self, model: nn.Module) -> bool:
+        """Whether to calibrate `model` on made-up data now. That is done once, if it says what its inputs are."""
+        is_due = not self.calibrated and is_open(self._asked) and names_its_inputs(model) and model not in self._tried
+        self._tried.add(model)
+        return is_due
 
     def machine(self, device: torch.device) -> Machine:
         self.repacked.setdefault(device, WeakKeyDictionary())

@@ -96,7 +96,7 @@ def decide(program: Program, options: Options, context: Context) -> Recipe:
 def with_moments(program: Program, recipe: Recipe) -> Recipe:
     """Measure each linear's input on the calibration data, if scaling or rotation will need that."""
     context = recipe.context
-    if not context.batches or not (recipe.scale or recipe.rotations):
+    if not context.batches or context.moments or not (recipe.scale or recipe.rotations):
         return recipe
     # Means of squares settle on few tokens. Under AWQ they are all that the data is for, so it sees the whole.
     parts = None if recipe.method is Method.AWQ else split(context.batches, program.signature)
@@ -132,12 +132,17 @@ def _in_doubt(
 
 def _lies_on_a_grid(plan: WeightPlan) -> bool:
     """Whether plain rounding does far better than on a Gaussian, as after training for it. Rotation spoils that."""
+    return rounding_error(plan) < 0.7
+
+
+def rounding_error(plan: WeightPlan) -> float:
+    """The error of plain rounding on some of a weight's rows, over that on a Gaussian."""
     rows = plan.weight.float().flatten(0, -2)
     rows = rows[:: -(-len(rows) // 64)]
     noise = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(rows)
     grid = replace(plan.grid, trellis=False, scale_dtype=None)
     own, usual = ((rtn(x, grid).dequantize() - x).norm() / x.norm() for x in (rows, noise))
-    return bool(own < 0.7 * usual)
+    return float(own / usual)
 
 
 def _is_coarse(options: Options) -> bool:

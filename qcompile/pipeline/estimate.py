@@ -24,13 +24,15 @@ from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.pipeline import auto
 from qcompile.pipeline.job import Job
+from qcompile.pipeline.made_up import MadeUp
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import is_journalled, journal_folder, kept_bytes
-from qcompile.pipeline.self_calibration import WRITTEN_ROWS
+from qcompile.pipeline.self_calibration import WRITTEN_ROWS, draft_bytes
 from qcompile.pipeline.sensitivity import tokens_and_bytes
 from qcompile.system.memory import free_memory
 
 _FLOAT = 4
+_WRITTEN_TOKENS = WRITTEN_ROWS * ROW_LENGTH
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Needs:
 
     @classmethod
     def of(cls, job: Job) -> Self:
+        """Estimate a run. A job that makes up its data takes a lighter way if the usual one would not fit."""
+        needs, device = cls._of(job), job.request.machine.device
+        fits = needs.memory * _local_ranks() <= free_memory(CPU) and (not needs.gpu or needs.gpu <= free_memory(device))
+        return cls._of(job) if not fits and job.save_memory() else needs
+
+    @classmethod
+    def _of(cls, job: Job) -> Self:
         """Estimate each phase of a run. The phases follow each other, so the largest decides."""
         programs, recipe, request = job.programs, job.start, job.request
         plans = [plan for program in programs for plan in plan_weights(program.copy(), recipe)]
@@ -57,8 +66,10 @@ class Needs:
         largest = max((constant.numel for constant in (*floats, *(plan.weight for plan in plans))), default=0)
 
         deriving = int(2.5 * _FLOAT * largest)  # the source, its float32 copy, and what a pass makes of that
-        solving = _solving(plans, recipe, request, _counted(programs))
+        solving = _solving(plans, recipe, request, _counted(programs), job.made_up)
         writing = weights + _cache(programs) if request.writes_text else 0
+        if job.made_up and job.made_up.writes:
+            writing = draft_bytes(weights, request.machine) + _cache(programs) * job.made_up.tokens // _WRITTEN_TOKENS
         learning = max(_learning(plans) if recipe.learn else 0, _probing(job, weights) if job.options.size else 0)
         running = 0 if request.output else stored + 3 * max((plan.format.nbytes for plan in plans), default=0)
         saving = 2 * min(SHARD_BYTES, stored) if request.output else 0
@@ -101,16 +112,20 @@ class Needs:
                 )
 
 
-def _solving(plans: Sequence[WeightPlan], recipe: Recipe, request: Request, counted: int) -> int:
+def _solving(
+    plans: Sequence[WeightPlan], recipe: Recipe, request: Request, counted: int, made_up: MadeUp | None
+) -> int:
     """Bytes for the live activations, one batch's temporaries, and the solver's copies of a Hessian and weights."""
     linears = [plan for plan in plans if plan.linears]
-    if not linears or not request.is_calibrated:
+    if not linears or not (request.is_calibrated or (made_up and made_up.solves)):
         return 0
     tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in request.samples)
+    if made_up:  # whose tokens count each position of a fixed axis, such as a picture's patches
+        tokens, counted = made_up.tokens, 0
     tokens = -(-tokens // int(os.environ.get("WORLD_SIZE", 1)))
     inputs = (args_of(plan.linears[0])[0] for plan in linears)
     held = (args_of(x)[0] if x.target is qc.patches.default else x for x in inputs)  # patches are only sampled
-    widths = [_fixed(shape_of(x)[1:]) // counted for x in held]
+    widths = [_fixed(shape_of(x)[1:]) // counted if counted else _fixed(shape_of(x)[-1:]) for x in held]
     live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
     stacks: Counter[tuple[object, int]] = Counter()
     for plan in linears:
@@ -132,7 +147,7 @@ def _counted(programs: Sequence[Program]) -> int:
 
 def _cache(programs: Sequence[Program]) -> int:
     keys = [args_of(node)[1] for program in programs for node in program.find(qc.attention.default)]
-    return WRITTEN_ROWS * ROW_LENGTH * sum(2 * 2 * _fixed(shape_of(key)[1::2]) for key in keys)
+    return _WRITTEN_TOKENS * sum(2 * 2 * _fixed(shape_of(key)[1::2]) for key in keys)
 
 
 def _learning(plans: Sequence[WeightPlan]) -> int:

@@ -14,7 +14,7 @@ from qcompile.calibration.data import make_batches, read_samples
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import training_split
-from qcompile.errors import warn
+from qcompile.errors import QCompileError, first_line, warn
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
 from qcompile.frontend.attributes import settings_digest
@@ -38,13 +38,15 @@ from qcompile.pipeline import auto
 from qcompile.pipeline.convolutions import names_in, unfold_units
 from qcompile.pipeline.held_out import HeldOut, hold_out
 from qcompile.pipeline.learned_rotations import learnable
+from qcompile.pipeline.made_up import MADE_UP, MadeUp
+from qcompile.pipeline.made_up_inputs import Inputs
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.own_code.calibration import calibrate
 from qcompile.pipeline.own_code.calls import calls_of, words_of
 from qcompile.pipeline.partition import partition
 from qcompile.pipeline.quantize import for_unreached, planned, quantize, without_data
 from qcompile.pipeline.request import Request
-from qcompile.pipeline.self_calibration import draft_recipe, with_answers, written_rows
+from qcompile.pipeline.self_calibration import draft_for, with_answers, written_rows
 from qcompile.pipeline.target import constrain
 from qcompile.report import Choice, Report, some
 from qcompile.scheme import FLOAT_BITS
@@ -70,6 +72,8 @@ class Job:
         self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
         context = Context(device=request.machine.device, foreign_tokens=functools.cache(request.assets.foreign_tokens))
         self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
+        self._has_cache, self._plain = has_cache, self.start
+        self._make_up(MadeUp.of(request, self.options, self.units, self.start))
         if Learn.ROTATIONS in self.options.learn:
             learnable(self.programs[0], self.options, self.options.recipe(context))
 
@@ -81,6 +85,29 @@ class Job:
     def placement(self) -> Placement:
         """Where the model's own code runs."""
         return placement_for(self._origin, self._dtype, self.request.machine.device)
+
+    @property
+    def plain(self) -> Recipe:
+        """`start` as it would be with no made-up data."""
+        return replace(self._plain, exceptions=self.start.exceptions, table_bits=self.start.table_bits)
+
+    def _make_up(self, made_up: MadeUp | None) -> None:
+        """Choose how data is made up, if at all, and the recipe that goes with it."""
+        self.made_up = made_up
+        self.start = made_up.recipe(self.options, self.plain, has_cache=self._has_cache) if made_up else self.plain
+
+    def save_memory(self) -> bool:
+        """Take the lighter way to use made-up data, if this job has one left."""
+        if not (self.made_up and self.made_up.solves):
+            return False
+        self._make_up(self.made_up.light())
+        self._notes.skip(f"GPTQ on {MADE_UP}", "too little memory is free, so the data only scales and rotates")
+        return True
+
+    @property
+    def _notes(self) -> Report:
+        """The report that the result's will start from."""
+        return self.programs[0].report if self._captured else self.report
 
     def _options(self, has_cache: bool) -> Options:
         request, options = self.request, self.request.options
@@ -112,6 +139,8 @@ class Job:
             for root in (unit for unit in self.units[:1] if unit.module == ROOT):
                 example = root.example or Example(*language_example(self.request.model))
                 self.units[0] = replace(root, example=check_canonical(root.program, example))
+        if self.made_up:
+            self._make_up(self.made_up.for_weights(self.programs, self._plain))
         return checksum
 
     def plan(self) -> Program | SplitModel:
@@ -127,6 +156,10 @@ class Job:
 
     def samples(self, journal: Journal) -> list[Sample]:
         """The samples to fit on. They are made once."""
+        if self._fitted is None and self.made_up:
+            context = replace(self.start.context, journal=journal)
+            self._fitted, held = self.made_up.samples(self.request, self.units[0], self._draft, context, self._notes)
+            self.held_out = HeldOut(held)
         if self._fitted is None:
             graph = next((unit.program.signature for unit in self.units if unit.module == ROOT), None)
             every = self._samples(replace(self.start.context, journal=journal))
@@ -145,15 +178,17 @@ class Job:
             program, recipe = unit.program.copy(), None if unit.module == ROOT else self.start
             if unit.module == ROOT and samples:
                 batches = self.root_batches(program, samples)
+            own = replace(context, batches=batches)
             if unit.is_unreached:
                 recipe = for_unreached(self.start)
+            elif self.made_up:
+                recipe, own = self._on_made_up(unit, own, program.report)
             elif request.is_calibrated and not batches:
                 recipe = without_data(self.start)
                 for layer in layers_of(program) if unit.is_calibrated else ():
                     if recipe.scheme_for(name := layer_name(layer)):
                         program.report.skip(f"calibrating {name}", "no sample reached it, so it is rounded to nearest")
-            given = self.options, replace(context, batches=batches), request.extra_passes
-            done[unit] = quantize(program, example_of(unit), *given, recipe)
+            done[unit] = quantize(program, example_of(unit), self.options, own, request.extra_passes, recipe)
             if unit.module == ROOT and self.options.scheme:
                 report_floats(done[unit])
             advance()
@@ -163,13 +198,41 @@ class Job:
             finished = {unit: finish(unit, []) for unit in self.units if unit.module == ROOT}
             if not self._captured and (through_code := richer if finished else samples):
                 calls = calls_of(request.model, through_code, report)
-                calibrate(self.template, request.constants, self.units, calls, self.placement, finished, finish)
+                try:
+                    calibrate(self.template, request.constants, self.units, calls, self.placement, finished, finish)
+                except QCompileError as error:
+                    if not self.made_up:
+                        raise
+                    self._give_up(error, report)
+                if self.made_up:
+                    report.made_up_tokens, report.calibration_tokens = report.calibration_tokens, 0
             for unit in (unit for unit in self.units if unit not in done):
                 finish(unit, [])
         if self.options.scheme and not self.units:
             report_nothing(report)
         self._note_recipe(done, report, self.start)
         return done, report
+
+    def _on_made_up(self, unit: Unit, context: Context, report: Report) -> tuple[Recipe | None, Context]:
+        """A unit's recipe and data. It gets those for no data at all if it has no made-up data, or fails on that."""
+        made_up = self.made_up
+        assert made_up
+        tokens, report.calibration_tokens = report.calibration_tokens, 0
+        try:
+            if not made_up.is_familiar and made_up.reaches(unit):  # then each graph varies its own example
+                inputs = Inputs(unit.program, example_of(unit).inputs, self.options.seed)
+                context = replace(context, batches=list(inputs.batches(made_up.tokens)))
+                tokens = sum(inputs.as_sample(batch).count() for batch in context.batches)
+            if context.batches:
+                context, report.made_up_tokens = made_up.measured(unit.program, context), tokens
+                return made_up.for_inputs(self.start, self.plain, context, report), context
+        except QCompileError as error:
+            self._give_up(error, report)
+        return None if unit.module == ROOT else self.plain, replace(context, batches=(), made_up_damping=0.0)
+
+    def _give_up(self, error: QCompileError, report: Report) -> None:
+        report.skip(MADE_UP, f"the model fails on it: {first_line(error):.200}")
+        self.held_out = HeldOut()
 
     def _note_recipe(self, done: Mapping[Unit, Program], report: Report, recipe: Recipe) -> None:
         """Say once what holds for all units. A rotation is listed as skipped only if no unit has a place for it."""
@@ -196,21 +259,22 @@ class Job:
 
     def _samples(self, context: Context) -> list[Sample]:
         """The calibration samples, with whatever a draft of the model must write for them."""
-        request = self.request
-
-        def draft() -> CompiledModel:
-            # The generation config would narrow the text that a language model writes.
-            config = {name: content for name, content in request.assets.files.items() if name == "config.json"}
-            code = None if self._captured else self.template
-            stored = self.planned(draft_recipe(self.start))
-            return CompiledModel(stored, request.assets if request.samples else Assets(config), request.machine, code)
-
+        request, draft = self.request, self._draft
         if request.writes_text:
             return read_samples(written_rows(draft, limits_of(request.model), context, self.options.seed), None)
         has_decoder = request.call and "decoder_input_ids" in request.call.kwargs
         if has_decoder and hasattr(request.model, "generate") and not self._captured:
             return with_answers(draft, request.model, request.samples, context.journal)
         return request.samples
+
+    def _draft(self) -> CompiledModel:
+        request, weights = self.request, sum(x.numel() for x in self.request.model.parameters())
+        # The generation config would narrow the text that a language model writes.
+        config = {name: content for name, content in request.assets.files.items() if name == "config.json"}
+        scheme, machine = draft_for(weights, request.machine, is_brief=bool(self.made_up))
+        stored = self.planned(Recipe(scheme, self_contained=self.start.self_contained, context=self._plain.context))
+        code = None if self._captured else self.template
+        return CompiledModel(stored, request.assets if request.samples else Assets(config), machine, code)
 
     def planned(self, recipe: Recipe) -> Program | SplitModel:
         done = {x: planned(x.program.copy(), for_unreached(recipe) if x.is_unreached else recipe) for x in self.units}

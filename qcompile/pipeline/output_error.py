@@ -73,6 +73,8 @@ class _Comparison:
         held, request = self._job.held_out, self._job.request
         if held.samples:
             source = "the calibration data" if request.samples else "text that the model wrote"
+            if self._job.made_up:
+                source = "made-up text, which the model sampled" if self._is_language else "made-up data"
             few = "which has too few to hold any out, so new data will show more"
             where = f"of {source}, {few}" if held.is_fitted else f"held out from {source}"
             return self._on_samples(held.samples, f"{self._amount(held.samples)} {where}")

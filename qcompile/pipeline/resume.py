@@ -120,7 +120,7 @@ def _key(job: Job, checksum: int) -> str:
         classes,
         request.assets.files.get("config.json"),
     )
-    return _digest(model, options, data, request.writes_text, machine, torch.__version__, _own_source())
+    return _digest(model, options, data, (request.writes_text, job.made_up), machine, torch.__version__, _own_source())
 
 
 def _plain(value: object) -> object:

@@ -1,4 +1,4 @@
-"""Generate calibration data with an 8-bit draft of the model: free text, or answers to its encoder's inputs."""
+"""Generate calibration data with a draft of the model: free text, or answers to its encoder's inputs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,36 +13,49 @@ from qcompile.calibration.samples import Sample
 from qcompile.frontend.calls import named_arguments
 from qcompile.frontend.example import lacks_decoder_input
 from qcompile.ir.language import LanguageModel
-from qcompile.passes.recipe import Context, Recipe
+from qcompile.passes.recipe import Context
+from qcompile.runtime.bind import Kernels, Machine
 from qcompile.scheme import Scheme
 from qcompile.system.progress import track
 
-WRITTEN_ROWS = 16  # at a time
+WRITTEN_ROWS = 16  # of full length, at a time
+_SMALL = 30_000_000  # weights
 _ANSWER = 48  # tokens
 
 Writer = Callable[[], Any]
 """Builds the draft. A resumed run finds the text in its journal, and does not call this."""
 
 
-def draft_recipe(recipe: Recipe) -> Recipe:
-    return Recipe(Scheme(8, symmetric=True), self_contained=recipe.self_contained, context=recipe.context)
+def draft_for(weights: int, machine: Machine, *, is_brief: bool) -> tuple[Scheme | None, Machine]:
+    """The draft's scheme and kernels. A small model writes a brief text in float sooner than kernels can be built."""
+    if is_brief and (weights <= _SMALL or machine.generator is Kernels.REFERENCE):
+        return None, Machine(kernels=Kernels.REFERENCE) if weights <= _SMALL else machine
+    return Scheme(8, symmetric=True), machine
 
 
-def written_rows(writer: Writer, limits: LanguageModel, context: Context, seed: int) -> list[Tensor]:
+def draft_bytes(weights: int, machine: Machine) -> int:
+    """The size of the draft that writes a brief text."""
+    return weights if draft_for(weights, machine, is_brief=True)[0] else 4 * weights
+
+
+def written_rows(
+    writer: Writer, limits: LanguageModel, context: Context, seed: int, shape: tuple[int, int] | None = None
+) -> list[Tensor]:
     """Sample rows of text. Each starts from a random token, so that subjects differ, and none ends at a stop token."""
-    length, device = min(ROW_LENGTH, limits.context or ROW_LENGTH), context.device
+    rows, length = shape or (TEXT_ROWS, ROW_LENGTH)
+    length, device = min(length, limits.context or length), context.device
 
     def write() -> Result:
-        draft, rows, on_gpu = writer(), list[Tensor](), device.type == "cuda"
+        draft, written, on_gpu = writer(), list[Tensor](), device.type == "cuda"
         settings = {"max_new_tokens": length - 1, "do_sample": True, "top_k": 0, "eos_token_id": None}
         with torch.random.fork_rng([device] if on_gpu else []):
             torch.default_generator.manual_seed(seed)
             if on_gpu:
                 torch.cuda.default_generators[device.index].manual_seed(seed)
-            firsts = torch.randint(limits.vocabulary, (TEXT_ROWS, 1)).split(WRITTEN_ROWS)
+            firsts = torch.randint(limits.vocabulary, (rows, 1)).split(WRITTEN_ROWS * ROW_LENGTH // length)
             for ids in track(firsts, "Writing calibration text"):
-                rows.append(draft.generate(ids, attention_mask=torch.ones_like(ids), **settings).cpu())
-        return None, [{"rows": torch.cat(rows)}]
+                written.append(draft.generate(ids, attention_mask=torch.ones_like(ids), **settings).cpu())
+        return None, [{"rows": torch.cat(written)}]
 
     return list(context.journal.keep(write).tensors(0)["rows"].split(1))
 

@@ -15,6 +15,7 @@ from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel
 from qcompile.pipeline.budget import Budget
 from qcompile.pipeline.job import Job
+from qcompile.pipeline.made_up import MADE_UP
 from qcompile.pipeline.own_code.calls import calls_of
 from qcompile.pipeline.sensitivity import PASSES, Probes
 from qcompile.report import Report, some
@@ -83,6 +84,8 @@ def _sensitivities(job: Job, budget: Budget, samples: list[Sample]) -> tuple[dic
         shape = 2 * PASSES, min(_RANDOM_TOKENS, limits.context or _RANDOM_TOKENS)
         ids = torch.randint(limits.vocabulary, shape, generator=generator)
         samples, on = [Sample("random tokens", (ids,), tokenized=True)], "random tokens"
+    elif job.made_up:
+        on = MADE_UP
     on = on if samples else "the example"
     if root and (len(job.units) == 1 or not any(x in samples for x in request.with_more_than_text)):
         assert root.example

@@ -56,7 +56,7 @@ def test_a_session_follows_the_original_model(family, rotate, fused):
 def test_a_quantized_model_generates_as_on_the_reference_kernels(dtype):
     model = language_model("llama", dtype=dtype, num_hidden_layers=1)
     ours, theirs = (
-        qcompile.compile(model, qcompile.Scheme(4, 32), kernels=kernels, device=device)
+        qcompile.compile(model, qcompile.Scheme(4, 32), rotate=(), kernels=kernels, device=device)
         for kernels, device in (("triton", DEVICE), ("reference", "cpu"))
     )
     options = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}

@@ -78,7 +78,7 @@ def test_the_first_use_check_allows_for_ties(bits, dtype):
 def test_w4a4kv4_generates_as_on_the_reference_kernels():
     model = language_model("llama", num_hidden_layers=1)
     ours, theirs = (
-        qcompile.compile(model, "W4A4KV4", kernels=kernels, device=device)
+        qcompile.compile(model, "W4A4KV4", method="rtn", kernels=kernels, device=device)
         for kernels, device in (("triton", DEVICE), ("reference", "cpu"))
     )
     options = {"max_new_tokens": 3, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
