@@ -75,7 +75,7 @@ def test_a_file_has_further_rows_that_cost_the_fit_nothing(tmp_path, name):
         [tuple(x.args[0][0].tolist()) for x in samples]
         for samples in (read_samples(path, tiny_tokenizer()), fitted, held.samples)
     )
-    assert seen == usual and set(seen).isdisjoint(unseen) and 1024 <= sum(map(len, unseen)) < 1100
+    assert seen == usual and set(seen).isdisjoint(unseen) and 512 <= sum(map(len, unseen)) < 560
 
 
 def test_with_no_data_a_language_model_samples_text_unless_it_is_large(monkeypatch):

@@ -30,7 +30,8 @@ TEXT_ROWS = 32  # of a text file
 MAX_CHARACTERS = 4_000_000  # of a text file: tokenizing takes some hundred bytes of memory for each
 MAX_RECORDS = 512  # of a file of records, a data set, a loader or a generator
 MAX_TOKENS = 128 * 2048  # of the same
-HELD_TOKENS, HELD_SAMPLES = 1024, 32  # the most that are held out, to measure the output's error
+HELD_TOKENS, HELD_SAMPLES = 512, 32  # the most that are held out, to measure the output's error
+HELD_LENGTH = 128  # of a row of those. Errors differ from text to text, so four short rows say more than one long one
 
 _MAX_BLANKS = 100_000
 BATCH_TOKENS = 2048
@@ -118,10 +119,13 @@ def _from_file(name: str | os.PathLike, reader: Reader, with_spare: bool) -> lis
     if not files.is_running_text(path):
         return _take(files.read_records(path), replace(reader, folder=path.parent), with_spare)
     rows, taken, left_out = _all_rows(path, reader.tokenizer, TEXT_ROWS, ROW_LENGTH)
-    samples = [Sample(str(path), (row[None],), tokenized=True) for row in rows]
-    unused = [x for index, x in enumerate(samples) if with_spare and index not in taken and x.count() == ROW_LENGTH]
-    step = max(1, len(unused) * ROW_LENGTH // HELD_TOKENS)
-    return _with_note([samples[index] for index in taken], left_out) + _spare(unused[step // 2 :: step])
+    unused = [row[:HELD_LENGTH] for index, row in enumerate(rows) if with_spare and index not in taken]
+    step = max(1, len(unused) * HELD_LENGTH // HELD_TOKENS)
+    fitted, spare = (
+        [Sample(str(path), (row[None],), tokenized=True) for row in some]
+        for some in ([rows[index] for index in taken], unused[step // 2 :: step])
+    )
+    return _with_note(fitted, left_out) + _spare(spare if sum(map(len, unused)) >= HELD_LENGTH else [])
 
 
 def _spare(samples: Iterable[Sample]) -> list[Sample]:
@@ -129,7 +133,8 @@ def _spare(samples: Iterable[Sample]) -> list[Sample]:
     found: list[Sample] = []
     with suppress(QCompileError):  # calibration itself would not have read as far as a bad record here
         for sample in samples:
-            found.append(replace(sample, is_spare=True))
+            args = tuple(ids[:, :HELD_TOKENS] for ids in sample.args) if sample.tokenized else sample.args
+            found.append(replace(sample, args=args, is_spare=True))
             if len(found) == HELD_SAMPLES or sum(x.count() for x in found) >= HELD_TOKENS:
                 break
     return found

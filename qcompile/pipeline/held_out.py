@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
-from qcompile.calibration.data import HELD_SAMPLES, HELD_TOKENS, ROW_LENGTH
+from qcompile.calibration.data import HELD_LENGTH, HELD_SAMPLES, HELD_TOKENS
 from qcompile.calibration.samples import Sample, token_rows
 from qcompile.calibration.split import has_batch_axis
 from qcompile.ir.signature import Signature, flatten
@@ -46,7 +46,7 @@ def _of_texts(texts: dict[Sample, tuple[Tensor, Tensor]]) -> _Split:
     wanted = min(HELD_TOKENS, sum(length for *_, length in rows) // _SHARE)
     if wanted < _FEWEST_TOKENS:
         return list(texts), []
-    longest = min(wanted, ROW_LENGTH)
+    longest = min(wanted, max(HELD_LENGTH, wanted // len(rows)))
     count = round(wanted * len(rows) / sum(min(length, longest) for *_, length in rows))
     held, fitted = list[Sample](), {sample: sample for sample in texts}
     for sample, row, _ in (rows[index] for index in _spaced(len(rows), count)):

@@ -37,8 +37,8 @@ from qcompile.system.progress import progress
 from qcompile.system.torch_private import tree_map_only
 
 # With no cache, each sampled token costs a pass over the weights. So the rows are many and short.
-_SAMPLED_ROWS, _SAMPLED_LENGTH = 24, 8
-_MOST_WEIGHTS = 600_000_000  # above this, those passes would take about as long as rounding the weights did
+_SAMPLED_ROWS, _SAMPLED_LENGTH = 16, 8
+_MOST_WEIGHTS = 400_000_000  # above this, those passes would take about as long as rounding the weights did
 _SLAB = 1 << 22  # elements of a weight that are dequantized at a time
 
 
