@@ -1,13 +1,15 @@
 """KL divergence, size and quantizing time of qcompile's recipes and of other tools, on the same rows of text.
 
-    python benchmarks/accuracy.py wikitext2-valid.txt wikitext2-test.txt --runs auto gptq llmcompressor
+    python benchmarks/accuracy.py wikitext2-valid.txt wikitext2-test.txt --runs auto size=73MB llmcompressor a.gguf
 
 Each file is tokenized whole and cut into rows of 512 tokens. 32 evenly spaced rows of the first calibrate, and 16 of
-the second are scored against the float32 model. The peers need `pip install llmcompressor hqq auto-round`.
+the second are scored against the float32 model. The peers need `pip install llmcompressor hqq auto-round`. A GGUF file
+is dequantized by transformers, so its activations are not rounded.
 """
 
 import argparse
 import copy
+import functools
 import itertools
 import resource
 import time
@@ -26,8 +28,6 @@ RECIPES = {
     "self": {"calibration": "self"},
     "no-data": {"calibration": None},
     "spinquant": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "group"},
-    "fused": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "static"},
-    "online": {"rotate": ALL, "act_order": "group"},  # about what "auto" takes for SmolLM2, with less of a search
     # The ablation: each method alone, and each step left out of the whole.
     "rtn": {"method": "rtn", "rotate": (), "calibration": None},
     "rtn-rotated": {"method": "rtn", "rotate": ("R1", "R2", "R4"), "calibration": None},
@@ -74,6 +74,13 @@ def auto_round(model, tokenizer, rows, bits, group_size):
     return AutoRound(model, tokenizer, device_map="cpu", **settings, **data).quantize()[0].float()
 
 
+def from_gguf(path):
+    import gguf
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    return model, f"{sum(int(x.n_bytes) for x in gguf.GGUFReader(path).tensors) / 1e6:.1f}"
+
+
 PEERS = {"llmcompressor": llmcompressor_gptq, "hqq-library": hqq_library, "auto-round": auto_round}
 
 
@@ -84,10 +91,12 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int, default=64)
-    parser.add_argument("--activation-bits", type=int, default=16, help="for qcompile's runs")
+    parser.add_argument("--encoding", default="auto", help="for qcompile's runs")
+    parser.add_argument("--activation-bits", type=int, default=16, help="likewise")
     parser.add_argument("--learn", nargs="+", default=(), help="likewise: rotations, scales or both")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="likewise: each gives other rotations")
-    parser.add_argument("--runs", nargs="+", choices=[*RECIPES, *PEERS], default=list(RECIPES))
+    names = ", ".join([*RECIPES, *PEERS])
+    parser.add_argument("--runs", nargs="+", default=list(RECIPES), help=f"size=SIZE, a GGUF file, or any of {names}")
     parser.add_argument("--save", type=Path, help="keep each of qcompile's models in a folder under this one")
     args = parser.parse_args()
 
@@ -96,22 +105,27 @@ def main():
     rows = torch.stack(text_rows(args.calibration, tokenizer, 32)[0])
     scored = text_rows(args.scoring, tokenizer, 16)[0]
     print("| run | KL | top-1 | perplexity | MB | seconds |\n| --- | --- | --- | --- | --- | --- |")
-    scheme = qcompile.Scheme(args.bits, args.group_size, activation_bits=args.activation_bits)
+    scheme = qcompile.Scheme(args.bits, args.group_size, activation_bits=args.activation_bits, encoding=args.encoding)
+    logits = functools.cache(lambda ids: original(torch.tensor([ids])).logits)
     for name, seed in itertools.product(args.runs, args.seeds):
-        start = time.perf_counter()
-        if name in PEERS:
+        start, is_ours = time.perf_counter(), name not in PEERS and not name.endswith(".gguf")
+        if is_ours:
+            recipe = {"size": name.removeprefix("size=")} if name.startswith("size=") else RECIPES[name]
+            model = qcompile.compile(
+                args.model, scheme, **{"calibration": rows, "learn": args.learn, "seed": seed} | recipe
+            )
+            size = f"{model.report.bytes / 1e6:.1f}"
+        elif name in PEERS:
             model, size = PEERS[name](copy.deepcopy(original), tokenizer, rows, args.bits, args.group_size), ""
         else:
-            settings = {"calibration": rows, "learn": args.learn, "seed": seed} | RECIPES[name]
-            model = qcompile.compile(args.model, scheme, **settings)
-            size = f"{model.report.bytes / 1e6:.1f}"
+            model, size = from_gguf(Path(name))
         seconds = time.perf_counter() - start
-        if args.save and name in RECIPES:
+        if args.save and is_ours:
             model.save(args.save / name)
-        score = accuracy(original, model, scored)
+        score = accuracy(lambda ids: logits(tuple(ids[0].tolist())), model, scored)
         figures = f"{score.kl:.4f} | {score.top1_agreement:.3f} | {score.perplexity:.2f} | {size} | {seconds:.0f}"
         print(f"| {name}{f', seed {seed}' if seed else ''} | {figures} |", flush=True)
-        for choice in model.report.learned if name in RECIPES else ():
+        for choice in model.report.learned if is_ours else ():
             print(f"  {choice.step}: held-out KL {choice.error_without:.4f} without, {choice.error_with:.4f} with")
     print(f"Peak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
 

@@ -100,7 +100,8 @@ def _by_groups(feedback: Feedback, groups: dict[int, Tensor], grid: Grid, weight
     scales, zeros = torch.empty(2, len(groups), len(weight), dtype=torch.float32, device=weight.device)
     for index, columns in groups.items():
         block, root = feedback.next(len(columns))
-        tried = grid.variants(*(part.T for part in grid.span(block.target.T)), _VARIANTS, len(columns))  # [V, 1, N]
+        scale, zero = grid.span(block.target.T)
+        tried = grid.variants(scale.T, zero.T, _VARIANTS, len(columns))  # [V, 1, N]
         found, winners = search.nearest_codes(block, *tried, grid.top)
         scale, zero = (part[:, 0].gather(0, winners[None]).T for part in tried)
         scale, zero = grid.regress((root.T @ block.target).T, (root.T @ found).T, root.sum(0), (scale, zero))

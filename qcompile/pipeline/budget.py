@@ -67,8 +67,8 @@ class Budget:
             for group in (group for group in groups if index < len(group.levels)):
                 group.formats.append({})
             for plan in _plans(programs, budget.applied(recipe, [min(index, len(x.levels) - 1) for x in groups])):
-                if (group := owners.get(layer_name(plan.layers[0]))) and index < len(group.levels):
-                    group.formats[index][plan] = plan.format
+                if (owner := owners.get(layer_name(plan.layers[0]))) and index < len(owner.levels):
+                    owner.formats[index][plan] = plan.format
         whole = measure(budget.applied(recipe, [0] * len(groups))) + sum(_vectors(x, recipe) for x in programs)
         return replace(budget, fixed=whole - sum(group.sizes()[0] for group in groups))
 
