@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from encoders import saved_whisper, word_pieces
+from encoders import SIZES, saved_whisper, word_pieces
 from models import Nameless, language_model, randomize, relative_error, tokens
 from torch import nn
 
@@ -149,10 +149,11 @@ def test_weights_that_lie_on_a_grid_stay_there():
     assert relative_error(compiled(model, x)(x), model(x).detach()) < 1e-3
 
 
-def test_pictures_are_made_for_a_vision_model():
-    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
-    q = compiled(randomize(transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=4, **sizes))))
-    assert "gptq" in methods(q.report) and "made-up data" in q.report.output_error.on
+@pytest.mark.parametrize(("family", "settings"), [("vit", {"image_size": 16, "patch_size": 4}), ("bert", {})])
+def test_an_encoder_gets_pictures_or_words(family, settings):
+    config = transformers.AutoConfig.for_model(family, vocab_size=101, **SIZES, **settings)
+    q = compiled(randomize(transformers.AutoModel.from_config(config)))
+    assert methods(q.report) == {"gptq"} and "held out from made-up data" in q.report.output_error.on
 
 
 def test_made_up_signals_have_natural_statistics():

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 _FLAT_RANKS = 30  # Mandelbrot's offset in Zipf's law: about this many of the first ids are equally likely
-_JOINTS = "the , . of and the , . to a in is that was for it"  # a tokenizer's ids do not show how common these are
-_JOINT_SHARE = 0.35
+COMMON_WORDS = "the of, and the. to a, in is. that was for it"  # far more so than their ids would suggest
+_COMMON_SHARE = 0.35
 
 _LEAVES = 300
 _FRAME, _HOP = 0.032, 0.008  # seconds
@@ -20,22 +20,27 @@ _FORMANTS = ((250, 850), (800, 2400), (2200, 3200), (3200, 4200))  # the range o
 def likely_tokens(rows: int, length: int, vocabulary: int, tokenizer: Any, generator: Generator) -> Tensor:
     """`[rows, length]` ids by Zipf's law, since a tokenizer numbers common tokens first. `tokenizer` may be `None`."""
     words = _words(tokenizer, vocabulary)
-    ids = words[
-        torch.multinomial(1 / (torch.arange(len(words)) + _FLAT_RANKS), rows * length, True, generator=generator)
-    ]
+    ids = words[ranks(len(words), rows * length, generator, offset=_FLAT_RANKS)]
     if tokenizer is None:
         return ids.view(rows, length)
-    bare, framed = (torch.tensor(tokenizer(f" {_JOINTS}", add_special_tokens=x)["input_ids"]) for x in (False, True))
+    bare, framed = (
+        torch.tensor(tokenizer(f" {COMMON_WORDS}", add_special_tokens=x)["input_ids"]) for x in (False, True)
+    )
     if not len(bare) or framed.max() >= vocabulary:
         return ids.view(rows, length)
-    joints = bare[torch.randint(len(bare), ids.shape, generator=generator)]
-    ids = joints.where(torch.rand(ids.shape, generator=generator) < _JOINT_SHARE, ids).view(rows, length)
+    common = bare[torch.randint(len(bare), ids.shape, generator=generator)]
+    ids = common.where(torch.rand(ids.shape, generator=generator) < _COMMON_SHARE, ids).view(rows, length)
     # The special tokens around a text, such as [CLS] and [SEP], are where attention rests.
     first = int((framed == bare[0]).int().argmax())
     before, after = framed[:first], framed[first + len(bare) :]
     if len(before) + len(after) < length:
         ids[:, : len(before)], ids[:, length - len(after) :] = before, after
     return ids
+
+
+def ranks(size: int, count: int, generator: Generator, *, offset: int = 1, power: int = 1) -> Tensor:
+    """`count` numbers below `size`, whose chances fall as `(number + offset) ** -power`."""
+    return torch.multinomial((torch.arange(size).float() + offset) ** -power, count, True, generator=generator)
 
 
 def _words(tokenizer: Any, vocabulary: int) -> Tensor:

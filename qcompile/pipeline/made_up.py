@@ -27,7 +27,7 @@ from qcompile.ir.split_model import ROOT
 from qcompile.passes.layer_grids import plan_weights
 from qcompile.passes.recipe import Context, Method, Recipe
 from qcompile.pipeline import auto
-from qcompile.pipeline.made_up_inputs import Inputs, is_familiar, readable, takes_pictures
+from qcompile.pipeline.made_up_inputs import Inputs, Source, is_familiar, takes_pictures
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import Writer, draft_bytes, written_rows
@@ -60,11 +60,11 @@ class MadeUp:
     tokens: int  # or rows of features, or patches
     is_language: bool
     is_familiar: bool  # its inputs are text, pictures or speech, whose statistics are known
-    rotates: bool
-    solves: bool  # by GPTQ. Otherwise the data gives only each channel's size, for scaling and rotation
+    damping: float
     writes: bool  # a draft of the model samples the text
-    has_pictures: bool = False
-    must_rotate: bool = False  # the weights have heavy tails, or their codes are made for bell-shaped ones
+    rotates: bool  # where there are outliers
+    must_rotate: bool  # even where the inputs have none: the weights have heavy tails, or get trellis codes
+    solves: bool = True  # by GPTQ. Otherwise the data gives only each channel's size, for scaling and rotation
 
     @classmethod
     def of(cls, request: Request, options: Options, units: Sequence[Unit], plain: Recipe) -> Self | None:
@@ -83,14 +83,10 @@ class MadeUp:
         writes = is_language and not has_custom_generate(request.model)
         writes = writes and draft_bytes(weights, request.machine) <= _DRAFT_BYTES
         # A rotation hurts where the scales before it are wrong, and no export format holds one that runs online.
-        found = cls(
-            tokens, is_language, familiar, familiar and not (_is_preset(options) or request.target), True, writes
-        )
-        found = replace(
-            found,
-            must_rotate=bool(options.size),
-            has_pictures=familiar and not is_language and takes_pictures(reached[0].program),
-        )
+        rotates = familiar and not (_is_preset(options) or request.target)
+        is_wary = not familiar or (not is_language and takes_pictures(reached[0].program))
+        damping = _WARY_DAMPING if is_wary else _DAMPING
+        found = cls(tokens, is_language, familiar, damping, writes, rotates, must_rotate=bool(options.size))
         return found if weights <= _MOST_WEIGHTS and max(widths) <= _WIDEST else found.light()
 
     def light(self) -> Self:
@@ -114,12 +110,12 @@ class MadeUp:
             return self._text(request, draft, context, report)
         if not (self.is_familiar and request.call):
             return [], []
-        inputs = Inputs(first.program, example_of(first).inputs, request.options.seed, request)
+        inputs = Inputs(first.program, example_of(first).inputs, request.options.seed, Source.of(request, report))
         try:
             fitted = list(map(inputs.as_sample, inputs.batches(self.tokens)))
             held = islice(inputs.batches(_FEWEST_TOKENS), int(request.call.is_made_up))
             return fitted, list(map(inputs.as_sample, held))
-        except QCompileError as error:
+        except Exception as error:  # noqa: BLE001  (a feature extractor may raise anything)
             report.skip(MADE_UP, f"the model does not take it: {first_line(error):.200}")
             return [], []
 
@@ -134,13 +130,12 @@ class MadeUp:
             except Exception as error:  # noqa: BLE001  (the model's own generate may raise anything)
                 report.skip("sampling text", f"random tokens stand in, since it fails: {first_line(error):.200}")
         length = min(max(length, _LIKELY_LENGTH), limits.context or self.tokens)
-        source = limits.vocabulary, readable(request.assets.tokenizer), torch.Generator().manual_seed(seed)
+        source = limits.vocabulary, Source.of(request, report).tokenizer, torch.Generator().manual_seed(seed)
         return read_samples(list(likely_tokens(self.tokens // length, length, *source).split(1)), None), []
 
     def recipe(self, options: Options, plain: Recipe, *, has_cache: bool) -> Recipe:
         """The recipe for the layers that the data reaches. `plain` is the one for no data at all."""
-        damping = _DAMPING if self.is_familiar and not self.has_pictures else _WARY_DAMPING
-        context = replace(plain.context, made_up_damping=damping)
+        context = replace(plain.context, made_up_damping=self.damping)
         recipe = auto.starting_recipe(options, context, calibrated=True, has_cache=has_cache)
         recipe = replace(recipe, exceptions=plain.exceptions, table_bits=plain.table_bits)
         if not self.rotates:
@@ -167,7 +162,7 @@ class MadeUp:
         if not all(x.isfinite().all() for x in found.values()):
             raise QCompileError("its activations are not finite")
         uses = Counter(map(layer_name, found))  # a name with several uses has no one input
-        floor = _QUIET + 4 * context.made_up_damping
+        floor = _QUIET + 4 * self.damping
         floored = {layer_name(x): y + floor * y.median() for x, y in found.items()}
         moments = {name: x for name, x in floored.items() if uses[name] == 1}
         return replace(context, moments=moments, batches=context.batches if self.solves else ())

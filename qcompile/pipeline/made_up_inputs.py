@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Self
 
 import sympy
 import torch
@@ -15,18 +16,19 @@ from qcompile.calibration import synthetic
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.walk import float_linears
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, first_line
 from qcompile.formats.assets import Assets
 from qcompile.ir.nodes import args_of, reachable, weight_of
-from qcompile.ir.ops import RESHAPES, aten
-from qcompile.ir.program import Program, constant_of, is_tensor, shape_of, type_of
+from qcompile.ir.ops import RESHAPES, aten, qc
+from qcompile.ir.program import Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.signature import Axis, Input
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.pipeline.request import Request
+from qcompile.report import Report
 
 _LENGTHS = (48, 256)  # of rows of text
 _MOST_CALLS = 16  # of a graph whose batch size is fixed
-_MOST_ROWS = 4096
+_MOST_ELEMENTS = 1 << 24  # of any one activation
 _TELLING_ROWS = 32
 _MOST_WORK = 1.5  # times the work of running `tokens` through every layer
 _SPEECH_RATE = 16_000
@@ -97,20 +99,48 @@ def _is_float(x: Node) -> bool:
     return type_of(x).dtype.is_floating_point
 
 
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What a model that names its inputs says about them. The default is for a graph that says nothing."""
+
+    config: Any = None
+    assets: Assets = field(default_factory=Assets)
+    report: Report = field(default_factory=Report)
+    has_example: bool = True  # from the user, which may be a real input
+
+    @classmethod
+    def of(cls, request: Request, report: Report) -> Self:
+        if not names_its_inputs(request.model):
+            return cls()
+        return cls(request.model.config, request.assets, report, not (request.call and request.call.is_made_up))
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """`None` if there is none, or if it takes no plain text."""
+        try:
+            if (found := self.assets.tokenizer()) is not None:
+                found(synthetic.COMMON_WORDS)
+            return found
+        except Exception as error:  # noqa: BLE001  (tokenizers raises the base class itself)
+            self.report.skip("the tokenizer, in making up text", f"{first_line(error):.200}")
+            return None
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        try:
+            return self.assets.processor()
+        except QCompileError as error:  # it needs code or a package that is not here
+            self.report.skip("the processor, in making up data", f"{first_line(error):.200}")
+            return None
+
+
 class Inputs:
-    """Makes up the calls of one graph.
+    """Makes up the calls of one graph. `example` is its flat inputs in one call."""
 
-    Args:
-        example: the graph's flat inputs in one call.
-        request: given for a whole model, whose tokenizer and processor it has.
-    """
-
-    def __init__(self, program: Program, example: Sequence[Tensor], seed: int, request: Request | None = None) -> None:
+    def __init__(self, program: Program, example: Sequence[Tensor], seed: int, source: Source | None = None) -> None:
         self._program, self._specs, self._example = program, program.signature.inputs, [x.cpu() for x in example]
-        self._generator, is_named = Generator().manual_seed(seed), bool(request and names_its_inputs(request.model))
-        self._assets = request.assets if request and is_named else Assets()
-        self._config = getattr(request.model, "config", None) if request and is_named else None
-        self._has_real_example = not (request and request.call and request.call.is_made_up)
+        self._generator, self._source = Generator().manual_seed(seed), source or Source()
+        is_named = self._source.config is not None
         self._kinds = [_kind(node, spec, is_named) for node, spec in zip(program.inputs, self._specs, strict=True)]
         for index, x in enumerate(self._example):
             if not x.numel() or (self._kinds[index] is _Kind.FEATURES and _is_a_mask(x)):
@@ -118,16 +148,16 @@ class Inputs:
 
     def batches(self, tokens: int) -> Iterator[Batch]:
         """Calls in which most layers see about `tokens` rows. There are none if no input can be varied."""
-        varied = [spec for spec, kind in zip(self._specs, self._kinds, strict=True) if kind is not _Kind.KEPT]
+        varied = [x for x, kind in zip(self._example, self._kinds, strict=True) if kind is not _Kind.KEPT]
         if not varied:
             return
-        batch = varied[0].shape[0]
+        batch = self._axes(range(len(self._specs)), 0, len(varied[0]))
         shapes = [self._text_sizes(length) for length in _LENGTHS] if _Kind.TOKENS in self._kinds else [{}]
         for sizes in shapes:
-            if isinstance(batch, Axis):
-                count = self._count(sizes | {batch.name: 1}, tokens / len(shapes))
-                sizes = sizes | {batch.name: _within(batch, min(count, _MOST_ROWS))}
-            for _ in range(min(self._count(sizes, tokens / len(shapes)), _MOST_CALLS)):
+            count = self._count(sizes | _all_at(batch, 1), tokens / len(shapes))
+            rows = _all_at(batch, count)
+            sizes = sizes | rows
+            for _ in range(min(-(-count // max(rows.values(), default=1)), _MOST_CALLS)):
                 yield Batch(self._program.signature.checked([self._input(i, sizes) for i in range(len(self._specs))]))
 
     def as_sample(self, batch: Batch) -> Sample:
@@ -135,16 +165,23 @@ class Inputs:
 
     def _text_sizes(self, length: int) -> dict[str, int]:
         """Lengthen each text whose other inputs, such as its mask, can follow."""
-        configs = [self._config, getattr(self._config, "text_config", None)]
+        configs = [self._source.config, getattr(self._source.config, "text_config", None)]
         limits = (
             getattr(x, name, None) for x in configs for name in ("max_position_embeddings", "max_target_positions")
         )
         length = min([length, *(max(1, x - 2) for x in limits if isinstance(x, int) and x > 0)])  # some count from 2
-        pairs = list(zip(self._specs, self._kinds, strict=True))
-        follow = [x for x, kind in pairs if kind is _Kind.TOKENS or x.default is not None or x.name in _MASKS]
-        bound = {axis.name for x in self._specs if x not in follow for axis in x.shape if isinstance(axis, Axis)}
-        axes = (x.shape[-1] for x, kind in pairs if kind is _Kind.TOKENS and len(x.shape) == 2)
-        return {x.name: _within(x, length) for x in axes if isinstance(x, Axis) and x.name not in bound}
+        texts = [i for i, kind in enumerate(self._kinds) if kind is _Kind.TOKENS and self._example[i].ndim == 2]
+        follow = {*texts, *(i for i, x in enumerate(self._specs) if x.default is not None or x.name in _MASKS)}
+        others, sizes = set(range(len(self._specs))) - follow, dict[str, int]()
+        for size in (self._example[i].shape[1] for i in texts):
+            if not any(self._axes(others, axis, size) for axis in (1, 2)):
+                sizes |= _all_at(self._axes(follow, 1, size), length)
+        return sizes
+
+    def _axes(self, inputs: Iterable[int], axis: int, size: int) -> list[Axis]:
+        """The dynamic axes in one place that have one size in the example. Inputs that broadcast name them apart."""
+        found = (self._specs[i].shape[axis] for i in inputs if self._example[i].shape[axis : axis + 1] == (size,))
+        return [x for x in found if isinstance(x, Axis)]
 
     def _shape(self, index: int, sizes: dict[str, int]) -> list[int]:
         pairs = zip(self._specs[index].shape, self._example[index].shape, strict=True)
@@ -165,7 +202,10 @@ class Inputs:
         layers = sorted((rows(shape_of(x)[:-1]), constant_of(weight_of(x)).numel) for x in linears)
         counts, weights = torch.tensor(layers, dtype=torch.float64).T
         few = counts[(weights.cumsum(0) < weights.sum() / 4).sum()]
-        return math.ceil(tokens / max(few, counts @ weights / weights.sum() / _MOST_WORK))
+        wanted = math.ceil(tokens / max(few, counts @ weights / weights.sum() / _MOST_WORK))
+        held = (x for x in reachable(args_of(x)[0] for x in linears) if is_tensor(x) and not is_constant(x))
+        largest = max((rows(shape_of(x)) for x in held if x.target is not qc.patches.default), default=1)
+        return min(wanted, max(1, _MOST_ELEMENTS // largest))
 
     def _input(self, index: int, sizes: dict[str, int]) -> Tensor:
         spec, kind, x, shape = self._specs[index], self._kinds[index], self._example[index], self._shape(index, sizes)
@@ -173,7 +213,7 @@ class Inputs:
             x = x if size == x.shape[axis] else x.index_select(axis, torch.arange(size) % x.shape[axis])
         if kind is _Kind.KEPT:
             is_longer = x.shape[1:] != self._example[index].shape[1:]
-            if spec.name in _MASKS and x.ndim == 2 and self._config:
+            if spec.name in _MASKS and x.ndim == 2 and self._source.config:
                 return torch.ones_like(x)
             return spec.default_for(x) if is_longer else x
         if kind in (_Kind.TOKENS, _Kind.INDICES):
@@ -187,26 +227,36 @@ class Inputs:
         if self._kinds[index] is _Kind.INDICES:
             return torch.randint(vocabulary, like.shape, generator=self._generator)
         rows, length = like.shape[:-1].numel(), like.shape[-1]
-        ids = synthetic.likely_tokens(rows, length, vocabulary, self._tokenizer, self._generator)
-        start = getattr(self._config, "decoder_start_token_id", None)
-        if self._specs[index].name != _IDS[0] and isinstance(start, int) and 0 <= start < vocabulary:
-            ids[:, 0] = start
-        return ids.view(like.shape)
+        ids = synthetic.likely_tokens(rows, length, vocabulary, self._source.tokenizer, self._generator)
+        if self._specs[index].name != _IDS[0]:
+            prompt = [x for choices in self._prompt() if (x := [y for y in choices if y in range(vocabulary)])]
+            picked = (torch.tensor(x)[synthetic.ranks(len(x), rows, self._generator, power=2)] for x in prompt)
+            ids = torch.column_stack([*picked, ids[:, int(bool(prompt) and ids[0, 0] in prompt[0]) :], ids])[:, :length]
+        return ids.reshape(like.shape)
+
+    def _prompt(self) -> list[list[Any]]:
+        """The tokens that `generate` may put at each of a decoder's first positions. Every later token reads those."""
+        settings = self._source.assets.json("config.json") | self._source.assets.json("generation_config.json")
+        choices = {0: [settings.get("decoder_start_token_id")], 1: [settings.get("forced_bos_token_id")]}
+        for place, name in enumerate(("lang_to_id", "task_to_id"), 1):
+            choices |= {place: sorted(settings[name].values())} if settings.get(name) else {}
+        forced = dict(settings.get("forced_decoder_ids") or ())
+        return [[forced[place]] if forced.get(place) is not None else x for place, x in choices.items()]
 
     def _pictures(self, like: Tensor, name: str) -> Tensor:
         pictures = torch.stack([synthetic.picture(*like.shape[1:], self._generator) for _ in like])
-        processor = getattr(self._processor, "image_processor", self._processor)
+        processor = getattr(self._source.processor, "image_processor", self._source.processor)
         mean, deviation = (
             torch.tensor(getattr(processor, x, None) or []).flatten() for x in ("image_mean", "image_std")
         )
         if len(mean) == len(deviation) == like.shape[1]:
             is_scaled = getattr(processor, "do_normalize", True)
             return (pictures - mean[:, None, None]) / deviation[:, None, None] if is_scaled else pictures
-        return _resembling(pictures, like) if self._has_real_example else (pictures - 0.5) / 0.25
+        return _resembling(pictures, like) if self._source.has_example else (pictures - 0.5) / 0.25
 
     def _sounds(self, like: Tensor, name: str) -> Tensor | None:
         """Speech, through the model's feature extractor. `None` where a spectrogram cannot be had from that."""
-        extractor = getattr(self._processor, "feature_extractor", self._processor)
+        extractor = getattr(self._source.processor, "feature_extractor", self._source.processor)
         rate, rows = getattr(extractor, "sampling_rate", None), []
         if rate is None and like.ndim == 2:
             waves = torch.stack([synthetic.speech(like.shape[1], _SPEECH_RATE, self._generator) for _ in like])
@@ -244,30 +294,16 @@ class Inputs:
         )
         return made.abs() if example.min() >= 0 else made  # the model may take its root or its logarithm
 
-    @functools.cached_property
-    def _tokenizer(self) -> Any:
-        return readable(self._assets.tokenizer)
-
-    @functools.cached_property
-    def _processor(self) -> Any:
-        return readable(self._assets.processor)
-
-
-def readable(load: Callable[[], Any]) -> Any:
-    """A tokenizer or a processor, or `None` if it needs code or a package that is not here. Neither is required."""
-    try:
-        return load()
-    except QCompileError:
-        return None
-
 
 def _is_a_mask(x: Tensor) -> bool:
     """Whether floats hold only zeros and ones, both of them, or a mark for what is hidden."""
     return not bool((x.abs() < 1e4).all()) or (x.min() == 0 and x.max() == 1 and bool(((x == 0) | (x == 1)).all()))
 
 
-def _within(axis: Axis, size: int) -> int:
-    return max(axis.low, min(size, axis.high or size))
+def _all_at(axes: Sequence[Axis], size: int) -> dict[str, int]:
+    """Give the axes the size nearest to `size` that all of them take."""
+    size = max([min([size, *(x.high for x in axes if x.high)]), *(x.low for x in axes)])
+    return dict.fromkeys((x.name for x in axes), size)
 
 
 def _resembling(x: Tensor, example: Tensor) -> Tensor:

@@ -73,7 +73,7 @@ def estimate_seconds(job: Job, capturing: float, planning: float) -> dict[str, f
     phases = {
         "capture": capturing,
         "checks": 2 * planning + 2 * reading + deriving + 2 * example.seconds(speed),
-        "sampling": request.writes_text * walk(math.inf, 2 * reading),
+        "sampling": bool(request.writes_text or (job.made_up and job.made_up.writes)) * walk(math.inf, 2 * reading),
         "choosing the bits": bool(job.options.size) * (2 * planning + PASSES * 3 * probed),  # backward counts as two
         "statistics": is_calibrated * (recipe.scale or bool(recipe.rotations)) * walk(FITTED_TOKENS, reading) / ranks,
         "auto": request.is_calibrated * trials * trial,
@@ -150,6 +150,12 @@ class _Work:
     @classmethod
     def of_data(cls, job: Job) -> Self:
         request, samples = job.request, job.request.samples
+        if made_up := job.made_up:
+            work = cls.of(job.units, made_up.tokens * made_up.is_language, 2)
+            weights = sum(x.numel() for x in request.model.parameters())
+            times = 1 if made_up.is_language else 2 * weights * made_up.tokens / max(1, work.flops)
+            hessians = work.hessians * times * made_up.solves
+            return cls(made_up.tokens, work.flops * times, work.elements * times, work.calls, hessians)
         if not (example := request.call and Sample("", tuple(request.call.args), request.call.kwargs).tensors()):
             tokens = TEXT_ROWS * ROW_LENGTH if request.writes_text else sum(sample.count() for sample in samples)
             batches = max(-(-tokens // BATCH_TOKENS), len({sample.count() for sample in samples}))
