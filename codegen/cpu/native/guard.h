@@ -67,9 +67,9 @@ template <int Vectors> QC_INLINE I largest_in_lanes(const F (&values)[Vectors]) 
   return top;
 }
 
-// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. Those of the two columns that share a 16-bit
-// sum must round to at most 128 for levels of 8 bits. For other levels, the magnitudes of those columns in two successive
-// quads must round to at most 256 in all. Few Gaussian values are near the largest, so the step grows only a little.
+// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. Two columns share a lane of 16 bits. With
+// levels of 8 bits, their sum must round to at most 128. Otherwise their magnitudes in two successive quads must round
+// to at most 256 in all. Few Gaussian values are near the largest, so the step grows only a little.
 template <int Vectors> QC_INLINE I largest_neighbours(const F (&values)[Vectors], int level_bits) {
   I top = {};
   if (level_bits == 8) {

@@ -35,7 +35,8 @@ struct Layout {
   constexpr int panels() const { return (tiles() + 1) / 2; }
   constexpr int width() const { return 4 * quads; }
   constexpr float implied_zero() const {
-    return coding == Coding::TABLE ? 0.0f : (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
+    if (coding == Coding::TABLE) return 0;
+    return (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
   // The `Bits` of the `Dot` that sums its products. Where guard.h rounds the activations for a trellis, it keeps
   // neighbours to half their range on average, which is as good as levels of one bit less.

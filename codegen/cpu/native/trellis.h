@@ -1,7 +1,7 @@
 // Trellis codes (qcompile/ir/encodings/trellis.py), in a form that a few byte operations turn into their levels.
 //
 // A *run* of eight quads takes as many lines as a code has bits, like any other codes. Its even quads are four steps of
-// four chains, and its odd quads four steps of the other four. So the path bits that a weight depends on lie in the same
+// four chains, and its odd quads four steps of the other four. So the path bits that a weight depends on lie in its own
 // byte of the lines just before. Free bits are stored XORed with whatever decoding will XOR them with, to save masks.
 //
 // With 2 or 3 bits, the last line has the path bits, a nibble for each chain. Looking up that nibble and the one of the
