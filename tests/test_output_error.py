@@ -80,7 +80,7 @@ def test_a_file_has_further_rows_that_cost_the_fit_nothing(tmp_path, name):
 
 def test_with_no_data_a_language_model_samples_text_unless_it_is_large(monkeypatch):
     error = (q := qcompile.compile(model := language_model(), **PLAIN)).report.output_error
-    assert "made-up" in error.on and 0.6 < error.value / divergences(model, q, tokens(64, 8)).mean() < 1.6
+    assert "made-up" in error.on and 0.6 < error.value / divergences(model, q, tokens(64, 8))[:, 1:].mean() < 1.6
     monkeypatch.setattr(output_error, "_MOST_WEIGHTS", 1000)
     report = qcompile.compile(model, **PLAIN).report
     assert report.output_error is None and "output_error" in [skip.what for skip in report.skipped]

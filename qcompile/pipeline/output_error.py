@@ -67,6 +67,8 @@ class _Comparison:
         self._job, self._result, self._model, self._device = job, result, job.request.model, job.request.machine.device
         self._root = next((unit for unit in job.units if unit.module == ROOT), None)
         self._is_language = is_language_model(self._model)
+        # A text's first token can have twenty times the error of the others, which would swamp short made-up rows.
+        self._skips_first = job.request.call is None and not job.request.is_calibrated
 
     def measure(self) -> OutputError | str:
         """The error on the best data that there is, or else why it cannot be measured."""
@@ -107,7 +109,8 @@ class _Comparison:
                 logits = run(self._root.program, batch.inputs, self._device)[0]
             else:
                 (call,) = calls_of(self._model, rows, Report())
-                logits = self._own_outputs(self._own[0], call)[0].view(*ids.shape, -1)
+                (logits,) = scored_outputs(self._model, {}, self._own_result(self._own[0], call))
+                logits = logits.view(*ids.shape, -1)
             chances = logits[:, -1, : limits.vocabulary].float().softmax(-1).nan_to_num(1.0).cpu()
             ids = torch.cat([ids, torch.multinomial(chances, 1, generator=generator)], 1)
         return ids
@@ -144,16 +147,23 @@ class _Comparison:
             for some in [[batch] for batch in batches] if draws(quantized) else [batches]:
                 yield from zip(*(self._graph_outputs(program, some) for program in programs), strict=True)
         for call in calls:
-            yield self._own_outputs(self._own[0], call), self._own_outputs(self._own[1], call)
+            named = named_arguments(self._model, call.args, call.kwargs)
+            named["attention_mask"] = self._scored(named.get("attention_mask"))
+            expected, actual = (scored_outputs(self._model, named, self._own_result(x, call)) for x in self._own)
+            yield expected, actual
+
+    def _scored(self, mask: object) -> Tensor | None:
+        """The positions that count, given a call's attention mask."""
+        if not (isinstance(mask, Tensor) and mask.ndim == 2):
+            return None
+        return (mask != 0) & (torch.arange(mask.shape[1], device=mask.device) >= int(self._skips_first))
 
     def _graph_outputs(self, program: Program, batches: Sequence[Batch]) -> Iterator[list[Tensor]]:
         signature = program.signature
         names = [spec.name for spec in signature.inputs]
         name = "decoder_attention_mask" if self._has_logits and "decoder_input_ids" in names else "attention_mask"
-        masks = (batch.inputs[names.index(name)] if name in names else torch.empty(0) for batch in batches)
-        batches = [
-            Batch(x.inputs, mask != 0 if mask.ndim == 2 else None) for x, mask in zip(batches, masks, strict=True)
-        ]
+        masks = (batch.inputs[names.index(name)] if name in names else None for batch in batches)
+        batches = [Batch(batch.inputs, self._scored(mask)) for batch, mask in zip(batches, masks, strict=True)]
         if self._has_logits:
             index = 0 if signature.language_model else signature.result.tensor_keys.index("logits")
             return ([logits] for logits in Logits(program, batches, self._device, index))
@@ -171,12 +181,10 @@ class _Comparison:
         assert isinstance(self._result, SplitModel)
         return placement_for(self._result.origin, self._result.dtype, self._device)
 
-    def _own_outputs(self, model: nn.Module, call: Call) -> list[Tensor]:
+    def _own_result(self, model: nn.Module, call: Call) -> object:
         args, kwargs = tree_map_only(Tensor, self._placement, copied((call.args, dict(call.kwargs))))
-        named = named_arguments(model, args, kwargs)
-        with same_draws(self._device), on_example(named):
-            result = model(*args, **kwargs)
-        return scored_outputs(self._model, named, result)
+        with same_draws(self._device), on_example(named_arguments(model, args, kwargs)):
+            return model(*args, **kwargs)
 
 
 def _as_stored(program: Program) -> Program:
