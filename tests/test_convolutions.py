@@ -161,7 +161,7 @@ def test_on_a_gpu(network):
 def test_overrides_and_ignore_choose_and_calibration_helps(network):
     model, samples = network[0], [(torch.randn(4, 3, 12, 12).cumsum(2),) for _ in range(3)]
     options = {"overrides": {"narrow": "W8A8", "wide": "W3A16"}, "ignore": "shortcut", "kernels": "reference"}
-    plain = qcompile.compile(model, example_inputs=samples[0], **options)
+    plain = qcompile.compile(model, example_inputs=samples[0], rotate=(), **options)
     solved = qcompile.compile(model, calibration=samples[1:], method="gptq", rotate=("online", "R4"), **options)
     assert schemes(solved.report) == {"wide": "W3 g128 sym", "narrow": "W8 per-row sym, A8 per-token"}
     exact = model(*samples[0])

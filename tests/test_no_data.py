@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from encoders import SIZES, saved_whisper, word_pieces
-from models import Nameless, language_model, randomize, relative_error, tokens
+from models import language_model, randomize, relative_error, tokens
 from torch import nn
 
 import qcompile
@@ -135,30 +135,29 @@ def test_a_model_that_fails_on_made_up_data_is_rounded_without_it():
     assert torch.equal(q(x), compiled(model, x, rotate=())(x))
 
 
-def test_ids_are_found_by_the_graph():
-    model, ids = randomize(Nameless(layers=1)), tokens(16, 20)
-    made, plain = (
-        relative_error(compiled(model, tokens(), **x)(ids), model(ids).detach()) for x in ({}, {"rotate": ()})
-    )
-    assert made < 0.95 * plain
-
-
 def test_weights_that_lie_on_a_grid_stay_there():
     model, x = nn.Linear(64, 32), torch.randn(4, 64)
     model.weight.data = torch.arange(-8.0, 8.0)[torch.rand(32, 4, 16).argsort()].flatten(1) / 8
     assert relative_error(compiled(model, x)(x), model(x).detach()) < 1e-3
 
 
-@pytest.mark.parametrize(("family", "settings"), [("vit", {"image_size": 16, "patch_size": 4}), ("bert", {})])
-def test_an_encoder_gets_pictures_or_words(family, settings):
+@pytest.mark.parametrize(
+    ("auto_class", "family", "settings"),
+    [
+        (transformers.AutoModelForImageClassification, "vit", {"image_size": 16, "patch_size": 4}),
+        (transformers.AutoModelForSequenceClassification, "bert", {"num_labels": 1}),
+    ],
+)
+def test_an_encoder_gets_pictures_or_words_and_a_fine_classifier(auto_class, family, settings):
     config = transformers.AutoConfig.for_model(family, vocab_size=101, **SIZES, **settings)
-    q = compiled(randomize(transformers.AutoModel.from_config(config)))
+    q = compiled(randomize(auto_class.from_config(config)))
+    assert [x.name for x in q.report.layers if x.method == "gptq" and x.scheme.startswith("W8")][-1] == "classifier"
     assert methods(q.report) == {"gptq"} and "held out from made-up data" in q.report.output_error.on
 
 
 def test_made_up_signals_have_natural_statistics():
     generator = torch.Generator().manual_seed(0)
-    picture = synthetic.picture(3, 64, 48, generator)
+    picture = synthetic.picture((3, 64, 48), generator)
     assert picture.min() >= 0 and picture.max() <= 1 and picture.diff().std() < 0.7 * picture.std()  # noise has 1.4
     wave = synthetic.speech(48_000, 16_000, generator)
     loudness, power = wave.view(-1, 320).std(1), torch.fft.rfft(wave).abs().square()

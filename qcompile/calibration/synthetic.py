@@ -1,6 +1,7 @@
 """Make up token ids, pictures and speech that have the statistics of real ones, and no meaning."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -44,27 +45,29 @@ def ranks(size: int, count: int, generator: Generator, *, offset: int = 1, power
 
 
 def _words(tokenizer: Any, vocabulary: int) -> Tensor:
-    """The ids of the tokens that hold two or more letters or digits, and nothing else but a mark of a word's edge."""
+    """The ids of the tokens that are words, parts of words or ASCII characters, and so not special or rare."""
     named = {} if tokenizer is None else tokenizer.get_vocab()
-    found = sorted(i for x, i in named.items() if i < vocabulary and len(x) > 1 and x.lstrip("#▁").isalnum())
+    usual = (i for x, i in named.items() if (x.lstrip("#▁").isalnum() if len(x) > 1 else x.isascii()))
+    found = sorted(i for i in usual if i < vocabulary)
     return torch.tensor(found) if len(found) > vocabulary // 4 else torch.arange(vocabulary)
 
 
-def picture(channels: int, height: int, width: int, generator: Generator) -> Tensor:
+def picture(shape: Sequence[int], generator: Generator) -> Tensor:
     """`[channels, height, width]` from 0 to 1: textured shapes of all sizes that overlap ("dead leaves")."""
 
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator)
+    def uniform(*sizes: int) -> Tensor:
+        return torch.rand(sizes, generator=generator)
 
+    channels, height, width = shape
     side = max(height, width)
     y, x = torch.meshgrid(torch.arange(height) / side, torch.arange(width) / side, indexing="ij")
     count = int(_LEAVES ** (0.4 + 0.6 * uniform(1).item()))
     owner = torch.zeros(height, width, dtype=torch.int64)
-    for leaf, (row, column, turn, stretch, shape) in enumerate(uniform(count, 5).tolist(), 1):
+    for leaf, (row, column, turn, stretch, form) in enumerate(uniform(count, 5).tolist(), 1):
         radius, (cos, sin) = 0.5 * leaf**-0.6, (math.cos(math.pi * turn), math.sin(math.pi * turn))
         dy, dx = y - row * height / side, x - column * width / side
         u, v = (cos * dx + sin * dy).abs() * 3**-stretch, (cos * dy - sin * dx).abs() * 3**stretch
-        owner.masked_fill_((u.hypot(v) if shape < 0.6 else u.maximum(v)) < radius, leaf)
+        owner.masked_fill_((u.hypot(v) if form < 0.6 else u.maximum(v)) < radius, leaf)
     colours = (
         uniform(count + 1, 1) + uniform(1) * (uniform(count + 1, channels) - 0.5) + 0.2 * (uniform(channels) - 0.5)
     )

@@ -89,7 +89,8 @@ class Job:
     @property
     def plain(self) -> Recipe:
         """`start` as it would be with no made-up data."""
-        return replace(self._plain, exceptions=self.start.exceptions, table_bits=self.start.table_bits)
+        bits = self.start if self.options.size else self._plain  # which a size keeps changing
+        return replace(self._plain, exceptions=bits.exceptions, table_bits=bits.table_bits)
 
     def _make_up(self, made_up: MadeUp | None) -> None:
         """Choose how data is made up, if at all, and the recipe that goes with it."""

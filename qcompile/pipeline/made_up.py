@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Self
 
 import torch
+from torch.fx import Node
 
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.calibration.data import read_samples
@@ -21,18 +22,18 @@ from qcompile.calibration.walk import input_moments
 from qcompile.errors import QCompileError, first_line
 from qcompile.frontend.calls import has_custom_generate, is_language_model, limits_of
 from qcompile.frontend.own_code.units import Unit, example_of
-from qcompile.ir.nodes import layer_name
-from qcompile.ir.program import Program
+from qcompile.ir.nodes import is_layer, layer_name, reachable, tensor_inputs
+from qcompile.ir.program import Program, is_tensor
 from qcompile.ir.split_model import ROOT
-from qcompile.passes.layer_grids import plan_weights
+from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Context, Method, Recipe
 from qcompile.pipeline import auto
 from qcompile.pipeline.made_up_inputs import Inputs, Source, is_familiar, takes_pictures
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import Writer, draft_bytes, written_rows
-from qcompile.report import Choice, Report
-from qcompile.scheme import PRESETS
+from qcompile.report import Choice, Report, some
+from qcompile.scheme import PRESETS, Scheme
 
 MADE_UP = "made-up data"  # its name in the report
 
@@ -42,6 +43,7 @@ _MOST_WEIGHTS, _WIDEST = 2_000_000_000, 9216  # beyond these, GPTQ takes several
 _DRAFT_BYTES = 2_000_000_000
 _FINE_BITS = 8
 _ROWS, _LIKELY_LENGTH = 32, 64  # a step of decoding takes little longer for many rows than for one
+_HEAD_SHARE = 0.01  # of all the weights
 _OUTLIER = 6.0  # times the median channel's size
 _SAMPLED = 5  # weights that are looked at
 _ON_A_GRID, _EVEN, _HEAVY = 0.4, 0.8, 1.1  # their rounding error over a Gaussian's. That of uniform weights is 0.7
@@ -64,6 +66,7 @@ class MadeUp:
     writes: bool  # a draft of the model samples the text
     rotates: bool  # where there are outliers
     must_rotate: bool  # even where the inputs have none: the weights have heavy tails, or get trellis codes
+    task_head: tuple[str, ...] = ()  # the layers that get 8 bits
     solves: bool = True  # by GPTQ. Otherwise the data gives only each channel's size, for scaling and rotation
 
     @classmethod
@@ -87,6 +90,8 @@ class MadeUp:
         is_wary = not familiar or (not is_language and takes_pictures(reached[0].program))
         damping = _WARY_DAMPING if is_wary else _DAMPING
         found = cls(tokens, is_language, familiar, damping, writes, rotates, must_rotate=bool(options.size))
+        if rotates and not (is_language or options.size):
+            found = replace(found, task_head=_task_head(plans, options))
         return found if weights <= _MOST_WEIGHTS and max(widths) <= _WIDEST else found.light()
 
     def light(self) -> Self:
@@ -110,6 +115,11 @@ class MadeUp:
             return self._text(request, draft, context, report)
         if not (self.is_familiar and request.call):
             return [], []
+        if self.task_head:
+            why = (
+                f"they get {_FINE_BITS}, since the whole output passes through them. An entry in overrides sets theirs"
+            )
+            report.skip(f"few bits for {some('layer', self.task_head)}", why)
         inputs = Inputs(first.program, example_of(first).inputs, request.options.seed, Source.of(request, report))
         try:
             fitted = list(map(inputs.as_sample, inputs.batches(self.tokens)))
@@ -137,7 +147,10 @@ class MadeUp:
         """The recipe for the layers that the data reaches. `plain` is the one for no data at all."""
         context = replace(plain.context, made_up_damping=self.damping)
         recipe = auto.starting_recipe(options, context, calibrated=True, has_cache=has_cache)
-        recipe = replace(recipe, exceptions=plain.exceptions, table_bits=plain.table_bits)
+        fine = dict.fromkeys(
+            self.task_head, plain.scheme and Scheme(_FINE_BITS, plain.scheme.group_size, symmetric=True)
+        )
+        recipe = replace(recipe, exceptions={**plain.exceptions, **fine}, table_bits=plain.table_bits)
         if not self.rotates:
             recipe = replace(recipe, rotations=plain.rotations)
         if recipe.scheme and recipe.scheme.head_bits == "auto" and (_is_preset(options) or not self.writes):
@@ -176,6 +189,26 @@ def is_open(options: Options) -> bool:
 def _reaches(unit: Unit, is_language: bool) -> bool:
     """Only a language model's own code is run on made-up data. Of any other model, only the graphs are."""
     return unit.is_calibrated and (is_language or unit.module is not None)
+
+
+def _task_head(plans: Sequence[WeightPlan], options: Options) -> tuple[str, ...]:
+    """The small last linears that nothing bypasses, such as a classifier. One can err as much as several blocks."""
+
+    def sources(node: Node) -> list[Node]:
+        return tensor_inputs(node) if is_tensor(node) else []
+
+    def is_on_the_only_path(linear: Node) -> bool:
+        earlier = set(filter(is_layer, reachable([linear], sources))) - {linear}
+        outputs = linear.graph.output_node().all_input_nodes
+        around = (reachable([y], lambda node: () if node is linear else sources(node)) for y in outputs)
+        return bool(earlier) and any(linear in nodes and earlier.isdisjoint(nodes) for nodes in around)
+
+    room, found = _HEAD_SHARE * sum(plan.weight.numel for plan in plans), list[str]()
+    for plan in reversed([x for x in plans if x.linears and not x.is_table and x.grid.bits < _FINE_BITS]):
+        if (room := room - plan.weight.numel) < 0 or not all(map(is_on_the_only_path, plan.layers)):
+            break
+        found += [name for name in map(layer_name, plan.layers) if name not in options.exceptions]
+    return tuple(found) if options.scheme and options.scheme.head_bits == "auto" else ()
 
 
 def _is_preset(options: Options) -> bool:

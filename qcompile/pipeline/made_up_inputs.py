@@ -244,7 +244,7 @@ class Inputs:
         return [[forced[place]] if forced.get(place) is not None else x for place, x in choices.items()]
 
     def _pictures(self, like: Tensor, name: str) -> Tensor:
-        pictures = torch.stack([synthetic.picture(*like.shape[1:], self._generator) for _ in like])
+        pictures = torch.stack([synthetic.picture(like.shape[1:], self._generator) for _ in like])
         processor = getattr(self._source.processor, "image_processor", self._source.processor)
         mean, deviation = (
             torch.tensor(getattr(processor, x, None) or []).flatten() for x in ("image_mean", "image_std")
@@ -257,8 +257,8 @@ class Inputs:
     def _sounds(self, like: Tensor, name: str) -> Tensor | None:
         """Speech, through the model's feature extractor. `None` where a spectrogram cannot be had from that."""
         extractor = getattr(self._source.processor, "feature_extractor", self._source.processor)
-        rate, rows = getattr(extractor, "sampling_rate", None), []
-        if rate is None and like.ndim == 2:
+        rate, rows = getattr(extractor, "sampling_rate", 0), []
+        if not rate and like.ndim == 2:
             waves = torch.stack([synthetic.speech(like.shape[1], _SPEECH_RATE, self._generator) for _ in like])
             return _resembling(waves, like)
         for row in like if rate else ():
@@ -287,7 +287,7 @@ class Inputs:
         noise = torch.randn(like.shape, generator=self._generator)
         if like.ndim == 4 and like.shape[1] in (1, 3) and min(like.shape[2:]) >= 32:
             for row in noise[::2][:_MOST_CALLS]:
-                row.copy_(4 * synthetic.picture(*row.shape, self._generator) - 2)
+                row.copy_(4 * synthetic.picture(row.shape, self._generator) - 2)
         share, offset = each(torch.rand).square() * is_telling, each(torch.randn) * each(torch.rand)
         made = (share * like + sizes * ((1 - share.square()).sqrt() * noise + offset)) * 2 ** (
             8 * each(torch.rand) - 5.5
@@ -297,7 +297,7 @@ class Inputs:
 
 def _is_a_mask(x: Tensor) -> bool:
     """Whether floats hold only zeros and ones, both of them, or a mark for what is hidden."""
-    return not bool((x.abs() < 1e4).all()) or (x.min() == 0 and x.max() == 1 and bool(((x == 0) | (x == 1)).all()))
+    return bool(not (x.abs() < 1e4).all() or (x.min() == 0 and x.max() == 1 and ((x == 0) | (x == 1)).all()))
 
 
 def _all_at(axes: Sequence[Axis], size: int) -> dict[str, int]:

@@ -88,6 +88,8 @@ class _Comparison:
         if request.call.is_unknown:
             return "there is no example and no calibration data to run the model on"
         on = "a made-up example of random values" if request.call.is_made_up else "the example"
+        if (made_up := self._job.made_up) and not made_up.is_familiar and self._result.report.made_up_tokens:
+            on += ", which the made-up data resembles"
         if not (self._root and self._root.example):
             return self._on([], [request.call], on)
         return self._on([Batch(list(self._root.example.inputs))], [], on)
