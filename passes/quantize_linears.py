@@ -1,12 +1,14 @@
 """Quantize the weights: replace each linear and table lookup by its `qcompile::` op on a packed weight.
 
 With calibration data, one walk of the graph solves the weights in order, so each is fitted to the outputs of the
-quantized layers before it. Under act-order "group" the stored columns are permuted, which is legal because `x W' =
-x[order] W[:, order]'`. `reorder_channels` then folds or fuses the `permute_channels` that this leaves.
+quantized layers before it. To correct drift, a second walk runs the float model beside it.
+
+Under act-order "group" the stored columns are permuted, which is legal because `x W' = x[order] W[:, order]'`.
+`reorder_channels` then folds or fuses the `permute_channels` that this leaves.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -20,13 +22,24 @@ from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
 from qcompile.ir.basis import BasisStep, Kind
 from qcompile.ir.encodings import PackedWeight
+from qcompile.ir.interpreter import draws
 from qcompile.ir.layers import rounded, unrounded
-from qcompile.ir.nodes import args_of, chosen_of, insert, insert_constant, layer_name, remove_dead, rewrite_packed
+from qcompile.ir.nodes import (
+    args_of,
+    chosen_of,
+    insert,
+    insert_constant,
+    is_call,
+    layer_name,
+    only_user,
+    remove_dead,
+    rewrite_packed,
+)
 from qcompile.ir.ops import aten, qc
-from qcompile.ir.program import Constant, Program, TensorType, type_of
+from qcompile.ir.program import Constant, Program, TensorType, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.layer_grids import WeightPlan, plan_weights
 from qcompile.passes.recipe import Method, Recipe
-from qcompile.passes.solve import Moments, Solved, solve, solve_experts, solve_table
+from qcompile.passes.solve import Drift, Moments, Solved, solve, solve_experts, solve_table
 from qcompile.passes.solve_tables import tiered_table
 from qcompile.report import Layer
 from qcompile.system.progress import progress
@@ -72,13 +85,45 @@ def _solve_in_order(program: Program, plans: Sequence[WeightPlan], recipe: Recip
     first = {plan.linears[0]: plan for plan in plans if plan.linears}
     readers = siblings(linear for linear in float_linears(program) if linear in first)
     stops = [*readers, *(chosen_of(linear) for linear, plan in first.items() if plan.is_experts)]
-    walk = Walk(program, share_of(context.batches, program.signature, context.journal.ranks), stops, context.device)
+    follows = recipe.corrects_drift and recipe.method is Method.GPTQ and len(readers) > 1 and not draws(program)
+    followed = {x: _drifting(x, linears, first) for x, linears in readers.items()} if follows else {}
+    watched = [node for nodes in followed.values() for node in nodes]
+    batches = share_of(context.batches, program.signature, context.journal.ranks)
+    walk = Walk(program, batches, [*stops, *watched], context.device)
+    original = Walk(program, batches, watched, context.device) if watched else None
+
+    def drift_at(x: Node) -> Drift | None:
+        if not (original and (nodes := followed[x])):
+            return None
+        pairs = [(original.read(node), walk.read(node)) for node in nodes]
+        inputs, *residual = ([exact - own for exact, own in zip(*pair, strict=True)] for pair in pairs)
+        return Drift(pairs[0][1], inputs, next(iter(residual), None))
 
     lookups = (_data_free(plan, recipe) for plan in plans if not plan.linears)
-    groups = (_solve_siblings(walk, x, [first[linear] for linear in linears], recipe) for x, linears in readers.items())
+    groups = (
+        _solve_siblings(walk, x, [first[y] for y in linears], recipe, drift_at(x)) for x, linears in readers.items()
+    )
     for result in chain(lookups, chain.from_iterable(groups)):
         walk.substitute(result.plan.weight, result.dequantized)
         yield result
+
+
+def _drifting(x: Node, linears: list[Node], plans: Mapping[Node, WeightPlan]) -> list[Node]:
+    """The values whose drift the linears on `x` can undo: `x`, and a residual that a lone linear is added to."""
+    is_plain = not any(plans[y].is_table or plans[y].is_experts or len(plans[y].layers) > 1 for y in linears)
+    if not is_plain or x.target is qc.patches.default or not _keeps_tokens(x):
+        return []
+    if len(linears) == 1 and is_call(user := only_user(linear := linears[0]), aten.add.Tensor) and not user.kwargs:
+        others = [y for y in user.all_input_nodes if y < linear and not is_constant(y)]
+        return [x, *(y for y in others if type_of(y) == type_of(linear))]
+    return [x]
+
+
+def _keeps_tokens(x: Node) -> bool:
+    """Whether its rows are the same in both models. Those that a router picks are not."""
+    inputs = (y for y in x.graph.find_nodes(op="placeholder") if is_tensor(y))
+    known = {symbol for y in inputs for size in shape_of(y) for symbol in getattr(size, "free_symbols", ())}
+    return all(getattr(size, "free_symbols", set()) <= known for size in shape_of(x))
 
 
 def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:
@@ -87,7 +132,9 @@ def _data_free(plan: WeightPlan, recipe: Recipe) -> Solved:
     return solve_experts(plan, [], [], recipe) if plan.is_experts else solve([plan], Moments, recipe)[0]
 
 
-def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe) -> Iterator[Solved]:
+def _solve_siblings(
+    walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe, drift: Drift | None
+) -> Iterator[Solved]:
     """Solve the weights whose linears read `x`. They share one Hessian."""
     rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[WeightPlan]]()
     for plan in plans:
@@ -101,7 +148,7 @@ def _solve_siblings(walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe
         lambda: Moments.of(rows, recipe, None if x.target is qc.patches.default else walk.firsts(rows))
     )
     for stack in alike.values():
-        yield from solve(stack, moments, recipe)
+        yield from solve(stack, moments, recipe, drift)
 
 
 def _install(program: Program, results: Sequence[Solved], recipe: Recipe) -> None:

@@ -99,6 +99,7 @@ class Recipe(Requirements):
     method: Method = Method.RTN
     scale: bool = False  # run scale_channels
     trellis: bool = False  # whether `encoding="auto"` may take it
+    corrects_drift: bool = False  # aim GPTQ at the original model's values, and not at each layer's own
     clip: bool = False  # search for each group's best range
     rotations: frozenset[Rotation] = frozenset()
     hadamard_block: int = 64  # of the rotations that run online

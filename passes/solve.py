@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qcompile.algorithms.drift import corrected
 from qcompile.algorithms.gptq import ActOrder, gptq
 from qcompile.algorithms.hqq import hqq
 from qcompile.algorithms.rtn import rtn
 from qcompile.calibration import statistics
 from qcompile.calibration.journal import Kept, Result
+from qcompile.calibration.ranks import Ranks
 from qcompile.errors import located_at
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.interpreter import CPU, product
@@ -66,12 +68,36 @@ class Moments(NamedTuple):
         return cls(statistics.hessian(rows, ranks), tokens, sinks)
 
 
-def solve(plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe) -> list[Solved]:
+class Drift(NamedTuple):
+    """Some linears' inputs in the quantized model, and how the original's values differ, for each batch."""
+
+    rows: Sequence[Tensor]
+    of_inputs: Sequence[Tensor]
+    of_residual: Sequence[Tensor] | None  # to which the one linear's output is added
+
+    def corrected(self, weight: Tensor, moments: Moments, ranks: Ranks) -> Tensor:
+        if moments.hessian is None or moments.sinks is None:
+            return weight
+        weight = weight.float()
+        if self.of_residual is None and len(weight) > weight.shape[1]:  # the cheaper order of the same product
+            cross = product(weight, statistics.cross_moments(self.of_inputs, self.rows, ranks).T)
+        else:
+            drifts = [product(x, weight) for x in self.of_inputs]
+            for drift, more in zip(drifts, self.of_residual or (), strict=False):
+                drift += more
+            cross = statistics.cross_moments(drifts, self.rows, ranks)
+        return corrected(weight, cross, moments.hessian, moments.sinks, moments.tokens)
+
+
+def solve(
+    plans: list[WeightPlan], moments: Callable[[], Moments], recipe: Recipe, drift: Drift | None = None
+) -> list[Solved]:
     """Quantize siblings that share a grid. Rows are independent, so they are stacked and share one factorisation."""
 
     def step() -> Result:
         hessian, weights = (measured := moments()).hessian, [_loaded(plan, recipe.context.device) for plan in plans]
         stacked = torch.cat(weights) if len(weights) > 1 else weights[0]
+        stacked = drift.corrected(stacked, measured, recipe.context.journal.ranks) if drift else stacked
         weights = list(stacked.split([len(weight) for weight in weights]))
         with located_at(", ".join(plan.name for plan in plans)):
             whole, order, method, fallback = _round(stacked, measured, plans[0], recipe)

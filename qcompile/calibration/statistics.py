@@ -45,6 +45,14 @@ def hessian(batches: Sequence[Tensor], ranks: Ranks = ALONE) -> Tensor:
     return lower.tril().add_(lower.tril_(-1).T).div_(max(1, token_count(batches, ranks)))
 
 
+def cross_moments(others: Sequence[Tensor], batches: Sequence[Tensor], ranks: Ranks = ALONE) -> Tensor:
+    """`[N, K]`: the mean of `y' x`, where `others` has a `y [N]` for each token."""
+    total = batches[0].new_zeros(others[0].shape[1], batches[0].shape[1])
+    for y, x in zip(_capped(others, ranks), _capped(batches, ranks), strict=True):
+        total += product(y.T.contiguous(), x.T)
+    return ranks.summed(total) / max(1, token_count(batches, ranks))
+
+
 def second_moments(batches: Sequence[Tensor], ranks: Ranks = ALONE) -> Tensor:
     """`[K]`: the Hessian's diagonal, at far less cost."""
     total = batches[0].new_zeros(batches[0].shape[1])

@@ -34,6 +34,7 @@ _BIT_PRICE = 4.0  # one more bit a weight would cut the squared error to a quart
 _CHANCE = 1.2  # each trial's error is off by about a tenth, so two of them may differ by this much
 _HOPELESS = 2.0  # a candidate whose price alone is this much higher is not tried
 _FINE_BITS = 8  # from here up the error is too small to be worth a search
+_DRIFT_BITS = 3  # up to here, the error is worth the second walk that correcting drift takes
 _SMALL = 4_000_000  # weights. All the trials of such a model take a few seconds
 _SAMPLED = 16  # weights that are looked at for a grid
 _WIDE_BLOCK = 1024  # of an online rotation, where a whole token shares one step
@@ -61,6 +62,11 @@ def starting_recipe(options: Options, context: Context, *, calibrated: bool, has
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
         recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, clip=is_coarse)
         recipe = replace(recipe, scale=is_coarse and SCALING not in options.barred)
+        wants_least = options.size or any(scheme.bits <= _DRIFT_BITS for scheme in options.schemes)
+        is_exact = not rounds_inputs and options.kv_bits == FLOAT_BITS  # or else the float walk would round too
+        recipe = replace(
+            recipe, corrects_drift=bool(solves and wants_least and is_exact and not context.made_up_damping)
+        )
     if options.act_order is None and recipe.method is Method.GPTQ:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
     if options.rotations is None:
@@ -75,6 +81,8 @@ def decide(program: Program, options: Options, context: Context) -> Recipe:
     has_cache = program.signature.language_model is not None
     recipe = starting_recipe(options, context, calibrated=bool(context.batches), has_cache=has_cache)
     recipe = with_moments(program, recipe)
+    if recipe.corrects_drift:
+        program.report.choices.append(Choice("drift correction", True, "few bits are worth its time"))
     if not options.schemes or not (steps := [x for x in _steps(options, recipe) if x.name not in options.barred]):
         return recipe
     if not _is_coarse(options):
@@ -253,13 +261,13 @@ class _Search:
         return self._recipe.context.journal.keep(lambda: (self._measured(candidate), [])).data
 
     def _measured(self, candidate: _Candidate) -> float:
-        """Quantize and score a candidate, without the tables, which are slow and add alike to all."""
+        """Quantize and score a candidate, without the tables and the drift, which are slow and alike for all."""
         program = candidate.program.copy()
         recipe = candidate.recipe.with_context(batches=self._fitted, journal=self._recipe.context.journal.scratch())
         in_float = dict.fromkeys([*map(layer_name, tables_and_heads(program)), *recipe.safe_convolutions])
         exceptions = {**recipe.exceptions, **in_float}
         for step in (*ROUNDING_PASSES, quantize_linears):
-            step(program, replace(recipe, exceptions=exceptions))
+            step(program, replace(recipe, exceptions=exceptions, corrects_drift=False))
         return self._teacher.error(program)
 
 

@@ -126,7 +126,9 @@ def _solving(
     inputs = (args_of(plan.linears[0])[0] for plan in linears)
     held = (args_of(x)[0] if x.target is qc.patches.default else x for x in inputs)  # patches are only sampled
     widths = [_fixed(shape_of(x)[1:]) // counted if counted else _fixed(shape_of(x)[-1:]) for x in held]
-    live = tokens * (max(widths) + 2 * min(widths)) + 4 * min(tokens, BATCH_TOKENS) * max(widths)
+    live = (1 + 2 * recipe.corrects_drift) * tokens * (max(widths) + 2 * min(widths)) + 4 * min(
+        tokens, BATCH_TOKENS
+    ) * max(widths)
     stacks: Counter[tuple[object, int]] = Counter()
     for plan in linears:
         stacks[args_of(plan.linears[0])[0], plan.format.columns] += plan.weight.type.shape[-2]

@@ -78,6 +78,7 @@ def estimate_seconds(job: Job, capturing: float, planning: float) -> dict[str, f
         "statistics": is_calibrated * (recipe.scale or bool(recipe.rotations)) * walk(FITTED_TOKENS, reading) / ranks,
         "auto": request.is_calibrated * trials * trial,
         "calibration": is_calibrated * (walk(math.inf, reading) + hessians(math.inf)) / ranks,
+        "drift": recipe.corrects_drift * 2 * walk(math.inf, reading) / ranks,
         "solving": deriving + solving,
         "learning": sum(_LEARNING_PASSES[kind] for kind in recipe.learn) * walk(ROW_LENGTH, reading),
         "output error": 2 * (walk(HELD_TOKENS, reading) if is_calibrated else reading + example.seconds(speed)),

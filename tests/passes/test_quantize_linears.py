@@ -159,3 +159,25 @@ def test_four_tokens_do_no_harm_and_are_reported():
     errors = [relative_error(run(result, [x])[0], model(x).detach()) for result in (solved, rounded)]
     assert errors[0] < 1.1 * errors[1]
     assert "4 tokens are too few" in solved.report.skipped[0].why
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(32, 96), nn.GELU(), nn.Linear(96, 32)) for _ in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + 3 * block(x)
+        return x
+
+
+def test_correcting_drift_brings_the_output_nearer_on_new_inputs():
+    model, (x, held_out) = Deep(), (torch.randn(8000, 12) @ torch.randn(12, 32) / 3).chunk(2)
+    program = capture_module(model, (x[:4],), {}).program
+    recipe = Recipe(Scheme(3, 16), method=Method.GPTQ, context=Context([Batch([part]) for part in x.split(1500)]))
+    plain, corrected = (
+        relative_error(run(quantized(program, replace(recipe, corrects_drift=flag)), [held_out])[0], model(held_out))
+        for flag in (False, True)
+    )
+    assert corrected < 0.9 * plain
