@@ -27,6 +27,7 @@ _Settings = TypeVar("_Settings", bound=Requirements)
 Level = Scheme | float  # a float is a table's bits, from `TABLE_BITS`
 
 _TRELLIS_ERROR, _INTEGER_ERROR = 1.6, 2.0  # squared and relative, on a Gaussian, over `4^-bits`
+_QUICK_BITS = 5  # a wider trellis decodes at half the speed of integers
 _LONG_GROUP = 512  # rotated rows are so even that shorter groups do not pay for their scales
 
 
@@ -189,7 +190,8 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
         group_size = scheme.group_size
         if group_size == Scheme().group_size and {Rotation.R4, Rotation.ONLINE} <= recipe.rotations:
             group_size = _LONG_GROUP if shapes[0][1] >= 2 * _LONG_GROUP else None
-        coded = [replace(scheme, bits=bits, group_size=group_size, encoding="trellis") for bits in TrellisEncoding.BITS]
+        widest = TrellisEncoding.BITS[-1] if scheme.encoding == "trellis" else _QUICK_BITS
+        coded = [replace(scheme, bits=bits, group_size=group_size, encoding="trellis") for bits in range(2, widest + 1)]
         levels[: len(coded)] = coded
     return levels
 
