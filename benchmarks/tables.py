@@ -23,8 +23,8 @@ import transformers
 
 import qcompile
 from qcompile.algorithms import tiers
+from qcompile.algorithms.gptq import ActOrder, gptq
 from qcompile.algorithms.grid import Grid
-from qcompile.algorithms.rtn import rtn
 from qcompile.calibration.statistics import hessian
 from qcompile.formats.assets import Assets
 from qcompile.ir.interpreter import product
@@ -94,7 +94,8 @@ def accuracy(model, tokenizer, calibration, scored, arguments):
     for bits in arguments.bits:
         encoding = table_encoding(*weight.shape, bits)
         if bits == TABLE_BITS[-1]:
-            show("8 bits", rtn(weight, Grid(8, 64, symmetric=True)), arguments.uses)
+            damped = moments + moments.diagonal().mean() * torch.eye(len(moments))  # as `compile` does for a tied table
+            show("8 bits", gptq(weight, damped, Grid(8, 64, symmetric=True), ActOrder.STATIC).weight, arguments.uses)
             continue
         if solved := [use for use in arguments.uses if use != "lookup"]:
             show(f"tiered, {bits}", tiers.tiered(table, encoding, priority, moments), solved)
