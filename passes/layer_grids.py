@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.tiers import encoding_for
-from qcompile.ir.encodings import Encoding, IntEncoding, TieredEncoding
+from qcompile.ir.encodings import Encoding, GroupedEncoding, TieredEncoding
 from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, layers_of, reachable, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, LINEARS, PRODUCTS, aten
 from qcompile.ir.program import Constant, Program, constant_of, shape_of, type_of
@@ -93,7 +93,7 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
     return plans
 
 
-def table_encoding(rows: int, columns: int, bits: float) -> IntEncoding | TieredEncoding:
+def table_encoding(rows: int, columns: int, bits: float) -> GroupedEncoding | TieredEncoding:
     """A table's encoding at a level of `TABLE_BITS`, whose `nbytes` is exact. At 8 bits that is for groups of 64."""
     return (
         encoding_for(rows, columns, bits) if bits < _HEAD_BITS else Grid(_HEAD_BITS, 64, True).encoding(rows, columns)
