@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
 
@@ -32,10 +33,12 @@ CHECKPOINTS = {
     "whisper": "openai/whisper-tiny",
 }
 PHOTOGRAPHS = {
-    "skimage": [f"data/{x}.png" for x in ("astronaut", "camera", "chelsea", "coffee", "motorcycle_left")],
+    "skimage": [
+        "data/rocket.jpg",
+        *(f"data/{x}.png" for x in ("astronaut", "camera", "chelsea", "coffee", "motorcycle_left")),
+    ],
     "sklearn": ["datasets/images/china.jpg", "datasets/images/flower.jpg"],
 }
-PHOTOGRAPHS["skimage"].append("data/rocket.jpg")
 RECIPES = {"rotate=()": {"rotate": ()}, "default": {}}
 
 
@@ -73,16 +76,15 @@ def measure(name, recipe, args):
         compiled = qcompile.compile(source := CHECKPOINTS[name], seed=args.seed, **RECIPES[recipe])
         seconds = time.perf_counter() - start
         model, processor = load_pretrained(source, torch.float32), transformers.AutoProcessor.from_pretrained(source)
-        error = total = 0.0
+        totals = torch.zeros(4, dtype=torch.float64)
         for call in (calls := real_calls(name, model, processor, args)):
             exact, actual = model(**call).logits, compiled(**call).logits.float()
-            if name == "smollm2":
-                exact, actual = exact.log_softmax(-1), actual.log_softmax(-1)
-                error, total = error + (exact.exp() * (exact - actual)).sum(), total + exact.shape[1]
-            else:
-                error, total = error + (actual - exact).square().sum(), total + exact.square().sum()
-        figure = error / total if name == "smollm2" else (error / total).sqrt()
-        print(f"| {name} | {recipe} | {figure:.4f} | {compiled.report.bytes / 1e6:.1f} | {seconds:.0f} |", flush=True)
+            kl = F.kl_div(actual.log_softmax(-1), exact.log_softmax(-1), reduction="sum", log_target=True)
+            totals += torch.tensor([kl, exact.shape[:-1].numel(), actual.dist(exact) ** 2, exact.square().sum()])
+        figures = (
+            f"{totals[0] / totals[1]:.4f} | {(totals[2] / totals[3]).sqrt():.4f} | {compiled.report.bytes / 1e6:.1f}"
+        )
+        print(f"| {name} | {recipe} | {figures} | {seconds:.0f} |", flush=True)
         for call in calls if name == "whisper" else ():
             pair = call["decoder_input_ids"][0], compiled.generate(call["input_features"])[0]
             original, ours = (processor.decode(ids, skip_special_tokens=True) for ids in pair)
@@ -99,7 +101,7 @@ def main():
     args = parser.parse_args()
     if "whisper" in args.models and not any(args.speech.glob("*.wav")):
         parser.error(f"{args.speech} has no .wav file. Install pocketsphinx-testdata, or pass --speech.")
-    print("| model | recipe | KL or relative error | MB | seconds |", flush=True)
+    print("| model | recipe | KL | relative error | MB | seconds |", flush=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in args.models:
             for recipe in args.recipes:

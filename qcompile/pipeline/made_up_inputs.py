@@ -30,7 +30,7 @@ _LENGTHS = (48, 256)  # of rows of text
 _MOST_CALLS = 16  # of a graph whose batch size is fixed
 _MOST_ELEMENTS = 1 << 24  # of any one activation
 _TELLING_ROWS = 32
-_MOST_WORK = 1.5  # times the work of running `tokens` through every layer
+_MOST_WORK = 3  # times the work of running `tokens` through every layer
 _SPEECH_RATE = 16_000
 _SPOKEN = (3, 20)  # seconds
 # The names that transformers gives these inputs.
