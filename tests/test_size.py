@@ -3,12 +3,14 @@ import re
 
 import pytest
 import torch
-from models import relative_error
+from gpu.devices import real_or_simulated
+from models import language_model, relative_error
 from torch import nn
 
 import qcompile
 from qcompile import QCompileError, Scheme, api
 from qcompile.algorithms.allocation import Option, Sensitivity, allocate
+from qcompile.cli.flags import RecipeFlags
 from qcompile.system.sizes import byte_count
 
 WIDTH = 128
@@ -28,6 +30,12 @@ class Branches(nn.Module):
 class Gapped(Branches):
     def forward(self, x):
         return super().forward(x) * float(x.isfinite().all().item() if x.sum() != 0 else 2)
+
+
+class ThroughNumpy(Gapped):
+    def forward(self, x):
+        y = super().forward(x)
+        return y * float(y.numpy().std() > 0)  # which a tensor with a gradient refuses
 
 
 def sized(model, size, **settings):
@@ -60,6 +68,38 @@ def test_a_size_below_the_smallest_is_refused_with_the_size_that_works():
     plan = api.plan(model, example_inputs=(torch.randn(4, WIDTH),), calibration=[(torch.randn(96, WIDTH),)])
     assert plan.size_range[0] == least and "sizes within reach" in plan.summary()
     assert 0.98 * plan.size_range[1] < sized(model, "1GB").report.bytes <= plan.size_range[1]
+
+
+def test_a_dry_run_gives_the_reach_of_a_size_whatever_bits_it_has():
+    model, ids = nn.Sequential(nn.Embedding(50, WIDTH), Branches()).eval(), torch.randint(50, (4, 24))
+    given = {"example_inputs": (ids,), "calibration": [(ids,)]}
+    reach = api.plan(model, size="1GB", **given).size_range
+    assert api.plan(model, Scheme(8, head_bits=16), **given).size_range == reach
+
+
+def test_code_that_fails_with_gradients_gets_even_bits_and_the_report_says_so():
+    q = sized(ThroughNumpy(), 30_000)
+    assert 27_000 < q.report.bytes <= 30_000 and "measuring the layers" in [skip.what for skip in q.report.skipped]
+
+
+@pytest.mark.parametrize("kind", [Branches, Gapped])
+def test_a_gpu_measures_the_layers_too(kind):
+    with real_or_simulated():
+        q = sized(kind(), 30_000, device="cuda", method="rtn")
+    assert bits_of(q)["faint"] < bits_of(q)["loud"] and not any("measuring" in x.what for x in q.report.skipped)
+
+
+def test_rounded_activations_get_the_widths_that_the_target_holds(tmp_path):
+    model, target = language_model(num_hidden_layers=1), "compressed-tensors"
+    scheme = Scheme(group_size=16, symmetric=True, activation_bits=8)
+    q = qcompile.compile(model, scheme, size=41_000, method="rtn", rotate=(), target=target, kernels="reference")
+    assert set(bits_of(q).values()) == {6, 8}  # 4 bits have 2 more in scales
+    q.export(tmp_path / "out", target)
+
+
+def test_an_override_too_wide_for_the_trellis_takes_integers():
+    flags = RecipeFlags(size="1GB", encoding="trellis", override=["a=8", "b=3"])
+    assert flags.arguments("none")["overrides"] == {"a": Scheme(8, encoding="int"), "b": Scheme(3, encoding="trellis")}
 
 
 def test_ignore_and_overrides_are_kept_and_a_named_method_stays_on_integers():

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qcompile.errors import QCompileError
-from qcompile.scheme import Scheme, resolve_scheme
+from qcompile.scheme import TRELLIS_BITS, Scheme, resolve_scheme
 
 if TYPE_CHECKING:
     from qcompile.runtime.bind import Machine
@@ -149,7 +149,8 @@ def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:
         return pattern, value
     base = scheme if isinstance(scheme, Scheme) else Scheme()
     bits, group_size = int(numbers[1]), int(numbers[2]) if numbers[2] else base.group_size
-    return pattern, replace(base, bits=bits, group_size=group_size)
+    encoding = "int" if base.encoding == "trellis" and bits not in TRELLIS_BITS else base.encoding
+    return pattern, replace(base, bits=bits, group_size=group_size, encoding=encoding)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from qcompile.passes.layer_grids import TABLE_BITS, WeightPlan, can_be_tiered, p
 from qcompile.passes.order import FLOAT_PASSES
 from qcompile.passes.recipe import Method, Recipe, Requirements, Rotation
 from qcompile.report import Choice, Report, megabytes
-from qcompile.scheme import Scheme
+from qcompile.scheme import FLOAT_BITS, Scheme
 
 _Settings = TypeVar("_Settings", bound=Requirements)
 Level = Scheme | float  # a float is a table's bits, from `TABLE_BITS`
@@ -139,7 +139,7 @@ class Budget:
             if found is None:
                 total += plan.weight.numel * _INTEGER_ERROR / 4 ** (8 * stored.nbytes / plan.weight.numel)
                 continue
-            for known in (found[name] for name in {*map(layer_name, plan.layers)} if name in found):
+            for known in (found[name] for name in dict.fromkeys(map(layer_name, plan.layers)) if name in found):
                 if isinstance(stored, TieredEncoding) and len(known.rows) == stored.rows:
                     # The rows are ranked without these tokens, since other text has others.
                     ranked = tiers.prior(stored.rows, self.recipe.context.foreign_tokens(), known.rows.device)
@@ -177,12 +177,14 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
         widths = sorted(limits.served_bits or limits.bits + limits.symmetric_bits)
         if limits.whole_words:
             widths = [bits for bits in widths if not any(size * bits % 32 for shape in shapes for size in shape)]
+        if scheme.activation_bits < FLOAT_BITS:  # which the formats take only at these widths
+            return [replace(scheme, bits=4, encoding="int"), replace(scheme, bits=8, group_size=None, encoding="int")]
         symmetric = {bits: scheme.symmetric or limits.wants_symmetric(bits) for bits in widths}
         return [replace(scheme, bits=bits, symmetric=symmetric[bits], encoding="int") for bits in widths]
     if has_table and all(can_be_tiered(*shape) for shape in shapes):
         return TABLE_BITS
     is_plain = has_table or not recipe.safe_convolutions.isdisjoint(map(layer_name, plans[0].layers))
-    scheme = Scheme(group_size=scheme.group_size) if is_plain else scheme
+    scheme = Scheme(group_size=scheme.group_size, symmetric=scheme.symmetric) if is_plain else scheme
     levels = [
         replace(scheme, bits=bits, symmetric=scheme.symmetric or bits == 8, encoding="int") for bits in range(2, 9)
     ]

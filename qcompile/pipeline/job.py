@@ -69,13 +69,23 @@ class Job:
         self._fitted: list[Sample] | None = None
         has_cache = any(program.signature.language_model for program in self.programs)
         own, target = None if found.captured else request.constants, request.target.name if request.target else None
-        self.units, self.options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
+        self.units, options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
         context = Context(device=request.machine.device, foreign_tokens=functools.cache(request.assets.foreign_tokens))
-        self.start = auto.starting_recipe(self.options, context, calibrated=request.is_calibrated, has_cache=has_cache)
-        self._has_cache, self._plain = has_cache, self.start
-        self._make_up(MadeUp.of(request, self.options, self.units, self.start))
-        if Learn.ROTATIONS in self.options.learn:
-            learnable(self.programs[0], self.options, self.options.recipe(context))
+        self._has_cache = has_cache
+        self._begin(options, context)
+        if Learn.ROTATIONS in options.learn:
+            learnable(self.programs[0], options, options.recipe(context))
+
+    def _begin(self, options: Options, context: Context) -> None:
+        self.options, calibrated = options, self.request.is_calibrated
+        self.start: Recipe = auto.starting_recipe(options, context, calibrated=calibrated, has_cache=self._has_cache)
+        self._plain = self.start
+        self._make_up(MadeUp.of(self.request, options, self.units, self.start))
+
+    def with_options(self, options: Options) -> "Job":
+        """A job for dry runs of the same units, with other options."""
+        (other := copy.copy(self))._begin(options, self._plain.context)
+        return other
 
     @property
     def programs(self) -> list[Program]:

@@ -86,16 +86,8 @@ class Options(Requirements):
         if type(seed := given["seed"]) is not int or not 0 <= seed < 2**63:
             raise QCompileError(f"seed={seed!r} is not possible: give a whole number from 0 up.")
         method, rotate, order = (given[name] for name in ("method", "rotate", "act_order"))
-        scheme, size = resolve_scheme(given["scheme"]), given["size"]
-        barred = {TRELLIS} if given["target"] is not None else set()
-        if size is not None:
-            if scheme is None:
-                raise QCompileError("The preset 'float' quantizes nothing, so it cannot meet a size. Leave either out.")
-            size, scheme = byte_count("size", size), replace(scheme, bits=DEFAULT_SCHEME.bits, head_bits="auto")
-            barred.add(GROUP_ORDER)  # whose orders take bytes
         options = cls(
-            scheme,
-            size=size,
+            resolve_scheme(given["scheme"]),
             seed=seed,
             method=None if _is_auto(method) else choice("method", Method, method),
             rotations=None if _is_auto(rotate) else _choices("rotate", Rotation, rotate),
@@ -103,11 +95,21 @@ class Options(Requirements):
             learn=_choices("learn", Learn, given["learn"]),
             ignore=strings("ignore", given["ignore"]),
             overrides=_overrides(given["overrides"]),
-            barred=frozenset(barred),
+            barred=frozenset(() if given["target"] is None else {TRELLIS}),
         )
+        if given["size"] is not None:
+            options = options.sized(byte_count("size", given["size"]))
         options._check_methods(given["calibration"] is not None)
         options._check_layer_rules()
         return options
+
+    def sized(self, size: int, *, keeps_head: bool = False) -> Self:
+        """Let a size take the place of the scheme's bits. `keeps_head` is for a `head_bits` that a target has set."""
+        if self.scheme is None:
+            raise QCompileError("The preset 'float' quantizes nothing, so it cannot meet a size. Leave either out.")
+        head_bits = self.scheme.head_bits if keeps_head else "auto"
+        scheme = replace(self.scheme, bits=DEFAULT_SCHEME.bits, head_bits=head_bits)
+        return replace(self, scheme=scheme, size=size, barred=self.barred | {GROUP_ORDER})  # whose orders take bytes
 
     def _check_methods(self, calibrated: bool) -> None:
         if self.method in (Method.GPTQ, Method.AWQ) and not calibrated:

@@ -12,7 +12,7 @@ from torch.fx import Node
 from qcompile.algorithms.allocation import Sensitivity
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.split import probing_split
-from qcompile.frontend.calls import named_arguments, on_example
+from qcompile.frontend.calls import named_arguments
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import eager_mode, filled_copy
 from qcompile.frontend.own_code.usage import copied
@@ -58,15 +58,10 @@ class Probes:
             record = self._recorder(layer, load)
             probed = replace(weight, load=functools.partial(_Probe.apply, anchor, load, record))
             set_operand(layer, layer.args.index(node), probed)
-        keys = signature.result.tensor_keys
-        logits = (
-            0
-            if signature.language_model
-            else keys.index("logits")
-            if has_logits(self._model) and "logits" in keys
-            else None
-        )
-        for batch in self._passes(probing_split(batches, signature, PASSES, tokens_and_bytes([program])[0])):
+        keys, logits = signature.result.tensor_keys, 0 if signature.language_model else None
+        if logits is None and has_logits(self._model) and "logits" in keys:
+            logits = keys.index("logits")
+        for batch in self._passes(probing_split(batches, signature, PASSES, tokens_and_bytes([program])[0]), device):
             with torch.autograd.graph.saved_tensors_hooks(_without_weight, _with_weight):
                 outputs = run_with_gradients(program, [x.clone() for x in batch.inputs], device)
             outputs = outputs if logits is None else [outputs[logits]]
@@ -94,10 +89,11 @@ class Probes:
                 if source:
                     self._hook(tensors[weight_of(layer).meta["name"]], source, layer)
             tokens = tokens_and_bytes(programs)[0]
-            for call in self._passes([calls[index * len(calls) // PASSES] for index in range(PASSES)]):
+            spaced = [calls[index * len(calls) // PASSES] for index in range(PASSES)]
+            for call in self._passes(spaced, placement.device):
                 args, kwargs = tree_map_only(Tensor, placement, copied((call.args, _shortened(call.kwargs, tokens))))
                 named = named_arguments(model, args, kwargs)
-                with torch.enable_grad(), on_example(named):
+                with torch.enable_grad():
                     result = model(*args, **kwargs)
                     self._backward(scored_outputs(self._model, named, result), has_logits(self._model))
 
@@ -126,8 +122,8 @@ class Probes:
 
         return record
 
-    def _passes(self, inputs: Sequence[Any]) -> Iterator[Any]:
-        with same_draws():
+    def _passes(self, inputs: Sequence[Any], device: torch.device) -> Iterator[Any]:
+        with same_draws(device):  # `Sensitivity` draws there
             for each in track(inputs, "Measuring each layer's effect"):
                 yield each
                 self._is_first = False

@@ -1,5 +1,6 @@
 """Run a job under `size=`: measure the layers, choose their bits, and see that the result fits."""
 
+import sys
 from dataclasses import replace
 
 import torch
@@ -28,8 +29,11 @@ def budget_of(job: Job) -> Budget:
 
     Under a size, the job gets bits that would meet it if every weight counted alike, for estimates and dry runs.
     Within a target they keep to the widths that vLLM runs, if those can meet it.
+    With no size, these are the choices that the same options would have with one.
     """
-    programs, size = [unit.program for unit in job.units if not unit.is_unreached], job.options.size
+    size = job.options.size
+    job = job if size else job.with_options(job.options.sized(sys.maxsize, keeps_head=bool(job.request.target)))
+    programs = [unit.program for unit in job.units if not unit.is_unreached]
     limits = job.request.target.limits if job.request.target else None
 
     def within(limits: Limits | None) -> Budget:
@@ -47,14 +51,13 @@ def quantize_within(job: Job, budget: Budget, size: int, journal: Journal) -> Pr
     samples = job.samples(journal)
 
     def measure() -> Result:
+        if len(budget.groups) < 2 or size >= budget.reach[1]:
+            return (budget.losses({}), "the most that fit", None), []
         try:
             found, basis = _sensitivities(job, budget, samples)
-        except RuntimeError as error:  # an op has no derivative, say
-            return (
-                budget.losses({}),
-                "with every weight counted alike",
-                ("measuring the layers", first_line(error)),
-            ), []
+        except Exception as error:  # noqa: BLE001  (an op may have no derivative, and own code may raise anything)
+            skipped = "measuring the layers", f"the model fails with gradients: {first_line(error):.200}"
+            return (budget.losses({}), "with every weight counted alike", skipped), []
         missed = sorted(min(x.names) for x in budget.groups if not any(found[y].plain for y in x.names if y in found))
         why = "no gradient reaches them on these samples, so they count as typical"
         return (budget.losses(found), basis, (f"measuring {some('layer', missed)}", why) if missed else None), []
