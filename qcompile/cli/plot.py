@@ -66,6 +66,8 @@ def _draw_errors(axes: Any, report: Report) -> None:
     place = (report.layers.index(worst), worst.error)
     axes.annotate(_escaped(worst.name), place, (0, 3), textcoords="offset points", ha="center", fontsize=8)
     measured = "output, on the calibration data" if report.calibration_tokens else "weight"
+    if report.made_up_tokens and any(layer.outliers_after for layer in report.layers):  # which a Hessian gave
+        measured = "output, on made-up data"
     axes.set(title=f"Relative error of each layer's {measured}", ymargin=0.1)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
 

@@ -31,10 +31,10 @@ def budget_of(job: Job) -> Budget:
     Within a target they keep to the widths that vLLM runs, if those can meet it.
     With no size, these are the choices that the same options would have with one.
     """
-    size = job.options.size
-    job = job if size else job.with_options(job.options.sized(sys.maxsize, keeps_head=bool(job.request.target)))
+    size, limits = job.options.size, job.request.target.limits if job.request.target else None
+    if not size:
+        job = job.with_options(job.options.sized(sys.maxsize, keeps_head=bool(limits and not limits.packs_tables)))
     programs = [unit.program for unit in job.units if not unit.is_unreached]
-    limits = job.request.target.limits if job.request.target else None
 
     def within(limits: Limits | None) -> Budget:
         return Budget.of(programs, job.start, limits, lambda recipe: job.planned(recipe).report.bytes)
