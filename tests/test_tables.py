@@ -188,6 +188,10 @@ def test_other_formats_get_it_in_float(model, tmp_path):
     tensors = {x.name: x.data for x in gguf.GGUFReader(tmp_path / "tiny.gguf").tensors}
     assert torch.equal(torch.tensor(tensors["token_embd.weight"]), theirs.lm_head.weight)
     assert "output.weight" not in tensors
+    model.export(tmp_path / "packed", "compressed-tensors")
+    assert (
+        relative_error(qcompile.load(tmp_path / "packed", kernels="reference")(IDS).logits, theirs(IDS).logits) < 1e-5
+    )
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,8 @@ def test_trellis_codes_go_only_into_dense(tmp_path, monkeypatch):
     model.export(tmp_path / "dense", "dense")
     assert relative_error(in_transformers(tmp_path / "dense")(IDS).logits, model(IDS).logits) < 1e-4
     monkeypatch.delattr(writing, "Template")  # the refusal does not wait for it
-    for target in (CT, "gguf"):
-        with pytest.raises(QCompileError, match=f"encoding 'trellis'.*target='{target}'"):
+    for target, bits in ((CT, ""), ("gguf", ", bits=4")):
+        with pytest.raises(QCompileError, match=f"encoding 'trellis'.*target='{target}'{bits} and encoding='auto'"):
             model.export(tmp_path / target, target)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of
-from qcompile.ir.encodings import Encoding, Zero
+from qcompile.ir.encodings import Encoding, GroupedEncoding, Zero
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.rounding import Rounding
 
@@ -74,10 +74,17 @@ class Limits:
                 held = " or ".join(repr(encoding.name) for encoding in self.encodings)
                 yield (
                     f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Compile the float "
-                    f"model with target={target!r}, or export to 'dense'"
+                    f"model with {self._settings_for(stored, target)}, or export to 'dense'"
                 )
             if layer.before and not self.hadamard:
                 yield f"{name} follows an online Hadamard rotation. {_unrotated(target)}"
+
+    def _settings_for(self, stored: Encoding, target: str) -> str:
+        """The settings of `compile` that give weights like `stored` in a form that the format holds."""
+        settings = f"target={target!r}"
+        if isinstance(stored, GroupedEncoding) and stored.bits not in self.bits:
+            settings += f", bits={min((x for x in self.bits if x > stored.bits), default=max(self.bits))}"
+        return f"{settings} and encoding='auto'"
 
     def problems(self, checkpoint: Checkpoint, tensor_parallel: int, target: str) -> Iterator[str]:
         """Give each reason why the format cannot hold a checkpoint, with the setting that works."""
