@@ -14,7 +14,7 @@ from qcompile.calibration.data import make_batches, read_samples
 from qcompile.calibration.journal import Journal
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import training_split
-from qcompile.errors import QCompileError, first_line, warn
+from qcompile.errors import QCompileError, first_line
 from qcompile.formats.assets import Assets
 from qcompile.formats.pretrained.carried import with_unused
 from qcompile.frontend.attributes import settings_digest
@@ -39,17 +39,16 @@ from qcompile.pipeline.convolutions import names_in, unfold_units
 from qcompile.pipeline.held_out import HeldOut, hold_out
 from qcompile.pipeline.learned_rotations import learnable
 from qcompile.pipeline.made_up import MADE_UP, MadeUp
-from qcompile.pipeline.made_up_inputs import Inputs
 from qcompile.pipeline.options import Options
 from qcompile.pipeline.own_code.calibration import calibrate
 from qcompile.pipeline.own_code.calls import calls_of, words_of
+from qcompile.pipeline.own_code.options import self_contained
 from qcompile.pipeline.partition import partition
 from qcompile.pipeline.quantize import for_unreached, planned, quantize, without_data
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import draft_for, with_answers, written_rows
 from qcompile.pipeline.target import constrain
 from qcompile.report import Choice, Report, some
-from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import progress
 
 
@@ -132,7 +131,7 @@ class Job:
             return constrain(request.target, self.programs[0], request.assets, options, request.is_calibrated)
         if self._captured:
             return options
-        return options.without(Rotation.R1) if request.layers_only else _self_contained(options, self.report, has_cache)
+        return options.without(Rotation.R1) if request.layers_only else self_contained(options, self.report, has_cache)
 
     def check(self) -> int:
         """Refuse weights that are not finite, and compare the whole graph with the model. Return a checksum."""
@@ -226,17 +225,10 @@ class Job:
 
     def _on_made_up(self, unit: Unit, context: Context, report: Report) -> tuple[Recipe | None, Context]:
         """A unit's recipe and data. It gets those for no data at all if it has no made-up data, or fails on that."""
-        made_up = self.made_up
-        assert made_up
-        tokens, report.calibration_tokens = report.calibration_tokens, 0
+        assert self.made_up
         try:
-            if not made_up.is_familiar and made_up.reaches(unit):  # then each graph varies its own example
-                inputs = Inputs(unit.program, example_of(unit).inputs, self.options.seed)
-                context = replace(context, batches=list(inputs.batches(made_up.tokens)))
-                tokens = sum(inputs.as_sample(batch).count() for batch in context.batches)
-            if context.batches:
-                context, report.made_up_tokens = made_up.measured(unit.program, context), tokens
-                return made_up.for_inputs(self.start, self.plain, context, report), context
+            if found := self.made_up.for_unit(unit, context, self.options.seed, report):
+                return self.made_up.for_inputs(self.start, self.plain, found, report), found
         except QCompileError as error:
             self._give_up(error, report)
         return None if unit.module == ROOT else self.plain, replace(context, batches=(), made_up_damping=0.0)
@@ -307,20 +299,3 @@ class Job:
         result = SplitModel(self._origin, parts, list(uses.values()), floats, self._dtype, limits, report, settings)
         count_totals(result)
         return result
-
-
-def _self_contained(options: Options, report: Report, has_cache: bool) -> Options:
-    """Drop the steps that reach from one layer to another, or into a cache that the model's own code keeps."""
-    why = "the model's own code must see its own values: each layer rotates, scales and permutes its input as it runs"
-    report.skip("R1, and folding R2, scales and permutations", why)
-    options, rotations = replace(options, self_contained=True), options.rotations or frozenset()
-    if Rotation.R1 in rotations:
-        options = replace(options, rotations=rotations | {Rotation.ONLINE}).without(Rotation.R1)
-    if has_cache:  # which is then qcompile's
-        return options
-    if Rotation.R3 in rotations or options.kv_bits < FLOAT_BITS:
-        report.skip("kv_bits and R3", "the model keeps its own cache")
-    if options.scheme and options.kv_bits < FLOAT_BITS:
-        warn("kv_bits has no effect on a model that keeps its own cache.")
-        options = replace(options, scheme=replace(options.scheme, kv_bits=FLOAT_BITS))
-    return options.without(Rotation.R3)

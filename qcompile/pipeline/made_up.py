@@ -106,9 +106,6 @@ class MadeUp:
         found = replace(self, rotates=self.rotates and (error > _EVEN or must_rotate), must_rotate=must_rotate)
         return None if error < _ON_A_GRID else found
 
-    def reaches(self, unit: Unit) -> bool:
-        return _reaches(unit, self.is_language)
-
     def samples(self, request: Request, first: Unit, draft: Writer, context: Context, report: Report) -> _Samples:
         """The samples of a model with familiar inputs, and some more to hold out where nothing better is at hand."""
         if self.is_language:
@@ -158,6 +155,18 @@ class MadeUp:
             recipe = replace(recipe, scheme=replace(recipe.scheme, head_bits=_FINE_BITS))
         return recipe if self.solves else replace(recipe, method=Method.RTN, act_order=ActOrder.NONE)
 
+    def for_unit(self, unit: Unit, context: Context, seed: int, report: Report) -> Context | None:
+        """`context` with one unit's data and statistics, if it has any. Raises `QCompileError` if its graph fails."""
+        tokens, report.calibration_tokens = report.calibration_tokens, 0
+        if not self.is_familiar and _reaches(unit, self.is_language):  # then each graph varies its own example
+            inputs = Inputs(unit.program, example_of(unit).inputs, seed)
+            context = replace(context, batches=list(inputs.batches(self.tokens)))
+            tokens = sum(inputs.as_sample(batch).count() for batch in context.batches)
+        if not context.batches:
+            return None
+        context, report.made_up_tokens = self._measured(unit.program, context), tokens
+        return context
+
     def for_inputs(self, recipe: Recipe, plain: Recipe, context: Context, report: Report) -> Recipe:
         """Drop the rotations where there is no outlier to spread, since they take time and rule out most exports."""
         has_outliers = any(x.max() > _OUTLIER**2 * x.median() for x in context.moments.values())
@@ -166,7 +175,7 @@ class MadeUp:
         report.choices.append(Choice("rotations", False, "neither the weights nor the made-up inputs have outliers"))
         return replace(recipe, rotations=plain.rotations)
 
-    def measured(self, program: Program, context: Context) -> Context:
+    def _measured(self, program: Program, context: Context) -> Context:
         """Add the size of each linear's input channels to `context`. Raises `QCompileError` if the graph fails."""
         try:
             found = input_moments(program, context.batches, context.device)
