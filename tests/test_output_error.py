@@ -11,6 +11,7 @@ from torch import nn
 from vision import PICTURE, llava, llava_processor
 
 import qcompile
+import qcompile.api
 from qcompile import QCompileWarning, Scheme
 from qcompile.calibration.data import make_batches, read_samples
 from qcompile.calibration.distance import LARGEST, RelativeError
@@ -119,6 +120,32 @@ def test_a_large_error_is_a_warning():
     with pytest.warns(QCompileWarning, match="LARGE, relative error 0.*, on the example"):
         q = qcompile.compile(model, Scheme(2), (x,), **PLAIN)
     assert q.report.output_error.value == pytest.approx(relative_error(q(x), model(x).detach()), rel=1e-3)
+
+
+def test_a_measurement_that_fails_or_has_no_values_loses_no_model():
+    class Picks(nn.Linear):
+        def forward(self, x, rows):
+            return super().forward(x)[rows]
+
+    model, x = Picks(32, 8), torch.randn(4, 32)
+    samples = [(x, torch.tensor([0, 9 if index == 4 else 1])) for index in range(8)]  # the held one is out of range
+    with pytest.warns(QCompileWarning, match="cannot be measured: index 9"):
+        assert qcompile.compile(model, calibration=samples, **PLAIN).report.output_error is None
+    report = qcompile.compile(model, example_inputs=(x, torch.arange(0)), **PLAIN).report
+    assert report.output_error is None and "no values" in report.skipped[-1].why
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_the_default_dtype_does_not_matter(default):
+    model, pictures = nn.Linear(32, 32), torch.randn(1, 3, 32, 32)
+    torch.set_default_dtype(default)
+    try:
+        q = qcompile.compile(model, example_inputs=(pictures,), kernels="reference")
+        assert qcompile.api.plan(model, example_inputs=(pictures,)).seconds > 0
+    finally:
+        torch.set_default_dtype(torch.float32)
+    expected = relative_error(q(pictures), model(pictures).detach())
+    assert q.report.made_up_tokens and q.report.output_error.value == pytest.approx(expected, rel=1e-3)
 
 
 def test_outputs_that_are_integers_or_broken():

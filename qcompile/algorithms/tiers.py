@@ -79,7 +79,7 @@ def _slabs(weight: Tensor) -> Iterator[Tensor]:
 
 def prior(count: int, foreign: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """`priorities` with nothing measured."""
-    zipf = 1 / torch.arange(1, count + 1, device=device)
+    zipf = 1 / torch.arange(1, count + 1, dtype=torch.float32, device=device)
     total = zipf.clone()
     for ids in foreign:
         ranking = torch.tensor([index for index in ids if index < count], dtype=torch.int64, device=device)
@@ -97,7 +97,7 @@ def priorities(table: Table, sensitivities: Tensor | None, foreign: Sequence[Seq
     total = prior(len(table.weight), foreign, table.weight.device)
     if sensitivities is not None:
         ranking = (sensitivities * table.energies()).argsort(descending=True, stable=True)
-        total[ranking] += 1 / torch.arange(1, len(total) + 1, device=total.device)
+        total[ranking] += 1 / torch.arange(1, len(total) + 1, dtype=total.dtype, device=total.device)
     return total
 
 

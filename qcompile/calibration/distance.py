@@ -53,13 +53,20 @@ class RelativeError:
 
     def __init__(self) -> None:
         self._sums: dict[tuple[bool, int], Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self._count = 0
 
     def add(self, expected: Iterable[Tensor], actual: Iterable[Tensor]) -> "RelativeError":
         """Count the flat outputs of one call. One that `actual` lacks is wholly wrong."""
         others = iter(actual)
         for index, y in enumerate(expected):
             self._sums[y.is_floating_point() or y.is_complex(), index] += squares(y, next(others, y.new_empty(0)))
+            self._count += y.numel()
         return self
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the outputs held no values, as when a detector finds nothing."""
+        return not self._count
 
     @property
     def has_floats(self) -> bool:

@@ -1,7 +1,8 @@
 """Make up token ids, pictures and speech that have the statistics of real ones, and no meaning."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,17 @@ _LEAVES = 300
 _FRAME, _HOP = 0.032, 0.008  # seconds
 _SOUNDS_A_SECOND = 10
 _FORMANTS = ((250, 850), (800, 2400), (2200, 3200), (3200, 4200))  # the range of each, in Hz
+
+
+@contextmanager
+def _in_float32() -> Iterator[None]:
+    """Set aside the caller's default dtype. In 16 bits there is no FFT, and a waveform's phase would be lost."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
 
 
 def likely_tokens(rows: int, length: int, vocabulary: int, tokenizer: Any, generator: Generator) -> Tensor:
@@ -52,6 +64,7 @@ def _words(tokenizer: Any, vocabulary: int) -> Tensor:
     return torch.tensor(found) if len(found) > vocabulary // 4 else torch.arange(vocabulary)
 
 
+@_in_float32()
 def picture(shape: Sequence[int], generator: Generator) -> Tensor:
     """`[channels, height, width]` from 0 to 1: textured shapes of all sizes that overlap ("dead leaves")."""
 
@@ -85,6 +98,7 @@ def _pink(shape: tuple[int, int, int], slope: float, generator: Generator) -> Te
     return noise / noise.square().mean().sqrt().clamp(min=1e-9)
 
 
+@_in_float32()
 def speech(samples: int, rate: int, generator: Generator) -> Tensor:
     """`[samples]` of babble, by the source-filter model: a buzz through moving formants, with hisses and pauses."""
     frame, hop = int(_FRAME * rate), int(_HOP * rate)

@@ -17,7 +17,7 @@ from qcompile.calibration.distance import RelativeError, mean_divergence
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.teacher import Logits
 from qcompile.calibration.walk import Walk
-from qcompile.errors import QCompileError, warn
+from qcompile.errors import first_line, warn
 from qcompile.frontend.calls import is_language_model, limits_of, named_arguments, on_example
 from qcompile.frontend.example import Call
 from qcompile.frontend.own_code.copies import eager_mode, placement_for
@@ -49,9 +49,9 @@ def report_output_error(job: Job, result: Program | SplitModel) -> None:
     with progress("Measuring the output's error"), eager_mode():
         try:
             found = _Comparison(job, result).measure()
-        except QCompileError as error:  # the model refuses a sample that was held out, and the fit never met it
-            warn(f"The output's error cannot be measured: {error}")
-            found = str(error).rstrip(".")
+        except Exception as error:  # noqa: BLE001  (the fit never met these samples, and its result must not be lost)
+            found = first_line(error).rstrip(".")
+            warn(f"The output's error cannot be measured: {found}.")
     if isinstance(found, str):
         report.skip(OUTPUT_ERROR, f"{found}. `qcompile eval` measures it on your samples")
         return
@@ -75,9 +75,9 @@ class _Comparison:
         held, request = self._job.held_out, self._job.request
         if held.samples:
             source = "the calibration data" if request.samples else "text that the model wrote"
-            if self._job.made_up:
-                source = "made-up text, which the model sampled" if self._is_language else "made-up data"
-            few = "which has too few to hold any out, so new data will show more"
+            if made_up := self._job.made_up:
+                source = "made-up text, which the model sampled" if made_up.writes else "made-up data"
+            few = "which has too few separate samples to hold any out, so new data will show more"
             where = f"of {source}, {few}" if held.is_fitted else f"held out from {source}"
             return self._on_samples(held.samples, f"{self._amount(held.samples)} {where}")
         if request.call is None:
@@ -117,20 +117,22 @@ class _Comparison:
             ids = torch.cat([ids, torch.multinomial(chances, 1, generator=generator)], 1)
         return ids
 
-    def _on_samples(self, samples: Sequence[Sample], on: str) -> OutputError:
+    def _on_samples(self, samples: Sequence[Sample], on: str) -> OutputError | str:
         has_code = isinstance(self._result, SplitModel)
         own = [x for x in samples if not self._root or (has_code and self._job.request.call is None and not x.is_text)]
         whole = [sample for sample in samples if sample not in own]
         batches = make_batches(whole, self._root.program.signature, Report()) if self._root and whole else []
         return self._on(batches, calls_of(self._model, own, Report()), on)
 
-    def _on(self, batches: Sequence[Batch], calls: Sequence[Call], on: str) -> OutputError:
+    def _on(self, batches: Sequence[Batch], calls: Sequence[Call], on: str) -> OutputError | str:
         pairs = self._pairs(batches, calls)
         if self._has_logits:
             return OutputError("kl", mean_divergence((expected, actual) for (expected,), (actual,) in pairs), on)
         error = RelativeError()
         for expected, actual in pairs:
             error.add(expected, actual)
+        if error.is_empty:
+            return f"the original's output has no values to compare, on {on}"
         integers = "" if error.has_floats else ", as the share of the output's integers that differ"
         return OutputError("relative", error.value, on + integers)
 
@@ -211,7 +213,7 @@ def _as_stored(program: Program) -> Program:
 
 def _dequantized(constant: Constant) -> Tensor:
     weight: PackedWeight = constant.load()
-    dense = torch.empty(constant.type.shape)
+    dense = torch.empty(constant.type.shape, dtype=torch.float32)
     step = 64 * max(1, _SLAB // 64 // dense.shape[1])
     for start in range(0, len(dense), step):
         dense[start : start + step] = weight[start : start + step].dequantize()

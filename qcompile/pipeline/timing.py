@@ -22,7 +22,7 @@ from qcompile.calibration.data import BATCH_TOKENS, HELD_TOKENS, ROW_LENGTH, TEX
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import FITTED_TOKENS, SCORED_TOKENS
 from qcompile.frontend.own_code.units import Unit
-from qcompile.ir.interpreter import product
+from qcompile.ir.interpreter import CPU, product
 from qcompile.ir.nodes import args_of, packet_of, weight_of
 from qcompile.ir.ops import FLOAT_PRODUCTS, aten, qc
 from qcompile.ir.program import Constant, is_constant, is_tensor, shape_of
@@ -99,7 +99,7 @@ class _Speed:
     @classmethod
     def on(cls, device: torch.device) -> Self:
         size = 512 if device.type == "cpu" else 2048
-        square, wide, small = (torch.rand(shape, device=device) for shape in ((size, size), (8 * size, size), (8, 8)))
+        square, wide, small = (_noise(shape, device) for shape in ((size, size), (8 * size, size), (8, 8)))
         hessian = square @ square.T
         return cls(
             _timed(lambda: product(wide[: 2 * size], square), device) / (4 * size**3),
@@ -107,6 +107,11 @@ class _Speed:
             _timed(lambda: [qc.norm.default(small, None, None, 1.0, True) for _ in range(20)], device) / 20,
             _timed(lambda: factor(hessian), device) / size**3,
         )
+
+
+def _noise(shape: tuple[int, int], device: torch.device) -> torch.Tensor:
+    """Drawn on the CPU, so that a GPU's random state stays as the caller left it."""
+    return torch.randn(shape, dtype=torch.float32, device=CPU).to(device)
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> float:
@@ -131,8 +136,8 @@ def _rounding(plans: Sequence[WeightPlan], recipe: Recipe, is_calibrated: bool) 
     for own in alike.values():
         total, typical = sum(plan.weight.numel for plan in own), own[len(own) // 2]
         rows, columns = map(min, (typical.format.rows, typical.format.columns), _SAMPLE)
-        sample = replace(typical, weight=Constant.of(torch.randn(rows, columns)), tiers=None)
-        inputs = [torch.randn(4 * columns, columns, device=device)]
+        sample = replace(typical, weight=Constant.of(_noise((rows, columns), CPU)), tiers=None)
+        inputs = [_noise((4 * columns, columns), device)]
         moments = partial(Moments.of, inputs, recipe) if is_calibrated and typical.linears else Moments
         seconds += _timed(partial(solve, [sample], functools.cache(moments), recipe), device) * total / (rows * columns)
     return seconds

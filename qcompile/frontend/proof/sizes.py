@@ -104,9 +104,11 @@ class SizeTrials:
         specs = self.program.signature.inputs
         owners = {(axis, size): x for x in specs[::-1] for axis, size in enumerate(x.shape) if isinstance(size, int)}
         for (axis, size), spec in owners.items():
+            if not size:  # an empty axis has nothing to cut or repeat
+                continue
             for other in {size - 1, size + 1} if self._can_grow else {size - 1}:
                 inputs = [_resized(x, {axis: other}) if size in x.shape[axis : axis + 1] else x for x in self.example]
-                if other > 0 and size and self.comparison.expect(self.comparison.original, inputs) is not None:
+                if other > 0 and self.comparison.expect(self.comparison.original, inputs) is not None:
                     self.gaps.append({})
                     yield f"another size than {size} on axis {axis} of {spec.name}"
                     break
