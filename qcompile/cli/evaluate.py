@@ -78,6 +78,8 @@ def _samples(
     context = max(0, getattr(config, "max_position_embeddings", 0) or 0)
     if length and context and length > context:
         raise QCompileError(f"--length {length} is past the model's context of {context}. Lower it.")
+    if 0 < context < _LENGTH and not subject.language_model:  # an encoder such as RoBERTa counts positions from 2
+        context = max(1, context - 2)
     length = length or min(_LENGTH, context or _LENGTH)
     takes_text = subject.language_model or getattr(model, "main_input_name", None) == "input_ids"
     if not files.holds_records(path):
