@@ -78,7 +78,7 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
             Scheme(tiers.bits, tiers.group_size, symmetric=True) if tiers else _scheme(program, recipe, names, is_table)
         )
         if scheme is not None:
-            if scheme.encoding == "auto" and recipe.trellis and scheme.bits in _TRELLIS_BITS and not is_table:
+            if may_take_trellis(scheme, recipe) and scheme.bits in _TRELLIS_BITS and not is_table:
                 scheme = replace(scheme, encoding="trellis")
             grid = Grid(
                 scheme.bits,
@@ -112,6 +112,11 @@ def _tiers(recipe: Recipe, weight: Constant, names: list[str], vocabularies: set
     if recipe.scheme.head_bits != "auto" or not bits or not is_measured or not can_be_tiered(rows, columns):
         return None
     return encoding_for(rows, columns, bits)
+
+
+def may_take_trellis(scheme: Scheme, recipe: Recipe) -> bool:
+    """Whether "auto" may. In groups of 16, integers have less error, and the CPU's kernels decode runs of 32."""
+    return scheme.encoding == "auto" and recipe.trellis and (scheme.group_size or 0) % 32 == 0
 
 
 def can_be_tiered(rows: int, columns: int) -> bool:

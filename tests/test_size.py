@@ -150,3 +150,21 @@ def test_a_sensitivity_predicts_the_error_of_noise_and_discounts_what_gptq_remov
     noise = torch.randn(50, 48, 64) * weight.square().mean(1, keepdim=True).sqrt()
     assert found.plain / passes == pytest.approx(float(((x @ noise.mT) * gains).square().sum()) / 50, rel=0.2)
     assert 0.05 < found.rows.sum() / found.plain < 0.2
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "is_trellis"),
+    [
+        (Scheme(3), {}, True),
+        (Scheme(2, None), {"calibration": None}, True),
+        (Scheme(4), {}, False),
+        (Scheme(3, 16), {}, False),
+        (Scheme(3), {"method": "gptq"}, False),
+        (Scheme(3), {"rotate": ()}, False),
+        (Scheme(3, activation_bits=8), {"method": "rtn"}, False),
+        ("W3A16", {}, False),
+    ],
+)
+def test_auto_takes_the_trellis_only_where_nothing_calls_for_integers(scheme, settings, is_trellis):
+    (layer,) = sized(nn.Linear(WIDTH, 8), None, scheme=scheme, **settings).report.layers
+    assert ("trellis" in layer.scheme) == is_trellis

@@ -54,6 +54,12 @@ class Feedback:
             target = target + product(shares.T.contiguous(), self._errors[:start].T)
         return Block(target, (local / local.diagonal()).T, local.diagonal().square()), local
 
+    def costs(self) -> Tensor:
+        """`[N]`: the root of each row's cost, up to one factor, once all columns are settled."""
+        errors = self._errors / self._errors.abs().max().clamp(min=1e-37)
+        weighted = self._root[:, None] * errors if self._root.ndim == 1 else self._root.T @ errors
+        return torch.linalg.vector_norm(weighted, dim=0)
+
     def settle(self, levels: Tensor, scales: Tensor) -> None:
         """Record the quantized values `levels * scales` of the columns that `next` gave."""
         self._errors[self._start : self._start + len(levels)].addcmul_(levels, scales, value=-1)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcompile.algorithms.grid import Grid, Levels, round_to
-from qcompile.algorithms.viterbi import chain_order, viterbi
+from qcompile.algorithms.viterbi import WORK, chain_order, viterbi
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.rounding import LEAST
 
@@ -23,7 +23,7 @@ def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | 
         root = (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
     if grid.trellis:
         root = root[chain_order(len(root), weight.device)]
-        parts = [viterbi(rows, grid, root) for rows in weight.detach().split(-(-_SLAB // len(root)))]
+        parts = [viterbi(rows, grid, root) for rows in weight.detach().split(-(-_SLAB // max(len(root), WORK)))]
         return parts[0].encoding.stack(parts)
     return round_to(weight, grid, lambda groups, run: _search(groups, root[run].view(groups.shape[1:]), grid))
 

@@ -2,6 +2,9 @@
 
 A chain crosses many groups, so the scales are chosen first, from each group's size. The chains are solved one after
 another, and each makes up for those before it. Within a chain every survivor path carries its own feedback.
+
+Short chains gain little from the search, but a short row's error varies much by chance. So such rows are solved with
+several sets of scales, and each keeps its best.
 """
 
 import torch
@@ -14,6 +17,8 @@ from qcompile.algorithms.search import Search
 from qcompile.ir.encodings import PackedWeight, TrellisEncoding
 
 _LENGTH = 96  # of a search. At its end the best path is fixed, which costs under 1% of the squared error
+WORK = 1024  # columns for each row, over all its sets of scales
+_MOST_SETS = 32
 _DISTORTION = 1.5  # the squared error on a Gaussian, over Shannon's limit `4^-bits`
 
 
@@ -27,7 +32,10 @@ def viterbi(weight: Tensor, grid: Grid, root: Tensor) -> PackedWeight:
     encoding, search = grid.encoding(*weight.shape), Search.on(weight.device)
     assert isinstance(encoding, TrellisEncoding)
     sequence = chain_order(encoding.columns, weight.device)
-    scales = grid.stored(spans := _scales(weight, encoding, root).T.contiguous(), spans)[0]  # [G, N]
+    count = min(max(WORK // encoding.columns, 1), _MOST_SETS)
+    sets = _factors(count, encoding.groups).to(weight.device) * _scales(weight, encoding, root).T[:, None]
+    scales = grid.stored(sets.flatten(1).contiguous(), sets)[0]  # [G, count * N]
+    weight = weight.repeat(count, 1) if count > 1 else weight
     feedback = Feedback(weight, sequence, root)
     codes = torch.empty(weight.T.shape, dtype=torch.uint8, device=weight.device)
     for first in range(min(encoding.STRIDE, encoding.columns)):
@@ -38,7 +46,16 @@ def viterbi(weight: Tensor, grid: Grid, root: Tensor) -> PackedWeight:
             found, levels = search.best_path(feedback.next(len(columns))[0], steps, encoding, states)
             feedback.settle(levels, steps)
             codes[columns] = found.to(torch.uint8)
+    if count > 1:
+        best = feedback.costs().view(1, count, -1).argmin(1, keepdim=True)
+        codes, scales = (x.unflatten(1, (count, -1)).take_along_dim(best, 1)[:, 0] for x in (codes, scales))
     return encoding.pack(codes.T, scales.T)
+
+
+def _factors(count: int, groups: int) -> Tensor:
+    """`[G, count, 1]`: 1 for the first set, and for the others a random sign and a size from 0.9 to 1.2."""
+    sizes, signs = torch.rand(2, groups, count, 1, generator=torch.Generator().manual_seed(0), device="cpu").float()
+    return (0.9 + 0.3 * sizes).copysign(signs - 0.5).index_fill(1, torch.tensor(0, device="cpu"), 1.0)
 
 
 def _scales(weight: Tensor, encoding: TrellisEncoding, root: Tensor) -> Tensor:

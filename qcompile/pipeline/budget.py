@@ -17,7 +17,7 @@ from qcompile.ir.encodings import Encoding, GroupedEncoding, TieredEncoding, Tre
 from qcompile.ir.nodes import args_of, layer_name
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
-from qcompile.passes.layer_grids import TABLE_BITS, WeightPlan, can_be_tiered, plan_weights
+from qcompile.passes.layer_grids import TABLE_BITS, WeightPlan, can_be_tiered, may_take_trellis, plan_weights
 from qcompile.passes.order import FLOAT_PASSES
 from qcompile.passes.recipe import Method, Recipe, Requirements, Rotation
 from qcompile.report import Choice, Report, megabytes
@@ -188,7 +188,7 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
     levels = [
         replace(scheme, bits=bits, symmetric=scheme.symmetric or bits == 8, encoding="int") for bits in range(2, 9)
     ]
-    if not is_plain and (scheme.encoding == "trellis" or (scheme.encoding == "auto" and recipe.trellis)):
+    if not is_plain and (scheme.encoding == "trellis" or may_take_trellis(scheme, recipe)):
         group_size = scheme.group_size
         if group_size == Scheme().group_size and {Rotation.R4, Rotation.ONLINE} <= recipe.rotations:
             group_size = _LONG_GROUP if shapes[0][1] >= 2 * _LONG_GROUP else None

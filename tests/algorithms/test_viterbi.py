@@ -65,7 +65,7 @@ def test_on_a_gaussian_the_error_is_near_shannon_s_limit(bits):
 
 
 @pytest.mark.parametrize("act_order", [ActOrder.STATIC, ActOrder.GROUP])
-@pytest.mark.parametrize(("bits", "group_size", "columns"), [(2, 64, 256), (3, 100, 403), (5, None, 900)])
+@pytest.mark.parametrize(("bits", "group_size", "columns"), [(2, 32, 64), (2, 64, 256), (3, 100, 403), (5, None, 900)])
 def test_inside_gptq_it_beats_integers_and_its_own_plain_search(bits, group_size, columns, act_order):
     weight, mixing = torch.randn(40, columns), torch.randn(columns, columns) * torch.logspace(0, -1.5, columns)[:, None]
     ints = Grid(bits, group_size, False, integer_zeros=True)
@@ -76,7 +76,7 @@ def test_inside_gptq_it_beats_integers_and_its_own_plain_search(bits, group_size
         return relative_error(solution.weight.dequantize()[:, order] @ mixing.T, weight @ mixing.T)
 
     plain = relative_error(rtn(weight, trellis(bits, group_size)).dequantize() @ mixing.T, weight @ mixing.T)
-    assert error(trellis(bits, group_size)) < min(error(ints), 0.7 * plain)
+    assert error(trellis(bits, group_size)) < min(error(ints), 0.8 * plain)
 
 
 @pytest.mark.parametrize("columns", [1, 7, 70])

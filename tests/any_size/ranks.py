@@ -14,12 +14,12 @@ folder, rank, seen = Path(sys.argv[1]), os.environ["RANK"], []
 real = solve.Moments.of
 
 
-def watched(rows, recipe):
+def watched(rows, *others):
     if rank == "1" and len(seen) == 3 and os.environ.get("FAIL"):
         os._exit(9)
     seen.append(sum(map(len, rows)))
     (folder / f"seen{rank}").write_text(" ".join(map(str, seen)))
-    return real(rows, recipe)
+    return real(rows, *others)
 
 
 solve.Moments.of = watched

@@ -184,10 +184,10 @@ def test_inspect_plots_each_layers_error_and_outliers(cli, files, tmp_path):
     cli("inspect", files.artifact, "--plot", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     layers = files.compiled.report.layers
-    errors, outliers = figure(files.compiled.report).axes
-    assert [bar.get_height() for bar in sorted(errors.patches, key=lambda bar: bar.get_x())] == [
-        x.error for x in layers
-    ]
+    errors, bits, outliers = figure(files.compiled.report).axes
+    for axes, field in (errors, "error"), (bits, "bits"):
+        heights = [bar.get_height() for bar in sorted(axes.patches, key=lambda bar: bar.get_x())]
+        assert heights == [getattr(x, field) for x in layers]
     for line, field in zip(outliers.lines, ("outliers_before", "outliers_after"), strict=True):
         drawn = [value for value in line.get_ydata() if not math.isnan(value)]
         assert len(drawn) >= 7 and drawn == [getattr(x, field) for x in layers if getattr(x, field)]
@@ -196,7 +196,7 @@ def test_inspect_plots_each_layers_error_and_outliers(cli, files, tmp_path):
 def test_a_plot_without_calibration_says_so_and_takes_any_name():
     drawn = figure(Report(layers=[Layer(r"_$\bad{$", (1, 1), "W4", "rtn", 0.5)]))
     drawn.savefig(io.BytesIO(), format="svg")
-    assert "no calibration data" in drawn.axes[1].texts[0].get_text()
+    assert "no calibration data" in drawn.axes[2].texts[0].get_text()
 
 
 def test_inspect_builds_gpu_kernels_without_a_gpu(cli, tmp_path):

@@ -96,10 +96,10 @@ def test_a_report_with_every_field():
     data = {"bytes": 1, "bits_per_weight": 4.5, "quantized_fraction": 0.5, "calibration_tokens": 2}
     data |= {"output_error": {"kind": "kl", "value": 0.25, "on": "text"}}
     data |= {"rotations": {"R1": 1}, "permutations": {"fused": 1}, "scaled_spaces": 3, "kv_bits": 8}
-    data |= {"layers": [layer | {"outliers_before": 9.0, "outliers_after": 2.0}], "choices": [choice]}
+    data |= {"layers": [layer | {"outliers_before": 9.0, "outliers_after": 2.0, "bits": 4.25}], "choices": [choice]}
     data |= {"learned": [choice], "skipped": [{"what": "R4", "why": "no place"}], "worst_layers": ["a"]}
     report = records.decode(json.dumps(data).encode(), Report)
-    assert report.layers == [Layer("a", (2, 3), "W4", "rtn", 0.5, "cpp", 9.0, 2.0)]
+    assert report.layers == [Layer("a", (2, 3), "W4", "rtn", 0.5, "cpp", 9.0, 2.0, 4.25)]
     assert (report.learned, report.skipped) == ([Choice("R1", True, "it helps", 0.5, 0.25)], [Skip("R4", "no place")])
     assert json.loads(report.to_json()).items() >= data.items()
 

@@ -79,7 +79,7 @@ def targeted(tmp_path_factory):
 def test_a_target_keeps_auto_to_an_ordinary_checkpoint(targeted, tmp_path):
     pytest.importorskip("compressed_tensors")
     model, artifact = targeted
-    assert {choice.step for choice in model.report.choices} == {"scaling", "R1", "R2", "gptq"}
+    assert {choice.step for choice in model.report.choices} == {"scaling", "R1", "R2", "gptq", "drift correction"}
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(artifact), "-o", str(folder := tmp_path / "new" / "ct"), "--format", CT])
     assert load_file(folder / "model.safetensors")[f"{QUERY}.weight_scale"].dtype == torch.bfloat16

@@ -4,7 +4,6 @@ import pytest
 import torch
 from weights import same_weight, with_table
 
-from qcompile.algorithms.gptq import _factor, _round_in_turn
 from qcompile.ir.encodings import EncodingError, IntEncoding, TableEncoding, Zero
 
 ENCODINGS = [
@@ -48,14 +47,6 @@ def test_no_level_is_nearer_than_that_of_the_nearest_code():
         values, levels = torch.randn(200) * 2**encoding.bits, encoding.level(torch.arange(2.0**encoding.bits))
         errors = (encoding.level(encoding.nearest(values)) - values).abs()
         torch.testing.assert_close(errors, (levels - values[:, None]).abs().amin(1))
-
-
-def test_gptq_s_feedback_needs_only_the_nearest_code():
-    encoding, x = with_table(1, 1, 4, 1), torch.randn(500, 8) @ torch.randn(8, 32) + 0.1 * torch.randn(500, 32)
-    weight = 2 * torch.randn(32, 64)
-    solved, nearest = _round_in_turn(weight.clone(), _factor(x.T @ x)[0], encoding)[0], encoding.nearest(weight)
-    errors = [(x @ (encoding.level(codes) - weight)).norm() for codes in (solved, nearest)]
-    assert errors[0] < 0.8 * errors[1]
 
 
 def test_a_name_cannot_be_taken_twice():

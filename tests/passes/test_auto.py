@@ -26,6 +26,7 @@ def test_every_step_is_measured_or_has_a_reason():
     _, program = family("llama", vocab_size=4000)
     recipe = decide(program, AUTO, Context(batches_for(program, 3)))
     made = choices(program)
+    assert made.pop("drift correction").taken
     assert list(made) == ["scaling", "online", "R4", "R2", "R1", "gptq", "group act-order"]
     assert not made["R1"].taken and "MB" in made.pop("R1").why  # it would untie a table that is most of the model
     if made["online"].taken or made["R4"].taken:
