@@ -28,6 +28,7 @@ RECIPES = {
     "self": {"calibration": "self"},
     "no-data": {"calibration": None},
     "spinquant": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "group"},
+    "fused": {"method": "gptq", "rotate": ("R1", "R2", "R4"), "act_order": "static"},
     # The ablation: each method alone, and each step left out of the whole.
     "rtn": {"method": "rtn", "rotate": (), "calibration": None},
     "rtn-rotated": {"method": "rtn", "rotate": ("R1", "R2", "R4"), "calibration": None},

@@ -20,11 +20,11 @@ def first_table():
 def main():
     series = defaultdict(list)
     for row in first_table():
-        series[row["tool"]].append((float(row["MB"]), float(row["KL"]), row["settings"].replace("`", "")))
+        series[row["tool"].replace("`", "")].append((float(row["MB"]), float(row["KL"]), row["settings"]))
     axes = (figure := Figure(figsize=(8, 4.8), layout="constrained")).subplots()
     for (tool, points), marker in zip(series.items(), MARKERS, strict=False):
         sizes, divergences, _ = zip(*sorted(points), strict=True)
-        axes.plot(sizes, divergences, marker=marker, label=tool, linestyle="" if tool == "qcompile" else "-")
+        axes.plot(sizes, divergences, marker=marker, label=tool)
         for size, divergence, settings in points:
             axes.annotate(settings, (size, divergence), (5, 4), textcoords="offset points", fontsize=7, color="0.3")
     axes.set(title="SmolLM2-135M: lower and further left is better", yscale="log", xmargin=0.1)
@@ -32,7 +32,7 @@ def main():
     axes.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], map(str, ticks))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="0.92")
-    axes.legend(frameon=False, fontsize=8, loc="lower right")
+    axes.legend(frameon=False, fontsize=8, loc="lower right", markerfirst=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qcompile"}):
         figure.savefig(DOCS / "accuracy.svg", metadata={"Date": None, "Creator": None})
 

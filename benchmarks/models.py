@@ -104,7 +104,7 @@ def row(name, case, bits, rounds, keep):
     if folder and folder.exists():
         compiled = qcompile.load(folder)
     else:
-        compiled = qcompile.compile(case.source, qcompile.Scheme(bits))
+        compiled = qcompile.compile(case.source, qcompile.Scheme(bits), rotate=())
         if folder:
             compiled.save(folder)
     exact, actual = (model(**case.inputs).logits for model in (case.model, compiled))

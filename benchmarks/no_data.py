@@ -24,6 +24,7 @@ import transformers
 from PIL import Image
 
 import qcompile
+from qcompile import api
 from qcompile.formats.pretrained.loading import load_pretrained
 
 CHECKPOINTS = {
@@ -39,7 +40,7 @@ PHOTOGRAPHS = {
     ],
     "sklearn": ["datasets/images/china.jpg", "datasets/images/flower.jpg"],
 }
-RECIPES = {"rotate=()": {"rotate": ()}, "default": {}}
+RECIPES = {"rotate=()": {"rotate": ()}, "default": {}, "size": {}}  # the last gets the default's bytes as its size
 
 
 def text_rows(tokenizer, path, length):
@@ -72,8 +73,9 @@ def real_calls(name, model, processor, args):
 def measure(name, recipe, args):
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as os.environ["QCOMPILE_CACHE"]:
-        start = time.perf_counter()
-        compiled = qcompile.compile(source := CHECKPOINTS[name], seed=args.seed, **RECIPES[recipe])
+        source = CHECKPOINTS[name]
+        size, start = api.plan(source).bytes if recipe == "size" else None, time.perf_counter()
+        compiled = qcompile.compile(source, seed=args.seed, size=size, **RECIPES[recipe])
         seconds = time.perf_counter() - start
         model, processor = load_pretrained(source, torch.float32), transformers.AutoProcessor.from_pretrained(source)
         totals = torch.zeros(4, dtype=torch.float64)

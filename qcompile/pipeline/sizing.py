@@ -9,6 +9,7 @@ from qcompile.algorithms.allocation import Sensitivity
 from qcompile.calibration.batch import Batch
 from qcompile.calibration.journal import Journal, Result
 from qcompile.calibration.samples import Sample
+from qcompile.calibration.synthetic import likely_tokens
 from qcompile.errors import first_line
 from qcompile.formats.external.limits import Limits
 from qcompile.frontend.calls import limits_of
@@ -84,8 +85,8 @@ def _sensitivities(job: Job, budget: Budget, samples: list[Sample]) -> tuple[dic
     probes, on = Probes(request.model, budget.names, budget.tables, job.options.seed), "the calibration data"
     if not samples and request.call is None:
         limits, generator = limits_of(request.model), torch.Generator().manual_seed(job.options.seed)
-        shape = 2 * PASSES, min(_RANDOM_TOKENS, limits.context or _RANDOM_TOKENS)
-        ids = torch.randint(limits.vocabulary, shape, generator=generator)
+        length = min(_RANDOM_TOKENS, limits.context or _RANDOM_TOKENS)
+        ids = likely_tokens(2 * PASSES, length, limits.vocabulary, None, generator)
         samples, on = [Sample("random tokens", (ids,), tokenized=True)], "random tokens"
     elif job.made_up:
         on = MADE_UP
