@@ -82,6 +82,7 @@ def test_a_part_is_not_used_for_an_instance_with_other_settings(tmp_path):
     model = module(forward, inner=module(lambda m, x: -m.mlp(x) if m.is_flipped else m.mlp(x), is_flipped=False))
     result = compiled(model, X)
     assert not model.inner.is_flipped and list(result._own.parts) == ["inner"]
+    assert result.report.output_error.value < 0.05
     result.save(tmp_path)
     assert agrees(result, model) and model.inner.is_flipped
     assert agrees(qcompile.load(tmp_path, model=model, kernels="reference"), model)

@@ -30,7 +30,8 @@ def test_two_ranks_share_the_samples_and_resume_after_one_dies(tmp_path):
     done = subprocess.run(job, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0 and "Resuming" in done.stderr, done.stderr
     assert json.loads(done.stdout)["calibration_tokens"] == 512  # and so only one rank printed
-    assert [(tmp_path / f"seen{rank}").read_text().split() for rank in (0, 1)] == [["256"] * 6] * 2
+    seen = [(tmp_path / f"seen{rank}").read_text().split() for rank in (0, 1)]
+    assert seen == [["256"] * 6, ["224"] * 6]  # one row is held out
 
     with pytest.raises(SystemExit, match="0"):
         main([*command, str(tmp_path / "one")])

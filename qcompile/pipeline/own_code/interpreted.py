@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
+from qcompile.frontend.attributes import settings_digest
 from qcompile.frontend.nested import clear_padding
 from qcompile.frontend.own_code.copies import eager_mode
 from qcompile.frontend.own_code.proxy import WeightOps
@@ -37,10 +38,7 @@ def both_models(
     quantized = copy_with_proxies(template, constants, packed, placement)
     for name, program in stored.parts.items():
         if name != ROOT:
-            module = quantized.get_submodule(name)
-            module.forward = functools.update_wrapper(
-                functools.partial(_part_forward, program, placement, module.forward), module.forward
-            )
+            _install(quantized.get_submodule(name), program, placement)
     for model in (original, quantized):
         clear_padding(model)
     return original, quantized
@@ -72,15 +70,24 @@ class _Unreported(Slowdowns):
         self[what] = why
 
 
-def _part_forward(program: Program, placement: Placement, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a part's graph for a call that it takes, and otherwise its `own` code."""
-    try:
-        inputs = program.signature.tensors(args, kwargs)
-        program.signature.checked(inputs)
-    except QCompileError:
-        return own(*args, **kwargs)
-    outputs = zip(run(program, inputs, placement.device), program.outputs, strict=True)
-    return program.signature.result.fill(
-        y.to(placement.dtype(type_of(node).dtype), copy=True, memory_format=torch.contiguous_format)
-        for y, node in outputs
-    )
+def _install(module: nn.Module, program: Program, placement: Placement) -> None:
+    """Run a part's graph for a call that it takes, unless the model's code has changed the module's settings."""
+    own = module.forward
+
+    @functools.wraps(own)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if settings_digest(module) != settings:
+            return own(*args, **kwargs)
+        try:
+            inputs = program.signature.tensors(args, kwargs)
+            program.signature.checked(inputs)
+        except QCompileError:
+            return own(*args, **kwargs)
+        outputs = zip(run(program, inputs, placement.device), program.outputs, strict=True)
+        return program.signature.result.fill(
+            y.to(placement.dtype(type_of(node).dtype), copy=True, memory_format=torch.contiguous_format)
+            for y, node in outputs
+        )
+
+    module.forward = forward
+    settings = settings_digest(module)
