@@ -95,12 +95,19 @@ class Budget:
                 + (", or leave out ignore and overrides." if self.recipe.exceptions.keys() - self.names else ".")
             )
 
-    def losses(self, found: Mapping[str, Sensitivity]) -> list[list[float]]:
-        """Each group's loss at each level. A group that no gradient reached gets the median for each of its weights."""
-        measured = [[self._loss(group, i, found) for i in range(len(group.levels))] for group in self.groups]
+    def losses(self, found: Mapping[str, Sensitivity], *, is_guess: bool = False) -> list[list[float]]:
+        """Each group's loss at each level. A group that no gradient reached gets the median for each of its weights.
+
+        With `is_guess`, the inputs were not real ones. Those vary more, so GPTQ's gain and any loss below the median
+        count only half, in their logarithms.
+        """
+        measured = [[self._loss(x, i, found, is_guess) for i in range(len(x.levels))] for x in self.groups]
         even = [[self._loss(group, i, None) for i in range(len(group.levels))] for group in self.groups]
         ratios = [x[-1] / y[-1] for x, y in zip(measured, even, strict=True) if x[-1] > 0]
         typical = sorted(ratios)[len(ratios) // 2] if ratios else 1.0
+        for own, usual in zip(measured, even, strict=True) if is_guess else ():
+            if 0 < (ratio := own[-1] / usual[-1] / typical) < 1:
+                own[:] = [loss / ratio**0.5 for loss in own]
         return [x if x[-1] > 0 else [typical * loss for loss in y] for x, y in zip(measured, even, strict=True)]
 
     def choose(self, size: int, losses: Sequence[Sequence[float]]) -> list[int]:
@@ -130,7 +137,9 @@ class Budget:
             Choice(f"the bits for {size / 1e6:,.2f} MB", True, f"{shares or 'none to choose'}, {basis}")
         )
 
-    def _loss(self, group: _Group, index: int, found: Mapping[str, Sensitivity] | None) -> float:
+    def _loss(
+        self, group: _Group, index: int, found: Mapping[str, Sensitivity] | None, is_guess: bool = False
+    ) -> float:
         """A group's loss at one level. With no sensitivities, every weight counts alike."""
         total = 0.0
         for plan, stored in group.formats[index].items():
@@ -147,7 +156,8 @@ class Budget:
                     total += error * float(torch.where(likely, known.rows / 4**stored.low_bits, known.rows).sum())
                 else:
                     is_solved = self.recipe.method is Method.GPTQ and not plan.is_table
-                    total += error * (float(known.rows.sum()) if is_solved else known.plain)
+                    left = float(known.rows.sum()) if is_solved else known.plain
+                    total += error * ((left * known.plain) ** 0.5 if is_guess else left)
         return total
 
 

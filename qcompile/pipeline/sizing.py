@@ -61,7 +61,12 @@ def quantize_within(job: Job, budget: Budget, size: int, journal: Journal) -> Pr
             return (budget.losses({}), "with every weight counted alike", skipped), []
         missed = sorted(min(x.names) for x in budget.groups if not any(found[y].plain for y in x.names if y in found))
         why = "no gradient reaches them on these samples, so they count as typical"
-        return (budget.losses(found), basis, (f"measuring {some('layer', missed)}", why) if missed else None), []
+        is_real = job.request.is_calibrated or (job.made_up and job.made_up.writes)
+        return (
+            budget.losses(found, is_guess=not is_real),
+            basis,
+            (f"measuring {some('layer', missed)}", why) if missed else None,
+        ), []
 
     (losses, basis, skipped), room = journal.keep(measure, "size").data, size
     while True:
