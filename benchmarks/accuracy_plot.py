@@ -32,7 +32,7 @@ def main():
     axes.set_yticks(ticks := [0.01, 0.02, 0.05, 0.1, 0.2, 0.5], map(str, ticks))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="0.92")
-    axes.legend(frameon=False, fontsize=8, loc="lower right", markerfirst=False)
+    axes.legend(frameon=False, fontsize=8, loc="upper left")
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "qcompile"}):
         figure.savefig(DOCS / "accuracy.svg", metadata={"Date": None, "Creator": None})
 
