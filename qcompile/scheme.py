@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
 
 from qcompile.errors import QCompileError, suggest
 
@@ -10,6 +10,20 @@ FLOAT_BITS = 16
 """As a bit width: leave the tensor in the model's own float type."""
 
 TRELLIS_BITS = range(2, 7)
+
+EncodingName = Literal["auto", "int", "trellis", "fp8", "nvfp4", "mxfp4", "k", "iq4"]
+
+FIXED_GROUPS = {
+    "nvfp4": {4: 16},
+    "mxfp4": {4: 32},
+    "k": {2: 16, 3: 16, 4: 32, 5: 32, 6: 16},
+    "iq4": {4: 32},
+}
+"""The encodings that define their own groups: the bit widths of each, with their group sizes."""
+
+
+class _Default(int):
+    """Marks an argument that was not given, and that therefore follows the encoding."""
 
 
 @dataclass(frozen=True)
@@ -28,19 +42,36 @@ class Scheme:
             stores a large head and its token table in tiers, with about 1.5 bits more than `bits`.
         encoding: "int" for evenly spaced levels, or "trellis" for trellis codes, which have 2 to 6 bits, no zero points
             and less error. "auto" takes the trellis at 2 and 3 bits and under `size`, where nothing calls for integers.
+            "fp8", "nvfp4" and "mxfp4" are small floats. "k" is GGUF's K-quants, of 2 to 6 bits, and "iq4" its IQ4
+            types. With these five, `bits` and `group_size` default to the encoding's own. With "fp8", 8-bit
+            activations are FP8 too.
+        group_rows: for "fp8", how many consecutive rows share their scales; `None` for all of them.
     """
 
-    bits: int = 4
-    group_size: int | None = 64
+    bits: int = _Default(4)
+    group_size: int | None = _Default(64)
     _: KW_ONLY
     symmetric: bool = False
     activation_bits: int = FLOAT_BITS
     activation_group_size: int | None = None
     kv_bits: int = FLOAT_BITS
     head_bits: int | Literal["auto"] = "auto"
-    encoding: Literal["auto", "int", "trellis"] = "auto"
+    encoding: EncodingName = "auto"
+    group_rows: int | None = 1
 
     def __post_init__(self) -> None:
+        names = get_args(EncodingName)
+        self._require("encoding", self.encoding in names, f"one of {', '.join(map(repr, names))}")
+        is_fp8, groups = self.encoding == "fp8", FIXED_GROUPS.get(self.encoding, {})
+        if isinstance(self.bits, _Default):
+            object.__setattr__(self, "bits", 8 if is_fp8 else int(self.bits))
+        widths = (8,) if is_fp8 else TRELLIS_BITS if self.encoding == "trellis" else tuple(groups)
+        if widths:
+            span = f"from {widths[0]} to {widths[-1]}" if len(widths) > 1 else widths[0]
+            self._require("bits", _one_of(self.bits, *widths), f"{span} for encoding={self.encoding!r}")
+        if isinstance(self.group_size, _Default):
+            usual = groups[self.bits] if groups else None if is_fp8 else int(self.group_size)
+            object.__setattr__(self, "group_size", usual)
         for name in ("group_size", "activation_group_size"):
             if type(size := getattr(self, name)) is int and size == -1:
                 object.__setattr__(self, name, None)
@@ -52,17 +83,32 @@ class Scheme:
         self._require("kv_bits", _one_of(self.kv_bits, 4, 8, FLOAT_BITS), "4, 8 or 16")
         head_is_valid = self.head_bits == "auto" or _one_of(self.head_bits, *range(1, 9), FLOAT_BITS)
         self._require("head_bits", head_is_valid, "'auto', 1 to 8, or 16 for float")
-        self._require("encoding", self.encoding in ("auto", "int", "trellis"), "'auto', 'int' or 'trellis'")
-        self._require("bits", self.encoding != "trellis" or self.bits in TRELLIS_BITS, "from 2 to 6 for the trellis")
+        if groups:
+            self._require(
+                "group_size", self.group_size == groups[self.bits], f"{groups[self.bits]} for {self._weights}"
+            )
+        has_rows = _one_of(self.group_rows, 1) or (is_fp8 and _is_group(self.group_rows))
+        self._require("group_rows", has_rows, "positive or None for encoding='fp8', and otherwise 1")
+        self._require("group_size", bool(self.group_rows or not self.group_size), "None if group_rows is")
+        self._require("activation_bits", not is_fp8 or self.activation_bits != 4, "8 or 16 for encoding='fp8'")
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:
             raise QCompileError(f"{field}={getattr(self, field)!r} is not possible: {field} must be {expected}.")
 
+    @property
+    def _weights(self) -> str:
+        if self.encoding in FIXED_GROUPS:
+            return f"Q{self.bits}_K" if self.encoding == "k" else self.encoding.upper()
+        groups = f"g{self.group_size}" if self.group_size else "per-row" if self.group_rows else "per-tensor"
+        if self.encoding == "fp8":
+            return f"FP8 {groups if self.group_rows in (1, None) else f'{self.group_rows}x{self.group_size or -1}'}"
+        return (
+            f"W{self.bits} {groups} {'trellis' if self.encoding == 'trellis' else 'sym' if self.symmetric else 'asym'}"
+        )
+
     def __str__(self) -> str:
-        groups = f"g{self.group_size}" if self.group_size else "per-row"
-        levels = "trellis" if self.encoding == "trellis" else "sym" if self.symmetric else "asym"
-        weights = f"W{self.bits} {groups} {levels}"
+        weights = self._weights
         inputs = f"g{self.activation_group_size}" if self.activation_group_size else "per-token"
         return weights if self.activation_bits == FLOAT_BITS else f"{weights}, A{self.activation_bits} {inputs}"
 
@@ -82,6 +128,12 @@ PRESETS: dict[str, Scheme | None] = {
     "W8A8": _integers(8, None, symmetric=True, activation_bits=8),
     "W4A8": _integers(4, 128, symmetric=True, activation_bits=8),
     "W4A4KV4": _integers(4, 128, symmetric=True, activation_bits=4, kv_bits=4),
+    "FP8_DYNAMIC": Scheme(encoding="fp8", activation_bits=8),
+    "FP8_BLOCK": Scheme(8, 128, encoding="fp8", group_rows=128, activation_bits=8, activation_group_size=128),
+    "NVFP4A16": Scheme(encoding="nvfp4"),
+    "MXFP4A16": Scheme(encoding="mxfp4"),
+    **{f"Q{bits}_K": Scheme(bits, encoding="k") for bits in FIXED_GROUPS["k"]},
+    "IQ4_XS": Scheme(encoding="iq4"),
     "float": None,
 }
 

@@ -2,9 +2,10 @@ import itertools
 
 import pytest
 import torch
-from weights import same_weight, with_table
+from weights import published, random_published, same_weight, with_table
 
 from qcompile.ir.encodings import EncodingError, IntEncoding, TableEncoding, Zero
+from qcompile.ir.encodings.levels import E4M3, E8M0, look_up, nearest_code
 
 ENCODINGS = [
     kind(6, 21, bits, 8, zero) for kind, bits, zero in itertools.product((IntEncoding, with_table), (1, 3, 8), Zero)
@@ -52,3 +53,21 @@ def test_no_level_is_nearer_than_that_of_the_nearest_code():
 def test_a_name_cannot_be_taken_twice():
     with pytest.raises(TypeError, match="already an encoding named 'int'"):
         type("Other", (IntEncoding,), {"name": "int"})
+
+
+@pytest.mark.parametrize("encoding", published(6, 512).values(), ids=published(6, 512))
+def test_a_published_encoding_keeps_its_tensors_through_selection_and_stacking(encoding):
+    weight = random_published(encoding)
+    assert {name: (x.shape, x.dtype) for name, x in weight.tensors.items()} == encoding.tensor_types()
+    assert same_weight(encoding.stack([weight[:1], weight[1:]]), weight)
+    assert torch.equal(weight[torch.tensor([4, 0])].dequantize(), weight.dequantize()[[4, 0]])
+
+
+def test_the_small_floats_are_those_of_torch():
+    codes = torch.arange(256, dtype=torch.uint8)
+    for table, dtype in (E4M3, torch.float8_e4m3fn), (E8M0, torch.float8_e8m0fnu):
+        theirs = codes.view(dtype).float()
+        assert torch.equal(look_up(table, codes)[theirs.isfinite()], theirs[theirs.isfinite()])
+    values = torch.randn(5000) * torch.logspace(-3, 3, 5000)
+    rounded = values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(look_up(E4M3, nearest_code(E4M3, values)), rounded)

@@ -144,6 +144,6 @@ def test_an_unknown_encoding_is_refused_by_name_and_imports_nothing(llama, name,
         "constants.json",
         lambda data: next(x["packed"] for x in data["constants"] if "packed" in x).update(encoding=name),
     )
-    with pytest.raises(qcompile.QCompileError, match=f"encoding '{name}', and this qcompile knows only 'int', 'table'"):
+    with pytest.raises(qcompile.QCompileError, match=f"encoding '{name}', and this qcompile knows only .*'int', "):
         qcompile.load(folder)
     assert name not in sys.modules

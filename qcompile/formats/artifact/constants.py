@@ -125,7 +125,8 @@ def _encoding(name: str, settings: dict[str, int], keys: dict[str, str], type: T
     if (kind := ENCODINGS.get(name)) is None:
         raise QCompileError(
             f"The artifact {shard.path.parent} has a weight in the encoding {shown(name)}, and this qcompile knows "
-            f"only {', '.join(map(repr, ENCODINGS))}. Upgrade qcompile, or first import the module that defines it."
+            f"only {', '.join(map(repr, sorted(ENCODINGS)))}. Upgrade qcompile, or first import the module "
+            "that defines it."
         )
     is_matrix = len(type.shape) == 2 and all(isinstance(size, int) and size > 0 for size in type.shape)
     if not (is_matrix and type.dtype.is_floating_point):

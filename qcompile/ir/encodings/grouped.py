@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qcompile.ir.encodings.base import Encoding, EncodingError, PackedWeight, Tensors, TensorTypes
 from qcompile.ir.encodings.bits import pack_bits, packed_bytes, unpack_bits
+from qcompile.ir.encodings.levels import Table, look_up, nearest_code
 
 
 class Zero(Enum):
@@ -20,6 +21,7 @@ class Zero(Enum):
     IMPLIED = "implied"  # none is stored: see `implied_zero`
     INTEGER = "integer"  # codes of the weight's own bit width, packed like them
     FLOAT = "float"  # in the scales' type
+    OFFSET = "offset"  # in their place `offsets`, in the scales' type: a weight is `scale * level - offset`
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class GroupedEncoding(Encoding):
     def groups(self) -> int:
         return -(-self.columns // self.group_size)
 
+    @property
+    def _zeros(self) -> str:
+        return "offsets" if self.zero is Zero.OFFSET else "zeros"
+
     def tensor_types(self) -> TensorTypes:
         types: TensorTypes = {
             "codes": ((self.rows, packed_bytes(self.columns, self.bits)), torch.uint8),
@@ -49,7 +55,7 @@ class GroupedEncoding(Encoding):
         }
         if self.zero is not Zero.IMPLIED:
             packed = (self.rows, packed_bytes(self.groups, self.bits)), torch.uint8
-            types["zeros"] = packed if self.zero is Zero.INTEGER else types["scales"]
+            types[self._zeros] = packed if self.zero is Zero.INTEGER else types["scales"]
         return types
 
     @classmethod
@@ -62,7 +68,7 @@ class GroupedEncoding(Encoding):
         if scale_dtype is None or scale_dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise EncodingError(f"scales cannot be {scale_dtype}")
         zero = {None: Zero.IMPLIED, torch.uint8: Zero.INTEGER}.get(dtypes.get("zeros"), Zero.FLOAT)
-        return cls(rows, columns, bits, group_size, zero, scale_dtype)
+        return cls(rows, columns, bits, group_size, Zero.OFFSET if "offsets" in dtypes else zero, scale_dtype)
 
     def pack(self, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> PackedWeight:
         """Make a weight from codes `[N, K]`, and scales and zero points `[N, G]`. Implied zero points are ignored."""
@@ -76,12 +82,13 @@ class GroupedEncoding(Encoding):
         tensors = {"codes": packed[:, : packed_bytes(self.columns, self.bits)], "scales": scales.to(self.scale_dtype)}
         if self.zero is not Zero.IMPLIED:
             assert zeros is not None
-            tensors["zeros"] = zeros.to(self.scale_dtype) if self.zero is Zero.FLOAT else pack_bits(zeros, self.bits)
+            is_packed = self.zero is Zero.INTEGER
+            tensors[self._zeros] = pack_bits(zeros, self.bits) if is_packed else zeros.to(self.scale_dtype)
         return PackedWeight(self, {name: x.contiguous() for name, x in (tensors | shared).items()})
 
     def unpack(self, tensors: Tensors) -> tuple[Tensor, Tensor, Tensor]:
-        """The inverse of `pack`: uint8 codes, the scales, and float32 zero points however they are stored."""
-        scales, zeros = tensors["scales"], tensors.get("zeros")
+        """The inverse of `pack`: uint8 codes, the scales, and float32 zero points or offsets."""
+        scales, zeros = tensors["scales"], tensors.get(self._zeros)
         if zeros is None:
             zeros = torch.full_like(scales, self.implied_zero, dtype=torch.float32)
         elif self.zero is Zero.INTEGER:
@@ -91,8 +98,11 @@ class GroupedEncoding(Encoding):
     def scaled(self, levels: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
         """Return `scale * (level - zero)` in float32, for `levels [N, K]`."""
         groups = F.pad(levels, (0, -self.columns % self.group_size)).unflatten(1, (-1, self.group_size))
-        groups = groups if zeros is None else groups - zeros[..., None]
-        return (groups * scales.float()[..., None]).flatten(1)[:, : self.columns]
+        if zeros is not None and self.zero is Zero.OFFSET:
+            groups = groups * scales.float()[..., None] - zeros[..., None]
+        else:
+            groups = (groups if zeros is None else groups - zeros[..., None]) * scales.float()[..., None]
+        return groups.flatten(1)[:, : self.columns]
 
 
 class ScalarEncoding(GroupedEncoding):
@@ -104,4 +114,27 @@ class ScalarEncoding(GroupedEncoding):
 
     @abstractmethod
     def level(self, codes: Tensor) -> Tensor:
-        """Return the value that each of the float `codes` stands for, in the units of `nearest`."""
+        """Return the value that each of `codes` stands for, in the units of `nearest`."""
+
+    def dequantize(self, tensors: Tensors) -> Tensor:
+        codes, scales, zeros = self.unpack(tensors)
+        return self.scaled(self.level(codes).float(), scales, zeros)
+
+
+class LookupEncoding(ScalarEncoding):
+    """Each code is an index into `levels`."""
+
+    @property
+    @abstractmethod
+    def levels(self) -> Table:
+        """The level of each code."""
+
+    @property
+    def implied_zero(self) -> float:
+        return 0.0
+
+    def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
+        return nearest_code(self.levels, values, out)
+
+    def level(self, codes: Tensor) -> Tensor:
+        return look_up(self.levels, codes)

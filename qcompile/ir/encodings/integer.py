@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from qcompile.ir.encodings.base import Tensors
 from qcompile.ir.encodings.grouped import ScalarEncoding, Zero
 
 
@@ -14,10 +13,6 @@ class IntEncoding(ScalarEncoding):
     def implied_zero(self) -> float:
         """The middle code. At one bit it is 0.5, so that there is a level on each side of zero."""
         return 0.5 if self.bits == 1 else float(2 ** (self.bits - 1))
-
-    def dequantize(self, tensors: Tensors) -> Tensor:
-        codes, scales, zeros = self.unpack(tensors)
-        return self.scaled(codes.float(), scales, zeros)
 
     def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.round(values, out=out).clamp_(0, 2**self.bits - 1)

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from qcompile.ir.encodings.base import EncodingError, PackedWeight, Tensors, TensorTypes
-from qcompile.ir.encodings.grouped import ScalarEncoding
+from qcompile.ir.encodings.grouped import LookupEncoding
 
 
 @dataclass(frozen=True)
-class TableEncoding(ScalarEncoding):
+class TableEncoding(LookupEncoding):
     name = "table"
     shared = ("table",)
-    implied_zero = 0.0
 
     # The values of the tensor "table", so that two weights' tables can be compared without reading either weight.
     levels: tuple[float, ...] = field(default=(), kw_only=True, repr=False)
@@ -39,13 +38,6 @@ class TableEncoding(ScalarEncoding):
     def dequantize(self, tensors: Tensors) -> Tensor:
         codes, scales, zeros = self.unpack(tensors)
         return self.scaled(tensors["table"][codes.int()], scales, zeros)
-
-    def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        levels, codes = values.new_tensor(self.levels).sort()
-        return torch.take(codes.to(values), torch.bucketize(values, (levels[1:] + levels[:-1]) / 2), out=out)
-
-    def level(self, codes: Tensor) -> Tensor:
-        return codes.new_tensor(self.levels)[codes.long()]
 
     def describe(self) -> str:
         return f"W{self.bits} g{self.group_size} table"
