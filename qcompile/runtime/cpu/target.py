@@ -39,6 +39,9 @@ class CppTarget(Target):
     def _library(self) -> ctypes.CDLL:
         return shared_library(Toolchain.find(self._isa))
 
+    def reads(self, weight_format: Format) -> bool:
+        return super().reads(weight_format) and getattr(weight_format, "zero", None) is not Zero.OFFSET
+
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
         self._pack_into(repacked, weight)
