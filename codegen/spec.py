@@ -60,6 +60,11 @@ class RowTransform:
     permute: bool = False
     rounding: Rounding | None = None
 
+    @property
+    def integer_rounding(self) -> Rounding | None:
+        """The rounding, if its codes are integers, which a kernel may multiply as they are."""
+        return None if self.rounding and self.rounding.is_fp8 else self.rounding
+
 
 @dataclass(frozen=True)
 class RowSpec:

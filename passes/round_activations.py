@@ -1,4 +1,4 @@
-"""Round each quantized linear's input to a few bits as the model runs, so that its kernel multiplies integers.
+"""Round each quantized linear's input as the model runs: to FP8 where its weight is FP8, and otherwise to integers.
 
 This runs before the weights are solved, so they are fitted to the rounded inputs. The head's input stays in float.
 """
@@ -10,7 +10,7 @@ from qcompile.ir.program import Program, shape_of
 from qcompile.ir.rounding import Rounding
 from qcompile.passes.layer_grids import plan_weights
 from qcompile.passes.recipe import Recipe
-from qcompile.scheme import FLOAT_BITS
+from qcompile.scheme import FLOAT_BITS, Scheme
 
 
 def round_activations(program: Program, recipe: Recipe) -> None:
@@ -20,5 +20,11 @@ def round_activations(program: Program, recipe: Recipe) -> None:
     for linear in float_linears(program):
         scheme, x = schemes.get(linear), args_of(linear)[0]
         if scheme and scheme.activation_bits < FLOAT_BITS:
-            rounding = Rounding.of(scheme.activation_bits, scheme.activation_group_size, shape_of(x)[-1])
-            linear.update_arg(0, rounded(linear, x, rounding))
+            linear.update_arg(0, rounded(linear, x, rounding_of(scheme, shape_of(x)[-1])))
+
+
+def rounding_of(scheme: Scheme, width: int) -> Rounding:
+    """The rounding of inputs of `width` channels, under a scheme that has one."""
+    if scheme.encoding == "fp8":
+        return Rounding.fp8(scheme.activation_group_size, width)
+    return Rounding.of(scheme.activation_bits, scheme.activation_group_size, width)

@@ -110,7 +110,8 @@ class Scheme:
     def __str__(self) -> str:
         weights = self._weights
         inputs = f"g{self.activation_group_size}" if self.activation_group_size else "per-token"
-        return weights if self.activation_bits == FLOAT_BITS else f"{weights}, A{self.activation_bits} {inputs}"
+        kind = "-FP8" if self.encoding == "fp8" else self.activation_bits
+        return weights if self.activation_bits == FLOAT_BITS else f"{weights}, A{kind} {inputs}"
 
 
 def _one_of(value: object, *allowed: int) -> bool:

@@ -3,12 +3,16 @@
 import torch
 
 
+def _codes(rounding, x):
+    half = 2 ** (rounding.bits - 1)
+    return x.to(torch.float8_e4m3fn).double() if rounding.reach == 448 else x.round().clamp(-half, half - 1)
+
+
 def rounded(rounding, x):
     parts = []
     for group in x.double().split(rounding.group_size, -1):
         step = (group.abs().amax(-1, keepdim=True) / rounding.reach).clamp(min=1e-300)
-        half = 2 ** (rounding.bits - 1)
-        parts.append((group / step).round().clamp(-half, half - 1) * step)
+        parts.append(_codes(rounding, group / step) * step)
     return torch.cat(parts, -1)
 
 
@@ -19,7 +23,7 @@ def clear_of_ties(rounding, transform, make, rows, margin=1e-3):
         x = make(8 * rows)
         groups = transform(x).double().split(rounding.group_size, -1)
         steps = torch.cat([g * rounding.reach / g.abs().amax(-1, keepdim=True) for g in groups], -1)
-        near = ((steps % 1 - 0.5).abs() < margin) & (steps.abs() < 2 ** (rounding.bits - 1))
+        near = _codes(rounding, steps - margin) != _codes(rounding, steps + margin)
         kept.append(x[~near.any(-1)])
     assert sum(map(len, kept)) >= rows
     return torch.cat(kept)[:rows]

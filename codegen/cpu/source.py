@@ -31,6 +31,8 @@ def rounds_activations(spec: KernelSpec) -> bool:
         return False
     if (rounding := spec.prologue.rounding) is None:
         return not spec.exact_activations
+    if rounding.is_fp8:
+        return False
     # A span has one step, so each of the activations' groups must begin where a span does.
     layout = layout_of(spec.weight)
     starts = range(rounding.group_size, layout.columns, rounding.group_size)

@@ -76,7 +76,7 @@ def integer_run(spec: KernelSpec, platform: Platform) -> int:
     """The columns that one int8 dot takes, which share one grid on each side. It is 0 for a kernel with float dots."""
     if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, IntEncoding | TrellisEncoding):
         return 0
-    if (rounding := spec.prologue.rounding) is None or not platform.has_tensor_cores:
+    if (rounding := spec.prologue.integer_rounding) is None or not platform.has_tensor_cores:
         return 0
     run = math.gcd(scale_run(weight), rounding.group_size if rounding.group_size < weight.columns else layout.BLOCK)
     return run if run >= SHORTEST_PART else 0

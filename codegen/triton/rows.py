@@ -126,7 +126,7 @@ def row_kernel(spec: RowSpec, platform: Platform, result: torch.dtype) -> Stage:
         transform.norm.value if transform.norm else transform.gain and "scale",
         transform.hadamard and "hadamard",
         transform.permute and "permute",
-        rounding and f"round{rounding.bits}",
+        rounding and ("round_fp8" if rounding.is_fp8 else f"round{rounding.bits}"),
     ]
     source = render(
         "row",

@@ -135,7 +135,7 @@ def patches(
 
 @define
 def round_activations(x: Tensor, bits: int, group_size: int, reach: float) -> Tensor:
-    """Quantize `x` to integers and back. The arguments are those of `Rounding`."""
+    """Quantize `x` to integers or FP8, and back. The arguments are those of `Rounding`."""
     return Rounding(int(bits), int(group_size), reach)(wide(x)).to(x.dtype)
 
 

@@ -12,6 +12,7 @@ from qcompile.errors import QCompileError
 from qcompile.ir.nodes import args_of, describe, weight_of
 from qcompile.ir.ops import PACKED_OPS, ROW_TRANSFORMS, aten, qc
 from qcompile.ir.program import Program, constant_of, is_constant, is_tensor, shape_of, type_of
+from qcompile.ir.rounding import Rounding
 from qcompile.system.torch_private import OpOverload, schema_of
 
 Problems = Iterator[str]
@@ -117,7 +118,8 @@ def _permute_channels(node: Node, x: Node, order: Node) -> Problems:
 
 def _round_activations(node: Node, x: Node, bits: int, group_size: int, reach: float) -> Problems:
     width = shape_of(x)[-1]
-    if bits not in (4, 8) or not isinstance(width, int) or not 1 <= group_size <= width or not 1 <= reach <= 127:
+    has_codes = Rounding(bits, group_size, reach).is_fp8 or (bits in (4, 8) and 1 <= reach <= 127)
+    if not has_codes or not isinstance(width, int) or not 1 <= group_size <= width:
         yield f"cannot round {type_of(x)} to {bits} bits in groups of {group_size} with a reach of {reach}"
 
 

@@ -29,8 +29,8 @@ class Kernel(Protocol):
 
 
 def kernel_name(generator: str, spec: KernelSpec, is_integer: bool) -> str:
-    """Name a kernel for the report, with a mark if it multiplies rounded inputs as floats, which is slower."""
-    is_slowed = isinstance(spec, LinearSpec) and spec.prologue.rounding and not is_integer
+    """Name a kernel for the report, with a mark if it multiplies integer inputs as floats, which is slower."""
+    is_slowed = isinstance(spec, LinearSpec) and spec.prologue.integer_rounding and not is_integer
     return f"{generator} {FLOAT_PRODUCTS}" if is_slowed else generator
 
 

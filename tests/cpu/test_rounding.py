@@ -47,9 +47,20 @@ def test_linears_match_float64_on_the_same_integers(target):
         assert not y[3].any() and y[4:6].isnan().all() and y[6:].isfinite().all()
 
 
-def test_rounding_alone(target):
-    spec = RowSpec(70, F32, RowTransform(rounding=(rounding := Rounding.of(4, 32, 70))))
-    x = clear_of_ties(rounding, lambda x: x, lambda count: torch.randn(count, 70), 5)
+def test_fp8_inputs_are_not_taken_for_integers(target):
+    spec = LinearSpec(IntEncoding(40, K, 4, 64), F32, RowTransform(rounding=(rounding := Rounding.fp8(128, K))))
+    (weight, values), kernel = random_weight(spec.weight), target.build([spec])[spec]
+    x = clear_of_ties(rounding, lambda x: x, lambda count: torch.randn(count, K), 7, margin=1e-4)
+    x[3], x[4, 100], x[5, 199] = 0, torch.nan, torch.inf
+    y = kernel(x, random_operands(spec, target.pack(weight)))
+    assert relative_error(y[:3], rounded(rounding, x[:3]) @ values.T) < 1e-6 and "float products" not in kernel.name
+    assert not y[3].any() and y[4:6].isnan().all()
+
+
+@pytest.mark.parametrize("rounding", [Rounding.of(4, 32, 70), Rounding.fp8(32, 70)])
+def test_rounding_alone(target, rounding):
+    spec = RowSpec(70, F32, RowTransform(rounding=rounding))
+    x = clear_of_ties(rounding, lambda x: x, lambda count: torch.randn(count, 70) ** 5, 5, margin=1e-5)
     y = target.build([spec])[spec](x, random_operands(spec))
     torch.testing.assert_close(y.double(), rounded(rounding, x), rtol=1e-6, atol=0)
 

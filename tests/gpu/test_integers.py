@@ -53,6 +53,17 @@ def test_linears_match_float64_on_the_same_integers(form, bits, group, rest, is_
     assert layer.kernel(x.to(DEVICE), layer.operands()).isnan().all(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.parametrize(("group", "rows"), [(None, 1), (128, 20)])
+def test_fp8_inputs_are_not_taken_for_integers(group, rows):
+    rounding = Rounding.fp8(group, K)
+    layer = Layer(LinearSpec(IntEncoding(16, K, 8, 128), F32, RowTransform(rounding=rounding)))
+    x = clear_of_ties(rounding, lambda x: x, lambda count: layer.input(count) ** 5, rows, margin=1e-5)
+    actual = layer.kernel(x.to(DEVICE), layer.operands()).cpu()
+    assert relative_error(actual, rounded(rounding, x) @ layer.dense.T) < 1e-6 and layer.kernel.name == "triton"
+    x[0, 7] = torch.nan
+    assert layer.kernel(x.to(DEVICE), layer.operands())[0].isnan().all()
+
+
 @pytest.mark.parametrize("rows", [3, 20])
 def test_a_rounding_in_a_second_pass_takes_the_oracles_codes(rows):
     """Rounded to 16 bits between the passes, some inputs would take the next code."""

@@ -18,6 +18,17 @@ def test_activations(bits, group, width):
     torch.library.opcheck(qc.round_activations.default, (x, *rounding))
 
 
+def test_fp8_rounds_as_torch_casts():
+    """Every level, every tie between two, and the floats on each side of the ties."""
+    levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (levels[1:] + levels[:-1]) / 2
+    x = torch.cat([levels, ties, ties.nextafter(levels[1:]), ties.nextafter(levels[:-1])])
+    x = torch.stack([x, -x * 2**20, 0 * x])
+    y = qc.round_activations(x, *Rounding.fp8(None, x.shape[1]))
+    assert torch.equal(y[0], x[0].to(torch.float8_e4m3fn).float())
+    assert torch.equal(y[1], -y[0] * 2**20) and not y[2].any()
+
+
 def test_clipping_at_4_bits_beats_the_full_range():
     x, rounding = torch.randn(64, 1024), Rounding.of(4, None, 1024)
     assert rounding(x).dist(x) < 0.9 * rounding._replace(reach=7.0)(x).dist(x)
@@ -25,7 +36,7 @@ def test_clipping_at_4_bits_beats_the_full_range():
 
 def test_a_gradient_passes_and_a_zero_row_has_a_finite_one():
     x = torch.randn(3, 32).index_fill(0, torch.tensor(1), 0).requires_grad_()
-    for function in (Rounding.of(8, None, 32), lambda x: qc.round_cache(x, 8)):
+    for function in (Rounding.of(8, None, 32), Rounding.fp8(16, 32), lambda x: qc.round_cache(x, 8)):
         (gradient,) = torch.autograd.grad(function(x).sum(), x)
         assert gradient.isfinite().all() and abs(gradient[0].median() - 1) < 1e-5
 

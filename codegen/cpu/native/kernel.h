@@ -77,6 +77,8 @@ QC_INLINE U read_quad(const u8* line, int shift, int bits) {
 struct Rounding {
   int top, group_size;
   float reach;
+
+  constexpr bool is_fp8() const { return reach == 448; }
 };
 
 struct Transform {

@@ -149,6 +149,13 @@ struct Grid {
   }
 
   QC_INLINE I codes(F x) const { return nearest(x * inverse, -top - 1, top); }
+
+  // The last bit of a sum with `rounder` is worth one step of E4M3. The clamp keeps the product out of an fma.
+  QC_INLINE F fp8_codes(F x) const {
+    const F scaled = larger(x * inverse, splat(-448.0f));
+    const F rounder = larger(F(U(scaled) & 0x7f800000), splat(0x1p-6f)) * 0x1.8p20f;
+    return scaled + rounder - rounder;
+  }
 };
 
 // Rounds a row on the scheme's grids, each of which covers whole spans.
@@ -171,14 +178,16 @@ inline void round_row(const Layout& layout, const Rounding& rounding, const floa
   });
 }
 
-// The floats that the scheme's integers stand for: `x` itself if it rounds nothing, or else `y`, which may be `x`.
+// The floats that the scheme's codes stand for: `x` itself if it rounds nothing, or else `y`, which may be `x`.
 inline const float* as_rounded(const Rounding& rounding, const float* x, int width, float* y) {
   if (!rounding.top) return x;
   for (int first = 0; first < width; first += rounding.group_size) {
     const int count = min(rounding.group_size, width - first);
     const Grid grid(rounding, x + first, count);
     each_vector(count, [&](int i, int some) {
-      store_some(y + first + i, to_float(grid.codes(load_some(x + first + i, some))) * grid.step, some);
+      const F values = load_some(x + first + i, some);
+      const F codes = rounding.is_fp8() ? grid.fp8_codes(values) : to_float(grid.codes(values));
+      store_some(y + first + i, codes * grid.step, some);
     });
   }
   return y;

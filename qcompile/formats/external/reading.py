@@ -192,7 +192,8 @@ def _report(program: Program, method: str, layers: Mapping[str, QuantizedLayer])
         if (stored := constant_of(weight_of(node)).format) is None:
             program.report.skip(name, "the checkpoint holds it in float")
             continue
-        shown = stored.describe() + (f", A{rounding.bits} per-token" if (rounding := layers[name].rounding) else "")
+        rounding = layers[name].rounding
+        shown = stored.describe() + (f", {rounding.describe(stored.columns)}" if rounding else "")
         program.report.layers.append(Layer(name, (stored.rows, stored.columns), shown, f"from {method}", None))
     for name, layer in layers.items():
         for _ in layer.before + layer.after:

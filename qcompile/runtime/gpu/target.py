@@ -15,6 +15,7 @@ from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import has_regimes, plan, plans
 from qcompile.codegen.triton.stage import Plan, Stage, sources_of
 from qcompile.errors import KernelBuildError, warn
+from qcompile.ir.encodings import Zero
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.convolution import ConvolutionKernel
 from qcompile.runtime.gpu.counters import own_counters, reserve_counters
@@ -38,6 +39,9 @@ class TritonTarget(Target):
         self._specs: list[KernelSpec] = []
         self._compiled: set[tuple[KernelSpec, Regime]] = set()
         reserve_counters(torch.empty(0, device=self.device).device)
+
+    def reads(self, weight_format: Format) -> bool:
+        return super().reads(weight_format) and getattr(weight_format, "zero", None) is not Zero.OFFSET
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         moved = weight.to(self.device)
@@ -157,4 +161,5 @@ def _ties(spec: KernelSpec) -> float:
         return 0.0
     if (rounding := (spec.transform if isinstance(spec, RowSpec) else spec.prologue).rounding) is None:
         return 0.0
-    return 2 / rounding.reach if isinstance(spec, RowSpec) else 0.1 / rounding.reach**0.5
+    steps = rounding.reach / 32 if rounding.is_fp8 else rounding.reach  # of the largest size, in the largest value
+    return 2 / steps if isinstance(spec, RowSpec) else 0.1 / steps**0.5
