@@ -17,7 +17,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 import qcompile
 from qcompile import QCompileError
 from qcompile.formats.assets import Assets
-from qcompile.formats.external.gguf_vocabulary import Vocabulary
+from qcompile.formats.external.gguf.vocabulary import Vocabulary
 from qcompile.pipeline import job
 
 TEXT = "In 2024,  12345 McDonald's iPhones weren't sold:\n\n  a/b.\n/c na\xefve  3 \xbd"

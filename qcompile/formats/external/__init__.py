@@ -10,7 +10,7 @@ FORMATS = {
     "awq": ("awq:AwqReader", "awq:AwqWriter"),
     "hqq": ("hqq:HqqReader", None),
     "bitsandbytes": ("bitsandbytes:BitsAndBytesReader", None),
-    "gguf": (None, "gguf:GgufWriter"),
+    "gguf": (None, "gguf.writer:GgufWriter"),
     "dense": (None, "writing:Writer"),
 }
 READERS = {name: reader for name, (reader, _) in FORMATS.items() if reader}

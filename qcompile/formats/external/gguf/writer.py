@@ -12,7 +12,7 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
-from qcompile.formats.external.gguf_vocabulary import Vocabulary
+from qcompile.formats.external.gguf.vocabulary import Vocabulary
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.recover import Template
 from qcompile.formats.external.skeleton import Skeleton
