@@ -183,9 +183,9 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
     scheme, has_table = recipe.scheme, any(plan.is_table for plan in plans)
     assert scheme
     shapes = [(plan.format.rows, plan.format.columns) for plan in plans]
-    if limits:
-        widths = sorted(limits.served_bits or limits.bits + limits.symmetric_bits)
-        if limits.whole_words:
+    if limits and (held := limits.integers):
+        widths = sorted(held.served_bits or held.widths)
+        if held.whole_words:
             widths = [bits for bits in widths if not any(size * bits % 32 for shape in shapes for size in shape)]
         if scheme.activation_bits < FLOAT_BITS:  # which the formats take only at these widths
             return [replace(scheme, bits=4, encoding="int"), replace(scheme, bits=8, group_size=None, encoding="int")]

@@ -40,8 +40,9 @@ def budget_of(job: Job) -> Budget:
     def within(limits: Limits | None) -> Budget:
         return Budget.of(programs, job.start, limits, lambda recipe: job.planned(recipe).report.bytes)
 
-    if not (size and limits and limits.served_bits and (budget := within(limits)).reach[0] <= size):
-        budget = within(limits and replace(limits, served_bits=()))
+    widest = limits and limits.with_all_widths()
+    if not (size and limits != widest and (budget := within(limits)).reach[0] <= size):
+        budget = within(widest)
     if size:
         budget.check(size)
         job.start = budget.applied(job.start, budget.choose(size, budget.losses({})))

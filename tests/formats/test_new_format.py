@@ -11,6 +11,7 @@ from models import relative_error, tokens
 import qcompile
 from qcompile.formats import external
 from qcompile.formats.external.checkpoint import packed_layer, unpack
+from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.writing import Writer
@@ -33,7 +34,7 @@ class ToyReader(Reader):
 
 
 class ToyWriter(Writer):
-    limits = Limits(encodings=(IntEncoding,), bits=(), symmetric_bits=(4,), one_scheme=True, served=False)
+    limits = Limits((IntLimits(bits=(), symmetric_bits=(4,)),), one_scheme=True, served=False)
 
     def layer_tensors(self, name, checkpoint, dtype):
         codes, scales, _ = unpack(checkpoint.layers[name])

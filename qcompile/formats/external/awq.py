@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Checkpoint, Site, packed_layer, unpack
+from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.gptq import exclusions
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
@@ -59,13 +60,9 @@ class AwqReader(Reader):
 
 class AwqWriter(Writer):
     limits = Limits(
-        encodings=(IntEncoding,),
-        bits=(4,),
-        whole_words=True,
+        (IntLimits(bits=(4,), whole_words=True, served_bits=(4,), served_zeros=(4,)),),
         one_scheme=True,
         divisors=True,
-        served_bits=(4,),
-        served_zeros=(4,),
         readers="transformers and AutoAWQ",
     )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Checkpoint, Load, Site, encoding_of, g_idx, packed_layer, unpack
+from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings, UnsupportedError
@@ -197,16 +198,11 @@ class CompressedTensorsReader(Reader):
 
 class CompressedTensorsWriter(Writer):
     limits = Limits(
-        encodings=(IntEncoding,),
-        bits=(2, 3, 4, 5, 6, 7, 8),
+        (IntLimits(bits=tuple(range(2, 9)), int8_inputs=True, served_bits=(4, 8), served_zeros=(4, 8), humming=True),),
         scale_dtype=None,
         positive_scales=True,
-        int8_inputs=True,
         g_idx=True,
         hadamard=True,
-        served_bits=(4, 8),
-        served_zeros=(4, 8),
-        humming=True,
         readers="transformers",
     )
 

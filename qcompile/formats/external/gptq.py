@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of, g_idx, packed_layer, unpack
+from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings
@@ -72,13 +73,10 @@ class GptqReader(Reader):
 
 class GptqWriter(Writer):
     limits = Limits(
-        encodings=(IntEncoding,),
-        bits=_BITS,
-        whole_words=True,
+        (IntLimits(bits=_BITS, whole_words=True, served_bits=(4, 8)),),
         one_scheme=True,
         transposed=True,
         g_idx=True,
-        served_bits=(4, 8),
         readers="GPTQModel, and transformers with it",
     )
 

@@ -12,13 +12,14 @@ from torch import Tensor
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
+from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.gguf.vocabulary import Vocabulary
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.recover import Template
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import in_float16
 from qcompile.formats.external.writing import GGUF_SUFFIX, Writer
-from qcompile.ir.encodings import GroupedEncoding, IntEncoding, PackedWeight, Zero
+from qcompile.ir.encodings import GroupedEncoding, PackedWeight, Zero
 from qcompile.ir.encodings.bits import pack_bits
 from qcompile.ir.program import Program
 from qcompile.report import Skip, some
@@ -32,11 +33,11 @@ _FLOAT_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat
 
 class GgufWriter(Writer):
     limits = Limits(
-        encodings=(IntEncoding,),
-        bits=(4, 5),
-        symmetric_bits=(8,),
-        float_zeros=True,
-        block=_BLOCK,
+        (
+            IntLimits(
+                bits=(4, 5), symmetric_bits=(8,), zeros=(Zero.INTEGER, Zero.FLOAT), block=_BLOCK, short_groups=True
+            ),
+        ),
         packs_tables=True,
         served=False,
     )

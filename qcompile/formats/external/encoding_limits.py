@@ -1,0 +1,135 @@
+"""What a format holds of each encoding, and which part of that vLLM runs. `Limits` has one of these for each."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from qcompile.formats.external.checkpoint import encoding_of
+from qcompile.ir.encodings import Encoding, GroupedEncoding, IntEncoding, TableEncoding, Zero
+from qcompile.ir.encodings.levels import Table
+from qcompile.ir.layers import QuantizedLayer
+from qcompile.ir.rounding import Rounding
+
+_SERVED_GROUPS = (32, 64, 128, -1)
+_ZEROS = {
+    Zero.FLOAT: "has fractional zero points, as HQQ gives. Use method='gptq', 'awq' or 'rtn', or export to 'dense'",
+    Zero.OFFSET: "has offsets in place of zero points, as GGUF's Q4_1 does. Export to 'gguf' or 'dense'",
+}
+
+
+class Share(NamedTuple):
+    """The part of a layer that one GPU holds under tensor parallelism."""
+
+    rows: int
+    columns: int
+    shards: int  # the number of parts into which the layer's columns are split
+    common: int  # divides the columns of every layer's share
+    bits_setting: str  # the field of `Scheme` that sets the layer's bits
+
+    @property
+    def inputs(self) -> str:
+        return f"{self.columns} inputs" + (f" on each of {self.shards} GPUs" if self.shards > 1 else "")
+
+    def fitting(self, block: int = 1) -> int | None:
+        """The largest usual group size that tiles every layer, and is a multiple of `block`."""
+        return next((size for size in (128, 64, 32, 16) if self.common % size == 0 and size % block == 0), None)
+
+
+@dataclass(frozen=True)
+class EncodingLimits:
+    """The format holds this encoding at all of its widths, with float inputs. A subclass narrows or widens that."""
+
+    encoding: type[GroupedEncoding]
+    _: KW_ONLY
+    block: int = 1  # a row's length is a multiple of this
+
+    def covers(self, stored: Encoding) -> bool:
+        return type(stored) is self.encoding
+
+    def problems(self, layer: QuantizedLayer, share: Share) -> Iterator[str]:
+        """Give each reason why the format cannot hold a layer that this covers, with the setting that works."""
+        if share.columns % self.block:
+            yield f"has {share.inputs}, which blocks of {self.block} do not tile. Add it to ignore"
+        if layer.rounding:
+            yield from self._of_rounding(layer, layer.rounding, share)
+
+    def _of_rounding(self, layer: QuantizedLayer, rounding: Rounding, share: Share) -> Iterator[str]:
+        yield f"rounds its input, which the format cannot for {self.encoding.name!r}. Use activation_bits=16"
+
+    def unserved(self, layer: QuantizedLayer, group_size: int) -> Iterator[str]:
+        """Give each reason why vLLM would refuse a layer that the format holds. `group_size` is the config's."""
+        yield from ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableLimits(EncodingLimits):
+    """The format holds one table of levels, with no zero points."""
+
+    encoding: type[GroupedEncoding] = TableEncoding
+    levels: Table
+
+    def covers(self, stored: Encoding) -> bool:
+        if not isinstance(stored, TableEncoding):
+            return False
+        return stored.levels == self.levels and stored.zero is Zero.IMPLIED and stored.group_size % self.block == 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntLimits(EncodingLimits):
+    encoding: type[GroupedEncoding] = IntEncoding
+    bits: tuple[int, ...]
+    symmetric_bits: tuple[int, ...] = ()  # further widths, which take no zero points
+    zeros: tuple[Zero, ...] = (Zero.INTEGER,)  # the kinds that it stores
+    short_groups: bool = False  # a row's last group may be short
+    whole_words: bool = False  # rows and columns must fill int32 words
+    int8_inputs: bool = False  # with one step a token
+    # Of all that, vLLM on CUDA takes:
+    served_bits: tuple[int, ...] = ()
+    served_zeros: tuple[int, ...] = ()  # the widths at which it takes zero points
+    humming: bool = False  # other widths too, and packed weights with int8 inputs, if it has those kernels
+
+    @property
+    def widths(self) -> list[int]:
+        return sorted(self.bits + self.symmetric_bits)
+
+    def problems(self, layer: QuantizedLayer, share: Share) -> Iterator[str]:
+        stored = encoding_of(layer)
+        if stored.bits not in self.widths:
+            yield f"has {stored.bits} bits. Use {share.bits_setting}={' or '.join(map(str, self.widths))}"
+        if stored.bits in self.symmetric_bits and stored.zero is not Zero.IMPLIED:
+            yield f"has zero points, which it lacks at {stored.bits} bits. Use symmetric=True"
+        if stored.zero not in (Zero.IMPLIED, *self.zeros):
+            yield _ZEROS.get(stored.zero, "has zero points, which it lacks. Use symmetric=True")
+        yield from super().problems(layer, share)
+        if self.whole_words and (share.rows * stored.bits % 32 or stored.columns * stored.bits % 32):
+            shape = f"{share.rows} x {stored.columns}"
+            yield f"has {shape} weights a GPU, which do not fill 32-bit words. Add it to ignore"
+        remedy = f"Use group_size={share.fitting(self.block)}"
+        if stored.group_size % self.block:
+            yield f"has groups of {stored.group_size}, which are no multiple of its blocks of {self.block}. {remedy}"
+        if not self.short_groups and stored.groups > 1 and share.columns % stored.group_size:
+            yield f"has {share.inputs}, so groups of {stored.group_size} would leave a short last group. {remedy}"
+
+    def _of_rounding(self, layer: QuantizedLayer, rounding: Rounding, share: Share) -> Iterator[str]:
+        stored = encoding_of(layer)
+        if not self.int8_inputs:
+            yield "rounds its input, which the format cannot. Use activation_bits=16, or 'compressed-tensors'"
+        if rounding != Rounding.of(8, None, stored.columns):
+            yield "rounds its input other than to 8 bits a token. Use activation_bits=8 with no activation_group_size"
+        if stored.zero is not Zero.IMPLIED or not (stored.bits == 4 or (stored.bits, stored.groups) == (8, 1)):
+            yield (
+                "rounds its input, which vLLM does only for symmetric weights of 4 bits, or of 8 with one group a row. "
+                "Use the scheme 'W4A8' or 'W8A8'"
+            )
+
+    def unserved(self, layer: QuantizedLayer, group_size: int) -> Iterator[str]:
+        stored, widths = encoding_of(layer), " or ".join(map(str, self.served_bits))
+        verb, only = ("runs", "only with its Humming kernels") if self.humming else ("does not run", "in this format")
+        if stored.bits not in self.served_bits:
+            yield f"vLLM {verb} {stored.bits} bits {only}: use bits={widths}"
+        elif layer.rounding and stored.bits < 8:
+            yield f"vLLM {verb} {stored.bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"
+        if stored.zero is not Zero.IMPLIED and stored.bits not in self.served_zeros:
+            yield f"vLLM takes no zero points at {stored.bits} bits in this format: use symmetric=True"
+        if group_size not in _SERVED_GROUPS:
+            yield f"vLLM's kernels have no groups of {group_size}: use group_size=32, 64 or 128"
