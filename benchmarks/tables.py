@@ -28,7 +28,7 @@ from qcompile.algorithms.grid import Grid
 from qcompile.calibration.statistics import hessian
 from qcompile.formats.assets import Assets
 from qcompile.ir.interpreter import product
-from qcompile.passes.layer_grids import TABLE_BITS, table_encoding
+from qcompile.passes.layer_grids import TABLE_BITS
 
 LENGTH = 128
 
@@ -92,11 +92,11 @@ def accuracy(model, tokenizer, calibration, scored, arguments):
     priority = tiers.priorities(table, c, foreign)
     print("| table | used as | MB |", " | ".join(scored), "|")
     for bits in arguments.bits:
-        encoding = table_encoding(*weight.shape, bits)
         if bits == TABLE_BITS[-1]:
             damped = moments + moments.diagonal().mean() * torch.eye(len(moments))  # as `compile` does for a tied table
             show("8 bits", gptq(weight, damped, Grid(8, 64, symmetric=True), ActOrder.STATIC).weight, arguments.uses)
             continue
+        encoding = tiers.encoding_for(*weight.shape, bits)
         if solved := [use for use in arguments.uses if use != "lookup"]:
             show(f"tiered, {bits}", tiers.tiered(table, encoding, priority, moments), solved)
         if "lookup" in arguments.uses:  # as for a table with no head, which has no statistics

@@ -5,18 +5,36 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from qcompile.algorithms.format_grids import BlockGrid, Fp8Grid
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.tiers import encoding_for
-from qcompile.ir.encodings import Encoding, GroupedEncoding, TieredEncoding
+from qcompile.ir.encodings import (
+    BlockEncoding,
+    Encoding,
+    Iq4Encoding,
+    KQuantEncoding,
+    Mxfp4Encoding,
+    Nvfp4Encoding,
+    TieredEncoding,
+)
+from qcompile.ir.encodings.blocks import SUPER_BLOCK
+from qcompile.ir.encodings.levels import IQ4
 from qcompile.ir.nodes import args_of, chosen_of, is_layer, layer_name, layers_of, reachable, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, LINEARS, PRODUCTS, aten
 from qcompile.ir.program import Constant, Program, constant_of, shape_of, type_of
 from qcompile.passes.canonicalize.experts import RANKINGS
 from qcompile.passes.recipe import Method, Recipe
-from qcompile.scheme import FLOAT_BITS, Scheme
+from qcompile.report import some
+from qcompile.scheme import FIXED_GROUPS, FLOAT_BITS, Scheme
 
 _TRELLIS_BITS = (2, 3)  # where "auto" takes it. At 4 bits it would cost over a tenth of the speed
 _ROUTER = "it is a router, where a small error picks another expert, so it stays in float"
+_BLOCK_ENCODINGS: dict[str, type[BlockEncoding]] = {
+    "nvfp4": Nvfp4Encoding,
+    "mxfp4": Mxfp4Encoding,
+    "k": KQuantEncoding,
+    "iq4": Iq4Encoding,
+}
 _HEAD_BITS = 8
 _TIERED_ROWS = 2048  # a smaller table saves few bytes, and all of its rows are likely
 _AUTO_TABLE_BITS = {1: 3.5, 2: 3.5, 3: 4.5, 4: 5.5, 5: 6.5}  # by the body's bits, whose KL is then far larger
@@ -67,6 +85,7 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
             sharers.setdefault(weight, []).append(node)
     tables, choosers = tables_and_heads(program), routers(program)
     vocabularies, plans = {shape_of(layer)[-1] for layer in tables if layer.target in LINEARS}, []
+    narrow = []
     for weight, layers in sharers.items():
         is_table = not tables.isdisjoint(layers)
         names = [layer_name(layer) for layer in layers]
@@ -80,23 +99,38 @@ def plan_weights(program: Program, recipe: Recipe) -> list[WeightPlan]:
         if scheme is not None:
             if may_take_trellis(scheme, recipe) and scheme.bits in _TRELLIS_BITS and not is_table:
                 scheme = replace(scheme, encoding="trellis")
-            grid = Grid(
-                scheme.bits,
-                scheme.group_size,
-                scheme.symmetric,
-                integer_zeros=not (recipe.method is Method.HQQ or scheme.bits == 1),
-                scale_dtype=recipe.scale_dtype,
-                positive_scales=recipe.positive_scales,
-                trellis=scheme.encoding == "trellis",
-            )
-            plans.append(WeightPlan(weight, layers, scheme, grid, is_table, tiers))
+            if scheme.is_gguf and weight.type.shape[-1] % SUPER_BLOCK:
+                scheme = _in_small_blocks(scheme)
+                narrow.append(names[0])
+            plans.append(WeightPlan(weight, layers, scheme, _grid(scheme, recipe, weight), is_table, tiers))
+    if narrow:
+        why = f"{SUPER_BLOCK} does not divide their inputs, so they get IQ4_NL, Q5_0 or Q8_0"
+        program.report.skip(f"blocks of {SUPER_BLOCK} for {some('layer', narrow)}", why)
     return plans
 
 
-def table_encoding(rows: int, columns: int, bits: float) -> GroupedEncoding | TieredEncoding:
-    """A table's encoding at a level of `TABLE_BITS`, whose `nbytes` is exact. At 8 bits that is for groups of 64."""
-    return (
-        encoding_for(rows, columns, bits) if bits < _HEAD_BITS else Grid(_HEAD_BITS, 64, True).encoding(rows, columns)
+def _in_small_blocks(scheme: Scheme) -> Scheme:
+    """What stands in for a GGUF type with blocks of 256: IQ4_NL, Q5_0 or Q8_0."""
+    if scheme.bits <= 4:
+        return replace(scheme, bits=4, group_size=32, encoding="iq4")
+    return replace(scheme.with_bits(8), bits=5 if scheme.bits == 5 else 8)
+
+
+def _grid(scheme: Scheme, recipe: Recipe, weight: Constant) -> Grid:
+    if scheme.encoding == "fp8":
+        return Fp8Grid.of(scheme.group_size, scheme.group_rows, recipe.scale_dtype)
+    if scheme.encoding == "iq4" and weight.type.shape[-1] % SUPER_BLOCK:
+        return Grid(scheme.bits, scheme.group_size, True, levels=IQ4, scale_dtype=recipe.scale_dtype)
+    if kind := _BLOCK_ENCODINGS.get(scheme.encoding):
+        return BlockGrid.of(kind, scheme.bits)
+    return Grid(
+        scheme.bits,
+        scheme.group_size,
+        scheme.symmetric,
+        integer_zeros=not (recipe.method is Method.HQQ or scheme.bits == 1),
+        scale_dtype=recipe.scale_dtype,
+        positive_scales=recipe.positive_scales,
+        trellis=scheme.encoding == "trellis",
     )
 
 
@@ -190,9 +224,12 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
             program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")
         return None
     if bits < _HEAD_BITS:
-        return _on_float_inputs(replace(recipe.scheme, bits=bits, encoding="int"))
+        scheme = replace(recipe.scheme, encoding="k") if recipe.scheme.is_gguf and bits != 4 else recipe.scheme
+        scheme = _on_float_inputs(scheme.with_bits(bits))
+        return scheme if scheme.encoding in FIXED_GROUPS else replace(scheme, encoding="int")
     # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
-    return Scheme(bits, None if program.basis_changes["R1"] else recipe.scheme.group_size, symmetric=True)
+    scheme = recipe.scheme.as_int8()
+    return replace(scheme, group_size=None) if program.basis_changes["R1"] and not recipe.scheme.is_gguf else scheme
 
 
 def _on_float_inputs(scheme: Scheme) -> Scheme:

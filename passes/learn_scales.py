@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qcompile.ir.encodings import GroupedEncoding, PackedWeight
+from qcompile.ir.encodings import BlockEncoding, Encoding, Fp8Encoding, GroupedEncoding, PackedWeight
 from qcompile.ir.nodes import args_of, insert, insert_constant, rewrite, weight_of
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, type_of
@@ -31,6 +31,10 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
     weights = [constant_of(weight_of(linear)) for linear in program.find(qc.linear.default, qc.experts.default)]
     gains = [constant_of(gain) for norm in program.find(qc.norm.default) if is_constant(gain := args_of(norm)[1])]
     weights = [weight for weight in weights if isinstance(weight.format, GroupedEncoding) and weight not in tables]
+    if fixed := [weight for weight in weights if not _has_free_scales(weight.format)]:
+        why = "their scales are codes, or are shared by several rows"
+        program.report.skip(f"learning the scales of {len(fixed)} weights", why)
+    weights = [weight for weight in weights if _has_free_scales(weight.format)]
     values = {weight: weight.load().tensors["scales"] for weight in weights}
     values |= {gain: gain.stored() for gain in (() if recipe.self_contained else gains)}
     if not values:
@@ -56,6 +60,10 @@ def learn_scales(program: Program, recipe: Recipe) -> None:
         stored = constant.load().with_tensors(scales=new) if constant.format else new
         learned[constant] = replace(Constant.of(stored, constant.type.dtype), basis=constant.basis)
     program.replace_constants(learned)
+
+
+def _has_free_scales(stored: Encoding | None) -> bool:
+    return not isinstance(stored, BlockEncoding) and not (isinstance(stored, Fp8Encoding) and stored.group_rows != 1)
 
 
 def _in_float(program: Program, moving: dict[Constant, Callable[[], Tensor]], device: torch.device) -> Program:

@@ -8,20 +8,19 @@ Under act-order "group" the stored columns are permuted, which is legal because 
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from torch.fx import Node
 
-from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
 from qcompile.algorithms.search import Search
 from qcompile.calibration import statistics
 from qcompile.calibration.split import share_of
 from qcompile.calibration.walk import Walk, float_linears, siblings
 from qcompile.ir.basis import BasisStep, Kind
-from qcompile.ir.encodings import PackedWeight
+from qcompile.ir.encodings import PackedWeight, TableEncoding
 from qcompile.ir.interpreter import draws
 from qcompile.ir.layers import rounded, unrounded
 from qcompile.ir.nodes import (
@@ -80,7 +79,12 @@ def _solve_in_order(program: Program, plans: Sequence[WeightPlan], recipe: Recip
     """Solve each weight when the walk reaches its first linear, and let the walk go on with the quantized weight."""
     context = recipe.context
     if not context.batches:
-        yield from (_data_free(plan, recipe) for plan in plans)
+        stacks: dict[Hashable, list[WeightPlan]] = {}
+        for plan in plans:
+            is_stacked = plan.grid.has_tensor_scale and not (plan.is_table or plan.is_experts)
+            stacks.setdefault((args_of(plan.layers[0])[0], plan.grid) if is_stacked else plan, []).append(plan)
+        for stack in stacks.values():
+            yield from solve(stack, Moments, recipe) if len(stack) > 1 else [_data_free(stack[0], recipe)]
         return
     first = {plan.linears[0]: plan for plan in plans if plan.linears}
     readers = siblings(linear for linear in float_linears(program) if linear in first)
@@ -136,14 +140,15 @@ def _solve_siblings(
     walk: Walk, x: Node, plans: list[WeightPlan], recipe: Recipe, drift: Drift | None
 ) -> Iterator[Solved]:
     """Solve the weights whose linears read `x`. They share one Hessian."""
-    rows, alike = walk.read(x), dict[tuple[Grid, bool, bool], list[WeightPlan]]()
+    rows, alike = walk.read(x), dict[Hashable, list[WeightPlan]]()
     for plan in plans:
         if plan.is_experts:
             yield solve_experts(plan, rows, walk.read(chosen_of(plan.linears[0]), has_width=False), recipe)
         elif plan.tiers:
             yield solve_table(plan, rows, recipe)
         else:
-            alike.setdefault((plan.grid, plan.is_table, len(plan.layers) > 1), []).append(plan)
+            key = (plan.grid, plan.is_table, len(plan.layers) > 1) if plan.grid.stacks else plan
+            alike.setdefault(key, []).append(plan)
     moments = functools.cache(
         lambda: Moments.of(rows, recipe, None if x.target is qc.patches.default else walk.firsts(rows))
     )
@@ -184,7 +189,8 @@ def _with_basis(result: Solved) -> Constant:
 
 def _report_entry(layer: Node, result: Solved, recipe: Recipe) -> Layer:
     name, (rows, columns) = layer_name(layer), result.packed.type.shape
-    scheme = result.plan.tiers.describe() if result.plan.tiers else str(result.plan.scheme)
+    is_described = result.plan.tiers or isinstance(result.plan.format, TableEncoding)
+    scheme = result.plan.format.describe() if is_described else str(result.plan.scheme)
     entry = Layer(
         name,
         (rows, columns),

@@ -111,7 +111,8 @@ def why_float(name: str, weight: Constant, asked: Requirements) -> str | None:
 
 def safe_scheme(scheme: Scheme) -> Scheme:
     """The scheme of a convolution that no override matches: 8 bits, and inputs that only the kernel may round."""
-    return scheme if (scheme.bits, scheme.activation_bits) == (_SAFE_BITS, FLOAT_BITS) else Scheme(_SAFE_BITS)
+    is_safe = (scheme.bits, scheme.activation_bits) == (_SAFE_BITS, FLOAT_BITS) and scheme.encoding != "fp8"
+    return scheme if is_safe else Scheme(_SAFE_BITS)
 
 
 def unfold_convolutions(program: Program, convolutions: Iterable[Convolution], *, folds: bool) -> None:

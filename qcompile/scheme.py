@@ -1,6 +1,6 @@
 """What to quantize to: the `Scheme` and its named presets."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Literal, get_args
 
@@ -45,7 +45,7 @@ class Scheme:
             "fp8", "nvfp4" and "mxfp4" are small floats. "k" is GGUF's K-quants, of 2 to 6 bits, and "iq4" its IQ4
             types. With these five, `bits` and `group_size` default to the encoding's own. With "fp8", 8-bit
             activations are FP8 too.
-        group_rows: for "fp8", how many consecutive rows share their scales; `None` for all of them.
+        group_rows: for "fp8", how many consecutive rows share their scales; `None` or -1 for all of them.
     """
 
     bits: int = _Default(4)
@@ -72,7 +72,7 @@ class Scheme:
         if isinstance(self.group_size, _Default):
             usual = groups[self.bits] if groups else None if is_fp8 else int(self.group_size)
             object.__setattr__(self, "group_size", usual)
-        for name in ("group_size", "activation_group_size"):
+        for name in ("group_size", "activation_group_size", "group_rows"):
             if type(size := getattr(self, name)) is int and size == -1:
                 object.__setattr__(self, name, None)
         self._require("bits", _one_of(self.bits, *range(1, 9)), "from 1 to 8 (the preset 'float' quantizes nothing)")
@@ -92,6 +92,28 @@ class Scheme:
         self._require("group_size", bool(self.group_rows or not self.group_size), "None if group_rows is")
         self._require("activation_bits", not is_fp8 or self.activation_bits != 4, "8 or 16 for encoding='fp8'")
 
+    def with_bits(self, bits: int) -> "Scheme":
+        """This scheme at another width. Where its encoding lacks that width, integers take its place."""
+        groups = FIXED_GROUPS.get(self.encoding, {})
+        if bits in groups:
+            return replace(self, bits=bits, group_size=groups[bits])
+        if self.is_gguf:  # whose integers have a scale for each 32
+            return replace(self, bits=bits, group_size=32, symmetric=True, encoding="int")
+        if groups or (self.encoding == "fp8" and bits != self.bits):
+            return replace(self, bits=bits, group_size=Scheme().group_size, encoding="int", group_rows=1)
+        lacks = self.encoding == "trellis" and bits not in TRELLIS_BITS
+        return replace(self, bits=bits, encoding="int" if lacks else self.encoding)
+
+    def as_int8(self) -> "Scheme":
+        """Symmetric 8-bit integers on float inputs, for a layer that must stay accurate under this scheme."""
+        return Scheme(
+            8, Scheme().group_size if self.encoding == "fp8" else self.with_bits(8).group_size, symmetric=True
+        )
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.encoding in ("k", "iq4")
+
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:
             raise QCompileError(f"{field}={getattr(self, field)!r} is not possible: {field} must be {expected}.")
@@ -99,7 +121,7 @@ class Scheme:
     @property
     def _weights(self) -> str:
         if self.encoding in FIXED_GROUPS:
-            return f"Q{self.bits}_K" if self.encoding == "k" else self.encoding.upper()
+            return {"k": f"Q{self.bits}_K", "iq4": "IQ4_XS"}.get(self.encoding, self.encoding.upper())
         groups = f"g{self.group_size}" if self.group_size else "per-row" if self.group_rows else "per-tensor"
         if self.encoding == "fp8":
             return f"FP8 {groups if self.group_rows in (1, None) else f'{self.group_rows}x{self.group_size or -1}'}"

@@ -26,7 +26,7 @@ from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.encodings.bits import unpack_bits
 from qcompile.ir.interpreter import run
 from qcompile.model import CompiledModel
-from qcompile.passes.layer_grids import TABLE_BITS, table_encoding
+from qcompile.passes.layer_grids import TABLE_BITS
 from qcompile.passes.recipe import Method, Recipe, Rotation
 from qcompile.pipeline.quantize import planned
 from qcompile.runtime.bind import Machine
@@ -60,7 +60,7 @@ def head():
 @pytest.mark.parametrize("bits", TABLE_BITS[:-1])
 def test_the_stored_tensors_mean_what_the_format_says(head, bits):
     table, hessian, c, _ = head
-    encoding = replace(table_encoding(ROWS, WIDTH, bits), likely_rows=100)
+    encoding = replace(tiers.encoding_for(ROWS, WIDTH, bits), likely_rows=100)
     packed = tiers.tiered(table, encoding, tiers.priorities(table, c), hessian)
     stored, likely = packed.tensors, packed.tensors["likely"].bool()
     assert sum(x.nbytes for x in stored.values()) == encoding.nbytes
@@ -73,7 +73,7 @@ def test_the_stored_tensors_mean_what_the_format_says(head, bits):
     assert relative_error(packed.dequantize(), expected) < 1e-6
     for rows in (IDS.flatten(), slice(5, 2040, 7), (~likely).nonzero()[:3, 0]):
         assert relative_error(packed[rows].dequantize(), expected[rows]) < 1e-6
-    assert 8 * table_encoding(49152, 576, bits).nbytes / (49152 * 576) == pytest.approx(bits, abs=1e-4)
+    assert 8 * tiers.encoding_for(49152, 576, bits).nbytes / (49152 * 576) == pytest.approx(bits, abs=1e-4)
 
 
 def test_likely_rows_cut_the_divergence(head):

@@ -28,6 +28,8 @@ class Grids(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("scales", "zeros")),
         *((name, c_int64) for name in ("variants", "length")),
+        ("table", c_void_p),
+        ("entries", c_int64),
         ("top", c_float),
     )
 
@@ -47,6 +49,6 @@ def _built(toolchain: Toolchain) -> ctypes.CDLL | str:
         library = load_threaded(toolchain.build(template.render(states=STATES, taps=TrellisEncoding.TAPS)))
     except KernelBuildError as error:  # which is cached too, so that each layer does not try again
         return str(error)
-    library.qc_nearest_codes.argtypes = POINTER(Block), POINTER(Grids), c_void_p, c_void_p, c_int
+    library.qc_nearest_levels.argtypes = POINTER(Block), POINTER(Grids), c_void_p, c_void_p, c_int
     library.qc_best_path.argtypes = POINTER(Block), c_void_p, c_void_p, c_int, c_float, *[c_void_p] * 3, c_int
     return library

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from qcompile.algorithms.feedback import DAMPINGS, Feedback, factor
+from qcompile.algorithms.format_grids import Fp8Grid
 from qcompile.algorithms.grid import Grid
-from qcompile.algorithms.rtn import rtn
+from qcompile.algorithms.rtn import nearest, rtn
 from qcompile.algorithms.search import MOST_COLUMNS, Search
 from qcompile.algorithms.viterbi import chain_order, viterbi
 from qcompile.ir.encodings import PackedWeight
@@ -47,18 +48,18 @@ def gptq(
 
     `sinks [S, K]` are more inputs, which are so heavy that they must not count towards the damping.
     """
-    grid, columns = grid.for_weight(weight), weight.shape[1]
-    weight, hessian = weight.detach(), hessian.to(weight.device, torch.float32)
+    weight, columns, hessian = weight.detach(), weight.shape[1], hessian.to(weight.device, torch.float32)
     energy, width = hessian.diagonal(), grid.width(columns)
     order = energy.argsort(descending=True, stable=True) if act_order is ActOrder.GROUP else None
     if order is not None:
         weight, energy = weight[:, order], energy[order]
+    grid = grid.for_weight(weight)
 
     def factored_for(sequence: Tensor) -> tuple[Tensor, float] | None:
         sources = sequence if order is None else order[sequence]
         return factor(hessian[sources][:, sources], None if sinks is None else sinks.to(hessian)[:, sources])
 
-    by_groups = clip and width <= MOST_COLUMNS and not grid.trellis
+    by_groups = clip and width <= MOST_COLUMNS and not (grid.trellis or isinstance(grid, Fp8Grid))
     ranked = energy if act_order is ActOrder.STATIC else torch.zeros_like(energy)
     groups = _schedule(ranked, width if by_groups else columns)
     sequence = chain_order(columns, weight.device) if grid.trellis else torch.cat(list(groups.values()))
@@ -100,26 +101,25 @@ def _by_groups(feedback: Feedback, groups: dict[int, Tensor], grid: Grid, weight
     scales, zeros = torch.empty(2, len(groups), len(weight), dtype=torch.float32, device=weight.device)
     for index, columns in groups.items():
         block, root = feedback.next(len(columns))
-        scale, zero = grid.span(block.target.T)
-        tried = grid.variants(scale.T, zero.T, _VARIANTS, len(columns))  # [V, 1, N]
-        found, winners = search.nearest_codes(block, *tried, grid.top)
+        own = grid.at(slice(None), index)
+        tried = [x.mT for x in own.variants(*own.span(block.target.T), _VARIANTS, len(columns))]  # [V, 1, N]
+        found, winners = search.nearest_levels(block, tried[0], tried[1], grid.code)
         scale, zero = (part[:, 0].gather(0, winners[None]).T for part in tried)
-        scale, zero = grid.regress((root.T @ block.target).T, (root.T @ found).T, root.sum(0), (scale, zero))
-        codes[columns], scales[index], zeros[index] = found.to(torch.uint8), scale[:, 0], zero[:, 0]
+        scale, zero = own.regress((root.T @ block.target).T, (root.T @ found).T, root.sum(0), (scale, zero))
+        codes[columns], scales[index], zeros[index] = grid.code.nearest(found).to(torch.uint8), scale[:, 0], zero[:, 0]
         feedback.settle(found.sub_(zeros[index]), scales[index])
-    return grid.encoding(*weight.shape).pack(codes.T, scales.T, zeros.T)
+    return grid.pack(codes.T, scales.T, zeros.T)
 
 
 def _on_fixed_grids(weight: Tensor, sequence: Tensor, root: Tensor, grid: Grid, clip: bool) -> PackedWeight:
     """Fit the grids to the weights as they are, so that the columns can be solved in any order."""
-    encoding, search = grid.encoding(*weight.shape), Search.on(weight.device)
+    width, search = grid.width(weight.shape[1]), Search.on(weight.device)
     costs = torch.empty_like(root[0]).index_copy_(0, sequence, root.diagonal().square())
-    rounded = rtn(weight, grid, clip=clip, importance=costs)
-    codes, scales, zeros = (x.T.contiguous() for x in encoding.unpack(rounded.tensors))
+    codes, scales, zeros = (x.T.contiguous() for x in nearest(weight, grid, clip, costs))
     feedback = Feedback(weight, sequence, root)
     for columns in sequence.split(_BLOCK):
-        scale, zero = (x[columns // encoding.group_size].float() for x in (scales, zeros))
-        found = search.nearest_codes(feedback.next(len(columns))[0], scale[None], zero[None], grid.top)[0]
-        codes[columns] = found.to(torch.uint8)
+        scale, zero = (x[columns // width] for x in (scales, zeros))
+        found = search.nearest_levels(feedback.next(len(columns))[0], scale[None], zero[None], grid.code)[0]
+        codes[columns] = grid.code.nearest(found).to(torch.uint8)
         feedback.settle(found.sub_(zero), scale)
-    return encoding.pack(codes.T, scales.T, zeros.T)
+    return grid.pack(codes.T, scales.T, zeros.T)

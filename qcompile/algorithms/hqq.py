@@ -7,7 +7,7 @@ found by soft thresholding, and a remainder whose mean the zero point takes up.
 import torch
 from torch import Tensor
 
-from qcompile.algorithms.grid import Grid, Levels, round_to
+from qcompile.algorithms.grid import Grid, Levels, rounded
 from qcompile.algorithms.rtn import rtn
 from qcompile.ir.encodings import PackedWeight
 
@@ -22,7 +22,7 @@ def hqq(weight: Tensor, grid: Grid) -> PackedWeight:
     if not grid.float_zeros:
         return rtn(weight, grid, clip=True)
     grid = grid.for_weight(weight)
-    return round_to(weight, grid, lambda groups, _: _fit(groups, grid))
+    return grid.pack(*rounded(weight, grid, lambda part, groups, _: _fit(groups, part)))
 
 
 def _fit(groups: Tensor, grid: Grid) -> Levels:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcompile.algorithms.grid import Grid, Levels, round_to
+from qcompile.algorithms.format_grids import Fp8Grid
+from qcompile.algorithms.grid import Grid, Levels, rounded
 from qcompile.algorithms.viterbi import WORK, chain_order, viterbi
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.rounding import LEAST
@@ -16,16 +17,27 @@ _SLAB = 1 << 23  # elements in one Viterbi search
 def rtn(weight: Tensor, grid: Grid, *, clip: bool = False, importance: Tensor | None = None) -> PackedWeight:
     """Quantize `weight [N, K]`. `clip` searches for the least squared error, weighted by `importance [K]`."""
     grid = grid.for_weight(weight)
-    if not clip and not grid.trellis:
-        return round_to(weight, grid, lambda groups, _: grid.span(groups))
+    if not grid.trellis:
+        return grid.pack(*nearest(weight, grid, clip, importance))
+    root = _root(weight, importance)[chain_order(weight.shape[1], weight.device)]
+    parts = [viterbi(rows, grid, root) for rows in weight.detach().split(-(-_SLAB // max(len(root), WORK)))]
+    return parts[0].encoding.stack(parts)
+
+
+def nearest(weight: Tensor, grid: Grid, clip: bool, importance: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, scales and zero points of `rtn`, on a grid that `for_weight` gave."""
+    if not clip or isinstance(grid, Fp8Grid):
+        return rounded(weight, grid, lambda part, groups, _: part.span(groups))
+    root = _root(weight, importance)
+    return rounded(weight, grid, lambda part, groups, run: _search(groups, root[run].view(groups.shape[1:]), part))
+
+
+def _root(weight: Tensor, importance: Tensor | None) -> Tensor:
     root = torch.ones(weight.shape[1], dtype=torch.float32, device=weight.device)
-    if importance is not None:  # the floor keeps a channel that calibration never used from being clipped freely
-        root = (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
-    if grid.trellis:
-        root = root[chain_order(len(root), weight.device)]
-        parts = [viterbi(rows, grid, root) for rows in weight.detach().split(-(-_SLAB // max(len(root), WORK)))]
-        return parts[0].encoding.stack(parts)
-    return round_to(weight, grid, lambda groups, run: _search(groups, root[run].view(groups.shape[1:]), grid))
+    if importance is None:
+        return root
+    # The floor keeps a channel that calibration never used from being clipped freely.
+    return (importance / importance.max()).nan_to_num(1.0).clamp(min=1e-8).sqrt().to(root)
 
 
 def simulated(weight: Tensor, grid: Grid) -> Tensor:
@@ -46,8 +58,8 @@ def _search(groups: Tensor, root: Tensor, grid: Grid) -> Levels:
 
     def error(scale: Tensor, zero: Tensor) -> Tensor:  # in steps of the span, so that no square overflows
         exact = (groups / scale).add_(zero)
-        miss = grid.code.nearest(exact).sub_(exact).mul_(root)
-        return torch.linalg.vector_norm(miss, dim=-1, keepdim=True) * (scale / span[0])
+        miss = grid.code.level(grid.code.nearest(exact)).sub_(exact).mul_(root)
+        return torch.linalg.vector_norm(miss, dim=-1, keepdim=True) * (scale / span[0]).abs()
 
     def best(scales: Tensor, zeros: Tensor) -> Levels:
         errors = torch.stack([error(*levels) for levels in zip(scales, zeros, strict=True)])
@@ -55,4 +67,4 @@ def _search(groups: Tensor, root: Tensor, grid: Grid) -> Levels:
         return scales.gather(0, winner)[0], zeros.gather(0, winner)[0]
 
     found = best(*grid.variants(*span, _VARIANTS, groups.shape[-1]))
-    return grid.regress(groups * root, grid.codes(groups, *found).mul_(root), root, found)
+    return grid.regress(groups * root, grid.code.level(grid.codes(groups, *found)).mul_(root), root, found)

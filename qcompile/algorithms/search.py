@@ -14,7 +14,8 @@ from torch import Tensor
 
 from qcompile.codegen.cpu import search as native
 from qcompile.codegen.cpu.search import MOST_COLUMNS, STATES
-from qcompile.ir.encodings import TrellisEncoding
+from qcompile.ir.encodings import LookupEncoding, ScalarEncoding, TrellisEncoding
+from qcompile.ir.encodings.levels import Table, rising
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,21 @@ class Search:
         """Why a CPU must use plain torch, if it must."""
         return found if device.type == "cpu" and isinstance(found := native.search_library(), str) else None
 
-    def nearest_codes(self, block: Block, scales: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
-        """Round to each of `V` integer grids `[V, 1 or g, N]`. Return the best codes `[g, N]` and their grid `[N]`."""
+    def nearest_levels(
+        self, block: Block, scales: Tensor, zeros: Tensor, code: ScalarEncoding
+    ) -> tuple[Tensor, Tensor]:
+        """Round to each of `V` grids `[V, 1 or g, N]`. Return the best levels `[g, N]` and their grid `[N]`."""
         unit = scales[0].abs().amax(0)
         block, scales, zeros = block.in_units(unit), _dense(scales / unit), _dense(zeros)
         if self.library is None:
-            return _nearest_codes(block, scales, zeros, top)
-        codes, winners = torch.empty_like(block.target), torch.empty_like(unit, dtype=torch.int32)
-        grids = native.Grids(scales.data_ptr(), zeros.data_ptr(), *scales.shape[:2], top)
-        results = codes.data_ptr(), winners.data_ptr()
-        self.library.qc_nearest_codes(block.described(), grids, *results, torch.get_num_threads())
-        return codes, winners.long()
+            return _nearest_levels(block, scales, zeros, code)
+        levels, winners = torch.empty_like(block.target), torch.empty_like(unit, dtype=torch.int32)
+        table = _search_table(code.levels) if isinstance(code, LookupEncoding) else None
+        steps = (None, 0) if table is None else (table.data_ptr(), table.shape[1])
+        grids = native.Grids(scales.data_ptr(), zeros.data_ptr(), *scales.shape[:2], *steps, 2**code.bits - 1)
+        results = levels.data_ptr(), winners.data_ptr()
+        self.library.qc_nearest_levels(block.described(), grids, *results, torch.get_num_threads())
+        return levels, winners.long()
 
     def best_path(
         self, block: Block, scales: Tensor, encoding: TrellisEncoding, states: Tensor
@@ -70,7 +75,7 @@ class Search:
         Each state's survivor has its own errors, and so its own aim. The paths start from int32 `states [N]`, which
         are set to where they end.
         """
-        unit, nearest = scales.abs().amax(0), _nearest_levels(encoding.levels)
+        unit, nearest = scales.abs().amax(0), _nearest_in_subsets(encoding.levels)
         block, scales, zero = block.in_units(unit), _dense(scales / unit), encoding.implied_zero
         if self.library is None:
             return _best_path(block, scales, nearest.to(scales.device), zero, states)
@@ -86,7 +91,15 @@ def _dense(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _nearest_levels(levels: tuple[int, ...]) -> Tensor:
+def _search_table(table: Table) -> Tensor:
+    """`[2, 16 or 256]`: the rising levels, and the midpoint above each. The last level fills the rest."""
+    levels = rising(table)[0]
+    padded = torch.tensor(levels + levels[-1:] * ((17 if len(levels) <= 16 else 257) - len(levels)), device="cpu")
+    return torch.stack([padded[:-1], (padded[:-1] + padded[1:]) / 2]).float()
+
+
+@functools.cache
+def _nearest_in_subsets(levels: tuple[int, ...]) -> Tensor:
     """int16 `[z0, half step, z1]`: the nearest level of that subset, and in the high byte its free bits."""
     subsets = torch.tensor(levels, device="cpu").view(-1, 2, 2).permute(2, 1, 0)[:, None]  # [z0, 1, z1, free]
     values = torch.arange(2 * levels[-1] + 1, device="cpu") / 2 + 0.25
@@ -94,16 +107,16 @@ def _nearest_levels(levels: tuple[int, ...]) -> Tensor:
     return (subsets.take_along_dim(free, -1) | free << 8)[..., 0].short().contiguous()
 
 
-def _nearest_codes(block: Block, scales: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
+def _nearest_levels(block: Block, scales: Tensor, zeros: Tensor, code: ScalarEncoding) -> tuple[Tensor, Tensor]:
     errors = block.target[:, None].repeat(1, len(scales), 1)  # [g, V, N]: a column holds its targets until its turn
-    codes, aims = torch.empty_like(errors), errors.clone()
+    levels, aims = torch.empty_like(errors), errors.clone()
     scales, zeros = (x.transpose(0, 1).expand_as(errors) for x in (scales, zeros))
-    for j, (aim, code, error, scale, zero) in enumerate(zip(aims, codes, errors, scales, zeros, strict=True)):
+    for j, (aim, level, error, scale, zero) in enumerate(zip(aims, levels, errors, scales, zeros, strict=True)):
         aim.view(-1).addmv_(errors[:j].flatten(1).T, block.feedback[j, :j])
-        torch.addcdiv(zero, aim, scale, out=code).round_().clamp_(0, top)
-        error.addcmul_(zero - code, scale)
-    winners = torch.tensordot(block.costs, aims.addcmul_(zeros - codes, scales).square_(), 1).argmin(0)
-    return codes.take_along_dim(winners[None, None], 1)[:, 0], winners
+        level.copy_(code.level(code.nearest(torch.addcdiv(zero, aim, scale, out=level), out=level)))
+        error.addcmul_(zero - level, scale)
+    winners = torch.tensordot(block.costs, aims.addcmul_(zeros - levels, scales).square_(), 1).argmin(0)
+    return levels.take_along_dim(winners[None, None], 1)[:, 0], winners
 
 
 def _best_path(block: Block, scales: Tensor, nearest: Tensor, zero: float, states: Tensor) -> tuple[Tensor, Tensor]:

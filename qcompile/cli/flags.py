@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qcompile.errors import QCompileError
-from qcompile.scheme import TRELLIS_BITS, Scheme, resolve_scheme
+from qcompile.scheme import Scheme, resolve_scheme
 
 if TYPE_CHECKING:
     from qcompile.runtime.bind import Machine
@@ -49,7 +49,8 @@ class RecipeFlags:
     activation_group_size: Annotated[int | None, _flag("Inputs that share a scale. Default: -1, a token.")] = None
     kv_bits: Annotated[int | None, _flag("8 or 4, for the KV cache. Default: 16, the model's own type.")] = None
     head_bits: Annotated[int | None, _flag("For embeddings and the head; 16 is float. Default: auto.")] = None
-    encoding: Annotated[str | None, _flag("auto, int or trellis.", metavar="NAME")] = None
+    encoding: Annotated[str | None, _flag("auto, int, trellis, fp8, nvfp4, mxfp4, k or iq4.", metavar="NAME")] = None
+    group_rows: Annotated[int | None, _flag("For fp8, rows that share their scales; -1 for all. Default: 1.")] = None
     calibration: Annotated[
         str | None,
         _flag(
@@ -134,7 +135,11 @@ class RecipeFlags:
         preset = default_scheme(self.target, self.bits) if self.scheme is None else resolve_scheme(self.scheme)
         if preset is None and changes:
             raise QCompileError(f"--scheme float quantizes nothing. Leave it out, or leave out {self.given()[1]}.")
-        return "float" if preset is None else replace(preset, **changes)
+        if preset is None:
+            return "float"
+        if self.scheme is None and self.encoding not in (None, "auto", "int"):  # which has defaults of its own
+            return Scheme(**changes)
+        return replace(preset.with_bits(self.bits) if preset.is_gguf and self.bits else preset, **changes)
 
 
 def _split_commas(texts: list[str]) -> list[str]:
@@ -148,9 +153,8 @@ def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:
     if not (numbers := re.fullmatch(r"([0-9]{1,9})(?::(-?[0-9]{1,9}))?", value)):
         return pattern, value
     base = scheme if isinstance(scheme, Scheme) else Scheme()
-    bits, group_size = int(numbers[1]), int(numbers[2]) if numbers[2] else base.group_size
-    encoding = "int" if base.encoding == "trellis" and bits not in TRELLIS_BITS else base.encoding
-    return pattern, replace(base, bits=bits, group_size=group_size, encoding=encoding)
+    changed = base.with_bits(int(numbers[1]))
+    return pattern, replace(changed, group_size=int(numbers[2])) if numbers[2] else changed
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,15 @@ def starting_recipe(options: Options, context: Context, *, calibrated: bool, has
     if not options.schemes:
         return recipe
     is_coarse, rounds_inputs = _is_coarse(options), options.activation_bits < FLOAT_BITS
+    # A float's error is relative, so outliers do FP8 no harm, and evening them out does it no good.
+    is_uneven = is_coarse and not _is_fp8(options)
     is_per_token = any(x.activation_bits < FLOAT_BITS and not x.activation_group_size for x in options.schemes)
     if is_per_token and Rotation.R4.value not in options.barred:  # an export's blocks must tile the width
         recipe = replace(recipe, hadamard_block=_WIDE_BLOCK)
     if options.method is None:
         solves = calibrated and (is_coarse or recipe.act_order is not ActOrder.NONE)
         recipe = replace(recipe, method=Method.GPTQ if solves else Method.RTN, clip=is_coarse)
-        recipe = replace(recipe, scale=is_coarse and SCALING not in options.barred)
+        recipe = replace(recipe, scale=is_uneven and SCALING not in options.barred)
         wants_least = options.size or any(scheme.bits <= _DRIFT_BITS for scheme in options.schemes)
         is_exact = not rounds_inputs and options.kv_bits == FLOAT_BITS  # or else the float walk would round too
         recipe = replace(
@@ -70,7 +72,7 @@ def starting_recipe(options: Options, context: Context, *, calibrated: bool, has
     if options.act_order is None and recipe.method is Method.GPTQ:
         recipe = replace(recipe, act_order=ActOrder.STATIC)
     if options.rotations is None:
-        usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if rounds_inputs or (calibrated and is_coarse) else []
+        usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if is_uneven and (rounds_inputs or calibrated) else []
         usual += [Rotation.R3] * (options.kv_bits < FLOAT_BITS and has_cache)
         recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in options.barred))
     return recipe
@@ -132,6 +134,8 @@ def _in_doubt(
     """
     plans = [plan for plan in plan_weights(program.copy(), start) if not plan.is_table]
     is_small = sum(plan.weight.numel for plan in plans) <= _SMALL
+    if _is_fp8(options) and not is_small:
+        return []
     rounds_more = min(options.activation_bits, options.kv_bits) < FLOAT_BITS
     if is_small or rounds_more or (reads and any(map(_lies_on_a_grid, plans[:: -(-len(plans) // _SAMPLED)]))):
         return steps
@@ -156,7 +160,12 @@ def rounding_error(plan: WeightPlan) -> float:
 def _is_coarse(options: Options) -> bool:
     """Whether the error is large enough to work on. Activations have outliers, so for them even 8 bits are coarse."""
     narrowest = min(options.kv_bits, *(scheme.bits for scheme in options.schemes))
-    return narrowest < _FINE_BITS or options.activation_bits < FLOAT_BITS
+    has_fp8 = any(scheme.encoding == "fp8" for scheme in options.schemes)  # which is as fine as 5 or 6 bits
+    return narrowest < _FINE_BITS or options.activation_bits < FLOAT_BITS or has_fp8
+
+
+def _is_fp8(options: Options) -> bool:
+    return options.kv_bits == FLOAT_BITS and all(scheme.encoding == "fp8" for scheme in options.schemes)
 
 
 def _rotation(rotation: Rotation, instead: frozenset[Rotation] = frozenset()) -> _Step:

@@ -1,5 +1,6 @@
 """`size=`: choose each layer's and each table's bits, so that the model fits and its output moves the least."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,9 +12,11 @@ import torch
 from qcompile.algorithms import tiers
 from qcompile.algorithms.allocation import Option, Sensitivity, allocate
 from qcompile.algorithms.gptq import ActOrder
+from qcompile.algorithms.grid import Grid
+from qcompile.algorithms.rtn import rtn
 from qcompile.errors import QCompileError
 from qcompile.formats.external.limits import Limits
-from qcompile.ir.encodings import Encoding, GroupedEncoding, TieredEncoding, TrellisEncoding
+from qcompile.ir.encodings import Encoding, GroupedEncoding, LookupEncoding, TieredEncoding, TrellisEncoding
 from qcompile.ir.nodes import args_of, layer_name
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
@@ -131,6 +134,7 @@ class Budget:
             for plan, stored in group.formats[index].items():
                 bits = 8 * stored.nbytes / plan.weight.numel
                 level = f"{bits:.1f} bits in tiers" if plan.tiers else f"{plan.grid.bits} bits"
+                level = stored.describe() if isinstance(stored, LookupEncoding) else level
                 weights[level] += plan.weight.numel
         shares = ", ".join(f"{count / weights.total():.0%} at {level}" for level, count in sorted(weights.items()))
         report.choices.append(
@@ -145,6 +149,7 @@ class Budget:
         for plan, stored in group.formats[index].items():
             assert isinstance(stored, GroupedEncoding | TieredEncoding)
             error = (_TRELLIS_ERROR if isinstance(stored, TrellisEncoding) else _INTEGER_ERROR) / 4**stored.bits
+            error = _gaussian_error(plan.grid) if isinstance(stored, LookupEncoding) else error
             if found is None:
                 total += plan.weight.numel * _INTEGER_ERROR / 4 ** (8 * stored.nbytes / plan.weight.numel)
                 continue
@@ -161,6 +166,13 @@ class Budget:
         return total
 
 
+@functools.cache
+def _gaussian_error(grid: Grid) -> float:
+    """The squared and relative error of rounding a Gaussian."""
+    noise = torch.randn(32, 1024, generator=torch.Generator().manual_seed(0), device="cpu")
+    return float((rtn(noise, grid, clip=True).dequantize() - noise).square().mean())
+
+
 def _plans(programs: Sequence[Program], recipe: Recipe) -> list[WeightPlan]:
     return [plan for program in programs for plan in plan_weights(program, recipe)]
 
@@ -169,7 +181,8 @@ def _linked(plans: Sequence[WeightPlan], limits: Limits | None) -> list[tuple[tu
     """Group the plans that must have one level, with their layers' names."""
     sets = networkx.utils.UnionFind()
     for plan in plans:
-        inputs = [] if plan.is_table or plan.is_experts else [args_of(linear)[0] for linear in plan.linears]
+        is_apart = plan.is_table or plan.is_experts or (limits and not limits.served)  # llama.cpp stacks no siblings
+        inputs = [] if is_apart else [args_of(linear)[0] for linear in plan.linears]
         sets.union(
             plan, plan.weight, *map(layer_name, plan.layers), *inputs, *[limits] * bool(limits and limits.one_scheme)
         )
@@ -183,6 +196,11 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
     scheme, has_table = recipe.scheme, any(plan.is_table for plan in plans)
     assert scheme
     shapes = [(plan.format.rows, plan.format.columns) for plan in plans]
+    if scheme.is_gguf:
+        k, iq4 = (replace(scheme, bits=4, group_size=32, encoding=name) for name in ("k", "iq4"))
+        return [k.with_bits(2), k.with_bits(3), iq4, k, k.with_bits(5), k.with_bits(6), k.with_bits(8)]
+    if scheme.encoding in ("fp8", "nvfp4", "mxfp4") and not has_table:
+        return [scheme] if scheme.encoding == "fp8" else [scheme, Scheme(encoding="fp8")]
     if limits and (held := limits.integers):
         widths = sorted(held.served_bits or held.widths)
         if held.whole_words:
@@ -194,7 +212,7 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
     if has_table and all(can_be_tiered(*shape) for shape in shapes):
         return TABLE_BITS
     is_plain = has_table or not recipe.safe_convolutions.isdisjoint(map(layer_name, plans[0].layers))
-    scheme = Scheme(group_size=scheme.group_size, symmetric=scheme.symmetric) if is_plain else scheme
+    scheme = Scheme(group_size=scheme.as_int8().group_size, symmetric=scheme.symmetric) if is_plain else scheme
     levels = [
         replace(scheme, bits=bits, symmetric=scheme.symmetric or bits == 8, encoding="int") for bits in range(2, 9)
     ]

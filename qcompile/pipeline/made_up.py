@@ -33,7 +33,7 @@ from qcompile.pipeline.options import Options
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import Writer, draft_bytes, written_rows
 from qcompile.report import Choice, Report, some
-from qcompile.scheme import PRESETS, Scheme
+from qcompile.scheme import PRESETS
 
 MADE_UP = "made-up data"  # its name in the report
 
@@ -144,9 +144,7 @@ class MadeUp:
         """The recipe for the layers that the data reaches. `plain` is the one for no data at all."""
         context = replace(plain.context, made_up_damping=self.damping)
         recipe = auto.starting_recipe(options, context, calibrated=True, has_cache=has_cache)
-        fine = dict.fromkeys(
-            self.task_head, plain.scheme and Scheme(_FINE_BITS, plain.scheme.group_size, symmetric=True)
-        )
+        fine = dict.fromkeys(self.task_head, plain.scheme and plain.scheme.as_int8())
         recipe = replace(recipe, exceptions={**plain.exceptions, **fine}, table_bits=plain.table_bits)
         if not self.rotates:
             recipe = replace(recipe, rotations=plain.rotations)

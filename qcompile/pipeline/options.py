@@ -14,7 +14,7 @@ from qcompile.passes.order import Pass
 from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Recipe, Requirements, Rotation
 from qcompile.pipeline.patterns import exceptions, regular_expression
 from qcompile.runtime.bind import Kernels, Machine
-from qcompile.scheme import FLOAT_BITS, Scheme, resolve_scheme
+from qcompile.scheme import FIXED_GROUPS, FLOAT_BITS, Scheme, resolve_scheme
 from qcompile.system.sizes import byte_count
 
 _Choice = TypeVar("_Choice", bound=Enum)
@@ -97,18 +97,32 @@ class Options(Requirements):
             overrides=_overrides(given["overrides"]),
             barred=frozenset(() if given["target"] is None else {TRELLIS}),
         )
+        if given["target"] == "gguf" and options.method is not Method.HQQ:
+            options = options._in_k_quants(is_sized=given["size"] is not None)
         if given["size"] is not None:
             options = options.sized(byte_count("size", given["size"]))
         options._check_methods(given["calibration"] is not None)
         options._check_layer_rules()
         return options
 
+    def _in_k_quants(self, *, is_sized: bool) -> Self:
+        """For GGUF, a scheme that says no more than its bits means K-quants, and its tables get Q6_K."""
+
+        def chosen(scheme: Scheme | None) -> Scheme | None:
+            if scheme and scheme.encoding == "auto" and scheme.bits in (groups := FIXED_GROUPS["k"]):
+                is_open = (scheme.group_size, scheme.symmetric) == (DEFAULT_SCHEME.group_size, False) or is_sized
+                scheme = replace(scheme, group_size=groups[scheme.bits], encoding="k") if is_open else scheme
+            return replace(scheme, head_bits=6) if scheme and scheme.is_gguf and scheme.head_bits == "auto" else scheme
+
+        return replace(self, scheme=chosen(self.scheme), overrides={k: chosen(x) for k, x in self.overrides.items()})
+
     def sized(self, size: int, *, keeps_head: bool = False) -> Self:
         """Let a size take the place of the scheme's bits. `keeps_head` is for a `head_bits` that a target has set."""
         if self.scheme is None:
             raise QCompileError("The preset 'float' quantizes nothing, so it cannot meet a size. Leave either out.")
         head_bits = self.scheme.head_bits if keeps_head else "auto"
-        scheme = replace(self.scheme, bits=DEFAULT_SCHEME.bits, head_bits=head_bits)
+        scheme = self.scheme if self.scheme.encoding == "fp8" else self.scheme.with_bits(DEFAULT_SCHEME.bits)
+        scheme = replace(scheme, head_bits=head_bits)
         return replace(self, scheme=scheme, size=size, barred=self.barred | {GROUP_ORDER})  # whose orders take bytes
 
     def _check_methods(self, calibrated: bool) -> None:
@@ -117,12 +131,12 @@ class Options(Requirements):
                 f"method={self.method.value!r} needs calibration data. Pass calibration='self' or some samples, or "
                 "use 'hqq'."
             )
-        if self.method is Method.HQQ and any(
-            x and x.encoding == "trellis" for x in (self.scheme, *self.overrides.values())
-        ):
-            raise QCompileError(
-                "method='hqq' fits zero points, and the trellis has none. Use another method, or encoding='int'."
-            )
+        for scheme in filter(None, (self.scheme, *self.overrides.values())) if self.method is Method.HQQ else ():
+            if scheme.encoding not in ("auto", "int"):
+                raise QCompileError(
+                    f"method='hqq' fits free zero points, and encoding={scheme.encoding!r} has none. Use another "
+                    "method, or encoding='int'."
+                )
         solves = self.method is Method.GPTQ or (self.method is None and calibrated)
         if self.act_order and self.act_order is not ActOrder.NONE and not solves:
             raise QCompileError(

@@ -23,7 +23,7 @@ from qcompile.passes.totals import count_totals
 from qcompile.pipeline import auto
 from qcompile.pipeline.learned_rotations import learn_rotations
 from qcompile.pipeline.options import Options
-from qcompile.scheme import FLOAT_BITS, Scheme
+from qcompile.scheme import FLOAT_BITS
 
 _SAFE_BITS = 8
 
@@ -70,7 +70,7 @@ def without_data(recipe: Recipe) -> Recipe:
 
 def for_unreached(recipe: Recipe) -> Recipe:
     """The recipe for a tower that no sample runs. Nothing can show what fewer bits would cost it, so it gets 8."""
-    scheme = recipe.scheme and Scheme(_SAFE_BITS, recipe.scheme.group_size, symmetric=True)
+    scheme = recipe.scheme and recipe.scheme.as_int8()
     return Recipe(scheme, recipe.exceptions, self_contained=True, context=recipe.context)
 
 

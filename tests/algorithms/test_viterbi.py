@@ -8,7 +8,8 @@ from qcompile.algorithms.gptq import ActOrder, gptq
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import rtn
 from qcompile.algorithms.search import Block, Search
-from qcompile.ir.encodings import TrellisEncoding
+from qcompile.ir.encodings import IntEncoding, TableEncoding, TrellisEncoding
+from qcompile.ir.encodings.levels import E2M1, E4M3, IQ4
 
 SEARCHES = pytest.mark.parametrize("search", [lambda: Search.on(torch.device("cpu")), Search], ids=["native", "torch"])
 
@@ -45,9 +46,11 @@ def test_the_native_searches_are_those_of_plain_torch(length, rows):
     native, plain = Search.on(torch.device("cpu")), Search()
     assert native.library
     block = Block(torch.randn(length, rows), torch.randn(length, length) / length**0.5 / 2, torch.rand(length) + 0.1)
-    for shape in (6, 1, rows), (1, length, rows):
-        grids = torch.rand(shape) * 0.2 + 0.3, torch.randint(6, 10, shape).float(), 15
-        (codes, winners), (expected, _) = (x.nearest_codes(block, *grids) for x in (native, plain))
+    tables = [TableEncoding(1, 1, bits, 1, levels=levels) for bits, levels in ((4, IQ4), (4, E2M1), (8, E4M3))]
+    for shape, code in itertools.product([(6, 1, rows), (1, length, rows)], [IntEncoding(1, 1, 4, 1), *tables]):
+        is_table, top = code in tables, code.level(torch.arange(16)).abs().max()
+        grids = (torch.rand(shape) * 3 + 4) / top, torch.randint(6, 10, shape).float() * (not is_table), code
+        (codes, winners), (expected, _) = (x.nearest_levels(block, *grids) for x in (native, plain))
         assert (codes == expected).all(0).float().mean() > 0.97 and winners.max() < shape[0]
     for bits in TrellisEncoding.BITS:
         encoding, states = TrellisEncoding(1, 8, bits, 8), torch.randint(8, (rows,), dtype=torch.int32).repeat(2, 1)

@@ -45,13 +45,26 @@ QC_INLINE F clamped(F value, float top) {
 struct Grids {
   const float *scales, *zeros;
   i64 variants, length;
+  const float* table;  // `entries` rising levels, and then the midpoint above each
+  i64 entries;         // 0 for the integers up to `top`
   float top;
+
+  template <int Entries> QC_INLINE F nearest(F value) const {
+    if constexpr (Entries == 0) {
+      return clamped(value, top) + 0x1p23f - 0x1p23f;
+    } else {
+      I index = {};
+      QC_UNROLL for (int step = Entries / 2; step; step /= 2)
+        index += (value > look_up<Entries>(table + Entries, index + (step - 1))) & step;
+      return look_up<Entries>(table, index);
+    }
+  }
 };
 
 // Tries `Count` grids at once, which hides the latency of each one's feedback.
-template <int Count>
+template <int Entries, int Count>
 void try_grids(const Block& block, const Grids& grids, i64 row, const F* target, int first, F* best, F& least, I& winner) {
-  F errors[MOST_COLUMNS][Count], codes[MOST_COLUMNS][Count], loss[Count] = {}, scale[Count], inverse[Count], zero[Count];
+  F errors[MOST_COLUMNS][Count], levels[MOST_COLUMNS][Count], loss[Count] = {}, scale[Count], inverse[Count], zero[Count];
   for (int j = 0; j < block.columns; j++) {
     F aim[Count];
     QC_UNROLL for (int v = 0; v < Count; v++) {
@@ -64,8 +77,8 @@ void try_grids(const Block& block, const Grids& grids, i64 row, const F* target,
     for (int i = 0; i < j; i++)
       QC_UNROLL for (int v = 0; v < Count; v++) aim[v] += errors[i][v] * feedback[i];
     QC_UNROLL for (int v = 0; v < Count; v++) {
-      codes[j][v] = clamped(aim[v] * inverse[v] + zero[v], grids.top) + 0x1p23f - 0x1p23f;
-      const F value = (codes[j][v] - zero[v]) * scale[v], miss = aim[v] - value;
+      levels[j][v] = grids.nearest<Entries>(aim[v] * inverse[v] + zero[v]);
+      const F value = (levels[j][v] - zero[v]) * scale[v], miss = aim[v] - value;
       errors[j][v] = target[j] - value;
       loss[v] += miss * miss * block.costs[j];
     }
@@ -73,19 +86,21 @@ void try_grids(const Block& block, const Grids& grids, i64 row, const F* target,
   for (int v = 0; v < Count; v++) {
     const I wins = first + v == 0 ? ~I{} : loss[v] < least;
     least = wins ? loss[v] : least, winner = wins ? I{} + (first + v) : winner;
-    for (int j = 0; j < block.columns; j++) best[j] = wins ? codes[j][v] : best[j];
+    for (int j = 0; j < block.columns; j++) best[j] = wins ? levels[j][v] : best[j];
   }
 }
 
-inline void nearest_codes(const Block& block, const Grids& grids, float* codes, int* winners, int threads) {
+template <int Entries>
+void nearest_levels(const Block& block, const Grids& grids, float* levels, int* winners, int threads) {
   block.each_vector(threads, [&](i64 row) {
     F target[MOST_COLUMNS], best[MOST_COLUMNS] = {}, least = {};
     I winner = {};
     for (int j = 0; j < block.columns; j++) target[j] = block.read<F>(block.target, j, row);
     int first = 0;
-    for (; first + 4 <= grids.variants; first += 4) try_grids<4>(block, grids, row, target, first, best, least, winner);
-    for (; first < grids.variants; first++) try_grids<1>(block, grids, row, target, first, best, least, winner);
-    for (int j = 0; j < block.columns; j++) block.write(codes, j, row, best[j]);
+    for (; first + 4 <= grids.variants; first += 4)
+      try_grids<Entries, 4>(block, grids, row, target, first, best, least, winner);
+    for (; first < grids.variants; first++) try_grids<Entries, 1>(block, grids, row, target, first, best, least, winner);
+    for (int j = 0; j < block.columns; j++) block.write(levels, j, row, best[j]);
     block.write(winners, 0, row, winner);
   });
 }

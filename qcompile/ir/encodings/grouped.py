@@ -110,7 +110,10 @@ class ScalarEncoding(GroupedEncoding):
 
     @abstractmethod
     def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return, as floats, the code whose level is nearest to each value. Scales and zero points are left out."""
+        """Return, as floats, the code whose level is nearest to each value. Scales and zero points are left out.
+
+        It may write its result to `out`.
+        """
 
     @abstractmethod
     def level(self, codes: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class LookupEncoding(ScalarEncoding):
         return 0.0
 
     def nearest(self, values: Tensor, out: Tensor | None = None) -> Tensor:
-        return nearest_code(self.levels, values, out)
+        return nearest_code(self.levels, values)
 
     def level(self, codes: Tensor) -> Tensor:
         return look_up(self.levels, codes)

@@ -1,6 +1,8 @@
 """The fixed tables of levels that formats define, by code, and the search for the nearest level of a table."""
 
+import bisect
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -33,17 +35,31 @@ IQ4 = (-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0
 
 def look_up(table: Table, codes: Tensor) -> Tensor:
     """Return the float32 level of each code."""
-    return codes.new_tensor(table, dtype=torch.float32)[codes.int()]
+    return codes.new_tensor(table, dtype=torch.float32).index_select(0, codes.int().flatten()).view(codes.shape)
 
 
 @functools.cache
 def rising(table: Table) -> tuple[Table, tuple[int, ...]]:
     """A table's distinct levels in rising order, and the first code of each."""
-    levels = tuple(sorted({x for x in table if table is not E4M3 or abs(x) <= E4M3_MAX}))
+    levels = tuple(sorted({x for x in table if table != E4M3 or abs(x) <= E4M3_MAX}))
     return levels, tuple(map(table.index, levels))
 
 
-def nearest_code(table: Table, values: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return, as floats, the code whose level is nearest to each value."""
-    levels, codes = map(values.new_tensor, rising(table))
-    return torch.take(codes, torch.bucketize(values.contiguous(), levels[1:] / 2 + levels[:-1] / 2), out=out)
+@functools.cache
+def _by_quarters(table: Table) -> Table | None:
+    """The nearest code within each quarter step from the least level on, if all levels are small multiples of 0.5."""
+    levels, codes = rising(table)
+    if any(x % 0.5 or abs(x) > 256 for x in levels):
+        return None
+    middles = [(a + b) / 2 for a, b in itertools.pairwise(levels)]
+    return tuple(codes[bisect.bisect(middles, x / 4)] for x in range(int(4 * levels[0]), int(4 * levels[-1]) + 1))
+
+
+def nearest_code(table: Table, values: Tensor) -> Tensor:
+    """Return, as floats, the code whose level is nearest to each value. A binary search is the slowest way."""
+    if table == E4M3:
+        return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8).to(values.dtype)
+    if codes := _by_quarters(table):
+        return look_up(codes, (values - min(table)).mul_(4).nan_to_num_().clamp_(0, len(codes) - 1)).to(values.dtype)
+    levels, order = map(values.new_tensor, rising(table))
+    return order[torch.bucketize(values.contiguous(), levels[1:] / 2 + levels[:-1] / 2)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qcompile.ir.encodings.base import EncodingError, PackedWeight, Tensors, TensorTypes
 from qcompile.ir.encodings.grouped import LookupEncoding
+from qcompile.ir.encodings.levels import IQ4
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class TableEncoding(LookupEncoding):
         return self.scaled(tensors["table"][codes.int()], scales, zeros)
 
     def describe(self) -> str:
-        return f"W{self.bits} g{self.group_size} table"
+        return "IQ4_NL" if (self.levels, self.group_size) == (IQ4, 32) else f"W{self.bits} g{self.group_size} table"
 
     def stacking_key(self) -> Hashable:
         return replace(self, rows=0)  # which includes the levels
