@@ -97,7 +97,7 @@ def test_siblings_share_their_tensor_s_scale_without_data(scheme, shared):
 @pytest.mark.parametrize(
     ("preset", "schemes", "bound"),
     [
-        ("FP8_BLOCK", {"FP8 128x128, A8 g128"}, 0.1),
+        ("FP8_BLOCK", {"FP8 128x128, A-FP8 g128"}, 0.1),
         ("MXFP4A16", {"MXFP4"}, 0.25),
         ("Q5_K", {"Q5_K", "W5 g32 sym"}, 0.1),
     ],
