@@ -79,7 +79,7 @@ def from_gguf(path):
     import gguf
 
     model = transformers.AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
-    return model, f"{sum(int(x.n_bytes) for x in gguf.GGUFReader(path).tensors) / 1e6:.1f}"
+    return model, sum(int(x.n_bytes) for x in gguf.GGUFReader(path).tensors)
 
 
 PEERS = {"llmcompressor": llmcompressor_gptq, "hqq-library": hqq_library, "auto-round": auto_round}
@@ -115,15 +115,16 @@ def main():
             model = qcompile.compile(
                 args.model, scheme, **{"calibration": rows, "learn": args.learn, "seed": seed} | recipe
             )
-            size = f"{model.report.bytes / 1e6:.1f}"
+            size = model.report.bytes
         elif name in PEERS:
-            model, size = PEERS[name](copy.deepcopy(original), tokenizer, rows, args.bits, args.group_size), ""
+            model, size = PEERS[name](copy.deepcopy(original), tokenizer, rows, args.bits, args.group_size), None
         else:
             model, size = from_gguf(Path(name))
         seconds = time.perf_counter() - start
         if args.save and is_ours:
             model.save(args.save / name)
         score = accuracy(lambda ids: logits(tuple(ids[0].tolist())), model, scored)
+        size = f"{size / 1e6:.1f}" if size else ""
         figures = f"{score.kl:.4f} | {score.top1_agreement:.3f} | {score.perplexity:.2f} | {size} | {seconds:.0f}"
         print(f"| {name}{f', seed {seed}' if seed else ''} | {figures} |", flush=True)
         for choice in model.report.learned if is_ours else ():
