@@ -22,6 +22,7 @@ from qcompile.calibration.data import BATCH_TOKENS, HELD_TOKENS, ROW_LENGTH, TEX
 from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import FITTED_TOKENS, SCORED_TOKENS
 from qcompile.frontend.own_code.units import Unit
+from qcompile.ir.encodings.blocks import SUPER_BLOCK
 from qcompile.ir.interpreter import CPU, product
 from qcompile.ir.nodes import args_of, packet_of, weight_of
 from qcompile.ir.ops import FLOAT_PRODUCTS, aten, qc
@@ -136,6 +137,7 @@ def _rounding(plans: Sequence[WeightPlan], recipe: Recipe, is_calibrated: bool) 
     for own in alike.values():
         total, typical = sum(plan.weight.numel for plan in own), own[len(own) // 2]
         rows, columns = map(min, (typical.format.rows, typical.format.columns), _SAMPLE)
+        columns = max(columns, SUPER_BLOCK) if typical.scheme.is_gguf else columns
         sample = replace(typical, weight=Constant.of(_noise((rows, columns), CPU)), tiers=None)
         inputs = [_noise((4 * columns, columns), device)]
         moments = partial(Moments.of, inputs, recipe) if is_calibrated and typical.linears else Moments
