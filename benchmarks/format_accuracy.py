@@ -2,9 +2,9 @@
 
     python benchmarks/format_accuracy.py wikitext2-valid.txt wikitext2-test.txt WORK --llama-cpp FOLDER
 
-The rows of text are those of accuracy.py. The peer of an FP8 or FP4 preset is llm-compressor with GPTQ. That of any other
-run is `llama-quantize` with an importance matrix from the calibration rows, and qcompile gets its size as `size=`. FOLDER
-is a built checkout of llama.cpp. Both files are dequantized by transformers, and kept in WORK for the next run.
+The rows of text are those of accuracy.py. The peer of an FP8 or FP4 preset is llm-compressor with GPTQ. That of any
+other run is `llama-quantize` with an importance matrix from the calibration rows, and qcompile gets its size as
+`size=`. FOLDER is a built checkout of llama.cpp. Both files are dequantized by transformers, and kept in WORK.
 """
 
 import argparse
