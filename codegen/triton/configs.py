@@ -12,8 +12,9 @@ import torch
 
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
+from qcompile.codegen.triton.levels import Levels
 from qcompile.codegen.triton.platform import Platform
-from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TableEncoding, TrellisEncoding
+from qcompile.ir.encodings import GroupedEncoding, IntEncoding, TrellisEncoding
 
 SHIPPED = Path(__file__).with_name("configs.json")
 SHORTEST_PART = 32
@@ -74,10 +75,11 @@ def scale_run(weight: Format) -> int:
 
 def integer_run(spec: KernelSpec, platform: Platform) -> int:
     """The columns that one int8 dot takes, which share one grid on each side. It is 0 for a kernel with float dots."""
-    if not isinstance(spec, LinearSpec) or not isinstance(weight := spec.weight, IntEncoding | TrellisEncoding):
+    if not isinstance(spec, LinearSpec) or _levels(spec) is not Levels.INTEGERS:
         return 0
     if (rounding := spec.prologue.integer_rounding) is None or not platform.has_tensor_cores:
         return 0
+    weight = spec.weight
     run = math.gcd(scale_run(weight), rounding.group_size if rounding.group_size < weight.columns else layout.BLOCK)
     return run if run >= SHORTEST_PART else 0
 
@@ -106,12 +108,13 @@ def fits(spec: LinearSpec, config: Config, platform: Platform) -> bool:
         row = layout.BLOCK * spec.weight.dtype.itemsize
     else:
         weight = layout.grouped(spec.weight)
-        words = len(layout.grid_types(weight)) * layout.BLOCK // scale_run(weight)
+        loads = layout.BLOCK // scale_run(weight) // layout.together(weight) or 1
+        words = sum(loads * -(-grid.row_bits // 32) for grid in layout.grids(weight).values())
         bits = weight.bits + isinstance(weight, TrellisEncoding)  # with the path bits of the block before
         row = layout.BLOCK * bits // 8 + 4 * words
     stage = config.lanes * (config.outputs * row + config.rows * layout.BLOCK * _input_bytes(spec, platform))
     buffers = config.stages if platform.has_asynchronous_dots else max(1, config.stages - 1)
-    is_gathered = row and isinstance(spec.weight, TableEncoding)  # its levels pass through shared memory too
+    is_gathered = row and _levels(spec) is Levels.MEMORY  # its levels pass through shared memory too
     levels = 3 * 4 * layout.BLOCK * config.lanes * config.outputs if is_gathered else 0
     return buffers * stage + levels + 1024 <= platform.shared_bytes
 
@@ -156,8 +159,13 @@ def _kind(spec: LinearSpec, platform: Platform) -> str:
         return "integer"
     if spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
         return "float32"
-    is_light = isinstance(spec.weight, IntEncoding) or (isinstance(spec.weight, TrellisEncoding) and platform.ptx)
+    looks_up = isinstance(spec.weight, TrellisEncoding) or _levels(spec) is Levels.REGISTERS
+    is_light = platform.ptx if looks_up else _levels(spec) in (Levels.INTEGERS, Levels.FP8)
     return "default" if is_light and scale_run(spec.weight) >= 16 else "heavy"
+
+
+def _levels(spec: LinearSpec) -> Levels | None:
+    return Levels.of(spec.weight, spec.dtype) if isinstance(spec.weight, GroupedEncoding) else None
 
 
 def _smaller(config: Config) -> Config:

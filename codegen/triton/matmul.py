@@ -7,11 +7,12 @@ import torch
 from qcompile.codegen.spec import FloatFormat, Format, LinearSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import SHORTEST_PART, Config, Regime, integer_run, scale_run
+from qcompile.codegen.triton.levels import Levels, table_constants, trellis_constants
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.ptx import BYTE, FOURTH, TURN, Conversion
 from qcompile.codegen.triton.source import TYPE_NAMES, render
 from qcompile.codegen.triton.stage import Stage
-from qcompile.ir.encodings import TableEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings import BlockEncoding, GroupedEncoding, IntEncoding, LookupEncoding, TrellisEncoding, Zero
 
 _MOST_SPLITS = 16
 _FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
@@ -92,30 +93,39 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
     """How the loop turns codes into numbers and multiplies them."""
     weight, block = spec.weight, layout.BLOCK
     if isinstance(weight, FloatFormat):
-        return {"run": block, "part": block, "summed_whole": False, "scale_after": False}
+        return {"run": block, "part": block, "summed_whole": False, "scale_after": False, "last_factor": None}
     weight, integer = layout.grouped(weight), integer_run(spec, platform)
-    run = integer or scale_run(weight)
+    run, levels = integer or scale_run(weight), Levels.of(weight, spec.dtype)
     bits = weight.level_bits if isinstance(weight, TrellisEncoding) else weight.bits  # of the integers to convert
     x_groups = -(-weight.columns // spec.prologue.rounding.group_size) if spec.prologue.rounding else 0
-    fractional = weight.zero is Zero.FLOAT or (weight.zero is Zero.IMPLIED and weight.implied_zero % 1 != 0)
-    is_narrow = spec.dtype != torch.float32 and not isinstance(weight, TableEncoding) and not integer
+    is_implied = weight.zero is Zero.IMPLIED
+    fractional = weight.implied_zero % 1 != 0 if is_implied else weight.zero is not Zero.INTEGER
+    is_narrow = spec.dtype != torch.float32 and levels is not Levels.MEMORY and not integer
     # Without a dot to lay them out, the runs of 8-bit codes lie in different threads, and cannot be taken apart.
     part = run if run >= SHORTEST_PART and (platform.has_tensor_cores or weight.bits < 8) else block
+    # A factor of a whole row multiplies the sums once, after the loop.
+    single = [name for name, grid in layout.grids(weight).items() if grid.count == 1 and name in ("scales", "units")]
+    last_factor = single[0] if single and is_implied and levels is not Levels.INTEGERS else None
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
     has_few_sums = is_narrow and not fractional and config.rows * config.lanes <= 16
-    scale_after = part == run and (has_few_sums or not platform.has_tensor_cores)
-    scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16
+    scale_after = part == run and (has_few_sums or not platform.has_tensor_cores) and weight.zero is not Zero.OFFSET
+    if not scale_after and isinstance(weight, BlockEncoding) and not integer:
+        part = block  # so that a block's scales are decoded together
+    scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16 or last_factor
     converts = platform.has_tensor_cores and is_narrow and (scale_after or scale_fits)
-    is_uniform = weight.groups == x_groups == 1 and weight.zero is Zero.IMPLIED and not fractional
+    is_uniform = weight.groups == x_groups == 1 and is_implied and not fractional
     return {
+        **level_context(weight, levels, spec.dtype if converts else torch.float16),
         "run": run,
         "part": part,
         "x_groups": x_groups,
         "middle": 2 ** (bits - 1),
-        "centres_exactly": not fractional and (weight.bits < 8 or weight.zero is Zero.IMPLIED),  # within int8
+        "centres_exactly": not fractional and (weight.bits < 8 or is_implied),  # within int8
         "summed_whole": bool(integer) and is_uniform and weight.columns <= _MOST_SUMMED,
         "fractional": fractional,
-        "scale_after": scale_after,
+        "last_factor": last_factor,
+        "scale_after": scale_after and last_factor != "scales",
+        "scale_before": not scale_after and last_factor != "scales",
         "conversion": Conversion(layout.planes(weight), spec.dtype) if converts else None,
         "TURN": TURN,
         "FOURTH": FOURTH,
@@ -131,33 +141,33 @@ def epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
 def weight_context(weight: Format) -> dict[str, object]:
     """What a template needs to read `weight`. A float weight has no planes."""
     if isinstance(weight, FloatFormat):
-        return {"weight": weight, "planes": [], "stored_planes": [], "is_folded": False, "trellis": None}
+        return {
+            "weight": weight,
+            "planes": [],
+            "stored_planes": [],
+            "trellis": None,
+            "is_folded": False,
+            "is_paired": False,
+        }
     weight = layout.grouped(weight)
     return {
         "weight": weight,
-        "has_table": isinstance(weight, TableEncoding),
-        "trellis": _trellis(weight) if isinstance(weight, TrellisEncoding) else None,
+        "is_paired": layout.is_paired(weight),
+        "trellis": trellis_constants(weight) if isinstance(weight, TrellisEncoding) else None,
         "is_folded": layout.is_folded(weight),
         "planes": layout.planes(weight),
         "stored_planes": layout.stored_planes(weight),
         "padded_rows": layout.padded_rows(weight),
         "together": layout.together(weight),
-        "grid_bytes": {name: dtype.itemsize for name, dtype in layout.grid_types(weight).items()},
+        "grids": layout.grids(weight),
     }
 
 
-def _trellis(weight: TrellisEncoding) -> dict[str, object]:
-    """The constants of `trellis.jinja`. A delay counts the steps of a plane's word, which are 8 columns apart."""
-    parities = {
-        name: [delay * weight.STRIDE // 8 for delay in range(taps.bit_length()) if taps >> delay & 1]
-        for name, taps in zip(("z1", "z0"), weight.TAPS, strict=True)
-    }
-    delays = sorted({delay for each in parities.values() for delay in each})
-    assert weight.STRIDE % 8 == 0 and delays[-1] < 16, "a chain must lie in one thread, and reach back one block"
-    mirrors = len(weight.levels) > 8  # one lookup holds eight
-    table = bytes(weight.levels[: len(weight.levels) // 2] if mirrors else weight.levels)
-    words = [int.from_bytes(table[at : at + 4], "little") for at in range(0, len(table), 4)]
-    return {"parities": parities, "delays": delays, "mirrors": mirrors, "words": words}
+def level_context(weight: GroupedEncoding, levels: Levels, dtype: torch.dtype) -> dict[str, object]:
+    """What `levels.jinja` needs. A table in registers holds floats of `dtype`."""
+    is_held = isinstance(weight, LookupEncoding) and levels is Levels.REGISTERS
+    table = table_constants(weight, dtype) if is_held else None
+    return {"levels": levels.value, "level_dtype": dtype, "table": table}
 
 
 def describe(weight: Format) -> str:
@@ -165,5 +175,5 @@ def describe(weight: Format) -> str:
     if isinstance(weight, FloatFormat):
         return f"{weight.rows}x{weight.columns}_{TYPE_NAMES[weight.dtype]}"
     weight = layout.grouped(weight)
-    suffix = "_trellis" * isinstance(weight, TrellisEncoding)
+    suffix = "" if isinstance(weight, IntEncoding) else f"_{weight.name}"
     return f"{weight.rows}x{weight.columns}_w{weight.bits}g{weight.group_size}{suffix}"

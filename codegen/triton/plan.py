@@ -8,7 +8,8 @@ import torch
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run, spares
-from qcompile.codegen.triton.matmul import describe, epilogue_pointers, matmul_kernel, weight_context
+from qcompile.codegen.triton.levels import Levels
+from qcompile.codegen.triton.matmul import describe, epilogue_pointers, level_context, matmul_kernel, weight_context
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
 from qcompile.codegen.triton.stage import FloatStage, Plan, Stage, warps_for
@@ -105,7 +106,8 @@ def _finish(spec: LinearSpec, platform: Platform) -> Stage:
 
 
 def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:
-    chunk = min(512, power_of_two(spec.weight.columns))
+    weight = layout.grouped(spec.weight)
+    chunk = min(512, power_of_two(weight.columns))
     tiles = -(-spec.weight.columns // chunk)
     source = render(
         "embedding",
@@ -115,7 +117,8 @@ def _embedding(spec: EmbeddingSpec, platform: Platform) -> Stage:
         {"x": torch.int64, **layout.tensor_types(spec.weight), "out": spec.dtype},
         [],
         warps_for(chunk, 4),
-        **weight_context(spec.weight),
+        **weight_context(weight),
+        **level_context(weight, Levels.of(weight, torch.float32), torch.float16),
         spec=spec,
         chunk=chunk,
         tiles=tiles,

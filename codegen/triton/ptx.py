@@ -98,6 +98,22 @@ class Conversion:
         return Assembly(tuple(lines), "=r,r" + ",r" * len(self.planes))
 
     @property
+    def from_fp8(self) -> Assembly:
+        """`(field) -> level`. Moved into a wider float, E4M3's bits lack only the difference of the biases."""
+        place, factor = (7, 0x5C00) if self.dtype == torch.float16 else (4, 0x7B80)  # 2^8, and 2^120
+        lines = (
+            ".reg .b32 size, sign, factor, zero;",
+            f"shf.r.wrap.b32 size, $1, $1, {32 - place:#x};",
+            "shf.r.wrap.b32 sign, $1, $1, 0x18;",
+            f"lop3.b32 size, size, {_both(0x7F << place)}, 0x0, {_AND_OR:#x};",
+            f"lop3.b32 size, sign, {_both(0x8000)}, size, {_AND_OR:#x};",
+            f"mov.b32 factor, {_both(factor)};",
+            "mov.b32 zero, 0x0;",
+            f"{self._fma} $0, size, factor, zero;",
+        )
+        return Assembly(lines, "=r,r")
+
+    @property
     def rescale(self) -> Assembly:
         """`(a, b, c) -> a * b + c`, rounded once."""
         return Assembly((f"{self._fma} $0, $1, $2, $3;",), "=r,r,r,r")

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
+from weights import random_published
 
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import FloatFormat, LinearSpec, Norm, RowSpec
-from qcompile.ir.encodings import TableEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings import BlockEncoding, Fp8Encoding, TableEncoding, TrellisEncoding, Zero
 from qcompile.runtime.gpu import TritonTarget
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -21,6 +22,9 @@ def random_weight(form, scale=1.0):
     if isinstance(form, FloatFormat):
         weight = (torch.randn(form.rows, form.columns) * scale / form.columns**0.5).to(form.dtype)
         return weight, weight.double()
+    if isinstance(form, BlockEncoding | Fp8Encoding):
+        weight = random_published(form)
+        return weight, weight.dequantize().double()
     top, grid = 2**form.bits, (form.rows, form.groups)
     codes = torch.randint(top, (form.rows, form.columns))
     table = torch.tensor(form.levels) if isinstance(form, TableEncoding) else None
@@ -30,15 +34,17 @@ def random_weight(form, scale=1.0):
         Zero.IMPLIED: None,
         Zero.INTEGER: torch.randint(top, grid),
         Zero.FLOAT: ((torch.rand(grid) * 1.4 - 0.2) * top).to(form.scale_dtype),
+        Zero.OFFSET: (torch.rand(grid) * top * scales.roll(1, 1)).to(form.scale_dtype),
     }[form.zero]
     group = torch.arange(form.columns) // form.group_size
     implied = 0 if table is not None else 0.5 if form.bits == 1 else top // 2
     if isinstance(form, TrellisEncoding):
         scales = scales * top / 2**form.level_bits
         return form.pack(codes, scales), trellis_levels(form, codes) * scales.double()[:, group]
-    levels = (codes if table is None else table[codes]).double() - (
-        implied if zeros is None else zeros.double()[:, group]
-    )
+    levels = (codes if table is None else table[codes]).double()
+    if form.zero is Zero.OFFSET:
+        return form.pack(codes, scales, zeros), levels * scales.double()[:, group] - zeros.double()[:, group]
+    levels = levels - (implied if zeros is None else zeros.double()[:, group])
     return form.pack(codes, scales, zeros), levels * scales.double()[:, group]
 
 

@@ -24,7 +24,7 @@ HALF = torch.float16
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_every_width_and_group(bits, dtype):
     """Each pair of a width, a group and a count of rows occurs."""
-    for index, group in enumerate((8, 32, 38, 64, 128, 200)):
+    for index, group in enumerate((8 * (1 + bits % 2), 32, 38, 64, 128, 200)):
         layer = Layer(LinearSpec(IntEncoding(20, 200, bits, group), dtype))
         for rows in (1, 7, 70) if bits == 4 else [(1, 7, 70)[(bits + index) % 3]]:
             layer.check(layer.input(rows))

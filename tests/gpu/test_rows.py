@@ -55,10 +55,9 @@ def test_norm_of_values_whose_squares_pass_float16():
 
 
 def formats(bits):
-    grids = zip(Zero, (torch.float16, torch.float32, torch.bfloat16), strict=True)
-    for (zero, scale_dtype), (rows, columns, group) in zip(
-        grids, [(7, 12, 12), (61, 600, 38), (1, 129, 8)], strict=True
-    ):
+    grids = zip(Zero, (torch.float16, torch.float32, torch.bfloat16, torch.float16), strict=True)
+    shapes = [(7, 12, 12), (61, 600, 38), (1, 129, 8), (5, 200, 16)]
+    for (zero, scale_dtype), (rows, columns, group) in zip(grids, shapes, strict=True):
         yield (with_table if bits == 4 else IntEncoding)(rows, columns, bits, group, zero, scale_dtype)
 
 

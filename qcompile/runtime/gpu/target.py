@@ -15,7 +15,6 @@ from qcompile.codegen.triton.configs import Regime, integer_run
 from qcompile.codegen.triton.plan import has_regimes, plan, plans
 from qcompile.codegen.triton.stage import Plan, Stage, sources_of
 from qcompile.errors import KernelBuildError, warn
-from qcompile.ir.encodings import Zero
 from qcompile.runtime.gpu.check import noise, require_agreement
 from qcompile.runtime.gpu.convolution import ConvolutionKernel
 from qcompile.runtime.gpu.counters import own_counters, reserve_counters
@@ -39,9 +38,6 @@ class TritonTarget(Target):
         self._specs: list[KernelSpec] = []
         self._compiled: set[tuple[KernelSpec, Regime]] = set()
         reserve_counters(torch.empty(0, device=self.device).device)
-
-    def reads(self, weight_format: Format) -> bool:
-        return super().reads(weight_format) and getattr(weight_format, "zero", None) is not Zero.OFFSET
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         moved = weight.to(self.device)
