@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Site, packed_layer, unpack
+from qcompile.formats.external.checkpoint import Checkpoint, packed_layer, unpack
 from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.gptq import exclusions
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import from_words, in_float16
 from qcompile.formats.external.writing import Writer

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Site, packed_layer
+from qcompile.formats.external.checkpoint import packed_layer
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings, UnsupportedError
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.words import by_group
 from qcompile.formats.pretrained.tensors import FLOATS
 from qcompile.ir.encodings import PackedWeight, TableEncoding, Zero

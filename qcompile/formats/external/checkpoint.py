@@ -1,11 +1,13 @@
 """`Checkpoint` holds a model's weights under the names of its transformers class. The functions convert its layers."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from qcompile.formats.external.sites import Site
 from qcompile.ir.encodings import Encoding, GroupedEncoding, PackedWeight
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 from qcompile.ir.layers import QuantizedLayer
@@ -30,6 +32,23 @@ def _with_columns(weight: PackedWeight, order: Tensor) -> PackedWeight:
     return weight.with_tensors(codes=pack_bits(codes.index_select(1, order), stored.bits))
 
 
+def joined(layers: Sequence[QuantizedLayer], rows: Tensor | None = None) -> QuantizedLayer:
+    """Put packed layers of one encoding under each other. `rows` then selects or reorders the result's rows.
+
+    The result has the first one's transforms.
+    """
+    weights, stored = [layer.weight for layer in layers], encoding_of(layers[0])
+    count = sum(weight.type.shape[0] for weight in weights) if rows is None else len(rows)
+    widest = functools.reduce(torch.promote_types, (encoding_of(layer).scale_dtype for layer in layers))
+
+    def load() -> PackedWeight:
+        whole = stored.stack([weight.load() for weight in weights]) if weights[1:] else weights[0].load()
+        return whole if rows is None else whole[rows]
+
+    form = replace(stored, rows=count, scale_dtype=widest)
+    return replace(layers[0], weight=Constant(replace(weights[0].type, shape=(count, stored.columns)), load, form))
+
+
 def encoding_of(layer: QuantizedLayer) -> GroupedEncoding:
     """The encoding of a layer that has passed a format's `Limits`."""
     assert isinstance(layer.weight.format, GroupedEncoding)
@@ -50,21 +69,10 @@ def g_idx(layer: QuantizedLayer) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Site:
-    """The shape of a linear or an embedding table, and its place in the graph."""
-
-    rows: int
-    columns: int
-    source: str  # the same for siblings, which read one input
-    is_table: bool  # a lookup or the output head
-    is_transposed: bool  # its parameter is `[inputs, outputs]`
-    is_inner: bool  # it reads attention or an activation, so tensor parallelism splits its columns
-    has_bias: bool
-
-
-@dataclass(frozen=True)
 class Checkpoint:
-    layers: Mapping[str, QuantizedLayer]  # the packed ones
+    """A stack of experts `[E, N, K]` is one layer of `E * N` rows, or one float in its parameter's shape."""
+
+    layers: Mapping[str, QuantizedLayer]  # the packed ones, by their parameter's name without ".weight"
     floats: Mapping[str, Constant]  # every other parameter. Tied ones are the same object
     sites: Mapping[str, Site] = field(default_factory=dict)
     carried: Mapping[str, Constant] = field(default_factory=dict)  # what the class does not load, by stored name
@@ -84,10 +92,11 @@ class Checkpoint:
         layers, floats = dict(self.layers), dict(self.floats)
         plain: dict[object, Constant] = {}
         for name in names:
-            layer = layers.pop(name)
-            weight = Constant(replace(layer.weight.type, dtype=dtype), layer.folded)
+            layer, site = layers.pop(name), self.sites[name]
+            shape = (site.experts, site.rows // site.experts) if site.experts else (site.rows,)
+            weight = Constant(TensorType((*shape, site.columns), dtype), functools.partial(_folded, layer, shape))
             weight = plain.setdefault(layer if layer.transforms_input else layer.weight, weight)
-            floats[f"{name}.weight"] = weight.transposed if self.sites[name].is_transposed else weight
+            floats[site.parameter] = weight.transposed if site.is_transposed else weight
         return replace(self, layers=layers, floats=floats)
 
     def group_sizes(self) -> dict[str, int]:
@@ -95,3 +104,7 @@ class Checkpoint:
         encodings = {name: encoding_of(layer) for name, layer in self.layers.items()}
         sizes = {x.group_size for x in encodings.values() if x.groups > 1}
         return {name: x.group_size if x.group_size in sizes else -1 for name, x in encodings.items()}
+
+
+def _folded(layer: QuantizedLayer, rows: tuple[int, ...]) -> Tensor:
+    return layer.folded().reshape(*rows, -1)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Load, Site, encoding_of, g_idx, packed_layer, unpack
+from qcompile.formats.external.checkpoint import Checkpoint, Load, encoding_of, g_idx, packed_layer, unpack
 from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings, UnsupportedError
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import from_words, order_of, word_bytes
 from qcompile.formats.external.writing import Writer

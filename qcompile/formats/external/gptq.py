@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of, g_idx, packed_layer, unpack
+from qcompile.formats.external.checkpoint import Checkpoint, encoding_of, g_idx, packed_layer, unpack
 from qcompile.formats.external.encoding_limits import IntLimits
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import from_words, in_float16, order_of, word_bytes
 from qcompile.formats.external.writing import Writer

@@ -7,8 +7,9 @@ from typing import Self
 
 import torch
 
-from qcompile.formats.external.checkpoint import Checkpoint, Site, encoding_of
+from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, Share
+from qcompile.formats.external.sites import Site
 from qcompile.ir.encodings import Encoding, GroupedEncoding, Iq4Encoding
 from qcompile.ir.layers import QuantizedLayer
 

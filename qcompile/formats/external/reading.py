@@ -14,8 +14,8 @@ import torch
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, json_bytes, read_json
 from qcompile.formats.external import READERS, import_class
-from qcompile.formats.external.checkpoint import Site
 from qcompile.formats.external.settings import Settings, UnsupportedError
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton, attach
 from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignored, is_within_a_layer, report_assets
 from qcompile.formats.pretrained.loading import quantization_of
@@ -84,7 +84,7 @@ class Reader(ABC):
 
     def layers(self) -> dict[str, QuantizedLayer]:
         """Take all the quantized layers. Override this to add transforms that run with the model."""
-        return {name: self.layer(name, site) for name, site in self.sites.items() if self._is_packed(f"{name}.weight")}
+        return {name: self.layer(name, site) for name, site in self.sites.items() if self._is_packed(site.parameter)}
 
     def float_layer(self, name: str) -> QuantizedLayer:
         """A layer that keeps its float weight, to add a transform to."""
@@ -93,8 +93,8 @@ class Reader(ABC):
     def read(self, method: str) -> tuple[Program, Assets]:
         """Put the layers into the model's graph. `method` is the format's name, for the report."""
         layers = {name: _checked(name, layer) for name, layer in self.layers().items()}
-        for name in self.sites:
-            holder = layers.get(self._holder(f"{name}.weight").removesuffix(".weight"))
+        for name, site in self.sites.items():
+            holder = layers.get(self._holder(site.parameter).removesuffix(".weight"))
             if holder and holder.weight.format:  # itself, or the table that it is tied to
                 layer = layers.get(name, QuantizedLayer(holder.weight))
                 layers[name] = replace(layer, weight=holder.weight, order=holder.order)
@@ -104,8 +104,12 @@ class Reader(ABC):
         _report(self._program, method, layers)
         return self._program, assets
 
-    def _is_packed(self, name: str) -> bool:
-        return name.endswith(".weight") and name.removesuffix("weight") + self.marker in self.tensors
+    def is_packed(self, layer: str) -> bool:
+        """Whether the checkpoint holds a quantized layer of this name."""
+        return f"{layer}.{self.marker}" in self.tensors
+
+    def _is_packed(self, parameter: str) -> bool:
+        return self.skeleton.state[parameter].ndim > 1 and self.is_packed(parameter.removesuffix(".weight"))
 
     def _holder(self, name: str) -> str:
         """The name under which a parameter is stored. Tied parameters are often stored once."""

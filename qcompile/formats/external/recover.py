@@ -1,10 +1,14 @@
 """Map a finished program back onto the parameters of its transformers class, exactly or not at all.
 
-Matrices keep their names. Vectors do not: a gain may have become `1 + w`, or have been folded away. So the class is
-captured again with known random values (a probe) in each vector, which shows the operand that each one ends up as.
+Matrices keep their names. Other parameters may not: a gain may have become `1 + w` or have been folded away, and
+`A_log` has become `-exp(A_log)`. So the class is captured again with known random values (a probe) in each vector,
+which shows the operand that each one ends up as, and what function of it that is.
 """
 
-from collections.abc import Iterator, Mapping
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,19 +17,21 @@ from torch.fx import Node
 
 from qcompile.errors import QCompileError
 from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.inverse import preimage
 from qcompile.formats.external.skeleton import Skeleton, attach
 from qcompile.formats.pretrained.carried import ROTATED, is_within_a_layer
 from qcompile.ir.hadamard import hadamard_blocks
 from qcompile.ir.interpreter import run
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import args_of, describe, is_layer, layer_name, layers_of, replace_node, weight_of
-from qcompile.ir.ops import EXPERTS, LINEARS, aten, qc
+from qcompile.ir.ops import LINEARS, aten, qc
 from qcompile.ir.patches import as_kernel
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, shape_of
 from qcompile.passes.analysis import linears_behind
 from qcompile.report import Skip, some
 
 _STEPS = 64  # a probe is a multiple of 1 / _STEPS below 2, so that bfloat16 holds it and one more
+_SMALL = 1 << 20  # elements: a larger parameter is solved for only when it is read
 _TOLERANCES = {torch.bfloat16: 0.02, torch.float16: 0.005}  # a pass's results are rounded to the model's type
 _FLOAT32_TOLERANCE = 1e-3
 
@@ -35,27 +41,31 @@ class NoPlaceError(QCompileError):
 
 
 class Template:
-    """The canonical graph of a model's class, in which each vector can be traced back to its parameter."""
+    """The canonical graph of a model's class, in which each constant can be traced back to its parameter."""
 
     def __init__(self, skeleton: Skeleton) -> None:
         self.skeleton, generator = skeleton, torch.Generator().manual_seed(0)
-        self._probes = {
+        self._values = {
             name: torch.randint(_STEPS + 1, 2 * _STEPS, x.shape, generator=generator).div(_STEPS).to(x.dtype)
+            if x.is_floating_point() and x.squeeze().ndim <= 1
+            else x
             for name, x in skeleton.state.items()
-            if x.ndim == 1 and x.is_floating_point()
+            if name == skeleton.aliases[name][0]
         }
-        self._by_fingerprint = {_fingerprint(probe): name for name, probe in self._probes.items()}
-        values = {name: Constant.of(self._probes.get(name, x)) for name, x in skeleton.state.items()}
-        self._program, self._sites = skeleton.program(values)
+        shared = {
+            name: replace(Constant.of(x), load=functools.partial(self._values.__getitem__, name))
+            for name, x in self._values.items()
+        }
+        self._parameters = {name: shared[names[0]] for name, names in skeleton.aliases.items()}
+        self.program, self.sites = skeleton.program(self._parameters)
+        self._constants = _constants_by_name(self.program)
 
     def checkpoint(self, program: Program, carried: Mapping[str, Constant]) -> Checkpoint:
         """Name the program's constants as the class does. No matrix is read, so this also works on a dry run."""
         layers = {layer_name(node): node for node in layers_of(program)}
-        for node in program.find(*EXPERTS):
-            raise QCompileError(f"{layer_name(node)} holds experts, which qcompile cannot export. Use save")
-        if missing := self._sites.keys() - layers.keys():
+        if missing := self.sites.keys() - layers.keys():
             raise NoPlaceError(f"the model has no layer {min(missing)}, which its class has")
-        stored = {name: _stored_layer(layers[name]) for name in self._sites}
+        stored = {name: _stored_layer(layers[name]) for name in self.sites}
         state, is_rotated = self.skeleton.state, bool(program.basis_changes["R1"])
         unused = {alias: carried[name] for name in carried if name in state for alias in self.skeleton.aliases[name]}
         if unused and is_rotated:
@@ -63,20 +73,43 @@ class Template:
         if absent := [name for name in self.skeleton.unused() if name not in unused]:
             remedy = "Compile it with target=, which carries them over in float, or use save"
             raise QCompileError(f"its class has {some('tensor', absent)}, which its graph does not hold. {remedy}")
-        named = unused | {node.meta["name"]: constant_of(node) for node in program.graph.nodes if is_constant(node)}
-        floats = dict(self._vectors(program, layers))
-        for name, tensor in self.skeleton.state.items():
+        floats, constants = unused | dict(self._vectors(program, layers)), _constants_by_name(program)
+        for name in state:
             if name not in floats and name.removesuffix(".weight") not in stored:
-                if tensor.ndim > 2 and (layer := layers.get(name.removesuffix(".weight"))):
-                    floats[name] = _dense_kernel(layer, tensor)
-                    continue
-                if name not in named or named[name].format or named[name].type.shape != tensor.shape:
-                    if tensor.ndim > 2:
-                        raise QCompileError(f"{name} holds experts, which qcompile cannot export. Use save")
-                    raise NoPlaceError(f"the compiled model no longer holds {name} as its class does")
-                floats[name] = named[name]
-        whole = Checkpoint(stored, floats, self._sites, *self._foreign(carried, is_rotated))
+                floats[name] = self._traced(name, constants, layers)
+        whole = Checkpoint(stored, floats, self.sites, *self._foreign(carried, is_rotated))
         return whole.unpacked([name for name, layer in stored.items() if not layer.weight.format], program.dtype)
+
+    def _traced(self, name: str, constants: Mapping[str, list[Constant]], layers: Mapping[str, Node]) -> Constant:
+        """The value of a parameter that is no layer's matrix, gain or bias, from a constant that is made of it."""
+        like, parameter = self.skeleton.state[name], self._parameters[name]
+        for alias in self.skeleton.aliases[name]:
+            for made in self._constants.get(alias, ()):
+                found = next((x for x in constants.get(alias, ()) if x.type.shape == made.type.shape), None)
+                if (layer := layers.get(alias.removesuffix(".weight"))) and made.numel == like.numel():
+                    found = _dense(layer, made, is_kernel=like.ndim > 2 and made is parameter)
+                if found and made in (parameter, parameter.transposed if like.ndim > 1 else None):
+                    return found if made is parameter else found.transposed
+                if found and like.is_floating_point():
+                    solve = functools.partial(self._solved, name, made, found)
+                    return Constant.of(solve()) if like.numel() <= _SMALL else Constant(parameter.type, solve)
+        raise NoPlaceError(f"the compiled model no longer holds {name} as its class does")
+
+    def _solved(self, name: str, made: Constant, wanted: Constant) -> Tensor:
+        """The value of the parameter `name` under which the constant `made` equals `wanted`."""
+        key = self.skeleton.aliases[name][0]
+        probe = self._values[key]
+
+        def function(value: Tensor) -> Tensor:
+            self._values[key] = value
+            try:
+                return made.load()
+            finally:
+                self._values[key] = probe
+
+        if (found := preimage(function, wanted.stored(), probe)) is None:
+            raise NoPlaceError(f"the compiled model holds a function of {name}, from which its values do not follow")
+        return found
 
     def _foreign(
         self, carried: Mapping[str, Constant], is_rotated: bool
@@ -90,38 +123,49 @@ class Template:
 
     def _vectors(self, program: Program, layers: dict[str, Node]) -> Iterator[tuple[str, Constant]]:
         """Give the class's norm weights and biases, by name, with the values that the program needs in them."""
-        norms, own_norms = self._program.find(qc.norm.default), program.find(qc.norm.default)
-        if [shape_of(norm)[-1] for norm in norms] != [shape_of(norm)[-1] for norm in own_norms]:
+        norms, own_norms = (_norms(x, self.sites) for x in (self.program, program))
+        widths, own_widths = ({key: shape_of(norm)[-1] for key, norm in x.items()} for x in (norms, own_norms))
+        if widths != own_widths:
             raise NoPlaceError("the model's norms are not those of its class")
         biases = {name: _operand(node, 2) for name, node in layers.items() if node.target in LINEARS}
-        for norm, own in zip(norms, own_norms, strict=True):
+        for norm, own in ((norm, own_norms[key]) for key, norm in norms.items()):
             gain, shift = _operand(own, 1), _operand(own, 2)
             readers = [layer_name(linear) for linear in linears_behind(norm) or ()]
             # Where folding gave a bias to a layer that has none, as to a head, the norm takes it back as a shift.
-            is_lone = len(readers) == 1 and readers[0] in self._sites and not self._sites[readers[0]].has_bias
-            if is_lone and args_of(norm)[2] and not shift and biases[readers[0]]:
+            is_lone = len(readers) == 1 and readers[0] in self.sites and not self.sites[readers[0]].has_bias
+            if is_lazy := bool(is_lone and args_of(norm)[2] and not shift and biases[readers[0]]):
                 shift = _shift_for(constant_of(weight_of(layers[readers[0]])), biases.pop(readers[0]), readers[0])
             yield from self._parameter(args_of(norm)[1], gain, 1.0, f"a gain at {describe(norm)}")
-            yield from self._parameter(args_of(norm)[2], shift, 0.0, f"a shift at {describe(norm)}")
-        for node in filter(is_layer, self._program.find(aten.linear.default)):
+            yield from self._parameter(args_of(norm)[2], shift, 0.0, f"a shift at {describe(norm)}", is_lazy=is_lazy)
+        for node in filter(is_layer, self.program.find(aten.linear.default)):
             name = layer_name(node)
             yield from self._parameter(args_of(node)[2], biases.get(name), 0.0, f"a bias on {name}")
 
     def _parameter(
-        self, place: Node | None, value: Constant | None, neutral: float, what: str
+        self, place: Node | None, value: Constant | None, neutral: float, what: str, *, is_lazy: bool = False
     ) -> Iterator[tuple[str, Constant]]:
-        """Give the parameter that makes the operand `place` equal `value`, or `neutral` if there is no value."""
+        """Give the parameter that makes the operand `place` equal `value`, or `neutral` if there is no value.
+
+        `is_lazy` is for a value that takes long to compute. It is then kept in its own dtype, which may be wider.
+        """
         if place is None and value:
             raise NoPlaceError(f"the model has {what}, which its class has no parameter for")
-        if not is_constant(place) or not (
-            name := self._by_fingerprint.get(_fingerprint(seen := constant_of(place).float()))
-        ):
+        if not is_constant(place):
             return
-        probe = self._probes[name]
-        offset = round(float(seen[0] - probe[0]) * _STEPS) / _STEPS
-        wanted = (value.stored().float() if value else torch.full(probe.shape, neutral)) - offset
-        is_narrow = torch.equal(wanted.to(probe.dtype), wanted)
-        yield name, Constant.of(wanted.to(probe.dtype) if is_narrow else wanted)
+        seen, named = constant_of(place).float().flatten(), place.meta["name"]
+        module = named.removesuffix(".shift").rpartition(".")[0]  # a written-out norm names its shift after its gain
+        for name in (x for x in (named, f"{module}.bias", f"{module}.weight") if x in self._parameters):
+            probe = self._parameters[name].load()
+            if probe.numel() != len(seen) or not (line := _line(probe.float().flatten(), seen)):
+                continue
+            if value and line == (1, 0) and (is_lazy or value.type == self._parameters[name].type):
+                yield name, value
+                return
+            wanted = ((value.stored().float() if value else torch.full_like(seen, neutral)) - line[1]) / line[0]
+            narrow = wanted.to(probe.dtype)
+            is_narrow = torch.equal(narrow.float() * line[0] + line[1], wanted * line[0] + line[1])
+            yield name, Constant.of((narrow if is_narrow else wanted).view(probe.shape))
+            return
 
     def check(self, checkpoint: Checkpoint, program: Program) -> None:
         """Check that the class, given the checkpoint's weights, computes the same logits as the program."""
@@ -151,10 +195,32 @@ def _without_rounding(program: Program) -> Program:
     return result
 
 
-def _fingerprint(vector: Tensor) -> bytes:
-    """Identify a probe by a key that stays the same when a number is added to all its values."""
-    flat = vector.float().flatten()
-    return ((flat - flat[0]) * _STEPS).round().int().numpy().tobytes()
+def _constants_by_name(program: Program) -> dict[str, list[Constant]]:
+    found = defaultdict[str, list[Constant]](list)
+    for node in program.graph.find_nodes(op="get_attr"):
+        found[node.meta["name"]].append(constant_of(node))
+    return dict(found)
+
+
+def _norms(program: Program, sites: Collection[str]) -> dict[tuple[str, int], Node]:
+    """Key each norm by the next of the `sites` in the graph, and by how many other norms come between the two."""
+    found, counts, following = dict[tuple[str, int], Node](), Counter[str](), ""
+    for node in reversed(program.graph.nodes):
+        if is_layer(node) and layer_name(node) in sites:
+            following = layer_name(node)
+        elif node.target is qc.norm.default:
+            found[following, counts[following]] = node
+            counts[following] += 1
+    return dict(reversed(found.items()))
+
+
+def _line(probe: Tensor, seen: Tensor) -> tuple[float, float] | None:
+    """The factor and the term that turn a probe into the values `seen`, if there are such."""
+    low, high = probe.argmin(), probe.argmax()
+    factor = float((seen[high] - seen[low]) / (probe[high] - probe[low])) if low != high else 1.0
+    factor = 1.0 if math.isclose(factor, 1, rel_tol=1e-5) else factor
+    term = round(float(seen[high] - factor * probe[high]) * _STEPS) / _STEPS
+    return (factor, term) if factor and torch.allclose(probe * factor + term, seen) else None
 
 
 def _operand(node: Node, position: int) -> Constant | None:
@@ -165,14 +231,19 @@ def _shift_for(weight: Constant, bias: Constant | None, name: str) -> Constant:
     """Solve for the shift of a layer's input that has the effect of `bias`."""
     if weight.format or not bias:
         raise NoPlaceError(f"R1 gave {name} a bias, which its class has no parameter for, and it is quantized")
-    solution = torch.linalg.lstsq(weight.stored().float(), bias.float()[:, None], driver="gelsd").solution
-    return Constant.of(solution[:, 0])
+
+    def solve() -> Tensor:
+        return torch.linalg.lstsq(weight.stored().float(), bias.float()[:, None], driver="gelsd").solution[:, 0]
+
+    return Constant(TensorType(weight.type.shape[1:], torch.float32), functools.cache(solve))
 
 
-def _dense_kernel(node: Node, like: Tensor) -> Constant:
-    """The weight of a quantized convolution in float, since no other tool's format holds it packed."""
-    layer = QuantizedLayer.of(node)
-    return Constant(TensorType(tuple(like.shape), like.dtype), lambda: as_kernel(layer.folded(), like.shape[2:]))
+def _dense(node: Node, like: Constant, *, is_kernel: bool) -> Constant:
+    """The float weight of a layer that no other tool's format holds packed, such as a convolution."""
+    layer, shape = QuantizedLayer.of(node), like.type.shape
+    return Constant(
+        like.type, lambda: as_kernel(layer.folded(), shape[2:]) if is_kernel else layer.folded().reshape(shape)
+    )
 
 
 def _stored_layer(node: Node) -> QuantizedLayer:

@@ -9,22 +9,21 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Site
+from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.settings import UnsupportedError
+from qcompile.formats.external.sites import Site, sites_of
 from qcompile.formats.pretrained.carried import unread
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.proof.language import prove_language_model
 from qcompile.frontend.state import set_tensor
 from qcompile.ir.basis import Basis
 from qcompile.ir.layers import QuantizedLayer, install
-from qcompile.ir.nodes import args_of, is_layer, layer_name, layers_of, tensor_inputs, weight_of
-from qcompile.ir.ops import EMBEDDINGS, aten, qc
-from qcompile.ir.program import Constant, Program, constant_of, is_constant, shape_of, type_of
+from qcompile.ir.nodes import layer_name, layers_of, weight_of
+from qcompile.ir.ops import EMBEDDINGS
+from qcompile.ir.program import Constant, Program, constant_of, is_constant, type_of
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.system.transformers_private import renamings_of
 
 
@@ -86,6 +85,14 @@ class Skeleton:
         """The names that a config may use for a layer: the model's own, and the checkpoint's."""
         return list(dict.fromkeys([layer, self.stored_name(f"{layer}.weight").removesuffix(".weight")]))
 
+    def parameter_of(self, layer: str) -> str:
+        """The name of a layer's weight. A stack of experts is usually a parameter of the layer's own name."""
+        return layer if layer in self.state else f"{layer}.weight"
+
+    def is_interleaved(self, stack: str) -> bool:
+        """Whether an expert's gate and up alternate in the rows of its matrix. Otherwise gate is the first half."""
+        return not getattr(self.model.get_submodule(stack.rpartition(".")[0]), "is_concatenated", True)
+
     def float_linears(self, checkpoint: Checkpoint) -> list[str]:
         """The linears that stay in float. A reader assumes that they are quantized unless the config lists them."""
         linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
@@ -126,18 +133,7 @@ class Skeleton:
                 absent = Constant(type_of(node), functools.partial(_not_a_layer, name), basis=Basis())
                 node.meta["constant"] = given.setdefault(name, absent)
         canonicalize(program)
-        tables, sites = tables_and_heads(program), {}
-        for node in layers_of(program):
-            weight, is_lookup = weight_of(node), node.target in EMBEDDINGS
-            parameter = given.get(weight.meta["name"])
-            if parameter and weight.meta["name"].endswith(".weight"):
-                if constant_of(weight) not in (parameter, parameter.transposed):
-                    continue  # a function of the parameter, which codes cannot stand for
-                x, (rows, columns) = args_of(node)[is_lookup], shape_of(weight)
-                is_transposed, has_bias = constant_of(weight) is not parameter, not is_lookup and args_of(node)[2]
-                site = Site(rows, columns, x.name, node in tables, is_transposed, _is_inner(x), bool(has_bias))
-                sites[layer_name(node)] = site
-        return program, sites
+        return program, sites_of(program, given)
 
 
 def _only_text(config: Any, cause: str) -> str:
@@ -147,14 +143,6 @@ def _only_text(config: Any, cause: str) -> str:
 
 def _not_a_layer(name: str) -> NoReturn:
     raise UnsupportedError(f"{name} is quantized, but the model uses it other than as a linear's or a table's weight.")
-
-
-def _is_inner(x: Node) -> bool:
-    """Whether a layer's input comes from attention or an activation, and not from the residual stream."""
-    if x.target in (qc.attention.default, qc.activation.default, aten.relu.default):
-        return True
-    stops = is_layer(x) or x.target in (qc.norm.default, aten.add.Tensor)
-    return not stops and any(map(_is_inner, tensor_inputs(x)))
 
 
 def attach(program: Program, layers: Mapping[str, QuantizedLayer]) -> None:
@@ -169,8 +157,9 @@ def attach(program: Program, layers: Mapping[str, QuantizedLayer]) -> None:
         source, is_moved = constant_of(weight_of(node)), layer.order or layer.before or layer.after
         basis = layer.basis_after(source.basis) if source.basis and is_moved else source.basis
         if layer.weight.format:
+            matrix = replace(layer.weight.type, dtype=source.type.dtype)
             weight = typed.setdefault(
-                layer if is_moved else layer.weight, replace(layer.weight, type=source.type, basis=basis)
+                layer if is_moved else layer.weight, replace(layer.weight, type=matrix, basis=basis)
             )
         else:
             weight = typed.setdefault(layer, replace(source, basis=basis)) if is_moved else source

@@ -197,8 +197,12 @@ class Writer:
 
 def _body(program: Program, skeleton: Skeleton) -> dict[str, QuantizedLayer]:
     """The packed linears that are matrices of the class, without the head."""
-    heads, matrices = tables_and_heads(program), {name for name, x in skeleton.state.items() if x.ndim == 2}
-    linears = (x for x in program.find(qc.linear.default) if x not in heads and weight_of(x).meta["name"] in matrices)
+    heads, matrices = tables_and_heads(program), {name for name, x in skeleton.state.items() if x.ndim in (2, 3)}
+    linears = (
+        x
+        for x in program.find(qc.linear.default, qc.experts.default)
+        if x not in heads and weight_of(x).meta["name"] in matrices
+    )
     return {layer_name(linear): QuantizedLayer.of(linear) for linear in linears}
 
 
