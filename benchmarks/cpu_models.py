@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -58,22 +58,35 @@ def run(*command: object, **options: Any) -> str:
     return result.stdout
 
 
+def save_original(work: Path, name: str) -> None:
+    if (work / "original").exists():
+        return
+    if name == "1b":
+        config = transformers.LlamaConfig(**LLAMA_1B, max_position_embeddings=8192)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    model.save_pretrained(work / "original")
+    transformers.AutoTokenizer.from_pretrained(SMALL if name == "1b" else name).save_pretrained(work / "original")
+
+
+def gguf_files(work: Path, llama: Path, name: str, types: Sequence[str]) -> dict[str, Path]:
+    """llama.cpp's own files of a model, by type. Those that `work` lacks are made."""
+    files, wide = {kind: work / f"{kind.lower()}.gguf" for kind in types}, work / "16.gguf"
+    if missing := [kind for kind, file in files.items() if not file.exists()]:
+        save_original(work, name)
+        run(sys.executable, llama / "convert_hf_to_gguf.py", work / "original", "--outfile", wide)
+        for kind in missing:
+            run(llama / "build/bin/llama-quantize", wide, work / "partial.gguf", kind, torch.get_num_threads())
+            (work / "partial.gguf").rename(files[kind])
+        wide.unlink()
+    return files
+
+
 def prepare(arguments: argparse.Namespace) -> None:
-    work, llama, large = arguments.work, arguments.llama_cpp, arguments.model == "1b"
-    if not (work / "original").exists():
-        if large:
-            config = transformers.LlamaConfig(**LLAMA_1B, max_position_embeddings=8192)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
-        model.save_pretrained(work / "original")
-        transformers.AutoTokenizer.from_pretrained(SMALL if large else arguments.model).save_pretrained(
-            work / "original"
-        )
-    if not (work / "q4_0.gguf").exists():
-        run(sys.executable, llama / "convert_hf_to_gguf.py", work / "original", "--outfile", work / "16.gguf")
-        run(llama / "build/bin/llama-quantize", work / "16.gguf", work / "q4_0.gguf", "Q4_0")
-        (work / "16.gguf").unlink()
+    work, large = arguments.work, arguments.model == "1b"
+    save_original(work, arguments.model)
+    gguf_files(work, arguments.llama_cpp, arguments.model, ["Q4_0"])
     # Every step that "auto" may add to a token's time. Random weights have nothing to calibrate, so no act-order.
     recipe = {"method": "rtn"} if large else {"calibration": arguments.calibration, "act_order": "group"}
     recipe["rotate"] = ("online", "R2", "R4")
@@ -110,15 +123,19 @@ def race(title: str, contenders: dict[str, Callable[[], float]], rounds: int) ->
         print(f"  {name:<36}{statistics.median(values):>9,.1f} tokens/s ({min(values):,.1f} to {max(values):,.1f})")
 
 
-def speed(arguments: argparse.Namespace) -> None:
-    model = qcompile.load(arguments.artifact or arguments.work / "artifact")
+def beside_llama(model: Any, llama: Path, file: Path, names: Sequence[str], rounds: int) -> None:
+    """Races `model` against llama.cpp on `file`, at each of the `WORK` that is named."""
     generate_rate(model, Work(16, 4))  # llama.cpp warms up too
-    for name in arguments.only:
+    for name in names:
         contenders = {"qcompile": partial(generate_rate, model, WORK[name])}
         for flash in ("on", "off"):
-            peer = partial(llama_rate, arguments.llama_cpp, arguments.work / "q4_0.gguf", flash, WORK[name])
-            contenders[f"llama.cpp Q4_0, flash attention {flash}"] = peer
-        race(f"{name}, {WORK[name]}", contenders, arguments.rounds)
+            contenders[f"llama.cpp, flash attention {flash}"] = partial(llama_rate, llama, file, flash, WORK[name])
+        race(f"{name} beside {file.name}, {WORK[name]}", contenders, rounds)
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    model = qcompile.load(arguments.artifact or arguments.work / "artifact")
+    beside_llama(model, arguments.llama_cpp, arguments.work / "q4_0.gguf", arguments.only, arguments.rounds)
 
 
 def beside_transformers(arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 import torch
 
-from qcompile.codegen.cpu.layout import FLOAT_TYPES, Coding, layout_of
+from qcompile.codegen.cpu.layout import FLOAT_TYPES, Coding, Scaling, layout_of
 from qcompile.codegen.spec import (
     GATE_ALIGNMENT,
     EmbeddingSpec,
@@ -18,7 +18,7 @@ from qcompile.codegen.spec import (
     RowSpec,
     RowTransform,
 )
-from qcompile.ir.encodings import IntEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings import Zero
 from qcompile.ir.ops import Activation
 
 NATIVE = Path(__file__).with_name("native")
@@ -26,15 +26,14 @@ NATIVE = Path(__file__).with_name("native")
 
 
 def rounds_activations(spec: KernelSpec) -> bool:
-    """Whether the kernel multiplies in int8. Float weights and tables of levels have no integer form."""
-    if not isinstance(spec, LinearSpec) or not isinstance(spec.weight, IntEncoding | TrellisEncoding):
+    """Whether the kernel multiplies in int8. Floats, FP8 and tables of over 16 levels have no integer form."""
+    if not isinstance(spec, LinearSpec) or not (layout := layout_of(spec.weight)).level_bits:
         return False
     if (rounding := spec.prologue.rounding) is None:
         return not spec.exact_activations
-    if rounding.is_fp8:
+    if rounding.is_fp8 or layout.rounds_levels:  # what a scheme has rounded is multiplied exactly
         return False
     # A span has one step, so each of the activations' groups must begin where a span does.
-    layout = layout_of(spec.weight)
     starts = range(rounding.group_size, layout.columns, rounding.group_size)
     return all(start % layout.group_size % (4 * layout.quads) == 0 for start in starts)
 
@@ -100,7 +99,7 @@ def _literal(value: object) -> str:
         return f"{value!r}f"
     if isinstance(value, torch.dtype):
         return f"Type::{FLOAT_TYPES[value]}"
-    if isinstance(value, Zero | Coding | Activation):
+    if isinstance(value, Zero | Coding | Scaling | Activation):
         return f"{type(value).__name__}::{value.name}"
     return str(value)
 

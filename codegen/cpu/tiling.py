@@ -23,7 +23,7 @@ class Tiling:
 def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
     """Size an expanded chunk to a third of L1, and a block of rows to half of L2. A cache size of 0 is unknown."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
-    row_bytes = layout.spans * (72 if rounds else 16 * layout.quads)
+    row_bytes = layout.spans * (layout.rounded_bytes if rounds else 16 * layout.quads)
     # Below 64 rows, expanding again for each block costs more than reading the rows from L3.
     block_rows = min(max((l2_bytes or 512 << 10) // 2 // row_bytes // _STRIP * _STRIP, 64), 128)
     return Tiling(_DIRECT_ROWS, block_rows, _chunk_spans(layout, rounds, (l1_bytes or 32 << 10) // 3))

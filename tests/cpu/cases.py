@@ -23,11 +23,13 @@ def random_weight(form):
         Zero.IMPLIED: None,
         Zero.INTEGER: torch.randint(levels, groups),
         Zero.FLOAT: (torch.rand(groups) * levels).to(form.scale_dtype),
+        Zero.OFFSET: (torch.rand(groups) * levels * scales).to(form.scale_dtype),
     }[form.zero]
     group = torch.arange(form.columns) // form.group_size
     indices = form.indices(codes) if isinstance(form, TrellisEncoding) else codes
     values = (codes if table is None else table[indices]).double()
-    values = (values - (form.implied_zero if zeros is None else zeros.double()[:, group])) * scales.double()[:, group]
+    scale, zero = scales.double()[:, group], form.implied_zero if zeros is None else zeros.double()[:, group]
+    values = values * scale - zero if form.zero is Zero.OFFSET else (values - zero) * scale
     return form.pack(codes, scales, zeros), values
 
 

@@ -23,7 +23,7 @@ ODD_FORMATS = [
     IntEncoding(17, 21, 5, 1, Zero.FLOAT, F32),
     IntEncoding(33, 343, 1, 343, Zero.IMPLIED),
     IntEncoding(20, 100, 8, 5, Zero.IMPLIED),
-    with_table(40, 150, 4, 64, Zero.IMPLIED, F32),
+    with_table(40, 150, 5, 64, Zero.IMPLIED, F32),
     with_table(9, 70, 6, 32, Zero.FLOAT),
     *(FloatFormat(23, 141, dtype) for dtype in DTYPES),
 ]
@@ -53,7 +53,7 @@ def whole_numbers(rows, columns):
 def test_every_width_and_group_size(target, bits):
     zeros = list(Zero)
     specs = [
-        LinearSpec(IntEncoding(40, 300, bits, group, zeros[(bits + i) % 3], DTYPES[(bits // 3 + i) % 3]), F32)
+        LinearSpec(IntEncoding(40, 300, bits, group, zeros[(bits + i) % 4], DTYPES[(bits // 3 + i) % 3]), F32)
         for i, group in enumerate((8, 32, 38, 64, 128, 300))
     ]
     target.build(specs)

@@ -11,7 +11,7 @@ constexpr int STRIP = VNNI ? 8 : 4;
 template <int Rows, int Bits> struct Dots {
   Dot<Bits> of[Rows][2];
 
-  QC_INLINE void add(const u8* codes, const Rounded* x, int index, int shift = 0, u32 mask = ~0u) {
+  QC_INLINE void add(const u8* codes, RoundedSpans x, int index, int shift = 0, u32 mask = ~0u) {
     const u8* quad = codes + index * 2 * LINE;
     const U left = load<U>(quad) >> shift & mask, right = load<U>(quad + sizeof(U)) >> shift & mask;
     QC_UNROLL for (int row = 0; row < Rows; row++) {
@@ -23,16 +23,29 @@ template <int Rows, int Bits> struct Dots {
   QC_INLINE void settle() {
     QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
   }
+
+  template <bool Offset> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
+    QC_UNROLL for (int side = 0; side < 2; side++) {
+      const F scale = load<F>(header.scales + lane + side * LANES), zero = load<F>(header.zeros + lane + side * LANES);
+      QC_UNROLL for (int row = 0; row < Rows; row++) {
+        float* sum = sums + row * PANEL + side * LANES;
+        store(sum, add_span<Offset>(load<F>(sum), of[row][side].total, scale, zero, x[row]));
+      }
+    }
+  }
 };
 
-// sums[Rows][PANEL] += x[span][STRIP] times `spans` expanded spans. `Quads` is `quads`, or 0 for any number.
+// sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans. `Quads` is the layout's, or 0 for any number.
 template <int Rows, int Bits, int Quads>
-void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, float* sums, Upcoming& upcoming) {
+void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
   // Without VNNI, a pass for each half of the 8-bit codes needs fewer registers than one for both.
   constexpr bool HALVES = Quads && Bits == 8 && !VNNI;
   constexpr int BURST = Dot<Bits>::BURST;
+  const int quads = Quads ? Quads : layout.quads;
+  const bool has_offsets = layout.zero == Zero::OFFSET;
+  RoundedSpans x = {rows, rounded_bytes(quads)};
   Upcoming ahead = upcoming;
-  for (int span = 0; span < spans; span++, x += STRIP, panel += sizeof(Expanded) + quads * 2 * LINE) {
+  for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + quads * 2 * LINE) {
     const Expanded& header = *reinterpret_cast<const Expanded*>(panel);
     QC_LOOP for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
       Dots<Rows, HALVES ? 4 : Bits> dots;
@@ -65,14 +78,8 @@ void multiply_codes(const u8* panel, int spans, int quads, const Rounded* x, flo
         } while (index < quads);
       }
       asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the loop above needs
-      QC_UNROLL for (int side = 0; side < 2; side++) {
-        const int at = lane + side * LANES;
-        const F scale = load<F>(header.scales + at), zero = load<F>(header.zeros + at);
-        QC_UNROLL for (int row = 0; row < Rows; row++) {
-          float* sum = sums + row * PANEL + at;
-          store(sum, add_span(load<F>(sum), dots.of[row][side].total, scale, zero, x[row]));
-        }
-      }
+      if (has_offsets) dots.template add_to<true>(sums + lane, header, lane, x);
+      else dots.template add_to<false>(sums + lane, header, lane, x);
     }
   }
   upcoming = ahead;
@@ -115,10 +122,15 @@ inline auto codes_product(const Layout& layout, bool guarded, bool half) {
       if (bits == 6) return strip_product<6, 16>(half);
       return bits == 7 ? strip_product<7, 16>(half) : strip_product<8, 16>(half);
     }
+    if (layout.quads == 8 && bits != 6) {
+      if (bits <= 4) return strip_product<4, 8>(half);
+      if (bits == 5) return strip_product<5, 8>(half);
+      return bits == 7 ? strip_product<7, 8>(half) : strip_product<8, 8>(half);
+    }
+    if (layout.quads == 4 && bits <= 6) return bits <= 5 ? strip_product<5, 4>(half) : strip_product<6, 4>(half);
     if (bits <= 4) return strip_product<4, 0>(half);
     if (bits <= 6) return strip_product<6, 0>(half);
     if (bits == 7) return strip_product<7, 0>(half);
-    if (layout.quads == 8) return strip_product<8, 8>(half);
   }
   return strip_product<8, 0>(half);
 }

@@ -111,7 +111,7 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
     store_low_bytes(out.codes + v * LANES, I(codes));
     sum += codes, exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
   }
-  out.scale = step[0], out.sum = float(int(sum_lanes(sum)[0]));
+  out.finish(layout, step[0], sum);
   const F counted = larger(splat(1e-15f), step);  // whose square does not vanish
   return {counted, to_float(inexact), exact_sum - to_float(I(sum)) * step, outliers};
 }
@@ -120,8 +120,10 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
 QC_INLINE SpanError round_span(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
   constexpr int VECTORS = SPAN / LANES;
   if (count == SPAN) return round_vectors<VECTORS>(layout, x, SPAN, limit, out);
-  if (count == SPAN / 2 && layout.width() == count) return round_vectors<VECTORS / 2>(layout, x, count, limit, out);
-  return round_vectors<VECTORS>(layout, x, count, limit, out);
+  if (layout.width() > SPAN / 2) return round_vectors<VECTORS>(layout, x, count, limit, out);
+  if (count == SPAN / 2) return round_vectors<VECTORS / 2>(layout, x, SPAN / 2, limit, out);
+  if (layout.width() > SPAN / 4) return round_vectors<VECTORS / 2>(layout, x, count, limit, out);
+  return round_vectors<VECTORS / 4>(layout, x, count, limit, out);
 }
 
 // The first guard. It rounds a row with a step for each span, and appends what it leaves out to a list.
@@ -130,11 +132,11 @@ class RowRounder {
   RowRounder(const Layout& layout, const u8* weight, int row, Outlier* list)
       : layout_(layout), profile_(weight + layout.profile_offset()), row_(row), end_(list) {}
 
-  QC_INLINE RowError round(const float* x, Rounded* out, int stride) {
+  QC_INLINE RowError round(const float* x, RoundedSpans out) {
     const float limit = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier);
     F noise = {}, drift = {};
     each_span(layout_, [&](int span, int first, int count) __attribute__((always_inline)) {
-      const SpanError error = round_span(layout_, x + first, count, limit, out[span * stride]);
+      const SpanError error = round_span(layout_, x + first, count, limit, out[span]);
       noise += error.noise(profile(span)), drift += error.drift;
       if (error.outliers) list(x + first, span, error.outliers);
     });

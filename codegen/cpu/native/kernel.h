@@ -11,8 +11,9 @@ constexpr int SPAN = 64;         // the most columns in a span
 // In bytes: the processor's own prefetcher does not run far enough ahead. Tuned on Zen 3 and on Skylake.
 constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
-enum class Zero : int { IMPLIED, INTEGER, FLOAT };
-enum class Coding : int { PLAIN, TABLE, TRELLIS };
+enum class Zero : int { IMPLIED, INTEGER, FLOAT, OFFSET };
+enum class Coding : int { PLAIN, TABLE, TRELLIS, FP8 };
+enum class Scaling : int { FLOAT, INTEGER, E4M3, E8M0 };
 enum class Norm : int { NONE, RMS, LAYER };
 enum class Activation : int { NONE, SILU, GELU, GELU_TANH, RELU };
 
@@ -22,25 +23,35 @@ struct TileGains {
   float drift;  // of the square of each row's mean weight
 };
 
+// What the `Rounded` of a span takes.
+constexpr int rounded_bytes(int quads) { return 8 + (quads <= 4 ? 16 : quads <= 8 ? 32 : SPAN); }
+
 // A repacked weight. The fields are those of `Layout` in layout.py, which describes them.
 struct Layout {
-  int rows, columns, bits, level_bits, group_size;
-  int quads, spans_per_group, spans_per_bundle, spans;
-  int header_bytes, bundle_bytes, table_bytes, tile_bytes;
+  int rows, columns, bits, level_bits, scale_bits, group_size;
+  int quads, spans_per_group, spans_per_bundle, spans, bundles_per_block;
+  int block_bytes, header_bytes, bundle_bytes, table_bytes, tile_bytes;
   Type type;
   Zero zero;
   Coding coding;
+  Scaling scaling;
+  bool rounds_levels;
+  float level_unit, level_zero;
 
   constexpr int tiles() const { return (rows + TILE - 1) / TILE; }
   constexpr int panels() const { return (tiles() + 1) / 2; }
   constexpr int width() const { return 4 * quads; }
+  constexpr int rounded_bytes() const { return qc::rounded_bytes(quads); }
+  constexpr bool is_float() const { return bits > 8 || coding == Coding::FP8; }
   constexpr float implied_zero() const {
-    if (coding == Coding::TABLE) return 0;
+    if (coding == Coding::TABLE || is_float()) return 0;
     return (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
-  // The `Bits` of the `Dot` that sums its products. Where guard.h rounds the activations for a trellis, it keeps
-  // neighbours to half their range on average, which is as good as levels of one bit less.
-  constexpr bool limits_neighbours() const { return coding == Coding::TRELLIS && level_bits > 4; }
+  // The `Bits` of the `Dot` that sums its products. Where guard.h rounds the activations for a trellis or a table of
+  // wide levels, it keeps neighbours to half their range on average, which is as good as levels of one bit less.
+  constexpr bool limits_neighbours() const {
+    return coding == Coding::TRELLIS ? level_bits > 4 : coding == Coding::TABLE && level_bits == 8;
+  }
   constexpr int dot_bits(bool guarded) const { return level_bits - (guarded && limits_neighbours()); }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
@@ -57,12 +68,20 @@ struct Layout {
     return max(0, min(width(), end - first_column(span)));
   }
 
-  // Offsets in a tile: of the header of a bundle's first group, and of the bundle's codes.
+  // Offsets in a tile: of the units of a bundle's block, of the header of its first group, and of its codes.
+  constexpr u32 block_offset(u32 bundle) const {
+    return header_offset(bundle / bundles_per_block * bundles_per_block) - block_bytes;
+  }
   constexpr u32 header_offset(u32 bundle) const {
-    return bundle / spans_per_group * (spans_per_bundle * header_bytes + spans_per_group * bundle_bytes);
+    const u32 group_bytes = spans_per_bundle * header_bytes + spans_per_group * bundle_bytes;
+    return units_before(bundle) + bundle / spans_per_group * group_bytes;
   }
   constexpr u32 codes_offset(u32 bundle) const {
-    return (bundle / spans_per_group + 1) * spans_per_bundle * header_bytes + bundle * bundle_bytes;
+    const u32 headers = (bundle / spans_per_group + 1) * spans_per_bundle;
+    return units_before(bundle) + headers * header_bytes + bundle * bundle_bytes;
+  }
+  constexpr u32 units_before(u32 bundle) const {
+    return block_bytes ? (bundle / bundles_per_block + 1) * block_bytes : 0;
   }
 };
 
@@ -90,10 +109,23 @@ struct Transform {
   Rounding rounding;
 };
 
-// The activations that meet one span: x = scale * codes, and `sum` is the sum of the codes.
+// The activations that meet one span: x = scale * codes, and `sum` is the sum of the codes, or of x under
+// `Zero::OFFSET`. Those of a narrow span are cut short, to `Layout::rounded_bytes`.
 struct Rounded {
-  signed char codes[SPAN];
   float scale, sum;
+  signed char codes[SPAN];
+
+  QC_INLINE void finish(const Layout& layout, float step, U sums) {
+    scale = step, sum = float(int(sum_lanes(sums)[0])) * (layout.zero == Zero::OFFSET ? step : 1);
+  }
+};
+
+struct RoundedSpans {
+  u8* first;
+  int stride;  // in bytes
+
+  QC_INLINE Rounded& operator[](i64 index) const { return *reinterpret_cast<Rounded*>(first + index * stride); }
+  QC_INLINE RoundedSpans from(i64 index) const { return {first + index * stride, stride}; }
 };
 
 // An activation that was left out of its span's rounding, and is multiplied in float.
@@ -117,8 +149,9 @@ struct Expanded {
 };
 
 // One span's share of an output. Every integer path sums these in the same order, and so gives the same bits.
-QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
-  return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
+template <bool Offset> QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
+  if constexpr (Offset) return (sum - zero * x.sum) + to_float(dot) * (scale * x.scale);
+  else return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
 }
 
 // Memory to ask for while the processor is busy with other things, a line of each of two tiles at a time.
@@ -180,7 +213,7 @@ struct Kernel {
   Epilogue epilogue;
   Patches patches;
   // A panel times one row, to PANEL sums. The row is one `Rounded` a span, or padded floats.
-  void (*multiply_rounded)(const u8* weight, int panel, const Rounded* row, float* sums);
+  void (*multiply_rounded)(const u8* weight, int panel, u8* row, float* sums);
   void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);
   // Some spans of a tile, to its half of a panel of `Expanded` spans, or else of floats [column][PANEL].
   void (*expand)(const u8* weight, int tile, int first_span, int end_span, void* panel, int half);

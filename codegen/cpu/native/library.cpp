@@ -2,6 +2,7 @@
 // qcompile/runtime/cpu/library.py, and an ahead-of-time package through qcompile/runtime/aoti/native/ops.cpp.
 #include <stdlib.h>
 
+#include "gains.h"
 #include "library.h"
 #include "openmp.h"
 #include "repack.h"
@@ -65,7 +66,7 @@ bool run_embedding(const Layer& layer, const i64* indices, float* y, i64 rows, i
 }  // namespace
 
 QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
-  const bool measures = !restore && layout->bits <= 8 && layout->coding != Coding::TABLE;  // it multiplies in int8
+  const bool measures = !restore && layout->level_bits;  // it multiplies in int8
   Workspace workspace = {};
   workspace.require(measures * i64(layout->tiles()) * layout->spans * sizeof(float), restore * layout->tile_bytes);
   if (!restore && layout->coding == Coding::TRELLIS) store_trellis_tables(*layout, stored->levels, weight);
@@ -74,7 +75,7 @@ QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight,
     team.split(layout->tiles(), [&](i64 tile) {
       Repacker repacker(*layout, *stored, weight, tile);
       restore ? repacker.restore(workspace.own(team)) : repacker.repack();
-      if (measures) repacker.measure(weight + layout->gains_offset(tile), squares + tile * layout->spans);
+      if (measures) TileMeter(*layout, weight, tile).measure(squares + tile * layout->spans);
     });
     team.barrier();
     if (measures && team.id == 0) store_profile(*layout, squares, weight);

@@ -35,7 +35,7 @@ class Linear {
     const Tiling& tiling = layer.tiling;
     const int padded_rows = direct() ? rows : round_up(rows, STRIP);
     float_stride_ = round_up(layout_.spans * layout_.width(), 2 * SPAN) + 16;  // rows fall in different cache sets
-    const i64 row_bytes = kernel_.rounds ? layout_.spans * sizeof(Rounded) : float_stride_ * sizeof(float);
+    const i64 row_bytes = kernel_.rounds ? layout_.spans * layout_.rounded_bytes() : float_stride_ * sizeof(float);
     Carver& prepared = direct() ? own_ : common_;
     inputs_ = prepared.take<u8>(padded_rows * row_bytes);
     if (guarded()) {
@@ -152,10 +152,9 @@ class Linear {
   }
 
   // Rounded rows lie as [strip][span][row in the strip].
-  int strip_rows() const { return direct() ? 1 : STRIP; }
-  Rounded* rounded(int row) const {
-    const int within = direct() ? 0 : row % STRIP;
-    return reinterpret_cast<Rounded*>(inputs_) + i64(row - within) * layout_.spans + within;
+  RoundedSpans rounded(int row) const {
+    const int within = direct() ? 0 : row % STRIP, bytes = layout_.rounded_bytes();
+    return {inputs_ + (i64(row - within) * layout_.spans + within) * bytes, (direct() ? 1 : STRIP) * bytes};
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
@@ -173,11 +172,11 @@ class Linear {
       if (guarded()) {
         Outlier* const list = row == first ? outliers_ + i64(row) * most_outliers(layout_) : lists_[row - 1].end;
         RowRounder rounder(layout_, layer_.weight, row, list);
-        errors_[row] = values ? rounder.round(values, rounded(row), strip_rows())
-                              : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row), strip_rows());
+        errors_[row] = values ? rounder.round(values, rounded(row))
+                              : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row));
         lists_[row] = {list, rounder.end(), end};
       } else if (kernel_.rounds) {
-        round_row(layout_, rounding, values, rounded(row), strip_rows());
+        round_row(layout_, rounding, values, rounded(row));
       } else {
         pad_row(layout_, as_rounded(rounding, values, layout_.columns, row_), floats(row));
       }
@@ -185,7 +184,8 @@ class Linear {
     // The rest of the last strip is computed and dropped; stale bits could be slow denormals.
     for (int row = max(first, rows_); row < end; row++) {
       if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
-      else for (int span = 0; span < layout_.spans; span++) rounded(row)[span * STRIP] = {};
+      else for (int span = 0; span < layout_.spans; span++)
+        __builtin_memset(&rounded(row)[span], 0, layout_.rounded_bytes());
     }
   }
 
@@ -226,7 +226,7 @@ class Linear {
           layer_.adapter.fetch_tile(layout_.tile_of(first + index, half));
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
-          if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row), sums);
+          if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row).first, sums);
           else kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
           if (guarded()) add_outliers(first + index, row, row + 1, row, sums);
         }
@@ -250,8 +250,8 @@ class Linear {
         float* sums = sums_ + row * PANEL;
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
-          const Rounded* x = rounded(first_row + row) + first * STRIP;
-          codes_product(layout_, guarded(), half)(panel_, spans, layout_.quads, x, sums, upcoming);
+          u8* x = rounded(first_row + row).from(first).first;
+          codes_product(layout_, guarded(), half)(layout_, panel_, spans, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
           const auto product = half ? multiply_floats<STRIP / 2> : multiply_floats<STRIP>;

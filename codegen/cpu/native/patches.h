@@ -55,21 +55,20 @@ class Pictures {
   }
 
   // What `RowRounder::round` does, for patch number `row`, from the rounded pixels.
-  RowError gather_rounded(i64 row, RowRounder& rounder, Rounded* out, int stride) const {
+  RowError gather_rounded(i64 row, RowRounder& rounder, RoundedSpans out) const {
     float noise = 0, drift = 0;
-    const int spans = spans_, width = layout_.width();
+    const int spans = spans_, width = layout_.width(), bytes = layout_.rounded_bytes();
     each_tap(row, [&](int tap, i64 pixel) __attribute__((always_inline)) {
       const PixelSpan* from = pixel < 0 ? &PADDING : rounded_ + pixel * spans;
       for (int index = 0, span = tap * spans; index < spans; index++, span++, from += pixel >= 0) {
-        Rounded& to = out[span * stride];
-        if (width <= SPAN / 2) __builtin_memcpy(to.codes, from->rounded.codes, SPAN / 2);
-        else __builtin_memcpy(to.codes, from->rounded.codes, SPAN);
-        to.scale = from->rounded.scale, to.sum = from->rounded.sum;
+        if (bytes == sizeof(Rounded)) out[span] = from->rounded;
+        else if (width > SPAN / 4) __builtin_memcpy(&out[span], &from->rounded, sizeof(Rounded) - SPAN / 2);
+        else __builtin_memcpy(&out[span], &from->rounded, bytes);
         noise += from->noise * rounder.profile(span), drift += from->drift;
         if (from->outliers) rounder.list(data_ + (pixel * spans + index) * width, span, from->outliers);
       }
     });
-    for (int span = layout_.columns / width; span < layout_.spans; span++) out[span * stride] = {};
+    for (int span = layout_.columns / width; span < layout_.spans; span++) __builtin_memset(&out[span], 0, bytes);
     return RowRounder::error(noise, drift);
   }
 

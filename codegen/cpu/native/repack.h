@@ -6,7 +6,8 @@ namespace qc {
 
 // The tensors of a `GroupedEncoding`, or a float weight in `codes`. Repacking reads them; restoring fills them in.
 struct Stored {
-  u8 *codes, *scales, *zeros;
+  u8 *codes, *scales, *zeros;  // the last two are codes if the layout has `scale_bits`
+  u8* units[2];                // of those codes
   const u8* levels;  // of a trellis
 };
 
@@ -19,8 +20,8 @@ class Repacker {
 
   // Fills a tile that is all zeros.
   void repack() const {
-    if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, true>() : move_floats<u32, true>();
-    move_headers<true>();
+    if (layout_.header_bytes) move_headers<true>();
+    if (layout_.is_float()) return move_floats<true>();
     const int bits = layout_.bits;
     const u32 mask = (1u << bits) - 1;
     each_quad([&](u8* line, int shift, i64 bit, int count) {
@@ -44,50 +45,14 @@ class Repacker {
     if (layout_.coding == Coding::TRELLIS) convert_trellis(layout_, tile_, false);
   }
 
-  // Stores the gains of a repacked tile of codes. `squares` gets the sum of its squared weights in each span.
-  void measure(u8* gains, float* squares) const {
-    const bool is_trellis = layout_.coding == Coding::TRELLIS;
-    F row_sums[TILE / LANES] = {};
-    float all_squares = 0;
-    for (int span = 0; span < layout_.spans; span++) {
-      const int bundle = span / layout_.spans_per_bundle, within = span % layout_.spans_per_bundle;
-      const u8 *header = tile_ + layout_.header_offset(bundle) + within * layout_.header_bytes;
-      const u8 *codes = tile_ + layout_.codes_offset(bundle), *zeros = header + TILE * size_of(layout_.type);
-      const int count = layout_.columns_in(span);
-      F total = {};
-      for (int lane = 0; count && lane < TILE; lane += LANES) {
-        F zero = splat(layout_.implied_zero()), sum = {}, squared = {};
-        if (layout_.zero == Zero::INTEGER) zero = to_float(load_bytes(zeros + lane));
-        if (layout_.zero == Zero::FLOAT) zero = floats(zeros, lane);
-        TrellisRun run = {};
-        for (int column = 0, bit = within * layout_.quads * layout_.bits; column < count; bit += layout_.bits) {
-          if (is_trellis && column % (4 * RUN) == 0) run = run_of(layout_, weight_, tile_, span, column / 4, lane);
-          U quad = is_trellis ? run.levels(column / 4 % RUN)
-                              : read_quad(codes + bit / 8 * LINE + 4 * lane, bit % 8, layout_.bits);
-          for (const int end = min(count, column + 4); column < end; column++, quad >>= 8) {
-            const F weight = to_float(I(quad & 255)) - zero;
-            sum += weight, squared += weight * weight;
-          }
-        }
-        const F scale = floats(header, lane);
-        row_sums[lane / LANES] += sum * scale, total += squared * scale * scale;
-      }
-      all_squares += squares[span] = sum_lanes(total)[0];
-    }
-    const float columns = float(layout_.columns);
-    F drift = {};
-    for (const F sum : row_sums) drift += (sum / columns) * (sum / columns);
-    store(gains, TileGains{all_squares / columns, sum_lanes(drift)[0]});
-  }
-
   // Fills rows of stored tensors that are all zeros. A trellis needs `spare` memory of a tile's size.
   void restore(u8* spare) {
     if (layout_.coding == Coding::TRELLIS) {
       tile_ = static_cast<u8*>(__builtin_memcpy(spare, tile_, layout_.tile_bytes));
       convert_trellis(layout_, tile_, true);
     }
-    if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<u16, false>() : move_floats<u32, false>();
-    move_headers<false>();
+    if (layout_.header_bytes) move_headers<false>();
+    if (layout_.is_float()) return move_floats<false>();
     const int bits = layout_.bits;
     const u32 mask = (1u << bits) - 1;
     each_quad([&](u8* line, int shift, i64 bit, int count) {
@@ -110,12 +75,6 @@ class Repacker {
   i64 first_row_;
   int rows_;
   i64 row_bytes_;
-
-  F floats(const u8* header, int lane) const {
-    if (layout_.type == Type::F32) return load_floats<Type::F32>(header + 4 * lane);
-    if (layout_.type == Type::F16) return load_floats<Type::F16>(header + 2 * lane);
-    return load_floats<Type::BF16>(header + 2 * lane);
-  }
 
   // `count` bits from bit `shift` on, and perhaps some of those that follow. No byte without one of them is touched.
   static u32 read(const u8* from, int shift, int count) {
@@ -144,7 +103,9 @@ class Repacker {
     }
   }
 
-  template <class T, bool Repacking> void move_floats() const {
+  template <bool Repacking, class T = u8> void move_floats() const {
+    if constexpr (sizeof(T) == 1)
+      if (layout_.bits > 8) return layout_.bits == 16 ? move_floats<Repacking, u16>() : move_floats<Repacking, u32>();
     each_quad([&](u8* lines, int, i64 bit, int count) {
       for (int row = 0; row < rows_; row++) {
         u8* stored = stored_.codes + (first_row_ + row) * row_bytes_ + bit / 8;
@@ -154,36 +115,48 @@ class Repacker {
     });
   }
 
+  // Moves entry `index` of each row's `count` floats.
+  template <bool Repacking> void move_scalars(u8* stored, int count, int index, u8* repacked) const {
+    for (int row = 0; row < rows_; row++) {
+      const i64 at = (first_row_ + row) * count + index;
+      if (layout_.type == Type::F32) move<Repacking, u32>(stored + 4 * at, repacked + 4 * row);
+      else move<Repacking, u16>(stored + 2 * at, repacked + 2 * row);
+    }
+  }
+
+  // The same for densely packed codes, each of which has the `bits` from `shift` on of a repacked byte.
+  template <bool Repacking> void move_codes(u8* stored, int count, int index, u8* repacked, int bits, int shift) const {
+    const i64 stride = ceil_div(count * bits, 8);
+    const u32 bit = index * bits, mask = (1 << bits) - 1;
+    u8* packed = stored + first_row_ * stride + bit / 8;
+    for (int row = 0; row < rows_; row++, packed += stride) {
+      if (Repacking) repacked[row] |= (read(packed, bit % 8, bits) & mask) << shift;
+      else write(packed, bit % 8, bits, repacked[row] >> shift & mask);
+    }
+  }
+
   template <bool Repacking> void move_headers() const {
-    const int groups = ceil_div(layout_.columns, layout_.group_size), size = size_of(layout_.type), bits = layout_.bits;
-    const auto move_float = size == 2 ? move<Repacking, u16> : move<Repacking, u32>;
+    const int groups = ceil_div(layout_.columns, layout_.group_size), bundle = layout_.spans_per_bundle;
+    const int floats = TILE * size_of(layout_.type), bits = layout_.scale_bits;
     for (int group = 0; group < groups; group++) {
-      const int span = group * layout_.spans_per_group, bundle = layout_.spans_per_bundle;
-      u8* scales = tile_ + layout_.header_offset(span / bundle) + span % bundle * layout_.header_bytes;
-      u8* zeros = scales + TILE * size;
-      for (int row = 0; row < rows_; row++) {
-        const i64 at = ((first_row_ + row) * groups + group) * size;
-        move_float(stored_.scales + at, scales + row * size);
-        if (layout_.zero == Zero::FLOAT) move_float(stored_.zeros + at, zeros + row * size);
-        if (layout_.zero != Zero::INTEGER) continue;
-        u8* packed = stored_.zeros + (first_row_ + row) * ceil_div(groups * bits, 8) + group * bits / 8;
-        if (Repacking) zeros[row] = read(packed, group * bits % 8, bits) & ((1 << bits) - 1);
-        else write(packed, group * bits % 8, bits, zeros[row]);
+      const int span = group * layout_.spans_per_group;
+      u8* header = tile_ + layout_.header_offset(span / bundle) + span % bundle * layout_.header_bytes;
+      if (bits) move_codes<Repacking>(stored_.scales, groups, group, header, bits, 0);
+      else move_scalars<Repacking>(stored_.scales, groups, group, header);
+      if (!stored_.zeros) continue;
+      const int shift = layout_.header_bytes == TILE ? 4 : 0;  // where one byte holds both codes
+      if (bits) move_codes<Repacking>(stored_.zeros, groups, group, header + (shift ? 0 : TILE), bits, shift);
+      else if (layout_.zero != Zero::INTEGER) move_scalars<Repacking>(stored_.zeros, groups, group, header + floats);
+      else move_codes<Repacking>(stored_.zeros, groups, group, header + floats, layout_.bits, 0);
+    }
+    const int blocks = layout_.spans / bundle / layout_.bundles_per_block;
+    for (int field = 0; field < 2 && stored_.units[field]; field++) {
+      for (int block = 0; block < blocks; block++) {
+        u8* units = tile_ + layout_.block_offset(block * layout_.bundles_per_block) + field * floats;
+        move_scalars<Repacking>(stored_.units[field], blocks, block, units);
       }
     }
   }
 };
-
-// Stores a weight's profile, from the `squares` [tile][span] that `Repacker::measure` gave. It overwrites them.
-inline void store_profile(const Layout& layout, float* squares, u8* weight) {
-  for (i64 tile = 1; tile < layout.tiles(); tile++)
-    for (int span = 0; span < layout.spans; span++) squares[span] += squares[tile * layout.spans + span];
-  float mean = 0;
-  for (int span = 0; span < layout.spans; span++) mean += squares[span] / float(layout.columns);
-  for (int span = 0; span < layout.spans; span++) {
-    const float share = squares[span] > 0 ? squares[span] / float(layout.columns_in(span)) / mean : 0;
-    store(weight + layout.profile_offset() + span * sizeof(float), share);
-  }
-}
 
 }  // namespace qc

@@ -159,7 +159,7 @@ struct Grid {
 };
 
 // Rounds a row on the scheme's grids, each of which covers whole spans.
-inline void round_row(const Layout& layout, const Rounding& rounding, const float* x, Rounded* out, int stride) {
+inline void round_row(const Layout& layout, const Rounding& rounding, const float* x, RoundedSpans out) {
   Grid grid = {};
   int end = 0;  // of the group that `grid` is for
   each_span(layout, [&](int span, int first, int count) {
@@ -167,14 +167,14 @@ inline void round_row(const Layout& layout, const Rounding& rounding, const floa
       end = min(layout.columns, first + rounding.group_size);
       grid = Grid(rounding, x + first, end - first);
     }
-    Rounded& rounded = out[span * stride];
+    Rounded& rounded = out[span];
     U sum = {};
     for (int i = 0; i < layout.width(); i += LANES) {
       const I codes = grid.codes(load_some(x + first + i, count - i));
       store_low_bytes(rounded.codes + i, codes);
       sum += U(codes);
     }
-    rounded.scale = grid.step, rounded.sum = float(int(sum_lanes(sum)[0]));
+    rounded.finish(layout, grid.step, sum);
   });
 }
 

@@ -138,6 +138,22 @@ template <Type Stored> QC_INLINE F load_floats(const void* from) {
   }
 }
 
+// FP8 (E4M3) values over FP8_UNIT. Their bits are then those of a float16, with the highest of its exponent clear.
+constexpr float FP8_UNIT = 256;
+
+QC_INLINE F load_fp8(const void* from) {
+#ifdef QC_PORTABLE
+  const Halves codes = __builtin_convertvector(load<Bytes>(from), Halves), halves = (codes + (codes & 128)) << 7;
+  return load_floats<Type::F16>(&halves);
+#else
+  Halves codes;
+  F wide;
+  asm("vpmovsxbw %1, %0" : "=v"(codes) : "m"(*static_cast<const u8(*)[LANES]>(from)));
+  asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(codes << 7 & 0xbfff));
+  return wide;
+#endif
+}
+
 // table[index], from a table padded to at least 16 entries.
 template <int Entries> QC_INLINE F look_up(const float* table, I index) {
   F found;

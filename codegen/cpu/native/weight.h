@@ -1,6 +1,7 @@
 // The loops that read a repacked weight. A generated kernel instantiates them for its layout, so that every shift,
 // mask, offset and trip count is a constant.
 #pragma once
+#include "scales.h"
 #include "trellis.h"
 
 namespace qc {
@@ -8,32 +9,32 @@ namespace qc {
 template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
-  static constexpr bool QUANTIZED = L.bits <= 8, TRELLIS = L.coding == Coding::TRELLIS;
+  static constexpr bool CODES = !L.is_float(), SCALED = L.header_bytes > 0, OFFSET = L.zero == Zero::OFFSET;
+  static constexpr bool TRELLIS = L.coding == Coding::TRELLIS, TABLE = L.coding == Coding::TABLE;
+
+  // The weights that some codes, or a trellis's levels, stand for.
+  static QC_INLINE F decode(const u8* table, I code, Affine group) {
+    const F level = TABLE ? look_up<1 << min(L.bits, 8)>(reinterpret_cast<const float*>(table), code) : to_float(code);
+    if constexpr (OFFSET) return level * group.scale - group.zero;
+    // With a 16-bit scale and a whole zero point, the shorter formula rounds nowhere either.
+    else if constexpr (TABLE || L.zero == Zero::FLOAT || L.type == Type::F32) return (level - group.zero) * group.scale;
+    else return level * group.scale - group.zero * group.scale;
+  }
 
   // A bundle, as the LANES rows of a tile from `lane` on see it.
   struct Bundle {
-    const u8 *table, *headers, *codes;
+    const u8 *table, *codes;
     int lane;
+    Header header;
     const u8* before;  // for a trellis: where the lines before `codes` end, and the run that is being read
     TrellisRun run;
 
     Bundle() = default;
     QC_INLINE Bundle(const u8* weight, const u8* tile, u32 bundle, int lane)
-        : table(weight), headers(tile + L.header_offset(bundle)), codes(tile + L.codes_offset(bundle)), lane(lane),
+        : table(weight), codes(tile + L.codes_offset(bundle)), lane(lane), header(L, tile, bundle, lane),
           before(lines_before(L, tile, bundle)) {}
 
     QC_INLINE void skip(int quads) { before = codes += quads * L.bits / 8 * LINE; }
-
-    QC_INLINE F scale(int span) const {
-      return load_floats<L.type>(headers + span * L.header_bytes + lane * size_of(L.type));
-    }
-
-    QC_INLINE F zero(int span) const {
-      const u8* zeros = headers + span * L.header_bytes + TILE * size_of(L.type);
-      if constexpr (L.zero == Zero::INTEGER) return to_float(load_bytes(zeros + lane));
-      else if constexpr (L.zero == Zero::FLOAT) return load_floats<L.type>(zeros + lane * size_of(L.type));
-      else return splat(L.implied_zero());
-    }
 
     // Four columns' codes, a byte each. A trellis gives their levels, and its quads must be read in order.
     QC_INLINE U quad(int span, int index) {
@@ -44,17 +45,17 @@ template <const Layout& L> struct Weight {
       return run.levels(index % RUN);
     }
 
-    // A column's weights. With a 16-bit scale and a whole zero point, the shorter formula rounds nowhere either.
-    QC_INLINE F column(U quad, int index, int byte, F scale, F zero) const {
-      if constexpr (QUANTIZED) {
-        const I code = I(quad >> 8 * byte & 255);
-        const float* levels = reinterpret_cast<const float*>(table);
-        if constexpr (L.coding == Coding::TABLE) return (look_up<1 << L.bits>(levels, code) - zero) * scale;
-        else if constexpr (L.zero == Zero::FLOAT || L.type == Type::F32) return (to_float(code) - zero) * scale;
-        else return to_float(code) * scale - zero * scale;
-      } else {
-        return load_floats<L.type>(codes + ((4 * index + byte) * TILE + lane) * size_of(L.type));
-      }
+    // Four columns' levels, as unsigned bytes.
+    QC_INLINE U integers(int span, int index) {
+      return TABLE ? look_up_bytes(load<U>(table + LINE), quad(span, index)) : quad(span, index);
+    }
+
+    // The weights of a column of the bundle, given its quad.
+    QC_INLINE F column(U quad, int index, Affine group) const {
+      const u8* floats = codes + (index * TILE + lane) * (L.bits / 8);
+      if constexpr (CODES) return decode(table, I(quad >> index % 4 * 8 & 255), group);
+      else if constexpr (L.coding == Coding::FP8) return load_fp8(floats) * (group.scale * FP8_UNIT);
+      else return load_floats<L.type>(floats);
     }
   };
 
@@ -74,11 +75,12 @@ template <const Layout& L> struct Weight {
     QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) store(sums + lane, F{});
   }
 
-  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, const Rounded* spans, float* sums) {
+  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* row, float* sums) {
+    RoundedSpans spans = {row, L.rounded_bytes()};
     constexpr int CHAINS = VNNI ? 2 : 1;  // which hide the latency of VNNI's instruction
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     clear(sums);
-    QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans += L.spans_per_bundle) {
+    QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {
       QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
         const u8* const tile = both[first / TILE];
         const int lane = first % max(TILE, 2 * LANES);
@@ -92,14 +94,15 @@ template <const Layout& L> struct Weight {
             QC_UNROLL for (int half = 0; half < 2; half++) {
               if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
               Dot<L.dot_bits(Guarded)>& dot = dots[half][index % CHAINS];
-              dot.add(bundles[half].quad(span, index), four);
+              dot.add(bundles[half].integers(span, index), four);
               if ((index / CHAINS + 1) % dot.BURST == 0 || index + CHAINS >= L.quads) dot.settle();
             }
           }
           QC_UNROLL for (int half = 0; half < 2; half++) {
             const I dot = CHAINS == 1 ? dots[half][0].total : dots[half][0].total + dots[half][CHAINS - 1].total;
             float* sum = sums + first + half * LANES;
-            store(sum, add_span(load<F>(sum), dot, bundles[half].scale(span), bundles[half].zero(span), x));
+            const Affine group = bundles[half].header.of_integers(L, span);
+            store(sum, add_span<OFFSET>(load<F>(sum), dot, group.scale, group.zero, x));
           }
         }
       }
@@ -124,10 +127,11 @@ template <const Layout& L> struct Weight {
       const Outlier outlier = *x;
       float* row = sums + (outlier.row - first_row) * PANEL;
       QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
-        Bundle bundle = {};
-        bundle.headers = both[lane / TILE] + outlier.header, bundle.lane = lane % TILE;
-        const I codes = I(codes_of(outlier, weight, both[lane / TILE], lane % TILE)) & ((1 << L.level_bits) - 1);
-        const F w = (to_float(codes) - bundle.zero(0)) * bundle.scale(0);
+        const u8* const tile = both[lane / TILE];
+        Header header(L, tile, outlier.place / (SPAN * L.spans_per_bundle), lane % TILE);
+        header.group = tile + outlier.header;
+        const I codes = I(codes_of(outlier, weight, tile, lane % TILE)) & ((1 << (TRELLIS ? L.level_bits : L.bits)) - 1);
+        const F w = decode(weight, codes, header.of_levels(L, 0));
         store(row + lane, load<F>(row + lane) + w * outlier.value);
       }
     }
@@ -141,10 +145,10 @@ template <const Layout& L> struct Weight {
         Bundle bundle(weight, weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           u8* to = out + span * STRIDE + half * LINE + 4 * lane;
-          store(to, bundle.scale(span));
-          store(to + 2 * LINE, bundle.zero(span));
+          const Affine group = bundle.header.of_integers(L, span);
+          store(to, group.scale), store(to + 2 * LINE, group.zero);
           QC_UNROLL for (int index = 0; index < L.quads; index++)
-            store(to + sizeof(Expanded) + index * 2 * LINE, bundle.quad(span, index));
+            store(to + sizeof(Expanded) + index * 2 * LINE, bundle.integers(span, index));
         }
       }
       out += L.spans_per_bundle * STRIDE;
@@ -153,7 +157,7 @@ template <const Layout& L> struct Weight {
 
   // The quads after which the codes' shifts repeat. Unrolling the float loops any further would only slow the build.
   static constexpr int PERIOD =
-      TRELLIS ? RUN : !QUANTIZED || L.bits == 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
+      TRELLIS ? RUN : L.bits >= 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
 
   // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
   static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
@@ -193,20 +197,20 @@ template <const Layout& L> struct Weight {
   static QC_INLINE void each_column(BundleOf bundle_of, int span, Use use) {
     constexpr int UNROLLED = min(PERIOD, L.quads);
     Bundle bundles[Parts];
-    F scales[Parts] = {}, zeros[Parts] = {};
+    Affine groups[Parts] = {};
     QC_UNROLL for (int part = 0; part < Parts; part++) {
       bundles[part] = bundle_of(part);
-      if constexpr (QUANTIZED) scales[part] = bundles[part].scale(span), zeros[part] = bundles[part].zero(span);
+      if constexpr (SCALED) groups[part] = bundles[part].header.of_levels(L, span);
     }
     QC_LOOP for (int first = 0; first < L.quads; first += PERIOD) {
       QC_UNROLL for (int index = 0; index < UNROLLED; index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
         U quads[Parts] = {};
-        if constexpr (QUANTIZED)
+        if constexpr (CODES)
           QC_UNROLL for (int part = 0; part < Parts; part++) quads[part] = bundles[part].quad(span, index);
         QC_UNROLL for (int byte = 0; byte < 4; byte++) {
           QC_UNROLL for (int part = 0; part < Parts; part++) {
-            const F w = bundles[part].column(quads[part], index, byte, scales[part], zeros[part]);
+            const F w = bundles[part].column(quads[part], 4 * (span * L.quads + index) + byte, groups[part]);
             use(4 * (span * L.quads + first + index) + byte, part, w);
           }
         }

@@ -4,23 +4,28 @@ import ctypes
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of
+from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, is_widened, layout_of, table_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, Weight, format_of
 from qcompile.errors import KernelBuildError
-from qcompile.ir.encodings import PackedWeight, TrellisEncoding, Zero
+from qcompile.ir.encodings import PackedWeight, TrellisEncoding
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import library_source, require_memory, shared_library
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.tuner import tiled
 from qcompile.runtime.target import WIDENED, Kernel, Target, kernel_name
+
+# The names of the tensors that may stand for each field of `Stored`, in native/repack.h.
+_STORED = (
+    *(("codes",), ("scales", "scale_codes"), ("zeros", "offsets", "offset_codes")),
+    *(("units",), ("offset_units",), ("levels",)),
+)
 
 
 class CppTarget(Target):
@@ -38,9 +43,6 @@ class CppTarget(Target):
     @cached_property
     def _library(self) -> ctypes.CDLL:
         return shared_library(Toolchain.find(self._isa))
-
-    def reads(self, weight_format: Format) -> bool:
-        return super().reads(weight_format) and getattr(weight_format, "zero", None) is not Zero.OFFSET
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
@@ -80,16 +82,14 @@ class CppTarget(Target):
 
     def _repack(self, weight_format: Format, tensors: Mapping[str, Tensor], repacked: Tensor, *, restore: bool) -> None:
         """Copy a weight's `tensors` to the kernels' layout in `repacked`, or with `restore` copy them back."""
-        if (table := tensors.get("table")) is not None:
-            plain, packed = table.view(torch.uint8), repacked[: table.nbytes]
-            (plain if restore else packed).copy_(packed if restore else plain)
+        if restore and "table" in tensors:
+            tensors["table"].view(torch.uint8).copy_(repacked[: tensors["table"].nbytes])
+        elif not restore and (table := table_of(weight_format)):
+            ctypes.memmove(repacked.data_ptr(), table, len(table))
         if isinstance(weight_format, TrellisEncoding):
             tensors = {**tensors, "levels": torch.tensor(weight_format.levels, dtype=torch.uint8, device="cpu")}
-        *numbers, dtype, zero, coding = astuple(layout_of(weight_format))
-        fields = [*numbers, list(FLOAT_TYPES).index(dtype), list(Zero).index(zero), list(Coding).index(coding)]
-        names = "codes", "scales", "zeros", "levels"  # as in `Stored`, in native/repack.h
-        pointers = [tensors[name].data_ptr() if name in tensors else None for name in names]
-        layout, stored = (ctypes.c_int * len(fields))(*fields), (ctypes.c_void_p * len(pointers))(*pointers)
+        pointers = [next((tensors[name].data_ptr() for name in names if name in tensors), None) for names in _STORED]
+        layout, stored = layout_of(weight_format).native(), (ctypes.c_void_p * len(pointers))(*pointers)
         require_memory(self._library.qc_repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
