@@ -162,8 +162,9 @@ def test_llmcompressors_w8a8_is_read(tmp_path):
     def static(config):
         config["config_groups"]["group_0"]["input_activations"]["dynamic"] = False
 
-    with pytest.raises(QCompileError, match=r"input_activations\.dynamic is False"):
-        qcompile.load(edited(folder, tmp_path / "static", config=static))
+    report = qcompile.load(edited(folder, tmp_path / "static", config=static)).report
+    assert not any("A8" in layer.scheme for layer in report.layers)
+    assert any(skip.what.startswith("rounding the inputs") for skip in report.skipped)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ def export(
     allow: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="g_idx or hadamard, which some readers ignore; no_vocabulary. Can be repeated."
+            metavar="NAME",
+            help="g_idx, hadamard or global_scales, which some readers ignore; no_vocabulary. Can be repeated.",
         ),
     ] = None,
 ) -> None:

@@ -14,7 +14,7 @@ from qcompile.passes.order import Pass
 from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Recipe, Requirements, Rotation
 from qcompile.pipeline.patterns import exceptions, regular_expression
 from qcompile.runtime.bind import Kernels, Machine
-from qcompile.scheme import FIXED_GROUPS, FLOAT_BITS, Scheme, resolve_scheme
+from qcompile.scheme import FIXED_GROUPS, FLOAT_BITS, PRESETS, Scheme, resolve_scheme
 from qcompile.system.sizes import byte_count
 
 _Choice = TypeVar("_Choice", bound=Enum)
@@ -29,6 +29,8 @@ def default_scheme(target: object, bits: int | None = None) -> Scheme:
     """The scheme to use if none was chosen. It is symmetric where vLLM takes no zero points in the target format."""
     scheme = DEFAULT_SCHEME if bits is None else Scheme(bits)
     limits = None if target is None or target == "aoti" else writer_for(target).limits
+    if limits and (preset := PRESETS.get(limits.preset or "")):
+        return preset
     return replace(scheme, symmetric=bool(limits and limits.wants_symmetric(scheme.bits)))
 
 

@@ -59,8 +59,13 @@ def test_damaged_tensors(change, message, gptq, tmp_path):
         ({"quant_method": "awq", "version": "gemv"}, "not supported.*'gemv'"),
         ({"quant_method": "aqlm"}, "not supported.*'aqlm'"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "LLM.int8"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "not supported.*nvfp4"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized", "kv_cache_scheme": {"a": 1}}, "KV cache"),
+        ({"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized"}, "not supported.*mxfp6"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "not supported.*'e5m2'"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "weight_block_size must be two positive sizes"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "not supported.*'w4a8_awq'"),
+        ({"quant_method": "auto-round", "data_type": "mx_fp"}, "not supported.*'mx_fp'"),
+        ({"quant_method": "auto-round", "act_bits": 8}, "not supported.*act_bits is 8"),
+        ({"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "not supported.*rotation_config"),
     ],
 )
 def test_wrong_or_unknown_settings(settings, message, gptq, tmp_path):

@@ -5,9 +5,16 @@ from typing import Any
 
 # Each format's `Reader` and `Writer` classes. A reader is chosen by the `quant_method` in a checkpoint's config.
 FORMATS = {
-    "compressed-tensors": ("compressed_tensors:CompressedTensorsReader", "compressed_tensors:CompressedTensorsWriter"),
+    "compressed-tensors": (
+        "compressed_tensors.reader:CompressedTensorsReader",
+        "compressed_tensors.writer:CompressedTensorsWriter",
+    ),
     "gptq": ("gptq:GptqReader", "gptq:GptqWriter"),
     "awq": ("awq:AwqReader", "awq:AwqWriter"),
+    "fp8": ("fp8:Fp8Reader", "fp8:Fp8Writer"),
+    "mxfp4": ("mxfp4:Mxfp4Reader", None),
+    "modelopt": ("modelopt:ModelOptReader", None),
+    "auto-round": ("auto_round:AutoRoundReader", None),
     "hqq": ("hqq:HqqReader", None),
     "bitsandbytes": ("bitsandbytes:BitsAndBytesReader", None),
     "gguf": (None, "gguf.writer:GgufWriter"),

@@ -17,13 +17,14 @@ from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import from_words, in_float16
 from qcompile.formats.external.writing import Writer
-from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.formats.pretrained.tensors import FLOATS, Tensors
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.encodings.bits import to_words
 from qcompile.ir.layers import QuantizedLayer
+from qcompile.ir.program import Constant
 from qcompile.system.transformers_private import awq_scaled_activation
 
-_BITS, _PER_WORD = 4, 8
+_BITS = 4
 
 
 class AwqReader(Reader):
@@ -36,16 +37,8 @@ class AwqReader(Reader):
         self.settings.one_of("backend", ("autoawq", "auto", "auto_trainable"), "auto")  # llm-awq packs otherwise
 
     def layer(self, name: str, site: Site) -> QuantizedLayer:
-        tensors, rows, columns = self.tensors, site.rows, site.columns
-        if rows % _PER_WORD:
-            raise QCompileError(f"{name} has {rows} outputs by its config, which do not fill its qweight's words")
-        group_size = self.settings.group_size(columns, self.settings.data.get("q_group_size"))
-        groups = -(-columns // group_size)
-        words = tensors.take(f"{name}.qweight", (columns, rows // _PER_WORD), [torch.int32])
-        zeros = tensors.take(f"{name}.qzeros", (groups, rows // _PER_WORD), [torch.int32])
-        scales = tensors.take(f"{name}.scales", (groups, rows), FLOATS)
-        form = IntEncoding(rows, columns, _BITS, group_size, Zero.INTEGER, scales.type.dtype)
-        return packed_layer(form, lambda: form.pack(_unpacked(words.load()), scales.load().T, _unpacked(zeros.load())))
+        group_size = self.settings.group_size(site.columns, self.settings.data.get("q_group_size"))
+        return awq_layer(self.tensors, name, site, _BITS, group_size)
 
     def layers(self) -> dict[str, QuantizedLayer]:
         layers = super().layers()
@@ -57,6 +50,22 @@ class AwqReader(Reader):
                 if (values != 1).any():
                     layers[name] = replace(layers.get(name) or self.float_layer(name), divisors=scales)
         return layers
+
+
+def awq_layer(tensors: Tensors, name: str, site: Site, bits: int, group_size: int) -> QuantizedLayer:
+    """Take one layer. AutoRound also packs other widths than 4 in this order."""
+    rows, columns, groups = site.rows, site.columns, -(-site.columns // group_size)
+    if rows % 8 or rows * bits % 32:
+        raise QCompileError(f"{name} has {rows} outputs by its config, which do not fill its qweight's words")
+    words = tensors.take(f"{name}.qweight", (columns, rows * bits // 32), [torch.int32])
+    zeros = tensors.take(f"{name}.qzeros", (groups, rows * bits // 32), [torch.int32])
+    scales = tensors.take(f"{name}.scales", (groups, rows), FLOATS)
+    form = IntEncoding(rows, columns, bits, group_size, Zero.INTEGER, scales.type.dtype)
+
+    def unpacked(stored: Constant) -> Tensor:
+        return from_words(stored.load(), bits, rows).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
+
+    return packed_layer(form, lambda: form.pack(unpacked(words), scales.load().T, unpacked(zeros)))
 
 
 class AwqWriter(Writer):
@@ -105,10 +114,6 @@ def _activation_scales(skeleton: Skeleton, sites: Mapping[str, Site]) -> dict[st
     last = {name.rpartition(".")[0]: name for name in sites}
     mlps = [mlp for mlp in last if f"{mlp}.{names['layer_before_act']}" in sites]
     return {f"{mlp}.{names['act']}.scales": last[mlp] for mlp in mlps}
-
-
-def _unpacked(words: Tensor) -> Tensor:
-    return from_words(words, _BITS, words.shape[1] * _PER_WORD).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
 
 
 def _packed(codes: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from qcompile.formats.external.checkpoint import encoding_of
-from qcompile.ir.encodings import Encoding, GroupedEncoding, IntEncoding, TableEncoding, Zero
+from qcompile.formats.external.small_floats import Block
+from qcompile.ir.encodings import Encoding, Fp8Encoding, GroupedEncoding, IntEncoding, TableEncoding, Zero
 from qcompile.ir.encodings.levels import Table
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.rounding import Rounding
 
 _SERVED_GROUPS = (32, 64, 128, -1)
+_BY_ROW = "Use 'FP8_DYNAMIC', which has a scale for each row and token"
 _ZEROS = {
     Zero.FLOAT: "has fractional zero points, as HQQ gives. Use method='gptq', 'awq' or 'rtn', or export to 'dense'",
     Zero.OFFSET: "has offsets in place of zero points, as GGUF's Q4_1 does. Export to 'gguf' or 'dense'",
@@ -24,6 +26,7 @@ class Share(NamedTuple):
     columns: int
     shards: int  # the number of parts into which the layer's columns are split
     common: int  # divides the columns of every layer's share
+    is_stacked: bool  # vLLM puts more rows after these: a sibling's, or another GPU's
     bits_setting: str  # the field of `Scheme` that sets the layer's bits
 
     @property
@@ -50,13 +53,15 @@ class EncodingLimits:
         """Give each reason why the format cannot hold a layer that this covers, with the setting that works."""
         if share.columns % self.block:
             yield f"has {share.inputs}, which blocks of {self.block} do not tile. Add it to ignore"
+        if layer.order is not None and self.encoding is not IntEncoding:
+            yield "reads its input in another order, which only integer layers can. Use act_order='static'"
         if layer.rounding:
             yield from self._of_rounding(layer, layer.rounding, share)
 
     def _of_rounding(self, layer: QuantizedLayer, rounding: Rounding, share: Share) -> Iterator[str]:
         yield f"rounds its input, which the format cannot for {self.encoding.name!r}. Use activation_bits=16"
 
-    def unserved(self, layer: QuantizedLayer, group_size: int) -> Iterator[str]:
+    def unserved(self, layer: QuantizedLayer, share: Share, group_size: int) -> Iterator[str]:
         """Give each reason why vLLM would refuse a layer that the format holds. `group_size` is the config's."""
         yield from ()
 
@@ -122,7 +127,7 @@ class IntLimits(EncodingLimits):
                 "Use the scheme 'W4A8' or 'W8A8'"
             )
 
-    def unserved(self, layer: QuantizedLayer, group_size: int) -> Iterator[str]:
+    def unserved(self, layer: QuantizedLayer, share: Share, group_size: int) -> Iterator[str]:
         stored, widths = encoding_of(layer), " or ".join(map(str, self.served_bits))
         verb, only = ("runs", "only with its Humming kernels") if self.humming else ("does not run", "in this format")
         if stored.bits not in self.served_bits:
@@ -133,3 +138,35 @@ class IntLimits(EncodingLimits):
             yield f"vLLM takes no zero points at {stored.bits} bits in this format: use symmetric=True"
         if group_size not in _SERVED_GROUPS:
             yield f"vLLM's kernels have no groups of {group_size}: use group_size=32, 64 or 128"
+
+
+@dataclass(frozen=True)
+class Fp8Limits(EncodingLimits):
+    """Scales for each tensor, row, group or block, and inputs in float or FP8. Blocks need not tile a layer."""
+
+    encoding: type[GroupedEncoding] = Fp8Encoding
+
+    def problems(self, layer: QuantizedLayer, share: Share) -> Iterator[str]:
+        yield from super().problems(layer, share)
+        stored, block = encoding_of(layer), _block_of(layer)
+        if block.columns and (block.rows == 1 or share.shards > 1) and share.columns % block.columns:
+            yield f"has {share.inputs}, so groups of {block.columns} would leave a short last group. {_BY_ROW}"
+        if block.rows and share.rows < stored.rows and share.rows % block.rows:
+            yield f"has {share.rows} rows a GPU, which blocks of {block.rows} do not tile. {_BY_ROW}"
+
+    def _of_rounding(self, layer: QuantizedLayer, rounding: Rounding, share: Share) -> Iterator[str]:
+        if not rounding.is_fp8:
+            yield "rounds its input to integers, which no reader does for FP8 weights. Use activation_bits=16"
+        if (columns := encoding_of(layer).columns) % rounding.group_size:
+            yield f"has {columns} inputs, which its readers cannot round in groups of {rounding.group_size}. {_BY_ROW}"
+
+    def unserved(self, layer: QuantizedLayer, share: Share, group_size: int) -> Iterator[str]:
+        if (block := _block_of(layer)).columns and block != (128, 128):
+            yield "vLLM's FP8 kernels have a scale for each tensor, row or block of 128 x 128: use 'FP8_DYNAMIC'"
+        elif block.columns and (share.columns % 128 or (share.is_stacked and share.rows % 128)):
+            yield "vLLM needs FP8 blocks to tile each layer's inputs, and the layers that it stacks: use 'FP8_DYNAMIC'"
+
+
+def _block_of(layer: QuantizedLayer) -> Block:
+    assert isinstance(layer.weight.format, Fp8Encoding)
+    return Block.of(layer.weight.format)

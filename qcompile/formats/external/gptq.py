@@ -16,7 +16,7 @@ from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.words import from_words, in_float16, order_of, word_bytes
 from qcompile.formats.external.writing import Writer
-from qcompile.formats.pretrained.tensors import FLOATS
+from qcompile.formats.pretrained.tensors import FLOATS, Tensors
 from qcompile.ir.encodings import IntEncoding, Zero
 from qcompile.ir.encodings.bits import to_words, word_count
 from qcompile.ir.layers import QuantizedLayer
@@ -45,31 +45,37 @@ class GptqReader(Reader):
         return settings
 
     def layer(self, name: str, site: Site) -> QuantizedLayer:
-        settings, tensors, rows, columns = self._settings_of(name), self.tensors, site.rows, site.columns
-        bits, group_size = settings.one_of("bits", _BITS), settings.group_size(columns, -1)
-        groups = -(-columns // group_size)
-        words = tensors.take(f"{name}.qweight", (word_count(columns, bits), rows), [torch.int32])
-        scales = tensors.take(f"{name}.scales", (groups, rows), FLOATS)
-        zeros = tensors.take(f"{name}.qzeros", (groups, word_count(rows, bits)), [torch.int32])
-        order = None
-        if f"{name}.g_idx" in tensors or settings.get("desc_act", bool, False):
-            g_idx = tensors.take(f"{name}.g_idx", [columns], (torch.int32, torch.int64)).load()
-            order = order_of(g_idx, group_size, f"{name}.g_idx")
+        bits = (settings := self._settings_of(name)).one_of("bits", _BITS)
+        return gptq_layer(self.tensors, name, site, bits, settings, is_version_1=self.is_version_1)
 
-        def zero_points() -> Tensor:
-            if not self.is_version_1:
-                return from_words(zeros.load(), bits, rows).T
-            if bits == 3:
-                return (from_words(zeros.load(), bits, rows).T + 1) & 7
-            # GPTQModel takes the ones from the whole word, so a zero point of 0 has borrowed from its neighbour.
-            return from_words(zeros.load() + to_words(torch.ones(32 // bits), bits), bits, rows).T
 
-        is_symmetric = settings.get("sym", bool, True) and bool((zero_points() == 2 ** (bits - 1)).all())
-        zero = Zero.IMPLIED if is_symmetric else Zero.INTEGER
-        stored = IntEncoding(rows, columns, bits, group_size, zero, scales.type.dtype)
-        return packed_layer(
-            stored, lambda: stored.with_codes(word_bytes(words.load().T), scales.load().T, zero_points()), order
-        )
+def gptq_layer(
+    tensors: Tensors, name: str, site: Site, bits: int, settings: Settings, *, is_version_1: bool
+) -> QuantizedLayer:
+    rows, columns, group_size = site.rows, site.columns, settings.group_size(site.columns, -1)
+    groups = -(-columns // group_size)
+    words = tensors.take(f"{name}.qweight", (word_count(columns, bits), rows), [torch.int32])
+    scales = tensors.take(f"{name}.scales", (groups, rows), FLOATS)
+    zeros = tensors.take(f"{name}.qzeros", (groups, word_count(rows, bits)), [torch.int32])
+    order = None
+    if f"{name}.g_idx" in tensors or settings.get("desc_act", bool, False):
+        g_idx = tensors.take(f"{name}.g_idx", [columns], (torch.int32, torch.int64)).load()
+        order = order_of(g_idx, group_size, f"{name}.g_idx")
+
+    def zero_points() -> Tensor:
+        if not is_version_1:
+            return from_words(zeros.load(), bits, rows).T
+        if 32 % bits:
+            return (from_words(zeros.load(), bits, rows).T + 1) & 2**bits - 1
+        # GPTQModel takes the ones from the whole word, so a zero point of 0 has borrowed from its neighbour.
+        return from_words(zeros.load() + to_words(torch.ones(32 // bits), bits), bits, rows).T
+
+    is_symmetric = settings.get("sym", bool, True) and bool((zero_points() == 2 ** (bits - 1)).all())
+    zero = Zero.IMPLIED if is_symmetric else Zero.INTEGER
+    stored = IntEncoding(rows, columns, bits, group_size, zero, scales.type.dtype)
+    return packed_layer(
+        stored, lambda: stored.with_codes(word_bytes(words.load().T), scales.load().T, zero_points()), order
+    )
 
 
 class GptqWriter(Writer):

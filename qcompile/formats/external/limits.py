@@ -1,6 +1,7 @@
 """Check a checkpoint against a format's limits. Each refusal names the setting of `compile` that would work."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,7 +11,7 @@ import torch
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, Share
 from qcompile.formats.external.sites import Site
-from qcompile.ir.encodings import Encoding, GroupedEncoding, Iq4Encoding
+from qcompile.ir.encodings import Encoding, GroupedEncoding, Iq4Encoding, Nvfp4Encoding
 from qcompile.ir.layers import QuantizedLayer
 
 _STORED_AS = {"iq4": Iq4Encoding.name}  # where `Scheme.encoding` differs from `Encoding.name`
@@ -18,6 +19,7 @@ _STORED_AS = {"iq4": Iq4Encoding.name}  # where `Scheme.encoding` differs from `
 HAZARDS = {
     "g_idx": "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output",
     "hadamard": "transformers ignores a transform_config: it loads such a checkpoint and gives wrong output",
+    "global_scales": "vLLM gives NVFP4 layers that it stacks one global scale: theirs differ, so its output is wrong",
 }
 
 
@@ -35,6 +37,7 @@ class Limits:
     g_idx: bool = False  # holds an order of the input's channels
     hadamard: bool = False  # holds online rotations
     divisors: bool = False  # of an activation's output
+    preset: str | None = None  # the default scheme, where the format holds no integers
     readers: str = ""  # who takes what vLLM does not
 
     @property
@@ -60,10 +63,11 @@ class Limits:
         """The limits on the encoding of a layer that has passed `lacks`."""
         return next(x for x in self.encodings if x.covers(encoding_of(layer)))
 
-    def unserved(self, checkpoint: Checkpoint) -> Iterator[str]:
+    def unserved(self, checkpoint: Checkpoint, tensor_parallel: int) -> Iterator[str]:
         """Give each reason why vLLM would refuse a checkpoint that the format holds, with the setting that works."""
-        for name, group_size in checkpoint.group_sizes().items():
-            yield from self._covering(layer := checkpoint.layers[name]).unserved(layer, group_size)
+        groups = checkpoint.group_sizes()
+        for name, share in _shares(checkpoint, tensor_parallel).items():
+            yield from self._covering(layer := checkpoint.layers[name]).unserved(layer, share, groups[name])
 
     def lacks(self, layers: Mapping[str, QuantizedLayer], target: str) -> Iterator[str]:
         """Give those `problems` that the layers alone show. `target` is the format's name."""
@@ -82,18 +86,16 @@ class Limits:
         settings, widths = f"target={target!r}", self.integers.bits if self.integers else ()
         if widths and isinstance(stored, GroupedEncoding) and stored.bits not in widths:
             settings += f", bits={min((x for x in widths if x > stored.bits), default=max(widths))}"
-        return f"{settings} and encoding='auto'"
+        return f"{settings} and " + (f"the scheme {self.preset!r}" if self.preset else "encoding='auto'")
 
     def problems(self, checkpoint: Checkpoint, tensor_parallel: int, target: str) -> Iterator[str]:
         """Give each reason why the format cannot hold a checkpoint, with the setting that works."""
         if lacking := next(self.lacks(checkpoint.layers, target), None):
             yield lacking
             return
-        sites = {name: checkpoint.sites[name] for name in checkpoint.layers}
-        common = math.gcd(*(site.columns // _shards(site, tensor_parallel) for site in sites.values()))
-        for name, layer in checkpoint.layers.items():
-            share = _share(sites[name], tensor_parallel, common)
-            yield from (f"{name} {x}" for x in self._of_layer(layer, sites[name], tensor_parallel, target))
+        for name, share in _shares(checkpoint, tensor_parallel).items():
+            layer, site = checkpoint.layers[name], checkpoint.sites[name]
+            yield from (f"{name} {x}" for x in self._of_layer(layer, site, tensor_parallel, target))
             yield from (f"{name} {x}" for x in self._covering(layer).problems(layer, share))
         groups = checkpoint.group_sizes()
         schemes = {name: _scheme(layer, groups[name]) for name, layer in checkpoint.layers.items()}
@@ -133,9 +135,15 @@ def _scheme(layer: QuantizedLayer, group_size: int) -> tuple[object, ...]:
     return stored.bits, group_size, replace(stored, rows=0, scale_dtype=torch.float32), layer.rounding
 
 
-def _share(site: Site, tensor_parallel: int, common: int) -> Share:
-    shards, rows = _shards(site, tensor_parallel), site.rows // (1 if site.is_inner else tensor_parallel)
-    return Share(rows, site.columns // shards, shards, common, "head_bits" if site.is_table else "bits")
+def _shares(checkpoint: Checkpoint, tensor_parallel: int) -> dict[str, Share]:
+    sites = {name: site for name, site in checkpoint.sites.items() if name in checkpoint.layers}
+    common = math.gcd(*(site.columns // _shards(site, tensor_parallel) for site in sites.values()))
+    last, shares = {site.source: name for name, site in sites.items()}, {}
+    for name, site in sites.items():
+        shards, rows = _shards(site, tensor_parallel), site.rows // (1 if site.is_inner else tensor_parallel)
+        is_stacked, setting = last[site.source] != name or rows < site.rows, "head_bits" if site.is_table else "bits"
+        shares[name] = Share(rows, site.columns // shards, shards, common, is_stacked, setting)
+    return shares
 
 
 def _unrotated(target: str) -> str:
@@ -150,4 +158,14 @@ def _shards(site: Site, tensor_parallel: int) -> int:
 def hazards_of(checkpoint: Checkpoint) -> list[str]:
     layers = checkpoint.layers.values()
     found = {"g_idx": any(x.order is not None for x in layers), "hadamard": any(x.before for x in layers)}
+    found["global_scales"] = _differ_in_units(checkpoint)
     return [hazard for hazard, is_present in found.items() if is_present]
+
+
+def _differ_in_units(checkpoint: Checkpoint) -> bool:
+    """Whether NVFP4 layers that read one input have different global scales."""
+    units = defaultdict[str, set[float]](set)
+    for name, layer in checkpoint.layers.items():
+        if isinstance(layer.weight.format, Nvfp4Encoding):
+            units[checkpoint.sites[name].source].add(float(layer.weight.load().tensors["units"][0]))
+    return any(len(values) > 1 for values in units.values())

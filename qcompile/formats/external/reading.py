@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ from qcompile.system.memory import trim_heap
 from qcompile.system.progress import progress
 
 _OWN_SETTINGS = ("quantization_config", "compression_config")
+# The tensors with which other tools round activations and the KV cache by scales that calibration has fixed.
+_STATIC = re.compile(r"\.((input|output|[qkv]|kv|prob)_(global_)?(scale|zero_point)|\w*activation_scale|qscale_act)$")
 
 
 def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Assets]:
@@ -64,7 +67,7 @@ class Reader(ABC):
     marker: str  # a layer is quantized if the checkpoint has the tensor `{layer}.{marker}`
 
     def __init__(self, folder: Path, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self._in_float = settings, list[Skip]()
         self.check_settings()
         self._assets = _assets(folder)
         config = self._assets.config()
@@ -81,6 +84,10 @@ class Reader(ABC):
     @abstractmethod
     def layer(self, name: str, site: Site) -> QuantizedLayer:
         """Take one quantized layer from `self.tensors`."""
+
+    def leave_in_float(self, what: str, why: str) -> None:
+        """Report that the checkpoint asks for activations or a cache to be rounded, and that they will not be."""
+        self._in_float.append(Skip(f"rounding {what}", f"left in float: {why}"))
 
     def layers(self) -> dict[str, QuantizedLayer]:
         """Take all the quantized layers. Override this to add transforms that run with the model."""
@@ -102,6 +109,8 @@ class Reader(ABC):
         report_assets(self._program, assets)
         attach(self._program, layers)
         _report(self._program, method, layers)
+        for skip in self._in_float:
+            self._program.report.skip(skip.what, skip.why)
         return self._program, assets
 
     def is_packed(self, layer: str) -> bool:
@@ -146,6 +155,8 @@ class Reader(ABC):
                 skipped["left out: they are zeros, on layers that have no bias"].append(name)
             elif is_computed(model, name):
                 skipped[COMPUTED].append(name)
+            elif _STATIC.search(name):
+                skipped["left out: they are static scales. What they would round stays in float"].append(name)
             elif name.startswith(packed) and is_ignored(model, name):
                 skipped["left out: they are quantized layers that the model's class does not have"].append(name)
             elif name.startswith(packed) or is_within_a_layer(model, name):

@@ -38,6 +38,16 @@ class Settings:
             raise QCompileError(f"{self.path}.group_size is {size}")
         return columns if size == -1 else min(size, columns)
 
+    def sizes(self, key: str, *, required: bool = False) -> list[int]:
+        """Read the height and width of a block. An older config has them as text, such as "128x128"."""
+        value = self.data.get(key)
+        sizes = list(map(int, value.split("x"))) if re.fullmatch(r"\d{1,9}x\d{1,9}", str(value)) else value
+        if sizes is None and not required:
+            return []
+        if type(sizes) is not list or len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            raise QCompileError(f"{self.path}.{key} must be two positive sizes, not {value!r:.60}")
+        return sizes
+
     def part(self, key: str) -> "Settings":
         return Settings(self.get(key, dict, {}), f"{self.path}.{key}")
 
@@ -52,8 +62,8 @@ class Settings:
         value = self.data.get(key)
         return [value] if isinstance(value, str) else list(map(str, self.get(key, list, [])))
 
-    def matches(self, expression: str, name: str) -> bool:
+    def matches(self, expression: str, name: str, *, anywhere: bool = False) -> bool:
         try:
-            return re.match(expression, name) is not None
+            return (re.search if anywhere else re.match)(expression, name) is not None
         except re.error as error:
             raise QCompileError(f"{self.path} holds {expression!r:.100}, which is no regular expression") from error

@@ -68,7 +68,7 @@ class Writer:
     def unserved(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Iterator[str]:
         """Give each reason why vLLM would refuse the export."""
         if self.limits and self.limits.served:
-            yield from self.limits.unserved(checkpoint)
+            yield from self.limits.unserved(checkpoint, self.tensor_parallel)
 
     def template(self, program: Program, assets: Assets) -> Template:
         """Capture the model's class, to find out which parameter each of the program's constants is."""
@@ -136,9 +136,8 @@ class Writer:
         """Check that the format holds the program exactly, and write it."""
         allowed = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
         for name in (name for name in allowed if name not in [*HAZARDS, NO_VOCABULARY]):
-            raise QCompileError(
-                f"allow={name!r} is not known: the choices are 'g_idx', 'hadamard' and 'no_vocabulary'."
-            )
+            choices = ", ".join(map(repr, HAZARDS))
+            raise QCompileError(f"allow={name!r} is not known: the choices are {choices} and {NO_VOCABULARY!r}.")
         check_destination(path := Path(os.path.expanduser(destination)))
         if path.suffix == GGUF_SUFFIX and self.name != "gguf":
             raise QCompileError(f"The format {self.name!r} is a folder, and {path} names a GGUF file. Change either.")

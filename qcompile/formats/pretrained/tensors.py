@@ -22,7 +22,8 @@ _INDEX = "model.safetensors.index.json"
 _SAFETENSORS, _PICKLES = ("model.safetensors", _INDEX), ("pytorch_model.bin", "pytorch_model.bin.index.json")
 WEIGHT_FILES = (*_SAFETENSORS, *_PICKLES)  # in the order that transformers looks for them
 HQQ_WEIGHTS = "qmodel.pt"
-QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # which older tools write
+# The files in which older tools leave their settings, with the `quant_method` of each.
+QUANTIZER_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
 class Tensors:

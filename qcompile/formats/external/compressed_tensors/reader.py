@@ -1,58 +1,70 @@
-"""Read and write compressed-tensors. `pack-quantized` packs codes along each row, and zero points down each column.
-`int-quantized`, which vLLM wants for 8-bit layers with int8 inputs, has a signed byte for each.
-"""
+"""Read compressed-tensors."""
 
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.checkpoint import Checkpoint, Load, encoding_of, g_idx, packed_layer, unpack
-from qcompile.formats.external.encoding_limits import IntLimits
-from qcompile.formats.external.limits import Limits
+from qcompile.formats.external.checkpoint import Load, packed_layer
+from qcompile.formats.external.compressed_tensors import (
+    BYTES,
+    DENSE_SINCE,
+    FP8,
+    MIXED,
+    MXFP4,
+    MXFP8,
+    NAIVE,
+    NVFP4,
+    WORDS,
+)
 from qcompile.formats.external.reading import Reader
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.sites import Site
-from qcompile.formats.external.skeleton import Skeleton
+from qcompile.formats.external.small_floats import PER_ROW, PER_TENSOR, Block, read_fp8, read_mxfp4, read_nvfp4
 from qcompile.formats.external.words import from_words, order_of, word_bytes
-from qcompile.formats.external.writing import Writer
 from qcompile.formats.pretrained.tensors import FLOATS
-from qcompile.ir import ops
 from qcompile.ir.encodings import IntEncoding, PackedWeight, Zero
-from qcompile.ir.encodings.bits import pack_bits, to_words, word_count
+from qcompile.ir.encodings.bits import pack_bits, word_count
 from qcompile.ir.layers import Mixing, QuantizedLayer
 from qcompile.ir.program import Constant
 from qcompile.ir.rounding import Rounding
 
-_WORDS, _BYTES, _MIXED = "pack-quantized", "int-quantized", "mixed-precision"
-_INT8_INPUTS = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
-_DENSE_SINCE = (0, 18)  # before this version, a word held a whole number of codes
+_TYPES = {  # those of the weights in each format
+    **dict.fromkeys((WORDS, BYTES), ("int",)),
+    **dict.fromkeys((FP8, MXFP8, NVFP4, MXFP4), ("float",)),
+    NAIVE: ("int", "float"),
+}
+_FP4_GROUPS = {NVFP4: 16, MXFP4: 32}
 _INTEGERS = (torch.int32, torch.int64)
 
 
 class CompressedTensorsReader(Reader):
     def check_settings(self) -> None:
-        self.settings.one_of("format", (_WORDS, _BYTES, _MIXED))
-        if self.settings.data.get("kv_cache_scheme"):
-            raise UnsupportedError("it quantizes the KV cache (kv_cache_scheme), and not token by token")
+        groups = self.settings.parts("config_groups").values()
+        self.groups = [group for group in groups if group.data.get("weights")]
+        self.settings.one_of("format", (*_TYPES, MIXED) if self.groups else (*_TYPES, MIXED, "dense"))
         self.settings.part("sparsity_config").one_of("format", ("dense",), "dense")
-        self.groups = list(self.settings.parts("config_groups").values())
-        for group in self.groups:
+        if self.settings.data.get("kv_cache_scheme"):
+            self.leave_in_float("the KV cache", "the checkpoint has a kv_cache_scheme")
+        for group in groups:
             if group.data.get("output_activations"):
-                raise UnsupportedError("it quantizes output_activations, and qcompile rounds only inputs")
-            for key, value in _INT8_INPUTS.items() if group.data.get("input_activations") else ():
-                group.part("input_activations").one_of(key, (value,))
-            group.part("weights").one_of("type", ("int",), "int")
-        formats = [self._format_of(group) for group in self.groups]
-        self.marker = "weight_scale" if _BYTES in formats else "weight_packed"
+                self.leave_in_float(f"the outputs of {group.path}", "qcompile rounds only inputs")
+            if group.data.get("input_activations") and not _rounding(group, 1):
+                self.leave_in_float(f"the inputs of {group.path}", "only dynamic int8 and FP8 are read")
+        for group in self.groups:
+            group.part("weights").one_of("type", _TYPES[self._format_of(group)], "int")
+        is_packed = all(self._format_of(group) in (WORDS, *_FP4_GROUPS) for group in self.groups)
+        self.marker = "weight_packed" if is_packed else "weight_scale"
 
     def _format_of(self, group: Settings) -> str:
-        return group.one_of("format", (_WORDS, _BYTES), _BYTES if self.settings.data["format"] == _BYTES else _WORDS)
+        """A group's format. Older checkpoints give one only for the whole model, and none if it has several."""
+        whole, weights = self.settings.one_of("format", (*_TYPES, MIXED)), group.part("weights")
+        if whole == MIXED and weights.data.get("type") == "float":
+            whole = FP8 if weights.data.get("num_bits") == 8 else NVFP4
+        return group.one_of("format", _TYPES, WORDS if whole == MIXED else whole)
 
     def layers(self) -> dict[str, QuantizedLayer]:
         layers = super().layers()
@@ -79,14 +91,35 @@ class CompressedTensorsReader(Reader):
         if not ranked or self._selects(self.settings.texts("ignore"), name):
             raise QCompileError(f"it has {name}.{self.marker}, but its config leaves that layer in float")
         group = min(ranked, key=lambda found: found[0])[1]
-        weights = group.part("weights")
-        is_grouped = weights.one_of("strategy", ("group", "channel")) == "group"
+        format, weights = self._format_of(group), group.part("weights")
+        read = self._floats_in if weights.one_of("type", _TYPES[format], "int") == "float" else self._integers_in
+        return replace(read(format, name, site, weights), rounding=_rounding(group, site.columns))
+
+    def _floats_in(self, format: str, name: str, site: Site, weights: Settings) -> QuantizedLayer:
+        weights.one_of("symmetric", (True,), True)
+        weights.one_of("num_bits", (4 if format in _FP4_GROUPS else 8,), 8)
+        if format in _FP4_GROUPS:
+            weights.one_of("group_size", (_FP4_GROUPS[format],))
+        if format == NVFP4:
+            return read_nvfp4(self.tensors, name, site, ".weight_packed", ".weight_global_scale", divides=True)
+        if format == MXFP4:
+            return read_mxfp4(self.tensors, name, site, ".weight_packed", ".weight_scale")
+        match weights.one_of("strategy", ("tensor", "channel", "group", "block")):
+            case "group":
+                block = Block(1, weights.group_size(site.columns))
+            case "block":
+                block = Block(*weights.sizes("block_structure", required=True))
+            case strategy:
+                block = PER_ROW if strategy == "channel" else PER_TENSOR
+        return read_fp8(self.tensors, name, site, ".weight_scale", block)
+
+    def _integers_in(self, format: str, name: str, site: Site, weights: Settings) -> QuantizedLayer:
+        strategies = ("group", "channel") if format == WORDS else ("group", "channel", "tensor")
+        is_grouped = weights.one_of("strategy", strategies) == "group"
         group_size = weights.group_size(site.columns) if is_grouped else site.columns
         form = IntEncoding(site.rows, site.columns, weights.one_of("num_bits", range(1, 9)), group_size)
-        read = self._in_bytes if self._format_of(group) == _BYTES else self._in_words
-        layer = packed_layer(*read(name, weights, form), self._order(name, weights, form))
-        rounding = Rounding.of(8, None, site.columns) if group.data.get("input_activations") else None
-        return replace(layer, rounding=rounding)
+        read = self._in_words if format == WORDS else self._in_bytes
+        return packed_layer(*read(name, weights, form), self._order(name, weights, form))
 
     def _order(self, name: str, weights: Settings, form: IntEncoding) -> Tensor | None:
         key = f"{name}.weight_g_idx"
@@ -97,9 +130,10 @@ class CompressedTensorsReader(Reader):
     def _in_bytes(self, name: str, weights: Settings, form: IntEncoding) -> tuple[IntEncoding, Load]:
         tensors, grid, half = self.tensors, (form.rows, form.groups), 2 ** (weights.one_of("num_bits", range(2, 9)) - 1)
         codes = tensors.take(f"{name}.weight", (form.rows, form.columns), [torch.int8])
-        scales = tensors.take(f"{name}.weight_scale", grid, FLOATS)
+        shape = (1,) if weights.data.get("strategy") == "tensor" else grid
+        scales = tensors.take(f"{name}.weight_scale", shape, FLOATS)
         is_symmetric = weights.get("symmetric", bool, True)
-        zeros = None if is_symmetric else tensors.take(f"{name}.weight_zero_point", grid, [torch.int8])
+        zeros = None if is_symmetric else tensors.take(f"{name}.weight_zero_point", shape, [torch.int8])
 
         def unsigned(signed: Constant) -> Tensor:
             values = signed.load().short() + half
@@ -110,7 +144,9 @@ class CompressedTensorsReader(Reader):
             return values
 
         def load() -> PackedWeight:
-            return form.pack(unsigned(codes), scales.load(), unsigned(zeros) if zeros else None)
+            return form.pack(
+                unsigned(codes), scales.load().expand(grid), unsigned(zeros).expand(grid) if zeros else None
+            )
 
         form = replace(form, zero=Zero.INTEGER if zeros else Zero.IMPLIED, scale_dtype=scales.type.dtype)
         return form, load
@@ -144,7 +180,7 @@ class CompressedTensorsReader(Reader):
         dense, spaced = word_count(columns, bits), -(-columns // (32 // bits))
         if dense != spaced or 32 % bits == 0:
             return dense != spaced and words.type.shape[-1:] == (spaced,)
-        return tuple(map(int, re.findall(r"\d{1,9}", self.settings.get("version", str, "0"))[:2])) < _DENSE_SINCE
+        return tuple(map(int, re.findall(r"\d{1,9}", self.settings.get("version", str, "0"))[:2])) < DENSE_SINCE
 
     def _add_transforms(self, group_name: str, group: Settings, layers: dict[str, QuantizedLayer]) -> None:
         """Add the online transforms. Those at `weight_input` and `weight_output` are already in the weights."""
@@ -197,85 +233,18 @@ class CompressedTensorsReader(Reader):
                     layers[name] = replace(layer, after=(*layer.after, mixing(name, rule, width)))
 
 
-class CompressedTensorsWriter(Writer):
-    limits = Limits(
-        (IntLimits(bits=tuple(range(2, 9)), int8_inputs=True, served_bits=(4, 8), served_zeros=(4, 8), humming=True),),
-        scale_dtype=None,
-        positive_scales=True,
-        g_idx=True,
-        hadamard=True,
-        readers="transformers",
-    )
-
-    def layer_tensors(self, name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        layer = checkpoint.layers[name]
-        (codes, scales, zeros), stored = unpack(layer), encoding_of(layer)
-        yield "weight_scale", scales.to(dtype) if torch.equal(scales.to(dtype).float(), scales.float()) else scales
-        if _storage(stored.bits, bool(layer.rounding)) == _BYTES:
-            half = 2 ** (stored.bits - 1)
-            yield "weight", (codes.short() - half).to(torch.int8)
-            points = (zeros - half).to(torch.int8)
-        else:
-            yield "weight_packed", to_words(codes, stored.bits)
-            yield "weight_shape", torch.tensor(codes.shape)
-            points = to_words(zeros.T, stored.bits).T
-        if stored.zero is not Zero.IMPLIED:
-            yield "weight_zero_point", points
-        if layer.order is not None:
-            yield "weight_g_idx", g_idx(layer)
-        for number, block in enumerate(layer.before):
-            assert isinstance(block, int)
-            yield f"{_transform_name(number, block)}_input.weight", ops.hadamard(torch.eye(block), block).sign()
-
-    def quantization_config(self, checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
-        schemes: dict[tuple[Any, ...], list[str]] = {}
-        rotated: dict[tuple[int, Mixing], list[str]] = {}
-        for name, group_size in checkpoint.group_sizes().items():
-            stored = encoding_of(layer := checkpoint.layers[name])
-            key = stored.bits, group_size, stored.zero is Zero.IMPLIED, layer.order is not None, bool(layer.rounding)
-            schemes.setdefault(key, []).append(name)
-            for step in enumerate(layer.before):
-                rotated.setdefault(step, []).append(name)
-
-        groups: dict[str, Any] = {}
-        for (bits, group_size, symmetric, is_ordered, is_rounded), names in schemes.items():
-            weights = {
-                "type": "int",
-                "num_bits": bits,
-                "symmetric": symmetric,
-                "strategy": "channel" if group_size == -1 else "group",
-                "group_size": None if group_size == -1 else group_size,
-                "actorder": "group" if is_ordered else None,
-                "dynamic": False,
-            }
-            group = {"targets": names if len(schemes) > 1 else ["Linear"], "weights": weights}
-            inputs = {"input_activations": _INT8_INPUTS} if is_rounded else {}
-            groups[f"group_{len(groups)}"] = {**group, "format": _storage(bits, is_rounded), **inputs}
-        formats = {group["format"] for group in groups.values()}
-        transforms = {}
-        for (number, block), names in sorted(rotated.items(), reverse=True):  # the last that is listed runs first
-            online = {"targets": names, "location": "input", "inverse": False, "ignore": []}
-            rules = [online, online | {"location": "weight_input", "inverse": True}]
-            transforms[_transform_name(number, block)] = {"type": "hadamard", "head_dim": block, "apply": rules}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": _MIXED if len(formats) > 1 else formats.pop(),
-            "quantization_status": "compressed",
-            "version": "{}.{}.0".format(*_DENSE_SINCE),
-            "config_groups": groups,
-            "ignore": skeleton.float_linears(checkpoint),
-            "transform_config": {"config_groups": transforms} if transforms else {},
-        }
+def _rounding(group: Settings, width: int) -> Rounding | None:
+    """How a group of layers rounds inputs of this width. `None` if it does not, or in a way that qcompile lacks."""
+    inputs = group.part("input_activations")
+    is_plain = inputs.data.get("dynamic") is True and inputs.get("symmetric", bool, True)
+    is_known = inputs.get("num_bits", int, 8) == 8 and inputs.data.get("strategy") in ("token", "group")
+    if not (group.data.get("weights") and is_plain and is_known) or inputs.data.get("scale_dtype") == "torch.uint8":
+        return None
+    size = inputs.group_size(width) if inputs.data["strategy"] == "group" else None
+    is_fp8 = inputs.one_of("type", ("int", "float"), "int") == "float"
+    return Rounding.fp8(size, width) if is_fp8 else Rounding.of(8, size, width)
 
 
 def _from_spaced_words(words: Tensor, bits: int, count: int) -> Tensor:
     shifts = torch.arange(32 // bits, dtype=torch.int32) * bits
     return (words[..., None] >> shifts & (2**bits - 1)).flatten(1)[:, :count].to(torch.uint8)
-
-
-def _storage(bits: int, is_rounded: bool) -> str:
-    return _BYTES if is_rounded and bits == 8 else _WORDS
-
-
-def _transform_name(number: int, block: Mixing) -> str:
-    return f"R4_{block}" + "_again" * number
