@@ -15,8 +15,9 @@ from qcompile.calibration.ranks import Ranks
 from qcompile.errors import QCompileError, warn
 from qcompile.formats import artifact
 from qcompile.formats.external.writing import check_destination, writer_for
-from qcompile.formats.opening import quantized_folder, read_quantized
+from qcompile.formats.opening import open_quantized
 from qcompile.formats.pretrained.carried import report_assets
+from qcompile.formats.pretrained.loading import with_tokenizer
 from qcompile.formats.pretrained.merging import merged
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Program
@@ -58,6 +59,7 @@ def compile(
     exact_activations: bool = False,
     *,
     size: int | str | None = None,
+    revision: str | None = None,
     example_kwargs: Mapping[str, object] | None = None,
     calibration_column: str | Sequence[str] = (),
     dynamic_shapes: Any = None,
@@ -74,6 +76,7 @@ def compile(
         model: a module, or the hub id or folder of a transformers model, whose weights are then streamed. For a
             `SentenceTransformer` or a `CrossEncoder`, the result is a copy of it, whose inner model is compiled.
             The adapters of a PEFT model, or of a folder that holds only an adapter, are merged into a copy.
+        revision: the branch, tag or commit of a hub id. For a module, the one that it was loaded from.
         scheme: a `Scheme`, or a preset's name such as "W4A16" or "float".
         size: the most that the stored tensors may take, in bytes or as in "70MB" or "1.5GiB". Each layer's and each
             table's bits are then chosen by their effect on the output, in place of the scheme's.
@@ -82,7 +85,7 @@ def compile(
         calibration: samples in a list, a data set, a loader or a file; "self" to have the model write them.
         calibration_column: the column of a table that holds the text, or several to be joined.
         tokenizer: for calibration text, and to be saved with the model. It may be a processor, which takes pictures
-            too. The default is the one saved beside the model.
+            too, or a folder or hub id. The default is the one saved beside the model.
         method: "rtn", "hqq", "gptq" or "awq".
         rotate: any of "R1", "R2", "R3", "R4" and "online".
         act_order: "none", "static" or "group".
@@ -177,6 +180,8 @@ def load(
     folder: str | os.PathLike[str],
     device: torch.device | str = "cpu",
     *,
+    revision: str | None = None,
+    tokenizer: Any = None,
     kernels: str = "auto",
     exact_activations: bool = False,
     allow_native_code: bool = False,
@@ -185,32 +190,46 @@ def load(
 ) -> CompiledModel:
     """Open a quantized model, and build its kernels for this machine. Nothing in the folder is run.
 
-    `folder` may be a hub id. It holds what `save` wrote, or a compressed-tensors, GPTQ, AWQ, HQQ or NF4 checkpoint.
+    `folder` holds what `save` wrote, or another tool's quantized checkpoint, or is a GGUF file. It may be a hub id, at
+    the branch, tag or commit `revision`. Among several GGUF files, a type chooses one, as in "owner/repo:Q4_K_M".
+    `tokenizer` replaces the model's own, and may be a folder or a hub id.
     A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
     A model that is not one graph, and not from transformers or diffusers, needs its code: pass an instance of its class
     as `model`. That is copied, and its weights are not read, so it may be on the meta device.
     """
     refuse_unknown("load", unknown, inspect.signature(load).parameters)
     machine = machine_for(device, kernels, exact_activations)
-    if aoti.is_package(found := quantized_folder(folder)):
-        return CompiledModel(package := aoti.load(found, machine, allow_native_code), package.assets, machine)
+    if aoti.is_package((found := open_quantized(folder, revision)).path):
+        package = aoti.load(found.path, machine, allow_native_code)
+        assets = package.assets if tokenizer is None else with_tokenizer(package.assets, tokenizer)
+        return CompiledModel(package, assets, machine)
     if not isinstance(model, nn.Module | None):
         raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
-    stored, assets = read_quantized(found, folder)
+    stored, assets = found.read(tokenizer)
     if model is not None and isinstance(stored, SplitModel):
         names = {*stored.floats, *(name for use in stored.weight_uses for name in use.names)}
         model = model if names.issuperset(tensors_of(model)) else merged(model)[0]  # as `compile` did
     return CompiledModel(stored, assets, machine, model)
 
 
-def convert(source: str, destination: str, format: str, *, tensor_parallel: int, allow: Sequence[str]) -> None:
+def convert(
+    source: str,
+    destination: str,
+    format: str,
+    *,
+    tensor_parallel: int,
+    allow: Sequence[str],
+    revision: str | None = None,
+    tokenizer: Any = None,
+) -> None:
     """`load` and `export`, without building kernels where the format has no use for them."""
     if format == "aoti":
-        return load(source).export(destination, format, tensor_parallel=tensor_parallel, allow=allow)
+        model = load(source, revision=revision, tokenizer=tokenizer)
+        return model.export(destination, format, tensor_parallel=tensor_parallel, allow=allow)
 
     target = writer_for(format, tensor_parallel)
     check_destination(Path(destination).expanduser())
-    stored, assets = read_quantized(quantized_folder(source), source)
+    stored, assets = open_quantized(source, revision).read(tokenizer)
     assets.adapters.refuse_export(format)
     with one_graph(stored, format) as program:
         target.export(program, assets, destination, allow)

@@ -26,6 +26,7 @@ from qcompile.scheme import FLOAT_BITS
 
 _DYNAMOS_OWN = (
     "model",
+    "revision",
     "example_inputs",
     "example_kwargs",
     "dynamic_shapes",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from qcompile.cli.flags import Revision, Tokenizer
 from qcompile.formats.external import WRITERS
 from qcompile.system.progress import note
 
@@ -11,7 +12,7 @@ from qcompile.system.progress import note
 def export(
     model: Annotated[
         str,
-        typer.Argument(metavar="MODEL", help="An artifact, or another tool's quantized checkpoint: folder or hub id."),
+        typer.Argument(metavar="MODEL", help="An artifact, a quantized checkpoint or a GGUF file: path or hub id."),
     ],
     *,
     output: Annotated[
@@ -26,9 +27,19 @@ def export(
             help="g_idx, hadamard or global_scales, which some readers ignore; no_vocabulary. Can be repeated.",
         ),
     ] = None,
+    revision: Revision = None,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Write a quantized model in another tool's format, exactly or not at all."""
     from qcompile import api
 
-    api.convert(model, output, format, tensor_parallel=tensor_parallel, allow=allow or ())
+    api.convert(
+        model,
+        output,
+        format,
+        tensor_parallel=tensor_parallel,
+        allow=allow or (),
+        revision=revision,
+        tokenizer=tokenizer,
+    )
     note(f"Exported to {output}.")

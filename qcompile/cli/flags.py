@@ -20,13 +20,19 @@ if TYPE_CHECKING:
 ModelOrArtifact = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL_OR_DIR", help="An artifact, a quantized checkpoint, or a float model to quantize on the spot."
+        metavar="MODEL_OR_DIR",
+        help="An artifact, a quantized checkpoint, a GGUF file or REPO:TYPE, or a float model to quantize on the spot.",
     ),
 ]
 Original = Annotated[
     str | None,
     typer.Option(metavar="MODEL", help="The float model. The default is the one that the artifact was made from."),
 ]
+Revision = Annotated[
+    str | None,
+    typer.Option(metavar="REV", help="The model's branch, tag or commit on the hub. Any other hub id takes ID@REV."),
+]
+Tokenizer = Annotated[str | None, typer.Option(metavar="MODEL", help="In place of the model's own.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -64,7 +70,6 @@ class RecipeFlags:
     calibration_column: Annotated[
         list[str] | None, _flag("The column that holds the text. Can be repeated, to join several.", metavar="NAME")
     ] = None
-    tokenizer: Annotated[str | None, _flag("In place of the model's own.", metavar="MODEL")] = None
     method: Annotated[str | None, _flag("auto, rtn, hqq, gptq or awq.", metavar="NAME")] = None
     rotate: Annotated[
         list[str] | None, _flag("auto, none, or any of R1, R2, R3, R4 and online, with commas.", metavar="LIST")
@@ -85,13 +90,15 @@ class RecipeFlags:
     ] = None
     target: Annotated[str | None, _flag("Keep to what this export format can hold.", metavar="FORMAT")] = None
     tensor_parallel: Annotated[int | None, _flag("With --target: the GPUs that will share the model.")] = None
+    tokenizer: Tokenizer = None  # these two apply to a quantized model too
+    revision: Revision = None
 
     def given(self) -> list[str]:
         names = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) is not None)
         return ["--" + name.replace("_", "-") for name in names]
 
     def arguments(self, default_calibration: str) -> dict[str, Any]:
-        """The arguments of `compile`, except the tokenizer. They are checked here, before anything is downloaded."""
+        """The arguments of `compile`, except the tokenizer and the revision. They are checked before any download."""
         if self.size is not None and (self.bits, self.head_bits) != (None, None):
             raise QCompileError("--size chooses the bits. Leave out --bits and --head-bits, or use --override.")
         scheme = self._scheme()

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from qcompile.cli.flags import Json
+from qcompile.cli.flags import Json, Revision
 from qcompile.cli.output import print_json, print_table
 from qcompile.system.progress import note, progress
 
 
 def inspect(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="An artifact, or another tool's quantized checkpoint.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="An artifact, a quantized checkpoint or a GGUF file.")],
     *,
     plot: Annotated[
         Path | None,
@@ -22,13 +22,14 @@ def inspect(
         str | None,
         typer.Option(metavar="NAME", help="Build the Triton kernels for a GPU such as sm_90. None need be present."),
     ] = None,
+    revision: Revision = None,
     json: Json = False,
 ) -> None:
     """Check an artifact, and print its report: every layer, the worst ones, and what was left alone."""
     from qcompile.cli.plot import save_plot
-    from qcompile.formats.opening import quantized_folder, read_quantized
+    from qcompile.formats.opening import open_quantized
 
-    program, assets = read_quantized(quantized_folder(folder), folder)
+    program, assets = open_quantized(folder, revision).read()
     if plot is not None:
         save_plot(program.report, plot.expanduser())
         note(f"Drew {plot}.")
@@ -42,13 +43,14 @@ def inspect(
             layers, others = gpu_specs(programs_of(program))
             kernels = kernel_resources(layers, arch, others)
 
+    origin = {name: value for name, value in assets.origin.items() if value}
     if json:
         built = {} if arch is None else {"arch": arch, "kernels": list(map(asdict, kernels))}
-        print_json(program.report.to_dict() | {"source": assets.source} | built)
+        print_json(program.report.to_dict() | {"source": None} | origin | built)
         return
     print(program.report)
-    if assets.source:
-        print(f"source: {assets.source}")
+    for name, value in origin.items():
+        print(f"{name}: {value}")
     if arch is not None:
         print()
         rows = (

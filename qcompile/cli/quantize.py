@@ -40,8 +40,8 @@ def quantize(
 
     if output:
         check_destination(output)
-    arguments = compile_arguments(recipe, run, run.start(), "self")
-    opened = open_pretrained(model, shapes_only=dry_run)
+    arguments = compile_arguments(model, recipe, run, run.start(), "self")
+    opened = open_pretrained(model, recipe.revision, shapes_only=dry_run)
     if not is_language_model(opened):  # it cannot write its own data
         arguments |= recipe.arguments("none")
     if dry_run or not output:

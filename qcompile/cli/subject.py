@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,16 +13,16 @@ from qcompile.cli.flags import RecipeFlags, RunFlags
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import MODULES, Assets
-from qcompile.formats.opening import find_quantized, read_quantized
+from qcompile.formats.opening import Quantized, find_quantized
+from qcompile.formats.pretrained.adapter_folder import adapter_of
 from qcompile.formats.pretrained.loading import (
+    as_tokenizer,
     assets_of,
-    hub_errors,
     load_pretrained,
-    load_tokenizer,
     open_pretrained,
     tokenizer_of,
 )
-from qcompile.formats.pretrained.streaming import fetch
+from qcompile.formats.pretrained.source import Source, hub_errors, source_of
 from qcompile.frontend.calls import is_language_model, limits_of
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
@@ -44,7 +43,7 @@ class Subject:
 
     name: str
     language_model: LanguageModel | None
-    source: str | None  # of the float model
+    source: Source | None  # of the float model
     find_tokenizer: Callable[[], Any]
     find_processor: Callable[[], Any]
     build: Callable[[], CompiledModel]
@@ -70,7 +69,8 @@ class Subject:
 
     def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
         """Load the float model to compare with. Returns its name too."""
-        if not (source := named or self.source):
+        own = self.source and str(self.source)
+        if not (source := own if self.source and named == self.source.name else named or own):
             raise QCompileError(f"{self.name} does not say which model it was made from. Name it with --original.")
         if artifact.is_artifact(source):
             raise QCompileError(f"{source} is quantized. --original takes the float model.")
@@ -94,18 +94,23 @@ def open_any(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
     machine = run.start()
     if not artifact.is_artifact(name):
         recipe.arguments("none")  # so that no download comes before an error in the flags
-    if folder := find_quantized(name):
-        return _open_quantized(name, folder, recipe, machine)
+    if found := find_quantized(name, recipe.revision):
+        return _open_quantized(name, found, recipe, machine)
 
     import qcompile.api
 
-    arguments = compile_arguments(recipe, run, machine, "none")
-    model = open_pretrained(name)
+    arguments = compile_arguments(name, recipe, run, machine, "none")
+    model = open_pretrained(name, recipe.revision)
     limits = _limits(model)
     arguments["tokenizer"] = tokenizer = arguments["tokenizer"] or tokenizer_of(model)
     build = partial(qcompile.api.compile, model, **arguments)
     return Subject(
-        name, limits, name, lambda: tokenizer, lambda: assets_of(model, None, is_given=False).processor(), build
+        name,
+        limits,
+        adapter_of(model) or source_of(model),
+        lambda: tokenizer,
+        lambda: assets_of(model, None, is_given=False).processor(),
+        build,
     )
 
 
@@ -117,26 +122,33 @@ def open_encoder(name: str, recipe: RecipeFlags, run: RunFlags) -> Any:
 
     if recipe.tokenizer is not None:
         raise QCompileError("An encoder keeps its own tokenizer. Leave --tokenizer out.")
-    machine, folder = run.start(), find_quantized(name)
-    if not folder and getattr(open_pretrained(name).config, "is_encoder_decoder", False) and not fetch(name, MODULES):
+    machine, found = run.start(), find_quantized(name, recipe.revision)
+    source = Source(str(found.path)) if found else Source.of(name, recipe.revision)
+    if not (found or source.fetch(MODULES)) and getattr(open_pretrained(source).config, "is_encoder_decoder", False):
         raise QCompileError(f"{name} is an encoder-decoder, which cannot be served. Use it from Python.")
     settings = {"kernels": run.kernels, "exact_activations": run.exact_activations}
     with hub_errors(f"{name} is no causal language model, and no encoder of text:", "Use it from Python"):
         encoder = sentence_transformers.SentenceTransformer(
-            str(folder or os.path.expanduser(name)),
-            device=str(machine.device) if folder else "cpu",
-            model_kwargs=settings if folder else None,
-            local_files_only=bool(folder),
+            source.name,
+            revision=source.commit,
+            device=str(machine.device) if found else "cpu",
+            model_kwargs=settings if found else None,
+            local_files_only=bool(found),
         )
     # Where a tokenizer's files are missing, transformers makes one of special tokens alone.
     if not encoder.supports("text") or len(encoder.tokenizer) <= len(encoder.tokenizer.all_special_ids):
         raise QCompileError(f"{name} takes no text, or has no tokenizer, so it cannot be served.")
-    return encoder if folder else qcompile.api.compile(encoder, **compile_arguments(recipe, run, machine, "none"))
+    if found:
+        return encoder
+    arguments = compile_arguments(name, recipe, run, machine, "none")
+    return qcompile.api.compile(encoder, revision=source.commit, **arguments)
 
 
-def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str) -> dict[str, Any]:
+def compile_arguments(
+    name: str, recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str
+) -> dict[str, Any]:
     return recipe.arguments(default_calibration) | {
-        "tokenizer": None if recipe.tokenizer is None else load_tokenizer(recipe.tokenizer),
+        "tokenizer": as_tokenizer(_tokenizer_name(name, recipe)),
         "device": machine.device,
         "kernels": run.kernels,
         "exact_activations": run.exact_activations,
@@ -144,17 +156,22 @@ def compile_arguments(recipe: RecipeFlags, run: RunFlags, machine: Machine, defa
     }
 
 
+def _tokenizer_name(name: str, recipe: RecipeFlags) -> str | None:
+    """The tokenizer of the model's own repository has the model's revision."""
+    is_own = recipe.tokenizer == name and recipe.revision and not os.path.exists(os.path.expanduser(name))
+    return f"{name}@{recipe.revision}" if is_own else recipe.tokenizer
+
+
 def _limits(model: Any) -> LanguageModel | None:
     return limits_of(model) if is_language_model(model) else None
 
 
-def _open_quantized(name: str, folder: Path, recipe: RecipeFlags, machine: Machine) -> Subject:
-    if given := [flag for flag in recipe.given() if flag != "--tokenizer"]:
+def _open_quantized(name: str, found: Quantized, recipe: RecipeFlags, machine: Machine) -> Subject:
+    if given := [flag for flag in recipe.given() if flag not in ("--tokenizer", "--revision")]:
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
-    program, assets = read_quantized(folder, name)
-    limits = language_model_of(program)
-    tokenizer = assets.tokenizer if recipe.tokenizer is None else partial(load_tokenizer, recipe.tokenizer)
-    return Subject(name, limits, assets.source, tokenizer, assets.processor, partial(_build, program, assets, machine))
+    program, assets = found.read(_tokenizer_name(name, recipe))
+    source, build = assets.source and Source(assets.source, assets.commit), partial(_build, program, assets, machine)
+    return Subject(name, language_model_of(program), source or None, assets.tokenizer, assets.processor, build)
 
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:

@@ -19,6 +19,7 @@ from qcompile.system.libraries import is_diffusers_model
 
 CARD = "README.md"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+FROM_GGUF = "from_gguf"  # in the config of a tokenizer that was made from a GGUF file's metadata
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _TOKENIZER_FILES = (
     *(TOKENIZER_CONFIG, TOKENIZER, "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
@@ -79,6 +80,8 @@ class Assets:
     left_out: tuple[Skip, ...] = ()  # what the source had that is not kept, for the report
     model_class: str | None = None  # the name of the class that was compiled, which the config may not have
     adapters: Adapters = field(default_factory=Adapters, repr=False)  # that were loaded on the quantized model
+    commit: str | None = None  # of `source`, if that is a hub id
+    checkpoint: str | None = None  # `id@commit` or `id@commit:tag`, if the codes are another tool's from the hub
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:
@@ -97,6 +100,11 @@ class Assets:
         """A JSON file's content, which is empty if there is no such file."""
         with _reading(filename):
             return parse_json(self.files.get(filename, b"{}"), object_hook=_non_finite)
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """The fields that say where the model came from, which a manifest records."""
+        return {"source": self.source, "commit": self.commit, "checkpoint": self.checkpoint}
 
     @property
     def tensor_bytes(self) -> int:
@@ -141,9 +149,11 @@ class Assets:
         """The model's tokenizer, or `None`. It is built from these files alone, and runs no code of theirs."""
         if TOKENIZER_CONFIG not in self.files and TOKENIZER not in self.files:
             return None
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        return self.loaded(AutoTokenizer, "tokenizer")
+        # For some model types the auto class puts that family's own steps in place of the file's.
+        is_from_gguf = self.json(TOKENIZER_CONFIG).get(FROM_GGUF)
+        return self.loaded(PreTrainedTokenizerFast if is_from_gguf else AutoTokenizer, "tokenizer")
 
     def foreign_tokens(self) -> list[list[int]]:
         """The ids of two kinds of token that plain English lacks: added ones, as for chats, and those not in ASCII."""

@@ -1,52 +1,100 @@
-"""Find a quantized model by its folder or hub id, and read it in whichever format it has."""
+"""Find a quantized model by its path or hub id, download just its own files, and read it in whichever format it has."""
 
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
-from qcompile.formats.assets import Assets
+from qcompile.formats.artifact.manifest import read_manifest
+from qcompile.formats.artifact.records import Malformed
+from qcompile.formats.assets import Assets, is_loose_file
+from qcompile.formats.external import import_class
 from qcompile.formats.external.reading import read
-from qcompile.formats.pretrained.loading import hub_errors, is_quantized
-from qcompile.formats.pretrained.source_files import OTHER_WEIGHTS
+from qcompile.formats.pretrained import gguf_names
+from qcompile.formats.pretrained.loading import is_gguf_source, is_quantized, names_at, with_tokenizer
+from qcompile.formats.pretrained.source import Source, hub_errors
+from qcompile.formats.pretrained.source_files import select_files, weight_files
 from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel
 
-_MARKER_FILES = ["config.json", *QUANTIZER_CONFIGS, HQQ_WEIGHTS, artifact.MANIFEST]  # all that `is_quantized` looks at
+_MARKER_FILES = {"config.json", *QUANTIZER_CONFIGS, HQQ_WEIGHTS, artifact.MANIFEST}  # all that `is_quantized` looks at
 
 
-def find_quantized(source: str | os.PathLike[str], **hub: Any) -> Path | None:
-    """The local folder of an artifact or quantized checkpoint. `None` for a float model, which is not downloaded."""
-    if not isinstance(source, str | os.PathLike):
-        raise QCompileError(f"A saved model is named by a folder or a hub id, not by a {type(source).__name__}.")
-    if os.path.isdir(folder := Path(os.path.expanduser(source))):
-        return folder if is_quantized(folder) else None
-    import huggingface_hub
+@dataclass(frozen=True)
+class Quantized:
+    """A quantized model whose files are on this machine."""
 
-    def download(**patterns: Any) -> Path:
-        problem = f"The model {os.fspath(source)!r} cannot be loaded: there is no such folder, and the hub says:"
-        with hub_errors(problem, "Give a Hugging Face Hub id, or a folder"):
-            return Path(huggingface_hub.snapshot_download(os.fspath(source), **patterns, **hub))
+    source: Source
+    path: Path  # the folder of an artifact or a checkpoint, or a GGUF file
 
-    if not is_quantized(download(allow_patterns=_MARKER_FILES)):
-        return None
-    if any((folder := download(ignore_patterns=list(OTHER_WEIGHTS))).glob("*.safetensors")):
-        return folder
-    return download(allow_patterns=["pytorch_model*.bin", HQQ_WEIGHTS])
-
-
-def quantized_folder(source: str | os.PathLike[str], **hub: Any) -> Path:
-    """Like `find_quantized`, but a float model is an error."""
-    if (folder := find_quantized(source, **hub)) is None:
-        raise QCompileError(
-            f"{source} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "
-            f"{artifact.MANIFEST} and no quantization_config. Quantize a float model with qcompile.compile."
-        )
-    return folder
+    def read(self, tokenizer: Any = None) -> tuple[Program | SplitModel, Assets]:
+        """`tokenizer` replaces the model's own. It may be a folder or a hub id."""
+        if artifact.is_artifact(self.path):
+            stored, assets = artifact.load(self.path)
+        else:
+            if self.path.is_dir():
+                stored, assets = read(self.path, self.source.shown)
+            else:
+                stored, assets = import_class("gguf.opening:read")(self.path, self.source.shown, tokenizer is None)
+            assets = replace(assets, checkpoint=str(self.source) if self.source.commit else None)
+        return stored, assets if tokenizer is None else with_tokenizer(assets, tokenizer)
 
 
-def read_quantized(folder: Path, name: str | os.PathLike[str]) -> tuple[Program | SplitModel, Assets]:
-    """Read an artifact or another tool's checkpoint. Error messages call it `name`."""
-    return artifact.load(folder) if artifact.is_artifact(folder) else read(folder, name)
+def find_quantized(name: object, revision: object = None, **options: Any) -> Quantized | None:
+    """Find an artifact, a quantized checkpoint or a GGUF file. `None` for a float model, which is not downloaded."""
+    with _finding(name):
+        source = Source.of(name, revision, **options)
+        if is_gguf_source(source, sizes := names_at(source)):
+            return _gguf_among(source, sizes)
+        if os.path.isfile(source.name):
+            raise QCompileError(f"{source} is a file, and not a GGUF file. Give the folder that holds the model.")
+        if source.is_local:
+            return Quantized(source, Path(source.name)) if is_quantized(Path(source.name)) else None
+        if not (markers := sizes.keys() & _MARKER_FILES) or not is_quantized(folder := source.download(markers)):
+            return None
+        return Quantized(source, source.download(markers | _own_files(source, sizes, folder)))
+
+
+def open_quantized(name: object, revision: object = None, **options: Any) -> Quantized:
+    """Like `find_quantized`, but a float model is an error, unless a GGUF file lies beside it."""
+    with _finding(name):
+        if found := find_quantized(source := Source.of(name, revision, **options)):
+            return found
+        if gguf_names.models_among(sizes := names_at(source)):
+            return _gguf_among(source, sizes)
+    raise QCompileError(
+        f"{source.shown} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "
+        f"{artifact.MANIFEST}, no quantization_config and no GGUF model. Quantize a float model with qcompile.compile."
+    )
+
+
+def _finding(name: object) -> Any:
+    problem = f"The model {str(name)!r} cannot be loaded: there is no such folder or file, and the hub says:"
+    return hub_errors(problem, "Give a Hugging Face Hub id, a folder or a GGUF file")
+
+
+def _gguf_among(source: Source, sizes: dict[str, int]) -> Quantized:
+    if os.path.isfile(source.name):
+        return Quantized(source, Path(source.name))
+    parts = gguf_names.choose(sizes, source.tag, source.name)
+    if missing := [] if source.is_local else [name for name in parts if name not in sizes]:
+        raise QCompileError(f"{source.shown} is split in {len(parts)} parts, and {missing[0]} is missing.")
+    return Quantized(source, (Path(source.name) if source.is_local else source.download(parts)) / parts[0])
+
+
+def _own_files(source: Source, sizes: dict[str, int], folder: Path) -> set[str]:
+    """The files of a repository that reading it takes. `folder` holds its marker files."""
+    if not artifact.is_artifact(folder):
+
+        def content(name: str) -> bytes:
+            return (source.download([name]) / name).read_bytes()
+
+        return sizes.keys() & {*weight_files(sizes, content), *select_files(sizes, content).files}
+    try:
+        listed = {file.name for file in read_manifest(folder / artifact.MANIFEST).files}
+    except Malformed:  # reading the artifact says what is wrong
+        return set()
+    return {name for name in sizes if name in listed or is_loose_file(name)}

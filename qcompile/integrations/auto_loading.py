@@ -11,7 +11,7 @@ from qcompile.api import load
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import SOURCE_CONFIG
 from qcompile.formats.assets import LABELS, Assets, read_json, read_within
-from qcompile.formats.opening import quantized_folder
+from qcompile.formats.opening import open_quantized
 from qcompile.formats.pretrained.loading import has_head
 from qcompile.frontend.state import model_class
 from qcompile.model import CompiledModel
@@ -52,7 +52,7 @@ def from_pretrained(
     local = os.path.join(source, subfolder or "")
     if subfolder and not os.path.isdir(local):
         raise QCompileError("from_pretrained supports subfolder only in a folder on this machine. Download it first.")
-    found = quantized_folder(local if subfolder else source, **hub)
+    found = (open_quantized(local) if os.path.isdir(local) else open_quantized(source, **hub)).path
     source_files = {"config.json": read_within(found, SOURCE_CONFIG)} if (found / SOURCE_CONFIG).is_file() else {}
     _refuse_changes(others, Assets(source_files))
     if auto_class is not None:

@@ -15,8 +15,9 @@ from qcompile.calibration.samples import Sample
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.writing import Writer
-from qcompile.formats.pretrained.loading import assets_of, open_pretrained, refuse_quantized, tokenizer_of
+from qcompile.formats.pretrained.loading import as_tokenizer, assets_of, open_pretrained, refuse_quantized, tokenizer_of
 from qcompile.formats.pretrained.merging import merged
+from qcompile.formats.pretrained.source import source_of
 from qcompile.frontend.calls import is_language_model
 from qcompile.frontend.example import Call, example_for
 from qcompile.frontend.state import constants_of
@@ -74,16 +75,21 @@ class Request:
         device = own if given["device"] is None else given["device"]
         machine = machine_for(device, given["kernels"], given["exact_activations"])
 
-        model = model if isinstance(model, nn.Module) else open_pretrained(model)
+        revision = given["revision"]
+        if not isinstance(model, nn.Module):
+            model, revision = open_pretrained(model, revision), None
+        elif revision is not None and (source := source_of(model, revision)):
+            revision = source.commit  # so that a branch that moves now changes nothing
         refuse_quantized(getattr(model, "config", None), "The model")
         if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
             raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
         model, unmerged = (model, ()) if layers_only else merged(model)
-        tokenizer = tokenizer_of(model) if given["tokenizer"] is None else given["tokenizer"]
+        is_given = given["tokenizer"] is not None
+        tokenizer = as_tokenizer(given["tokenizer"]) if is_given else tokenizer_of(model, revision)
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        assets, samples = assets_of(model, tokenizer, is_given=given["tokenizer"] is not None), samples or []
+        assets, samples = assets_of(model, tokenizer, is_given=is_given, revision=revision), samples or []
         if not (writes or samples) and calibration is not None:
             columns = strings("calibration_column", given["calibration_column"])
             samples = read_samples(calibration, tokenizer, model, assets.processor, columns, with_spare=True)

@@ -10,8 +10,8 @@ from typing import Any
 from qcompile.errors import QCompileError, located_at, suggest, warn
 from qcompile.formats.artifact import is_artifact
 from qcompile.formats.assets import Assets
-from qcompile.formats.pretrained.loading import hub_errors
 from qcompile.formats.pretrained.lora import Lora, read_lora
+from qcompile.formats.pretrained.source import Source, hub_errors
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.adapter import Adapter, Adapters, LowRank, Replacement
 from qcompile.ir.program import Program
@@ -69,7 +69,8 @@ class AdapterMethods:
         source = os.path.expanduser(peft_model_id)
         with located_at(f"The adapter {source} cannot be loaded"):
             with hub_errors("there is no such folder, and the hub says:", "Give a folder or a hub id"):
-                lora = read_lora(source, **hub)
+                subfolder, revision = hub.pop("subfolder", None), hub.pop("revision", None)
+                lora = read_lora(Source.of(source, None if os.path.isdir(source) else revision, **hub), subfolder)
             alone = Adapters({**adapters.loaded, name: self._fitted(lora)}, (name,))
             self._prepare(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
         self._choose(replace(alone, active=adapters.active if hotswap else (name,), is_enabled=adapters.is_enabled))

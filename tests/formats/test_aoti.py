@@ -48,7 +48,7 @@ def opened(folder, **options):
 def described_anew(folder, **changes):
     description = folder / "package.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | changes))
-    write_manifest(folder, {path.name for path in folder.iterdir()} - {MANIFEST}, None)
+    write_manifest(folder, {path.name for path in folder.iterdir()} - {MANIFEST})
 
 
 def global_state():

@@ -96,6 +96,9 @@ def test_each_file_is_kept_or_named(given, source, tmp_path):
     expected = {name: (source / name).read_bytes() for name in KEPT + TOKENIZER}
     for place in ("artifact", "export", "converted"):
         found = files_in(tmp_path / place)
+        if place != "artifact":  # an export's own card comes first
+            assert expected["README.md"] in found["README.md"].partition(b"source's model card")[2]
+            found["README.md"] = expected["README.md"]
         assert {name: found.get(name) for name in expected} == expected
         assert b"secret" not in found.values() and not any(name.startswith((".", "check", "onnx")) for name in found)
     named = " ".join(skip.what for skip in loaded.report.skipped if skip.why.startswith("left out"))

@@ -10,8 +10,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from qcompile import QCompileError
-from qcompile.formats.external.gguf.choices import choose
 from qcompile.formats.external.gguf.file import open_gguf
+from qcompile.formats.pretrained.gguf_names import choose
 
 KINDS = {"experts": (Type.Q5_1, (2, 3, 64)), "table": (Type.BF16, (5, 8)), "norm": (Type.F32, (7,))}
 METADATA = {"words": ["a", "", "é"], "scores": [0.5, -2.0], "is_on": True, "count": -3}

@@ -4,46 +4,53 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
 import transformers
 from checkpoints import edited, saved, small_model
-from huggingface_hub import constants, hf_api
+from huggingface_hub import ModelCard, constants, hf_api
 
 import qcompile
+from qcompile.cli import main
+from qcompile.cli.flags import RecipeFlags, RunFlags
+from qcompile.cli.subject import open_any
+from qcompile.formats.opening import open_quantized
+from qcompile.formats.pretrained.loading import assets_of
 from qcompile.integrations.auto_loading import from_pretrained
 
-COMMIT = "a" * 40
+COMMIT, OLDER = "a" * 40, "b" * 40
 HINT = "Access to this model is restricted. Ask for it on the model's page."
 QUICK = {"method": "rtn", "rotate": (), "kernels": "reference"}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.folders` by id, and refuses every other id in the way that its name says."""
+    """Serves `server.folders` by id, with `ID@v1` as an older commit. It refuses other ids as their names say."""
 
     def do_GET(self):
-        parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
         name, (action, revision, *file) = "/".join(parts[:2]), parts[2:] or ["revision", "main"]
         if name == "org/gated":
             return self.reply(403, headers={"X-Error-Code": "GatedRepo", "X-Error-Message": HINT})
-        if (folder := self.server.folders.get(name)) is None:
+        if name not in self.server.folders:
             return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
-        if revision not in ("main", COMMIT):
+        commit = {"main": COMMIT, "v1": OLDER}.get(revision, revision)
+        if (folder := self.server.folders.get({COMMIT: name, OLDER: f"{name}@v1"}.get(commit))) is None:
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
         digests = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
         if action == "revision":
-            info = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+            info = {"id": name, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
             return self.reply(200, json.dumps(info).encode())
         if (path := "/".join(file)) and path not in files:
-            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            return self.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if action == "tree":
             tree = [{"type": "file", "path": x, "size": len(files[x]), "oid": digests[x]} for x in files]
             return self.reply(200, json.dumps(tree).encode())
         self.server.fetched.add(path)
-        return self.reply(200, files[path], {"X-Repo-Commit": COMMIT, "ETag": digests[path]})
+        self.server.revisions.add(revision)
+        return self.reply(200, files[path], {"X-Repo-Commit": commit, "ETag": digests[path]})
 
     do_HEAD = do_GET
 
@@ -61,7 +68,8 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folders, server.fetched, url = {}, set(), f"http://127.0.0.1:{server.server_port}"
+    server.folders, server.fetched, server.revisions = {}, set(), set()
+    url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -90,6 +98,96 @@ def test_a_missing_revision_is_named(hub, tmp_path):
     hub.folders["org/model"] = tmp_path
     with pytest.raises(qcompile.QCompileError, match=r"Revision Not Found.*v9"):
         from_pretrained("org/model", revision="v9")
+    for call in (qcompile.compile, qcompile.load):
+        for name, revision, message in [
+            ("org/model", "v9", "Revision Not Found.*v9"),
+            ("org/model@main", "v1", "Give only one"),
+            ("org/model", 1, "revision=1 is not possible"),
+            (tmp_path, "v1", "is on this machine, so it has no revision 'v1'"),
+        ]:
+            with pytest.raises(qcompile.QCompileError, match=message):
+                call(name, revision=revision)
+
+
+def with_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+UNNEEDED = ["consolidated.safetensors", "pytorch_model.bin", "model-Q8_0.gguf", "onnx/model.onnx", "figure.png"]
+UNNEEDED += ["original/consolidated.pth", "original/tokenizer.model", "4bit/config.json", "4bit/model.safetensors"]
+
+
+def test_a_revision_gives_every_file_from_one_commit_and_is_recorded(hub, tmp_path, monkeypatch):
+    old = with_files(saved(source := small_model(), tmp_path / "old"), *UNNEEDED)
+    (old / "README.md").write_text("---\nlicense: mit\n---\nThe older card.")
+    hub.folders |= {"org/model": saved(small_model(vocab_size=90), tmp_path / "new"), "org/model@v1": old}
+    (model := qcompile.compile("org/model", revision="v1", **QUICK)).save(tmp_path / "artifact")
+    assert hub.revisions == {OLDER} and hub.fetched.isdisjoint(UNNEEDED)
+    assert json.loads((tmp_path / "artifact" / "qcompile.json").read_text())["commit"] == OLDER
+
+    subject = open_any(str(tmp_path / "artifact"), RecipeFlags(), RunFlags("cpu", "reference"))
+    name, original = subject.original(None, torch.float32, torch.device("cpu"))
+    assert name == f"org/model@{OLDER}" and torch.equal(original.lm_head.weight, source.lm_head.weight)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("org/model", revision="v1")
+    assert assets_of(theirs, None, is_given=False).commit == OLDER  # the only weights in the cache
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("org/model")
+    assert [assets_of(theirs, None, is_given=False, revision=x).commit for x in (None, "main")] == [None, COMMIT]
+
+    model.export(export := tmp_path / "export", "awq")
+    card = ModelCard.load(export / "README.md")
+    assert (card.data.base_model, card.data.license) == ("org/model", "mit")
+    assert OLDER in card.text and "The older card." in card.text
+
+    hub.folders |= {"org/awq": old, "org/awq@v1": with_files(export, *UNNEEDED)}
+    hub.fetched.clear()
+    assert open_quantized("org/awq", "v1").path.name == OLDER and hub.fetched.isdisjoint(UNNEEDED)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["export", "org/awq", "--revision", "v1", "--format", "dense", "-o", str(tmp_path / "dense")])
+    card = ModelCard.load(tmp_path / "dense" / "README.md")
+    assert card.data.base_model == "org/model" and f"Codes taken from | org/awq@{OLDER}" in card.text
+    assert open_any("org/model", RecipeFlags(revision="v1"), RunFlags("cpu", "reference")).source.commit == OLDER
+
+
+def test_an_adapter_and_its_base_each_have_their_revision(hub, tmp_path):
+    peft = pytest.importorskip("peft")
+    hub.folders |= {"org/model": tmp_path, "org/model@v1": saved(base := small_model(), tmp_path / "base")}
+    base.name_or_path = "org/model"
+    settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(base, settings, revision="v1")).save_pretrained(tmp_path / "lora", True, None, False)
+    hub.folders |= {"org/lora": with_files(tmp_path / "empty", "README.md"), "org/lora@v1": tmp_path / "lora"}
+    merged = qcompile.compile("org/lora", "float", revision="v1", kernels="reference")
+    plain = qcompile.compile("org/model@v1", "float", kernels="reference")
+    plain.load_adapter("org/lora@v1")
+    ids = torch.arange(8)[None]
+    for model in (merged, plain):
+        torch.testing.assert_close(model(ids).logits, tuned(ids).logits, atol=1e-4, rtol=1e-4)
+    assert hub.revisions == {OLDER} and (merged.name_or_path, merged._assets.commit) == ("org/lora", OLDER)
+
+
+def test_a_tag_downloads_only_its_gguf_files(hub, tmp_path, monkeypatch):
+    parts = [f"Q8_0/m[1]-Q8_0-0000{index}-of-00002.gguf" for index in (1, 2)]
+    others = ["m-Q4_K_M.gguf", "m-Q6_K-00001-of-00002.gguf", "mmproj-Q8_0.gguf", "config.json"]
+    hub.folders["org/gguf"] = with_files(tmp_path / "repo", *parts, *others)
+    for name, message in {
+        "org/gguf": "several GGUF models. Name one of Q4_K_M, Q6_K, Q8_0, as in 'org/gguf:Q",
+        "org/gguf:Q4_K": "no GGUF model named 'Q4_K'",
+        "org/gguf:Q6_K": "m-Q6_K-00002-of-00002.gguf is missing",
+    }.items():
+        with pytest.raises(qcompile.QCompileError, match=message):
+            qcompile.load(name)
+    for name in ("org/gguf", "org/gguf:Q8_0", tmp_path / "repo", tmp_path / "repo" / others[0]):
+        with pytest.raises(qcompile.QCompileError, match=r"is a GGUF model.*qcompile\.load"):
+            qcompile.compile(name)
+    assert not hub.fetched
+    found = open_quantized("org/gguf:q8_0")
+    assert found.path.read_text() == parts[0] and hub.fetched == set(parts)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_quantized("org/gguf:Q8_0").path == found.path
+    assert open_quantized(f"{tmp_path}/repo:Q4_K_M").path == tmp_path / "repo" / others[0]
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint .* does not use")

@@ -73,7 +73,7 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
             if assets.adapters.loaded:
                 (staging / ADAPTERS).write_bytes(records.encode(adapters := write_adapters(assets.adapters, staging)))
                 names.update((ADAPTERS, *adapters.files.values()))
-            write_manifest(staging, names, assets.source)
+            write_manifest(staging, names, **assets.origin)
             _read(staging)  # so that an artifact that cannot be loaded never replaces a good one
     except Malformed as error:
         remedy = "It still runs in this process; docs/artifact.md says what an artifact can hold"
@@ -177,4 +177,5 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
             if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
                 files[CARD] = read_small(card)
     model_class = str(classes[0]) if classes and isinstance(classes, list) else None
-    return program, Assets(files, manifest.source, read_carried(shards), model_class=model_class, adapters=adapters)
+    carried = read_carried(shards)
+    return program, Assets(files, tensors=carried, model_class=model_class, adapters=adapters, **manifest.origin)

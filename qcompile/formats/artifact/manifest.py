@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -44,11 +44,18 @@ class Manifest(Record):
     sha256: str  # of this file, computed with these 64 digits set to 0
     files: list[FileRecord]
     source: str | None = None
+    commit: str | None = None
+    checkpoint: str | None = None
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """As in `Assets`."""
+        return {"source": self.source, "commit": self.commit, "checkpoint": self.checkpoint}
 
 
-def write_manifest(folder: Path, names: Iterable[str], source: str | None) -> None:
+def write_manifest(folder: Path, names: Iterable[str], **origin: str | None) -> None:
     files = [FileRecord(name, size_of(folder / name), _digest(folder / name)) for name in sorted(names)]
-    blank = records.encode(Manifest(_FORMAT, VERSION, _BLANK, files, source))
+    blank = records.encode(Manifest(_FORMAT, VERSION, _BLANK, files, **origin))
     (folder / MANIFEST).write_bytes(blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1))
 
 

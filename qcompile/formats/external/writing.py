@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError, suggest, warn
 from qcompile.formats.assets import Assets, json_bytes
+from qcompile.formats.card import with_card
 from qcompile.formats.external import WRITERS, config, import_class
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.limits import HAZARDS, Limits, hazards_of
@@ -153,6 +154,7 @@ class Writer:
         with _staging(path) as staged, self._refusing():
             with progress("Checking the weights against the model"):
                 template.check(checkpoint, program)
+            assets = with_card(assets, program.report, self.name)
             left_out = self.write(checkpoint, template.skeleton, assets, vocabulary, staged)
         self.warn(checkpoint.with_skips(*left_out), template.skeleton)
         for hazard in hazards:

@@ -5,7 +5,9 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -14,8 +16,8 @@ from qcompile.errors import QCompileError, first_line, located_at, warn
 from qcompile.formats.assets import read_json
 from qcompile.formats.pretrained.lora import ADAPTER_CONFIG, PREFIX, adapter_tensors, keeps_its_base
 from qcompile.formats.pretrained.merging import merged
-from qcompile.formats.pretrained.source_files import OTHER_WEIGHTS
-from qcompile.formats.pretrained.streaming import fetch, stream
+from qcompile.formats.pretrained.source import OPENED, Source
+from qcompile.formats.pretrained.streaming import stream
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import memory_of, model_class, set_tensor, tensors_of
 from qcompile.report import some
@@ -23,7 +25,7 @@ from qcompile.system.transformers_private import from_config
 
 Shapes = Mapping[str, tuple[int, ...]]  # of an adapter's tensors, by the names that they would have in its base
 
-_SOURCE = "_qcompile_adapter"
+_ADAPTERS = WeakKeyDictionary[nn.Module, Source]()
 _TASKS = {  # PEFT's name for each, and transformers' table of its classes
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -34,44 +36,47 @@ _TASKS = {  # PEFT's name for each, and transformers' table of its classes
 }
 
 
-def is_adapter(source: str) -> bool:
-    return bool(fetch(source, ADAPTER_CONFIG)) and not fetch(source, "config.json")
+def is_adapter(source: Source) -> bool:
+    return bool(source.fetch(ADAPTER_CONFIG)) and not source.fetch("config.json")
 
 
-def adapter_of(model: nn.Module) -> str | None:
+def adapter_of(model: nn.Module) -> Source | None:
     """The folder or hub id of the adapter that `open_adapter` made this model from."""
-    return vars(model).get(_SOURCE)
+    return _ADAPTERS.get(model)
 
 
 def open_adapter(
-    source: str, describe: Callable[[str], tuple[Any, Any]], dtype: Any = None, *, shapes_only: bool = False
+    source: Source, describe: Callable[[Source], tuple[Any, Any]], dtype: Any = None, *, shapes_only: bool = False
 ) -> nn.Module:
     """Return the merged model. `describe` gives a checkpoint's class and config. With no `dtype`, it is streamed."""
     try:
         import peft  # noqa: F401
     except ImportError:
-        raise QCompileError(f"{source} holds an adapter, and merging one needs PEFT. Run pip install peft.") from None
-    with located_at(f"The adapter {source} cannot be merged"), torch.random.fork_rng([]):
-        settings, tensors = read_json(fetch(source, ADAPTER_CONFIG)), adapter_tensors(source)  # type: ignore[arg-type]
+        raise QCompileError(
+            f"{source.name} holds an adapter, and merging one needs PEFT. Run pip install peft."
+        ) from None
+    with located_at(f"The adapter {source.name} cannot be merged"), torch.random.fork_rng([]):
+        settings, tensors = read_json(source.fetch(ADAPTER_CONFIG)), adapter_tensors(source)  # type: ignore[arg-type]
         shapes = {_own_name(key): tensors.take(key).type.shape for key in tensors.left()}
         cls, config, base, rows = _base(settings, shapes, describe)
         model = None
         if dtype is None and keeps_its_base(settings) and not rows:
             try:
-                opened, loading = stream(cls, config, base, is_empty=shapes_only and not os.path.isdir(base))
+                opened, loading = stream(cls, config, base, is_empty=shapes_only and not base.is_local)
                 model = _with_adapter(source, opened, loading, shapes)
             except (RuntimeError, NotImplementedError) as error:
                 warn(
-                    f"The base {base!r} cannot be streamed ({first_line(error):.200}), so the whole of it is in memory."
+                    f"The base {base.name!r} cannot be streamed ({first_line(error):.200}), so all of it is in memory."
                 )
         if model is None:
             given = {"config": config, "dtype": dtype or "auto", "trust_remote_code": False}
-            opened, loading = cls.from_pretrained(base, **given, output_loading_info=True)
+            opened, loading = cls.from_pretrained(base.name, **base.arguments, **given, output_loading_info=True)
             if rows:
                 opened.resize_token_embeddings(rows, mean_resizing=False)
             model = _with_adapter(source, opened, loading, shapes)
     result = merged(model)[0]
-    vars(result)[_SOURCE] = os.path.abspath(source) if os.path.isdir(source) else source
+    OPENED[result] = base
+    _ADAPTERS[result] = replace(source, name=os.path.abspath(source.name)) if source.is_local else source
     return result
 
 
@@ -80,22 +85,20 @@ def _own_name(key: str) -> str:
 
 
 def _base(
-    settings: Mapping[str, Any], shapes: Shapes, describe: Callable[[str], tuple[Any, Any]]
-) -> tuple[Any, Any, str, int | None]:
+    settings: Mapping[str, Any], shapes: Shapes, describe: Callable[[Source], tuple[Any, Any]]
+) -> tuple[Any, Any, Source, int | None]:
     """The base's class, config and source, and the number of tokens if the adapter has resized its table."""
-    import huggingface_hub
+    import huggingface_hub as hub
     import transformers
 
-    if not (base := settings.get("base_model_name_or_path")) or not isinstance(base, str):
+    if not (name := settings.get("base_model_name_or_path")) or not isinstance(name, str):
         raise QCompileError("it does not name its base. Load it with PeftModel.from_pretrained, and compile that.")
     try:
-        if settings.get("revision") not in (None, "main") and not os.path.isdir(base):
-            unwanted = [x for x in OTHER_WEIGHTS if x != "*.bin"]
-            base = huggingface_hub.snapshot_download(base, revision=settings["revision"], ignore_patterns=unwanted)
-        own, config = describe(base := os.path.expanduser(base))
-    except (OSError, ValueError) as error:
+        base = Source.of(name, None if os.path.isdir(os.path.expanduser(name)) else settings.get("revision"))
+        own, config = describe(base)
+    except (OSError, ValueError, hub.errors.RevisionResolutionError) as error:
         raise QCompileError(
-            f"its base {base!r:.200} cannot be loaded ({first_line(error):.200}). Put base_model_name_or_path right in "
+            f"its base {name!r:.200} cannot be loaded ({first_line(error):.200}). Put base_model_name_or_path right in "
             f"its {ADAPTER_CONFIG}, or compile a PeftModel."
         ) from error
     except QCompileError as error:
@@ -124,7 +127,7 @@ def _shared_modules(model: nn.Module, shapes: Shapes) -> int:
     return sum(any(name.rsplit(".", depth)[0] in owners for depth in (1, 2)) for name in shapes)
 
 
-def _with_adapter(source: str, base: Any, loading: Mapping[str, Any], shapes: Shapes) -> nn.Module:
+def _with_adapter(source: Source, base: Any, loading: Mapping[str, Any], shapes: Shapes) -> nn.Module:
     import peft
 
     if missing := sorted(set(loading["missing_keys"]) - shapes.keys()):
@@ -135,13 +138,13 @@ def _with_adapter(source: str, base: Any, loading: Mapping[str, Any], shapes: Sh
     for name in (name for name, x in state.items() if memory_of(x) in values):
         set_tensor(base, name, values[memory_of(state[name])])
 
-    config = peft.PeftConfig.from_pretrained(source)
+    config = peft.PeftConfig.from_pretrained(folder := str(source.folder()))
     config.inference_mode, config.base_model_name_or_path, config.revision = True, base.name_or_path, None
     another = f"it was trained on another model than {base.name_or_path}"
     try:
         with redirect_stdout(sys.stderr):  # PEFT imports other quantizers if they are installed, and some print
             model = peft.get_peft_model(base, config)
-        result = model.load_adapter(source, "default", torch_device="cpu")
+        result = model.load_adapter(folder, "default", torch_device="cpu")
     except (ValueError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "size mismatch" not in str(error):
             raise

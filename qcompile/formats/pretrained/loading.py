@@ -3,8 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from qcompile.calibration.samples import text_tokenizer
-from qcompile.errors import QCompileError, first_line, warn, with_hub_hint
+from qcompile.errors import QCompileError, first_line, warn
 from qcompile.formats import MODEL_TYPE, artifact
 from qcompile.formats.assets import (
     MODULES,
@@ -26,9 +25,11 @@ from qcompile.formats.assets import (
 )
 from qcompile.formats.pretrained.adapter_folder import adapter_of, is_adapter, open_adapter
 from qcompile.formats.pretrained.carried import with_unloaded
-from qcompile.formats.pretrained.source_files import cached_folder, folder_files, hub_files
-from qcompile.formats.pretrained.streaming import fetch, stream
-from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
+from qcompile.formats.pretrained.gguf_names import is_gguf, models_among, names_in
+from qcompile.formats.pretrained.source import OPENED, Source, hub_errors, source_of
+from qcompile.formats.pretrained.source_files import files_of
+from qcompile.formats.pretrained.streaming import stream
+from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS, first_weights
 from qcompile.formats.pretrained.tokenizer_files import files_for, with_processor_classes
 from qcompile.frontend.state import model_class
 from qcompile.system.diffusers_private import CLASS_KEY
@@ -58,60 +59,83 @@ def is_quantized(folder: Path) -> bool:
     return artifact.is_artifact(folder) or quantization_of(folder) is not None
 
 
-def load_pretrained(source: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
+def names_at(source: Source) -> dict[str, int]:
+    """The files at a source. Those of a repository come with their sizes."""
+    if not source.is_local:
+        sizes, error = source.listing()
+        if error and not sizes:
+            raise error
+        return sizes
+    folder = Path(source.name)
+    return dict.fromkeys([*os.listdir(folder), *names_in(folder)], 0) if folder.is_dir() else {}
+
+
+def is_gguf_source(source: Source, names: Mapping[str, int]) -> bool:
+    """Whether a source names a GGUF file, or holds no other weights. `names` are its files."""
+    if os.path.isfile(source.name):  # Ollama's files have no suffix
+        with open(source.name, "rb") as file:
+            return is_gguf(source.name) or file.read(4) == b"GGUF"
+    return bool(source.tag or (models_among(names) and not first_weights(names) and artifact.MANIFEST not in names))
+
+
+def _float_source(name: object, revision: object) -> Source:
+    with _loading(name):
+        if artifact.is_artifact((source := Source.of(name, revision)).name):
+            raise QCompileError(f"{source.name} is already compiled. Open it with qcompile.load.")
+        if is_gguf_source(source, names_at(source)):
+            raise QCompileError(
+                f"{source.shown} is a GGUF model, and only transformers' float checkpoints are quantized. Run it with "
+                "qcompile.load or `qcompile generate`, convert it with `qcompile export`, or give the model that it "
+                "was made from."
+            )
+    return source
+
+
+def _loading(name: object) -> Any:
+    return hub_errors(f"The model {str(getattr(name, 'shown', name))!r} cannot be loaded:", _GIVE_A_MODEL)
+
+
+def load_pretrained(name: str | os.PathLike[str], dtype: torch.dtype | str = "auto") -> nn.Module:
     """Load the whole model into memory."""
-    source = os.path.expanduser(source)
-    with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
-        if cls := _diffusers_class_of(Path(source)):
-            model = cls.from_pretrained(source, use_safetensors=True)
+    with _loading(source := _float_source(name, None)):
+        if cls := _diffusers_class_of(Path(source.name)):
+            model = cls.from_pretrained(source.name, use_safetensors=True)
             return model if dtype == "auto" else nn.Module.to(model, dtype)
         if is_adapter(source):
             return open_adapter(source, _class_and_config, dtype)
-        cls = _class_and_config(source)[0]
-        model, loading = cls.from_pretrained(source, dtype=dtype, trust_remote_code=False, output_loading_info=True)
-    _check_keys(source, loading)
+        settings = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True, **source.arguments}
+        model, loading = _class_and_config(source)[0].from_pretrained(source.name, **settings)
+    _check_keys(source.name, loading)
+    OPENED[model] = source
     return model
 
 
-def open_pretrained(source: str | os.PathLike[str], *, shapes_only: bool = False) -> nn.Module:
+def open_pretrained(name: str | os.PathLike[str], revision: object = None, *, shapes_only: bool = False) -> nn.Module:
     """Open a model with its weights left in their files. With `shapes_only`, weights on a hub are not downloaded."""
-    if artifact.is_artifact(source):
-        raise QCompileError(f"{os.fspath(source)} is already compiled. Open it with qcompile.load.")
-    source = os.path.expanduser(source)
-    with hub_errors(f"The model {source!r} cannot be loaded:", _GIVE_A_MODEL):
-        if _diffusers_class_of(Path(source)):
+    with _loading(source := _float_source(name, revision)):
+        if _diffusers_class_of(Path(source.name)):
             return load_pretrained(source)
         if is_adapter(source):
             return open_adapter(source, _class_and_config, shapes_only=shapes_only)
         cls, config = _class_and_config(source)
     try:
-        model, loading = stream(cls, config, source, is_empty=shapes_only and not os.path.isdir(source))
+        model, loading = stream(cls, config, source, is_empty=shapes_only and not source.is_local)
     except Exception as error:  # noqa: BLE001  (transformers' own loader then says if the checkpoint is at fault)
         model, cause = load_pretrained(source), first_line(error)
-        warn(f"The checkpoint {source!r} cannot be streamed ({cause:.200}), so the whole of it is in memory.")
+        warn(f"The checkpoint {source.name!r} cannot be streamed ({cause:.200}), so the whole of it is in memory.")
         return model
-    _check_keys(source, loading)
+    _check_keys(source.name, loading)
+    OPENED[model] = source
     return model
 
 
-@contextmanager
-def hub_errors(problem: str, remedy: str) -> Iterator[None]:
-    """Turn another library's error in the block into a `QCompileError`, quoted between `problem` and `remedy`."""
-    try:
-        yield
-    except QCompileError:
-        raise
-    except Exception as error:  # the hub client, safetensors, tokenizers and transformers share no base class
-        raise QCompileError(f"{problem} {with_hub_hint(error)} {remedy}.") from error
-
-
-def _class_and_config(source: str) -> tuple[Any, Any]:
+def _class_and_config(source: Source) -> tuple[Any, Any]:
     import transformers
 
-    if os.path.isdir(source) and is_quantized(Path(source)):
-        raise _already_quantized(source)
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    refuse_quantized(config, source)
+    if source.is_local and is_quantized(Path(source.name)):
+        raise _already_quantized(source.name)
+    config = transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.arguments)
+    refuse_quantized(config, source.name)
     classes = list(filter(None, map(model_class, config.architectures or ())))
     # An embedding model's config may still name the class that it was tuned from.
     drops_head = all(map(has_head, classes[:1])) and type(config) in transformers.MODEL_MAPPING and _is_embedder(source)
@@ -135,11 +159,11 @@ def _diffusers_class_of(folder: Path) -> Any:
     return diffusers_class(name) if isinstance(name, str) and not is_quantized(folder) else None
 
 
-def _is_embedder(source: str) -> bool:
+def _is_embedder(source: Source) -> bool:
     """Whether sentence-transformers would open the model with no head, to pool its hidden states."""
-    if (modules := fetch(source, MODULES)) is None:
+    if (modules := source.fetch(MODULES)) is None:
         return False
-    settings = fetch(source, "sentence_bert_config.json")
+    settings = source.fetch("sentence_bert_config.json")
     task = read_json(settings).get("transformer_task") if settings else None
     return json.loads(modules.read_bytes())[0]["type"].endswith(".Transformer") and task in (None, "feature-extraction")
 
@@ -168,48 +192,53 @@ def _already_quantized(source: str) -> QCompileError:
     )
 
 
-def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool) -> Assets:
+def assets_of(model: nn.Module, tokenizer: Any, *, is_given: bool, revision: object = None) -> Assets:
     """Collect the assets of the model's source. A tokenizer from the user (`is_given`) replaces the source's."""
-    own = Assets.of(model)
-    found = _files_of(own.source)
-    files = dict(found.files)
+    own, source, adapter = Assets.of(model), source_of(model, revision), adapter_of(model)
+    assets = files_of(source) if source else Assets()
     if hasattr(tokenizer, "save_pretrained"):
-        origin = getattr(text_tokenizer(tokenizer), "name_or_path", None)
-        is_foreign = (is_given or adapter_of(model)) and origin != getattr(model, "name_or_path", None)
-        theirs = _files_of(origin).files if is_foreign else files
-        theirs = {name: content for name, content in theirs.items() if is_tokenizer_file(name)}
-        is_processor = text_tokenizer(tokenizer) is not tokenizer
-        kept = () if is_processor else (*PROCESSOR_FILES, "chat_template.json")
-        files = {name: content for name, content in files.items() if name in kept or not is_tokenizer_file(name)}
-        files |= files_for(tokenizer, theirs, is_unchanged=not is_given)
-    source = adapter_of(model) or own.source
-    assets = replace(found, files=files | dict(own.files), source=source, model_class=own.model_class)
-    assets = with_processor_classes(assets)
-    return with_unloaded(assets, model, cached_folder(own.source)) if own.source else assets
+        is_own = getattr(text_tokenizer(tokenizer), "name_or_path", None) == getattr(model, "name_or_path", None)
+        origin = None if is_given and not is_own else files_of(adapter) if adapter and not is_own else assets
+        assets = with_tokenizer(assets, tokenizer, origin, is_unchanged=not is_given)
+    if named := adapter or source:
+        assets = replace(assets, source=named.name, commit=named.commit)
+    assets = with_processor_classes(replace(assets.updated(own.files), model_class=own.model_class))
+    return with_unloaded(assets, model, source.folder()) if source else assets
 
 
-def _files_of(source: str | None) -> Assets:
-    if not source:
-        return Assets()
-    return folder_files(Path(source)) if os.path.isdir(source) else hub_files(source)
+def with_tokenizer(assets: Assets, tool: Any, origin: Assets | None = None, *, is_unchanged: bool = False) -> Assets:
+    """Replace the tokenizer or the processor. `origin` holds the files that `tool` was loaded from, if known."""
+    if not hasattr(tool := as_tokenizer(tool), "save_pretrained"):
+        raise QCompileError(f"tokenizer must be one of transformers', or a folder or hub id, not {tool!r:.60}.")
+    if origin is None:
+        name = getattr(text_tokenizer(tool), "name_or_path", None)
+        origin = files_of(Source(name)) if name else Assets()
+    theirs = {name: content for name, content in origin.files.items() if is_tokenizer_file(name)}
+    kept = () if text_tokenizer(tool) is not tool else (*PROCESSOR_FILES, "chat_template.json")
+    files = {name: content for name, content in assets.files.items() if name in kept or not is_tokenizer_file(name)}
+    return replace(assets, files=files | files_for(tool, theirs, is_unchanged=is_unchanged))
 
 
-def tokenizer_of(model: nn.Module) -> Any:
+def tokenizer_of(model: nn.Module, revision: object = None) -> Any:
     """The tokenizer that was saved beside a transformers model's adapter or beside the model, or `None`."""
-    sources = filter(None, (adapter_of(model), getattr(model, "name_or_path", None)))
-    return next(map(load_tokenizer, filter(_has_tokenizer, sources)), None)
+    sources = filter(None, (adapter_of(model), source_of(model, revision)))
+    return next(map(as_tokenizer, filter(_has_tokenizer, sources)), None)
 
 
-def _has_tokenizer(source: str) -> bool:
+def _has_tokenizer(source: Source) -> bool:
     """Without such a file, transformers builds a tokenizer with an empty vocabulary."""
     try:
-        return bool(fetch(source, TOKENIZER_CONFIG) or fetch(source, TOKENIZER))
+        return bool(source.fetch(TOKENIZER_CONFIG) or source.fetch(TOKENIZER))
     except OSError:
         return False  # the folder has gone, or the name was never a hub id
 
 
-def load_tokenizer(source: str) -> Any:
+def as_tokenizer(given: Any) -> Any:
+    """Load the tokenizer of a folder or a hub id. Anything else is returned as it is."""
+    if not isinstance(given, str | os.PathLike):
+        return given
     import transformers
 
-    with hub_errors(f"The tokenizer of {source!r} cannot be loaded:", "Pass tokenizer="):
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    with hub_errors(f"The tokenizer of {str(getattr(given, 'shown', given))!r} cannot be loaded:", "Pass tokenizer="):
+        source = Source.of(given)
+        return transformers.AutoTokenizer.from_pretrained(source.name, trust_remote_code=False, **source.arguments)

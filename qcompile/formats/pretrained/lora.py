@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import read_json
-from qcompile.formats.pretrained.streaming import fetch
+from qcompile.formats.pretrained.source import Source
 from qcompile.formats.pretrained.tensors import Tensors
 from qcompile.ir.adapter import Adapter, LowRank, Replacement, Update
 from qcompile.report import some
@@ -53,9 +52,9 @@ class Lora:
     targets: str | None  # an expression for the linears that it must adapt, unless it chooses among them
 
 
-def adapter_tensors(source: str, **hub: Any) -> Tensors:
+def adapter_tensors(source: Source, subfolder: str | None = None) -> Tensors:
     """The tensors of an adapter's folder or hub id."""
-    if (path := next(filter(None, (fetch(source, name, **hub) for name in _WEIGHTS)), None)) is None:
+    if (path := next(filter(None, (source.fetch(name, subfolder) for name in _WEIGHTS)), None)) is None:
         raise QCompileError(f"it has no {_WEIGHTS[0]}.")
     return Tensors(path.parent, str, path.name)
 
@@ -65,15 +64,14 @@ def keeps_its_base(config: Mapping[str, Any]) -> bool:
     return config.get("peft_type") == "LORA" and config.get("init_lora_weights", True) in _KEEP_THE_BASE
 
 
-def read_lora(source: str, **hub: Any) -> Lora:
+def read_lora(source: Source, subfolder: str | None = None) -> Lora:
     """Read a folder or a hub id. Whatever would not run as it does in PEFT is refused."""
-    path: Path | None = fetch(source, ADAPTER_CONFIG, **hub)
-    if path is None:
+    if (path := source.fetch(ADAPTER_CONFIG, subfolder)) is None:
         raise QCompileError(f"it has no {ADAPTER_CONFIG}. Give a folder that PEFT's save_pretrained wrote.")
     _refuse_variants(config := read_json(path))
     try:
         settings = msgspec.convert(config, _Settings)
-        updates = _updates(adapter_tensors(source, **hub), settings)
+        updates = _updates(adapter_tensors(source, subfolder), settings)
         return Lora(Adapter(updates), settings.base_model_name_or_path, _targets(settings))
     except (msgspec.ValidationError, re.error) as error:
         raise QCompileError(f"its {ADAPTER_CONFIG} is not valid: {error!s:.200}.") from None

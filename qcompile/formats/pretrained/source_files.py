@@ -13,10 +13,11 @@ from qcompile.formats.artifact import OWN_NAMES
 from qcompile.formats.artifact.manifest import MAX_FILE_BYTES, check_names
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.assets import MODULE_FOLDER, SENTENCE_FILES, Assets, is_tokenizer_file, parse_json, read_within
+from qcompile.formats.pretrained.source import Source
 from qcompile.formats.pretrained.tensors import QUANTIZER_CONFIGS, first_weights, shard_names
 from qcompile.report import Skip, some
 
-OTHER_WEIGHTS = (
+_OTHER_WEIGHTS = (
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.onnx", "*.onnx_data"),
     *("*.tflite", "*.mlmodel", "*.nemo"),
 )
@@ -45,39 +46,28 @@ def folder_files(folder: Path) -> Assets:
             elif depth or path.is_symlink() or not path.is_dir():
                 left_out["only plain files at most one folder deep are kept"].append(name)
         folders[:] = [] if depth else [name for name in folders if not name.startswith(".")]
-    return _select(sizes, partial(read_within, folder), left_out)
+    return select_files(sizes, partial(read_within, folder), left_out)
 
 
-def hub_files(repository: str) -> Assets:
-    """Download the files of a repository that are kept. If the hub cannot be reached, take those in its cache."""
-    import huggingface_hub as hub
+def files_of(source: Source) -> Assets:
+    """Read or download the files of a source that are kept. If the hub cannot be reached, take those in its cache."""
+    if source.is_local:
+        return folder_files(Path(source.name))
+    from huggingface_hub import hf_hub_download
 
-    try:
-        entries = hub.list_repo_tree(repository, recursive=True)
-        sizes = {x.path: x.size for x in entries if hasattr(x, "size") and "/." not in f"/{x.path}"}
-    except Exception as error:  # noqa: BLE001  (the hub client and its HTTP library each raise their own kinds)
-        folder, why = cached_folder(repository), f"it cannot be listed: {with_hub_hint(error):.200}"
-        found = folder_files(folder) if folder else Assets()
-        return found.with_skips(Skip(f"any files of {repository} that are not on this machine", why))
-    fetch = partial(hub.hf_hub_download, repository)
-    return _select(sizes, lambda name: Path(fetch(name)).read_bytes(), defaultdict(list))
-
-
-def cached_folder(source: str) -> Path | None:
-    """The local folder that holds the config of a folder or a hub id, if there is one."""
-    if os.path.isdir(source):
-        return Path(source)
-    import huggingface_hub as hub
-
-    try:
-        found = hub.try_to_load_from_cache(source, "config.json")
-    except ValueError:  # it is no hub id
-        return None
-    return Path(found).parent if isinstance(found, str) else None
+    sizes, error = source.listing()
+    if error:
+        found = folder_files(folder) if (folder := source.folder()) else Assets()
+        why = f"it cannot be listed: {with_hub_hint(error):.200}"
+        return found.with_skips(Skip(f"any files of {source.name} that are not on this machine", why))
+    return select_files(sizes, lambda name: Path(hf_hub_download(source.name, name, **source.arguments)).read_bytes())
 
 
-def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]]) -> Assets:
-    files, room = dict[str, bytes](), _MAX_BYTES
+def select_files(
+    sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: dict[str, list[str]] | None = None
+) -> Assets:
+    """Read the files that are kept. `left_out` has names by reason, for the report."""
+    files, room, left_out = dict[str, bytes](), _MAX_BYTES, defaultdict(list, left_out or {})
     parents = (name.removesuffix("config.json") for name in sizes if name.endswith("/config.json"))
     models = tuple(parent for parent in parents if not fnmatchcase(parent, MODULE_FOLDER))  # such as checkpoints
     if models:
@@ -86,9 +76,11 @@ def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: di
     def priority(name: str) -> tuple[object, ...]:
         return not is_tokenizer_file(name), "/" in name, sizes[name], name
 
-    names = sizes.keys() - {*_SETTINGS, *_weights(sizes, read)}
+    names = sizes.keys() - {*_SETTINGS, *weight_files(sizes, read)}
+    foreign = {name.rpartition("/")[0] for name in names if "/" in name and _matches(name, _OTHER_WEIGHTS)}
+    foreign = {folder for folder in foreign if not fnmatchcase(f"{folder}/", MODULE_FOLDER)}  # such as original/
     for name in sorted((name for name in names if not name.startswith(models)), key=priority):
-        if why := _reason_to_leave_out(name, sizes[name], list(files), room):
+        if why := _reason_to_leave_out(name, sizes[name], list(files), room, foreign):
             left_out[why].append(name)
             continue
         try:
@@ -100,7 +92,7 @@ def _select(sizes: Mapping[str, int], read: Callable[[str], bytes], left_out: di
     return Assets(dict(sorted(files.items()))).with_skips(*skips)
 
 
-def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str]:
+def weight_files(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str]:
     """The files that the model's tensors come from."""
     if (first := first_weights(sizes)) is None:
         return []
@@ -110,8 +102,9 @@ def _weights(sizes: Mapping[str, int], read: Callable[[str], bytes]) -> list[str
     return [first]
 
 
-def _reason_to_leave_out(name: str, size: int, kept: list[str], room: int) -> str | None:
-    if _matches(name, OTHER_WEIGHTS) or (name.endswith(".safetensors") and "/" not in name):
+def _reason_to_leave_out(name: str, size: int, kept: list[str], room: int, foreign: set[str]) -> str | None:
+    is_weights = _matches(name, _OTHER_WEIGHTS) or (name.endswith(".safetensors") and "/" not in name)
+    if is_weights or name.rpartition("/")[0] in foreign:
         return "pickles, other formats and further files of weights are not carried over"
     if "/" not in name and _matches(name.lower(), _RESERVED):
         return "under that name it would be read as a description of the quantized model"

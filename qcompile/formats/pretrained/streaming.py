@@ -5,7 +5,6 @@ stacks them as usual, and each resulting parameter records how to compute its va
 """
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import read_json
+from qcompile.formats.pretrained.source import Source
 from qcompile.formats.pretrained.tensors import WEIGHT_FILES, Tensors, shard_names
 from qcompile.frontend.deferred import Deferred
 from qcompile.frontend.state import tensors_of
@@ -20,21 +20,21 @@ from qcompile.ir.program import Constant
 from qcompile.system.transformers_private import from_config
 
 
-def stream(cls: Any, config: Any, source: str, *, is_empty: bool) -> tuple[nn.Module, dict[str, Any]]:
+def stream(cls: Any, config: Any, source: Source, *, is_empty: bool) -> tuple[nn.Module, dict[str, Any]]:
     """Return the model and `from_pretrained`'s loading info. With `is_empty` no weights are fetched: all are zero."""
     from transformers import GenerationConfig
 
     constants = _zeros(cls, config) if is_empty else _stored(config, source)
     state = {name: _tensor(constant) for name, constant in constants.items()}
-    if fetch(source, "generation_config.json"):
-        generation = GenerationConfig.from_pretrained(source)
+    if source.fetch("generation_config.json"):
+        generation = GenerationConfig.from_pretrained(source.name, **source.arguments)
     else:
         generation = GenerationConfig.from_model_config(config)
     with torch.random.fork_rng([]):
         model, loading = cls.from_pretrained(
             None, config=config, state_dict=state, dtype="auto", generation_config=generation, output_loading_info=True
         )
-    model.name_or_path = model.config.name_or_path = source
+    model.name_or_path = model.config.name_or_path = source.name
     for tensor in tensors_of(model).values():
         if isinstance(tensor, Deferred):
             tensor.is_final = True
@@ -48,21 +48,13 @@ def _tensor(constant: Constant) -> Tensor:
     return Deferred(torch.empty(constant.type.shape, dtype=constant.type.dtype, device="meta"), constant.load)
 
 
-def fetch(source: str, name: str, **hub: Any) -> Path | None:
-    """The local path of a file of a folder or a hub id, downloaded if need be. `None` if there is no such file."""
-    from transformers.utils import cached_file
-
-    found = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
-    return Path(found) if found else None
-
-
-def _stored(config: Any, source: str) -> dict[str, Constant]:
-    if getattr(config, "transformers_weights", None) or fetch(source, "adapter_config.json"):
+def _stored(config: Any, source: Source) -> dict[str, Constant]:
+    if getattr(config, "transformers_weights", None) or source.fetch("adapter_config.json"):
         raise QCompileError("it has an adapter, or names a file of weights of its own")
-    if (first := next(filter(None, (fetch(source, name) for name in WEIGHT_FILES)), None)) is None:
+    if (first := next(filter(None, (source.fetch(name) for name in WEIGHT_FILES)), None)) is None:
         raise QCompileError("it has no file of weights")
     for shard in shard_names(first.name, read_json(first)) if first.suffix == ".json" else ():
-        fetch(source, shard)
+        source.fetch(shard)
     tensors = Tensors(first.parent, str, first.name)
     return {name: tensors.take(name) for name in tensors.left()}
 

@@ -22,7 +22,7 @@ from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest,
 from qcompile.formats.artifact.records import Malformed, Record, within
 from qcompile.formats.artifact.signature import SignatureRecord, decode_signature
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup
-from qcompile.formats.assets import Assets
+from qcompile.formats.assets import CARD, Assets
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.variants import Change
@@ -94,7 +94,7 @@ def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bo
             if missing := set(OWN_FILES).difference(file.name for file in manifest.files):
                 raise Malformed(f"it does not list {min(missing)}")
         files = {}
-        for file in manifest.files:
+        for file in (file for file in manifest.files if file.name != CARD):  # the user may edit the model card
             with within(file.name):
                 file.check(path := locate(folder, file.name))
                 if file.name != ARCHIVE:
@@ -104,7 +104,7 @@ def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bo
         with within(DESCRIPTION):
             description = records.decode(files.pop(DESCRIPTION), Description)
             _check_fits(folder, description, machine)
-            return Package(locate(folder, ARCHIVE), description, report, Assets(files, manifest.source))
+            return Package(locate(folder, ARCHIVE), description, report, Assets(files, **manifest.origin))
     except (Malformed, OSError) as error:
         raise QCompileError(f"The package {folder} is damaged. {error}. Copy it or export it again.") from None
 

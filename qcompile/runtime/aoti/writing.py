@@ -14,13 +14,14 @@ from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.errors import KernelBuildError, QCompileError, QCompileWarning, first_line, warn
 from qcompile.formats.artifact import check_destination, is_artifact, records
-from qcompile.formats.artifact.folder import replacing
+from qcompile.formats.artifact.folder import replacing, users_files
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.artifact.signature import encode_signature
 from qcompile.formats.artifact.types import SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, name_in
-from qcompile.formats.assets import Assets
+from qcompile.formats.assets import CARD, Assets
+from qcompile.formats.card import with_card
 from qcompile.ir.program import type_of
 from qcompile.report import Report, some
 from qcompile.runtime.aoti import graphs
@@ -62,8 +63,9 @@ def export(bound: Bound, assets: Assets, folder: str | os.PathLike[str]) -> None
             description = _write_archive(bound, step, isa, assets, staging / ARCHIVE)
             (staging / DESCRIPTION).write_bytes(records.encode(description))
             (staging / REPORT).write_bytes(report.to_json().encode())
-            assets.write(staging)
-            write_manifest(staging, {*OWN_FILES, *assets.files}, assets.source)
+            files, theirs = with_card(assets, report, "aoti").files, users_files(folder, [CARD])
+            Assets(files := {name: x for name, x in files.items() if name not in theirs}).write(staging)
+            write_manifest(staging, {*OWN_FILES, *files}, **assets.origin)
     except KernelBuildError as error:
         raise QCompileError(f"format='aoti' needs the C++ kernels, but {error}.") from error
     except Malformed as error:

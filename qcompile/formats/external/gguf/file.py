@@ -21,7 +21,7 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.external.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES, encoding_for, from_blocks
-from qcompile.formats.external.gguf.choices import choose, names_in, part_names
+from qcompile.formats.pretrained.gguf_names import choose, names_in, part_names
 from qcompile.ir.encodings import PackedWeight, ScalarEncoding
 
 # Gemma's header, one of the largest, has 16 MB, and 1.3 million items in its arrays.

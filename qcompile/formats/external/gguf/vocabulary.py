@@ -8,39 +8,13 @@ from typing import Any, Self
 import gguf
 from tokenizers import Tokenizer
 
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, warn
 from qcompile.formats.assets import TOKENIZER, Assets
+from qcompile.formats.external.gguf.splits import SPLITS, names_for
+from qcompile.formats.external.gguf.tokenizer import NEVER_STRIPPING, SPACE, known_stops
 from qcompile.formats.pretrained.tokenizer_files import added_around, stated_template
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_ENDINGS, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_SIGNS, _SIGNS_AND_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-
-
-def _or_spaces(*pieces: str) -> tuple[str]:
-    return ("|".join([*pieces, r"\s*[\r\n]+|\s+(?!\S)|\s+"]),)
-
-
-# llama.cpp's names for each way to cut a text before merging.
-_SPLITS: dict[tuple[str, ...], tuple[str, ...]] = {
-    (_GPT2,): ("gpt-2",),
-    (_DIGIT, _GPT2): ("smollm",),
-    _or_spaces(_ENDINGS, _LEAD + r"\p{L}+", _DIGITS, _SIGNS): ("llama-bpe", "smaug-bpe"),
-    _or_spaces(_ENDINGS, _LEAD + r"\p{L}+", _DIGIT, _SIGNS): ("qwen2",),
-    _or_spaces(_ENDINGS, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"): ("qwen35",),
-    _or_spaces(*_CASED, _DIGIT, _SIGNS_AND_SLASH): ("tekken",),
-    _or_spaces(*(f"{word}{_ENDINGS}?" for word in _CASED), _DIGITS, _SIGNS_AND_SLASH): ("gpt-4o",),
-}
-_TAKE_WHOLE_WORDS = ("llama-bpe", "tekken")  # a piece that is a token is not merged: `ignore_merges`
 _END_OF_MESSAGE = "<|eom_id|>"
-_KNOWN_STOPS = (  # llama.cpp stops at these by their text
-    *("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "<EOT>"),
-    _END_OF_MESSAGE,
-)
 
 
 @dataclass(frozen=True)
@@ -59,26 +33,44 @@ class Vocabulary:
             raise QCompileError("it has no tokenizer")
         # transformers' classes rebuild the steps in their own way, and some lose one that the model was trained with.
         if TOKENIZER in assets.files:
-            core = json.loads(Tokenizer.from_buffer(assets.files[TOKENIZER]).to_str())
+            backend = Tokenizer.from_buffer(assets.files[TOKENIZER])
         else:
-            core = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+        core = json.loads(backend.to_str()) if backend else {}
         if (model := core.get("model", {})).get("type") != "BPE":
             raise QCompileError(f"its tokenizer is {model.get('type', type(tokenizer).__name__)}, and not BPE")
-        is_sentencepiece = model["byte_fallback"] and _SPACE in model["vocab"]
+        is_sentencepiece = model["byte_fallback"] and SPACE in model["vocab"]
         _check_normalizer(core["normalizer"], is_sentencepiece)
-        split = None if is_sentencepiece else _split(core)
+        split = None if is_sentencepiece else _split(core, names_for(backend.pre_tokenizer))
 
-        config, generation = assets.config(), assets.json("generation_config.json")
+        config, generation = assets.config().get_text_config(), assets.json("generation_config.json")
         by_id = {index: text for text, index in tokenizer.get_vocab().items()}
         texts = [by_id.get(index) for index in range(config.vocab_size)]
         first, last = added_around(tokenizer)
-        if len(first) > 1 or last not in ([], [tokenizer.eos_token_id]):
-            raise QCompileError("its tokenizer adds more to a text than one token before it and its EOS after it")
-        stops = _stops(tokenizer.eos_token_id, generation.get("eos_token_id", config.eos_token_id), texts)
+        if last not in ([], [tokenizer.eos_token_id]):
+            raise QCompileError("its tokenizer adds other tokens than its EOS after a text")
+        if len(first) > 1:  # as GLM's does
+            if (start := tokenizer.decode(first)) not in str(tokenizer.chat_template):
+                raise QCompileError("its tokenizer adds several tokens before a text, and llama.cpp can add one")
+            warn(f"llama.cpp puts {start} only before a chat. Start any other prompt for this model with it.")
+        stated = generation.get("eos_token_id", getattr(config, "eos_token_id", None))
+        stops = _stops(tokenizer.eos_token_id, stated, texts)
         # Without one, llama.cpp takes token 11 for it, and starts an empty prompt with that.
-        starts = (*first, tokenizer.bos_token_id, generation.get("bos_token_id"), config.bos_token_id, stops[0])
+        starts = (
+            *first,
+            tokenizer.bos_token_id,
+            generation.get("bos_token_id"),
+            getattr(config, "bos_token_id", None),
+            stops[0],
+        )
         bos = next(index for index in starts if index in range(len(texts)))
         return cls(tokenizer, texts, model["merges"], split, bos, stops)
+
+    @property
+    def strips_spaces(self) -> bool:
+        """Whether the spaces after a special token are dropped, as in Phi-3, whose tokens llama.cpp then needs."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return any(x.rstrip for x in added) and {"</s>", *NEVER_STRIPPING} <= set(self.texts)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         tokenizer, added = self.tokenizer, self.tokenizer.added_tokens_decoder
@@ -92,7 +84,7 @@ class Vocabulary:
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(self.merges)))}
             writer.add_tokenizer_model("llama")
             writer.add_token_scores([-float(ranks.get(x or "", len(self.merges))) for x in self.texts])
-            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(_SPACE))
+            writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
         ids: dict[str, int | None] = dict(zip(("eos", "eot", "eom"), self.stops, strict=False))
         ids |= {"bos": self.bos, "unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
         for name, index in ids.items():
@@ -100,7 +92,7 @@ class Vocabulary:
                 writer.add_uint32(f"tokenizer.ggml.{name}_token_id", index)
         writer.add_array("tokenizer.ggml.eos_token_ids", self.stops)  # Ollama's
         first, last = added_around(tokenizer)
-        writer.add_add_bos_token(bool(first))
+        writer.add_add_bos_token(len(first) == 1)
         writer.add_add_eos_token(bool(last))
         if template := stated_template(tokenizer):
             writer.add_chat_template(template)
@@ -115,34 +107,22 @@ def _parts(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
 def _check_normalizer(normalizer: dict[str, Any] | None, is_sentencepiece: bool) -> None:
     """Refuse any normalizer but SentencePiece's for spaces, and NFC, which does not change ordinary typed text."""
     for step in _parts(normalizer, "normalizers"):
-        if step["type"] != "NFC" and not (is_sentencepiece and _SPACE in (step.get("prepend"), step.get("content"))):
+        if step["type"] != "NFC" and not (is_sentencepiece and SPACE in (step.get("prepend"), step.get("content"))):
             raise QCompileError(f"its tokenizer first applies {step['type']} to a text, and llama.cpp would not")
 
 
-def _split(core: dict[str, Any]) -> str:
-    """Find llama.cpp's name for the tokenizer's way to split a text before merging."""
-    steps, model = _parts(core["pre_tokenizer"], "pretokenizers"), core["model"]
-    patterns = tuple(filter(None, map(_pattern, steps)))
-    if not any(step["type"] == "ByteLevel" for step in steps) or not (names := _SPLITS.get(patterns)):
-        raise QCompileError(f"its tokenizer splits a text in a way that is not known there ({patterns!s:.300})")
-    if (names[0] in _TAKE_WHOLE_WORDS) == model["ignore_merges"] or _merges_reach_all(core):
+def _split(core: dict[str, Any], names: list[str]) -> str:
+    """Choose among the `names` of the splits that cut a text as the tokenizer does."""
+    if not names:
+        steps = json.dumps(core["pre_tokenizer"])
+        raise QCompileError(f"its tokenizer splits a text in a way that is not known there ({steps:.300})")
+    fitting = [name for name in names if SPLITS[name].whole_words == core["model"]["ignore_merges"]]
+    if names[0] in fitting or _merges_reach_all(core):
         return names[0]
-    if len(names) == 1:
-        raise QCompileError(f"its tokenizer has ignore_merges={model['ignore_merges']}, unlike {names[0]!r} there")
-    return names[1]
-
-
-def _pattern(step: dict[str, Any]) -> str | None:
-    """The regular expression that a pre-tokenizer splits on, `None` if it splits nothing, or else its kind."""
-    kind = step["type"]
-    if kind == "ByteLevel" and not step["add_prefix_space"]:
-        return _GPT2 if step["use_regex"] else None
-    if kind == "Digits" and step["individual_digits"]:
-        return _DIGIT
-    if kind == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
-        pattern = step["pattern"].get("Regex", kind)
-        return pattern.replace("\r", r"\r").replace("\n", r"\n").replace(r"\p{N}{1}", _DIGIT)
-    return f"{kind} with a space in front" if kind == "ByteLevel" else kind
+    if not fitting:
+        setting = f"ignore_merges={core['model']['ignore_merges']}"
+        raise QCompileError(f"its tokenizer has {setting}, unlike {names[0]!r} there")
+    return fitting[0]
 
 
 def _merges_reach_all(core: dict[str, Any]) -> bool:
@@ -157,7 +137,8 @@ def _kind(text: str | None, added: Any, has_bytes: bool) -> gguf.TokenType:
         return gguf.TokenType.UNUSED
     if has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", text):
         return gguf.TokenType.BYTE
-    if added is not None:
+    # llama.cpp would print a user's token as it is spelt, and Gemma's runs of spaces are spelt with the sign for one.
+    if added is not None and (added.special or not (has_bytes and SPACE in text)):
         return gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
     return gguf.TokenType.NORMAL
 
@@ -167,7 +148,8 @@ def _stops(eos: int | None, stated: int | list[int] | None, texts: list[str | No
     found = [eos, *(stated if isinstance(stated, list) else [stated])]
     if not (stops := [index for index in dict.fromkeys(found) if index is not None and 0 <= index < len(texts)]):
         raise QCompileError("neither its tokenizer nor its generation config names a token that ends a reply")
-    stops[1:] = sorted(stops[1:], key=lambda index: (texts[index] in _KNOWN_STOPS, texts[index] == _END_OF_MESSAGE))
-    if lost := [texts[index] for index in stops[3:] if texts[index] not in _KNOWN_STOPS]:
+    known = known_stops({text: index for index, text in enumerate(texts) if text})
+    stops[1:] = sorted(stops[1:], key=lambda index: (texts[index] in known, texts[index] == _END_OF_MESSAGE))
+    if lost := [texts[index] for index in stops[3:] if texts[index] not in known]:
         raise QCompileError(f"GGUF names three stop tokens, so it would not stop at {lost[0]!r}")
     return stops
