@@ -156,7 +156,7 @@ def tiny_model(kind: str, model_type: str) -> Any:
     if sum(sizes.values()) > MOST_VALUES:
         raise NotRunnableError(f"it keeps {sum(sizes.values()):,} values, most in {max(sizes, key=sizes.__getitem__)}")
     torch.manual_seed(0)
-    return _randomized(model_class(config).eval())
+    return randomized(model_class(config).eval())
 
 
 def _shrunk(config: Any, kind: str, tokens: dict[int, int]) -> Any:
@@ -246,7 +246,7 @@ def _token(value: Any, tokens: dict[int, int]) -> Any:
 
 
 @torch.no_grad()
-def _randomized(model: nn.Module) -> nn.Module:
+def randomized(model: nn.Module) -> nn.Module:
     """Gains, biases and means that are not 1 or 0, and weights under which a wrong mask or position shows."""
     for module in model.modules():
         for parameter in (x for x in module.parameters(recurse=False) if x.is_floating_point() and x.numel()):

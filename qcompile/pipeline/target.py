@@ -26,6 +26,10 @@ def constrain(target: Writer, program: Program, assets: Assets, options: Options
     if limits := target.limits:
         options = _within(target.name, limits, program, options)
     template = target.template(program, assets)
+    for name, scheme, why in target.exceptions(template, options.scheme) if options.scheme else ():
+        if name not in options.exceptions:
+            program.report.skip(f"the scheme for {name}", why)
+            options = replace(options, exceptions={**options.exceptions, name: scheme})
     if any(map(is_tokenizer_file, assets.files)):
         target.vocabulary(assets)
     elif target.name == "gguf":

@@ -72,7 +72,7 @@ def test_zero_points_become_offsets(tmp_path):
     assert not left and relative_error(theirs(IDS).logits, model(IDS).logits) < 3e-3
 
 
-@pytest.mark.parametrize(("family", "cause"), [("mistral", "sliding_window=5"), ("phi3", "of type 'phi3'")])
+@pytest.mark.parametrize(("family", "cause"), [("mistral", "sliding_window=5"), ("opt", "of type 'opt'")])
 def test_what_llama_cpp_would_run_differently_is_refused(family, cause):
     with pytest.raises(qcompile.QCompileError, match=cause):
         qcompile.compile(small_model(family), target="gguf")

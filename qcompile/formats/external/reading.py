@@ -6,7 +6,8 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,23 +43,36 @@ _STATIC = re.compile(r"\.((input|output|[qkv]|kv|prob)_(global_)?(scale|zero_poi
 
 def read(folder: Path, name: str | os.PathLike[str]) -> tuple[Program, Assets]:
     """Read the checkpoint in `folder`, which error messages call `name`."""
+    with reading(name):
+        settings = Settings(quantization_of(folder) or {})
+        method = settings.one_of("quant_method", READERS)
+        return import_class(READERS[method])(folder, settings).read(method)
+
+
+@contextmanager
+def reading(name: str | os.PathLike[str]) -> Iterator[None]:
+    """Give any error of the block as the reason why a checkpoint is refused. Afterwards, free what capture left."""
     try:
         with progress("Reading the checkpoint"):
-            settings = Settings(quantization_of(folder) or {})
-            method = settings.one_of("quant_method", READERS)
-            program, assets = import_class(READERS[method])(folder, settings).read(method)
-            gc.collect()  # what capture left in cycles
-            run_passes(program, Recipe(), [reorder_channels])
-            count_totals(program)
-            gc.collect()
-            trim_heap()
-            return program, assets
+            yield
+        gc.collect()
+        trim_heap()
     except UnsupportedError as error:
         remedy = "Quantize the float model with qcompile instead"
         raise QCompileError(f"The checkpoint {name} is not supported: {str(error).rstrip('.')}. {remedy}.") from None
     except QCompileError as error:
         remedy = "Download or save it again"
         raise QCompileError(f"The checkpoint {name} cannot be loaded: {str(error).rstrip('.')}. {remedy}.") from error
+
+
+def finished(program: Program, method: str, layers: Mapping[str, QuantizedLayer]) -> Program:
+    """Put a checkpoint's layers into its canonical program. `method` is the format's name, for the report."""
+    attach(program, layers)
+    _report(program, method, layers)
+    gc.collect()  # what capture left in cycles
+    run_passes(program, Recipe(), [reorder_channels])
+    count_totals(program)
+    return program
 
 
 class Reader(ABC):
@@ -99,7 +113,7 @@ class Reader(ABC):
 
     def read(self, method: str) -> tuple[Program, Assets]:
         """Put the layers into the model's graph. `method` is the format's name, for the report."""
-        layers = {name: _checked(name, layer) for name, layer in self.layers().items()}
+        layers = {name: with_finite_scales(name, layer) for name, layer in self.layers().items()}
         for name, site in self.sites.items():
             holder = layers.get(self._holder(site.parameter).removesuffix(".weight"))
             if holder and holder.weight.format:  # itself, or the table that it is tied to
@@ -107,11 +121,9 @@ class Reader(ABC):
                 layers[name] = replace(layer, weight=holder.weight, order=holder.order)
         assets = self._with_leftovers()
         report_assets(self._program, assets)
-        attach(self._program, layers)
-        _report(self._program, method, layers)
         for skip in self._in_float:
             self._program.report.skip(skip.what, skip.why)
-        return self._program, assets
+        return finished(self._program, method, layers), assets
 
     def is_packed(self, layer: str) -> bool:
         """Whether the checkpoint holds a quantized layer of this name."""
@@ -169,7 +181,7 @@ class Reader(ABC):
         return replace(self._assets, tensors=carried).with_skips(*skips)
 
 
-def _checked(name: str, layer: QuantizedLayer) -> QuantizedLayer:
+def with_finite_scales(name: str, layer: QuantizedLayer) -> QuantizedLayer:
     """Make a layer refuse scales and zero points that are not finite, when they are read."""
 
     def load() -> PackedWeight:

@@ -30,6 +30,7 @@ from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.report import Skip
+from qcompile.scheme import Scheme
 from qcompile.system.progress import progress, track
 
 NO_VOCABULARY = "no_vocabulary"
@@ -60,8 +61,16 @@ class Writer:
     def quantization_config(self, checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
         raise NotImplementedError
 
-    def check_architecture(self, model_config: Any) -> None:
+    def check_architecture(self, skeleton: Skeleton) -> None:
         """Refuse a model that the format's readers would compute differently."""
+
+    def exceptions(self, template: Template, scheme: Scheme) -> Iterator[tuple[str, Scheme | None, str]]:
+        """Give each layer that the format cannot hold under `scheme`, with the scheme that it can, and the reason."""
+        yield from ()
+
+    def as_stored(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
+        """The checkpoint as `limits` is to see it, without what `write` and the format's readers take care of."""
+        return checkpoint
 
     def vocabulary(self, assets: Assets) -> Any:
         """Describe the tokenizer for `write`, or refuse it. Only a format with tokenizers of its own needs this."""
@@ -79,7 +88,7 @@ class Writer:
             )
         with self._refusing():
             skeleton = Skeleton(settings, program.dtype)
-            self.check_architecture(skeleton.model.config)
+            self.check_architecture(skeleton)
             for heads in (shape_of(args_of(node)[0])[1] for node in program.find(qc.attention.default)):
                 if heads % self.tensor_parallel:
                     raise QCompileError(
@@ -106,7 +115,8 @@ class Writer:
                 why = f"it has no tiered tables, so they are written in float. target={self.name!r} keeps them small"
                 checkpoint = checkpoint.with_skips(*[Skip(f"the codes of {name}", why) for name in tables[:1]])
             checkpoint = checkpoint.unpacked(tables, program.dtype)
-            if problem := next(limits.problems(checkpoint, self.tensor_parallel, self.name), None):
+            stored = self.as_stored(checkpoint, template.skeleton)
+            if problem := next(limits.problems(stored, self.tensor_parallel, self.name), None):
                 raise QCompileError(problem)
             if limits.served and not checkpoint.layers:
                 raise QCompileError("it has no quantized linear. Use the format 'dense'")
@@ -145,7 +155,7 @@ class Writer:
         template = self.template(program, assets)
         checkpoint = self.checkpoint(template, program, assets)
         vocabulary = None if NO_VOCABULARY in allowed else self.vocabulary(assets)
-        hazards = hazards_of(checkpoint)
+        hazards = hazards_of(self.as_stored(checkpoint, template.skeleton))
         for hazard in (hazard for hazard in hazards if hazard not in allowed):
             raise QCompileError(
                 f"This model needs its reader to apply {hazard!r}, and {HAZARDS[hazard]}. Compile the float "

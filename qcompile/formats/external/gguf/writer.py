@@ -1,62 +1,71 @@
-"""Write GGUF for llama.cpp, which has a fixed graph for each architecture. Codes go unchanged into blocks of 32."""
+"""Write GGUF for llama.cpp, which has a fixed graph for each architecture. Codes go unchanged into its blocks."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import gguf
 import torch
+from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.formats.assets import Assets, is_tokenizer_file
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
-from qcompile.formats.external.encoding_limits import IntLimits
+from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, TableLimits
+from qcompile.formats.external.gguf.blocks import BLOCK, FLOAT_TYPES, to_blocks, type_for
+from qcompile.formats.external.gguf.configs import describe
+from qcompile.formats.external.gguf.layout import HEAD, TABLE, Layout
+from qcompile.formats.external.gguf.rope import FACTOR_TENSORS
+from qcompile.formats.external.gguf.sampling import add_sampling
 from qcompile.formats.external.gguf.vocabulary import Vocabulary
 from qcompile.formats.external.limits import Limits
-from qcompile.formats.external.recover import Template
+from qcompile.formats.external.recover import NoPlaceError, Template
 from qcompile.formats.external.skeleton import Skeleton
-from qcompile.formats.external.words import in_float16
 from qcompile.formats.external.writing import GGUF_SUFFIX, Writer
-from qcompile.ir.encodings import GroupedEncoding, PackedWeight, Zero
-from qcompile.ir.encodings.bits import pack_bits
-from qcompile.ir.program import Program
+from qcompile.ir.encodings import Iq4Encoding, KQuantEncoding, Mxfp4Encoding, Zero
+from qcompile.ir.encodings.blocks import SUPER_BLOCK
+from qcompile.ir.encodings.levels import IQ4
+from qcompile.ir.layers import QuantizedLayer
+from qcompile.ir.program import Constant, Program
 from qcompile.report import Skip, some
+from qcompile.scheme import Scheme
 from qcompile.system.progress import track
 
-_BLOCK = 32
-_Type, _Arch, _Tensor = gguf.GGMLQuantizationType, gguf.MODEL_ARCH, gguf.MODEL_TENSOR
-_ARCHITECTURES = {"llama": _Arch.LLAMA, "mistral": _Arch.LLAMA, "qwen2": _Arch.QWEN2, "qwen3": _Arch.QWEN3}
-_FLOAT_TYPES = {torch.float32: _Type.F32, torch.float16: _Type.F16, torch.bfloat16: _Type.BF16}
+_TYPES_OF_FLOATS = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
+_INTEGERS = IntLimits(bits=(4, 5), symmetric_bits=(8,), zeros=tuple(Zero), block=BLOCK, short_groups=True)
 
 
 class GgufWriter(Writer):
     limits = Limits(
         (
-            IntLimits(
-                bits=(4, 5), symmetric_bits=(8,), zeros=(Zero.INTEGER, Zero.FLOAT), block=_BLOCK, short_groups=True
-            ),
+            *(_INTEGERS, EncodingLimits(KQuantEncoding), EncodingLimits(Iq4Encoding)),
+            *(EncodingLimits(Mxfp4Encoding, block=BLOCK), TableLimits(levels=IQ4, block=BLOCK)),
         ),
         packs_tables=True,
+        transposed=True,
         served=False,
     )
 
-    def check_architecture(self, config: Any) -> None:
-        if (arch := _ARCHITECTURES.get(config.model_type)) is None:
-            written = f"GGUF is written for {', '.join(_ARCHITECTURES)}"
-            raise QCompileError(f"it is of type {config.model_type!r}, and {written}. Pick another format")
-        rope = config.rope_parameters["rope_type"]
-        window = getattr(config, "sliding_window", None) or config.max_position_embeddings
-        differences = {
-            f"hidden_act={config.hidden_act!r}": config.hidden_act != "silu",
-            f"sliding_window={window}": window < config.max_position_embeddings,
-            f"rope_type={rope!r}": rope
-            not in (("default", "linear", "llama3") if arch is _Arch.LLAMA else ("default",)),
-            "attention_bias=True": arch is _Arch.QWEN3 and config.attention_bias,
-        }
-        for setting in (setting for setting, differs in differences.items() if differs):
-            raise QCompileError(f"its config has {setting}, which llama.cpp would not apply. Pick another format")
+    def check_architecture(self, skeleton: Skeleton) -> None:
+        describe(skeleton.model)
+
+    def exceptions(self, template: Template, scheme: Scheme) -> Iterator[tuple[str, Scheme | None, str]]:
+        _, _, layouts = describe(template.skeleton.model)
+        for name, site in template.sites.items():
+            run = _run(layout := layouts[site.parameter])
+            if layout.needs_float32:
+                yield name, None, "GGUF holds it in float32"
+            elif run % BLOCK and not site.is_table:
+                yield name, None, f"GGUF's blocks of {BLOCK} do not tile its runs of {run} inputs, so it stays in float"
+            elif run % SUPER_BLOCK and not site.columns % SUPER_BLOCK and scheme.is_gguf:
+                bits = min(x for x in _INTEGERS.widths if x >= scheme.bits)
+                why = f"GGUF reorders its inputs in runs of {run}, so it takes {bits} bits in blocks of {BLOCK}"
+                yield name, Scheme(bits, BLOCK, symmetric=bits not in _INTEGERS.bits, encoding="int"), why
 
     def vocabulary(self, assets: Assets) -> Vocabulary:
         try:
@@ -67,8 +76,17 @@ class GgufWriter(Writer):
                 "that it has, or pick another format. export with allow='no_vocabulary' writes a file for token ids."
             ) from None
 
+    def as_stored(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
+        _, _, layouts = describe(skeleton.model)
+        own = {name: layouts[checkpoint.sites[name].parameter] for name in checkpoint.layers}
+        stored = checkpoint.unpacked([name for name in own if own[name].needs_float32], torch.float32)
+        layers = {k: replace(x, order=None) if _is_ordered(x, own[k]) else x for k, x in stored.layers.items()}
+        return replace(stored, layers=layers)
+
     def checkpoint(self, template: Template, program: Program, assets: Assets) -> Checkpoint:
         checkpoint = super().checkpoint(template, program, assets)
+        with self._refusing():
+            list(_tensors(checkpoint, template.skeleton))
         if not checkpoint.carried:
             return checkpoint
         skip = Skip(some("tensor", list(checkpoint.carried)), "llama.cpp refuses tensors that it does not know")
@@ -90,99 +108,111 @@ class GgufWriter(Writer):
         return []
 
 
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    kind: Type
+    content: Callable[[], Tensor]
+
+
 def _write_file(checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Any, path: Path) -> None:
-    config = skeleton.model.config
-    arch = _ARCHITECTURES[config.model_type]
-    names, copies = gguf.get_tensor_name_map(arch, config.num_hidden_layers), skeleton.copies(checkpoint)
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[arch])
-    contents: list[Callable[[], Tensor]] = []
-    weights: dict[gguf.GGMLQuantizationType, int] = {}
-
-    def add(name: str, shape: tuple[int, ...], kind: gguf.GGMLQuantizationType, content: Callable[[], Tensor]) -> None:
-        byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
-        like = torch.zeros((), dtype=torch.uint8).expand(byte_shape).numpy()
-        writer.add_tensor_info(name, like.shape, like.dtype, like.nbytes, kind)
-        contents.append(content)
-        weights[kind] = weights.get(kind, 0) + (len(shape) > 1)
-
-    for name in (name for name in skeleton.state if name not in copies):
-        role, own_name = names.get_type_and_name(name, try_suffixes=(".weight", ".bias"))  # type: ignore[misc]
-        shape = tuple(skeleton.state[name].shape)
-        rows = torch.arange(shape[0])
-        if arch is _Arch.LLAMA and role in (_Tensor.ATTN_Q, _Tensor.ATTN_K):  # its rotary pairs are neighbours
-            rows = rows.view(-1, 2, head // 2).mT.flatten()
-        add(own_name, shape, *_content(checkpoint, name, rows))
-    if config.rope_parameters["rope_type"] != "default":
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(0, head, 2, dtype=torch.float64) / head)
-        factors = (plain / skeleton.model.base_model.rotary_emb.inv_freq).float()
-        add(f"{gguf.TENSOR_NAMES[_Tensor.ROPE_FREQS]}.weight", (head // 2,), _Type.F32, lambda: factors)
-
-    usual = max(weights, key=weights.__getitem__)
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual is _Type.F32 else f"MOSTLY_{usual.name}"])
+    _, metadata, _ = describe(skeleton.model)
+    writer, tensors = gguf.GGUFWriter(path, metadata.arch), list(_tensors(checkpoint, skeleton))
+    writer.add_file_type(_file_type(tensors))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_name(Path(assets.source or path.stem).name)
-    _add_sizes(writer, config, head)
-    _add_sampling(writer, assets.json("generation_config.json"))
+    for key, value in metadata.values.items():
+        if key in FACTOR_TENSORS:
+            tensors.append(_Tensor(key, (len(value),), Type.F32, functools.partial(torch.tensor, value)))
+        else:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(metadata.name(key), value, kind)
+    add_sampling(writer, assets.json("generation_config.json"))
     if vocabulary:
         vocabulary.write(writer)
     else:
         writer.add_tokenizer_model("none")
+    for tensor in tensors:
+        like = torch.zeros((), dtype=torch.uint8).expand(gguf.quant_shape_to_byte_shape(tensor.shape, tensor.kind))
+        writer.add_tensor_info(tensor.name, like.shape, like.numpy().dtype, like.numel(), tensor.kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for content in track(contents, "Writing"):
-            writer.write_tensor_data(content().contiguous().view(torch.uint8).numpy())
+        for tensor in track(tensors, "Writing"):
+            writer.write_tensor_data(tensor.content().cpu().flatten().view(torch.uint8).numpy())
     finally:
         writer.close()
 
 
-def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
-    keys = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"} if generation.get("do_sample") else {}
-    for name, key in (keys | {"repetition_penalty": "penalty_repeat"}).items():
-        if generation.get(name) is not None:
-            writer.add_float32(f"general.sampling.{key}", generation[name])
-    if keys and generation.get("top_k") is not None:
-        writer.add_int32("general.sampling.top_k", generation["top_k"])
+def _tensors(checkpoint: Checkpoint, skeleton: Skeleton) -> Iterator[_Tensor]:
+    """List the file's tensors, or refuse. None is read yet."""
+    family, _, layouts = describe(skeleton.model)
+    values = {name: checkpoint.floats.get(name) or checkpoint.layers[name.removesuffix(".weight")] for name in layouts}
+    weights = {layouts[name].name: x if isinstance(x, Constant) else x.weight for name, x in values.items()}
+    is_tied = weights[HEAD] is weights[TABLE]
+    if family.head == "tied" and not is_tied:
+        raise NoPlaceError(f"llama.cpp takes the embedding table for the head of {family.arch}, and this one differs")
+    for name, layout in layouts.items():
+        if layout.name == HEAD and is_tied and family.head != "own":
+            continue
+        value = values[name]
+        kind, content = _floats(value, layout) if isinstance(value, Constant) else _blocks(value, layout, name)
+        for part, shape in layout.shapes().items():
+            yield _Tensor(part, shape, kind, functools.partial(_part, content, layout, part))
 
 
-def _add_sizes(writer: gguf.GGUFWriter, config: Any, head: int) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head)
-    writer.add_value_length(head)
-    writer.add_rope_dimension_count(head)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+_Content = Callable[[Tensor], Tensor]  # of these rows of a layout's matrix
 
 
-def _content(checkpoint: Checkpoint, name: str, rows: Tensor) -> tuple[gguf.GGMLQuantizationType, Callable[[], Tensor]]:
-    if value := checkpoint.floats.get(name):
-        dtype = value.type.dtype if len(value.type.shape) > 1 and value.type.dtype in _FLOAT_TYPES else torch.float32
-        return _FLOAT_TYPES[dtype], lambda: value.stored()[rows].to(dtype)
-    stored = encoding_of(layer := checkpoint.layers[name.removesuffix(".weight")])
-    kind = _Type[f"Q{stored.bits}_{int(stored.zero is not Zero.IMPLIED)}"]
-    return kind, lambda: _blocks(stored, layer.weight.load()[rows], name)
+def _part(content: _Content, layout: Layout, part: str) -> Tensor:
+    return content(layout.parts()[part].flatten())
 
 
-def _blocks(stored: GroupedEncoding, weight: PackedWeight, name: str) -> Tensor:
-    """Lay out blocks: a scale, an offset if there are zero points, the codes' fifth bits if any, and their low bits."""
-    codes, scales, zeros = stored.unpack(weight.tensors)
-    codes = codes.unflatten(1, (-1, _BLOCK))
-    group = torch.arange(codes.shape[1]) * _BLOCK // stored.group_size
-    numbers = [in_float16(scales, name)]
-    if stored.zero is not Zero.IMPLIED:
-        numbers.append((-zeros * scales.float()).half())
-    parts = [x[:, group, None].contiguous().view(torch.uint8) for x in numbers]
-    if stored.bits == 8:
-        return torch.cat([*parts, codes ^ 128], -1)  # as signed bytes
-    if stored.bits == 5:
-        parts.append(pack_bits(codes >> 4, 1))
-    low, high = (codes & 15).chunk(2, -1)
-    return torch.cat([*parts, low | high << 4], -1)
+def _floats(value: Constant, layout: Layout) -> tuple[Type, _Content]:
+    kind = Type.F32 if layout.needs_float32 else _TYPES_OF_FLOATS.get(value.type.dtype, Type.F32)
+    return kind, lambda rows: layout.to_matrix(value.stored().cpu())[rows].to(FLOAT_TYPES[kind])
+
+
+def _blocks(layer: QuantizedLayer, layout: Layout, name: str) -> tuple[Type, _Content]:
+    if layout.needs_float32:
+        return Type.F32, lambda rows: layer.folded().cpu()[rows]
+    kind, columns = type_for(encoding_of(layer)), None if _is_ordered(layer, layout) else layout.columns()
+    assert kind is not None
+    size = gguf.GGML_QUANT_SIZES[kind][0]
+    if columns is not None and _run(layout) % size:
+        raise NoPlaceError(
+            f"llama.cpp reorders the inputs of {name} in runs of {_run(layout)}, within {kind.name} blocks"
+        )
+
+    def content(rows: Tensor) -> Tensor:
+        data = to_blocks(layer.weight.load()[rows], name)
+        return data if columns is None else data.view(len(rows), layout.width // size, -1)[:, columns[::size] // size]
+
+    return kind, content
+
+
+def _run(layout: Layout) -> int:
+    """How many neighbouring columns of a parameter always stay together in the file."""
+    if (columns := layout.columns()) is None:
+        return layout.width
+    return math.gcd(layout.width, *(columns.diff() != 1).nonzero().flatten().add(1).tolist())
+
+
+def _is_ordered(layer: QuantizedLayer, layout: Layout) -> bool:
+    """Whether a layer's columns are already in the file's order, as they are when it was read from GGUF."""
+    columns = layout.columns()
+    return layer.order is not None and columns is not None and torch.equal(layer.order.load().long().cpu(), columns)
+
+
+def _file_type(tensors: list[_Tensor]) -> gguf.LlamaFileType:
+    """llama.cpp's name for a mix of types: that of most of the layers' weights, with M if some have more bits."""
+    weights = Counter[Type]()
+    for tensor in (x for x in tensors if x.name.startswith("blk.") and len(x.shape) > 1):
+        weights[tensor.kind] += math.prod(tensor.shape)
+    usual = max(weights.keys() - FLOAT_TYPES.keys() or weights, key=weights.__getitem__)
+    bytes_each = {kind: size / block for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()}
+    is_mixed = any(bytes_each[kind] > bytes_each[usual] for kind in weights if kind not in FLOAT_TYPES)
+    names = (f"MOSTLY_{usual.name}{end}" for end in ("", "_M" if is_mixed else "_S", "_MOE"))
+    return gguf.LlamaFileType[next((x for x in names if x in gguf.LlamaFileType.__members__), "ALL_F32")]
