@@ -151,9 +151,10 @@ class Assets:
             return None
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        # For some model types the auto class puts that family's own steps in place of the file's.
-        is_from_gguf = self.json(TOKENIZER_CONFIG).get(FROM_GGUF)
-        return self.loaded(PreTrainedTokenizerFast if is_from_gguf else AutoTokenizer, "tokenizer")
+        if self.json(TOKENIZER_CONFIG).get(FROM_GGUF):  # given the model's type, transformers may swap in other steps
+            own = Assets({name: x for name, x in self.files.items() if is_tokenizer_file(name)})
+            return own.loaded(PreTrainedTokenizerFast, "tokenizer")
+        return self.loaded(AutoTokenizer, "tokenizer")
 
     def foreign_tokens(self) -> list[list[int]]:
         """The ids of two kinds of token that plain English lacks: added ones, as for chats, and those not in ASCII."""

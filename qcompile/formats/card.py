@@ -17,6 +17,7 @@ SOURCE_HEADING = "## The source's model card"
 
 # What a source's metadata says of its own weights, and would be false of the export's.
 _NOT_INHERITED = ("base_model", "base_model_relation", "model-index", "library_name", "quantized_by", "new_version")
+_FORMAT_TAGS = ("safetensors", "onnx", "openvino", "transformers.js", "gguf", "gptq", "awq", "compressed-tensors")
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*\r?$", re.DOTALL | re.MULTILINE)
 
 
@@ -48,6 +49,8 @@ def with_card(assets: Assets, report: Report, format: str) -> Assets:
     """Replace the source's card by that of its export to `format`."""
     theirs, their_text = parse_card(assets.files.get(CARD, b""))
     metadata = {key: x for key, x in theirs.items() if key not in _NOT_INHERITED}
+    if isinstance(tags := metadata.get("tags"), list):
+        metadata["tags"] = [tag for tag in tags if tag not in _FORMAT_TAGS]
     base, commit, shown = _base(assets, theirs)
     rows = {"Base model": shown, "Commit": commit and _plain(commit)}
     rows["Codes taken from"] = assets.checkpoint and _plain(assets.checkpoint)

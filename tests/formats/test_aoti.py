@@ -247,7 +247,7 @@ def test_the_environment_picks_the_instructions(plain, monkeypatch):
 
 def test_export_replaces_only_the_old_package(plain):
     names = {path.name for path in plain.folder.iterdir()}
-    assert names == {MANIFEST, "model.pt2", "package.json", "report.json", "notes.txt"}
+    assert names == {MANIFEST, "model.pt2", "package.json", "report.json", "README.md", "notes.txt"}
 
 
 def test_bad_input(lm, plain):

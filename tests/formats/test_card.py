@@ -17,6 +17,7 @@ license: other\r
 license_name: own-terms\r
 base_model: org/parent\r
 language: [en]\r
+tags: [onnx, chat]\r
 model-index: [{name: scores of the float model}]\r
 ---\r
 # Theirs\r
@@ -47,7 +48,7 @@ def test_a_card_has_the_base_licence_recipe_and_error_and_then_the_sources_card(
         "divergence 0.0432",
     ]
     assert all(fact in card.text for fact in facts) and card.text.rstrip().endswith("# Theirs")
-    assert "model-index" not in card.content
+    assert "model-index" not in card.content and card.data.tags == ["chat"]
 
 
 def test_no_path_is_published_and_no_licence_is_invented(tmp_path):

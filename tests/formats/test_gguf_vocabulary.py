@@ -197,6 +197,14 @@ def test_an_export_splits_and_stops_as_its_source_does(tmp_path):
     assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (0.5, 7)
     assert_llama_cpp_agrees(path, tokenizer.encode(TEXT), {1, 2, 3, 5})
 
+    loaded = qcompile.load(path, kernels="reference")
+    assert loaded.tokenizer.encode(TEXT) == tokenizer.encode(TEXT)
+    assert loaded.generation_config.eos_token_id == [1, 2, 3, 5]
+    (other := trained("qwen2")).chat_template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+    qcompile.load(path, tokenizer=other, kernels="reference").export(tmp_path / "folder", "gguf")
+    assert fields_of(tmp_path / "folder" / "model.gguf")["pre"] == "qwen2"
+    assert '"<end>"' in (tmp_path / "folder" / "Modelfile").read_text()
+
 
 @pytest.mark.parametrize(
     ("settings", "stops", "cause"),

@@ -22,7 +22,7 @@ _STOPS = (  # llama.cpp stops at these by their text
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>", "[e~["),
 )
-_FILL_STOPS = {  # and at those of filling in code, where the file does not give their ids
+_FILL_STOPS = {  # and at one of each of these, which are for filling in code
     "fim_pad_token_id": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep_token_id": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep_token_id": ("<|file_sep|>",),
@@ -35,7 +35,9 @@ _TEMPLATE = "tokenizer.chat_template"
 
 def known_stops(vocabulary: Mapping[str, int]) -> list[str]:
     """The tokens at which llama.cpp stops whatever a file says."""
-    return [x for x in _STOPS if x in vocabulary and not any(other in vocabulary for other in _GOING_ON.get(x, ()))]
+    fills = (next((x for x in texts if x in vocabulary), None) for texts in _FILL_STOPS.values())
+    found = [x for x in (*_STOPS, *fills) if x and x in vocabulary]
+    return [x for x in found if not any(other in vocabulary for other in _GOING_ON.get(x, ()))]
 
 
 class _Fields(msgspec.Struct):
@@ -85,8 +87,6 @@ class _Stored:
         defaults = {f"{name}_token_id": x for name, x in _DEFAULT_IDS.get(self.fields.model, {}).items()}
         self.ids = {key: x for key, x in (*defaults.items(), *stated.items()) if 0 <= x < len(tokens)}
         self.by_text = [self.vocabulary[text] for text in known_stops(self.vocabulary)]
-        for key in _FILL_STOPS.keys() - self.ids.keys():
-            self.by_text += [self.vocabulary[text] for text in _FILL_STOPS[key] if text in self.vocabulary][:1]
 
     def configs(self) -> dict[str, dict[str, Any]]:
         named = [self.ids.get(key) for key in ("eos_token_id", "eot_token_id", "eom_token_id", *_FILL_STOPS)]

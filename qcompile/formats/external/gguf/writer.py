@@ -14,12 +14,15 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.formats.assets import Assets, is_tokenizer_file
+from qcompile.formats.assets import CARD, Assets, is_tokenizer_file
+from qcompile.formats.card import SOURCE_HEADING
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, TableLimits
 from qcompile.formats.external.gguf.blocks import BLOCK, FLOAT_TYPES, to_blocks, type_for
 from qcompile.formats.external.gguf.configs import describe
+from qcompile.formats.external.gguf.general import add_general
 from qcompile.formats.external.gguf.layout import HEAD, TABLE, Layout
+from qcompile.formats.external.gguf.modelfile import MODELFILE, frame_of, modelfile
 from qcompile.formats.external.gguf.rope import FACTOR_TENSORS
 from qcompile.formats.external.gguf.sampling import add_sampling
 from qcompile.formats.external.gguf.vocabulary import Vocabulary
@@ -100,12 +103,21 @@ class GgufWriter(Writer):
         others = {name: x for name, x in others.items() if not (vocabulary and is_tokenizer_file(name))}
         if path.suffix == GGUF_SUFFIX:
             _write_file(checkpoint, skeleton, assets, vocabulary, path)
+            if SOURCE_HEADING.encode() not in others.get(CARD, b""):  # the rest of the card is in the metadata
+                others.pop(CARD, None)
             why = "a GGUF file has no place for them. Export to a folder"
             return [Skip(some("file", list(others), 20), why)] if others else []
         path.mkdir()
-        _write_file(checkpoint, skeleton, assets, vocabulary, path / f"model{GGUF_SUFFIX}")
-        Assets(others).write(path)
-        return []
+        _write_file(checkpoint, skeleton, assets, vocabulary, path / (weights := f"model{GGUF_SUFFIX}"))
+        frame, left_out = None, []
+        try:
+            frame = frame_of(vocabulary.tokenizer) if vocabulary and vocabulary.tokenizer.chat_template else None
+        except QCompileError as error:
+            left_out.append(
+                Skip(f"the chat template from Ollama's {MODELFILE}", f"{error}. Write its TEMPLATE by hand")
+            )
+        Assets(others | {MODELFILE: modelfile(weights, frame, assets.json("generation_config.json"))}).write(path)
+        return left_out
 
 
 @dataclass(frozen=True)
@@ -121,7 +133,7 @@ def _write_file(checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, voca
     writer, tensors = gguf.GGUFWriter(path, metadata.arch), list(_tensors(checkpoint, skeleton))
     writer.add_file_type(_file_type(tensors))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_name(Path(assets.source or path.stem).name)
+    add_general(writer, assets, vocabulary, path.stem)
     for key, value in metadata.values.items():
         if key in FACTOR_TENSORS:
             tensors.append(_Tensor(key, (len(value),), Type.F32, functools.partial(torch.tensor, value)))
