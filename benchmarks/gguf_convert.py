@@ -16,12 +16,12 @@ import conversion  # noqa: E402
 import gguf  # noqa: E402
 
 
-def without_vocabulary(converter):
+def without_vocabulary(converter, size):
     converter = getattr(converter, "impl", converter)  # some classes only forward to another
 
     def set_vocab():
         converter.gguf_writer.add_tokenizer_model("none")
-        converter.gguf_writer.add_vocab_size(converter.hparams["vocab_size"])
+        converter.gguf_writer.add_vocab_size(size)
 
     converter.set_vocab = set_vocab
 
@@ -34,5 +34,5 @@ for folder in map(Path, sys.argv[2:]):
     kind.no_mtp = True
     converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "converted.gguf", eager=True)
     converter.hparams = config | converter.hparams  # with the older names that transformers has dropped
-    without_vocabulary(converter)
+    without_vocabulary(converter, size)
     converter.write()

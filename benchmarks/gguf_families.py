@@ -16,6 +16,7 @@ that `llama-quantize` has dequantized. The column "as is" gives the median error
 """
 
 import argparse
+import copy
 import dataclasses
 import json
 import subprocess
@@ -24,19 +25,22 @@ import warnings
 from pathlib import Path
 
 import numpy
+import tiny_models
 import torch
 import transformers
-from tiny_models import randomized
 
 import qcompile
-from qcompile.formats.external.gguf.configs import describe
+from qcompile.formats.external.gguf.configs import describe, recognize
 from qcompile.formats.external.gguf.families import FAMILIES
+from qcompile.formats.external.gguf.file import open_gguf
+from qcompile.formats.external.gguf.reader import metadata_of
 
 WIDTH, HEADS, WINDOW, CONTEXT, VOCABULARY = 256, 4, 8, 512, 128
 HEAD = WIDTH // HEADS
 IDS = torch.randint(VOCABULARY, (1, 5 * WINDOW), generator=torch.Generator().manual_seed(0))
 LIMITS = {"export": 2e-3, "as is": 0.06, "converted": 1e-4, "quantized": 2e-3}  # llama.cpp's GELU is in float16
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+OURS = ("converter", "within", "unfit")  # the keys of a case that are no fields of its config
 
 SIZES = {  # each class gets those that it has
     **dict.fromkeys(("hidden_size", "n_embd", "moe_intermediate_size", "shared_expert_intermediate_size"), WIDTH),
@@ -82,14 +86,17 @@ MAMBA, TIED = {"layer_types": ["mamba", "attention"]}, {"tie_word_embeddings": T
 DEEPSEEK = {"num_key_value_heads": HEADS, "routed_scaling_factor": 1.5}
 GROUPS = {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "routed_scaling_factor": 1.5}
 GEMMA4 = {"sliding_window": WINDOW, "global_head_dim": 2 * HEAD, "final_logit_softcapping": 5.0}
+SECTIONS = rope(mrope_section=[11, 11, 10])
 
 # By model type, with a word after it for a variant. The settings in `converter` are those that only the converter
-# reads, as transformers 4 wrote them.
+# reads, as transformers 4 wrote them. `within` is the type of a vision-language model that holds this one. `unfit`
+# says why llama.cpp does not run the converter's file as the model, which leaves out the check "quantized".
 CASES = {
     "llama": LLAMA3 | TIED,
     "llama linear": rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True, "head_dim": 2 * HEAD},
-    "llama yarn": yarn(attention_factor=1.5),
+    "llama yarn": yarn(attention_factor=1.5) | {"unfit": "it ignores the converter's key for this factor"},
     "mistral": {"sliding_window": None},
+    "mistral tower": {"sliding_window": None, "within": "mistral3"},
     "mixtral": {},
     "ministral3": yarn(mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
     "smollm3": {"num_hidden_layers": 4},
@@ -97,8 +104,12 @@ CASES = {
     "ernie4_5": {},
     "seed_oss": {},
     "qwen2": yarn(),
+    "qwen2_vl_text": SECTIONS | {"within": "qwen2_vl"},
+    "qwen2_5_vl_text": SECTIONS | {"within": "qwen2_5_vl"},
+    "qwen3_vl_text": SECTIONS | {"within": "qwen3_vl"},
+    "qwen3_vl_moe_text": SECTIONS | {"within": "qwen3_vl_moe"},
     "qwen3": {"head_dim": 2 * HEAD} | TIED,
-    "qwen2_moe": TIED,
+    "qwen2_moe": TIED | {"unfit": "it needs a copy of the tied head"},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": HYBRID,
     "qwen3_5_text": HYBRID,
@@ -106,6 +117,7 @@ CASES = {
     "gemma": {},
     "gemma2": WINDOWS | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
     "gemma3_text": WINDOWS | layers(*[SLIDING] * 5, FULL) | by_kind(rope("linear", factor=4.0), 100.0),
+    "gemma3_text tower": WINDOWS | layers(SLIDING, SLIDING) | {"within": "gemma3"},
     "gemma4_text": GEMMA4
     | layers(SLIDING, FULL, SLIDING, FULL)
     | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "num_experts": None},
@@ -139,7 +151,9 @@ CASES = {
     "glm4": {},
     "glm4_moe": GROUPS | {"use_qk_norm": True, "attention_bias": True},
     "minimax_m2": {"rotary_dim": HEAD // 2, "converter": {"scoring_func": "sigmoid"}},
-    "deepseek_v2": DEEPSEEK | yarn(mscale=0.7, mscale_all_dim=0.7) | {"q_lora_rank": None},
+    "deepseek_v2": DEEPSEEK
+    | yarn(mscale=0.7, mscale_all_dim=0.7)
+    | {"q_lora_rank": None, "converter": {"q_lora_rank": 0}},
     "deepseek_v3": DEEPSEEK | GROUPS | {"converter": {"scoring_func": "sigmoid"}},
     "gpt_oss": WINDOWS | yarn(),
     "lfm2": layers("conv", FULL) | {"intermediate_size": 3 * WIDTH // 2},
@@ -154,9 +168,14 @@ def tiny_model(case):
     config_class = transformers.CONFIG_MAPPING[case.split()[0]]
     fields = {field.name for field in dataclasses.fields(config_class)}
     settings = {name: x for name, x in SIZES.items() if name in fields} | CASES[case]
-    config = config_class(**json.loads(json.dumps({name: x for name, x in settings.items() if name != "converter"})))
+    config = config_class(**{name: copy.deepcopy(x) for name, x in settings.items() if name not in OURS})
+    auto_class = transformers.AutoModelForCausalLM
+    if within := settings.get("within"):
+        whole = tiny_models.tiny_model("image-text", within).config
+        whole.text_config, config.vocab_size = config, tiny_models.VOCABULARY  # with room for the pictures' tokens
+        config, auto_class = whole, transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
-    model = randomized(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    model = tiny_models.randomized(auto_class.from_config(config, attn_implementation="eager"))
     for name in sorted(model.state_dict().keys() & dict(model.named_buffers())):  # such as a router's bias
         model.get_buffer(name).add_(0.1 * torch.randn(model.get_buffer(name).shape))
     return model.requires_grad_(False)
@@ -212,7 +231,7 @@ def check(case, checks, llama):
     if "converted" in checks:
         ours = qcompile.load(folder / "converted.gguf", **exact)(IDS).logits[0]
         yield "converted", errors(ours, model(IDS, use_cache=False).logits[0]).max()
-    if "quantized" in checks:
+    if "quantized" in checks and "unfit" not in CASES[case]:
         file = llama.quantize(folder / "converted.gguf", "Q4_K_M")
         ours = qcompile.load(file, **exact)(IDS).logits[0]
         yield "quantized", errors(ours, llama.logits(llama.quantize(file, "F32"))).max()
@@ -227,6 +246,7 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", qcompile.QCompileWarning)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     arguments.work.mkdir(parents=True, exist_ok=True)
     (llama := LlamaCpp(arguments.llama_cpp.resolve(), arguments.work.resolve())).build()
     llama.convert([case for case in arguments.cases if not (arguments.work / case / "converted.gguf").exists()])
@@ -243,7 +263,8 @@ def main():
         failed += [case] * any(not error <= LIMITS[name] for name, error in found.items())
     if arguments.cases == list(CASES):
         covered = [describe(tiny_model(case))[0] for case in CASES]
-        print("Rows that no case writes:", [(x.arch, x.types) for x in FAMILIES if x not in covered])
+        covered += [recognize(metadata_of(open_gguf(arguments.work / x / "converted.gguf")))[0] for x in CASES]
+        failed += [f"{x.arch} as {x.model_type} has no case" for x in FAMILIES if x not in covered]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else None)
 
 

@@ -5,14 +5,14 @@ import pytest
 import torch
 import transformers
 from checkpoints import small_model
-from models import relative_error, tokens
+from models import language_model, relative_error, tokens
 from tokenizers import Tokenizer, pre_tokenizers, trainers
 from tokenizers.models import BPE
 
 import qcompile
 from qcompile import Scheme
 
-IDS = tokens()
+IDS, EXACT = tokens(), {"kernels": "reference", "exact_activations": True}
 
 
 def byte_tokenizer():
@@ -35,7 +35,7 @@ def rebuilt(file, model, architecture):
         if architecture is gguf.MODEL_ARCH.LLAMA and ("q_proj" in name or "k_proj" in name):
             heads = value.unflatten(0, (-1, model.config.head_dim))
             value = torch.cat([heads[:, 0::2], heads[:, 1::2]], 1).flatten(0, 1)
-        parameter.copy_(value)
+        parameter.copy_(value.T if ".c_" in name and value.ndim == 2 else value)
     return model, stored
 
 
@@ -72,7 +72,40 @@ def test_zero_points_become_offsets(tmp_path):
     assert not left and relative_error(theirs(IDS).logits, model(IDS).logits) < 3e-3
 
 
-@pytest.mark.parametrize(("family", "cause"), [("mistral", "sliding_window=5"), ("opt", "of type 'opt'")])
-def test_what_llama_cpp_would_run_differently_is_refused(family, cause):
-    with pytest.raises(qcompile.QCompileError, match=cause):
-        qcompile.compile(small_model(family), target="gguf")
+def test_k_quants_and_iq4_of_transposed_layers(tmp_path):
+    source = language_model("gpt2", n_embd=256, n_layer=1, n_inner=288)
+    source.generation_config.update(do_sample=True, temperature=0.7, top_k=20)
+    overrides = {"c_attn": "IQ4_XS", "c_fc": "Q6_K"}
+    model = qcompile.compile(source, overrides=overrides, target="gguf", tokenizer=byte_tokenizer(), **EXACT)
+    model.export(path := tmp_path / "tiny.gguf", "gguf")
+    file = gguf.GGUFReader(path)
+    kinds = {x.name.split(".")[-2]: x.tensor_type.name for x in file.tensors if len(x.shape) > 1}
+    tables = {"token_embd": "Q6_K", "position_embd": "F32"}
+    assert kinds == tables | {"attn_qkv": "IQ4_XS", "attn_output": "Q4_K", "ffn_up": "Q6_K", "ffn_down": "IQ4_NL"}
+    theirs, left = rebuilt(file, source, gguf.MODEL_ARCH.GPT2)
+    assert not left and relative_error(theirs(IDS).logits, model(IDS).logits) < 1e-5
+
+    loaded = qcompile.load(path, **EXACT)
+    assert relative_error(loaded(IDS).logits, theirs(IDS).logits) < 1e-5
+    assert [x.shape for x in loaded.report.layers] == [x.shape for x in model.report.layers]
+    settings = loaded.generation_config
+    assert (settings.do_sample, settings.temperature, settings.top_k) == (True, 0.7, 20)
+
+
+def test_columns_that_llama_cpp_reorders_keep_their_codes(tmp_path):
+    """The file has the value heads in another order, which would cut through the blocks of a K-quant."""
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_types": ["linear_attention"]}
+    with pytest.warns(qcompile.QCompileWarning, match="no tokenizer"):
+        model = qcompile.compile(small_model("qwen3_5_text", **sizes), "Q6_K", target="gguf", **EXACT)
+    model.export(first := tmp_path / "first.gguf", "gguf", allow="no_vocabulary")
+    loaded = qcompile.load(first, **EXACT)
+    assert relative_error(loaded(IDS).logits, model(IDS).logits) < 1e-5
+    loaded.export(second := tmp_path / "second.gguf", "gguf", allow="no_vocabulary")
+    before, after = ({x.name: x for x in gguf.GGUFReader(path).tensors} for path in (first, second))
+    assert before.keys() == after.keys() and before["blk.0.ssm_out.weight"].tensor_type.name == "Q8_0"
+    assert all((x.data == after[name].data).all() for name, x in before.items() if x.tensor_type.name != "F32")
+
+
+def test_what_llama_cpp_would_run_differently_is_refused():
+    with pytest.raises(qcompile.QCompileError, match="sliding_window=5"):
+        qcompile.compile(small_model("mistral"), target="gguf")

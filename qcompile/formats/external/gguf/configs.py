@@ -4,6 +4,7 @@ A config that is read from the metadata describes what llama.cpp computes. So a 
 the same value in each field that the model's code reads. No list of unsupported settings is needed.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -18,16 +19,16 @@ from qcompile.formats.external.gguf.families import FAMILIES, Family
 from qcompile.formats.external.gguf.layout import HEAD, TABLE, Layout, layouts_of
 from qcompile.formats.external.gguf.metadata import Metadata, agree
 from qcompile.formats.external.gguf.rope import rotates_alike
-from qcompile.formats.external.gguf.rules import SLIDING, Settings, setting
+from qcompile.formats.external.gguf.rules import SLIDING, Same, Settings, setting
 from qcompile.formats.external.settings import UnsupportedError
 
 _FIELD = re.compile(r'config(?:\.|, ")([a-z]\w*)')
 _ROPE_FIELD = re.compile(r'rope_parameters(?:\.get\(|\[)"(?!rope_type|rope_theta|partial_rotary|mrope_)(\w+)')
 _NO_EFFECT = re.compile(  # on logits: these fields are for training, for other heads, or choose among equal kernels
-    r".*(dropout|pdrop|token_id|chunk_size|_coef|_noise|_config)|(output|summary|get|time_step(?!_rank|_limit))_.*"
-    r"|use_(cache|mambapy|associative_scan|sliding_window)|num_labels|problem_type|return_dict|dtype|is_decoder"
+    r".*(dropout|pdrop|token_id|_coef|_noise|_config)|(output|summary|get|time_step(?!_rank|_limit))_.*"
+    r"|(mamba_)?chunk_size|use_(cache|mambapy|associative_scan|sliding_window)|num_labels|problem_type|return_dict|dtype"
     r"|initializer_range|pretraining_tp|slow_but_exact|reorder_and_upcast_attn|re(scale_prenorm_residual|sidual_in_fp32)"
-    r"|tie_word_embeddings|rope_parameters|partial_rotary_factor"  # which are checked in other ways
+    r"|is_decoder|tie_word_embeddings|rope_parameters|partial_rotary_factor"  # which are checked in other ways
 )
 # llama.cpp has one GELU. It is read from a table of float16, whose error is as large as the variants' differences.
 _SYNONYMS: dict[str, str | None] = dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu")
@@ -39,9 +40,14 @@ _NEUTRAL = dict.fromkeys(  # the keys that do nothing at 1. Any other does nothi
     ),
     1,
 )
-_LABELS = (Keys.Rope.SCALING_FINETUNED, Keys.Attention.LAYERNORM_EPS, Keys.Attention.LAYERNORM_RMS_EPS)  # if not read
+_LABELS = (  # converters give these to architectures that never read them
+    *(Keys.Attention.LAYERNORM_EPS, Keys.Attention.LAYERNORM_RMS_EPS, Keys.Rope.SCALING_FINETUNED),
+    *(Keys.LLM.USE_PARALLEL_RESIDUAL, Keys.LLM.TENSOR_DATA_LAYOUT),
+)
+_ON_LOGITS = (Keys.LLM.LOGIT_SCALE, Keys.LLM.FINAL_LOGIT_SOFTCAPPING)
 
 
+@functools.lru_cache(1)
 def describe(model: Any) -> tuple[Family, Metadata, dict[str, Layout]]:
     """Find the row of the table under which llama.cpp computes what `model` does, or refuse the model."""
     config, failures = model.config.get_text_config(), []
@@ -58,7 +64,8 @@ def describe(model: Any) -> tuple[Family, Metadata, dict[str, Layout]]:
             return family, metadata, layouts
         failures.append((len(differences), ". ".join(differences[:3])))
     if failures:
-        raise QCompileError(f"{min(failures, key=lambda failure: failure[0])[1]}. Pick another format")
+        problem = min(failures, key=lambda failure: failure[0])[1]
+        raise QCompileError(f"{problem}. Pick another format, or change the config and compile the changed model")
     types = ", ".join(sorted({name for family in FAMILIES for name in family.types.split()}))
     raise QCompileError(f"it is of type {config.model_type!r}, and GGUF is written for {types}. Pick another format")
 
@@ -128,6 +135,9 @@ def _differences(family: Family, model: Any, applied: Any) -> Iterator[str]:
             if not agree(_effective(own, name), _effective(theirs, name)):
                 yield _difference(name, setting(own, name), setting(theirs, name))
                 break
+    for rule in (x for x in family.rules if isinstance(x, Same) and x.key in _ON_LOGITS):
+        if (value := setting(config, rule.name)) not in (None, 1) and rule.name not in inspect.getsource(type(model)):
+            yield f"llama.cpp would apply {rule.name}={value}, which {type(model).__name__} does not"
     if rope := getattr(applied, "rope_parameters", None):
         alike = (agree(config.rope_parameters.get(name), rope.get(name)) for name in _ROPE_FIELD.findall(code))
         if not (all(alike) and rotates_alike(config, applied)):

@@ -1,7 +1,8 @@
 """The table of what GGUF's architectures are in transformers. Both the reader and the writer follow it.
 
 A row describes llama.cpp's graph: with its rules read, and the config class's defaults for the rest, the class computes
-what llama.cpp does. `benchmarks/gguf_families.py` checks that for each row. Names come from the `gguf` package.
+what llama.cpp does. `benchmarks/gguf_families.py` checks that for each row. A model or a file takes the first row that
+fits it. The names of keys and tensors come from the `gguf` package.
 """
 
 from collections.abc import Mapping
@@ -53,7 +54,6 @@ class Family:
 
 
 NAMES = {  # by the end of a parameter's name, for those that the package lacks or gives no suffix
-    "lm_head.weight": "output.weight",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "experts.down_proj": "ffn_down_exps.weight",
@@ -106,10 +106,11 @@ _SMALL_EXPERTS = (
     Inputs(_LLM.EXPERT_FEED_FORWARD_LENGTH, "moe_intermediate_size", tensor="ffn_down_exps.weight"),
 )
 _SHARED = Same(_LLM.EXPERT_SHARED_FEED_FORWARD_LENGTH, "shared_expert_intermediate_size")
+_QWEN3_MIXTURE = (*_LLAMA, Rope(), *_SMALL_EXPERTS, Fixed({"norm_topk_prob": True}))
 _SIGMOID, _SOFTMAX = int(ExpertGatingFuncType.SIGMOID), int(ExpertGatingFuncType.SOFTMAX)
 _ROUTED = (
     *(Same(_LLM.EXPERT_COUNT, "n_routed_experts"), *_SMALL_EXPERTS[1:]),
-    Same(_LLM.EXPERT_SHARED_COUNT, "n_shared_experts"),
+    Same(_LLM.EXPERT_SHARED_COUNT, "n_shared_experts", int, 0),
     Same(_LLM.LEADING_DENSE_BLOCK_COUNT, "first_k_dense_replace", int, 0),
     Same(_LLM.EXPERT_WEIGHTS_SCALE, "routed_scaling_factor", float, 1.0),
 )
@@ -165,10 +166,12 @@ _LFM2 = (
     Same(_ATTENTION.LAYERNORM_RMS_EPS, "norm_eps", float),
 )
 _FALCON = (
-    *(*_ATTENDS, Rope(), Same(_LLM.FEED_FORWARD_LENGTH, "ffn_hidden_size"), Unused(_LLM.TENSOR_DATA_LAYOUT)),
+    *(*_ATTENDS, Rope(), Same(_LLM.FEED_FORWARD_LENGTH, "ffn_hidden_size")),
     Same(_ATTENTION.LAYERNORM_EPS, "layer_norm_epsilon", float),
 )
 _EPS = Same(_ATTENTION.LAYERNORM_EPS, "layer_norm_eps", float)
+
+_PICTURES = (Unused(Keys.Rope.DIMENSION_SECTIONS), Unused(_LLM.NUM_DEEPSTACK_LAYERS))
 
 _PAIRED = {r"attn_[qk]\.": t.PAIRS_TOGETHER}
 _PLUS_ONE = {r"(?!ssm_).*norm\.weight": t.PLUS_ONE}
@@ -193,15 +196,18 @@ FAMILIES = (
     Family("arcee", "arcee", (*_LLAMA, Rope(factors=True)), _PAIRED),
     Family("ernie4_5", "ernie4_5", (*_LLAMA, Rope())),
     Family("seed_oss", "seed_oss", (*_LLAMA, Rope(), _QKV_BIAS)),
-    Family("qwen2", "qwen2", (*_DECODER, _RMS, Rope())),
-    Family("qwen3", "qwen3", (*_LLAMA, Rope())),
+    Family("qwen2", "qwen2 qwen2_vl_text qwen2_5_vl_text", (*_DECODER, _RMS, Rope())),
+    Family("qwen2vl", "qwen2", (*_DECODER, _RMS, Rope(), *_PICTURES)),
+    Family("qwen3", "qwen3 qwen3_vl_text", (*_LLAMA, Rope())),
+    Family("qwen3vl", "qwen3", (*_LLAMA, Rope(), *_PICTURES)),
     Family(
         "qwen2moe",
         "qwen2_moe",
         (*_DECODER, _RMS, Rope(), *_SMALL_EXPERTS, _SHARED, Has("qkv_bias", "attn_q.bias")),
         head="own",
     ),
-    Family("qwen3moe", "qwen3_moe", (*_LLAMA, Rope(), *_SMALL_EXPERTS, Fixed({"norm_topk_prob": True}))),
+    Family("qwen3moe", "qwen3_moe qwen3_vl_moe_text", _QWEN3_MIXTURE),
+    Family("qwen3vlmoe", "qwen3_moe", (*_QWEN3_MIXTURE, *_PICTURES)),
     Family(
         "qwen3next",
         "qwen3_next",
@@ -241,7 +247,7 @@ FAMILIES = (
         (
             *(*_ATTENDS, _RMS, _WINDOW, Pattern(0), HeadsByKind(), SharedKeys(), Rope(factors=True, sliding="own")),
             *(_FINAL_CAP, Equal("vocab_size_per_layer_input", "vocab_size")),
-            Same(_LLM.EMBD_LENGTH_PER_LAYER_INP, "hidden_size_per_layer_input"),
+            Same(_LLM.EMBD_LENGTH_PER_LAYER_INP, "hidden_size_per_layer_input", int, 0),
             Has("enable_moe_block", "ffn_gate_inp.weight"),
             Same(_LLM.EXPERT_COUNT, "num_experts", int, None),
             Same(_LLM.EXPERT_USED_COUNT, "top_k_experts", int, None),
@@ -304,7 +310,7 @@ FAMILIES = (
         "stablelm",
         (
             *(*_DECODER, _EPS, Rope(partial=True), Has("use_qkv_bias", "attn_q.bias")),
-            *(Has("use_parallel_residual", "ffn_norm.weight", (True, False)), Unused(_LLM.USE_PARALLEL_RESIDUAL)),
+            Has("use_parallel_residual", "ffn_norm.weight", (True, False)),
         ),
         head="own",
     ),

@@ -98,11 +98,20 @@ class Layout:
 
 
 def layouts_of(family: Family, model: Any, held: Collection[str] = ()) -> dict[str, Layout]:
-    """Lay out each parameter of a language model. `held` names the tensors of a file that is being read."""
+    """Lay out each parameter of a language model, without any towers. `held` names a file's tensors, on reading."""
     config = model.config.get_text_config()
     names, layouts = gguf.get_tensor_name_map(_ARCHITECTURES[family.arch], config.num_hidden_layers), {}
+    paths = {module: path for path, module in model.named_modules()}
+    decoder, head = f"{paths[model.get_decoder()]}.", f"{paths[model.get_output_embeddings()]}."
     for parameter, tensor in model.state_dict().items():
-        name = _name(parameter, names)
+        if parameter.startswith(head):
+            name = f"output.{parameter.removeprefix(head)}"
+        elif config is model.config:
+            name = _name(parameter, names)
+        elif parameter.startswith(decoder):
+            name = _name(f"model.{parameter.removeprefix(decoder)}", names)
+        else:
+            continue
         matching = (x for pattern, x in {**TRANSFORMS, **family.transforms}.items() if re.match(pattern, role_of(name)))
         applied = (x for x in matching if not (x.split and (name in held or (x.turned and not held))))
         layouts[parameter] = Layout(name, tuple(tensor.shape), tuple(applied), config)

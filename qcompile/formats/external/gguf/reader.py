@@ -32,16 +32,8 @@ _MOST_FACTORS = 2**12
 def read(file: GgufFile, name: str | os.PathLike[str]) -> tuple[Program, Assets]:
     """Read the model in `file`, which error messages call `name`. The assets lack the tokenizer."""
     with reading(name):
-        family, config, metadata = recognize(_metadata(file))
-        skeleton = Skeleton(config, _dtype(file))
-        layouts = layouts_of(family, skeleton.model, metadata.shapes)
-        if HEAD not in metadata.shapes and family.head != "own":
-            layouts = {name: layout for name, layout in layouts.items() if layout.name != HEAD}
-        if HEAD in metadata.shapes and family.head == "tied":
-            raise QCompileError(f"it holds {HEAD}, and the head of {family.arch} is {TABLE}")
-        parameters = _parameters(file, layouts, metadata)
+        skeleton, parameters, unused = parameters_of(file)
         skeleton.prove()
-
         held = {name: next(x for x in names if x in parameters) for name, names in skeleton.aliases.items()}
         floats = {name: x.floats(skeleton.state[name].dtype) for name, x in parameters.items()}
         program, sites = skeleton.program({name: floats[holder] for name, holder in held.items()})
@@ -49,12 +41,23 @@ def read(file: GgufFile, name: str | os.PathLike[str]) -> tuple[Program, Assets]
         for name, parameter in parameters.items():
             if problem := parameter.problem(name.removesuffix(".weight") in sites):
                 program.report.skip(f"the file's types for {name}", problem)
-        if unused := [name for name in metadata.shapes if name in metadata.taken]:
+        if unused:
             program.report.skip(some("tensor", unused), "left out: the model's class does not run them")
         return finished(program, "gguf", layers), _assets(file, skeleton)
 
 
-def _metadata(file: GgufFile) -> Metadata:
+def parameters_of(file: GgufFile) -> tuple[Skeleton, dict[str, Parameter], list[str]]:
+    """Check a file against its own metadata. Return the model's class, its parameters, and the tensors left over."""
+    family, config, metadata = recognize(metadata_of(file))
+    if HEAD in metadata.shapes and family.head == "tied":
+        raise QCompileError(f"it holds {HEAD}, and the head of {family.arch} is {TABLE}")
+    skeleton = Skeleton(config, _dtype(file))
+    layouts = layouts_of(family, skeleton.model, metadata.shapes)
+    stored = {name: layout for name, layout in layouts.items() if layout.name != HEAD or HEAD in metadata.shapes}
+    return skeleton, _matched(file, stored, metadata), [name for name in metadata.shapes if name in metadata.taken]
+
+
+def metadata_of(file: GgufFile) -> Metadata:
     if not isinstance(arch := file.metadata.get(gguf.Keys.General.ARCHITECTURE), str):
         raise QCompileError(f"its metadata lacks {gguf.Keys.General.ARCHITECTURE}")
     for key in (key for key in file.metadata if ".hadamard." in key):
@@ -77,7 +80,7 @@ def _dtype(file: GgufFile) -> torch.dtype:
     return counts.most_common(1)[0][0] if is_float else torch.float32
 
 
-def _parameters(file: GgufFile, layouts: Mapping[str, Layout], metadata: Metadata) -> dict[str, Parameter]:
+def _matched(file: GgufFile, layouts: Mapping[str, Layout], metadata: Metadata) -> dict[str, Parameter]:
     """Find each parameter's tensors, and refuse a file that lacks one, has another, or has one of the wrong shape."""
     try:
         parts = {name: layout.shapes() for name, layout in layouts.items()}

@@ -69,7 +69,9 @@ class Same(Repeats):
 
     def read(self, metadata: Metadata, settings: Settings) -> None:
         value = metadata.get(self.key, self.kind, self.default)
-        settings[self.name] = value if value or self.kind is bool or self.default is REQUIRED else self.default
+        if not value and self.kind is not bool and (value := self.default) is REQUIRED:
+            raise QCompileError(f"its {metadata.name(self.key)} is 0")
+        settings[self.name] = value
 
 
 @dataclass(frozen=True)
@@ -89,13 +91,16 @@ class OrZero(Same):
 
 
 @dataclass(frozen=True)
-class Inputs(Same):
-    """The key holds the width that a tensor reads, where a config states that only indirectly."""
+class Inputs(Repeats):
+    """The key repeats the width that a tensor reads. Some configs state that only indirectly, and some files not."""
 
     tensor: str = "ffn_down.weight"
 
     def write(self, config: Any, metadata: Metadata) -> None:
-        metadata.values[self.key] = (metadata.shape(self.tensor) or (0,))[-1]
+        metadata.values[self.key] = (metadata.shape(self.tensor) or (setting(config, self.name),))[-1]
+
+    def read(self, metadata: Metadata, settings: Settings) -> None:
+        settings[self.name] = (metadata.shape(self.tensor) or (metadata.get(self.key, int),))[-1]
 
 
 @dataclass(frozen=True)
@@ -330,8 +335,9 @@ class SharedKeys(Rule):
 
     def write(self, config: Any, metadata: Metadata) -> None:
         metadata.values[Keys.Attention.SHARED_KV_LAYERS] = config.num_kv_shared_layers
-        layers = range(config.num_hidden_layers)
-        metadata.values[Keys.LLM.FEED_FORWARD_LENGTH] = [metadata.shapes[f"blk.{x}.ffn_up.weight"][0] for x in layers]
+        wide = config.num_kv_shared_layers * config.use_double_wide_mlp
+        factors = [1] * (config.num_hidden_layers - wide) + [2] * wide
+        metadata.values[Keys.LLM.FEED_FORWARD_LENGTH] = [factor * config.intermediate_size for factor in factors]
 
     def read(self, metadata: Metadata, settings: Settings) -> None:
         kinds, shared = settings["layer_types"], metadata.get(Keys.Attention.SHARED_KV_LAYERS, int, 0)
