@@ -61,7 +61,7 @@ def opened(path):
     config = transformers.CompressedTensorsConfig(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, quantization_config=config)
     tensors = [x for file in path.glob("*.safetensors") for x in load_file(file).values()]
-    return model, sum(x.numel() * min(x.element_size(), 2) for x in tensors)
+    return model.float(), sum(x.numel() * min(x.element_size(), 2) for x in tensors)
 
 
 def main():
