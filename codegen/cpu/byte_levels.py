@@ -24,12 +24,14 @@ def byte_levels(table: Table) -> ByteLevels | None:
     if len(table) > 16 or not all(map(math.isfinite, table)) or min(table) == max(table):
         return None
     levels, reach = torch.tensor(table, dtype=torch.float32, device="cpu").double(), max(table) - min(table)
-    powers = 2.0 ** (math.ceil(math.log2(reach / 255)) + torch.arange(7, -1, -1, device="cpu").double())
-    units = torch.cat([powers, reach / torch.linspace(192, 254, 4096, dtype=torch.float32, device="cpu").double()])
+    powers = 2.0 ** (math.ceil(math.log2(reach / 253)) + torch.arange(7, -1, -1, device="cpu").double())
+    units = torch.cat([powers, reach / torch.linspace(192, 253, 4096, dtype=torch.float32, device="cpu").double()])
     steps = (levels / units[:, None]).round()
     errors = steps * units[:, None] - levels
     # A mean error adds up along a row, so it counts for more. Weights take the levels near zero most often.
     shares = (-1.5 * (levels / levels.abs().max()).square()).softmax(0)
     error, best = (errors.square() @ shares + 100 * (errors @ shares).square()).min(0)  # the first of equals
-    least = int(steps[best].min())
-    return ByteLevels(tuple(int(step) - least for step in steps[best]), float(units[best]), -least, not error)
+    least, top = int(steps[best].min()), int(steps[best].max())
+    # Narrow bytes start at 0. Wide ones lie within 127 of their centre, 128, which is their zero if it can be.
+    zero = -least if top - least < 64 else min(max(128, 1 - least), 255 - top)
+    return ByteLevels(tuple(int(step) + zero for step in steps[best]), float(units[best]), zero, not error)

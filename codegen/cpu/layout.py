@@ -118,11 +118,6 @@ class Layout:
         return self.table_bytes + _ceil_div(self.rows, TILE) * self.tile_bytes + gains + 4 * self.spans
 
     @property
-    def rounded_bytes(self) -> int:
-        """What the activations that meet one span take, as `Rounded` in native/kernel.h."""
-        return 8 + next(room for room in (16, 32, 64) if room >= 4 * self.quads)
-
-    @property
     def stride(self) -> int:
         """The bytes from one expert's weight to the next."""
         return _ceil_div(self.nbytes, LINE) * LINE
@@ -149,13 +144,14 @@ def layout_of(weight: Format) -> Layout:
         options = [_layout(weight, quads, 1) for quads in ((8, 16) if has_long_spans else (8,))]
         return min(options, key=_cost)
     # With 7 or 8 bits the activations' rounding is the larger error, so it is done in shorter runs.
-    most = 8 if isinstance(weight, GroupedEncoding) and weight.bits >= 7 else 16
+    is_wide_table = (levels := _byte_levels(weight)) is not None and max(levels.values) >= 128
+    most = 8 if is_wide_table or (isinstance(weight, GroupedEncoding) and weight.bits >= 7) else 16
     group_size = weight.group_size if isinstance(weight, GroupedEncoding) else weight.columns
     whole = _ceil_div(group_size, 4)
     options = [_layout(weight, quads, 1) for quads in range(most // 2, most + 1) if quads < whole]
     if isinstance(weight, BlockEncoding):  # its groups have at most 32 columns
         return _layout(weight, whole, 2 if weight.group_size == 16 else 1)
-    if whole <= (most if most == 16 else 12):
+    if whole <= (most if most == 16 or is_wide_table else 12):
         bundles = (1,) if isinstance(weight, FloatFormat) else (1, 2, 4, 8)
         options += [_layout(weight, whole, bundle) for bundle in bundles if whole * bundle <= 20]
     return min(options, key=_cost)

@@ -81,10 +81,11 @@ def _loops(spec: KernelSpec) -> dict[str, str | bool]:
     """The function for each pointer of `Kernel`, in order, or False where the kernel has no use for one."""
     is_linear, rounds = isinstance(spec, LinearSpec), rounds_activations(spec)
     is_guarded = isinstance(spec, LinearSpec) and rounds and not spec.prologue.rounding  # the scheme did not ask for it
+    expand = f"expand_codes<{_literal(is_guarded)}>" if rounds else "expand_floats"
     return {
         "multiply_rounded": rounds and f"Weight<LAYOUT>::multiply_rounded<{_literal(is_guarded)}>",
         "multiply_floats": is_linear and (is_guarded or not rounds) and "Weight<LAYOUT>::multiply_floats",
-        "expand": not isinstance(spec, RowSpec) and f"Weight<LAYOUT>::expand_{'codes' if rounds else 'floats'}",
+        "expand": not isinstance(spec, RowSpec) and f"Weight<LAYOUT>::{expand}",
         "add_outliers": is_guarded and "Weight<LAYOUT>::add_outliers",
         "check": is_guarded and "Check<LAYOUT, EPILOGUE.bias>::failures",
         "finish": is_linear and "Outputs<LAYOUT, EPILOGUE>::finish",

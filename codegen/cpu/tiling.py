@@ -7,7 +7,6 @@ from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.spec import LinearSpec
 
 _PANEL = 2 * TILE
-_STRIP = 8  # a multiple of STRIP in native/gemm.h, for every instruction set
 _DIRECT_ROWS = 2
 
 
@@ -16,17 +15,18 @@ class Tiling:
     """The block sizes of one linear. It mirrors `Tiling` in native/linear.h."""
 
     direct_rows: int  # up to this many rows each read the packed codes; more share an expanded copy of a chunk
-    block_rows: int  # rows that share one expansion
+    block_rows: int  # rows that share one expansion: a multiple of STRIP in native/gemm.h
     chunk_spans: int  # spans that are expanded at a time
 
 
 def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
-    """Size an expanded chunk to a third of L1, and a block of rows to half of L2. A cache size of 0 is unknown."""
+    """Size an expanded chunk to a third of L1 or 16 KB, and a block of rows to L2. A cache size of 0 is unknown."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
-    row_bytes = layout.spans * (layout.rounded_bytes if rounds else 16 * layout.quads)
-    # Below 64 rows, expanding again for each block costs more than reading the rows from L3.
-    block_rows = min(max((l2_bytes or 512 << 10) // 2 // row_bytes // _STRIP * _STRIP, 64), 128)
-    return Tiling(_DIRECT_ROWS, block_rows, _chunk_spans(layout, rounds, (l1_bytes or 32 << 10) // 3))
+    row_bytes = layout.spans * (4 * layout.quads + 8 if rounds else 16 * layout.quads)
+    # The step runs 128 rows at a time. Expanding twice for them pays only if that keeps the rows from coming from L3.
+    fitting = 0.75 * (l2_bytes or 512 << 10) / row_bytes
+    block_rows = 64 if 64 <= fitting < 128 else 128
+    return Tiling(_DIRECT_ROWS, block_rows, _chunk_spans(layout, rounds, max(l1_bytes // 3, 16 << 10)))
 
 
 def alternatives(spec: LinearSpec) -> dict[str, list[int]]:

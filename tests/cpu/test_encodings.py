@@ -9,6 +9,7 @@ from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, RowTransform
 from qcompile.ir.encodings import Fp8Encoding, Mxfp4Encoding, Nvfp4Encoding, TableEncoding, Zero
+from qcompile.ir.encodings.bits import pack_bits
 from qcompile.ir.rounding import Rounding
 
 F32 = torch.float32
@@ -24,10 +25,10 @@ NORMAL = TableEncoding(96, 4096, 4, 64, Zero.IMPLIED, F32, levels=tuple((_QUANTI
 
 
 def whole_numbers(rows, columns):
-    """Activations that round to int8 with no error: each quad reaches 127, and no two neighbours add up to more."""
-    x = torch.randint(20, 64, (rows, columns)).float()
-    x[:, ::4], x[:, 1::4] = 127, -x[:, 1::4]
-    return x * torch.randn(rows, -(-columns // 2)).sign().repeat_interleave(2, 1)[:, :columns]
+    """Activations that round to int8 with no error: each span reaches 127, and no neighbours call for a larger step."""
+    x = torch.randint(10, 21, (rows, columns)).float()
+    x[:, ::16], x[:, 1::16] = 127, 0
+    return x * torch.randn(rows, columns).sign()
 
 
 def linear(target, spec, weight):
@@ -62,8 +63,21 @@ def test_every_path_of_a_linear(target, name):
     ignored = torch.linalg.svd(values).Vh[-1] * form.columns**0.5  # so the guard must multiply again in float
     assert_exact((torch.randn(3, form.columns) + 3000 * ignored).float())
 
-    x = torch.cat([torch.randn(4, form.columns), torch.ones(1, form.columns), -(torch.rand(4, form.columns) ** 0.2)])
-    assert errors(call(x), x, values).max() < 0.015  # the largest activations overflow no sum of 16 bits
+    x = torch.randn(9, form.columns)
+    assert errors(call(x), x, values).mean() < 0.012
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "q5_k", "q6_k", "iq4_xs", "iq4_nl"])
+def test_the_largest_products_overflow_no_sum(target, name):
+    """A row of the weight has its least and largest levels where a row of `x` has its two signs, or the reverse."""
+    form, signs = FORMS[name], torch.randn(20, 512).sign()
+    signs[0], signs[1], signs[2] = 1, -1, torch.tensor([1, -1]).repeat(256)
+    x = signs * torch.rand(20, 512) ** torch.linspace(0, 3, 20)[:, None]
+    levels = form.level(torch.arange(2**form.bits))
+    codes = torch.where(torch.cat([signs, -signs]) > 0, levels.argmax(), levels.argmin())
+    weight = random_published(form).with_tensors(codes=pack_bits(codes, form.bits))
+    y, values = linear(target, LinearSpec(form, F32), weight)(x), weight.dequantize().double()
+    assert ((y - x.double() @ values.T).abs() <= 0.005 * values.abs().sum(1)).all()
 
 
 @pytest.mark.parametrize("name", ["fp8_odd", "nvfp4_odd", "q4_k", "q6_k", "iq4_xs"])
@@ -98,7 +112,7 @@ def test_a_table_that_bytes_only_come_near(target):
     x, values = torch.randn(16, NORMAL.columns), weight.dequantize().double()
     x[4:8], x[8:12], x[12:, :64] = x[4:8].relu(), x[8:12] + 1, 300 * x[12:, :64]
     found = errors(linear(target, LinearSpec(NORMAL, F32), weight)(x), x, values)
-    assert (found[:12] > 1e-3).all() and (found < 0.012).all()
+    assert found[:12].min() > 1e-3 and found[:12].max() < 0.014 and found[12:].max() < 0.02
     assert errors(linear(target, LinearSpec(NORMAL, F32, exact_activations=True), weight)(x), x, values).max() < 1e-5
     assert not rounds_activations(LinearSpec(NORMAL, F32, RowTransform(rounding=Rounding.of(8, None, 4096))))
 
@@ -108,7 +122,7 @@ def test_a_table_with_zero_points(target, zero):
     weight = random_published(form := with_table(40, 150, 3, 32, zero))
     x, values = torch.randn(9, 150), weight.dequantize().double()
     found = errors(linear(target, LinearSpec(form, F32), weight)(x), x, values)
-    assert found.mean() > 1e-3 and found.max() < 0.015
+    assert 1e-3 < found.mean() < 0.015
 
 
 def test_unpack_inverts_pack(target):

@@ -20,30 +20,38 @@ template <int Rows, int Bits> struct Dots {
     }
   }
 
+  QC_INLINE void start(RoundedSpans x, int quads, int index) {
+    QC_UNROLL for (int row = 0; row < Rows; row++)
+      QC_UNROLL for (int side = 0; side < 2; side++) of[row][side].start(x[row].starts(quads, index));
+  }
+
   QC_INLINE void settle() {
     QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
   }
 
-  template <bool Offset> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
+  template <Term T> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
+    // Or GCC holds the sums in registers that the products need. It may also share a multiplication between two terms'
+    // code, where it is no longer fused with its addition, so that the bits differ from those of a row that runs alone.
+    asm volatile("" ::: "memory");
     QC_UNROLL for (int side = 0; side < 2; side++) {
       const F scale = load<F>(header.scales + lane + side * LANES), zero = load<F>(header.zeros + lane + side * LANES);
       QC_UNROLL for (int row = 0; row < Rows; row++) {
         float* sum = sums + row * PANEL + side * LANES;
-        store(sum, add_span<Offset>(load<F>(sum), of[row][side].total, scale, zero, x[row]));
+        store(sum, add_span<T>(load<F>(sum), of[row][side].total, scale, zero, x[row]));
       }
     }
   }
 };
 
 // sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans. `Quads` is the layout's, or 0 for any number.
-template <int Rows, int Bits, int Quads>
+template <int Rows, int Bits, int Quads, bool Centred>
 void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
   // Without VNNI, a pass for each half of the 8-bit codes needs fewer registers than one for both.
   constexpr bool HALVES = Quads && Bits == 8 && !VNNI;
   constexpr int BURST = Dot<Bits>::BURST;
   const int quads = Quads ? Quads : layout.quads;
-  const bool has_offsets = layout.zero == Zero::OFFSET;
-  RoundedSpans x = {rows, rounded_bytes(quads)};
+  const Term term = layout.term(Centred);
+  RoundedSpans x = {rows, rounded_bytes(quads, Centred)};
   Upcoming ahead = upcoming;
   for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + quads * 2 * LINE) {
     const Expanded& header = *reinterpret_cast<const Expanded*>(panel);
@@ -65,6 +73,8 @@ void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, 
       } else if constexpr (Quads != 0) {
         QC_UNROLL for (int index = 0; index < Quads; index++) {
           if (index % (16 / LANES) == 0) ahead.fetch();
+          if constexpr (Centred)
+            if (index % BURST == 0) dots.start(x, Quads, index);
           dots.add(codes, x, index);
           if ((index + 1) % BURST == 0 || index + 1 == Quads) dots.settle();
         }
@@ -72,14 +82,15 @@ void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, 
         int index = 0;
         do {
           const int end = BURST >= SPAN / 4 ? quads : min(quads, index + BURST);
+          if constexpr (Centred) dots.start(x, quads, index);
           do ahead.fetch(), dots.add(codes, x, index);
           while (++index < end);
           dots.settle();
         } while (index < quads);
       }
-      asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the loop above needs
-      if (has_offsets) dots.template add_to<true>(sums + lane, header, lane, x);
-      else dots.template add_to<false>(sums + lane, header, lane, x);
+      if (Centred && term == Term::NONE) dots.template add_to<Term::NONE>(sums + lane, header, lane, x);
+      else if (term == Term::OFFSET) dots.template add_to<Term::OFFSET>(sums + lane, header, lane, x);
+      else dots.template add_to<Term::ZERO>(sums + lane, header, lane, x);
     }
   }
   upcoming = ahead;
@@ -108,26 +119,29 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
   upcoming = ahead;
 }
 
-template <int Bits, int Quads> auto strip_product(bool half) {
-  return half ? multiply_codes<STRIP / 2, Bits, 0> : multiply_codes<STRIP, Bits, Quads>;
+template <int Bits, int Quads, bool Centred = false> auto strip_product(bool half) {
+  static_assert(VNNI || !Centred || Dot<Bits>::BURST == CENTRED_QUADS);
+  return half ? multiply_codes<STRIP / 2, Bits, 0, Centred> : multiply_codes<STRIP, Bits, Quads, Centred>;
 }
 
 // The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
 inline auto codes_product(const Layout& layout, bool guarded, bool half) {
   if constexpr (!VNNI) {
     const int bits = layout.dot_bits(guarded);
+    if (layout.centre(guarded)) {
+      if (layout.quads == 4) return strip_product<CENTRED_BITS, 4, true>(half);
+      if (layout.quads == 8) return strip_product<CENTRED_BITS, 8, true>(half);
+      return strip_product<CENTRED_BITS, 0, true>(half);
+    }
     if (layout.quads == 16) {
       if (bits <= 4) return strip_product<4, 16>(half);
       if (bits == 5) return strip_product<5, 16>(half);
       if (bits == 6) return strip_product<6, 16>(half);
       return bits == 7 ? strip_product<7, 16>(half) : strip_product<8, 16>(half);
     }
-    if (layout.quads == 8 && bits != 6) {
-      if (bits <= 4) return strip_product<4, 8>(half);
-      if (bits == 5) return strip_product<5, 8>(half);
-      return bits == 7 ? strip_product<7, 8>(half) : strip_product<8, 8>(half);
-    }
-    if (layout.quads == 4 && bits <= 6) return bits <= 5 ? strip_product<5, 4>(half) : strip_product<6, 4>(half);
+    if (layout.quads == 8 && bits <= 5) return bits <= 4 ? strip_product<4, 8>(half) : strip_product<5, 8>(half);
+    if (layout.quads == 8 && bits == 8) return strip_product<8, 8>(half);
+    if (layout.quads == 4 && bits <= 5) return strip_product<5, 4>(half);
     if (bits <= 4) return strip_product<4, 0>(half);
     if (bits <= 6) return strip_product<6, 0>(half);
     if (bits == 7) return strip_product<7, 0>(half);

@@ -17,8 +17,11 @@ struct Guard {
   float outlier;    // a value is an outlier above this many times the mean magnitude of the ordinary ones
   float tolerance;  // of the expected error, over the norm of a tile's sums
 
-  // Narrow weights have an error many times the tolerance, so less time is spent on their inputs.
-  static constexpr Guard of(const Layout& layout) { return layout.bits <= 4 ? Guard{10, 0.02f} : Guard{7, 0.015f}; }
+  // Narrow weights have an error many times the tolerance, so less time is spent on their inputs. In a span of 16
+  // columns, a large value coarsens few others.
+  static constexpr Guard of(const Layout& layout) {
+    return layout.bits <= 4 ? Guard{10, 0.02f} : Guard{layout.quads <= 4 ? 10.0f : 7.0f, 0.015f};
+  }
 };
 
 // At most one value in four is left out of a span. With more, it is merely a span of large values.
@@ -67,20 +70,40 @@ template <int Vectors> QC_INLINE I largest_in_lanes(const F (&values)[Vectors]) 
   return top;
 }
 
-// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. Two columns share a lane of 16 bits. With
-// levels of 8 bits, their sum must round to at most 128. Otherwise their magnitudes in two successive quads must round
-// to at most 256 in all. Few Gaussian values are near the largest, so the step grows only a little.
-template <int Vectors> QC_INLINE I largest_neighbours(const F (&values)[Vectors], int level_bits) {
+// Each lane gets the sum of `part(vector)` over the columns that share its 16 bits in a run of `Quads` quads: two
+// neighbouring columns of each quad. `first` is the run's first vector, or the vector that it lies in.
+template <int Quads, class Part> QC_INLINE auto sum_neighbours(int first, Part part) {
+  auto sum = part(first);
+  QC_UNROLL for (int v = 1; v < 4 * Quads / LANES; v++) sum += part(first + v);
+  if constexpr (Quads >= 4 && LANES > 8) sum += swap_lanes<8>(sum);
+  if constexpr (Quads >= 2 && LANES > 4) sum += swap_lanes<4>(sum);
+  return sum + swap_lanes<1>(sum);
+}
+
+template <int Quads, int Vectors, class Part> QC_INLINE I largest_sum(Part part) {
   I top = {};
-  if (level_bits == 8) {
-    QC_UNROLL for (int v = 0; v < Vectors; v++) top = larger(top, I(magnitude(values[v] + swap_lanes<1>(values[v]))));
-    return top;
+  QC_UNROLL for (int v = 0; v < Vectors; v += max(1, 4 * Quads / LANES))
+    top = larger(top, I(magnitude(sum_neighbours<Quads>(v, part))));
+  return top;
+}
+
+// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. With levels of 8 bits, two neighbours' sum
+// must round to at most 128. The magnitudes of a sum's activations must round to at most 256 in all for a narrower
+// trellis, and 258 for centred levels. Few Gaussian values are near the largest, so the step grows by less than double.
+template <int Vectors> QC_INLINE I largest_neighbours(const F (&values)[Vectors], const Layout& layout) {
+  const auto sizes = [&](int v) { return magnitude(values[v]); };
+  if (layout.level_bits < 8) return I(F(largest_sum<2, Vectors>(sizes)) * 0.5f);
+  const I pairs = largest_sum<1, Vectors>([&](int v) { return values[v]; });
+  return layout.centre(true) ? larger(pairs, I(F(largest_sum<CENTRED_QUADS, Vectors>(sizes)) * 0.5f)) : pairs;
+}
+
+// Stores what `Rounded::starts` reads.
+template <int Vectors> QC_INLINE void store_starts(const U (&codes)[Vectors], int centre, Rounded& out) {
+  QC_UNROLL for (int v = 0; v < Vectors; v += 4 * CENTRED_QUADS / LANES) {
+    const U sums = sum_neighbours<CENTRED_QUADS>(v, [&](int index) { return codes[index]; });
+    const u32 starts = (-centre * sums[0] & 0xffff) | -centre * sums[2] << 16;
+    store(out.codes + Vectors * LANES + v * LANES / CENTRED_QUADS, starts);
   }
-  QC_UNROLL for (int v = 0; v < Vectors; v += LANES == 4 ? 2 : 1) {
-    const F both = magnitude(values[v]) + magnitude(LANES == 4 ? values[v ^ 1] : swap_lanes<4>(values[v]));
-    top = larger(top, I(both + swap_lanes<1>(both)));
-  }
-  return I(F(top) * 0.5f);
 }
 
 // Zeroes the values above `limit` and gives their columns, unless there are more than `most`.
@@ -100,18 +123,20 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
   I top = largest_in_lanes(values);
   u64 outliers = 0;
   if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, layout.quads))) top = largest_in_lanes(values);
-  if (layout.limits_neighbours()) top = larger(top, largest_neighbours(values, layout.level_bits));
+  if (layout.limits_neighbours()) top = larger(top, largest_neighbours(values, layout));
   const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
   const F step = largest * (1.0f / 127) + (largest - largest);
-  U sum = {};
+  U codes[Vectors], sum = {};
   I inexact = {};
   F exact_sum = {};
   QC_UNROLL for (int v = 0; v < Vectors; v++) {
-    const U codes = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
-    store_low_bytes(out.codes + v * LANES, I(codes));
-    sum += codes, exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
+    codes[v] = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
+    store_low_bytes(out.codes + v * LANES, I(codes[v]));
+    sum += codes[v], exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
   }
   out.finish(layout, step[0], sum);
+  if constexpr (Vectors * LANES < SPAN)
+    if (const int centre = layout.centre(true)) store_starts(codes, centre, out);
   const F counted = larger(splat(1e-15f), step);  // whose square does not vanish
   return {counted, to_float(inexact), exact_sum - to_float(I(sum)) * step, outliers};
 }

@@ -23,8 +23,14 @@ struct TileGains {
   float drift;  // of the square of each row's mean weight
 };
 
-// What the `Rounded` of a span takes.
-constexpr int rounded_bytes(int quads) { return 8 + (quads <= 4 ? 16 : quads <= 8 ? 32 : SPAN); }
+// What a span's product owes to its zero point: nothing, `scale * zero` for each activation, or an offset for each.
+enum class Term { NONE, ZERO, OFFSET };
+
+constexpr int CENTRED_BITS = 5, CENTRED_QUADS = 4;  // a `Dot` of these bits sums so many quads in 16 bits
+
+// The room for a span's codes in its `Rounded`, and what that takes in all.
+constexpr int code_bytes(int quads) { return quads <= 4 ? 16 : quads <= 8 ? 32 : SPAN; }
+constexpr int rounded_bytes(int quads, bool centred) { return 8 + code_bytes(quads) + 8 * centred; }
 
 // A repacked weight. The fields are those of `Layout` in layout.py, which describes them.
 struct Layout {
@@ -41,18 +47,29 @@ struct Layout {
   constexpr int tiles() const { return (rows + TILE - 1) / TILE; }
   constexpr int panels() const { return (tiles() + 1) / 2; }
   constexpr int width() const { return 4 * quads; }
-  constexpr int rounded_bytes() const { return qc::rounded_bytes(quads); }
+  constexpr int rounded_bytes(bool guarded) const { return qc::rounded_bytes(quads, centre(guarded)); }
   constexpr bool is_float() const { return bits > 8 || coding == Coding::FP8; }
   constexpr float implied_zero() const {
     if (coding == Coding::TABLE || is_float()) return 0;
     return (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
-  // The `Bits` of the `Dot` that sums its products. Where guard.h rounds the activations for a trellis or a table of
-  // wide levels, it keeps neighbours to half their range on average, which is as good as levels of one bit less.
-  constexpr bool limits_neighbours() const {
-    return coding == Coding::TRELLIS ? level_bits > 4 : coding == Coding::TABLE && level_bits == 8;
+  // Without VNNI, products are summed in 16 bits for a while. Two things make those sums longer where guard.h rounds.
+  // A sum may start at minus the middle level times its activations, so that only the levels' distances from that
+  // *centre* must fit. And the rounding may keep neighbours from all being large.
+  constexpr int centre(bool guarded) const {
+    const bool is_wide = coding == Coding::TABLE ? level_bits == 8 : bits == 6 && quads == 4 && zero == Zero::IMPLIED;
+    return !VNNI && guarded && is_wide ? 1 << (level_bits - 1) : 0;
   }
-  constexpr int dot_bits(bool guarded) const { return level_bits - (guarded && limits_neighbours()); }
+  constexpr bool limits_neighbours() const { return coding == Coding::TRELLIS ? level_bits > 4 : centre(true) == 128; }
+  // The `Bits` of the `Dot` that sums its products.
+  constexpr int dot_bits(bool guarded) const {
+    return centre(guarded) ? CENTRED_BITS : level_bits - (guarded && limits_neighbours());
+  }
+  constexpr Term term(bool guarded) const {
+    if (zero != Zero::IMPLIED) return zero == Zero::OFFSET ? Term::OFFSET : Term::ZERO;
+    const float own = coding == Coding::TABLE ? level_zero : implied_zero();
+    return centre(guarded) && own == centre(guarded) && !rounds_levels ? Term::NONE : Term::ZERO;
+  }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
   constexpr i64 tile_offset(i64 tile) const { return table_bytes + tile * tile_bytes; }
@@ -110,10 +127,15 @@ struct Transform {
 };
 
 // The activations that meet one span: x = scale * codes, and `sum` is the sum of the codes, or of x under
-// `Zero::OFFSET`. Those of a narrow span are cut short, to `Layout::rounded_bytes`.
+// `Zero::OFFSET`. Those of a narrow span are cut short, to `Layout::rounded_bytes`. A centred layout's spans are
+// narrow, and their codes are followed by the two starts of each CENTRED_QUADS quads' sums.
 struct Rounded {
   float scale, sum;
   signed char codes[SPAN];
+
+  QC_INLINE I starts(int quads, int index) const {
+    return I{} + load<int>(codes + code_bytes(quads) + index / CENTRED_QUADS * 4);
+  }
 
   QC_INLINE void finish(const Layout& layout, float step, U sums) {
     scale = step, sum = float(int(sum_lanes(sums)[0])) * (layout.zero == Zero::OFFSET ? step : 1);
@@ -149,9 +171,9 @@ struct Expanded {
 };
 
 // One span's share of an output. Every integer path sums these in the same order, and so gives the same bits.
-template <bool Offset> QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
-  if constexpr (Offset) return (sum - zero * x.sum) + to_float(dot) * (scale * x.scale);
-  else return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
+template <Term T> QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
+  if constexpr (T == Term::ZERO) return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
+  else return (T == Term::OFFSET ? sum - zero * x.sum : sum) + to_float(dot) * (scale * x.scale);
 }
 
 // Memory to ask for while the processor is busy with other things, a line of each of two tiles at a time.

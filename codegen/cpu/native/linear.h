@@ -35,7 +35,7 @@ class Linear {
     const Tiling& tiling = layer.tiling;
     const int padded_rows = direct() ? rows : round_up(rows, STRIP);
     float_stride_ = round_up(layout_.spans * layout_.width(), 2 * SPAN) + 16;  // rows fall in different cache sets
-    const i64 row_bytes = kernel_.rounds ? layout_.spans * layout_.rounded_bytes() : float_stride_ * sizeof(float);
+    const i64 row_bytes = kernel_.rounds ? layout_.spans * layout_.rounded_bytes(guarded()) : float_stride_ * sizeof(float);
     Carver& prepared = direct() ? own_ : common_;
     inputs_ = prepared.take<u8>(padded_rows * row_bytes);
     if (guarded()) {
@@ -153,7 +153,7 @@ class Linear {
 
   // Rounded rows lie as [strip][span][row in the strip].
   RoundedSpans rounded(int row) const {
-    const int within = direct() ? 0 : row % STRIP, bytes = layout_.rounded_bytes();
+    const int within = direct() ? 0 : row % STRIP, bytes = layout_.rounded_bytes(guarded());
     return {inputs_ + (i64(row - within) * layout_.spans + within) * bytes, (direct() ? 1 : STRIP) * bytes};
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
@@ -185,7 +185,7 @@ class Linear {
     for (int row = max(first, rows_); row < end; row++) {
       if (!kernel_.rounds) __builtin_memset(floats(row), 0, float_stride_ * sizeof(float));
       else for (int span = 0; span < layout_.spans; span++)
-        __builtin_memset(&rounded(row)[span], 0, layout_.rounded_bytes());
+        __builtin_memset(&rounded(row)[span], 0, layout_.rounded_bytes(guarded()));
     }
   }
 
@@ -239,6 +239,7 @@ class Linear {
     __builtin_memset(sums_, 0, round_up(rows, STRIP) * PANEL * sizeof(float));
     const u8* tile = layer_.weight + layout_.tile_offset(panel);
     const i64 span_bytes = layout_.tile_bytes / layout_.spans + 1;
+    const auto whole = codes_product(layout_, guarded(), false), halved = codes_product(layout_, guarded(), true);
     for (int first = 0; first < layout_.spans; first += layer_.tiling.chunk_spans) {
       const int spans = min(layer_.tiling.chunk_spans, layout_.spans - first), end = first + spans;
       for (int half = 0; half < 2; half++)
@@ -251,7 +252,7 @@ class Linear {
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           u8* x = rounded(first_row + row).from(first).first;
-          codes_product(layout_, guarded(), half)(layout_, panel_, spans, x, sums, upcoming);
+          (half ? halved : whole)(layout_, panel_, spans, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
           const auto product = half ? multiply_floats<STRIP / 2> : multiply_floats<STRIP>;

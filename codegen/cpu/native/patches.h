@@ -56,13 +56,14 @@ class Pictures {
 
   // What `RowRounder::round` does, for patch number `row`, from the rounded pixels.
   RowError gather_rounded(i64 row, RowRounder& rounder, RoundedSpans out) const {
+    constexpr int HALF = sizeof(Rounded) - SPAN / 2;  // the commonest sizes are copied without a call
     float noise = 0, drift = 0;
-    const int spans = spans_, width = layout_.width(), bytes = layout_.rounded_bytes();
+    const int spans = spans_, width = layout_.width(), bytes = layout_.rounded_bytes(true);
     each_tap(row, [&](int tap, i64 pixel) __attribute__((always_inline)) {
       const PixelSpan* from = pixel < 0 ? &PADDING : rounded_ + pixel * spans;
       for (int index = 0, span = tap * spans; index < spans; index++, span++, from += pixel >= 0) {
         if (bytes == sizeof(Rounded)) out[span] = from->rounded;
-        else if (width > SPAN / 4) __builtin_memcpy(&out[span], &from->rounded, sizeof(Rounded) - SPAN / 2);
+        else if (bytes == HALF) __builtin_memcpy(&out[span], &from->rounded, HALF);
         else __builtin_memcpy(&out[span], &from->rounded, bytes);
         noise += from->noise * rounder.profile(span), drift += from->drift;
         if (from->outliers) rounder.list(data_ + (pixel * spans + index) * width, span, from->outliers);

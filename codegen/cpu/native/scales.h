@@ -38,12 +38,12 @@ struct Header {
     return {to_float(scale) * floats(layout, block, 0), to_float(offset) * floats(layout, block, 1)};
   }
 
-  // The same for the unsigned integers that meet rounded activations. They differ from the levels only in a table.
-  QC_INLINE Affine of_integers(const Layout& layout, int span) const {
+  // The same for the unsigned integers that meet rounded activations, less their `centre`.
+  QC_INLINE Affine of_integers(const Layout& layout, int span, float centre = 0) const {
     const Affine own = of_levels(layout, span);
-    if (layout.coding != Coding::TABLE) return own;
+    if (layout.coding != Coding::TABLE) return {own.scale, own.zero - centre};
     const F scale = own.scale * layout.level_unit;
-    const F zero = layout.rounds_levels ? load<F>(block + 4 * lane) : splat(layout.level_zero);
+    const F zero = (layout.rounds_levels ? load<F>(block + 4 * lane) : splat(layout.level_zero)) - centre;
     if (layout.zero == Zero::IMPLIED) return {scale, zero};
     return {scale, layout.zero == Zero::OFFSET ? own.zero + zero * scale : zero + own.zero / layout.level_unit};
   }

@@ -225,6 +225,7 @@ template <int Bits> struct Dot {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
     total = sum;
   }
+  QC_INLINE void start(I) {}  // no layout is centred
   QC_INLINE void settle() {}
 };
 #else
@@ -256,8 +257,9 @@ template <int Bits> struct Dot {
   static constexpr int BURST = Bits == 8 ? 8 : min(16, 32767 / (2 * 127 * ((1 << Bits) - 1)));
   I total = {};
   Shorts low = {}, high = {};
+  QC_INLINE void start(I pairs) { low = Shorts(pairs); }  // of a burst. Its sums may wrap round on their way
   QC_INLINE void add(U codes, I x) {
-    low += pair_products(Bits == 8 ? codes & 0x0f0f0f0f : codes, x);
+    low = Shorts(UnsignedShorts(low) + UnsignedShorts(pair_products(Bits == 8 ? codes & 0x0f0f0f0f : codes, x)));
     if constexpr (Bits == 8) high += pair_products(codes >> 4 & 0x0f0f0f0f, x);
 #ifndef QC_PORTABLE
     asm("" : "+v"(low));  // keeps GCC from putting off every sum until the end, and spilling the products

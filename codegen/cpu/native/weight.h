@@ -12,9 +12,17 @@ template <const Layout& L> struct Weight {
   static constexpr bool CODES = !L.is_float(), SCALED = L.header_bytes > 0, OFFSET = L.zero == Zero::OFFSET;
   static constexpr bool TRELLIS = L.coding == Coding::TRELLIS, TABLE = L.coding == Coding::TABLE;
 
-  // The weights that some codes, or a trellis's levels, stand for.
+  // Whether the float loops read a table's bytes, which is quicker than looking floats up, and gives the same weights.
+  static constexpr bool BYTES = TABLE && L.level_bits && !L.rounds_levels && L.zero == Zero::IMPLIED;
+
+  static QC_INLINE Affine affine(const Header& header, int span) {
+    return BYTES ? header.of_integers(L, span) : header.of_levels(L, span);
+  }
+
+  // The weights that some codes, a trellis's levels, or a table's BYTES stand for.
   static QC_INLINE F decode(const u8* table, I code, Affine group) {
-    const F level = TABLE ? look_up<1 << min(L.bits, 8)>(reinterpret_cast<const float*>(table), code) : to_float(code);
+    const float* levels = reinterpret_cast<const float*>(table);
+    const F level = TABLE && !BYTES ? look_up<1 << min(L.bits, 8)>(levels, code) : to_float(code);
     if constexpr (OFFSET) return level * group.scale - group.zero;
     // With a 16-bit scale and a whole zero point, the shorter formula rounds nowhere either.
     else if constexpr (TABLE || L.zero == Zero::FLOAT || L.type == Type::F32) return (level - group.zero) * group.scale;
@@ -76,7 +84,7 @@ template <const Layout& L> struct Weight {
   }
 
   template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* row, float* sums) {
-    RoundedSpans spans = {row, L.rounded_bytes()};
+    RoundedSpans spans = {row, L.rounded_bytes(Guarded)};
     constexpr int CHAINS = VNNI ? 2 : 1;  // which hide the latency of VNNI's instruction
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     clear(sums);
@@ -94,6 +102,8 @@ template <const Layout& L> struct Weight {
             QC_UNROLL for (int half = 0; half < 2; half++) {
               if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
               Dot<L.dot_bits(Guarded)>& dot = dots[half][index % CHAINS];
+              if constexpr (L.centre(Guarded) != 0)
+                if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
               dot.add(bundles[half].integers(span, index), four);
               if ((index / CHAINS + 1) % dot.BURST == 0 || index + CHAINS >= L.quads) dot.settle();
             }
@@ -101,8 +111,8 @@ template <const Layout& L> struct Weight {
           QC_UNROLL for (int half = 0; half < 2; half++) {
             const I dot = CHAINS == 1 ? dots[half][0].total : dots[half][0].total + dots[half][CHAINS - 1].total;
             float* sum = sums + first + half * LANES;
-            const Affine group = bundles[half].header.of_integers(L, span);
-            store(sum, add_span<OFFSET>(load<F>(sum), dot, group.scale, group.zero, x));
+            const Affine group = bundles[half].header.of_integers(L, span, L.centre(Guarded));
+            store(sum, add_span<L.term(Guarded)>(load<F>(sum), dot, group.scale, group.zero, x));
           }
         }
       }
@@ -116,8 +126,10 @@ template <const Layout& L> struct Weight {
       return run_of(L, weight, tile, outlier.place / SPAN, quad, lane).levels(quad % RUN) >> outlier.place % 4 * 8;
     }
     const u8* line = tile + outlier.line + 4 * lane;
-    return 8 % L.bits == 0 ? load<U>(line) >> outlier.shift
-                           : read_quad(line, outlier.shift % 8, L.bits) >> outlier.shift / 8 * 8;
+    const U low = load<U>(line) >> outlier.shift;
+    if constexpr (8 % L.bits == 0) return low;
+    const u32 bit = outlier.shift % 8;  // whether a code runs on into the next line is too hard to predict for a branch
+    return (low & 255 >> bit) | load<U>(line + (bit + L.bits > 8) * LINE) >> (outlier.shift - bit) << (8 - bit);
   }
 
   static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
@@ -130,13 +142,15 @@ template <const Layout& L> struct Weight {
         const u8* const tile = both[lane / TILE];
         Header header(L, tile, outlier.place / (SPAN * L.spans_per_bundle), lane % TILE);
         header.group = tile + outlier.header;
-        const I codes = I(codes_of(outlier, weight, tile, lane % TILE)) & ((1 << (TRELLIS ? L.level_bits : L.bits)) - 1);
-        const F w = decode(weight, codes, header.of_levels(L, 0));
+        U codes = codes_of(outlier, weight, tile, lane % TILE) & ((1 << (TRELLIS ? L.level_bits : L.bits)) - 1);
+        if constexpr (BYTES) codes = look_up_bytes(load<U>(weight + LINE), codes) & 255;
+        const F w = decode(weight, I(codes), affine(header, 0));
         store(row + lane, load<F>(row + lane) + w * outlier.value);
       }
     }
   }
 
+  template <bool Guarded>
   static void expand_codes(const u8* weight, int tile, int first_span, int end_span, void* panel, int half) {
     constexpr int STRIDE = sizeof(Expanded) + L.quads * 2 * LINE;
     u8* out = static_cast<u8*>(panel);
@@ -145,7 +159,7 @@ template <const Layout& L> struct Weight {
         Bundle bundle(weight, weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           u8* to = out + span * STRIDE + half * LINE + 4 * lane;
-          const Affine group = bundle.header.of_integers(L, span);
+          const Affine group = bundle.header.of_integers(L, span, L.centre(Guarded));
           store(to, group.scale), store(to + 2 * LINE, group.zero);
           QC_UNROLL for (int index = 0; index < L.quads; index++)
             store(to + sizeof(Expanded) + index * 2 * LINE, bundle.integers(span, index));
@@ -200,14 +214,15 @@ template <const Layout& L> struct Weight {
     Affine groups[Parts] = {};
     QC_UNROLL for (int part = 0; part < Parts; part++) {
       bundles[part] = bundle_of(part);
-      if constexpr (SCALED) groups[part] = bundles[part].header.of_levels(L, span);
+      if constexpr (SCALED) groups[part] = affine(bundles[part].header, span);
     }
     QC_LOOP for (int first = 0; first < L.quads; first += PERIOD) {
       QC_UNROLL for (int index = 0; index < UNROLLED; index++) {
         if (L.quads % PERIOD != 0 && first + index >= L.quads) break;
         U quads[Parts] = {};
         if constexpr (CODES)
-          QC_UNROLL for (int part = 0; part < Parts; part++) quads[part] = bundles[part].quad(span, index);
+          QC_UNROLL for (int part = 0; part < Parts; part++)
+            quads[part] = BYTES ? bundles[part].integers(span, index) : bundles[part].quad(span, index);
         QC_UNROLL for (int byte = 0; byte < 4; byte++) {
           QC_UNROLL for (int part = 0; part < Parts; part++) {
             const F w = bundles[part].column(quads[part], 4 * (span * L.quads + index) + byte, groups[part]);
