@@ -1,6 +1,7 @@
 """Find a quantized model by its path or hub id, download just its own files, and read it in whichever format it has."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from qcompile.formats.external import import_class
 from qcompile.formats.external.reading import read
 from qcompile.formats.pretrained import gguf_names
 from qcompile.formats.pretrained.loading import is_gguf_source, is_quantized, names_at, with_tokenizer
-from qcompile.formats.pretrained.source import Source, hub_errors
+from qcompile.formats.pretrained.source import Source, hub_errors, is_hub_id
 from qcompile.formats.pretrained.source_files import select_files, weight_files
 from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.ir.program import Program
@@ -72,8 +73,9 @@ def open_quantized(name: object, revision: object = None, **options: Any) -> Qua
 
 
 def _finding(name: object) -> Any:
-    problem = f"The model {str(name)!r} cannot be loaded: there is no such folder or file, and the hub says:"
-    return hub_errors(problem, "Give a Hugging Face Hub id, a folder or a GGUF file")
+    asked = " there is no such folder or file, and the hub says:" * is_hub_id(re.split("[@:]", str(name))[0])
+    remedy = "Give a Hugging Face Hub id, a folder or a GGUF file"
+    return hub_errors(f"The model {str(name)!r} cannot be loaded:{asked}", remedy)
 
 
 def _gguf_among(source: Source, sizes: dict[str, int]) -> Quantized:

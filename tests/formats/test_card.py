@@ -83,5 +83,6 @@ def test_gguf_holds_the_same_facts_and_gives_them_back(tmp_path):
     assert fields[gguf.Keys.General.BASE_MODEL_REPO_URL.format(id=0)] == "https://huggingface.co/org/Phi-3"
     assert fields[gguf.Keys.General.LICENSE_NAME] == "own-terms" and "0.0432" in fields[gguf.Keys.General.DESCRIPTION]
     assert fields[gguf.Keys.General.NAME] == "Phi 3"  # under the other spelling, llama.cpp needs that model's tokens
-    card = card_of(None, with_general(Assets(), open_gguf(path).metadata).files["README.md"])
+    back = with_general(Assets(), open_gguf(path).metadata)
+    card = card_of(back.source, back.files["README.md"], commit=back.commit)
     assert (card.data.base_model, card.data.license) == ("org/Phi-3", "other") and COMMIT in card.text

@@ -82,7 +82,7 @@ def _float_source(name: object, revision: object) -> Source:
     with _loading(name):
         if artifact.is_artifact((source := Source.of(name, revision)).name):
             raise QCompileError(f"{source.name} is already compiled. Open it with qcompile.load.")
-        if is_gguf_source(source, names_at(source)):
+        if is_gguf_source(source, names_at(source) if source.is_local else source.listing()[0]):
             raise QCompileError(
                 f"{source.shown} is a GGUF model, and only transformers' float checkpoints are quantized. Run it with "
                 "qcompile.load or `qcompile generate`, convert it with `qcompile export`, or give the model that it "

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -19,7 +19,7 @@ _NAME = re.compile(rf"(?:hf\.co/)?(?P<id>{_HUB_ID})(?:@(?P<revision>[^:@]+))?(?:
 _SNAPSHOT = re.compile(r"models--(.+)/snapshots/([0-9a-f]{40})$")
 
 
-def is_hub_id(name: object) -> bool:
+def is_hub_id(name: object) -> TypeGuard[str]:
     return isinstance(name, str) and bool(re.fullmatch(_HUB_ID, name, re.ASCII))
 
 
@@ -58,7 +58,7 @@ class Source(os.PathLike[str]):
                 raise QCompileError(f"{path} is on this machine, so it has no revision {revision!r}. Leave that out.")
             return cls(path) if os.path.exists(path) else cls(folder, tag=tag)
         if not (match := _NAME.fullmatch(path)):
-            raise FileNotFoundError(f"{path} does not exist, and is not of the form of a hub id.")
+            raise FileNotFoundError("it does not exist, and is not of the form of a hub id.")
         if len(revisions := {revision, match["revision"]} - {None}) > 1:
             raise QCompileError(f"{path} names its revision, and {revision!r} is another. Give only one.")
         return cls(match["id"], _commit(match["id"], next(iter(revisions), None), options), match["tag"], options)
@@ -135,7 +135,7 @@ def _commit(name: str, revision: str | None, options: Mapping[str, Any]) -> str:
         return cached
     known = {key: x for key, x in options.items() if key in ("token", "cache_dir", "local_files_only")}
     try:
-        return hub.resolve_revision(name, revision=revision, **known).resolved
+        return hub.resolve_revision(name, revision=revision or "main", **known).resolved
     except hub.errors.HfHubHTTPError as error:  # such as a rate limit, or a token that has expired
         if not cached or isinstance(error, hub.errors.RevisionNotFoundError):
             raise

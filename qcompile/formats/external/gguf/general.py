@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gguf
@@ -10,6 +11,7 @@ from qcompile.formats.assets import CARD, Assets
 from qcompile.formats.card import OWN_KEY, card_bytes, parse_card
 from qcompile.formats.external.gguf.tokenizer import STRIPPING_NAMES
 from qcompile.formats.external.gguf.vocabulary import Vocabulary
+from qcompile.formats.pretrained.source import is_hub_id
 
 _HUB = "https://huggingface.co/"
 _TEXTS = {"license": "general.license", "license_name": "general.license.name", "license_link": "general.license.link"}
@@ -39,10 +41,11 @@ def add_general(writer: gguf.GGUFWriter, assets: Assets, vocabulary: Vocabulary 
 
 
 def with_general(assets: Assets, metadata: Mapping[str, Any]) -> Assets:
-    """Give a model that was read from GGUF a card, so that an export of it keeps its licence and its base."""
+    """Give a model that was read from GGUF a card, so that an export of it keeps its licence, and its source."""
     card = {key: metadata[name] for key, name in (_TEXTS | _LISTS).items() if name in metadata}
-    own = {"name": str(metadata.get("general.name", ""))}
+    assets = assets.updated({CARD: card_bytes(card | {OWN_KEY: {"name": str(metadata.get("general.name", ""))}})})
+    base, commit = str(metadata.get(_BASE, "")).removeprefix(_HUB), str(metadata.get(_COMMIT))
     # llama.cpp's converter puts the parent of the float model there, and not that model itself.
-    if metadata.get("general.quantized_by") == "qcompile" and isinstance(url := metadata.get(_BASE), str):
-        card["base_model"], own["base_commit"] = url.removeprefix(_HUB), str(metadata.get(_COMMIT, ""))
-    return assets.updated({CARD: card_bytes(card | {OWN_KEY: own})})
+    if metadata.get("general.quantized_by") != "qcompile" or not is_hub_id(base):
+        return assets
+    return replace(assets, source=base, commit=commit if re.fullmatch("[0-9a-f]{40}", commit) else None)

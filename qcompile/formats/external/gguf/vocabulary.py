@@ -32,10 +32,8 @@ class Vocabulary:
         if (tokenizer := assets.tokenizer()) is None:
             raise QCompileError("it has no tokenizer")
         # transformers' classes rebuild the steps in their own way, and some lose one that the model was trained with.
-        if TOKENIZER in assets.files:
-            backend = Tokenizer.from_buffer(assets.files[TOKENIZER])
-        else:
-            backend = getattr(tokenizer, "backend_tokenizer", None)
+        stored = assets.files.get(TOKENIZER)
+        backend: Any = Tokenizer.from_buffer(stored) if stored else getattr(tokenizer, "backend_tokenizer", None)
         core = json.loads(backend.to_str()) if backend else {}
         if (model := core.get("model", {})).get("type") != "BPE":
             raise QCompileError(f"its tokenizer is {model.get('type', type(tokenizer).__name__)}, and not BPE")
