@@ -89,6 +89,7 @@ class Context:
     moments: Mapping[str, Tensor] = field(default_factory=dict)  # E[x^2] of each linear's input before any pass
     made_up_damping: float = 0.0  # set if the batches are made up: GPTQ's further damping, for what real data would add
     distillation: Distillation | None = None  # set if anything is learned
+    is_dry: bool = False  # only the places of channel scales matter, so no weight is read to choose them
     foreign_tokens: Callable[[], Sequence[Sequence[int]]] = tuple  # as `Assets.foreign_tokens`
 
 

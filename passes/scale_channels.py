@@ -76,6 +76,8 @@ def _scale_input(x: Node, linears: list[Node], moments: dict[Node, Tensor | None
 
 
 def _scales(space: Space, moments: dict[Node, Tensor | None], recipe: Recipe) -> Tensor:
+    if recipe.context.is_dry:
+        return torch.linspace(0.5, 2, space.blocks * space.width)
     readers = [_reader(port, moments.get(port.node)) for port in space.readers]
     scheme = recipe.scheme_for(layer_name(space.readers[0].node))
     if recipe.method is Method.AWQ and scheme and not recipe.rotations:

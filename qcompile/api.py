@@ -21,7 +21,7 @@ from qcompile.formats.pretrained.loading import with_tokenizer
 from qcompile.formats.pretrained.merging import merged
 from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Program
-from qcompile.ir.split_model import SplitModel, one_graph, programs_of
+from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.model import CompiledModel
 from qcompile.passes.order import Pass
 from qcompile.pipeline.estimate import Needs
@@ -231,5 +231,4 @@ def convert(
     check_destination(Path(destination).expanduser())
     stored, assets = open_quantized(source, revision).read(tokenizer)
     assets.adapters.refuse_export(format)
-    with one_graph(stored, format) as program:
-        target.export(program, assets, destination, allow)
+    target.export(stored, assets, destination, allow)

@@ -286,10 +286,11 @@ class CompiledModel(AdapterMethods, nn.Module):
         if format == "aoti" and (tensor_parallel != 1 or allow):
             raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
         self._assets.adapters.refuse_export(format)
+        if format != "aoti":
+            return writer_for(format, tensor_parallel).export(self._saveable(), self._current_assets(), folder, allow)
         with one_graph(self._saveable(), format) as program:
-            if self._bound and format == "aoti":
-                return aoti.export(replace(self._bound, program=program), self._current_assets(), folder)
-            writer_for(format, tensor_parallel).export(program, self._current_assets(), folder, allow)
+            assert self._bound
+            aoti.export(replace(self._bound, program=program), self._current_assets(), folder)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Implements `to`, `cuda` and `half`. Weights stay packed: a device repacks them, a dtype is the outputs'."""

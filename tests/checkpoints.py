@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import zlib
 from unittest import mock
 
 import torch
+import transformers
 from models import language_model
 from safetensors.torch import load_file, save_file
 from tokenizer import tiny_tokenizer
@@ -59,4 +61,36 @@ def with_weights(model, weights):
     with torch.no_grad():
         for name, weight in weights.items():
             model.get_submodule(name).weight = torch.nn.Parameter(weight.to(model.dtype))
+    return model.requires_grad_(False)
+
+
+def gptq_tensors(name, rows, columns, bits=4, order_seed=None):
+    """A random layer in GPTQ's version 2, in groups of 16, and the float weight that it stands for."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    codes, zeros = (torch.randint(2**bits, (x, rows), generator=generator) for x in (columns, columns // 16))
+    scales = (torch.rand(zeros.shape, generator=generator) + 1).div(2**bits * columns**0.5).half()
+    groups = torch.arange(columns) // 16
+    if order_seed is not None:
+        groups = groups[torch.randperm(columns, generator=generator.manual_seed(order_seed))]
+
+    def words(x):
+        return (x.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).int()
+
+    parts = {"qweight": words(codes.T).T, "qzeros": words(zeros), "scales": scales, "g_idx": groups.int()}
+    weight = ((codes - zeros[groups]) * scales[groups].float()).T
+    return {f"{name}.{part}": x.contiguous() for part, x in parts.items()}, weight
+
+
+def as_gptq(folder, tensors, **settings):
+    """Make a saved float model's folder a checkpoint of these tensors."""
+    save_file({name: x.contiguous() for name, x in tensors.items()}, folder / "model.safetensors")
+    quantization = {"quant_method": "gptq", "checkpoint_format": "gptq_v2", "bits": 4, "group_size": 16, "sym": False}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization | settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def in_transformers(folder, auto_class=transformers.AutoModelForCausalLM):
+    model, loading = auto_class.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"] and not loading["unexpected_keys"]
     return model.requires_grad_(False)

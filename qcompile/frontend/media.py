@@ -45,7 +45,7 @@ def require_taken(name: str, code: nn.Module | None, config: Mapping[str, Any]) 
         return
     if code is None and any(config.get(tower) for tower in ("vision_config", "audio_config")):
         raise QCompileError(
-            f"{name} holds pictures or sound, but only the language model was kept, as it is with target, "
+            f"{name} holds pictures or sound, but only the language model was kept, as it is with "
             "extra_passes or learned rotations. Compile the model without those."
         )
     kind = "another kind of input" if code is not None and takes_media(code) else "only text"

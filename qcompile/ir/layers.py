@@ -17,6 +17,8 @@ from qcompile.ir import ops
 from qcompile.ir.basis import Basis, BasisStep, Kind
 from qcompile.ir.nodes import (
     args_of,
+    cast,
+    chosen_of,
     insert,
     insert_constant,
     is_call,
@@ -28,10 +30,11 @@ from qcompile.ir.nodes import (
     weight_of,
 )
 from qcompile.ir.ops import EMBEDDINGS, aten, qc
-from qcompile.ir.program import SCALING, Constant, Program, constant_of, is_constant, type_of
+from qcompile.ir.program import SCALING, Constant, Program, TensorType, constant_of, is_constant, shape_of, type_of
 from qcompile.ir.rounding import Rounding
 
 DIVISORS = ".divisors"  # the suffix of the name of a `QuantizedLayer.divisors` in a graph
+_ORDERS = ".orders"  # and that of an order with a row for each expert
 
 Mixing = int | Tensor
 """A transform at run time: a block size for `ops.hadamard`, or a matrix `M` that maps each block `x` to `x M`."""
@@ -45,7 +48,7 @@ class QuantizedLayer:
     """
 
     weight: Constant
-    order: Constant | None = None  # int32
+    order: Constant | None = None  # int32. Experts may have a row of it for each
     before: tuple[Mixing, ...] = ()
     after: tuple[Mixing, ...] = ()
     rounding: Rounding | None = None
@@ -63,6 +66,8 @@ class QuantizedLayer:
         order, before, rotation = order_of(node), list[Mixing](), None
         if not order and is_call(x, qc.permute_channels.default):
             x, order = args_of(x)
+        elif not order and is_call(x, aten.gather.default) and (order := _expert_orders(x)):
+            x = args_of(args_of(x)[0])[0]
         while is_call(x, qc.hadamard.default):
             rotation, (x, block) = x.meta.get("rotation"), args_of(x)
             before.insert(0, block)
@@ -77,9 +82,16 @@ class QuantizedLayer:
         """Whether anything but rounding is done to the input."""
         return bool(self.order or self.before or self.scales or self.divisors)
 
+    @property
+    def has_expert_orders(self) -> bool:
+        return self.order is not None and len(self.order.type.shape) > 1
+
     def folded(self) -> Tensor:
         """Return the float32 weight with every input transform folded into it, except the rounding."""
-        weight = self.weight.float()[:, self.order.load().argsort()] if self.order else self.weight.float()
+        weight = self.weight.float()
+        if self.order:
+            places = torch.atleast_2d(self.order.load().argsort())[:, None]  # [E or 1, 1, K]
+            weight = weight.reshape(len(places), -1, weight.shape[-1]).take_along_dim(places, -1).view(weight.shape)
         for mixing in reversed(self.before):
             weight = mix(weight, mixing if isinstance(mixing, int) else mixing.T)
         weight = weight * self.scales.float() if self.scales else weight
@@ -119,7 +131,9 @@ def install(program: Program, layers: Mapping[Node, QuantizedLayer]) -> None:
                 if step is not None:
                     value = step.load() if isinstance(step, Constant) else step
                     key = x, kind, value if isinstance(value, int) else value.double().numpy().tobytes()
-                    if key not in shared:
+                    if layer.order and step is layer.order and layer.has_expert_orders:
+                        shared[key] = _gathered(node, x, insert_constant(node, name + _ORDERS, layer.order))
+                    elif key not in shared:
                         shared[key] = _transformed(node, name, kind, x, step)
                         if change := {"scales": SCALING, "mixing": layer.rotation}.get(kind):
                             program.record(change)
@@ -151,6 +165,24 @@ def _transformed(before: Node, name: str, kind: str, x: Node, step: Mixing | Con
     matrix = insert_constant(before, f"{name}.transform", Constant.of(step, result.dtype))
     mixed = insert(before, aten.matmul.default, split, matrix, type=blocks)
     return insert(before, aten.flatten.using_ints, mixed, -2, -1, type=result)
+
+
+def _gathered(experts: Node, x: Node, orders: Node) -> Node:
+    """Give each chosen expert its own copy of `x`, in that expert's row of `orders`."""
+    chosen = chosen_of(experts)
+    shape = *shape_of(chosen), shape_of(x)[-1]
+    index = insert(experts, aten.index.Tensor, orders, [chosen], type=TensorType(shape, type_of(orders).dtype))
+    sizes = [-1 if own == size else size for own, size in zip(shape_of(x), shape, strict=True)]
+    rows = insert(experts, aten.expand.default, x, sizes, type=replace(type_of(x), shape=shape))
+    return insert(experts, aten.gather.default, rows, -1, cast(experts, index, torch.int64), type=type_of(rows))
+
+
+def _expert_orders(gather: Node) -> Node | None:
+    """The `orders` of a node that `_gathered` made."""
+    index = args_of(gather)[2]
+    lookup = args_of(index)[0] if is_call(index, aten._to_copy.default) else None
+    orders = args_of(lookup)[0] if is_call(lookup, aten.index.Tensor) else None
+    return orders if is_constant(orders) and orders.meta["name"].endswith(_ORDERS) else None
 
 
 def rounded(before: Node, x: Node, rounding: Rounding | None) -> Node:

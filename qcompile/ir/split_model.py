@@ -103,17 +103,21 @@ def language_model_of(model: Program | SplitModel) -> LanguageModel | None:
     return model.language_model if isinstance(model, SplitModel) else model.signature.language_model
 
 
+def graph_of(stored: Program | SplitModel, format: str) -> Program:
+    """The graph of the whole model, with the whole model's report. `format` is the one that needs it."""
+    if isinstance(stored, Program):
+        return stored
+    if ROOT not in stored.parts:
+        raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
+    return replace(stored.parts[ROOT], report=copy.deepcopy(stored.report))
+
+
 @contextmanager
 def one_graph(stored: Program | SplitModel, format: str) -> Iterator[Program]:
     """Give the program to export. Its report, and a warning after the block, name the weights that it lacks."""
-    if isinstance(stored, Program):
-        yield stored
-        return
-    if ROOT not in stored.parts:
-        raise QCompileError(f"The format {format!r} needs one graph, and this model runs its own code. Use save.")
-    report, why = copy.deepcopy(stored.report), "only the model's own code runs them, and an export holds its graph"
-    if lost := stored.matrices_outside_graph():
-        report.skip(some("tensor", lost), f"left out: {why}")
-    yield replace(stored.parts[ROOT], report=report)
+    program, why = graph_of(stored, format), "only the model's own code runs them, and an export holds its graph"
+    if lost := [] if isinstance(stored, Program) else stored.matrices_outside_graph():
+        program.report.skip(some("tensor", lost), f"left out: {why}")
+    yield program
     if lost:
         warn(f"An export to {format!r} leaves out {some('tensor', lost)}: {why}.")

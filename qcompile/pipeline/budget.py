@@ -182,7 +182,9 @@ def _linked(plans: Sequence[WeightPlan], limits: Limits | None) -> list[tuple[tu
     sets = networkx.utils.UnionFind()
     for plan in plans:
         is_apart = plan.is_table or plan.is_experts or (limits and not limits.served)  # llama.cpp stacks no siblings
-        inputs = [] if is_apart else [args_of(linear)[0] for linear in plan.linears]
+        inputs: list[Hashable] = [] if is_apart else [args_of(linear)[0] for linear in plan.linears]
+        if plan.is_experts and limits and limits.served:  # vLLM has one scheme for all the matrices of a mixture
+            inputs = [layer_name(plan.layers[0]).rpartition(".")[0]]
         sets.union(
             plan, plan.weight, *map(layer_name, plan.layers), *inputs, *[limits] * bool(limits and limits.one_scheme)
         )

@@ -16,6 +16,8 @@ from qcompile.calibration.samples import Sample
 from qcompile.calibration.split import training_split
 from qcompile.errors import QCompileError, first_line
 from qcompile.formats.assets import Assets
+from qcompile.formats.external.recover import Template
+from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.pretrained.carried import with_unused
 from qcompile.frontend.attributes import settings_digest
 from qcompile.frontend.calls import is_language_model, limits_of
@@ -47,7 +49,7 @@ from qcompile.pipeline.partition import partition
 from qcompile.pipeline.quantize import for_unreached, planned, quantize, without_data
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.self_calibration import draft_for, with_answers, written_rows
-from qcompile.pipeline.target import constrain
+from qcompile.pipeline.target import own_parameters
 from qcompile.report import Choice, Report, some
 from qcompile.system.progress import progress
 
@@ -65,10 +67,16 @@ class Job:
             self.units += fallback_units(self.units, request.constants, self._dtype)
             self._origin, self.template = origin_of(model, request.assets.config, self._dtype), meta_copy(model)
         self.request, self.held_out = request, HeldOut()
+        self._class = None  # of a model that keeps its own code, if a format lets the passes change its parameters
+        if request.target and found.beside_code:
+            self._class = Template(Skeleton(request.assets.config(), self._dtype, captured=found.beside_code))
         self._fitted: list[Sample] | None = None
         has_cache = any(program.signature.language_model for program in self.programs)
         own, target = None if found.captured else request.constants, request.target.name if request.target else None
-        self.units, options = unfold_units(self.units, self._options(has_cache), self.report, own, target)
+        options = self._options(has_cache)
+        if request.target:
+            self._leave_towers(options)
+        self.units, options = unfold_units(self.units, options, self.report, own, target)
         context = Context(device=request.machine.device, foreign_tokens=functools.cache(request.assets.foreign_tokens))
         self._has_cache = has_cache
         self._begin(options, context)
@@ -127,11 +135,18 @@ class Job:
             options = replace(options, barred=options.barred | {Rotation.R1.value})
         if options.size and any(map(has_tied_table, self.programs)):  # R1 would store it twice
             options = replace(options, barred=options.barred | {Rotation.R1.value})
-        if request.target:
-            return constrain(request.target, self.programs[0], request.assets, options, request.is_calibrated)
+        if request.fit:
+            return request.fit.constrain(request.model, self.programs[0], request.assets, options)
         if self._captured:
             return options
         return options.without(Rotation.R1) if request.layers_only else self_contained(options, self.report, has_cache)
+
+    def _leave_towers(self, options: Options) -> None:
+        """Drop the units outside the graph, unless an override asks for them. Few readers take a quantized tower."""
+        names = {unit: layer_name(unit.program.outputs[0]) for unit in self.units[1:]}
+        if floats := {unit: name for unit, name in names.items() if not options.exceptions.get(name)}:
+            self.units = [unit for unit in self.units if unit not in floats]
+            self.report.skip(some("layer", list(floats.values())), "with a target, the towers stay in float")
 
     def check(self) -> int:
         """Refuse weights that are not finite, and compare the whole graph with the model. Return a checksum."""
@@ -206,7 +221,7 @@ class Job:
 
         with progress("Quantizing the model", len(self.units)) as advance:
             finished = {unit: finish(unit, []) for unit in self.units if unit.module == ROOT}
-            if not self._captured and (through_code := richer if finished else samples):
+            if len(finished) < len(self.units) and (through_code := richer if finished else samples):
                 calls = calls_of(request.model, through_code, report)
                 try:
                     calibrate(self.template, request.constants, self.units, calls, self.placement, finished, finish)
@@ -294,6 +309,8 @@ class Job:
         uses = weight_uses_of(done, names_of(constants))
         packed = {weight for weight, _ in uses}
         floats = {name: constant for name, constant in constants.items() if constant not in packed}
+        if self._class:
+            floats |= own_parameters(self._class, parts[ROOT])
         settings = {name: settings_digest(self.template.get_submodule(name)) for name in parts if name != ROOT}
         limits = limits_of(model) if is_language_model(model) else None
         result = SplitModel(self._origin, parts, list(uses.values()), floats, self._dtype, limits, report, settings)

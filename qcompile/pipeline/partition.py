@@ -40,6 +40,7 @@ class Partition:
     units: list[Unit]
     captured: Program | None = None  # that graph as it was captured, if the model's own code is not kept beside it
     report: Report = field(default_factory=Report)
+    beside_code: Program | None = None  # that graph as it was captured, if the own code is kept
 
 
 def partition(request: Request) -> Partition:
@@ -84,7 +85,7 @@ def _beside_own_code(request: Request, captured: Captured, gaps: list[str]) -> P
     used, samples = set(captured.program.constants()), request.with_more_than_text
     quantizes = bool(request.options.scheme or request.options.overrides)
     others = units_outside_graph(request.model, samples, request.constants, used, report) if quantizes else []
-    return Partition([_root(request, captured), *others], report=report)
+    return Partition([_root(request, captured), *others], report=report, beside_code=captured.program)
 
 
 def _split(request: Request, error: CaptureError | None = None, why: str = "") -> Partition:
@@ -123,7 +124,8 @@ def _can_keep_code(model: nn.Module) -> bool:
 
 def _wants_one_graph(request: Request) -> bool:
     learns_rotations = Learn.ROTATIONS in request.options.learn
-    return bool(request.target or request.extra_passes or learns_rotations or request.layers_only)
+    is_text_target = request.target and not takes_media(request.model)
+    return bool(is_text_target or request.extra_passes or learns_rotations or request.layers_only)
 
 
 def _gaps(request: Request, captured: Captured, canonical: Program) -> list[str]:

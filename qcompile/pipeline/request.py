@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ from qcompile.pipeline.options import (
     strings,
     target_for,
 )
+from qcompile.pipeline.target import Fit
 from qcompile.runtime.bind import Machine
 
 
@@ -48,6 +49,7 @@ class Request:
     writes_text: bool
     extra_passes: Sequence[Pass]
     output: Path | None  # where the result goes, if it is not to be run
+    fit: Fit | None = None  # of the model's class to `target`
     layers_only: bool = False  # the backend's: it takes the quantized layers, and Dynamo runs the code around them
 
     @classmethod
@@ -75,21 +77,16 @@ class Request:
         device = own if given["device"] is None else given["device"]
         machine = machine_for(device, given["kernels"], given["exact_activations"])
 
-        revision = given["revision"]
-        if not isinstance(model, nn.Module):
-            model, revision = open_pretrained(model, revision), None
-        elif revision is not None and (source := source_of(model, revision)):
-            revision = source.commit  # so that a branch that moves now changes nothing
-        refuse_quantized(getattr(model, "config", None), "The model")
-        if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
-            raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
-        model, unmerged = (model, ()) if layers_only else merged(model)
-        is_given = given["tokenizer"] is not None
-        tokenizer = as_tokenizer(given["tokenizer"]) if is_given else tokenizer_of(model, revision)
+        samples, fit = samples or [], None
+        fitted = partial(Fit.of, options=options, is_calibrated=calibration is not None or bool(samples))
+        if target and not isinstance(model, nn.Module) and not os.path.exists(os.path.expanduser(model)):
+            empty, _, assets = _opened(given, shapes_only=True)  # so that a refusal comes before the download
+            fit = fitted(target, empty, assets)
+        model, tokenizer, assets = _opened(given, merges=not layers_only)
         writes = isinstance(calibration, str) and calibration == "self"
         if writes and not is_language_model(model):
             raise QCompileError(CANNOT_WRITE)
-        assets, samples = assets_of(model, tokenizer, is_given=is_given, revision=revision), samples or []
+        fit = fit or (fitted(target, model, assets) if target else None)
         if not (writes or samples) and calibration is not None:
             columns = strings("calibration_column", given["calibration_column"])
             samples = read_samples(calibration, tokenizer, model, assets.processor, columns, with_spare=True)
@@ -100,11 +97,12 @@ class Request:
             options,
             target,
             machine,
-            assets.with_skips(*unmerged),
+            assets,
             samples,
             writes,
             passes,
             output,
+            fit,
             layers_only,
         )
 
@@ -121,3 +119,21 @@ class Request:
     def constants(self) -> dict[str, Constant]:
         """The model's parameters and buffers, by name."""
         return constants_of(self.model)
+
+
+def _opened(
+    given: Mapping[str, Any], *, merges: bool = True, shapes_only: bool = False
+) -> tuple[nn.Module, Any, Assets]:
+    """The model that `compile` was `given`, with its tokenizer and its assets."""
+    model, revision = given["model"], given["revision"]
+    if not isinstance(model, nn.Module):
+        model, revision = open_pretrained(model, revision, shapes_only=shapes_only), None
+    elif revision is not None and (source := source_of(model, revision)):
+        revision = source.commit  # so that a branch that moves now changes nothing
+    refuse_quantized(getattr(model, "config", None), "The model")
+    if empty := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise QCompileError(f"The parameter {empty[0]} is on the meta device. Load the model's weights first.")
+    model, unmerged = merged(model) if merges else (model, ())
+    is_given = given["tokenizer"] is not None
+    tokenizer = as_tokenizer(given["tokenizer"]) if is_given else tokenizer_of(model, revision)
+    return model, tokenizer, assets_of(model, tokenizer, is_given=is_given, revision=revision).with_skips(*unmerged)

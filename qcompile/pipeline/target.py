@@ -1,6 +1,14 @@
-"""`target=`: keep the options to what an export format can hold, by exporting a dry run before any calibration."""
+"""`target=`: keep the options to what an export format can hold, by exporting dry runs before any other work.
 
-from dataclasses import replace
+The dry runs are of a short copy of the model's class, with one block of each kind and no weights. So they take about as
+long for any depth, and need only the model's config.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import nn
 
 from qcompile.algorithms.gptq import ActOrder
 from qcompile.errors import QCompileError, warn
@@ -9,51 +17,132 @@ from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.limits import Limits
 from qcompile.formats.external.recover import Template
 from qcompile.formats.external.writing import Writer
+from qcompile.frontend.calls import is_language_model
+from qcompile.frontend.own_code.copies import origin_of
+from qcompile.frontend.state import float_type, tensors_of
 from qcompile.ir.nodes import layer_name
-from qcompile.ir.program import SCALING, Program
+from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.passes.layer_grids import tables_and_heads
 from qcompile.passes.order import PLANNING_PASSES
-from qcompile.passes.recipe import Context, Method, Recipe, Rotation
+from qcompile.passes.recipe import Context, Recipe, Rotation
 from qcompile.pipeline import auto
-from qcompile.pipeline.options import GROUP_ORDER, Options
+from qcompile.pipeline.options import GROUP_ORDER, Options, default_scheme
+from qcompile.report import Report, some
 from qcompile.scheme import FLOAT_BITS
 from qcompile.system.progress import progress
 
 _RUN_WITH_THE_MODEL = frozenset({Rotation.R3.value, Rotation.R4.value, Rotation.ONLINE.value, GROUP_ORDER})
 
 
-def constrain(target: Writer, program: Program, assets: Assets, options: Options, calibrated: bool) -> Options:
-    if limits := target.limits:
-        options = _within(target.name, limits, program, options)
-    template = target.template(program, assets)
-    for name, scheme, why in target.exceptions(template, options.scheme) if options.scheme else ():
-        if name not in options.exceptions:
-            program.report.skip(f"the scheme for {name}", why)
-            options = replace(options, exceptions={**options.exceptions, name: scheme})
-    if any(map(is_tokenizer_file, assets.files)):
-        target.vocabulary(assets)
-    elif target.name == "gguf":
-        warn("The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it.")
-    with progress(f"Fitting the recipe to {target.name}"):
-        unscaled = replace(options, barred=options.barred | {SCALING})
-        fixed = auto.starting_recipe(unscaled, Context(), calibrated=calibrated, has_cache=True)
-        checkpoint = _try(target, template, program, assets, fixed)
-        target.warn(checkpoint, template.skeleton)
+@dataclass(frozen=True)
+class Fit:
+    """A format that has accepted a model's class and the options."""
+
+    target: Writer
+    template: Template  # a short one
+    is_calibrated: bool
+    barred: Mapping[str, str]  # the steps of "auto" that the class has no parameters for, each with the reason
+
+    @classmethod
+    def of(cls, target: Writer, model: nn.Module, assets: Assets, options: Options, *, is_calibrated: bool) -> Self:
+        """Refuse what the format cannot hold. No weight of the model is read."""
+        target.require_language_model(is_language_model(model), assets)
+        options = options.for_layers(x.removesuffix(".weight") for x, y in tensors_of(model).items() if y.ndim > 1)
+        template = target.template(assets, float_type(model), _traits(options))
+        if any(map(is_tokenizer_file, assets.files)):
+            target.vocabulary(assets)
+        elif target.name == "gguf":
+            warn(
+                "The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it."
+            )
+        fit, barred = cls(target, template, is_calibrated, {}), {}
+        with progress(f"Fitting the recipe to {target.name}"):
+            options = fit._within(template.program, options, Report())
+            fit._try(template, template.program, assets, fixed := fit._recipe(options))
+            # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
+            optional = {
+                SCALING: (options.method, replace(fixed, scale=True)),
+                Rotation.R1.value: (options.rotations, replace(fixed, rotations=frozenset({Rotation.R1}))),
+            }
+            for step, (asked, trial) in optional.items():
+                try:
+                    if asked is None and step not in options.barred:
+                        fit._try(template, template.program, assets, trial)
+                except QCompileError as error:
+                    barred[step] = str(error).partition(". ")[0]
+        return replace(fit, barred=barred)
+
+    def constrain(self, model: nn.Module, program: Program, assets: Assets, options: Options) -> Options:
+        """Narrow the options for the model's own graph, and refuse it if it is more than its class."""
+        options = self._within(program, options, program.report)
+        with progress(f"Fitting the recipe to {self.target.name}"):
+            checkpoint = self._try(self.template, program, assets, self._recipe(options))
+            if not origin_of(model, assets.config, program.dtype).attention:  # it has hooks, or other modules
+                whole = self.target.template(assets, program.dtype)
+                self.target.check(whole, program, _with_towers(whole, assets))
+        self.target.warn(checkpoint, self.template.skeleton)
         for skip in checkpoint.left_out:
             program.report.skip(f"exporting {skip.what}", skip.why)
-        # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
-        optional = {
-            SCALING: (options.method, replace(fixed, scale=True)),
-            Rotation.R1.value: (options.rotations, replace(fixed, rotations=frozenset({Rotation.R1}))),
-        }
-        for step, (asked, trial) in optional.items():
-            try:
-                if asked is None and step not in options.barred:
-                    _try(target, template, program, assets, trial)
-            except QCompileError as error:
-                program.report.skip(step, str(error).partition(". ")[0])
-                options = replace(options, barred=options.barred | {step})
-    return options
+        for step in (step for step in self.barred if step not in options.barred):
+            program.report.skip(step, self.barred[step])
+        return replace(options, barred=options.barred | self.barred.keys())
+
+    def _within(self, program: Program, options: Options, report: Report) -> Options:
+        target, skeleton = self.target, self.template.skeleton
+        if target.limits:
+            options = _within(target.name, target.limits, program, options)
+        if skeleton.unused():  # see `formats.pretrained.carried`
+            options = replace(options, barred=options.barred | {Rotation.R1.value})
+        has_experts, scheme = any(site.experts for site in self.template.sites.values()), options.scheme
+        is_default = scheme and replace(scheme, head_bits="auto") == default_scheme(target.name)
+        if scheme and is_default and has_experts and target.limits and target.limits.symmetric_experts:
+            report.skip("zero points", "transformers takes none in experts, so the default scheme is symmetric")
+            options = replace(options, scheme=replace(scheme, symmetric=True))
+        exceptions, reasons = dict(options.exceptions), dict[str, list[str]]()
+        for layer, other, why in target.exceptions(self.template, options.scheme) if options.scheme else ():
+            for name in (name for name in skeleton.with_repeats(layer) if name not in options.exceptions):
+                exceptions[name] = other
+                reasons.setdefault(why, []).append(name)
+        for why, names in reasons.items():
+            report.skip(f"the scheme for {some('layer', names)}", why)
+        return replace(options, exceptions=exceptions)
+
+    def _recipe(self, options: Options) -> Recipe:
+        """The recipe with all that was asked for, and no scaling that "auto" would choose."""
+        unscaled = replace(options, barred=options.barred | {SCALING})
+        return auto.starting_recipe(unscaled, Context(is_dry=True), calibrated=self.is_calibrated, has_cache=True)
+
+    def _try(self, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
+        """Convert a dry run of `recipe` to the format, which raises if the format cannot hold it."""
+        plan = program.copy()
+        for step in PLANNING_PASSES:
+            step(plan, recipe)
+        return self.target.checkpoint(template, plan, _with_towers(template, assets))
+
+
+def _traits(options: Options) -> dict[str, Hashable]:
+    """Tell each layer with a scheme of its own by all such in its module, since some must match their siblings."""
+    modules: dict[str, list[Hashable]] = {}
+    for name, scheme in options.exceptions.items():
+        module, _, last = name.rpartition(".")
+        modules.setdefault(module, []).append((last, scheme))
+    return {name: frozenset(modules[name.rpartition(".")[0]]) for name in options.exceptions}
+
+
+def own_parameters(template: Template, program: Program) -> Mapping[str, Constant]:
+    """The float parameters under which the model's own code computes what its quantized graph does.
+
+    For a format, scales and R2 fold into other layers. So that code cannot keep the original's gains and biases.
+    """
+    unused = _with_towers(template, Assets()).tensors
+    floats = template.checkpoint(program, unused).floats
+    return {name: x for name, x in floats.items() if unused.keys().isdisjoint(template.skeleton.aliases[name])}
+
+
+def _with_towers(template: Template, assets: Assets) -> Assets:
+    """Add stand-ins for the parameters that the graph does not read, whose values no dry run needs."""
+    unused = {name: Constant.of(template.skeleton.state[name]) for name in template.skeleton.unused()}
+    return replace(assets, tensors={**unused, **assets.tensors})
 
 
 def _within(name: str, limits: Limits, program: Program, options: Options) -> Options:
@@ -76,12 +165,3 @@ def _within(name: str, limits: Limits, program: Program, options: Options) -> Op
         scale_dtype=limits.scale_dtype or program.dtype,
         positive_scales=limits.positive_scales,
     )
-
-
-def _try(target: Writer, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
-    """Convert a dry run of `recipe` to the format, which raises if the format cannot hold it."""
-    plan = program.copy()
-    quick = replace(recipe, method=Method.RTN) if recipe.method is Method.AWQ else recipe  # which skips its search
-    for step in PLANNING_PASSES:
-        step(plan, quick)
-    return target.checkpoint(template, plan, assets)

@@ -19,9 +19,10 @@ from qcompile.errors import QCompileError
 from qcompile.ir.adapter import LowRank, Replacement, Update, Updates
 from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.encodings.tiered import to_rotated
+from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import bias_of, layer_name, layers_of, weight_of
 from qcompile.ir.ops import LINEARS
-from qcompile.ir.program import Program, constant_of, copy_graph, is_constant, shape_of
+from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant, shape_of
 from qcompile.passes.basis import moved
 from qcompile.passes.expand_tables import parts_of
 from qcompile.report import some
@@ -71,6 +72,18 @@ def adapted(bound: Bound, updates: Updates) -> Bound:
         module.add_module(name, call)
     twins = {calls[name]: call for name, call in new.items()}
     return replace(bound, module=module, calls={layer: twins.get(call, call) for layer, call in bound.calls.items()})
+
+
+def for_own_code(program: Program, updates: Updates) -> Updates:
+    """The updates for the own code beside a graph. Where a change of basis is folded, that code sees it too."""
+    found, linears = dict(updates), _linears(program)
+    for name in updates.keys() & linears.keys():
+        layer = QuantizedLayer.of(linears[name][0])
+        at_run_time = len(layer.before) + bool(layer.order) + bool(layer.scales)
+        if (basis := layer.weight.basis) and (basis.outputs or len(basis.inputs) > at_run_time):
+            update = _in_basis(name, linears[name], updates[name])
+            found[name] = [replace(update, down=replace(layer, weight=Constant.of(update.down)).folded())]
+    return found
 
 
 def _rows(bound: Bound) -> dict[str, Rows]:

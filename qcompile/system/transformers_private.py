@@ -112,12 +112,59 @@ def ignored_on_load(model: Any) -> Iterable[str]:
     return model._keys_to_ignore_on_load_unexpected or ()
 
 
-def renamings_of(model: Any) -> list[Any]:
-    """The rules by which `from_pretrained` renames a checkpoint's tensors."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
+class Conversions:
+    """How `from_pretrained` renames and joins a checkpoint's tensors, and `save_pretrained` undoes that."""
 
-    return [x for x in get_model_conversion_mapping(model, add_legacy=False) if isinstance(x, WeightRenaming)]
+    def __init__(self, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming
+
+        rules = get_model_conversion_mapping(model, add_legacy=False)
+        # A prefix that the whole model drops is that of a larger one, so it is not put back.
+        undone = [x.reverse_transform() for x in rules[::-1] if not isinstance(x, PrefixChange) or x.scope_prefix]
+        self._model = model
+        self._renamings = [[x for x in each if isinstance(x, WeightRenaming)] for each in (rules, undone)]
+        self._converters = [[x for x in each if isinstance(x, WeightConverter)] for each in (rules, undone)]
+
+    def renamed(self, key: str, *, reverse: bool = False) -> str:
+        for renaming in self._renamings[reverse]:
+            key = renaming.rename_source_key(key)[0]
+        return key
+
+    def _match(self, key: str, reverse: bool) -> tuple[Any, str, str] | None:
+        """The converter of a key, the name of its first result, and the pattern that matched."""
+        matches = ((converter, *converter.rename_source_key(key)) for converter in self._converters[reverse])
+        return next((match for match in matches if match[2] is not None), None)
+
+    def pieces_of(self, name: str) -> list[str]:
+        """The names of the matrices that make each expert's in the parameter `name`, with "*" for its number."""
+        from transformers.core_model_loading import Chunk, SplitModulelist
+
+        converter, first, _ = self._match(name, reverse=True) or (None, "", "")
+        steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations] if converter else []
+        if converter is None or steps not in ([(SplitModulelist, 0)], [(Chunk, 1), (SplitModulelist, 0)]):
+            return []
+        return [first.replace(converter.target_patterns[0], x) for x in converter.target_patterns]
+
+    def groups(self, keys: Iterable[str], *, reverse: bool = False) -> list[list[str]]:
+        """Those of the `keys` whose tensors are converted, grouped with the others that they are converted with."""
+        from transformers.core_model_loading import dot_natural_key
+
+        found: dict[str, list[str]] = {}
+        for key in keys:
+            if match := self._match(key, reverse):
+                found.setdefault(match[1], []).append(key)
+        return [sorted(group, key=dot_natural_key) for group in found.values()]
+
+    def converted(self, group: Mapping[str, Any], *, reverse: bool = False) -> dict[str, Any]:
+        """Convert the tensors of one of the `groups`. They may be on the meta device."""
+        matches = {key: match for key in group if (match := self._match(key, reverse))}
+        converter, first, _ = next(iter(matches.values()))
+        converter = copy.deepcopy(converter)  # which collects the tensors
+        for key, (_, _, pattern) in matches.items():
+            converter.add_tensor(first, key, pattern, group[key])
+        results = converter.convert(first, model=self._model, config=self._model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
 
 
 def loaded_names(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> dict[str, str]:

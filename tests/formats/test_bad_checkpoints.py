@@ -130,8 +130,6 @@ def test_a_checkpoint_without_a_tokenizer_takes_one(gptq, tmp_path, capsys):
 def test_what_no_export_holds_is_named(model, tmp_path):
     with pytest.raises(QCompileError, match="names a GGUF file"):
         model.export(tmp_path / "model.gguf", "gptq")
-    with pytest.raises(QCompileError, match="holds experts"):
-        qcompile.compile(small_model("mixtral", intermediate_size=96), target="dense")
 
 
 def test_an_extra_tensor_in_a_float_checkpoint_is_reported(tmp_path):

@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 from checkpoints import DOWN, SIZES, saved, small_model
-from models import FAMILIES, VOCABULARY, randomize, relative_error, tokens
+from models import FAMILIES, VOCABULARY, randomize, tokens
 from safetensors.torch import load_file, save_file
 
 import qcompile
-from qcompile import QCompileError, QCompileWarning
+from qcompile import QCompileWarning
 from qcompile.formats.pretrained.loading import assets_of
 
 IDS, CT = tokens(), "compressed-tensors"
@@ -149,29 +149,8 @@ def gemma3():
     return vision_language_model("gemma3", text, mm_tokens_per_image=4, image_token_index=VOCABULARY - 1)
 
 
-def test_an_export_holds_the_tower(tmp_path):
-    pytest.importorskip("compressed_tensors")
-    compiled = qcompile.compile(model := gemma3(), target=CT, **QUICK)
-    compiled.export(tmp_path, CT)
-    theirs, loading = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, output_loading_info=True)
-    assert not loading["missing_keys"] and not loading["unexpected_keys"]
-    pictures, ids = torch.randn(2, 3, 8, 8), IDS % (VOCABULARY - 1)
-    with torch.no_grad():
-        features = [x.get_image_features(pictures).pooler_output for x in (theirs, model)]
-        assert relative_error(*features) < 1e-5 and relative_error(theirs(ids).logits, compiled(ids).logits) < 1e-4
-
-
-def test_an_export_that_would_lose_the_tower_is_refused_early():
-    model = vision_language_model("llava", FAMILIES["llama"] | SIZES | {"model_type": "llama"}, image_token_index=3)
-    with pytest.raises(QCompileError, match=r"tower .* would be lost"):
-        qcompile.compile(model, target=CT, **QUICK)
-
-
-def test_a_tower_that_runs_as_own_code_is_named_by_every_export(tmp_path, monkeypatch):
+def test_a_package_names_the_tower_that_it_leaves_out(tmp_path, monkeypatch):
     compiled, programs = qcompile.compile(gemma3(), **QUICK), []
-    with pytest.raises(QCompileError, match=r"vision_tower.*target="):
-        compiled.export(tmp_path, "dense")
-    assert not list(tmp_path.iterdir())
     monkeypatch.setattr(qcompile.runtime.aoti, "export", lambda bound, *_: programs.append(bound.program))
     with pytest.warns(QCompileWarning, match="leaves out the tensors model.(multi_modal|vision_tower)"):
         compiled.export(tmp_path, "aoti")

@@ -109,6 +109,13 @@ def test_a_missing_revision_is_named(hub, tmp_path):
                 call(name, revision=revision)
 
 
+def test_a_target_refuses_before_any_weight_is_downloaded(hub, tmp_path):
+    hub.folders["org/model"] = saved(small_model(), tmp_path / "model")
+    with pytest.raises(qcompile.QCompileError, match="short last group"):
+        qcompile.compile("org/model", qcompile.Scheme(4, 48), target="awq")
+    assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
+
+
 def with_files(folder, *names):
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True, parents=True)

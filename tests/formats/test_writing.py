@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from checkpoints import DOWN, QUERY, UP, small_model
+from checkpoints import DOWN, QUERY, UP, in_transformers, small_model
 from models import language_model, relative_error, tokens
 from safetensors.torch import load_file
 from tokenizer import tiny_tokenizer
@@ -15,7 +15,7 @@ import qcompile
 from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.cli import main
 from qcompile.cli.flags import RecipeFlags
-from qcompile.formats.external import writing
+from qcompile.formats.external import skeleton
 from qcompile.formats.pretrained import tensors
 from qcompile.pipeline import job
 
@@ -26,12 +26,6 @@ SCHEME = Scheme(4, 16)
 
 def compiled(model, scheme=SCHEME, **settings):
     return qcompile.compile(model, scheme, kernels="reference", **settings)
-
-
-def in_transformers(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not loading["missing_keys"] and not loading["unexpected_keys"]
-    return model.requires_grad_(False)
 
 
 def config_of(folder):
@@ -57,11 +51,10 @@ def test_dense_holds_any_recipe(family, head_bits, rotate, tmp_path, monkeypatch
     assert ("embed_out.weight" in stored) == (family == "gpt_neox")
 
 
-def test_trellis_codes_go_only_into_dense(tmp_path, monkeypatch):
+def test_trellis_codes_go_only_into_dense(tmp_path):
     model = compiled(small_model(), Scheme(3, encoding="trellis"), method="rtn", rotate=())
     model.export(tmp_path / "dense", "dense")
     assert relative_error(in_transformers(tmp_path / "dense")(IDS).logits, model(IDS).logits) < 1e-4
-    monkeypatch.delattr(writing, "Template")  # the refusal does not wait for it
     for target, bits in ((CT, ""), ("gguf", ", bits=4")):
         with pytest.raises(QCompileError, match=f"encoding 'trellis'.*target='{target}'{bits} and encoding='auto'"):
             model.export(tmp_path / target, target)
@@ -160,6 +153,30 @@ def test_what_a_target_cannot_hold_is_refused_before_calibration(target, setting
         compiled(small_model(), target=target, calibration=CALIBRATION, **settings)
 
 
+def test_a_deep_model_is_judged_by_one_block_of_each_kind(tmp_path, monkeypatch):
+    source, captured, capture = small_model(num_hidden_layers=5), [], skeleton.capture_empty_language_model
+
+    def counting(model):
+        captured.append([index for index, block in enumerate(model.model.layers) if list(block.parameters())])
+        return capture(model)
+
+    monkeypatch.setattr(skeleton, "capture_empty_language_model", counting)
+    with pytest.raises(QCompileError, match=r"layers\.3\.self_attn\.q_proj and .*do not share a scheme"):
+        compiled(source, target=CT, ignore="layers.3.self_attn.v_proj")
+    model = compiled(source, Scheme(8, 32), target=CT, method="rtn", rotate="R1")
+    with pytest.raises(QCompileError, match="has 8 bits"):
+        model.export(tmp_path, "awq")
+    assert captured == [[0, 3], [0], [0]]
+    model.export(tmp_path, "dense")
+    assert relative_error(in_transformers(tmp_path)(IDS).logits, model(IDS).logits) < 1e-4
+
+
+def test_a_refusal_names_no_target_that_would_be_refused(tmp_path):
+    model = compiled(language_model("gpt2", n_layer=1), Scheme(3, encoding="trellis"), method="rtn", rotate=())
+    with pytest.raises(QCompileError, match=r"stored transposed.*Use target='gptq'"):
+        model.export(tmp_path, CT)
+
+
 def test_auto_gives_no_gain_to_a_norm_that_has_no_parameter(tmp_path):
     source = small_model("olmo")
     with pytest.raises(QCompileError, match=r"a gain at .* no parameter for"):
@@ -175,6 +192,8 @@ def test_a_model_that_is_more_than_its_class_is_not_exported(tmp_path):
     source.get_submodule(UP).register_forward_hook(lambda module, args, y: 2 * y)
     with pytest.raises(QCompileError, match="more than its class"):
         compiled(source).export(tmp_path, "dense")
+    with pytest.raises(QCompileError, match="more than its class"):
+        compiled(source, target="dense")
     assert not list(tmp_path.iterdir())
     with pytest.raises(QCompileError, match="causal language models"):
         compiled(torch.nn.Linear(16, 16), example_inputs=(torch.ones(2, 16),)).export(tmp_path, "dense")

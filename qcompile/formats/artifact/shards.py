@@ -82,8 +82,8 @@ class Shard:
         if (found := self.type_of(key)) != type:
             raise Malformed(f"the tensor {shown(key)} in {self.path.name} is {found}, not {type}")
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, index: tuple[int | slice, ...] = ()) -> Tensor:
         try:
-            return self._file.get_tensor(key)
+            return self._file.get_slice(key)[index] if index else self._file.get_tensor(key)
         except (SafetensorError, OSError) as error:
             raise QCompileError(f"{self.path} has changed since it was loaded ({error}). Load it again.") from error

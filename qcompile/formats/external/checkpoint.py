@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qcompile.formats.external.sites import Site
-from qcompile.ir.encodings import Encoding, GroupedEncoding, PackedWeight
+from qcompile.ir.encodings import Encoding, GroupedEncoding, PackedWeight, Zero
 from qcompile.ir.encodings.bits import pack_bits, unpack_bits
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.program import Constant, TensorType
@@ -81,6 +81,10 @@ class Checkpoint:
     def with_skips(self, *left_out: Skip) -> "Checkpoint":
         return replace(self, left_out=self.left_out + left_out)
 
+    @functools.cached_property
+    def has_zero_points(self) -> bool:
+        return any(encoding_of(layer).zero is not Zero.IMPLIED for layer in self.layers.values())
+
     def carried_linears(self) -> list[str]:
         """The carried matrices to list as float. Readers match substrings, so none is in a packed layer's name."""
         matrices = [name for name, x in self.carried.items() if name.endswith(".weight") and len(x.type.shape) == 2]
@@ -95,6 +99,8 @@ class Checkpoint:
             layer, site = layers.pop(name), self.sites[name]
             shape = (site.experts, site.rows // site.experts) if site.experts else (site.rows,)
             weight = Constant(TensorType((*shape, site.columns), dtype), functools.partial(_folded, layer, shape))
+            if not (layer.weight.format or layer.transforms_input) and layer.weight.type == weight.type:
+                weight = layer.weight
             weight = plain.setdefault(layer if layer.transforms_input else layer.weight, weight)
             floats[site.parameter] = weight.transposed if site.is_transposed else weight
         return replace(self, layers=layers, floats=floats)

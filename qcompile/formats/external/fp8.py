@@ -70,6 +70,11 @@ class _WholeBlocks(Fp8Limits):
 class Fp8Writer(Writer):
     limits = Limits((_WholeBlocks(),), scale_dtype=torch.float32, positive_scales=True, preset="FP8_BLOCK")
 
+    def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        if all(skeleton.is_mapped(name) for name in checkpoint.layers if checkpoint.sites[name].experts):
+            return None
+        return "it has no rule to join the experts of this architecture. Use vLLM"
+
     def layer_tensors(self, name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         codes, scales = fp8_tensors(checkpoint.layers[name], name)
         yield "weight", codes

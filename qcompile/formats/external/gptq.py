@@ -91,12 +91,14 @@ class GptqWriter(Writer):
         layer = checkpoint.layers[name]
         (codes, scales, zeros), bits = unpack(layer), encoding_of(layer).bits
         yield "qweight", to_words(codes, bits).T
-        yield "qzeros", to_words(zeros.T - int(not _needs_version_2(checkpoint)), bits)
+        yield "qzeros", to_words(zeros.T - int(not checkpoint.has_zero_points), bits)
         yield "scales", in_float16(scales, name).T
         yield "g_idx", g_idx(layer)
 
     def quantization_config(self, checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
-        is_asymmetric, excluded = _needs_version_2(checkpoint), exclusions(checkpoint, skeleton)
+        # Version 1 cannot hold a zero point of 0 safely, and GPTQModel refuses such files from us.
+        is_asymmetric, excluded = checkpoint.has_zero_points, exclusions(checkpoint, skeleton)
+        blocks = {re.split(r"\.\d+\.", name)[0] for name in checkpoint.layers}
         return {
             "quant_method": "gptq",
             "checkpoint_format": "gptq_v2" if is_asymmetric else "gptq",
@@ -107,18 +109,23 @@ class GptqWriter(Writer):
             "lm_head": False,
             "pack_dtype": "int32",
             **excluded,
-            **({"modules_in_block_to_quantize": [list(checkpoint.layers)]} if excluded else {}),  # for transformers
+            **({"modules_in_block_to_quantize": [_listed(checkpoint, skeleton)]} if excluded else {}),
+            **({"block_name_to_quantize": blocks.pop()} if len(blocks) == 1 else {}),  # for transformers
         }
 
 
-def _needs_version_2(checkpoint: Checkpoint) -> bool:
-    """Whether there are zero points. Version 1 cannot hold 0 safely, and GPTQModel refuses such files from us."""
-    return any(encoding_of(layer).zero is not Zero.IMPLIED for layer in checkpoint.layers.values())
+def _listed(checkpoint: Checkpoint, skeleton: Skeleton) -> list[str]:
+    """The quantized layers, for transformers and vLLM. Those of experts are named within their block, and only once."""
+    names = []
+    for layer in checkpoint.layers:
+        known = dict.fromkeys((layer, skeleton.stored_layer(layer)))
+        names += [re.sub(r".*?\.\d+\.", "", x, count=1) for x in known] if checkpoint.sites[layer].stack else known
+    return list(dict.fromkeys(names))
 
 
 def exclusions(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, Any]:
     """The setting that lists the float layers for GPTQModel, which would otherwise run them on empty codes."""
-    floats = [name for name, site in checkpoint.sites.items() if name not in checkpoint.layers and not site.is_table]
-    unused = [name.removesuffix(".weight") for name in skeleton.unused() if skeleton.state[name].ndim == 2]
-    floats += [known for name in unused for known in skeleton.names_of(name)] + checkpoint.carried_linears()
-    return {"dynamic": {f"-:{re.escape(name)}$": {} for name in floats}} if floats else {}
+    heads = {known for name, site in checkpoint.sites.items() if site.is_table for known in skeleton.names_of(name)}
+    floats = [f"{re.escape(name)}$" for name in skeleton.float_linears(checkpoint) if name not in heads]
+    patterns = floats + skeleton.float_towers(checkpoint)
+    return {"dynamic": {f"-:{pattern}": {} for pattern in patterns}} if patterns else {}

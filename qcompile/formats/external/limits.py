@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,10 +11,11 @@ import torch
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, Share
 from qcompile.formats.external.sites import Site
-from qcompile.ir.encodings import Encoding, GroupedEncoding, Iq4Encoding, Nvfp4Encoding
+from qcompile.ir.encodings import Encoding, Fp8Encoding, GroupedEncoding, Iq4Encoding, Nvfp4Encoding
 from qcompile.ir.layers import QuantizedLayer
 
 _STORED_AS = {"iq4": Iq4Encoding.name}  # where `Scheme.encoding` differs from `Encoding.name`
+_TRANSPOSED = "is stored transposed, which its readers cannot load packed. Use target='gptq', or export to 'dense'"
 # Features that a format can hold but that some of its readers silently ignore, by the name that `allow=` takes.
 HAZARDS = {
     "g_idx": "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output",
@@ -37,6 +38,8 @@ class Limits:
     g_idx: bool = False  # holds an order of the input's channels
     hadamard: bool = False  # holds online rotations
     divisors: bool = False  # of an activation's output
+    towers: bool = False  # its readers take a quantized tower
+    symmetric_experts: bool = False  # transformers reads its experts, but not with zero points
     preset: str | None = None  # the default scheme, where the format holds no integers
     readers: str = ""  # who takes what vLLM does not
 
@@ -69,6 +72,12 @@ class Limits:
         for name, share in _shares(checkpoint, tensor_parallel).items():
             yield from self._covering(layer := checkpoint.layers[name]).unserved(layer, share, groups[name])
 
+    def unfit(self, sites: Mapping[str, Site]) -> Iterator[str]:
+        """Give each reason why no recipe would fit a model with these layers."""
+        body = {name: site for name, site in sites.items() if not (site.is_table or site.is_tower or site.experts)}
+        if body and not self.transposed and all(site.is_transposed for site in body.values()):
+            yield f"{next(iter(body))} {_TRANSPOSED}"
+
     def lacks(self, layers: Mapping[str, QuantizedLayer], target: str) -> Iterator[str]:
         """Give those `problems` that the layers alone show. `target` is the format's name."""
         for name, layer in layers.items():
@@ -78,6 +87,8 @@ class Limits:
                     f"{name} has the encoding {stored.name!r}, and the format holds only {held}. Compile the float "
                     f"model with {self._settings_for(stored, target)}, or export to 'dense'"
                 )
+            if layer.scales:
+                yield f"{name} scales its input as it runs. Compile the float model with target={target!r}"
             if layer.before and not self.hadamard:
                 yield f"{name} follows an online Hadamard rotation. {_unrotated(target)}"
 
@@ -95,18 +106,25 @@ class Limits:
             return
         for name, share in _shares(checkpoint, tensor_parallel).items():
             layer, site = checkpoint.layers[name], checkpoint.sites[name]
-            yield from (f"{name} {x}" for x in self._of_layer(layer, site, tensor_parallel, target))
-            yield from (f"{name} {x}" for x in self._covering(layer).problems(layer, share))
+            yield from (f"{site.stack or name} {x}" for x in self._of_layer(layer, site, tensor_parallel, target))
+            yield from (f"{site.stack or name} {x}" for x in self._covering(layer).problems(layer, share))
         groups = checkpoint.group_sizes()
         schemes = {name: _scheme(layer, groups[name]) for name, layer in checkpoint.layers.items()}
         if self.one_scheme and len({scheme[:2] for scheme in schemes.values()}) > 1:
             yield "its layers differ in bits or group size, and it has one scheme for all. Leave out overrides"
-        first: dict[str, str] = {}
+        first: dict[Hashable, str] = {}
         for name, site in checkpoint.sites.items() if self.served else ():
-            if not site.is_table and schemes.get(name) != schemes.get(sibling := first.setdefault(site.source, name)):
+            stack = name if site.experts else site.stack
+            other = first.setdefault(stack.rpartition(".")[0] if stack else _stacked_as(name, site), name)
+            if not site.is_table and schemes.get(name) != schemes.get(other):
+                why = (
+                    "are experts of one layer, so vLLM runs them together"
+                    if stack
+                    else "read one input, so vLLM stacks them"
+                )
                 yield (
-                    f"{sibling} and {name} read one input, so vLLM stacks them, but they do not share a scheme. Make "
-                    "ignore and overrides cover both"
+                    f"{checkpoint.sites[other].stack or other} and {stack or name} {why}, but they do not share a "
+                    "scheme. Make ignore and overrides cover both, with a group_size that neither is narrower than"
                 )
 
     def _of_layer(self, layer: QuantizedLayer, site: Site, tensor_parallel: int, target: str) -> Iterator[str]:
@@ -116,14 +134,17 @@ class Limits:
         if layer.rounding and layer.order is not None:
             yield "has both a g_idx and rounded inputs, which no reader runs together. Use act_order='static'"
         if site.is_transposed and not self.transposed:
-            yield "is stored transposed, which its readers cannot load packed. Use the format 'gptq' or 'dense'"
+            yield _TRANSPOSED
+        block_rows = stored.group_rows if isinstance(stored, Fp8Encoding) and site.stack and not site.is_inner else 0
+        if block_rows > 1 and (stored.rows % block_rows or site.has_bias):
+            yield "has FP8 blocks that span an expert's gate and up, which are stored apart. Use 'FP8_DYNAMIC'"
         if layer.order is not None and not self.g_idx:
             yield "reads its input in another order, and the format has no g_idx. Use act_order='static'"
         for block in layer.before:
             if not isinstance(block, int) or stored.columns % block:
                 yield f"has {stored.columns} inputs, which Hadamard blocks of {block} do not tile. {_unrotated(target)}"
-            if site.has_bias or tensor_parallel > 1:
-                cause = "has a bias" if site.has_bias else "is split across GPUs"
+            if site.has_bias or site.stack or tensor_parallel > 1:
+                cause = "holds experts" if site.stack else "has a bias" if site.has_bias else "is split across GPUs"
                 yield f"{cause}, and vLLM runs no online Hadamard rotation there. {_unrotated(target)}"
         if stored.columns % (shards := _shards(site, tensor_parallel)):
             yield f"has {stored.columns} inputs, which {shards} GPUs cannot share. Use another tensor_parallel"
@@ -131,17 +152,32 @@ class Limits:
 
 def _scheme(layer: QuantizedLayer, group_size: int) -> tuple[object, ...]:
     """All that a config says of a layer: its bits and group size, and then the rest."""
-    stored = encoding_of(layer)
-    return stored.bits, group_size, replace(stored, rows=0, scale_dtype=torch.float32), layer.rounding
+    stored, rounding = encoding_of(layer), layer.rounding
+    if rounding and rounding.group_size == stored.columns != group_size:
+        rounding = rounding._replace(group_size=-1)
+    return (
+        stored.bits,
+        group_size,
+        replace(stored, rows=0, columns=0, group_size=0, scale_dtype=torch.float32),
+        rounding,
+    )
+
+
+def _stacked_as(name: str, site: Site) -> Hashable:
+    """A key that is equal for the linears that vLLM makes one: those of a module that read one input, gates apart."""
+    return name.rpartition(".")[0], site.source, site.is_gate
 
 
 def _shares(checkpoint: Checkpoint, tensor_parallel: int) -> dict[str, Share]:
     sites = {name: site for name, site in checkpoint.sites.items() if name in checkpoint.layers}
     common = math.gcd(*(site.columns // _shards(site, tensor_parallel) for site in sites.values()))
-    last, shares = {site.source: name for name, site in sites.items()}, {}
+    last, shares = {_stacked_as(name, site): name for name, site in sites.items()}, {}
     for name, site in sites.items():
         shards, rows = _shards(site, tensor_parallel), site.rows // (1 if site.is_inner else tensor_parallel)
-        is_stacked, setting = last[site.source] != name or rows < site.rows, "head_bits" if site.is_table else "bits"
+        is_stacked, setting = (
+            last[_stacked_as(name, site)] != name or rows < site.rows,
+            "head_bits" if site.is_table else "bits",
+        )
         shares[name] = Share(rows, site.columns // shards, shards, common, is_stacked, setting)
     return shares
 
@@ -164,8 +200,8 @@ def hazards_of(checkpoint: Checkpoint) -> list[str]:
 
 def _differ_in_units(checkpoint: Checkpoint) -> bool:
     """Whether NVFP4 layers that read one input have different global scales."""
-    units = defaultdict[str, set[float]](set)
+    units = defaultdict[Hashable, set[float]](set)
     for name, layer in checkpoint.layers.items():
         if isinstance(layer.weight.format, Nvfp4Encoding):
-            units[checkpoint.sites[name].source].add(float(layer.weight.load().tensors["units"][0]))
+            units[_stacked_as(name, checkpoint.sites[name])].add(float(layer.weight.load().tensors["units"][0]))
     return any(len(values) > 1 for values in units.values())

@@ -63,16 +63,22 @@ class Template:
     def checkpoint(self, program: Program, carried: Mapping[str, Constant]) -> Checkpoint:
         """Name the program's constants as the class does. No matrix is read, so this also works on a dry run."""
         layers = {layer_name(node): node for node in layers_of(program)}
-        if missing := self.sites.keys() - layers.keys():
-            raise NoPlaceError(f"the model has no layer {min(missing)}, which its class has")
-        stored = {name: _stored_layer(layers[name]) for name in self.sites}
+        for name in (name for name, site in self.sites.items() if name not in layers and not site.is_tower):
+            if any(piece.name in layers for cut in self.skeleton.cuts(name) for piece in cut):
+                raise QCompileError(f"the matrices of {name} differ in their scheme or g_idx. Use save")
+            raise NoPlaceError(f"the model has no layer {name}, which its class has")
+        stored = {name: _stored_layer(layers[name]) for name, site in self.sites.items() if not site.is_tower}
         state, is_rotated = self.skeleton.state, bool(program.basis_changes["R1"])
         unused = {alias: carried[name] for name in carried if name in state for alias in self.skeleton.aliases[name]}
         if unused and is_rotated:
             raise NoPlaceError(f"its class has {some('tensor', list(unused))}, and {ROTATED}")
         if absent := [name for name in self.skeleton.unused() if name not in unused]:
-            remedy = "Compile it with target=, which carries them over in float, or use save"
-            raise QCompileError(f"its class has {some('tensor', absent)}, which its graph does not hold. {remedy}")
+            raise QCompileError(f"its class has {some('tensor', absent)}, which the model lacks. Use save")
+        for name in [name for name, weight in unused.items() if weight.format]:
+            if (layer := name.removesuffix(".weight")) in self.sites:
+                stored[layer] = QuantizedLayer(unused.pop(name))
+            else:
+                unused[name] = Constant(unused[name].type, unused[name].float)
         floats, constants = unused | dict(self._vectors(program, layers)), _constants_by_name(program)
         for name in state:
             if name not in floats and name.removesuffix(".weight") not in stored:
@@ -116,6 +122,7 @@ class Template:
     ) -> tuple[dict[str, Constant], tuple[Skip, ...]]:
         """Split the carried tensors that are no parameters of the class into those to write and those to skip."""
         skeleton, foreign = self.skeleton, [name for name in carried if name not in self.skeleton.state]
+        foreign = [name for name in foreign if not skeleton.skips(name)]
         inner = [name for name in foreign if is_within_a_layer(skeleton.model, skeleton.own_name(name))]
         unfit, why = (foreign, ROTATED) if is_rotated else (inner, "a reader could take them for part of a layer")
         skips = (Skip(some("tensor", unfit), why),) if unfit else ()
@@ -125,7 +132,9 @@ class Template:
         """Give the class's norm weights and biases, by name, with the values that the program needs in them."""
         norms, own_norms = (_norms(x, self.sites) for x in (self.program, program))
         widths, own_widths = ({key: shape_of(norm)[-1] for key, norm in x.items()} for x in (norms, own_norms))
-        if widths != own_widths:
+        if self.skeleton.skipped:  # where blocks are missing, only the norms at the start of the next are comparable
+            norms = {key: norm for key, norm in norms.items() if widths[key] == own_widths.get(key)}
+        elif widths != own_widths:
             raise NoPlaceError("the model's norms are not those of its class")
         biases = {name: _operand(node, 2) for name, node in layers.items() if node.target in LINEARS}
         for norm, own in ((norm, own_norms[key]) for key, norm in norms.items()):

@@ -27,6 +27,7 @@ class Site:
     is_inner: bool = False  # it reads attention or an activation, so tensor parallelism splits its columns
     has_bias: bool = False  # the biases of experts do not count: they are a parameter of their own
     experts: int = 0  # how many matrices it stacks, if its parameter is a stack
+    stack: str = ""  # the stack that it is a piece of, in a checkpoint that stores each expert apart
     is_gate: bool = False  # a router, or a linear that gives a few numbers a token, such as one for each head
     is_tower: bool = False  # only the model's own code runs it, on pictures or sound
 

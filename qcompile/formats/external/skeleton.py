@@ -2,20 +2,24 @@
 
 import copy
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qcompile.errors import QCompileError
+from qcompile.formats.external.blocks import repeated_blocks, skipping
 from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.names import Names
 from qcompile.formats.external.settings import UnsupportedError
 from qcompile.formats.external.sites import Site, sites_of
 from qcompile.formats.pretrained.carried import unread
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
+from qcompile.frontend.media import takes_media
 from qcompile.frontend.proof.language import prove_language_model
 from qcompile.frontend.state import set_tensor
 from qcompile.ir.basis import Basis
@@ -24,33 +28,52 @@ from qcompile.ir.nodes import layer_name, layers_of, weight_of
 from qcompile.ir.ops import EMBEDDINGS
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, type_of
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.system.transformers_private import renamings_of
+from qcompile.system.transformers_private import classes_opened_by
+
+_AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
-class Skeleton:
-    """A causal language model built from its config, with parameters that take no memory."""
+class Skeleton(Names):
+    """A causal language model, with any towers, built from its config. Its parameters take no memory.
 
-    def __init__(self, config: Any, dtype: torch.dtype) -> None:
-        import transformers
+    Args:
+        traits: makes it short: its graph and `state` then lack the blocks that `repeated_blocks` finds with these.
+        captured: its graph, if the caller has captured an instance of the same class.
+    """
 
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            cause = f"transformers has no causal language model of type {config.model_type!r:.60}"
-            raise UnsupportedError(_only_text(config, cause))
-        self.dtype, config = dtype, copy.deepcopy(config)
+    def __init__(
+        self,
+        config: Any,
+        dtype: torch.dtype,
+        traits: Mapping[str, Hashable] | None = None,
+        captured: Program | None = None,
+    ) -> None:
+        self.dtype, self._graph, config = dtype, captured, copy.deepcopy(config)
         vars(config).pop("quantization_config", None)
+        auto_class = _auto_class(config)
         try:
             with torch.device("meta"):
-                self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+                self.model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
         except (ValueError, TypeError, KeyError, RuntimeError, ArithmeticError, AssertionError, ImportError) as error:
             raise QCompileError(f"its config describes no model that can be built ({error!s:.200})") from error
-        if config.sub_configs and self.model.config.model_type != config.model_type:
-            raise UnsupportedError(_only_text(config, f"{type(self.model).__name__} has only the text part"))
         self._leave_meta_device()
-        self.state: dict[str, Tensor] = self.model.state_dict(keep_vars=True)
+        self.skipped = {} if traits is None else repeated_blocks(self.model, traits)
+        self._prefixes = tuple(f"{block}." for block in self.skipped)
+        state = {name: x for name, x in self.model.state_dict(keep_vars=True).items() if not self.skips(name)}
+        super().__init__(self.model, state)
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, tensor in self.state.items():
             aliases[id(tensor)].append(name)
         self.aliases = {name: names for names in aliases.values() for name in names}  # tied names, itself included
+
+    def skips(self, name: str) -> bool:
+        """Whether a layer or a tensor is in a block that a short skeleton lacks."""
+        return name.startswith(self._prefixes)
+
+    def with_repeats(self, name: str) -> list[str]:
+        """A layer's name, and those of the layers in skipped blocks that it stands for."""
+        repeats = (block + name[len(first) :] for block, first in self.skipped.items() if name.startswith(f"{first}."))
+        return [name, *repeats]
 
     def _leave_meta_device(self) -> None:
         """Compute the buffers, as `from_pretrained` does, and make each parameter a view of a single zero."""
@@ -63,41 +86,50 @@ class Skeleton:
         for name, parameter in list(self.model.named_parameters(remove_duplicate=False)):
             set_tensor(self.model, name, empty[parameter])
 
-    @functools.cached_property
-    def _renamings(self) -> list[Any]:
-        return renamings_of(self.model)
-
-    def own_name(self, key: str) -> str:
-        """Map a checkpoint's key to the model's name for it. A base model's checkpoint also needs the prefix."""
-        for renaming in self._renamings:
-            key = renaming.rename_source_key(key)[0]
-        top = key.partition(".")[0]
-        is_bare = not hasattr(self.model, top) and isinstance(getattr(self.model.base_model, top, None), nn.Module)
-        return f"{self.model.base_model_prefix}.{key}" if is_bare else key
-
-    def stored_name(self, name: str) -> str:
-        """Map the model's name for a tensor to its key in a checkpoint."""
-        for renaming in reversed(self._renamings):
-            name = renaming.reverse_transform().rename_source_key(name)[0]
-        return name
-
-    def names_of(self, layer: str) -> list[str]:
-        """The names that a config may use for a layer: the model's own, and the checkpoint's."""
-        return list(dict.fromkeys([layer, self.stored_name(f"{layer}.weight").removesuffix(".weight")]))
-
-    def parameter_of(self, layer: str) -> str:
-        """The name of a layer's weight. A stack of experts is usually a parameter of the layer's own name."""
-        return layer if layer in self.state else f"{layer}.weight"
-
-    def is_interleaved(self, stack: str) -> bool:
-        """Whether an expert's gate and up alternate in the rows of its matrix. Otherwise gate is the first half."""
-        return not getattr(self.model.get_submodule(stack.rpartition(".")[0]), "is_concatenated", True)
-
     def float_linears(self, checkpoint: Checkpoint) -> list[str]:
-        """The linears that stay in float. A reader assumes that they are quantized unless the config lists them."""
+        """The linears that stay in float. A reader assumes that they are quantized unless the config lists them.
+
+        To vLLM, routers and the matrices of experts are linears too.
+        """
         linears = [name for name, module in self.model.named_modules() if isinstance(module, nn.Linear)]
-        own = [known for name in linears if name not in checkpoint.layers for known in self.names_of(name)]
-        return own + checkpoint.carried_linears()
+        for name, site in checkpoint.sites.items():
+            if site.experts:
+                linears += [name.rpartition(".")[0], *(piece.name for piece in self.cuts(name)[0])]
+            elif not site.is_table:
+                linears.append(name)
+        holders = {site.stack.rpartition(".")[0] for site in checkpoint.sites.values() if site.stack}
+        floats = (name for name in linears if name not in checkpoint.layers and name not in holders)
+        return [
+            *dict.fromkeys(known for name in floats for known in self.names_of(name)),
+            *checkpoint.carried_linears(),
+        ]
+
+    def float_towers(self, checkpoint: Checkpoint) -> list[str]:
+        """A regular expression for each tower that is all in float. It holds under any prefix and any names within."""
+        kept = [f"{name}." for name, site in checkpoint.sites.items() if name in checkpoint.layers or not site.is_tower]
+        inner = {name[: end + 1] for name in kept for end, letter in enumerate(name) if letter == "."}
+        towers = (name.split(".") for name, site in checkpoint.sites.items() if site.is_tower)
+        roots = (next((x[i] for i in range(len(x)) if ".".join(x[: i + 1]) + "." not in inner), "") for x in towers)
+        parts = {part for name in kept for part in name.split(".")}
+        return [rf"(.*\.)?{re.escape(root)}(\..*)?$" for root in dict.fromkeys(roots) if root not in parts]
+
+    def is_linear(self, layer: str) -> bool:
+        """Whether a layer is a module that other tools can replace by a quantized one."""
+        from transformers.pytorch_utils import Conv1D
+
+        return f"{layer}.weight" in self.state and issubclass(self.class_of(layer), nn.Linear | Conv1D)
+
+    def loads_packed(self, layers: Iterable[str]) -> bool:
+        """Whether `from_pretrained` can do without these layers' float weights, which some classes initialize."""
+        with torch.device("meta"):
+            model = _auto_class(self.model.config).from_config(copy.deepcopy(self.model.config))
+        for layer in filter(self.is_linear, layers):
+            del model.get_submodule(layer).weight
+        try:
+            model.initialize_weights()
+        except AttributeError:
+            return False
+        return True
 
     def copies(self, checkpoint: Checkpoint) -> set[str]:
         """The tied parameters that need not be stored. There are none if any tie of the config no longer holds."""
@@ -108,13 +140,25 @@ class Skeleton:
         later = {name for name, names in self.aliases.items() if name != names[0]}
         return later if all(values[name] is values[self.aliases[name][0]] for name in later) else set()
 
-    @functools.cached_property
+    @property
     def _captured(self) -> Program:
-        return capture_empty_language_model(self.model)
+        if self._graph is None:
+            with skipping(self.model, self.skipped):
+                self._graph = capture_empty_language_model(self.model)
+        return self._graph
 
     def unused(self) -> list[str]:
         """The parameters that the graph does not read."""
-        return list(unread(self.model, self._captured))
+        return list(self._unused)
+
+    @functools.cached_property
+    def _unused(self) -> list[str]:
+        return [name for name in unread(self.model, self._captured) if not self.skips(name)]
+
+    @property
+    def has_towers(self) -> bool:
+        """Whether it takes pictures or sound, for which its own code must be kept beside the graph."""
+        return takes_media(self.model)
 
     def prove(self) -> None:
         """Check the graph against the model, and note the calls that it does not serve. Do so before running it."""
@@ -123,7 +167,10 @@ class Skeleton:
         except CaptureError as error:
             raise UnsupportedError(f"{type(self.model).__name__} is not one graph. {error}") from error
         for gap in gaps:
-            self._captured.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
+            if self.has_towers:
+                self._captured.report.skip(f"the graph, for {gap}", "the model's own code serves that")
+            else:
+                self._captured.report.skip(gap, "the graph has no answer for it, and the model's own code is not kept")
 
     def program(self, values: Mapping[str, Constant]) -> tuple[Program, dict[str, Site]]:
         """Return the canonical program with these parameters, and its layers. `attach` must supply the others."""
@@ -133,12 +180,28 @@ class Skeleton:
                 absent = Constant(type_of(node), functools.partial(_not_a_layer, name), basis=Basis())
                 node.meta["constant"] = given.setdefault(name, absent)
         canonicalize(program)
-        return program, sites_of(program, given)
+        return program, sites_of(program, given) | self._tower_sites()
+
+    def _tower_sites(self) -> dict[str, Site]:
+        names = (name for name in self.unused() if self.has_towers and self.state[name].ndim == 2)
+        linears = {layer: name for name in names if self.is_linear(layer := name.removesuffix(".weight"))}
+        return {
+            layer: Site(name, *self.state[name].shape, layer, has_bias=f"{layer}.bias" in self.state, is_tower=True)
+            for layer, name in linears.items()
+            if issubclass(self.class_of(layer), nn.Linear)
+        }
 
 
-def _only_text(config: Any, cause: str) -> str:
-    towers = [name for name in config.sub_configs if getattr(config, name, None) is not config.get_text_config()]
-    return f"{cause}, so the tower that its {' and '.join(towers)} describes would be lost" if towers else cause
+def _auto_class(config: Any) -> Any:
+    """The auto class that builds all of a model. For some types, the causal one builds only the text part."""
+    import transformers
+
+    for name in _AUTO_CLASSES:
+        for cls in classes_opened_by(auto_class := getattr(transformers, name), config):
+            is_whole = cls.config_class is not config.sub_configs.get("text_config")
+            if is_whole and (name == _AUTO_CLASSES[0] or not config.is_encoder_decoder):
+                return auto_class
+    raise UnsupportedError(f"transformers has no causal language model of type {config.model_type!r:.60}")
 
 
 def _not_a_layer(name: str) -> NoReturn:

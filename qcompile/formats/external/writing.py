@@ -3,9 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,18 +18,22 @@ from qcompile.formats.assets import Assets, json_bytes
 from qcompile.formats.card import with_card
 from qcompile.formats.external import WRITERS, config, import_class
 from qcompile.formats.external.checkpoint import Checkpoint
+from qcompile.formats.external.experts import in_pieces
 from qcompile.formats.external.limits import HAZARDS, Limits, hazards_of
 from qcompile.formats.external.recover import NoPlaceError, Template
+from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
+from qcompile.formats.external.towers import tower_weights
 from qcompile.formats.pretrained import tokenizer_files
 from qcompile.formats.pretrained.tensors import write_tensors
+from qcompile.frontend.capture import CaptureError
 from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.layers import QuantizedLayer
-from qcompile.ir.nodes import args_of, layer_name, weight_of
+from qcompile.ir.nodes import args_of, layer_name, layers_of
 from qcompile.ir.ops import qc
 from qcompile.ir.program import Program, shape_of
-from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.report import Skip
+from qcompile.ir.split_model import SplitModel, graph_of
+from qcompile.report import Skip, some
 from qcompile.scheme import Scheme
 from qcompile.system.progress import progress, track
 
@@ -46,6 +50,7 @@ class Writer:
     """
 
     limits: ClassVar[Limits | None] = None
+    converts_floats: ClassVar[bool] = True  # to the shapes of the original checkpoints, such as one for each expert
 
     name: str
     tensor_parallel: int  # how many GPUs a server will split the model across
@@ -66,11 +71,19 @@ class Writer:
 
     def exceptions(self, template: Template, scheme: Scheme) -> Iterator[tuple[str, Scheme | None, str]]:
         """Give each layer that the format cannot hold under `scheme`, with the scheme that it can, and the reason."""
-        yield from ()
+        for name, site in template.sites.items():
+            if why := self._why_float(name, site, template.skeleton):
+                yield name, None, why
 
     def as_stored(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
         """The checkpoint as `limits` is to see it, without what `write` and the format's readers take care of."""
-        return checkpoint
+        return in_pieces(checkpoint, skeleton) if self.limits and self.limits.served else checkpoint
+
+    def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        """Why transformers would fail on the export, or leave its experts random, and who reads it."""
+        if any(checkpoint.sites[name].experts for name in checkpoint.layers):
+            return "it takes no quantized experts. Use vLLM or GPTQModel"
+        return None
 
     def vocabulary(self, assets: Assets) -> Any:
         """Describe the tokenizer for `write`, or refuse it. Only a format with tokenizers of its own needs this."""
@@ -79,30 +92,42 @@ class Writer:
         """Give each reason why vLLM would refuse the export."""
         if self.limits and self.limits.served:
             yield from self.limits.unserved(checkpoint, self.tensor_parallel)
+            if any(site.stack and skeleton.is_interleaved(site.stack) for site in checkpoint.sites.values()):
+                yield "vLLM reads interleaved experts only as whole stacks: use 'dense'"
 
-    def template(self, program: Program, assets: Assets) -> Template:
-        """Capture the model's class, to find out which parameter each of the program's constants is."""
-        if not program.signature.language_model or (settings := assets.config()) is None:
+    def require_language_model(self, is_language_model: bool, assets: Assets) -> None:
+        if not is_language_model or assets.config() is None:
             raise QCompileError(
                 f"The format {self.name!r} holds causal language models of transformers, and this is none. Use save."
             )
+
+    def template(self, assets: Assets, dtype: torch.dtype, traits: Mapping[str, Hashable] | None = None) -> Template:
+        """Capture the model's class, to find out which parameter each of a program's constants is.
+
+        With `traits` it is short, as for a `Skeleton`. That is quick, and enough for `checkpoint` to refuse a model.
+        """
+        with self._refusing(), progress("Capturing the model's class"):
+            self.check_architecture(skeleton := Skeleton(assets.config(), dtype, traits))
+            try:
+                template = Template(skeleton)
+            except CaptureError:
+                if not skeleton.skipped:
+                    raise
+                template = Template(Skeleton(assets.config(), dtype))  # its code needs the blocks that were skipped
+            if self.limits and (problem := next(self.limits.unfit(template.sites), None)):
+                raise QCompileError(problem)
+            return template
+
+    def checkpoint(self, template: Template, program: Program, assets: Assets) -> Checkpoint:
+        """Return the program's weights as this format will hold them, or refuse. No matrix is read."""
         with self._refusing():
-            skeleton = Skeleton(settings, program.dtype)
-            self.check_architecture(skeleton)
+            skeleton, limits = template.skeleton, self.limits
             for heads in (shape_of(args_of(node)[0])[1] for node in program.find(qc.attention.default)):
                 if heads % self.tensor_parallel:
                     raise QCompileError(
                         f"{self.tensor_parallel} GPUs cannot share {heads} heads. Change tensor_parallel"
                     )
-            if self.limits and (problem := next(self.limits.lacks(_body(program, skeleton), self.name), None)):
-                raise QCompileError(problem)  # before the capture, which takes far longer
-            with progress("Capturing the model's class"):
-                return Template(skeleton)
-
-    def checkpoint(self, template: Template, program: Program, assets: Assets) -> Checkpoint:
-        """Return the program's weights as this format will hold them, or refuse. No matrix is read."""
-        with self._refusing():
-            checkpoint, limits = template.checkpoint(program, assets.tensors), self.limits
+            checkpoint = template.checkpoint(program, assets.tensors)
             if program.find(qc.round_cache.default):
                 raise QCompileError("it has no KV cache that is rounded token by token. Use kv_bits=16")
             if limits is None:
@@ -115,19 +140,49 @@ class Writer:
                 why = f"it has no tiered tables, so they are written in float. target={self.name!r} keeps them small"
                 checkpoint = checkpoint.with_skips(*[Skip(f"the codes of {name}", why) for name in tables[:1]])
             checkpoint = checkpoint.unpacked(tables, program.dtype)
-            stored = self.as_stored(checkpoint, template.skeleton)
-            if problem := next(limits.problems(stored, self.tensor_parallel, self.name), None):
+            floats = (name for name in checkpoint.layers if self._why_float(name, checkpoint.sites[name], skeleton))
+            checkpoint = checkpoint.unpacked([x for x in floats if not checkpoint.layers[x].rounding], program.dtype)
+            checkpoint = self._with_towers_that_fit(checkpoint, skeleton)
+            if problem := self._problem(checkpoint, skeleton):
                 raise QCompileError(problem)
             if limits.served and not checkpoint.layers:
                 raise QCompileError("it has no quantized linear. Use the format 'dense'")
             return checkpoint
 
+    def _why_float(self, name: str, site: Site, skeleton: Skeleton) -> str | None:
+        if not (self.limits and self.limits.served) or site.is_table or site.experts:
+            return None
+        if site.is_gate:
+            return "it is a router or a small gate, which servers keep in float"
+        return None if skeleton.is_linear(name) else "it is no linear module, so readers cannot load it packed"
+
+    def _problem(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        stored = self.as_stored(checkpoint, skeleton)
+        return next(self.limits.problems(stored, self.tensor_parallel, self.name), None) if self.limits else None
+
+    def _with_towers_that_fit(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
+        """Dequantize the towers, unless the format's readers take them as they are."""
+        if not (towers := [name for name in checkpoint.layers if checkpoint.sites[name].is_tower]):
+            return checkpoint
+        is_taken = self.limits and self.limits.towers and skeleton.loads_packed(towers)
+        if not (why := self._problem(checkpoint, skeleton) if is_taken else "readers take no packed tower here"):
+            return checkpoint
+        skip = Skip(f"the codes of {some('layer', towers)}", f"they are written in float: {why.partition('. ')[0]}")
+        return checkpoint.unpacked(towers, skeleton.dtype).with_skips(skip)
+
+    def check(self, template: Template, program: Program, assets: Assets) -> None:
+        """Refuse a float program that computes something else than its class."""
+        with self._refusing():
+            template.check(template.checkpoint(program, assets.tensors), program)
+
     def warn(self, checkpoint: Checkpoint, skeleton: Skeleton) -> None:
         """Warn of what an export will lack, and of the tools that will not load it."""
         for skip in checkpoint.left_out:
             warn(f"An export to {self.name!r} leaves out {skip.what}: {skip.why}.")
-        if self.limits and (reasons := dict.fromkeys(self.unserved(checkpoint, skeleton))):
+        if self.limits and (reasons := dict.fromkeys(self.unserved(self.as_stored(checkpoint, skeleton), skeleton))):
             warn(f"This model in {self.name!r} is for {self.limits.readers}. {'. '.join(reasons)}.")
+        if self.limits and self.limits.served and (why := self.why_not_transformers(checkpoint, skeleton)):
+            warn(f"transformers cannot load this model in {self.name!r}: {why}.")
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -142,7 +197,11 @@ class Writer:
             ) from None
 
     def export(
-        self, program: Program, assets: Assets, destination: str | os.PathLike[str], allow: str | Iterable[str]
+        self,
+        model: Program | SplitModel,
+        assets: Assets,
+        destination: str | os.PathLike[str],
+        allow: str | Iterable[str],
     ) -> None:
         """Check that the format holds the program exactly, and write it."""
         allowed = list(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
@@ -152,15 +211,21 @@ class Writer:
         check_destination(path := Path(os.path.expanduser(destination)))
         if path.suffix == GGUF_SUFFIX and self.name != "gguf":
             raise QCompileError(f"The format {self.name!r} is a folder, and {path} names a GGUF file. Change either.")
-        template = self.template(program, assets)
-        checkpoint = self.checkpoint(template, program, assets)
-        vocabulary = None if NO_VOCABULARY in allowed else self.vocabulary(assets)
-        hazards = hazards_of(self.as_stored(checkpoint, template.skeleton))
-        for hazard in (hazard for hazard in hazards if hazard not in allowed):
-            raise QCompileError(
-                f"This model needs its reader to apply {hazard!r}, and {HAZARDS[hazard]}. Compile the float "
-                f"model with target={self.name!r}, export to 'dense', or pass allow={hazard!r} all the same."
-            )
+        program = graph_of(model, self.name)
+        self.require_language_model(bool(program.signature.language_model), assets)
+        traits = {layer_name(node): _trait(QuantizedLayer.of(node)) for node in layers_of(program)}
+        for short in (traits, None):  # a short template finds nearly every refusal, in a fraction of the time
+            template = self.template(assets, program.dtype, short)
+            checkpoint = self.checkpoint(template, program, _with_towers(model, assets, template.skeleton))
+            vocabulary = None if NO_VOCABULARY in allowed else self.vocabulary(assets)
+            hazards = hazards_of(self.as_stored(checkpoint, template.skeleton))
+            for hazard in (hazard for hazard in hazards if hazard not in allowed):
+                raise QCompileError(
+                    f"This model needs its reader to apply {hazard!r}, and {HAZARDS[hazard]}. Compile the float "
+                    f"model with target={self.name!r}, export to 'dense', or pass allow={hazard!r} all the same."
+                )
+            if not template.skeleton.skipped:
+                break
         with _staging(path) as staged, self._refusing():
             with progress("Checking the weights against the model"):
                 template.check(checkpoint, program)
@@ -174,16 +239,16 @@ class Writer:
         self, checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, vocabulary: Any, path: Path
     ) -> list[Skip]:
         """Create the export at `path`, as a folder or as one file. Return what it has no place for."""
-        copies = skeleton.copies(checkpoint)
+        copies, checkpoint = skeleton.copies(checkpoint), self.as_stored(checkpoint, skeleton)
 
         def tensors() -> Iterator[tuple[str, Tensor]]:
-            for name in track([name for name in skeleton.state if name not in copies], "Writing"):
-                if name in checkpoint.floats:
-                    yield skeleton.stored_name(name), checkpoint.floats[name].stored()
-                else:
-                    layer = name.removesuffix(".weight")
-                    for part, tensor in self.layer_tensors(layer, checkpoint, skeleton.dtype):
-                        yield skeleton.stored_name(f"{layer}.{part}"), tensor
+            for group, is_converted in track(self._float_groups(checkpoint, skeleton, copies), "Writing"):
+                floats = {name: checkpoint.floats[name].stored() for name in group}
+                floats = skeleton.conversions.converted(floats, reverse=True) if is_converted else floats
+                yield from ((skeleton.stored_name(name), tensor) for name, tensor in floats.items())
+            for layer in track([name for name in checkpoint.layers if f"{name}.weight" not in copies], "Writing"):
+                for part, tensor in self.layer_tensors(layer, checkpoint, skeleton.dtype):
+                    yield f"{skeleton.stored_layer(layer)}.{part}", tensor
             for name, tensor in self.other_tensors(checkpoint, skeleton).items():
                 yield skeleton.stored_name(name), tensor
             yield from ((name, tensor.load()) for name, tensor in checkpoint.carried.items())
@@ -205,16 +270,26 @@ class Writer:
         (path / "config.json").write_bytes(json_bytes(settings))
         return []
 
+    def _float_groups(
+        self, checkpoint: Checkpoint, skeleton: Skeleton, copies: set[str]
+    ) -> list[tuple[list[str], bool]]:
+        """The floats to write together, and whether to split or join them first as `save_pretrained` does."""
+        floats = [name for name in checkpoint.floats if name not in copies]
+        groups = skeleton.conversions.groups(skeleton.state, reverse=True) if self.converts_floats else []
+        groups = [group for group in groups if set(floats).issuperset(group)]
+        converted = {name for group in groups for name in group}
+        return [(group, True) for group in groups] + [([name], False) for name in floats if name not in converted]
 
-def _body(program: Program, skeleton: Skeleton) -> dict[str, QuantizedLayer]:
-    """The packed linears that are matrices of the class, without the head."""
-    heads, matrices = tables_and_heads(program), {name for name, x in skeleton.state.items() if x.ndim in (2, 3)}
-    linears = (
-        x
-        for x in program.find(qc.linear.default, qc.experts.default)
-        if x not in heads and weight_of(x).meta["name"] in matrices
-    )
-    return {layer_name(linear): QuantizedLayer.of(linear) for linear in linears}
+
+def _trait(layer: QuantizedLayer) -> Hashable:
+    """What a format may object to in a layer, apart from its shape."""
+    return layer.weight.format, layer.rounding, bool(layer.order), bool(layer.scales), len(layer.before)
+
+
+def _with_towers(model: Program | SplitModel, assets: Assets, skeleton: Skeleton) -> Assets:
+    if isinstance(model, Program):
+        return assets
+    return replace(assets, tensors={**assets.tensors, **tower_weights(model, skeleton)})
 
 
 def writer_for(name: object, tensor_parallel: object = 1) -> Writer:

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,24 @@ class Tensors:
     def keep(self, name: str) -> Constant:
         """Take a tensor that must outlive its file. One in a memory-mapped pickle is copied, as the file may change."""
         return Constant.of(self.take(name).stored()) if self._is_mapped else self.take(name)
+
+    def part(self, name: str, index: tuple[int | slice, ...]) -> Constant:
+        """A part of one of the file's tensors, which is read without the rest."""
+        whole = self._all[name]
+        like = torch.empty(whole.type.shape, dtype=whole.type.dtype, device="meta")[index]
+        return Constant(
+            Constant.of(like).type, (lambda: whole.load()[index]) if self._is_mapped else partial(whole.load, index)
+        )
+
+    def exchange(self, old: Iterable[str], new: Mapping[str, Constant]) -> None:
+        """Put tensors that are made from the `old` ones in their place."""
+        for name in old:
+            del self._all[name], self.file_keys[name]
+            self._taken.discard(name)
+        for name in new.keys() & self._all.keys():
+            raise QCompileError(f"it holds the tensor {name} twice")
+        self._all |= new
+        self.file_keys |= {name: name for name in new}
 
     def left(self) -> list[str]:
         """The names that have not been taken."""

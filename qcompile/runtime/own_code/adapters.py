@@ -1,4 +1,4 @@
-"""Run adapters on the linears that a model's own code calls. That code sees its own values, so no basis has changed."""
+"""Run adapters on the linears that a model's own code calls. The updates are in the basis that it sees."""
 
 import copy
 from collections.abc import Callable, Sequence

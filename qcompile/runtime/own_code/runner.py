@@ -22,6 +22,7 @@ from qcompile.frontend.state import tensors_of
 from qcompile.ir.adapter import Updates
 from qcompile.ir.interpreter import Placement
 from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
+from qcompile.runtime.adapted import for_own_code
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.own_code.adapters import AdaptedForward
@@ -93,7 +94,8 @@ class OwnCode:
     @eager_mode()
     def adapt(self, parts: dict[str, Bound], updates: Updates) -> None:
         """Run these `parts`, which have the `updates`, and add those to each linear that the code calls."""
-        self.parts, self._updates = parts, updates
+        self.parts, root = parts, self.stored.parts.get(ROOT)
+        self._updates = for_own_code(root, updates) if root else updates
         if "model" in vars(self):
             with self._unwatched():
                 current = self._current_parts()

@@ -79,7 +79,7 @@ class CompressedTensorsReader(Reader):
         fits = (
             not names.isdisjoint(targets),
             any(self.settings.matches(expression, known) for expression in expressions for known in names),
-            any(cls.__name__ in targets for cls in type(self.skeleton.model.get_submodule(name)).__mro__),
+            any(cls.__name__ in targets for cls in self.skeleton.class_of(name).__mro__),
         )
         return fits.index(True) if any(fits) else None
 
@@ -220,7 +220,7 @@ class CompressedTensorsReader(Reader):
             return matrix.T.contiguous() if rule.get("inverse", bool, False) else matrix
 
         for rule in places["input"] + places["output"]:
-            for name, module in self.skeleton.model.named_modules():
+            for name in [*dict(self.skeleton.model.named_modules()), *(k for k, x in self.sites.items() if x.stack)]:
                 if not self._selects(rule.texts("targets"), name) or self._selects(rule.texts("ignore"), name):
                     continue
                 if not (site := self.sites.get(name)):
@@ -229,7 +229,7 @@ class CompressedTensorsReader(Reader):
                 if rule in places["input"]:
                     layers[name] = replace(layer, before=(mixing(name, rule, site.columns), *layer.before))
                 else:
-                    width = site.columns if isinstance(module, torch.nn.Embedding) else site.rows
+                    width = site.columns if issubclass(self.skeleton.class_of(name), torch.nn.Embedding) else site.rows
                     layers[name] = replace(layer, after=(*layer.after, mixing(name, rule, width)))
 
 

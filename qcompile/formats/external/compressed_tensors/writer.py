@@ -11,6 +11,7 @@ from qcompile.formats.external.checkpoint import Checkpoint, encoding_of, g_idx,
 from qcompile.formats.external.compressed_tensors import BYTES, DENSE_SINCE, FP8, MIXED, MXFP4, NAIVE, NVFP4, WORDS
 from qcompile.formats.external.encoding_limits import EncodingLimits, Fp8Limits, IntLimits
 from qcompile.formats.external.limits import Limits
+from qcompile.formats.external.names import experts_pattern
 from qcompile.formats.external.skeleton import Skeleton
 from qcompile.formats.external.small_floats import PER_ROW, PER_TENSOR, Block, fp8_tensors, shared_scales
 from qcompile.formats.external.writing import Writer
@@ -37,8 +38,29 @@ class CompressedTensorsWriter(Writer):
         positive_scales=True,
         g_idx=True,
         hadamard=True,
+        towers=True,
+        symmetric_experts=True,
         readers="transformers",
     )
+
+    converts_floats = False  # in this format, transformers takes any tensor that it must convert for a quantized one
+
+    def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        stacks = {name: x for name, x in checkpoint.layers.items() if checkpoint.sites[name].experts}
+        groups, others = checkpoint.group_sizes(), "Use vLLM or llm-compressor"
+        if not all(map(skeleton.is_mapped, stacks)):
+            return f"it has no rule to join the experts of this architecture. {others}"
+        if any(encoding_of(x).zero is not Zero.IMPLIED for x in stacks.values()):
+            return f"it takes no zero points in experts. {others}, or symmetric=True"
+        if any(
+            encoding_of(x).name == Nvfp4Encoding.name or (_is_in_bytes(x) and not _is_fp8(x)) for x in stacks.values()
+        ):
+            return f"its experts must be packed integers, FP8 or MXFP4. {others}"
+        if len({json.dumps(_scheme(x, groups[name])) for name, x in stacks.items()}) > 1:
+            return f"it takes one scheme for the experts of all layers. {others}"
+        if not skeleton.loads_packed(checkpoint.layers):
+            return f"this class initializes the float weights of its linears, even of packed ones. {others}"
+        return None
 
     def layer_tensors(self, name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         stored = encoding_of(layer := checkpoint.layers[name])
@@ -63,13 +85,17 @@ class CompressedTensorsWriter(Writer):
                 rotated.setdefault(step, []).append(name)
 
         groups = {
-            f"group_{number}": {"targets": names if len(schemes) > 1 else ["Linear"], **json.loads(scheme)}
-            for number, (scheme, names) in enumerate(schemes.items())
+            f"group_{number}": {
+                "targets": _targets(schemes[scheme], skeleton) if len(schemes) > 1 else ["Linear"],
+                **json.loads(scheme),
+            }
+            # transformers reads all experts by one group, the first. With too many bits it fails, with too few it errs.
+            for number, scheme in enumerate(sorted(schemes, key=lambda x: -json.loads(x)["weights"]["num_bits"]))
         }
         formats = {group["format"] for group in groups.values()}
         transforms = {}
         for (number, block), names in sorted(rotated.items(), reverse=True):  # the last that is listed runs first
-            online = {"targets": names, "location": "input", "inverse": False, "ignore": []}
+            online = {"targets": _targets(names, skeleton), "location": "input", "inverse": False, "ignore": []}
             rules = [online, online | {"location": "weight_input", "inverse": True}]
             transforms[_transform_name(number, block)] = {"type": "hadamard", "head_dim": block, "apply": rules}
         return {
@@ -78,9 +104,25 @@ class CompressedTensorsWriter(Writer):
             "quantization_status": "compressed",
             "version": "{}.{}.0".format(*DENSE_SINCE),
             "config_groups": groups,
-            "ignore": skeleton.float_linears(checkpoint),
+            "ignore": skeleton.float_linears(checkpoint) + [f"re:{x}" for x in skeleton.float_towers(checkpoint)],
             "transform_config": {"config_groups": transforms} if transforms else {},
         }
+
+
+def _targets(layers: list[str], skeleton: Skeleton) -> list[str]:
+    """Name layers for a config. transformers finds the scheme of experts only by an expression that mentions them."""
+    names, stacks = [], dict[str, set[str]]()
+    for layer in layers:
+        if piece := skeleton.piece(layer):
+            roles = {name.rpartition(".")[2] for name in skeleton.names_of(layer)} if piece.expert == 0 else ()
+            stacks.setdefault(piece.stack.rpartition(".")[0], set()).update(roles)
+        else:
+            names += skeleton.names_of(layer)
+    return names + [rf"re:{experts_pattern(x)}\.(\d+\.)?({'|'.join(sorted(roles))})$" for x, roles in stacks.items()]
+
+
+def _is_fp8(layer: QuantizedLayer) -> bool:
+    return isinstance(layer.weight.format, Fp8Encoding)
 
 
 def _integer_tensors(layer: QuantizedLayer, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:

@@ -161,6 +161,7 @@ def _write_file(checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, voca
 def _tensors(checkpoint: Checkpoint, skeleton: Skeleton) -> Iterator[_Tensor]:
     """List the file's tensors, or refuse. None is read yet."""
     family, _, layouts = describe(skeleton.model)
+    layouts = {name: layout for name, layout in layouts.items() if not skeleton.skips(name)}
     values = {name: checkpoint.floats.get(name) or checkpoint.layers[name.removesuffix(".weight")] for name in layouts}
     weights = {layouts[name].name: x if isinstance(x, Constant) else x.weight for name, x in values.items()}
     is_tied = weights[HEAD] is weights[TABLE]
