@@ -8,8 +8,8 @@ The parts run in this order:
     quick    the headline ratios, meant to take three minutes: one row by an 8192 x 8192 weight at 4, 3 and 2 bits, and
              a token of a Llama-2-7B shape beside bf16 under torch.compile
     model    that model when it samples, at a batch of 8, and on a long prompt
-    kernels  the model's layers with their prologues, other groups and widths, trellis codes, batches, prefill and
-             integer activations
+    kernels  the model's layers with their prologues, other groups and widths, trellis codes, FP8, FP4, GGUF's types,
+             batches, prefill and integer activations
     hybrid   a token and a long prompt of a Qwen3.5 shape, in which three layers of four are gated delta rules
 
 Weights are random, so no network is needed. Each result is printed, and appended to a file of JSON lines, as it comes.

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gpu_layer import Layer, Work, build, llama_layers
+from gpu_layer import PUBLISHED, Layer, Work, build, llama_layers
 from gpu_run import Run
 
 from qcompile.codegen.triton.configs import Regime
@@ -60,9 +60,15 @@ def time_kernels(run: Run) -> None:
         [_against_peer(work, rows, peer, 1) for work in bare for rows in few_rows for peer in peers],
         [_against_ours(x, rows, "groups of 128", replace(x, group=128)) for x in squares for rows in few_rows],
         [
-            _against_ours(replace(work, trellis=True), rows, "integer codes", work, bar)
+            _against_ours(replace(work, encoding="trellis"), rows, "integer codes", work, bar)
             for work in squares
             for rows, bar in trellis_bars.items()
+        ],
+        [
+            _against_ours(replace(work, encoding=name), rows, "integer codes", work)
+            for rows in trellis_bars
+            for name, (bits, _) in PUBLISHED.items()
+            for work in [Work(sizes.square, sizes.square, bits)]
         ],
         [_against_peer(work, rows, "cublas", 0.85) for work in bare for rows in sizes.prefill_rows],
         [_against_peer(work, rows, "cublas") for work in squares for rows in (sizes.batch, 64)],

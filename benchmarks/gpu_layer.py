@@ -15,7 +15,19 @@ from qcompile import Scheme
 from qcompile.codegen.oracle import Operands, oracle
 from qcompile.codegen.spec import LinearSpec, Norm, RowTransform
 from qcompile.codegen.triton.stage import Plan, sources_of
-from qcompile.ir.encodings import IntEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings import (
+    BlockEncoding,
+    Fp8Encoding,
+    IntEncoding,
+    Iq4Encoding,
+    KQuantEncoding,
+    Mxfp4Encoding,
+    Nvfp4Encoding,
+    TableEncoding,
+    TrellisEncoding,
+    Zero,
+)
+from qcompile.ir.encodings.levels import IQ4
 from qcompile.ir.ops import Activation
 from qcompile.ir.rounding import Rounding
 from qcompile.runtime.gpu import TritonTarget
@@ -24,6 +36,17 @@ from qcompile.runtime.gpu.counters import own_counters
 from qcompile.runtime.gpu.launch import precompile
 
 Calls = Sequence[Callable[[], Tensor]]  # one for each copy of the weight
+
+PUBLISHED = {  # the bits of each encoding, and how to make it for some rows and columns
+    "fp8": (8, partial(Fp8Encoding.of, group_size=None, group_rows=1, scale_dtype=torch.bfloat16)),
+    "fp8 in blocks": (8, partial(Fp8Encoding.of, group_size=128, group_rows=128, scale_dtype=torch.bfloat16)),
+    "nvfp4": (4, Nvfp4Encoding.of),
+    "mxfp4": (4, Mxfp4Encoding.of),
+    **{f"q{bits}_k": (bits, partial(KQuantEncoding.of, bits=bits)) for bits in range(2, 7)},
+    "iq4_xs": (4, Iq4Encoding.of),
+    "iq4_nl": (4, partial(TableEncoding, bits=4, group_size=32, zero=Zero.IMPLIED, levels=IQ4)),
+    "q4_1": (4, partial(IntEncoding, bits=4, group_size=32, zero=Zero.OFFSET)),
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +58,7 @@ class Work:
     bits: int = Scheme().bits
     group: int = Scheme().group_size
     zero: Zero = Zero.INTEGER
-    trellis: bool = False
+    encoding: str = "int"  # or "trellis", or one of `PUBLISHED`
     activation_bits: int = 0
     norm: bool = False  # an RMSNorm with a gain
     hadamard: int = 0
@@ -48,7 +71,10 @@ class Work:
         if self.norm:
             prologue = replace(prologue, norm=Norm.RMS, eps=1e-6, gain=True)
         sizes = self.outputs, self.inputs, self.bits, self.group
-        weight = TrellisEncoding(*sizes) if self.trellis else IntEncoding(*sizes, self.zero)
+        if self.encoding in PUBLISHED:
+            weight = PUBLISHED[self.encoding][1](self.outputs, self.inputs)
+        else:
+            weight = TrellisEncoding(*sizes) if self.encoding == "trellis" else IntEncoding(*sizes, self.zero)
         activation = Activation.SILU if self.gated else None
         return LinearSpec(weight, dtype, prologue, activation=activation, gated=self.gated, residual=self.residual)
 
@@ -57,7 +83,9 @@ class Work:
 
     def name(self, rows: int) -> str:
         fused = [name for name in ("norm", "hadamard", "gated", "residual") if getattr(self, name)]
-        scheme = f"W{self.bits}A{self.activation_bits or 16} g{self.group}{' trellis' * self.trellis}"
+        scheme = (
+            f"W{self.bits}A{self.activation_bits or 16} {f'g{self.group}' if self.encoding == 'int' else self.encoding}"
+        )
         return ", ".join([f"{self.outputs} x {self.inputs}", scheme, *fused, f"{rows} row{'s' * (rows > 1)}"])
 
 
@@ -88,11 +116,19 @@ class Layer:
         # A generator of its own, since a capture that fails leaves torch's default one unusable.
         source = {"generator": torch.Generator(run.device).manual_seed(0), "device": run.device}
         integers, normal = partial(torch.randint, dtype=torch.uint8, **source), partial(torch.randn, **source)
-        grid = work.outputs, work.inputs // work.group
+        form = self.spec.weight
+        grid = work.outputs, form.groups
         self.codes, self.zeros = integers(top, (work.outputs, work.inputs)), integers(top, grid)
         # Powers of two, so that no contender's way of storing scales and zeros rounds them.
         self.scales = (2.0 ** -(integers(3, grid).float() + work.bits + 3)).to(run.dtype)
-        self.weight = self.spec.weight.pack(self.codes, self.scales, self.zeros)
+        if isinstance(form, BlockEncoding):
+            first = 118 if isinstance(form, Mxfp4Encoding) else 1  # its scales are powers of two, with no unit
+            codes, units = integers(first, first + 8, grid), self.scales[:, : work.inputs // (form.block or 1)] / 16
+            fields = {"scale_codes": codes, "offset_codes": codes, "units": units, "offset_units": units * top / 2}
+            self.weight = form.from_fields({"codes": self.codes, **fields})
+        else:
+            zeros = self.zeros * self.scales if form.zero is Zero.OFFSET else self.zeros
+            self.weight = form.pack(self.codes, self.scales, zeros)
         self.x = normal(rows, work.inputs, dtype=run.dtype)
         self._others = Operands(
             gain=1 + normal(work.inputs) / 4 if work.norm else None,

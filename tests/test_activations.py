@@ -31,17 +31,22 @@ def by_hooks(model, compiled, scheme):
         layer = model.get_submodule(layer_name(node))
         layer.weight.data = constant_of(weight_of(node)).float()
         rounding = Rounding.of(scheme.activation_bits, scheme.activation_group_size, layer.in_features)
+        rounding = rounding._replace(reach=448) if scheme.encoding == "fp8" else rounding
         layer.register_forward_pre_hook(lambda _, args, rounding=rounding: rounded(rounding, args[0]).float())
     return model
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, None), (4, None), (4, 32)])
-def test_each_linear_rounds_its_input_inside_its_kernel(bits, group):
-    model, scheme = small_model(), Scheme(4, 32, activation_bits=bits, activation_group_size=group, head_bits=16)
+@pytest.mark.parametrize(
+    ("encoding", "bits", "group"), [("int", 8, None), ("int", 4, None), ("int", 4, 32), ("fp8", 8, 32)]
+)
+def test_each_linear_rounds_its_input_inside_its_kernel(encoding, bits, group):
+    model, inputs = small_model(), {"activation_bits": bits, "activation_group_size": group}
+    scheme = Scheme(group_size=32, encoding=encoding, head_bits=16, **inputs)
     compiled = qcompile.compile(model, scheme, method="rtn", rotate=())
     assert relative_error(compiled(IDS).logits, by_hooks(model, compiled, scheme)(IDS).logits) < 1e-3
     assert len(list(compiled.graph_module.children())) == 6  # the table, q/k/v, o, gate/up, down and the head
-    assert {layer.scheme for layer in compiled.report.layers} == {str(scheme)} and f"A{bits}" in str(scheme)
+    assert {layer.scheme for layer in compiled.report.layers} == {str(scheme)}
+    assert ("A-FP8" if encoding == "fp8" else f"A{bits}") in str(scheme)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -89,6 +94,7 @@ def test_rotations_take_in_planted_outliers():
     ("scheme", "settings"),
     [
         ("W8A8", {}),
+        ("FP8_DYNAMIC", {}),
         ("W4A4KV4", {"calibration": CALIBRATION}),
         (
             Scheme(4, 32, activation_bits=4, activation_group_size=32),

@@ -132,7 +132,8 @@ def record(spec: LinearSpec, regime: Regime, platform: Platform, config: Config,
 def _default(spec: LinearSpec, regime: Regime, platform: Platform) -> Config:
     weight, shipped = spec.weight, _read(SHIPPED)
     if not platform.has_tensor_cores:
-        return Config(**shipped["sm_75"]["default"][regime.label])
+        config = Config(**shipped["sm_75"]["default"][regime.label])
+        return replace(config, rows=min(config.rows, 4)) if _levels(spec) is Levels.REGISTERS else config  # 8 spill
     kind = _kind(spec, platform)
     table = shipped[_BASELINE][kind] | shipped.get(platform.name, {}).get(kind, {})
     config = Config(**table[regime.label])
@@ -159,8 +160,7 @@ def _kind(spec: LinearSpec, platform: Platform) -> str:
         return "integer"
     if spec.dtype == torch.float32:  # each operand is held twice, as its TF32 part and the rest
         return "float32"
-    looks_up = isinstance(spec.weight, TrellisEncoding) or _levels(spec) is Levels.REGISTERS
-    is_light = platform.ptx if looks_up else _levels(spec) in (Levels.INTEGERS, Levels.FP8)
+    is_light = platform.ptx if isinstance(spec.weight, TrellisEncoding) else _levels(spec) not in (None, Levels.MEMORY)
     return "default" if is_light and scale_run(spec.weight) >= 16 else "heavy"
 
 

@@ -8,14 +8,17 @@ import torch
 
 from qcompile.codegen.triton import layout
 from qcompile.ir.encodings import Fp8Encoding, GroupedEncoding, LookupEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings.levels import E2M1, E4M3
+
+_MINIFLOATS = {E2M1: (2, 1), E4M3: (4, 3)}  # the bits of their exponents and mantissas
 
 
 class Levels(Enum):
-    """Where levels come from. `levels.jinja` has a fragment for each of the last three."""
+    """Where a weight's levels come from."""
 
     INTEGERS = "integers"  # the codes themselves, or what a trellis decodes them to
     FP8 = "fp8"
-    REGISTERS = "registers"  # a table of sixteen 16-bit floats, written into the source
+    REGISTERS = "registers"  # a table of sixteen 16-bit floats, written into the source. FP4 is one too
     MEMORY = "memory"  # a gather from the tensor "table"
 
     @classmethod
@@ -32,7 +35,16 @@ class Levels(Enum):
         return cls("registers" if is_exact or dtype != torch.float32 else "memory")
 
 
-def table_constants(weight: LookupEncoding, dtype: torch.dtype) -> dict[str, object]:
+def level_context(weight: GroupedEncoding, levels: Levels, dtype: torch.dtype) -> dict[str, object]:
+    """What `levels.jinja` needs. A table in registers holds floats of `dtype`."""
+    context: dict[str, object] = {"levels": levels.value, "level_dtype": dtype, "minifloat": None}
+    if isinstance(weight, LookupEncoding) and levels is not Levels.MEMORY:
+        context["minifloat"] = _MINIFLOATS.get(weight.levels)
+        context["table"] = _table_constants(weight, dtype) if levels is Levels.REGISTERS else None
+    return context
+
+
+def _table_constants(weight: LookupEncoding, dtype: torch.dtype) -> dict[str, object]:
     """Sixteen levels in `dtype`, as four 64-bit words, and as four 32-bit words for each of their two bytes."""
     if dtype == torch.float16:
         table = struct.pack("<16e", *weight.levels)

@@ -7,12 +7,19 @@ import torch
 from qcompile.codegen.spec import FloatFormat, Format, LinearSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import SHORTEST_PART, Config, Regime, integer_run, scale_run
-from qcompile.codegen.triton.levels import Levels, table_constants, trellis_constants
+from qcompile.codegen.triton.levels import Levels, level_context, trellis_constants
 from qcompile.codegen.triton.platform import Platform
-from qcompile.codegen.triton.ptx import BYTE, FOURTH, TURN, Conversion
+from qcompile.codegen.triton.ptx import BYTE, FOURTH, TURN, WEAVE, Conversion
 from qcompile.codegen.triton.source import TYPE_NAMES, render
 from qcompile.codegen.triton.stage import Stage
-from qcompile.ir.encodings import BlockEncoding, GroupedEncoding, IntEncoding, LookupEncoding, TrellisEncoding, Zero
+from qcompile.ir.encodings import (
+    BlockEncoding,
+    Fp8Encoding,
+    GroupedEncoding,
+    IntEncoding,
+    TrellisEncoding,
+    Zero,
+)
 
 _MOST_SPLITS = 16
 _FEWEST_STEPS = 2  # of one split: with fewer, its partial sums cost more than its weights
@@ -101,16 +108,14 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
     is_implied = weight.zero is Zero.IMPLIED
     fractional = weight.implied_zero % 1 != 0 if is_implied else weight.zero is not Zero.INTEGER
     is_narrow = spec.dtype != torch.float32 and levels is not Levels.MEMORY and not integer
-    # Without a dot to lay them out, the runs of 8-bit codes lie in different threads, and cannot be taken apart.
-    part = run if run >= SHORTEST_PART and (platform.has_tensor_cores or weight.bits < 8) else block
     # A factor of a whole row multiplies the sums once, after the loop.
     single = [name for name, grid in layout.grids(weight).items() if grid.count == 1 and name in ("scales", "units")]
     last_factor = single[0] if single and is_implied and levels is not Levels.INTEGERS else None
     # Scaling the sums is cheaper than scaling the weights while there are few of them.
     has_few_sums = is_narrow and not fractional and config.rows * config.lanes <= 16
-    scale_after = part == run and (has_few_sums or not platform.has_tensor_cores) and weight.zero is not Zero.OFFSET
-    if not scale_after and isinstance(weight, BlockEncoding) and not integer:
-        part = block  # so that a block's scales are decoded together
+    scales_sums = (has_few_sums or not platform.has_tensor_cores) and weight.zero is not Zero.OFFSET
+    part = integer or _part(weight, config, platform, scales_sums=scales_sums)
+    run, scale_after = min(run, part), scales_sums and part <= run
     scale_fits = spec.dtype == torch.bfloat16 or weight.scale_dtype == torch.float16 or last_factor
     converts = platform.has_tensor_cores and is_narrow and (scale_after or scale_fits)
     is_uniform = weight.groups == x_groups == 1 and is_implied and not fractional
@@ -130,7 +135,23 @@ def _products(spec: LinearSpec, config: Config, platform: Platform) -> dict[str,
         "TURN": TURN,
         "FOURTH": FOURTH,
         "BYTE": BYTE,
+        "WEAVE": WEAVE,
     }
+
+
+def _part(weight: GroupedEncoding, config: Config, platform: Platform, *, scales_sums: bool) -> int:
+    """The columns that one float dot takes."""
+    run, block = scale_run(weight), layout.BLOCK
+    # Without a dot to lay them out, the runs of 8-bit codes lie in different threads, and cannot be taken apart.
+    is_cut = run >= SHORTEST_PART and (platform.has_tensor_cores or weight.bits < 8)
+    # Triton prefetches a part of x only if each thread has 32 bits of it.
+    if platform.ptx and run * config.rows * config.lanes < 2 * config.warps * platform.warp_size:
+        return block
+    is_decoded = isinstance(weight, BlockEncoding | Fp8Encoding) or weight.group_size == 16
+    if (is_cut and scales_sums) or not is_decoded:
+        return run if is_cut else block
+    # Scales are decoded a part at a time. With one dot for a block, pairs of warps would repeat a tall tile's work.
+    return block // 2 if config.rows > 16 and (run >= block // 2 or layout.together(weight) > 1) else block
 
 
 def epilogue_pointers(spec: LinearSpec) -> dict[str, torch.dtype]:
@@ -161,13 +182,6 @@ def weight_context(weight: Format) -> dict[str, object]:
         "together": layout.together(weight),
         "grids": layout.grids(weight),
     }
-
-
-def level_context(weight: GroupedEncoding, levels: Levels, dtype: torch.dtype) -> dict[str, object]:
-    """What `levels.jinja` needs. A table in registers holds floats of `dtype`."""
-    is_held = isinstance(weight, LookupEncoding) and levels is Levels.REGISTERS
-    table = table_constants(weight, dtype) if is_held else None
-    return {"levels": levels.value, "level_dtype": dtype, "table": table}
 
 
 def describe(weight: Format) -> str:

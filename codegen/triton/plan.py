@@ -8,8 +8,8 @@ import torch
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.codegen.triton import layout, rows
 from qcompile.codegen.triton.configs import Config, Regime, choose, integer_run, spares
-from qcompile.codegen.triton.levels import Levels
-from qcompile.codegen.triton.matmul import describe, epilogue_pointers, level_context, matmul_kernel, weight_context
+from qcompile.codegen.triton.levels import Levels, level_context
+from qcompile.codegen.triton.matmul import describe, epilogue_pointers, matmul_kernel, weight_context
 from qcompile.codegen.triton.platform import Platform
 from qcompile.codegen.triton.source import TYPE_NAMES, Source, power_of_two, render
 from qcompile.codegen.triton.stage import FloatStage, Plan, Stage, warps_for

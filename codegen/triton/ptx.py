@@ -61,6 +61,23 @@ BYTE = Assembly(
 )
 """`(int32 word, int32 index) -> int16`: that byte of the word, below junk. The assembler keeps one instruction."""
 
+WEAVE = Assembly(
+    (
+        ".reg .b32 selectors, other;",
+        ".reg .pred differ;",
+        "prmt.b32 selectors, $5, $6, 0x40;",
+        "prmt.b32 $0, $1, $3, selectors;",
+        "prmt.b32 other, $2, $4, selectors;",
+        "setp.ne.b32 differ, $0, other;",
+        "@differ prmt.b32 $0, $0, other, 0x7610;",
+    ),
+    "=&r,r,r,r,r,r,r",
+)
+"""`(int32 low, int32 high, int32 selectors) -> 16 bits`: the two bytes of those words that the selectors name.
+
+A dot's layout pairs levels from the same words, and the assembler then keeps one instruction.
+"""
+
 
 @dataclass(frozen=True)
 class Conversion:

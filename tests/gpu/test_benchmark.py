@@ -113,6 +113,15 @@ def test_tinygemm_is_given_the_same_weight(monkeypatch, tmp_path):
     torch.testing.assert_close(layer.tinygemm()[0]().float(), layer.expected, rtol=0.05, atol=0.05)
 
 
+def test_each_published_encoding_has_a_layer_to_time(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
+    layers, runs = map(importlib.import_module, ("gpu_layer", "gpu_run"))
+    run = runs.Run(runs.SMOKE, tmp_path / "results.jsonl")
+    for name, (bits, _) in layers.PUBLISHED.items():
+        layer = layers.Layer(run, layers.Work(4, 256, bits, encoding=name), 1)
+        assert layer.measure(layer.qcompile()) > 0 and layer.spec.weight.bits == bits and layer.expected.all()
+
+
 def test_a_slow_start_does_not_count_in_the_time_of_a_token(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, str(BENCHMARKS)])
     models, runs = map(importlib.import_module, ("gpu_model", "gpu_run"))

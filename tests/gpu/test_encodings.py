@@ -55,7 +55,7 @@ def test_decoding_and_prefill(name, on):
             layer.check(layer.input(rows))
 
 
-@pytest.mark.parametrize(("arch", "dtype", "rows"), [("gfx942", BF16, 1), ("sm_75", F16, 1), ("sm_80", F32, 2)])
+@pytest.mark.parametrize(("arch", "dtype", "rows"), [("gfx942", BF16, 1), ("sm_75", F16, 5), ("sm_80", F32, 2)])
 def test_the_sources_without_packed_arithmetic(arch, dtype, rows, on):
     with on(arch):
         for name in ("fp8_block", "nvfp4", "q2_k", "iq4_xs", "nf4"):

@@ -51,6 +51,16 @@ def test_a_language_model_runs_generates_and_moves(gpu, tmp_path, monkeypatch):
     assert relative_error(logits.cpu(), on_cpu) < 0.02
 
 
+@pytest.mark.parametrize("scheme", ["FP8_BLOCK", "NVFP4A16", "Q4_K"])
+def test_published_encodings_are_solved_and_run_on_the_gpu(gpu, scheme, tmp_path):
+    model, x = randomize(nn.Sequential(nn.Linear(256, 16), nn.GELU())).requires_grad_(False), torch.randn(1, 256)
+    q = qcompile.compile(model, scheme, (x,), method="rtn", rotate=(), device="cuda")
+    y = q(x.cuda()).cpu()
+    assert relative_error(y, model(x)) < 0.2 and kernels_of(q.report) == {"triton"}
+    q.save(tmp_path)
+    assert relative_error(y, qcompile.load(tmp_path, kernels="reference")(x)) < 1e-4
+
+
 def test_a_graph_moves_to_the_gpu_and_back(gpu):
     model, x = randomize(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 16))), torch.randn(3, 32)
     q = qcompile.compile(model, Scheme(4, 32), (x,), exact_activations=True)

@@ -9,7 +9,7 @@ from gpu.simulated.ptx import execute
 
 from qcompile.codegen.spec import LinearSpec
 from qcompile.codegen.triton.layout import planes
-from qcompile.codegen.triton.ptx import TURN, Conversion
+from qcompile.codegen.triton.ptx import TURN, WEAVE, Conversion
 from qcompile.ir.encodings import IntEncoding, Zero
 
 
@@ -30,6 +30,20 @@ def test_every_code_less_every_zero_is_exact(bits, dtype):
     centre = conversion.centre
     result = execute(centre.lines, centre.constraints, bits_of((zeros + conversion.offset).to(dtype)), *fields)
     assert torch.equal(torch.from_numpy(result).view(dtype).long(), codes - zeros)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_fp8_code_is_exact(dtype):
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127])  # those two are NaN
+    code = Conversion(planes(IntEncoding(1, 1, 8, 1)), dtype).from_fp8
+    result = execute(code.lines, code.constraints, (codes | torch.randint(256, codes.shape) << 8).short().numpy())
+    assert torch.equal(torch.from_numpy(result).view(dtype), codes.byte().view(torch.float8_e4m3fn).to(dtype))
+
+
+def test_levels_are_woven_from_their_own_words_in_any_layout():
+    (low, high), at = torch.randint(2**31, (2, 64)).int(), torch.randint(4, (64,)).int()
+    result = execute(WEAVE.lines, WEAVE.constraints, low.numpy(), high.numpy(), (0x40 + 0x11 * at).numpy())
+    assert torch.equal(torch.from_numpy(result), (low >> 8 * at & 255 | (high >> 8 * at & 255) << 8).short())
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU, every other test runs this source")
