@@ -10,7 +10,7 @@ import torch
 import transformers
 from checkpoints import small_model
 from gguf import GGMLQuantizationType as Type
-from models import relative_error, tokens
+from models import randomize, relative_error, tokens
 
 import qcompile
 from qcompile import QCompileError
@@ -124,7 +124,7 @@ def test_a_model_survives_the_round_trip(family, settings, tmp_path):
         ("llama", {"is_causal": False}, "is_causal=False"),
         ("llama", rope("dynamic"), "'rope_type': 'dynamic'"),
         ("qwen2", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0), "'rope_type': 'llama3'"),
-        ("qwen2", rope("yarn", truncate=False), "'truncate': False"),
+        ("qwen2", rope("yarn", truncate=False), "{'truncate': False}, and llama.cpp would apply {'truncate': True}"),
         ("qwen2", {"head_dim": 32}, "head_dim=32"),
         ("qwen3", {"attention_bias": True}, "attention_bias=True"),
         ("qwen3_moe", {}, "norm_topk_prob=False"),
@@ -140,6 +140,18 @@ def test_a_model_survives_the_round_trip(family, settings, tmp_path):
 def test_what_llama_cpp_would_run_differently_is_refused(family, settings, cause):
     with pytest.raises(QCompileError, match=cause):
         describe(small_model(family, **settings))
+
+
+def test_the_language_model_of_a_vision_language_model(tmp_path):
+    def llava(family):
+        tower = transformers.CLIPVisionConfig(hidden_size=24, intermediate_size=8, num_hidden_layers=1)
+        config = transformers.LlavaConfig(text_config=small_model(family).config, vision_config=tower)
+        return randomize(transformers.LlavaForConditionalGeneration(config))
+
+    source = llava("llama")
+    assert_same_logits(read_back(written(source, tmp_path / "model.gguf")), source)
+    with pytest.raises(QCompileError, match=r"logit_scale=0\.0625, which LlavaForConditionalGeneration does not"):
+        describe(llava("cohere"))
 
 
 @pytest.mark.parametrize(

@@ -344,7 +344,7 @@ FAMILIES = (
         ),
         _PAIRED,
     ),
-    Family("granitemoe", "granitemoe", (*_DECODER, *_GRANITE, _ANY_ROPE, *_EXPERTS), _PAIRED),
+    Family("granitemoe", "granitemoe granitemoeshared", (*_DECODER, *_GRANITE, _ANY_ROPE, *_EXPERTS), _PAIRED),
     Family("granitemoe", "granitemoeshared", (*_DECODER, *_GRANITE, _ANY_ROPE, *_EXPERTS, _GRANITE_SHARED), _PAIRED),
     Family(
         "granitehybrid",

@@ -23,12 +23,11 @@ FACTOR_TENSORS = _FACTORS, _SHORT, _LONG = tuple(
 _THETA, _ORIGINAL, _PARTIAL = "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"
 _USUAL_THETA = 10000.0
 _STILL = 1e30  # the factor of a pair of channels that is not rotated
-# llama.cpp's converter notes these settings of YaRN, and llama.cpp does not apply them.
+# llama.cpp's converter notes these settings of YaRN, and its gain. llama.cpp applies the usual values all the same.
 _NOTED = {
-    "beta_fast": (_Keys.SCALING_YARN_BETA_FAST, float),
-    "beta_slow": (_Keys.SCALING_YARN_BETA_SLOW, float),
-    "attention_factor": (_Keys.SCALING_YARN_ATTN_FACTOR, float),
-    "truncate": ("{arch}.rope.scaling.yarn_truncate", bool),
+    "beta_fast": (_Keys.SCALING_YARN_BETA_FAST, 32.0),
+    "beta_slow": (_Keys.SCALING_YARN_BETA_SLOW, 1.0),
+    "truncate": ("{arch}.rope.scaling.yarn_truncate", True),
 }
 
 
@@ -110,7 +109,9 @@ class Rope(Rule):
         return {"rope_type": "default"}
 
     def _yarn(self, metadata: Metadata, factor: float) -> Settings:
-        rope = {name: metadata.get(key, kind) for name, (key, kind) in _NOTED.items() if key in metadata.values}
+        rope = {name: metadata.get(key, type(usual), usual) for name, (key, usual) in _NOTED.items()}
+        if noted := metadata.get(_Keys.SCALING_YARN_ATTN_FACTOR, float, None):
+            rope["attention_factor"] = noted
         multiplier = metadata.get(_Keys.SCALING_YARN_LOG_MUL, float, REQUIRED if self.scales_scores else 0.0)
         if self.scales_scores:
             return rope | dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 6))

@@ -52,6 +52,7 @@ class GgufWriter(Writer):
         packs_tables=True,
         transposed=True,
         served=False,
+        towers=True,  # they are left out, so their encoding does not matter
     )
 
     def check_architecture(self, skeleton: Skeleton) -> None:
@@ -60,7 +61,9 @@ class GgufWriter(Writer):
     def exceptions(self, template: Template, scheme: Scheme) -> Iterator[tuple[str, Scheme | None, str]]:
         _, _, layouts = describe(template.skeleton.model)
         for name, site in template.sites.items():
-            run = _run(layout := layouts[site.parameter])
+            if not (layout := layouts.get(site.parameter)):
+                continue
+            run = _run(layout)
             if layout.needs_float32:
                 yield name, None, "GGUF holds it in float32"
             elif run % BLOCK and not site.is_table:
@@ -81,15 +84,23 @@ class GgufWriter(Writer):
 
     def as_stored(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
         _, _, layouts = describe(skeleton.model)
-        own = {name: layouts[checkpoint.sites[name].parameter] for name in checkpoint.layers}
-        stored = checkpoint.unpacked([name for name in own if own[name].needs_float32], torch.float32)
-        layers = {k: replace(x, order=None) if _is_ordered(x, own[k]) else x for k, x in stored.layers.items()}
-        return replace(stored, layers=layers)
+        layers = {
+            name: replace(layer, order=None) if _is_ordered(layer, layout) else layer
+            for name, layer in checkpoint.layers.items()
+            if (layout := layouts.get(checkpoint.sites[name].parameter)) and not layout.needs_float32
+        }
+        return replace(checkpoint, layers=layers)
 
     def checkpoint(self, template: Template, program: Program, assets: Assets) -> Checkpoint:
         checkpoint = super().checkpoint(template, program, assets)
         with self._refusing():
-            list(_tensors(checkpoint, template.skeleton))
+            list(_tensors(checkpoint, skeleton := template.skeleton))
+            towers = [name for name in skeleton.state if name not in describe(skeleton.model)[2]]
+            if needed := sorted(set(towers) - set(skeleton.unused())):
+                raise QCompileError(f"text passes through {some('tensor', needed)}, which llama.cpp has no place for")
+        if towers:
+            why = "a GGUF file holds only the language model, so it takes only text"
+            checkpoint = checkpoint.with_skips(Skip("the tower for pictures or sound", why))
         if not checkpoint.carried:
             return checkpoint
         skip = Skip(some("tensor", list(checkpoint.carried)), "llama.cpp refuses tensors that it does not know")
