@@ -176,10 +176,9 @@ class RowRounder {
   // Appends these `columns` of a span, whose values are at `x`.
   QC_INLINE void list(const float* x, int span, u64 columns) {
     const u32 bundle = u32(span) / layout_.spans_per_bundle, within = u32(span) % layout_.spans_per_bundle;
-    const u32 header = layout_.header_offset(bundle) + within * layout_.header_bytes;
     for (const u32 codes = layout_.codes_offset(bundle); columns; columns &= columns - 1) {
       const u32 column = __builtin_ctzll(columns), bit = (within * layout_.quads + column / 4) * layout_.bits;
-      *end_++ = {x[column], row_, header, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8, span * SPAN + column};
+      *end_++ = {x[column], row_, codes + bit / 8 * LINE, column % 4 * 8 + bit % 8, span * SPAN + column};
     }
   }
 
@@ -191,6 +190,15 @@ class RowRounder {
   u32 row_;
   Outlier* end_;
 };
+
+// Copies outliers to `out` in the order of their spans, so that a kernel reads each span's scales once. Those of one
+// row keep their order. `starts` has room for one more than the `spans`.
+inline void sort_by_span(const Outlier* begin, const Outlier* end, int spans, int* starts, Outlier* out) {
+  __builtin_memset(starts, 0, (spans + 1) * sizeof(int));
+  for (const Outlier* x = begin; x < end; x++) starts[x->place / SPAN + 1]++;
+  for (int span = 0; span < spans; span++) starts[span + 1] += starts[span];
+  for (const Outlier* x = begin; x < end; x++) out[starts[x->place / SPAN]++] = *x;
+}
 
 // The second guard, which a generated kernel instantiates. Rounding adds a row's noise and drift, each times a tile's
 // gain for it, to the sum of the tile's squared errors. Each lane judges a tile, so a pair of lanes a run of PANEL sums.

@@ -154,9 +154,9 @@ struct RoundedSpans {
 struct Outlier {
   float value;
   u32 row;
-  u32 header, line;  // where its column's scales and codes lie in a tile
-  u32 shift;         // of its code in a row's four bytes of that line
-  u32 place;         // SPAN times its span, plus its column in that span
+  u32 line;   // where its column's codes lie in a tile
+  u32 shift;  // of its code in a row's four bytes of that line
+  u32 place;  // SPAN times its span, plus its column in that span
 };
 
 // What rounding did to a row of activations.

@@ -42,6 +42,7 @@ class Linear {
       errors_ = prepared.take<RowError>(rows);
       lists_ = prepared.take<List>(rows);
       outliers_ = prepared.take<Outlier>(i64(rows) * most_outliers(layout_));
+      span_starts_ = own_.take<int>(layout_.spans + 1);
       failed_ = own_.take<int>(max(rows, BATCH));
       unrounded_ = own_.take<float>(float_stride_);
     }
@@ -109,10 +110,10 @@ class Linear {
  private:
   static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16, BATCH = 8;
 
-  // A row's outliers. One thread prepares the rows up to `run_end`, and lays their lists end to end.
+  // The outliers of the rows from this list's own up to `end_row`: a direct row, or one thread's share of a block.
   struct List {
     Outlier *begin, *end;
-    int run_end;
+    int end_row;
   };
 
   const Layer& layer_;
@@ -126,7 +127,7 @@ class Linear {
   RowError* errors_;
   List* lists_;
   Outlier* outliers_;
-  int* failed_;
+  int *span_starts_, *failed_;
   float* unrounded_;
   int unrounded_row_ = -1;
   float* partials_;  // of an adapter's first product
@@ -165,16 +166,22 @@ class Linear {
 
   void prepare(int first, int end, Upcoming upcoming) {
     const Rounding& rounding = kernel_.prologue.rounding;
+    const int block = direct() ? 1 : layer_.tiling.block_rows;
+    List* list = nullptr;
     for (int row = first; row < min(end, rows_); row++) {
       const bool is_rounded = pictures_ && pictures_->rounds_pixels() && !layer_.adapter;
       const float* values = is_rounded ? nullptr : transformed(row, upcoming);
       if (layer_.adapter) shrink(row, values);
       if (guarded()) {
-        Outlier* const list = row == first ? outliers_ + i64(row) * most_outliers(layout_) : lists_[row - 1].end;
-        RowRounder rounder(layout_, layer_.weight, row, list);
+        if (!list || row == list->end_row) {
+          Outlier* const room = outliers_ + i64(row) * most_outliers(layout_);
+          *(list = lists_ + row) = {room, room, min(min(end, rows_), (row / block + 1) * block)};
+        }
+        RowRounder rounder(layout_, layer_.weight, row, list->end);
         errors_[row] = values ? rounder.round(values, rounded(row))
                               : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row));
-        lists_[row] = {list, rounder.end(), end};
+        list->end = rounder.end();
+        if (row + 1 == list->end_row && !direct()) sort(*list);
       } else if (kernel_.rounds) {
         round_row(layout_, rounding, values, rounded(row));
       } else {
@@ -187,6 +194,14 @@ class Linear {
       else for (int span = 0; span < layout_.spans; span++)
         __builtin_memset(&rounded(row)[span], 0, layout_.rounded_bytes(guarded()));
     }
+  }
+
+  // The sorted copy follows the list, if the rows' room holds both.
+  void sort(List& list) {
+    Outlier* const end = list.end + (list.end - list.begin);
+    if (end == list.end || end > outliers_ + i64(list.end_row) * most_outliers(layout_)) return;
+    sort_by_span(list.begin, list.end, layout_.spans, span_starts_, list.end);
+    list.begin = list.end, list.end = end;
   }
 
   float* partials(int row) const { return partials_ + row * layer_.adapter.slices() * layer_.adapter.ranks(); }
@@ -228,7 +243,7 @@ class Linear {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
           if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row).first, sums);
           else kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
-          if (guarded()) add_outliers(first + index, row, row + 1, row, sums);
+          if (guarded()) add_outliers(first + index, lists_[row], row, sums);
         }
       }
       for (int row = 0; row < rows_; row++) finish({sums_ + row * BATCH * PANEL, row, 1, first, panels});
@@ -260,17 +275,14 @@ class Linear {
         }
       }
     }
-    for (int row = first_row, end; guarded() && row < first_row + rows; row = end) {
-      end = min(first_row + rows, lists_[row].run_end);
-      add_outliers(panel, row, end, first_row, sums_);
-    }
+    for (int row = first_row; guarded() && row < first_row + rows; row = lists_[row].end_row)
+      add_outliers(panel, lists_[row], first_row, sums_);
     finish({sums_, first_row, rows, panel, 1});
   }
 
-  // Those of rows [first, end), which one thread prepared. `sums` starts at `first_row`.
-  QC_INLINE void add_outliers(int panel, int first, int end, int first_row, float* sums) const {
-    const Outlier *from = lists_[first].begin, *to = lists_[end - 1].end;
-    if (from != to) kernel_.add_outliers(layer_.weight, panel, from, to, first_row, sums);
+  // `sums` starts at `first_row`.
+  QC_INLINE void add_outliers(int panel, const List& list, int first_row, float* sums) const {
+    if (list.begin != list.end) kernel_.add_outliers(layer_.weight, panel, list.begin, list.end, first_row, sums);
   }
 
   void finish(const Sums& sums) {

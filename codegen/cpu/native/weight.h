@@ -134,19 +134,24 @@ template <const Layout& L> struct Weight {
 
   static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
                            float* sums) {
+    constexpr u32 MASK = (1 << (TRELLIS ? L.level_bits : L.bits)) - 1;
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
-    QC_LOOP for (; x < end; x++) {
-      const Outlier outlier = *x;
-      float* row = sums + (outlier.row - first_row) * PANEL;
+    while (x < end) {  // successive outliers of one span share its header
+      const u32 span = x->place / SPAN;
+      Affine groups[PANEL / LANES];
       QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
-        const u8* const tile = both[lane / TILE];
-        Header header(L, tile, outlier.place / (SPAN * L.spans_per_bundle), lane % TILE);
-        header.group = tile + outlier.header;
-        U codes = codes_of(outlier, weight, tile, lane % TILE) & ((1 << (TRELLIS ? L.level_bits : L.bits)) - 1);
-        if constexpr (BYTES) codes = look_up_bytes(load<U>(weight + LINE), codes) & 255;
-        const F w = decode(weight, I(codes), affine(header, 0));
-        store(row + lane, load<F>(row + lane) + w * outlier.value);
+        const Header header(L, both[lane / TILE], span / L.spans_per_bundle, lane % TILE);
+        groups[lane / LANES] = affine(header, span % L.spans_per_bundle);
       }
+      do {
+        const Outlier outlier = *x;
+        float* row = sums + (outlier.row - first_row) * PANEL;
+        QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
+          U codes = codes_of(outlier, weight, both[lane / TILE], lane % TILE) & MASK;
+          if constexpr (BYTES) codes = look_up_bytes(load<U>(weight + LINE), codes) & 255;
+          store(row + lane, load<F>(row + lane) + decode(weight, I(codes), groups[lane / LANES]) * outlier.value);
+        }
+      } while (++x < end && x->place / SPAN == span);
     }
   }
 
