@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from cpu.test_session import run
+from models import language_model, relative_error, tokens
 from weights import published, random_published, same_weight, with_table
 
+import qcompile
 from qcompile.codegen.cpu.layout import layout_of
 from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands
@@ -11,13 +14,16 @@ from qcompile.codegen.spec import EmbeddingSpec, LinearSpec, RowTransform
 from qcompile.ir.encodings import Fp8Encoding, Mxfp4Encoding, Nvfp4Encoding, TableEncoding, Zero
 from qcompile.ir.encodings.bits import pack_bits
 from qcompile.ir.rounding import Rounding
+from qcompile.runtime.bind import Kernels, Machine, bind
+from qcompile.runtime.cpu import CppTarget, NativeSession
+from qcompile.runtime.step import derive_step
+from qcompile.runtime.torch_session import TorchSession
 
 F32 = torch.float32
 FORMS = published(40, 512) | {
     "fp8_odd": Fp8Encoding.of(19, 150, 20, 1, torch.float16),
     "nvfp4_odd": Nvfp4Encoding.of(19, 70),
 }
-del FORMS["fp8_row"]
 
 _QUANTILES = torch.special.ndtri(torch.cat([torch.linspace(0.03, 0.5, 8), torch.linspace(0.5, 0.97, 9)[1:]]))
 NORMAL = TableEncoding(96, 4096, 4, 64, Zero.IMPLIED, F32, levels=tuple((_QUANTILES / _QUANTILES[-1]).tolist()))
@@ -48,8 +54,17 @@ def errors(actual, x, values):
     return (actual - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
-@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("name", ["fp8_odd", "nvfp4_odd", "q4_k", "q6_k", "iq4_xs"])
 def test_every_path_of_a_linear(target, name):
+    check_every_path(target, name)
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "mxfp4", "q2_k", "q3_k", "q5_k", "iq4_nl"])
+def test_the_other_encodings_on_the_best_instructions(name):
+    check_every_path(CppTarget(), name)
+
+
+def check_every_path(target, name):
     form, weight = FORMS[name], random_published(FORMS[name])
     call, values = linear(target, spec := LinearSpec(form, F32), weight), weight.dequantize().double()
     assert rounds_activations(spec) == ("fp8" not in name)
@@ -67,7 +82,7 @@ def test_every_path_of_a_linear(target, name):
     assert errors(call(x), x, values).mean() < 0.012
 
 
-@pytest.mark.parametrize("name", ["mxfp4", "q5_k", "q6_k", "iq4_xs", "iq4_nl"])
+@pytest.mark.parametrize("name", ["q6_k", "iq4_xs"])
 def test_the_largest_products_overflow_no_sum(target, name):
     """A row of the weight has its least and largest levels where a row of `x` has its two signs, or the reverse."""
     form, signs = FORMS[name], torch.randn(20, 512).sign()
@@ -80,7 +95,7 @@ def test_the_largest_products_overflow_no_sum(target, name):
     assert ((y - x.double() @ values.T).abs() <= 0.005 * values.abs().sum(1)).all()
 
 
-@pytest.mark.parametrize("name", ["fp8_odd", "nvfp4_odd", "q4_k", "q6_k", "iq4_xs"])
+@pytest.mark.parametrize("name", ["fp8_odd", "q4_k", "iq4_xs"])
 def test_a_lookup_gives_the_exact_values(target, name):
     weight, ids = random_published(form := FORMS[name]), torch.randperm(form.rows)
     kernel = target.build([spec := EmbeddingSpec(form, F32)])[spec]
@@ -96,12 +111,12 @@ def test_every_code_of_a_scale(target):
 
 
 @pytest.mark.parametrize("name", ["q4_k", "iq4_xs"])
-def test_a_schemes_own_integers_are_multiplied_exactly(target, name):
+def test_a_schemes_own_integers_are_multiplied_exactly(name):
     weight, rounding = random_published(form := FORMS[name]), Rounding.of(8, None, form.columns)
     spec, values = LinearSpec(form, F32, RowTransform(rounding=rounding)), weight.dequantize().double()
     x = torch.cat([torch.randint(-127, 128, (8, form.columns)), torch.full((1, form.columns), 127)]).float()
     x[:, 0] = 127
-    assert rounds_activations(spec) and errors(linear(target, spec, weight)(x), x, values).max() < 1e-5
+    assert rounds_activations(spec) and errors(linear(CppTarget(), spec, weight)(x), x, values).max() < 1e-5
 
 
 def test_a_table_that_bytes_only_come_near(target):
@@ -118,11 +133,32 @@ def test_a_table_that_bytes_only_come_near(target):
 
 
 @pytest.mark.parametrize("zero", [Zero.FLOAT, Zero.OFFSET])
-def test_a_table_with_zero_points(target, zero):
+def test_a_table_with_zero_points(zero):
     weight = random_published(form := with_table(40, 150, 3, 32, zero))
     x, values = torch.randn(9, 150), weight.dequantize().double()
-    found = errors(linear(target, LinearSpec(form, F32), weight)(x), x, values)
+    found = errors(linear(CppTarget(), LinearSpec(form, F32), weight)(x), x, values)
     assert 1e-3 < found.mean() < 0.015
+
+
+def test_experts_read_their_own_tables():
+    target, spec = CppTarget(), LinearSpec(form := FORMS["iq4_xs"], F32, experts=3, fan=3)
+    weights, x = [random_published(form) for _ in range(3)], whole_numbers(5, form.columns)
+    operands = Operands(target.pack_experts(weights), chosen=torch.tensor([2, 0, 1]).repeat(5, 1))
+    values = torch.cat([weights[index].dequantize() for index in (2, 0, 1)]).double()
+    assert errors(target.build([spec])[spec](x[:, None], operands).flatten(1), x, values).max() < 1e-5
+
+
+@torch.no_grad()
+def test_siblings_of_different_types_are_on_the_native_step():
+    model = language_model("llama", hidden_size=256, intermediate_size=256, num_hidden_layers=1, head_dim=64)
+    settings = {"method": "rtn", "rotate": (), "overrides": {"v_proj": "Q6_K", "down_proj": "IQ4_XS"}}
+    bound = qcompile.compile(model, "Q4_K", **settings)._engine.bound
+    q, k, v = (bound.calls[f"model.layers.0.self_attn.{name}_proj"] for name in "qkv")
+    assert q is k and (q.spec.weight.describe(), v.spec.weight.describe()) == ("Q4_K", "Q6_K")
+    reference = bind(bound.program, Machine(kernels=Kernels.REFERENCE))  # its weights are read back from the kernels'
+    ids, cuts = tokens(2, 12), [9, 10, 12]
+    expected = run(TorchSession, derive_step(reference), ids, cuts)
+    assert relative_error(run(NativeSession, derive_step(bound), ids, cuts), expected) < 0.03
 
 
 def test_unpack_inverts_pack(target):

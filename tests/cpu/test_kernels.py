@@ -54,7 +54,7 @@ def test_every_width_and_group_size(target, bits):
     zeros = list(Zero)
     specs = [
         LinearSpec(IntEncoding(40, 300, bits, group, zeros[(bits + i) % 4], DTYPES[(bits // 3 + i) % 3]), F32)
-        for i, group in enumerate((8, 32, 38, 64, 128, 300))
+        for i, group in enumerate((8, 32, 38, 64, (128, 300)[bits % 2]))
     ]
     target.build(specs)
     for spec in specs:

@@ -58,10 +58,11 @@ def global_state():
 
 @pytest.fixture(scope="module")
 def lm(tmp_path_factory):
-    """bfloat16, with a window, tied tables, online rotations, trellis codes, and an outlier that the head ignores."""
+    """bfloat16, with a window, tied tables, rotations, trellis codes, FP4, and an outlier that the head ignores."""
     source = language_model("mistral", dtype=torch.bfloat16, tie_word_embeddings=True)
     source.model.norm.weight.data[7], source.lm_head.weight.data[:, 7] = 2000, 0
-    settings = {"overrides": {"down_proj": qcompile.Scheme(4, encoding="trellis")}, "tokenizer": tiny_tokenizer()}
+    overrides = {"down_proj": qcompile.Scheme(4, encoding="trellis"), "o_proj": "NVFP4A16"}
+    settings = {"overrides": overrides, "tokenizer": tiny_tokenizer()}
     model = qcompile.compile(source, method="rtn", rotate=("online", "R4"), **settings)
     folder, before = tmp_path_factory.mktemp("aoti") / "it's a package", global_state()
     model.export(folder, format="aoti")

@@ -15,6 +15,9 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
     count = codes.shape[-1]
     # Eight codes fill exactly `bits` bytes, so each of the eight has a fixed byte and shift.
     octets = F.pad(codes.to(torch.uint8), (0, -count % 8)).unflatten(-1, (-1, 8))
+    if bits == 4:  # the commonest width, without strides, which is several times faster
+        pairs = octets.contiguous().flatten(-2).view(torch.int16)
+        return (pairs | pairs >> 4).to(torch.uint8)[..., : packed_bytes(count, bits)].contiguous()
     packed = octets.new_zeros(*octets.shape[:-1], bits)
     for index in range(8):
         byte, shift = divmod(index * bits, 8)
