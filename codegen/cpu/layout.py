@@ -143,14 +143,15 @@ def layout_of(weight: Format) -> Layout:
         has_long_spans = weight.groups == 1 or weight.group_size % (2 * RUN) == 0
         options = [_layout(weight, quads, 1) for quads in ((8, 16) if has_long_spans else (8,))]
         return min(options, key=_cost)
-    # With 7 or 8 bits the activations' rounding is the larger error, so it is done in shorter runs.
+    if isinstance(weight, BlockEncoding):  # its groups have at most 32 columns
+        return _layout(weight, _ceil_div(weight.group_size, 4), 2 if weight.group_size == 16 else 1)
+    # With 7 or 8 bits the activations' rounding is the larger error, so it is done in shorter runs. A table's wide
+    # bytes are centred (see native/kernel.h), which has room for spans of only 8 quads.
     is_wide_table = (levels := _byte_levels(weight)) is not None and max(levels.values) >= 128
     most = 8 if is_wide_table or (isinstance(weight, GroupedEncoding) and weight.bits >= 7) else 16
     group_size = weight.group_size if isinstance(weight, GroupedEncoding) else weight.columns
     whole = _ceil_div(group_size, 4)
     options = [_layout(weight, quads, 1) for quads in range(most // 2, most + 1) if quads < whole]
-    if isinstance(weight, BlockEncoding):  # its groups have at most 32 columns
-        return _layout(weight, whole, 2 if weight.group_size == 16 else 1)
     if whole <= (most if most == 16 or is_wide_table else 12):
         bundles = (1,) if isinstance(weight, FloatFormat) else (1, 2, 4, 8)
         options += [_layout(weight, whole, bundle) for bundle in bundles if whole * bundle <= 20]

@@ -129,7 +129,7 @@ template <const Layout& L> struct Weight {
     const U low = load<U>(line) >> outlier.shift;
     if constexpr (8 % L.bits == 0) return low;
     const u32 bit = outlier.shift % 8;  // whether a code runs on into the next line is too hard to predict for a branch
-    return (low & 255 >> bit) | load<U>(line + (bit + L.bits > 8) * LINE) >> (outlier.shift - bit) << (8 - bit);
+    return (low & 255u >> bit) | load<U>(line + (bit + L.bits > 8) * LINE) >> (outlier.shift - bit) << (8 - bit);
   }
 
   static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
