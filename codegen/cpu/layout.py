@@ -70,7 +70,7 @@ class Scaling(Enum):
     E8M0 = auto()
 
 
-_FRAGMENTS = {
+_FRAGMENTS: dict[type[GroupedEncoding], tuple[Coding, Scaling]] = {
     IntEncoding: (Coding.PLAIN, Scaling.FLOAT),
     TableEncoding: (Coding.TABLE, Scaling.FLOAT),
     TrellisEncoding: (Coding.TRELLIS, Scaling.FLOAT),
@@ -125,7 +125,7 @@ class Layout:
     def native(self) -> bytes:
         """The C++ struct."""
         *numbers, dtype, zero, coding, scaling, rounds_levels, unit, level_zero = astuple(self)
-        kinds = list(FLOAT_TYPES).index(dtype), *(list(type(kind)).index(kind) for kind in (zero, coding, scaling))
+        kinds = list(FLOAT_TYPES).index(dtype), list(Zero).index(zero), coding.value - 1, scaling.value - 1
         return struct.pack(f"{len(numbers) + len(kinds)}i?2f", *numbers, *kinds, rounds_levels, unit, level_zero)
 
 
