@@ -105,6 +105,15 @@ def test_ordinary_rows_stay_in_int8(linear, form):
     assert is_rounded[5] == 0 and (is_rounded[:5] > 0.5).all() and is_rounded[6:].mean() > 0.95
 
 
+def test_threads_and_blocks_of_rows_keep_their_own_outliers(linear, form):
+    x, w, before = torch.randn(150, K) / torch.randn(150, K), whole_weights(form), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert errors(linear(x, w), x.double() @ w.double().T).max() < MOST[form.bits]
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_nan_and_infinity_give_what_floats_give(linear, form):
     x, w = torch.randn(4, K), whole_weights(form)
     x[0, 5], x[1, 70], x[2, K - 1] = torch.nan, torch.inf, -torch.inf
