@@ -43,7 +43,9 @@ def quantize(
     arguments = compile_arguments(model, recipe, run, run.start(), "self")
     is_for_export = recipe.target not in (None, "aoti") and not dry_run  # which may be refused before the download
     opened = model if is_for_export else open_pretrained(model, recipe.revision, shapes_only=dry_run)
-    if not (isinstance(opened, str) or is_language_model(opened)):  # it cannot write its own data
+    if isinstance(opened, str):
+        arguments["revision"] = recipe.revision
+    elif not is_language_model(opened):  # it cannot write its own data
         arguments |= recipe.arguments("none")
     if dry_run or not output:
         report = api.plan(opened, **arguments, output=Path(output or ".").expanduser())

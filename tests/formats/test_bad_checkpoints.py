@@ -107,12 +107,11 @@ def test_an_old_checkpoint_and_its_pickle(model, gptq, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_quantized_input_is_recognised(gptq, capsys, monkeypatch):
+def test_quantized_input_is_recognised(gptq, capsys):
     with pytest.raises(QCompileError, match=r"already quantized\. Run it with qcompile\.load"):
         qcompile.compile(gptq)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **settings: {"someone/model": gptq}[name])
     with pytest.raises(SystemExit, match="0"):
-        main(["inspect", "someone/model", "--json"])
+        main(["inspect", str(gptq), "--json"])
     assert {layer["method"] for layer in json.loads(capsys.readouterr().out)["layers"]} == {"from gptq"}
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(gptq), "hello", "--max-new-tokens", "3", "--kernels", "reference"])

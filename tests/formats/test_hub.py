@@ -94,7 +94,7 @@ def test_the_hubs_reason_is_shown(call, hub, monkeypatch):
         call("org/other")
 
 
-def test_a_missing_revision_is_named(hub, tmp_path):
+def test_a_missing_revision_is_named(hub, tmp_path, capsys):
     hub.folders["org/model"] = tmp_path
     with pytest.raises(qcompile.QCompileError, match=r"Revision Not Found.*v9"):
         from_pretrained("org/model", revision="v9")
@@ -107,6 +107,10 @@ def test_a_missing_revision_is_named(hub, tmp_path):
         ]:
             with pytest.raises(qcompile.QCompileError, match=message):
                 call(name, revision=revision)
+    for command in ("quantize --dry-run", f"quantize --target gguf -o {tmp_path}/out", "inspect", "chat", "bench"):
+        with pytest.raises(SystemExit, match=r"^1$"):
+            main([*command.split(), "org/model", "--revision", "v9"])
+        assert "Revision Not Found" in capsys.readouterr().err
 
 
 def test_a_target_refuses_before_any_weight_is_downloaded(hub, tmp_path):
