@@ -96,7 +96,7 @@ def test_llmcompressors_floats_are_read_and_written_again(mixed, tmp_path):
     assert any(line.startswith("rounding the KV cache: left in float") for line in skipped)
     assert sum(line.startswith("rounding the inputs") for line in skipped) == 4
 
-    with pytest.warns(QCompileWarning, match="vLLM's FP8 kernels have a scale for each tensor, row or block of 128"):
+    with pytest.warns(QCompileWarning, match="vLLM's FP8 kernels have a scale for each tensor, row or square block"):
         model.export(tmp_path, CT)
     ours, theirs = tensors_in(tmp_path), tensors_in(mixed)
     same = [name for name in ours if not name.startswith(("model.layers.1.mlp.down", "model.layers.1.self_attn.o"))]
@@ -197,6 +197,8 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     model = load(folder)
     assert [layer.scheme for layer in model.report.layers] == ["MXFP4"] * 4
     assert relative_error(model(IDS).logits, theirs(IDS).logits) < 1e-5
+    model.export(tmp_path / "ours", "mxfp4")
+    torch.testing.assert_close(tensors_in(tmp_path / "ours"), tensors_in(folder), rtol=0, atol=0)
 
 
 def test_fp8_inputs_are_rounded_as_the_library_rounds_them(tmp_path):

@@ -12,7 +12,7 @@ FORMATS = {
     "gptq": ("gptq:GptqReader", "gptq:GptqWriter"),
     "awq": ("awq:AwqReader", "awq:AwqWriter"),
     "fp8": ("fp8:Fp8Reader", "fp8:Fp8Writer"),
-    "mxfp4": ("mxfp4:Mxfp4Reader", None),
+    "mxfp4": ("mxfp4:Mxfp4Reader", "mxfp4:Mxfp4Writer"),
     "modelopt": ("modelopt:ModelOptReader", None),
     "auto-round": ("auto_round:AutoRoundReader", None),
     "hqq": ("hqq:HqqReader", None),

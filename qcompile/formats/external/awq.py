@@ -103,6 +103,8 @@ class AwqWriter(Writer):
 
     def unserved(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Iterator[str]:
         yield from super().unserved(checkpoint, skeleton)
+        if self.tensor_parallel > 1 and -1 in checkpoint.group_sizes().values():
+            yield "vLLM cannot split AWQ with one group a row across GPUs: use group_size=32, 64 or 128"
         if _activation_scales(skeleton, checkpoint.sites):
             yield "vLLM has dropped the act.scales that AWQ has in this architecture: use 'compressed-tensors'"
 

@@ -27,6 +27,7 @@ class Share(NamedTuple):
     shards: int  # the number of parts into which the layer's columns are split
     common: int  # divides the columns of every layer's share
     is_stacked: bool  # vLLM puts more rows after these: a sibling's, or another GPU's
+    is_expert: bool
     bits_setting: str  # the field of `Scheme` that sets the layer's bits
 
     @property
@@ -91,7 +92,7 @@ class IntLimits(EncodingLimits):
     # Of all that, vLLM on CUDA takes:
     served_bits: tuple[int, ...] = ()
     served_zeros: tuple[int, ...] = ()  # the widths at which it takes zero points
-    humming: bool = False  # other widths too, and packed weights with int8 inputs, if it has those kernels
+    humming: bool = False  # all the rest too, with those kernels, which only NVIDIA's GPUs have
 
     @property
     def widths(self) -> list[int]:
@@ -132,12 +133,18 @@ class IntLimits(EncodingLimits):
         verb, only = ("runs", "only with its Humming kernels") if self.humming else ("does not run", "in this format")
         if stored.bits not in self.served_bits:
             yield f"vLLM {verb} {stored.bits} bits {only}: use bits={widths}"
+        elif layer.rounding and stored.bits < 8 and share.is_expert:
+            yield f"vLLM runs experts of {stored.bits} bits with int8 inputs only on a CPU: use 'W8A8' or 'W4A16'"
         elif layer.rounding and stored.bits < 8:
             yield f"vLLM {verb} {stored.bits} bits with int8 inputs {only}: use 'W8A8' or 'W4A16'"
         if stored.zero is not Zero.IMPLIED and stored.bits not in self.served_zeros:
-            yield f"vLLM takes no zero points at {stored.bits} bits in this format: use symmetric=True"
+            takes = f"{verb} zero points" if self.humming else "takes no zero points"
+            yield f"vLLM {takes} at {stored.bits} bits {only}: use symmetric=True"
+        if group_size == -1 and share.is_expert and not layer.rounding:
+            yield "on some GPUs vLLM takes no experts with one group a row: use group_size=32, 64 or 128"
         if group_size not in _SERVED_GROUPS:
-            yield f"vLLM's kernels have no groups of {group_size}: use group_size=32, 64 or 128"
+            kernels = "kernels, bar Humming," if self.humming else "kernels"
+            yield f"vLLM's {kernels} have no groups of {group_size}: use group_size=32, 64 or 128"
 
 
 @dataclass(frozen=True)
@@ -161,9 +168,12 @@ class Fp8Limits(EncodingLimits):
             yield f"has {columns} inputs, which its readers cannot round in groups of {rounding.group_size}. {_BY_ROW}"
 
     def unserved(self, layer: QuantizedLayer, share: Share, group_size: int) -> Iterator[str]:
-        if (block := _block_of(layer)).columns and block != (128, 128):
-            yield "vLLM's FP8 kernels have a scale for each tensor, row or block of 128 x 128: use 'FP8_DYNAMIC'"
-        elif block.columns and (share.columns % 128 or (share.is_stacked and share.rows % 128)):
+        height, width = _block_of(layer)
+        if share.is_expert and not (height and layer.rounding):
+            yield "vLLM runs FP8 experts only with FP8 inputs, and a scale for each row or block: use 'FP8_DYNAMIC'"
+        if width and height != width:
+            yield "vLLM's FP8 kernels have a scale for each tensor, row or square block: use 'FP8_DYNAMIC'"
+        elif width and (share.columns % width or (share.is_stacked and share.rows % height)):
             yield "vLLM needs FP8 blocks to tile each layer's inputs, and the layers that it stacks: use 'FP8_DYNAMIC'"
 
 

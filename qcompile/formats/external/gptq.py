@@ -120,6 +120,10 @@ def _listed(checkpoint: Checkpoint, skeleton: Skeleton) -> list[str]:
     for layer in checkpoint.layers:
         known = dict.fromkeys((layer, skeleton.stored_layer(layer)))
         names += [re.sub(r".*?\.\d+\.", "", x, count=1) for x in known] if checkpoint.sites[layer].stack else known
+    # vLLM has its own names for some modules, such as "mixer" for "mamba", and looks for these within them.
+    floats = skeleton.float_linears(checkpoint)
+    lasts = {name.rpartition(".")[2] for name, site in checkpoint.sites.items() if name in names and not site.stack}
+    names += [] if skeleton.has_towers else [last for last in sorted(lasts) if not any(last in x for x in floats)]
     return list(dict.fromkeys(names))
 
 

@@ -178,7 +178,7 @@ def _shares(checkpoint: Checkpoint, tensor_parallel: int) -> dict[str, Share]:
             last[_stacked_as(name, site)] != name or rows < site.rows,
             "head_bits" if site.is_table else "bits",
         )
-        shares[name] = Share(rows, site.columns // shards, shards, common, is_stacked, setting)
+        shares[name] = Share(rows, site.columns // shards, shards, common, is_stacked, bool(site.stack), setting)
     return shares
 
 

@@ -51,6 +51,7 @@ class Writer:
 
     limits: ClassVar[Limits | None] = None
     converts_floats: ClassVar[bool] = True  # to the shapes of the original checkpoints, such as one for each expert
+    separator: ClassVar[str] = "."  # between a layer's name and that of one of its tensors
 
     name: str
     tensor_parallel: int  # how many GPUs a server will split the model across
@@ -93,7 +94,7 @@ class Writer:
         if self.limits and self.limits.served:
             yield from self.limits.unserved(checkpoint, self.tensor_parallel)
             if any(site.stack and skeleton.is_interleaved(site.stack) for site in checkpoint.sites.values()):
-                yield "vLLM reads interleaved experts only as whole stacks: use 'dense'"
+                yield "vLLM skips interleaved experts in this format, and gives wrong output: use the format 'mxfp4'"
 
     def require_language_model(self, is_language_model: bool, assets: Assets) -> None:
         if not is_language_model or assets.config() is None:
@@ -248,7 +249,7 @@ class Writer:
                 yield from ((skeleton.stored_name(name), tensor) for name, tensor in floats.items())
             for layer in track([name for name in checkpoint.layers if f"{name}.weight" not in copies], "Writing"):
                 for part, tensor in self.layer_tensors(layer, checkpoint, skeleton.dtype):
-                    yield f"{skeleton.stored_layer(layer)}.{part}", tensor
+                    yield f"{skeleton.stored_layer(layer)}{self.separator}{part}", tensor
             for name, tensor in self.other_tensors(checkpoint, skeleton).items():
                 yield skeleton.stored_name(name), tensor
             yield from ((name, tensor.load()) for name, tensor in checkpoint.carried.items())
