@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +28,7 @@ class Zero(Enum):
 class GroupedEncoding(Encoding):
     """Stores densely packed `codes [N, K]`, and `scales` and `zeros` for `[N, G]` groups. Scales may be negative."""
 
-    setting_names = ("bits", "group_size")
+    setting_names: ClassVar[tuple[str, ...]] = ("bits", "group_size")
 
     bits: int
     group_size: int  # at most K; the last group of a row may be short
