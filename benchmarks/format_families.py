@@ -13,8 +13,11 @@ of its own, since importing it patches transformers.
 import argparse
 import contextlib
 import functools
+import inspect
 import io
+import os
 import shutil
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -27,9 +30,10 @@ import transformers
 from tiny_models import Inputs, tiny_model, with_pictures
 from torch import Tensor
 
-import qcompile
+import qcompile.api
 from qcompile import QCompileError, Scheme
 from qcompile.formats.external import skeleton
+from qcompile.pipeline.request import Request
 
 MIXTURES = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v3", "glm4_moe", "granitemoe", "gpt_oss")
 HYBRIDS = ("qwen3_5_text", "qwen3_next", "lfm2", "lfm2_moe", "granitemoehybrid", "nemotron_h", "mamba2")
@@ -45,6 +49,15 @@ PICTURES = (
     "qwen3_5_moe",
 )
 WITHOUT_SCALING = ("nemotron_h",)  # it has a norm with no gain
+QUANTIZED_BY_GPTQMODEL = ("mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "lfm2_moe", "qwen3_next")
+_LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+REAL_SIZES = {  # a default config has the sizes of one published model
+    "llama-70b": ("llama", _LLAMA_70B | {"num_key_value_heads": 8, "vocab_size": 128256}),
+    "deepseek-v3": ("deepseek_v3", {}),
+    "qwen3-next": ("qwen3_next", {}),
+    "qwen3.5": ("qwen3_5", {}),
+    "mistral-3": ("mistral3", {}),
+}
 EXACT = {"kernels": "reference"}
 
 
@@ -141,35 +154,81 @@ def read(work: Path, family: str) -> None:
 
 
 def gptqmodel(work: Path, family: str) -> None:
+    os.environ |= {"GPTQMODEL_CPU_WORKERS": "2", "GPTQMODEL_DISABLE_PACK_EXT": "1", "TORCHDYNAMO_DISABLE": "1"}
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     (source, call), ours = float_model(work, family), torch.load(work / family / "ours.pt")
 
     def loaded(folder: Path, backend: Any = BACKEND.TORCH) -> Tensor:
-        return logits(GPTQModel.load(str(folder), device="cpu", backend=backend, dtype=torch.float16).model, call)
+        model = GPTQModel.load(str(peers.with_tokenizer(folder)), device="cpu", backend=backend, dtype=torch.float16)
+        return logits(model.model, call)
+
+    def through_transformers(format: str, config: Any) -> tuple[Tensor, Tensor]:
+        settings = {"device_map": "cpu", "quantization_config": config, "dtype": torch.float16}
+        return logits(peers.in_transformers(work / family / f"ours-{format}", **settings), call), ours
 
     def quantized() -> tuple[Tensor, Tensor]:
-        settings = QuantizeConfig(bits=4, group_size=32, desc_act=True, act_group_aware=False, offload_to_disk=False)
-        model, ids = GPTQModel.load(str(source), settings), Inputs(None).text(8, 64)
-        model.quantize([{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids], batch_size=8)
+        order = {"desc_act": True, "act_group_aware": False}
+        settings = QuantizeConfig(bits=4, group_size=32, sym=False, **order, offload_to_disk=False, device="cpu")
+        model = GPTQModel.load(str(peers.with_tokenizer(source)), settings)
+        rows = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in Inputs(None).text(8, 64)]
+        model.quantize(rows, batch_size=len(rows), backend=BACKEND.TORCH)
         model.save(str(folder := fresh(work / family / "GPTQModel")))
         torch.save(theirs := loaded(folder), work / family / "GPTQModel.pt")
         return theirs, logits(peers.in_transformers(source), call)
 
+    if family in PICTURES:  # GPTQModel's own loader wants the real model's processor
+        configs = {
+            "gptq": transformers.GPTQConfig(4, backend="torch"),
+            "awq": transformers.AwqConfig(backend="torch_awq"),
+        }
+        for format, config in configs.items():
+            show(family, f"{format} in transformers", functools.partial(through_transformers, format, config))
+        return
     show(family, "gptq in GPTQModel", lambda: (loaded(work / family / "ours-gptq"), ours))
     show(family, "awq in GPTQModel", lambda: (loaded(work / family / "ours-awq", BACKEND.AWQ_TORCH), ours))
+    if family in QUANTIZED_BY_GPTQMODEL:
+        show(family, "GPTQModel's own, from the float model", quantized)
+
+
+def read_gptq(work: Path, family: str) -> None:
+    if (theirs := work / family / "GPTQModel.pt").exists():
+        ours = functools.partial(qcompile.load, work / family / "GPTQModel", **EXACT)
+        call = float_model(work, family)[1]
+        show(family, "GPTQModel's files in qcompile", lambda: (logits(ours(), call), torch.load(theirs)))
+
+
+def refusals(work: Path, name: str) -> None:
+    """Time `target=` on a model whose weights take no memory, up to where it is accepted or refused."""
+    kind, sizes = REAL_SIZES[name]
+    model = skeleton.Skeleton(transformers.AutoConfig.for_model(kind, **sizes), torch.bfloat16).model
+    weights, layers = sum(x.numel() for x in model.parameters()), model.config.get_text_config().num_hidden_layers
+    for scheme in (qcompile.api.DEFAULT_SCHEME, Scheme(4, 96)):
+        given = inspect.signature(qcompile.compile).bind(model, scheme, target="compressed-tensors")
+        given.apply_defaults()
+        start, verdict = time.process_time(), "accepted"
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                Request.of(given.arguments)
+        except QCompileError as error:
+            verdict = f"refused ({error!s:.140})"
+        print(
+            f"{name:16} {weights / 1e9:4.0f}B, {layers} layers: {time.process_time() - start:4.1f} s, {verdict}",
+            flush=True,
+        )
 
 
 def main() -> None:
-    tasks = {"write": write, "read": read, "gptqmodel": gptqmodel}
+    tasks = {"write": write, "read": read, "gptqmodel": gptqmodel, "read-gptq": read_gptq, "refusals": refusals}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=[*tasks, "refusals"])
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("work", type=Path)
-    parser.add_argument("families", nargs="*", default=[*MIXTURES, *HYBRIDS, *PICTURES])
+    parser.add_argument("families", nargs="*")
     arguments = parser.parse_args()
-    for family in arguments.families:
+    is_timed = arguments.task == "refusals"
+    for family in arguments.families or (REAL_SIZES if is_timed else [*MIXTURES, *HYBRIDS, *PICTURES]):
         try:
-            with capturing_once():
+            with contextlib.nullcontext() if is_timed else capturing_once():
                 tasks[arguments.task](arguments.work, family)
         except QCompileError as error:
             print(f"{family:18} refused: {error}", flush=True)

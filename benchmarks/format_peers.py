@@ -5,8 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tiny_models import VOCABULARY
 from torch import Tensor, nn
 
 from qcompile.system.transformers_private import Conversions
@@ -22,11 +25,39 @@ def tensors_in(folder: Path) -> dict[str, Tensor]:
     return {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
 
 
+def with_tokenizer(folder: Path) -> Path:
+    """Give a folder a tokenizer, without which GPTQModel opens no model."""
+    words = tokenizers.models.WordLevel({str(x): x for x in range(VOCABULARY)}, unk_token="0")
+    special = {"pad_token": "0", "bos_token": "1", "eos_token": "2"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), **special).save_pretrained(
+        folder
+    )
+    return folder
+
+
 def in_transformers(folder: Path, **settings: Any) -> nn.Module:
     model, loading = class_in(folder).from_pretrained(folder, output_loading_info=True, **settings)
     if lost := [*loading["missing_keys"], *loading["unexpected_keys"]]:
         raise KeyError(f"transformers has no place or no value for {len(lost)} tensors, such as {min(lost)}")
     return model.requires_grad_(False)
+
+
+def _halved(model: Any) -> Any:
+    """Reorder interleaved experts so that to separate their gate and up cuts them in halves, as GPTQModel does."""
+    for module in (
+        x for x in model.modules() if not getattr(x, "is_concatenated", True) and hasattr(x, "gate_up_proj")
+    ):
+        for x in (module.gate_up_proj, module.gate_up_proj_bias):
+            x.data = x.data.unflatten(-1, (2, -1)).mT.flatten(-2)
+    return model
+
+
+def _interleaved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Turn the halves of each expert's matrix and bias into its gate and up."""
+    for gate in [name for name in tensors if ".experts." in name and ".gate_proj." in name]:
+        whole = torch.cat([tensors[gate], tensors[up := gate.replace("gate_proj", "up_proj")]])
+        tensors[gate], tensors[up] = whole[::2], whole[1::2]
+    return tensors
 
 
 def linearized(folder: Path) -> tuple[Any, dict[str, Tensor]]:
@@ -73,7 +104,8 @@ def in_autoawq(folder: Path) -> nn.Module:
     for layer in [name.removesuffix(".qweight") for name in tensors if name.endswith(".qweight")]:
         words, zeros, scales = (tensors.pop(f"{layer}.{part}") for part in ("qweight", "qzeros", "scales"))
         tensors[f"{layer}.weight"] = dequantize_gemm(words, zeros, scales.float(), 4, min(size, len(words))).T
-    return _filled(model, tensors)
+    is_interleaved = any(name.endswith("experts.0.gate_proj.bias") for name in tensors)
+    return _filled(model, _interleaved(tensors) if is_interleaved else tensors)
 
 
 def by_llm_compressor(
@@ -111,7 +143,7 @@ def by_autoawq(source: Path, folder: Path) -> nn.Module:
     from llmcompressor.modeling.moe.linearize import linearize_moe
 
     rules = Conversions(model := class_in(source).from_pretrained(source))
-    tensors = dict(linearize_moe(model).state_dict())
+    tensors = dict(linearize_moe(_halved(model)).state_dict())
     for name, x in model.named_modules():
         is_text = ".layers." in name and not re.search("vis(ual|ion)", name)
         if isinstance(x, nn.Linear) and is_text and not (x.in_features % 32 or x.out_features % 32):

@@ -29,7 +29,7 @@ with torch.no_grad():
         packed = {name: x for name, x in model.named_modules() if hasattr(x, "dequantize_weight")}
         weights = {name: x.dequantize_weight().T.clone() for name, x in packed.items()}
         results[folder.name] = {"weights": weights, "logits": model(ids).logits}
-        if folder.name.startswith("ours-"):
+        if folder.name.startswith("ours-") and "experts" not in folder.name:
             is_awq = "awq" in folder.name
             config = (
                 transformers.AwqConfig(backend="torch_awq") if is_awq else transformers.GPTQConfig(4, backend="torch")

@@ -64,6 +64,8 @@ def test_interleaved_experts_with_biases_and_several_schemes(tmp_path):
             if index != 2:
                 packed, place[:] = gptq_tensors(name, *place.shape, 8 if index == 1 else 4, order_seed=seed + index)
             tensors |= packed | {f"{name}.bias": bias.clone()}
+    config = json.loads((tmp_path / "config.json").read_text())  # since version 5, GPTQ's tools cut them in halves
+    (tmp_path / "config.json").write_text(json.dumps(config | {"transformers_version": "4.57.0"}))
     model = qcompile.load(as_gptq(tmp_path, tensors, dynamic={r".*experts\.1\.": {"bits": 8}}), exact_activations=True)
     assert "runs as 6 stacks" in skipped(model)
     assert relative_error(model(IDS).logits, source(IDS).logits) < 1e-5

@@ -38,6 +38,11 @@ def test_both_ways(tmp_path):
     with pytest.warns(qcompile.QCompileWarning, match="vLLM has dropped the act.scales"):
         export("ours-awq-neox", "awq", Scheme(4, 32))
 
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "intermediate_size": 64}
+    source = saved(small_model("gpt_oss", dtype=torch.float16, **sizes), tmp_path / "mixture")
+    with pytest.warns(qcompile.QCompileWarning, match="transformers cannot load|interleaved"):
+        export("ours-experts", "gptq", Scheme(4, 32, symmetric=True), method="rtn")
+
     torch.save(IDS, tmp_path / "ids.pt")
     command = [sys.executable, Path(__file__).with_name("gptqmodel_peer.py"), tmp_path]
     settings = {"GPTQMODEL_CPU_WORKERS": "2", "GPTQMODEL_DISABLE_PACK_EXT": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -47,7 +52,8 @@ def test_both_ways(tmp_path):
 
     for name, model in ours.items():
         # GPTQModel's own loader leaves GPT-NeoX's head empty: checkpoints call it embed_out, and the class lm_head.
-        for reader in ("transformers",) if "neox" in name else ("logits", "transformers"):
+        readers = {"ours-awq-neox": ["transformers"], "ours-experts": ["logits"]}
+        for reader in readers.get(name, ["logits", "transformers"]):
             assert relative_error(results[name][reader], model(IDS).logits) < 5e-3, (name, reader)
     for name in ("ours-v1", "ours-v2", "theirs-v1", "theirs-v2"):
         weights = read_weights(tmp_path / name)

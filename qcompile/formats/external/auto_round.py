@@ -16,7 +16,7 @@ _AWQ = ("auto_round:auto_awq", "auto_round:awq")
 
 
 class AutoRoundReader(Reader):
-    marker = "qweight"
+    marker, halves_experts = "qweight", True
 
     def check_settings(self) -> None:
         _check_types(self.settings)

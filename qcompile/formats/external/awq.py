@@ -28,7 +28,7 @@ _BITS = 4
 
 
 class AwqReader(Reader):
-    marker = "qweight"
+    marker, halves_experts = "qweight", True
 
     def check_settings(self) -> None:
         for key in ("version", "format", "checkpoint_format"):
@@ -69,6 +69,7 @@ def awq_layer(tensors: Tensors, name: str, site: Site, bits: int, group_size: in
 
 
 class AwqWriter(Writer):
+    halves_experts = True
     limits = Limits(
         (IntLimits(bits=(4,), whole_words=True, served_bits=(4,), served_zeros=(4,)),),
         one_scheme=True,

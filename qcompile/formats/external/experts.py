@@ -138,7 +138,7 @@ def _product(node: Node, part: _Part, count: int, result: TensorType) -> Node:
     return insert(node, qc.float_experts.default, x, matrices, chosen, type=result)
 
 
-def in_pieces(checkpoint: Checkpoint, names: Names) -> Checkpoint:
+def in_pieces(checkpoint: Checkpoint, names: Names, *, in_halves: bool) -> Checkpoint:
     """Replace each packed stack, and its biases, by pieces. To read those in order loads each stack once."""
     layers, floats, sites = dict[str, QuantizedLayer](), dict(checkpoint.floats), dict(checkpoint.sites)
     loaded = functools.lru_cache(maxsize=1)(lambda weight: weight.load())
@@ -151,7 +151,7 @@ def in_pieces(checkpoint: Checkpoint, names: Names) -> Checkpoint:
             layers[name] = layer
             continue
         stack, biases = sites.pop(name), floats.pop(bias_of(name), None)
-        for piece in names.cuts(name)[0]:
+        for piece in names.cuts(name, in_halves=in_halves)[0]:
             site, rows = site_of(piece, stack), piece.rows(stack.rows // stack.experts)
             matrix, stored = TensorType((site.rows, site.columns), layer.weight.type.dtype), encoding_of(layer)
             weight = Constant(matrix, functools.partial(load, layer.weight, rows), replace(stored, rows=site.rows))

@@ -25,7 +25,7 @@ _BITS = (2, 3, 4, 8)
 
 
 class GptqReader(Reader):
-    marker = "qweight"
+    marker, halves_experts = "qweight", True
 
     def check_settings(self) -> None:
         key = "checkpoint_format" if "checkpoint_format" in self.settings.data else "format"
@@ -79,6 +79,7 @@ def gptq_layer(
 
 
 class GptqWriter(Writer):
+    halves_experts = True
     limits = Limits(
         (IntLimits(bits=_BITS, whole_words=True, served_bits=(4, 8)),),
         one_scheme=True,

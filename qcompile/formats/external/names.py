@@ -7,7 +7,7 @@ expert's matrices as linears that are named after the parameter.
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -96,9 +96,15 @@ class Names:
         """Whether transformers itself joins a stack from its pieces."""
         return bool(self.conversions.pieces_of(stack))
 
-    def cuts(self, stack: str) -> list[list[Piece]]:
-        """Each way in which checkpoints cut a stack into pieces, in the order of its experts. Exports use the first."""
-        return self._cuts.get(stack, [])
+    def cuts(self, stack: str, *, in_halves: bool = False) -> list[list[Piece]]:
+        """Each way in which checkpoints cut a stack into pieces, in the order of its experts. Exports use the first.
+
+        `in_halves` is for the tools that call a matrix's first half its gate, even if gate and up alternate.
+        """
+        cuts = self._cuts.get(stack, [])
+        if in_halves and cuts and self.is_interleaved(stack):
+            return [[replace(piece, is_interleaved=False) for piece in cut] for cut in cuts]
+        return cuts
 
     def piece(self, name: str) -> Piece | None:
         return self._pieces.get(name)

@@ -89,6 +89,7 @@ class Reader(ABC):
     """Reads one checkpoint. A format's subclass says how a quantized layer is stored."""
 
     marker: str  # a layer is quantized if the checkpoint has the tensor `{layer}.{marker}`
+    halves_experts = False  # see `Names.cuts`. Its writers began that with transformers 5
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self.settings, self._in_float = settings, list[Skip]()
@@ -154,10 +155,12 @@ class Reader(ABC):
     def _find_pieces(self) -> dict[str, list[Piece]]:
         """Find how each stack is cut into pieces, if it is. All other float tensors then get the model's shapes."""
         skeleton, tensors, cuts = self.skeleton, self.tensors, {}
+        is_older = str(self._assets.json("config.json").get("transformers_version")).startswith("4.")
+        in_halves = self.halves_experts and not is_older
         for stack in (name.removesuffix(".weight") for name in skeleton.state):
             if skeleton.cuts(stack) and f"{stack}.{self.marker}" in tensors:
                 unstack(tensors, skeleton, stack)
-            for cut in skeleton.cuts(stack)[::-1]:
+            for cut in skeleton.cuts(stack, in_halves=in_halves)[::-1]:
                 if any(f"{piece.name}.weight" in tensors or self.is_packed(piece.name) for piece in cut):
                     cuts[stack] = cut
         layers = {key: key.rpartition(".")[0] for key in tensors.left() if not self.is_packed(key)}

@@ -50,6 +50,7 @@ class Writer:
     """
 
     limits: ClassVar[Limits | None] = None
+    halves_experts: ClassVar[bool] = False  # see `Names.cuts`
     converts_floats: ClassVar[bool] = True  # to the shapes of the original checkpoints, such as one for each expert
     separator: ClassVar[str] = "."  # between a layer's name and that of one of its tensors
 
@@ -78,13 +79,17 @@ class Writer:
 
     def as_stored(self, checkpoint: Checkpoint, skeleton: Skeleton) -> Checkpoint:
         """The checkpoint as `limits` is to see it, without what `write` and the format's readers take care of."""
-        return in_pieces(checkpoint, skeleton) if self.limits and self.limits.served else checkpoint
+        is_served = self.limits and self.limits.served
+        return in_pieces(checkpoint, skeleton, in_halves=self.halves_experts) if is_served else checkpoint
 
     def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
         """Why transformers would fail on the export, or leave its experts random, and who reads it."""
-        if any(checkpoint.sites[name].experts for name in checkpoint.layers):
-            return "it takes no quantized experts. Use vLLM or GPTQModel"
-        return None
+        if not (stacks := [name for name in checkpoint.layers if checkpoint.sites[name].experts]):
+            return None
+        first = skeleton.cuts(stacks[0])[0][0].name
+        is_usual = first.endswith("_proj") and skeleton.stored_name(stacks[0]).endswith("_proj")
+        others = "Use vLLM or GPTQModel" if is_usual else f"Use vLLM, since GPTQModel has another name for {first}"
+        return f"it takes no quantized experts. {others}"
 
     def vocabulary(self, assets: Assets) -> Any:
         """Describe the tokenizer for `write`, or refuse it. Only a format with tokenizers of its own needs this."""
