@@ -48,8 +48,7 @@ PICTURES = (
     "qwen3_5",
     "qwen3_5_moe",
 )
-WITHOUT_SCALING = ("nemotron_h",)  # it has a norm with no gain
-QUANTIZED_BY_GPTQMODEL = ("mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "lfm2_moe", "qwen3_next")
+QUANTIZED_BY_GPTQMODEL = ("mixtral", "qwen2_moe", "gpt_oss", "qwen3_next")
 _LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
 REAL_SIZES = {  # a default config has the sizes of one published model
     "llama-70b": ("llama", _LLAMA_70B | {"num_key_value_heads": 8, "vocab_size": 128256}),
@@ -114,8 +113,7 @@ def capturing_once() -> Any:
 
 def write(work: Path, family: str) -> None:
     source, call = float_model(work, family)
-    settings = {"calibration": Inputs(None).text(4, 32), "rotate": ("R2",)}
-    settings["method"] = "gptq" if family in WITHOUT_SCALING else "awq"
+    settings = {"calibration": Inputs(None).text(4, 32), "method": "awq", "rotate": ("R2",)}
     with warnings.catch_warnings(action="ignore"):
         model = qcompile.compile(source, Scheme(4, 32, symmetric=True), target="gptq", **settings, **EXACT)
     torch.save(ours := logits(model, call), work / family / "ours.pt")

@@ -58,6 +58,7 @@ class Requirements:
     # any graph, whatever that graph shares with the outside.
     self_contained: bool = False
     # What an export format may require:
+    adds_gains: bool = True  # scaling may give a gain to a norm that has none
     positive_scales: bool = False
     scale_dtype: torch.dtype | None = None  # None is float16 wherever its range will do
 

@@ -45,6 +45,9 @@ def scale_channels(program: Program, recipe: Recipe) -> None:
         if Rotation.R2 in recipe.rotations and space.passes(qc.attention.default) and _has_bare_norm(space):
             program.report.skip(f"scaling the input of {names[0]}", "a gain on the values' norm would keep R2 out")
             continue
+        if not recipe.adds_gains and _has_bare_norm(space):
+            program.report.skip(f"scaling the input of {names[0]}", "the target has no parameter for its norm's gain")
+            continue
         _scale(space, _scales(space, moments, recipe).view(space.blocks, 1, space.width))
         program.record(SCALING)
     for *others, (name, pin) in blocked.values():

@@ -310,7 +310,7 @@ class Job:
         packed = {weight for weight, _ in uses}
         floats = {name: constant for name, constant in constants.items() if constant not in packed}
         if self._class:
-            floats |= own_parameters(self._class, parts[ROOT])
+            floats |= own_parameters(self._class, parts[ROOT], constants)
         settings = {name: settings_digest(self.template.get_submodule(name)) for name in parts if name != ROOT}
         limits = limits_of(model) if is_language_model(model) else None
         result = SplitModel(self._origin, parts, list(uses.values()), floats, self._dtype, limits, report, settings)

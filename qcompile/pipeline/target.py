@@ -5,7 +5,7 @@ long for any depth, and need only the model's config.
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from torch import nn
@@ -41,7 +41,8 @@ class Fit:
     target: Writer
     template: Template  # a short one
     is_calibrated: bool
-    barred: Mapping[str, str]  # the steps of "auto" that the class has no parameters for, each with the reason
+    barred: Mapping[str, str] = field(default_factory=dict)  # steps of "auto" that the class cannot hold, and why
+    adds_gains: bool = True
 
     @classmethod
     def of(cls, target: Writer, model: nn.Module, assets: Assets, options: Options, *, is_calibrated: bool) -> Self:
@@ -55,28 +56,30 @@ class Fit:
             warn(
                 "The model has no tokenizer, so its GGUF file can take only token ids. Pass tokenizer= to chat with it."
             )
-        fit, barred = cls(target, template, is_calibrated, {}), {}
+        fit = cls(target, template, is_calibrated)
         with progress(f"Fitting the recipe to {target.name}"):
             options = fit._within(template.program, options, Report())
-            fit._try(template, template.program, assets, fixed := fit._recipe(options))
-            # These two can give a norm a gain, or a layer a bias, that the class has no parameter for.
-            optional = {
-                SCALING: (options.method, replace(fixed, scale=True)),
-                Rotation.R1.value: (options.rotations, replace(fixed, rotations=frozenset({Rotation.R1}))),
-            }
-            for step, (asked, trial) in optional.items():
-                try:
-                    if asked is None and step not in options.barred:
-                        fit._try(template, template.program, assets, trial)
-                except QCompileError as error:
-                    barred[step] = str(error).partition(". ")[0]
-        return replace(fit, barred=barred)
+            fit._try(template.program, assets, replace(fixed := fit._recipe(options), adds_gains=False))
+            # Scaling and R1 can give a norm a gain, or a layer a bias, that the class has no parameter for.
+            scaled, rotated = replace(fixed, scale=True), replace(fixed, rotations=frozenset({Rotation.R1}))
+            adds_gains = not fit._refusal(assets, scaled)
+            trials = {SCALING: scaled} if options.method is None and not adds_gains else {}
+            trials |= {Rotation.R1.value: rotated} if options.rotations is None else {}
+            barred = {step: fit._refusal(assets, replace(x, adds_gains=adds_gains)) for step, x in trials.items()}
+        return replace(fit, barred={step: why for step, why in barred.items() if why}, adds_gains=adds_gains)
+
+    def _refusal(self, assets: Assets, recipe: Recipe) -> str | None:
+        try:
+            self._try(self.template.program, assets, recipe)
+        except QCompileError as error:
+            return str(error).partition(". ")[0]
+        return None
 
     def constrain(self, model: nn.Module, program: Program, assets: Assets, options: Options) -> Options:
         """Narrow the options for the model's own graph, and refuse it if it is more than its class."""
         options = self._within(program, options, program.report)
         with progress(f"Fitting the recipe to {self.target.name}"):
-            checkpoint = self._try(self.template, program, assets, self._recipe(options))
+            checkpoint = self._try(program, assets, self._recipe(options))
             if not origin_of(model, assets.config, program.dtype).attention:  # it has hooks, or other modules
                 whole = self.target.template(assets, program.dtype)
                 self.target.check(whole, program, _with_towers(whole, assets))
@@ -105,19 +108,19 @@ class Fit:
                 reasons.setdefault(why, []).append(name)
         for why, names in reasons.items():
             report.skip(f"the scheme for {some('layer', names)}", why)
-        return replace(options, exceptions=exceptions)
+        return replace(options, exceptions=exceptions, adds_gains=self.adds_gains)
 
     def _recipe(self, options: Options) -> Recipe:
         """The recipe with all that was asked for, and no scaling that "auto" would choose."""
         unscaled = replace(options, barred=options.barred | {SCALING})
         return auto.starting_recipe(unscaled, Context(is_dry=True), calibrated=self.is_calibrated, has_cache=True)
 
-    def _try(self, template: Template, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
+    def _try(self, program: Program, assets: Assets, recipe: Recipe) -> Checkpoint:
         """Convert a dry run of `recipe` to the format, which raises if the format cannot hold it."""
         plan = program.copy()
         for step in PLANNING_PASSES:
             step(plan, recipe)
-        return self.target.checkpoint(template, plan, _with_towers(template, assets))
+        return self.target.checkpoint(self.template, plan, _with_towers(self.template, assets))
 
 
 def _traits(options: Options) -> dict[str, Hashable]:
@@ -129,14 +132,17 @@ def _traits(options: Options) -> dict[str, Hashable]:
     return {name: frozenset(modules[name.rpartition(".")[0]]) for name in options.exceptions}
 
 
-def own_parameters(template: Template, program: Program) -> Mapping[str, Constant]:
+def own_parameters(template: Template, program: Program, originals: Mapping[str, Constant]) -> dict[str, Constant]:
     """The float parameters under which the model's own code computes what its quantized graph does.
 
     For a format, scales and R2 fold into other layers. So that code cannot keep the original's gains and biases.
     """
-    unused = _with_towers(template, Assets()).tensors
-    floats = template.checkpoint(program, unused).floats
-    return {name: x for name, x in floats.items() if unused.keys().isdisjoint(template.skeleton.aliases[name])}
+    unused, skeleton, found = _with_towers(template, Assets()).tensors, template.skeleton, {}
+    for name, x in template.checkpoint(program, unused).floats.items():
+        if unused.keys().isdisjoint(skeleton.aliases[name]):
+            dtype = originals[name].type.dtype  # that code may not mix types
+            found[name] = x if x.type.dtype == dtype else replace(x, type=replace(x.type, dtype=dtype))
+    return found
 
 
 def _with_towers(template: Template, assets: Assets) -> Assets:

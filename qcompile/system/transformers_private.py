@@ -177,6 +177,13 @@ def loaded_names(model: Any, keys: Iterable[str], state: Mapping[str, Any]) -> d
     return {key: rename_source_key(key, *steps, model.base_model_prefix, state)[0] for key in keys}
 
 
+def becomes_linears(experts: type) -> bool:
+    """Whether transformers gives a class of experts a linear for each matrix when it loads compressed-tensors."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    return experts.__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION
+
+
 def awq_scaled_activation(model_type: str) -> dict[str, str] | None:
     """Where transformers' AWQ reader divides an activation's output by scales: at "act", after "layer_before_act"."""
     from transformers.integrations.awq import AWQ_SCALES_MAPPINGS

@@ -84,7 +84,7 @@ def stack_as_llm_compressor_does(tensors):
 
 def test_a_hybrid_mixture_loads_in_transformers(tmp_path):
     pytest.importorskip("compressed_tensors")
-    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "linear_value_head_dim": 16}
+    sizes = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 64, "linear_value_head_dim": 16}
     source = small_model("qwen3_next", layer_types=["linear_attention"], **sizes)
     settings = {"calibration": tokens(4, 16), "method": "awq", "rotate": (), "overrides": {"shared_expert": "W8A16"}}
     with warnings.catch_warnings(action="error", category=QCompileWarning):

@@ -182,7 +182,7 @@ def test_auto_gives_no_gain_to_a_norm_that_has_no_parameter(tmp_path):
     with pytest.raises(QCompileError, match=r"a gain at .* no parameter for"):
         compiled(source).export(tmp_path, "dense")
     model = compiled(source, target="dense")
-    assert "scaling" in [skip.what for skip in model.report.skipped]
+    assert model.report.scaled_spaces and any("its norm's gain" in skip.why for skip in model.report.skipped)
     model.export(tmp_path, "dense")
     assert relative_error(in_transformers(tmp_path)(IDS).logits, model(IDS).logits) < 1e-4
 

@@ -22,7 +22,7 @@ from qcompile.formats.external.names import Piece
 from qcompile.formats.external.settings import Settings, UnsupportedError
 from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton, attach
-from qcompile.formats.external.towers import with_own_code
+from qcompile.formats.external.towers import refuse_output_transforms, with_own_code
 from qcompile.formats.external.unstacking import convert_floats, unstack
 from qcompile.formats.pretrained.carried import COMPUTED, is_computed, is_ignored, is_within_a_layer, report_assets
 from qcompile.formats.pretrained.loading import quantization_of
@@ -134,7 +134,7 @@ class Reader(ABC):
     def read(self, method: str) -> tuple[Program | SplitModel, Assets]:
         """Put the layers into the model's graph. `method` is the format's name, for the report."""
         program, skeleton = self._program, self.skeleton
-        layers = self._joined({name: with_finite_scales(name, layer) for name, layer in self.layers().items()})
+        layers = {name: with_finite_scales(name, layer) for name, layer in self._joined(self.layers()).items()}
         for name, site in self._sites.items():
             holder = layers.get(self._holder(site.parameter).removesuffix(".weight"))
             if holder and holder.weight.format:  # itself, or the table that it is tied to
@@ -164,9 +164,8 @@ class Reader(ABC):
                 if any(f"{piece.name}.weight" in tensors or self.is_packed(piece.name) for piece in cut):
                     cuts[stack] = cut
         layers = {key: key.rpartition(".")[0] for key in tensors.left() if not self.is_packed(key)}
-        convert_floats(
-            tensors, skeleton, [k for k, x in layers.items() if not (skeleton.piece(x) or self.is_packed(x))]
-        )
+        floats = [key for key, layer in layers.items() if not (skeleton.piece(layer) or self.is_packed(layer))]
+        convert_floats(tensors, skeleton, floats)
         return cuts
 
     def _joined(self, layers: dict[str, QuantizedLayer]) -> dict[str, QuantizedLayer]:
@@ -182,17 +181,14 @@ class Reader(ABC):
                 continue
             weight = stacked_floats({piece: replace(x.weight, load=x.folded) for piece, x in pieces.items()}, dtype)
             self._stacked[site.parameter] = weight = weight.transposed if site.is_transposed else weight
-            if not is_plain:
-                layers |= (parts := split_in_graph(self._program, pieces))
-                why = (
-                    f"its matrices differ in their scheme or g_idx, so it runs as {len(parts)} stacks, which is slower"
-                )
-                report.skip(
-                    f"one kernel for {stack}", why + ". Its own code holds it in float" * self.skeleton.has_towers
-                )
-                self._floats[site.parameter] = weight
-                if self.skeleton.has_towers and any(x.after for x in pieces.values()):
-                    raise UnsupportedError(f"it transforms the output of {stack}, and takes pictures or sound")
+            if is_plain:
+                continue
+            layers |= (parts := split_in_graph(self._program, pieces))
+            why = f"its matrices differ in their scheme or g_idx, so it runs as {len(parts)} stacks, which is slower"
+            if self.skeleton.has_towers:
+                refuse_output_transforms({piece.name: layer for piece, layer in pieces.items()})
+                self._floats[site.parameter], why = weight, f"{why}. The model's own code holds it in float"
+            report.skip(f"one kernel for {stack}", why)
         return layers
 
     def is_packed(self, layer: str) -> bool:
@@ -220,7 +216,8 @@ class Reader(ABC):
                 like = Constant.of(self.skeleton.state[name])
                 values[name] = replace(like, load=functools.partial(_load_later, self._stacked, name))
             if (name := bias_of(stack)) in floats and name not in self.tensors:
-                like, _ = self.skeleton.state[name], floats.pop(name)
+                like = self.skeleton.state[name]
+                del floats[name]
                 biases = {x: self._take_float(f"{x.name}.bias", (like.shape[1] // x.roles,)) for x in cut}
                 values[name] = stacked_floats(biases, like.dtype)
         if missing := [name for name, holder in floats.items() if holder not in self.tensors]:

@@ -11,6 +11,7 @@ from qcompile.ir.program import Constant, Program, constant_of, shape_of
 from qcompile.passes.layer_grids import routers, tables_and_heads
 
 _WIDE = 128  # outputs: a linear with this many is no gate
+_TINY = 16  # inputs or outputs: no kernel's tile is smaller
 _GATE_RATIO = 8  # a gate has at least this many inputs for each output
 
 
@@ -42,6 +43,7 @@ def sites_of(program: Program, parameters: Mapping[str, Constant]) -> dict[str, 
             continue  # a function of a parameter, which codes cannot stand for
         x, (*stack, rows, columns) = args_of(node)[node.target in EMBEDDINGS], shape_of(weight)
         is_inner, is_narrow = _is_inner(x), rows < _WIDE and rows * _GATE_RATIO <= columns
+        is_small = min(rows, columns) < _TINY or (is_narrow and not is_inner)
         sites[layer_name(node)] = Site(
             weight.meta["name"],
             rows * max(stack, default=1),
@@ -52,7 +54,7 @@ def sites_of(program: Program, parameters: Mapping[str, Constant]) -> dict[str, 
             is_inner=is_inner,
             has_bias=bool(bias_of(node)),
             experts=max(stack, default=0),
-            is_gate=node in choosers or (is_narrow and not (stack or is_inner or node in tables or _attends(node))),
+            is_gate=node in choosers or (is_small and not (stack or node in tables or _attends(node))),
         )
     return sites
 

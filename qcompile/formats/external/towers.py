@@ -27,8 +27,7 @@ from qcompile.system.transformers_private import attention_of
 
 def with_own_code(program: Program, checkpoint: Checkpoint, skeleton: Skeleton) -> SplitModel:
     """Put the model's own code beside a graph that has the checkpoint's layers. No permutation may have been folded."""
-    for name in (name for name, layer in checkpoint.layers.items() if layer.after):
-        raise UnsupportedError(f"it transforms the output of {name}, and takes pictures or sound")
+    refuse_output_transforms(checkpoint.layers)
     checkpoint = checkpoint.unpacked(
         [name for name, x in checkpoint.layers.items() if not x.weight.format], program.dtype
     )
@@ -51,6 +50,12 @@ def with_own_code(program: Program, checkpoint: Checkpoint, skeleton: Skeleton) 
     origin = Origin(type(model).__name__, attention if (attention := attention_of(model)) in ATTENTIONS else "eager")
     floats, report = {**buffers, **checkpoint.floats}, copy.deepcopy(program.report)
     return SplitModel(origin, {ROOT: program}, uses, floats, program.dtype, limits_of(model), report)
+
+
+def refuse_output_transforms(layers: Mapping[str, QuantizedLayer]) -> None:
+    """The own code's program for a weight must end with its product."""
+    for name in (name for name, layer in layers.items() if layer.after):
+        raise UnsupportedError(f"it transforms the output of {name}, and takes pictures or sound")
 
 
 def tower_weights(model: SplitModel, skeleton: Skeleton) -> Mapping[str, Constant]:

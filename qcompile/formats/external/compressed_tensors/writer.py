@@ -19,6 +19,7 @@ from qcompile.ir import ops
 from qcompile.ir.encodings import Fp8Encoding, Mxfp4Encoding, Nvfp4Encoding, Zero
 from qcompile.ir.encodings.bits import to_words
 from qcompile.ir.layers import Mixing, QuantizedLayer
+from qcompile.system.transformers_private import becomes_linears
 
 _FP4 = {  # each encoding's format, and what the config says of its weights
     Nvfp4Encoding.name: (NVFP4, {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}),
@@ -46,7 +47,12 @@ class CompressedTensorsWriter(Writer):
     converts_floats = False  # in this format, transformers takes any tensor that it must convert for a quantized one
 
     def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
-        stacks = {name: x for name, x in checkpoint.layers.items() if checkpoint.sites[name].experts}
+        classes = {
+            name: skeleton.class_of(name.rpartition(".")[0]) for name, x in checkpoint.sites.items() if x.experts
+        }
+        stacks = {
+            name: x for name, x in checkpoint.layers.items() if name in classes and not becomes_linears(classes[name])
+        }
         groups, others = checkpoint.group_sizes(), "Use vLLM or llm-compressor"
         if not all(map(skeleton.is_mapped, stacks)):
             return f"it has no rule to join the experts of this architecture. {others}"
