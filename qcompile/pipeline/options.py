@@ -211,9 +211,10 @@ def target_for(target: Any, tensor_parallel: Any, options: Options) -> Writer | 
     writer = writer_for(target, tensor_parallel)
     for scheme in filter(None, (options.scheme, *options.overrides.values())):
         if writer.limits and scheme.encoding != "auto" and not writer.limits.holds(scheme.encoding):
+            remedy = f"Use the scheme {preset!r}" if (preset := writer.limits.preset) else "Leave encoding at 'auto'"
             raise QCompileError(
-                f"The format {writer.name!r} cannot hold encoding={scheme.encoding!r}. Leave encoding at 'auto', or "
-                "use target='aoti' or 'dense'."
+                f"The format {writer.name!r} cannot hold encoding={scheme.encoding!r}. {remedy}, or use target='aoti' "
+                "or 'dense'."
             )
     return writer
 

@@ -6,7 +6,18 @@ import types
 import pytest
 import torch
 import transformers
-from checkpoints import DOWN, QUERY, UP, assert_one_rounding, edited, read_weights, saved, small_model, with_weights
+from checkpoints import (
+    DOWN,
+    QUERY,
+    UP,
+    assert_one_rounding,
+    edited,
+    in_transformers,
+    read_weights,
+    saved,
+    small_model,
+    with_weights,
+)
 from models import relative_error, tokens
 from safetensors.torch import load_file
 from tokenizer import tiny_tokenizer
@@ -26,12 +37,6 @@ def load(folder):
 
 def compiled(model, scheme, **settings):
     return qcompile.compile(model, scheme, kernels="reference", method="rtn", rotate=(), **settings)
-
-
-def in_transformers(folder):
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not loading["missing_keys"] and not loading["unexpected_keys"]
-    return model.requires_grad_(False)
 
 
 def compress(model, folder, groups, **settings):
@@ -152,13 +157,13 @@ def test_modelopts_names_for_the_same_weights(mixed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "scale"),
+    ("family", "settings", "scale"),
     [
-        ({"weight_block_size": (32, 16), "scale_fmt": "ue8m0"}, "weight_scale_inv"),
-        ({"weight_block_size": None, "activation_scheme": "static"}, "qscale_weight"),
+        ("mixtral", {"weight_block_size": (32, 16), "scale_fmt": "ue8m0"}, "weight_scale_inv"),
+        ("llama", {"weight_block_size": None, "activation_scheme": "static"}, "qscale_weight"),
     ],
 )
-def test_transformers_fp8(settings, scale, tmp_path):
+def test_transformers_fp8(family, settings, scale, tmp_path):
     """Its quantizer refuses to start without a GPU, so this calls the step of it that converts tensors."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -166,17 +171,19 @@ def test_transformers_fp8(settings, scale, tmp_path):
     quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
 
     def quantize(tensors):
-        tensors |= quantizer.convert({key: x for key, x in tensors.items() if key.endswith("_proj.weight")})
+        tensors |= quantizer.convert(
+            {key: x for key, x in tensors.items() if key.endswith("_proj.weight") or ".experts." in key}
+        )
         tensors |= {f"{UP}.activation_scale": torch.tensor(0.5)} if config.activation_scheme == "static" else {}
 
     def rename(tensors):
-        tensors[f"{DOWN}.{scale}"] = tensors.pop(f"{DOWN}.weight_scale_inv")
+        tensors[f"{OUT}.{scale}"] = tensors.pop(f"{OUT}.weight_scale_inv")
 
-    source = saved(small_model(), tmp_path / "float")
+    source = saved(small_model(family), tmp_path / "float")
     folder = edited(source, tmp_path / "fp8", quantize, lambda stored: stored.update(config.to_dict()))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     model = load(edited(folder, tmp_path / "renamed", rename))
-    assert len(model.report.layers) == 7
+    assert len(model.report.layers) == (7 if family == "llama" else 6)
     assert relative_error(model(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
@@ -233,6 +240,11 @@ def test_fp4_is_written_for_its_library(tmp_path):
         == 1
     )
     assert tensors[f"{UP}.weight_scale"].max() < 128  # vLLM's kernels drop a scale's sign
+
+
+def test_fp8_experts_with_float_inputs_are_not_for_vllm():
+    with pytest.warns(QCompileWarning, match="vLLM runs FP8 experts only with FP8 inputs"):
+        compiled(small_model("mixtral"), Scheme(encoding="fp8"), target=CT)
 
 
 def test_transformers_fp8_is_written(tmp_path):
