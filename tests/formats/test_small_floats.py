@@ -198,11 +198,11 @@ def test_gpt_oss_in_mxfp4(tmp_path):
             tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
             tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8, generator=generator)
 
-    source = saved(small_model("gpt_oss", num_hidden_layers=2, intermediate_size=96), tmp_path / "float")
+    source = saved(small_model("gpt_oss", intermediate_size=96, num_local_experts=4), tmp_path / "float")
     folder = edited(source, tmp_path / "packed", pack, lambda config: config.update(quant_method="mxfp4"))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).float().requires_grad_(False)
     model = load(folder)
-    assert [layer.scheme for layer in model.report.layers] == ["MXFP4"] * 4
+    assert [layer.scheme for layer in model.report.layers] == ["MXFP4"] * 2
     assert relative_error(model(IDS).logits, theirs(IDS).logits) < 1e-5
     model.export(tmp_path / "ours", "mxfp4")
     torch.testing.assert_close(tensors_in(tmp_path / "ours"), tensors_in(folder), rtol=0, atol=0)

@@ -109,6 +109,9 @@ class Checkpoint:
         """Each layer's group size for a config. One group a row is -1, unless other layers have groups that long."""
         encodings = {name: encoding_of(layer) for name, layer in self.layers.items()}
         sizes = {x.group_size for x in encodings.values() if x.groups > 1}
+        stacks = [name for name, site in self.sites.items() if name in encodings and (site.stack or site.experts)]
+        widths = {encodings[name].group_size for name in stacks if not self.layers[name].rounding}
+        sizes |= widths & {32, 64, 128} if len(widths) == 1 else set()  # vLLM wants experts' rows stated as groups
         return {name: x.group_size if x.group_size in sizes else -1 for name, x in encodings.items()}
 
 

@@ -141,7 +141,7 @@ class IntLimits(EncodingLimits):
             takes = f"{verb} zero points" if self.humming else "takes no zero points"
             yield f"vLLM {takes} at {stored.bits} bits {only}: use symmetric=True"
         if group_size == -1 and share.is_expert and not layer.rounding:
-            yield "on some GPUs vLLM takes no experts with one group a row: use group_size=32, 64 or 128"
+            yield "vLLM takes experts with one group a row only on some GPUs: use group_size=32, 64 or 128"
         if group_size not in _SERVED_GROUPS:
             kernels = "kernels, bar Humming," if self.humming else "kernels"
             yield f"vLLM's {kernels} have no groups of {group_size}: use group_size=32, 64 or 128"

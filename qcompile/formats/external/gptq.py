@@ -117,7 +117,7 @@ class GptqWriter(Writer):
 
 def _listed(checkpoint: Checkpoint, skeleton: Skeleton) -> list[str]:
     """The quantized layers, for transformers and vLLM. Those of experts are named within their block, and only once."""
-    names = []
+    names: list[str] = []
     for layer in checkpoint.layers:
         known = dict.fromkeys((layer, skeleton.stored_layer(layer)))
         names += [re.sub(r".*?\.\d+\.", "", x, count=1) for x in known] if checkpoint.sites[layer].stack else known

@@ -41,7 +41,7 @@ class Settings:
     def sizes(self, key: str, *, required: bool = False) -> list[int]:
         """Read the height and width of a block. An older config has them as text, such as "128x128"."""
         value = self.data.get(key)
-        sizes = list(map(int, value.split("x"))) if re.fullmatch(r"\d{1,9}x\d{1,9}", str(value)) else value
+        sizes = list(map(int, str(value).split("x"))) if re.fullmatch(r"\d{1,9}x\d{1,9}", str(value)) else value
         if sizes is None and not required:
             return []
         if type(sizes) is not list or len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
