@@ -19,7 +19,7 @@ from qcompile.formats.external.gguf.families import FAMILIES, Family
 from qcompile.formats.external.gguf.layout import HEAD, TABLE, Layout, layouts_of
 from qcompile.formats.external.gguf.metadata import Metadata, agree
 from qcompile.formats.external.gguf.rope import rotates_alike
-from qcompile.formats.external.gguf.rules import SLIDING, Same, Settings, setting
+from qcompile.formats.external.gguf.rules import FULL, SLIDING, Same, Settings, setting
 from qcompile.formats.external.settings import UnsupportedError
 
 _FIELD = re.compile(r'config(?:\.|, ")([a-z]\w*)')
@@ -149,6 +149,8 @@ def _effective(config: Any, name: str) -> Any:
     if name == "sliding_window" and value:
         kinds = getattr(config, "layer_types", None) if hasattr(type(config), "layer_types") else None
         return value if value < config.max_position_embeddings and SLIDING in (kinds or [SLIDING]) else None
+    if name == "layer_types":
+        return None if set(value or ()) == {FULL} else value
     if name == "is_causal":
         return value is not False
     return _SYNONYMS.get(value, value) if isinstance(value, str) else value
