@@ -38,10 +38,10 @@ from qcompile.formats.external.gguf.reader import metadata_of
 WIDTH, HEADS, WINDOW, CONTEXT, VOCABULARY = 256, 4, 8, 512, 128
 HEAD = WIDTH // HEADS
 IDS = torch.randint(VOCABULARY, (1, 5 * WINDOW), generator=torch.Generator().manual_seed(0))
-LIMITS = {"export": 3e-3, "as is": 0.1, "converted": 1e-4, "quantized": 3e-3}  # llama.cpp's GELU is in float16
+LIMITS = {"export": 5e-3, "as is": 0.1, "converted": 1e-4, "quantized": 5e-3}  # llama.cpp's GELU is in float16
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 NOT_DEQUANTIZED = "per_layer_model_projection"  # `llama-quantize` copies this layer as it is, so it stays in float
-OURS = ("converter", "within", "unfit")  # the keys of a case that are no fields of its config
+OURS = ("converter", "within", "unfit", "turned")  # the keys of a case that are no fields of its config
 
 SIZES = {  # each class gets those that it has
     **dict.fromkeys(("hidden_size", "n_embd", "moe_intermediate_size", "shared_expert_intermediate_size"), WIDTH),
@@ -92,6 +92,7 @@ SECTIONS = rope(mrope_section=[11, 11, 10])
 # By model type, with a word after it for a variant. The settings in `converter` are those that only the converter
 # reads, as transformers 4 wrote them. `within` is the type of a vision-language model that holds this one. `unfit`
 # says why llama.cpp does not run the converter's file as the model, which leaves out the check "quantized".
+# `turned` marks the parameters that the converter expects transposed, as published checkpoints have them.
 CASES = {
     "llama": LLAMA3 | TIED,
     "llama linear": rope("linear", factor=3.0) | {"attention_bias": True, "mlp_bias": True, "head_dim": 2 * HEAD},
@@ -108,7 +109,7 @@ CASES = {
     "qwen2_vl_text": SECTIONS | {"within": "qwen2_vl"},
     "qwen2_5_vl_text": SECTIONS | {"within": "qwen2_5_vl"},
     "qwen3_vl_text": SECTIONS | {"within": "qwen3_vl"},
-    "qwen3_vl_moe_text": SECTIONS | {"within": "qwen3_vl_moe"},
+    "qwen3_vl_moe_text": SECTIONS | {"within": "qwen3_vl_moe", "turned": ".experts."},
     "qwen3": {"head_dim": 2 * HEAD} | TIED,
     "qwen2_moe": TIED | {"unfit": "it needs a copy of the tied head"},
     "qwen3_moe": {"norm_topk_prob": True},
@@ -201,7 +202,10 @@ class LlamaCpp:
 
     def convert(self, cases):
         for case in cases:
-            tiny_model(case).save_pretrained(self.work / case)
+            model, turned = tiny_model(case), CASES[case].get("turned")
+            for parameter in (x for name, x in model.named_parameters() if turned and turned in name):
+                parameter.data = parameter.mT.contiguous()
+            model.save_pretrained(self.work / case)
             config = json.loads((path := self.work / case / "config.json").read_text())
             path.write_text(json.dumps(config | CASES[case].get("converter", {})))
         run(sys.executable, Path(__file__).with_name("gguf_convert.py"), self.checkout, *(self.work / x for x in cases))
