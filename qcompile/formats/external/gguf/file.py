@@ -7,6 +7,7 @@ import itertools
 import math
 import mmap
 import struct
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +49,7 @@ class GgufTensor:
     kind: Type
     shape: tuple[int, ...]  # in torch's order
     data: np.ndarray = field(repr=False)  # the mapped bytes, `[rows, bytes of a row]`. All axes but the last are rows
+    mapping: mmap.mmap = field(repr=False)
 
     @property
     def encoding(self) -> ScalarEncoding | None:
@@ -61,12 +63,20 @@ class GgufTensor:
 
     def packed(self, rows: slice | Tensor = slice(None)) -> PackedWeight:
         """Read these rows of a quantized tensor, in this order."""
-        return from_blocks(self.kind, self.data[rows if isinstance(rows, slice) else rows.numpy()])
+        weight = from_blocks(self.kind, self.data[rows if isinstance(rows, slice) else rows.numpy()])
+        self._release()
+        return weight
 
     def floats(self) -> Tensor:
         """Read the whole tensor in its shape, and dequantize it if need be."""
         values = self.packed().dequantize() if self.encoding else torch.tensor(self.data).view(self.dtype)
+        self._release()
         return values.reshape(self.shape)
+
+    def _release(self) -> None:
+        """Unmap the pages that were read, which would otherwise count as the process's memory beside their copy."""
+        if sys.platform != "win32":
+            self.mapping.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -226,7 +236,7 @@ class _Header:
             if name in tensors:
                 raise _damaged(f"it has the tensor {name!r:.80} twice")
             data = np.frombuffer(self.content, np.uint8, size, start + offset)
-            tensors[name] = GgufTensor(kind, shape, data.reshape(math.prod(shape[:-1]), -1))
+            tensors[name] = GgufTensor(kind, shape, data.reshape(math.prod(shape[:-1]), -1), self.content)
             spans.append((offset, offset + size, name))
         # Otherwise a small file could describe a model of any size.
         for (_, end, one), (offset, _, other) in itertools.pairwise(sorted(spans)):
