@@ -115,7 +115,7 @@ def _check_rest(metadata: Metadata, restated: Metadata) -> None:
         if key in metadata.taken or key in _LABELS:
             continue
         expected = restated.values.get(key, _NEUTRAL.get(key, 0))
-        if not all(agree(x, expected) for x in (value if isinstance(value, list) else [value])):
+        if not (agree(value, expected) or (isinstance(value, list) and all(agree(x, expected) for x in value))):
             instead = f", where the rest implies {expected}" if key in restated.values else ""
             name = metadata.name(key)
             raise UnsupportedError(f"it has {name:.80} = {value!r:.60}{instead}, which qcompile would not apply")

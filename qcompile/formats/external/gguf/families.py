@@ -245,7 +245,8 @@ FAMILIES = (
         "gemma4",
         "gemma4_text",
         (
-            *(*_ATTENDS, _RMS, _WINDOW, Pattern(0), HeadsByKind(), SharedKeys(), Rope(factors=True, sliding="own")),
+            *(*_ATTENDS, _RMS, _WINDOW, Pattern(0), HeadsByKind(), SharedKeys()),
+            Rope(factors=True, needs_factors=True, sliding="own"),
             *(_FINAL_CAP, Equal("vocab_size_per_layer_input", "vocab_size")),
             Same(_LLM.EMBD_LENGTH_PER_LAYER_INP, "hidden_size_per_layer_input", int, 0),
             Has("enable_moe_block", "ffn_gate_inp.weight"),

@@ -71,7 +71,7 @@ class Metadata:
             return float(str(numpy.float32(value)))  # the shortest number that has this float32
         is_length = key.endswith(("context_length", "sliding_window"))
         most = _MOST_POSITIONS if is_length else _MOST_COUNT if key.endswith(("count", "_kv", "layers")) else _MOST_SIZE
-        if type(value) is kind and (kind is str or (kind is int and 0 <= value <= most)):
+        if (kind is str and isinstance(value, str)) or (kind is int and type(value) is int and 0 <= value <= most):
             return value
         wanted = {int: f"an integer from 0 to {most}", float: "a finite number, 0 or more", bool: "true or false"}
         raise QCompileError(f"its {self.name(key)} is {value!r:.60}, which is not {wanted.get(kind, 'text')}")

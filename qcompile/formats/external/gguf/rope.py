@@ -36,6 +36,7 @@ class Rope(Rule):
     """The rule for `rope_parameters`. Every architecture of llama.cpp has linear scaling and YaRN."""
 
     factors: bool = False  # it takes a factor for each frequency
+    needs_factors: bool = False
     long_rope: bool = False
     partial: bool = False  # it can rotate a part of each head
     sliding: Literal["own", "same"] | None = None  # the base of sliding layers, if they are not scaled
@@ -67,6 +68,8 @@ class Rope(Rule):
             values[_Keys.SCALING_ATTN_FACTOR] = float(gain)
         elif scaling not in ("default", "linear") and self.factors:
             values[_FACTORS] = (_plain(rope[_THETA], len(frequencies)) / frequencies).clamp(max=_STILL).tolist()
+        if self.needs_factors:
+            values.setdefault(_FACTORS, [1.0] * len(frequencies))
 
     def read(self, metadata: Metadata, settings: Settings) -> None:
         size = settings.get("qk_rope_head_dim") or head_size(metadata)
@@ -98,6 +101,8 @@ class Rope(Rule):
         if scaling == "yarn":
             return {"rope_type": scaling, "factor": factor or 1.0, _ORIGINAL: original} | self._yarn(metadata, factor)
         if scaling != "none" and factor not in (0, 1):
+            if self.scales_scores:
+                raise UnsupportedError("its RoPE is scaled linearly, for which llama.cpp would scale its scores too")
             return {"rope_type": "linear", "factor": factor}
         if self.long_rope and _LONG in metadata.values:
             short, long = (_factors(metadata, name, pairs) for name in (_SHORT, _LONG))
@@ -117,8 +122,8 @@ class Rope(Rule):
             return rope | dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 6))
         if multiplier:
             return rope | {"mscale": 1.0, "mscale_all_dim": multiplier}
-        if gain := metadata.get(_Keys.SCALING_ATTN_FACTOR, float, None):
-            return rope | {"attention_factor": gain * _yarn_gain(factor)}
+        if self.sliding != "own" and (gain := metadata.get(_Keys.SCALING_ATTN_FACTOR, float, None)):
+            return rope | {"attention_factor": gain * _yarn_gain(factor)}  # llama.cpp gives it to sliding layers too
         return rope
 
 
@@ -174,7 +179,8 @@ def _proportional(factors: list[float]) -> Settings | None:
     moving = factors.count(1)
     if not agree(factors, [1.0] * moving + [_STILL] * (len(factors) - moving)):
         return None
-    return {"rope_type": "proportional", _PARTIAL: moving / len(factors)}
+    share = moving / len(factors)
+    return {"rope_type": "default"} if share == 1 else {"rope_type": "proportional", _PARTIAL: share}
 
 
 def _llama3(factors: list[float], theta: float) -> Settings | None:
