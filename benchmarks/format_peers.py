@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def _filled(model: Any, tensors: dict[str, Tensor]) -> Any:
     return model
 
 
-def in_compressed_tensors(folder: Path) -> nn.Module:
+def in_compressed_tensors(folder: Path, ignore: Sequence[str] = ()) -> nn.Module:
     """Load with compressed-tensors' own matching of targets and its own decompression."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -89,6 +90,7 @@ def in_compressed_tensors(folder: Path) -> nn.Module:
     config = QuantizationConfig.model_validate(
         {k: x for k, x in settings.items() if k in QuantizationConfig.model_fields}
     )
+    config.ignore += ignore  # llm-compressor writes a checkpoint's names there, and the reader matches the modules'
     apply_quantization_config(model, config, run_compressed=False)
     (compressor := ModelCompressor(quantization_config=config)).compress_model(model)
     compressor.decompress_model(_filled(model, tensors))
@@ -130,7 +132,7 @@ def by_llm_compressor(
     )
     if repacks:
         repack_moe(model).save_pretrained(folder)
-    return in_compressed_tensors(apart)
+    return in_compressed_tensors(apart, ignore)
 
 
 class _Nothing:

@@ -38,7 +38,7 @@ def _structure(block: nn.Module) -> Hashable:
         (name, type(module), *((key, x) for key, x in vars(module).items() if isinstance(x, bool | str)))
         for name, module in block.named_modules()
     )
-    return *switches, *((name, x.shape) for name, x in block.named_parameters())
+    return frozenset(switches), frozenset((name, x.shape) for name, x in block.named_parameters())
 
 
 @contextmanager

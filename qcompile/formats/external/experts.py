@@ -150,12 +150,12 @@ def in_pieces(checkpoint: Checkpoint, names: Names, *, in_halves: bool) -> Check
         if not sites[name].experts:
             layers[name] = layer
             continue
-        stack, biases = sites.pop(name), floats.pop(bias_of(name), None)
+        stack, biases, is_each = sites.pop(name), floats.pop(bias_of(name), None), layer.has_expert_orders
         for piece in names.cuts(name, in_halves=in_halves)[0]:
             site, rows = site_of(piece, stack), piece.rows(stack.rows // stack.experts)
             matrix, stored = TensorType((site.rows, site.columns), layer.weight.type.dtype), encoding_of(layer)
             weight = Constant(matrix, functools.partial(load, layer.weight, rows), replace(stored, rows=site.rows))
-            order = Constant.of(layer.order.load()[piece.expert]) if layer.has_expert_orders else layer.order
+            order = Constant.of(layer.order.load()[piece.expert]) if layer.order and is_each else layer.order
             layers[piece.name] = replace(layer, weight=weight, order=order)
             sites[piece.name] = replace(site, has_bias=bool(biases))
             if biases:

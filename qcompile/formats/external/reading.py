@@ -173,7 +173,9 @@ class Reader(ABC):
         report, dtype = self._program.report, self.skeleton.dtype
         for stack, cut in self._cuts.items():
             is_plain, site = layers.keys().isdisjoint(piece.name for piece in cut), self._sites[stack]
-            pieces = {piece: layers.pop(piece.name, None) or self.float_layer(piece.name) for piece in cut}
+            pieces = {
+                piece: layers.pop(piece.name) if piece.name in layers else self.float_layer(piece.name) for piece in cut
+            }
             if layer := stacked(pieces):
                 layers[stack] = layer
                 if layer.has_expert_orders:
@@ -213,8 +215,8 @@ class Reader(ABC):
         floats = {name: holder for name, holder in holders.items() if not self._is_packed(holder)}
         for stack, cut in self._cuts.items():
             if floats.pop(name := self.skeleton.parameter_of(stack), None):
-                like = Constant.of(self.skeleton.state[name])
-                values[name] = replace(like, load=functools.partial(_load_later, self._stacked, name))
+                stack_type = Constant.of(self.skeleton.state[name]).type
+                values[name] = Constant(stack_type, functools.partial(_load_later, self._stacked, name))
             if (name := bias_of(stack)) in floats and name not in self.tensors:
                 like = self.skeleton.state[name]
                 del floats[name]

@@ -183,13 +183,12 @@ class Skeleton(Names):
         return program, sites_of(program, given) | self._tower_sites()
 
     def _tower_sites(self) -> dict[str, Site]:
-        names = (name for name in self.unused() if self.has_towers and self.state[name].ndim == 2)
-        linears = {layer: name for name in names if self.is_linear(layer := name.removesuffix(".weight"))}
-        return {
-            layer: Site(name, *self.state[name].shape, layer, has_bias=f"{layer}.bias" in self.state, is_tower=True)
-            for layer, name in linears.items()
-            if issubclass(self.class_of(layer), nn.Linear)
-        }
+        sites = {}
+        for name in self.unused() if self.has_towers else ():
+            if self.is_linear(layer := name.removesuffix(".weight")) and issubclass(self.class_of(layer), nn.Linear):
+                rows, columns = self.state[name].shape
+                sites[layer] = Site(name, rows, columns, layer, has_bias=f"{layer}.bias" in self.state, is_tower=True)
+        return sites
 
 
 def _auto_class(config: Any) -> Any:
@@ -198,7 +197,7 @@ def _auto_class(config: Any) -> Any:
 
     for name in _AUTO_CLASSES:
         for cls in classes_opened_by(auto_class := getattr(transformers, name), config):
-            is_whole = cls.config_class is not config.sub_configs.get("text_config")
+            is_whole = getattr(cls, "config_class", cls) is not config.sub_configs.get("text_config")
             if is_whole and (name == _AUTO_CLASSES[0] or not config.is_encoder_decoder):
                 return auto_class
     raise UnsupportedError(f"transformers has no causal language model of type {config.model_type!r:.60}")

@@ -64,7 +64,7 @@ class Tensors:
 
     def part(self, name: str, index: tuple[int | slice, ...]) -> Constant:
         """A part of one of the file's tensors, which is read without the rest."""
-        whole = self._all[name]
+        whole: Any = self._all[name]  # a shard's `load` takes an index
         like = torch.empty(whole.type.shape, dtype=whole.type.dtype, device="meta")[index]
         return Constant(
             Constant.of(like).type, (lambda: whole.load()[index]) if self._is_mapped else partial(whole.load, index)
