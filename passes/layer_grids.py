@@ -224,8 +224,7 @@ def _scheme(program: Program, recipe: Recipe, names: list[str], is_table: bool) 
             program.report.skip(name, f"head_bits={FLOAT_BITS} leaves tables and the head in float")
         return None
     if bits < _HEAD_BITS:
-        scheme = replace(recipe.scheme, encoding="k") if recipe.scheme.is_gguf and bits != 4 else recipe.scheme
-        scheme = _on_float_inputs(scheme.with_bits(bits))
+        scheme = _on_float_inputs(recipe.scheme.with_bits(bits))
         return scheme if scheme.encoding in FIXED_GROUPS else replace(scheme, encoding="int")
     # Steps this fine gain nothing from a zero point, nor from groups once R1 has evened out each row.
     scheme = recipe.scheme.as_int8()

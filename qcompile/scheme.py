@@ -93,10 +93,12 @@ class Scheme:
         self._require("activation_bits", not is_fp8 or self.activation_bits != 4, "8 or 16 for encoding='fp8'")
 
     def with_bits(self, bits: int) -> "Scheme":
-        """This scheme at another width. Where its encoding lacks that width, integers take its place."""
+        """This scheme at another width. Where its encoding lacks that width, K-quants or integers take its place."""
         groups = FIXED_GROUPS.get(self.encoding, {})
         if bits in groups:
             return replace(self, bits=bits, group_size=groups[bits])
+        if self.is_gguf and bits in FIXED_GROUPS["k"]:
+            return replace(self, bits=bits, group_size=FIXED_GROUPS["k"][bits], encoding="k")
         if self.is_gguf:  # whose integers have a scale for each 32
             return replace(self, bits=bits, group_size=32, symmetric=True, encoding="int")
         if groups or (self.encoding == "fp8" and bits != self.bits):

@@ -144,7 +144,7 @@ class RecipeFlags:
             raise QCompileError(f"--scheme float quantizes nothing. Leave it out, or leave out {self.given()[1]}.")
         if preset is None:
             return "float"
-        if self.scheme is None and self.encoding not in (None, "auto", "int"):  # which has defaults of its own
+        if self.scheme is None and self.encoding not in (None, "auto", "int", preset.encoding):  # with its own defaults
             return Scheme(**changes)
         return replace(preset.with_bits(self.bits) if preset.is_gguf and self.bits else preset, **changes)
 

@@ -202,7 +202,9 @@ def _levels(plans: Sequence[WeightPlan], recipe: Recipe, limits: Limits | None) 
         k, iq4 = (replace(scheme, bits=4, group_size=32, encoding=name) for name in ("k", "iq4"))
         return [k.with_bits(2), k.with_bits(3), iq4, k, k.with_bits(5), k.with_bits(6), k.with_bits(8)]
     if scheme.encoding in ("fp8", "nvfp4", "mxfp4") and not has_table:
-        return [scheme] if scheme.encoding == "fp8" else [scheme, Scheme(encoding="fp8")]
+        # vLLM runs no FP8 experts on float inputs.
+        takes_fp8 = not limits or (limits.holds("fp8") and not any(plan.is_experts for plan in plans))
+        return [scheme, Scheme(encoding="fp8")] if takes_fp8 and scheme.encoding != "fp8" else [scheme]
     if limits and (held := limits.integers):
         widths = sorted(held.served_bits or held.widths)
         if held.whole_words:

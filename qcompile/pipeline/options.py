@@ -108,15 +108,18 @@ class Options(Requirements):
         return options
 
     def _in_k_quants(self, *, is_sized: bool) -> Self:
-        """For GGUF, a scheme that says no more than its bits means K-quants, and its tables get Q6_K."""
+        """For GGUF, a scheme that says no more than its bits means K-quants or Q8_0. K-quants' tables get Q6_K."""
 
-        def chosen(scheme: Scheme | None) -> Scheme | None:
-            if scheme and scheme.encoding == "auto" and scheme.bits in (groups := FIXED_GROUPS["k"]):
-                is_open = (scheme.group_size, scheme.symmetric) == (DEFAULT_SCHEME.group_size, False) or is_sized
-                scheme = replace(scheme, group_size=groups[scheme.bits], encoding="k") if is_open else scheme
+        def chosen(scheme: Scheme | None, is_sized: bool = False) -> Scheme | None:
+            if scheme and scheme.encoding == "auto":
+                is_open = (scheme.group_size, scheme.symmetric) == (DEFAULT_SCHEME.group_size, False)
+                if is_sized or (is_open and scheme.bits in (*FIXED_GROUPS["k"], 8)):
+                    q4_k = replace(scheme, bits=4, group_size=32, encoding="k")
+                    scheme = q4_k if is_sized else q4_k.with_bits(scheme.bits)
             return replace(scheme, head_bits=6) if scheme and scheme.is_gguf and scheme.head_bits == "auto" else scheme
 
-        return replace(self, scheme=chosen(self.scheme), overrides={k: chosen(x) for k, x in self.overrides.items()})
+        overrides = {pattern: chosen(scheme) for pattern, scheme in self.overrides.items()}
+        return replace(self, scheme=chosen(self.scheme, is_sized), overrides=overrides)
 
     def sized(self, size: int, *, keeps_head: bool = False) -> Self:
         """Let a size take the place of the scheme's bits. `keeps_head` is for a `head_bits` that a target has set."""

@@ -16,6 +16,7 @@ from qcompile.ir.nodes import layer_name, layers_of, weight_of
 from qcompile.ir.program import constant_of
 from qcompile.passes.quantize_linears import quantize_linears
 from qcompile.passes.recipe import Recipe
+from qcompile.pipeline.options import Options
 from qcompile.scheme import PRESETS
 
 # Each with a bound on the relative error that it leaves in a Gaussian.
@@ -126,3 +127,12 @@ def test_bits_and_groups_follow_the_encoding_unless_they_are_given():
     ]:
         with pytest.raises(QCompileError, match=message):
             Scheme(**settings)
+
+
+def test_another_width_stays_within_what_the_format_holds():
+    overrides = RecipeFlags(scheme="IQ4_XS", override=["a=3", "b=4", "c=6"]).arguments("none")["overrides"]
+    assert list(overrides.values()) == [PRESETS[name] for name in ("Q3_K", "IQ4_XS", "Q6_K")]
+    flags = RecipeFlags(target="gguf", size="1GB", override=["a=8", "b=5:32"])
+    options = Options.of(flags.arguments("none") | {"seed": 0})
+    assert options.overrides == {"a": Scheme(8, 32, symmetric=True, encoding="int"), "b": Scheme(5, 32)}
+    assert RecipeFlags(target="fp8", encoding="fp8").arguments("none")["scheme"] == PRESETS["FP8_BLOCK"]

@@ -2,6 +2,7 @@
 
 import json
 import types
+import warnings
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from safetensors.torch import load_file
 from tokenizer import tiny_tokenizer
 
 import qcompile
-from qcompile import QCompileError, QCompileWarning, Scheme
+from qcompile import QCompileError, QCompileWarning, Scheme, api
 from qcompile.pipeline import job
 
 CT, IDS = "compressed-tensors", tokens()
@@ -242,9 +243,29 @@ def test_fp4_is_written_for_its_library(tmp_path):
     assert tensors[f"{UP}.weight_scale"].max() < 128  # vLLM's kernels drop a scale's sign
 
 
-def test_fp8_experts_with_float_inputs_are_not_for_vllm():
-    with pytest.warns(QCompileWarning, match="vLLM runs FP8 experts only with FP8 inputs"):
-        compiled(small_model("mixtral"), Scheme(encoding="fp8"), target=CT)
+def warnings_of(model, scheme, target):
+    with warnings.catch_warnings(record=True, action="always", category=QCompileWarning) as caught:
+        api.plan(model, scheme, target=target, method="rtn", rotate=())
+    return " ".join(str(x.message) for x in caught if x.category is QCompileWarning)
+
+
+def test_vllm_needs_a_config_that_gives_fp8_experts_fp8_inputs():
+    source = small_model("mixtral", hidden_size=128, num_key_value_heads=4, head_dim=32)
+    scheme = Scheme(8, 128, group_rows=128, encoding="fp8")
+    assert "is for transformers. vLLM runs FP8 experts only with FP8 inputs" in warnings_of(source, scheme, CT)
+    assert not warnings_of(source, scheme, "fp8")
+
+
+def test_a_warning_recommends_no_reader_that_another_rules_out():
+    said = warnings_of(small_model("gpt_oss", num_local_experts=4), "MXFP4A16", CT)
+    assert "is for llm-compressor. vLLM skips" in said and "architecture. Use llm-compressor." in said
+
+
+@pytest.mark.filterwarnings("ignore:(transformers cannot load|The model has no tokenizer)")
+@pytest.mark.parametrize(("target", "wide"), [("gguf", set()), (CT, {"q_proj", "k_proj", "v_proj", "o_proj"})])
+def test_a_size_widens_fp4_only_where_the_target_runs_fp8(target, wide):
+    plan = api.plan(small_model("mixtral"), "MXFP4A16", target=target, size="1GB", method="rtn", rotate=())
+    assert {layer.name.rpartition(".")[2] for layer in plan.layers if "FP8" in layer.scheme} == wide
 
 
 def test_transformers_fp8_is_written(tmp_path):

@@ -66,14 +66,23 @@ class _WholeBlocks(Fp8Limits):
         if share.rows % _BLOCK.rows or share.columns % _BLOCK.columns:
             yield f"has {share.rows} x {share.columns} weights a GPU, which blocks do not tile. Add it to ignore"
 
+    def unserved(self, layer: QuantizedLayer, share: Share, group_size: int) -> Iterator[str]:
+        """vLLM runs all that the format holds, since its config declares FP8 inputs whatever the layer does."""
+        yield from ()
+
 
 class Fp8Writer(Writer):
-    limits = Limits((_WholeBlocks(),), scale_dtype=torch.float32, positive_scales=True, preset="FP8_BLOCK")
+    limits = Limits(
+        (_WholeBlocks(),), scale_dtype=torch.float32, positive_scales=True, preset="FP8_BLOCK", readers="transformers"
+    )
 
     def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
         if all(skeleton.is_mapped(name) for name in checkpoint.layers if checkpoint.sites[name].experts):
             return None
-        return "it has no rule to join the experts of this architecture. Use vLLM"
+        return "it has no rule to join the experts of this architecture"
+
+    def other_reader(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        return None
 
     def layer_tensors(self, name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         codes, scales = fp8_tensors(checkpoint.layers[name], name)

@@ -83,13 +83,15 @@ class Writer:
         return in_pieces(checkpoint, skeleton, in_halves=self.halves_experts) if is_served else checkpoint
 
     def why_not_transformers(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
-        """Why transformers would fail on the export, or leave its experts random, and who reads it."""
-        if not (stacks := [name for name in checkpoint.layers if checkpoint.sites[name].experts]):
-            return None
-        first = skeleton.cuts(stacks[0])[0][0].name
-        is_usual = first.endswith("_proj") and skeleton.stored_name(stacks[0]).endswith("_proj")
-        others = "Use vLLM or GPTQModel" if is_usual else f"Use vLLM, since GPTQModel has another name for {first}"
-        return f"it takes no quantized experts. {others}"
+        """Why transformers would fail on the export, or leave its experts random."""
+        has_experts = any(checkpoint.sites[name].experts for name in checkpoint.layers)
+        return "it takes no quantized experts" if has_experts else None
+
+    def other_reader(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        """The tool besides vLLM that loads what transformers cannot. GPTQModel knows experts by the usual names."""
+        stack = next(name for name in checkpoint.layers if checkpoint.sites[name].experts)
+        names = skeleton.cuts(stack)[0][0].name, skeleton.stored_name(stack)
+        return "GPTQModel" if all(name.endswith("_proj") for name in names) else None
 
     def vocabulary(self, assets: Assets) -> Any:
         """Describe the tokenizer for `write`, or refuse it. Only a format with tokenizers of its own needs this."""
@@ -185,10 +187,16 @@ class Writer:
         """Warn of what an export will lack, and of the tools that will not load it."""
         for skip in checkpoint.left_out:
             warn(f"An export to {self.name!r} leaves out {skip.what}: {skip.why}.")
-        if self.limits and (reasons := dict.fromkeys(self.unserved(self.as_stored(checkpoint, skeleton), skeleton))):
-            warn(f"This model in {self.name!r} is for {self.limits.readers}. {'. '.join(reasons)}.")
-        if self.limits and self.limits.served and (why := self.why_not_transformers(checkpoint, skeleton)):
-            warn(f"transformers cannot load this model in {self.name!r}: {why}.")
+        if not (self.limits and self.limits.served):
+            return
+        why = self.why_not_transformers(checkpoint, skeleton)
+        readers = self.other_reader(checkpoint, skeleton) if why else self.limits.readers
+        if reasons := dict.fromkeys(self.unserved(self.as_stored(checkpoint, skeleton), skeleton)):
+            use = f"is for {readers}" if readers else "may run in no other tool"
+            warn(f"This model in {self.name!r} {use}. {'. '.join(reasons)}.")
+        if why:
+            others = " or ".join(filter(None, ("" if reasons else "vLLM", readers)))
+            warn(f"transformers cannot load this model in {self.name!r}: {why}." + f" Use {others}." * bool(others))
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

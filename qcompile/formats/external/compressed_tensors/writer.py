@@ -53,20 +53,23 @@ class CompressedTensorsWriter(Writer):
         stacks = {
             name: x for name, x in checkpoint.layers.items() if name in classes and not becomes_linears(classes[name])
         }
-        groups, others = checkpoint.group_sizes(), "Use vLLM or llm-compressor"
+        groups = checkpoint.group_sizes()
         if not all(map(skeleton.is_mapped, stacks)):
-            return f"it has no rule to join the experts of this architecture. {others}"
+            return "it has no rule to join the experts of this architecture"
         if any(encoding_of(x).zero is not Zero.IMPLIED for x in stacks.values()):
-            return f"it takes no zero points in experts. {others}, or symmetric=True"
+            return "it takes no zero points in experts, which symmetric=True leaves out"
         if any(
             encoding_of(x).name == Nvfp4Encoding.name or (_is_in_bytes(x) and not _is_fp8(x)) for x in stacks.values()
         ):
-            return f"its experts must be packed integers, FP8 or MXFP4. {others}"
+            return "its experts must be packed integers, FP8 or MXFP4"
         if len({json.dumps(_scheme(x, groups[name])) for name, x in stacks.items()}) > 1:
-            return f"it takes one scheme for the experts of all layers. {others}"
+            return "it takes one scheme for the experts of all layers"
         if not skeleton.loads_packed(checkpoint.layers):
-            return f"this class initializes the float weights of its linears, even of packed ones. {others}"
+            return "this class initializes the float weights of its linears, even of packed ones"
         return None
+
+    def other_reader(self, checkpoint: Checkpoint, skeleton: Skeleton) -> str | None:
+        return "llm-compressor"
 
     def layer_tensors(self, name: str, checkpoint: Checkpoint, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         stored = encoding_of(layer := checkpoint.layers[name])
