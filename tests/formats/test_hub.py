@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -220,3 +223,14 @@ def test_files_and_tensors_come_from_a_hub_id_and_back_from_an_uploaded_artifact
     for model in models:
         assert {"LICENSE", "1_Pooling/config.json"} < model._assets.files.keys()
         assert model._assets.tensors.keys() == extra.keys()
+
+
+def test_a_hub_id_can_be_a_process_s_first_use_of_the_hub_client(tmp_path):
+    """The client imports its parts lazily, and every other test has loaded them all."""
+    repository = tmp_path / "models--org--model"
+    (repository / "snapshots" / OLDER).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(OLDER)
+    code = "from qcompile.formats.pretrained.source import Source; print(Source.of('org/model').commit)"
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == OLDER

@@ -88,15 +88,15 @@ def _base(
     settings: Mapping[str, Any], shapes: Shapes, describe: Callable[[Source], tuple[Any, Any]]
 ) -> tuple[Any, Any, Source, int | None]:
     """The base's class, config and source, and the number of tokens if the adapter has resized its table."""
-    import huggingface_hub as hub
     import transformers
+    from huggingface_hub import errors
 
     if not (name := settings.get("base_model_name_or_path")) or not isinstance(name, str):
         raise QCompileError("it does not name its base. Load it with PeftModel.from_pretrained, and compile that.")
     try:
         base = Source.of(name, None if os.path.isdir(os.path.expanduser(name)) else settings.get("revision"))
         own, config = describe(base)
-    except (OSError, ValueError, hub.errors.RevisionResolutionError) as error:
+    except (OSError, ValueError, errors.RevisionResolutionError) as error:
         raise QCompileError(
             f"its base {name!r:.200} cannot be loaded ({first_line(error):.200}). Put base_model_name_or_path right in "
             f"its {ADAPTER_CONFIG}, or compile a PeftModel."

@@ -129,6 +129,7 @@ class Source(os.PathLike[str]):
 def _commit(name: str, revision: str | None, options: Mapping[str, Any]) -> str:
     """Ask the hub for a revision's commit. The cache answers where the hub cannot."""
     import huggingface_hub as hub
+    from huggingface_hub import errors
 
     cached = _cached_commit(name, revision, options)
     if cached and hub.is_offline_mode():
@@ -136,16 +137,17 @@ def _commit(name: str, revision: str | None, options: Mapping[str, Any]) -> str:
     known = {key: x for key, x in options.items() if key in ("token", "cache_dir", "local_files_only")}
     try:
         return hub.resolve_revision(name, revision=revision or "main", **known).resolved
-    except hub.errors.HfHubHTTPError as error:  # such as a rate limit, or a token that has expired
-        if not cached or isinstance(error, hub.errors.RevisionNotFoundError):
+    except errors.HfHubHTTPError as error:  # such as a rate limit, or a token that has expired
+        if not cached or isinstance(error, errors.RevisionNotFoundError):
             raise
         return cached
 
 
 def _cached_commit(name: str, revision: str | None, options: Mapping[str, Any]) -> str | None:
     import huggingface_hub as hub
+    from huggingface_hub import errors
 
-    with suppress(hub.errors.RevisionResolutionError, hub.errors.HFValidationError):
+    with suppress(errors.RevisionResolutionError, errors.HFValidationError):
         cache = options.get("cache_dir")
         return hub.resolve_revision(name, revision=revision, cache_dir=cache, local_files_only=True).resolved
     return None
