@@ -128,7 +128,7 @@ def write(work: Path, family: str) -> None:
     }
     for format, loaders in readers.items():
         with warnings.catch_warnings(record=True, action="always", category=qcompile.QCompileWarning) as caught:
-            model.export(folder := fresh(work / family / f"ours-{format}"), format)
+            model.export(folder := fresh(work / family / f"ours-{format}"), format, allow="interleaved")
         for reader, load in loaders.items():
             is_warned = reader == "transformers" and any("transformers cannot" in str(x.message) for x in caught)
             what = f"{format} in {reader}" + " (warned of)" * is_warned

@@ -129,7 +129,7 @@ def export(model, scheme_name, folder):
 
     with warnings.catch_warnings(record=True, action="always", category=qcompile.QCompileWarning) as caught:
         compiled = qcompile.compile(model, scheme, **settings)
-        compiled.export(folder / "export", target)
+        compiled.export(folder / "export", target, allow="interleaved")
     if any(", A" in layer.scheme for layer in compiled.report.layers):
         settings["overrides"] = {key: unrounded(x) for key, x in settings.get("overrides", {}).items()}
         with warnings.catch_warnings(action="ignore"):

@@ -41,7 +41,10 @@ def test_both_ways(tmp_path):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "intermediate_size": 64}
     source = saved(small_model("gpt_oss", dtype=torch.float16, **sizes), tmp_path / "mixture")
     with pytest.warns(qcompile.QCompileWarning, match="transformers cannot load|interleaved"):
-        export("ours-experts", "gptq", Scheme(4, 32, symmetric=True), method="rtn")
+        export("ours-experts", "gptq", Scheme(4, 32, symmetric=True), "interleaved", method="rtn")
+
+    with pytest.raises(qcompile.QCompileError, match="target='mxfp4'"):
+        ours["ours-experts"].export(tmp_path / "refused", "gptq")
 
     torch.save(IDS, tmp_path / "ids.pt")
     command = [sys.executable, Path(__file__).with_name("gptqmodel_peer.py"), tmp_path]

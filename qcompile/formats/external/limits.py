@@ -10,6 +10,7 @@ import torch
 
 from qcompile.formats.external.checkpoint import Checkpoint, encoding_of
 from qcompile.formats.external.encoding_limits import EncodingLimits, IntLimits, Share
+from qcompile.formats.external.names import Names
 from qcompile.formats.external.sites import Site
 from qcompile.ir.encodings import Encoding, Fp8Encoding, GroupedEncoding, Iq4Encoding, Nvfp4Encoding
 from qcompile.ir.layers import QuantizedLayer
@@ -21,6 +22,7 @@ HAZARDS = {
     "g_idx": "vLLM has dropped g_idx: it either refuses such a checkpoint, or loads it and gives wrong output",
     "hadamard": "transformers ignores a transform_config: it loads such a checkpoint and gives wrong output",
     "global_scales": "vLLM gives NVFP4 layers that it stacks one global scale: theirs differ, so its output is wrong",
+    "interleaved": "vLLM skips experts whose gate and up alternate, except in 'mxfp4', and gives wrong output",
 }
 
 
@@ -191,11 +193,16 @@ def _shards(site: Site, tensor_parallel: int) -> int:
     return tensor_parallel if site.is_inner else 1
 
 
-def hazards_of(checkpoint: Checkpoint) -> list[str]:
+def hazards_of(checkpoint: Checkpoint, names: Names) -> list[str]:
     layers = checkpoint.layers.values()
     found = {"g_idx": any(x.order is not None for x in layers), "hadamard": any(x.before for x in layers)}
     found["global_scales"] = _differ_in_units(checkpoint)
+    found["interleaved"] = has_interleaved_pieces(checkpoint, names)
     return [hazard for hazard, is_present in found.items() if is_present]
+
+
+def has_interleaved_pieces(checkpoint: Checkpoint, names: Names) -> bool:
+    return any(site.stack and names.is_interleaved(site.stack) for site in checkpoint.sites.values())
 
 
 def _differ_in_units(checkpoint: Checkpoint) -> bool:

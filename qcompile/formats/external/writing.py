@@ -19,7 +19,7 @@ from qcompile.formats.card import with_card
 from qcompile.formats.external import WRITERS, config, import_class
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.experts import in_pieces
-from qcompile.formats.external.limits import HAZARDS, Limits, hazards_of
+from qcompile.formats.external.limits import HAZARDS, Limits, has_interleaved_pieces, hazards_of
 from qcompile.formats.external.recover import NoPlaceError, Template
 from qcompile.formats.external.sites import Site
 from qcompile.formats.external.skeleton import Skeleton
@@ -100,8 +100,8 @@ class Writer:
         """Give each reason why vLLM would refuse the export."""
         if self.limits and self.limits.served:
             yield from self.limits.unserved(checkpoint, self.tensor_parallel)
-            if any(site.stack and skeleton.is_interleaved(site.stack) for site in checkpoint.sites.values()):
-                yield "vLLM skips interleaved experts in this format, and gives wrong output: use the format 'mxfp4'"
+            if has_interleaved_pieces(checkpoint, skeleton):
+                yield f"{HAZARDS['interleaved']}, so export needs allow='interleaved'"
 
     def require_language_model(self, is_language_model: bool, assets: Assets) -> None:
         if not is_language_model or assets.config() is None:
@@ -232,11 +232,12 @@ class Writer:
             template = self.template(assets, program.dtype, short)
             checkpoint = self.checkpoint(template, program, _with_towers(model, assets, template.skeleton))
             vocabulary = None if NO_VOCABULARY in allowed else self.vocabulary(assets)
-            hazards = hazards_of(self.as_stored(checkpoint, template.skeleton))
+            hazards = hazards_of(self.as_stored(checkpoint, template.skeleton), template.skeleton)
             for hazard in (hazard for hazard in hazards if hazard not in allowed):
+                target = "mxfp4" if hazard == "interleaved" else self.name
                 raise QCompileError(
                     f"This model needs its reader to apply {hazard!r}, and {HAZARDS[hazard]}. Compile the float "
-                    f"model with target={self.name!r}, export to 'dense', or pass allow={hazard!r} all the same."
+                    f"model with target={target!r}, export to 'dense', or pass allow={hazard!r} all the same."
                 )
             if not template.skeleton.skipped:
                 break

@@ -43,6 +43,7 @@ _INTEGERS = (torch.int32, torch.int64)
 
 class CompressedTensorsReader(Reader):
     def check_settings(self) -> None:
+        self.halves_experts = self.settings.data.get("provider") == "auto-round"
         groups = self.settings.parts("config_groups").values()
         self.groups = [group for group in groups if group.data.get("weights")]
         self.settings.one_of("format", (*_TYPES, MIXED) if self.groups else (*_TYPES, MIXED, "dense"))
