@@ -280,7 +280,7 @@ class CompiledModel(AdapterMethods, nn.Module):
             folder: a new or empty folder, or for GGUF a new file.
             format: "compressed-tensors", "gptq", "awq", "gguf", "dense", or "aoti" for an AOTInductor package.
             tensor_parallel: check that the model can be split across this many GPUs.
-            allow: "g_idx", "hadamard" or "global_scales", to write what some of the format's readers would ignore;
+            allow: "g_idx", "hadamard", "global_scales" or "interleaved", to write what some readers would ignore;
                 "no_vocabulary", for a GGUF file that takes only token ids.
         """
         if format == "aoti" and (tensor_parallel != 1 or allow):

@@ -24,7 +24,7 @@ def export(
         list[str] | None,
         typer.Option(
             metavar="NAME",
-            help="g_idx, hadamard or global_scales, which some readers ignore; no_vocabulary. Can be repeated.",
+            help="g_idx, hadamard, global_scales or interleaved, which readers may ignore; no_vocabulary. Repeatable.",
         ),
     ] = None,
     revision: Revision = None,
