@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import torch
 import transformers
-from checkpoints import edited, saved, small_model
+from checkpoints import UP, edited, saved, small_model
 from huggingface_hub import ModelCard, constants, hf_api
 
 import qcompile
@@ -121,6 +121,22 @@ def test_a_target_refuses_before_any_weight_is_downloaded(hub, tmp_path):
     with pytest.raises(qcompile.QCompileError, match="short last group"):
         qcompile.compile("org/model", qcompile.Scheme(4, 48), target="awq")
     assert "config.json" in hub.fetched and "model.safetensors" not in hub.fetched
+
+
+def test_fp8_weights_are_never_taken_for_float_ones(hub, tmp_path):
+    """ModelOpt's checkpoints may say that they are quantized only in a file of their own, which may also get lost."""
+
+    def quantize(tensors):
+        tensors[f"{UP}.weight"] = tensors[f"{UP}.weight"].mul(64).to(torch.float8_e4m3fn)
+        tensors[f"{UP}.weight_scale"] = torch.tensor(1 / 64)
+
+    hub.folders["org/model"] = folder = edited(saved(small_model(), tmp_path / "float"), tmp_path / "fp8", quantize)
+    with pytest.raises(qcompile.QCompileError, match=f"such as {UP}.weight, but its config has no quantization_config"):
+        qcompile.compile(folder)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(qcompile.QCompileError, match="org/model is already quantized"):
+        qcompile.compile("org/model")
+    assert "model.safetensors" not in hub.fetched
 
 
 def with_files(folder, *names):

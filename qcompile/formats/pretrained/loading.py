@@ -82,7 +82,10 @@ def _float_source(name: object, revision: object) -> Source:
     with _loading(name):
         if artifact.is_artifact((source := Source.of(name, revision)).name):
             raise QCompileError(f"{source.name} is already compiled. Open it with qcompile.load.")
-        if is_gguf_source(source, names_at(source) if source.is_local else source.listing()[0]):
+        names = names_at(source) if source.is_local else source.listing()[0]
+        if "config.json" in names and QUANTIZER_CONFIGS.keys() & names.keys():  # transformers ignores those files
+            raise _already_quantized(source.shown)
+        if is_gguf_source(source, names):
             raise QCompileError(
                 f"{source.shown} is a GGUF model, and only transformers' float checkpoints are quantized. Run it with "
                 "qcompile.load or `qcompile generate`, convert it with `qcompile export`, or give the model that it "
@@ -173,6 +176,11 @@ def _check_keys(source: str, loading: Mapping[str, Any]) -> None:
         raise QCompileError(
             f"The checkpoint {source!r} lacks {len(missing)} tensors, such as {', '.join(missing[:_LISTED])}, which "
             "would be random. Download or save it again."
+        )
+    if codes := loading.get("codes"):
+        raise QCompileError(
+            f"The checkpoint {source!r} holds quantized weights with scales, such as {codes[0]}, but its config has no "
+            "quantization_config. Download it again, or give the float model that it was made from."
         )
     if extra := sorted(loading["unexpected_keys"]):
         listed = ", ".join(extra[:_LISTED])

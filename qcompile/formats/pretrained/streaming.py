@@ -21,7 +21,10 @@ from qcompile.system.transformers_private import from_config
 
 
 def stream(cls: Any, config: Any, source: Source, *, is_empty: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """Return the model and `from_pretrained`'s loading info. With `is_empty` no weights are fetched: all are zero."""
+    """Return the model and `from_pretrained`'s loading info. With `is_empty` no weights are fetched: all are zero.
+
+    The info also lists the `codes`: quantized weights, which transformers casts to float without their scales.
+    """
     from transformers import GenerationConfig
 
     constants = _zeros(cls, config) if is_empty else _stored(config, source)
@@ -38,7 +41,9 @@ def stream(cls: Any, config: Any, source: Source, *, is_empty: bool) -> tuple[nn
     for tensor in tensors_of(model).values():
         if isinstance(tensor, Deferred):
             tensor.is_final = True
-    return model, loading | ({"missing_keys": ()} if is_empty else {})
+    narrow = (name for name, x in constants.items() if x.type.dtype.itemsize == 1)
+    codes = [name for name in narrow if any(name + scale in constants for scale in ("_scale", "_scale_inv"))]
+    return model, loading | {"codes": codes} | ({"missing_keys": ()} if is_empty else {})
 
 
 def _tensor(constant: Constant) -> Tensor:
