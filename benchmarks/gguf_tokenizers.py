@@ -10,7 +10,7 @@ import time
 import warnings
 from pathlib import Path
 
-from qcompile.formats.assets import Assets
+from qcompile.formats.assets import Assets, json_bytes
 from qcompile.formats.external.gguf.file import open_gguf
 from qcompile.formats.external.gguf.tokenizer import with_vocabulary
 
@@ -21,7 +21,9 @@ def main(folder):
     warnings.simplefilter("ignore")
     for texts in sorted(folder.glob("*.gguf.inp")):
         start, path = time.process_time(), texts.with_suffix("")
-        assets = with_vocabulary(Assets(), open_gguf(path).metadata, builds_tokenizer=True)
+        metadata = open_gguf(path).metadata
+        config = json_bytes({"vocab_size": len(metadata["tokenizer.ggml.tokens"])})
+        assets = with_vocabulary(Assets({"config.json": config}), metadata, builds_tokenizer=True)
         if assets.left_out:
             print(f"{path.stem}: left out, since {assets.left_out[0].why}")
             continue

@@ -33,14 +33,15 @@ class Quantized:
 
     def read(self, tokenizer: Any = None) -> tuple[Program | SplitModel, Assets]:
         """`tokenizer` replaces the model's own. It may be a folder or a hub id."""
+        checkpoint = str(self.source) if self.source.commit else None
         if artifact.is_artifact(self.path):
             stored, assets = artifact.load(self.path)
+        elif self.path.is_dir():
+            stored, assets = read(self.path, self.source.shown)
+            assets = replace(assets, checkpoint=checkpoint)
         else:
-            if self.path.is_dir():
-                stored, assets = read(self.path, self.source.shown)
-            else:
-                stored, assets = import_class("gguf.opening:read")(self.path, self.source.shown, tokenizer is None)
-            assets = replace(assets, checkpoint=str(self.source) if self.source.commit else None)
+            stored, assets = import_class("gguf.opening:read")(self.path, self.source.shown, tokenizer)
+            return stored, replace(assets, checkpoint=checkpoint)
         return stored, assets if tokenizer is None else with_tokenizer(assets, tokenizer)
 
 

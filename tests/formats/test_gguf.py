@@ -95,11 +95,13 @@ def test_k_quants_and_iq4_of_transposed_layers(tmp_path):
 def test_columns_that_llama_cpp_reorders_keep_their_codes(tmp_path):
     """The file has the value heads in another order, which would cut through the blocks of a K-quant."""
     sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_types": ["linear_attention"]}
+    (source := small_model("qwen3_5_text", **sizes)).generation_config.eos_token_id = 7
     with pytest.warns(qcompile.QCompileWarning, match="no tokenizer"):
-        model = qcompile.compile(small_model("qwen3_5_text", **sizes), "Q6_K", target="gguf", **EXACT)
+        model = qcompile.compile(source, "Q6_K", target="gguf", **EXACT)
     model.export(first := tmp_path / "first.gguf", "gguf", allow="no_vocabulary")
     loaded = qcompile.load(first, **EXACT)
     assert relative_error(loaded(IDS).logits, model(IDS).logits) < 1e-5
+    assert loaded.generation_config.eos_token_id == [7]
     loaded.export(second := tmp_path / "second.gguf", "gguf", allow="no_vocabulary")
     before, after = ({x.name: x for x in gguf.GGUFReader(path).tensors} for path in (first, second))
     assert before.keys() == after.keys() and before["blk.0.ssm_out.weight"].tensor_type.name == "Q8_0"

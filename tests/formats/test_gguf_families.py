@@ -187,6 +187,12 @@ def test_stacked_tensors_and_drafting_layers(llama):
     assert parameters_of(open_gguf(file))[2] == ["blk.1.nextn.enorm.weight"]
 
 
+def test_halves_beside_quantized_tensors_are_reported(llama):
+    file = edited(llama, types={"token_embd.weight": Type.F16, "blk.0.ffn_up.weight": Type.Q8_0})
+    skipped = qcompile.load(file, kernels="reference").report.skipped
+    assert any("16 bits" in skip.what and "token_embd.weight" in skip.what for skip in skipped)
+
+
 @pytest.mark.parametrize("types", [(Type.Q4_0, Type.Q4_0), (Type.Q4_0, Type.Q5_1), (Type.MXFP4, Type.Q8_0)])
 def test_the_gates_and_ups_of_experts_join_exactly(types, tmp_path):
     names = "blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight"
@@ -203,6 +209,7 @@ def test_the_gates_and_ups_of_experts_join_exactly(types, tmp_path):
     [
         ({"temp": 0.6000000238, "top_k": -1}, {"do_sample": True, "temperature": 0.6, "top_k": 0}),
         ({"temp": 0.0, "top_p": 0.9, "penalty_repeat": 1.25}, {"repetition_penalty": 1.25}),
+        ({"top_p": 1.5}, {"do_sample": True, "top_p": 1.0}),
         ({}, {}),
     ],
 )

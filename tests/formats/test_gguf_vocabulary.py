@@ -21,7 +21,7 @@ import qcompile
 from qcompile import QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.formats.external.gguf.file import open_gguf
-from qcompile.formats.external.gguf.tokenizer import with_vocabulary
+from qcompile.formats.external.gguf.tokenizer import with_a_stop, with_vocabulary
 from qcompile.formats.external.gguf.vocabulary import Vocabulary
 from qcompile.pipeline import job
 
@@ -72,7 +72,7 @@ def fields_of(path):
 
 def read_back(metadata, model_type="qwen2"):
     """transformers would put Qwen's own steps into a tokenizer of that model type."""
-    config = Assets({"config.json": json.dumps({"model_type": model_type}).encode()})
+    config = Assets({"config.json": json.dumps({"model_type": model_type, "vocab_size": SIZE}).encode()})
     return with_vocabulary(config, metadata, builds_tokenizer=True)
 
 
@@ -138,7 +138,7 @@ def test_every_stop_and_template_is_read():
     tokens = ["a", "<end>", "<turn>", "<|im_end|>", "<|end|>", "<|call|>", "<fim_pad>", "<more>", "<think>", "[PAD9]"]
     kinds = dict.fromkeys(tokens[1:3], 3) | {"<think>": 4, "[PAD9]": 5}
     ids = {"eos_token_id": 1, "eot_token_id": 2, "bos_token_id": 2, "eos_token_ids": [1, 7, 99]}
-    metadata = metadata_of(tokens, kinds, model="gpt2", pre="llama-bpe", **ids)
+    metadata = metadata_of(tokens, kinds, model="gpt2", pre="llama-bpe", merges=[], **ids)
     templates = {
         "tokenizer.chat_template": "{{ eos_token }}a",
         "tokenizer.chat_template.bad": "{{ ''.__class__.mro() }}",
@@ -159,13 +159,28 @@ def test_every_stop_and_template_is_read():
         ({"pre": "future"}, "in the way 'future', which is not known"),
         ({"model": "rwkv"}, "of the kind 'rwkv'"),
         ({"merges": [1]}, "merges"),
+        ({"merges": None}, "no merges"),
+        ({"tokens": []}, "lists 0 tokens"),
+        ({"tokens": list(map(str, range(SIZE + 1)))}, f"table has {SIZE} rows"),
+        ({"model": "gemma4", "metaspace.prepend_scheme": "first"}, "prepend_scheme is 'first'"),
         ({"scores": [0.0]}, "more tokens than types or scores"),
     ],
 )
 def test_an_unknown_tokenizer_is_left_out_and_never_guessed(fields, cause):
     with pytest.warns(qcompile.QCompileWarning, match=f"{cause}.*tokenizer="):
-        found = read_back(metadata_of(["a", "b"], **{"model": "gpt2", "pre": "gpt-2"} | fields))
+        found = read_back(metadata_of(**{"tokens": ["a", "b"], "model": "gpt2", "pre": "gpt-2", "merges": []} | fields))
     assert found.tokenizer() is None and found.left_out
+
+
+def test_the_stops_of_a_file_with_few_keys():
+    def stops(assets):
+        return assets.json("generation_config.json")["eos_token_id"]
+
+    bare = read_back(metadata_of([*"abcdefghijk,", "<|endoftext|>"], model="gpt2", pre="gpt-2", merges=[]))
+    assert stops(bare) == [12] and stops(read_back({"tokenizer.ggml.eos_token_id": 7})) == [7]
+    given = Assets.of(None, tokenizer := trained("gpt-2")).files
+    assert stops(with_a_stop(read_back({}).updated(given))) == [tokenizer.eos_token_id]
+    assert stops(with_a_stop(bare.updated(given))) == [12]
 
 
 def test_a_token_that_no_merge_makes_decides_between_names(tmp_path):

@@ -78,6 +78,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.delattr("huggingface_hub.errors")  # a new process lacks this attribute until something imports it
     monkeypatch.setattr(hf_api.api, "endpoint", url)
     monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -88,8 +88,8 @@ def _float_source(name: object, revision: object) -> Source:
         if is_gguf_source(source, names):
             raise QCompileError(
                 f"{source.shown} is a GGUF model, and only transformers' float checkpoints are quantized. Run it with "
-                "qcompile.load or `qcompile generate`, convert it with `qcompile export`, or give the model that it "
-                "was made from."
+                "qcompile.load or `qcompile generate`. To quantize it, give the model that it was made from, or the "
+                "folder that `qcompile export MODEL --format dense -o FOLDER` writes."
             )
     return source
 

@@ -41,6 +41,8 @@ def read(file: GgufFile, name: str | os.PathLike[str]) -> tuple[Program, Assets]
         for name, parameter in parameters.items():
             if problem := parameter.problem(name.removesuffix(".weight") in sites):
                 program.report.skip(f"the file's types for {name}", problem)
+        if skeleton.dtype == torch.float32 and (halves := _in_16_bits(file)):
+            program.report.skip(f"the 16 bits of {some('tensor', halves)}", "the model's floats are held in float32")
         if unused:
             program.report.skip(some("tensor", unused), "left out: the model's class does not run them")
         return finished(program, "gguf", layers), _assets(file, skeleton)
@@ -78,6 +80,10 @@ def _dtype(file: GgufFile) -> torch.dtype:
         counts[tensor.dtype] += math.prod(tensor.shape)
     is_float = not any(tensor.encoding for tensor in file.tensors.values())
     return counts.most_common(1)[0][0] if is_float else torch.float32
+
+
+def _in_16_bits(file: GgufFile) -> list[str]:
+    return [name for name, tensor in file.tensors.items() if tensor.dtype != torch.float32]
 
 
 def _matched(file: GgufFile, layouts: Mapping[str, Layout], metadata: Metadata) -> dict[str, Parameter]:

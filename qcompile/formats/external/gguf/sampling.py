@@ -33,6 +33,7 @@ def generation_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         if key in values:
             is_off = isinstance(values[key], int | float) and values[key] <= 0
             settings[name] = 0 if is_off else metadata.get(key, kind)
+    settings |= {name: min(settings[name], 1.0) for name in ("top_p", "min_p") if name in settings}
     samples = settings.keys() - {_PENALTY} and settings.get("temperature") != 0
     kept = {name: x for name, x in settings.items() if (x or name == "top_k") and (samples or name == _PENALTY)}
     return kept | ({"do_sample": True} if samples else {})

@@ -28,7 +28,9 @@ _FILL_STOPS = {  # and at one of each of these, which are for filling in code
     "fim_sep_token_id": ("<|file_sep|>",),
 }
 _GOING_ON = {"<|end|>": ("<|call|>", "<|calls|>"), "</s>": ("<|tool_response>",)}  # no stop beside one of those tokens
-_DEFAULT_IDS = {"llama": {"bos": 1, "eos": 2, "unknown": 0}, "gpt2": {"bos": 11, "eos": 11}}
+_SENTENCEPIECE_IDS = {"bos_token_id": 1, "eos_token_id": 2, "unknown_token_id": 0}  # where a file states none
+_FALCON_END = 11  # what llama.cpp takes for the start and the end in any other file. In most it is a comma
+_NO_VOCABULARY = ("none", "no_vocab")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -43,27 +45,26 @@ def known_stops(vocabulary: Mapping[str, int]) -> list[str]:
 class _Fields(msgspec.Struct):
     """The keys that start with "tokenizer.ggml.", but for the ids of single tokens."""
 
-    model: str
-    tokens: list[str]
+    model: str = "none"
+    tokens: list[str] = []
     token_type: list[int] = []
     scores: list[float] = []
-    merges: list[str] = []
+    merges: list[str] | None = None
     pre: str | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
     eos_token_ids: list[int] = []
     suppress_tokens: list[int] = []
+    prepend_scheme: str = msgspec.field(default="never", name="metaspace.prepend_scheme")
 
 
 def with_vocabulary(assets: Assets, metadata: Mapping[str, Any], *, builds_tokenizer: bool) -> Assets:
     """Add the special tokens' ids to the configs, and the tokenizer's files if llama.cpp's can be reproduced."""
-    if metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
-        return assets
     try:
-        stored = _Stored(metadata)
+        stored = _Stored(metadata, assets.json("config.json")["vocab_size"])
         assets = assets.updated({name: json_bytes(assets.json(name) | x) for name, x in stored.configs().items()})
-        return assets.updated(stored.files()) if builds_tokenizer else assets
+        return assets.updated(stored.files()) if builds_tokenizer and stored.is_described else assets
     except (QCompileError, msgspec.ValidationError) as error:
         if not builds_tokenizer:
             return assets
@@ -72,28 +73,39 @@ def with_vocabulary(assets: Assets, metadata: Mapping[str, Any], *, builds_token
         return assets.with_skips(Skip("the file's tokenizer", why))
 
 
-class _Stored:
-    """The tokenizer that a file describes."""
+def with_a_stop(assets: Assets) -> Assets:
+    """Where the file names no token that ends a reply, take the tokenizer's."""
+    generation = assets.json("generation_config.json")
+    if generation.get("eos_token_id") or (stop := getattr(assets.tokenizer(), "eos_token_id", None)) is None:
+        return assets
+    return assets.updated({"generation_config.json": json_bytes(generation | {"eos_token_id": [stop]})})
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
+
+class _Stored:
+    """The tokenizer that a file describes, for a table of so many `rows`. A file may give only the special ids."""
+
+    def __init__(self, metadata: Mapping[str, Any], rows: int) -> None:
         keys = {key.removeprefix("tokenizer.ggml."): x for key, x in metadata.items() if key.startswith("tokenizer.")}
-        self.metadata, self.fields = metadata, msgspec.convert(keys, _Fields)
+        self.metadata, self.fields, self.rows = metadata, msgspec.convert(keys, _Fields), rows
+        self.is_described = self.fields.model not in _NO_VOCABULARY
         self.tokens = tokens = [text or f"[EMPTY_{index}]" for index, text in enumerate(self.fields.tokens)]
         self.kinds = self.fields.token_type[: len(tokens)] or [TokenType.NORMAL] * len(tokens)
         if len(self.kinds) < len(tokens) or 0 < len(self.fields.scores) < len(tokens):
             raise QCompileError("it has more tokens than types or scores")
         self.vocabulary = {text: index for index, text in enumerate(tokens)}
         stated = {key: x for key, x in keys.items() if key.endswith("_token_id") and type(x) is int}
-        defaults = {f"{name}_token_id": x for name, x in _DEFAULT_IDS.get(self.fields.model, {}).items()}
-        self.ids = {key: x for key, x in (*defaults.items(), *stated.items()) if 0 <= x < len(tokens)}
         self.by_text = [self.vocabulary[text] for text in known_stops(self.vocabulary)]
+        usual = dict.fromkeys(("bos_token_id", "eos_token_id"), _FALCON_END) if _FALCON_END in self.by_text else {}
+        defaults = _SENTENCEPIECE_IDS if self.fields.model == "llama" else usual
+        self.valid = range(min(len(tokens) or rows, rows))
+        self.ids = {key: x for key, x in (*defaults.items(), *stated.items()) if x in self.valid}
 
     def configs(self) -> dict[str, dict[str, Any]]:
         named = [self.ids.get(key) for key in ("eos_token_id", "eot_token_id", "eom_token_id", *_FILL_STOPS)]
         found = dict.fromkeys([*named, *self.fields.eos_token_ids, *sorted(self.by_text)])
-        stops = [index for index in found if index is not None and 0 <= index < len(self.tokens)]
+        stops = [index for index in found if index is not None and index in self.valid]
         ids = {"bos_token_id": self.ids.get("bos_token_id"), "pad_token_id": self.ids.get("padding_token_id")}
-        suppressed = [index for index in self.fields.suppress_tokens if 0 <= index < len(self.tokens)]
+        suppressed = [index for index in self.fields.suppress_tokens if index in self.valid]
         generation = {"eos_token_id": stops or None} | ({"suppress_tokens": suppressed} if suppressed else {})
         return {
             "config.json": ids | {"eos_token_id": self.ids.get("eos_token_id")},
@@ -104,6 +116,8 @@ class _Stored:
         # A table is padded with unused rows, which no text gives.
         end = max((i + 1 for i, kind in enumerate(self.kinds) if kind != TokenType.UNUSED), default=0)
         end = max(end, *(index + 1 for index in (0, *self.ids.values(), *self.by_text)))
+        if not self.tokens or end > self.rows:
+            raise QCompileError(f"it lists {len(self.tokens)} tokens, and the model's table has {self.rows} rows")
         vocabulary = {text: index for text, index in self.vocabulary.items() if index < end}
         builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
         if (model := "gemma4" if self.fields.pre == "gemma4" else self.fields.model) not in builders:
@@ -163,6 +177,10 @@ class _Stored:
 
     def _merges(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
         """Each is two tokens with a space between them. The first token may itself be a space."""
+        if self.fields.merges is None:
+            raise QCompileError("it lists no merges")
+        if self.fields.prepend_scheme != "never":
+            raise QCompileError(f"its prepend_scheme is {self.fields.prepend_scheme!r:.40}, which is not read")
         pairs = ((x[:cut], x[cut + 1 :]) for x in self.fields.merges if (cut := x.find(" ", 1)) > 0)
         return [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
 

@@ -156,6 +156,8 @@ def _write_file(checkpoint: Checkpoint, skeleton: Skeleton, assets: Assets, voca
         vocabulary.write(writer)
     else:
         writer.add_tokenizer_model("none")
+        if (stops := assets.json("generation_config.json").get("eos_token_id")) is not None:
+            writer.add_array("tokenizer.ggml.eos_token_ids", stops if isinstance(stops, list) else [stops])
     for tensor in tensors:
         like = torch.zeros((), dtype=torch.uint8).expand(gguf.quant_shape_to_byte_shape(tensor.shape, tensor.kind))
         writer.add_tensor_info(tensor.name, like.shape, like.numpy().dtype, like.numel(), tensor.kind)
