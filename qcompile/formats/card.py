@@ -50,7 +50,8 @@ def with_card(assets: Assets, report: Report, format: str) -> Assets:
     theirs, their_text = parse_card(assets.files.get(CARD, b""))
     metadata = {key: x for key, x in theirs.items() if key not in _NOT_INHERITED}
     if isinstance(tags := metadata.get("tags"), list):
-        metadata["tags"] = [tag for tag in tags if tag not in _FORMAT_TAGS]
+        # PEFT repeats the base in a tag, and that may be a local path.
+        metadata["tags"] = [tag for tag in tags if tag not in _FORMAT_TAGS and not _text(tag).startswith("base_model:")]
     base, commit, shown = _base(assets, theirs)
     rows = {"Base model": shown, "Commit": commit and _plain(commit)}
     rows["Codes taken from"] = assets.checkpoint and _plain(assets.checkpoint)

@@ -52,12 +52,16 @@ def test_a_card_has_the_base_licence_recipe_and_error_and_then_the_sources_card(
 
 
 def test_no_path_is_published_and_no_licence_is_invented(tmp_path):
-    card = card_of(str(tmp_path / "tuned"), f"---\nbase_model: {tmp_path}\n---\n".encode())
+    theirs = f"---\nbase_model: {tmp_path}\ntags: ['base_model:adapter:{tmp_path}']\n---\n"
+    card = card_of(str(tmp_path / "tuned"), theirs.encode())
     assert (card.data.base_model, card.data.license) == (None, None) and tmp_path.name not in card.content
     assert "a local model named tuned" in card.text and "not stated" in card.text
     assert card_of(str(tmp_path)).data.base_model is None  # its card names its parent, which was not quantized
     cached = card_of(str(tmp_path / "models--org--model" / "snapshots" / COMMIT), None)
     assert cached.data.base_model == "org/model" and COMMIT in cached.text and tmp_path.name not in cached.content
+    for path in ("/home/private/tuned", r"D:\private\tuned"):
+        card = card_of(None, with_general(Assets(), {"general.name": path}).files["README.md"])
+        assert "# tuned" in card.text and "private" not in card.content
 
 
 def test_users_text_is_never_markup():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import Any
 
 import gguf
@@ -43,7 +44,8 @@ def add_general(writer: gguf.GGUFWriter, assets: Assets, vocabulary: Vocabulary 
 def with_general(assets: Assets, metadata: Mapping[str, Any]) -> Assets:
     """Give a model that was read from GGUF a card, so that an export of it keeps its licence, and its source."""
     card = {key: metadata[name] for key, name in (_TEXTS | _LISTS).items() if name in metadata}
-    assets = assets.updated({CARD: card_bytes(card | {OWN_KEY: {"name": str(metadata.get("general.name", ""))}})})
+    own_name = PureWindowsPath(str(metadata.get("general.name", ""))).name  # older converters put a whole path there
+    assets = assets.updated({CARD: card_bytes(card | {OWN_KEY: {"name": own_name}})})
     base, commit = str(metadata.get(_BASE, "")).removeprefix(_HUB), str(metadata.get(_COMMIT))
     # llama.cpp's converter puts the parent of the float model there, and not that model itself.
     if metadata.get("general.quantized_by") != "qcompile" or not is_hub_id(base):
