@@ -243,6 +243,11 @@ def test_fp4_is_written_for_its_library(tmp_path):
     assert tensors[f"{UP}.weight_scale"].max() < 128  # vLLM's kernels drop a scale's sign
 
 
+def mixture():
+    """Blocks of 128 tile its layers."""
+    return small_model("mixtral", hidden_size=128, num_key_value_heads=4, head_dim=32)
+
+
 def warnings_of(model, scheme, target):
     with warnings.catch_warnings(record=True, action="always", category=QCompileWarning) as caught:
         api.plan(model, scheme, target=target, method="rtn", rotate=())
@@ -250,8 +255,7 @@ def warnings_of(model, scheme, target):
 
 
 def test_vllm_needs_a_config_that_gives_fp8_experts_fp8_inputs():
-    source = small_model("mixtral", hidden_size=128, num_key_value_heads=4, head_dim=32)
-    scheme = Scheme(8, 128, group_rows=128, encoding="fp8")
+    source, scheme = mixture(), Scheme(8, 128, group_rows=128, encoding="fp8")
     assert "is for transformers. vLLM runs FP8 experts only with FP8 inputs" in warnings_of(source, scheme, CT)
     assert not warnings_of(source, scheme, "fp8")
 
@@ -264,7 +268,7 @@ def test_a_warning_recommends_no_reader_that_another_rules_out():
 @pytest.mark.filterwarnings("ignore:(transformers cannot load|The model has no tokenizer)")
 @pytest.mark.parametrize(("target", "wide"), [("gguf", set()), (CT, {"q_proj", "k_proj", "v_proj", "o_proj"})])
 def test_a_size_widens_fp4_only_where_the_target_runs_fp8(target, wide):
-    plan = api.plan(small_model("mixtral"), "MXFP4A16", target=target, size="1GB", method="rtn", rotate=())
+    plan = api.plan(mixture(), "MXFP4A16", target=target, size="1GB", method="rtn", rotate=())
     assert {layer.name.rpartition(".")[2] for layer in plan.layers if "FP8" in layer.scheme} == wide
 
 
