@@ -82,10 +82,7 @@ def _float_source(name: object, revision: object) -> Source:
     with _loading(name):
         if artifact.is_artifact((source := Source.of(name, revision)).name):
             raise QCompileError(f"{source.name} is already compiled. Open it with qcompile.load.")
-        names = names_at(source) if source.is_local else source.listing()[0]
-        if "config.json" in names and QUANTIZER_CONFIGS.keys() & names.keys():  # transformers ignores those files
-            raise _already_quantized(source.shown)
-        if is_gguf_source(source, names):
+        if is_gguf_source(source, names_at(source) if source.is_local else source.listing()[0]):
             raise QCompileError(
                 f"{source.shown} is a GGUF model, and only transformers' float checkpoints are quantized. Run it with "
                 "qcompile.load or `qcompile generate`. To quantize it, give the model that it was made from, or the "
@@ -135,7 +132,8 @@ def open_pretrained(name: str | os.PathLike[str], revision: object = None, *, sh
 def _class_and_config(source: Source) -> tuple[Any, Any]:
     import transformers
 
-    if source.is_local and is_quantized(Path(source.name)):
+    # transformers ignores the files in which some tools leave their settings.
+    if is_quantized(Path(source.name)) if source.is_local else QUANTIZER_CONFIGS.keys() & source.listing()[0].keys():
         raise _already_quantized(source.name)
     config = transformers.AutoConfig.from_pretrained(source.name, trust_remote_code=False, **source.arguments)
     refuse_quantized(config, source.name)
