@@ -52,6 +52,10 @@ class Fp8Grid(_FittedGrid):
         return self.group_rows is None
 
     @property
+    def has_fine_scales(self) -> bool:
+        return False
+
+    @property
     def stacks(self) -> bool:
         return self.group_rows in (1, None)
 
@@ -89,6 +93,10 @@ class BlockGrid(_FittedGrid):
     @property
     def has_tensor_scale(self) -> bool:
         return self.kind is Nvfp4Encoding
+
+    @property
+    def has_fine_scales(self) -> bool:
+        return self._form.block is not None
 
     def encoding(self, rows: int, columns: int) -> BlockEncoding:
         return self.kind.of(rows, columns, self.bits)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from qcompile.algorithms.feedback import DAMPINGS, Feedback, factor
-from qcompile.algorithms.format_grids import Fp8Grid
 from qcompile.algorithms.grid import Grid
 from qcompile.algorithms.rtn import nearest, rtn
 from qcompile.algorithms.search import MOST_COLUMNS, Search
@@ -59,7 +58,7 @@ def gptq(
         sources = sequence if order is None else order[sequence]
         return factor(hessian[sources][:, sources], None if sinks is None else sinks.to(hessian)[:, sources])
 
-    by_groups = clip and width <= MOST_COLUMNS and not (grid.trellis or isinstance(grid, Fp8Grid))
+    by_groups = clip and width <= MOST_COLUMNS and grid.has_fine_scales
     ranked = energy if act_order is ActOrder.STATIC else torch.zeros_like(energy)
     groups = _schedule(ranked, width if by_groups else columns)
     sequence = chain_order(columns, weight.device) if grid.trellis else torch.cat(list(groups.values()))

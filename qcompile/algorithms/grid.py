@@ -83,6 +83,11 @@ class Grid:
         return False
 
     @property
+    def has_fine_scales(self) -> bool:
+        """Whether a group has enough scales to choose from that GPTQ gains by choosing as it goes."""
+        return not self.trellis
+
+    @property
     def stacks(self) -> bool:
         """Whether several weights may be solved as one matrix."""
         return True
