@@ -75,11 +75,14 @@ def starting_recipe(options: Options, context: Context, *, calibrated: bool, has
         usual = [Rotation.R2, Rotation.R4, Rotation.ONLINE] if is_uneven and (rounds_inputs or calibrated) else []
         usual += [Rotation.R3] * (options.kv_bits < FLOAT_BITS and has_cache)
         recipe = replace(recipe, rotations=frozenset(x for x in usual if x.value not in options.barred))
+    return with_useful_scaling(options, recipe)
+
+
+def with_useful_scaling(options: Options, recipe: Recipe) -> Recipe:
+    """Scale no MXFP4 without R4. A channel that is scaled up keeps its one bit of mantissa, and coarsens its group."""
     is_mxfp4 = options.scheme and options.scheme.encoding == "mxfp4"
-    if is_mxfp4 and options.method is None and Rotation.R4 not in recipe.rotations:
-        # A channel that is scaled up keeps its one bit of mantissa, and only coarsens the rest of its group.
-        recipe = replace(recipe, scale=False)
-    return recipe
+    is_harmful = is_mxfp4 and options.method is None and Rotation.R4 not in recipe.rotations
+    return replace(recipe, scale=False) if is_harmful else recipe
 
 
 def decide(program: Program, options: Options, context: Context) -> Recipe:

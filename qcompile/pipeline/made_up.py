@@ -147,7 +147,7 @@ class MadeUp:
         fine = dict.fromkeys(self.task_head, plain.scheme and plain.scheme.as_int8())
         recipe = replace(recipe, exceptions={**plain.exceptions, **fine}, table_bits=plain.table_bits)
         if not self.rotates:
-            recipe = replace(recipe, rotations=plain.rotations)
+            recipe = auto.with_useful_scaling(options, replace(recipe, rotations=plain.rotations))
         if recipe.scheme and recipe.scheme.head_bits == "auto" and (_is_preset(options) or not self.writes):
             # Only the model's own text shows which rows of the head are likely.
             recipe = replace(recipe, scheme=replace(recipe.scheme, head_bits=_FINE_BITS))

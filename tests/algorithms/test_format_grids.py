@@ -114,6 +114,12 @@ def test_a_model_is_calibrated_saved_and_loaded(preset, schemes, bound, tmp_path
     assert torch.equal(qcompile.load(tmp_path, kernels="reference")(ids).logits, q(ids).logits)
 
 
+@pytest.mark.parametrize("calibration", [None, tokens(1, 64)], ids=["made up", "given"])
+def test_mxfp4_s_channels_are_not_scaled_without_a_rotation(calibration):
+    settings = {"kernels": "reference"} | ({} if calibration is None else {"calibration": calibration, "rotate": ()})
+    assert qcompile.compile(language_model(num_hidden_layers=1), "MXFP4A16", **settings).report.scaled_spaces == 0
+
+
 def test_bits_and_groups_follow_the_encoding_unless_they_are_given():
     assert Scheme(encoding="fp8") == Scheme(8, -1, encoding="fp8")
     assert Scheme(encoding="nvfp4") == Scheme(4, 16, encoding="nvfp4")

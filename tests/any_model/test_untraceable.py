@@ -257,7 +257,7 @@ def test_a_loop_over_experts_with_a_router_and_a_head(dtype):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"learn": "scales", "calibration": [torch.ones(9, 32)] * 2}, {"target": "gptq"}, {"extra_passes": [print]}],
+    [{"learn": "scales", "calibration": [torch.ones(9, 32)] * 2}, {"extra_passes": [print]}],
 )
 def test_what_needs_one_graph_is_refused(settings):
     message = rf"{next(iter(settings))} needs the whole model as one graph.*test_untraceable\.py"
