@@ -27,7 +27,7 @@ import torch
 import transformers
 
 import qcompile
-from qcompile.cli.timing import Stopwatch
+from qcompile.cli.timing import Stopwatch, without_lookup
 from qcompile.codegen.spec import LinearSpec, RowTransform
 from qcompile.runtime.batch import Batch
 from qcompile.runtime.cpu import CppTarget, NativeSession
@@ -98,7 +98,7 @@ def generate_rate(model: Any, work: Work) -> float:
     """Tokens a second through `generate`, choosing each token included."""
     ids, clock = torch.randint(100, 10000, (work.batch, work.prompt)), Stopwatch()
     options = {"max_new_tokens": work.new + 1, "do_sample": False, "eos_token_id": None, "streamer": clock}
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    model.generate(ids, attention_mask=torch.ones_like(ids), **options, **without_lookup(model))
     start, first, last = clock.times[0], clock.times[1], clock.times[work.new + 1]
     return work.batch * (work.new / (last - first) if work.new else work.prompt / (first - start))
 

@@ -20,6 +20,7 @@ import transformers
 from safetensors.torch import save_file
 
 import qcompile
+from qcompile.cli.timing import without_lookup
 from qcompile.formats.artifact import is_artifact
 
 PROMPT, NEW = 256, 64
@@ -53,7 +54,8 @@ class Timer:
     def steps(self, model: Any, prompt: int, new: int) -> list[float]:
         """The seconds of the prompt, and of each token after the first."""
         ids, self.times = torch.randint(100, (1, prompt), device=model.device), []
-        model.generate(input_ids=ids, max_new_tokens=new, eos_token_id=None, do_sample=False, streamer=self)
+        options = {"max_new_tokens": new, "eos_token_id": None, "do_sample": False, **without_lookup(model)}
+        model.generate(input_ids=ids, **options, streamer=self)
         return [end - start for start, end in zip(self.times, self.times[1:], strict=False)]
 
     def seconds(self, work: Callable[[], object]) -> float:

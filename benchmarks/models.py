@@ -17,6 +17,7 @@ import torch.nn.functional as F
 import transformers
 
 import qcompile
+from qcompile.cli.timing import without_lookup
 from qcompile.formats.pretrained.loading import load_pretrained
 
 CHECKPOINTS = {
@@ -111,7 +112,7 @@ def row(name, case, bits, rounds, keep):
     error = (actual - exact).norm() / exact.norm()
     agreement = (actual.argmax(-1) == exact.argmax(-1)).float().mean()
     lengths = {"max_new_tokens": case.new_tokens, "min_new_tokens": case.new_tokens, "do_sample": False}
-    tasks = [lambda model: model(**case.inputs), lambda model: model.generate(**case.prompt, **lengths)]
+    tasks = [lambda x: x(**case.inputs), lambda x: x.generate(**case.prompt, **lengths, **without_lookup(x))]
     speeds = [f"{speedup(case.model, compiled, task, rounds):.2f}" for task in tasks[: 1 + bool(case.prompt)] if rounds]
     kernels = ", ".join(sorted({layer.kernel for layer in compiled.report.layers}))
     figures = [name, bits, f"{compiled.report.quantized_fraction:.1%}", kernels, f"{error:.2%}", f"{agreement:.1%}"]

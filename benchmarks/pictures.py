@@ -14,6 +14,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 import qcompile
+from qcompile.cli.timing import without_lookup
 
 NEW_TOKENS, ROUNDS = 32, 3
 QUESTION = "Describe the shapes in this picture and their colors."
@@ -40,8 +41,9 @@ class Times(list[float]):
 
 def timed(model: Any, inputs: dict[str, Any], clock: Callable[[], float]) -> tuple[float, float]:
     """The seconds to the first token, and the tokens a second after it."""
+    options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False, **without_lookup(model)}
     times, start = Times(clock), clock()
-    model.generate(**inputs, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False, streamer=times)
+    model.generate(**inputs, **options, streamer=times)
     return times[1] - start, (NEW_TOKENS - 1) / (times[-1] - times[1])
 
 

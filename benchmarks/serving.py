@@ -78,7 +78,8 @@ def ids_of(model: Any, messages: list[dict[str, str]]) -> torch.Tensor:
 
 def generated(model: Any, messages: list[dict[str, str]], count: int, **options: Any) -> str:
     ids = ids_of(model, messages)
-    found = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False, **options)
+    options |= {"max_new_tokens": count, "do_sample": False, "prompt_lookup_num_tokens": 0}
+    found = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
     return model.tokenizer.decode(found[0, ids.shape[1] :], skip_special_tokens=True)
 
 

@@ -109,7 +109,8 @@ def speed(model, tokenizer, calibration, arguments):
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     settings = {"method": "gptq", "rotate": (), "calibration": calibration, "tokenizer": tokenizer}
     models = {bits: qcompile.compile(model, qcompile.Scheme(head_bits=bits), **settings) for bits in (8, "auto")}
-    prompt, greedy = calibration[:4].reshape(1, -1), {"do_sample": False, "eos_token_id": None}
+    prompt = calibration[:4].reshape(1, -1)
+    greedy = {"do_sample": False, "eos_token_id": None, "prompt_lookup_num_tokens": 0}
     tasks = {
         "decode": (64, lambda q: q.generate(prompt[:, :1], max_new_tokens=64, **greedy)),
         "prefill": (prompt.numel(), lambda q: q.generate(prompt, max_new_tokens=1, **greedy)),

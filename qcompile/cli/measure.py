@@ -15,7 +15,7 @@ import torch
 
 from qcompile.cli.flags import RunFlags
 from qcompile.cli.subject import kernel_names
-from qcompile.cli.timing import Stopwatch
+from qcompile.cli.timing import Stopwatch, without_lookup
 from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.pretrained.loading import load_pretrained
@@ -82,7 +82,7 @@ def _speed(model: Any, runs_on: str, work: Work, read_bytes: int, size: int) -> 
 
     def timed(ids: torch.Tensor, steps: int) -> Stopwatch:
         greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "eos_token_id": None}
-        watch = Stopwatch()
+        greedy, watch = greedy | without_lookup(model), Stopwatch()
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps, streamer=watch, **greedy)
         return watch
 

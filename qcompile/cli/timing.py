@@ -5,6 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 
+def without_lookup(model: Any) -> dict[str, Any]:
+    """The arguments of `generate` for one token a step, which differ between a compiled model and transformers."""
+    from qcompile.model import CompiledModel
+
+    return {"prompt_lookup_num_tokens": 0 if isinstance(model, CompiledModel) else None}
+
+
 class Stopwatch:
     """A streamer that records when each step ends. `generate` passes it the prompt just before the prefill."""
 

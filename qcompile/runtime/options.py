@@ -1,5 +1,6 @@
 """The arguments of `generate`: transformers' names, defaults and order of precedence."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -30,7 +31,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "use_mtp"), (False,)),
     **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
-    **dict.fromkeys(("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"), ()),
+    **dict.fromkeys(("assistant_model", "assistant_early_exit"), ()),
     **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids"), ()),
 }
 # These act only within a beam search, so a model's generation config may set them to anything.
@@ -80,6 +81,8 @@ class GenerationOptions:
     prefix_allowed_tokens_fn: Callable[..., Any] | None = None
     logits_processor: Sequence[Callable[..., Any]] | None = None
 
+    prompt_lookup_num_tokens: int | None = None  # 0 turns lookup off, and `None` leaves it to `generate`
+
     streamer: Any = None
     return_dict_in_generate: bool | None = False
     output_scores: bool | None = False
@@ -120,6 +123,7 @@ class GenerationOptions:
             "no_repeat_ngram_size",
             "encoder_no_repeat_ngram_size",
             "bos_token_id",
+            "prompt_lookup_num_tokens",
         ):
             self._require(name, Integral, lambda n: n >= 0, "an integer, 0 or more")
         for name in ("repetition_penalty", "max_time"):
@@ -165,6 +169,27 @@ class GenerationOptions:
 OPTION_NAMES = frozenset(
     {*CACHE_NAMES, *_POSITIONAL, *_UNSUPPORTED, *(field.name for field in fields(GenerationOptions))}
 )
+
+
+def for_transformers(args: Sequence[Any], kwargs: Mapping[str, Any], config: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments as transformers takes them, where `None` turns lookup off and 0 is an error.
+
+    `config` is the generation config that the call will fall back on, and is changed in place.
+    """
+    name, args, kwargs = "prompt_lookup_num_tokens", list(args), dict(kwargs)
+    holder: Any
+    holder, key = (args, 1) if len(args) > 1 else (kwargs, "generation_config")
+    given = args[1] if holder is args else kwargs.get("generation_config")
+    values = kwargs.get(name), getattr(given, name, None), getattr(config, name, None)
+    if next((x for x in values if x is not None), None) != 0:
+        return args, kwargs
+    if values[1] is not None:
+        holder[key] = copy.copy(given)
+        setattr(holder[key], name, None)
+    if values[2] is not None:
+        setattr(config, name, None)
+    kwargs.pop(name, None)
+    return args, kwargs
 
 
 def _by_name(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.adapted import for_own_code
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Engine, KernelEngine
+from qcompile.runtime.options import for_transformers
 from qcompile.runtime.own_code.adapters import AdaptedForward
 from qcompile.runtime.own_code.kernels import WeightKernels
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
@@ -243,6 +244,7 @@ class OwnCode:
         with self._running("cannot generate with these arguments"):
             if hasattr(self.model, "generation_config"):
                 self.model.generation_config = copy.deepcopy(find_config())
+            args, kwargs = for_transformers(args, kwargs, getattr(self.model, "generation_config", None))
             model = serving(self.model, kwargs) if serving else self.model
             return self._call(model.generate, args, kwargs, dtype)
 
