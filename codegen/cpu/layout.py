@@ -46,7 +46,7 @@ from qcompile.ir.encodings.levels import Table
 TILE = 16
 LINE = 64
 FLOAT_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-"""In the order of `Type` in native/simd.h."""
+"""In the order of `Type` in native/isa/shared/vectors.h."""
 
 RUN = 32
 """The columns of a trellis that are decoded together."""

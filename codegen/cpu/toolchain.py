@@ -54,6 +54,7 @@ class Toolchain:
     compiler: tuple[str, ...]
     flags: tuple[str, ...]
     identity: str  # tells this compiler and machine from others that share a cache
+    isa: Isa
 
     @classmethod
     def find(cls, isa: Isa) -> Self:
@@ -64,12 +65,13 @@ class Toolchain:
             raise KernelBuildError(f"{missing}; {_REMEDY}")
         status = os.stat(path)
         identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, platform.machine(), platform.system())
-        return cls((path, *named[1:]), (*_FLAGS, *isa.flags), repr(identity))
+        return cls((path, *named[1:]), (*_FLAGS, *isa.flags), repr(identity), isa)
 
     def build(self, source: str) -> Path:
         """Build a source into a shared library, unless the cache has it, and return its path."""
         path = cached_source(source, ".cpp")
-        key = "\n".join([self.identity, *self.compiler, *self.flags, source, *map(_header, sorted(_includes(source)))])
+        headers = sorted(_includes(f'#include "{self.isa.header}"\n{source}'))
+        key = "\n".join([self.identity, *self.compiler, *self.flags, source, *map(_header, headers)])
         return cached_file(key, ".so", lambda output: self.compile(path, output, self.flags))
 
     def compile(self, source: Path, output: Path, flags: Sequence[str]) -> None:

@@ -46,7 +46,7 @@ class TileMeter {
   // point that cancels its mean error. What is left counts as weights that would pass as much error on: a rounded
   // activation is about TYPICAL steps large, and its own error has a mean square of a twelfth of a step's.
   void centre_levels(int lane, float* squares) const {
-    constexpr float TYPICAL = VNNI ? 48 : 28;
+    constexpr float TYPICAL = HAS_DOT ? 48 : 28;
     float errors[16];  // in units
     for (int code = 0; code < 16; code++)
       errors[code] = load<float>(weight_ + 4 * code) / layout_.level_unit + layout_.level_zero - weight_[LINE + code];

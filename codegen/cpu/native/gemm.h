@@ -4,8 +4,8 @@
 
 namespace qc {
 
-// Rows of activations whose sums fit in registers. Each has two `Dot`s, which are several vectors without VNNI.
-constexpr int STRIP = VNNI ? 8 : 4;
+// Rows of activations whose sums fit in registers. Each has two `Dot`s, which are several vectors without HAS_DOT.
+constexpr int STRIP = HAS_DOT && REGISTERS == 32 ? 8 : 4;
 
 // Some rows' products with a span, for two vectors of a panel.
 template <int Rows, int Bits> struct Dots {
@@ -46,8 +46,8 @@ template <int Rows, int Bits> struct Dots {
 // sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans. `Quads` is the layout's, or 0 for any number.
 template <int Rows, int Bits, int Quads, bool Centred>
 void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
-  // Without VNNI, a pass for each half of the 8-bit codes needs fewer registers than one for both.
-  constexpr bool HALVES = Quads && Bits == 8 && !VNNI;
+  // Without HAS_DOT, a pass for each half of the 8-bit codes needs fewer registers than one for both.
+  constexpr bool HALVES = Quads && Bits == 8 && !HAS_DOT;
   constexpr int BURST = Dot<Bits>::BURST;
   const int quads = Quads ? Quads : layout.quads;
   const Term term = layout.term(Centred);
@@ -120,13 +120,13 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
 }
 
 template <int Bits, int Quads, bool Centred = false> auto strip_product(bool half) {
-  static_assert(VNNI || !Centred || Dot<Bits>::BURST == CENTRED_QUADS);
+  static_assert(HAS_DOT || !Centred || Dot<Bits>::BURST == CENTRED_QUADS);
   return half ? multiply_codes<STRIP / 2, Bits, 0, Centred> : multiply_codes<STRIP, Bits, Quads, Centred>;
 }
 
 // The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
 inline auto codes_product(const Layout& layout, bool guarded, bool half) {
-  if constexpr (!VNNI) {
+  if constexpr (!HAS_DOT) {
     const int bits = layout.dot_bits(guarded);
     if (layout.centre(guarded)) {
       if (layout.quads == 4) return strip_product<CENTRED_BITS, 4, true>(half);

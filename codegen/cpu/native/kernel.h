@@ -8,8 +8,6 @@ constexpr int TILE = 16;         // rows of a weight that lie side by side, one 
 constexpr int PANEL = 2 * TILE;  // rows of a weight that make one task
 constexpr int LINE = 64;         // bytes: four for each row of a tile
 constexpr int SPAN = 64;         // the most columns in a span
-// In bytes: the processor's own prefetcher does not run far enough ahead. Tuned on Zen 3 and on Skylake.
-constexpr int LOOK_AHEAD = LANES == 8 ? 1024 : 3072;
 
 enum class Zero : int { IMPLIED, INTEGER, FLOAT, OFFSET };
 enum class Coding : int { PLAIN, TABLE, TRELLIS, FP8 };
@@ -53,12 +51,12 @@ struct Layout {
     if (coding == Coding::TABLE || is_float()) return 0;
     return (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
-  // Without VNNI, products are summed in 16 bits for a while. Two things make those sums longer where guard.h rounds.
+  // Without HAS_DOT, products are summed in 16 bits for a while. Two things lengthen those sums where guard.h rounds.
   // A sum may start at minus the middle level times its activations, so that only the levels' distances from that
   // *centre* must fit. And the rounding may keep neighbours from all being large.
   constexpr int centre(bool guarded) const {
     const bool is_wide = coding == Coding::TABLE ? level_bits == 8 : bits == 6 && quads == 4 && zero == Zero::IMPLIED;
-    return !VNNI && guarded && is_wide ? 1 << (level_bits - 1) : 0;
+    return !HAS_DOT && guarded && is_wide ? 1 << (level_bits - 1) : 0;
   }
   constexpr bool limits_neighbours() const { return coding == Coding::TRELLIS ? level_bits > 4 : centre(true) == 128; }
   // The `Bits` of the `Dot` that sums its products.

@@ -35,7 +35,7 @@ void small_product(Matrix a, Matrix b, int depth, Matrix c, const float* keep, S
 
 constexpr int QUERY_STRIP = 6;
 
-template <int Vectors = (LANES == 16 ? 4 : 2)>
+template <int Vectors = (REGISTERS == 32 ? 4 : 2)>
 void product(int rows, int vectors, Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
   static constexpr decltype(&small_product<1, 1>) BY_ROWS[QUERY_STRIP] = {
       small_product<1, Vectors>, small_product<2, Vectors>, small_product<3, Vectors>,
@@ -49,7 +49,7 @@ void product(int rows, int vectors, Matrix a, Matrix b, int depth, Matrix c, con
 // Products straight from a packed block's codes. A slot's grid is applied to the sums: q . (low + step u) is
 // low sum(q) + step (q . u), and likewise for the weighted values.
 template <int Bits, int Rows> struct Packed {
-  static constexpr int VECTORS = LANES == 16 ? 4 : 2, FIELDS = 8 / Bits;
+  static constexpr int VECTORS = REGISTERS == 32 ? 4 : 2, FIELDS = 8 / Bits;
 
   static QC_INLINE F field(I bytes, int index) { return to_float(Bits == 8 ? bytes : index ? bytes >> 4 : bytes & 15); }
 
@@ -99,7 +99,7 @@ template <int Bits, int Rows> struct Packed {
     QC_UNROLL for (int row = 0; row < Rows; row++) offsets[row] = sum_lanes(offsets[row]);
     const u8* values = block + BLOCK * heads.key_bytes();
     const int stride = heads.value_bytes();
-    constexpr int WIDE = (Rows <= 3 || LANES == 16 ? 4 : 2) / FIELDS;
+    constexpr int WIDE = (Rows <= 3 || REGISTERS == 32 ? 4 : 2) / FIELDS;
     int byte = 0;
     for (; byte + WIDE * LANES <= stride; byte += WIDE * LANES)
       mix_run<WIDE>(values, stride, byte, live, weights, keep, offsets, results, ahead);

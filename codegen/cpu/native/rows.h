@@ -116,17 +116,6 @@ inline const float* transform_row(const Transform& transform, const RowOperands&
   return x;
 }
 
-QC_INLINE void store_low_bytes(signed char* to, I values) {
-#if defined(QC_AVX512)
-  asm("vpmovdb %1, %0" : "=m"(*reinterpret_cast<signed char(*)[LANES]>(to)) : "v"(values));
-#elif defined(QC_AVX2)
-  asm("vpackssdw %0, %0, %0; vpacksswb %0, %0, %0" : "+x"(values));
-  store(to, values[0]), store(to + 4, values[4]);
-#else
-  store(to, __builtin_convertvector(values, Bytes));
-#endif
-}
-
 // Calls `body(span, first column, columns)` for each span, without a division.
 template <class Body> QC_INLINE void each_span(const Layout& layout, Body body) {
   for (int span = 0, group = 0; span < layout.spans; group += layout.group_size) {

@@ -151,14 +151,6 @@ class Team {
         return owner == id ? front : count - 1 - back;
     }
   }
-
-  static QC_INLINE void relax() {
-#if defined(__x86_64__)
-    asm volatile("pause");
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-  }
 };
 
 // Memory that a call may scribble on: a part for the whole team, and a part for each thread.

@@ -85,7 +85,7 @@ template <const Layout& L> struct Weight {
 
   template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* row, float* sums) {
     RoundedSpans spans = {row, L.rounded_bytes(Guarded)};
-    constexpr int CHAINS = VNNI ? 2 : 1;  // which hide the latency of VNNI's instruction
+    constexpr int CHAINS = HAS_DOT ? 2 : 1;  // which hide the latency of the dot instruction
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     clear(sums);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {

@@ -1,0 +1,68 @@
+// What all of x86's instruction sets share, at either width.
+#pragma once
+#include "isa/shared/vectors.h"
+
+namespace qc {
+
+QC_INLINE void relax() { asm volatile("pause"); }
+
+template <class V> QC_INLINE void pin(V& value) { asm("" : "+v"(value)); }
+
+QC_INLINE I load_bytes(const void* from) {
+  I wide;
+  asm("vpmovzxbd %1, %0" : "=v"(wide) : "m"(*static_cast<const u8(*)[LANES]>(from)));
+  return wide;
+}
+
+QC_INLINE U load_halves(const void* from) {
+  U wide;
+  asm("vpmovzxwd %1, %0" : "=v"(wide) : "m"(*static_cast<const u8(*)[2 * LANES]>(from)));
+  return wide;
+}
+
+QC_INLINE F load_float16(const void* from) {
+  F wide;
+  asm("vcvtph2ps %1, %0" : "=v"(wide) : "m"(*static_cast<const u8(*)[2 * LANES]>(from)));
+  return wide;
+}
+
+QC_INLINE F load_fp8(const void* from) {
+  Halves codes;
+  F wide;
+  asm("vpmovsxbw %1, %0" : "=v"(codes) : "m"(*static_cast<const u8(*)[LANES]>(from)));
+  asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(codes << 7 & 0xbfff));
+  return wide;
+}
+
+constexpr int SMALL_TABLE = 2 * LANES;
+
+template <int Entries> QC_INLINE F look_up_small(const float* table, I index) {
+  F found;
+  asm("vpermps %2, %1, %0" : "=v"(found) : "v"(index), "v"(load<F>(table)));
+  if constexpr (Entries > LANES) found = index < LANES ? found : look_up_small<LANES>(table + LANES, index);
+  return found;
+}
+
+QC_INLINE U look_up_bytes(U table, U index) {
+  U found;
+  asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(index));
+  return found;
+}
+
+QC_INLINE U fill_bytes_unless(U flags, int bit, u32 value) {
+  return look_up_bytes(U{} + 0x01010101u * value, flags << (7 - bit));  // which gives zero where the top bit is set
+}
+
+QC_INLINE Shorts pair_products(U codes, I x) {
+  Shorts pairs;
+  asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(codes), "v"(x));
+  return pairs;
+}
+
+QC_INLINE I add_pairs(Shorts pairs, short factor) {
+  I sums;
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(pairs), "v"(Shorts{} + factor));
+  return sums;
+}
+
+}  // namespace qc

@@ -1,0 +1,27 @@
+// x86 with 16 registers of 256 bits.
+#pragma once
+#define QC_LANES 8
+#include "isa/shared/x86.h"
+
+namespace qc {
+
+constexpr int REGISTERS = 16;
+constexpr int LOOK_AHEAD = 1024;  // tuned on Zen 3
+
+QC_INLINE u32 lane_bits(I mask) {
+  u32 bits;
+  asm("vmovmskps %1, %0" : "=r"(bits) : "x"(mask));
+  return bits;
+}
+
+QC_INLINE void store_low_bytes(signed char* to, I values) {
+  asm("vpackssdw %0, %0, %0; vpacksswb %0, %0, %0" : "+x"(values));
+  store(to, values[0]), store(to + 4, values[4]);
+}
+
+QC_INLINE U choose_bytes(U flags, int bit, U clear, U set) {
+  asm("vpblendvb %3, %2, %1, %0" : "=x"(clear) : "x"(clear), "x"(set), "x"(flags << (7 - bit)));
+  return clear;
+}
+
+}  // namespace qc
