@@ -21,6 +21,7 @@ class Decoder:
     session: Callable[[int], Session]  # the fastest kind that works here, prepared for about so many positions
     step: Step | None = None  # which those sessions run, if they can take over states
     first_phase: "Decoder | None" = None  # for a model with several phases, a decoder that stays in the first
+    is_native: bool = False  # the model runs on generated C++, so its tokens can be chosen there too
 
     @property
     def end_position(self) -> int:

@@ -225,18 +225,20 @@ class KernelEngine(Engine):
         return None
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
+        is_native = not self.bound.fallback and self.bound.machine.generator is Kernels.CPP
+        decoder_of = partial(Decoder, limits, self.device, is_native=is_native)
         if why := self.why_no_step():
             self.slowed.warn("the KV cache", f"{why}, so generate runs the whole sequence for each token")
-            return Decoder(limits, self.device, lambda _: UncachedSession(self._logits, self.device))
+            return decoder_of(lambda _: UncachedSession(self._logits, self.device))
         step = self._step_at(0)
-        decoder = Decoder(limits, self.device, partial(self._open_session, step), step)
+        decoder = decoder_of(partial(self._open_session, step), step)
         if step.end_position is None:
             return decoder
 
         def phased(positions: int) -> Session:
             return PhasedSession(self._step_at, partial(self._open_session, positions=positions))
 
-        return Decoder(limits, self.device, phased, first_phase=decoder)
+        return decoder_of(phased, first_phase=decoder)
 
     def serving(self, model: Any, given: Mapping[str, Any]) -> Any:
         """Wrap the own code of an encoder-decoder for one call of `generate`, whose keywords are `given`."""

@@ -13,8 +13,9 @@ from qcompile.ir.language import LanguageModel
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.past import cache_class, cache_name
+from qcompile.runtime.processors import processors
 from qcompile.runtime.prompt import Prompt, RunPrompt
-from qcompile.runtime.sampling import Sampler, processors
+from qcompile.runtime.sampling import Sampler
 from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
@@ -114,7 +115,8 @@ def _decode(
     device, (batch, start) = decoder.device, prompt.ids.shape
     steps = processors(options, prompt, _total_length(options, start), device)
     criteria = _criteria(options)
-    sampler = Sampler.of(options) if options.do_sample else None
+    sampler = Sampler(options, steps, is_native=decoder.is_native)
+    sampler.recorded = all_scores
     streamer = options.streamer
     deadline = time.monotonic() + (options.max_time or math.inf)
 
@@ -136,14 +138,7 @@ def _decode(
     for end in range(start + 1, total + 1):
         if all_logits is not None:
             all_logits.append(scores.clone())
-        for step in steps:
-            scores = step(sequences.ids, scores)
-        if all_scores is not None:
-            all_scores.append(sampler.filtered(scores) if sampler else scores.clone())
-        if sampler:
-            sequences.append(*sampler.draw(scores))
-        else:
-            sequences.append(scores, None)
+        sequences.append(sampler, scores)
         for criterion in criteria:
             sequences.finish(torch.as_tensor(criterion(sequences.ids, _tuple(all_scores))))
 
@@ -152,7 +147,7 @@ def _decode(
             if end < total:
                 scores = advance(sequences.tokens, sequences.positions)
         if not sequences.read():
-            raise QCompileError(_NO_SAMPLE if sampler else _NAN)
+            raise QCompileError(_NO_SAMPLE if options.do_sample else _NAN)
         if streamer is not None:
             streamer.put(sequences.newest())
         if sequences.finished == batch or end == total or time.monotonic() > deadline:

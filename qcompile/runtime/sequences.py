@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
+from qcompile.runtime.sampling import NOT_FINITE, Sampler
 from qcompile.runtime.transfer import Download, upload
 
 
@@ -45,8 +46,8 @@ class Sequences(ABC):
         return ids[:, : self.length].to(device, copy=True, memory_format=torch.contiguous_format)
 
     @abstractmethod
-    def append(self, scores: Tensor, ids: Tensor | None) -> None:
-        """Append each row's token with the highest of `scores`. `ids` names their tokens, unless they are in order."""
+    def append(self, sampler: Sampler, logits: Tensor, row: int = 0) -> None:
+        """Choose and append a token for each text. Their logits start at `row`, and may be changed."""
 
     @abstractmethod
     def finish(self, rows: Tensor) -> None:
@@ -67,13 +68,12 @@ class HostSequences(Sequences):
         self._finished_rows: set[int] = set()
         self._has_nan = False
 
-    def append(self, scores: Tensor, ids: Tensor | None) -> None:
-        array, column = scores.numpy(), self.length
-        chosen = array.argmax(-1).tolist()  # vectorised, and on this thread: torch's takes some twenty times as long
-        for row, index in enumerate(chosen):  # argmax stops at a NaN, so only the best score needs checking
-            self._has_nan |= math.isnan(array[row, index])
-        if ids is not None:
-            chosen = ids.numpy()[range(self.batch), chosen].tolist()
+    def append(self, sampler: Sampler, logits: Tensor, row: int = 0) -> None:
+        column = self.length
+        chosen = sampler.choose(logits, self._host_ids, column, row)
+        if min(chosen) < 0:  # where every token is forbidden, greedy decoding takes the first, as in transformers
+            self._has_nan |= NOT_FINITE in chosen
+            chosen = [max(0, token) for token in chosen]
         self._tokens[:] = self._written[:, column] = chosen
         if self._finished_rows and self._stop_ids:
             self._written[list(self._finished_rows), column] = self._pad
@@ -114,8 +114,8 @@ class DeviceSequences(Sequences):
         tokens, scores, flags = buffer.split([8 * self.batch, 4 * self.batch, self.batch])
         return tokens.view(torch.int64), scores.view(torch.float32), flags.view(torch.bool)
 
-    def append(self, scores: Tensor, ids: Tensor | None) -> None:
-        newest = self._newest
+    def append(self, sampler: Sampler, logits: Tensor, row: int = 0) -> None:
+        newest, (scores, ids) = self._newest, sampler.draw(logits[row : row + self.batch], self.ids)
         torch.max(scores.float(), 1, out=(self._best, newest))  # a NaN wins, and its index is a token like any other
         if ids is not None:
             newest.copy_(ids.gather(1, newest[:, None])[:, 0])

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
+from qcompile.runtime.sampling import best_tokens
 from qcompile.runtime.session import LEAST_UNSAVED, SAVED_BEFORE_END, CachedSequence, Run, Session, Tokens
 from qcompile.serve.job import Job
 from qcompile.serve.prefixes import Prefix, Prefixes
@@ -38,6 +38,7 @@ class Batcher:
         self._chunk = _CHUNK.get(model.device.type, _CHUNK["cpu"])
         self._sessions: dict[tuple[tuple[str, ...], bool], Session] = {}
         self._prefixes, self.limits = Prefixes(), self._served(()).decoder.limits
+        self.is_native = self._served(()).decoder.is_native
         self.running: dict[Job, Session] = {}  # in the order of their arrival
         self.waiting: deque[Job] = deque()
         self.held = self.preemptions = 0
@@ -194,7 +195,7 @@ class Batcher:
         try:
             tokens = Tokens(torch.frombuffer(ids, dtype=torch.int64), torch.frombuffer(positions, dtype=torch.int64))
             logits = session.run(runs, tokens)
-            best, scores = _best(logits)
+            best = best_tokens(logits)
         except Exception as error:  # noqa: BLE001  (it is a job's result)
             return self._run_apart(session, counts, error)
         end = 0
@@ -208,7 +209,7 @@ class Batcher:
                 if run.keep and job.needs_scores:
                     job.take(logits[end - run.keep : end].cpu())
                 elif run.keep:
-                    job.append(Token(best[end - 1]), scores[end - 1])
+                    job.append(Token(best[end - 1]))
                 if job.finish:
                     self._end(job)
             except Exception as error:  # noqa: BLE001  (it is the job's result)
@@ -250,13 +251,3 @@ class Batcher:
             self._make_room(0)
         finally:
             job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
-
-
-def _best(logits: Tensor) -> tuple[list[int], list[float]]:
-    """Each row's likeliest token and its logit, which is all that a GPU need send for a greedy job. A NaN wins."""
-    if not logits.is_cpu:
-        scores, tokens = logits.max(1)
-        return tokens.tolist(), scores.tolist()
-    rows = logits.numpy()
-    best = rows.argmax(1).tolist()  # torch's takes some twenty times as long
-    return best, [rows.item(row, token) for row, token in enumerate(best)]

@@ -1,6 +1,5 @@
 """A request while it is being served: its text, its sequence, and how it chooses each token."""
 
-import math
 import secrets
 from array import array
 from concurrent.futures import Future
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from qcompile.errors import QCompileError
 from qcompile.runtime.batch import PicturesRead
+from qcompile.runtime.processors import processors
 from qcompile.runtime.prompt import Prompt
-from qcompile.runtime.sampling import Sampler, processors
+from qcompile.runtime.sampling import Sampler
 from qcompile.runtime.session import CachedSequence
 from qcompile.serve.request import Finish, Outcome, Request, Token
 
@@ -33,7 +33,7 @@ class Ticket:
 class Job:
     """Only the scheduler's thread uses a job once it is queued. `total` is the longest that its text may get."""
 
-    def __init__(self, request: Request, prompt: Prompt, total: int, digest: bytes) -> None:
+    def __init__(self, request: Request, prompt: Prompt, total: int, digest: bytes, *, is_native: bool) -> None:
         self.request, self.prompt, self.total, self.ticket = request, prompt, total, Ticket()
         self.digest = digest  # of its pictures, or empty
         self.start = self.length = prompt.ids.shape[1]  # of the prompt, and of the text so far
@@ -46,13 +46,13 @@ class Job:
         self.finish: Finish | None = None
 
         options = request.options
-        self._processors = processors(options, prompt, total, prompt.ids.device)
         self._stop_ids = frozenset(options.stop_ids)
-        self._sampler = Sampler.of(options) if options.do_sample else None
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
-        self._generator = torch.Generator("cpu").manual_seed(seed) if self._sampler else None
+        generator = torch.Generator("cpu").manual_seed(seed) if options.do_sample else None
+        steps = processors(options, prompt, total, prompt.ids.device)
+        self.sampler = Sampler(options, steps, is_native=is_native, generator=generator)
         is_scored = request.logprobs is not None or request.on_prompt is not None
-        self.needs_scores = bool(self._processors or self._sampler or is_scored or total == self.start)  # all of them
+        self.needs_scores = bool(steps or options.do_sample or is_scored or total == self.start)  # all of them
 
     @property
     def ids(self) -> np.ndarray:
@@ -85,20 +85,18 @@ class Job:
         if self.length >= self.total:
             self.finish = Finish.LENGTH
             return
-        scores, ids = logits[-1:].clone() if self._processors else logits[-1:], None
-        for processor in self._processors:
-            scores = processor(torch.from_numpy(self.ids)[None], scores)
-        if self._sampler:
-            scores, ids = self._sampler.draw(scores, self._generator)
-        row = scores.numpy()[0]
-        best = int(row.argmax())  # vectorised, and it stops at a NaN
-        token = best if ids is None else int(ids[0, best])
-        scored = Token(token) if self.request.logprobs is None else self._scores(logits[-1:], [token])[0]
-        self.append(scored, float(row[best]))
+        self.choose(logits, len(logits) - 1)
 
-    def append(self, token: Token, score: float) -> None:
-        """Add the token that was chosen for its `score`."""
-        if math.isnan(score) or score == -math.inf:
+    def choose(self, logits: Tensor, row: int) -> None:
+        """Add the token that follows its text, from one row of logits on the CPU, which may be changed."""
+        own = None if self.request.logprobs is None else logits[row : row + 1].clone()
+        text = torch.from_numpy(self.ids[None]) if self.sampler.processors else self.prompt.ids  # only those read it
+        (token,) = self.sampler.choose(logits, text, self.length, row)
+        self.append(Token(token) if own is None or token < 0 else self._scores(own, [token])[0])
+
+    def append(self, token: Token) -> None:
+        """Add a token. A negative one says that none could be chosen."""
+        if token.id < 0:
             raise QCompileError("No token can be chosen: the options forbid every one, or the logits are not finite.")
         self.text.append(token.id)
         self.length += 1

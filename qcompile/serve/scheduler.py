@@ -89,7 +89,8 @@ class Scheduler:
         ids = torch.tensor([request.prompt], dtype=torch.int64, device="cpu")
         (limits.for_pictures() if request.media else limits).check_ids(ids)
         digest = digest_of(request.media, ids) if request.media else b""
-        return Job(request, Prompt(ids, torch.ones_like(ids, dtype=torch.bool)), total, digest)
+        prompt = Prompt(ids, torch.ones_like(ids, dtype=torch.bool))
+        return Job(request, prompt, total, digest, is_native=self._batcher.is_native)
 
     @torch.no_grad()
     def _work(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.sampling import Processor
+from qcompile.runtime.processors import Processor
 from qcompile.serve.grammar import Grammar
 from qcompile.serve.http.protocol import Generation
 
