@@ -62,6 +62,7 @@ def kernel_source(spec: KernelSpec) -> str:
         rounds=rounds_activations(spec),
         epilogue=epilogue,
         patches=_patches(spec),
+        product=_product(spec),
         loops=_loops(spec),
     )
 
@@ -77,10 +78,19 @@ def _patches(spec: KernelSpec) -> dict[str, object]:
     return fields
 
 
+def _is_guarded(spec: KernelSpec) -> bool:
+    """Whether the kernel rounds its inputs although the scheme did not ask for it."""
+    return isinstance(spec, LinearSpec) and rounds_activations(spec) and not spec.prologue.rounding
+
+
+def _product(spec: KernelSpec) -> str:
+    is_guarded = _literal(_is_guarded(spec))
+    return f"ProductKind::of_codes(LAYOUT, {is_guarded})" if rounds_activations(spec) else "ProductKind{}"
+
+
 def _loops(spec: KernelSpec) -> dict[str, str | bool]:
     """The function for each pointer of `Kernel`, in order, or False where the kernel has no use for one."""
-    is_linear, rounds = isinstance(spec, LinearSpec), rounds_activations(spec)
-    is_guarded = isinstance(spec, LinearSpec) and rounds and not spec.prologue.rounding  # the scheme did not ask for it
+    is_linear, rounds, is_guarded = isinstance(spec, LinearSpec), rounds_activations(spec), _is_guarded(spec)
     expand = f"expand_codes<{_literal(is_guarded)}>" if rounds else "expand_floats"
     return {
         "multiply_rounded": rounds and f"Weight<LAYOUT>::multiply_rounded<{_literal(is_guarded)}>",

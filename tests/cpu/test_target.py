@@ -15,7 +15,7 @@ from models import language_model, tokens
 
 import qcompile
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.codegen.cpu.source import NATIVE, kernel_source
+from qcompile.codegen.cpu.source import kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.codegen.oracle import Operands
@@ -23,6 +23,7 @@ from qcompile.codegen.spec import EmbeddingSpec, LinearSpec
 from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.ir.encodings import IntEncoding
 from qcompile.runtime.cpu import CppTarget, tuner
+from qcompile.runtime.cpu.library import CORE
 from qcompile.system.code_cache import cache_folder
 
 SPEC = LinearSpec(IntEncoding(1000, 1100, 4, 64), torch.float32)
@@ -166,6 +167,6 @@ def test_clang(monkeypatch):
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a compiler for ARM")
 def test_the_portable_code_builds_for_arm(monkeypatch):
     monkeypatch.setenv("CXX", "aarch64-linux-gnu-g++")
-    for source in (kernel_source(SPEC), (NATIVE / "library.cpp").read_text()):
+    for source in (kernel_source(SPEC), CORE.source):
         header = Toolchain.find(Isa.PORTABLE).build(source).read_bytes()[:20]
         assert int.from_bytes(header[18:], "little") == 183  # the ELF number of AArch64

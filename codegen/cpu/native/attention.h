@@ -7,6 +7,7 @@
 #pragma once
 #include "fixed_keys.h"
 #include "indexer.h"
+#include "parts.h"
 #include "run.h"
 
 namespace qc {
@@ -123,7 +124,7 @@ class Attention {
   int first_key(int slot) const { return heads_.reach() ? max(0, slot + 1 - heads_.reach()) : 0; }
   // Expanding a packed block to floats pays only where many rows then read them.
   bool from_codes(const Queries& queries) const {
-    return heads_.bits && queries.is_decoded && heads_.group() <= 2 * PACKED_STRIP;
+    return !PLAIN && heads_.bits && queries.is_decoded && heads_.group() <= 2 * PACKED_STRIP;
   }
 
   Task whole(const Queries& queries, int head, int position, int positions) const {
@@ -218,7 +219,8 @@ class Attention {
         float keep[QUERY_STRIP];
         const Matrix strip = {queries_[row], queries_.stride};
         const Matrix sums = {results[row], results.stride};
-        const PackedProducts packed = heads_.bits == 4 ? PackedProducts::of<4>(count) : PackedProducts::of<8>(count);
+        PackedProducts packed = {};
+        if (!PLAIN) packed = heads_.bits == 4 ? PackedProducts::of<4>(count) : PackedProducts::of<8>(count);
         if (from_codes) packed.score(heads_, block, live, strip, totals_ + row, scores_, stream);
         else product(count, vectors, strip, {keys, BLOCK}, heads_.key_width, scores_, nullptr, stream);
         for (int i = 0, own = slot_of(row), member = row % group; i < count; i++) {
@@ -237,7 +239,7 @@ class Attention {
 
   // The first `slots` slots of a block, as floats.
   float* widened(u8* block, Type type, int slots, Stream& stream) const {
-    if (heads_.bits) {
+    if (!PLAIN && heads_.bits) {
       Stream ahead = stream;
       const auto fetch = [&] { ahead.fetch(); };
       if (heads_.bits == 4) unpack_block<4>(heads_, block, min(slots, BLOCK), block_, fetch);

@@ -1,5 +1,6 @@
 // Measures a repacked weight, for guard.h: each tile's gains, and the profile.
 #pragma once
+#include "parts.h"
 #include "scales.h"
 #include "trellis.h"
 
@@ -17,13 +18,13 @@ class TileMeter {
     const float columns = float(layout_.columns);
     F drift = {};
     for (int lane = 0; lane < TILE; lane += LANES) {
-      if (layout_.rounds_levels) centre_levels(lane, squares);
+      if (!PLAIN && layout_.rounds_levels) centre_levels(lane, squares);
       F row_sums = {};
       for (int span = 0; span < layout_.spans; span++) {
         const Affine group = header(span, lane).of_integers(layout_, span % layout_.spans_per_bundle);
         const F zero = layout_.zero == Zero::OFFSET ? F{} : group.zero, offset = group.zero - zero;
         F sum = {}, squared = {};
-        each_column(span, lane, layout_.coding == Coding::TABLE, [&](I level) {
+        each_column(span, lane, !PLAIN && layout_.coding == Coding::TABLE, [&](I level) {
           const F weight = (to_float(level) - zero) * group.scale - offset;
           sum += weight, squared += weight * weight;
         });
@@ -74,7 +75,7 @@ class TileMeter {
 
   // Calls `body` with each column of a span: its codes, or a trellis's levels, or the table's bytes if it `looks_up`.
   template <class Body> QC_INLINE void each_column(int span, int lane, bool looks_up, Body body) const {
-    const bool is_trellis = layout_.coding == Coding::TRELLIS;
+    const bool is_trellis = !PLAIN && layout_.coding == Coding::TRELLIS;
     const u8* codes = tile_ + layout_.codes_offset(span / layout_.spans_per_bundle) + 4 * lane;
     const int count = layout_.columns_in(span), bits = layout_.bits;
     TrellisRun run = {};

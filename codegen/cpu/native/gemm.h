@@ -119,34 +119,4 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
   upcoming = ahead;
 }
 
-template <int Bits, int Quads, bool Centred = false> auto strip_product(bool half) {
-  static_assert(HAS_DOT || !Centred || Dot<Bits>::BURST == CENTRED_QUADS);
-  return half ? multiply_codes<STRIP / 2, Bits, 0, Centred> : multiply_codes<STRIP, Bits, Quads, Centred>;
-}
-
-// The integer product for a layout's codes, for half a strip or a whole one. The commonest spans are unrolled.
-inline auto codes_product(const Layout& layout, bool guarded, bool half) {
-  if constexpr (!HAS_DOT) {
-    const int bits = layout.dot_bits(guarded);
-    if (layout.centre(guarded)) {
-      if (layout.quads == 4) return strip_product<CENTRED_BITS, 4, true>(half);
-      if (layout.quads == 8) return strip_product<CENTRED_BITS, 8, true>(half);
-      return strip_product<CENTRED_BITS, 0, true>(half);
-    }
-    if (layout.quads == 16) {
-      if (bits <= 4) return strip_product<4, 16>(half);
-      if (bits == 5) return strip_product<5, 16>(half);
-      if (bits == 6) return strip_product<6, 16>(half);
-      return bits == 7 ? strip_product<7, 16>(half) : strip_product<8, 16>(half);
-    }
-    if (layout.quads == 8 && bits <= 5) return bits <= 4 ? strip_product<4, 8>(half) : strip_product<5, 8>(half);
-    if (layout.quads == 8 && bits == 8) return strip_product<8, 8>(half);
-    if (layout.quads == 4 && bits <= 5) return strip_product<5, 4>(half);
-    if (bits <= 4) return strip_product<4, 0>(half);
-    if (bits <= 6) return strip_product<6, 0>(half);
-    if (bits == 7) return strip_product<7, 0>(half);
-  }
-  return strip_product<8, 0>(half);
-}
-
 }  // namespace qc

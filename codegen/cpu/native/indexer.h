@@ -23,15 +23,17 @@ struct Choice {
   }
 };
 
+struct IndexerQuery {
+  Matrix heads;
+  const float* weights;
+  float* choice;
+  Cache cache;
+  int slot, length;  // the second is that of the text, once the call is done
+};
+
 class Indexer {
  public:
-  struct Query {
-    Matrix heads;
-    const float* weights;
-    float* choice;
-    Cache cache;
-    int slot, length;  // the second is that of the text, once the call is done
-  };
+  using Query = IndexerQuery;
 
   Indexer(const Heads& heads, int count, u8* common, u8* own)
       : heads_(heads), count_(count), common_{common}, own_{own} {

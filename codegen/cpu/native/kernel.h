@@ -232,6 +232,7 @@ struct Kernel {
   bool rounds;  // whether activations are rounded to int8
   Epilogue epilogue;
   Patches patches;
+  int product;  // the number of a linear's `ProductKind`
   // A panel times one row, to PANEL sums. The row is one `Rounded` a span, or padded floats.
   void (*multiply_rounded)(const u8* weight, int panel, u8* row, float* sums);
   void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);

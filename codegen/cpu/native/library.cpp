@@ -1,29 +1,12 @@
-// The entry points of the library that all generated kernels share. Python calls them through
-// qcompile/runtime/cpu/library.py, and an ahead-of-time package through qcompile/runtime/aoti/native/ops.cpp.
-#include <stdlib.h>
-
-#include "gains.h"
+// The core of the library that all generated kernels share: linears and the step. parts.h describes the rest. Python
+// calls it through qcompile/runtime/cpu/library.py, and an ahead-of-time package through its native/ops.cpp.
 #include "library.h"
-#include "openmp.h"
-#include "repack.h"
-#include "rounded_attention.h"
+
+#include "launch.h"
 
 using namespace qc;
 
 namespace {
-
-// One thread for little work, or else all: GNU's OpenMP ends the threads that a smaller team leaves out.
-int threads_for(i64 elements, int threads) { return elements < 1 << 17 ? 1 : min(threads, MOST_THREADS); }
-
-// Runs `body(team)` with memory behind the workspace. False if there is none to be had.
-template <class Body> bool launch_with(Workspace& workspace, int threads, Body body) {
-  void* memory = malloc(workspace.bytes(threads) + 128);
-  if (!memory) return false;
-  workspace.memory = reinterpret_cast<u8*>(round_up(reinterpret_cast<i64>(memory), 128));
-  Team::launch(threads, body);
-  free(memory);
-  return true;
-}
 
 bool run_linear(const Layer& layer, float* x, void* second, float* y, i64 rows, int threads) {
   const int columns = layer.kernel->layout.columns, outputs = layer.outputs();
@@ -65,22 +48,7 @@ bool run_embedding(const Layer& layer, const i64* indices, float* y, i64 rows, i
 
 }  // namespace
 
-QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight, bool restore, int threads) {
-  const bool measures = !restore && layout->level_bits;  // it multiplies in int8
-  Workspace workspace = {};
-  workspace.require(measures * i64(layout->tiles()) * layout->spans * sizeof(float), restore * layout->tile_bytes);
-  if (!restore && layout->coding == Coding::TRELLIS) store_trellis_tables(*layout, stored->levels, weight);
-  return launch_with(workspace, threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
-    float* squares = reinterpret_cast<float*>(workspace.common());
-    team.split(layout->tiles(), [&](i64 tile) {
-      Repacker repacker(*layout, *stored, weight, tile);
-      restore ? repacker.restore(workspace.own(team)) : repacker.repack();
-      if (measures) TileMeter(*layout, weight, tile).measure(squares + tile * layout->spans);
-    });
-    team.barrier();
-    if (measures && team.id == 0) store_profile(*layout, squares, weight);
-  });
-}
+QC_EXPORT Parts* qc_parts() { return &parts; }
 
 // Runs a layer of any kind, to give `rows` rows of `y`. `second` is a linear's residual, or the choice of experts.
 // False if there is no memory for the workspace, or if an embedding's index lies outside its table.
@@ -102,7 +70,7 @@ QC_EXPORT bool qc_convolve(const Layer* layer, const float* x, float* residual, 
   threads = threads_for(rows * outputs * layer->kernel->layout.columns / 2, threads);
   return launch_with(workspace, threads, [&](Team& team) {
     Pictures pictures = given;
-    if (pictures.rounds_pixels()) pictures.round_pixels(team, workspace.common() + pixels_at);
+    if (pictures.rounds_pixels()) parts.round_pixels(pictures, team, workspace.common() + pixels_at);
     for (i64 row = 0; row < rows; row += SLAB_ROWS) {
       if (row) team.barrier();
       Linear linear(*layer, min<i64>(rows - row, SLAB_ROWS), workspace.common(), workspace.own(team));
@@ -131,7 +99,7 @@ QC_EXPORT void qc_scan(const Recurrence* op, float* q, float* k, float* v, float
       const Run run = {nullptr, nullptr, reinterpret_cast<u8*>(states + sequence * values * op->depth)};
       for (int first = 0; first < length; first += CHUNK_ROWS) {  // a thread has the same columns in every chunk
         const Part part = {&run, first, first, first, min(CHUNK_ROWS, length - first)};
-        Scan(*op, {&part, 1}, operands).run(team);
+        parts.scan(*op, {&part, 1}, operands, team);
       }
     }
   });
@@ -210,85 +178,4 @@ QC_EXPORT void qc_restore(Type type, u8* const* pages, u8* const* windows, int l
     const int slot = length - count + row % count;
     cache.append(*heads, row / count, slot, keys + row * heads->key_width, values + row * heads->value_width);
   }
-}
-
-// Stores a layer's keys and values, and which of them are `real` [batch][length].
-QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, const u8* real, Floats keys, Floats values,
-                             int threads) {
-  const i64 blocks = i64(fixed->batch) * fixed->pages() * heads->keys;
-  for (i64 sequence = 0; sequence < fixed->batch; sequence++)
-    fixed->cache(sequence).mark(0, fixed->length, real + sequence * fixed->length);
-  Team::launch(threads_for(blocks * heads->block_elements(), threads), [&](Team& team) {
-    team.split(blocks, [&](i64 index) { fixed->store_block(*heads, index, keys, values); });
-  });
-}
-
-// Attends over a stored layer with `count` queries of each sequence. `out` is [batch][count][heads][width]. False if
-// there is no memory for the workspace.
-QC_EXPORT bool qc_attend(const FixedKeys* fixed, const Heads* heads, Floats in, int count, float* out, int threads) {
-  const i64 token = i64(heads->queries) * heads->value_width;
-  Workspace workspace = {};
-  Attention::require(*heads, 0, workspace);
-  return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
-    Attention attention(*heads, 0, workspace.common(), workspace.own(team));
-    for (i64 first = 0; first < fixed->batch; first += CHUNK_ROWS) {
-      const auto queries_of = [&](int index) {
-        const Floats own = {in.at(first + index, 0, 0), 0, in.head_stride, in.position_stride};
-        const Floats results = {out + (first + index) * count * token, 0, heads->value_width, token};
-        return Queries{fixed->cache(first + index), own, results, fixed->length - 1, count};
-      };
-      attention.run(team, min<i64>(CHUNK_ROWS, fixed->batch - first), queries_of, nullptr);
-    }
-  });
-}
-
-// `qc_attend` in int8, straight from `keys` and `values`, which have `length` positions. `served` [batch][heads] gets
-// whether each head's result has been written: it is not where rounding would cost too much, or with no VNNI.
-QC_EXPORT bool qc_attend_rounded(const Heads* heads, int batch, Floats in, int count, Floats keys, Floats values,
-                                 int length, const u8* real, float* out, bool* served, int threads) {
-  const int pairs = batch * heads->queries, tiles = ceil_div(count, RoundedAttention::QUERIES);
-  __builtin_memset(served, 0, pairs);
-  if constexpr (HAS_DOT && REGISTERS == 32) {
-    const int parts = pairs % threads ? min<int>(tiles, ceil_div(2 * threads, pairs)) : 1;  // of each head's queries
-    const i64 token = i64(heads->queries) * heads->value_width;
-    Workspace workspace = {};
-    workspace.require(0, RoundedAttention(heads->key_width, heads->value_width, length, nullptr).bytes());
-    return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
-      RoundedAttention attention(heads->key_width, heads->value_width, length, workspace.own(team));
-      team.share(pairs * parts, true, [&](i64 task) {
-        const int pair = task / parts, part = task % parts;
-        const int sequence = pair / heads->queries, head = pair % heads->queries;
-        const auto rows = [&](Floats x, int own) { return Matrix{x.at(sequence, own, 0), x.position_stride}; };
-        const auto is_real = [&](int key) { return real[i64(sequence) * length + key] != 0; };
-        const Matrix q = rows(in, head), k = rows(keys, head / heads->group()), v = rows(values, head / heads->group());
-        const Matrix y = rows({out, count * token, heads->value_width, token}, head);
-        if (!attention.prepare(q, count, k, v, length, is_real, heads->scale)) return;
-        for (int tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
-          const int first = tile * RoundedAttention::QUERIES;
-          attention.attend({q[first], q.stride}, min(RoundedAttention::QUERIES, count - first), {y[first], token});
-        }
-        if (!part) served[pair] = true;
-      });
-    });
-  }
-  return true;
-}
-
-// Reads memory as the one-row kernels do, in `streams` streams a thread, with nothing to compute.
-QC_EXPORT void qc_read(const u8* memory, i64 bytes, int streams, int threads) {
-  constexpr int PIECE = 8 * LINE;
-  Team::launch(threads, [&](Team& team) {
-    U seen = {};
-    team.split(bytes / streams / PIECE, [&](i64 piece) {
-      for (int stream = 0; stream < streams; stream++) {
-        const u8* from = memory + bytes / streams * stream + piece * PIECE;
-        QC_UNROLL for (int offset = 0; offset < PIECE; offset += LINE) {
-          __builtin_prefetch(from + offset + 4096);
-          seen |= load<U>(from + offset);
-        }
-      }
-    });
-    volatile u32 kept = sum_lanes(seen)[0];
-    (void)kept;
-  });
 }

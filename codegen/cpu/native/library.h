@@ -3,6 +3,7 @@
 #include "step.h"
 
 QC_EXPORT bool qc_use_openmp(void* torch);
+QC_EXPORT qc::Parts* qc_parts();
 QC_EXPORT bool qc_run(const qc::Layer* layer, void* x, void* second, float* y, qc::i64 rows, int threads);
 QC_EXPORT bool qc_convolve(const qc::Layer* layer, const float* x, float* residual, float* y, qc::i64 batch,
                            const qc::i64* sizes, int threads);

@@ -3,6 +3,7 @@
 #include "gemm.h"
 #include "guard.h"
 #include "low_rank.h"
+#include "parts.h"
 #include "patches.h"
 #include "team.h"
 
@@ -210,8 +211,8 @@ class Linear {
     const LowRank& adapter = layer_.adapter;
     const int slices = adapter.slices(), first = team_->first_task(slices, team_->id);
     const int end = team_->first_task(slices, team_->id + 1);
-    if (direct()) return adapter.shrink(values, layout_.columns, first, end, partials(row));
-    adapter.shrink(values, layout_.columns, 0, slices, partials_);
+    if (direct()) return parts.shrink(adapter, values, layout_.columns, first, end, partials(row));
+    parts.shrink(adapter, values, layout_.columns, 0, slices, partials_);
     adapter.total(partials_, shrunk_ + row * adapter.blocks);
   }
 
@@ -254,7 +255,7 @@ class Linear {
     __builtin_memset(sums_, 0, round_up(rows, STRIP) * PANEL * sizeof(float));
     const u8* tile = layer_.weight + layout_.tile_offset(panel);
     const i64 span_bytes = layout_.tile_bytes / layout_.spans + 1;
-    const auto whole = codes_product(layout_, guarded(), false), halved = codes_product(layout_, guarded(), true);
+    const Product product = parts.products[kernel_.product];
     for (int first = 0; first < layout_.spans; first += layer_.tiling.chunk_spans) {
       const int spans = min(layer_.tiling.chunk_spans, layout_.spans - first), end = first + spans;
       for (int half = 0; half < 2; half++)
@@ -267,11 +268,10 @@ class Linear {
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           u8* x = rounded(first_row + row).from(first).first;
-          (half ? halved : whole)(layout_, panel_, spans, x, sums, upcoming);
+          product.codes[half](layout_, panel_, spans, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
-          const auto product = half ? multiply_floats<STRIP / 2> : multiply_floats<STRIP>;
-          product(w, spans * layout_.width(), x, float_stride_, sums, upcoming);
+          product.floats[half](w, spans * layout_.width(), x, float_stride_, sums, upcoming);
         }
       }
     }

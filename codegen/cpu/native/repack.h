@@ -1,5 +1,6 @@
 // Between a stored weight and the kernels' layout, a tile at a time and exactly.
 #pragma once
+#include "parts.h"
 #include "trellis_repack.h"
 
 namespace qc {
@@ -42,12 +43,12 @@ class Repacker {
         if (shift + bits > 8) store(to + LINE, (quad & ~here) >> (8 - shift));
       }
     });
-    if (layout_.coding == Coding::TRELLIS) convert_trellis(layout_, tile_, false);
+    if (!PLAIN && layout_.coding == Coding::TRELLIS) convert_trellis(layout_, tile_, false);
   }
 
   // Fills rows of stored tensors that are all zeros. A trellis needs `spare` memory of a tile's size.
   void restore(u8* spare) {
-    if (layout_.coding == Coding::TRELLIS) {
+    if (!PLAIN && layout_.coding == Coding::TRELLIS) {
       tile_ = static_cast<u8*>(__builtin_memcpy(spare, tile_, layout_.tile_bytes));
       convert_trellis(layout_, tile_, true);
     }

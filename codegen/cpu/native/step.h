@@ -174,27 +174,31 @@ class Chunk {
   void attend(const Instruction& op) {
     const bool causal = op.code == Code::ATTEND;
     const Matrix in = matrix(op.in[0]), out = matrix(op.out), choices = matrix(op.in[1]);
-    const auto queries_of = [&](int index) {
+    Queries queries[CHUNK_ROWS];
+    for (int index = 0; index < count_; index++) {
       const Part& part = parts_[index];
-      return Queries{causal ? cache_of(part) : Cache{session_.plan.cache_type, part.run->cross},
-                     {in[part.row], 0, op.in[0].step, in.stride},
-                     {out[part.row], 0, op.out.step, out.stride},
-                     causal ? part.slot : int(part.run->cross_length) - 1,
-                     part.count,
-                     causal,
-                     part.run->count == 1,
-                     {choices[part.row], choices.stride}};
-    };
-    Attention(op.heads, session_.sequences, common_, own_).run(team_, count_, queries_of, session_.finished);
+      queries[index] = {causal ? cache_of(part) : Cache{session_.plan.cache_type, part.run->cross},
+                        {in[part.row], 0, op.in[0].step, in.stride},
+                        {out[part.row], 0, op.out.step, out.stride},
+                        causal ? part.slot : int(part.run->cross_length) - 1,
+                        part.count,
+                        causal,
+                        part.run->count == 1,
+                        {choices[part.row], choices.stride}};
+    }
+    const auto run = parts.attend[!op.heads.bits];
+    run(op.heads, session_.sequences, common_, own_, team_, queries, count_, session_.finished);
   }
 
   void choose_keys(const Instruction& op, int rows) {
     const Matrix q = matrix(op.in[0]), weights = matrix(op.in[1]), choices = matrix(op.out);
-    Indexer(op.heads, op.width - 1, common_, own_).run(team_, rows, [&](int row) {
+    IndexerQuery queries[CHUNK_ROWS];
+    for (int row = 0; row < rows; row++) {
       const Part& part = parts_[part_of_[row]];
       const int slot = part.slot + row - part.row, length = part.run->length + part.run->count;
-      return Indexer::Query{{q[row], op.in[0].step}, weights[row], choices[row], cache_of(part), slot, length};
-    });
+      queries[row] = {{q[row], op.in[0].step}, weights[row], choices[row], cache_of(part), slot, length};
+    }
+    parts.choose_keys(op.heads, op.width - 1, common_, own_, team_, queries, rows);
   }
 
   void route(const Instruction& op, int rows) {
@@ -210,7 +214,7 @@ class Chunk {
     const Matrix first = matrix(op.in[0]), y = matrix(op.out);
     if (op.code == Code::CONVOLVE) return convolve(op.recurrence, {parts_, count_}, first, y, team_);
     const ScanOperands operands = {first, matrix(op.in[1]), matrix(op.in[2]), matrix(op.in[3]), matrix(op.in[4]), y};
-    Scan(op.recurrence, {parts_, count_}, operands).run(team_);
+    parts.scan(op.recurrence, {parts_, count_}, operands, team_);
   }
 
   void run_row(const Instruction& op, int row) const {

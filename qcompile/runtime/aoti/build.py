@@ -18,7 +18,7 @@ from qcompile.codegen.cpu.source import kernel_source
 from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.runtime.aoti.graphs import C_SHIMS
 from qcompile.runtime.aoti.image import Image
-from qcompile.runtime.cpu.library import library_source
+from qcompile.runtime.cpu.library import CORE
 from qcompile.system import torch_private
 from qcompile.system.dump import dump
 
@@ -56,10 +56,12 @@ class Builder:
         Gives the library's name, which is unique to its content because a process maps each name only once.
         """
         kernel_files = [f"qcompile-kernel{index}.bin" for index in range(len(image.specs))]
-        sources = [library_source(), *map(kernel_source, image.specs)]
-        for name, source in zip([_LIBRARY_FILE, *kernel_files], sources, strict=True):
+        part_files = [f"qcompile-part{index}.bin" for index in range(len(image.parts))]
+        sources = [CORE.source, *map(kernel_source, image.specs), *(part.source for part in sorted(image.parts))]
+        for name, source in zip([_LIBRARY_FILE, *kernel_files, *part_files], sources, strict=True):
             shutil.copyfile(self._toolchain.build(source), self.shared / name)
-        (contents := self._scratch / "contents.h").write_text(self._contents(image, kernel_files), encoding="utf-8")
+        contents = self._scratch / "contents.h"
+        contents.write_text(self._contents(image, kernel_files, part_files), encoding="utf-8")
         dump("package-contents.h", contents.read_text)
 
         digest = hashlib.sha256()
@@ -74,7 +76,7 @@ class Builder:
         self._toolchain.compile(_OWN / "ops.cpp", self.shared / name, flags)
         return name
 
-    def _contents(self, image: Image, kernel_files: list[str]) -> str:
+    def _contents(self, image: Image, kernel_files: list[str], part_files: list[str]) -> str:
         text = (_OWN / "contents.h.jinja").read_text(encoding="utf-8")
         template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
         return template.render(
@@ -84,6 +86,7 @@ class Builder:
             image_file=IMAGE_FILE,
             library_file=_LIBRARY_FILE,
             kernel_files=kernel_files,
+            part_files=part_files,
             image=image,
         )
 

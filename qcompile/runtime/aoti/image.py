@@ -13,6 +13,7 @@ from torch import Tensor
 from qcompile.codegen.spec import KernelSpec
 from qcompile.runtime.cpu.instructions import NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.plan import parts_for
 from qcompile.runtime.kernel_call import KernelCall
 
 _ALIGNMENT = 64
@@ -28,9 +29,11 @@ class Image:
         self._pointers: list[tuple[int, int]] = []  # the offset of each, and the address that it held
         self.layers: dict[str, int] = {}  # the offset of each kernel call's `Layer`, by the call's name
         specs: dict[int, KernelSpec] = {}  # by the address of the kernel
+        self.parts = set(parts_for(plan) if plan else ())  # of the library
         for name, call in calls.items():
             assert isinstance(call.kernel, CppKernel)
             specs[call.kernel.descriptor] = call.spec
+            self.parts.update(call.kernel.parts)
             self._add(*call.buffers())
             self.layers[name] = self._write_structure(call.kernel.layer(call.operands()))
         if plan:

@@ -22,6 +22,7 @@ from qcompile.formats.artifact.types import SizeNames
 from qcompile.formats.artifact.vocabulary import DTYPES, name_in
 from qcompile.formats.assets import CARD, Assets
 from qcompile.formats.card import with_card
+from qcompile.ir.ops import qc
 from qcompile.ir.program import type_of
 from qcompile.report import Report, some
 from qcompile.runtime.aoti import graphs
@@ -39,6 +40,7 @@ from qcompile.runtime.aoti.package import (
 )
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
 from qcompile.runtime.cpu.instructions import BLOCK, NativePlan
+from qcompile.runtime.cpu.library import SCAN
 from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.system.progress import progress
@@ -133,6 +135,8 @@ def _write_archive(bound: Bound, step: NativePlan | None, isa: Isa, assets: Asse
         builder = Builder(Path(scratch), isa)
         with (builder.shared / IMAGE_FILE).open("wb") as file:
             image = Image(file, bound.kernel_calls, step)
+        if bound.program.find(qc.scan.default):
+            image.parts.add(SCAN)
         library = builder.native_ops(image)
         facts = {"qcompile.instructions": isa.label}
         if step and page:

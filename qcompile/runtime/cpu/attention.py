@@ -16,7 +16,7 @@ from qcompile.ir.program import copy_graph, shape_of, type_of
 from qcompile.ir.state import State
 from qcompile.runtime.cpu.instructions import BLOCK, FixedKeys, Floats
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import require_memory
+from qcompile.runtime.cpu.library import Library, require_memory
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.states import fixed_heads
 
@@ -29,7 +29,7 @@ class KeyStore:
 
     def __init__(
         self,
-        library: ctypes.CDLL,
+        library: Library,
         layers: Sequence[AttentionSpec],
         dtype: torch.dtype,
         tensors: Sequence[State],
@@ -88,7 +88,7 @@ class _Attention(nn.Module):
         return attend(self._kernel.library, spec, q, k, v, real)
 
 
-def float_attention(library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
+def float_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
     """`ops.attention` with the padding `real [B, S]`."""
     store, q = KeyStore(library, [spec], torch.float32, [(k, v)], real), _with_plain_rows(q)
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
@@ -97,9 +97,7 @@ def float_attention(library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Ten
     return out.transpose(1, 2)
 
 
-def rounded_attention(
-    library: ctypes.CDLL, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor
-) -> Tensor:
+def rounded_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
     """`float_attention` with int8 products, in each head where the kernel finds that they cost little precision."""
     (q, k, v), (heads,) = map(_with_plain_rows, (q, k, v)), fixed_heads([spec], torch.float32)[0]
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)

@@ -16,7 +16,7 @@ from qcompile.codegen.oracle import Operands, output_type
 from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec, RowTransform
 from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.instructions import Adapter, Layer
-from qcompile.runtime.cpu.library import require_memory
+from qcompile.runtime.cpu.library import ADAPTER, Library, Part, require_memory
 
 _UNTILED = Tiling(0, 0, 0)
 
@@ -25,8 +25,9 @@ _UNTILED = Tiling(0, 0, 0)
 class CppKernel:
     spec: KernelSpec
     name: str
-    library: ctypes.CDLL
+    library: Library
     descriptor: int  # the address of the generated `qc_kernel`
+    parts: tuple[Part, ...]  # of the library, which it calls
     tiling: Tiling = _UNTILED
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
@@ -48,6 +49,8 @@ class CppKernel:
                 )
         spec, tiling = self.spec, (self.tiling.direct_rows, self.tiling.block_rows, self.tiling.chunk_spans)
         fan = spec.fan if isinstance(spec, LinearSpec) else 1
+        if operands.weight[1:]:
+            self.library.need(ADAPTER)
         return Layer(self.descriptor, *pointers, *tiling, spec.experts, fan, _adapter(*operands.weight[1:]))
 
     def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:

@@ -1,47 +1,97 @@
-"""Build and load the native library that all kernels share, and declare its entry points."""
+"""The native library that all kernels share. Each of its parts is built and loaded when it is first needed."""
 
 import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from functools import cache
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from qcompile.codegen.cpu.source import NATIVE
-from qcompile.codegen.cpu.toolchain import Toolchain, load_threaded
+from qcompile.codegen.cpu.toolchain import Toolchain, load, load_threaded
 from qcompile.runtime.cpu.instructions import Floats, Layer
 
-_ENTRY_POINTS = {
-    "qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int),
-    "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
-    "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
-    "qc_scan": (None, *[c_void_p] * 8, c_int, c_int, c_int),
-    "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_int, c_void_p),
-    "qc_advance": (c_bool, c_void_p, c_void_p, c_int, *[c_void_p] * 4),
-    "qc_restore": (None, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
-    "qc_store_keys": (None, c_void_p, c_void_p, c_void_p, Floats, Floats, c_int),
-    "qc_attend": (c_bool, c_void_p, c_void_p, Floats, c_int, c_void_p, c_int),
-    "qc_attend_rounded": (
-        *(c_bool, c_void_p, c_int, Floats, c_int),
-        *(Floats, Floats, c_int, c_void_p, c_void_p, c_void_p, c_int),
-    ),
-    "qc_read": (None, c_void_p, c_int64, c_int, c_int),
+
+class Part(NamedTuple):
+    """A file of native/ that is built on its own, as native/parts.h describes."""
+
+    file: str
+    macro: str = ""  # that picks one variant of it
+
+    @property
+    def source(self) -> str:
+        return f"#define {self.macro}\n" * bool(self.macro) + f'#include "{self.file}"\n'
+
+
+CORE = Part("library.cpp")
+ADAPTER, ATTENTION, INDEXER, PIXELS, REPACK, SCAN = (
+    Part(f"parts/{name}.cpp") for name in ("adapter", "attention", "indexer", "pixels", "repack", "scan")
+)
+PLAIN_ATTENTION, PLAIN_REPACK = (Part(x.file, "QC_PLAIN") for x in (ATTENTION, REPACK))
+
+_ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result of each, and its arguments
+    CORE.file: {
+        "qc_parts": (c_void_p,),
+        "qc_run": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_int),
+        "qc_convolve": (c_bool, POINTER(Layer), c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_int),
+        "qc_scan": (None, *[c_void_p] * 8, c_int, c_int, c_int),
+        "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_int, c_void_p),
+        "qc_advance": (c_bool, c_void_p, c_void_p, c_int, *[c_void_p] * 4),
+        "qc_restore": (None, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
+    },
+    REPACK.file: {"qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int)},
+    "parts/forward_attention.cpp": {
+        "qc_store_keys": (None, c_void_p, c_void_p, c_void_p, Floats, Floats, c_int),
+        "qc_attend": (c_bool, c_void_p, c_void_p, Floats, c_int, c_void_p, c_int),
+        "qc_attend_rounded": (
+            *(c_bool, c_void_p, c_int, Floats, c_int),
+            *(Floats, Floats, c_int, c_void_p, c_void_p, c_void_p, c_int),
+        ),
+    },
+    "parts/bandwidth.cpp": {"qc_read": (None, c_void_p, c_int64, c_int, c_int)},
 }
 
 
-def library_source() -> str:
-    return (NATIVE / "library.cpp").read_text(encoding="utf-8")
+def product_part(number: int) -> Part:
+    """The product for kernels whose `qc_product` is `number`."""
+    return Part("parts/product.cpp", f"QC_PRODUCT {number}")
 
 
-def shared_library(toolchain: Toolchain) -> ctypes.CDLL:
-    return _declared(toolchain.build(library_source()))
+class Library:
+    """Has each entry point as an attribute. Before one of the core runs, `need` the parts that it will call."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._toolchain, self._loaded = toolchain, dict[Part, ctypes.CDLL]()
+
+    def need(self, *parts: Part) -> None:
+        """Build and load parts, side by side. Raises `KernelBuildError`."""
+        if missing := [part for part in dict.fromkeys(parts) if part not in self._loaded]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                list(pool.map(self._toolchain.build, (part.source for part in missing)))
+            for part in missing:
+                self[part]
+
+    def __getitem__(self, part: Part) -> ctypes.CDLL:
+        if part not in self._loaded:
+            path, entry_points = self._toolchain.build(part.source), _ENTRY_POINTS.get(part.file, {})
+            loaded = load_threaded(path) if entry_points else load(path)
+            for name, (result, *arguments) in entry_points.items():
+                function = getattr(loaded, name)
+                function.restype, function.argtypes = result, arguments
+            if not entry_points:
+                loaded.qc_link(c_void_p(self.qc_parts()))
+            self._loaded[part] = loaded
+        return self._loaded[part]
+
+    def __getattr__(self, name: str) -> Any:
+        for file, entry_points in _ENTRY_POINTS.items():
+            if name in entry_points:
+                return vars(self).setdefault(name, getattr(self[Part(file)], name))
+        raise AttributeError(name)
 
 
 @cache
-def _declared(path: Path) -> ctypes.CDLL:
-    library = load_threaded(path)
-    for name, (result, *arguments) in _ENTRY_POINTS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
+def shared_library(toolchain: Toolchain) -> Library:
+    return Library(toolchain)
 
 
 def require_memory(done: bool) -> None:

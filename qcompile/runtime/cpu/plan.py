@@ -21,6 +21,7 @@ from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage, Table
 from qcompile.runtime.cpu.formulas import NoInstructionError
 from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
+from qcompile.runtime.cpu.library import ATTENTION, INDEXER, PLAIN_ATTENTION, SCAN, Library, Part
 from qcompile.runtime.cpu.recurrences import constants_of, emit_recurrence
 from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout, fixed_heads
@@ -39,7 +40,7 @@ _INTEGERS = (torch.bool, torch.int32, torch.int64)
 class Plan:
     """A step as native instructions. All the sessions of the step share it."""
 
-    library: ctypes.CDLL
+    library: Library
     native: NativePlan  # with no buffers yet
     buffers: list[Storage]
     module: fx.GraphModule
@@ -74,6 +75,16 @@ def plan_step(step: Step) -> Plan:
     plan = _Planner(step).plan()
     trim_heap()
     return plan
+
+
+def parts_for(plan: NativePlan) -> list[Part]:
+    """The parts of the library that a plan's instructions call, besides those of its kernels."""
+    parts = {}
+    for op in (Instruction * plan.instruction_count).from_address(plan.instructions):
+        attention = ATTENTION if op.heads.bits else PLAIN_ATTENTION
+        called = {Code.ATTEND: attention, Code.CROSS_ATTEND: attention, Code.TOP_KEYS: INDEXER, Code.SCAN: SCAN}
+        parts[called.get(op.code)] = None
+    return list(filter(None, parts))
 
 
 class _Planner:
@@ -126,7 +137,8 @@ class _Planner:
             vocabulary=self._step.vocabulary,
         )
         native.held = [*code.held, instructions]
-        return Plan(self._kernels[0].library, native, code.buffers, self._module, self._layout.states)
+        (library := self._kernels[0].library).need(*parts_for(native))
+        return Plan(library, native, code.buffers, self._module, self._layout.states)
 
     def _filled(self, node: Node) -> Tensor:
         named = arguments_of(node)

@@ -15,6 +15,7 @@ from qcompile.ir.program import copy_graph, shape_of, type_of
 from qcompile.ir.state import scan
 from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler
 from qcompile.runtime.cpu.instructions import Code, Recurrence
+from qcompile.runtime.cpu.library import SCAN, Library
 from qcompile.runtime.positionwise import token_shape
 
 
@@ -56,8 +57,10 @@ def _scan_fields(k: Sequence[Any], steps: Sequence[Any], v: Sequence[Any], rates
 
 
 @functools.cache
-def native_scan(library: ctypes.CDLL) -> Callable[..., Tensor]:
+def native_scan(library: Library) -> Callable[..., Tensor]:
     """`qcompile::scan` for float32 tensors on the CPU, whose shapes the verifier has checked."""
+
+    library.need(SCAN)
 
     def run_scan(q: Tensor, k: Tensor, v: Tensor, steps: Tensor, rates: Tensor | None, beta: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():
@@ -72,7 +75,7 @@ def native_scan(library: ctypes.CDLL) -> Callable[..., Tensor]:
     return run_scan
 
 
-def with_native_scans(module: fx.GraphModule, library: ctypes.CDLL) -> fx.GraphModule:
+def with_native_scans(module: fx.GraphModule, library: Library) -> fx.GraphModule:
     """The module with its scans on the native kernel, or the module itself if it has none."""
     if not module.graph.find_nodes(op="call_function", target=qc.scan.default):
         return module

@@ -9,14 +9,24 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, is_widened, layout_of, table_of
+from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of, table_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec, Weight, format_of
+from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
 from qcompile.errors import KernelBuildError
 from qcompile.ir.encodings import PackedWeight, TrellisEncoding
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import library_source, require_memory, shared_library
+from qcompile.runtime.cpu.library import (
+    CORE,
+    PIXELS,
+    PLAIN_REPACK,
+    REPACK,
+    Library,
+    Part,
+    product_part,
+    require_memory,
+    shared_library,
+)
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.tuner import tiled
 from qcompile.runtime.target import WIDENED, Kernel, Target, kernel_name
@@ -41,7 +51,7 @@ class CppTarget(Target):
         return CppTarget, ()  # a copy loads the library for itself
 
     @cached_property
-    def _library(self) -> ctypes.CDLL:
+    def _library(self) -> Library:
         return shared_library(Toolchain.find(self._isa))
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
@@ -90,22 +100,38 @@ class CppTarget(Target):
             tensors = {**tensors, "levels": torch.tensor(weight_format.levels, dtype=torch.uint8, device="cpu")}
         pointers = [next((tensors[name].data_ptr() for name in names if name in tensors), None) for names in _STORED]
         layout, stored = layout_of(weight_format).native(), (ctypes.c_void_p * len(pointers))(*pointers)
-        require_memory(self._library.qc_repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
+        repack = self._library[_repacker(weight_format)].qc_repack
+        require_memory(repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         specs = list(dict.fromkeys(specs))
         for spec in specs:
             _check(spec)
         toolchain = Toolchain.find(self._isa)
+        repackers = dict.fromkeys(_repacker(spec.weight) for spec in specs if not isinstance(spec, RowSpec))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            library, *paths = pool.map(toolchain.build, [library_source(), *map(kernel_source, specs)])
+            shared = pool.map(toolchain.build, [part.source for part in (CORE, *repackers)])
+            paths = list(pool.map(toolchain.build, map(kernel_source, specs)))
+            parts = [_parts_of(spec, load(path)) for spec, path in zip(specs, paths, strict=True)]
+            self._library.need(*(part for own in parts for part in own), CORE, *repackers)
+            library, *_ = shared
         kernels: dict[KernelSpec, Kernel] = {}
-        for spec, path in zip(specs, paths, strict=True):
+        for spec, path, own in zip(specs, paths, parts, strict=True):
             descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
             mark = f" {WIDENED}" if not isinstance(spec, RowSpec) and is_widened(spec.weight) else ""
             name = kernel_name(f"cpp {self._isa.label}{mark}", spec, rounds_activations(spec))
-            kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor), (library, path))
+            kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor, own), (library, path))
         return kernels
+
+
+def _repacker(weight_format: Format) -> Part:
+    return PLAIN_REPACK if layout_of(weight_format).coding in (Coding.PLAIN, Coding.FP8) else REPACK
+
+
+def _parts_of(spec: KernelSpec, kernel: ctypes.CDLL) -> tuple[Part, ...]:
+    if not isinstance(spec, LinearSpec):
+        return ()
+    return product_part(ctypes.c_int.in_dll(kernel, "qc_product").value), *[PIXELS] * bool(spec.patches)
 
 
 def _check(spec: KernelSpec) -> None:

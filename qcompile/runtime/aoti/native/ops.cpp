@@ -54,7 +54,7 @@ void call(AOTITorchError status) {
 struct Files {
   int image = -1;
   void* library = nullptr;
-  std::vector<void*> kernels;
+  std::vector<void*> kernels, parts;
   std::string problem;
 
   Files() {
@@ -69,6 +69,7 @@ struct Files {
     };
     library = load(LIBRARY_FILE);
     for (const char* name : KERNEL_FILES) kernels.push_back(load(name));
+    for (const char* name : PART_FILES) parts.push_back(load(name));
     struct stat status;
     image = open((folder + IMAGE_FILE).c_str(), O_RDONLY | O_CLOEXEC);
     if (fstat(image, &status) || status.st_size != IMAGE_BYTES)
@@ -76,6 +77,7 @@ struct Files {
   }
 
   ~Files() {
+    kernels.insert(kernels.end(), parts.begin(), parts.end());
     kernels.push_back(library);
     for (void* handle : kernels)
       if (handle) dlclose(handle);
@@ -118,6 +120,7 @@ class Model {
  public:
 #define QC_ENTRY_POINT(name) decltype(::name)* const name = symbol<decltype(::name)>(files.library, #name)
   QC_ENTRY_POINT(qc_use_openmp);
+  QC_ENTRY_POINT(qc_parts);
   QC_ENTRY_POINT(qc_run);
   QC_ENTRY_POINT(qc_convolve);
   QC_ENTRY_POINT(qc_scan);
@@ -133,6 +136,7 @@ class Model {
     for (const Pointer& pointer : DATA_POINTERS) *at<void*>(pointer.at) = at<void>(pointer.to);
     for (const Pointer& pointer : KERNEL_POINTERS)
       *at<void*>(pointer.at) = symbol<void>(files.kernels[pointer.to], "qc_kernel");
+    for (void* part : files.parts) symbol<void(Parts&)>(part, "qc_link")(*qc_parts());
 
     Dl_info torch;
     dladdr(reinterpret_cast<void*>(&torch_get_num_threads), &torch);

@@ -1,0 +1,45 @@
+// Few models need all of the library, and GCC takes about a second for each 40 KB of it. So each file of parts/ is built
+// on its own, when a model first needs it. A part exports entry points for Python, or else `qc_link`, which enters its
+// functions in the table through which library.cpp calls them.
+#pragma once
+#include "product_kind.h"
+
+namespace qc {
+
+// Whether this build of a part leaves out the rarer cases: a packed KV cache, or tables and trellises.
+#ifdef QC_PLAIN
+constexpr bool PLAIN = true;
+#else
+constexpr bool PLAIN = false;
+#endif
+
+class Pictures;
+class Team;
+struct Advance;
+struct Heads;
+struct IndexerQuery;
+struct LowRank;
+struct Queries;
+struct Recurrence;
+struct ScanOperands;
+
+// The functions of gemm.h for one `ProductKind`: for a whole strip of rows, and for half of one.
+struct Product {
+  void (*codes[2])(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming);
+  void (*floats[2])(const float* panel, int columns, const float* x, i64 stride, float* sums, Upcoming& upcoming);
+};
+
+struct Parts {
+  // The first serves any cache, and the second is PLAIN.
+  void (*attend[2])(const Heads& heads, int sequences, u8* common, u8* own, Team& team, const Queries* queries,
+                    int count, int* finished);
+  void (*choose_keys)(const Heads& heads, int count, u8* common, u8* own, Team& team, const IndexerQuery* queries,
+                      int rows);
+  void (*scan)(const Recurrence& op, Advance advance, const ScanOperands& operands, const Team& team);
+  void (*round_pixels)(Pictures& pictures, Team& team, u8* memory);
+  void (*shrink)(const LowRank& adapter, const float* x, int width, int first, int end, float* partials);
+  Product products[ProductKind::COUNT];
+};
+inline Parts parts;
+
+}  // namespace qc
