@@ -99,9 +99,7 @@ def load(path: Path) -> ctypes.CDLL:
 def load_threaded(path: Path) -> ctypes.CDLL:
     """Load a library that includes native/openmp.h, and give it torch's threads."""
     library = load(path)
-    library.qc_use_openmp.restype = ctypes.c_bool
-    if not library.qc_use_openmp(ctypes.c_void_p(openmp.TORCH._handle)):
-        raise KernelBuildError("this torch has no OpenMP threads to run kernels on; install one from PyPI")
+    openmp.give_threads(library)
     return library
 
 

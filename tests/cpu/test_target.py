@@ -24,6 +24,7 @@ from qcompile.errors import KernelBuildError, QCompileError
 from qcompile.ir.encodings import IntEncoding
 from qcompile.runtime.cpu import CppTarget, tuner
 from qcompile.runtime.cpu.library import CORE
+from qcompile.system import openmp
 from qcompile.system.code_cache import cache_folder
 
 SPEC = LinearSpec(IntEncoding(1000, 1100, 4, 64), torch.float32)
@@ -54,6 +55,19 @@ def test_threads_and_tilings_change_no_bit(threads, exact):
         for field, options in alternatives(spec).items():
             for tiling in (dataclasses.replace(kernel.tiling, **{field: option}) for option in options):
                 assert torch.equal(dataclasses.replace(kernel, tiling=tiling)(x, operands), first)
+
+
+def test_the_own_pool_gives_the_bits_of_openmp(threads, request, monkeypatch):
+    threads(3)
+    kernel, _, operands = bound()
+    inputs = [torch.randn(rows, 1100) for rows in (1, 150)]
+    expected = [kernel(x, operands) for x in inputs]
+    request.addfinalizer(lambda: openmp.give_threads(kernel.library[CORE]))
+    with monkeypatch.context() as patch:
+        patch.setattr(openmp, "RUNTIME", None)
+        openmp.give_threads(kernel.library[CORE])
+    assert all(torch.equal(kernel(x, operands), y) for x, y in zip(inputs, expected, strict=True))
+    assert openmp._POOLS.value  # it has made one
 
 
 def test_several_python_threads(threads):

@@ -89,9 +89,13 @@ class Linear {
       // They do share an adapter's first product, but need its result only when their first panels are done.
       if ((is_shrinking_ = bool(layer_.adapter))) team.arrive();
       const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
-      const auto task = [&](i64 number) { multiply_directly(number * run, min(count, (number + 1) * run)); };
+      const i64 start = team.clock();
+      i64 done = 0;
+      const auto multiply = [&](i64 first, i64 end) { multiply_directly(first, end), done += end - first; };
+      const auto task = [&](i64 number) { multiply(number * run, min(count, (number + 1) * run)); };
       if (count >= 8 * run * team.size) team.share(ceil_div(count, run), true, task);
-      else multiply_directly(team.first_task(count, team.id), team.first_task(count, team.id + 1));
+      else multiply(team.first_task(count, team.id), team.first_task(count, team.id + 1));
+      team.worked(done * rows_ * layout_.tile_bytes, start);
       if (is_shrinking_) team.wait();
       return;
     }
@@ -99,10 +103,13 @@ class Linear {
     prepare(team.first_task(padded_rows, team.id), team.first_task(padded_rows, team.id + 1), {});
     team.barrier();
     const int block = layer_.tiling.block_rows;
+    const i64 start = team.clock();
+    i64 done = 0;
     team.share(ceil_div(rows_, block) * count, true, [&](i64 task) {
-      const int first = task / count * block;
-      multiply_expanded(task % count, first, min(block, rows_ - first));
+      const int first = task / count * block, rows = min(block, rows_ - first);
+      multiply_expanded(task % count, first, rows), done += rows;
     });
+    team.worked(done * layout_.tile_bytes, start);
   }
 
   // Whether threads share no memory but their outputs, and an adapter's partial sums.

@@ -30,7 +30,7 @@ struct Block {
   template <class Body> void each_vector(int threads, Body body) const {
     const i64 vectors = ceil_div(rows, LANES);
     Team::launch(vectors < 8 ? 1 : threads, [&](Team& team) {
-      team.split(vectors, [&](i64 vector) { body(vector * LANES); });
+      team.share(vectors, true, [&](i64 vector) { body(vector * LANES); });
     });
   }
 };

@@ -1,48 +1,8 @@
-// The threads of one call. They are torch's own OpenMP team, so a kernel between two of torch's ops finds them awake
-// and competes with no second pool. How work is shared out never affects a result.
+// The threads of one call, and how they share its work, which never affects a result.
 #pragma once
-#include <sched.h>
-#include <time.h>
-
-#include "simd.h"
+#include "balance.h"
 
 namespace qc {
-
-constexpr int MOST_THREADS = 256;
-
-// Entry points of the OpenMP runtime that torch has loaded.
-struct OpenMP {
-  void (*parallel)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-  int (*thread_number)();
-  int (*thread_count)();
-};
-inline OpenMP openmp;
-
-inline i64 nanoseconds(clockid_t clock) {
-  timespec now;
-  clock_gettime(clock, &now);
-  return now.tv_sec * 1'000'000'000ll + now.tv_nsec;
-}
-
-// On a machine with more busy threads than cores, OpenMP's threads spin through whole time slices while they wait for
-// one another, and a team is several times slower than one thread. So a team that keeps losing is halved for a while.
-class Governor {
- public:
-  int allowed(int threads, i64 now) const { return now < until_ ? min(threads, limit_) : threads; }
-
-  // A team of `threads` took from `start` to `end` for what one thread would have done in `work`.
-  void record(int threads, i64 start, i64 end, i64 work) {
-    const i64 gain = work - (end - start);
-    if (gain > 0 || gain < -STALL) credit_ = min(credit_ + gain, MOST_CREDIT);
-    if (credit_ < 0) credit_ = 0, limit_ = threads / 2, until_ = end + RESPITE;
-  }
-
- private:
-  static constexpr i64 STALL = 500'000, MOST_CREDIT = 20'000'000, RESPITE = 200'000'000;
-  i64 credit_ = MOST_CREDIT, until_ = 0;
-  int limit_ = 0;
-};
-inline thread_local Governor governor;  // each calling thread has an OpenMP team of its own
 
 class Team {
  public:
@@ -50,28 +10,7 @@ class Team {
 
   // Runs `body(team)` on up to `threads` threads.
   template <class Body> static void launch(int threads, Body body) {
-    struct Launch {
-      Shared shared;
-      Body* body;
-      i64 work;
-    } launch;
-    const i64 start = nanoseconds(CLOCK_MONOTONIC);
-    threads = governor.allowed(min(threads, MOST_THREADS), start);
-    if (threads == 1) {
-      Team team(0, 1, launch.shared);
-      return body(team);
-    }
-    launch.body = &body, launch.work = 0, launch.shared.arrivals.value = 0;
-    for (int thread = 0; thread < threads; thread++) launch.shared.claims[thread].value = 0;
-    const auto run = [](void* data) {
-      Launch& launch = *static_cast<Launch*>(data);
-      Team team(openmp.thread_number(), openmp.thread_count(), launch.shared);
-      const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-      (*launch.body)(team);
-      __atomic_add_fetch(&launch.work, nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before - team.waited_, __ATOMIC_RELAXED);
-    };
-    openmp.parallel(run, &launch, threads, 0);
-    governor.record(threads, start, nanoseconds(CLOCK_MONOTONIC), launch.work);
+    run(min(threads, MOST_THREADS), [](void* body, Team& team) { (*static_cast<Body*>(body))(team); }, &body);
   }
 
   void barrier() { arrive(), wait(); }
@@ -80,40 +19,35 @@ class Team {
   void arrive() {
     if (size == 1) return;
     expected_ += size;
-    __atomic_add_fetch(&shared_.arrivals.value, 1, __ATOMIC_ACQ_REL);
+    const u64 arrivals = __atomic_add_fetch(&shared_.arrivals.value, 1, __ATOMIC_ACQ_REL);
+    if (size > SMALL_TEAM && arrivals == expected_) __atomic_store_n(&shared_.passed.value, arrivals, __ATOMIC_RELEASE);
   }
 
-  // Waits for the whole team. A long wait means that a thread has lost its core, so this one gives up its own.
+  // Waits for the whole team.
   void wait() {
     if (size == 1) return;
     for (int tries = 0; tries < 256; tries++, relax())
       if (all_arrived()) return;
-    const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
-    for (int tries = 0; !all_arrived(); tries++) {
-      const timespec nap = {0, 20'000};
-      if (tries < 1024) relax();
-      else if (tries < 2048) sched_yield();
-      else nanosleep(&nap, nullptr);
-    }
-    waited_ += nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before;
+    wait_long();
   }
 
-  // Where the run of tasks that falls to `thread` starts.
-  i64 first_task(i64 tasks, int thread) const { return tasks * thread / size; }
+  // Where the run of tasks that falls to `thread` starts. Faster threads get longer runs, which hold for a whole call.
+  i64 first_task(i64 tasks, int thread) const { return shares_.first(tasks, thread); }
 
   // This thread's run of short tasks, in order.
   template <class Task> QC_INLINE void split(i64 tasks, Task task) const {
     for (i64 index = first_task(tasks, id), end = first_task(tasks, id + 1); index < end; index++) task(index);
   }
 
-  // The same for long tasks. A thread that ends early takes from the far end of the others' runs, since cores differ.
+  // The same for long tasks. A thread that ends early takes from the far end of the others' runs.
   template <class Task> QC_INLINE void share(i64 tasks, bool long_tasks, Task task) {
     const bool balanced = long_tasks && size > 1 && tasks <= COUNT_MASK;
     round_ += balanced;
     for (int step = 0; step < (balanced ? size : 1); step++) {
       const int owner = (id + step) % size;
       const i64 first = first_task(tasks, owner), count = first_task(tasks, owner + 1) - first;
-      for (i64 turn = 0;; turn++) {
+      if (step) __builtin_prefetch(&shared_.claims[(owner + 4) % size]);  // a large team has many to look at
+      for (i64 turn = 0; count; turn++) {
         const i64 index = balanced ? claim(owner, count) : turn < count ? turn : -1;
         if (index < 0) break;
         task(first + index);
@@ -121,23 +55,87 @@ class Team {
     }
   }
 
+  // Together these measure this thread's speed: since `start = clock()`, it has done `work`, in any unit that is the
+  // same on all threads.
+  i64 clock() const { return is_timed_ ? os::wall_time() : 0; }
+  void worked(i64 work, i64 start) {
+    if (is_timed_ && work) record_.work += work, record_.timed += os::wall_time() - start;
+  }
+
  private:
   struct alignas(128) Counter {
     u64 value;
   };
   struct Shared {
-    Counter arrivals, claims[MOST_THREADS];
+    Counter arrivals, passed, claims[MOST_THREADS];
   };
+  // In a larger team, threads wait on a word that only the last one writes, so no arrival has to take a line from all.
+  static constexpr int SMALL_TEAM = 4;
   static constexpr int COUNT_BITS = 20;
   static constexpr i64 COUNT_MASK = (1 << COUNT_BITS) - 1;
+  static constexpr i64 LONGEST_NAP = 200'000;  // of a thread that finds a core when it wakes
 
   Shared& shared_;
+  bool is_timed_;
   u64 expected_ = 0, round_ = 0;
-  i64 waited_ = 0;  // processor time spent in long waits
+  Record record_ = {};
+  mutable Shares shares_;
 
-  Team(int id, int size, Shared& shared) : id(id), size(size), shared_(shared) {}
+  Team(int id, int size, Shared& shared, const int* speeds, bool is_timed)
+      : id(id), size(size), shared_(shared), is_timed_(is_timed), shares_(speeds, size) {}
 
-  bool all_arrived() const { return __atomic_load_n(&shared_.arrivals.value, __ATOMIC_ACQUIRE) >= expected_; }
+  __attribute__((noinline)) static void run(int threads, void (*body)(void*, Team&), void* data) {
+    struct Launch {
+      Shared shared;
+      void (*body)(void*, Team&);
+      void* data;
+      const Speeds* speeds;
+      i64 start;
+      bool is_timed;
+      int size;
+      alignas(128) Record records[MOST_THREADS];
+    } launch;
+    if (threads > 1) threads = governor.allowed(threads, launch.start = os::wall_time());
+    if (threads <= 1) {
+      Team team(0, 1, launch.shared, nullptr, false);
+      return body(data, team);
+    }
+    launch.body = body, launch.data = data, launch.speeds = &speeds, launch.is_timed = speeds.wants_times(launch.start);
+    launch.shared.arrivals.value = launch.shared.passed.value = 0;
+    for (int thread = 0; thread < threads; thread++) launch.shared.claims[thread].value = 0;
+    const auto member = [](void* data, int id, int size) {
+      Launch& launch = *static_cast<Launch*>(data);
+      Team team(id, size, launch.shared, launch.speeds->uneven(size), launch.is_timed);
+      const i64 before = os::thread_time();
+      launch.body(launch.data, team);
+      const i64 ran = os::thread_time() - before;
+      team.record_.end = os::wall_time();
+      team.record_.busy += ran, team.record_.lost += team.record_.end - launch.start - ran;
+      launch.records[id] = team.record_;
+      if (!id) launch.size = size;
+    };
+    run_on_threads(threads, {member, &launch});
+    if (launch.size == 1) return;
+    const i64 end = os::wall_time();
+    i64 last = 0;
+    for (int id = 0; id < launch.size; id++) last = max(last, launch.records[id].end);
+    launch.records[0].lost += end - last;  // OpenMP's threads spin when they are done, perhaps on the caller's core
+    governor.learn(launch.records, launch.size, end);
+    speeds.learn(launch.records, launch.size, launch.start, end);
+  }
+
+  bool all_arrived() const {
+    const Counter& gate = size > SMALL_TEAM ? shared_.passed : shared_.arrivals;
+    return __atomic_load_n(&gate.value, __ATOMIC_ACQUIRE) >= expected_;
+  }
+
+  __attribute__((noinline)) void wait_long() {
+    const i64 start = os::wall_time(), before = os::thread_time();
+    const int naps = wait_until([&] { return all_arrived(); });
+    const i64 ran = os::thread_time() - before;
+    record_.busy -= ran;
+    if (naps) record_.lost -= min(naps * LONGEST_NAP, os::wall_time() - start - ran);
+  }
 
   // A claims word is (round, tasks taken from the back, tasks taken from the front), so it never needs resetting.
   i64 claim(int owner, i64 count) {

@@ -12,7 +12,7 @@ QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight,
   if (!PLAIN && !restore && layout->coding == Coding::TRELLIS) store_trellis_tables(*layout, stored->levels, weight);
   return launch_with(workspace, threads_for(i64(layout->rows) * layout->columns, threads), [&](Team& team) {
     float* squares = reinterpret_cast<float*>(workspace.common());
-    team.split(layout->tiles(), [&](i64 tile) {
+    team.share(layout->tiles(), true, [&](i64 tile) {
       Repacker repacker(*layout, *stored, weight, tile);
       restore ? repacker.restore(workspace.own(team)) : repacker.repack();
       if (measures) TileMeter(*layout, weight, tile).measure(squares + tile * layout->spans);

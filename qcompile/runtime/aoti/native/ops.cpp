@@ -87,7 +87,7 @@ struct Files {
 
 template <class T> T* symbol(void* handle, const char* name) {
   void* found = dlsym(handle, name);
-  if (!found) fail("The package cannot find %s. It needs a libtorch that was built with OpenMP.", name);
+  if (!found) fail("The package cannot find %s. Export it again.", name);
   return reinterpret_cast<T*>(found);
 }
 
@@ -141,9 +141,14 @@ class Model {
     Dl_info torch;
     dladdr(reinterpret_cast<void*>(&torch_get_num_threads), &torch);
     const std::unique_ptr<void, int (*)(void*)> handle(dlopen(torch.dli_fname, RTLD_LAZY | RTLD_NOLOAD), dlclose);
-    check(qc_use_openmp(handle.get()), "The package needs a libtorch that was built with OpenMP.");
+    if (!qc_use_openmp(handle.get())) {  // the library's own threads never end, so it must never be unloaded
+      Dl_info library;
+      dladdr(reinterpret_cast<void*>(qc_run), &library);
+      dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+      return;
+    }
 
-    // As in qcompile/runtime/openmp.py: a forked child would wait for ever for its parent's threads.
+    // As in qcompile/system/openmp.py: a forked child would wait for ever for its parent's threads.
     static const auto end_threads = symbol<int(int)>(handle.get(), "omp_pause_resource_all");
     constexpr int PAUSE_SOFT = 1;
     [[maybe_unused]] static const int once = pthread_atfork([] { end_threads(PAUSE_SOFT); }, nullptr, nullptr);
