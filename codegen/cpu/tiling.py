@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass
 
-from qcompile.codegen.cpu.layout import TILE, Layout, layout_of
+from qcompile.codegen.cpu.layout import TILE, Coding, Layout, layout_of
 from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.spec import LinearSpec
 
 _PANEL = 2 * TILE
-_DIRECT_ROWS = 2
 
 
 @dataclass(frozen=True)
 class Tiling:
     """The block sizes of one linear. It mirrors `Tiling` in native/linear.h."""
 
-    direct_rows: int  # up to this many rows each read the packed codes; more share an expanded copy of a chunk
-    block_rows: int  # rows that share one expansion: a multiple of STRIP in native/gemm.h
+    direct_rows: int  # up to this many rows read the packed codes; more share an expanded copy of a chunk
+    block_rows: int  # rows that share one expansion: a multiple of 24, and so of STRIP in native/gemm.h
     chunk_spans: int  # spans that are expanded at a time
 
 
@@ -25,16 +24,18 @@ def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
     row_bytes = layout.spans * (4 * layout.quads + 8 if rounds else 16 * layout.quads)
     # The step runs 128 rows at a time. Expanding twice for them pays only if that keeps the rows from coming from L3.
     fitting = 0.75 * (l2_bytes or 512 << 10) / row_bytes
-    block_rows = 64 if 64 <= fitting < 128 else 128
-    return Tiling(_DIRECT_ROWS, block_rows, _chunk_spans(layout, rounds, max(l1_bytes // 3, 16 << 10)))
+    block_rows = 72 if 64 <= fitting < 128 else 144
+    # Four rounded rows share one unpacking. A second costs less than an expansion only with a shift and a mask.
+    direct_rows = 2 if not rounds else 8 if layout.coding is Coding.PLAIN and layout.bits in (1, 2, 4, 8) else 4
+    return Tiling(direct_rows, block_rows, _chunk_spans(layout, rounds, max(l1_bytes // 3, 16 << 10)))
 
 
 def alternatives(spec: LinearSpec) -> dict[str, list[int]]:
     """The values that the tuner tries for each field."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
     return {
-        "direct_rows": [1, 2, 3, 4],
-        "block_rows": [32, 64, 128, 256],
+        "direct_rows": [1, 2, 4, 8, 12],
+        "block_rows": [48, 72, 144, 264],
         "chunk_spans": sorted({_chunk_spans(layout, rounds, size << 10) for size in (4, 8, 16, 32, 128)}),
     }
 

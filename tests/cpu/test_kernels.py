@@ -43,10 +43,10 @@ def check_linears(target, specs, rows=(1, 7, 70)):
 
 
 def whole_numbers(rows, columns):
-    """Activations that round to int8 with no error, since every quad of them reaches 127."""
-    x = torch.randint(-127, 128, (rows, columns)).float()
-    x[:, ::2] = 127 * torch.randn(rows, (columns + 1) // 2).sign()
-    return x
+    """Activations that round to int8 with no error: each span reaches 127, and no neighbours call for a larger step."""
+    x = torch.randint(-42, 43, (rows, columns)).float()
+    x[:, ::8], x[:, 6::8] = 127, -127
+    return x * torch.randn(rows, 1).sign()
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
@@ -59,7 +59,7 @@ def test_every_width_and_group_size(target, bits):
     target.build(specs)
     for spec in specs:
         kernel, values, operands = bound(target, spec)
-        for rows in (1, 7, 70):
+        for rows in (1, 2, 7, 70):
             check(kernel, torch.randn(rows, 300), values, operands)
             x = whole_numbers(rows, 300)  # the bound on rounding could hide one wrong code; this cannot
             error = (kernel(x, operands) - x.double() @ values.T).abs()
@@ -120,13 +120,15 @@ def test_unpack_inverts_pack(target):
 
 
 def test_the_largest_codes_do_not_saturate(target):
-    for bits in (4, 5, 7, 8):
+    x = torch.cat([torch.full((1, 64), -127.0), torch.rand(19, 64) ** torch.linspace(0, 2, 19)[:, None]])
+    for bits in (2, 4, 5, 6, 7, 8):
         form = IntEncoding(16, 64, bits, 64, Zero.FLOAT, F32)
         weight = form.pack(torch.full((16, 64), 2**bits - 1), torch.ones(16, 1), torch.zeros(16, 1))
         spec = LinearSpec(form, F32)
-        for rows in (1, 8):
-            y = target.build([spec])[spec](torch.full((rows, 64), -127.0), Operands(target.pack(weight)))
-            torch.testing.assert_close(y, torch.full((rows, 16), -127.0 * 64 * (2**bits - 1)))
+        for rows in (1, 4, 20):
+            y = target.build([spec])[spec](x[:rows], Operands(target.pack(weight))) / (2**bits - 1)
+            torch.testing.assert_close(y[0], x[0].sum().expand(16))
+            torch.testing.assert_close(y, x[:rows].sum(1, keepdim=True).expand(-1, 16), rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("exact", [False, True])

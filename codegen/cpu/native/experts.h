@@ -19,7 +19,7 @@ void run_experts(const Layer& layer, Team& team, i64 count, Routes route, float*
   const auto flush = [&] {
     Linear linear(single, rows, common, own);
     linear.run(team, {{x, 0}, inputs_at}, {}, {{y, 0}, outputs_at});
-    if (!linear.direct()) team.barrier();
+    if (!linear.is_private()) team.barrier();
     rows = 0;
   };
   for (i64 expert = -1, next; expert < layer.experts; expert = next) {

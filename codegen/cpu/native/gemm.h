@@ -4,14 +4,27 @@
 
 namespace qc {
 
-// Rows of activations whose sums fit in registers. Each has two `Dot`s, which are several vectors without HAS_DOT.
-constexpr int STRIP = HAS_DOT && REGISTERS == 32 ? 8 : 4;
+// Rows of activations whose sums fit in registers, with two vectors each.
+constexpr int STRIP = REGISTERS == 32 ? 8 : 6;
 
 // Some rows' products with a span, for two vectors of a panel.
 template <int Rows, int Bits> struct Dots {
   Dot<Bits> of[Rows][2];
 
-  QC_INLINE void add(const u8* codes, RoundedSpans x, int index, int shift = 0, u32 mask = ~0u) {
+  // Adds a span's quads, or the halves of them that `shift` and `mask` leave. A burst is not unrolled: the loop
+  // then fits the processor's cache of decoded instructions, which is worth more than the counting costs.
+  template <int Quads, bool Centred>
+  QC_INLINE void add_all(const u8* codes, RoundedSpans x, int shift, u32 mask) {
+    QC_UNROLL for (int first = 0; first < Quads; first += Dot<Bits>::BURST) {
+      if constexpr (Centred) start(x, Quads, first);
+      add(codes, x, first, shift, mask);  // which needs no additions
+      QC_LOOP for (int index = first + 1; index < min(Quads, first + Dot<Bits>::BURST); index++)
+        add(codes, x, index, shift, mask);
+      QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
+    }
+  }
+
+  QC_INLINE void add(const u8* codes, RoundedSpans x, int index, int shift, u32 mask) {
     const u8* quad = codes + index * 2 * LINE;
     const U left = load<U>(quad) >> shift & mask, right = load<U>(quad + sizeof(U)) >> shift & mask;
     QC_UNROLL for (int row = 0; row < Rows; row++) {
@@ -25,69 +38,51 @@ template <int Rows, int Bits> struct Dots {
       QC_UNROLL for (int side = 0; side < 2; side++) of[row][side].start(x[row].starts(quads, index));
   }
 
-  QC_INLINE void settle() {
-    QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
-  }
-
   template <Term T> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
     // Or GCC holds the sums in registers that the products need. It may also share a multiplication between two terms'
     // code, where it is no longer fused with its addition, so that the bits differ from those of a row that runs alone.
     asm volatile("" ::: "memory");
-    QC_UNROLL for (int side = 0; side < 2; side++) {
-      const F scale = load<F>(header.scales + lane + side * LANES), zero = load<F>(header.zeros + lane + side * LANES);
-      QC_UNROLL for (int row = 0; row < Rows; row++) {
-        float* sum = sums + row * PANEL + side * LANES;
-        store(sum, add_span<T>(load<F>(sum), of[row][side].total, scale, zero, x[row]));
+    F parts[Rows][2];  // each step is taken for all of them, so that few instructions wait for the one before
+    QC_UNROLL for (int row = 0; row < Rows; row++)
+      QC_UNROLL for (int side = 0; side < 2; side++) pin(parts[row][side] = to_float(of[row][side].total));
+    QC_UNROLL for (int row = 0; row < Rows; row++) {
+      QC_UNROLL for (int side = 0; side < 2; side++) {
+        const F zero = load<F>(header.zeros + lane + side * LANES);
+        pin(parts[row][side] = less_zero<T>(parts[row][side], zero, x[row]));
       }
     }
+    QC_UNROLL for (int row = 0; row < Rows; row++) {
+      QC_UNROLL for (int side = 0; side < 2; side++) {
+        const F scale = load<F>(header.scales + lane + side * LANES), zero = load<F>(header.zeros + lane + side * LANES);
+        const F sum = load<F>(sums + row * PANEL + side * LANES);
+        pin(parts[row][side] = add_span<T>(sum, parts[row][side], scale, zero, x[row]));
+      }
+    }
+    QC_UNROLL for (int row = 0; row < Rows; row++)
+      QC_UNROLL for (int side = 0; side < 2; side++) store(sums + row * PANEL + side * LANES, parts[row][side]);
   }
 };
 
-// sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans. `Quads` is the layout's, or 0 for any number.
+// sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans.
 template <int Rows, int Bits, int Quads, bool Centred>
 void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
   // Without HAS_DOT, a pass for each half of the 8-bit codes needs fewer registers than one for both.
-  constexpr bool HALVES = Quads && Bits == 8 && !HAS_DOT;
-  constexpr int BURST = Dot<Bits>::BURST;
-  const int quads = Quads ? Quads : layout.quads;
+  constexpr bool HALVES = Bits == 8 && !HAS_DOT;
   const Term term = layout.term(Centred);
-  RoundedSpans x = {rows, rounded_bytes(quads, Centred)};
+  RoundedSpans x = {rows, rounded_bytes(Quads, Centred)};
   Upcoming ahead = upcoming;
-  for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + quads * 2 * LINE) {
+  for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + Quads * 2 * LINE) {
     const Expanded& header = *reinterpret_cast<const Expanded*>(panel);
     QC_LOOP for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
+      ahead.fetch<LANES / 4>();
       Dots<Rows, HALVES ? 4 : Bits> dots;
       const u8* codes = panel + sizeof(Expanded) + 4 * lane;
       if constexpr (HALVES) {
-        QC_UNROLL for (int index = 0; index < Quads; index++) {
-          dots.add(codes, x, index, 4, 0x0f0f0f0f);
-          if ((index + 1) % BURST == 0) dots.settle();
-        }
+        dots.template add_all<Quads, false>(codes, x, 4, 0x0f0f0f0f);
         QC_UNROLL for (int row = 0; row < Rows; row++) dots.of[row][0].total <<= 4, dots.of[row][1].total <<= 4;
         asm volatile("" ::: "memory");  // or GCC keeps what the first pass loaded, and spills it
-        QC_UNROLL for (int index = 0; index < Quads; index++) {
-          if (index % (16 / LANES) == 0) ahead.fetch();
-          dots.add(codes, x, index, 0, 0x0f0f0f0f);
-          if ((index + 1) % BURST == 0) dots.settle();
-        }
-      } else if constexpr (Quads != 0) {
-        QC_UNROLL for (int index = 0; index < Quads; index++) {
-          if (index % (16 / LANES) == 0) ahead.fetch();
-          if constexpr (Centred)
-            if (index % BURST == 0) dots.start(x, Quads, index);
-          dots.add(codes, x, index);
-          if ((index + 1) % BURST == 0 || index + 1 == Quads) dots.settle();
-        }
-      } else {
-        int index = 0;
-        do {
-          const int end = BURST >= SPAN / 4 ? quads : min(quads, index + BURST);
-          if constexpr (Centred) dots.start(x, quads, index);
-          do ahead.fetch(), dots.add(codes, x, index);
-          while (++index < end);
-          dots.settle();
-        } while (index < quads);
       }
+      dots.template add_all<Quads, Centred>(codes, x, 0, HALVES ? 0x0f0f0f0f : ~0u);
       if (Centred && term == Term::NONE) dots.template add_to<Term::NONE>(sums + lane, header, lane, x);
       else if (term == Term::OFFSET) dots.template add_to<Term::OFFSET>(sums + lane, header, lane, x);
       else dots.template add_to<Term::ZERO>(sums + lane, header, lane, x);
@@ -105,13 +100,15 @@ void multiply_floats(const float* panel, int columns, const float* x, i64 stride
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int side = 0; side < 2; side++)
         dots[row][side] = load<F>(sums + row * PANEL + lane + side * LANES);
-    QC_LOOP for (int column = 0; column < columns; column++) {
-      const F left = load<F>(panel + column * PANEL + lane), right = load<F>(panel + column * PANEL + lane + LANES);
-      QC_UNROLL for (int row = 0; row < Rows; row++) {
-        const F value = splat(x[row * stride + column]);
-        dots[row][0] += left * value, dots[row][1] += right * value;
+    QC_LOOP for (int quad = 0; quad < columns; quad += 4) {
+      QC_UNROLL for (int column = quad; column < quad + 4; column++) {
+        const F left = load<F>(panel + column * PANEL + lane), right = load<F>(panel + column * PANEL + lane + LANES);
+        QC_UNROLL for (int row = 0; row < Rows; row++) {
+          const F value = splat(x[row * stride + column]);
+          dots[row][0] += left * value, dots[row][1] += right * value;
+        }
       }
-      ahead.fetch();
+      ahead.fetch<2>();
     }
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int side = 0; side < 2; side++) store(sums + row * PANEL + lane + side * LANES, dots[row][side]);

@@ -87,12 +87,18 @@ template <int Quads, int Vectors, class Part> QC_INLINE I largest_sum(Part part)
   return top;
 }
 
-// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. With levels of 8 bits, two neighbours' sum
-// must round to at most 128. The magnitudes of a sum's activations must round to at most 256 in all for a narrower
-// trellis, and 258 for centred levels. Few Gaussian values are near the largest, so the step grows by less than double.
+// Like `largest_in_lanes`, for the sums that `Layout::dot_bits` relies on. With levels of 4 to 7 bits, a sum of
+// `256 >> bits` quads fits 16 bits if its activations' magnitudes round to at most 128 for each quad. With 8 bits, two
+// neighbours' sum must round to at most 128, and a centred sum's magnitudes to 258. Few Gaussian values are near the
+// largest, so the step seldom grows, and always by less than double.
 template <int Vectors> QC_INLINE I largest_neighbours(const F (&values)[Vectors], const Layout& layout) {
   const auto sizes = [&](int v) { return magnitude(values[v]); };
-  if (layout.level_bits < 8) return I(F(largest_sum<2, Vectors>(sizes)) * 0.5f);
+  const auto mean = [&](auto largest, int quads) { return I(F(largest) * (1.0f / quads)); };
+  constexpr int MOST = Vectors * LANES / 4;
+  if (layout.level_bits == 4) return mean(largest_sum<min(16, MOST), Vectors>(sizes), 16);
+  if (layout.level_bits == 5) return mean(largest_sum<min(8, MOST), Vectors>(sizes), 8);
+  if (layout.level_bits == 6) return mean(largest_sum<4, Vectors>(sizes), 4);
+  if (layout.level_bits == 7) return mean(largest_sum<2, Vectors>(sizes), 2);
   const I pairs = largest_sum<1, Vectors>([&](int v) { return values[v]; });
   return layout.centre(true) ? larger(pairs, I(F(largest_sum<CENTRED_QUADS, Vectors>(sizes)) * 0.5f)) : pairs;
 }
@@ -123,9 +129,15 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
   I top = largest_in_lanes(values);
   u64 outliers = 0;
   if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, layout.quads))) top = largest_in_lanes(values);
-  if (layout.limits_neighbours()) top = larger(top, largest_neighbours(values, layout));
-  const F largest = F(max_lanes(top)), inverse = splat(127.0f / largest[0]);
-  const F step = largest * (1.0f / 127) + (largest - largest);
+  const F largest = F(max_lanes(top));
+  float reach = 127;  // what the largest value is scaled to
+  if (layout.limits_neighbours()) {
+    if (const I needed = largest_neighbours(values, layout); lane_bits(needed > I(largest))) {
+      const F most = 127 * (largest / F(max_lanes(needed)));
+      reach = layout.level_bits == 8 ? most[0] : float(nearest(most - 0.5f, 1, 127)[0]);  // so equal values are exact
+    }
+  }
+  const F inverse = splat(reach / largest[0]), step = largest * (1.0f / reach) + (largest - largest);
   U codes[Vectors], sum = {};
   I inexact = {};
   F exact_sum = {};

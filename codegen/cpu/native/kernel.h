@@ -7,6 +7,8 @@ namespace qc {
 constexpr int TILE = 16;         // rows of a weight that lie side by side, one to a lane
 constexpr int PANEL = 2 * TILE;  // rows of a weight that make one task
 constexpr int LINE = 64;         // bytes: four for each row of a tile
+constexpr int BATCH = 8;         // the most panels whose sums are finished together
+constexpr int FEW = 4;           // rows that share a reading of the packed codes. Their number is rounded up to this
 constexpr int SPAN = 64;         // the most columns in a span
 
 enum class Zero : int { IMPLIED, INTEGER, FLOAT, OFFSET };
@@ -58,7 +60,10 @@ struct Layout {
     const bool is_wide = coding == Coding::TABLE ? level_bits == 8 : bits == 6 && quads == 4 && zero == Zero::IMPLIED;
     return !HAS_DOT && guarded && is_wide ? 1 << (level_bits - 1) : 0;
   }
-  constexpr bool limits_neighbours() const { return coding == Coding::TRELLIS ? level_bits > 4 : centre(true) == 128; }
+  constexpr bool limits_neighbours() const {
+    if (HAS_DOT || centre(true)) return centre(true) == 128;
+    return level_bits >= 4 && quads > 128 >> level_bits && (level_bits < 7 || coding == Coding::TRELLIS);
+  }
   // The `Bits` of the `Dot` that sums its products.
   constexpr int dot_bits(bool guarded) const {
     return centre(guarded) ? CENTRED_BITS : level_bits - (guarded && limits_neighbours());
@@ -168,10 +173,14 @@ struct Expanded {
   float scales[PANEL], zeros[PANEL];
 };
 
-// One span's share of an output. Every integer path sums these in the same order, and so gives the same bits.
-template <Term T> QC_INLINE F add_span(F sum, I dot, F scale, F zero, const Rounded& x) {
-  if constexpr (T == Term::ZERO) return sum + (to_float(dot) - zero * x.sum) * (scale * x.scale);
-  else return (T == Term::OFFSET ? sum - zero * x.sum : sum) + to_float(dot) * (scale * x.scale);
+// One span's share of an output, in two steps. Every integer path sums these in the same order, and so gives the same
+// bits.
+template <Term T> QC_INLINE F less_zero(F dot, F zero, const Rounded& x) {
+  return T == Term::ZERO ? dot - zero * x.sum : dot;
+}
+
+template <Term T> QC_INLINE F add_span(F sum, F part, F scale, F zero, const Rounded& x) {
+  return (T == Term::OFFSET ? sum - zero * x.sum : sum) + part * (scale * x.scale);
 }
 
 // Memory to ask for while the processor is busy with other things, a line of each of two tiles at a time.
@@ -179,10 +188,10 @@ struct Upcoming {
   const u8 *next, *end;
   i64 other;  // from the first tile to the second
 
-  QC_INLINE void fetch() {
+  template <int Lines = 1> QC_INLINE void fetch() {
     if (next >= end) return;
-    __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + other, 0, 2);
-    next += LINE;
+    QC_UNROLL for (int line = 0; line < Lines; line++, next += LINE)
+      __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + other, 0, 2);
   }
 };
 
@@ -233,8 +242,9 @@ struct Kernel {
   Epilogue epilogue;
   Patches patches;
   int product;  // the number of a linear's `ProductKind`
-  // A panel times one row, to PANEL sums. The row is one `Rounded` a span, or padded floats.
-  void (*multiply_rounded)(const u8* weight, int panel, u8* row, float* sums);
+  // A panel times a few rows [row][span] of `Rounded`, to PANEL sums for each, which lie BATCH runs apart.
+  void (*multiply_rounded)(const u8* weight, int panel, u8* rows, int count, float* sums);
+  // A panel times one row of padded floats.
   void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);
   // Some spans of a tile, to its half of a panel of `Expanded` spans, or else of floats [column][PANEL].
   void (*expand)(const u8* weight, int tile, int first_span, int end_span, void* panel, int half);

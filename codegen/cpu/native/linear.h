@@ -34,11 +34,10 @@ class Linear {
   Linear(const Layer& layer, int rows, u8* common, u8* own)
       : layer_(layer), kernel_(*layer.kernel), layout_(kernel_.layout), rows_(rows), common_{common}, own_{own} {
     const Tiling& tiling = layer.tiling;
-    const int padded_rows = direct() ? rows : round_up(rows, STRIP);
     float_stride_ = round_up(layout_.spans * layout_.width(), 2 * SPAN) + 16;  // rows fall in different cache sets
     const i64 row_bytes = kernel_.rounds ? layout_.spans * layout_.rounded_bytes(guarded()) : float_stride_ * sizeof(float);
-    Carver& prepared = direct() ? own_ : common_;
-    inputs_ = prepared.take<u8>(padded_rows * row_bytes);
+    Carver& prepared = is_private() ? own_ : common_;
+    inputs_ = prepared.take<u8>(padded_rows() * row_bytes);
     if (guarded()) {
       errors_ = prepared.take<RowError>(rows);
       lists_ = prepared.take<List>(rows);
@@ -48,20 +47,23 @@ class Linear {
       unrounded_ = own_.take<float>(float_stride_);
     }
     if (const LowRank& adapter = layer.adapter) {
-      partials_ = (direct() ? common_ : own_).take<float>((direct() ? rows : 1) * adapter.slices() * adapter.ranks());
+      partials_ = (is_private() ? common_ : own_).take<float>((is_private() ? rows : 1) * adapter.slices() * adapter.ranks());
       shrunk_ = prepared.take<Shrunk>(rows * adapter.blocks);
     }
     row_ = own_.take<float>(layout_.columns);
     spare_ = own_.take<float>(layout_.columns);
-    sums_ = own_.take<float>((direct() ? rows * BATCH : round_up(min(rows, tiling.block_rows), STRIP)) * PANEL);
+    sums_ = own_.take<float>((direct() ? padded_rows() * BATCH : round_up(min(rows, tiling.block_rows), STRIP)) * PANEL);
     const i64 span_bytes = kernel_.rounds ? sizeof(Expanded) + layout_.width() * PANEL : layout_.width() * PANEL * 4;
     panel_ = own_.take<u8>(tiling.chunk_spans * span_bytes);
   }
 
   // Makes room for any number of rows up to `rows`.
   static void require(const Layer& layer, int rows, Workspace& workspace) {
-    const Linear most(layer, rows, nullptr, nullptr), few(layer, min(rows, layer.tiling.direct_rows), nullptr, nullptr);
-    workspace.require(max(most.common_.used, few.common_.used), max(most.own_.used, few.own_.used));
+    const int direct_rows = min(rows, layer.tiling.direct_rows), counts[] = {rows, direct_rows, min(direct_rows, PRIVATE_ROWS)};
+    for (const int some : counts) {
+      const Linear measured(layer, some, nullptr, nullptr);
+      workspace.require(measured.common_.used, measured.own_.used);
+    }
   }
 
   // Asks for what this thread will read first. It arrives during a barrier, and the prologue.
@@ -83,11 +85,16 @@ class Linear {
   void run(Team& team, Picked x, Matrix residual, Picked y) {
     x_ = x, residual_ = residual, y_ = y, team_ = &team;
     const i64 count = layout_.panels();
-    if (direct()) {
-      // Each thread prepares the few rows for itself, which is quicker than meeting at a barrier.
+    if (is_private()) {
       prepare(0, rows_, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
-      // They do share an adapter's first product, but need its result only when their first panels are done.
+      // The threads do share an adapter's first product, but need its result only when their first panels are done.
       if ((is_shrinking_ = bool(layer_.adapter))) team.arrive();
+    } else {
+      const Upcoming upcoming = direct() ? first_weights(layer_, team, WARM_BYTES, TASK_BYTES) : Upcoming{};
+      prepare(team.first_task(padded_rows(), team.id), team.first_task(padded_rows(), team.id + 1), upcoming);
+      team.barrier();
+    }
+    if (direct()) {
       const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
       const i64 start = team.clock();
       i64 done = 0;
@@ -99,9 +106,6 @@ class Linear {
       if (is_shrinking_) team.wait();
       return;
     }
-    const i64 padded_rows = round_up(rows_, STRIP);
-    prepare(team.first_task(padded_rows, team.id), team.first_task(padded_rows, team.id + 1), {});
-    team.barrier();
     const int block = layer_.tiling.block_rows;
     const i64 start = team.clock();
     i64 done = 0;
@@ -112,11 +116,12 @@ class Linear {
     team.worked(done * layout_.tile_bytes, start);
   }
 
-  // Whether threads share no memory but their outputs, and an adapter's partial sums.
-  bool direct() const { return rows_ <= layer_.tiling.direct_rows; }
+  // Whether each thread prepares the rows for itself, which for one or two is quicker than meeting at a barrier. The
+  // threads then share no memory but their outputs, and an adapter's partial sums.
+  bool is_private() const { return direct() && rows_ <= PRIVATE_ROWS; }
 
  private:
-  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16, BATCH = 8;
+  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16, PRIVATE_ROWS = 2;
 
   // The outliers of the rows from this list's own up to `end_row`: a direct row, or one thread's share of a block.
   struct List {
@@ -147,6 +152,8 @@ class Linear {
   const Pictures* pictures_ = nullptr;
   i64 first_patch_ = 0;
 
+  bool direct() const { return rows_ <= layer_.tiling.direct_rows; }  // the rows read the packed codes
+  int padded_rows() const { return direct() ? rows_ + (rows_ % FEW == FEW - 1) : round_up(rows_, STRIP); }
   bool guarded() const { return kernel_.add_outliers; }
 
   static i64 between_tiles(const Layout& layout, int panel) {
@@ -218,7 +225,7 @@ class Linear {
     const LowRank& adapter = layer_.adapter;
     const int slices = adapter.slices(), first = team_->first_task(slices, team_->id);
     const int end = team_->first_task(slices, team_->id + 1);
-    if (direct()) return parts.shrink(adapter, values, layout_.columns, first, end, partials(row));
+    if (is_private()) return parts.shrink(adapter, values, layout_.columns, first, end, partials(row));
     parts.shrink(adapter, values, layout_.columns, 0, slices, partials_);
     adapter.total(partials_, shrunk_ + row * adapter.blocks);
   }
@@ -247,10 +254,10 @@ class Linear {
       for (int index = 0; index < panels; index++) {
         for (int half = 0; layer_.adapter && half < 2; half++)
           layer_.adapter.fetch_tile(layout_.tile_of(first + index, half));
+        if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, inputs_, rows_, sums_ + index * PANEL);
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
-          if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, rounded(row).first, sums);
-          else kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
+          if (!kernel_.rounds) kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
           if (guarded()) add_outliers(first + index, lists_[row], row, sums);
         }
       }

@@ -11,17 +11,14 @@ struct ProductKind {
   int bits, quads;
   bool centred;
 
-  constexpr int number() const { return bits | quads / 4 << 4 | centred << 7; }
-  static constexpr ProductKind numbered(int number) { return {number & 15, (number >> 4 & 7) * 4, bool(number >> 7)}; }
+  constexpr int number() const { return bits | max(quads - 1, 0) << 4 | centred << 8; }
+  static constexpr ProductKind numbered(int number) { return {number & 15, (number >> 4 & 15) + 1, bool(number >> 8)}; }
 
-  // The commonest spans are unrolled.
+  // Codes whose span fits one burst all take the widest `Dot` in which it does.
   static constexpr ProductKind of_codes(const Layout& layout, bool guarded) {
-    if (HAS_DOT) return {8, 0};
-    const int bits = max(4, layout.dot_bits(guarded)), quads = layout.quads;
-    if (layout.centre(guarded)) return {CENTRED_BITS, quads == 4 || quads == 8 ? quads : 0, true};
-    if (quads == 16 || (quads == 8 && (bits <= 5 || bits == 8))) return {bits, quads};
-    if (quads == 4 && bits <= 5) return {5, 4};
-    return {bits == 5 ? 6 : bits, 0};
+    if (HAS_DOT) return {8, layout.quads};
+    if (layout.centre(guarded)) return {CENTRED_BITS, layout.quads, true};
+    return {max(layout.quads > 8 ? 3 : 4, layout.dot_bits(guarded)), layout.quads};
   }
 };
 

@@ -9,6 +9,7 @@ namespace qc {
 template <const Layout& L> struct Weight {
   static constexpr int BUNDLES = L.spans / L.spans_per_bundle;
   static constexpr int QUADS = L.spans_per_bundle * L.quads;  // in a bundle
+  static constexpr int ROW_SUMS = BATCH * PANEL;
   static constexpr bool CODES = !L.is_float(), SCALED = L.header_bytes > 0, OFFSET = L.zero == Zero::OFFSET;
   static constexpr bool TRELLIS = L.coding == Coding::TRELLIS, TABLE = L.coding == Coding::TABLE;
 
@@ -58,6 +59,12 @@ template <const Layout& L> struct Weight {
       return TABLE ? look_up_bytes(load<U>(table + LINE), quad(span, index)) : quad(span, index);
     }
 
+    // Four times `integers`, for 2-bit codes that lie just above those of an even quad, and so share their shift.
+    QC_INLINE U lifted(int span, int index) const {
+      const u32 bit = (span * L.quads + index - 1) * L.bits;
+      return load<U>(codes + bit / 8 * LINE + 4 * lane) >> bit % 8 & 0x0c0c0c0c;
+    }
+
     // The weights of a column of the bundle, given its quad.
     QC_INLINE F column(U quad, int index, Affine group) const {
       const u8* floats = codes + (index * TILE + lane) * (L.bits / 8);
@@ -83,11 +90,25 @@ template <const Layout& L> struct Weight {
     QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) store(sums + lane, F{});
   }
 
-  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* row, float* sums) {
-    RoundedSpans spans = {row, L.rounded_bytes(Guarded)};
-    constexpr int CHAINS = HAS_DOT ? 2 : 1;  // which hide the latency of the dot instruction
+  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* rows, int count, float* sums) {
+    for (int some; count; count -= some, rows += some * L.spans * L.rounded_bytes(Guarded), sums += some * ROW_SUMS) {
+      some = count == 1 ? 1 : min(count, count == 2 ? 2 : FEW);
+      if (some == 1) multiply_rows<Guarded, 1>(weight, panel, rows, sums);
+      else if (some == 2) multiply_rows<Guarded, 2>(weight, panel, rows, sums);
+      else multiply_rows<Guarded, FEW>(weight, panel, rows, sums);
+    }
+  }
+
+  // Each code is unpacked once for all the rows.
+  template <bool Guarded, int Rows>
+  __attribute__((noinline)) static void multiply_rows(const u8* weight, int panel, u8* rows, float* sums) {
+    // Two sums for each vector hide the latency of a dot instruction. Without one, they save half of 2-bit codes' shifts.
+    constexpr bool LIFTS = Rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
+    constexpr int CHAINS = Rows == 1 && (HAS_DOT || LIFTS) ? 2 : 1;
+    using Sum = Dot<L.dot_bits(Guarded)>;
+    RoundedSpans spans = {rows, L.rounded_bytes(Guarded)};
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
-    clear(sums);
+    QC_UNROLL for (int row = 0; row < Rows; row++) clear(sums + row * ROW_SUMS);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {
       QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
         const u8* const tile = both[first / TILE];
@@ -95,24 +116,35 @@ template <const Layout& L> struct Weight {
         Bundle bundles[] = {{weight, tile, number, lane},
                             {weight, LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
-          const Rounded& x = spans[span];
-          Dot<L.dot_bits(Guarded)> dots[2][CHAINS];
+          Sum dots[Rows][2][CHAINS];
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
-            const I four = I{} + load<int>(x.codes + 4 * index);
+            U codes[2];
             QC_UNROLL for (int half = 0; half < 2; half++) {
               if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
-              Dot<L.dot_bits(Guarded)>& dot = dots[half][index % CHAINS];
-              if constexpr (L.centre(Guarded) != 0)
-                if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
-              dot.add(bundles[half].integers(span, index), four);
-              if ((index / CHAINS + 1) % dot.BURST == 0 || index + CHAINS >= L.quads) dot.settle();
+              codes[half] = LIFTS && index % 2 ? bundles[half].lifted(span, index) : bundles[half].integers(span, index);
+            }
+            QC_UNROLL for (int row = 0; row < Rows; row++) {
+              const Rounded& x = spans[row * L.spans + span];
+              const I four = I{} + load<int>(x.codes + 4 * index);
+              QC_UNROLL for (int half = 0; half < 2; half++) {
+                Sum& dot = dots[row][half][index % CHAINS];
+                if constexpr (L.centre(Guarded) != 0)
+                  if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
+                dot.add(codes[half], four);
+                if ((index / CHAINS + 1) % Sum::BURST == 0 || index + CHAINS >= L.quads) dot.settle();
+              }
             }
           }
           QC_UNROLL for (int half = 0; half < 2; half++) {
-            const I dot = CHAINS == 1 ? dots[half][0].total : dots[half][0].total + dots[half][CHAINS - 1].total;
-            float* sum = sums + first + half * LANES;
             const Affine group = bundles[half].header.of_integers(L, span, L.centre(Guarded));
-            store(sum, add_span<L.term(Guarded)>(load<F>(sum), dot, group.scale, group.zero, x));
+            QC_UNROLL for (int row = 0; row < Rows; row++) {
+              const Rounded& x = spans[row * L.spans + span];
+              I dot = dots[row][half][0].total;
+              if constexpr (CHAINS == 2) dot += dots[row][half][1].total >> 2 * LIFTS;
+              const F part = less_zero<L.term(Guarded)>(to_float(dot), group.zero, x);
+              float* sum = sums + row * ROW_SUMS + first + half * LANES;
+              store(sum, add_span<L.term(Guarded)>(load<F>(sum), part, group.scale, group.zero, x));
+            }
           }
         }
       }

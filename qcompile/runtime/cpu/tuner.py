@@ -51,7 +51,7 @@ def _fastest(kernel: CppKernel, spec: LinearSpec) -> Tiling:
         return time.perf_counter() - start
 
     best = kernel.tiling
-    for field, counts in (("chunk_spans", (8, 128)), ("block_rows", (256,)), ("direct_rows", (2, 3, 4))):
+    for field, counts in (("chunk_spans", (8, 128)), ("block_rows", (256,)), ("direct_rows", (2, 4, 6, 8, 12))):
         tilings = [best, *(replace(best, **{field: value}) for value in alternatives(spec)[field])]
         turns = [[[seconds(tiling, count) for count in counts] for tiling in tilings] for _ in range(_TURNS)]
         least = torch.tensor(turns, device="cpu").amin(0)

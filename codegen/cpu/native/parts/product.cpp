@@ -11,7 +11,7 @@ template <int Number> static Product product() {
   } else {
     static_assert(!KIND.centred || Dot<KIND.bits>::BURST == CENTRED_QUADS);
     return {{multiply_codes<STRIP, KIND.bits, KIND.quads, KIND.centred>,
-             multiply_codes<STRIP / 2, KIND.bits, 0, KIND.centred>}};
+             multiply_codes<STRIP / 2, KIND.bits, KIND.quads, KIND.centred>}};
   }
 }
 
