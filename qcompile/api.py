@@ -38,10 +38,12 @@ from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
 from qcompile.scheme import Scheme
 from qcompile.system.progress import progress
+from qcompile.system.threads import within_cpu_limits
 
 Source = nn.Module | str | os.PathLike[str]
 
 
+@within_cpu_limits
 def compile(
     model: Source,
     scheme: Scheme | str = DEFAULT_SCHEME,
@@ -115,6 +117,7 @@ def compile(
     return compiled
 
 
+@within_cpu_limits
 def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -> Report | None:
     """`compile` and `save`, with the result never in memory. Among several ranks, only the first writes and reports."""
     with torch.random.fork_rng([]):
@@ -128,6 +131,7 @@ def compile_to(folder: str | os.PathLike[str], model: Source, **settings: Any) -
     return None if ranks.rank else result.report
 
 
+@within_cpu_limits
 def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -> Plan:
     """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and what the run needs."""
     with torch.random.fork_rng([]):
@@ -176,6 +180,7 @@ def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
         yield result, journal.ranks
 
 
+@within_cpu_limits
 def load(
     folder: str | os.PathLike[str],
     device: torch.device | str = "cpu",
@@ -212,6 +217,7 @@ def load(
     return CompiledModel(stored, assets, machine, model)
 
 
+@within_cpu_limits
 def convert(
     source: str,
     destination: str,

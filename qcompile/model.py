@@ -40,6 +40,7 @@ from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.runtime.past import cache_among, is_ours
 from qcompile.runtime.served import Served
 from qcompile.system.libraries import is_diffusers_model
+from qcompile.system.threads import threads_left_out, within_cpu_limits
 
 _SOUND = ("input_features", "input_values")
 _SWITCHES = ("output_hidden_states", "output_attentions", "return_dict")  # in a config, the defaults of a call
@@ -133,6 +134,8 @@ class CompiledModel(AdapterMethods, nn.Module):
                 report.skip("generated kernels", bound.fallback)
         for what, why in (item for x in (*bounds, self._own, self._engine) if x for item in x.slowed.items()):
             report.skip(what, why)
+        if self.device.type == "cpu" and (left_out := threads_left_out()):
+            report.skip(*left_out)
         return report
 
     @cached_property
@@ -152,6 +155,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         """The source's tokenizer, or `None`."""
         return self._assets.tokenizer()
 
+    @within_cpu_limits
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         kwargs, has_media = self._checked(kwargs | self._changed_switches(args, kwargs))
         if (own := self._own) is None:
@@ -205,6 +209,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Set if the graph is a causal language model's."""
         return self._engine.signature.language_model if self._engine is not None else None
 
+    @within_cpu_limits
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
         own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
@@ -271,6 +276,7 @@ class CompiledModel(AdapterMethods, nn.Module):
             )
         return self._stored
 
+    @within_cpu_limits
     def export(
         self, folder: str | os.PathLike[str], format: str, *, tensor_parallel: int = 1, allow: str | Iterable[str] = ()
     ) -> None:

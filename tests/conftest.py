@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
 # Tracing caches each op's shapes. That pays from about six layers on, and makes a test's model take half as long again.
 os.environ.setdefault("TORCH_FAKE_TENSOR_DISPATCH_CACHE", "0")
+os.environ.setdefault("QCOMPILE_CORES", "256")  # a test that asks for 7 threads gets them, on any machine
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

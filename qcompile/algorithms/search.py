@@ -16,6 +16,7 @@ from qcompile.codegen.cpu import search as native
 from qcompile.codegen.cpu.search import MOST_COLUMNS, STATES
 from qcompile.ir.encodings import LookupEncoding, ScalarEncoding, TrellisEncoding
 from qcompile.ir.encodings.levels import Table, rising
+from qcompile.system.threads import thread_count
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Search:
         steps = (None, 0) if table is None else (table.data_ptr(), table.shape[1])
         grids = native.Grids(scales.data_ptr(), zeros.data_ptr(), *scales.shape[:2], *steps, 2**code.bits - 1)
         results = levels.data_ptr(), winners.data_ptr()
-        self.library.qc_nearest_levels(block.described(), grids, *results, torch.get_num_threads())
+        self.library.qc_nearest_levels(block.described(), grids, *results, thread_count())
         return levels, winners.long()
 
     def best_path(
@@ -82,7 +83,7 @@ class Search:
         codes, levels = torch.empty_like(scales), torch.empty_like(scales)
         table = nearest.data_ptr(), nearest.shape[1], zero
         results = states.data_ptr(), codes.data_ptr(), levels.data_ptr()
-        self.library.qc_best_path(block.described(), scales.data_ptr(), *table, *results, torch.get_num_threads())
+        self.library.qc_best_path(block.described(), scales.data_ptr(), *table, *results, thread_count())
         return codes, levels
 
 

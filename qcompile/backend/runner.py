@@ -22,6 +22,7 @@ from qcompile.passes.order import Example, run_canonicalize
 from qcompile.report import Report
 from qcompile.runtime.bind import Bound, bind
 from qcompile.runtime.lean import lean
+from qcompile.system.threads import within_cpu_limits
 from qcompile.system.torch_private import COMPILE_LOCK
 
 
@@ -74,6 +75,7 @@ class Runner:
         self._settings: Settings | None = None
         self._instances: dict[tuple[int, ...], _Instance] = {}
 
+    @within_cpu_limits
     def run(self, *args: Any) -> Sequence[Any]:
         graph = self._graph
         weights, inputs, constants = [args[i] for i in graph.weights], graph.inputs(args), graph.constants(args)

@@ -43,6 +43,7 @@ def bench(
     from qcompile.cli import measure
     from qcompile.cli.subject import open_subject
     from qcompile.formats import artifact
+    from qcompile.system.threads import thread_count
 
     subject = open_subject(model, recipe, run)
     context = subject.limits.context
@@ -63,7 +64,7 @@ def bench(
     if source:
         dtype = program.dtype if program.dtype is torch.float16 else torch.bfloat16
         speeds["original"] = measure.isolated("Timing the 16-bit model", measure.original, source, dtype, work, run)
-    device, threads = run.start().device, torch.get_num_threads()
+    device, threads = run.start().device, thread_count()
     limit = measure.bandwidth(device)
 
     if json:

@@ -13,6 +13,7 @@ import typer
 
 from qcompile.errors import QCompileError
 from qcompile.scheme import Scheme, resolve_scheme
+from qcompile.system.progress import note
 
 if TYPE_CHECKING:
     from qcompile.runtime.bind import Machine
@@ -164,6 +165,9 @@ def _override(text: str, scheme: Scheme | str) -> tuple[str, Scheme | str]:
     return pattern, replace(changed, group_size=int(numbers[2])) if numbers[2] else changed
 
 
+_note_once = functools.cache(note)
+
+
 @dataclass(frozen=True)
 class RunFlags:
     """The flags that say where and how a model runs."""
@@ -175,7 +179,7 @@ class RunFlags:
     exact_activations: Annotated[
         bool, typer.Option("--exact-activations", help="Keep CPU kernels from rounding activations to int8.")
     ] = False
-    threads: Annotated[int | None, typer.Option(help="CPU threads. Default: torch's.", min=1, max=4096)] = None
+    threads: Annotated[int | None, typer.Option(help="The most CPU threads. Default: torch's.", min=1, max=4096)] = None
     seed: Annotated[
         int | None,
         typer.Option(help="For rotations, self-calibration and sampling. Default: 0, but sampling is random.", min=0),
@@ -186,11 +190,15 @@ class RunFlags:
         import torch
 
         from qcompile.pipeline.options import machine_for
+        from qcompile.system.threads import thread_count, threads_left_out
 
         if self.seed is not None and self.seed >= 2**63:
             raise QCompileError(f"--seed {self.seed} is too large. Give one below 2**63.")
         if self.threads:
             torch.set_num_threads(self.threads)
+        if left_out := threads_left_out():
+            _note_once("Leaving out {}, since {}.".format(*left_out))
+            torch.set_num_threads(thread_count())
         device = self.device
         if device == "auto":
             device = "cuda" if self.kernels != "cpp" and torch.cuda.is_available() else "cpu"

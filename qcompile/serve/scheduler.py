@@ -13,6 +13,7 @@ from qcompile.runtime.prompt import Prompt
 from qcompile.serve.batching import Batcher
 from qcompile.serve.job import Job, Ticket
 from qcompile.serve.request import BusyError, Load, Request, TooLongError
+from qcompile.system.threads import within_cpu_limits
 
 
 class Scheduler:
@@ -92,6 +93,7 @@ class Scheduler:
         prompt = Prompt(ids, torch.ones_like(ids, dtype=torch.bool))
         return Job(request, prompt, total, digest, is_native=self._batcher.is_native)
 
+    @within_cpu_limits
     @torch.no_grad()
     def _work(self) -> None:
         batcher = self._batcher

@@ -41,6 +41,7 @@ from qcompile.formats.assets import CARD, MODULES, Assets, is_tokenizer_file, se
 from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.split_model import SplitModel
 from qcompile.report import Report, some
+from qcompile.system.threads import core_count
 
 __all__ = ["MANIFEST", "OWN_NAMES", "SOURCE_CONFIG", "check_destination", "is_artifact", "load", "save"]
 
@@ -152,7 +153,7 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
             raise Malformed(f"it does not list {min(missing)}")
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_SMALL_FILES_BYTES:
             raise Malformed(f"the files besides the weights are over the limit of {_MAX_SMALL_FILES_BYTES:,} bytes")
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashing releases the GIL
+    with ThreadPoolExecutor(min(8, core_count())) as pool:  # hashing releases the GIL
         contents = dict(zip(names, pool.map(checked, listed), strict=True))
     shards = {name: content for name, content in contents.items() if isinstance(content, Shard)}
     files = {name: content for name, content in contents.items() if isinstance(content, bytes)}

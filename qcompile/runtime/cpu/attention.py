@@ -19,6 +19,7 @@ from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import Library, require_memory
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.runtime.cpu.states import fixed_heads
+from qcompile.system.threads import thread_count
 
 _ROUNDED_LENGTH = 512  # below it, attention is too small a share of the time to give up any precision for
 _LARGE = 4 << 20  # bytes, from which huge pages are cleared sooner than small ones are mapped
@@ -44,7 +45,7 @@ class KeyStore:
         for heads, pair in zip(self.heads, tensors, strict=True):
             k, v = map(_with_plain_rows, pair)
             views = mask.data_ptr(), _floats(k), _floats(v)
-            library.qc_store_keys(ctypes.byref(self.native), ctypes.byref(heads), *views, torch.get_num_threads())
+            library.qc_store_keys(ctypes.byref(self.native), ctypes.byref(heads), *views, thread_count())
 
 
 def with_native_attention(module: fx.GraphModule, kernel: CppKernel, rounds: bool) -> fx.GraphModule:
@@ -93,7 +94,7 @@ def float_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor,
     store, q = KeyStore(library, [spec], torch.float32, [(k, v)], real), _with_plain_rows(q)
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
     arguments = ctypes.byref(store.native), ctypes.byref(store.heads[0]), _floats(q), q.shape[2], out.data_ptr()
-    require_memory(library.qc_attend(*arguments, torch.get_num_threads()))
+    require_memory(library.qc_attend(*arguments, thread_count()))
     return out.transpose(1, 2)
 
 
@@ -104,7 +105,7 @@ def rounded_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tenso
     served = q.new_empty(len(q), spec.heads, dtype=torch.bool)
     real = (real != 0).contiguous()
     queries, keys = (len(q), _floats(q), q.shape[2]), (_floats(k), _floats(v), k.shape[2], real.data_ptr())
-    results = out.data_ptr(), served.data_ptr(), torch.get_num_threads()
+    results = out.data_ptr(), served.data_ptr(), thread_count()
     require_memory(library.qc_attend_rounded(ctypes.byref(heads), *queries, *keys, *results))
     if not served.any():
         return float_attention(library, spec, q, k, v, real)

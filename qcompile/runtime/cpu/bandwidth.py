@@ -2,11 +2,10 @@
 
 import time
 
-import torch
-
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.cpu.memory import zeroed_pages
+from qcompile.system.threads import thread_count
 
 _BYTES = 1 << 30  # well past the largest caches
 
@@ -18,7 +17,7 @@ def memory_bandwidth() -> float:
 
     def seconds(streams: int) -> float:
         start = time.perf_counter()
-        library.qc_read(memory.data_ptr(), _BYTES, streams, torch.get_num_threads())
+        library.qc_read(memory.data_ptr(), _BYTES, streams, thread_count())
         return time.perf_counter() - start
 
     return _BYTES / min(seconds(streams) for streams in (1, 2, 4) * 3)

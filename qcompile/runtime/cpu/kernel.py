@@ -17,6 +17,7 @@ from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec
 from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.instructions import Adapter, Layer
 from qcompile.runtime.cpu.library import ADAPTER, Library, Part, require_memory
+from qcompile.system.threads import thread_count
 
 _UNTILED = Tiling(0, 0, 0)
 
@@ -67,7 +68,7 @@ class CppKernel:
             y = x.new_empty((*leading, outputs))
             residual = _checked(residual, y.shape, dtype) if spec.residual else None
             added = None if residual is None else residual.data_ptr()
-            require_memory(run(layer, x.data_ptr(), added, y.data_ptr(), y.numel() // outputs, torch.get_num_threads()))
+            require_memory(run(layer, x.data_ptr(), added, y.data_ptr(), y.numel() // outputs, thread_count()))
             return y
 
         return call
@@ -80,7 +81,7 @@ class CppKernel:
         residual = _checked(residual, y.shape, spec.dtype) if spec.residual else None
         pointers = x.data_ptr(), None if residual is None else residual.data_ptr(), y.data_ptr()
         batch, sizes = math.prod(x.shape[:first]), (ctypes.c_int64 * 3)(*(1, 1, *x.shape[first:-1])[-3:])
-        require_memory(self.library.qc_convolve(layer, *pointers, batch, sizes, torch.get_num_threads()))
+        require_memory(self.library.qc_convolve(layer, *pointers, batch, sizes, thread_count()))
         return y
 
     def __call__(self, x: Tensor, operands: Operands) -> Tensor:
@@ -97,7 +98,7 @@ class CppKernel:
             x = _checked(x, shape, dtype)
         y = torch.empty(shape, dtype=dtype, device="cpu")
         pointers = x.data_ptr(), None if chosen is None else chosen.data_ptr(), y.data_ptr()
-        done = self.library.qc_run(layer, *pointers, y.numel() // shape[-1], torch.get_num_threads())
+        done = self.library.qc_run(layer, *pointers, y.numel() // shape[-1], thread_count())
         if not done and isinstance(spec, EmbeddingSpec):
             raise QCompileError(f"An index lies outside the embedding table. Use 0 to {spec.weight.rows - 1}.")
         require_memory(done)

@@ -1,7 +1,6 @@
 """The native library that all kernels share. Each of its parts is built and loaded when it is first needed."""
 
 import ctypes
-import os
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qcompile.codegen.cpu.toolchain import Toolchain, load, load_threaded
 from qcompile.runtime.cpu.instructions import Floats, Layer
+from qcompile.system.threads import core_count
 
 
 class Part(NamedTuple):
@@ -65,7 +65,7 @@ class Library:
     def need(self, *parts: Part) -> None:
         """Build and load parts, side by side. Raises `KernelBuildError`."""
         if missing := [part for part in dict.fromkeys(parts) if part not in self._loaded]:
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
+            with ThreadPoolExecutor(core_count()) as pool:
                 list(pool.map(self._toolchain.build, (part.source for part in missing)))
             for part in missing:
                 self[part]

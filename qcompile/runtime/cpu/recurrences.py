@@ -17,6 +17,7 @@ from qcompile.runtime.cpu.assembler import NO_OPERAND, Assembler
 from qcompile.runtime.cpu.instructions import Code, Recurrence
 from qcompile.runtime.cpu.library import SCAN, Library
 from qcompile.runtime.positionwise import token_shape
+from qcompile.system.threads import thread_count
 
 
 def constants_of(node: Node) -> Sequence[Node | None]:
@@ -69,7 +70,7 @@ def native_scan(library: Library) -> Callable[..., Tensor]:
         fields = _scan_fields(k.shape, steps.shape, v.shape, rates.shape, rates.data_ptr())
         operands = [None if x is None else x.contiguous() for x in (q, k, v, steps, beta, y, state)]
         pointers = (None if x is None else x.data_ptr() for x in operands)
-        library.qc_scan(ctypes.byref(fields), *pointers, *v.shape[:2], torch.get_num_threads())
+        library.qc_scan(ctypes.byref(fields), *pointers, *v.shape[:2], thread_count())
         return y
 
     return run_scan

@@ -18,6 +18,7 @@ from qcompile.runtime.cpu.plan import plan_step
 from qcompile.runtime.paged import PagedSession, Pages, Pool
 from qcompile.runtime.session import CachedSequence, Run, Tokens
 from qcompile.runtime.step_graph import Step
+from qcompile.system.threads import thread_count
 
 _NO_CROSS = None, 0, 0  # or a `KeyStore`, the address of a sequence's table in it, and the count of its keys
 
@@ -55,7 +56,7 @@ class NativeSession(PagedSession):
             fields += *self._tables(sequence.states), *(sequence.states.cross or _NO_CROSS)[1:]
             fields += sequence.length, count, keep
             rows, kept = rows + count, kept + keep
-        if (sizes := (rows, kept, len(runs), torch.get_num_threads())) != self._last_sizes:
+        if (sizes := (rows, kept, len(runs), thread_count())) != self._last_sizes:
             self._open(*(min(x, CHUNK_ROWS) for x in sizes[:3]))
             self._last_sizes = sizes
         logits, table = self._no_logits.new_empty((kept, self._step.vocabulary)), array.array("q", fields)
@@ -82,9 +83,9 @@ class NativeSession(PagedSession):
     def _open(self, rows: int, kept: int, sequences: int) -> None:
         """Make sure of scratch memory for such a call. It only grows, and what is not touched takes no memory."""
         *sizes, threads = self._opened_for
-        if rows <= sizes[0] and kept <= sizes[1] and sequences <= sizes[2] and threads == torch.get_num_threads():
+        if rows <= sizes[0] and kept <= sizes[1] and sequences <= sizes[2] and threads == thread_count():
             return
-        arguments = max(rows, sizes[0]), max(kept, sizes[1]), max(sequences, sizes[2]), torch.get_num_threads()
+        arguments = max(rows, sizes[0]), max(kept, sizes[1]), max(sequences, sizes[2]), thread_count()
         lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), *arguments)
         self._opened_for, self._scratch = (0, 0, 0, 0), zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())

@@ -1,7 +1,6 @@
 """The target whose kernels are generated C++."""
 
 import ctypes
-import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -30,6 +29,7 @@ from qcompile.runtime.cpu.library import (
 from qcompile.runtime.cpu.memory import Arena
 from qcompile.runtime.cpu.tuner import tiled
 from qcompile.runtime.target import WIDENED, Kernel, Target, kernel_name
+from qcompile.system.threads import core_count, thread_count
 
 # The names of the tensors that may stand for each field of `Stored`, in native/repack.h.
 _STORED = (
@@ -101,7 +101,7 @@ class CppTarget(Target):
         pointers = [next((tensors[name].data_ptr() for name in names if name in tensors), None) for names in _STORED]
         layout, stored = layout_of(weight_format).native(), (ctypes.c_void_p * len(pointers))(*pointers)
         repack = self._library[_repacker(weight_format)].qc_repack
-        require_memory(repack(layout, stored, repacked.data_ptr(), restore, torch.get_num_threads()))
+        require_memory(repack(layout, stored, repacked.data_ptr(), restore, thread_count()))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
         specs = list(dict.fromkeys(specs))
@@ -109,7 +109,7 @@ class CppTarget(Target):
             _check(spec)
         toolchain = Toolchain.find(self._isa)
         repackers = dict.fromkeys(_repacker(spec.weight) for spec in specs if not isinstance(spec, RowSpec))
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(core_count()) as pool:
             shared = pool.map(toolchain.build, [part.source for part in (CORE, *repackers)])
             paths = list(pool.map(toolchain.build, map(kernel_source, specs)))
             parts = [_parts_of(spec, load(path)) for spec, path in zip(specs, paths, strict=True)]

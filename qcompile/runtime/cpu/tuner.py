@@ -16,6 +16,7 @@ from qcompile.codegen.spec import LinearSpec
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.system.code_cache import cached_file, cached_path
+from qcompile.system.threads import thread_count
 
 _GAIN = 0.97  # a smaller gain than this may be noise, and the model's choice stands
 _TURNS = 7
@@ -27,7 +28,7 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
     if not isinstance(spec, LinearSpec):
         return kernel
     kernel = replace(kernel, tiling=modelled_tiling(spec, processor["l1d_cache_size"], processor["l2_cache_size"]))
-    key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, torch.get_num_threads()))
+    key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, thread_count()))
     if os.environ.get("QCOMPILE_TUNE") != "1" and not cached_path(key, ".json").exists():
         return kernel
     found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(kernel, spec)))))

@@ -1,7 +1,6 @@
 """Load and launch generated source: the one place in this process where Triton is imported."""
 
 import functools
-import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -17,8 +16,9 @@ from qcompile.codegen.triton.source import Source
 from qcompile.errors import KernelBuildError
 from qcompile.system.code_cache import cached_source
 from qcompile.system.progress import progress
+from qcompile.system.threads import core_count
 
-WORKERS = min(16, os.cpu_count() or 1)
+WORKERS = min(16, core_count())
 """How many kernels are compiled at a time. Triton's passes and the assembler run outside Python's lock."""
 
 _MOST_ERROR_CHARACTERS = 2000
