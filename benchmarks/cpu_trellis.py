@@ -43,10 +43,10 @@ SHAPES = {"135m": SMOL, "1b": LLAMA_1B}
 Source = tuple[Program, Assets]
 
 
-def weightless(shape: str) -> Source:
+def weightless(shape: str, **changes: int) -> Source:
     """A Llama whose matrices are never written or read, so they take no time and no memory."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPES[shape]))
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SHAPES[shape] | changes))
     model.to_empty(device="cpu").eval().tie_weights()
     for vector in (x for x in (*model.parameters(), *model.buffers()) if x.ndim == 1):
         vector.data.fill_(1)

@@ -58,8 +58,10 @@ class Filters:
             scores = scores.masked_fill(scores < ordered[:, self.top_k - 1, None], -math.inf)
         weights = (scores if self.temperature == 1 else scores / self.temperature).softmax(1)
         if self.top_p < 1:
-            if ids is None:  # tokens at or below this floor hold at most 1 - top_p between them
-                weights, ids = weights.topk(max(1, int((weights > (1 - self.top_p) / vocabulary).sum(1).max())))
+            if ids is None:  # tokens below this floor hold at most 1 - top_p between them
+                count = max(1, int((weights >= (1 - self.top_p) / vocabulary).sum(1).max()))
+                ids = _best_with_ties(scores, count)[1]
+                weights = weights.gather(1, ids)
             weights[:, 1:].mul_(weights.cumsum(1)[:, :-1] < self.top_p)
         if self.min_p:
             weights *= weights >= self.min_p * weights.amax(1, keepdim=True)
@@ -67,9 +69,12 @@ class Filters:
 
 
 def _best_with_ties(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The highest scores in order, and their ids: more than `count`, and all that tie with the `count`-th."""
-    values, ids = scores.topk(count + 1)
-    last = values[:, count - 1, None]
-    if ((values[:, -1:] == last) & (last > -math.inf)).any():
-        return scores.topk(max(count + 1, int((scores >= last).sum(1).max())))
+    """The `count` highest scores and all that tie with the last, in order, and their ids. A later tie comes first."""
+    values, ids = scores.topk(min(count + 1, scores.shape[1]))
+    if ((values[:, 1:] == values[:, :-1]) & (values[:, 1:] > -math.inf)).any():
+        last = values[:, count - 1, None]
+        tied = int(((scores >= last) & (scores > -math.inf)).sum(1).max())
+        ids = scores.topk(max(count, tied), sorted=False).indices.sort(descending=True).values
+        values, order = scores.gather(1, ids).sort(descending=True, stable=True)
+        return values, ids.gather(1, order)
     return values, ids

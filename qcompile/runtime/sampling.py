@@ -8,9 +8,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from qcompile.errors import QCompileError
+from qcompile.runtime.cpu.sampler import NativeSampler
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.processors import Processor
+from qcompile.runtime.processors import Edit, Processor
 
 NOT_FINITE, ALL_FORBIDDEN = -1, -2
 """In place of a token: the scores hold a NaN or cannot be sampled, or greedy decoding finds all of them at -inf."""
@@ -21,6 +23,7 @@ class Sampler:
 
     It keeps nothing of the texts. Each sampled choice takes the same numbers from the generator as transformers does,
     whatever the logits, so choosing at several positions in turn gives the tokens of as many separate steps.
+    `is_native` chooses in generated C++, and gives the tokens that plain torch does.
     """
 
     def __init__(
@@ -33,16 +36,43 @@ class Sampler:
     ) -> None:
         self.processors, self.filters = processors, Filters.of(options) if options.do_sample else None
         self.recorded: list[Tensor] | None = None  # set it to a list to get the scores that each choice was made from
-        self._generator = generator
+        self._generator, self._is_native = generator, is_native
+        self._native: NativeSampler | None = None
 
     def choose(self, logits: Tensor, text: Tensor, length: int, row: int = 0) -> list[int]:
         """Choose the token that follows each row of `text[:, :length]`, on the CPU. A failure is a negative token.
 
         The texts' logits start at `row` of `logits [N, V]`, and may be changed. `text` is contiguous int64.
         """
-        scores, ids = self.draw(logits[row : row + len(text)], text[:, :length])
-        best = best_tokens(scores)
-        return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
+        if not self._is_native:
+            scores, ids = self.draw(logits[row : row + len(text)], text[:, :length])
+            best = best_tokens(scores)
+            return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
+
+        count, room = text.shape  # few calls of torch: a decode step finds each of them out of cache
+        if self.processors and not (0 < length <= room and text.dtype is torch.int64 and text.is_contiguous()):
+            raise ValueError("the text must be contiguous int64, with room for its length")
+        logits, address, native = self._placed(logits, row, count)
+        for processor in self.processors:
+            if isinstance(processor, Edit):
+                native.edit(processor, address, text, length)
+            else:
+                scores, row = processor(text[:, :length], logits[row : row + count]), 0
+                logits, address, native = self._placed(scores, row, count)
+        if self.recorded is not None:
+            self._record(logits[row : row + count])
+        return native.choose(address, self.filters and (self._generator or torch.default_generator))
+
+    def _placed(self, logits: Tensor, row: int, count: int) -> tuple[Tensor, int, NativeSampler]:
+        """The logits as native code can read them, the address of `count` rows from `row` on, and that code."""
+        if logits.dtype is not torch.float32 or not (logits.is_cpu and logits.is_contiguous()):
+            logits = logits.to("cpu", torch.float32).contiguous()
+        shape = logits.shape
+        if len(shape) != 2 or not (0 <= row <= shape[0] - count and shape[1]):
+            raise QCompileError(f"The scores need a row for each of {count} texts, but have the shape {list(shape)}.")
+        if self._native is None or self._native.shape != (count, shape[1]):
+            self._native = NativeSampler(self.filters, (count, shape[1]))
+        return logits, logits.data_ptr() + 4 * row * shape[1], self._native
 
     def draw(self, scores: Tensor, text: Tensor) -> tuple[Tensor, Tensor | None]:
         """`choose` in torch, on any device. Gives scores whose highest marks each token, as `Filters.draw` does."""

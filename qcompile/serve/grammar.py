@@ -3,17 +3,14 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from qcompile.errors import QCompileError, suggest
+from qcompile.runtime.processors import Mask
 from qcompile.serve.calls import BARE_JSON, CALL_ID, CallForm, Schemas
 from qcompile.serve.escaping import any_of
 from qcompile.serve.pieces import token_bytes
@@ -26,8 +23,6 @@ _MAX_CALLS = 8  # in one reply that must call
 _MAX_VALUES, _MAX_CHARACTERS, _MAX_PATTERN = 10_000, 250_000, 2_000
 # llguidance recurses along a chain of `$ref`s, at about 5 KB a level, and an overflow would end the process.
 STACK_BYTES = 128 * 2**20
-# What each byte of a mask adds to the scores of its eight tokens.
-_BIAS = np.where(np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little"), 0, -np.inf).astype("f4")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,23 +31,22 @@ class Grammar:
     _matcher: Any
     _stop_ids: list[int]
 
-    def processor(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def processor(self) -> Mask:
         """A logits processor for one reply. It must be called once for each new token."""
         matcher, is_first = self._matcher.deep_copy(), True
 
-        def mask(ids: Tensor, scores: Tensor) -> Tensor:
+        def allowed(last: int) -> bytes:
             nonlocal is_first
             if not is_first:
-                matcher.consume_token(int(ids[0, -1]))
-            is_first, bits = False, matcher.compute_bitmask()
+                matcher.consume_token(last)
+            is_first, bits = False, bytearray(matcher.compute_bitmask())
             if matcher.is_error():
                 raise QCompileError(f"The reply cannot be held to its schema: {_cause(matcher)}")
-            bias = _BIAS.take(np.frombuffer(bits, np.uint8), axis=0).reshape(-1)
-            if not matcher.is_accepting():  # a stop token may be one that also spells text
-                bias[self._stop_ids] = -np.inf
-            return scores + torch.from_numpy(bias[: scores.shape[-1]])
+            for token in () if matcher.is_accepting() else self._stop_ids:  # one may also spell text
+                bits[token // 8] &= ~(1 << token % 8)
+            return bytes(bits)
 
-        return mask
+        return Mask(allowed)
 
 
 class Grammars:

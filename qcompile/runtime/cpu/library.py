@@ -26,6 +26,7 @@ CORE = Part("library.cpp")
 ADAPTER, ATTENTION, INDEXER, PIXELS, REPACK, SCAN = (
     Part(f"parts/{name}.cpp") for name in ("adapter", "attention", "indexer", "pixels", "repack", "scan")
 )
+SAMPLER = Part("parts/sampler.cpp")
 PLAIN_ATTENTION, PLAIN_REPACK = (Part(x.file, "QC_PLAIN") for x in (ATTENTION, REPACK))
 
 _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result of each, and its arguments
@@ -47,6 +48,7 @@ _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result 
             *(Floats, Floats, c_int, c_void_p, c_void_p, c_void_p, c_int),
         ),
     },
+    SAMPLER.file: {"qc_edit": (None, *[c_void_p] * 4, c_int64, c_int64), "qc_choose": (None, *[c_void_p] * 3)},
     "parts/bandwidth.cpp": {"qc_read": (None, c_void_p, c_int64, c_int, c_int)},
 }
 

@@ -3,11 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.processors import Processor
+from qcompile.runtime.processors import Bias, Penalty, Processor
 from qcompile.serve.grammar import Grammar
 from qcompile.serve.http.protocol import Generation
 
@@ -24,9 +21,11 @@ def options_for(
     values |= {name: config[name] for name in _FIELDS + _CONFIG_ONLY if config.get(name) is not None}
     values |= {"temperature": 0} if config.get("do_sample") is False else {}
     values |= {name: x for name in _FIELDS if (x := getattr(body, name)) is not None}
-    processors = [_biasing(body.logit_bias)] if body.logit_bias else []
+    processors: list[Processor] = [Bias.adding(body.logit_bias)] if body.logit_bias else []
     if body.presence_penalty or body.frequency_penalty:
-        processors.append(_penalising(body.presence_penalty, body.frequency_penalty, prompt_length))
+        processors.append(
+            Penalty(presence=body.presence_penalty, frequency=body.frequency_penalty, start=prompt_length)
+        )
     if grammar:
         processors.append(grammar.processor())
     settings: dict[str, Any] = values | {"top_k": max(0, values["top_k"])}
@@ -37,18 +36,3 @@ def options_for(
         logits_processor=processors or None,
         **settings,
     )
-
-
-def _biasing(bias: Mapping[int, float]) -> Processor:
-    tokens, amounts = torch.tensor(list(bias)), torch.tensor([list(bias.values())])
-    return lambda ids, scores: scores.index_add(1, tokens, amounts.to(scores.dtype))
-
-
-def _penalising(presence: float, frequency: float, prompt_length: int) -> Processor:
-    """A token that the answer has `c > 0` times loses `presence + c * frequency`. The prompt does not count."""
-
-    def process(ids: Tensor, scores: Tensor) -> Tensor:
-        tokens, counts = ids[0, prompt_length:].unique(return_counts=True)
-        return scores.index_add(1, tokens, (presence + counts[None] * frequency).to(scores.dtype), alpha=-1)
-
-    return process
