@@ -1,12 +1,8 @@
-"""The choice of instruction set, and the system's C++ compiler behind the disk cache."""
+"""The choice of instruction set, and a C++ compiler behind the disk cache."""
 
 import ctypes
 import os
-import platform
 import re
-import shlex
-import shutil
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +11,8 @@ from typing import Self
 
 import torch
 
+from qcompile.codegen.cpu import zig
+from qcompile.codegen.cpu.compiler import REMEDY, Command, Compiler, identify, installed_commands, named_command, run
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import NATIVE
 from qcompile.errors import KernelBuildError, QCompileError
@@ -22,10 +20,12 @@ from qcompile.system import openmp
 from qcompile.system.code_cache import cached_file, cached_source
 
 _FLAGS = (
-    *("-std=c++17", "-O2", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
+    *("-std=c++17", "-O2", "-pipe", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti"),
     *("-fno-strict-aliasing", "-fno-math-errno", "-ffp-contract=fast", "-fno-tree-vectorize"),
 )
-_REMEDY = "install g++ or clang++ (on Debian and Ubuntu, `apt install g++`), or name a C++17 compiler in $CXX"
+_TRIAL = """#include "simd.h"
+QC_EXPORT float qc_trial(const void* x) { return qc::load_floats<qc::Type::F16>(x)[0]; }
+"""
 
 
 def supported_isas() -> list[Isa]:
@@ -51,39 +51,54 @@ def chosen_isa() -> Isa:
 class Toolchain:
     """A C++ compiler, and the flags that build kernels for one instruction set."""
 
-    compiler: tuple[str, ...]
+    compiler: Compiler
     flags: tuple[str, ...]
-    identity: str  # tells this compiler and machine from others that share a cache
     isa: Isa
 
     @classmethod
-    def find(cls, isa: Isa) -> Self:
-        named = shlex.split(os.environ.get("CXX", ""))
-        path = next(filter(None, map(shutil.which, named[:1] or ("c++", "g++", "clang++"))), None)
-        if path is None:
-            missing = f"$CXX names {named[0]!r}, which is not a program" if named else "no C++ compiler was found"
-            raise KernelBuildError(f"{missing}; {_REMEDY}")
-        status = os.stat(path)
-        identity = (os.path.realpath(path), status.st_size, status.st_mtime_ns, platform.machine(), platform.system())
-        return cls((path, *named[1:]), (*_FLAGS, *isa.flags), repr(identity), isa)
+    def find(cls, isa: Isa) -> "Toolchain":
+        """Take the compiler that `$CXX` names, or else the first one that works."""
+        if named := named_command():
+            return cls.of(named, isa)
+        return _first_working(tuple(installed_commands()), isa)
+
+    @classmethod
+    def of(cls, command: Command, isa: Isa) -> Self:
+        compiler = identify(command)
+        return cls(compiler, (*_FLAGS, *compiler.flags, *isa.flags), isa)
 
     def build(self, source: str) -> Path:
         """Build a source into a shared library, unless the cache has it, and return its path."""
+        if self.compiler.command.is_zig and self.compiler.system == "win32":
+            source = zig.WINDOWS_START + source
         path = cached_source(source, ".cpp")
         headers = sorted(_includes(f'#include "{self.isa.header}"\n{source}'))
-        key = "\n".join([self.identity, *self.compiler, *self.flags, source, *map(_header, headers)])
-        return cached_file(key, ".so", lambda output: self.compile(path, output, self.flags))
+        key = "\n".join([repr(self.compiler.command), *self.flags, source, *map(_header, headers)])
+        return cached_file(key, self.compiler.suffix, lambda output: self.compile(path, output, self.flags))
 
     def compile(self, source: Path, output: Path, flags: Sequence[str]) -> None:
-        """Run the compiler on one file, which may include the kernels' headers."""
-        command = [*self.compiler, f"-I{NATIVE}", str(source), "-o", str(output), *flags]
+        """Run the compiler on one file, which may include the kernels' headers. It may leave files beside `output`."""
+        command, flags = self.compiler.command, [f"-I{NATIVE}", *flags]
+        if not command.is_zig:
+            return run([*command.words, str(source), "-o", str(output), *flags], source, output, {})
+        for arguments, made in zig.steps(command.words, self.compiler.system, source, output, flags):
+            run(arguments, source, made, zig.settings(output.parent))
+
+
+@cache
+def _first_working(commands: tuple[Command, ...], isa: Isa) -> Toolchain:
+    reasons = []
+    for command in commands:
         try:
-            result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        except OSError as error:
-            raise KernelBuildError(f"{command[0]} cannot be run ({error}); {_REMEDY}") from error
-        if result.returncode or not output.exists():
-            said = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip()[-300:])
-            raise KernelBuildError(f"{command[0]} could not build {source} ({said or 'it gave no reason'}); {_REMEDY}")
+            toolchain = Toolchain.of(command, isa)
+            if not toolchain.compiler.is_native:
+                raise KernelBuildError(f"{command.words[0]} builds for another system")
+            if command != commands[-1]:  # the last has no rival, and its first kernel will show whether it works
+                toolchain.build(_TRIAL)
+            return toolchain
+        except KernelBuildError as error:
+            reasons.append(str(error).removesuffix(f"; {REMEDY}"))
+    raise KernelBuildError("; ".join([*(reasons or ["no C++ compiler was found"]), REMEDY]))
 
 
 @cache

@@ -1,5 +1,6 @@
 """The `qcompile` command. torch is imported only once a command runs, so help and usage errors are instant."""
 
+import io
 import os
 import sys
 import warnings
@@ -33,6 +34,7 @@ for _command in (quantize, generate, chat, serve, evaluate, bench, inspect, expo
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 0, with 1 after an error in what it was given, or with 2 after one of usage."""
+    _set_encodings()
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers' bars too stay out of logs
     with warnings.catch_warnings():
@@ -50,3 +52,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except QCompileError as error:
             note(f"error: {error}")
             sys.exit(1)
+
+
+def _set_encodings() -> None:
+    """A model may write any character, and Windows gives pipes and files an encoding that has only a few."""
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and not stream.encoding.lower().startswith("utf"):
+                stream.reconfigure(encoding="utf-8-sig" if stream is sys.stdin else "utf-8", errors=stream.errors)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        sys.stdout.reconfigure(errors="replace")

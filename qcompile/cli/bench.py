@@ -56,7 +56,7 @@ def bench(
     )
     source = None if alone else subject.original(original, "auto", torch.device("cpu"))[0]  # fails now, if it will
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows may keep files that are open
         if not artifact.is_artifact(folder := model):
             subject.build().save(folder := scratch)
         program = artifact.load(folder)[0]

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from qcompile.serve.replies import Delta
 
 _NEW_TOKENS = 2048
+_END_KEY = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
 _HELP = (
-    "/reset starts again, /image FILE adds a picture to the next message, and /exit or Ctrl-D leaves.\n"
+    f"/reset starts again, /image FILE adds a picture to the next message, and /exit or {_END_KEY} leaves.\n"
     "Ctrl-C stops an answer. A line that ends with \\ goes on in the next."
 )
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # which a terminal would obey

@@ -1,7 +1,6 @@
 """The measurements of `qcompile bench`. Each model runs in a separate process, to isolate its peak memory."""
 
 import multiprocessing
-import resource
 import statistics
 import sys
 import time
@@ -11,6 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from qcompile.cli.flags import RunFlags
@@ -49,9 +49,10 @@ class Speed:
 
 
 def isolated(description: str, function: Callable[..., Speed], *arguments: Any) -> Speed:
-    """Run `function` in a new process. A spawned one would inherit this one's peak memory; a fork server's does not."""
+    """Run `function` in a new process. Except on Windows, a spawned one would inherit this one's peak memory."""
     note(f"{description}...")  # a progress bar would take a core's time from it
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+    method = "spawn" if sys.platform == "win32" else "forkserver"
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         try:
             return pool.submit(function, *arguments).result()
         except BrokenProcessPool as error:
@@ -95,6 +96,10 @@ def _speed(model: Any, runs_on: str, work: Work, read_bytes: int, size: int) -> 
 def _peak(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

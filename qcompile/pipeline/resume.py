@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import os
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -23,7 +22,7 @@ from qcompile.ir.weights import checksum_of
 from qcompile.pipeline import distributed
 from qcompile.pipeline.job import Job
 from qcompile.pipeline.request import Request
-from qcompile.system.code_cache import cache_folder
+from qcompile.system.code_cache import cache_folder, can_write
 from qcompile.system.progress import note
 from qcompile.system.torch_private import tree_leaves, tree_structure
 
@@ -39,11 +38,7 @@ def is_journalled(request: Request) -> bool:
 
 def journal_folder() -> Path | None:
     """The folder of the journals, or `None` if it cannot be written."""
-    with suppress(OSError):
-        (folder := cache_folder() / "runs").mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            return folder
-    return None
+    return folder if can_write(folder := cache_folder() / "runs") else None
 
 
 @contextmanager

@@ -98,7 +98,7 @@ class Indexer {
     float *slots = query.choice + 1, *end = slots;
     for (int i = 0; i < min(count_, query.slot + 1); i++)
       if (const int slot = is_sparse ? ranked_[i].slot : i; sees(slot)) *end++ = slot;
-    if (is_sparse) std::sort(slots, end);
+    if (is_sparse) std::sort(slots, end, [](float a, float b) { return a < b; });  // the plain one needs libc++
     *query.choice = end - slots;
   }
 

@@ -19,7 +19,7 @@ from qcompile.formats.artifact.manifest import MANIFEST, read_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.assets import CARD
 
-_PARTIAL, _NEXT, _LOCK = ".qcompile-partial", ".qcompile-next", ".qcompile-lock"
+_PARTIAL, _NEXT, _LOCK, _OLD = ".qcompile-partial", ".qcompile-next", ".qcompile-lock", ".qcompile-old-"
 
 
 def locate(folder: Path, name: str) -> Path:
@@ -133,14 +133,29 @@ def _move_into_place(folder: Path) -> None:
     if (pending / MANIFEST).exists():
         names = [file.name for file in read_manifest(pending / MANIFEST).files]
         for name in _own_files(folder).difference(names):
-            (folder / name).unlink(missing_ok=True)
+            try:
+                (folder / name).unlink(missing_ok=True)
+            except PermissionError:
+                _set_aside(folder, name)
         for name in (*names, MANIFEST):
             if (pending / name).exists():
                 (folder / name).parent.mkdir(exist_ok=True)
-                (pending / name).replace(folder / name)
+                try:
+                    (pending / name).replace(folder / name)
+                except PermissionError:
+                    _set_aside(folder, name)
+                    (pending / name).replace(folder / name)
         _flush(folder)
     if pending.exists():
         shutil.rmtree(pending)
+    for old in folder.glob(f"{_OLD}*"):
+        with suppress(OSError):  # it is still in use, so a later save removes it
+            old.unlink()
+
+
+def _set_aside(folder: Path, name: str) -> None:
+    """Windows refuses to replace a file that a loaded model has open, but lets it be renamed."""
+    (folder / name).rename(folder / f"{_OLD}{os.urandom(8).hex()}")
 
 
 def _flush(path: Path) -> None:

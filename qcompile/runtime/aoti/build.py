@@ -93,7 +93,8 @@ class Builder:
     def archive(self, path: Path, programs: Mapping[str, ExportedProgram], ops: str, facts: Mapping[str, str]) -> None:
         """Compile `programs` into one archive. `aoti_compile_and_package` takes only one, so this calls its halves."""
         compiler = self._scratch / "compiler"
-        words = {"command": self._toolchain.compiler, "folder": [str(self.shared)], "baseline": self._baseline}
+        command = self._toolchain.compiler.command.words
+        words = {"command": command, "folder": [str(self.shared)], "baseline": self._baseline}
         compiler.write_text(_COMPILER.format(**{key: shlex.join(value) for key, value in words.items()}))
         compiler.chmod(0o700)
         options = {

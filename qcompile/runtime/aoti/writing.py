@@ -95,7 +95,11 @@ def _check(bound: Bound, folder: str | os.PathLike[str]) -> None:
 
 def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
     """Return the model on C++ kernels for `isa`, binding it again if it runs on any others."""
-    Toolchain.find(isa)
+    if Toolchain.find(isa).compiler.command.is_zig:
+        raise QCompileError(
+            "format='aoti' links to torch's own C++ runtime and OpenMP, which the compiler from ziglang cannot do. "
+            "Install g++ or clang++, or use save."
+        )
     if any(call.kernel.name != f"cpp {isa.label}" for call in bound.kernel_calls.values()):
         with warnings.catch_warnings(action="ignore", category=QCompileWarning):
             bound = bind(bound.program, Machine(kernels=Kernels.CPP, exact_activations=bound.machine.exact_activations))

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import threading
 from collections.abc import Sequence
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 128 << 20
+# A forked child must get a copy. Windows has no forks, and would set aside room for the pages twice.
+_PRIVATE = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE
 
 
 def zeroed_pages(size: int, *, huge: bool) -> Tensor:
@@ -18,7 +21,7 @@ def zeroed_pages(size: int, *, huge: bool) -> Tensor:
 
 
 def _mapping(size: int, huge: bool) -> memoryview:
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, access=_PRIVATE)
     start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # a kernel that was built without them

@@ -27,8 +27,9 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
     spec, processor = kernel.spec, torch.cpu.get_capabilities()
     if not isinstance(spec, LinearSpec):
         return kernel
-    kernel = replace(kernel, tiling=modelled_tiling(spec, processor["l1d_cache_size"], processor["l2_cache_size"]))
-    key = repr(([path.name for path in binaries], processor["cpu_name"], kernel.tiling, thread_count()))
+    sizes = (processor.get(f"{level}_cache_size", 0) for level in ("l1d", "l2"))  # which some systems do not tell
+    kernel = replace(kernel, tiling=modelled_tiling(spec, *sizes))
+    key = repr(([path.name for path in binaries], processor.get("cpu_name"), kernel.tiling, thread_count()))
     if os.environ.get("QCOMPILE_TUNE") != "1" and not cached_path(key, ".json").exists():
         return kernel
     found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(kernel, spec)))))

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from qcompile.codegen.triton.platform import INTERPRETER, Platform
 from qcompile.codegen.triton.source import Source
 from qcompile.errors import KernelBuildError
-from qcompile.system.code_cache import cached_source
+from qcompile.system.code_cache import cached_source, can_write, writable_folder
 from qcompile.system.progress import progress
 from qcompile.system.threads import core_count
 
@@ -43,6 +44,8 @@ def platform_of(device: torch.device) -> Platform:
         )
     import triton
 
+    if not can_write(Path(triton.knobs.cache.dir)):  # Triton keeps what it has compiled in a cache of its own
+        triton.knobs.cache.dir = str(writable_folder() / "triton")
     with building("Triton cannot start (it needs a C compiler and Python's headers)"), torch.cuda.device(device):
         driver = triton.runtime.driver.active
         target, limits = driver.get_current_target(), driver.utils.get_device_properties(torch.cuda.current_device())

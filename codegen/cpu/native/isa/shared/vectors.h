@@ -4,7 +4,11 @@
 #define QC_INLINE inline __attribute__((always_inline))
 #define QC_UNROLL _Pragma("GCC unroll 16")
 #define QC_LOOP _Pragma("GCC unroll 1")
+#ifdef _WIN32
+#define QC_EXPORT extern "C" __declspec(dllexport)
+#else
 #define QC_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace qc {
 

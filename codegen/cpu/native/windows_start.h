@@ -1,0 +1,45 @@
+// What a DLL needs of MinGW's runtime, for one that is linked without it. zig.py says why.
+#pragma once
+
+extern "C" {
+
+// For each thread, the loader copies the sections named .tls$..., which the linker has sorted by name.
+__attribute__((section(".tls"))) char _tls_start = 0;
+__attribute__((section(".tls$ZZZ"))) char _tls_end = 0;
+unsigned _tls_index = 0;
+
+struct TlsDirectory {  // IMAGE_TLS_DIRECTORY64
+  char *start, *end;
+  unsigned* index;
+  void* callbacks;
+  unsigned zero_fill, characteristics;
+};
+extern const TlsDirectory _tls_used = {&_tls_start, &_tls_end, &_tls_index, nullptr, 0, 0};
+
+int DllMainCRTStartup(void*, unsigned, void*) {
+  asm("" : : "r"(&_tls_used));  // or the linker would drop it
+  return 1;
+}
+
+// A stack grows only when its guard page is touched. So a function with a large frame first calls this, which touches
+// each page of the frame from the top. The size is in rax, and no register may change. On ARM, kernel32 has the like.
+#ifdef __x86_64__
+__attribute__((naked)) void ___chkstk_ms() {
+  asm(R"(
+      push %rax
+      push %rcx
+      lea 24(%rsp), %rcx
+  1:  cmp $4096, %rax
+      jb 2f
+      sub $4096, %rcx
+      sub $4096, %rax
+      test %rax, (%rcx)
+      jmp 1b
+  2:  sub %rax, %rcx
+      test %rax, (%rcx)
+      pop %rcx
+      pop %rax
+      ret)");
+}
+#endif
+}
