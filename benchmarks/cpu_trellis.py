@@ -35,7 +35,7 @@ from qcompile.ir.nodes import layers_of, weight_of
 from qcompile.ir.program import Constant, Program, constant_of
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.layer_grids import tables_and_heads
-from qcompile.pipeline.options import machine_for
+from qcompile.runtime.bind import machine_for
 
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
 SMOL |= {"num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True}

@@ -25,13 +25,13 @@ from qcompile.ir.nodes import (
     is_layer,
     layer_name,
     order_of,
+    permuted,
     remove_dead,
     replace_node,
     weight_of,
 )
 from qcompile.ir.ops import LINEARS, RESHAPES, aten, qc
 from qcompile.ir.program import Constant, Program, Size, TensorType, constant_of, shape_of, type_of
-from qcompile.passes.canonicalize.views import permuted
 from qcompile.passes.fuse import stack
 from qcompile.passes.lower import Lowering
 

@@ -15,11 +15,19 @@ from torch.fx import Node
 
 from qcompile.codegen.spec import GATE_ALIGNMENT, LinearSpec, RowSpec, RowTransform, Weight
 from qcompile.ir.encodings import PackedWeight
-from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, only_user, remove_dead, replace_node
+from qcompile.ir.nodes import (
+    args_of,
+    either_order,
+    insert,
+    insert_constant,
+    is_call,
+    only_user,
+    remove_dead,
+    replace_node,
+)
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.patches import Patches
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
-from qcompile.passes.canonicalize.rewriting import ADD, either_order
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
 
 
@@ -174,7 +182,7 @@ def _join_residual(node: Node) -> None:
     call, user = Launch(*args_of(node)), only_user(node)
     if not isinstance(call.spec, LinearSpec) or call.chosen or not is_call(user, aten.add.Tensor):
         return
-    for y, other in either_order(user, ADD):
+    for y, other in either_order(user, [aten.add.Tensor]):
         is_residual = y is node and other is not node and is_tensor(other) and not is_constant(other)
         if is_residual and type_of(node) == type_of(user) == type_of(other):
             _relaunch(user, call._replace(spec=replace(call.spec, residual=True), residual=other), node)

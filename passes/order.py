@@ -1,9 +1,8 @@
-"""The one list of passes, and the functions that run them: the graph is verified and dumped after each."""
+"""The one list of passes, and the checks that they keep the model's function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +11,11 @@ from qcompile.calibration.distance import is_ordinary
 from qcompile.errors import QCompileError
 from qcompile.ir.interpreter import draws, run
 from qcompile.ir.program import Program
-from qcompile.ir.verify import verify
-from qcompile.passes.absorb_latents import absorb_latents
 from qcompile.passes.canonicalize import canonicalize
-from qcompile.passes.expand_tables import expand_tables
+from qcompile.passes.device import DEVICE_PASSES
 from qcompile.passes.fold_norms import fold_norms
-from qcompile.passes.fuse import fuse
 from qcompile.passes.insert_hadamard import insert_hadamard
 from qcompile.passes.learn_scales import learn_scales
-from qcompile.passes.lower import Lowering, lower
 from qcompile.passes.quantize_linears import plan_linears, quantize_linears
 from qcompile.passes.recipe import Recipe
 from qcompile.passes.reorder_channels import reorder_channels
@@ -29,11 +24,9 @@ from qcompile.passes.rotate_residual import rotate_residual
 from qcompile.passes.rotate_values import rotate_values
 from qcompile.passes.round_activations import round_activations
 from qcompile.passes.round_cache import round_cache
+from qcompile.passes.running import Pass, name_of, run_passes
 from qcompile.passes.scale_channels import scale_channels
 from qcompile.system.dump import dump
-
-Pass = Callable[[Program, Any], None]
-"""Changes a program in place. The second argument is the `Recipe`, or in `Stage.DEVICE` a `Lowering`."""
 
 
 class Stage(Enum):
@@ -61,10 +54,7 @@ PASSES: tuple[tuple[Stage, Pass], ...] = (
     (Stage.WEIGHTS, quantize_linears),
     (Stage.WEIGHTS, reorder_channels),
     (Stage.TUNING, learn_scales),
-    (Stage.DEVICE, absorb_latents),
-    (Stage.DEVICE, expand_tables),
-    (Stage.DEVICE, lower),
-    (Stage.DEVICE, fuse),
+    *((Stage.DEVICE, step) for step in DEVICE_PASSES),
 )
 
 
@@ -93,13 +83,6 @@ class Example:
 def tolerance_for(dtype: torch.dtype) -> float:
     """The largest relative error that is allowed between a graph's output and that of an original in this dtype."""
     return _TOLERANCES.get(dtype, _FLOAT32_TOLERANCE)
-
-
-def run_passes(program: Program, settings: Recipe | Lowering, passes: Sequence[Pass]) -> None:
-    for step in passes:
-        step(program, settings)
-        verify(program, _name(step))
-        dump(f"{_name(step)}.txt", program.__str__)
 
 
 def run_canonicalize(program: Program, original: Example) -> Example:
@@ -133,10 +116,6 @@ def run_checked(program: Program, recipe: Recipe, passes: Sequence[Pass], exampl
             _compare(run(stage, example.inputs, device), example, _FLOAT32_TOLERANCE, step)
 
 
-def _name(step: Pass) -> str:
-    return getattr(step, "__name__", type(step).__name__).strip("<>")
-
-
 def _distance(outputs: Sequence[Tensor], example: Example) -> float:
     """The largest relative error of a float output, where the example's `is_ordinary`."""
     errors = [torch.zeros((), dtype=torch.float64)]
@@ -157,6 +136,6 @@ def _compare(outputs: Sequence[Tensor], example: Example, tolerance: float, step
             else "Switch that pass off: rotate=() and method='gptq' or 'rtn' run none of qcompile's own."
         )
         raise QCompileError(
-            f"The pass {_name(step)} changed the model's output on the example by {distance:.2g} of its size, where "
+            f"The pass {name_of(step)} changed the model's output on the example by {distance:.2g} of its size, where "
             f"{tolerance:g} is allowed. {remedy}"
         )

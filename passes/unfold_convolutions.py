@@ -17,6 +17,7 @@ from torch.fx import Node
 
 from qcompile.ir.nodes import (
     args_of,
+    either_order,
     insert,
     insert_constant,
     is_call,
@@ -29,7 +30,7 @@ from qcompile.ir.ops import aten, qc
 from qcompile.ir.patches import Patches
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize import views
-from qcompile.passes.canonicalize.rewriting import ADD, MUL, apply_rules, either_order
+from qcompile.passes.canonicalize.rewriting import ADD, MUL, apply_rules
 from qcompile.passes.recipe import Requirements
 from qcompile.scheme import FLOAT_BITS, Scheme
 

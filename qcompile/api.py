@@ -1,4 +1,4 @@
-"""The public functions, `compile` and `load`, and the variants of them that the command uses."""
+"""The public function `compile`, and the variants of it and of `load` that the command uses."""
 
 import inspect
 import os
@@ -12,21 +12,19 @@ import torch
 from torch import nn
 
 from qcompile.calibration.ranks import Ranks
-from qcompile.errors import QCompileError, warn
+from qcompile.errors import QCompileError, refuse_unknown, warn
 from qcompile.formats import artifact
 from qcompile.formats.external.writing import check_destination, writer_for
 from qcompile.formats.opening import open_quantized
 from qcompile.formats.pretrained.carried import report_assets
-from qcompile.formats.pretrained.loading import with_tokenizer
-from qcompile.formats.pretrained.merging import merged
-from qcompile.frontend.state import tensors_of
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, programs_of
+from qcompile.loading import load
 from qcompile.model import CompiledModel
 from qcompile.passes.order import Pass
 from qcompile.pipeline.estimate import Needs
 from qcompile.pipeline.job import Job
-from qcompile.pipeline.options import DEFAULT_SCHEME, machine_for, refuse_unknown
+from qcompile.pipeline.options import DEFAULT_SCHEME
 from qcompile.pipeline.output_error import report_output_error
 from qcompile.pipeline.request import Request
 from qcompile.pipeline.resume import journal_for
@@ -34,7 +32,6 @@ from qcompile.pipeline.sentence_models import compiled_within, wants_inner_model
 from qcompile.pipeline.sizing import budget_of, quantize_within
 from qcompile.pipeline.timing import estimate_seconds
 from qcompile.report import Plan, Report
-from qcompile.runtime import aoti
 from qcompile.runtime.bind import kernel_names
 from qcompile.scheme import Scheme
 from qcompile.system.progress import progress
@@ -178,43 +175,6 @@ def _quantized(job: Job) -> Iterator[tuple[Program | SplitModel, Ranks]]:
         report_output_error(job, result)
         report_assets(result, job.request.assets)
         yield result, journal.ranks
-
-
-@within_cpu_limits
-def load(
-    folder: str | os.PathLike[str],
-    device: torch.device | str = "cpu",
-    *,
-    revision: str | None = None,
-    tokenizer: Any = None,
-    kernels: str = "auto",
-    exact_activations: bool = False,
-    allow_native_code: bool = False,
-    model: nn.Module | None = None,
-    **unknown: object,
-) -> CompiledModel:
-    """Open a quantized model, and build its kernels for this machine. Nothing in the folder is run.
-
-    `folder` holds what `save` wrote, or another tool's quantized checkpoint, or is a GGUF file. It may be a hub id, at
-    the branch, tag or commit `revision`. Among several GGUF files, a type chooses one, as in "owner/repo:Q4_K_M".
-    `tokenizer` replaces the model's own, and may be a folder or a hub id.
-    A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
-    A model that is not one graph, and not from transformers or diffusers, needs its code: pass an instance of its class
-    as `model`. That is copied, and its weights are not read, so it may be on the meta device.
-    """
-    refuse_unknown("load", unknown, inspect.signature(load).parameters)
-    machine = machine_for(device, kernels, exact_activations)
-    if aoti.is_package((found := open_quantized(folder, revision)).path):
-        package = aoti.load(found.path, machine, allow_native_code)
-        assets = package.assets if tokenizer is None else with_tokenizer(package.assets, tokenizer)
-        return CompiledModel(package, assets, machine)
-    if not isinstance(model, nn.Module | None):
-        raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
-    stored, assets = found.read(tokenizer)
-    if model is not None and isinstance(stored, SplitModel):
-        names = {*stored.floats, *(name for use in stored.weight_uses for name in use.names)}
-        model = model if names.issuperset(tensors_of(model)) else merged(model)[0]  # as `compile` did
-    return CompiledModel(stored, assets, machine, model)
 
 
 @within_cpu_limits

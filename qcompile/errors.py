@@ -1,10 +1,14 @@
-"""qcompile's errors and its one warning. Users see `QCompileError` and `QCompileWarning`."""
+"""qcompile's errors, its one warning, and checks of names. Users see `QCompileError` and `QCompileWarning`."""
 
 import difflib
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
+from typing import TypeVar
+
+_Choice = TypeVar("_Choice", bound=Enum)
 
 _WRAPPERS = ("qcompile", "torch", "contextlib", "functools")
 
@@ -65,3 +69,16 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence with the names nearest to a misspelt one, to end an error message with."""
     nearest = difflib.get_close_matches(word, list(known), n=3, cutoff=0.0)
     return f"The nearest names are {', '.join(map(repr, nearest))}." if nearest else ""
+
+
+def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
+    names = [member.value for member in kind]
+    if not isinstance(value, str) or value not in names:
+        listed = ", ".join(map(repr, names))
+        raise QCompileError(f"{argument}={value!r} is not known: the choices are {listed}.")
+    return kind(value)
+
+
+def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:
+    for name in unknown:
+        raise QCompileError(f"{function} has no argument {name!r}. {suggest(name, known)}")

@@ -1,5 +1,7 @@
 """`CompiledModel`: a quantized model that is called like the original."""
 
+from __future__ import annotations
+
 import copy
 import os
 import shutil
@@ -8,39 +10,34 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from qcompile.calibration.forms import MEDIA
 from qcompile.calibration.ranks import ALONE, Ranks
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import SENTENCE_SETTINGS, Assets, is_loose_file, is_tokenizer_file
-from qcompile.formats.external.writing import writer_for
 from qcompile.frontend.media import marks_media, media_among, require_taken, takes_media
-from qcompile.frontend.own_code.copies import meta_copy
-from qcompile.frontend.state import model_class
 from qcompile.ir.adapter import Adapter, Adapters
-from qcompile.ir.language import Case, LanguageModel
+from qcompile.ir.language import MEDIA, Case, LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import ROOT, SplitModel, one_graph
 from qcompile.report import Report
-from qcompile.runtime import aoti
-from qcompile.runtime.adapted import adapted
 from qcompile.runtime.adapter_methods import AdapterMethods
-from qcompile.runtime.aoti.package import Package
 from qcompile.runtime.bind import Bound, Machine, bind
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
-from qcompile.runtime.own_code.handover import Handover, model_inputs
-from qcompile.runtime.own_code.own_cache import has_all_cached, with_own_cache
-from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.runtime.past import cache_among, is_ours
-from qcompile.runtime.served import Served
 from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.threads import threads_left_out, within_cpu_limits
+
+if TYPE_CHECKING:
+    from qcompile.runtime.aoti.package import Package
+    from qcompile.runtime.own_code.handover import Handover
+    from qcompile.runtime.own_code.runner import OwnCode
+    from qcompile.runtime.served import Served
 
 _SOUND = ("input_features", "input_values")
 _SWITCHES = ("output_hidden_states", "output_attentions", "return_dict")  # in a config, the defaults of a call
@@ -74,6 +71,9 @@ class CompiledModel(AdapterMethods, nn.Module):
         # Libraries read a model's dtype and device from its first parameter, so it has an empty one.
         self._marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=machine.device), requires_grad=False)
         if isinstance(stored, SplitModel):
+            from qcompile.frontend.own_code.copies import meta_copy
+            from qcompile.runtime.own_code.runner import OwnCode
+
             self._start(OwnCode(stored, assets, machine, None if code is None else meta_copy(code)), machine)
         else:
             self._start(stored, machine)
@@ -85,15 +85,15 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def _start(self, source: Program | OwnCode | Package, machine: Machine) -> None:
         """Set up what runs the model on `machine`."""
-        if isinstance(source, Package):
+        if isinstance(source, Engine):  # a package
             self._own, self._bound, self._stored = None, None, source
             self._engine = source
         else:
-            if isinstance(source, OwnCode):
-                self._own, self._bound, self._stored = source, source.parts.get(ROOT), source.stored
-            else:
+            if isinstance(source, Program):
                 self._own, self._bound = None, bind(source, machine)
                 self._stored = self._bound.program
+            else:
+                self._own, self._bound, self._stored = source, source.parts.get(ROOT), source.stored
             self._engine = KernelEngine(self._bound) if self._bound else None
         self._handover = None
         self._machine, self.graph_module = machine, self._engine.module if self._engine else None
@@ -105,6 +105,8 @@ class CompiledModel(AdapterMethods, nn.Module):
     def _prepare(self, adapters: Adapters) -> None:
         """Make the parts and the engine that have the running adapters. They are kept while those are loaded."""
         if (running := adapters.running) not in self._prepared:
+            from qcompile.runtime.adapted import adapted
+
             parts = {name: adapted(bound, adapters.updates()) for name, bound in self._prepared[()][0].items()}
             self._prepared[running] = parts, KernelEngine(parts[ROOT]) if ROOT in parts else None
 
@@ -165,6 +167,8 @@ class CompiledModel(AdapterMethods, nn.Module):
                 if self._limits and own.has_code:
                     self._limits.require(Case.EXTRAS)
                 return self._call_graph(args, kwargs)
+        from qcompile.runtime.own_code.own_cache import with_own_cache
+
         with with_own_cache(own, kwargs, self.dtype):
             return own.forward(args, kwargs, self.dtype)
 
@@ -214,7 +218,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
         own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
         kwargs = {name: x for name, x in kwargs.items() if x is not None or not MEDIA.fullmatch(name)}
-        inputs = own and own.has_code and self._limits and model_inputs(own, kwargs)
+        inputs = own and own.has_code and self._limits and own.model_inputs(kwargs)
         if engine and (own is None or self._graph_generates(own, engine, bool(inputs), defaults, args, kwargs)):
             if own is None or not inputs:
                 return generate(engine.decoder, defaults, *args, **kwargs)
@@ -223,6 +227,8 @@ class CompiledModel(AdapterMethods, nn.Module):
         assert own is not None
         if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
             kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
+        from qcompile.runtime.own_code.own_cache import has_all_cached, with_own_cache
+
         with with_own_cache(own, kwargs, self.dtype, starts_again=has_all_cached(args, kwargs)):
             return own.generate(args, kwargs, self.dtype, lambda: self.generation_config, engine)
 
@@ -246,6 +252,8 @@ class CompiledModel(AdapterMethods, nn.Module):
         model, wanted = self, replace(self.lora_adapters, active=adapters, is_enabled=True)
         if wanted.running != self.lora_adapters.running:
             (model := copy.deepcopy(self))._run_with(wanted)
+        from qcompile.runtime.served import Served
+
         return Served(model._engine, model._own, self.dtype, self.device)
 
     def _as_assistant(self) -> Any:
@@ -258,6 +266,8 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def _handover_of(self, own: OwnCode, engine: Engine) -> Handover:
         if not (self._handover and self._handover.own is own and self._handover.source is engine.decoder):
+            from qcompile.runtime.own_code.handover import Handover
+
             self._handover = Handover(own, engine.decoder)
         return self._handover
 
@@ -270,7 +280,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         self._ranks.write_once(folder, lambda: artifact.save(stored, assets, folder))
 
     def _saveable(self) -> Program | SplitModel:
-        if isinstance(self._stored, Package):
+        if isinstance(self._stored, Engine):
             raise QCompileError(
                 "A package cannot be saved or exported again. Copy its folder, or start from an artifact."
             )
@@ -293,7 +303,11 @@ class CompiledModel(AdapterMethods, nn.Module):
             raise QCompileError("The format 'aoti' takes neither tensor_parallel nor allow. Leave them out.")
         self._assets.adapters.refuse_export(format)
         if format != "aoti":
+            from qcompile.formats.external.writing import writer_for
+
             return writer_for(format, tensor_parallel).export(self._saveable(), self._current_assets(), folder, allow)
+        from qcompile.runtime import aoti
+
         with one_graph(self._saveable(), format) as program:
             assert self._bound
             aoti.export(replace(self._bound, program=program), self._current_assets(), folder)
@@ -302,7 +316,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Implements `to`, `cuda` and `half`. Weights stay packed: a device repacks them, a dtype is the outputs'."""
         wanted = fn(torch.empty(0, dtype=self.dtype, device=self.device))
         if wanted.device != self.device:
-            if isinstance(self._stored, Package):
+            if isinstance(self._stored, Engine):
                 raise QCompileError(
                     f"A package runs only on the CPU, not on {wanted.device}. Load an artifact instead."
                 )
@@ -372,6 +386,8 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     @property
     def base_model_prefix(self) -> str:
+        from qcompile.frontend.state import model_class
+
         return getattr(model_class(self._assets.model_class or ""), "base_model_prefix", "")
 
     @property

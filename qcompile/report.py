@@ -6,9 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from rich.console import Console
-from rich.table import Table
-
 from qcompile.scheme import FLOAT_BITS
 
 OUTPUT_ERROR = "output_error"  # under `skipped`, where it was not measured
@@ -153,6 +150,9 @@ class Report:
         return str(self.output_error or "output error: not measured")
 
     def __repr__(self) -> str:
+        from rich.console import Console
+        from rich.table import Table
+
         table = Table("layer", "shape", "scheme", "method", "error", "kernel", box=None, pad_edge=False)
         for layer in self.layers:
             error = "" if layer.error is None else f"{layer.error:.4f}"

@@ -15,6 +15,7 @@ from models import Nameless, language_model, randomize, relative_error, tokens
 from torch import nn
 
 import qcompile
+import qcompile.api
 from qcompile import QCompileError, QCompileWarning, Scheme
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.traces]

@@ -19,7 +19,7 @@ outputs: each tile's two *gains*, and then the *profile*: each span's mean squar
 """
 
 import struct
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 
@@ -124,7 +124,7 @@ class Layout:
 
     def native(self) -> bytes:
         """The C++ struct."""
-        *numbers, dtype, zero, coding, scaling, rounds_levels, unit, level_zero = astuple(self)
+        *numbers, dtype, zero, coding, scaling, rounds_levels, unit, level_zero = vars(self).values()
         kinds = list(FLOAT_TYPES).index(dtype), list(Zero).index(zero), coding.value - 1, scaling.value - 1
         return struct.pack(f"{len(numbers) + len(kinds)}i?2f", *numbers, *kinds, rounds_levels, unit, level_zero)
 

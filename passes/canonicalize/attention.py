@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, insert_constant, is_call
+from qcompile.ir.nodes import args_of, either_order, insert, insert_constant, is_call
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Constant, Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize import indexers
 from qcompile.passes.canonicalize.linears import MATMULS
 from qcompile.passes.canonicalize.masks import HIDDEN, Mask, MaskKind, Pattern, classify
 from qcompile.passes.canonicalize.position_terms import biases_of, slopes_of
-from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
+from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, is_number
 from qcompile.passes.canonicalize.views import transposed
 
 _SOFTMAX = (aten.softmax.int, aten._softmax.default, aten._safe_softmax.default)

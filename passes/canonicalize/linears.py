@@ -4,11 +4,21 @@ from dataclasses import replace
 
 from torch.fx import Node, map_arg
 
-from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, is_layer, is_pointwise, weight_of
+from qcompile.ir.nodes import (
+    args_of,
+    either_order,
+    insert,
+    insert_constant,
+    is_call,
+    is_layer,
+    is_pointwise,
+    permuted,
+    weight_of,
+)
 from qcompile.ir.ops import RESHAPES, aten, qc
 from qcompile.ir.program import Program, TensorType, constant_of, is_constant, is_tensor, shape_of, type_of
-from qcompile.passes.canonicalize.rewriting import ADD, einsum_terms, either_order
-from qcompile.passes.canonicalize.views import permuted, transposed
+from qcompile.passes.canonicalize.rewriting import ADD, einsum_terms
+from qcompile.passes.canonicalize.views import transposed
 
 MATMULS = (aten.matmul.default, aten.mm.default, aten.bmm.default)
 

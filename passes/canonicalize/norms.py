@@ -13,10 +13,10 @@ from torch.fx import Node
 
 from qcompile.ir import ops
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import args_of, arguments_of, cast, insert, insert_constant, is_call, packet_of
+from qcompile.ir.nodes import args_of, arguments_of, cast, either_order, insert, insert_constant, is_call, packet_of
 from qcompile.ir.ops import Activation, aten, qc
 from qcompile.ir.program import Constant, constant_of, is_constant, is_tensor, shape_of, type_of
-from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order
+from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL
 
 _REDUCTIONS = {aten.mean, aten.sum, aten.var, aten.std, aten.linalg_vector_norm, aten.norm}
 _CURVES = {aten.tanh, aten.sigmoid, aten.erf, aten.exp}

@@ -9,11 +9,19 @@ from torch import Tensor
 from torch.fx import Node
 
 from qcompile.ir.interpreter import Placement, evaluate
-from qcompile.ir.nodes import args_of, insert, insert_constant, is_call, is_pointwise, reachable, tensor_inputs
+from qcompile.ir.nodes import (
+    args_of,
+    insert,
+    insert_constant,
+    is_call,
+    is_pointwise,
+    permuted,
+    reachable,
+    tensor_inputs,
+)
 from qcompile.ir.ops import RESHAPES, aten
 from qcompile.ir.program import Constant, Program, Size, TensorType, is_constant, is_tensor, shape_of, type_of
 from qcompile.passes.canonicalize.masks import probe_inputs, probe_padding
-from qcompile.passes.canonicalize.views import permuted
 
 _VIEWS = (*RESHAPES, aten.permute.default, aten.expand.default)
 _LINEAR = (aten.cumsum.default, aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default)

@@ -1,12 +1,12 @@
 """Apply local rules until none fits, merging nodes that compute the same value on the way."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import fx
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, is_call, is_random, remove_dead
+from qcompile.ir.nodes import args_of, is_random, remove_dead
 from qcompile.ir.ops import aten
 from qcompile.ir.program import constant_of, is_constant
 
@@ -40,14 +40,6 @@ def apply_rules(graph: fx.Graph, rules: Sequence[Rule]) -> None:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float)
-
-
-def either_order(node: object, targets: Sequence[object]) -> Iterator[tuple[Any, Any]]:
-    """The operands of a plain sum or product, both ways round."""
-    if is_call(node, *targets):
-        left, right, *alpha = args_of(node)
-        if alpha in ([], [1]):
-            yield from ((left, right), (right, left))
 
 
 def einsum_terms(node: Node, is_weight: Callable[[Node], bool]) -> tuple[Term, Term, str] | None:

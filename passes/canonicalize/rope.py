@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_call
+from qcompile.ir.nodes import args_of, either_order, insert, is_call
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import is_tensor, shape_of, type_of
-from qcompile.passes.canonicalize.rewriting import ADD, MUL, either_order
+from qcompile.passes.canonicalize.rewriting import ADD, MUL
 
 
 def _on_the_whole(node: Node) -> Node | None:

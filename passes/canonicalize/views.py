@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from torch.fx import Node
 
-from qcompile.ir.nodes import args_of, insert, is_call, packet_of, remove_dead
+from qcompile.ir.nodes import args_of, either_order, insert, is_call, packet_of, permuted, remove_dead
 from qcompile.ir.ops import RESHAPES, aten
 from qcompile.ir.program import Program, is_tensor, shape_of, type_of
-from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, either_order, is_number
+from qcompile.passes.canonicalize.rewriting import ADD, DIV, MUL, is_number
 
 _TO = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)
 _CASTS = (*_TO, aten.type_as.default, aten._to_copy.default)
@@ -43,11 +43,6 @@ def take_sizes_from_inputs(program: Program) -> None:
     for node in program.find(aten.sym_size.int):
         if node.meta["size"] in axes:
             node.args = axes[node.meta["size"]]
-
-
-def permuted(before: Node, x: Node, axes: Sequence[int]) -> Node:
-    shape = tuple(shape_of(x)[axis] for axis in axes)
-    return insert(before, aten.permute.default, x, list(axes), type=replace(type_of(x), shape=shape))
 
 
 def transposed(before: Node, x: Node) -> Node:

@@ -13,15 +13,15 @@ from torch import nn
 from qcompile import api
 from qcompile.backend.cache import LayerCache
 from qcompile.calibration.samples import Sample
-from qcompile.errors import QCompileError
+from qcompile.errors import QCompileError, refuse_unknown
 from qcompile.passes.recipe import Learn, Rotation
 from qcompile.pipeline.made_up import is_open
 from qcompile.pipeline.made_up_inputs import names_its_inputs
-from qcompile.pipeline.options import Options, checked_passes, machine_for, refuse_unknown
+from qcompile.pipeline.options import Options, checked_passes
 from qcompile.pipeline.patterns import select
 from qcompile.pipeline.request import Request
 from qcompile.report import Report
-from qcompile.runtime.bind import Machine, Repacked
+from qcompile.runtime.bind import Machine, Repacked, machine_for
 from qcompile.scheme import FLOAT_BITS
 
 _DYNAMOS_OWN = (

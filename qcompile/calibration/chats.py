@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from jinja2 import TemplateError
-
 from qcompile.errors import QCompileError
 
 Message = dict[str, Any]
@@ -53,6 +51,8 @@ class Chat:
                 "a chat needs a tokenizer with a chat template, and this model has none. Give plain text, or pass a "
                 "tokenizer that has one."
             )
+        from jinja2 import TemplateError
+
         try:
             return tokenizer.apply_chat_template(self._messages_for(tokenizer), **{**self.settings, **options})
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
@@ -100,6 +100,8 @@ def from_json(value: Any) -> Any:
 
 def _renders(tokenizer: Any, content: object) -> bool:
     """Whether the template prints a user's `content` of this form as text, and not as its Python `repr`."""
+    from jinja2 import TemplateError
+
     try:
         text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
     except (TemplateError, TypeError, ValueError):

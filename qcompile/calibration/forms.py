@@ -1,7 +1,6 @@
 """Turn an item of calibration data into samples, whether it is a text, a chat, ids, a picture, sound or a record."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,8 +19,8 @@ from qcompile.calibration.records import TARGET_FIELDS, Record
 from qcompile.calibration.samples import TOKEN_FIELDS, Sample
 from qcompile.calibration.sound import SECONDS, read_sound
 from qcompile.errors import QCompileError, first_line, located_at
+from qcompile.ir.language import MEDIA
 
-MEDIA = re.compile(r"\w*(pixel_values|input_features|input_values|_patches)\w*")  # as processors name them
 _BOOKKEEPING = (*TARGET_FIELDS, "special_tokens_mask", "offset_mapping", "assistant_masks", "length")
 
 

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import typer
 
@@ -20,16 +20,26 @@ from qcompile.cli.serve import serve
 from qcompile.errors import QCompileError, QCompileWarning
 from qcompile.system.progress import note
 
-app = typer.Typer(
-    help="A quantizing compiler for PyTorch. Results go to stdout, and progress to stderr.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for _command in (quantize, generate, chat, serve, evaluate, bench, inspect, export):
-    app.command("eval" if _command is evaluate else None)(with_flag_groups(_command))  # type: ignore[arg-type]
+_COMMANDS: dict[str, Callable[..., None]] = {
+    **{"quantize": quantize, "generate": generate, "chat": chat, "serve": serve},
+    **{"eval": evaluate, "bench": bench, "inspect": inspect, "export": export},
+}
+
+
+def _app(arguments: Sequence[str]) -> typer.Typer:
+    """Typer takes time for each flag, so it is given just the command that the arguments name, if they name one."""
+    app = typer.Typer(
+        callback=lambda: None,  # or it would take a lone command for the whole program
+        help="A quantizing compiler for PyTorch. Results go to stdout, and progress to stderr.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in _COMMANDS.keys() & arguments[:1] or _COMMANDS:
+        app.command(name)(with_flag_groups(_COMMANDS[name]))
+    return app
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -48,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         warnings.showwarning = show  # type: ignore[assignment]
         try:
-            app(arguments, prog_name="qcompile")
+            _app(sys.argv[1:] if arguments is None else arguments)(arguments, prog_name="qcompile")
         except QCompileError as error:
             note(f"error: {error}")
             sys.exit(1)

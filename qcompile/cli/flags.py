@@ -189,7 +189,7 @@ class RunFlags:
         """Set up this process, and check that the machine can do what is asked."""
         import torch
 
-        from qcompile.pipeline.options import machine_for
+        from qcompile.runtime.bind import machine_for
         from qcompile.system.threads import thread_count, threads_left_out
 
         if self.seed is not None and self.seed >= 2**63:

@@ -3,9 +3,6 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 
 def print_json(result: Mapping[str, object]) -> None:
     """Print `result`, with null for NaN and infinity, which JSON lacks."""
@@ -14,6 +11,9 @@ def print_json(result: Mapping[str, object]) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a column of names, then columns of figures. No cell is cut to fit the terminal."""
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(header[0], box=None, pad_edge=False)
     for title in header[1:]:
         table.add_column(title, justify="right")

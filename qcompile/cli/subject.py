@@ -14,22 +14,13 @@ from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.formats.assets import MODULES, Assets
 from qcompile.formats.opening import Quantized, find_quantized
-from qcompile.formats.pretrained.adapter_folder import adapter_of
-from qcompile.formats.pretrained.loading import (
-    as_tokenizer,
-    assets_of,
-    load_pretrained,
-    open_pretrained,
-    tokenizer_of,
-)
 from qcompile.formats.pretrained.source import Source, hub_errors, source_of
-from qcompile.frontend.calls import is_language_model, limits_of
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, language_model_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Machine
-from qcompile.system.progress import progress
+from qcompile.system.progress import progress_if_slow
 
 
 class NotALanguageModelError(QCompileError):
@@ -69,6 +60,8 @@ class Subject:
 
     def original(self, named: str | None, dtype: torch.dtype | str, device: torch.device) -> tuple[str, nn.Module]:
         """Load the float model to compare with. Returns its name too."""
+        from qcompile.formats.pretrained.loading import load_pretrained
+
         own = self.source and str(self.source)
         if not (source := own if self.source and named == self.source.name else named or own):
             raise QCompileError(f"{self.name} does not say which model it was made from. Name it with --original.")
@@ -98,6 +91,8 @@ def open_any(name: str, recipe: RecipeFlags, run: RunFlags) -> Subject:
         return _open_quantized(name, found, recipe, machine)
 
     import qcompile.api
+    from qcompile.formats.pretrained.adapter_folder import adapter_of
+    from qcompile.formats.pretrained.loading import assets_of, open_pretrained, tokenizer_of
 
     arguments = compile_arguments(name, recipe, run, machine, "none")
     model = open_pretrained(name, recipe.revision)
@@ -119,6 +114,7 @@ def open_encoder(name: str, recipe: RecipeFlags, run: RunFlags) -> Any:
     import sentence_transformers
 
     import qcompile.api
+    from qcompile.formats.pretrained.loading import open_pretrained
 
     if recipe.tokenizer is not None:
         raise QCompileError("An encoder keeps its own tokenizer. Leave --tokenizer out.")
@@ -147,6 +143,8 @@ def open_encoder(name: str, recipe: RecipeFlags, run: RunFlags) -> Any:
 def compile_arguments(
     name: str, recipe: RecipeFlags, run: RunFlags, machine: Machine, default_calibration: str
 ) -> dict[str, Any]:
+    from qcompile.formats.pretrained.loading import as_tokenizer
+
     return recipe.arguments(default_calibration) | {
         "tokenizer": as_tokenizer(_tokenizer_name(name, recipe)),
         "device": machine.device,
@@ -163,6 +161,8 @@ def _tokenizer_name(name: str, recipe: RecipeFlags) -> str | None:
 
 
 def _limits(model: Any) -> LanguageModel | None:
+    from qcompile.frontend.calls import is_language_model, limits_of
+
     return limits_of(model) if is_language_model(model) else None
 
 
@@ -175,7 +175,7 @@ def _open_quantized(name: str, found: Quantized, recipe: RecipeFlags, machine: M
 
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
-    with progress("Building kernels"):
+    with progress_if_slow("Building kernels"):
         return CompiledModel(program, assets, machine)
 
 

@@ -1,4 +1,7 @@
-"""Find a quantized model by its path or hub id, download just its own files, and read it in whichever format it has."""
+"""Find a quantized model by its path or hub id, download just its own files, and read it in whichever format it has.
+
+The readers of other formats are slow to import, so a local artifact is opened without them.
+"""
 
 import os
 import re
@@ -11,17 +14,9 @@ from qcompile.formats import artifact
 from qcompile.formats.artifact.manifest import read_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.assets import Assets, is_loose_file
-from qcompile.formats.external import import_class
-from qcompile.formats.external.reading import read
-from qcompile.formats.pretrained import gguf_names
-from qcompile.formats.pretrained.loading import is_gguf_source, is_quantized, names_at, with_tokenizer
 from qcompile.formats.pretrained.source import Source, hub_errors, is_hub_id
-from qcompile.formats.pretrained.source_files import select_files, weight_files
-from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel
-
-_MARKER_FILES = {"config.json", *QUANTIZER_CONFIGS, HQQ_WEIGHTS, artifact.MANIFEST}  # all that `is_quantized` looks at
 
 
 @dataclass(frozen=True)
@@ -37,25 +32,39 @@ class Quantized:
         if artifact.is_artifact(self.path):
             stored, assets = artifact.load(self.path)
         elif self.path.is_dir():
+            from qcompile.formats.external.reading import read
+
             stored, assets = read(self.path, self.source.shown)
             assets = replace(assets, checkpoint=checkpoint)
         else:
+            from qcompile.formats.external import import_class
+
             stored, assets = import_class("gguf.opening:read")(self.path, self.source.shown, tokenizer)
             return stored, replace(assets, checkpoint=checkpoint)
-        return stored, assets if tokenizer is None else with_tokenizer(assets, tokenizer)
+        if tokenizer is None:
+            return stored, assets
+        from qcompile.formats.pretrained.loading import with_tokenizer
+
+        return stored, with_tokenizer(assets, tokenizer)
 
 
 def find_quantized(name: object, revision: object = None, **options: Any) -> Quantized | None:
     """Find an artifact, a quantized checkpoint or a GGUF file. `None` for a float model, which is not downloaded."""
     with _finding(name):
         source = Source.of(name, revision, **options)
+        if source.is_local and not source.tag and artifact.is_artifact(source.name):
+            return Quantized(source, Path(source.name))
+        from qcompile.formats.pretrained.loading import is_gguf_source, is_quantized, names_at
+        from qcompile.formats.pretrained.tensors import HQQ_WEIGHTS, QUANTIZER_CONFIGS
+
         if is_gguf_source(source, sizes := names_at(source)):
             return _gguf_among(source, sizes)
         if os.path.isfile(source.name):
             raise QCompileError(f"{source} is a file, and not a GGUF file. Give the folder that holds the model.")
         if source.is_local:
             return Quantized(source, Path(source.name)) if is_quantized(Path(source.name)) else None
-        if not (markers := sizes.keys() & _MARKER_FILES) or not is_quantized(folder := source.download(markers)):
+        markers = sizes.keys() & {"config.json", *QUANTIZER_CONFIGS, HQQ_WEIGHTS, artifact.MANIFEST}
+        if not markers or not is_quantized(folder := source.download(markers)):
             return None
         return Quantized(source, source.download(markers | _own_files(source, sizes, folder)))
 
@@ -65,7 +74,10 @@ def open_quantized(name: object, revision: object = None, **options: Any) -> Qua
     with _finding(name):
         if found := find_quantized(source := Source.of(name, revision, **options)):
             return found
-        if gguf_names.models_among(sizes := names_at(source)):
+        from qcompile.formats.pretrained.gguf_names import models_among
+        from qcompile.formats.pretrained.loading import names_at
+
+        if models_among(sizes := names_at(source)):
             return _gguf_among(source, sizes)
     raise QCompileError(
         f"{source.shown} is not a qcompile artifact, nor another tool's quantized checkpoint: it has no "
@@ -82,7 +94,9 @@ def _finding(name: object) -> Any:
 def _gguf_among(source: Source, sizes: dict[str, int]) -> Quantized:
     if os.path.isfile(source.name):
         return Quantized(source, Path(source.name))
-    parts = gguf_names.choose(sizes, source.tag, source.name)
+    from qcompile.formats.pretrained.gguf_names import choose
+
+    parts = choose(sizes, source.tag, source.name)
     if missing := [] if source.is_local else [name for name in parts if name not in sizes]:
         raise QCompileError(f"{source.shown} is split in {len(parts)} parts, and {missing[0]} is missing.")
     return Quantized(source, (Path(source.name) if source.is_local else source.download(parts)) / parts[0])
@@ -91,6 +105,7 @@ def _gguf_among(source: Source, sizes: dict[str, int]) -> Quantized:
 def _own_files(source: Source, sizes: dict[str, int], folder: Path) -> set[str]:
     """The files of a repository that reading it takes. `folder` holds its marker files."""
     if not artifact.is_artifact(folder):
+        from qcompile.formats.pretrained.source_files import select_files, weight_files
 
         def content(name: str) -> bytes:
             return (source.download([name]) / name).read_bytes()

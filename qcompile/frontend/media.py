@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile.calibration.forms import MEDIA, argument_names
 from qcompile.errors import QCompileError
 from qcompile.frontend.calls import forward_parameters
+from qcompile.ir.language import MEDIA
 
 
 def token_types_among(names: Iterable[str]) -> list[str]:
@@ -41,6 +41,8 @@ def word_mask(model: Any, named: Mapping[str, Any]) -> Tensor:
 
 def require_taken(name: str, code: nn.Module | None, config: Mapping[str, Any]) -> None:
     """Refuse an argument that nothing would read. `code` is the model's own, if that is kept beside its graph."""
+    from qcompile.calibration.forms import argument_names
+
     if code is not None and (name in forward_parameters(code) or name in argument_names(code)):
         return
     if code is None and any(config.get(tower) for tower in ("vision_config", "audio_config")):

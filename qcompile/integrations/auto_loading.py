@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from qcompile.api import load
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import SOURCE_CONFIG
 from qcompile.formats.assets import LABELS, Assets, read_json, read_within
 from qcompile.formats.opening import open_quantized
 from qcompile.formats.pretrained.loading import has_head
 from qcompile.frontend.state import model_class
+from qcompile.loading import load
 from qcompile.model import CompiledModel
 from qcompile.system.transformers_private import classes_opened_by
 

@@ -3,6 +3,7 @@
 Models differ in what they make of an argument that is left out. Capture finds each model's convention by running it.
 """
 
+import re
 import sys
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from qcompile.errors import NotCapturedError, QCompileError
 
+MEDIA = re.compile(r"\w*(pixel_values|input_features|input_values|_patches)\w*")  # as processors name them
 TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 

@@ -1,7 +1,7 @@
 """Functions that read and edit the nodes of a program."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeGuard
 
@@ -39,15 +39,22 @@ def args_of(node: Node) -> tuple[Any, ...]:
     """An op's arguments in its schema's order, however they were passed, with defaults filled in."""
     if not isinstance(node.target, OpOverload):
         return node.args
-    omitted = schema_of(node.target).arguments[len(node.args) :]
-    return (*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in omitted))
+    if len(args := node.args) == len(_argument_names(node.target)):
+        return args
+    omitted = schema_of(node.target).arguments[len(args) :]
+    return (*args, *(node.kwargs.get(argument.name, argument.default_value) for argument in omitted))
+
+
+@functools.cache
+def _argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in schema_of(op).arguments)
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
     """`args_of`, by their names in the op's schema. Anything but an op has none."""
     if not isinstance(node.target, OpOverload):
         return {}
-    return {argument.name: x for argument, x in zip(schema_of(node.target).arguments, args_of(node), strict=True)}
+    return dict(zip(_argument_names(node.target), args_of(node), strict=True))
 
 
 def packet_of(node: Node) -> Any:
@@ -72,6 +79,14 @@ def reachable(
 
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def either_order(node: object, targets: Sequence[object]) -> Iterator[tuple[Any, Any]]:
+    """The operands of a plain sum or product, both ways round."""
+    if is_call(node, *targets):
+        left, right, *alpha = args_of(node)
+        if alpha in ([], [1]):
+            yield from ((left, right), (right, left))
 
 
 def weight_of(layer: Node) -> Node:
@@ -142,6 +157,11 @@ def cast(before: Node, x: Node, dtype: torch.dtype) -> Node:
     if type_of(x).dtype == dtype:
         return x
     return insert(before, aten._to_copy.default, x, dtype=dtype, type=replace(type_of(x), dtype=dtype))
+
+
+def permuted(before: Node, x: Node, axes: Sequence[int]) -> Node:
+    shape = tuple(shape_of(x)[axis] for axis in axes)
+    return insert(before, aten.permute.default, x, list(axes), type=replace(type_of(x), shape=shape))
 
 
 def rewrite(node: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

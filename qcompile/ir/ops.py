@@ -60,7 +60,7 @@ def define_opaque(like: str) -> Callable[[_Function], _Function]:
 
         _LIBRARY.define(function.__name__ + torch.library.infer_schema(function, mutates_args=()))
         _LIBRARY.impl(function.__name__, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(name, lambda *args: args[position].new_empty(args[position].shape), lib=_LIBRARY)
+        _LIBRARY.impl(function.__name__, lambda *args: args[position].new_empty(args[position].shape), "Meta")
         torch.library.register_autograd(name, backward, setup_context=save, lib=_LIBRARY)
         return function
 

@@ -31,11 +31,11 @@ from qcompile.ir.encodings import Encoding, PackedWeight
 from qcompile.ir.patches import as_matrix
 from qcompile.ir.signature import Signature
 from qcompile.report import Report
-from qcompile.system.torch_private import OpOverload
+from qcompile.system.torch_private import OpOverload, QuickGraph
 
 SCALING = "scaling"  # the key of channel scaling in `Program.basis_changes`
 
-Size = Any  # an int, or a sympy expression of the inputs' dynamic sizes
+Size = Any  # an int, or a sympy expression of the inputs' dynamic sizes, or after loading a `NamedSize`
 
 
 @dataclass(frozen=True)
@@ -180,7 +180,7 @@ def constant_of(node: Node) -> Constant:
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    result = fx.Graph()
+    result = QuickGraph()
     result.output(result.graph_copy(graph, {}))
     return result
 

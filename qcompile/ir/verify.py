@@ -42,7 +42,7 @@ def _problems(node: Node, seen: set[Node]) -> Problems:
         schema = schema_of(node.target)
         if schema.is_mutable:
             yield "writes to its input"
-        if [str(result.type) for result in schema.returns] == ["Tensor"] and not is_tensor(node):
+        if not is_tensor(node) and [str(result.type) for result in schema.returns] == ["Tensor"]:
             yield "has no type"
     if node.target in _KEEP_SHAPE and shape_of(node) != shape_of(args_of(node)[0]):
         yield "does not keep its input's shape"

@@ -5,15 +5,12 @@ from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from typing import Any, Self, TypeVar
 
-import torch
-
 from qcompile.algorithms.gptq import ActOrder
-from qcompile.errors import QCompileError, first_line, suggest
+from qcompile.errors import QCompileError, choice
 from qcompile.formats.external.writing import Writer, writer_for
 from qcompile.passes.order import Pass
 from qcompile.passes.recipe import FUSED_ROTATIONS, Context, Learn, Method, Recipe, Requirements, Rotation
 from qcompile.pipeline.patterns import exceptions, regular_expression
-from qcompile.runtime.bind import Kernels, Machine
 from qcompile.scheme import FIXED_GROUPS, FLOAT_BITS, PRESETS, Scheme, resolve_scheme
 from qcompile.system.sizes import byte_count
 
@@ -34,14 +31,6 @@ def default_scheme(target: object, bits: int | None = None) -> Scheme:
     return replace(scheme, symmetric=bool(limits and limits.wants_symmetric(scheme.bits)))
 
 
-def choice(argument: str, kind: type[_Choice], value: object) -> _Choice:
-    names = [member.value for member in kind]
-    if not isinstance(value, str) or value not in names:
-        listed = ", ".join(map(repr, names))
-        raise QCompileError(f"{argument}={value!r} is not known: the choices are {listed}.")
-    return kind(value)
-
-
 def strings(argument: str, value: object) -> tuple[str, ...]:
     """Read a list of strings. One string stands for a list of one."""
     items = (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else (value,)
@@ -55,19 +44,6 @@ def checked_passes(value: object) -> tuple[Pass, ...]:
     if not all(map(callable, items)):
         raise QCompileError(f"extra_passes takes functions of (program, recipe), not {value!r}.")
     return items
-
-
-def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
-    try:
-        place = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        cause = first_line(error)
-        raise QCompileError(f"device={device!r} cannot be used ({cause}). Pick one that this machine has.") from error
-    if place.type == "meta":
-        raise QCompileError("A model on the meta device has no weights. Load them, and name a real device.")
-    machine = Machine(place, choice("kernels", Kernels, kernels), bool(exact_activations))
-    machine.check()
-    return machine
 
 
 @dataclass(frozen=True)
@@ -220,8 +196,3 @@ def target_for(target: Any, tensor_parallel: Any, options: Options) -> Writer | 
                 "or 'dense'."
             )
     return writer
-
-
-def refuse_unknown(function: str, unknown: Mapping[str, object], known: Iterable[str]) -> None:
-    for name in unknown:
-        raise QCompileError(f"{function} has no argument {name!r}. {suggest(name, known)}")

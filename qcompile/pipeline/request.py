@@ -29,12 +29,11 @@ from qcompile.pipeline.options import (
     Options,
     checked_passes,
     default_scheme,
-    machine_for,
     strings,
     target_for,
 )
 from qcompile.pipeline.target import Fit
-from qcompile.runtime.bind import Machine
+from qcompile.runtime.bind import Machine, machine_for
 
 
 @dataclass(frozen=True, eq=False)

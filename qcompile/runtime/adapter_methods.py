@@ -1,27 +1,28 @@
 """The methods that load and choose a compiled model's adapters, with the names and meanings of transformers' own."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import QCompileError, located_at, suggest, warn
 from qcompile.formats.artifact import is_artifact
 from qcompile.formats.assets import Assets
-from qcompile.formats.pretrained.lora import Lora, read_lora
 from qcompile.formats.pretrained.source import Source, hub_errors
-from qcompile.frontend.state import tensors_of
 from qcompile.ir.adapter import Adapter, Adapters, LowRank, Replacement
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, programs_of
 from qcompile.report import some
-from qcompile.runtime.adapted import linear_shapes
-from qcompile.runtime.aoti.package import Package
-from qcompile.runtime.own_code.adapters import module_shapes
-from qcompile.runtime.own_code.runner import OwnCode
 from qcompile.system.transformers_private import loaded_names
+
+if TYPE_CHECKING:
+    from qcompile.formats.pretrained.lora import Lora
+    from qcompile.runtime.aoti.package import Package
+    from qcompile.runtime.own_code.runner import OwnCode
 
 _HUB_ARGUMENTS = ("subfolder", "revision", "token", "cache_dir", "force_download", "local_files_only")
 
@@ -70,6 +71,8 @@ class AdapterMethods:
         with located_at(f"The adapter {source} cannot be loaded"):
             with hub_errors("there is no such folder, and the hub says:", "Give a folder or a hub id"):
                 subfolder, revision = hub.pop("subfolder", None), hub.pop("revision", None)
+                from qcompile.formats.pretrained.lora import read_lora
+
                 lora = read_lora(Source.of(source, None if os.path.isdir(source) else revision, **hub), subfolder)
             alone = Adapters({**adapters.loaded, name: self._fitted(lora)}, (name,))
             self._prepare(alone)  # even if it is not to run yet, so that whatever is wrong with it shows now
@@ -116,6 +119,11 @@ class AdapterMethods:
 
     def _fitted(self, lora: Lora) -> Adapter:
         """The adapter, once it is known to fit, under the names that this model's linears have."""
+        from qcompile.frontend.state import tensors_of
+        from qcompile.runtime.adapted import linear_shapes
+        from qcompile.runtime.aoti.package import Package
+        from qcompile.runtime.own_code.adapters import module_shapes
+
         if isinstance(self._stored, Package):
             raise QCompileError("a package takes no adapters. Load the artifact that it was exported from.")
         shapes, updates = linear_shapes(programs_of(self._stored)), lora.adapter.updates

@@ -15,23 +15,22 @@ from torch.fx import Node
 from qcompile.codegen.cpu.source import rounds_activations
 from qcompile.codegen.oracle import Operands, each_expert
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, RowSpec
-from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError, warn
+from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError, choice, first_line, warn
 from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
 from qcompile.ir.ops import aten
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.ir.split_model import with_constants
+from qcompile.passes.device import DEVICE_PASSES
 from qcompile.passes.expand_tables import with_parts
 from qcompile.passes.fuse import Piece, pieces_of, stack
 from qcompile.passes.lower import Launch, Lowering, format_for, launch
-from qcompile.passes.order import Stage, passes_of, run_passes
+from qcompile.passes.running import run_passes
 from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.cpu.attention import with_native_attention
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.recurrences import with_native_scans
-from qcompile.runtime.gpu import TritonTarget
-from qcompile.runtime.gpu.forward import with_state_kernels
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import FLOAT_PRODUCTS, WIDENED, Kernel, OracleKernel, ReferenceTarget, Target
@@ -65,7 +64,11 @@ class Machine:
     def target(self) -> Target:
         if self.generator is Kernels.CPP:
             return CppTarget()
-        return TritonTarget(self.device) if self.generator is Kernels.TRITON else ReferenceTarget()
+        if self.generator is Kernels.REFERENCE:
+            return ReferenceTarget()
+        from qcompile.runtime.gpu import TritonTarget
+
+        return TritonTarget(self.device)
 
     def check(self) -> None:
         """Refuse a choice that cannot work. Where the choice is "auto", `bind` falls back instead."""
@@ -73,7 +76,7 @@ class Machine:
             raise QCompileError(f"There are no C++ kernels for {self.device}. Use the CPU, or kernels='reference'.")
         if self.kernels is Kernels.TRITON:
             try:
-                TritonTarget(self.device)
+                self.target()
             except KernelBuildError as error:
                 raise QCompileError(f"kernels='triton' cannot be used: {error}.") from error
 
@@ -84,6 +87,19 @@ class Machine:
         if self.generator is Kernels.TRITON:
             return Placement(self.device, (torch.bfloat16, torch.float64))
         return Placement.in_float32(program, self.device)
+
+
+def machine_for(device: Any, kernels: str, exact_activations: bool) -> Machine:
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = first_line(error)
+        raise QCompileError(f"device={device!r} cannot be used ({cause}). Pick one that this machine has.") from error
+    if place.type == "meta":
+        raise QCompileError("A model on the meta device has no weights. Load them, and name a real device.")
+    machine = Machine(place, choice("kernels", Kernels, kernels), bool(exact_activations))
+    machine.check()
+    return machine
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +125,11 @@ class Bound:
         kernels = (call.kernel for call in self.kernel_calls.values())
         if native := next((kernel for kernel in kernels if isinstance(kernel, CppKernel)), None):
             return with_native_attention(with_native_scans(module, native.library), native, self.rounds_activations)
-        is_triton = self.machine.generator is Kernels.TRITON and not self.fallback
-        return with_state_kernels(module, self.machine.device, self.slowed) if is_triton else module
+        if self.machine.generator is not Kernels.TRITON or self.fallback:
+            return module
+        from qcompile.runtime.gpu.forward import with_state_kernels
+
+        return with_state_kernels(module, self.machine.device, self.slowed)
 
     @property
     def rounds_activations(self) -> bool:
@@ -142,7 +161,7 @@ def lowered(
     program: Program, placement: Placement, exact_activations: bool = False, kept: Collection[str] = ()
 ) -> Program:
     result = replace(program, graph=copy_graph(program.graph))
-    run_passes(result, Lowering(placement, exact_activations, kept), passes_of(Stage.DEVICE))
+    run_passes(result, Lowering(placement, exact_activations, kept), DEVICE_PASSES)
     return result
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -17,18 +17,17 @@ from qcompile.ir.variants import Change, with_chosen_positions, with_documents_a
 from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
 from qcompile.runtime.decoder import Decoder
-from qcompile.runtime.encoder_decoder.halves import Halves
-from qcompile.runtime.encoder_decoder.step import derive_decoder_step
-from qcompile.runtime.encoder_decoder.text import Decoding
-from qcompile.runtime.gpu import GraphSession
 from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_class, cache_name, continued_text, is_ours
 from qcompile.runtime.session import Session, Tokens
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.step_graph import Step
 from qcompile.runtime.text_sessions import PhasedSession, UncachedSession
-from qcompile.runtime.torch_session import TorchSession
 from qcompile.system.libraries import new_output
+
+if TYPE_CHECKING:
+    from qcompile.runtime.encoder_decoder.halves import Halves
+    from qcompile.runtime.encoder_decoder.text import Decoding
 
 _TENSORS = (*TOKEN_INPUTS, "token_type_ids", "labels")
 _LANGUAGE_ARGUMENTS = (*_TENSORS, "logits_to_keep", "return_dict", "use_cache")
@@ -247,11 +246,16 @@ class KernelEngine(Engine):
         return Serving(model, self._halves, lambda: self._decoding, given, self.slowed)
 
     @cached_property
-    def _halves(self) -> Halves:
+    def _halves(self) -> "Halves":
+        from qcompile.runtime.encoder_decoder.halves import Halves
+
         return Halves(self.bound)
 
     @cached_property
-    def _decoding(self) -> Decoding | None:
+    def _decoding(self) -> "Decoding | None":
+        from qcompile.runtime.encoder_decoder.step import derive_decoder_step
+        from qcompile.runtime.encoder_decoder.text import Decoding
+
         try:
             decoder = derive_decoder_step(self.bound)
         except NoStepError as error:
@@ -267,7 +271,11 @@ class KernelEngine(Engine):
             if kernels is Kernels.CPP:
                 return NativeSession(step, positions)
             if kernels is Kernels.TRITON:
+                from qcompile.runtime.gpu import GraphSession
+
                 return GraphSession(step, self.slowed)
         except KernelBuildError as error:
             self.slowed.warn("the native decode step", f"{error}, so generate calls each kernel from Python")
+        from qcompile.runtime.torch_session import TorchSession
+
         return TorchSession(step)

@@ -29,16 +29,22 @@ def _launch(spec: KernelSpec, kernel: Kernel, x: Tensor, operands: Operands, may
     return kernel(x, operands)
 
 
-@torch.library.custom_op("qcompile::run_kernel", mutates_args=())
 def run_kernel(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
     """Run a built kernel on `Operands(weight, *others)`."""
     return _launch(*_KERNELS[number], x, Operands(tuple(weight), *others))
 
 
-@run_kernel.register_fake
-def _(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
+def _empty_result(number: int, x: Tensor, weight: Sequence[Tensor], others: Sequence[Tensor | None]) -> Tensor:
     shape, dtype = output_type(_KERNELS[number][0], x)
     return x.new_empty(shape, dtype=dtype)
+
+
+# `custom_op` and `register_fake` look through every loaded module for their caller's source, which slows the start.
+_LIBRARY = torch.library.Library("qcompile", "FRAGMENT")
+_SCHEMA = torch.library.infer_schema(run_kernel, mutates_args=(), op_name="run_kernel")
+_LIBRARY.define(_SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
+_LIBRARY.impl("run_kernel", run_kernel, "CompositeExplicitAutograd")
+_LIBRARY.impl("run_kernel", _empty_result, "Meta")
 
 
 class KernelCall(nn.Module):
@@ -70,7 +76,7 @@ class KernelCall(nn.Module):
         """A lookup checks its indices. On a GPU that waits for the device, so without `may_wait` it clamps them."""
         operands = self.operands(second)
         if torch.compiler.is_compiling():
-            return run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
+            return torch.ops.qcompile.run_kernel(self._number, x, list(operands.weight), list(operands[1:]))
         return _launch(self.spec, self.kernel, x, operands, may_wait)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:

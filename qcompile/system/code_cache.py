@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from filelock import FileLock
 from platformdirs import user_cache_path
 
 from qcompile.errors import KernelBuildError, warn
@@ -79,6 +78,8 @@ def cached_file(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
 
 def _made(path: Path, make: Callable[[Path], object]) -> Path:
     """Make a file and the checksum beside it. Processes that want the same one take turns."""
+    from filelock import FileLock  # slow to import, and a warm start needs no lock
+
     if not can_write(path.parent):  # Windows would have the lock wait for ever
         raise PermissionError("no file can be made there")
     with FileLock(f"{path}.lock"):

@@ -12,8 +12,9 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage, fx, nn
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
@@ -66,6 +67,18 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(name)
     return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
+
+
+LazyGraphModule = _LazyGraphModule  # which generates its code when it is first called. Dynamo cannot trace that call
+
+
+class QuickGraph(fx.Graph):
+    """A graph that does not search each new node's arguments for raw `SymInt`s, which takes most of the time."""
+
+    def create_node(self, op: str, target: Any, args: Any = None, kwargs: Any = None, *more: Any, **named: Any) -> Any:
+        node = super().create_node(op, target, None, None, *more, **named)
+        node._update_args_kwargs(args or (), kwargs or {})
+        return node
 
 
 class OpInterceptor(TorchDispatchMode):

@@ -18,6 +18,7 @@ from torch import nn
 from vision import PICTURE, llava, llava_processor
 
 import qcompile
+import qcompile.api
 from qcompile import QCompileError
 from qcompile.cli import main
 from qcompile.errors import QCompileWarning

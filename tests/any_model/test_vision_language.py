@@ -16,6 +16,7 @@ from torch import nn
 from vision import PICTURE, llava, llava_processor
 
 import qcompile
+import qcompile.api
 from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.runtime.cpu import NativeSession, session
 from qcompile.runtime.cpu.memory import zeroed_pages

@@ -28,6 +28,7 @@ from qcompile import QCompileError
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.toolchain import chosen_isa
 from qcompile.formats import artifact
+from qcompile.formats.artifact.folder import is_package
 from qcompile.formats.artifact.manifest import MANIFEST, write_manifest
 from qcompile.runtime import aoti
 from qcompile.runtime.aoti import build, writing
@@ -368,7 +369,7 @@ def test_other_folders_are_not_replaced(lm, tmp_path):
     for folder, message in [(tmp_path, "is not empty"), (tmp_path / "artifact", "holds an artifact")]:
         with pytest.raises(QCompileError, match=message):
             lm.model.export(folder, format="aoti")
-    assert (tmp_path / "notes.txt").exists() and not aoti.is_package(tmp_path / "artifact")
+    assert (tmp_path / "notes.txt").exists() and not is_package(tmp_path / "artifact")
 
 
 def test_a_failed_export_leaves_the_old_package(lm, copied, monkeypatch):

@@ -10,6 +10,7 @@ from models import FAMILIES, VOCABULARY, randomize, tokens
 from safetensors.torch import load_file, save_file
 
 import qcompile
+import qcompile.runtime.aoti
 from qcompile import QCompileWarning
 from qcompile.formats.pretrained.loading import assets_of
 

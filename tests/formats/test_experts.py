@@ -10,6 +10,7 @@ from models import relative_error, tokens
 from safetensors.torch import load_file
 
 import qcompile
+import qcompile.api
 from qcompile import QCompileError, QCompileWarning, Scheme
 from qcompile.formats.external.inverse import preimage
 

@@ -12,10 +12,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from qcompile.errors import QCompileError
-from qcompile.formats.artifact.manifest import MANIFEST, read_manifest
+from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.assets import CARD
 
@@ -31,6 +29,16 @@ def is_artifact(folder: str | os.PathLike) -> bool:
     """Whether `folder` was written by `save`. It may since have been damaged."""
     folder = Path(os.path.expanduser(folder))
     return os.path.isfile(folder / MANIFEST) or os.path.isfile(folder / _NEXT / MANIFEST)
+
+
+def is_package(folder: str | os.PathLike[str]) -> bool:
+    """Whether `folder` was written by `export(format="aoti")`. It may since have been damaged."""
+    folder = Path(os.path.expanduser(folder))
+    if not is_artifact(folder):
+        return False
+    with suppress(Malformed, OSError):
+        return any(file.name == ARCHIVE for file in read_manifest(locate(folder, MANIFEST)).files)
+    return locate(folder, ARCHIVE).is_file()
 
 
 def users_files(folder: Path, names: Iterable[str]) -> list[str]:
@@ -92,6 +100,8 @@ def _refuse_links(folder: Path, paths: Iterable[str | Path]) -> None:
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to write an artifact in. If the block succeeds, it replaces the one in `folder`."""
+    from filelock import FileLock, Timeout  # slow to import, and only saving needs it
+
     is_new = not folder.exists()  # a new folder appears only when it is complete
     home = folder.with_name(f".qcompile-{folder.name[:200]}") if is_new else folder
     home.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@ from qcompile.ir.nodes import args_of, describe
 from qcompile.ir.ops import PACKED_OPS, Activation, qc
 from qcompile.ir.program import Constant, Program, constant_of, is_constant, is_tensor, shape_of, type_of
 from qcompile.ir.verify import verify
-from qcompile.system.torch_private import OpOverload
+from qcompile.system.torch_private import OpOverload, QuickGraph
 
 MAX_NODES = 500_000
 
@@ -77,7 +77,7 @@ def decode_graph(record: GraphRecord, constants: Sequence[Constant]) -> Program:
         raise Malformed(f"it has {len(record.nodes):,} nodes, over the limit of {MAX_NODES:,}")
     with within("the signature"):
         signature = decode_signature(record.signature)
-    graph = fx.Graph()
+    graph = QuickGraph()
     nodes: list[fx.Node] = []
     for number, entry in enumerate(record.nodes):
         with within(f"node {number}"):

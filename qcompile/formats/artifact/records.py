@@ -75,6 +75,7 @@ def _check_limits(value: object, path: tuple[int | str, ...]) -> None:
         raise Malformed(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _check_limits(item, (*path, key))
+            if type(item) is not str or len(path) == MAX_DEPTH:
+                _check_limits(item, (*path, key))
     elif type(value) in (int, float) and not is_number(value):
         raise Malformed(f"the number {shown(value)} is out of range, at {list(path)!a:.200}")

@@ -1,14 +1,15 @@
 """Read and write tensor types. A dynamic size is stored only as a name, and equal sizes have the same name."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Annotated
 
-import sympy
 from msgspec import Meta
 
 from qcompile.formats.artifact.records import Record
 from qcompile.formats.artifact.vocabulary import DTYPES, lookup, name_in
 from qcompile.ir.program import Size, TensorType
+from qcompile.ir.sizes import NamedSize
 
 Count = Annotated[int, Meta(ge=0)]
 SizeName = Annotated[str, Meta(pattern=r"^s(0|[1-9][0-9]{0,6})\Z")]
@@ -34,12 +35,10 @@ class SizeNames:
         return self._names[size]
 
     def record(self, type: TensorType) -> TypeRecord:
-        shape = [int(size) if isinstance(size, int | sympy.Integer) else self.of(size) for size in type.shape]
+        shape = [int(size) if isinstance(size, Integral) else self.of(size) for size in type.shape]
         return TypeRecord(name_in(DTYPES, type.dtype), shape)  # type: ignore[arg-type]
 
 
 def decode_type(record: TypeRecord) -> TensorType:
-    shape = (
-        size if isinstance(size, int) else sympy.Symbol(size, integer=True, positive=True) for size in record.shape
-    )
+    shape = (size if isinstance(size, int) else NamedSize(size) for size in record.shape)
     return TensorType(tuple(shape), lookup(DTYPES, record.dtype, "dtype"))

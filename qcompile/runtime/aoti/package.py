@@ -6,7 +6,6 @@ import os
 import sysconfig
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch.torch_version import TorchVersion
 
 from qcompile.errors import QCompileError, first_line
 from qcompile.formats.artifact import records
-from qcompile.formats.artifact.folder import is_artifact, locate
+from qcompile.formats.artifact.folder import locate
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, read_manifest, read_small
 from qcompile.formats.artifact.records import Malformed, Record, within
 from qcompile.formats.artifact.signature import SignatureRecord, decode_signature
@@ -63,16 +62,6 @@ class Description(Record):
     output_dtypes: list[str]
     signature: SignatureRecord
     page: CachePage | None = None  # None where the archive has no step
-
-
-def is_package(folder: str | os.PathLike[str]) -> bool:
-    """Whether `folder` was written by `export(format="aoti")`. It may since have been damaged."""
-    folder = Path(os.path.expanduser(folder))
-    if not is_artifact(folder):
-        return False
-    with suppress(Malformed, OSError):
-        return any(file.name == ARCHIVE for file in read_manifest(locate(folder, MANIFEST)).files)
-    return locate(folder, ARCHIVE).is_file()
 
 
 def load(folder: str | os.PathLike[str], machine: Machine, allow_native_code: bool) -> "Package":

@@ -14,7 +14,7 @@ from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.errors import KernelBuildError, QCompileError, QCompileWarning, first_line, warn
 from qcompile.formats.artifact import check_destination, is_artifact, records
-from qcompile.formats.artifact.folder import replacing, users_files
+from qcompile.formats.artifact.folder import is_package, replacing, users_files
 from qcompile.formats.artifact.manifest import ARCHIVE, MANIFEST, check_names, write_manifest
 from qcompile.formats.artifact.records import Malformed
 from qcompile.formats.artifact.signature import encode_signature
@@ -36,7 +36,6 @@ from qcompile.runtime.aoti.package import (
     STEP,
     CachePage,
     Description,
-    is_package,
 )
 from qcompile.runtime.bind import Bound, Kernels, Machine, bind
 from qcompile.runtime.cpu.instructions import BLOCK, NativePlan

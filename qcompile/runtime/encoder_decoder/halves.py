@@ -15,6 +15,7 @@ from qcompile.ir.nodes import args_of, reachable
 from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Size, is_tensor, shape_of
 from qcompile.ir.signature import Axis, Signature
+from qcompile.ir.sizes import NamedSize
 from qcompile.runtime.bind import Bound, require
 from qcompile.runtime.lean import lean
 
@@ -186,7 +187,7 @@ def is_on_input_sizes(condition: Node) -> bool:
 
 
 def _is_symbol(size: Size) -> bool:
-    return isinstance(size, sympy.Symbol)
+    return isinstance(size, sympy.Symbol | NamedSize)
 
 
 def _concrete(shape: Sequence[Size], sizes: Sizes) -> tuple[int, ...]:

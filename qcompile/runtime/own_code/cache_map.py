@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import sympy
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
@@ -113,7 +112,7 @@ class CacheMap:
         for node in (node for node in sorted(needed) if node not in values):
             if node.target is aten.sym_size.int:
                 x, axis = args_of(node)
-                values[node] = int(sympy.sympify(shape_of(x)[axis]).xreplace(sizes))
+                values[node] = size if isinstance(size := shape_of(x)[axis], int) else int(size.xreplace(sizes))
             else:
                 values[node] = interpreter.run_node(node)
         state = tuple(values[x] for x in appended_by(attention))

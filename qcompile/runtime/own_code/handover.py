@@ -22,12 +22,11 @@ import torch
 from torch import Tensor
 
 from qcompile.errors import first_line
-from qcompile.frontend.calls import call_on_tokens, forward_parameters
+from qcompile.frontend.calls import call_on_tokens
 from qcompile.ir.language import TOKEN_INPUTS
 from qcompile.runtime.batch import Batch
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.generate import checked_request, end_stream, generate_checked
-from qcompile.runtime.options import OPTION_NAMES
 from qcompile.runtime.own_code.cache_map import CacheMap, NoHandoverError, Probe
 from qcompile.runtime.own_code.own_cache import brings_media
 from qcompile.runtime.own_code.runner import OwnCode
@@ -39,16 +38,6 @@ from qcompile.system.torch_private import tree_leaves
 _PROBE_ROWS, _PROBE_LENGTH, _PROBE_START = 3, 3, 23  # shorter than any window, and where RoPE is no identity
 _EXACT, _MOST_NOISE = 1e-4, 0.05  # relative errors of logits
 _MARGIN = 3  # over the error that rounding alone causes
-
-
-def model_inputs(own: OwnCode, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `generate` that are inputs of the model, besides the tokens and their mask."""
-    return {
-        name: x
-        for name, x in kwargs.items()
-        if x is not None and (name not in OPTION_NAMES or name in ("token_type_ids", "position_ids"))
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(x)) or name in forward_parameters(own.model)
-    }
 
 
 def digest_of(inputs: Mapping[str, Any], ids: Tensor) -> bytes:
@@ -88,7 +77,7 @@ class Handover:
         self, defaults: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any], dtype: torch.dtype
     ) -> Any:
         """Generate, or give `None` where the model's own `generate` must, with the cause in the report."""
-        inputs, limits, request = model_inputs(self.own, kwargs), self.decoder.limits.for_pictures(), None
+        inputs, limits, request = self.own.model_inputs(kwargs), self.decoder.limits.for_pictures(), None
         with self.own.taking_over("qcompile's generate, for some calls"):
             request = checked_request(limits, defaults, args, {x: kwargs[x] for x in kwargs if x not in inputs})
         if request is None:

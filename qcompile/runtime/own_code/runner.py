@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qcompile.errors import NotCapturedError, QCompileError
 from qcompile.formats.assets import Assets
 from qcompile.frontend.attributes import PLAIN, Attributes, is_record, package_of, settings_digest
+from qcompile.frontend.calls import forward_parameters
 from qcompile.frontend.nested import clear_padding
 from qcompile.frontend.own_code.copies import copy_with, eager_mode, filled_copy, placement_for, rebuilt
 from qcompile.frontend.own_code.proxy import ProxyWeight
@@ -25,13 +26,13 @@ from qcompile.ir.split_model import ROOT, SplitModel, WeightUse
 from qcompile.runtime.adapted import for_own_code
 from qcompile.runtime.bind import Bound, Machine, Repacked, bind_all
 from qcompile.runtime.engine import Engine, KernelEngine
-from qcompile.runtime.options import for_transformers
+from qcompile.runtime.options import OPTION_NAMES, for_transformers
 from qcompile.runtime.own_code.adapters import AdaptedForward
 from qcompile.runtime.own_code.kernels import WeightKernels
 from qcompile.runtime.own_code.layers import PackedOps, PartForward
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.system.libraries import is_diffusers_model
-from qcompile.system.torch_private import version_of
+from qcompile.system.torch_private import tree_leaves, version_of
 
 _OWN_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AttributeError)
 
@@ -186,6 +187,15 @@ class OwnCode:
         with self._unwatched():
             setattr(self.model, name, value)
         self._assigned[name] = value
+
+    def model_inputs(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments of `generate` that are inputs of the model, besides the tokens and their mask."""
+        return {
+            name: x
+            for name, x in kwargs.items()
+            if x is not None and (name not in OPTION_NAMES or name in ("token_type_ids", "position_ids"))
+            if any(isinstance(leaf, Tensor) for leaf in tree_leaves(x)) or name in forward_parameters(self.model)
+        }
 
     def matches_graph(self) -> bool:
         """Whether there is a graph of the whole model, and nothing that it has fixed has been changed since."""

@@ -1,0 +1,73 @@
+"""The public function `load`. It imports none of the compiler, so that a saved model starts quickly."""
+
+import inspect
+import os
+from typing import TYPE_CHECKING, Any
+
+from qcompile.errors import QCompileError, refuse_unknown
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from qcompile.model import CompiledModel
+    from qcompile.runtime.bind import Machine
+
+
+def load(
+    folder: str | os.PathLike[str],
+    device: "torch.device | str" = "cpu",
+    *,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    kernels: str = "auto",
+    exact_activations: bool = False,
+    allow_native_code: bool = False,
+    model: "nn.Module | None" = None,
+    **unknown: object,
+) -> "CompiledModel":
+    """Open a quantized model, and build its kernels for this machine. Nothing in the folder is run.
+
+    `folder` holds what `save` wrote, or another tool's quantized checkpoint, or is a GGUF file. It may be a hub id, at
+    the branch, tag or commit `revision`. Among several GGUF files, a type chooses one, as in "owner/repo:Q4_K_M".
+    `tokenizer` replaces the model's own, and may be a folder or a hub id.
+    A package from `export(format="aoti")` is machine code, and opens only with `allow_native_code=True`.
+    A model that is not one graph, and not from transformers or diffusers, needs its code: pass an instance of its class
+    as `model`. That is copied, and its weights are not read, so it may be on the meta device.
+    """
+    refuse_unknown("load", unknown, inspect.signature(load).parameters)
+
+    from qcompile.runtime.bind import machine_for
+    from qcompile.system.threads import within_cpu_limits
+
+    machine = machine_for(device, kernels, exact_activations)
+    return within_cpu_limits(_load)(folder, revision, tokenizer, machine, allow_native_code, model)
+
+
+def _load(
+    folder: Any, revision: str | None, tokenizer: Any, machine: "Machine", allow_native_code: bool, model: Any
+) -> "CompiledModel":
+    from torch import nn
+
+    from qcompile.formats.artifact.folder import is_package
+    from qcompile.formats.opening import open_quantized
+    from qcompile.ir.split_model import SplitModel
+    from qcompile.model import CompiledModel
+
+    if is_package((found := open_quantized(folder, revision)).path):
+        from qcompile.formats.pretrained.loading import with_tokenizer
+        from qcompile.runtime import aoti
+
+        package = aoti.load(found.path, machine, allow_native_code)
+        assets = package.assets if tokenizer is None else with_tokenizer(package.assets, tokenizer)
+        return CompiledModel(package, assets, machine)
+    if not isinstance(model, nn.Module | None):
+        raise QCompileError(f"model must be an instance of the class that was compiled, not {model!r:.60}.")
+    stored, assets = found.read(tokenizer)
+    if model is not None and isinstance(stored, SplitModel):
+        from qcompile.formats.pretrained.merging import merged
+        from qcompile.frontend.state import tensors_of
+
+        names = {*stored.floats, *(name for use in stored.weight_uses for name in use.names)}
+        model = model if names.issuperset(tensors_of(model)) else merged(model)[0]  # as `compile` did
+    return CompiledModel(stored, assets, machine, model)
