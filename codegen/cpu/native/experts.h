@@ -17,6 +17,7 @@ void run_experts(const Layer& layer, Team& team, i64 count, Routes route, float*
   Layer single = layer;
   int rows = 0;
   const auto flush = [&] {
+    Linear::warm(single, team);
     Linear linear(single, rows, common, own);
     linear.run(team, {{x, 0}, inputs_at}, {}, {{y, 0}, outputs_at});
     if (!linear.is_private()) team.barrier();

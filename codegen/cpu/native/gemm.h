@@ -18,8 +18,8 @@ template <int Rows, int Bits> struct Dots {
     QC_UNROLL for (int first = 0; first < Quads; first += Dot<Bits>::BURST) {
       if constexpr (Centred) start(x, Quads, first);
       add(codes, x, first, shift, mask);  // which needs no additions
-      QC_LOOP for (int index = first + 1; index < min(Quads, first + Dot<Bits>::BURST); index++)
-        add(codes, x, index, shift, mask);
+      const int end = min(Quads, first + Dot<Bits>::BURST);
+      QC_LOOP for (int index = first + 1; index < end; index++) add(codes, x, index, shift, mask);
       QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
     }
   }

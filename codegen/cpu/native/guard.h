@@ -28,27 +28,15 @@ struct Guard {
 constexpr int most_outliers(const Layout& layout) { return layout.spans * layout.quads; }
 
 // The magnitude above which a value is an outlier. Zeros round exactly, so they do not count as ordinary values.
-inline float outlier_limit(const float* x, int width, float ratio) {
+inline float outlier_limit(const float* x, int width, float ratio, Upcoming& upcoming) {
   for (float limit = __builtin_inff();;) {
-    F total = {}, top = {};
-    I count = {};
-    const auto ordinary = [&](F value) {
-      const F size = magnitude(value) <= limit ? magnitude(value) : F{};
-      count = size > 0 ? count + 1 : count;
-      return size;
-    };
-    int i = 0;
-    for (; i + 4 * LANES <= width; i += 4 * LANES) {
-      F sizes[4];
-      QC_UNROLL for (int v = 0; v < 4; v++) sizes[v] = ordinary(load<F>(x + i + v * LANES));
-      total += (sizes[0] + sizes[1]) + (sizes[2] + sizes[3]);
-      top = larger(top, larger(larger(sizes[0], sizes[1]), larger(sizes[2], sizes[3])));
-    }
-    for (; i < width; i += LANES) {
-      const F size = ordinary(load_some(x + i, width - i));
-      total += size, top = larger(top, size);
-    }
-    const float sum = sum_lanes(total)[0], largest = max_lanes(top)[0];
+    F totals[CHAINS] = {};
+    I top = {}, count = {};
+    each_chained(width, upcoming, [&](int i, int some, int chain) QC_LAMBDA {
+      const F own = magnitude(load_some(x + i, some)), size = F(I(own) & (own <= limit));
+      totals[chain] += size, top = larger(top, I(size)), count -= I(size) > 0;
+    });
+    const float sum = sum_chains(totals)[0], largest = F(max_lanes(top))[0];
     limit = ratio * (sum / float(sum_lanes(count)[0]));
     if (!(2 * limit < largest)) return limit;  // or else outliers may have raised the mean, and hide others
   }
@@ -123,9 +111,9 @@ template <int Vectors> QC_INLINE u64 set_aside(F (&values)[Vectors], float limit
 
 // A NaN or an infinity makes the step NaN, which no tile accepts.
 template <int Vectors>
-QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
+QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, float limit, Rounded& out) {
   F values[Vectors];
-  QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load_some(x + v * LANES, count - v * LANES);
+  QC_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load<F>(x + v * LANES);
   I top = largest_in_lanes(values);
   u64 outliers = 0;
   if (lane_bits(F(top) > limit) && (outliers = set_aside(values, limit, layout.quads))) top = largest_in_lanes(values);
@@ -143,9 +131,9 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
   F exact_sum = {};
   QC_UNROLL for (int v = 0; v < Vectors; v++) {
     codes[v] = U(values[v] * inverse + ROUNDER) - U(splat(ROUNDER));
-    store_low_bytes(out.codes + v * LANES, I(codes[v]));
-    sum += codes[v], exact_sum += values[v], inexact = values[v] != 0 ? inexact + 1 : inexact;
+    sum += codes[v], exact_sum += values[v], inexact -= values[v] != 0;
   }
+  store_low_bytes(out.codes, codes);
   out.finish(layout, step[0], sum);
   if constexpr (Vectors * LANES < SPAN)
     if (const int centre = layout.centre(true)) store_starts(codes, centre, out);
@@ -153,14 +141,18 @@ QC_INLINE SpanError round_vectors(const Layout& layout, const float* x, int coun
   return {counted, to_float(inexact), exact_sum - to_float(I(sum)) * step, outliers};
 }
 
+// The vectors that a span's codes have room for.
+constexpr int span_vectors(int quads) { return code_bytes(quads) / LANES; }
+
 // Rounds the `count` values of a span with a step of their own, but for those above `limit`.
+template <int Vectors>
 QC_INLINE SpanError round_span(const Layout& layout, const float* x, int count, float limit, Rounded& out) {
-  constexpr int VECTORS = SPAN / LANES;
-  if (count == SPAN) return round_vectors<VECTORS>(layout, x, SPAN, limit, out);
-  if (layout.width() > SPAN / 2) return round_vectors<VECTORS>(layout, x, count, limit, out);
-  if (count == SPAN / 2) return round_vectors<VECTORS / 2>(layout, x, SPAN / 2, limit, out);
-  if (layout.width() > SPAN / 4) return round_vectors<VECTORS / 2>(layout, x, count, limit, out);
-  return round_vectors<VECTORS / 4>(layout, x, count, limit, out);
+  float padded[Vectors * LANES];
+  if (__builtin_expect(count < Vectors * LANES, 0)) {
+    QC_LOOP for (int i = 0; i < Vectors * LANES; i += LANES) store(padded + i, load_some(x + i, count - i));
+    x = padded;
+  }
+  return round_vectors<Vectors>(layout, x, limit, out);
 }
 
 // The first guard. It rounds a row with a step for each span, and appends what it leaves out to a list.
@@ -169,11 +161,12 @@ class RowRounder {
   RowRounder(const Layout& layout, const u8* weight, int row, Outlier* list)
       : layout_(layout), profile_(weight + layout.profile_offset()), row_(row), end_(list) {}
 
-  QC_INLINE RowError round(const float* x, RoundedSpans out) {
-    const float limit = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier);
+  template <int Vectors> RowError round(const float* x, RoundedSpans out, Upcoming& upcoming) {
+    const float limit = outlier_limit(x, layout_.columns, Guard::of(layout_).outlier, upcoming);
     F noise = {}, drift = {};
-    each_span(layout_, [&](int span, int first, int count) __attribute__((always_inline)) {
-      const SpanError error = round_span(layout_, x + first, count, limit, out[span]);
+    each_span(layout_, [&](int span, int first, int count) QC_LAMBDA {
+      upcoming.fetch<ceil_div(Vectors, 3)>();
+      const SpanError error = round_span<Vectors>(layout_, x + first, count, limit, out[span]);
       noise += error.noise(profile(span)), drift += error.drift;
       if (error.outliers) list(x + first, span, error.outliers);
     });

@@ -195,6 +195,14 @@ struct Upcoming {
   }
 };
 
+// How much further ahead than usual a thread asks for its weights. It gains the lead in a prologue. If it used that up
+// at once, the memory would fall idle while it caught up. So the lead shrinks by a little for each span.
+struct Lead {
+  i64 bytes, step;
+
+  QC_INLINE void shrink(int spans) { bytes = max<i64>(0, bytes - spans * step); }
+};
+
 struct Matrix {
   float* data;
   i64 stride;
@@ -243,7 +251,7 @@ struct Kernel {
   Patches patches;
   int product;  // the number of a linear's `ProductKind`
   // A panel times a few rows [row][span] of `Rounded`, to PANEL sums for each, which lie BATCH runs apart.
-  void (*multiply_rounded)(const u8* weight, int panel, u8* rows, int count, float* sums);
+  void (*multiply_rounded)(const u8* weight, int panel, u8* rows, int count, float* sums, Lead lead);
   // A panel times one row of padded floats.
   void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);
   // Some spans of a tile, to its half of a panel of `Expanded` spans, or else of floats [column][PANEL].

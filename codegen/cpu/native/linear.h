@@ -69,10 +69,13 @@ class Linear {
   // Asks for what this thread will read first. It arrives during a barrier, and the prologue.
   static void warm(const Layer& layer, const Team& team) {
     const Layout& layout = layer.kernel->layout;
-    const void* vectors[] = {layer.operands.gain, layer.operands.shift, layer.operands.order};
-    for (const void* vector : vectors)
-      for (int offset = 0; vector && offset < 4 * layout.columns; offset += LINE)
+    const auto fetch = [&](const void* vector, int size) {
+      for (int offset = 0; vector && offset < size * layout.columns; offset += LINE)
         __builtin_prefetch(static_cast<const u8*>(vector) + offset);
+    };
+    const RowOperands& operands = layer.operands;
+    fetch(operands.gain, 4), fetch(operands.shift, 4);
+    operands.short_order ? fetch(operands.short_order, 2) : fetch(operands.order, 4);
     for (i64 offset = layout.profile_offset(); offset < layout.bytes() + LINE - 1; offset += LINE)
       __builtin_prefetch(layer.weight + offset);
     if (layer.adapter) layer.adapter.fetch_slice(team.first_task(layer.adapter.slices(), team.id));
@@ -85,16 +88,20 @@ class Linear {
   void run(Team& team, Picked x, Matrix residual, Picked y) {
     x_ = x, residual_ = residual, y_ = y, team_ = &team;
     const i64 count = layout_.panels();
+    Upcoming upcoming = direct() ? first_weights(layer_, team, WARM_BYTES, TASK_BYTES) : Upcoming{};
+    const u8* const warmed = upcoming.next;
     if (is_private()) {
-      prepare(0, rows_, first_weights(layer_, team, WARM_BYTES, TASK_BYTES));
+      prepare(0, rows_, upcoming);
       // The threads do share an adapter's first product, but need its result only when their first panels are done.
       if ((is_shrinking_ = bool(layer_.adapter))) team.arrive();
     } else {
-      const Upcoming upcoming = direct() ? first_weights(layer_, team, WARM_BYTES, TASK_BYTES) : Upcoming{};
       prepare(team.first_task(padded_rows(), team.id), team.first_task(padded_rows(), team.id + 1), upcoming);
       team.barrier();
     }
     if (direct()) {
+      const i64 ahead = upcoming.next - warmed, own = team.first_task(count, team.id + 1) - team.first_task(count, team.id);
+      // It is gone by the end of the thread's share, past which nothing is wanted.
+      lead_ = {ahead, max<i64>(ceil_div(ahead, max<i64>(1, own) * layout_.spans), layout_.tile_bytes / layout_.spans / 12)};
       const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
       const i64 start = team.clock();
       i64 done = 0;
@@ -121,7 +128,7 @@ class Linear {
   bool is_private() const { return direct() && rows_ <= PRIVATE_ROWS; }
 
  private:
-  static constexpr int WARM_BYTES = 4096, TASK_BYTES = 1 << 16, PRIVATE_ROWS = 2;
+  static constexpr int WARM_BYTES = max(LOOK_AHEAD, 1024), TASK_BYTES = 1 << 16, PRIVATE_ROWS = 2;
 
   // The outliers of the rows from this list's own up to `end_row`: a direct row, or one thread's share of a block.
   struct List {
@@ -151,6 +158,7 @@ class Linear {
   Picked x_, y_;
   const Pictures* pictures_ = nullptr;
   i64 first_patch_ = 0;
+  Lead lead_;
 
   bool direct() const { return rows_ <= layer_.tiling.direct_rows; }  // the rows read the packed codes
   int padded_rows() const { return direct() ? rows_ + (rows_ % FEW == FEW - 1) : round_up(rows_, STRIP); }
@@ -174,12 +182,12 @@ class Linear {
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
-  const float* transformed(int row, Upcoming upcoming = {}) const {
+  const float* transformed(int row, Upcoming& upcoming) const {
     const float* x = pictures_ ? pictures_->gather(first_patch_ + row, spare_) : x_[row];
     return transform_row(kernel_.prologue, layer_.operands, x, layout_.columns, spare_, row_, upcoming);
   }
 
-  void prepare(int first, int end, Upcoming upcoming) {
+  void prepare(int first, int end, Upcoming& upcoming) {
     const Rounding& rounding = kernel_.prologue.rounding;
     const int block = direct() ? 1 : layer_.tiling.block_rows;
     List* list = nullptr;
@@ -193,7 +201,7 @@ class Linear {
           *(list = lists_ + row) = {room, room, min(min(end, rows_), (row / block + 1) * block)};
         }
         RowRounder rounder(layout_, layer_.weight, row, list->end);
-        errors_[row] = values ? rounder.round(values, rounded(row))
+        errors_[row] = values ? (rounder.*parts.products[kernel_.product].round)(values, rounded(row), upcoming)
                               : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row));
         list->end = rounder.end();
         if (row + 1 == list->end_row && !direct()) sort(*list);
@@ -239,7 +247,7 @@ class Linear {
     const int next = sums.panel + sums.panels;
     const u8* ahead = layer_.weight + layout_.tile_offset(next) + LOOK_AHEAD;
     const bool goes_on = direct() && sums.row == 0 && next < layout_.panels();
-    const Upcoming upcoming = {ahead, ahead + goes_on * WARM_BYTES, between_tiles(layout_, next)};
+    const Upcoming upcoming = {ahead, ahead + goes_on * 4096, between_tiles(layout_, next)};
     adapter.expand(layout_, shrunk_ + sums.row * adapter.blocks, sums, upcoming);
   }
 
@@ -254,7 +262,9 @@ class Linear {
       for (int index = 0; index < panels; index++) {
         for (int half = 0; layer_.adapter && half < 2; half++)
           layer_.adapter.fetch_tile(layout_.tile_of(first + index, half));
-        if (kernel_.rounds) kernel_.multiply_rounded(layer_.weight, first + index, inputs_, rows_, sums_ + index * PANEL);
+        if (kernel_.rounds)
+          kernel_.multiply_rounded(layer_.weight, first + index, inputs_, rows_, sums_ + index * PANEL, lead_);
+        lead_.shrink(layout_.spans);
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
           if (!kernel_.rounds) kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
@@ -316,7 +326,8 @@ class Linear {
 
   // The padded floats of a row that was rounded. They are seldom needed, so only the latest are kept.
   const float* unrounded(int row) {
-    if (unrounded_row_ != row) pad_row(layout_, transformed(row), unrounded_);
+    Upcoming none = {};
+    if (unrounded_row_ != row) pad_row(layout_, transformed(row, none), unrounded_);
     unrounded_row_ = row;
     return unrounded_;
   }
@@ -337,7 +348,8 @@ class Linear {
 inline void transform(const Layer& layer, const float* x, float* spare, float* y) {
   const int width = layer.kernel->layout.columns;
   const Transform& steps = layer.kernel->prologue;
-  if (as_rounded(steps.rounding, transform_row(steps, layer.operands, x, width, spare, y), width, y) != y)
+  Upcoming none = {};
+  if (as_rounded(steps.rounding, transform_row(steps, layer.operands, x, width, spare, y, none), width, y) != y)
     __builtin_memcpy(y, x, width * sizeof(float));
 }
 

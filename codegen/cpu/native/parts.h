@@ -14,6 +14,7 @@ constexpr bool PLAIN = false;
 #endif
 
 class Pictures;
+class RowRounder;
 class Team;
 struct Advance;
 struct Heads;
@@ -27,6 +28,7 @@ struct ScanOperands;
 struct Product {
   void (*codes[2])(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming);
   void (*floats[2])(const float* panel, int columns, const float* x, i64 stride, float* sums, Upcoming& upcoming);
+  RowError (RowRounder::*round)(const float* x, RoundedSpans out, Upcoming& upcoming);  // for spans of its size
 };
 
 struct Parts {

@@ -44,9 +44,12 @@ class Pictures {
     const int width = layout_.width();
     team.split(pixels_, [&](i64 pixel) {
       const float* x = data_ + pixel * patches_.channels;
-      const float limit = outlier_limit(x, patches_.channels, Guard::of(layout_).outlier);
+      Upcoming none = {};
+      const float limit = outlier_limit(x, patches_.channels, Guard::of(layout_).outlier, none);
       for (PixelSpan *to = rounded_ + pixel * spans_, *end = to + spans_; to < end; to++, x += width) {
-        const SpanError error = round_span(layout_, x, width, limit, to->rounded);
+        const SpanError error = width > 32   ? round_span<span_vectors(16)>(layout_, x, width, limit, to->rounded)
+                                : width > 16 ? round_span<span_vectors(8)>(layout_, x, width, limit, to->rounded)
+                                             : round_span<span_vectors(4)>(layout_, x, width, limit, to->rounded);
         to->noise = sum_lanes(error.noise(1.0f))[0], to->drift = sum_lanes(error.drift)[0];
         to->outliers = error.outliers;
       }

@@ -7,6 +7,7 @@ namespace qc {
 struct RowOperands {
   const float *gain, *shift;
   const int* order;
+  const u16* short_order;  // the same, or null. Each thread reads all of it for each token, so its size is felt
 };
 
 // Calls `body(index, count)` for each vector of a row. In all but the last, `count` is the constant LANES.
@@ -16,20 +17,35 @@ template <class Body> QC_INLINE void each_vector(int width, Body body) {
   if (index < width) body(index, width - index);
 }
 
-inline void normalize(const Transform& transform, const RowOperands& operands, const float* x, int width, float* y) {
-  F mean = {}, squares = {};
-  if (transform.norm == Norm::LAYER) {
-    each_vector(width, [&](int i, int count) { mean += load_some(x + i, count); });
-    mean = sum_lanes(mean) / float(width);
-  }
-  each_vector(width, [&](int i, int count) {
+// Calls `body(index, count, chain)` like `each_vector`. Successive vectors have different chains, so that sums need not
+// wait for each other. In decoding the memory would be idle here, so each round of them asks for `upcoming` weights.
+constexpr int CHAINS = 4;
+
+template <class Body> QC_INLINE void each_chained(int width, Upcoming& upcoming, Body body) {
+  Upcoming ahead = upcoming;
+  int index = 0;
+  for (; index + CHAINS * LANES <= width; index += CHAINS * LANES, ahead.fetch())
+    QC_UNROLL for (int chain = 0; chain < CHAINS; chain++) body(index + chain * LANES, LANES, chain);
+  QC_LOOP for (; index < width; index += LANES) body(index, min(LANES, width - index), 0);
+  upcoming.next = ahead.next;
+}
+
+QC_INLINE F sum_chains(const F (&sums)[CHAINS]) { return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])); }
+
+inline void normalize(const Transform& transform, const RowOperands& operands, const float* x, int width, float* y,
+                      Upcoming& upcoming) {
+  F sums[CHAINS] = {}, squares[CHAINS] = {};
+  if (transform.norm == Norm::LAYER)
+    each_chained(width, upcoming, [&](int i, int count, int chain) QC_LAMBDA { sums[chain] += load_some(x + i, count); });
+  const F mean = transform.norm == Norm::LAYER ? sum_chains(sums) / float(width) : F{};
+  each_chained(width, upcoming, [&](int i, int count, int chain) QC_LAMBDA {
     F centred = load_some(x + i, count) - mean;
     if (count < LANES) centred = lane_numbers() < count ? centred : F{};
-    squares += centred * centred;
+    squares[chain] += centred * centred;
   });
-  const float factor = 1.0f / __builtin_sqrtf(sum_lanes(squares)[0] / float(width) + transform.eps);
+  const float factor = 1.0f / __builtin_sqrtf(sum_chains(squares)[0] / float(width) + transform.eps);
   const float *gain = transform.gain ? operands.gain : nullptr, *shift = transform.shift ? operands.shift : nullptr;
-  each_vector(width, [&](int i, int count) {
+  each_chained(width, upcoming, [&](int i, int count, int) QC_LAMBDA {
     F value = (load_some(x + i, count) - mean) * factor;
     if (gain) value *= load_some(gain + i, count);
     if (shift) value += load_some(shift + i, count);
@@ -37,8 +53,8 @@ inline void normalize(const Transform& transform, const RowOperands& operands, c
   });
 }
 
-inline void multiply(const float* x, const float* gain, int width, float* y) {
-  each_vector(width, [&](int i, int count) {
+inline void multiply(const float* x, const float* gain, int width, float* y, Upcoming& upcoming) {
+  each_chained(width, upcoming, [&](int i, int count, int) QC_LAMBDA {
     store_some(y + i, load_some(x + i, count) * load_some(gain + i, count), count);
   });
 }
@@ -53,67 +69,84 @@ template <int Distance = 1> QC_INLINE F hadamard_lanes(F value) {
   }
 }
 
-// Orthonormal Sylvester transforms of `size` channels each, over `width` channels. `y` may be `x`.
-inline void hadamard_run(const float* x, int width, int size, float* y) {
-  const float factor = 1.0f / __builtin_sqrtf(float(size));
-  int distance = 1;
-  if (size >= 4 * LANES) {
-    for (int i = 0; i < width; i += 4 * LANES) {
-      F v[4];
-      QC_UNROLL for (int j = 0; j < 4; j++) v[j] = hadamard_lanes(load<F>(x + i + j * LANES) * factor);
-      const F a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
-      store(y + i, a + c), store(y + i + LANES, b + d);
-      store(y + i + 2 * LANES, a - c), store(y + i + 3 * LANES, b - d);
-    }
-    distance = 4 * LANES;
-  } else if (size >= LANES) {
-    for (int i = 0; i < width; i += LANES) store(y + i, hadamard_lanes(load<F>(x + i) * factor));
-    distance = LANES;
-  } else {
-    for (int i = 0; i < width; i++) y[i] = x[i] * factor;
-  }
-  for (; distance < size; distance *= 2) {
-    for (float* block = y; block < y + width; block += 2 * distance) {
-      for (float* low = block; low < block + distance; low += LANES) {
-        const int count = min(distance, LANES);
-        const F a = load_some(low, count), b = load_some(low + distance, count);
-        store_some(low, a + b, count), store_some(low + distance, a - b, count);
+// The butterflies among each `Count` vectors that lie `distance` apart. The `First` pass also scales the vectors, and
+// does the butterflies within them.
+template <int Count, bool First>
+QC_INLINE void hadamard_pass(const float* x, int width, int distance, float factor, float* y, Upcoming& upcoming) {
+  Upcoming ahead = upcoming;
+  for (int block = 0; block < width; block += Count * distance) {
+    for (int i = block; i < block + distance; i += LANES, ahead.fetch<ceil_div(Count, 4)>()) {
+      F v[Count];
+      QC_UNROLL for (int j = 0; j < Count; j++) v[j] = load<F>(x + i + j * distance);
+      QC_UNROLL for (int j = 0; First && j < Count; j++) v[j] = hadamard_lanes(v[j] * factor);
+      QC_UNROLL for (int apart = 1; apart < Count; apart *= 2) {
+        QC_UNROLL for (int j = 0; j < Count; j++) {
+          const F low = v[j & ~apart], high = v[j | apart];
+          if (j & apart) v[j - apart] = low + high, v[j] = low - high;
+        }
       }
+      QC_UNROLL for (int j = 0; j < Count; j++) store(y + i + j * distance, v[j]);
     }
   }
+  upcoming.next = ahead.next;
 }
 
-inline void hadamard(const float* x, int width, int block, float* y) {
+// Orthonormal Sylvester transforms of `size` channels each, over `width` channels. `y` may be `x`.
+inline void hadamard_run(const float* x, int width, int size, float* y, Upcoming& upcoming) {
+  constexpr int WIDE = min(8, 64 / LANES);  // so that the usual block takes one pass
+  const float factor = 1.0f / __builtin_sqrtf(float(size));
+  if (size < LANES) {
+    for (int i = 0; i < width; i++) y[i] = x[i] * factor;
+    for (int distance = 1; distance < size; distance *= 2) {
+      for (int i = 0; i < width; i++) {
+        const float low = y[i & ~distance], high = y[i | distance];
+        if (i & distance) y[i - distance] = low + high, y[i] = low - high;
+      }
+    }
+    return;
+  }
+  int distance = size >= WIDE * LANES ? WIDE * LANES : LANES;
+  if (distance > LANES) hadamard_pass<WIDE, true>(x, width, LANES, factor, y, upcoming);
+  else hadamard_pass<1, true>(x, width, LANES, factor, y, upcoming);
+  for (; 4 * distance <= size; distance *= 4) hadamard_pass<4, false>(y, width, distance, 1, y, upcoming);
+  if (distance < size) hadamard_pass<2, false>(y, width, distance, 1, y, upcoming);
+}
+
+inline void hadamard(const float* x, int width, int block, float* y, Upcoming& upcoming) {
   for (int done = 0, size = block; done < width; size /= 2) {
-    const int run = (width - done) / size * size;
-    if (run) hadamard_run(x + done, run, size, y + done);
+    const int run = (width - done) & -size;
+    if (run) hadamard_run(x + done, run, size, y + done, upcoming);
     done += run;
   }
 }
 
-// This is the one part of a prologue that is slow enough for the memory to fall idle.
-inline void gather(const float* __restrict x, const int* __restrict order, int width, float* __restrict y,
-                   Upcoming upcoming) {
+template <class Index>
+void gather(const float* __restrict x, const Index* __restrict order, int width, float* __restrict y, Upcoming& upcoming) {
+  constexpr int BITS = 8 * sizeof(Index);
+  const auto pair = [&](int i) { return BITS == 16 ? load<u32>(order + i) : load<u64>(order + i); };
+  Upcoming ahead = upcoming;
   int i = 0;
-  for (; i + 16 <= width; i += 16) {
-    upcoming.fetch();
-    QC_UNROLL for (int j = i; j < i + 16; j += 2) {
-      const u64 pair = load<u64>(order + j);
-      y[j] = x[u32(pair)], y[j + 1] = x[pair >> 32];
+  for (; i + 16 <= width; i += 16, ahead.fetch()) {
+    QC_UNROLL for (int j = i; j < i + 16; j += 4) {  // with few loads and stores, which limit it
+      typedef float Four __attribute__((vector_size(16)));
+      const u64 low = pair(j), high = pair(j + 2);
+      store(y + j, Four{x[Index(low)], x[low >> BITS], x[Index(high)], x[high >> BITS]});
     }
   }
   for (; i < width; i++) y[i] = x[order[i]];
+  upcoming.next = ahead.next;
 }
 
 // The row up to its rounding: `x` itself if there is nothing to do, or else `y`. `spare` holds `width` floats.
 inline const float* transform_row(const Transform& transform, const RowOperands& operands, const float* x, int width,
-                                  float* spare, float* y, Upcoming upcoming = {}) {
+                                  float* spare, float* y, Upcoming& upcoming) {
   float* next = transform.permute ? spare : y;
-  if (transform.norm != Norm::NONE) normalize(transform, operands, x, width, next), x = next;
-  else if (transform.gain) multiply(x, operands.gain, width, next), x = next;
-  if (transform.hadamard) hadamard(x, width, transform.hadamard, next), x = next;
-  if (transform.permute) gather(x, operands.order, width, y, upcoming), x = y;
-  return x;
+  if (transform.norm != Norm::NONE) normalize(transform, operands, x, width, next, upcoming), x = next;
+  else if (transform.gain) multiply(x, operands.gain, width, next, upcoming), x = next;
+  if (transform.hadamard) hadamard(x, width, transform.hadamard, next, upcoming), x = next;
+  if (!transform.permute) return x;
+  operands.short_order ? gather(x, operands.short_order, width, y, upcoming) : gather(x, operands.order, width, y, upcoming);
+  return y;
 }
 
 // Calls `body(span, first column, columns)` for each span, without a division.

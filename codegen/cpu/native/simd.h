@@ -20,6 +20,14 @@ template <Type Stored> QC_INLINE F load_floats(const void* from) {
   else return load_float16(from);
 }
 
+// An instruction set may have a quicker overload for four vectors.
+template <int Count> QC_INLINE void store_low_bytes(signed char* to, const U (&values)[Count]) {
+  if constexpr (Count > 4)
+    QC_UNROLL for (int v = 0; v < Count; v += 4)
+      store_low_bytes(to + v * LANES, {values[v], values[v + 1], values[v + 2], values[v + 3]});
+  else QC_UNROLL for (int v = 0; v < Count; v++) store_low_bytes(to + v * LANES, I(values[v]));
+}
+
 constexpr float FP8_UNIT = 256;  // see `load_fp8`
 
 // table[index], from a table padded to at least 16 entries.

@@ -79,29 +79,30 @@ template <const Layout& L> struct Weight {
   }
 
   // Asks for as many lines as some quads of a bundle take. Requests that are spread out hold the arithmetic up less.
-  static QC_INLINE void look_ahead(const Bundle& bundle, int first, int quads = 1) {
+  static QC_INLINE void look_ahead(const Bundle& bundle, int first, int quads, i64 lead) {
     constexpr int LINES = ceil_div(L.bundle_bytes + L.spans_per_bundle * L.header_bytes, LINE);
     constexpr int DISTANCE = TRELLIS ? max(LOOK_AHEAD, 2048) : LOOK_AHEAD;  // a busy core hides less of a wait
     QC_UNROLL for (int line = first * LINES / QUADS; line < (first + quads) * LINES / QUADS; line++)
-      __builtin_prefetch(bundle.codes + DISTANCE + line * LINE);
+      __builtin_prefetch(bundle.codes + lead + DISTANCE + line * LINE);
   }
 
   static QC_INLINE void clear(float* sums) {
     QC_UNROLL for (int lane = 0; lane < PANEL; lane += LANES) store(sums + lane, F{});
   }
 
-  template <bool Guarded> static void multiply_rounded(const u8* weight, int panel, u8* rows, int count, float* sums) {
+  template <bool Guarded>
+  static void multiply_rounded(const u8* weight, int panel, u8* rows, int count, float* sums, Lead lead) {
     for (int some; count; count -= some, rows += some * L.spans * L.rounded_bytes(Guarded), sums += some * ROW_SUMS) {
       some = count == 1 ? 1 : min(count, count == 2 ? 2 : FEW);
-      if (some == 1) multiply_rows<Guarded, 1>(weight, panel, rows, sums);
-      else if (some == 2) multiply_rows<Guarded, 2>(weight, panel, rows, sums);
-      else multiply_rows<Guarded, FEW>(weight, panel, rows, sums);
+      if (some == 1) multiply_rows<Guarded, 1>(weight, panel, rows, sums, lead);
+      else if (some == 2) multiply_rows<Guarded, 2>(weight, panel, rows, sums, lead);
+      else multiply_rows<Guarded, FEW>(weight, panel, rows, sums, lead);
     }
   }
 
   // Each code is unpacked once for all the rows.
   template <bool Guarded, int Rows>
-  __attribute__((noinline)) static void multiply_rows(const u8* weight, int panel, u8* rows, float* sums) {
+  __attribute__((noinline)) static void multiply_rows(const u8* weight, int panel, u8* rows, float* sums, Lead lead) {
     // Two sums for each vector hide the latency of a dot instruction. Without one, they save half of 2-bit codes' shifts.
     constexpr bool LIFTS = Rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
     constexpr int CHAINS = Rows == 1 && (HAS_DOT || LIFTS) ? 2 : 1;
@@ -110,6 +111,7 @@ template <const Layout& L> struct Weight {
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
     QC_UNROLL for (int row = 0; row < Rows; row++) clear(sums + row * ROW_SUMS);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {
+      lead.shrink(L.spans_per_bundle);
       QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
         const u8* const tile = both[first / TILE];
         const int lane = first % max(TILE, 2 * LANES);
@@ -120,7 +122,7 @@ template <const Layout& L> struct Weight {
           QC_UNROLL for (int index = 0; index < L.quads; index++) {
             U codes[2];
             QC_UNROLL for (int half = 0; half < 2; half++) {
-              if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index);
+              if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index, 1, lead.bytes);
               codes[half] = LIFTS && index % 2 ? bundles[half].lifted(span, index) : bundles[half].integers(span, index);
             }
             QC_UNROLL for (int row = 0; row < Rows; row++) {
@@ -222,9 +224,11 @@ template <const Layout& L> struct Weight {
         const auto bundle_of = [&](int part) __attribute__((always_inline)) {
           return Bundle(weight, both[(first + part * LANES) / TILE], number, part * LANES % TILE);
         };
-        QC_UNROLL for (int part = 0; part < PARTS; part += ceil_div(TILE, LANES)) look_ahead(bundle_of(part), 0, QUADS);
+        QC_UNROLL for (int part = 0; part < PARTS; part += ceil_div(TILE, LANES)) look_ahead(bundle_of(part), 0, QUADS, 0);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++)
-          each_column<PARTS>(bundle_of, span, [&](int column, int part, F w) { dots[part] += w * row[column]; });
+          each_column<PARTS>(bundle_of, span, [&](int column, int part, F w) QC_LAMBDA {
+            pin(dots[part] += w * row[column]);  // or GCC spills the sums, and not the scales
+          });
       }
       QC_UNROLL for (int part = 0; part < PARTS; part++) store(sums + first + part * LANES, dots[part]);
     }

@@ -93,7 +93,7 @@ class Layer(Structure):
     """A kernel with one layer's tensors: `Layer` in native/linear.h."""
 
     _fields_ = (
-        *_fields(c_void_p, "kernel weight bias gain shift order"),
+        *_fields(c_void_p, "kernel weight bias gain shift order short_order"),
         *_fields(c_int, "direct_rows block_rows chunk_spans experts fan"),
         ("adapter", Adapter),
     )

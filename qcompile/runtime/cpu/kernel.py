@@ -52,7 +52,7 @@ class CppKernel:
         fan = spec.fan if isinstance(spec, LinearSpec) else 1
         if operands.weight[1:]:
             self.library.need(ADAPTER)
-        return Layer(self.descriptor, *pointers, *tiling, spec.experts, fan, _adapter(*operands.weight[1:]))
+        return Layer(self.descriptor, *pointers, 0, *tiling, spec.experts, fan, _adapter(*operands.weight[1:]))
 
     def linear(self, operands: Operands) -> Callable[[Tensor, Tensor | None], Tensor]:
         """Return a linear's kernel as a function of `x` and the residual. The operands must not move afterwards."""

@@ -208,6 +208,9 @@ class _Planner:
         layer, width = call.kernel.layer(operands), shape[-1]
         self._kernels.append(call.kernel)
         code.held += [x for x in (*operands.weight, *operands[1:]) if x is not None]
+        if operands.order is not None and len(operands.order) <= 1 << 16:
+            code.held.append(short_order := operands.order.to(torch.uint16))
+            layer.short_order = short_order.data_ptr()
         places = [self._place(source) for source in node.args if isinstance(source, Node)]
         if isinstance(spec, EmbeddingSpec):
             return code.compute(Code.EMBED, [code.operand(places[0], 1)], shape, width, layer=layer)

@@ -1,5 +1,6 @@
 // The product whose `ProductKind` has the number QC_PRODUCT.
 #include "gemm.h"
+#include "guard.h"
 #include "parts.h"
 
 using namespace qc;
@@ -11,7 +12,9 @@ template <int Number> static Product product() {
   } else {
     static_assert(!KIND.centred || Dot<KIND.bits>::BURST == CENTRED_QUADS);
     return {{multiply_codes<STRIP, KIND.bits, KIND.quads, KIND.centred>,
-             multiply_codes<STRIP / 2, KIND.bits, KIND.quads, KIND.centred>}};
+             multiply_codes<STRIP / 2, KIND.bits, KIND.quads, KIND.centred>},
+            {},
+            &RowRounder::round<span_vectors(KIND.quads)>};
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #define QC_INLINE inline __attribute__((always_inline))
+#define QC_LAMBDA __attribute__((always_inline))
 #define QC_UNROLL _Pragma("GCC unroll 16")
 #define QC_LOOP _Pragma("GCC unroll 1")
 #ifdef _WIN32

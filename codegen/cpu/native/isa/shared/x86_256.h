@@ -19,6 +19,14 @@ QC_INLINE void store_low_bytes(signed char* to, I values) {
   store(to, values[0]), store(to + 4, values[4]);
 }
 
+QC_INLINE void store_low_bytes(signed char* to, const U (&four)[4]) {
+  U low, high;
+  asm("vpackssdw %2, %1, %0" : "=x"(low) : "x"(four[0]), "x"(four[1]));
+  asm("vpackssdw %2, %1, %0" : "=x"(high) : "x"(four[2]), "x"(four[3]));
+  asm("vpacksswb %1, %0, %0; vpermd %0, %2, %0" : "+&x"(low) : "x"(high), "x"(U{0, 4, 1, 5, 2, 6, 3, 7}));
+  store(to, low);
+}
+
 QC_INLINE U choose_bytes(U flags, int bit, U clear, U set) {
   asm("vpblendvb %3, %2, %1, %0" : "=x"(clear) : "x"(clear), "x"(set), "x"(flags << (7 - bit)));
   return clear;
