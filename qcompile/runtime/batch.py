@@ -56,6 +56,11 @@ class Batch:
         runs = [Run(sequence, shape[1], keep, highest) for sequence in self.sequences]
         return self.session.run(runs, Tokens(ids.contiguous(), positions.contiguous(), real))
 
+    def step(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """`advance` for a decode loop that refills the same two tensors `[B, 1]`. The next may reuse the logits."""
+        logits = self.session.repeat(self.sequences, ids, positions)
+        return self.advance(ids, positions) if logits is None else logits
+
     def attend_to(self, tensors: Sequence[State], padding: Tensor) -> None:
         self.session.attend_to(self.sequences, tensors, padding)
 

@@ -129,7 +129,7 @@ def _decode(
             cache.take_over(decoder, texts, prompt.text(), pictures)
     else:
         scores, pictures = cache.resume(decoder, prompt.text(), total), cache.pictures
-    advance = texts.advance if cache is None else cache.advance
+    advance = texts.step if cache is None else cache.advance
     request = prompt, total, options, decoder.limits.vocabulary
     queued = None if device.type == "cpu" else DeviceSequences(*request, scores)
     sequences = queued or HostSequences(*request)

@@ -121,7 +121,7 @@ class KVCache(Cache):
         self._parts.append(Tokens(ids.clone(), positions - shift))
         if len(self._parts) > _MOST_PARTS:  # joined where they are, since a copy to the host would wait
             self._parts[1:] = [Tokens.joined(self._parts[1:])]
-        logits = self._batch.advance(ids, positions)
+        logits = self._batch.step(ids, positions)
         self._length += 1
         return logits
 

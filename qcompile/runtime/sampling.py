@@ -3,13 +3,13 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from qcompile.errors import QCompileError
-from qcompile.runtime.cpu.sampler import NativeSampler
+from qcompile.runtime.cpu.sampler import NativeSampler, Texts
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.processors import Edit, Processor
@@ -38,6 +38,7 @@ class Sampler:
         self.recorded: list[Tensor] | None = None  # set it to a list to get the scores that each choice was made from
         self._generator, self._is_native = generator, is_native
         self._native: NativeSampler | None = None
+        self._last: tuple[Any, ...] = (None,) * 6  # the tensors and the row of the last native choice, and their places
 
     def choose(self, logits: Tensor, text: Tensor, length: int, row: int = 0) -> list[int]:
         """Choose the token that follows each row of `text[:, :length]`, on the CPU. A failure is a negative token.
@@ -49,18 +50,21 @@ class Sampler:
             best = best_tokens(scores)
             return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
 
-        count, room = text.shape  # few calls of torch: a decode step finds each of them out of cache
-        if self.processors and not (0 < length <= room and text.dtype is torch.int64 and text.is_contiguous()):
-            raise ValueError("the text must be contiguous int64, with room for its length")
-        logits, address, native = self._placed(logits, row, count)
+        last_logits, last_text, last_row, address, native, texts = self._last
+        if logits is not last_logits or text is not last_text or row != last_row:  # torch is slow to run after a step
+            if text.dtype is not torch.int64 or not (text.is_cpu and text.is_contiguous()):
+                raise ValueError("the text must be contiguous int64 on the CPU")
+            texts = Texts(text.data_ptr(), *text.shape)
+            logits, address, native = self._placed(logits, row, texts.rows)
+            self._last = logits, text, row, address, native, texts
         for processor in self.processors:
             if isinstance(processor, Edit):
-                native.edit(processor, address, text, length)
-            else:
-                scores, row = processor(text[:, :length], logits[row : row + count]), 0
-                logits, address, native = self._placed(scores, row, count)
+                native.edit(processor, address, texts, length)
+            else:  # it may keep what it is given, and a session reuses its logits
+                scores, row = processor(text[:, :length], logits[row : row + texts.rows].clone()), 0
+                logits, address, native = self._placed(scores, row, texts.rows)
         if self.recorded is not None:
-            self._record(logits[row : row + count])
+            self._record(logits[row : row + texts.rows])
         return native.choose(address, self.filters and (self._generator or torch.default_generator))
 
     def _placed(self, logits: Tensor, row: int, count: int) -> tuple[Tensor, int, NativeSampler]:

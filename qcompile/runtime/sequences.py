@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import NOT_FINITE, Sampler
 from qcompile.runtime.transfer import Download, upload
+
+_MADE_AHEAD = 32
 
 
 class Sequences(ABC):
@@ -59,30 +62,37 @@ class Sequences(ABC):
 
 
 class HostSequences(Sequences):
-    """Sequences on a CPU. They go through numpy: each torch call costs microseconds that a step does not have."""
+    """Sequences on a CPU. They are written through memory views: torch and numpy take long to run after a step."""
 
     def __init__(self, prompt: Prompt, total: int, options: GenerationOptions, vocabulary: int) -> None:
         super().__init__(prompt, total, options, vocabulary)
         self.tokens = prompt.ids.new_empty(self.batch, 1)
-        self._tokens = self.tokens.numpy()[:, 0]
+        self._cells = [x.numpy().reshape(-1).data for x in (self._host_ids, self.tokens, self.positions)]
+        self._total = total
+        self._unused: list[tuple[Tensor, memoryview]] = []  # for `newest`
         self._finished_rows: set[int] = set()
         self._has_nan = False
 
     def append(self, sampler: Sampler, logits: Tensor, row: int = 0) -> None:
-        column = self.length
-        chosen = sampler.choose(logits, self._host_ids, column, row)
-        if min(chosen) < 0:  # where every token is forbidden, greedy decoding takes the first, as in transformers
-            self._has_nan |= NOT_FINITE in chosen
-            chosen = [max(0, token) for token in chosen]
-        self._tokens[:] = self._written[:, column] = chosen
-        if self._finished_rows and self._stop_ids:
-            self._written[list(self._finished_rows), column] = self._pad
-            if self._pad_is_a_token:
-                self._tokens[:] = self._written[:, column]
-        if not self._stop_ids.isdisjoint(chosen):
-            self._finished_rows.update(row for row, token in enumerate(chosen) if token in self._stop_ids)
-        self._positions += 1
+        place, finished, (written, tokens, positions) = self.length, self._finished_rows, self._cells
+        for text, token in enumerate(sampler.choose(logits, self._host_ids, place, row)):
+            if token < 0:  # where every token is forbidden, greedy decoding takes the first, as in transformers
+                self._has_nan, token = self._has_nan or token == NOT_FINITE, 0
+            tokens[text] = written[place] = token
+            if text in finished and self._stop_ids:
+                written[place], tokens[text] = self._pad, self._pad if self._pad_is_a_token else token
+            elif token in self._stop_ids:
+                finished.add(text)
+            positions[text] += 1
+            place += self._total
         self.length += 1
+
+    def newest(self) -> Tensor:
+        if not self._unused:  # making one tensor takes as long as making many
+            self._unused = [(torch.from_numpy(x), x.data) for x in np.empty((_MADE_AHEAD, self.batch), np.int64)]
+        tensor, cells = self._unused.pop()
+        cells[:] = self._cells[0][self.length - 1 :: self._total]
+        return tensor
 
     def finish(self, rows: Tensor) -> None:
         self._finished_rows.update(rows.expand(self.batch).nonzero().flatten().tolist())

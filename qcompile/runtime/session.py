@@ -110,6 +110,13 @@ class Session(ABC):
             raise
         return logits
 
+    def repeat(self, sequences: Sequence[CachedSequence], ids: Tensor, positions: Tensor) -> Tensor | None:
+        """Append one token to each sequence by a short cut, where the last `run` did that with these very tensors.
+
+        Gives logits that the next `repeat` overwrites, or `None` with nothing appended if it takes a `run`.
+        """
+        return None
+
     def resumable(self, sequence: CachedSequence, length: int) -> int:
         """The most of a sequence's first `length` slots that a fork can hold."""
         return self._best_source(sequence, length)[0]

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from models import language_model, tokens
 
+import qcompile
 from qcompile import QCompileError
+from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.processors import Bias, Mask, Penalty
 from qcompile.runtime.sampling import ALL_FORBIDDEN, NOT_FINITE, Sampler
@@ -170,3 +173,20 @@ def test_threads_that_share_a_generator_never_draw_the_same_noise():
     with ThreadPoolExecutor(3) as pool:
         together = itertools.chain(*pool.map(draws, [seeded()] * 3, [40] * 3))
     assert sorted(together) == sorted(draws(seeded(), 120))
+
+
+def test_generate_samples_natively_as_transformers_does(monkeypatch):
+    model, kept = language_model("llama"), []
+    compiled = qcompile.compile(model, "float", rotate=(), kernels="cpp")
+    monkeypatch.setattr(Filters, "draw", None)
+    settings = {"do_sample": True, "top_k": 40, "top_p": 0.9, "temperature": 3.0, "repetition_penalty": 1.4}
+    settings |= {"max_new_tokens": 70, "min_new_tokens": 5, "eos_token_id": 9, "output_scores": True}
+    settings["logits_processor"] = [lambda ids, scores: kept.append(scores) or scores]
+    results = []
+    for each in (model, compiled):
+        torch.manual_seed(3)
+        results.append((each.generate(tokens(3, 5), **settings, return_dict_in_generate=True), torch.rand(1)))
+    (expected, next_draw), (actual, own_next_draw) = results
+    assert actual.sequences.tolist() == expected.sequences.tolist() and next_draw == own_next_draw
+    torch.testing.assert_close(actual.scores, expected.scores, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(kept[len(kept) // 2 :], kept[: len(kept) // 2], rtol=1e-3, atol=1e-3)

@@ -102,3 +102,24 @@ def test_a_node_with_no_instruction_is_named():
     graph.output_node().replace_input_with(logits, odd)
     with pytest.raises(KernelBuildError, match="erfc"):
         NativeSession(dataclasses.replace(step, module=torch.fx.GraphModule(step.module, graph)), 4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_steps_on_reused_tensors_give_the_bits_of_separate_calls(family):
+    step = llama_step() if family == "llama" else step_of(language_model(family))
+    ids, positions = tokens(2, 128), torch.arange(128).repeat(2, 1)
+    expected = run(NativeSession, step, ids, list(range(50, 129)))
+    batch, (token, position), buffers = batch_on(NativeSession, step, 2, 50), torch.zeros(2, 2, 1).long(), []
+    batch.advance(ids[:, :50], positions[:, :50])
+    for slot in [*range(50, 70), *range(60, 80), *range(78, 128)]:  # over a page's end, and twice back
+        batch.go_back(slot)
+        token[:], position[:] = ids[:, slot, None], slot
+        buffers.append(logits := batch.step(token, position))
+        assert torch.equal(logits, expected[:, slot - 49]) and batch.length == slot + 1
+    assert len({x.data_ptr() for x in buffers}) < 20  # most took the short cut
+
+    batch.go_back(100)
+    batch.step(token, position)
+    with pytest.raises(qcompile.QCompileError, match="outside the embedding table"):
+        batch.step(token.fill_(10**6), position)
+    assert batch.length == 101

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.processors import Bias, Edit, Mask, Penalty
 from qcompile.runtime.session import DRAWING
+from qcompile.system.threads import thread_count
 
 _SCRATCH_ARRAYS = 4  # as in native/sampler.h
 _SHARED_SCORES = 1 << 16  # fewer are not worth starting a team for
@@ -30,8 +32,17 @@ class _Edit(Structure):
         ("kind", c_int),
         *((name, c_float) for name in ("repetition", "presence", "frequency")),
         *((name, c_int64) for name in ("start", "count")),
-        *((name, c_void_p) for name in ("flags", "tokens", "amounts")),
+        *((name, c_void_p) for name in ("real", "tokens", "amounts")),
+        ("bits", ctypes.c_char_p),
     )
+
+
+class Texts(NamedTuple):
+    """Where the tokens so far lie, as contiguous int64 `[rows, room]`."""
+
+    address: int
+    rows: int
+    room: int
 
 
 class NativeSampler:
@@ -41,7 +52,7 @@ class NativeSampler:
         library = shared_library(Toolchain.find(chosen_isa()))
         self._qc_edit, self._qc_choose, self.shape = library.qc_edit, library.qc_choose, shape
         count, width = shape
-        threads = torch.get_num_threads() if count > 1 and count * width >= _SHARED_SCORES else 1
+        threads = thread_count() if count > 1 and count * width >= _SHARED_SCORES else 1
         floats = min(count, threads) * _SCRATCH_ARRAYS * (width + -width % 64)  # of which few are ever touched
         self._scratch, self._tokens = torch.empty(floats, dtype=torch.float32, device="cpu"), (c_int * count)()
         self._rows = rows = _Rows(count, width, threads)
@@ -52,14 +63,16 @@ class NativeSampler:
             rows.reach = -math.log(filters.min_p) * filters.temperature if filters.min_p else math.inf
         self._address, self._edits = ctypes.addressof(rows), dict[Edit, _Edit]()
 
-    def edit(self, edit: Edit, scores: int, text: Tensor, length: int) -> None:
+    def edit(self, edit: Edit, scores: int, texts: Texts, length: int) -> None:
+        if not 0 < length <= texts.room:
+            raise ValueError("the texts have no room for their length")
         if length >= edit.until_length:
             return
         native = self._edits.get(edit) or self._edits.setdefault(edit, self._translated(edit))
         if isinstance(edit, Mask):
-            bits = edit.allowed(int(text[0, length - 1])).ljust(self.shape[1] // 8 + 2, b"\0")
-            native.flags = ctypes.cast(bits, c_void_p)  # type: ignore[arg-type]
-        self._qc_edit(self._address, scores, ctypes.addressof(native), text.data_ptr(), text.shape[1], length)
+            last = c_int64.from_address(texts.address + 8 * (length - 1)).value
+            native.bits = edit.allowed(last).ljust(self.shape[1] // 8 + 2, b"\0")
+        self._qc_edit(self._address, scores, ctypes.addressof(native), texts.address, texts.room, length)
 
     def choose(self, scores: int, generator: torch.Generator | None) -> list[int]:
         """Sample with the generator, or without one take the best tokens."""

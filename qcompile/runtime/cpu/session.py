@@ -5,6 +5,8 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,23 @@ from qcompile.runtime.step_graph import Step
 from qcompile.system.threads import thread_count
 
 _NO_CROSS = None, 0, 0  # or a `KeyStore`, the address of a sequence's table in it, and the count of its keys
+_RUN_FIELDS, _LENGTH_FIELD = 8, 5  # of `Run` in native/run.h
+
+
+@dataclass(slots=True)
+class _Decoding:
+    """A call that gave each sequence one token, kept so that it can be made again.
+
+    A step pushes Python's code out of the processor's caches, so each line before the next step, and above all each
+    call of torch, takes many times as long as usual. The other threads wait for it.
+    """
+
+    ids: Tensor
+    positions: Tensor
+    tables: list[Any]  # each sequence's `Pages.tables`, which are replaced when its pages change
+    runs: array.array
+    logits: Tensor | None = None
+    arguments: tuple[Any, ...] = ()  # of `qc_advance`
 
 
 class NativeSession(PagedSession):
@@ -40,6 +59,36 @@ class NativeSession(PagedSession):
         super().__init__(step.device, [pools[x] for x in self._kinds], functools.partial(zeroed_pages, huge=True))
         self._opened_for = self._last_sizes = 0, 0, 0, 0  # the arguments of `qc_open`, and those that a call needed
         self._no_logits = torch.empty(0, dtype=torch.float32, device="cpu")
+        self._decoding: _Decoding | None = None
+
+    def repeat(self, sequences: Sequence[CachedSequence], ids: Tensor, positions: Tensor) -> Tensor | None:
+        last = self._decoding
+        if last is None or ids is not last.ids or positions is not last.positions or len(sequences) != len(last.tables):
+            return None
+        runs, field = last.runs, _LENGTH_FIELD
+        for sequence in sequences:  # a new page takes a `run`, which also drops those that a window has left
+            length = runs[field] = sequence.length
+            if (
+                not length % BLOCK
+                or sequence.is_spoiled
+                or sequence.states.tables is not last.tables[field // _RUN_FIELDS]
+            ):
+                return None
+            field += _RUN_FIELDS
+        if last.logits is None:
+            logits = self._no_logits.new_empty((len(sequences), self._step.vocabulary))
+            given = runs.buffer_info()[0], len(sequences), ids.data_ptr(), positions.data_ptr(), None
+            last.arguments, last.logits = (self._scratch.data_ptr(), *given, logits.data_ptr()), logits
+        try:
+            if not self._library.qc_advance(*last.arguments):
+                return None
+            for sequence in sequences:
+                sequence.length += 1
+        except BaseException:  # as in `run`
+            for sequence, length in zip(sequences, runs[_LENGTH_FIELD::_RUN_FIELDS], strict=True):
+                sequence.length, sequence.is_spoiled = length, self.forgets
+            raise
+        return last.logits
 
     def _tables(self, pages: Pages) -> list[int]:
         """The first three fields of `Run` in native/run.h."""
@@ -52,6 +101,7 @@ class NativeSession(PagedSession):
 
     def _run_paged(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
         fields, rows, kept, (ids, positions, real) = list[int](), 0, 0, tokens
+        self._decoding = None
         for sequence, count, keep, _ in runs:
             fields += *self._tables(sequence.states), *(sequence.states.cross or _NO_CROSS)[1:]
             fields += sequence.length, count, keep
@@ -68,6 +118,8 @@ class NativeSession(PagedSession):
             real if real is None else real.data_ptr(),
         )
         if self._library.qc_advance(self._scratch.data_ptr(), *call, logits.data_ptr()):
+            if rows == kept == len(runs) and real is None:
+                self._decoding = _Decoding(ids, positions, [run.sequence.states.tables for run in runs], table)
             return logits
 
         native = self._native
