@@ -25,7 +25,7 @@ struct Edit {
     } else {
       for (int first = 0; first < width; first += LANES) {
         const int bits = (LANES > 8 ? load<u16>(mask + first / 8) : mask[first / 8]) >> first % 8;
-        const F added = (bits & 1 << lane_numbers()) != 0 ? F{} : splat(-INFINITE);
+        const F added = ((I{} + bits) >> lane_numbers() & 1) != 0 ? F{} : splat(-INFINITE);
         store_some(scores + first, load_some(scores + first, width - first) + added, width - first);
       }
     }

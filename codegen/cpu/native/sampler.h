@@ -1,8 +1,8 @@
 // Chooses a token from a row of scores, with no sort.
 //
-// A sample is a race: a token of weight w arrives at the time E / w, where E is exponential noise, and the first one that
-// the filters allow wins. Top-k and min-p are floors under the scores. Top-p is never turned into one: the first token to
-// arrive is tested by summing the weights below it, and if it fails, the race goes on among the tokens above it.
+// A sample is a race: a token of weight w arrives at the time E / w, where E is exponential noise, and the first that
+// the filters allow wins. Top-k and min-p are floors under the scores. Top-p needs none: the first token to arrive is
+// tested by summing the weights below it, and if it fails, the race goes on among the tokens above it.
 #pragma once
 #include "pointwise.h"
 #include "twister.h"
@@ -186,7 +186,7 @@ class Choice {
     return winner.place;
   }
 
-  // Lists the tokens above `floor` that arrive before `end`, and a few more. With `first_wins`, each arrival moves `end`.
+  // Lists the tokens above `floor` that arrive before `end`, and a few more. With `first_wins`, each moves `end`.
   //
   // Torch makes a uniform u of the low 21 bits of a token's first word and all of its second, and E = -ln(1 - u) >= u.
   // A float's bits bound its logarithm from below. So the first word rules out nearly every token, with no `exp`.

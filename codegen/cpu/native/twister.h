@@ -1,5 +1,5 @@
-// The Mersenne Twister (MT19937) behind torch's generator on a CPU, a vector at a time. `torch.multinomial` takes two of
-// its words for each token, so reading the same words makes a seed give transformers' tokens.
+// The Mersenne Twister (MT19937) behind torch's generator on a CPU, a vector at a time. `torch.multinomial` takes two
+// of its words for each token, so reading the same words makes a seed give transformers' tokens.
 #pragma once
 #include "simd.h"
 

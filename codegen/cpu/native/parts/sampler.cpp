@@ -42,7 +42,8 @@ QC_EXPORT void qc_choose(const Rows* rows, const float* scores, GeneratorState* 
       return;
     }
     Twister noise(before);
-    for (i64 row = first; row < end; row++) rows->tokens[row] = choice(row).sample(rows->filters, noise, 2 * row * width);
+    for (i64 row = first; row < end; row++)
+      rows->tokens[row] = choice(row).sample(rows->filters, noise, 2 * row * width);
     if (end == rows->count) noise.save(2 * end * width, *state);
   });
 }
