@@ -1,5 +1,7 @@
 """Native attention in which each query sees every real key, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from models import relative_error
@@ -33,7 +35,47 @@ def library():
 
 def test_float_products(library):
     operands = case(20, 7)
-    assert relative_error(attention.float_attention(library, *operands), exact(*operands)) < 1e-4
+    assert relative_error(attention.stored_attention(library, *operands), exact(*operands)) < 1e-4
+
+
+has_shorts = pytest.mark.skipif("avx2" not in chosen_isa().features, reason="only x86 multiplies 16-bit integers")
+
+
+@has_shorts
+@pytest.mark.parametrize("kind", ["plain", "outliers", "sink", "aligned", "rising", "tiny"])
+def test_16_bit_integers_err_less_than_a_bfloat16_cache(library, kind):
+    spec, q, k, v, real = case(67, 72)
+    k -= 50
+    if kind == "outliers":  # channels that are large in the keys alone, in the queries alone, and in the values
+        q[..., 0], k[..., 0], q[..., 1], k[..., 1] = q[..., 0] / 30, k[..., 0] * 30, q[..., 1] * 30, k[..., 1] / 30
+        v[..., 2] *= 50
+    if kind == "sink":  # nearly all the weight goes to a key whose value is nearly 0
+        q[..., 0], k[..., 0], k[:, :, 0, 0], v[:, :, 0] = 8, 0, 20, 1e-6
+    if kind == "aligned":  # the largest sums that the codes can give
+        q[:], k[:], v[:] = q * 1e-3 + 1, k * 1e-3 + 1, v * 1e-3 - 1.003
+    if kind == "rising":  # each block's scores are far above those of the one before
+        q[..., 0], k[..., 0] = 8, torch.arange(141) / 3 - 47
+    if kind == "tiny":
+        q, k, v = q * 1e9, k * 1e-9, v * 1e-12
+    found = attention.stored_attention(library, replace(spec, cache_bits=16), q, k, v, real)
+    expected, coarse = exact(spec, q, k, v, real), exact(spec, q, k.bfloat16(), v.bfloat16(), real)
+    bound = 1 if kind == "outliers" else 0.3
+    assert relative_error(found[..., 3:], expected[..., 3:]) < bound * relative_error(
+        coarse[..., 3:], expected[..., 3:]
+    )
+    assert not found[2].any()
+
+
+@has_shorts
+def test_16_bit_integers_pass_on_a_nan_only_to_the_queries_that_see_it(library):
+    spec, q, k, v, real = case(67, 72)
+    hidden, seen = (real[1] == 0).nonzero()[0], real[1].nonzero()[3]
+    k[1, 0, hidden, 4] = v[1, 0, hidden, 5] = k[0, 0, 70, 66] = q[0, 2, 9, 3] = torch.nan
+    v[1, 1, seen, 5] = torch.inf
+    spoilt = torch.zeros(q.shape[:3], dtype=torch.bool)
+    spoilt[0, :2] = spoilt[0, 2, 9] = spoilt[1, 2:] = True
+    found = attention.stored_attention(library, replace(spec, cache_bits=16), q, k, v, real)
+    assert found[spoilt].isnan().all() and found[~spoilt].isfinite().all()
 
 
 @pytest.mark.skipif(chosen_isa() is not Isa.AVX512_VNNI, reason="only VNNI rounds")

@@ -9,6 +9,7 @@ from models import FAMILIES, language_model, relative_error, tokens
 from sessions import batch_on
 
 import qcompile
+from qcompile.codegen.cpu.toolchain import chosen_isa
 from qcompile.errors import KernelBuildError
 from qcompile.ir.ops import aten
 from qcompile.ir.program import copy_graph
@@ -24,6 +25,17 @@ def step_of(model, scheme="float", **options):
 @functools.cache
 def llama_step():
     return step_of(language_model("llama"), qcompile.Scheme(4, 16))
+
+
+def wide_model():
+    """Heads of 64 channels with a soft cap, in a layer with a window and in one without."""
+    sizes = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 64, "query_pre_attn_scalar": 64}
+    return language_model("gemma2", sliding_window=300, max_position_embeddings=512, attention="eager", **sizes)
+
+
+@functools.cache
+def wide_step():
+    return step_of(wide_model(), qcompile.Scheme(4, 16))
 
 
 def run(kind, step, ids, cuts, mask=None, first_position=0):
@@ -84,6 +96,29 @@ def test_the_thread_count_changes_no_bit():
     finally:
         torch.set_num_threads(before)
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
+@pytest.mark.parametrize("kv_bits", [16, 8, 4])
+def test_a_rounded_cache_gives_the_same_bits_however_a_text_is_cut(kv_bits, request):
+    """Tokens are prefilled, decoded alone or verified a few at a time, with their keys shared among the threads."""
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    step, ids = wide_step(), tokens(1, 420)
+    layers = tuple(dataclasses.replace(x, cache_bits=kv_bits % 16) for x in step.layers)
+    step, mask = dataclasses.replace(step, layers=layers), torch.arange(420)[None] % 150 != 5
+    whole = torch.cat([run(NativeSession, step, ids[:, :end], [end], mask) for end in (321, 420)], 1)
+    torch.set_num_threads(3)
+    cut = run(NativeSession, step, ids, [1, 3, 250, 259, 318, 320, 321, 380, 396, 400, 407, 420], mask)
+    assert torch.equal(cut[:, [6, -1]], whole)
+
+
+def test_16_bit_integers_stand_in_for_a_float_cache_only_beside_rounded_linears():
+    step, ids, cuts = wide_step(), tokens(2, 330), [320, 321, 330]
+    exact = step_of(wide_model(), qcompile.Scheme(4, 16), exact_activations=True)
+    has_shorts = "avx2" in chosen_isa().features
+    sizes = [NativeSession(x, 64)._native.window_bytes for x in (step, exact)]
+    assert sizes == [64 * 2 * (4 * 64 + 4 if has_shorts else 8 * 64), 64 * 2 * 8 * 64]
+    actual, expected = (run(kind, step, ids, cuts) for kind in (NativeSession, TorchSession))
+    assert relative_error(actual, expected) < relative_error(run(NativeSession, exact, ids, cuts), expected)
 
 
 def test_positions_past_the_capacity():

@@ -2,14 +2,26 @@
 // begin alike may name the same full pages. In a block, keys lie as [channel][slot] and values as [slot][channel].
 // Layers that attend in a window or a chunk have pages of their own, which the table need name only while they are seen.
 //
-// A packed block holds codes in their place, and then four runs of BLOCK bfloat16: the keys' lows and steps, and the
-// values'. At 4 bits, a byte of keys holds two neighbouring channels, and a byte of values two that lie 16 apart.
+// A block may hold codes in their place, and then its `GridRun`s, each of BLOCK bfloat16. At 4 bits, a byte of keys holds
+// two neighbouring channels, and a byte of values two that lie LANES apart. At 16 bits the codes are signed, and paired
+// as they are multiplied: a word of keys holds two neighbouring channels, and a word of values two slots LANES apart.
 #pragma once
 #include "rows.h"
 
 namespace qc {
 
 constexpr int BLOCK = 64;
+
+// What a block holds: floats of a `Type`, a scheme's codes of 8 or 4 bits, or the kernels' own codes of 16 bits.
+enum class Storage : int { F32, F16, BF16, BYTES, NIBBLES, SHORTS };
+enum GridRun : int { KEY_STEPS, VALUE_STEPS, KEY_LOWS, VALUE_LOWS };
+
+constexpr int bits_of(Storage storage) {
+  return storage == Storage::F32 ? 32 : storage == Storage::BYTES ? 8 : storage == Storage::NIBBLES ? 4 : 16;
+}
+constexpr int grid_runs(Storage storage) { return storage == Storage::SHORTS ? 2 : storage > Storage::BF16 ? 4 : 0; }
+
+constexpr float SHORT_STEP = 1.0f / 32600;  // of the largest size. Codes still fit if the step is rounded to bfloat16
 
 // `AttentionSpec` in spec.py, and the byte where the layer's blocks start in a page.
 struct Heads {
@@ -19,10 +31,12 @@ struct Heads {
   const float *sinks, *slopes, *biases;
 
   int reach() const { return window ? window : chunk; }
+  // The first slot within a query's reach. In a chunk, the query may see fewer.
+  int first_key(int slot) const { return reach() ? max(0, slot + 1 - reach()) : 0; }
   int group() const { return queries / keys; }
   int padded_value_width() const { return round_up(value_width, bits == 4 ? 32 : 16); }
   i64 block_elements() const { return i64(BLOCK) * (key_width + padded_value_width()); }
-  int key_bytes() const { return ceil_div(key_width * bits, 8); }
+  int key_bytes() const { return round_up(key_width, bits == 8 ? 1 : 2) * bits / 8; }
   int value_bytes() const { return padded_value_width() * bits / 8; }
 };
 
@@ -63,14 +77,15 @@ struct CacheGrid {
     });
   }
 
-  void write(u16* to) const { to[0] = U(low)[0] >> 16, to[BLOCK] = U(step)[0] >> 16; }
+  void write(u16* steps, u16* lows) const { *steps = U(step)[0] >> 16, *lows = U(low)[0] >> 16; }
 };
 
 inline void pack_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
   u8 *keys = block + slot, *values = block + BLOCK * heads.key_bytes() + slot * heads.value_bytes();
   u16* grids = reinterpret_cast<u16*>(block + BLOCK * (heads.key_bytes() + heads.value_bytes())) + slot;
   const CacheGrid key_grid(key, heads.key_width, heads.bits), value_grid(value, heads.value_width, heads.bits);
-  key_grid.write(grids), value_grid.write(grids + 2 * BLOCK);
+  key_grid.write(grids + KEY_STEPS * BLOCK, grids + KEY_LOWS * BLOCK);
+  value_grid.write(grids + VALUE_STEPS * BLOCK, grids + VALUE_LOWS * BLOCK);
   if (heads.bits == 8) {
     key_grid.each_code(key, heads.key_width, [&](int channel, int code) { keys[channel * BLOCK] = code; });
     value_grid.each_code(value, heads.value_width, [&](int channel, int code) { values[channel] = code; });
@@ -79,37 +94,53 @@ inline void pack_token(const Heads& heads, u8* block, int slot, const float* key
   const auto put = [](u8& byte, bool high, int code) { byte = high ? byte | code << 4 : code; };
   key_grid.each_code(key, heads.key_width, [&](int i, int code) { put(keys[i / 2 * BLOCK], i & 1, code); });
   value_grid.each_code(value, heads.value_width, [&](int i, int code) {
-    put(values[i / 32 * 16 + i % 16], i & 16, code);
+    put(values[i / (2 * LANES) * LANES + i % LANES], i & LANES, code);
   });
 }
 
-// The first `slots` slots of a packed block, as floats that lie like those of a block in float32.
-template <int Bits, class Idle>
-QC_INLINE void unpack_block(const Heads& heads, const u8* block, int slots, float* to, Idle idle) {
-  const int key_bytes = heads.key_bytes(), value_bytes = heads.value_bytes(), width = heads.padded_value_width();
-  const u8 *values = block + BLOCK * key_bytes, *grids = values + BLOCK * value_bytes;
-  const auto unpack = [](const u8* bytes, F low, F step, float* first, int apart) {
-    const I codes = load_bytes(bytes);
-    store(first, to_float(Bits == 4 ? codes & 15 : codes) * step + low);
-    if constexpr (Bits == 4) store(first + apart, to_float(codes >> 4) * step + low);
-  };
-  for (int slot = 0; slot < slots; slot += LANES) {
-    const F low = load_floats<Type::BF16>(grids + 2 * slot), step = load_floats<Type::BF16>(grids + 2 * (BLOCK + slot));
-    for (int i = 0; i < key_bytes; i++)
-      unpack(block + i * BLOCK + slot, low, step, to + i * (8 / Bits) * BLOCK + slot, BLOCK);
-  }
-  float lows[BLOCK], steps[BLOCK];
-  for (int slot = 0; slot < slots; slot += LANES) {
-    store(lows + slot, load_floats<Type::BF16>(grids + 2 * (2 * BLOCK + slot)));
-    store(steps + slot, load_floats<Type::BF16>(grids + 2 * (3 * BLOCK + slot)));
-  }
-  to += BLOCK * heads.key_width;
-  for (int slot = 0; slot < slots; slot++, values += value_bytes, to += width) {
-    const F low = splat(lows[slot]), step = splat(steps[slot]);
-    for (int run = 0; run < value_bytes; run += 16)
-      QC_UNROLL for (int i = 0; i < 16; i += LANES) unpack(values + run + i, low, step, to + run * (8 / Bits) + i, 16);
-    idle();
-  }
+// Rounds a query or a key to 16 bits, with a step that bounds the codes' norm. By the Cauchy-Schwarz inequality, the
+// product of two such rows then fits 32 bits. The step is NaN unless the row is finite.
+QC_INLINE F step_by_norm(const float* x, int width) {
+  F squares = {};
+  each_vector(width, [&](int i, int count) { squares += load_some(x + i, count) * load_some(x + i, count); });
+  const float norm = __builtin_sqrtf(sum_lanes(squares)[0]);
+  return splat(norm * SHORT_STEP + 1e-18f + (norm - norm));
+}
+
+// Calls `use(channel, count, codes)` for each vector of a row's 16-bit codes. Past `count` they are 0.
+template <class Use> QC_INLINE void each_short(const float* x, int width, F step, Use use) {
+  const F inverse = 1.0f / step;
+  each_vector(width, [&](int i, int count) {
+    use(i, count, __builtin_convertvector(U(load_some(x + i, count) * inverse + ROUNDER), Halves));
+  });
+}
+
+// The line of values that holds a slot, as SHORTS. The first `slots` slots lie in `pair_lines(slots)` lines.
+constexpr int pair_line(u32 slot) { return slot / (2 * LANES) * LANES + slot % LANES; }
+constexpr int pair_lines(u32 slots) { return slots / (2 * LANES) * LANES + min<u32>(slots % (2 * LANES), LANES); }
+
+// A value that is not finite spoils the key's step, so that it reaches only the queries that see it. Threads append
+// neighbouring slots at once, so a value's partner in its word is never read or written.
+inline void round_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
+  I sizes = {};
+  each_vector(heads.value_width, [&](int i, int count) {
+    sizes = larger(sizes, I(magnitude(load_some(value + i, count))));
+  });
+  const F most = F(max_lanes(sizes));
+  const U key_step = to_bfloat16(step_by_norm(key, heads.key_width) + (most - most));
+  const U value_step = to_bfloat16(most - most == 0 ? most * SHORT_STEP + 1e-20f : splat(1));
+  u16* values = reinterpret_cast<u16*>(block + BLOCK * heads.key_bytes());
+  u16* grids = values + BLOCK * heads.padded_value_width() + slot;
+  grids[KEY_STEPS * BLOCK] = key_step[0], grids[VALUE_STEPS * BLOCK] = value_step[0];
+  each_short(key, heads.key_width, F(key_step << 16), [&](int i, int count, Halves codes) {
+    u32 pairs[LANES / 2];
+    store(pairs, codes);
+    for (int j = 0; 2 * j < count; j++) store(block + ((i / 2 + j) * BLOCK + slot) * sizeof(u32), pairs[j]);
+  });
+  values += 2 * pair_line(slot) * heads.padded_value_width() + slot / LANES % 2;
+  each_short(value, heads.value_width, F(value_step << 16), [&](int i, int, Halves codes) {
+    QC_UNROLL for (int lane = 0; lane < LANES; lane++) values[2 * (i + lane)] = codes[lane];
+  });
 }
 
 // The start of each of `Cache::pages`.
@@ -138,8 +169,14 @@ struct Cache {
     }
   }
 
+  Storage storage(const Heads& heads) const {
+    if (!heads.bits) return Storage(type);
+    return heads.bits == 16 ? Storage::SHORTS : heads.bits == 8 ? Storage::BYTES : Storage::NIBBLES;
+  }
+
   i64 block_bytes(const Heads& heads) const {
-    return heads.bits ? BLOCK * (heads.key_bytes() + heads.value_bytes() + 8) : heads.block_elements() * size_of(type);
+    if (!heads.bits) return heads.block_elements() * size_of(type);
+    return BLOCK * (heads.key_bytes() + heads.value_bytes() + 2 * grid_runs(storage(heads)));
   }
 
   u8* block(const Heads& heads, int head, int page) const {
@@ -148,7 +185,7 @@ struct Cache {
 
   void append(const Heads& heads, int head, int slot, const float* key, const float* value) const {
     u8* to = block(heads, head, slot / BLOCK);
-    if (heads.bits) return pack_token(heads, to, slot % BLOCK, key, value);
+    if (heads.bits) return (heads.bits == 16 ? round_token : pack_token)(heads, to, slot % BLOCK, key, value);
     const i64 value_start = i64(BLOCK) * heads.key_width + slot % BLOCK * heads.padded_value_width();
     if (type == Type::F32) {
       float* floats = reinterpret_cast<float*>(to);

@@ -5,6 +5,7 @@
 namespace qc {
 
 constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in a float's low bits
+constexpr float LOG2_E = 1.44269504f;
 
 // The first `count` floats, and zeros. Nothing past them is read.
 QC_INLINE F load_some(const float* from, i64 count) {
@@ -33,11 +34,22 @@ QC_INLINE I nearest(F x, float low, float high) {
 // e^x = 2^n e^r with |r| <= ln(2) / 2. It is 0 below -87, and stops growing at 88.
 QC_INLINE F exp(F x) {
   const F bounded = x > 88.0f ? splat(88.0f) : x;
-  const F shifted = bounded * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+  const F shifted = bounded * LOG2_E + ROUNDER, n = shifted - ROUNDER;
   const F r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
   F series = r * (1.0f / 720) + 1.0f / 120;
   series = (((series * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
   return x < -87.0f ? F{} : (series * r + 1.0f) * F((U(shifted) + 127) << 23);
+}
+
+// 2^x for x < 127, which is exactly 1 at 0, and 0 below -126.5. A `Coarse` one is within a relative 1e-4.
+template <bool Coarse = false> QC_INLINE F power_of_two(F x) {
+  F least = splat(-127);
+  pin(least);  // GCC would compare and blend with a constant
+  const F bounded = larger(least, x), shifted = bounded + (ROUNDER + 127), r = bounded - (shifted - (ROUNDER + 127));
+  const F series = Coarse ? (r * 0.0550089318f + 0.242210979f) * r + 0.693282929f
+                          : (((r * 1.32647274e-3f + 9.67151297e-3f) * r + 0.0555073375f) * r + 0.240222421f) * r +
+                                0.693146978f;
+  return (series * r + 1.0f) * F(U(shifted) << 23);
 }
 
 QC_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exp(-x)); }

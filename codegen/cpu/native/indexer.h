@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "products.h"
+#include "team.h"
 
 namespace qc {
 
@@ -105,17 +106,15 @@ class Indexer {
   void score(const Query& query, int page, float* scores) const {
     u8* block = query.cache.block(heads_, 0, page);
     const Type type = query.cache.type;
-    for (i64 i = 0; type != Type::F32 && i < heads_.block_elements(); i += LANES) {
-      const u8* from = block + 2 * i;
-      store(block_ + i, type == Type::BF16 ? load_floats<Type::BF16>(from) : load_floats<Type::F16>(from));
-    }
-    const Matrix keys = {type == Type::F32 ? reinterpret_cast<float*>(block) : block_, BLOCK};
+    Lines keys = {block, BLOCK * size_of(type)};
+    if (type == Type::F16) keys = widen<Reader<Storage::F16>>(keys, BLOCK, heads_.key_width, block_);
+    if (type == Type::BF16) keys = widen<Reader<Storage::BF16>>(keys, BLOCK, heads_.key_width, block_);
     F totals[BLOCK / LANES] = {};
-    Stream none = {};
+    Stream none = {block};
     for (int head = 0; head < heads_.queries; head += QUERY_STRIP) {
       const int count = min(QUERY_STRIP, heads_.queries - head);
       const Matrix strip = {query.heads[head], query.heads.stride};
-      product(count, BLOCK / LANES, strip, keys, heads_.key_width, products_, nullptr, none);
+      multiply<Reader<Storage::F32>>(count, BLOCK, heads_.key_width, strip, keys, products_, nullptr, none);
       for (int i = 0; i < count; i++)
         for (int v = 0; v < BLOCK / LANES; v++)
           totals[v] += larger(F{}, load<F>(products_[i] + v * LANES)) * query.weights[head + i];

@@ -117,13 +117,13 @@ QC_EXPORT i64 qc_open(const Plan* plan, int rows, int kept, int sequences, int t
     if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace);
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
     if (op.code == Code::ATTEND || op.code == Code::CROSS_ATTEND)
-      Attention::require(op.heads, session.sequences, session.workspace);
+      AttentionMemory::require(op.heads, session.sequences, session.workspace);
     if (op.code == Code::TOP_KEYS) Indexer::require(op.heads, op.width - 1, session.workspace);
     if (op.code == Code::TRANSFORM) session.workspace.require(0, op.width * sizeof(float));
     if (op.code == Code::LOOK_UP && op.index == Index::SLOT) session.looks_up_slots = true;
   }
 
-  constexpr int COUNTERS = Attention::MOST_PAIRS * Attention::MOST_SEGMENTS;
+  constexpr int COUNTERS = AttentionTasks::COUNTERS;
   Carver carver = {scratch, round_up(sizeof(Session), 128)};
   session.workspace.memory = carver.take<u8>(session.workspace.bytes(session.threads));
   session.finished = carver.take<int>(COUNTERS);

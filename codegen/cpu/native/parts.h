@@ -6,7 +6,7 @@
 
 namespace qc {
 
-// Whether this build of a part leaves out the rarer cases: a packed KV cache, or tables and trellises.
+// Whether this build of a part leaves out the rarer cases: tables and trellises.
 #ifdef QC_PLAIN
 constexpr bool PLAIN = true;
 #else
@@ -32,8 +32,8 @@ struct Product {
 };
 
 struct Parts {
-  // The first serves any cache, and the second is PLAIN.
-  void (*attend[2])(const Heads& heads, int sequences, u8* common, u8* own, Team& team, const Queries* queries,
+  // One for each `Storage` of cache.h.
+  void (*attend[6])(const Heads& heads, int sequences, u8* common, u8* own, Team& team, const Queries* queries,
                     int count, int* finished);
   void (*choose_keys)(const Heads& heads, int count, u8* common, u8* own, Team& team, const IndexerQuery* queries,
                       int rows);

@@ -1,146 +1,111 @@
-// Attention's two products, for a strip of a few rows against one block of the cache, in floats or in codes.
+// Attention's two products, for a strip of a few rows against the keys or the values of one block of the cache.
+//
+// Each output is summed in the order of the depth, whatever the tile, so its bits do not depend on the other rows.
 #pragma once
 #include "cache.h"
-#include "linear.h"
 
 namespace qc {
 
-// A stretch of memory to ask for, a line at a time.
+constexpr int QUERY_STRIP = 6;  // the most rows in a product
+
+// Asks for the next block while products read this one: `pace` bytes for each LINE bytes that they read. Spreading the
+// requests over all the strips keeps the memory and the arithmetic busy at the same time.
 struct Stream {
-  const u8 *next, *end;
+  const u8* next;
+  int pace;
+};
 
-  QC_INLINE void fetch() {
-    if (next < end) __builtin_prefetch(next, 0, 2), next += LINE;
+// A block's keys or values: a line of columns for each step of a product's depth.
+struct Lines {
+  const u8* data;
+  int stride;
+};
+
+// How a line's columns become vectors. Codes are read as they are, and their grids are applied to the sums.
+template <Storage Stored, bool HasTwoDepths = false> struct Reader {
+  static constexpr bool IN_PAIRS = Stored == Storage::SHORTS;
+  static constexpr int DEPTHS = HasTwoDepths ? 2 : 1;  // the words of a row that a line is multiplied by
+  static constexpr int COLUMN_BITS = bits_of(Stored) * (IN_PAIRS ? 2 : DEPTHS);
+  static constexpr int VECTOR_BYTES = LANES * COLUMN_BITS / 8;
+  static constexpr int NARROW = max(16 / LANES, COLUMN_BITS == 4 ? 2 : 1);  // vectors that divide any line
+
+  // A float's sum waits four cycles for the one before it, so a few rows of floats take more columns at a time.
+  static constexpr int vectors(int rows) { return REGISTERS == 32 || (rows <= 3 && !IN_PAIRS) ? 4 : NARROW; }
+
+  static QC_INLINE auto at(const u8* line, int vector, int depth) {
+    if constexpr (Stored == Storage::SHORTS) {
+      return load<I>(line + vector * VECTOR_BYTES);
+    } else if constexpr (Stored == Storage::BYTES) {
+      return to_float(load_bytes(line + vector * LANES));
+    } else if constexpr (Stored == Storage::NIBBLES) {
+      const I bytes = load_bytes(line + (HasTwoDepths ? vector : vector / 2) * LANES);
+      return to_float((HasTwoDepths ? depth : vector % 2) ? bytes >> 4 : bytes & 15);
+    } else {
+      return load_floats<Type(Stored)>(line + vector * VECTOR_BYTES);
+    }
+  }
+
+  template <class V> static QC_INLINE V add_product(V sum, V columns, const float* word) {
+    if constexpr (IN_PAIRS) return add_short_products(sum, columns, V{} + load<int>(word));
+    else return sum + columns * *word;
   }
 };
 
-// c[Rows][Vectors] = keep[row] * c + a[Rows][depth] b[depth][Vectors], or the product alone with no `keep`.
-template <int Rows, int Vectors>
-void small_product(Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
-  Stream ahead = stream;
-  F sums[Rows][Vectors];
-  QC_UNROLL for (int row = 0; row < Rows; row++)
-    QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] = keep ? load<F>(c[row] + v * LANES) * keep[row] : F{};
-  QC_LOOP for (int k = 0; k < depth; k++) {
-    F across[Vectors];
-    QC_UNROLL for (int v = 0; v < Vectors; v++) across[v] = load<F>(b[k] + v * LANES);
-    QC_UNROLL for (int row = 0; row < Rows; row++)
-      QC_UNROLL for (int v = 0; v < Vectors; v++) sums[row][v] += across[v] * a[row][k];
-    ahead.fetch();
-  }
-  QC_UNROLL for (int row = 0; row < Rows; row++)
-    QC_UNROLL for (int v = 0; v < Vectors; v++) store(c[row] + v * LANES, sums[row][v]);
-  stream = ahead;
-}
+template <Storage Stored> using KeyReader = Reader<Stored, Stored == Storage::NIBBLES>;
 
-constexpr int QUERY_STRIP = 6;
-
-template <int Vectors = (REGISTERS == 32 ? 4 : 2)>
-void product(int rows, int vectors, Matrix a, Matrix b, int depth, Matrix c, const float* keep, Stream& stream) {
-  static constexpr decltype(&small_product<1, 1>) BY_ROWS[QUERY_STRIP] = {
-      small_product<1, Vectors>, small_product<2, Vectors>, small_product<3, Vectors>,
-      small_product<4, Vectors>, small_product<5, Vectors>, small_product<6, Vectors>};
-  for (; vectors >= Vectors; vectors -= Vectors, b.data += Vectors * LANES, c.data += Vectors * LANES)
-    BY_ROWS[rows - 1](a, b, depth, c, keep, stream);
-  if constexpr (Vectors > 1)
-    if (vectors) product<Vectors / 2>(rows, vectors, a, b, depth, c, keep, stream);
-}
-
-// Products straight from a packed block's codes. A slot's grid is applied to the sums: q . (low + step u) is
-// low sum(q) + step (q . u), and likewise for the weighted values.
-template <int Bits, int Rows> struct Packed {
-  static constexpr int VECTORS = REGISTERS == 32 ? 4 : 2, FIELDS = 8 / Bits;
-
-  static QC_INLINE F field(I bytes, int index) { return to_float(Bits == 8 ? bytes : index ? bytes >> 4 : bytes & 15); }
-
-  static const u8* grids(const Heads& heads, const u8* block) {
-    return block + BLOCK * (heads.key_bytes() + heads.value_bytes());
-  }
-
-  // `totals` holds each query's sum. A query of odd width is followed by a zero.
-  static void score(const Heads& heads, const u8* block, int live, Matrix queries, const float* totals, Matrix scores,
-                    Stream& stream) {
-    Stream ahead = stream;
-    const int depth = heads.key_bytes();
-    for (int slot = 0; slot < live; slot += VECTORS * LANES) {
-      F sums[Rows][VECTORS] = {};
-      QC_LOOP for (int k = 0; k < depth; k++) {
-        QC_UNROLL for (int v = 0; v < VECTORS; v++) {
-          const I bytes = load_bytes(block + k * BLOCK + slot + v * LANES);
-          QC_UNROLL for (int f = 0; f < FIELDS; f++)
-            QC_UNROLL for (int row = 0; row < Rows; row++) sums[row][v] += field(bytes, f) * queries[row][FIELDS * k + f];
+// c = a b, or with `factors` c += factors[row] * a b, for so many `tiles` side by side and `depth` lines of b.
+template <class Read, int Rows, int Vectors>
+void multiply_tiles(int tiles, int depth, Matrix a, Lines b, Matrix c, const float* factors, Stream& stream) {
+  using V = decltype(Read::at(nullptr, 0, 0));
+  constexpr int BYTES = Vectors * Read::VECTOR_BYTES, FETCHES = ceil_div(BYTES, LINE);
+  const i64 step = ceil_div(stream.pace * BYTES, LINE * FETCHES);
+  const u8* ahead = stream.next;
+  QC_LOOP for (; tiles; tiles--, b.data += BYTES, c.data += Vectors * LANES) {
+    V sums[Rows][Vectors] = {};
+    const u8* line = b.data;
+    QC_LOOP for (i64 k = 0; k < depth * Read::DEPTHS; k += Read::DEPTHS, line += b.stride) {
+      QC_UNROLL for (int i = 0; i < Read::DEPTHS; i++) {
+        V columns[Vectors];
+        QC_UNROLL for (int v = 0; v < Vectors; v++) columns[v] = Read::at(line, v, i);
+        QC_UNROLL for (int n = 0; n < Rows * Vectors; n++) {  // the shorter side of the tile stays in registers
+          const int row = Rows < Vectors ? n % Rows : n / Vectors, v = Rows < Vectors ? n / Rows : n % Vectors;
+          sums[row][v] = Read::add_product(sums[row][v], columns[v], a[row] + k + i);
         }
-        ahead.fetch();
       }
-      QC_UNROLL for (int v = 0; v < VECTORS; v++) {
-        const u8* grid = grids(heads, block) + 2 * (slot + v * LANES);
-        const F low = load_floats<Type::BF16>(grid), step = load_floats<Type::BF16>(grid + 2 * BLOCK);
-        QC_UNROLL for (int row = 0; row < Rows; row++)
-          store(scores[row] + slot + v * LANES, sums[row][v] * step + low * totals[row]);
-      }
-    }
-    stream = ahead;
-  }
-
-  // results = keep * results + weights values. The weights are overwritten.
-  static void mix(const Heads& heads, const u8* block, int live, Matrix weights, const float* keep, Matrix results,
-                  Stream& stream) {
-    Stream ahead = stream;
-    F offsets[Rows] = {};
-    for (int slot = 0; slot < live; slot += LANES) {
-      const u8* grid = grids(heads, block) + 2 * (2 * BLOCK + slot);
-      const F low = load_floats<Type::BF16>(grid), step = load_floats<Type::BF16>(grid + 2 * BLOCK);
-      QC_UNROLL for (int row = 0; row < Rows; row++) {
-        const F weight = load<F>(weights[row] + slot);
-        offsets[row] += lane_numbers() < live - slot ? weight * low : F{};
-        store(weights[row] + slot, weight * step);
-      }
-    }
-    QC_UNROLL for (int row = 0; row < Rows; row++) offsets[row] = sum_lanes(offsets[row]);
-    const u8* values = block + BLOCK * heads.key_bytes();
-    const int stride = heads.value_bytes();
-    constexpr int WIDE = (Rows <= 3 || REGISTERS == 32 ? 4 : 2) / FIELDS;
-    int byte = 0;
-    for (; byte + WIDE * LANES <= stride; byte += WIDE * LANES)
-      mix_run<WIDE>(values, stride, byte, live, weights, keep, offsets, results, ahead);
-    for (; byte < stride; byte += LANES) mix_run<1>(values, stride, byte, live, weights, keep, offsets, results, ahead);
-    for (int line = 0; line < 8 * BLOCK / LINE; line++) ahead.fetch();  // the grids
-    stream = ahead;
-  }
-
-  template <int Loads>
-  static QC_INLINE void mix_run(const u8* values, int stride, int byte, int live, Matrix weights, const float* keep,
-                                const F* offsets, Matrix results, Stream& ahead) {
-    F sums[Rows][Loads][FIELDS] = {};
-    QC_LOOP for (int slot = 0; slot < live; slot++) {
-      QC_UNROLL for (int v = 0; v < Loads; v++) {
-        const I bytes = load_bytes(values + slot * stride + byte + v * LANES);
-        QC_UNROLL for (int f = 0; f < FIELDS; f++)
-          QC_UNROLL for (int row = 0; row < Rows; row++) sums[row][v][f] += field(bytes, f) * weights[row][slot];
-      }
-      ahead.fetch();
+      QC_UNROLL for (int i = 0; i < FETCHES; i++) __builtin_prefetch(ahead, 0, 2), ahead += step;
     }
     QC_UNROLL for (int row = 0; row < Rows; row++)
-      QC_UNROLL for (int v = 0; v < Loads; v++)
-        QC_UNROLL for (int f = 0; f < FIELDS; f++) {
-          const int first = byte + v * LANES;
-          float* result = results[row] + (first / 16 * FIELDS + f) * 16 + first % 16;
-          store(result, load<F>(result) * keep[row] + (sums[row][v][f] + offsets[row]));
-        }
+      QC_UNROLL for (int v = 0; v < Vectors; v++) {
+        const F sum = __builtin_convertvector(sums[row][v], F);
+        store(c[row] + v * LANES, factors ? load<F>(c[row] + v * LANES) + sum * factors[row] : sum);
+      }
   }
-};
+  stream.next = ahead;
+}
 
-constexpr int PACKED_STRIP = 4;
+// `multiply_tiles` for 1 to QUERY_STRIP `rows`, and for at least so many `columns`.
+template <class Read, int Rows = QUERY_STRIP>
+QC_INLINE void multiply(int rows, int columns, int depth, Matrix a, Lines b, Matrix c, const float* factors,
+                        Stream& stream) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return multiply<Read, Rows - 1>(rows, columns, depth, a, b, c, factors, stream);
+  constexpr int WIDE = Read::vectors(Rows), NARROW = Read::NARROW;
+  const u32 vectors = ceil_div(u32(columns), NARROW * LANES) * NARROW, done = vectors / WIDE * WIDE;
+  multiply_tiles<Read, Rows, WIDE>(vectors / WIDE, depth, a, b, c, factors, stream);
+  if (WIDE == NARROW || done == vectors) return;
+  b.data += done * Read::VECTOR_BYTES, c.data += done * LANES;
+  multiply_tiles<Read, Rows, NARROW>((vectors - done) / NARROW, depth, a, b, c, factors, stream);
+}
 
-struct PackedProducts {
-  decltype(&Packed<4, 1>::score) score;
-  decltype(&Packed<4, 1>::mix) mix;
-
-  template <int Bits, int Rows = PACKED_STRIP> static PackedProducts of(int rows) {
-    if constexpr (Rows > 1)
-      if (rows < Rows) return of<Bits, Rows - 1>(rows);
-    return {Packed<Bits, Rows>::score, Packed<Bits, Rows>::mix};
-  }
-};
+// Writes `depth` lines as floats, which pays where many strips then read them. Codes stay codes.
+template <class Read> Lines widen(Lines from, int columns, int depth, float* to) {
+  float* next = to;
+  for (int k = 0; k < depth; k++, from.data += from.stride, next += Read::DEPTHS * columns)
+    for (int first = 0; first < columns / LANES; first += Read::NARROW)
+      QC_UNROLL for (int i = 0; i < Read::DEPTHS; i++)
+        QC_UNROLL for (int v = 0; v < Read::NARROW; v++)
+          store(next + i * columns + (first + v) * LANES, Read::at(from.data + first * Read::VECTOR_BYTES, v, i));
+  return {reinterpret_cast<const u8*>(to), columns * int(sizeof(float))};
+}
 
 }  // namespace qc

@@ -96,7 +96,7 @@ class RoundedAttention {
   }
 
  private:
-  static constexpr float LOG2_E = 1.44269504f, LOWEST = -1e30f, TINY = 1e-15f;
+  static constexpr float LOWEST = -1e30f, TINY = 1e-15f;
   static constexpr int SAMPLE = 128;
   static constexpr float MOST_ERROR = 0.05f;  // of a typical score
   static constexpr u32 SIGNS = 0x80808080;    // adding 128 to each byte makes the queries' codes unsigned

@@ -183,10 +183,9 @@ class Chunk {
                         causal ? part.slot : int(part.run->cross_length) - 1,
                         part.count,
                         causal,
-                        part.run->count == 1,
                         {choices[part.row], choices.stride}};
     }
-    const auto run = parts.attend[!op.heads.bits];
+    const auto run = parts.attend[int(queries->cache.storage(op.heads))];
     run(op.heads, session_.sequences, common_, own_, team_, queries, count_, session_.finished);
   }
 

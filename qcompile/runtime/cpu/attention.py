@@ -16,9 +16,9 @@ from qcompile.ir.program import copy_graph, shape_of, type_of
 from qcompile.ir.state import State
 from qcompile.runtime.cpu.instructions import BLOCK, FixedKeys, Floats
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import Library, require_memory
+from qcompile.runtime.cpu.library import Library, attention_part, require_memory
 from qcompile.runtime.cpu.memory import zeroed_pages
-from qcompile.runtime.cpu.states import fixed_heads
+from qcompile.runtime.cpu.states import fixed_heads, with_shorts
 from qcompile.system.threads import thread_count
 
 _ROUNDED_LENGTH = 512  # below it, attention is too small a share of the time to give up any precision for
@@ -45,13 +45,15 @@ class KeyStore:
         for heads, pair in zip(self.heads, tensors, strict=True):
             k, v = map(_with_plain_rows, pair)
             views = mask.data_ptr(), _floats(k), _floats(v)
-            library.qc_store_keys(ctypes.byref(self.native), ctypes.byref(heads), *views, thread_count())
+            store = _entry_points(library, heads.bits).qc_store_keys
+            store(ctypes.byref(self.native), ctypes.byref(heads), *views, thread_count())
 
 
 def with_native_attention(module: fx.GraphModule, kernel: CppKernel, rounds: bool) -> fx.GraphModule:
     """Make a forward graph's attention native where it has no mask but padding.
 
-    `kernel` is any of the graph's, for its library. With `rounds`, long attention may multiply in int8.
+    `kernel` is any of the graph's, for its library. With `rounds`, attention may multiply in 16-bit integers, and long
+    attention in int8.
     """
     if not any(map(_is_served, module.graph.nodes)):
         return module
@@ -76,7 +78,7 @@ def _is_served(node: fx.Node) -> bool:
 class _Attention(nn.Module):
     def __init__(self, spec: AttentionSpec, kernel: CppKernel, rounds: bool) -> None:
         super().__init__()
-        self._spec, self._kernel = spec, kernel
+        self._spec, self._kernel = with_shorts(spec, kernel.library.isa) if rounds else spec, kernel
         self._rounds = rounds and not (spec.softcap or spec.key_width % 16 or spec.value_width % 16)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> Tensor:
@@ -85,36 +87,42 @@ class _Attention(nn.Module):
         if torch.compiler.is_compiling() or is_short or not batch or any(x.requires_grad for x in (q, k, v)):
             return ops.attention(q, k, v, padding, None, spec.scale, False, 0, spec.softcap)
         real = (q.new_ones(()) if padding is None else padding[:, -keys:]).ne(0).expand(batch, keys)
-        attend = rounded_attention if self._rounds and min(q.shape[2], keys) >= _ROUNDED_LENGTH else float_attention
+        attend = rounded_attention if self._rounds and min(q.shape[2], keys) >= _ROUNDED_LENGTH else stored_attention
         return attend(self._kernel.library, spec, q, k, v, real)
 
 
-def float_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
-    """`ops.attention` with the padding `real [B, S]`."""
+def stored_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
+    """`ops.attention` with the padding `real [B, S]`, in float32 or, by `spec.cache_bits`, in 16-bit integers."""
     store, q = KeyStore(library, [spec], torch.float32, [(k, v)], real), _with_plain_rows(q)
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
     arguments = ctypes.byref(store.native), ctypes.byref(store.heads[0]), _floats(q), q.shape[2], out.data_ptr()
-    require_memory(library.qc_attend(*arguments, thread_count()))
+    require_memory(_entry_points(library, spec.cache_bits).qc_attend(*arguments, thread_count()))
     return out.transpose(1, 2)
 
 
 def rounded_attention(library: Library, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
-    """`float_attention` with int8 products, in each head where the kernel finds that they cost little precision."""
+    """`stored_attention` with int8 products, in each head where the kernel finds that they cost little precision."""
     (q, k, v), (heads,) = map(_with_plain_rows, (q, k, v)), fixed_heads([spec], torch.float32)[0]
     out = q.new_empty(len(q), q.shape[2], spec.heads, spec.value_width)
     served = q.new_empty(len(q), spec.heads, dtype=torch.bool)
     real = (real != 0).contiguous()
     queries, keys = (len(q), _floats(q), q.shape[2]), (_floats(k), _floats(v), k.shape[2], real.data_ptr())
     results = out.data_ptr(), served.data_ptr(), thread_count()
-    require_memory(library.qc_attend_rounded(ctypes.byref(heads), *queries, *keys, *results))
+    attend = _entry_points(library, spec.cache_bits).qc_attend_rounded
+    require_memory(attend(ctypes.byref(heads), *queries, *keys, *results))
     if not served.any():
-        return float_attention(library, spec, q, k, v, real)
+        return stored_attention(library, spec, q, k, v, real)
     if not served.all():
         rows, own = (~served).nonzero(as_tuple=True)
         shared, one_head = own // (spec.heads // spec.kv_heads), replace(spec, heads=1, kv_heads=1)
         operands = q[rows, own, None], k[rows, shared, None], v[rows, shared, None], real[rows]
-        out[rows, :, own] = float_attention(library, one_head, *operands)[:, 0]
+        out[rows, :, own] = stored_attention(library, one_head, *operands)[:, 0]
     return out.transpose(1, 2)
+
+
+def _entry_points(library: Library, bits: int) -> ctypes.CDLL:
+    """Either build stores keys of any kind. One attends over float32, and the other over 16-bit integers."""
+    return library[attention_part(16 * (bits == 16), is_forward=True)]
 
 
 def _with_plain_rows(x: Tensor) -> Tensor:

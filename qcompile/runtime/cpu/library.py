@@ -23,11 +23,11 @@ class Part(NamedTuple):
 
 
 CORE = Part("library.cpp")
-ADAPTER, ATTENTION, INDEXER, PIXELS, REPACK, SCAN = (
-    Part(f"parts/{name}.cpp") for name in ("adapter", "attention", "indexer", "pixels", "repack", "scan")
+ADAPTER, INDEXER, PIXELS, REPACK, SCAN = (
+    Part(f"parts/{name}.cpp") for name in ("adapter", "indexer", "pixels", "repack", "scan")
 )
 SAMPLER = Part("parts/sampler.cpp")
-PLAIN_ATTENTION, PLAIN_REPACK = (Part(x.file, "QC_PLAIN") for x in (ATTENTION, REPACK))
+PLAIN_REPACK = Part(REPACK.file, "QC_PLAIN")
 
 _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result of each, and its arguments
     CORE.file: {
@@ -58,11 +58,18 @@ def product_part(number: int) -> Part:
     return Part("parts/product.cpp", f"QC_PRODUCT {number}")
 
 
+def attention_part(bits: int, cache_type: int = 0, *, is_forward: bool = False) -> Part:
+    """Attention over codes of `bits`, or with 0 over floats, as `Cache::storage` in native/cache.h numbers them."""
+    storage = 3 + (8, 4, 16).index(bits) if bits else cache_type
+    return Part(f"parts/{'forward_' * is_forward}attention.cpp", f"QC_STORAGE {storage}" * bool(storage))
+
+
 class Library:
     """Has each entry point as an attribute. Before one of the core runs, `need` the parts that it will call."""
 
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain, self._loaded = toolchain, dict[Part, ctypes.CDLL]()
+        self.isa = toolchain.isa
 
     def need(self, *parts: Part) -> None:
         """Build and load parts, side by side. Raises `KernelBuildError`."""

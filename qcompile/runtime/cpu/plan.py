@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from qcompile.codegen.cpu.layout import FLOAT_TYPES
-from qcompile.codegen.spec import EmbeddingSpec, RowSpec
+from qcompile.codegen.cpu.source import rounds_activations
+from qcompile.codegen.spec import EmbeddingSpec, KernelSpec, LinearSpec, RowSpec
 from qcompile.errors import KernelBuildError
 from qcompile.ir.interpreter import CPU
 from qcompile.ir.nodes import args_of, arguments_of, describe, packet_of
@@ -21,10 +22,10 @@ from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage, Table
 from qcompile.runtime.cpu.formulas import NoInstructionError
 from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import ATTENTION, INDEXER, PLAIN_ATTENTION, SAMPLER, SCAN, Library, Part
+from qcompile.runtime.cpu.library import INDEXER, SAMPLER, SCAN, Library, Part, attention_part
 from qcompile.runtime.cpu.recurrences import constants_of, emit_recurrence
 from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
-from qcompile.runtime.cpu.states import StateLayout, fixed_heads
+from qcompile.runtime.cpu.states import StateLayout, fixed_heads, with_shorts
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.positionwise import FILLS, token_shape
 from qcompile.runtime.step_graph import Step, cached_attention, cached_top_keys, cross_attention
@@ -81,7 +82,7 @@ def parts_for(plan: NativePlan) -> list[Part]:
     """The parts of the library that a plan's instructions call, besides those of its kernels."""
     parts = {}
     for op in (Instruction * plan.instruction_count).from_address(plan.instructions):
-        attention = ATTENTION if op.heads.bits else PLAIN_ATTENTION
+        attention = attention_part(op.heads.bits, plan.cache_type)
         called = {Code.ATTEND: attention, Code.CROSS_ATTEND: attention, Code.TOP_KEYS: INDEXER, Code.SCAN: SCAN}
         parts[called.get(op.code)] = None
     return list(filter(None, parts))
@@ -232,7 +233,9 @@ class _Planner:
         spec, code = self._step.layers[layer], self._code
         values = [x and evaluate(self._module, x, self._sized).float().contiguous() for x in terms]
         code.held += [x for x in values if x is not None]
-        heads, queries = self._layout.heads(layer, values), code.operand(self._place(q), spec.key_width)
+        rounding = next((x for x in self._kernels if _rounds_inputs(x.spec)), None)
+        heads = self._layout.heads(layer, values, with_shorts(spec, rounding.library.isa) if rounding else spec)
+        queries = code.operand(self._place(q), spec.key_width)
         if self._step.owners[layer] == layer:
             new = [code.operand(self._place(x), shape_of(x)[-1]) for x in (k, v)]
             code.emit(Code.APPEND, new, count=spec.kv_heads, heads=heads)
@@ -244,7 +247,7 @@ class _Planner:
 
     def _top_keys(self, node: Node) -> Tensor:
         q, k, weights, layer, count = args_of(node)
-        code, heads = self._code, self._layout.heads(layer, ())
+        code, heads = self._code, self._layout.heads(layer, (), self._step.layers[layer])
         code.emit(Code.APPEND, [code.operand(self._place(k), heads.key_width)], count=1, heads=heads)
         inputs = [code.operand(self._place(x), shape_of(x)[-1]) for x in (q, weights)]
         return code.compute(Code.TOP_KEYS, inputs, (1 + count,), 1 + count, heads=heads)
@@ -267,6 +270,10 @@ class _Planner:
         """Once every state has taken in the new tokens, only the last of them matters."""
         if self._layout.is_complete:
             self._code.tail = len(self._code.instructions)
+
+
+def _rounds_inputs(spec: KernelSpec) -> bool:
+    return isinstance(spec, LinearSpec) and rounds_activations(spec) and not spec.exact_activations
 
 
 def _refuse(node: Node, reason: str) -> NoReturn:

@@ -9,6 +9,11 @@ QC_INLINE I add_products(I sum, U codes, I x) {
   return sum;
 }
 
+QC_INLINE I add_short_products(I sum, I a, I b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 }  // namespace qc
 
 #include "isa/shared/whole_dot.h"

@@ -21,16 +21,18 @@ QC_EXPORT void qc_store_keys(const FixedKeys* fixed, const Heads* heads, const u
 QC_EXPORT bool qc_attend(const FixedKeys* fixed, const Heads* heads, Floats in, int count, float* out, int threads) {
   const i64 token = i64(heads->queries) * heads->value_width;
   Workspace workspace = {};
-  Attention::require(*heads, 0, workspace);
+  AttentionMemory::require(*heads, 0, workspace);
   return launch_with(workspace, min(threads, MOST_THREADS), [&](Team& team) {
-    Attention attention(*heads, 0, workspace.common(), workspace.own(team));
+    Attention<BUILT_FOR> attention(*heads, 0, workspace.common(), workspace.own(team));
     for (i64 first = 0; first < fixed->batch; first += CHUNK_ROWS) {
-      const auto queries_of = [&](int index) {
+      Queries queries[CHUNK_ROWS];
+      const int sequences = min<i64>(CHUNK_ROWS, fixed->batch - first);
+      for (int index = 0; index < sequences; index++) {
         const Floats own = {in.at(first + index, 0, 0), 0, in.head_stride, in.position_stride};
         const Floats results = {out + (first + index) * count * token, 0, heads->value_width, token};
-        return Queries{fixed->cache(first + index), own, results, fixed->length - 1, count};
-      };
-      attention.run(team, min<i64>(CHUNK_ROWS, fixed->batch - first), queries_of, nullptr);
+        queries[index] = {fixed->cache(first + index), own, results, fixed->length - 1, count};
+      }
+      attention.run(team, queries, sequences, nullptr);
     }
   });
 }

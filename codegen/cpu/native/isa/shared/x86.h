@@ -59,10 +59,20 @@ QC_INLINE Shorts pair_products(U codes, I x) {
   return pairs;
 }
 
-QC_INLINE I add_pairs(Shorts pairs, short factor) {
+// The sums of two neighbouring products of 16-bit integers.
+template <class V> QC_INLINE I short_products(V a, V b) {
   I sums;
-  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(pairs), "v"(Shorts{} + factor));
+  asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
   return sums;
 }
+
+// For attention in 16-bit integers, which only x86 runs. A set with VNNI overloads it.
+template <class V> QC_INLINE V add_short_products(V sum, V a, V b) {
+  sum += short_products(a, b);
+  pin(sum);
+  return sum;
+}
+
+QC_INLINE I add_pairs(Shorts pairs, short factor) { return short_products(pairs, Shorts{} + factor); }
 
 }  // namespace qc

@@ -1,0 +1,128 @@
+// How attention is cut into tasks for a team.
+//
+// A task is one key head at some positions of one sequence. A few positions have too few tasks to occupy a team, so each
+// segment of their keys is then a task, and the last to finish merges the results. Every query is summed over the same
+// segments, in order, however it is run.
+#pragma once
+#include <algorithm>
+
+#include "fixed_keys.h"
+#include "run.h"
+
+namespace qc {
+
+constexpr int TASK_ROWS = 128;  // positions times the query heads of a key head
+
+// The tokens of one sequence that attend. Each sees the keys up to its slot, which for fixed keys is always the last.
+struct Queries {
+  Cache cache;
+  Floats in, out;  // of which this is sequence 0
+  int first_slot, positions;
+  bool causal;
+  Matrix choices;  // each query's `Choice`, where attention is sparse
+
+  int slot(int position) const { return first_slot + position * causal; }
+};
+
+// Cuts the pages into segments. In a window they are of one size. Otherwise they grow, with four to each doubling.
+struct Segments {
+  int reach;
+
+  int of(int page) const {
+    const int unit = page / size(), shift = max(0, 29 - __builtin_clz(unit | 1));
+    return reach ? unit : 4 * shift + (unit >> shift);
+  }
+  int first_page(int segment) const {
+    return size() * (reach || segment < 8 ? segment : (4 + segment % 4) << (segment / 4 - 1));
+  }
+  int size() const { return max(2, reach / (8 * BLOCK)); }
+};
+
+struct AttentionTask {
+  const Queries* queries;
+  int head, position, positions, first_page, end_page;
+  // Where the task is one segment: which of how many, its head's counter, and the first row of its head's results.
+  int part, parts, counter, row;
+
+  AttentionTask within(Segments segments, int segment) const {
+    AttentionTask task = *this;
+    task.first_page = max(first_page, segments.first_page(segment));
+    task.end_page = min(end_page, segments.first_page(segment + 1));
+    return task;
+  }
+  const u8* block(const Heads& heads, int page) const { return queries->cache.block(heads, head, page); }
+};
+
+// Numbers the tasks of at most CHUNK_ROWS sequences. Within a sequence the longest come first.
+class AttentionTasks {
+ public:
+  static constexpr int COUNTERS = 512;  // one for each key head whose segments are tasks
+  int count;
+  i64 work = 0;  // in blocks, once for each position
+
+  // The rows of results that the team must have room for.
+  static int shared_rows(const Heads& heads, int sequences) {
+    const int rows = max(heads.group(), min(TASK_ROWS, FEW_POSITIONS * heads.group()));
+    return min(PAIRS, sequences * heads.keys) * SEGMENTS * rows;
+  }
+
+  AttentionTasks(const Heads& heads, const Queries* queries, int sequences, int threads, int shared_rows)
+      : heads_(heads), queries_(queries), sequences_(sequences), segments_{heads.reach()} {
+    const int most_positions = max(1, TASK_ROWS / heads.group());
+    const bool is_short_of_tasks = threads > 1 && sequences * heads.keys < 4 * threads;
+    int counter = 0, row = 0;
+    starts_[0] = 0;
+    for (int index = 0; index < sequences; index++) {
+      const int positions = queries[index].positions;
+      const AttentionTask all = whole(index, 0, 0, positions);
+      const int segments = segments_.of(all.end_page - 1) + 1 - segments_.of(all.first_page);
+      const int rows = segments * positions * heads.queries;
+      const bool is_shared = is_short_of_tasks && segments > 1 && positions <= min(FEW_POSITIONS, most_positions) &&
+                             counter + heads.keys <= COUNTERS && row + rows <= shared_rows;
+      cuts_[index] = {is_shared ? segments : (positions + most_positions - 1) / most_positions, counter, row, is_shared};
+      starts_[index + 1] = starts_[index] + heads.keys * cuts_[index].parts;
+      if (is_shared) counter += heads.keys, row += rows;
+      work += i64(heads.keys) * positions * (all.end_page - all.first_page);
+    }
+    count = starts_[sequences];
+  }
+
+  __attribute__((noinline)) AttentionTask operator[](int number) const {
+    const int index = std::upper_bound(starts_, starts_ + sequences_, number) - starts_ - 1;
+    const auto [parts, counter, row, is_shared] = cuts_[index];
+    const int own = number - starts_[index], head = own % heads_.keys, part = parts - 1 - own / heads_.keys;
+    const int positions = queries_[index].positions;
+    if (!is_shared) {
+      const int first = i64(positions) * part / parts;
+      return whole(index, head, first, i64(positions) * (part + 1) / parts - first);
+    }
+    AttentionTask task = whole(index, head, 0, positions);
+    task.part = part, task.parts = parts, task.counter = counter + head;
+    task.row = row + head * parts * positions * heads_.group();
+    return task.within(segments_, segments_.of(task.first_page) + part);
+  }
+
+ private:
+  static constexpr int FEW_POSITIONS = 17;  // a token and a draft
+  static constexpr int PAIRS = 16, SEGMENTS = 48;  // of a sequence and a key head, whose results there is room for
+
+  struct Cut {
+    int parts, counter, row;
+    bool is_shared;
+  };
+
+  const Heads& heads_;
+  const Queries* queries_;
+  int sequences_;
+  Segments segments_;
+  int starts_[CHUNK_ROWS + 1];  // each sequence's first task
+  Cut cuts_[CHUNK_ROWS];
+
+  AttentionTask whole(int index, int head, int position, int positions) const {
+    const Queries& queries = queries_[index];
+    const int first = heads_.first_key(queries.slot(position)), last = queries.slot(position + positions - 1);
+    return {&queries, head, position, positions, first / BLOCK, last / BLOCK + 1};
+  }
+};
+
+}  // namespace qc
