@@ -22,7 +22,7 @@ def modelled_tiling(spec: LinearSpec, l1_bytes: int, l2_bytes: int) -> Tiling:
     """Size an expanded chunk to a third of L1 or 16 KB, and a block of rows to L2. A cache size of 0 is unknown."""
     layout, rounds = layout_of(spec.weight), rounds_activations(spec)
     row_bytes = layout.spans * (4 * layout.quads + 8 if rounds else 16 * layout.quads)
-    # The step runs 128 rows at a time. Expanding twice for them pays only if that keeps the rows from coming from L3.
+    # A smaller block needs more expansions, which pay only if they keep the rows from coming from L3.
     fitting = 0.75 * (l2_bytes or 512 << 10) / row_bytes
     block_rows = 72 if 64 <= fitting < 128 else 144
     # Four rounded rows share one unpacking. A second costs less than an expansion only with a shift and a mask.

@@ -86,7 +86,7 @@ class Linear {
   void read(const Pictures* pictures, i64 first) { pictures_ = pictures, first_patch_ = first; }
 
   void run(Team& team, Picked x, Matrix residual, Picked y) {
-    x_ = x, residual_ = residual, y_ = y, team_ = &team;
+    x_ = x, residual_ = residual, y_ = y, team_ = &team, block_ = direct() ? 1 : block_rows(team.size);
     const i64 count = layout_.panels();
     Upcoming upcoming = direct() ? first_weights(layer_, team, WARM_BYTES, TASK_BYTES) : Upcoming{};
     const u8* const warmed = upcoming.next;
@@ -113,11 +113,10 @@ class Linear {
       if (is_shrinking_) team.wait();
       return;
     }
-    const int block = layer_.tiling.block_rows;
     const i64 start = team.clock();
     i64 done = 0;
-    team.share(ceil_div(rows_, block) * count, true, [&](i64 task) {
-      const int first = task / count * block, rows = min(block, rows_ - first);
+    team.share(ceil_div(rows_, block_) * count, true, [&](i64 task) {
+      const int first = task / count * block_, rows = min(block_, rows_ - first);
       multiply_expanded(task % count, first, rows), done += rows;
     });
     team.worked(done * layout_.tile_bytes, start);
@@ -128,7 +127,7 @@ class Linear {
   bool is_private() const { return direct() && rows_ <= PRIVATE_ROWS; }
 
  private:
-  static constexpr int WARM_BYTES = max(LOOK_AHEAD, 1024), TASK_BYTES = 1 << 16, PRIVATE_ROWS = 2;
+  static constexpr int WARM_BYTES = max(LOOK_AHEAD, 1024), TASK_BYTES = 1 << 16, PRIVATE_ROWS = 2, LEAST_BLOCK = 48;
 
   // The outliers of the rows from this list's own up to `end_row`: a direct row, or one thread's share of a block.
   struct List {
@@ -139,7 +138,7 @@ class Linear {
   const Layer& layer_;
   const Kernel& kernel_;
   const Layout& layout_;
-  int rows_;
+  int rows_, block_;
   Carver common_, own_;
   i64 float_stride_;
   u8 *inputs_, *panel_;
@@ -163,6 +162,13 @@ class Linear {
   bool direct() const { return rows_ <= layer_.tiling.direct_rows; }  // the rows read the packed codes
   int padded_rows() const { return direct() ? rows_ + (rows_ % FEW == FEW - 1) : round_up(rows_, STRIP); }
   bool guarded() const { return kernel_.add_outliers; }
+
+  // With enough rows, each thread gets blocks of its own, at the price of expanding every panel. It then multiplies the
+  // rows that it has prepared, and prepares those that it has written, so that few pass from one core's cache to another's.
+  int block_rows(int threads) const {
+    const int blocks = ceil_div(rows_, layer_.tiling.block_rows), own = round_up(blocks, threads);
+    return round_up(ceil_div(rows_, rows_ >= own * LEAST_BLOCK ? own : blocks), STRIP);
+  }
 
   static i64 between_tiles(const Layout& layout, int panel) {
     return i64(layout.tile_of(panel, 1) - panel) * layout.tile_bytes;
@@ -189,7 +195,6 @@ class Linear {
 
   void prepare(int first, int end, Upcoming& upcoming) {
     const Rounding& rounding = kernel_.prologue.rounding;
-    const int block = direct() ? 1 : layer_.tiling.block_rows;
     List* list = nullptr;
     for (int row = first; row < min(end, rows_); row++) {
       const bool is_rounded = pictures_ && pictures_->rounds_pixels() && !layer_.adapter;
@@ -198,7 +203,7 @@ class Linear {
       if (guarded()) {
         if (!list || row == list->end_row) {
           Outlier* const room = outliers_ + i64(row) * most_outliers(layout_);
-          *(list = lists_ + row) = {room, room, min(min(end, rows_), (row / block + 1) * block)};
+          *(list = lists_ + row) = {room, room, min(min(end, rows_), (row / block_ + 1) * block_)};
         }
         RowRounder rounder(layout_, layer_.weight, row, list->end);
         errors_[row] = values ? (rounder.*parts.products[kernel_.product].round)(values, rounded(row), upcoming)

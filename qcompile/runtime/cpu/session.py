@@ -48,7 +48,7 @@ class NativeSession(PagedSession):
     Its tables, such as that of RoPE's angles, start with `positions` rows, and grow.
     """
 
-    page, piece, stores_padding = BLOCK, 4 * CHUNK_ROWS, True
+    page, piece, stores_padding = BLOCK, 2 * CHUNK_ROWS, True
 
     def __init__(self, step: Step, positions: int) -> None:
         self._step, self._plan = step, step.derived(plan_step)
