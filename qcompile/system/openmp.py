@@ -32,7 +32,7 @@ RUNTIME = next((x for x in _candidates() if torch.backends.openmp.is_available()
 def give_threads(library: ctypes.CDLL) -> None:
     """Make a library that includes native/openmp.h run on torch's threads, or with no `RUNTIME` on a shared pool."""
     library.qc_share_pools(ctypes.byref(_POOLS))
-    library.qc_use_openmp(ctypes.c_void_p(RUNTIME and RUNTIME._handle))
+    library.qc_use_openmp(ctypes.c_void_p(RUNTIME._handle if RUNTIME else None))
 
 
 def end_threads_before_forks() -> None:

@@ -126,3 +126,12 @@ def test_only_threads_that_cost_more_than_they_save_are_left_out(team, lost, lef
     while team.allowed(size, c_int64(now)) == size and now < 3000 * MS:
         observe(team, now := now + 100 * MS, 100 * MS, [int(x * 100 * MS) for x in lost], [0] * size)
     assert [team.allowed(size, c_int64(now + later * MS)) for later in (100, 300)] == [left, size]
+
+
+def test_a_full_team_is_tried_less_often_while_it_keeps_losing(team):
+    now, pauses = 0, []
+    for calm in (0, 0, 0, 0, 1000):
+        observe(team, now := now + (calm + 100) * MS, 100 * MS, [90 * MS] * 2, [0, 0])
+        pauses.append(next(x for x in range(0, 9000, 100) if team.allowed(2, c_int64(now + x * MS)) == 2))
+        now += pauses[-1] * MS
+    assert pauses == [200, 400, 800, 800, 200]

@@ -36,14 +36,17 @@ class Governor {
       losers += loss > 0, is_overdrawn |= debts_[id] > CREDIT;
     }
     if (!is_overdrawn) return;
-    if (!limit_) until_ = now + RESPITE;
+    if (!limit_) {  // each failed trial costs a stall or two, so they come less and less often
+      respite_ = respite_ && now < until_ + RESPITE ? min(2 * respite_, LONGEST_RESPITE) : RESPITE;
+      until_ = now + respite_;
+    }
     limit_ = size - min(losers, size / 2), put_on_trial();
   }
 
  private:
   static constexpr i64 CREDIT = 50'000'000;  // more than a fractional quota stops a process for
-  static constexpr i64 TRIAL_CREDIT = 4'000'000, RESPITE = 200'000'000;
-  i64 debts_[MOST_THREADS], until_;
+  static constexpr i64 TRIAL_CREDIT = 4'000'000, RESPITE = 200'000'000, LONGEST_RESPITE = 4 * RESPITE;
+  i64 debts_[MOST_THREADS], until_, respite_;
   int limit_;
 
   void put_on_trial() {
