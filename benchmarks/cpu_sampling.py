@@ -22,7 +22,7 @@ from cpu_trellis import weightless, with_random_codes
 import qcompile
 from qcompile.cli.timing import Stopwatch
 from qcompile.ir.encodings import IntEncoding
-from qcompile.pipeline.options import machine_for
+from qcompile.runtime.bind import machine_for
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
 SETTINGS: dict[str, dict[str, Any]] = {

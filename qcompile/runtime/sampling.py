@@ -12,7 +12,7 @@ from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.sampler import NativeSampler, Texts
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
-from qcompile.runtime.processors import Edit, Processor
+from qcompile.runtime.processors import Bias, Edit, Penalty, Processor
 
 NOT_FINITE, ALL_FORBIDDEN = -1, -2
 """In place of a token: the scores hold a NaN or cannot be sampled, or greedy decoding finds all of them at -inf."""
@@ -49,7 +49,23 @@ class Sampler:
             scores, ids = self.draw(logits[row : row + len(text)], text[:, :length])
             best = best_tokens(scores)
             return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
+        native, address, _alive = self._processed(logits, text, length, row)
+        return native.choose(address, self.filters and (self._generator or torch.default_generator))
 
+    @property
+    def can_share(self) -> bool:
+        """Whether it can be in `choose_together`: it is native, has its own noise, and runs no code that may fail."""
+        is_plain = all(isinstance(processor, Penalty | Bias) for processor in self.processors)
+        return self._is_native and is_plain and not (self.filters and self._generator is None)
+
+    @staticmethod
+    def choose_together(logits: Tensor, choices: Sequence[tuple["Sampler", Tensor, int, int]]) -> list[int]:
+        """`choose` on all the threads, for several samplers, each with one text, its length and its row."""
+        processed = [(x._processed(logits, text, n, row), x.filters and x._generator) for x, text, n, row in choices]
+        return NativeSampler.choose_each([(native, address, noise) for (native, address, _), noise in processed])
+
+    def _processed(self, logits: Tensor, text: Tensor, length: int, row: int) -> tuple[NativeSampler, int, Tensor]:
+        """Run the processors. Gives the code for their scores, the address of those, and the tensor that holds them."""
         last_logits, last_text, last_row, address, native, texts = self._last
         if logits is not last_logits or text is not last_text or row != last_row:  # torch is slow to run after a step
             if text.dtype is not torch.int64 or not (text.is_cpu and text.is_contiguous()):
@@ -65,7 +81,7 @@ class Sampler:
                 logits, address, native = self._placed(scores, row, texts.rows)
         if self.recorded is not None:
             self._record(logits[row : row + texts.rows])
-        return native.choose(address, self.filters and (self._generator or torch.default_generator))
+        return native, address, logits
 
     def _placed(self, logits: Tensor, row: int, count: int) -> tuple[Tensor, int, NativeSampler]:
         """The logits as native code can read them, the address of `count` rows from `row` on, and that code."""

@@ -77,13 +77,16 @@ def test_a_seed_gives_transformers_tokens_and_leaves_its_state(target, width):
 
 
 @pytest.mark.parametrize("filters", [{"top_p": 0.9}, {"top_k": 40, "top_p": 0.9}, {"temperature": 0.7}], ids=str)
-def test_threads_share_a_large_batch_and_change_no_token(filters):
-    logits, before, generator = rows(49152)[[0, 1, 2, 4, 6]], torch.get_num_threads(), seeded()
-    expected = torch.multinomial(probabilities(logits, **filters), 1, generator=generator)[:, 0].tolist()
+@pytest.mark.parametrize(("kinds", "width"), [([0, 1, 2, 4, 6], 20000), ([0], 65601), ([2], 65601)], ids=str)
+def test_threads_share_a_large_batch_or_a_wide_row_and_change_no_token(filters, kinds, width):
+    logits, before, generator = rows(width)[kinds], torch.get_num_threads(), seeded()
+    weights = probabilities(logits, **filters)
+    expected = [torch.multinomial(weights, 1, generator=generator)[:, 0].tolist() for _ in range(4)]
     try:
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            assert choose(sampler((), own := seeded(), **filters), logits) == expected
+            chooser = sampler((), own := seeded(), **filters)
+            assert [choose(chooser, logits) for _ in expected] == expected
             assert torch.equal(own.get_state(), generator.get_state())
             assert choose(sampler(), logits) == logits.numpy().argmax(1).tolist()
     finally:
@@ -190,3 +193,15 @@ def test_generate_samples_natively_as_transformers_does(monkeypatch):
     assert actual.sequences.tolist() == expected.sequences.tolist() and next_draw == own_next_draw
     torch.testing.assert_close(actual.scores, expected.scores, rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(kept[len(kept) // 2 :], kept[: len(kept) // 2], rtol=1e-3, atol=1e-3)
+
+
+def test_samplers_that_choose_together_give_the_tokens_that_they_give_alone():
+    def samplers():
+        return [sampler([Penalty(1.5)], seeded(seed) if seed else None, **FILTERS[seed]) for seed in range(5)]
+
+    logits, text, together, alone = rows(20000)[[1, 0, 2, 4, 0, 1]], torch.arange(900)[None], samplers(), samplers()
+    assert all(x.can_share for x in together) and not sampler([lambda ids, scores: scores]).can_share
+    for length in (1, 900):
+        expected = [x.choose(logits.clone(), text, length, 5 - row)[0] for row, x in enumerate(alone)]
+        choices = [(x, text, length, 5 - row) for row, x in enumerate(together)]
+        assert Sampler.choose_together(logits.clone(), choices) == expected

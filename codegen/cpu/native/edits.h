@@ -40,6 +40,7 @@ struct Edit {
     for (i64 index = start; index < length; index++) {
       if (index < count && !is_real[index]) continue;
       const u32 token = token_at(index), word = seen[token / 32];
+      __builtin_prefetch(scores + token);  // another core may have written it
       seen[token / 32] = word | 1u << token % 32;
       distinct[found] = token, found += ~word >> token % 32 & 1;
     }

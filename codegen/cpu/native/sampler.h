@@ -67,26 +67,61 @@ class Choice {
     return best;
   }
 
-  // The row's noise starts at the word `first` of `noise`.
-  int sample(const Filters& filters, Twister& noise, i64 first) {
+  // To sample, `prepare`, `race` all of the `runners`, and take the `winner`. False if there can be none.
+  bool prepare(const Filters& filters) {
     const int groups = fold(filters.top_k);
-    if (!(-INFINITE < top_ && top_ < INFINITE)) return NOT_FINITE;
+    if (!(-INFINITE < top_ && top_ < INFINITE)) return false;
     sharpness_ = filters.sharpness;
     if (filters.top_k) {  // k groups each have a score above the first floor, and few other tokens do
       keep_above(Scores(scratch_, groups).floor_of_best(filters.top_k));
       keep_above(scores_.floor_of_best(filters.top_k));
     }
-    const float floor = max(-__FLT_MAX__, top_ - filters.reach), tail = filters.tail;
-    float allowed = 1, total = 0;  // a lower bound of the weight that passes the filters, and the rough one of all
-    if (tail > 0) {
-      total = rough_weight_below(INFINITE);
-      const float dropped = max(tail * total, filters.reach < INFINITE ? rough_weight_below(floor) : 0);
-      allowed = max(1.0f, (total - dropped) / ROUGHNESS);
+    floor_ = max(-__FLT_MAX__, top_ - filters.reach), tail_ = filters.tail, end_ = PATIENCE;
+    if (tail_ > 0) {  // the more weight is sure to pass the filters, the sooner some of it arrives
+      rough_total_ = rough_weight_below(INFINITE);
+      const float dropped = max(tail_ * rough_total_, filters.reach < INFINITE ? rough_weight_below(floor_) : 0);
+      end_ /= max(1.0f, (rough_total_ - dropped) / ROUGHNESS);
     }
-    race(floor, PATIENCE / allowed, tail == 0, noise, first);
-    int winner = earliest_above(-1);
-    while (tail > 0 && is_in_tail(winner, tail, total)) winner = earliest_above(winner);
-    return tokens_ ? tokens_[winner] : winner;
+    return true;
+  }
+
+  int runners() const { return scores_.count; }
+
+  // Lists the tokens of [from, to) that may win. The row's noise starts at the word `start`. Threads may race side by
+  // side, from multiples of LANES.
+  //
+  // Torch makes a uniform u of the low 21 bits of a token's first word and all of its second, and E = -ln(1 - u) >= u.
+  // A float's bits bound its logarithm from below. So the first word rules out nearly every token, with no `exp`.
+  __attribute__((noinline)) void race(int from, int to, Twister& noise, i64 start) {
+    const Scores scores = scores_;
+    float end = end_;
+    const float top = top_, floor = floor_, slope = sharpness_ * LOG2_E * OCTAVE;
+    for (int first = from; first < to; first += LANES) {
+      u32 gathered[2 * LANES], lanes;
+      const u32* words = tokens_ ? gather(noise, start, first, gathered) : noise.at(start + 2 * first);
+      const int last = tokens_ ? first : min(to - 1, first + noise.ready_after(words) / 2) / LANES * LANES;
+      const float limit = load<int>(&end) + (21 + 0.1f) * OCTAVE;  // and its logarithm is within 0.1 of them
+      F x, high;
+      for (;; first += LANES, words += 2 * LANES) {
+        x = scores.at(first), high = to_float(I(Twister::tempered(alternate<0>(words)) & 0x1fffff));
+        lanes = lane_bits((x >= floor) & (to_float(I(high)) <= (x - top) * slope + limit));
+        if (__builtin_expect(lanes || first == last, 0)) break;
+      }
+      if (!lanes) continue;
+      const F low = to_float(I(Twister::tempered(alternate<1>(words)) >> 1)) * 0x1p-31f;
+      const F times = -log1p((high + low) * -0x1p-21f) / weights(x);
+      for (; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        arrivals()[__atomic_fetch_add(&arrived_, 1, __ATOMIC_RELAXED)] = {first + lane, times[lane]};
+        if (tail_ == 0) end = min(end, __builtin_fabsf(times[lane]));  // with no top-p, the first to arrive wins
+      }
+    }
+  }
+
+  int winner() const {
+    int place = earliest_above(-1);
+    while (tail_ > 0 && is_in_tail(place)) place = earliest_above(place);
+    return tokens_ ? tokens_[place] : place;
   }
 
  private:
@@ -103,7 +138,7 @@ class Choice {
   Scores scores_;                // the whole row, or after `keep_above` some of it
   const int* tokens_ = nullptr;  // whose scores those then are, in order
   int width_, room_, arrived_ = 0;
-  float *scratch_, top_, sharpness_;
+  float *scratch_, top_, sharpness_, floor_, tail_, rough_total_, end_;
 
   Arrival* arrivals() const { return reinterpret_cast<Arrival*>(scratch_ + 2 * room_); }
   QC_INLINE F weights(F scores) const { return exp((scores - top_) * sharpness_); }
@@ -140,9 +175,9 @@ class Choice {
     scores_ = Scores(kept, count), tokens_ = tokens;
   }
 
-  // Whether top-p drops a token: it is not the best, and with all below it, it holds at most `tail` of the weight.
-  bool is_in_tail(int place, float tail, float rough_total) const {
-    const float score = scores_.values[place], own = weights(splat(score))[0], cut = tail * rough_total;
+  // Whether top-p drops a token: it is not the best, and with all below it, it holds at most `tail_` of the weight.
+  bool is_in_tail(int place) const {
+    const float score = scores_.values[place], own = weights(splat(score))[0], cut = tail_ * rough_total_;
     if (own > cut || own + rough_weight_below(score) / ROUGHNESS > cut) return false;
     const float just_above = score + __builtin_fabsf(score) * 0x1p-22f + __FLT_MIN__;
     if (rough_weight_below(just_above) * ROUGHNESS < cut) return true;
@@ -153,7 +188,7 @@ class Choice {
       below += F(I(weight) & ~is_above), above += F(I(weight) & is_above);
     }
     const float lower = sum_lanes(below)[0], higher = sum_lanes(above)[0];
-    return higher > 0 && lower <= tail * (lower + higher);
+    return higher > 0 && lower <= tail_ * (lower + higher);
   }
 
   // Read as a float, the integer (127 + x) OCTAVE is the chord of 2^x between two whole numbers.
@@ -177,42 +212,13 @@ class Choice {
     const float *values = scores_.values, least = refused < 0 ? -INFINITE : values[refused];
     Arrival winner = {-1, INFINITE};
     for (const Arrival* arrival = arrivals(); arrival < arrivals() + arrived_; arrival++) {
-      const float score = values[arrival->place];
-      if (arrival->time < winner.time && (score > least || (score == least && arrival->place > refused)))
-        winner = *arrival;
+      const float score = values[arrival->place], time = arrival->time;
+      const bool is_earlier = time < winner.time || (time == winner.time && arrival->place < winner.place);
+      if (is_earlier && (score > least || (score == least && arrival->place > refused))) winner = *arrival;
     }
     if (winner.place < 0)  // see PATIENCE
       for (winner.place = scores_.count - 1; values[winner.place] < top_;) winner.place--;
     return winner.place;
-  }
-
-  // Lists the tokens above `floor` that arrive before `end`, and a few more. With `first_wins`, each moves `end`.
-  //
-  // Torch makes a uniform u of the low 21 bits of a token's first word and all of its second, and E = -ln(1 - u) >= u.
-  // A float's bits bound its logarithm from below. So the first word rules out nearly every token, with no `exp`.
-  __attribute__((noinline)) void race(float floor, float end, bool first_wins, Twister& noise, i64 start) {
-    const Scores scores = scores_;
-    const float top = top_, slope = sharpness_ * LOG2_E * OCTAVE;
-    for (int first = 0; first < scores.count; first += LANES) {
-      u32 gathered[2 * LANES], lanes;
-      const u32* words = tokens_ ? gather(noise, start, first, gathered) : noise.at(start + 2 * first);
-      const int last = tokens_ ? first : min(scores.count - 1, first + noise.ready_after(words) / 2) / LANES * LANES;
-      const float limit = load<int>(&end) + (21 + 0.1f) * OCTAVE;  // and its logarithm is within 0.1 of them
-      F x, high;
-      for (;; first += LANES, words += 2 * LANES) {
-        x = scores.at(first), high = to_float(I(Twister::tempered(alternate<0>(words)) & 0x1fffff));
-        lanes = lane_bits((x >= floor) & (to_float(I(high)) <= (x - top) * slope + limit));
-        if (__builtin_expect(lanes || first == last, 0)) break;
-      }
-      if (!lanes) continue;
-      const F low = to_float(I(Twister::tempered(alternate<1>(words)) >> 1)) * 0x1p-31f;
-      const F times = -log1p((high + low) * -0x1p-21f) / weights(x);
-      for (; lanes; lanes &= lanes - 1) {
-        const int lane = __builtin_ctz(lanes);
-        arrivals()[arrived_++] = {first + lane, times[lane]};
-        if (first_wins) end = min(end, __builtin_fabsf(times[lane]));
-      }
-    }
   }
 
   // The words of a vector of the kept tokens.

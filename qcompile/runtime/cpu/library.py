@@ -48,7 +48,11 @@ _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result 
             *(Floats, Floats, c_int, c_void_p, c_void_p, c_void_p, c_int),
         ),
     },
-    SAMPLER.file: {"qc_edit": (None, *[c_void_p] * 4, c_int64, c_int64), "qc_choose": (None, *[c_void_p] * 3)},
+    SAMPLER.file: {
+        "qc_edit": (None, *[c_void_p] * 4, c_int64, c_int64),
+        "qc_choose": (None, *[c_void_p] * 3),
+        "qc_choose_each": (None, c_void_p, c_int, c_int),
+    },
     "parts/bandwidth.cpp": {"qc_read": (None, c_void_p, c_int64, c_int, c_int)},
 }
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+from array import array
+from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int, c_int64, c_void_p
 from typing import NamedTuple
 
@@ -49,10 +51,9 @@ class NativeSampler:
     """Works on contiguous float32 scores of one `shape`, which are given by their address. One thread may use it."""
 
     def __init__(self, filters: Filters | None, shape: tuple[int, int]) -> None:
-        library = shared_library(Toolchain.find(chosen_isa()))
-        self._qc_edit, self._qc_choose, self.shape = library.qc_edit, library.qc_choose, shape
+        self._library, self.shape = shared_library(Toolchain.find(chosen_isa())), shape
         count, width = shape
-        threads = thread_count() if count > 1 and count * width >= _SHARED_SCORES else 1
+        threads = _threads_for(count, width)
         floats = min(count, threads) * _SCRATCH_ARRAYS * (width + -width % 64)  # of which few are ever touched
         self._scratch, self._tokens = torch.empty(floats, dtype=torch.float32, device="cpu"), (c_int * count)()
         self._rows = rows = _Rows(count, width, threads)
@@ -72,18 +73,31 @@ class NativeSampler:
         if isinstance(edit, Mask):
             last = c_int64.from_address(texts.address + 8 * (length - 1)).value
             native.bits = edit.allowed(last).ljust(self.shape[1] // 8 + 2, b"\0")
-        self._qc_edit(self._address, scores, ctypes.addressof(native), texts.address, texts.room, length)
+        self._library.qc_edit(self._address, scores, ctypes.addressof(native), texts.address, texts.room, length)
 
     def choose(self, scores: int, generator: torch.Generator | None) -> list[int]:
         """Sample with the generator, or without one take the best tokens."""
         if generator is None:
-            self._qc_choose(self._address, scores, None)
+            self._library.qc_choose(self._address, scores, None)
         else:
             with DRAWING:  # or two threads could draw the same noise
                 state = generator.get_state()
-                self._qc_choose(self._address, scores, state.data_ptr())
+                self._library.qc_choose(self._address, scores, state.data_ptr())
                 generator.set_state(state)
         return self._tokens[:]
+
+    @staticmethod
+    def choose_each(calls: Sequence[tuple["NativeSampler", int, torch.Generator | None]]) -> list[int]:
+        """Share out calls of `choose` among the threads. Each has one row, and a sampler and a generator of its own."""
+        states, table = [generator and generator.get_state() for _, _, generator in calls], array("q")
+        for (native, scores, _), state in zip(calls, states, strict=True):
+            table.extend((native._address, scores, 0 if state is None else state.data_ptr()))
+        first = calls[0][0]
+        first._library.qc_choose_each(table.buffer_info()[0], len(calls), _threads_for(len(calls), first.shape[1]))
+        for (_, _, generator), state in zip(calls, states, strict=True):
+            if generator and state is not None:
+                generator.set_state(state)
+        return [native._tokens[0] for native, _, _ in calls]
 
     def _translated(self, edit: Edit) -> _Edit:
         match edit:
@@ -97,3 +111,7 @@ class NativeSampler:
                 added = None if amounts is None else amounts.data_ptr()
                 return _Edit(1, count=len(tokens), tokens=tokens.data_ptr(), amounts=added)
         return _Edit(2)
+
+
+def _threads_for(rows: int, width: int) -> int:
+    return thread_count() if rows * width >= _SHARED_SCORES else 1

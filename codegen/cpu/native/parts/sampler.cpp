@@ -14,7 +14,7 @@ struct Rows {
 
   // Runs `body(first, end, scratch)` for each thread's run of rows.
   template <class Body> void share(Body body) const {
-    if (threads == 1) return body(0, count, scratch);
+    if (threads == 1 || count == 1) return body(0, count, scratch);
     Team::launch(threads, [&](Team& team) {
       const i64 parts = min(team.size, count), own = Choice::SCRATCH_ARRAYS * round_up(width, 64);
       if (team.id < parts) body(count * team.id / parts, count * (team.id + 1) / parts, scratch + team.id * own);
@@ -30,20 +30,59 @@ QC_EXPORT void qc_edit(const Rows* rows, float* scores, const Edit* edit, const 
   });
 }
 
-// Samples each row's token and advances the generator's `state`. With no state, it takes the best.
-QC_EXPORT void qc_choose(const Rows* rows, const float* scores, GeneratorState* state) {
+static void choose_by_rows(const Rows* rows, const float* scores, GeneratorState* state) {
   GeneratorState before;  // every thread starts from it, and the one with the last row overwrites `state`
   if (state) before = *state;
   rows->share([&](i64 first, i64 end, float* scratch) __attribute__((noinline)) {
     const i64 width = rows->width;
-    const auto choice = [&](i64 row) { return Choice(scores + row * width, width, scratch); };
     if (!state) {
-      for (i64 row = first; row < end; row++) rows->tokens[row] = choice(row).best();
+      for (i64 row = first; row < end; row++) rows->tokens[row] = Choice(scores + row * width, width, scratch).best();
       return;
     }
     Twister noise(before);
-    for (i64 row = first; row < end; row++)
-      rows->tokens[row] = choice(row).sample(rows->filters, noise, 2 * row * width);
+    for (i64 row = first; row < end; row++) {
+      Choice choice(scores + row * width, width, scratch);
+      const bool is_finite = choice.prepare(rows->filters);
+      if (is_finite) choice.race(0, choice.runners(), noise, 2 * row * width);
+      rows->tokens[row] = is_finite ? choice.winner() : NOT_FINITE;
+    }
     if (end == rows->count) noise.save(2 * end * width, *state);
+  });
+}
+
+// Each thread races a part of one wide row. While the first prepares, the others run the generator up to their parts.
+static int sample_by_columns(const Rows& rows, const float* scores, GeneratorState& state) {
+  const GeneratorState before = state;
+  Choice choice(scores, rows.width, rows.scratch);
+  bool is_finite;
+  Team::launch(rows.threads, [&](Team& team) {
+    const auto start = [&](i64 id) { return min<i64>(round_up(rows.width * id / team.size, 64), rows.width); };
+    const i64 from = start(team.id), to = start(team.id + 1);
+    Twister noise(before);
+    if (team.id == 0) is_finite = choice.prepare(rows.filters);
+    else noise.at(2 * from);
+    team.barrier();
+    if (is_finite) choice.race(from, to, noise, 0);
+    if (from < to && to == rows.width) noise.save(2 * to, state);
+  });
+  return is_finite ? choice.winner() : NOT_FINITE;
+}
+
+// Samples each row's token and advances the generator's `state`. With no state, it takes the best.
+QC_EXPORT void qc_choose(const Rows* rows, const float* scores, GeneratorState* state) {
+  if (!state || rows->count > 1 || rows->threads == 1 || rows->filters.top_k) choose_by_rows(rows, scores, state);
+  else *rows->tokens = sample_by_columns(*rows, scores, *state);
+}
+
+// The arguments of one call of `qc_choose`, for one row.
+struct Call {
+  const Rows* rows;
+  const float* scores;
+  GeneratorState* state;
+};
+
+QC_EXPORT void qc_choose_each(const Call* calls, int count, int threads) {
+  Team::launch(threads, [&](Team& team) {
+    team.share(count, true, [&](i64 i) { choose_by_rows(calls[i].rows, calls[i].scores, calls[i].state); });
   });
 }
