@@ -17,12 +17,20 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure(config):
-    """`QCOMPILE_SIMULATE=sm_90 pytest tests/gpu` runs the tests as on a machine that has that GPU."""
+    """`QCOMPILE_SIMULATE=sm_90 pytest tests/gpu` runs the tests as on a machine that has that GPU.
+
+    `QCOMPILE_EMULATE=neon-i8mm pytest tests/cpu` runs the native code as on that ARM processor.
+    """
     if arch := os.environ.get("QCOMPILE_SIMULATE"):
         from gpu.simulated import simulated
 
         config.add_cleanup((stack := contextlib.ExitStack()).close)
         stack.enter_context(simulated(arch))
+    if label := os.environ.get("QCOMPILE_EMULATE"):
+        from cpu.emulated import MODELS, emulated
+
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        stack.enter_context(emulated({isa.label: isa for isa in MODELS}[label]))
 
 
 def pytest_collection_modifyitems(items):

@@ -4,18 +4,26 @@ from enum import Enum
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_ARM_FLAGS = ("-fno-schedule-insns",)  # GCC's first scheduler would load far ahead, and then spill what it loaded
 
 
 class Isa(Enum):
-    """An instruction set, best first: its name, and the processor's features that it needs."""
+    """An instruction set, best first: its name, and the processor's features that it needs.
+
+    x86's features are spelt as the compiler spells them, and ARM's as torch does. ARM's need no flag.
+    """
 
     AVX512_VNNI = "avx512-vnni", (*_AVX512, "avx512vnni")
     AVX512 = "avx512", _AVX512
+    AVX_VNNI = "avx-vnni", (*_AVX2, "avxvnni")
     AVX2 = "avx2", _AVX2
+    NEON_I8MM = "neon-i8mm", ("neon", "dot", "i8mm")
+    NEON_DOTPROD = "neon-dotprod", ("neon", "dot")
+    NEON = "neon", ("neon",)
     PORTABLE = "portable", ()
 
     def __init__(self, label: str, features: tuple[str, ...]) -> None:
-        self.label, self.features = label, features  # the features are spelt as the compiler spells them
+        self.label, self.features, self.is_arm = label, features, "neon" in features
         stem = label.replace("-", "_")
         self.header = f"isa/{stem}.h"
-        self.flags = (f"-DQC_ISA={stem}", *(f"-m{feature}" for feature in features))
+        self.flags = (f"-DQC_ISA={stem}", *(_ARM_FLAGS if self.is_arm else (f"-m{name}" for name in features)))

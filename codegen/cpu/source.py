@@ -74,7 +74,7 @@ static constexpr Epilogue EPILOGUE = {_struct(epilogue)};
 
 static constexpr int PRODUCT = {_product(spec)}.number();
 
-QC_EXPORT const int qc_product = PRODUCT;
+QC_EXPORT int qc_product() {{ return PRODUCT; }}
 
 QC_EXPORT const Kernel qc_kernel = {_struct(kernel)};
 """

@@ -359,7 +359,7 @@ def test_another_system_is_refused(copied, change, message):
 @needs_vectors
 def test_lesser_instructions_are_refused(lm, monkeypatch):
     monkeypatch.setenv("QCOMPILE_CPU_ISA", "portable")
-    with pytest.raises(QCompileError, match=r"built for avx\S+ instructions, but QCOMPILE_CPU_ISA allows only"):
+    with pytest.raises(QCompileError, match=r"built for \S+ instructions, but QCOMPILE_CPU_ISA allows only"):
         opened(lm.folder)
 
 

@@ -5,7 +5,7 @@
 namespace qc {
 
 // Rows of activations whose sums fit in registers, with two vectors each.
-constexpr int STRIP = REGISTERS == 32 ? 8 : 6;
+constexpr int STRIP = DOTS / 2;
 
 // Some rows' products with a span, for two vectors of a panel.
 template <int Rows, int Bits> struct Dots {
@@ -15,22 +15,33 @@ template <int Rows, int Bits> struct Dots {
   // then fits the processor's cache of decoded instructions, which is worth more than the counting costs.
   template <int Quads, bool Centred>
   QC_INLINE void add_all(const u8* codes, RoundedSpans x, int shift, u32 mask) {
+    if constexpr (multiplies_blocks(Quads))
+      return Dot<Bits>::template add_blocks<Quads>(of, codes, 2 * LINE, x[0].codes, x.stride);
     QC_UNROLL for (int first = 0; first < Quads; first += Dot<Bits>::BURST) {
       if constexpr (Centred) start(x, Quads, first);
-      add(codes, x, first, shift, mask);  // which needs no additions
+      add<Quads>(codes, x, first, shift, mask);  // which needs no additions
       const int end = min(Quads, first + Dot<Bits>::BURST);
-      QC_LOOP for (int index = first + 1; index < end; index++) add(codes, x, index, shift, mask);
+      if constexpr (QUADS_AT_ONCE == 1) {
+        QC_LOOP for (int index = first + 1; index < end; index++) add<Quads>(codes, x, index, shift, mask);
+      } else {
+        QC_UNROLL for (int index = first + 4; index < end; index += 4) add<Quads>(codes, x, index, shift, mask);
+      }
       QC_UNROLL for (int row = 0; row < Rows; row++) of[row][0].settle(), of[row][1].settle();
     }
   }
 
-  QC_INLINE void add(const u8* codes, RoundedSpans x, int index, int shift, u32 mask) {
-    const u8* quad = codes + index * 2 * LINE;
-    const U left = load<U>(quad) >> shift & mask, right = load<U>(quad + sizeof(U)) >> shift & mask;
-    QC_UNROLL for (int row = 0; row < Rows; row++) {
-      const I four = I{} + load<int>(x[row].codes + 4 * index);
-      of[row][0].add(left, four), of[row][1].add(right, four);
+  template <int Quads> QC_INLINE void add(const u8* codes, RoundedSpans x, int index, int shift, u32 mask) {
+    U sides[2][QUADS_AT_ONCE] = {};
+    const u8* first = codes + index * 2 * LINE;
+    if (QUADS_AT_ONCE > 1 && index) asm("" : "+r"(first));  // a load of two vectors has only short offsets
+    QC_UNROLL for (int i = 0; i < QUADS_AT_ONCE; i++) {
+      if (i && index + i >= Quads) continue;
+      const u8* quad = first + i * 2 * LINE;
+      load_together<U>(quad);
+      sides[0][i] = load<U>(quad) >> shift & mask, sides[1][i] = load<U>(quad + sizeof(U)) >> shift & mask;
     }
+    QC_UNROLL for (int row = 0; row < Rows; row++)
+      QC_UNROLL for (int side = 0; side < 2; side++) add_quads(of[row][side], sides[side], x[row].codes + 4 * index);
   }
 
   QC_INLINE void start(RoundedSpans x, int quads, int index) {
@@ -39,19 +50,19 @@ template <int Rows, int Bits> struct Dots {
   }
 
   template <Term T> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
-    // Or GCC holds the sums in registers that the products need. It may also share a multiplication between two terms'
-    // code, where it is no longer fused with its addition, so that the bits differ from those of a row that runs alone.
-    asm volatile("" ::: "memory");
+    asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the products need
     F parts[Rows][2];  // each step is taken for all of them, so that few instructions wait for the one before
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int side = 0; side < 2; side++) pin(parts[row][side] = to_float(of[row][side].total));
     QC_UNROLL for (int row = 0; row < Rows; row++) {
+      load_together<float>(&x[row].scale);  // and its sum
       QC_UNROLL for (int side = 0; side < 2; side++) {
         const F zero = load<F>(header.zeros + lane + side * LANES);
         pin(parts[row][side] = less_zero<T>(parts[row][side], zero, x[row]));
       }
     }
     QC_UNROLL for (int row = 0; row < Rows; row++) {
+      load_together<F>(sums + row * PANEL);
       QC_UNROLL for (int side = 0; side < 2; side++) {
         const F scale = load<F>(header.scales + lane + side * LANES), zero = load<F>(header.zeros + lane + side * LANES);
         const F sum = load<F>(sums + row * PANEL + side * LANES);
@@ -64,11 +75,10 @@ template <int Rows, int Bits> struct Dots {
 };
 
 // sums[Rows][PANEL] += rows[span][STRIP] times `spans` expanded spans.
-template <int Rows, int Bits, int Quads, bool Centred>
-void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
+template <int Rows, int Bits, int Quads, bool Centred, Term T>
+void multiply_codes(const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming) {
   // Without HAS_DOT, a pass for each half of the 8-bit codes needs fewer registers than one for both.
   constexpr bool HALVES = Bits == 8 && !HAS_DOT;
-  const Term term = layout.term(Centred);
   RoundedSpans x = {rows, rounded_bytes(Quads, Centred)};
   Upcoming ahead = upcoming;
   for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + Quads * 2 * LINE) {
@@ -83,9 +93,7 @@ void multiply_codes(const Layout& layout, const u8* panel, int spans, u8* rows, 
         asm volatile("" ::: "memory");  // or GCC keeps what the first pass loaded, and spills it
       }
       dots.template add_all<Quads, Centred>(codes, x, 0, HALVES ? 0x0f0f0f0f : ~0u);
-      if (Centred && term == Term::NONE) dots.template add_to<Term::NONE>(sums + lane, header, lane, x);
-      else if (term == Term::OFFSET) dots.template add_to<Term::OFFSET>(sums + lane, header, lane, x);
-      else dots.template add_to<Term::ZERO>(sums + lane, header, lane, x);
+      dots.template add_to<T>(sums + lane, header, lane, x);
     }
   }
   upcoming = ahead;

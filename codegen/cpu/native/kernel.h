@@ -53,6 +53,9 @@ struct Layout {
     if (coding == Coding::TABLE || is_float()) return 0;
     return (1 << level_bits) / 2 - (bits == 1 || coding == Coding::TRELLIS ? 0.5f : 0.0f);
   }
+  constexpr bool has_whole_zeros() const {
+    return coding == Coding::PLAIN && (zero == Zero::INTEGER || (zero == Zero::IMPLIED && bits > 1));
+  }
   // Without HAS_DOT, products are summed in 16 bits for a while. Two things lengthen those sums where guard.h rounds.
   // A sum may start at minus the middle level times its activations, so that only the levels' distances from that
   // *centre* must fit. And the rounding may keep neighbours from all being large.
@@ -68,10 +71,14 @@ struct Layout {
   constexpr int dot_bits(bool guarded) const {
     return centre(guarded) ? CENTRED_BITS : level_bits - (guarded && limits_neighbours());
   }
+  // Under SIGNED_CODES, levels of 8 bits have their top bit flipped, which takes this from each.
+  constexpr int flip() const { return SIGNED_CODES && level_bits == 8 ? 128 : 0; }
+  // The level that a `Dot` counts as zero.
+  constexpr int origin(bool guarded) const { return centre(guarded) + flip(); }
   constexpr Term term(bool guarded) const {
     if (zero != Zero::IMPLIED) return zero == Zero::OFFSET ? Term::OFFSET : Term::ZERO;
     const float own = coding == Coding::TABLE ? level_zero : implied_zero();
-    return centre(guarded) && own == centre(guarded) && !rounds_levels ? Term::NONE : Term::ZERO;
+    return origin(guarded) && own == origin(guarded) && !rounds_levels ? Term::NONE : Term::ZERO;
   }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
@@ -107,9 +114,7 @@ struct Layout {
 
 // Four columns' codes, a byte each, which start at bit `shift` of a line's bytes and may run on into the next line.
 QC_INLINE U read_quad(const u8* line, int shift, int bits) {
-  const u32 all = 0x01010101u * ((1u << bits) - 1), here = all & 0x01010101u * (255u >> shift);
-  const U low = load<U>(line) >> shift & here;
-  return here == all ? low : low | (load<U>(line + LINE) << (8 - shift) & (all ^ here));
+  return byte_fields(load<U>(line), shift, bits, shift + bits > 8 ? load<U>(line + LINE) : U{});
 }
 
 // `Rounding` in qcompile/ir/rounding.py. A `top` of 0 rounds nothing.
@@ -167,6 +172,9 @@ struct RowError {
   float noise;  // the expected sum of its squared errors, each weighted by the weight's profile
   float drift;  // the square of the sum of its errors, which is large where many equal values round the same way
 };
+
+// Whether the product of many rows takes two rows and two quads at a time, as isa/neon_i8mm.h describes.
+constexpr bool multiplies_blocks(int quads) { return HAS_BLOCKS && quads % 2 == 0; }
 
 // A span of a panel, expanded for the integer product. `quads` runs of 2 * LINE bytes follow it.
 struct Expanded {

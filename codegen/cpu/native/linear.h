@@ -297,7 +297,7 @@ class Linear {
         if (end == layout_.spans) fetch_outputs(panel, first_row + row, min(STRIP, rows - row));
         if (kernel_.rounds) {
           u8* x = rounded(first_row + row).from(first).first;
-          product.codes[half](layout_, panel_, spans, x, sums, upcoming);
+          product.codes[half](panel_, spans, x, sums, upcoming);
         } else {
           const float *x = floats(first_row + row) + first * layout_.width(), *w = reinterpret_cast<float*>(panel_);
           product.floats[half](w, spans * layout_.width(), x, float_stride_, sums, upcoming);

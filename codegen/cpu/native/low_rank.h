@@ -33,7 +33,7 @@ template <int Width> struct Digits {
   static constexpr int PATCH_BYTES = TILE * 2 + Width * TILE;
   signed char high[Width], low[Width];
   float scale;
-  int excess;  // what that 128 adds to a product
+  int excess;  // what that 128 adds to a product, unless flipping the top bit has taken it out
 
   QC_INLINE void take(const float* x, int count) {
     F values[Width / LANES];
@@ -46,14 +46,14 @@ template <int Width> struct Digits {
       store_low_bytes(high + v * LANES, upper), store_low_bytes(low + v * LANES, codes - upper * 128);
       sum += codes;
     }
-    scale = largest * (1.0f / 8191) + (largest - largest), excess = 128 * sum_lanes(sum)[0];
+    scale = largest * (1.0f / 8191) + (largest - largest), excess = SIGNED_CODES ? 0 : 128 * sum_lanes(sum)[0];
   }
 
   QC_INLINE void add_product(const u8* patch, float* sums) const {
     QC_UNROLL for (int lane = 0; lane < TILE; lane += LANES) {
       Dot<7> uppers, lowers;  // a digit is at most 64, so its products with 8 bits are no larger than those of 7 bits
       QC_UNROLL for (int i = 0; i < Width; i += 4) {
-        const U codes = load<U>(patch + TILE * 2 + i * TILE + 4 * lane);
+        const U codes = load<U>(patch + TILE * 2 + i * TILE + 4 * lane) ^ SIGNED_CODES * 0x80808080u;
         uppers.add(codes, I{} + load<int>(high + i)), lowers.add(codes, I{} + load<int>(low + i));
         uppers.settle(), lowers.settle();
       }

@@ -26,7 +26,7 @@ struct ScanOperands;
 
 // The functions of gemm.h for one `ProductKind`: for a whole strip of rows, and for half of one.
 struct Product {
-  void (*codes[2])(const Layout& layout, const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming);
+  void (*codes[2])(const u8* panel, int spans, u8* rows, float* sums, Upcoming& upcoming);
   void (*floats[2])(const float* panel, int columns, const float* x, i64 stride, float* sums, Upcoming& upcoming);
   RowError (RowRounder::*round)(const float* x, RoundedSpans out, Upcoming& upcoming);  // for spans of its size
 };

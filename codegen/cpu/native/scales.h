@@ -41,11 +41,18 @@ struct Header {
   // The same for the unsigned integers that meet rounded activations, less their `centre`.
   QC_INLINE Affine of_integers(const Layout& layout, int span, float centre = 0) const {
     const Affine own = of_levels(layout, span);
-    if (layout.coding != Coding::TABLE) return {own.scale, own.zero - centre};
+    if (layout.coding != Coding::TABLE)
+      return {own.scale, own.zero - (layout.zero == Zero::OFFSET && centre ? centre * own.scale : splat(centre))};
     const F scale = own.scale * layout.level_unit;
     const F zero = (layout.rounds_levels ? load<F>(block + 4 * lane) : splat(layout.level_zero)) - centre;
     if (layout.zero == Zero::IMPLIED) return {scale, zero};
     return {scale, layout.zero == Zero::OFFSET ? own.zero + zero * scale : zero + own.zero / layout.level_unit};
+  }
+
+  // The zero points of a layout that `has_whole_zeros`.
+  QC_INLINE I whole_zeros(const Layout& layout, int span) const {
+    if (layout.zero == Zero::IMPLIED) return I{} + int(layout.implied_zero());
+    return load_bytes(group + span * layout.header_bytes + TILE * size_of(layout.type) + lane);
   }
 
  private:

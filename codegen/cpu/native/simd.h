@@ -28,6 +28,23 @@ template <int Count> QC_INLINE void store_low_bytes(signed char* to, const U (&v
   else QC_UNROLL for (int v = 0; v < Count; v++) store_low_bytes(to + v * LANES, I(values[v]));
 }
 
+// So many `bits` of each byte, from bit `shift` up. Those past its end come from the same byte of `above`.
+QC_INLINE U byte_fields(U bytes, int shift, int bits, U above = U{}) {
+  const u32 all = 0x01010101u * ((1u << bits) - 1), here = all & 0x01010101u * (255u >> shift);
+  if constexpr (SHIFTS_BYTES) {
+    const UnsignedBytes low = UnsignedBytes(bytes) >> u8(shift);
+    return shift + bits == 8 ? U(low) : U(here == all ? low : low + (UnsignedBytes(above) << u8(8 - shift))) & all;
+  }
+  const U low = bytes >> shift & here;
+  return here == all ? low : low | (above << (8 - shift) & (all ^ here));
+}
+
+// Adds the products of QUADS_AT_ONCE quads of codes, and the activations at `x`.
+template <class Sum> QC_INLINE void add_quads(Sum& dot, const U (&codes)[QUADS_AT_ONCE], const signed char* x) {
+  if constexpr (QUADS_AT_ONCE == 1) dot.add(codes[0], I{} + load<int>(x));
+  else dot.add(codes, load<I>(x));
+}
+
 constexpr float FP8_UNIT = 256;  // see `load_fp8`
 
 // table[index], from a table padded to at least 16 entries.

@@ -59,7 +59,7 @@ class TrellisRun {
   QC_INLINE U line(int number) const { return load<U>(lines_ + number * LINE); }
   QC_INLINE U step_line(int step) const { return step < 0 ? load<U>(before_ + step * LINE) : line(bits_ - 4 + step); }
   QC_INLINE U entries(int table, U index) const { return look_up_bytes(load<U>(tables_ + table * LINE), index); }
-  static QC_INLINE U nibbles(U bytes, int high) { return bytes >> 4 * high & 15 * ONES; }
+  static QC_INLINE U nibbles(U bytes, int high) { return byte_fields(bytes, 4 * high, 4); }
 };
 
 // Where the lines before a bundle's codes end.

@@ -54,9 +54,16 @@ template <const Layout& L> struct Weight {
       return run.levels(index % RUN);
     }
 
-    // Four columns' levels, as unsigned bytes.
-    QC_INLINE U integers(int span, int index) {
-      return TABLE ? look_up_bytes(load<U>(table + LINE), quad(span, index)) : quad(span, index);
+    // If a quad is the first to reach the line in which it ends, loads that for these rows and the next LANES.
+    QC_INLINE void load_pair(int span, int index) const {
+      const int bit = (span * L.quads + index) * L.bits, line = (bit + L.bits - 1) / 8;
+      if (!TRELLIS && 8 * line >= bit) load_together<U>(codes + line * LINE + 4 * lane);
+    }
+
+    // Four columns' levels, as unsigned bytes, each XOR `flip`.
+    QC_INLINE U integers(int span, int index, u32 flip = 0) {
+      const U codes = quad(span, index);
+      return TABLE ? look_up_bytes(load<U>(table + LINE) ^ flip * ONES, codes) : codes ^ flip * ONES;
     }
 
     // Four times `integers`, for 2-bit codes that lie just above those of an even quad, and so share their shift.
@@ -80,6 +87,7 @@ template <const Layout& L> struct Weight {
 
   // Asks for as many lines as some quads of a bundle take. Requests that are spread out hold the arithmetic up less.
   static QC_INLINE void look_ahead(const Bundle& bundle, int first, int quads, i64 lead) {
+    if constexpr (LOOK_AHEAD == 0) return;
     constexpr int LINES = ceil_div(L.bundle_bytes + L.spans_per_bundle * L.header_bytes, LINE);
     constexpr int DISTANCE = TRELLIS ? max(LOOK_AHEAD, 2048) : LOOK_AHEAD;  // a busy core hides less of a wait
     QC_UNROLL for (int line = first * LINES / QUADS; line < (first + quads) * LINES / QUADS; line++)
@@ -100,55 +108,98 @@ template <const Layout& L> struct Weight {
     }
   }
 
+  // The vectors of a panel whose sums with so many rows are in registers together.
+  static constexpr int parts_for(int rows) {
+    if (!HAS_DOT || 4 * rows > DOTS) return 2;
+    return min(PANEL / LANES, rows == 1 && DOTS >= 16 && !TRELLIS ? 8 : 4);
+  }
+
+  // Whether a sum starts at what it owes to its zero point. That takes ARM fewer instructions, and is exact either way.
+  static constexpr bool PREPAID = QUADS_AT_ONCE > 1 && L.has_whole_zeros();
+
   // Each code is unpacked once for all the rows.
   template <bool Guarded, int Rows>
   __attribute__((noinline)) static void multiply_rows(const u8* weight, int panel, u8* rows, float* sums, Lead lead) {
-    // Two sums for each vector hide the latency of a dot instruction. Without one, they save half of 2-bit codes' shifts.
-    constexpr bool LIFTS = Rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
-    constexpr int CHAINS = Rows == 1 && (HAS_DOT || LIFTS) ? 2 : 1;
-    using Sum = Dot<L.dot_bits(Guarded)>;
+    constexpr int PARTS = parts_for(Rows);
+    constexpr bool HOLDS = Rows == 1 && PARTS * LANES == PANEL;  // the whole panel's sums in registers
+    constexpr Term TERM = PREPAID ? Term::NONE : L.term(Guarded);
     RoundedSpans spans = {rows, L.rounded_bytes(Guarded)};
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
-    QC_UNROLL for (int row = 0; row < Rows; row++) clear(sums + row * ROW_SUMS);
+    F held[PARTS] = {};
+    if constexpr (!HOLDS) QC_UNROLL for (int row = 0; row < Rows; row++) clear(sums + row * ROW_SUMS);
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {
       lead.shrink(L.spans_per_bundle);
-      QC_LOOP for (u32 first = 0; first < PANEL; first += 2 * LANES) {  // neighbours, so that a line is read once
-        const u8* const tile = both[first / TILE];
-        const int lane = first % max(TILE, 2 * LANES);
-        Bundle bundles[] = {{weight, tile, number, lane},
-                            {weight, LANES < TILE ? tile : both[1], number, (lane + LANES) % TILE}};
+      QC_LOOP for (u32 first = 0; first < PANEL; first += PARTS * LANES) {  // neighbours, so that a line is read once
+        const int lane = first % max(TILE, PARTS * LANES);
+        Bundle bundles[PARTS];
+        QC_UNROLL for (int part = 0; part < PARTS; part++)
+          bundles[part] = {weight, both[part * LANES < TILE ? first / TILE : 1], number, (lane + part * LANES) % TILE};
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
-          Sum dots[Rows][2][CHAINS];
-          QC_UNROLL for (int index = 0; index < L.quads; index++) {
-            U codes[2];
-            QC_UNROLL for (int half = 0; half < 2; half++) {
-              if (bundles[half].lane == 0) look_ahead(bundles[half], span * L.quads + index, 1, lead.bytes);
-              codes[half] = LIFTS && index % 2 ? bundles[half].lifted(span, index) : bundles[half].integers(span, index);
-            }
+          I dots[Rows][PARTS];
+          multiply_span<Guarded>(bundles, span, spans, lead.bytes, dots);
+          Affine groups[PARTS];
+          QC_UNROLL for (int part = 0; part < PARTS; part++)
+            groups[part] = bundles[part].header.of_integers(L, span, L.origin(Guarded));
+          QC_UNROLL for (int part = 0; part < PARTS; part++) {
             QC_UNROLL for (int row = 0; row < Rows; row++) {
               const Rounded& x = spans[row * L.spans + span];
-              const I four = I{} + load<int>(x.codes + 4 * index);
-              QC_UNROLL for (int half = 0; half < 2; half++) {
-                Sum& dot = dots[row][half][index % CHAINS];
-                if constexpr (L.centre(Guarded) != 0)
-                  if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
-                dot.add(codes[half], four);
-                if ((index / CHAINS + 1) % Sum::BURST == 0 || index + CHAINS >= L.quads) dot.settle();
-              }
-            }
-          }
-          QC_UNROLL for (int half = 0; half < 2; half++) {
-            const Affine group = bundles[half].header.of_integers(L, span, L.centre(Guarded));
-            QC_UNROLL for (int row = 0; row < Rows; row++) {
-              const Rounded& x = spans[row * L.spans + span];
-              I dot = dots[row][half][0].total;
-              if constexpr (CHAINS == 2) dot += dots[row][half][1].total >> 2 * LIFTS;
-              const F part = less_zero<L.term(Guarded)>(to_float(dot), group.zero, x);
-              float* sum = sums + row * ROW_SUMS + first + half * LANES;
-              store(sum, add_span<L.term(Guarded)>(load<F>(sum), part, group.scale, group.zero, x));
+              const auto [scale, zero] = groups[part];
+              const F share = less_zero<TERM>(to_float(dots[row][part]), zero, x);
+              float* sum = sums + row * ROW_SUMS + first + part * LANES;
+              if constexpr (HOLDS) held[part] = add_span<TERM>(held[part], share, scale, zero, x);
+              else store(sum, add_span<TERM>(load<F>(sum), share, scale, zero, x));
             }
           }
         }
+      }
+    }
+    if constexpr (HOLDS) QC_UNROLL for (int part = 0; part < PARTS; part++) store(sums + part * LANES, held[part]);
+  }
+
+  // The integer products of one span of each bundle with each row.
+  template <bool Guarded, int Rows, int Parts>
+  static QC_INLINE void multiply_span(Bundle (&bundles)[Parts], int span, RoundedSpans spans, i64 lead,
+                                      I (&out)[Rows][Parts]) {
+    // Two sums for each vector hide the latency of a dot instruction. Without one, they save half of 2-bit codes' shifts.
+    constexpr bool LIFTS = Rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
+    constexpr int CHAINS = Rows * Parts == 2 && (HAS_DOT || LIFTS) ? 2 : 1;
+    using Sum = Dot<L.dot_bits(Guarded)>;
+    Sum dots[Rows][Parts][CHAINS];
+    QC_UNROLL for (int part = 0; part < Parts * PREPAID; part++) {
+      const I zeros = bundles[part].header.whole_zeros(L, span) - L.flip();
+      QC_UNROLL for (int row = 0; row < Rows; row++)
+        dots[row][part][0].total = zeros * -int(spans[row * L.spans + span].sum);
+    }
+    QC_UNROLL for (int index = 0; index < L.quads; index += QUADS_AT_ONCE) {
+      const bool is_last = index + CHAINS * QUADS_AT_ONCE >= L.quads;  // of its chain
+      QC_UNROLL for (int pair = 0; pair < Parts; pair += 2) {
+        U codes[2][QUADS_AT_ONCE] = {};
+        QC_UNROLL for (int i = 0; i < QUADS_AT_ONCE; i++) {
+          const int quad = index + i;
+          if (quad >= L.quads) continue;
+          bundles[pair].load_pair(span, quad);
+          QC_UNROLL for (int side = 0; side < 2; side++) {
+            Bundle& bundle = bundles[pair + side];
+            if (bundle.lane == 0) look_ahead(bundle, span * L.quads + quad, 1, lead);
+            codes[side][i] = LIFTS && quad % 2 ? bundle.lifted(span, quad) : bundle.integers(span, quad, L.flip());
+          }
+        }
+        QC_UNROLL for (int row = 0; row < Rows; row++) {
+          const Rounded& x = spans[row * L.spans + span];
+          QC_UNROLL for (int side = 0; side < 2; side++) {
+            Sum& dot = dots[row][pair + side][index % CHAINS];
+            if constexpr (L.centre(Guarded) != 0)
+              if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
+            add_quads(dot, codes[side], x.codes + 4 * index);
+            if (is_last || (index / CHAINS + QUADS_AT_ONCE) % Sum::BURST == 0) dot.settle();
+          }
+        }
+      }
+    }
+    QC_UNROLL for (int row = 0; row < Rows; row++) {
+      QC_UNROLL for (int part = 0; part < Parts; part++) {
+        out[row][part] = dots[row][part][0].total;
+        if constexpr (CHAINS == 2) out[row][part] += dots[row][part][1].total >> 2 * LIFTS;
       }
     }
   }
@@ -198,10 +249,15 @@ template <const Layout& L> struct Weight {
         Bundle bundle(weight, weight + L.tile_offset(tile), first / L.spans_per_bundle, lane);
         QC_UNROLL for (int span = 0; span < L.spans_per_bundle; span++) {
           u8* to = out + span * STRIDE + half * LINE + 4 * lane;
-          const Affine group = bundle.header.of_integers(L, span, L.centre(Guarded));
+          const Affine group = bundle.header.of_integers(L, span, L.origin(Guarded));
           store(to, group.scale), store(to + 2 * LINE, group.zero);
-          QC_UNROLL for (int index = 0; index < L.quads; index++)
-            store(to + sizeof(Expanded) + index * 2 * LINE, bundle.integers(span, index));
+          constexpr int STEP = multiplies_blocks(L.quads) ? 2 : 1;
+          QC_UNROLL for (int index = 0; index < L.quads; index += STEP) {
+            U quads[STEP];
+            QC_UNROLL for (int i = 0; i < STEP; i++) quads[i] = bundle.integers(span, index + i, L.flip());
+            if constexpr (STEP == 2) Dot<L.bits>::to_blocks(quads);
+            QC_UNROLL for (int i = 0; i < STEP; i++) store(to + sizeof(Expanded) + (index + i) * 2 * LINE, quads[i]);
+          }
         }
       }
       out += L.spans_per_bundle * STRIDE;

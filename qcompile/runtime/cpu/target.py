@@ -117,7 +117,7 @@ class CppTarget(Target):
             library, *_ = shared
         kernels: dict[KernelSpec, Kernel] = {}
         for spec, path, own in zip(specs, paths, parts, strict=True):
-            descriptor = ctypes.addressof(ctypes.c_char.in_dll(load(path), "qc_kernel"))
+            descriptor = ctypes.cast(load(path).qc_kernel, ctypes.c_void_p).value or 0
             mark = f" {WIDENED}" if not isinstance(spec, RowSpec) and is_widened(spec.weight) else ""
             name = kernel_name(f"cpp {self._isa.label}{mark}", spec, rounds_activations(spec))
             kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor, own), (library, path))
@@ -131,7 +131,7 @@ def _repacker(weight_format: Format) -> Part:
 def _parts_of(spec: KernelSpec, kernel: ctypes.CDLL) -> tuple[Part, ...]:
     if not isinstance(spec, LinearSpec):
         return ()
-    return product_part(ctypes.c_int.in_dll(kernel, "qc_product").value), *[PIXELS] * bool(spec.patches)
+    return product_part(kernel.qc_product()), *[PIXELS] * bool(spec.patches)
 
 
 def _check(spec: KernelSpec) -> None:

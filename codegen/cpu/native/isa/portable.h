@@ -5,8 +5,13 @@
 
 namespace qc {
 
-constexpr int REGISTERS = 16;     // of vectors
-constexpr int LOOK_AHEAD = 3072;  // in bytes: the processor's own prefetcher does not run far enough ahead
+constexpr int REGISTERS = 16;         // of vectors
+constexpr int DOTS = 12;              // that can be summed in those at a time
+constexpr int LOOK_AHEAD = 3072;      // in bytes: the processor's own prefetcher does not run far enough ahead
+constexpr bool SHIFTS_BYTES = false;  // whether one instruction shifts each byte by itself
+constexpr bool SIGNED_CODES = false;  // whether `Dot` reads codes as signed bytes. See `Layout::flip`
+constexpr int QUADS_AT_ONCE = 1;      // or 4, if `Dot` also has an `add` that takes each from a lane of one vector
+constexpr bool HAS_BLOCKS = false;    // whether `Dot` has the `add_blocks` and `to_blocks` of isa/neon_i8mm.h
 
 // Spends a moment in a loop that waits for another thread.
 QC_INLINE void relax() {
@@ -16,6 +21,9 @@ QC_INLINE void relax() {
   asm volatile("isb");
 #endif
 }
+
+// A hint that two successive values are about to be loaded.
+template <class V> QC_INLINE void load_together(const void*) {}
 
 // A comparison's result, as a bit for each lane.
 QC_INLINE u32 lane_bits(I mask) { return sum_lanes(mask & (1 << lane_numbers()))[0]; }

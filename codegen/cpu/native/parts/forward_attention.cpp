@@ -43,7 +43,7 @@ QC_EXPORT bool qc_attend_rounded(const Heads* heads, int batch, Floats in, int c
                                  int length, const u8* real, float* out, bool* served, int threads) {
   const int pairs = batch * heads->queries, tiles = ceil_div(count, RoundedAttention::QUERIES);
   __builtin_memset(served, 0, pairs);
-  if constexpr (HAS_DOT && REGISTERS == 32) {
+  if constexpr (HAS_DOT && REGISTERS == 32 && !SIGNED_CODES) {
     const int parts = pairs % threads ? min<int>(tiles, ceil_div(2 * threads, pairs)) : 1;  // of each head's queries
     const i64 token = i64(heads->queries) * heads->value_width;
     Workspace workspace = {};

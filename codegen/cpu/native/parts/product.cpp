@@ -11,8 +11,8 @@ template <int Number> static Product product() {
     return {{}, {multiply_floats<STRIP>, multiply_floats<STRIP / 2>}};
   } else {
     static_assert(!KIND.centred || Dot<KIND.bits>::BURST == CENTRED_QUADS);
-    return {{multiply_codes<STRIP, KIND.bits, KIND.quads, KIND.centred>,
-             multiply_codes<STRIP / 2, KIND.bits, KIND.quads, KIND.centred>},
+    return {{multiply_codes<STRIP, KIND.bits, KIND.quads, KIND.centred, KIND.term>,
+             multiply_codes<STRIP / 2, KIND.bits, KIND.quads, KIND.centred, KIND.term>},
             {},
             &RowRounder::round<span_vectors(KIND.quads)>};
   }

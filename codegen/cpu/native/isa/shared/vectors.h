@@ -28,6 +28,7 @@ typedef short Shorts __attribute__((vector_size(4 * LANES)));
 typedef u16 UnsignedShorts __attribute__((vector_size(4 * LANES)));
 typedef u16 Halves __attribute__((vector_size(2 * LANES)));
 typedef signed char SignedBytes __attribute__((vector_size(4 * LANES)));
+typedef u8 UnsignedBytes __attribute__((vector_size(4 * LANES)));
 typedef u8 Bytes __attribute__((vector_size(LANES)));
 
 enum class Type : int { F32, F16, BF16 };

@@ -8,7 +8,7 @@ constexpr bool HAS_DOT = true;
 template <int Bits> struct Dot {
   static constexpr int BURST = 16;
   I total = {};
-  QC_INLINE void add(U codes, I x) { total = add_products(total, codes, x); }
+  template <class Codes> QC_INLINE void add(const Codes& codes, I x) { total = add_products(total, codes, x); }
   QC_INLINE void start(I) {}  // no layout is centred
   QC_INLINE void settle() {}
 };

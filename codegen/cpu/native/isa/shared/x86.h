@@ -4,9 +4,14 @@
 
 namespace qc {
 
+constexpr bool SHIFTS_BYTES = false, SIGNED_CODES = false, HAS_BLOCKS = false;
+constexpr int QUADS_AT_ONCE = 1;
+
 QC_INLINE void relax() { asm volatile("pause"); }
 
 template <class V> QC_INLINE void pin(V& value) { asm("" : "+v"(value)); }
+
+template <class V> QC_INLINE void load_together(const void*) {}
 
 QC_INLINE I load_bytes(const void* from) {
   I wide;

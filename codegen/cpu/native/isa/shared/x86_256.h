@@ -5,7 +5,7 @@
 
 namespace qc {
 
-constexpr int REGISTERS = 16;
+constexpr int REGISTERS = 16, DOTS = 12;
 constexpr int LOOK_AHEAD = 1024;  // tuned on Zen 3
 
 QC_INLINE u32 lane_bits(I mask) {

@@ -5,7 +5,7 @@
 
 namespace qc {
 
-constexpr int REGISTERS = 32;
+constexpr int REGISTERS = 32, DOTS = 16;
 constexpr int LOOK_AHEAD = 3072;  // tuned on Skylake
 
 QC_INLINE u32 lane_bits(I mask) {
