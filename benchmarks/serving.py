@@ -65,7 +65,8 @@ def server(*command: object) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
 
 
 def ours(arguments: argparse.Namespace) -> Any:
-    return server(sys.executable, "-m", "qcompile", "serve", arguments.artifact, "--served-model-name", NAME)
+    flags = "--served-model-name", NAME, "--prompt-lookup-num-tokens", 0
+    return server(sys.executable, "-m", "qcompile", "serve", arguments.artifact, *flags)
 
 
 def user(text: str) -> dict[str, str]:

@@ -27,9 +27,12 @@ from qcompile.ir.split_model import ROOT, SplitModel, one_graph
 from qcompile.report import Report
 from qcompile.runtime.adapter_methods import AdapterMethods
 from qcompile.runtime.bind import Bound, Machine, bind
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.engine import Engine, KernelEngine
 from qcompile.runtime.generate import checked_request, generate
+from qcompile.runtime.options import SPECULATION, GenerationOptions
 from qcompile.runtime.past import cache_among, is_ours
+from qcompile.runtime.speculation.pairing import check_assistant
 from qcompile.system.libraries import is_diffusers_model
 from qcompile.system.threads import threads_left_out, within_cpu_limits
 
@@ -219,14 +222,15 @@ class CompiledModel(AdapterMethods, nn.Module):
         own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
         kwargs = {name: x for name, x in kwargs.items() if x is not None or not MEDIA.fullmatch(name)}
         inputs = own and own.has_code and self._limits and own.model_inputs(kwargs)
-        if engine and (own is None or self._graph_generates(own, engine, bool(inputs), defaults, args, kwargs)):
+        defaults, ours = self._with_assistant(defaults, kwargs)
+        if engine and (own is None or self._graph_generates(own, engine, bool(inputs), defaults, args, ours)):
             if own is None or not inputs:
-                return generate(engine.decoder, defaults, *args, **kwargs)
-            if (result := self._handover_of(own, engine).generate(defaults, args, kwargs, self.dtype)) is not None:
+                return generate(engine.decoder, defaults, *args, **ours)
+            if (result := self._handover_of(own, engine).generate(defaults, args, ours, self.dtype)) is not None:
                 return result
         assert own is not None
         if isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
-            kwargs = kwargs | {"assistant_model": assistant._as_assistant()}
+            kwargs = kwargs | {"assistant_model": assistant._as_assistant(own)}
         from qcompile.runtime.own_code.own_cache import has_all_cached, with_own_cache
 
         with with_own_cache(own, kwargs, self.dtype, starts_again=has_all_cached(args, kwargs)):
@@ -256,10 +260,35 @@ class CompiledModel(AdapterMethods, nn.Module):
 
         return Served(model._engine, model._own, self.dtype, self.device)
 
-    def _as_assistant(self) -> Any:
+    def speculation_options(self, **given: Any) -> GenerationOptions:
+        """Check `generate`'s arguments for speculation, and fill in those that the generation config has."""
+        if given.get("assistant_model") is not None and not self._step_decoder:
+            raise QCompileError("This model has no decode step, so it cannot take an assistant here.")
+        defaults, given = self._with_assistant(self._generation_defaults(), given)
+        given = {name: x for name, x in given.items() if x is not None}
+        return GenerationOptions.resolve({x: defaults[x] for x in SPECULATION if x in defaults}, (), given)
+
+    @property
+    def _step_decoder(self) -> Decoder | None:
+        """The graph's decoder, unless the own code generates for lack of a step."""
+        engine = self._engine
+        return engine.decoder if engine and self._limits and not (self._own and engine.why_no_step()) else None
+
+    def _with_assistant(self, defaults: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The defaults and the keywords for sessions, which take an assistant's decoder, if both models have one."""
+        if not isinstance(assistant := kwargs.get("assistant_model"), CompiledModel) or "assistant_tokenizer" in kwargs:
+            return defaults, kwargs
+        if not ((assisted := self._step_decoder) and (decoder := assistant._step_decoder)):
+            return defaults, kwargs
+        check_assistant(assisted, self._assets, decoder, assistant._assets)
+        own = {"num_assistant_tokens": assistant._generation_defaults().get("num_assistant_tokens")}
+        return own | defaults, kwargs | {"assistant_model": decoder}
+
+    def _as_assistant(self, assisted: OwnCode) -> Any:
         """The own code, since transformers drives an assistant through its private methods and its cache."""
         if not (self._own and self._own.has_code):
-            raise QCompileError("assistant_model is a graph alone, and cannot assist. Pass a model of transformers.")
+            why = "the model's own code generates, and cannot drive an assistant that is a graph alone"
+            return assisted.slowed.warn("assistant_model", why)
         assistant = copy.copy(self._own.model)
         assistant.generation_config = copy.deepcopy(self.generation_config)
         return assistant

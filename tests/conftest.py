@@ -132,7 +132,13 @@ def seeded():
 
 
 @pytest.fixture
-def steps(monkeypatch):
+def no_drafts(monkeypatch):
+    """For a test that counts steps or cached tokens, which would follow the timings that steer lookup."""
+    monkeypatch.setattr("qcompile.runtime.speculation.speculator._LOOKUP_TOKENS", 0)
+
+
+@pytest.fixture
+def steps(monkeypatch, no_drafts):
     """The kind of session and the count of positions, for each step that runs."""
     from qcompile.runtime.session import Session
 

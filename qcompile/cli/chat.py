@@ -13,6 +13,7 @@ import typer
 
 from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.generate import Adapter, SamplingFlags, System, gc_paused
+from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
 from qcompile.system.progress import note
 
@@ -38,6 +39,7 @@ def chat(
     system: System = None,
     adapter: Adapter = None,
     sampling: SamplingFlags,
+    speculation: SpeculationFlags,
     recipe: RecipeFlags,
     run: RunFlags,
 ) -> None:
@@ -59,7 +61,10 @@ def chat(
     opening = [] if system is None else [{"role": "system", "content": system}]
     prompter.chat([*opening, {"role": "user", "content": "Hello"}])  # a template may refuse a system message
 
+    options |= (drafting := speculation.arguments(run))
     compiled = subject.build()
+    if "assistant_model" in drafting:
+        compiled.speculation_options(**drafting)  # refuses one that does not fit, before the first message
     if adapter is not None:
         compiled.load_adapter(adapter)
     if run.seed is not None:

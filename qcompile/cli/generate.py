@@ -15,6 +15,7 @@ import typer
 
 from qcompile.cli.flags import Json, ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.output import print_json
+from qcompile.cli.speculation import SpeculationFlags
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError, first_line, located_at
 from qcompile.system.progress import note
@@ -68,6 +69,7 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop after this. Can be repeated.")] = None,
     json: Json = False,
     sampling: SamplingFlags,
+    speculation: SpeculationFlags,
     recipe: RecipeFlags,
     run: RunFlags,
 ) -> None:
@@ -114,6 +116,7 @@ def generate(
     options |= {"stop_strings": stop, "tokenizer": tokenizer} if stop else {}
     checked_request(subject.limits.for_pictures() if pictures else subject.limits, {}, (), options)
 
+    options |= speculation.arguments(run)
     compiled = subject.build()
     if adapter is not None:
         compiled.load_adapter(adapter)

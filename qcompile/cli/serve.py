@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
+from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
 from qcompile.system.progress import note
 from qcompile.system.sizes import byte_count
@@ -39,6 +40,7 @@ def serve(
     ] = None,
     max_running: Annotated[int, typer.Option(min=1, help="Answers that are generated at once.")] = 32,
     max_waiting: Annotated[int, typer.Option(min=1, help="Answers that may wait for their turn.")] = 256,
+    speculation: SpeculationFlags,
     recipe: RecipeFlags,
     run: RunFlags,
 ) -> None:
@@ -67,10 +69,12 @@ def serve(
             _require("sentence_transformers")
             if cache_bytes:
                 raise QCompileError(f"{model} is no language model, so it has no cache for --cache-memory.") from None
+            if speculation != SpeculationFlags():
+                raise QCompileError(f"{model} is no language model, so it has no tokens to draft.") from None
             service = EmbeddingService(open_encoder(model, recipe, run), name, adapters, max_waiting=max_waiting)
         else:
             prompter = Prompter(subject.tokenizer(), subject.find_processor())
-            limits = {"max_running": max_running, "max_waiting": max_waiting}
+            limits = {"max_running": max_running, "max_waiting": max_waiting} | speculation.arguments(run)
             service = LanguageService(subject.build(), prompter, name, adapters, cache_bytes=cache_bytes, **limits)
             del subject  # which may hold the float model
         with closing(service):

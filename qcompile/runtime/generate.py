@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from qcompile.runtime.processors import processors
 from qcompile.runtime.prompt import Prompt, RunPrompt
 from qcompile.runtime.sampling import Sampler
 from qcompile.runtime.sequences import DeviceSequences, HostSequences, Sequences
+from qcompile.runtime.speculation.batch import speculating
 
 _DEFAULT_NEW_TOKENS = 20  # transformers' own
 _NAN = "The logits hold a NaN. If the model is float16, it has overflowed: load it in bfloat16."
@@ -111,6 +113,7 @@ def _decode(
 
     A GPU is given the next step before the host reads a token, so it never waits for the host. The next token is chosen
     only after that read. So the end of the text wastes one step, and nothing else: no random draw, and no callback.
+    Speculation needs each token on the host first, and hides behind `advance`: nothing else in the loop can tell.
     """
     device, (batch, start) = decoder.device, prompt.ids.shape
     steps = processors(options, prompt, _total_length(options, start), device)
@@ -128,11 +131,14 @@ def _decode(
         if cache is not None:
             cache.take_over(decoder, texts, prompt.text(), pictures)
     else:
-        scores, pictures = cache.resume(decoder, prompt.text(), total), cache.pictures
-    advance = texts.step if cache is None else cache.advance
+        scores, pictures, texts = cache.resume(decoder, prompt.text(), total), cache.pictures, cache.batch
+    speculative = speculating(decoder, texts, options, prompt, sampler, total, scores, cache)
+    step = (speculative or texts).step
+    advance = step if cache is None else partial(cache.advance, step)
     request = prompt, total, options, decoder.limits.vocabulary
     queued = None if device.type == "cpu" else DeviceSequences(*request, scores)
     sequences = queued or HostSequences(*request)
+    is_ahead = bool(queued) and not speculative
     if pictures:
         sequences.positions += pictures.shift
     for end in range(start + 1, total + 1):
@@ -144,16 +150,18 @@ def _decode(
 
         if queued:
             queued.send()
-            if end < total:
-                scores = advance(sequences.tokens, sequences.positions)
+        if is_ahead and end < total:
+            scores = advance(sequences.tokens, sequences.positions)
         if not sequences.read():
             raise QCompileError(_NO_SAMPLE if options.do_sample else _NAN)
         if streamer is not None:
             streamer.put(sequences.newest())
         if sequences.finished == batch or end == total or time.monotonic() > deadline:
             break
-        if not queued:
+        if not is_ahead:
             scores = advance(sequences.tokens, sequences.positions)
+    if speculative and cache is not None:
+        cache.assistant = speculative.close()
     return sequences, sequences.finished == batch or end < total
 
 

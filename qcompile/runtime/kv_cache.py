@@ -6,6 +6,7 @@ crop that a window or a recurrence cannot undo, after a change of adapters, or w
 
 import copy
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -30,6 +31,7 @@ class KVCache(Cache):
         self._batch: Batch | None = None  # the states of a beginning of the text
         self._decoder: weakref.ref[Decoder] | None = None  # which computed them
         self.pictures: PicturesRead | None = None
+        self.assistant: Any = None  # what an assistant model has read, as an `AssistantCache`
 
     @classmethod
     def require(cls, given: object) -> None:
@@ -55,6 +57,12 @@ class KVCache(Cache):
     def text(self) -> Tokens:
         """The tokens `[B, length]`, on the host. There must be some."""
         return self._all_text().cut(0, self._length)
+
+    @property
+    def batch(self) -> Batch:
+        """The states, after `resume` or `take_over`."""
+        assert self._batch is not None
+        return self._batch
 
     def _all_text(self) -> Tokens:
         self._parts = [Tokens.joined([part.map(Tensor.cpu) for part in self._parts])]
@@ -114,14 +122,13 @@ class KVCache(Cache):
         self._batch, self._decoder, self.pictures = batch, weakref.ref(decoder), pictures
         self._parts, self._length = [text], batch.length
 
-    def advance(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """`Batch.advance`, for a token that `generate` has chosen."""
-        assert self._batch is not None
+    def advance(self, step: Callable[[Tensor, Tensor], Tensor], ids: Tensor, positions: Tensor) -> Tensor:
+        """Add a token that `generate` has chosen. `step` advances the `batch`."""
         shift = self.pictures.shift if self.pictures else 0
         self._parts.append(Tokens(ids.clone(), positions - shift))
         if len(self._parts) > _MOST_PARTS:  # joined where they are, since a copy to the host would wait
             self._parts[1:] = [Tokens.joined(self._parts[1:])]
-        logits = self._batch.step(ids, positions)
+        logits = step(ids, positions)
         self._length += 1
         return logits
 
@@ -184,7 +191,8 @@ class KVCache(Cache):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the text alone, and the next call runs that again."""
-        return vars(self) | {"_parts": self._parts and [self._all_text()], "_batch": None, "_decoder": None}
+        states = dict.fromkeys(("_batch", "_decoder", "assistant"))
+        return vars(self) | states | {"_parts": self._parts and [self._all_text()]}
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise QCompileError(

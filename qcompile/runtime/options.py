@@ -8,9 +8,11 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from qcompile.errors import QCompileError, suggest
+from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.past import CACHE_NAMES, cache_among
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+SPECULATION = ("prompt_lookup_num_tokens", "max_matching_ngram_size", "assistant_model", "num_assistant_tokens")
 _TOKEN_LISTS = (
     *("eos_token_id", "pad_token_id", "forced_bos_token_id", "forced_eos_token_id"),
     *("suppress_tokens", "begin_suppress_tokens"),
@@ -31,8 +33,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "use_mtp"), (False,)),
     **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
-    **dict.fromkeys(("assistant_model", "assistant_early_exit"), ()),
-    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids"), ()),
+    **dict.fromkeys(("assistant_early_exit", "inputs_embeds", "position_ids", "token_type_ids"), ()),
 }
 # These act only within a beam search, so a model's generation config may set them to anything.
 _BEAM_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -82,6 +83,11 @@ class GenerationOptions:
     logits_processor: Sequence[Callable[..., Any]] | None = None
 
     prompt_lookup_num_tokens: int | None = None  # 0 turns lookup off, and `None` leaves it to `generate`
+    max_matching_ngram_size: int | None = None
+    assistant_model: Any = None  # the `Decoder` of a compiled model
+    num_assistant_tokens: int | None = None
+    num_assistant_tokens_schedule: Any = None  # these two differ in speed alone, and measurements take their place
+    assistant_confidence_threshold: Any = None
 
     streamer: Any = None
     return_dict_in_generate: bool | None = False
@@ -115,7 +121,7 @@ class GenerationOptions:
         return cls(**{name: value for name, value in values.items() if name in supported})
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "max_length", "num_return_sequences"):
+        for name in ("max_new_tokens", "max_length", "num_return_sequences", "max_matching_ngram_size"):
             self._require(name, Integral, lambda n: n > 0, "a positive integer")
         for name in (
             "min_new_tokens",
@@ -130,6 +136,12 @@ class GenerationOptions:
             self._require(name, Real, lambda x: 0 < x < math.inf, "a positive number")
         for name in ("logits_processor", "stopping_criteria"):
             self._require(name, Sequence, lambda items: all(map(callable, items)), "a list of callables")
+        self._require("num_assistant_tokens", Real, lambda n: 1 <= n < math.inf, "1 or more")  # configs have floats
+        if not isinstance(self.assistant_model, Decoder | None):
+            raise QCompileError(
+                "assistant_model must be a causal language model that qcompile has compiled to a graph with a decode "
+                f"step. This {type(self.assistant_model).__name__} is not."
+            )
         self._require("streamer", object, lambda x: hasattr(x, "put") and hasattr(x, "end"), "a transformers streamer")
         if self.do_sample:
             self._require("temperature", Real, lambda x: 0 < x < math.inf, "positive (do_sample=False is greedy)")

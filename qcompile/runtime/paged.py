@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcompile.runtime.session import CachedSequence, Run, Session, Tokens
+from qcompile.runtime.session import LONGEST_DRAFT, CachedSequence, Run, Session, Tokens
 
 _SLAB_PAGES, _SLAB_BYTES = 16, 64 << 20  # the most that is allocated at a time, unless one page is larger
-_SPARE_SLOTS = 64  # that a window keeps beyond its reach, so that a short step back needs no saved copy
+_SPARE_SLOTS = LONGEST_DRAFT  # that a window keeps beyond its reach, so that a short step back needs no saved copy
 
 
 class Pool(NamedTuple):
@@ -97,6 +97,7 @@ class PagedSession(Session):
         super().__init__(device, forgets=any(pool.reach or pool.is_recurrent for pool in pools))
         self._pools, self._allocators = pools, [Allocator(pool, allocate) for pool in pools]
         self._has_windows = any(pool.reach for pool in pools)
+        self.overwrites = any(pool.is_recurrent for pool in pools)
 
     @abstractmethod
     def _run_paged(self, runs: Sequence[Run], tokens: Tokens) -> Tensor: ...
@@ -172,6 +173,28 @@ class PagedSession(Session):
                 pools[-1].append(page := allocator.take())
                 page.memory.copy_(held[0 if pool.is_recurrent else full].memory)
         return replace(pages, pools=pools, padding=pages.padding[: length - rows], tables=None)
+
+    def checkpoint(self, sequence: CachedSequence) -> CachedSequence | None:
+        """Only the recurrent states are copied. Keys and values are taken back by lowering the length."""
+        if not self.overwrites:
+            return None
+        copies = {}
+        for number, (pool, allocator) in enumerate(zip(self._pools, self._allocators, strict=True)):
+            if pool.is_recurrent:
+                copies[number] = page = allocator.take()
+                page.memory.copy_(sequence.states.pools[number][0].memory)
+        return CachedSequence(sequence.length, copies)
+
+    def rewind(self, sequence: CachedSequence, length: int, checkpoint: CachedSequence | None) -> None:
+        if length >= sequence.length:
+            return
+        pages, sequence.length = sequence.states, checkpoint.length if checkpoint else length
+        count = -(-pages.rows(sequence.length) // self.page)
+        for number, held in enumerate(pages.pools):
+            if checkpoint and number in checkpoint.states:
+                held[0], pages.tables = checkpoint.states[number], None
+            elif len(held) > count:
+                held[count:], pages.tables = [], None
 
     def bytes_for(self, length: int) -> int:
         def count(pool: Pool) -> int:

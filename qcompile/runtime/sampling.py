@@ -13,6 +13,7 @@ from qcompile.runtime.cpu.sampler import NativeSampler, Texts
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.processors import Bias, Edit, Penalty, Processor
+from qcompile.runtime.session import DRAWING
 
 NOT_FINITE, ALL_FORBIDDEN = -1, -2
 """In place of a token: the scores hold a NaN or cannot be sampled, or greedy decoding finds all of them at -inf."""
@@ -101,14 +102,16 @@ class Sampler:
         self._record(scores)
         return self.filters.draw(scores, self._generator) if self.filters else (scores, None)
 
-    def preview(self, processors: Sequence[Processor]) -> Self:
-        """A sampler with other processors, whose draws have the noise that this one's next draws will have.
+    def preview(self, processors: Sequence[Processor], device: torch.device) -> Self:
+        """A sampler with other processors, whose draws have the noise that this one's next draws on `device` will have.
 
         A draft that is sampled with it, from logits of the same shape, agrees with the model's sample far more often.
         """
         twin = copy.copy(self)
         twin.processors, twin.recorded = processors, None
-        twin._generator = (self._generator or torch.default_generator).clone_state() if self.filters else None
+        default = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        with DRAWING:
+            twin._generator = (self._generator or default).clone_state() if self.filters else None
         return twin
 
     def _record(self, scores: Tensor) -> None:

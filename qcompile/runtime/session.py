@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ SAVED_BEFORE_END = 8
 
 LEAST_UNSAVED = 32
 """Fewer tokens than this are quicker to run again than a saved copy is worth."""
+
+LONGEST_DRAFT = 64
+"""The most tokens that `rewind` takes back. A window keeps so many slots beyond its reach."""
 
 _SAVED_COPIES = 4  # of each sequence: the first, and the latest ones
 
@@ -77,9 +81,13 @@ class Session(ABC):
     A session serves one thread at a time. Sessions of the same step and kind can take each other's sequences.
     """
 
+    is_exact = False  # a token's logits have the same bits however its text is cut into calls
+    takes_drafts = True  # a token's logits do not depend on later ones, and going back keeps the earlier states
+
     def __init__(self, device: torch.device, *, forgets: bool = False) -> None:
         self.device = device
         self.forgets = forgets  # as in `Step`: going back then needs a saved copy
+        self.overwrites = forgets  # even a few slots back needs one, so `rewind` returns to its checkpoint
 
     def run(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
         """Append contiguous `tokens`, which lie run by run. Gives the float32 logits `[kept, V]`, in order.
@@ -133,6 +141,26 @@ class Session(ABC):
             saved = (*sequence.saved, CachedSequence(sequence.length, self._forked(sequence, sequence.length)))
             sequence.saved = saved[:1] + saved[1:][1 - _SAVED_COPIES :]
 
+    def draft_room(self, sequence: CachedSequence, position: int) -> int:
+        """How many drafted tokens may follow the sequence's next one, which is at `position`, in the same call."""
+        return LONGEST_DRAFT
+
+    def checkpoint(self, sequence: CachedSequence) -> CachedSequence | None:
+        """What one `rewind` needs in order to take back the tokens that are run next. Nothing else can use it."""
+        return self.fork(sequence) if self.overwrites else None
+
+    def rewind(self, sequence: CachedSequence, length: int, checkpoint: CachedSequence | None) -> None:
+        """Drop a rejected draft's slots, from `length` on, in place. The sequence must not have been forked past those.
+
+        If the session `overwrites`, all slots since the checkpoint may go, and the caller runs the good ones again.
+        """
+        if length >= sequence.length:
+            return
+        if checkpoint is None or self._reaches(sequence, length):
+            sequence.states, sequence.length = self._forked(sequence, length), length
+        else:
+            sequence.states, sequence.length = checkpoint.states, checkpoint.length
+
     def _best_source(self, sequence: CachedSequence, length: int) -> tuple[int, CachedSequence]:
         sources = ((min(length, x.length), x) for x in (sequence, *sequence.saved) if not x.is_spoiled)
         able = [(at, x) for at, x in sources if at and (at == x.length or self._reaches(x, at))]
@@ -172,6 +200,13 @@ class Session(ABC):
     def _reaches(self, sequence: CachedSequence, length: int) -> bool:
         """Whether the sequence's own states can go back to a shorter `length`."""
         return not self.forgets
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Count the tokens with which two texts both begin."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
 
 
 def by_rectangles(

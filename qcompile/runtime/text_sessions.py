@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcompile.runtime.session import CachedSequence, Run, Session, Tokens, by_rectangles
+from qcompile.runtime.session import LONGEST_DRAFT, CachedSequence, Run, Session, Tokens, by_rectangles
 from qcompile.runtime.step_graph import Step
 from qcompile.runtime.transfer import upload
 
@@ -37,6 +37,8 @@ def whole_texts(sequences: Sequence[CachedSequence], new: Tokens, device: torch.
 
 class UncachedSession(Session):
     """Runs `forward(input_ids, attention_mask, position_ids) -> logits` over all the tokens so far, at every step."""
+
+    takes_drafts = False
 
     def __init__(self, forward: Callable[..., Tensor], device: torch.device) -> None:
         super().__init__(device)
@@ -69,6 +71,7 @@ class PhasedSession(Session):
         self._step_at, self._open, first = step_at, open, step_at(0)
         self._sessions = {first: open(first)}
         super().__init__(first.device, forgets=first.forgets)
+        self.is_exact, self.overwrites = self._sessions[first].is_exact, self._sessions[first].overwrites
 
     def _session_of(self, step: Step) -> Session:
         if step not in self._sessions:
@@ -93,6 +96,21 @@ class PhasedSession(Session):
         for run, made in zip(runs, texts, strict=True):
             run.sequence.states = made
         return torch.cat(results)
+
+    def draft_room(self, sequence: CachedSequence, position: int) -> int:
+        """A draft stays in the sequence's phase, since a later one would change the logits of the tokens before it."""
+        step, inner = sequence.states.computed
+        room = LONGEST_DRAFT if step.end_position is None else step.end_position - 1 - position
+        return max(0, min(room, LONGEST_DRAFT)) if inner.length == sequence.length else 0
+
+    def checkpoint(self, sequence: CachedSequence) -> CachedSequence | None:
+        step, inner = sequence.states.computed
+        return self._session_of(step).checkpoint(inner)
+
+    def rewind(self, sequence: CachedSequence, length: int, checkpoint: CachedSequence | None) -> None:
+        step, inner = sequence.states.computed
+        self._session_of(step).rewind(inner, length, checkpoint)
+        sequence.length = inner.length
 
     def _reaches(self, sequence: CachedSequence, length: int) -> bool:
         step, inner = sequence.states.computed

@@ -1,8 +1,9 @@
 """Continuous batching over the session interface, for any device.
 
-Each step takes one token of every request that is decoding, and a chunk of the prompts that are being read. When the
-states would pass their limit, finished texts are dropped, and then saved copies. If that is not enough, the latest
-request gives up its states, and waits for another to end before it reads its text again.
+Each step takes one token of every request that is decoding, and a chunk of the prompts that are being read. A step with
+no prompt may also verify drafts. When the states would pass their limit, finished texts are dropped, then the
+assistant's states, and then saved copies. If that is not enough, the latest request gives up its states, and waits for
+another to end before it reads its text again.
 """
 
 import bisect
@@ -17,8 +18,11 @@ import torch
 
 from qcompile.errors import QCompileError
 from qcompile.model import CompiledModel
+from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.sampling import best_tokens
 from qcompile.runtime.session import LEAST_UNSAVED, SAVED_BEFORE_END, CachedSequence, Run, Session, Tokens
+from qcompile.runtime.speculation.assistant import Assistant
+from qcompile.runtime.speculation.speculator import Speculator
 from qcompile.serve.job import Job
 from qcompile.serve.prefixes import Prefix, Prefixes
 from qcompile.serve.request import Token
@@ -33,11 +37,14 @@ _FIRST_POSITIONS, _LONGEST_TEXT = 1024, 2**20
 class Batcher:
     """The running and the waiting jobs, and the memory of their states. One thread calls `step`."""
 
-    def __init__(self, model: CompiledModel, limit: int | None, max_running: int) -> None:
+    def __init__(
+        self, model: CompiledModel, limit: int | None, max_running: int, speculation: GenerationOptions
+    ) -> None:
         self._served, self._max_running = functools.cache(model.for_scheduler), max_running
         self._chunk = _CHUNK.get(model.device.type, _CHUNK["cpu"])
         self._sessions: dict[tuple[tuple[str, ...], bool], Session] = {}
         self._prefixes, self.limits = Prefixes(), self._served(()).decoder.limits
+        self._first_positions = min(_FIRST_POSITIONS, self.limits.context or _FIRST_POSITIONS)
         self.is_native = self._served(()).decoder.is_native
         self.running: dict[Job, Session] = {}  # in the order of their arrival
         self.waiting: deque[Job] = deque()
@@ -46,11 +53,13 @@ class Batcher:
         self._steady = 0  # the steps for which that plan still holds
         self._is_full = False  # the first waiting job has found no memory, and no job has ended since
 
-        session, sequence = self._session((), False), CachedSequence()
-        with torch.no_grad():  # which builds the kernels of a prompt and of decoding
-            for count in (2, 1):
-                tokens = Tokens(*torch.arange(sequence.length, sequence.length + count, device="cpu").repeat(2, 1))
-                self.vocabulary = session.run([Run(sequence, count)], tokens).shape[1]
+        self.vocabulary = _warm_up(self._served(()).decoder.session(self._first_positions))
+        self._speculation, self.speculators = speculation, dict[Session, Speculator]()
+        smaller, host = speculation.assistant_model, torch.device("cpu")
+        self._assistant = Assistant(smaller, self.vocabulary, host, self._chunk) if smaller else None
+        if self._assistant:
+            _warm_up(self._assistant.session)
+        session = self._session((), False)
         self.limit = free_memory(model.device) // 2 if limit is None else limit
         longest = min(self.limits.context or _LONGEST_TEXT, self.limits.longest_text or _LONGEST_TEXT)
         self.context = bisect.bisect_right(range(1, longest + 1), self.limit, key=session.bytes_for)
@@ -83,7 +92,7 @@ class Batcher:
         self.running, self._prefixes, self._planned, self._steady, self.held = {}, Prefixes(), [], 0, 0
         self.waiting, self._is_full = deque(), False
         for job in jobs:
-            job.sequence = CachedSequence()
+            job.sequence, job.group = CachedSequence(), None
             job.ticket.result.set_exception(error)
 
     def _plan(self) -> None:
@@ -98,8 +107,9 @@ class Batcher:
         decoder = self._served(adapters).decoder
         first_phase = decoder.first_phase if has_pictures else None  # a later one would have to run those again
         if (key := (adapters, first_phase is not None)) not in self._sessions:
-            positions = min(_FIRST_POSITIONS, decoder.limits.context or _FIRST_POSITIONS)
-            self._sessions[key] = (first_phase or decoder).session(positions)
+            self._sessions[key] = session = (first_phase or decoder).session(self._first_positions)
+            if speculator := Speculator.of(decoder, session, self._speculation, self._assistant):
+                self.speculators[session] = speculator
         return self._sessions[key]
 
     def _admit(self) -> None:
@@ -135,7 +145,17 @@ class Batcher:
         if job.pictures:
             end = self._served(job.request.adapters).end_position - int(job.pictures.shift)
             job.total = max(job.length, min(job.total, end))
+        if not job.finish:
+            self._follow(job, session)
         return True
+
+    def _follow(self, job: Job, session: Session) -> None:
+        """Give a job new drafters. The assistant reuses what it has read of earlier texts, as the model does."""
+        if speculator := self.speculators.get(session):
+            job.group = speculator.follow([job.text], job.sampler, job.total)
+        if self._assistant and job.group and (assisted := job.group.assisted):
+            prefix, length, _ = self._prefixes.match(self._assistant.session, job.ids[:-1], b"", ())
+            assisted.sequences = [self._assistant.session.fork(prefix.sequence, length) if prefix else CachedSequence()]
 
     def _read_pictures(self, job: Job, session: Session) -> None:
         """Have the model's own code run the whole prompt, and take over its states."""
@@ -160,11 +180,13 @@ class Batcher:
                     left -= count
             if self._make_room(sum(self._growth(job, count) for job, count in counts.items())) or not counts:
                 return counts
-            if savers := [job for job in self.running if job.sequence.saved]:
+            if assisted := [x for job in self.running if (x := job.assisted) and x.sequences[0].length]:
+                assisted[-1].forget()
+            elif savers := [job for job in self.running if job.sequence.saved]:
                 savers[-1].sequence.saved = ()
             elif len(self.running) > 1:
                 job, _ = self.running.popitem()
-                job.sequence, job.pictures, job.save_at = CachedSequence(), None, []
+                job.sequence, job.group, job.pictures, job.save_at = CachedSequence(), None, None, []
                 self.waiting.appendleft(job)
                 self.preemptions, self._is_full = self.preemptions + 1, True
             else:
@@ -176,25 +198,35 @@ class Batcher:
 
     def _make_room(self, needed: int) -> bool:
         """Drop finished texts until so many more bytes fit. False if they still do not."""
+        sessions = [*self._sessions.values(), *([self._assistant.session] if self._assistant else [])]
         while True:
-            self.held = sum(x.bytes_held(self._sequences_of(x)) for x in self._sessions.values())
+            self.held = sum(x.bytes_held(self._sequences_of(x)) for x in sessions)
             if self.held + needed <= self.limit or not self._prefixes.drop_oldest():
                 return self.held + needed <= self.limit
 
     def _sequences_of(self, session: Session) -> Iterator[CachedSequence]:
         yield from (prefix.sequence for prefix in self._prefixes.kept if prefix.session is session)
         yield from (job.sequence for job, own in self.running.items() if own is session)
+        if self._assistant and session is self._assistant.session:
+            yield from (job.assisted.sequences[0] for job in self.running if job.assisted)
+
+    def _has_room_for_drafts(self, needed: int) -> bool:
+        """There is none once the plan has been dropped. Drafts change the jobs' lengths, so it ends with this step."""
+        self._steady = 0
+        planned = (self._growth(job, min(n, job.unread)) for _, counts in self._planned for job, n in counts.items())
+        return bool(self._planned) and self._make_room(needed + sum(planned))
 
     def _run(self, session: Session, counts: dict[Job, int]) -> None:
-        runs, ids, positions = list[Run](), array("q"), array("q")
-        for job, count in counts.items():
-            start, shift = job.sequence.length, int(job.pictures.shift) if job.pictures else 0
-            runs.append(Run(job.sequence, count, job.wanted(count), job.length - 1))
-            ids += job.text[start : start + count]
-            positions.extend(range(start + shift, start + shift + count))
+        speculator = self.speculators.get(session)
+        groups = {job.group: [job.sequence] for job in counts if job.group and job.is_decoding} if speculator else {}
+        is_timed = len(groups) == len(counts)
         try:
-            tokens = Tokens(torch.frombuffer(ids, dtype=torch.int64), torch.frombuffer(positions, dtype=torch.int64))
+            if speculator and is_timed:
+                speculator.propose(groups, self._has_room_for_drafts)
+            runs, tokens = _joined(counts)
             logits = session.run(runs, tokens)
+            if speculator and is_timed:
+                speculator.measure()
             best = best_tokens(logits)
         except Exception as error:  # noqa: BLE001  (it is a job's result)
             return self._run_apart(session, counts, error)
@@ -206,7 +238,9 @@ class Batcher:
                     job.save_at = [x for x in job.save_at if x > job.sequence.length]
                     if self._make_room(session.bytes_for(1)):
                         session.save(job.sequence)
-                if run.keep and job.needs_scores:
+                if speculator and job.group and job.group.drafts:
+                    speculator.settle(job.group, job.verify(logits[end - run.keep : end], best[end - run.keep : end]))
+                elif run.keep and job.needs_scores:
                     job.take(logits[end - run.keep : end].cpu())
                 elif run.keep:
                     job.append(Token(best[end - 1]))
@@ -217,15 +251,17 @@ class Batcher:
 
     def _run_apart(self, session: Session, counts: dict[Job, int], error: Exception) -> None:
         """After a step has failed, find out whose fault that was."""
-        self._steady = 0
-        if len(counts) == 1:
-            return self._end(next(iter(counts)), error)
+        self._steady, self._planned = 0, []  # so that nothing is drafted
+        first = next(iter(counts))
+        if len(counts) == 1 and not (first.group and first.group.drafts):
+            return self._end(first, error)
         for job, count in counts.items():
             with self._failing(job):
                 job.sequence = session.fork(job.sequence, job.length - 1)  # from a saved copy, if the step spoiled it
                 if job.pictures and job.sequence.length < job.pictures.length:
                     self._read_pictures(job, session)
                 if not job.finish:
+                    self._follow(job, session)
                     self._run(session, {job: min(count, job.unread)})
 
     def _prefix(self, job: Job) -> Prefix:
@@ -242,12 +278,39 @@ class Batcher:
         if job not in self.running:
             self.waiting.remove(job)
         elif error is None:
+            if self._assistant and job.assisted:
+                (read,) = job.assisted.sequences
+                self._prefixes.add(Prefix(self._assistant.session, read, job.ids[: read.length], None))
             self._prefixes.add(self._prefix(job))
         self.running.pop(job, None)
-        job.sequence, self._steady, self._planned, self._is_full = CachedSequence(), 0, [], False
+        job.sequence, job.group = CachedSequence(), None
+        self._steady, self._planned, self._is_full = 0, [], False
         if error is not None:
             traceback.clear_frames(error.__traceback__)  # which would keep sequences alive
         try:
             self._make_room(0)
         finally:
             job.ticket.result.set_result(job.outcome) if error is None else job.ticket.result.set_exception(error)
+
+
+@torch.no_grad()
+def _warm_up(session: Session) -> int:
+    """Build the kernels of a prompt and of decoding. Gives the width of the logits."""
+    sequence = CachedSequence()
+    for count in (2, 1):
+        tokens = Tokens(*torch.arange(sequence.length, sequence.length + count, device="cpu").repeat(2, 1))
+        logits = session.run([Run(sequence, count)], tokens)
+    return logits.shape[1]
+
+
+def _joined(counts: dict[Job, int]) -> tuple[list[Run], Tokens]:
+    """So many of each job's unread tokens, and then its draft."""
+    runs, ids, positions = list[Run](), array("q"), array("q")
+    for job, count in counts.items():
+        start, shift = job.sequence.length, int(job.pictures.shift) if job.pictures else 0
+        draft = job.group.drafts[0] if job.group and job.group.drafts else ()
+        runs.append(Run(job.sequence, count + len(draft), job.wanted(count) + len(draft), job.length - 1))
+        ids += job.text[start : start + count]
+        ids.extend(draft)
+        positions.extend(range(start + shift, start + shift + count + len(draft)))
+    return runs, Tokens(torch.frombuffer(ids, dtype=torch.int64), torch.frombuffer(positions, dtype=torch.int64))

@@ -14,6 +14,8 @@ from qcompile.runtime.processors import processors
 from qcompile.runtime.prompt import Prompt
 from qcompile.runtime.sampling import Sampler
 from qcompile.runtime.session import CachedSequence
+from qcompile.runtime.speculation.assistant import Assisted
+from qcompile.runtime.speculation.speculator import Group
 from qcompile.serve.request import Finish, Outcome, Request, Token
 
 
@@ -39,6 +41,7 @@ class Job:
         self.start = self.length = prompt.ids.shape[1]  # of the prompt, and of the text so far
         self.text = array("q", request.prompt)
         self.sequence = CachedSequence()
+        self.group: Group | None = None  # its drafters and its draft, while it runs on a session that speculates
         self.pictures: PicturesRead | None = None
         self.save_at: list[int] = []  # the lengths at which its states are to be saved, in order
         self.cached_tokens: int | None = None  # set when it is first admitted
@@ -64,6 +67,14 @@ class Job:
         return self.length - self.sequence.length
 
     @property
+    def is_decoding(self) -> bool:
+        return self.length > self.start and self.unread == 1 and not self.save_at
+
+    @property
+    def assisted(self) -> Assisted | None:
+        return self.group.assisted if self.group else None
+
+    @property
     def outcome(self) -> Outcome:
         return Outcome(self.finish or Finish.CANCELLED, self.length - self.start, self.cached_tokens or 0)
 
@@ -86,6 +97,16 @@ class Job:
             self.finish = Finish.LENGTH
             return
         self.choose(logits, len(logits) - 1)
+
+    def verify(self, logits: Tensor, best: list[int]) -> int:
+        """Choose tokens from the logits of a step with a draft, for as long as they are the draft's. Counts those."""
+        assert self.group is not None
+        logits, row = logits.cpu() if self.needs_scores else logits, 0
+        while True:
+            self.choose(logits, row) if self.needs_scores else self.append(Token(best[row]))
+            if self.finish or self.ticket.is_cancelled or not self.group.has_guessed(row):
+                return row
+            row += 1
 
     def choose(self, logits: Tensor, row: int) -> None:
         """Add the token that follows its text, from one row of logits on the CPU, which may be changed."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompile.runtime.batch import PicturesRead
-from qcompile.runtime.session import CachedSequence, Session
+from qcompile.runtime.session import CachedSequence, Session, shared_length
 
 _KEPT_TEXTS = 64
 
@@ -36,7 +36,7 @@ class Prefixes:
         """Keep a text, in place of those that it goes on from."""
 
         def is_covered(old: Prefix) -> bool:
-            is_start = old.session is new.session and _shared(old.ids, new.ids) == len(old.ids)
+            is_start = old.session is new.session and shared_length(old.ids, new.ids) == len(old.ids)
             return is_start and _digest(old) == _digest(new)
 
         if len(new.ids):
@@ -52,7 +52,7 @@ class Prefixes:
         for prefix in (*others, *reversed(self.kept)):
             if prefix.session is not session or _digest(prefix) != digest:
                 continue
-            most = max(most, shared := _shared(prefix.ids, ids))
+            most = max(most, shared := shared_length(prefix.ids, ids))
             reached = session.resumable(prefix.sequence, shared) if shared > resumable else 0
             if reached > resumable and reached >= (prefix.pictures.length if prefix.pictures else 0):
                 best, resumable = prefix, reached
@@ -63,9 +63,3 @@ class Prefixes:
 
 def _digest(prefix: Prefix) -> bytes:
     return prefix.pictures.digest if prefix.pictures else b""
-
-
-def _shared(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length

@@ -66,3 +66,5 @@ class Load:
     cache_bytes: int
     cache_limit: int
     preemptions: int  # so far: requests that gave up their states for lack of memory, and read their text again
+    drafted_tokens: int  # so far: guesses that were run
+    accepted_tokens: int  # those of them that were right

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -23,12 +24,19 @@ class Scheduler:
         cache_bytes: the most memory for the states of running and finished texts. By default, half of what is free.
         max_running: the most requests in the batch.
         max_waiting: the most that may wait for a place in it.
+        speculation: `generate`'s arguments for it, such as `prompt_lookup_num_tokens` and `assistant_model`.
     """
 
     def __init__(
-        self, model: CompiledModel, *, cache_bytes: int | None = None, max_running: int = 32, max_waiting: int = 256
+        self,
+        model: CompiledModel,
+        *,
+        cache_bytes: int | None = None,
+        max_running: int = 32,
+        max_waiting: int = 256,
+        **speculation: Any,
     ) -> None:
-        self._batcher = batcher = Batcher(model, cache_bytes, max_running)
+        self._batcher = batcher = Batcher(model, cache_bytes, max_running, model.speculation_options(**speculation))
         self.context, self.vocabulary = batcher.context, batcher.vocabulary
         self._adapters, self._room = list(model.lora_adapters.loaded), max_running + max_waiting
         self._arrived: deque[Job] = deque()
@@ -56,7 +64,9 @@ class Scheduler:
     def load(self) -> Load:
         batcher = self._batcher
         running = len(batcher.running)
-        return Load(running, max(0, self._open - running), batcher.held, batcher.limit, batcher.preemptions)
+        waiting, speculators = max(0, self._open - running), list(batcher.speculators.values())
+        drafts = sum(x.drafted for x in speculators), sum(x.accepted for x in speculators)
+        return Load(running, waiting, batcher.held, batcher.limit, batcher.preemptions, *drafts)
 
     def close(self) -> None:
         """Refuse new requests, and return when the others are done."""

@@ -41,6 +41,13 @@ def test_turns_follow_each_other_and_only_the_new_tokens_run(chat, files, steps)
     assert "after 5 tokens, at the limit of -n" in result.err
 
 
+def test_an_assistant_and_lookup_change_no_answer(chat, files, steps):
+    plain, count = chat("Hi\nHi\n").out, len(steps)
+    assert chat("Hi\nHi\n", "--assistant-model", files.artifact, "--prompt-lookup-num-tokens", 2).out == plain
+    assert max(size for _, size in steps[count + 1 : count + 8]) > 1
+    assert "needs --assistant-model" in chat("Hi\n", "--num-assistant-tokens", 2, status=1).err
+
+
 def test_a_cache_that_cannot_be_reused_is_mentioned_once(chat, monkeypatch):
     reused = chat("A\nB\nC\n")
     monkeypatch.setattr("qcompile.cli.conversation.is_ours", lambda cache: False)

@@ -163,7 +163,7 @@ def test_a_processor_that_drops_a_row_is_an_error():
 
 def test_a_preview_has_the_noise_of_the_next_draws_and_takes_none_of_it():
     chooser, logits = sampler((), seeded(), top_p=0.9), rows(301)
-    twin = chooser.preview(())
+    twin = chooser.preview((), torch.device("cpu"))
     drafts = [choose(twin, logits) for _ in range(3)]
     assert drafts == [choose(chooser, logits) for _ in range(3)] and drafts[0] != drafts[1]
 

@@ -58,7 +58,7 @@ def step_of(family):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family, monkeypatch):
+def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family, monkeypatch, no_drafts):
     (model, compiled), ids, lengths = pair(family), tokens(3, 11), []
     mask = (torch.arange(11) >= torch.tensor([0, 3, 9])[:, None]).long()
     native = NativeSession._run

@@ -231,6 +231,8 @@ def test_a_cache_too_large_for_memory_is_refused(monkeypatch):
         ({"bad_words_ids": [3]}, "bad_words_ids"),
         ({"bad_words_ids": [[500]]}, "bad_words_ids"),
         ({"streamer": print}, "streamer"),
+        ({"prompt_lookup_num_tokens": -1}, "prompt_lookup_num_tokens=-1"),
+        ({"num_assistant_tokens": 0}, "num_assistant_tokens=0"),
         ({"logits_processor": [lambda ids, scores: scores * torch.nan]}, "NaN"),
         ({"input_ids": "Hello"}, "tensor of token ids"),
         ({"input_ids": tokens()[0]}, r"\[batch, length\]"),

@@ -33,7 +33,7 @@ def padded(length):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(family, monkeypatch):
+def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(family, monkeypatch, no_drafts):
     model, prompt, counts = language_model(family, **FAMILIES[family]), padded(70), []
     q = qcompile.compile(model, "float", rotate=("R1", "R2", "R4"), method="awq", calibration=[tokens(2, 8)])
     assert q._own is None and q.report.rotations["R1"] == 1 and q.report.rotations["R4"] >= len(model.base_model.layers)

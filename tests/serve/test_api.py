@@ -351,6 +351,14 @@ def test_lm_eval_scores_as_it_does_in_process(server, chat_files, tmp_path):
     assert evaluated(served) == (pytest.approx(scores, abs=1e-3), *rest) and set(rest[0]) == {True, False}
 
 
+def test_drafts_keep_to_a_schema_and_are_counted(server, language_service):
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "abcabcabcabcabcabcabcabx"}}}
+    with language_service(prompt_lookup_num_tokens=3) as service, running(service) as drafting:
+        found, expected = (chat(x, HELLO, response_format=schema, max_tokens=40).choices for x in (drafting, server))
+        drafted, accepted = (drafting.metric(f"{x}_tokens_total") for x in ("drafted", "accepted"))
+    assert found == expected and 6 <= accepted < drafted and not server.metric("drafted_tokens_total")
+
+
 def test_models_health_and_metrics(server):
     card = server.client.models.retrieve(NAME)
     assert [card] == list(server.client.models.list()) and (card.id, card.max_model_len) == (NAME, 1024)

@@ -58,7 +58,7 @@ def test_requests_join_and_leave_and_each_gets_what_generate_gives(kind, steps):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_prompt_that_begins_like_an_earlier_one_reuses_it(kind):
+def test_a_prompt_that_begins_like_an_earlier_one_reuses_it(kind, no_drafts):
     q, system = pair(kind)[1], tokens(1, 300)[0].tolist()
     with closing(Scheduler(q)) as scheduler:
 
@@ -75,7 +75,7 @@ def test_a_prompt_that_begins_like_an_earlier_one_reuses_it(kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
-def test_requests_wait_for_memory_and_give_it_up_with_no_change_to_their_answers(kind):
+def test_requests_wait_for_memory_and_give_it_up_with_no_change_to_their_answers(kind, no_drafts):
     q, loads = pair(kind)[1], []
     limit = q._engine.decoder.session(1).bytes_for(5 * 64)
     with closing(Scheduler(q, cache_bytes=limit)) as scheduler:
@@ -134,7 +134,7 @@ def test_a_failure_that_is_no_requests_ends_them_all_but_not_the_scheduler():
     assert later.is_as_generated_by(q)
 
 
-def test_saved_copies_give_way_to_requests():
+def test_saved_copies_give_way_to_requests(no_drafts):
     q = pair("window")[1]
     with closing(Scheduler(q, cache_bytes=2 * q._engine.decoder.session(1).bytes_for(128))) as scheduler:
         served(scheduler, *(asked := [Asked(tokens(1, 50, seed)[0], 70) for seed in range(2)]))

@@ -57,6 +57,7 @@ class NativeSession(PagedSession):
         pools = [Pool(native.page_bytes), Pool(native.window_bytes, reach), Pool(native.state_bytes, is_recurrent=True)]
         self._kinds = [kind for kind, pool in enumerate(pools) if pool.page_bytes]
         super().__init__(step.device, [pools[x] for x in self._kinds], functools.partial(zeroed_pages, huge=True))
+        self.is_exact = all(x.value_width for x in step.layers)  # an indexer's ties follow the call's length
         self._opened_for = self._last_sizes = 0, 0, 0, 0  # the arguments of `qc_open`, and those that a call needed
         self._no_logits = torch.empty(0, dtype=torch.float32, device="cpu")
         self._decoding: _Decoding | None = None

@@ -56,13 +56,16 @@ class LanguageService(Service):
         cache_bytes: int | None = None,
         max_running: int = 32,
         max_waiting: int = 256,
+        **speculation: Any,
     ) -> None:
         threading.stack_size(STACK_BYTES)  # of threads that start from now on. Only what they use takes memory
         super().__init__(model, name, adapters, _THREADS, max_running + max_waiting)
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
         self._config = model.generation_config.to_diff_dict()
         self._most_choices = min(MAX_CHOICES, max_running + max_waiting)
-        self.scheduler = Scheduler(model, cache_bytes=cache_bytes, max_running=max_running, max_waiting=max_waiting)
+        self.scheduler = Scheduler(
+            model, cache_bytes=cache_bytes, max_running=max_running, max_waiting=max_waiting, **speculation
+        )
         ends = GenerationOptions(eos_token_id=self._config.get("eos_token_id", self._tokenizer.eos_token_id)).stop_ids
         self._text_ends, self._reply_ends = (  # a config may name a token that the model cannot write
             [x for x in ids if 0 <= x < self.scheduler.vocabulary]

@@ -46,3 +46,5 @@ class _LoadCollector(Collector):
         yield GaugeMetricFamily("qcompile_cache_bytes", "Memory that caches hold.", load.cache_bytes)
         yield GaugeMetricFamily("qcompile_cache_limit_bytes", "Memory that caches may hold.", load.cache_limit)
         yield CounterMetricFamily("qcompile_preemptions", "Answers that gave up their caches.", load.preemptions)
+        yield CounterMetricFamily("qcompile_drafted_tokens", "Guessed tokens that were run.", load.drafted_tokens)
+        yield CounterMetricFamily("qcompile_accepted_tokens", "Guessed tokens that were right.", load.accepted_tokens)
