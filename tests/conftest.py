@@ -72,6 +72,17 @@ def fast_interpreter():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def proven_instruction_sets():
+    """A wrong kernel must fail its test, and not give way to another instruction set's."""
+    from qcompile.codegen.cpu.isa import Isa
+
+    with pytest.MonkeyPatch.context() as patch:
+        for isa in Isa:
+            patch.setattr(isa, "is_proven", True)
+        yield
+
+
 _CAPTURED = {}
 
 

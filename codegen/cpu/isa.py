@@ -24,6 +24,7 @@ class Isa(Enum):
 
     def __init__(self, label: str, features: tuple[str, ...]) -> None:
         self.label, self.features, self.is_arm = label, features, "neon" in features
+        self.is_proven = label in ("avx2", "portable")  # on real hardware. See runtime/cpu/check.py for the others
         stem = label.replace("-", "_")
         self.header = f"isa/{stem}.h"
         self.flags = (f"-DQC_ISA={stem}", *(_ARM_FLAGS if self.is_arm else (f"-m{name}" for name in features)))

@@ -185,8 +185,9 @@ def bind_all(
     modules, held = [binder.module(fused.graph) for fused in graphs], binder.held
     binder.share_with(held)
     stacks = ([tuple(map(held, stack)) for stack in own] for own in stacked)
+    slowed = functools.partial(Slowdowns, target.refused)
     return [
-        Bound(with_constants(program, held), module, machine, placement, calls, fallback, Slowdowns(), repacked, own)
+        Bound(with_constants(program, held), module, machine, placement, calls, fallback, slowed(), repacked, own)
         for program, (module, calls), own in zip(programs, modules, stacks, strict=True)
     ], held
 

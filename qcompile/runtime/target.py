@@ -1,7 +1,7 @@
 """The interface of a kernel back end, `Target`, and the plain-torch one that runs where no other can."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Protocol
@@ -38,6 +38,7 @@ class Target(ABC):
     """A kernel back end: a code generator, with its weight layout and its way to build and launch."""
 
     encodings: ClassVar[Collection[type[Encoding]]]  # that it has kernels for
+    refused: Mapping[str, str] = {}  # the faster kernels that `build` could not use, and why
 
     def reads(self, weight_format: Format) -> bool:
         """Whether it has kernels for weights stored this way. The methods below are given no others."""

@@ -78,7 +78,7 @@ def test_16_bit_integers_pass_on_a_nan_only_to_the_queries_that_see_it(library):
     assert found[spoilt].isnan().all() and found[~spoilt].isfinite().all()
 
 
-@pytest.mark.skipif(chosen_isa() is not Isa.AVX512_VNNI, reason="only VNNI rounds")
+@pytest.mark.skipif(chosen_isa() not in (Isa.AVX512_VNNI, Isa.NEON_I8MM), reason="no other set rounds")
 def test_rounded_products_give_way_where_they_would_be_too_coarse(library):
     _, q, k, v, real = operands = case(32, 48)
     q[..., 0], k[..., 0] = q[..., 0] / 100, k[..., 0] * 100  # a channel that only balancing can round

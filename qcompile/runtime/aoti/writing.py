@@ -104,6 +104,8 @@ def _on_kernels_for(bound: Bound, isa: Isa) -> Bound:
             bound = bind(bound.program, Machine(kernels=Kernels.CPP, exact_activations=bound.machine.exact_activations))
     if bound.fallback:
         raise KernelBuildError(bound.fallback)
+    if why := bound.slowed.get(f"the {isa.label} kernels"):
+        raise KernelBuildError(f"{isa.label} cannot be used: {why}; name another instruction set in QCOMPILE_CPU_ISA")
     for layer, kernel in bound.kernel_names.items():
         if not kernel.startswith("cpp"):
             raise KernelBuildError(f"{layer} runs on the {kernel}. Use save")

@@ -3,17 +3,20 @@
 import ctypes
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of, table_of
 from qcompile.codegen.cpu.source import kernel_source, rounds_activations
-from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load, supported_isas
 from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
-from qcompile.errors import KernelBuildError
+from qcompile.errors import KernelBuildError, warn
 from qcompile.ir.encodings import PackedWeight, TrellisEncoding
+from qcompile.runtime.cpu.check import Built, require_agreement
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import (
     CORE,
@@ -39,20 +42,25 @@ _STORED = (
 
 
 class CppTarget(Target):
-    """Builds kernels with the system's compiler, for the best instruction set that the processor has."""
+    """Builds kernels with the system's compiler, for the best instruction set whose kernels pass their check."""
 
     encodings = ENCODINGS
 
-    def __init__(self) -> None:
-        self._isa = chosen_isa()
+    def __init__(self, isa: Isa | None = None, flags: tuple[str, ...] = ()) -> None:
+        self._isa, self._flags = isa or chosen_isa(), flags
         self._arena = Arena()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CppTarget, ()  # a copy loads the library for itself
 
     @cached_property
+    def _toolchain(self) -> Toolchain:
+        found = Toolchain.find(self._isa)
+        return replace(found, flags=(*found.flags, *self._flags))
+
+    @property
     def _library(self) -> Library:
-        return shared_library(Toolchain.find(self._isa))
+        return shared_library(self._toolchain)
 
     def pack(self, weight: Weight) -> tuple[Tensor, ...]:
         repacked = self._arena.take(layout_of(format_of(weight)).nbytes)
@@ -107,7 +115,31 @@ class CppTarget(Target):
         specs = list(dict.fromkeys(specs))
         for spec in specs:
             _check(spec)
-        toolchain = Toolchain.find(self._isa)
+        refused = {}
+        while True:
+            try:
+                built = self._checked(specs)
+                break
+            except KernelBuildError as error:
+                if self._isa.is_proven:
+                    raise
+                refused[f"the {self._isa.label} kernels"] = str(error)
+            self._isa = next(isa for isa in supported_isas() if list(Isa).index(isa) > list(Isa).index(self._isa))
+            vars(self).pop("_toolchain", None)
+        self.refused = {**self.refused, **refused}
+        for what, why in refused.items():
+            warn(f"Running on {self._isa.label} and not on {what}, which is slower: {why}.")
+        return {kernel.spec: tiled(kernel, binaries[:2]) for kernel, binaries in built}
+
+    def _checked(self, specs: Sequence[KernelSpec]) -> list[Built]:
+        built = self._built(specs)
+        if not self._isa.is_proven:
+            portable = CppTarget(Isa.PORTABLE, ("-O0",))  # which builds in half the time
+            require_agreement(built, self.pack, portable._built, portable.pack)
+        return built
+
+    def _built(self, specs: Sequence[KernelSpec]) -> list[Built]:
+        toolchain = self._toolchain
         repackers = dict.fromkeys(_repacker(spec.weight) for spec in specs if not isinstance(spec, RowSpec))
         with ThreadPoolExecutor(core_count()) as pool:
             shared = pool.map(toolchain.build, [part.source for part in (CORE, *repackers)])
@@ -115,13 +147,15 @@ class CppTarget(Target):
             parts = [_parts_of(spec, load(path)) for spec, path in zip(specs, paths, strict=True)]
             self._library.need(*(part for own in parts for part in own), CORE, *repackers)
             library, *_ = shared
-        kernels: dict[KernelSpec, Kernel] = {}
+        built = []
         for spec, path, own in zip(specs, paths, parts, strict=True):
             descriptor = ctypes.cast(load(path).qc_kernel, ctypes.c_void_p).value or 0
             mark = f" {WIDENED}" if not isinstance(spec, RowSpec) and is_widened(spec.weight) else ""
             name = kernel_name(f"cpp {self._isa.label}{mark}", spec, rounds_activations(spec))
-            kernels[spec] = tiled(CppKernel(spec, name, self._library, descriptor, own), (library, path))
-        return kernels
+            others = () if isinstance(spec, RowSpec) or self._isa.is_proven else (*own, _repacker(spec.weight))
+            binaries = library, path, *(toolchain.build(part.source) for part in others)
+            built.append((CppKernel(spec, name, self._library, descriptor, own), binaries))
+        return built
 
 
 def _repacker(weight_format: Format) -> Part:

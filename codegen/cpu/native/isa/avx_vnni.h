@@ -9,6 +9,11 @@ QC_INLINE I add_products(I sum, U codes, I x) {
   return sum;
 }
 
+QC_INLINE I add_short_products(I sum, I a, I b) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 }  // namespace qc
 
 #include "isa/shared/whole_dot.h"
