@@ -54,6 +54,13 @@ template <bool Coarse = false> QC_INLINE F power_of_two(F x) {
 
 QC_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exp(-x)); }
 
+QC_INLINE F silu(F x) {
+  F most = splat(126);
+  pin(most);  // as in `power_of_two`
+  const F power = x * -LOG2_E;
+  return x / (1.0f + power_of_two(most < power ? most : power));
+}
+
 QC_INLINE F tanh(F x) {
   const F square = x * x, decay = exp(-2.0f * magnitude(x));
   const F series = ((square * (62.0f / 2835) - 17.0f / 315) * square + 2.0f / 15) * square - 1.0f / 3;
@@ -70,7 +77,7 @@ QC_INLINE F normal_below(F x) {
 
 QC_INLINE F activate(Activation kind, F x) {
   switch (kind) {
-    case Activation::SILU: return x / (1.0f + exp(-x));
+    case Activation::SILU: return silu(x);
     case Activation::GELU: return x * normal_below(x);
     case Activation::GELU_TANH: return x / (1.0f + exp(x * (-1.59576912f - 0.0713548163f * x * x)));
     case Activation::RELU: return x < 0.0f ? F{} : x;

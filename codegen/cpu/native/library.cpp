@@ -111,10 +111,12 @@ QC_EXPORT i64 qc_open(const Plan* plan, int rows, int kept, int sequences, int t
   Session session = {*plan};
   session.threads = min(threads, MOST_THREADS), session.rows = min(rows, CHUNK_ROWS);
   session.sequences = min(sequences, session.rows), kept = min(kept, session.rows);
+  for (const Instruction* op = plan->instructions; op < plan->instructions + plan->tail; op++)
+    if (op->code == Code::LINEAR) session.row_room = max(session.row_room, op->layer.rounded_bytes());
   for (int index = 0; index < plan->instruction_count; index++) {
     const Instruction& op = plan->instructions[index];
     const int rows = index < plan->tail ? session.rows : kept;
-    if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace);
+    if (op.code == Code::LINEAR) Linear::require(op.layer, rows, session.workspace, session.row_room);
     if (op.code == Code::EXPERTS) Linear::require(op.layer, min(rows * op.count, SLAB_ROWS), session.workspace);
     if (op.code == Code::ATTEND || op.code == Code::CROSS_ATTEND)
       AttentionMemory::require(op.heads, session.sequences, session.workspace);
@@ -160,7 +162,9 @@ QC_EXPORT bool qc_advance(const Session* session, const Run* runs, int count, co
   }
   const Call call = {runs, count, tokens, positions};
   Team::launch(session->threads, [&](Team& team) {
-    const i64 size = ceil_div(total, ceil_div(total, session->rows));  // even chunks, with no short one at the end
+    // Even chunks, with no short one at the end, and if possible with whole strips for each thread.
+    const i64 even = ceil_div(total, ceil_div(total, session->rows));
+    const i64 size = min<i64>(round_up(even, STRIP * min(team.size, 2)), session->rows);
     float* next = logits;
     for (i64 first = 0; first < total; first += size)
       next = Chunk(*session, call, first, min(first + size, total), team).run(next);

@@ -24,6 +24,7 @@ struct Layer {
   int experts, fan;  // as in `LinearSpec`. The experts' weights follow each other.
   LowRank adapter;
 
+  i64 rounded_bytes() const { return kernel->layout.spans * kernel->layout.rounded_bytes(kernel->add_outliers); }  // of a row
   int outputs() const { return kernel->layout.rows / (kernel->epilogue.gated ? 2 : 1); }
 };
 
@@ -31,13 +32,15 @@ constexpr int SLAB_ROWS = 512;  // rows prepared at a time, which bounds the wor
 
 class Linear {
  public:
-  Linear(const Layer& layer, int rows, u8* common, u8* own)
+  // Each of many prepared rows gets at least `row_room` bytes. Layers that agree on it use the same memory for a row,
+  // which then stays in one core's cache.
+  Linear(const Layer& layer, int rows, u8* common, u8* own, i64 row_room = 0)
       : layer_(layer), kernel_(*layer.kernel), layout_(kernel_.layout), rows_(rows), common_{common}, own_{own} {
     const Tiling& tiling = layer.tiling;
     float_stride_ = round_up(layout_.spans * layout_.width(), 2 * SPAN) + 16;  // rows fall in different cache sets
-    const i64 row_bytes = kernel_.rounds ? layout_.spans * layout_.rounded_bytes(guarded()) : float_stride_ * sizeof(float);
+    row_bytes_ = kernel_.rounds ? max(layer.rounded_bytes(), direct() ? 0 : row_room) : float_stride_ * sizeof(float);
     Carver& prepared = is_private() ? own_ : common_;
-    inputs_ = prepared.take<u8>(padded_rows() * row_bytes);
+    inputs_ = prepared.take<u8>(padded_rows() * row_bytes_);
     if (guarded()) {
       errors_ = prepared.take<RowError>(rows);
       lists_ = prepared.take<List>(rows);
@@ -58,10 +61,10 @@ class Linear {
   }
 
   // Makes room for any number of rows up to `rows`.
-  static void require(const Layer& layer, int rows, Workspace& workspace) {
+  static void require(const Layer& layer, int rows, Workspace& workspace, i64 row_room = 0) {
     const int direct_rows = min(rows, layer.tiling.direct_rows), counts[] = {rows, direct_rows, min(direct_rows, PRIVATE_ROWS)};
     for (const int some : counts) {
-      const Linear measured(layer, some, nullptr, nullptr);
+      const Linear measured(layer, some, nullptr, nullptr, row_room);
       workspace.require(measured.common_.used, measured.own_.used);
     }
   }
@@ -115,10 +118,12 @@ class Linear {
     }
     const i64 start = team.clock();
     i64 done = 0;
-    team.share(ceil_div(rows_, block_) * count, true, [&](i64 task) {
+    const auto multiply = [&](i64 task) {
       const int first = task / count * block_, rows = min(block_, rows_ - first);
       multiply_expanded(task % count, first, rows), done += rows;
-    });
+    };
+    // To take over a task of another block, a thread must fetch that block's rows, which costs about two tasks.
+    team.share(ceil_div(rows_, block_) * count, true, multiply, rows_ > block_ ? 2 : 0);
     team.worked(done * layout_.tile_bytes, start);
   }
 
@@ -140,7 +145,7 @@ class Linear {
   const Layout& layout_;
   int rows_, block_;
   Carver common_, own_;
-  i64 float_stride_;
+  i64 float_stride_, row_bytes_;
   u8 *inputs_, *panel_;
   float *row_, *spare_, *sums_;
   RowError* errors_;
@@ -184,7 +189,7 @@ class Linear {
   // Rounded rows lie as [strip][span][row in the strip].
   RoundedSpans rounded(int row) const {
     const int within = direct() ? 0 : row % STRIP, bytes = layout_.rounded_bytes(guarded());
-    return {inputs_ + (i64(row - within) * layout_.spans + within) * bytes, (direct() ? 1 : STRIP) * bytes};
+    return {inputs_ + (row - within) * row_bytes_ + within * bytes, (direct() ? 1 : STRIP) * bytes};
   }
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 

@@ -4,7 +4,7 @@
 
 namespace qc {
 
-constexpr int CHUNK_ROWS = 256;  // tokens run at a time: enough to hide reading the weights, few enough to stay cached
+constexpr int CHUNK_ROWS = 264;  // tokens run at a time: enough to hide reading the weights, few enough to stay cached
 
 // `count` new tokens after `length` slots, of which the last `keep` give logits. `NativeSession` fills it in.
 struct Run {

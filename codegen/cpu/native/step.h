@@ -56,6 +56,7 @@ struct Session {
   Buffer* buffers;  // the plan's, with memory for the activations
   Workspace workspace;
   int* finished;  // see `Attention::run`
+  i64 row_room;   // see `Linear`
   int threads, rows, sequences;
   bool looks_up_slots;
 };
@@ -97,12 +98,12 @@ class Chunk {
   u8 *common_, *own_;
   float* logits_;
   Part parts_[CHUNK_ROWS];
-  u8 part_of_[CHUNK_ROWS];  // for each row
+  u16 part_of_[CHUNK_ROWS];  // for each row
   int count_ = 0, rows_ = 0;
 
   void add(Part part) {
     part.row = rows_;
-    __builtin_memset(part_of_ + rows_, count_, part.count);
+    for (int row = rows_; row < rows_ + part.count; row++) part_of_[row] = count_;
     parts_[count_++] = part, rows_ += part.count;
   }
 
@@ -131,7 +132,7 @@ class Chunk {
     const int rows = rows_;
     for (const Instruction* warmed = next; next < end;) {
       if (next->code == Code::LINEAR) {
-        Linear linear(next->layer, rows, common_, own_);
+        Linear linear(next->layer, rows, common_, own_, session_.row_room);
         linear.run(team_, matrix(next->in[0]), matrix(next->in[1]), matrix(next->out));
         next++;
       } else if (next->code == Code::EXPERTS) {

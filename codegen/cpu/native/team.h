@@ -39,8 +39,9 @@ class Team {
     for (i64 index = first_task(tasks, id), end = first_task(tasks, id + 1); index < end; index++) task(index);
   }
 
-  // The same for long tasks. A thread that ends early takes from the far end of the others' runs.
-  template <class Task> QC_INLINE void share(i64 tasks, bool long_tasks, Task task) {
+  // The same for long tasks. A thread that ends early takes from the far end of the others' runs, all but the
+  // last `spared` tasks.
+  template <class Task> QC_INLINE void share(i64 tasks, bool long_tasks, Task task, int spared = 0) {
     const bool balanced = long_tasks && size > 1 && tasks <= COUNT_MASK;
     round_ += balanced;
     for (int step = 0; step < (balanced ? size : 1); step++) {
@@ -48,7 +49,7 @@ class Team {
       const i64 first = first_task(tasks, owner), count = first_task(tasks, owner + 1) - first;
       if (step) __builtin_prefetch(&shared_.claims[(owner + 4) % size]);  // a large team has many to look at
       for (i64 turn = 0; count; turn++) {
-        const i64 index = balanced ? claim(owner, count) : turn < count ? turn : -1;
+        const i64 index = balanced ? claim(owner, count, step ? spared : 0) : turn < count ? turn : -1;
         if (index < 0) break;
         task(first + index);
       }
@@ -138,12 +139,12 @@ class Team {
   }
 
   // A claims word is (round, tasks taken from the back, tasks taken from the front), so it never needs resetting.
-  i64 claim(int owner, i64 count) {
+  i64 claim(int owner, i64 count, int spared) {
     u64* word = &shared_.claims[owner].value;
     for (u64 seen = __atomic_load_n(word, __ATOMIC_RELAXED);;) {
       const u64 now = max(seen, round_ << 2 * COUNT_BITS);
       const i64 front = now & COUNT_MASK, back = now >> COUNT_BITS & COUNT_MASK;
-      if (now >> 2 * COUNT_BITS != round_ || front + back >= count) return -1;
+      if (now >> 2 * COUNT_BITS != round_ || front + back + spared >= count) return -1;
       const u64 next = now + (owner == id ? 1 : 1 << COUNT_BITS);
       if (__atomic_compare_exchange_n(word, &seen, next, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         return owner == id ? front : count - 1 - back;

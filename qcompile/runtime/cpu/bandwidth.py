@@ -15,9 +15,9 @@ def memory_bandwidth() -> float:
     library = shared_library(Toolchain.find(chosen_isa()))
     memory = zeroed_pages(_BYTES, huge=True).fill_(1)
 
-    def seconds(streams: int) -> float:
+    def seconds(streams: int, ahead: int) -> float:
         start = time.perf_counter()
-        library.qc_read(memory.data_ptr(), _BYTES, streams, thread_count())
+        library.qc_read(memory.data_ptr(), _BYTES, streams, ahead, thread_count())
         return time.perf_counter() - start
 
-    return _BYTES / min(seconds(streams) for streams in (1, 2, 4) * 3)
+    return _BYTES / min(seconds(streams, ahead) for streams in (1, 2, 4) * 2 for ahead in (1024, 4096))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 BLOCK = 64  # slots in a page of the KV cache
 HEADER_BYTES = 5 * BLOCK  # at the start of a page: `PageHeader` in native/cache.h
-CHUNK_ROWS = 256  # the most tokens that run at a time
+CHUNK_ROWS = 264  # the most tokens that run at a time
 
 
 class Code(IntEnum):

@@ -53,7 +53,7 @@ _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result 
         "qc_choose": (None, *[c_void_p] * 3),
         "qc_choose_each": (None, c_void_p, c_int, c_int),
     },
-    "parts/bandwidth.cpp": {"qc_read": (None, c_void_p, c_int64, c_int, c_int)},
+    "parts/bandwidth.cpp": {"qc_read": (None, c_void_p, c_int64, c_int, c_int, c_int)},
 }
 
 
