@@ -2,14 +2,17 @@
 
     python benchmarks/cpu_models.py prepare WORK --llama-cpp FOLDER [--model 1b]
     python benchmarks/cpu_models.py speed WORK --llama-cpp FOLDER [--only decode] [--artifact DIR]
+    python benchmarks/cpu_models.py kl WORK --text FILE [--artifact DIR]
     python benchmarks/cpu_models.py transformers | rewrites | start | memory WORK
 
 `prepare` fills the folder WORK with all that the others measure, and keeps what is already there. FOLDER is a checkout
 of llama.cpp, built natively in `build`; its converter needs the sentencepiece package. Peers take turns within each
-round, on the same number of threads, and each figure is the median over the rounds.
+round, on the same number of threads, and each figure is the median over the rounds. To hold both sides to AVX2, set
+QCOMPILE_CPU_ISA=avx2, and give a llama.cpp that was built with -DGGML_NATIVE=OFF -DGGML_AVX2=ON.
 """
 
 import argparse
+import ctypes
 import json
 import os
 import statistics
@@ -27,16 +30,21 @@ import torch
 import transformers
 
 import qcompile
+from qcompile.calibration.data import text_rows
 from qcompile.cli.timing import Stopwatch, without_lookup
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load_threaded
 from qcompile.codegen.spec import LinearSpec, RowTransform
+from qcompile.metrics import accuracy
 from qcompile.runtime.batch import Batch
-from qcompile.runtime.cpu import CppTarget, NativeSession
+from qcompile.runtime.cpu import CppTarget, NativeSession, memory_bandwidth
 from qcompile.runtime.step import derive_step
 from qcompile.runtime.step_graph import Step
+from qcompile.system.threads import thread_count
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
 LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+Limits = dict[str, Callable[[], float]]
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Work:
     batch: int = 1
 
 
-WORK = {"decode": Work(1, 128), "prefill": Work(512, 0), "deep": Work(2048, 128), "batch": Work(1, 128, 8)}
+WORK = {"decode": Work(1, 128), "prefill": Work(512, 0), "deep": Work(4096, 128), "batch": Work(1, 128, 8)}
 
 
 def run(*command: object, **options: Any) -> str:
@@ -87,11 +95,10 @@ def prepare(arguments: argparse.Namespace) -> None:
     work, large = arguments.work, arguments.model == "1b"
     save_original(work, arguments.model)
     gguf_files(work, arguments.llama_cpp, arguments.model, ["Q4_0"])
-    # Every step that "auto" may add to a token's time. Random weights have nothing to calibrate, so no act-order.
-    recipe = {"method": "rtn"} if large else {"calibration": arguments.calibration, "act_order": "group"}
-    recipe["rotate"] = ("online", "R2", "R4")
     if not (arguments.artifact or (work / "artifact").exists()):
-        qcompile.compile(work / "original", **recipe).save(work / "artifact")
+        # Random weights have little to calibrate, and four short rows give them the same recipe.
+        calibration = torch.randint(100, 40000, (4, 128)) if large else arguments.calibration
+        qcompile.compile(work / "original", calibration=calibration).save(work / "artifact")
 
 
 def generate_rate(model: Any, work: Work) -> float:
@@ -113,14 +120,45 @@ def llama_rate(folder: Path, model: Path, flash: str, work: Work) -> float:
     return json.loads(run(folder / "build/bin/llama-bench", *common, *sizes, "-r", 1, "-o", "json"))[0]["avg_ts"]
 
 
-def race(title: str, contenders: dict[str, Callable[[], float]], rounds: int) -> None:
-    """Prints the rates, and the first contender's over the best of the others'."""
-    results = [{name: measure() for name, measure in contenders.items()} for _ in range(rounds)]
-    rates = {name: [result[name] for result in results] for name in contenders}
-    ours, *peers = (statistics.median(values) for values in rates.values())
+def race(title: str, contenders: dict[str, Callable[[], float]], rounds: int, limits: Limits | None = None) -> None:
+    """Prints the rates, and the first contender's over the best of the others' and over each of the `limits`."""
+    results = [{name: measure() for name, measure in (contenders | (limits or {})).items()} for _ in range(rounds)]
+    rates = {name: [result[name] for result in results] for name in results[0]}
+    ours, *peers = (statistics.median(rates[name]) for name in contenders)
     print(f"{title}: {ours / max(peers):.2f} x")
     for name, values in rates.items():
-        print(f"  {name:<36}{statistics.median(values):>9,.1f} tokens/s ({min(values):,.1f} to {max(values):,.1f})")
+        rate = statistics.median(values)
+        share = f", of which {ours / rate:.0%} is reached" * (name not in contenders)
+        print(f"  {name:<36}{rate:>9,.1f} tokens/s ({min(values):,.1f} to {max(values):,.1f}){share}")
+
+
+def int8_peak(narrow: bool) -> float:
+    """Products a second, by cpu_peak.cpp."""
+    source = Path(__file__).with_name("cpu_peak.cpp").read_text(encoding="utf-8")
+    multiply = load_threaded(Toolchain.find(chosen_isa()).build(source)).qc_multiply
+    multiply.restype, multiply.argtypes = ctypes.c_double, (ctypes.c_bool, ctypes.c_int64, ctypes.c_int)
+
+    def rate() -> float:
+        start = time.perf_counter()
+        return multiply(narrow, 1_000_000, thread_count()) / (time.perf_counter() - start)
+
+    return max(rate() for _ in range(5))
+
+
+def limits_of(model: Any, work: Work) -> Limits:
+    """The rates at which the machine would do a dense Llama's work, if only its memory or its multipliers counted."""
+    config = model.config
+    width, layers = config.hidden_size, config.num_hidden_layers
+    keys = config.num_key_value_heads * width // config.num_attention_heads
+    if not work.new:  # the last layer needs only its keys and values, but for one token
+        weights = (layers - 1) * width * (2 * width + 2 * keys + 3 * config.intermediate_size) + width * 2 * keys
+        products = weights + (layers - 1) * width * work.prompt
+        return {
+            "the int8 peak": lambda: int8_peak(narrow=False) / products,
+            "the peak with sums in 16 bits": lambda: int8_peak(narrow=True) / products,
+        }
+    cache = work.batch * layers * 2 * keys * 2 * (work.prompt + work.new / 2)
+    return {"the memory's bandwidth": lambda: work.batch * memory_bandwidth() / (model.report.bytes + cache)}
 
 
 def beside_llama(model: Any, llama: Path, file: Path, names: Sequence[str], rounds: int) -> None:
@@ -130,12 +168,22 @@ def beside_llama(model: Any, llama: Path, file: Path, names: Sequence[str], roun
         contenders = {"qcompile": partial(generate_rate, model, WORK[name])}
         for flash in ("on", "off"):
             contenders[f"llama.cpp, flash attention {flash}"] = partial(llama_rate, llama, file, flash, WORK[name])
-        race(f"{name} beside {file.name}, {WORK[name]}", contenders, rounds)
+        race(f"{name} beside {file.name}, {WORK[name]}", contenders, rounds, limits_of(model, WORK[name]))
 
 
 def speed(arguments: argparse.Namespace) -> None:
     model = qcompile.load(arguments.artifact or arguments.work / "artifact")
     beside_llama(model, arguments.llama_cpp, arguments.work / "q4_0.gguf", arguments.only, arguments.rounds)
+
+
+def kl(arguments: argparse.Namespace) -> None:
+    """The KL divergence of both contenders from the float32 model. llama.cpp's weights meet unrounded activations."""
+    work = arguments.work
+    original = transformers.AutoModelForCausalLM.from_pretrained(work / "original", dtype=torch.float32)
+    rows = text_rows(arguments.text, transformers.AutoTokenizer.from_pretrained(work / "original"), arguments.rows)[0]
+    ours = qcompile.load(arguments.artifact or work / "artifact")
+    for name, model in ("qcompile", ours), ("Q4_0", qcompile.load(work / "q4_0.gguf", exact_activations=True)):
+        print(f"{name}: KL {accuracy(original, model, rows).kl:.4f} in {model.report.bytes / 1e6:.0f} MB")
 
 
 def beside_transformers(arguments: argparse.Namespace) -> None:
@@ -159,7 +207,10 @@ def session_with(step: Step, change: Callable[[RowTransform], RowTransform], cap
 
 def rewrites(arguments: argparse.Namespace) -> None:
     """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token."""
-    step, token = derive_step(qcompile.load(arguments.work / "artifact")._engine.bound), torch.tensor([[100]])
+    if not (folder := arguments.work / "rewritten").exists():
+        recipe = {"calibration": arguments.calibration, "act_order": "group", "rotate": ("online", "R2", "R4")}
+        qcompile.compile(arguments.work / "original", **recipe).save(folder)
+    step, token = derive_step(qcompile.load(folder)._engine.bound), torch.tensor([[100]])
     changes = {
         "everything": lambda prologue: prologue,
         "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),
@@ -245,7 +296,7 @@ def memory(arguments: argparse.Namespace) -> None:
 def main() -> None:
     tasks = {
         task.__name__.removeprefix("beside_"): task
-        for task in (prepare, speed, beside_transformers, rewrites, start, memory)
+        for task in (prepare, speed, kl, beside_transformers, rewrites, start, memory)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
@@ -253,7 +304,9 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--model", default=SMALL, help="a hub id, or 1b for a random Llama of Llama-3.2-1B's shape")
     parser.add_argument("--calibration", default="self", help="a text file; by default the model writes its own")
-    parser.add_argument("--artifact", type=Path, help="for prepare and speed: time this one, and make none")
+    parser.add_argument("--artifact", type=Path, help="for prepare, speed and kl: take this one, and make none")
+    parser.add_argument("--text", type=Path, help="for kl: the text to score")
+    parser.add_argument("--rows", type=int, default=16, help="for kl: of 512 tokens")
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
