@@ -1,10 +1,17 @@
 """The public function `load`. It imports none of the compiler, so that a saved model starts quickly."""
 
 import inspect
+import json
 import os
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import QCompileError, refuse_unknown
+from qcompile.system import background, weight_cache
+from qcompile.system.digests import digest_task
 
 if TYPE_CHECKING:
     import torch
@@ -36,12 +43,34 @@ def load(
     as `model`. That is copied, and its weights are not read, so it may be on the meta device.
     """
     refuse_unknown("load", unknown, inspect.signature(load).parameters)
+    start_early(folder, device, kernels)
+    try:
+        from qcompile.runtime.bind import machine_for
+        from qcompile.system.threads import within_cpu_limits
 
-    from qcompile.runtime.bind import machine_for
-    from qcompile.system.threads import within_cpu_limits
+        machine = machine_for(device, kernels, exact_activations)
+        return within_cpu_limits(_load)(folder, revision, tokenizer, machine, allow_native_code, model)
+    finally:
+        background.forget()
 
-    machine = machine_for(device, kernels, exact_activations)
-    return within_cpu_limits(_load)(folder, revision, tokenizer, machine, allow_native_code, model)
+
+def start_early(folder: Any, device: object, kernels: object) -> None:
+    """If `folder` is an artifact, begin the work that needs no torch. Loading reports whatever is wrong with it."""
+    with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+        manifest = (root := Path(os.path.expanduser(folder))) / "qcompile.json"
+        if not manifest.is_file() or manifest.stat().st_size > 1 << 22:
+            return
+        listed = json.loads(manifest.read_bytes())
+        names = {file["name"] for file in listed["files"]}
+        shards = [path for path in sorted(root.glob("*.safetensors")) if path.name in names and path.is_file()]
+        tasks = dict[Any, Any](map(digest_task, shards))
+        if kernels in ("auto", "cpp") and str(device) in ("auto", "cpu") and "model.pt2" not in names:
+            tasks.update([weight_cache.read_task(str(listed["sha256"]))])
+            if "torch" not in sys.modules:
+                from qcompile.codegen.cpu.head_start import build_core
+
+                threading.Thread(target=build_core).start()
+        background.start(tasks)
 
 
 def _load(

@@ -70,6 +70,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         self, stored: Program | SplitModel | Package, assets: Assets, machine: Machine, code: nn.Module | None = None
     ) -> None:
         super().__init__()
+        checksum, assets = assets.checksum, replace(assets, checksum=None)
         self._assets, self.dtype, self._switches = assets, stored.dtype, {}
         # Libraries read a model's dtype and device from its first parameter, so it has an empty one.
         self._marker = nn.Parameter(torch.empty(0, dtype=self.dtype, device=machine.device), requires_grad=False)
@@ -77,23 +78,23 @@ class CompiledModel(AdapterMethods, nn.Module):
             from qcompile.frontend.own_code.copies import meta_copy
             from qcompile.runtime.own_code.runner import OwnCode
 
-            self._start(OwnCode(stored, assets, machine, None if code is None else meta_copy(code)), machine)
+            self._start(OwnCode(stored, assets, machine, None if code is None else meta_copy(code), checksum), machine)
         else:
-            self._start(stored, machine)
+            self._start(stored, machine, checksum)
         if self._own and self._engine is None:
             self._own.model  # noqa: B018  (so that code that does not fit is refused now)
         if self._own and self._first_input in _SOUND and assets.json("config.json").get("is_encoder_decoder"):
             self.__class__ = CompiledSpeechModel
         self.eval()
 
-    def _start(self, source: Program | OwnCode | Package, machine: Machine) -> None:
-        """Set up what runs the model on `machine`."""
+    def _start(self, source: Program | OwnCode | Package, machine: Machine, checksum: str | None = None) -> None:
+        """Set up what runs the model on `machine`. `checksum` is that of the artifact that it was just read from."""
         if isinstance(source, Engine):  # a package
             self._own, self._bound, self._stored = None, None, source
             self._engine = source
         else:
             if isinstance(source, Program):
-                self._own, self._bound = None, bind(source, machine)
+                self._own, self._bound = None, bind(source, machine, checksum=checksum)
                 self._stored = self._bound.program
             else:
                 self._own, self._bound, self._stored = source, source.parts.get(ROOT), source.stored
@@ -219,7 +220,7 @@ class CompiledModel(AdapterMethods, nn.Module):
     @within_cpu_limits
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Continue prompts, with the arguments and the result of transformers' `generate`."""
-        own, engine, defaults, kwargs = self._own, self._engine, self._generation_defaults(), self._checked(kwargs)[0]
+        own, engine, defaults, kwargs = self._own, self._engine, self.generation_defaults(), self._checked(kwargs)[0]
         kwargs = {name: x for name, x in kwargs.items() if x is not None or not MEDIA.fullmatch(name)}
         inputs = own and own.has_code and self._limits and own.model_inputs(kwargs)
         defaults, ours = self._with_assistant(defaults, kwargs)
@@ -430,7 +431,8 @@ class CompiledModel(AdapterMethods, nn.Module):
 
         return GenerationConfig.from_dict(self._assets.json("generation_config.json"))
 
-    def _generation_defaults(self) -> dict[str, Any]:
+    def generation_defaults(self) -> dict[str, Any]:
+        """`generation_config` as a dict."""
         if "generation_config" in vars(self):
             return self.generation_config.to_diff_dict()
         return self._assets.json("generation_config.json")  # which does not wait for transformers to be imported
@@ -438,9 +440,7 @@ class CompiledModel(AdapterMethods, nn.Module):
     def _prepare_generation_config(self, generation_config: Any = None, **changes: Any) -> tuple[Any, dict[str, Any]]:
         """Older pipelines call this: a config with the model's defaults and `changes`, and the changes left over."""
         config = copy.deepcopy(generation_config or self.generation_config)
-        config.update(
-            **{key: x for key, x in self._generation_defaults().items() if getattr(config, key, None) is None}
-        )
+        config.update(**{key: x for key, x in self.generation_defaults().items() if getattr(config, key, None) is None})
         return config, config.update(**changes)
 
     def can_generate(self) -> bool:

@@ -13,8 +13,6 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import torch
-
 from qcompile.codegen.cpu import zig
 from qcompile.errors import KernelBuildError
 from qcompile.system.code_cache import cached_file
@@ -177,5 +175,7 @@ def _has_apples_tools() -> bool:
 
 def _own_processor() -> str:
     """That of this process. `platform.machine` gives the hardware's, even where Windows emulates another."""
+    import torch
+
     name = torch.cpu.get_capabilities()["architecture"].replace("arm64", "aarch64")
     return name if name in _PROCESSORS.values() else ""

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 
@@ -19,9 +18,6 @@ from qcompile.codegen.spec import (
 )
 from qcompile.ir.encodings import Zero
 from qcompile.ir.ops import Activation
-
-NATIVE = Path(__file__).with_name("native")
-"""The include path of every source."""
 
 
 def rounds_activations(spec: KernelSpec) -> bool:

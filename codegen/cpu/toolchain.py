@@ -1,4 +1,4 @@
-"""The choice of instruction set, and a C++ compiler behind the disk cache."""
+"""The choice of instruction set, and a C++ compiler behind the disk cache. Building needs no torch."""
 
 import ctypes
 import os
@@ -9,14 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-import torch
-
-from qcompile.codegen.cpu import zig
+from qcompile.codegen.cpu import NATIVE, zig
 from qcompile.codegen.cpu.compiler import REMEDY, Command, Compiler, identify, installed_commands, named_command, run
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.codegen.cpu.source import NATIVE
 from qcompile.errors import KernelBuildError, QCompileError
-from qcompile.system import openmp
 from qcompile.system.code_cache import cached_file, cached_source
 
 _FLAGS = (
@@ -30,6 +26,8 @@ QC_EXPORT float qc_trial(const void* x) { return qc::load_floats<qc::Type::F16>(
 
 def supported_isas() -> list[Isa]:
     """The instruction sets that this processor can run, best first."""
+    import torch
+
     has = {name.replace("_", "") for name, value in torch.cpu.get_capabilities().items() if value is True}
     has |= {"fma"} if "fma3" in has else set()
     return [isa for isa in Isa if has.issuperset(isa.features)]
@@ -113,6 +111,8 @@ def load(path: Path) -> ctypes.CDLL:
 
 def load_threaded(path: Path) -> ctypes.CDLL:
     """Load a library that includes native/openmp.h, and give it torch's threads."""
+    from qcompile.system import openmp
+
     library = load(path)
     openmp.give_threads(library)
     return library

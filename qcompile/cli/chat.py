@@ -15,6 +15,7 @@ from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.generate import Adapter, SamplingFlags, System, gc_paused
 from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
+from qcompile.loading import start_early
 from qcompile.system.progress import note
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def chat(
 ) -> None:
     """Talk with a model. Each line of stdin is a message."""
     options = sampling.arguments()
+    start_early(model, run.device, run.kernels)
     with gc_paused():
         import torch
 
@@ -55,7 +57,7 @@ def chat(
 
         GenerationOptions(**options)  # checks them
         subject = open_subject(model, recipe, run)
-        prompter = Prompter(subject.tokenizer(), subject.find_processor())
+        prompter = Prompter(subject.tokenizer(quick=True), subject.find_processor())
     if not prompter.has_template:
         raise QCompileError(f"{model} has no chat template. Use a chat model, or continue a text with `generate`.")
     opening = [] if system is None else [{"role": "system", "content": system}]

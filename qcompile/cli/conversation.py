@@ -1,5 +1,7 @@
 """The turns of `qcompile chat` so far, and their KV cache."""
 
+import importlib
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,9 +31,12 @@ class Conversation:
     ) -> None:
         self.prompter, self._model, self._opening = prompter, model, opening
         self._context, self._max_new_tokens = context, max_new_tokens
-        self._stop_ids = prompter.stop_ids(model.generation_config.eos_token_id)
+        self._stop_ids = prompter.stop_ids(model.generation_defaults().get("eos_token_id"))
         self._options = {**options, "eos_token_id": self._stop_ids or None, "return_dict_in_generate": True}
         self._rereads = self._has_warned = False
+        # The cache between turns is one of transformers' classes, so that is imported while the user types.
+        self._importing = threading.Thread(target=importlib.import_module, args=["qcompile.runtime.kv_cache"])
+        self._importing.start()
         self.reset()
 
     def reset(self) -> None:
@@ -42,6 +47,7 @@ class Conversation:
         self, text: str, pictures: list[Any], write: Callable[[Delta], None], is_interrupted: Callable[[], bool]
     ) -> str | None:
         """Answer a message, and keep both. Gives a remark if the answer was cut short."""
+        self._importing.join()
         parts = [*({"type": "image", "image": picture} for picture in pictures), text_part(text)]
         turns, prompt = self._fitted([*self._turns, {"role": "user", "content": parts if pictures else text}])
         limit = min(self._max_new_tokens, self._context - len(prompt.ids)) if self._context else self._max_new_tokens

@@ -18,6 +18,7 @@ from qcompile.cli.output import print_json
 from qcompile.cli.speculation import SpeculationFlags
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError, first_line, located_at
+from qcompile.loading import start_early
 from qcompile.system.progress import note
 
 _NEW_TOKENS = 256
@@ -80,6 +81,7 @@ def generate(
     if not prompt:
         raise QCompileError("The prompt is empty. Give some text.")
 
+    start_early(model, run.device, run.kernels)
     with gc_paused():
         import torch
 
@@ -94,7 +96,7 @@ def generate(
         with located_at("--image"):
             pictures = [read_picture(file, Path()) for file in image or ()]
         subject = open_subject(model, recipe, run)
-        tokenizer = subject.tokenizer()
+        tokenizer = subject.tokenizer(quick=not (stop or pictures))
     if pictures:
         processor = subject.picture_processor()
     else:  # a processor is slow to load
@@ -123,7 +125,7 @@ def generate(
     if run.seed is not None:
         torch.manual_seed(run.seed)
     if is_chat:
-        options["eos_token_id"] = prompter.stop_ids(compiled.generation_config.eos_token_id) or None
+        options["eos_token_id"] = prompter.stop_ids(compiled.generation_defaults().get("eos_token_id")) or None
     pieces: list[str] = []
     reader = TextReader(tokenizer, () if is_chat else ids[0].tolist(), stop_ids=options.get("eos_token_id") or ())
     stream = TextStream(reader, pieces.append if json else partial(print, end="", flush=True))

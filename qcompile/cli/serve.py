@@ -12,6 +12,7 @@ import typer
 from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
+from qcompile.loading import start_early
 from qcompile.system.progress import note
 from qcompile.system.sizes import byte_count
 
@@ -53,6 +54,8 @@ def serve(
     cache_bytes = None if cache_memory is None else byte_count("--cache-memory", cache_memory)
     _require("fastapi", "prometheus_client", "uvicorn")
 
+    start_early(model, run.device, run.kernels)
+
     from qcompile.serve.http.listening import listen, server_for, stop_on_signals, url_of
 
     with listen(host, port, api_key) as listener:
@@ -73,7 +76,7 @@ def serve(
                 raise QCompileError(f"{model} is no language model, so it has no tokens to draft.") from None
             service = EmbeddingService(open_encoder(model, recipe, run), name, adapters, max_waiting=max_waiting)
         else:
-            prompter = Prompter(subject.tokenizer(), subject.find_processor())
+            prompter = Prompter(subject.tokenizer(quick=True), subject.find_processor())
             limits = {"max_running": max_running, "max_waiting": max_waiting} | speculation.arguments(run)
             service = LanguageService(subject.build(), prompter, name, adapters, cache_bytes=cache_bytes, **limits)
             del subject  # which may hold the float model

@@ -15,11 +15,13 @@ from qcompile.formats import artifact
 from qcompile.formats.assets import MODULES, Assets
 from qcompile.formats.opening import Quantized, find_quantized
 from qcompile.formats.pretrained.source import Source, hub_errors, source_of
+from qcompile.formats.quick_tokenizer import quick_tokenizer
 from qcompile.ir.language import LanguageModel
 from qcompile.ir.program import Program
 from qcompile.ir.split_model import SplitModel, language_model_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Machine
+from qcompile.system import background
 from qcompile.system.progress import progress_if_slow
 
 
@@ -38,6 +40,7 @@ class Subject:
     find_tokenizer: Callable[[], Any]
     find_processor: Callable[[], Any]
     build: Callable[[], CompiledModel]
+    find_quick_tokenizer: Callable[[], Any] | None = None
 
     @property
     def limits(self) -> LanguageModel:
@@ -45,8 +48,9 @@ class Subject:
             raise NotALanguageModelError(self.name)
         return self.language_model
 
-    def tokenizer(self) -> Any:
-        if (tokenizer := self.find_tokenizer()) is None:
+    def tokenizer(self, *, quick: bool = False) -> Any:
+        """A `quick` one serves prompts and replies, and may spare importing transformers."""
+        if (tokenizer := ((quick and self.find_quick_tokenizer) or self.find_tokenizer)()) is None:
             raise QCompileError(f"{self.name} has no tokenizer, so it cannot read text. Name one with --tokenizer.")
         return tokenizer
 
@@ -171,12 +175,15 @@ def _open_quantized(name: str, found: Quantized, recipe: RecipeFlags, machine: M
         raise QCompileError(f"{name} is already quantized, so {given[0]} cannot apply. Give the float model instead.")
     program, assets = found.read(_tokenizer_name(name, recipe))
     source, build = assets.source and Source(assets.source, assets.commit), partial(_build, program, assets, machine)
-    return Subject(name, language_model_of(program), source or None, assets.tokenizer, assets.processor, build)
+    tools = assets.tokenizer, assets.processor, build, partial(quick_tokenizer, assets)
+    return Subject(name, language_model_of(program), source or None, *tools)
 
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
     with progress_if_slow("Building kernels"):
-        return CompiledModel(program, assets, machine)
+        model = CompiledModel(program, assets, machine)
+    background.forget()
+    return model
 
 
 def kernel_names(model: CompiledModel) -> str:

@@ -82,6 +82,8 @@ class Assets:
     adapters: Adapters = field(default_factory=Adapters, repr=False)  # that were loaded on the quantized model
     commit: str | None = None  # of `source`, if that is a hub id
     checkpoint: str | None = None  # `id@commit` or `id@commit:tag`, if the codes are another tool's from the hub
+    checksum: str | None = None  # of the manifest, if they were just read from an artifact
+    tokenizer_state: bytes | None = field(default=None, repr=False)  # which that held for quick_tokenizer.py
 
     @classmethod
     def of(cls, model: object, tokenizer: Any = None) -> Self:

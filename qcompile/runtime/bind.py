@@ -31,9 +31,11 @@ from qcompile.runtime.cpu import CppTarget
 from qcompile.runtime.cpu.attention import with_native_attention
 from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.recurrences import with_native_scans
+from qcompile.runtime.cpu.saved_weights import SavedWeights
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
 from qcompile.runtime.target import FLOAT_PRODUCTS, WIDENED, Kernel, OracleKernel, ReferenceTarget, Target
+from qcompile.system import weight_cache
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
@@ -165,31 +167,57 @@ def lowered(
     return result
 
 
-def bind(program: Program, machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()) -> Bound:
+def bind(
+    program: Program,
+    machine: Machine,
+    repacked: Repacked | None = None,
+    kept: Collection[str] = (),
+    *,
+    checksum: str | None = None,
+) -> Bound:
     """Bind a program to `machine`. Programs that are given the same `repacked` share their repacked weights."""
-    return bind_all([program], machine, repacked, kept)[0][0]
+    return bind_all([program], machine, repacked, kept, checksum=checksum)[0][0]
 
 
 def bind_all(
-    programs: Sequence[Program], machine: Machine, repacked: Repacked | None = None, kept: Collection[str] = ()
+    programs: Sequence[Program],
+    machine: Machine,
+    repacked: Repacked | None = None,
+    kept: Collection[str] = (),
+    *,
+    checksum: str | None = None,
 ) -> tuple[list[Bound], Callable[[Constant], Constant]]:
-    """Bind programs, building their kernels together. Also returns the map from a constant to its bound copy."""
+    """Bind programs, building their kernels together. Also returns the map from a constant to its bound copy.
+
+    With the `checksum` of the artifact that holds just these programs, a CPU's repacked weights are kept on disk.
+    """
     if not programs:
         return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
     placement = machine.placement(programs[0])
     graphs = [lowered(program, placement, machine.exact_activations, kept) for program in programs]
     target, kernels, fallback = _built(graphs, machine)
     repacked = WeakKeyDictionary() if repacked is None else repacked
-    binder = _Binder(target, kernels, placement, repacked)
+    saved = _saved_weights(checksum, graphs, target) if checksum else None
+    binder = _Binder(target, kernels, placement, repacked, saved)
     stacked = [_stacks(fused) for fused in graphs]
     modules, held = [binder.module(fused.graph) for fused in graphs], binder.held
     binder.share_with(held)
+    skipped = {"the cache of repacked weights": why} if saved and (why := saved.keep()) else {}
     stacks = ([tuple(map(held, stack)) for stack in own] for own in stacked)
-    slowed = functools.partial(Slowdowns, target.refused)
+    slowed = functools.partial(Slowdowns, {**target.refused, **skipped})
     return [
         Bound(with_constants(program, held), module, machine, placement, calls, fallback, slowed(), repacked, own)
         for program, (module, calls), own in zip(programs, modules, stacks, strict=True)
     ], held
+
+
+def _saved_weights(checksum: str, graphs: Sequence[Program], target: Target) -> SavedWeights | None:
+    calls = [Launch(*args_of(node)) for fused in graphs for node in fused.find(launch)]
+    weights = [(call.spec, call.weight) for call in calls if call.weight and not isinstance(call.spec, RowSpec)]
+    if not isinstance(target, CppTarget) or sum(constant_of(x).nbytes for _, x in weights) < weight_cache.LEAST_BYTES:
+        return None
+    stacks = [(spec.weight, spec.experts, [(x.layer, x.start, x.stop) for x in pieces_of(y)]) for spec, y in weights]
+    return SavedWeights(checksum, repr((stacks, target.repacking_key(spec.weight for spec, _ in weights))))
 
 
 def _stacks(fused: Program) -> list[tuple[Constant, ...]]:
@@ -258,10 +286,15 @@ class _Binder:
     """Turns `launch` nodes into `KernelCall` modules. Each weight is loaded once, repacked and dropped."""
 
     def __init__(
-        self, target: Target, kernels: dict[KernelSpec, Kernel], placement: Placement, repacked: Repacked
+        self,
+        target: Target,
+        kernels: dict[KernelSpec, Kernel],
+        placement: Placement,
+        repacked: Repacked,
+        saved: SavedWeights | None,
     ) -> None:
         self._target, self._kernels, self._placement = target, kernels, placement
-        self._repacked = repacked
+        self._repacked, self._saved = repacked, saved
         self._rows: dict[Constant, dict[int, Callable[[], Any]]] = {}  # how to read a weight's rows back, by first row
         self._stacks: list[Sequence[Piece]] = []  # that were repacked
         self._value = functools.cache(Constant.stored)
@@ -323,11 +356,15 @@ class _Binder:
         pieces, stored = pieces_of(node), format_for(constant_of(node), experts)
         target = self._target if self._target.reads(stored) else ReferenceTarget()
         known = self._repacked.setdefault(pieces[0].source, {})
-        if (key := self._key(pieces)) not in known:
+
+        def pack() -> tuple[Tensor, ...]:
             value = constant_of(node).stored()
             value = value.to(stored.dtype) if isinstance(stored, FloatFormat) else value
             value = value.to(self._placement.device) if isinstance(target, ReferenceTarget) else value
-            known[key] = target.pack_experts(each_expert(value, experts)) if experts else target.pack(value)
+            return target.pack_experts(each_expert(value, experts)) if experts else target.pack(value)
+
+        if (key := self._key(pieces)) not in known:
+            known[key] = self._saved.next(stored, experts, pack) if self._saved and target is self._target else pack()
         self._stacks.append(pieces)
         offset = 0
         for piece in pieces:

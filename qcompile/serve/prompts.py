@@ -10,6 +10,7 @@ from typing import Any
 
 from qcompile.calibration.chats import Chat, Message, whole_characters
 from qcompile.errors import QCompileError, first_line
+from qcompile.formats.quick_tokenizer import QuickTokenizer
 from qcompile.serve.calls import Schemas
 from qcompile.serve.escaping import Escaper, encode, for_core
 from qcompile.serve.markup import Markup
@@ -43,7 +44,8 @@ class Prompter:
         # A processor's call may change its tokenizer's settings. Text has copies of its own, since pictures are slow.
         self._locks = {has_pictures: threading.Lock() for has_pictures in (False, True)}
         self._copies: dict[tuple[bool, bool], Any] = {}
-        tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was left on
+        if not isinstance(tokenizer, QuickTokenizer):
+            tokenizer("", add_special_tokens=False)  # turns off any truncation or padding that was left on
 
     @property
     def has_template(self) -> bool:
@@ -151,4 +153,7 @@ class Prompter:
 
     @cached_property
     def _reserved(self) -> set[str]:
-        return {*inspect.signature(self._owner.apply_chat_template).parameters, *_GIVEN} - {"documents"}
+        owner = self._owner
+        is_quick = isinstance(owner, QuickTokenizer)
+        own = owner.template_parameters if is_quick else inspect.signature(owner.apply_chat_template).parameters
+        return {*own, *_GIVEN} - {"documents"}

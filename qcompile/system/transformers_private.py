@@ -191,6 +191,17 @@ def awq_scaled_activation(model_type: str) -> dict[str, str] | None:
     return AWQ_SCALES_MAPPINGS.get(model_type)
 
 
+def is_plain_tokenizer(tokenizer: Any) -> bool:
+    """Whether its class leaves all text to the Rust tokenizer, and all chats to the template."""
+    from transformers import PreTrainedTokenizerFast
+
+    names = (
+        *("__call__", "__len__", "_encode_plus", "tokenize", "decode", "_decode", "convert_tokens_to_ids"),
+        *("convert_ids_to_tokens", "_convert_token_to_id_with_added_voc", "apply_chat_template", "get_chat_template"),
+    )
+    return all(getattr(type(tokenizer), name, None) is getattr(PreTrainedTokenizerFast, name) for name in names)
+
+
 def with_backend(tokenizer: Any, backend: Any) -> Any:
     """A shallow copy of a tokenizer that runs on another Rust tokenizer."""
     tokenizer = copy.copy(tokenizer)

@@ -63,7 +63,7 @@ def test_pipes_in_a_narrow_encoding_take_any_text(monkeypatch, system, read, wri
     for name, content in (("stdin", "é".encode()), ("stdout", b""), ("stderr", b"")):
         monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(content), "cp1252"))
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    monkeypatch.setattr("qcompile.cli.app", lambda *_, **__: print("é世", end="", flush=True))
+    monkeypatch.setattr("qcompile.cli._app", lambda _: lambda *_, **__: print("é世", end="", flush=True))
     monkeypatch.setattr(sys, "platform", system)
     main([])
     assert (sys.stdin.read(), sys.stdout.buffer.getvalue()) == (read, written)

@@ -11,9 +11,9 @@ from models import language_model, relative_error, tokens
 from weights import published, random_published
 
 import qcompile
+from qcompile.codegen.cpu import NATIVE
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.search import search_library
-from qcompile.codegen.cpu.source import NATIVE
 from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec

@@ -28,6 +28,7 @@ from qcompile.formats.artifact.graph import GraphRecord, decode_graph, encode_gr
 from qcompile.formats.artifact.manifest import (
     ARCHIVE,
     MANIFEST,
+    MAX_FILE_BYTES,
     FileRecord,
     check_names,
     read_manifest,
@@ -48,14 +49,18 @@ __all__ = ["MANIFEST", "OWN_NAMES", "SOURCE_CONFIG", "check_destination", "is_ar
 _GRAPH, _SPLIT_MODEL = "graph.json", "assembly.json"  # an artifact has one of these
 _CONSTANTS, _REPORT = _OWN = "constants.json", "report.json"
 _CONFIG, SOURCE_CONFIG = "config.json", "source_config.json"
-OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, SOURCE_CONFIG, ADAPTERS)
+_TOKENIZER_STATE = "tokenizer_state.json"
+OWN_NAMES = (MANIFEST, _GRAPH, _SPLIT_MODEL, *_OWN, SOURCE_CONFIG, ADAPTERS, _TOKENIZER_STATE)
 _MAX_SMALL_FILES_BYTES = 2**28  # of all the files besides the shards
 
 
 def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLike) -> None:
     """Write an artifact atomically: if this is interrupted, `folder` holds either the old one or the new one."""
+    from qcompile.formats.quick_tokenizer import tokenizer_state
+
     check_destination(folder)
     folder = Path(os.path.expanduser(folder))
+    source = assets.files
     if _CONFIG in assets.files:  # the new model type makes transformers' auto classes load it through qcompile
         own = json.dumps({"model_type": MODEL_TYPE} | ({"architectures": [x]} if (x := assets.model_class) else {}))
         assets = assets.updated({SOURCE_CONFIG: assets.files[_CONFIG], _CONFIG: f"{own}\n".encode()})
@@ -70,6 +75,10 @@ def save(program: Program | SplitModel, assets: Assets, folder: str | os.PathLik
             (staging / _REPORT).write_bytes(program.report.to_json().encode())
             assets.write(staging)
             names = {name, *_OWN, *assets.files, *constants.files}
+            state = tokenizer_state(replace(assets, files={x: source[x] for x in source.keys() & assets.files}))
+            if state and len(state) <= MAX_FILE_BYTES:
+                (staging / _TOKENIZER_STATE).write_bytes(state)
+                names.add(_TOKENIZER_STATE)
             names.update(write_carried(assets.tensors, staging))
             if assets.adapters.loaded:
                 (staging / ADAPTERS).write_bytes(records.encode(adapters := write_adapters(assets.adapters, staging)))
@@ -178,5 +187,5 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
             if (card := locate(folder, CARD)).is_file() and (not card.is_symlink() or file.is_intact(card)):
                 files[CARD] = read_small(card)
     model_class = str(classes[0]) if classes and isinstance(classes, list) else None
-    carried = read_carried(shards)
-    return program, Assets(files, tensors=carried, model_class=model_class, adapters=adapters, **manifest.origin)
+    own = {"checksum": manifest.sha256, "tokenizer_state": files.pop(_TOKENIZER_STATE, None), **manifest.origin}
+    return program, Assets(files, tensors=read_carried(shards), model_class=model_class, adapters=adapters, **own)

@@ -11,6 +11,7 @@ from msgspec import Meta
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.records import Malformed, Record, shown
+from qcompile.system.digests import file_digest
 
 MANIFEST = "qcompile.json"
 ARCHIVE = "model.pt2"  # listed in place of a graph by an ahead-of-time package
@@ -31,11 +32,11 @@ class FileRecord(Record):
     def check(self, path: Path) -> None:
         if (size := size_of(path)) != self.bytes:
             raise Malformed(f"it has {size:,} bytes, not {self.bytes:,}")
-        if _digest(path) != self.sha256:
+        if file_digest(path) != self.sha256:
             raise Malformed("its checksum is wrong")
 
     def is_intact(self, path: Path) -> bool:
-        return path.is_file() and _digest(path) == self.sha256
+        return path.is_file() and file_digest(path) == self.sha256
 
 
 class Manifest(Record):
@@ -54,7 +55,7 @@ class Manifest(Record):
 
 
 def write_manifest(folder: Path, names: Iterable[str], **origin: str | None) -> None:
-    files = [FileRecord(name, size_of(folder / name), _digest(folder / name)) for name in sorted(names)]
+    files = [FileRecord(name, size_of(folder / name), file_digest(folder / name)) for name in sorted(names)]
     blank = records.encode(Manifest(_FORMAT, VERSION, _BLANK, files, **origin))
     (folder / MANIFEST).write_bytes(blank.replace(_BLANK.encode(), hashlib.sha256(blank).hexdigest().encode(), 1))
 
@@ -99,8 +100,3 @@ def read_small(path: Path) -> bytes:
     if (size := size_of(path)) > MAX_FILE_BYTES:
         raise Malformed(f"it has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
     return path.read_bytes()
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,25 +4,13 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
+from qcompile.codegen.cpu.part import CORE, Part
 from qcompile.codegen.cpu.toolchain import Toolchain, load, load_threaded
 from qcompile.runtime.cpu.instructions import Floats, Layer
 from qcompile.system.threads import core_count
 
-
-class Part(NamedTuple):
-    """A file of native/ that is built on its own, as native/parts.h describes."""
-
-    file: str
-    macro: str = ""  # that picks one variant of it
-
-    @property
-    def source(self) -> str:
-        return f"#define {self.macro}\n" * bool(self.macro) + f'#include "{self.file}"\n'
-
-
-CORE = Part("library.cpp")
 ADAPTER, INDEXER, PIXELS, REPACK, SCAN = (
     Part(f"parts/{name}.cpp") for name in ("adapter", "indexer", "pixels", "repack", "scan")
 )

@@ -1,32 +1,19 @@
 """Memory for weights and caches, on huge pages where the system grants them: streaming is then faster."""
 
-import contextlib
-import mmap
-import os
 import threading
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
+from qcompile.system.pages import ALIGNMENT, new_pages
+
 _SLAB = 128 << 20
-# A forked child must get a copy. Windows has no forks, and would set aside room for the pages twice.
-_PRIVATE = mmap.ACCESS_COPY if hasattr(os, "fork") else mmap.ACCESS_WRITE
 
 
 def zeroed_pages(size: int, *, huge: bool) -> Tensor:
-    """Map `size` zero bytes. They take no memory until they are touched, and are unmapped with their last user."""
-    return torch.frombuffer(_mapping(size, huge), dtype=torch.uint8)
-
-
-def _mapping(size: int, huge: bool) -> memoryview:
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, access=_PRIVATE)
-    start = -torch.frombuffer(pages, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel that was built without them
-            pages.madvise(mmap.MADV_HUGEPAGE, start, size)
-    return memoryview(pages)[start : start + max(size, 1)]
+    """`new_pages`, as a tensor."""
+    return torch.frombuffer(new_pages(size, huge=huge), dtype=torch.uint8)
 
 
 class Arena:
@@ -40,12 +27,12 @@ class Arena:
         """Allocate `size` zero bytes, as a tensor with a storage of its own."""
         with self._lock:
             if len(self._free) < size:
-                self._free = _mapping(size + self._slab, huge=True)
-            taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+                self._free = new_pages(size + self._slab, huge=True)
+            taken, self._free = self._free[:size], self._free[size + -size % ALIGNMENT :]
         return torch.frombuffer(taken, dtype=torch.uint8)
 
 
 def on_huge_pages(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copy tensors end to end into one mapping."""
-    arena = Arena(sum(x.nbytes + 64 for x in tensors))
+    arena = Arena(sum(x.nbytes + ALIGNMENT for x in tensors))
     return [arena.take(x.nbytes).view(x.dtype).view(x.shape).copy_(x) for x in tensors]

@@ -1,7 +1,7 @@
 """The target whose kernels are generated C++."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -83,6 +83,11 @@ class CppTarget(Target):
         tensors = {"codes": weight} if isinstance(weight, Tensor) else weight.tensors
         tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         self._repack(format_of(weight), tensors, repacked, restore=False)
+
+    def repacking_key(self, formats: Iterable[Format]) -> list[str]:
+        """Names that change with the source, the compiler and the flags of the native code that repacks these."""
+        parts = {_repacker(x) for x in set(formats) if self.reads(x)}
+        return sorted(self._toolchain.build(part.source).name for part in parts)
 
     def unpack(self, weight_format: Format, stored: Sequence[Tensor]) -> Weight:
         if isinstance(weight_format, FloatFormat):

@@ -44,7 +44,14 @@ class OwnCode:
         template: the original with no weights. Without one, a model of transformers is built again from its config.
     """
 
-    def __init__(self, stored: SplitModel, assets: Assets, machine: Machine, template: nn.Module | None) -> None:
+    def __init__(
+        self,
+        stored: SplitModel,
+        assets: Assets,
+        machine: Machine,
+        template: nn.Module | None,
+        checksum: str | None = None,
+    ) -> None:
         self.template, self._assets, self._machine = template, assets, machine
         self.has_code = template is not None or bool(stored.origin.attention)
         if not self.has_code and ROOT not in stored.parts:
@@ -55,7 +62,7 @@ class OwnCode:
         self._placement = placement_for(stored.origin, stored.dtype, machine.device)
         repacked: Repacked = WeakKeyDictionary()
         needed = [use.program for use in stored.weight_uses if not use.is_fallback]
-        bound, held = bind_all([*stored.parts.values(), *needed], machine, repacked)
+        bound, held = bind_all([*stored.parts.values(), *needed], machine, repacked, checksum=checksum)
         self.stored = stored.with_constants(held)
         self.parts = dict(zip(stored.parts, bound, strict=False))
         uses = (use for use in self.stored.weight_uses if not use.is_fallback)

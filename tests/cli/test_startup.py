@@ -1,0 +1,136 @@
+"""What a start leaves out: heavy imports, and repacking that it has done before."""
+
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from models import language_model, tokens
+from tokenizer import tiny_tokenizer
+
+import qcompile
+from qcompile.errors import QCompileError
+from qcompile.formats import artifact
+from qcompile.runtime.cpu import CppTarget
+from qcompile.system import weight_cache
+
+HEAVY = {
+    *("transformers", "huggingface_hub", "sympy", "networkx", "rich", "jinja2", "filelock", "triton"),
+    *("torch._dynamo", "torch._inductor", "torch.fx.experimental.symbolic_shapes"),
+    *("qcompile.api", "qcompile.pipeline", "qcompile.algorithms", "qcompile.frontend.capture", "qcompile.runtime.gpu"),
+}
+START = """
+import sys
+import qcompile.cli
+
+def generate(*flags):
+    try:
+        qcompile.cli.main(["generate", sys.argv[1], "Hello", "-n", "3", "--device", "cpu", *flags])
+    except SystemExit as stop:
+        assert not stop.code
+    print("\\nmodules", *sys.modules)
+
+generate("--raw", "--temperature", "0.7", "--top-p", "0.9")
+generate()
+import torch
+qcompile.load(sys.argv[1]).generate(torch.tensor([[1, 5]]), max_new_tokens=2)
+print("\\nmodules", *sys.modules)
+"""
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A mixture of experts with a chat template, and its logits."""
+    model, folder = language_model("mixtral", num_hidden_layers=1), tmp_path_factory.mktemp("start") / "artifact"
+    (compiled := qcompile.compile(model, "W4A16", tokenizer=tiny_tokenizer())).save(folder)
+    compiled.generate(tokens(1, 3), max_new_tokens=1)  # which builds the rest of the library
+    return SimpleNamespace(folder=folder, logits=compiled(tokens()).logits)
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """An empty cache that takes weights of any size, and a list that grows with each weight that is repacked."""
+    repacked, pack = [], CppTarget._pack_into
+    monkeypatch.setattr(weight_cache, "LEAST_BYTES", 1)
+    monkeypatch.setattr(weight_cache, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e12))
+    monkeypatch.setattr(CppTarget, "_pack_into", lambda *args: repacked.append(1) or pack(*args))
+
+    def load(folder):
+        repacked.clear()
+        model = qcompile.load(folder)
+        weight_cache.finish_writing()
+        return model, bool(repacked)
+
+    return SimpleNamespace(load=load, files=lambda: sorted((tmp_path / "weights").glob("*")))
+
+
+def test_a_warm_start_imports_nothing_heavy(saved):
+    result = subprocess.run([sys.executable, "-c", START, saved.folder], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    raw, chat, loaded = (set(x.split()) for x in result.stdout.splitlines() if x.startswith("modules "))
+    assert raw & HEAVY == set()
+    assert chat & HEAVY == loaded & HEAVY == {"jinja2"}
+
+
+def test_a_second_load_repacks_nothing_and_saves_the_same_files(saved, cache, tmp_path):
+    assert cache.load(saved.folder)[1]
+    model, has_repacked = cache.load(saved.folder)
+    assert not has_repacked and torch.equal(model(tokens()).logits, saved.logits)
+    model.save(tmp_path / "again")
+    for path in (*saved.folder.glob("*.safetensors"), saved.folder / "tokenizer_state.json"):
+        assert (tmp_path / "again" / path.name).read_bytes() == path.read_bytes()
+    (file,) = cache.files()
+    assert os.name != "posix" or file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
+
+
+def test_a_damaged_file_of_the_cache_is_made_again(saved, cache):
+    cache.load(saved.folder)
+    (file,), (model, _) = cache.files(), cache.load(saved.folder)
+    whole = file.read_bytes()
+    flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (0, 39, 40, len(whole) // 2))
+    for content in (b"", whole[:-64], whole + b"0", *flipped):
+        file.write_bytes(content)
+        assert torch.equal(model(tokens()).logits, saved.logits)
+        assert cache.load(saved.folder)[1] and file.read_bytes() == whole
+
+
+def test_a_changed_artifact_never_meets_old_weights(saved, cache, tmp_path):
+    shutil.copytree(saved.folder, folder := tmp_path / "artifact")
+    cache.load(folder)
+    (shard,), (program, assets) = folder.glob("weights-*"), artifact.load(saved.folder)
+    before = shard.stat()
+    weight = next(x for x in program.constants() if x.format)
+    (changed := weight.load()).tensors["codes"].bitwise_not_()
+    program.replace_constants({weight: type(weight).of(changed, weight.type.dtype)})
+    artifact.save(program, assets, folder)
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    model, has_repacked = cache.load(folder)
+    assert has_repacked and not torch.equal(model(tokens()).logits, saved.logits)
+
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    with pytest.raises(QCompileError, match="checksum is wrong"):
+        cache.load(folder)
+
+
+def test_the_cache_keeps_to_its_limit_and_to_the_disk(saved, cache, monkeypatch):
+    weights = [memoryview(bytes(1000))]
+    monkeypatch.setenv("QCOMPILE_WEIGHT_CACHE", "2.5e-6")
+    for age, name in enumerate("abc"):
+        assert weight_cache.write_later(name, "key", weights) is None
+        weight_cache.finish_writing()
+        os.utime(weight_cache._path(name), (age, age))
+        assert weight_cache.read("a", "key")  # so that "b" is the one that was used longest ago
+    assert [bool(weight_cache.read(name, "key")) for name in "abc"] == [True, False, True]
+    assert weight_cache.read("a", "another key") is None
+
+    assert "QCOMPILE_WEIGHT_CACHE allows" in str(cache.load(saved.folder)[0].report.skipped)
+    monkeypatch.delenv("QCOMPILE_WEIGHT_CACHE")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e6))
+    assert "nearly full" in str(cache.load(saved.folder)[0].report.skipped) and len(cache.files()) == 2
+    monkeypatch.setenv("QCOMPILE_WEIGHT_CACHE", "much")
+    with pytest.raises(QCompileError, match="a number of GB"):
+        cache.load(saved.folder)
