@@ -51,7 +51,7 @@ class Sampler:
             best = best_tokens(scores)
             return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
         native, address, _alive = self._processed(logits, text, length, row)
-        return native.choose(address, self.filters and (self._generator or torch.default_generator))
+        return native.choose(address, (self._generator or torch.default_generator) if self.filters else None)
 
     @property
     def can_share(self) -> bool:
@@ -62,8 +62,9 @@ class Sampler:
     @staticmethod
     def choose_together(logits: Tensor, choices: Sequence[tuple["Sampler", Tensor, int, int]]) -> list[int]:
         """`choose` on all the threads, for several samplers, each with one text, its length and its row."""
-        processed = [(x._processed(logits, text, n, row), x.filters and x._generator) for x, text, n, row in choices]
-        return NativeSampler.choose_each([(native, address, noise) for (native, address, _), noise in processed])
+        processed = [(x, *x._processed(logits, text, length, row)) for x, text, length, row in choices]
+        calls = [(native, address, x._generator if x.filters else None) for x, native, address, _ in processed]
+        return NativeSampler.choose_each(calls)
 
     def _processed(self, logits: Tensor, text: Tensor, length: int, row: int) -> tuple[NativeSampler, int, Tensor]:
         """Run the processors. Gives the code for their scores, the address of those, and the tensor that holds them."""

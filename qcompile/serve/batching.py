@@ -8,6 +8,7 @@ another to end before it reads its text again.
 
 import bisect
 import functools
+import itertools
 import traceback
 from array import array
 from collections import deque
@@ -227,7 +228,9 @@ class Batcher:
             logits = session.run(runs, tokens)
             if speculator and is_timed:
                 speculator.measure()
-            best = best_tokens(logits)
+            best, ends = best_tokens(logits), itertools.accumulate(run.keep for run in runs)
+            last_rows = {job: end - 1 for job, run, end in zip(counts, runs, ends, strict=True) if run.keep}
+            chosen = Job.choose_together(logits, last_rows)
         except Exception as error:  # noqa: BLE001  (it is a job's result)
             return self._run_apart(session, counts, error)
         end = 0
@@ -240,6 +243,8 @@ class Batcher:
                         session.save(job.sequence)
                 if speculator and job.group and job.group.drafts:
                     speculator.settle(job.group, job.verify(logits[end - run.keep : end], best[end - run.keep : end]))
+                elif job in chosen:
+                    job.append(Token(chosen[job]))
                 elif run.keep and job.needs_scores:
                     job.take(logits[end - run.keep : end].cpu())
                 elif run.keep:

@@ -2,6 +2,7 @@
 
 import secrets
 from array import array
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 import numpy as np
@@ -56,6 +57,7 @@ class Job:
         self.sampler = Sampler(options, steps, is_native=is_native, generator=generator)
         is_scored = request.logprobs is not None or request.on_prompt is not None
         self.needs_scores = bool(steps or options.do_sample or is_scored or total == self.start)  # all of them
+        self._can_share = self.needs_scores and not is_scored and self.sampler.can_share
 
     @property
     def ids(self) -> np.ndarray:
@@ -111,9 +113,20 @@ class Job:
     def choose(self, logits: Tensor, row: int) -> None:
         """Add the token that follows its text, from one row of logits on the CPU, which may be changed."""
         own = None if self.request.logprobs is None else logits[row : row + 1].clone()
-        text = torch.from_numpy(self.ids[None]) if self.sampler.processors else self.prompt.ids  # only those read it
-        (token,) = self.sampler.choose(logits, text, self.length, row)
+        (token,) = self.sampler.choose(logits, self._sampled_text(), self.length, row)
         self.append(Token(token) if own is None or token < 0 else self._scores(own, [token])[0])
+
+    @staticmethod
+    def choose_together(logits: Tensor, rows: Mapping["Job", int]) -> dict["Job", int]:
+        """Choose on all the threads for the jobs that need only a token of their row. Gives what they must `append`."""
+        jobs = [x for x in rows if x._can_share and x.length < x.total and not (x.group and x.group.drafts)]
+        if len(jobs) < 2:
+            return {}
+        choices = [(job.sampler, job._sampled_text(), job.length, rows[job]) for job in jobs]
+        return dict(zip(jobs, Sampler.choose_together(logits, choices), strict=True))
+
+    def _sampled_text(self) -> Tensor:
+        return torch.from_numpy(self.ids[None]) if self.sampler.processors else self.prompt.ids  # only those read it
 
     def append(self, token: Token) -> None:
         """Add a token. A negative one says that none could be chosen."""

@@ -80,7 +80,7 @@ def plan_step(step: Step) -> Plan:
 
 def parts_for(plan: NativePlan) -> list[Part]:
     """The parts of the library that a plan's instructions call, besides those of its kernels."""
-    parts = {}
+    parts: dict[Part | None, None] = {}
     for op in (Instruction * plan.instruction_count).from_address(plan.instructions):
         attention = attention_part(op.heads.bits, plan.cache_type)
         called = {Code.ATTEND: attention, Code.CROSS_ATTEND: attention, Code.TOP_KEYS: INDEXER, Code.SCAN: SCAN}

@@ -89,7 +89,7 @@ class NativeSampler:
     @staticmethod
     def choose_each(calls: Sequence[tuple["NativeSampler", int, torch.Generator | None]]) -> list[int]:
         """Share out calls of `choose` among the threads. Each has one row, and a sampler and a generator of its own."""
-        states, table = [generator and generator.get_state() for _, _, generator in calls], array("q")
+        states, table = [generator.get_state() if generator else None for _, _, generator in calls], array("q")
         for (native, scores, _), state in zip(calls, states, strict=True):
             table.extend((native._address, scores, 0 if state is None else state.data_ptr()))
         first = calls[0][0]
