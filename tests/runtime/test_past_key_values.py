@@ -89,17 +89,17 @@ def test_generate_takes_the_new_tokens_alone_with_a_mask_of_all():
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_a_cache_is_right_after_an_interrupt_and_in_another_model(kind, monkeypatch):
     q, ids, cache = pair(kind)[1], tokens(1, 70), DynamicCache()
-    session = type(q._engine.decoder.session(1))
-    run = session._run
+    opened, calls = q._engine.decoder.session(1), []
+    session, advance = type(opened), opened._library.qc_advance
 
-    def interrupted(self, runs, new):
-        logits = run(self, runs, new)
-        if runs[0].sequence.length == 72:
+    def interrupted(*arguments):
+        calls.append(advance(*arguments))
+        if len(calls) == 4:  # once steps repeat
             raise KeyboardInterrupt
-        return logits
+        return calls[-1]
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(session, "_run", interrupted)
+        patch.setattr(opened._library, "qc_advance", interrupted)
         q.generate(ids, past_key_values=cache, **GREEDY)
     longer = generates_as_if_new(q, q.generate(ids, **GREEDY).sequences, cache)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
