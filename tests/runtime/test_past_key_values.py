@@ -87,7 +87,7 @@ def test_generate_takes_the_new_tokens_alone_with_a_mask_of_all():
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
-def test_a_cache_is_right_after_an_interrupt_and_in_another_model(kind, monkeypatch):
+def test_a_cache_is_right_after_an_interrupt_and_in_another_model(kind, monkeypatch, no_drafts):
     q, ids, cache = pair(kind)[1], tokens(1, 70), DynamicCache()
     opened, calls = q._engine.decoder.session(1), []
     session, advance = type(opened), opened._library.qc_advance
