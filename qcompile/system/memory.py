@@ -24,7 +24,14 @@ def free_memory(device: torch.device) -> int:
             return int(float(given) * 1e9)
         except (ValueError, OverflowError):
             raise QCompileError(f"QCOMPILE_MEMORY is {given!r}. Set it to a number of GB, or unset it.") from None
-    return max(0, min([psutil.virtual_memory().available + psutil.swap_memory().free, *_limits()]))
+    return max(0, min([psutil.virtual_memory().available + _free_swap(), *_limits()]))
+
+
+def _free_swap() -> int:
+    try:
+        return psutil.swap_memory().free
+    except RuntimeError:  # on Windows, where performance counters are turned off
+        return 0
 
 
 def _limits() -> Iterator[int]:

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -28,6 +29,7 @@ def test_a_model_compiles_saves_over_its_open_files_and_generates(monkeypatch, t
         monkeypatch.setitem(sys.modules, name, None)
     known = {name: x for name, x in torch.cpu.get_capabilities().items() if "cache" not in name and name != "cpu_name"}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: known)
+    monkeypatch.setattr(psutil, "swap_memory", Mock(side_effect=RuntimeError("Performance counters may be disabled")))
     opened, open_shard, replace = set(), Shard.__init__, Path.replace
 
     def refusing(self, target):

@@ -130,7 +130,7 @@ template <const Layout& L> struct Weight {
     QC_LOOP for (u32 number = 0; number < BUNDLES; number++, spans = spans.from(L.spans_per_bundle)) {
       lead.shrink(L.spans_per_bundle);
       QC_LOOP for (u32 first = 0; first < PANEL; first += PARTS * LANES) {  // neighbours, so that a line is read once
-        const int lane = first % max(TILE, PARTS * LANES);
+        const int lane = PARTS * LANES < TILE ? first % TILE : 0;  // Clang does not see for itself when this is 0
         Bundle bundles[PARTS];
         QC_UNROLL for (int part = 0; part < PARTS; part++)
           bundles[part] = {weight, both[part * LANES < TILE ? first / TILE : 1], number, (lane + part * LANES) % TILE};
