@@ -210,7 +210,9 @@ def rewrites(arguments: argparse.Namespace) -> None:
     if not (folder := arguments.work / "rewritten").exists():
         recipe = {"calibration": arguments.calibration, "act_order": "group", "rotate": ("online", "R2", "R4")}
         qcompile.compile(arguments.work / "original", **recipe).save(folder)
-    step, token = derive_step(qcompile.load(folder)._engine.bound), torch.tensor([[100]])
+    model = qcompile.load(folder)
+    step, prompt = derive_step(model._engine.bound), model.tokenizer("Long ago,", return_tensors="pt").input_ids
+    tokens = model.generate(prompt, do_sample=True, max_length=128, eos_token_id=None).view(-1, 1, 1)  # likely text
     changes = {
         "everything": lambda prologue: prologue,
         "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),
@@ -220,7 +222,7 @@ def rewrites(arguments: argparse.Namespace) -> None:
     for _ in range(arguments.rounds):
         sessions = {name: session_with(step, change, 128) for name, change in changes.items()}
         seconds: dict[str, list[float]] = {name: [] for name in changes}
-        for position in torch.arange(128).view(-1, 1, 1):
+        for token, position in zip(tokens, torch.arange(128).view(-1, 1, 1), strict=True):
             for name, session in sessions.items():
                 start = time.perf_counter()
                 session.advance(token, position)

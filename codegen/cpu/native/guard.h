@@ -20,7 +20,7 @@ struct Guard {
   // Narrow weights have an error many times the tolerance, so less time is spent on their inputs. In a span of 16
   // columns, a large value coarsens few others.
   static constexpr Guard of(const Layout& layout) {
-    return layout.bits <= 4 ? Guard{10, 0.02f} : Guard{layout.quads <= 4 ? 10.0f : 7.0f, 0.015f};
+    return layout.bits <= 5 ? Guard{10, 0.02f} : Guard{layout.quads <= 4 ? 10.0f : 7.0f, 0.015f};
   }
 };
 
