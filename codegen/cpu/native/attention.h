@@ -70,7 +70,7 @@ template <Storage Stored> class Attention : AttentionMemory {
       const int number = place % turns * team.size + place / turns;  // dealt like cards, so all end on short ones
       if (number >= tasks.count) return;
       const AttentionTask next = tasks[number + team.size < tasks.count ? number + team.size : number];
-      run(tasks[number], next.block(heads_, next.first_page), finished);
+      run(tasks[number], next, finished);
     });
   }
 
@@ -88,19 +88,22 @@ template <Storage Stored> class Attention : AttentionMemory {
     bool is_sparse;
   };
 
-  const u8* fetched_ = nullptr;  // the block that was last asked for
+  int end_page_;                  // of the task
+  const u8* afterwards_[2] = {};  // the blocks that this thread expects to read after it
 
-  // `afterwards` is the block that this thread expects to read next.
-  __attribute__((noinline)) void run(const AttentionTask& task, const u8* afterwards, int* finished) {
+  __attribute__((noinline)) void run(const AttentionTask& task, const AttentionTask& next, int* finished) {
     const int rows = task.positions * heads_.group();
     const Segments segments = {heads_.reach()};
-    if (const u8* block = task.block(heads_, task.first_page); block != fetched_)
-      fetch(block, task.queries->cache.block_bytes(heads_));
-    fetched_ = afterwards;
+    if (const u8* block = task.block(heads_, task.first_page); block != *afterwards_) {
+      const i64 half = task.queries->cache.block_bytes(heads_) / 2;
+      QC_LOOP for (i64 i = 0; i < half; i += LINE) __builtin_prefetch(block + i), __builtin_prefetch(block + half + i);
+    }
+    end_page_ = task.end_page;
+    afterwards_[0] = next.block(heads_, next.first_page), afterwards_[1] = next.second_block(heads_);
     load_queries(task);
     if (task.parts) {
       const auto shared = [&](int part) { return Matrix{shared_[task.row + part * rows], shared_.stride}; };
-      attend(task, afterwards, shared(task.part));
+      attend(task, shared(task.part));
       if (__atomic_add_fetch(finished + task.counter, 1, __ATOMIC_ACQ_REL) < task.parts) return;
       finished[task.counter] = 0;
       __builtin_memcpy(results_.data, shared(0).data, rows * results_.stride * sizeof(float));
@@ -108,21 +111,16 @@ template <Storage Stored> class Attention : AttentionMemory {
     } else {
       const int first = segments.of(task.first_page), last = segments.of(task.end_page - 1);
       for (int segment = first; segment <= last; segment++) {
-        const AttentionTask part = task.within(segments, segment);
-        const u8* next = segment < last ? task.block(heads_, part.end_page) : afterwards;
-        attend(part, next, segment == first ? results_ : segment_);
+        attend(task.within(segments, segment), segment == first ? results_ : segment_);
         if (segment > first) merge(segment_, rows);
       }
     }
     for (int row = 0; row < rows; row++) {
       const int head = rows_[row].head;
       float* out = task.queries->out.at(0, head, task.position + rows_[row].position);
+      fetch_row(out + 2 * task.queries->out.position_stride, heads_.value_width);
       Running{results_[row], width_}.write(heads_.sinks ? heads_.sinks + head : nullptr, heads_.value_width, out);
     }
-  }
-
-  static QC_INLINE void fetch(const u8* memory, i64 bytes) {
-    QC_LOOP for (i64 offset = 0; offset < bytes; offset += LINE) __builtin_prefetch(memory + offset, 0, 2);
   }
 
   void merge(Matrix segment, int rows) const {
@@ -149,6 +147,7 @@ template <Storage Stored> class Attention : AttentionMemory {
       const int first = heads_.chunk ? slot - max(0, slot - origin) % heads_.chunk : heads_.first_key(slot);
       for (int head = task.head * group; head < (task.head + 1) * group; head++, row++) {
         const float* query = queries.in.at(0, head, task.position + position);
+        fetch_row(query + 2 * queries.in.position_stride, width);
         float* to = queries_[row];
         F of_query = {};
         if constexpr (Stored == Storage::SHORTS) {
@@ -168,13 +167,16 @@ template <Storage Stored> class Attention : AttentionMemory {
   }
 
   // Writes the results for the task's pages, which are all in one segment.
-  __attribute__((noinline)) void attend(const AttentionTask& task, const u8* afterwards, Matrix results) {
+  __attribute__((noinline)) void attend(const AttentionTask& task, Matrix results) {
     const Queries& queries = *task.queries;
     const Cache& cache = queries.cache;
     const int rows = task.positions * heads_.group(), end = rows_[rows - 1].slot + 1;
-    const int key_lines = ceil_div(heads_.key_width, Keys::IN_PAIRS ? 2 : Keys::DEPTHS);
-    const int key_stride = BLOCK * Keys::COLUMN_BITS / 8, value_stride = width_ * Values::COLUMN_BITS / 8;
-    const i64 values_at = i64(key_lines) * key_stride, grids_at = values_at + BLOCK * width_ * bits_of(Stored) / 8;
+    const int key_lines = heads_.bits ? heads_.key_bytes() * 8 / Keys::COLUMN_BITS : heads_.key_width;
+    const int key_stride = key_lines * Keys::LINE_BYTES;
+    constexpr int VALUE_STRIDE = (Values::IN_PAIRS ? BLOCK / 2 : BLOCK) * Values::LINE_BYTES;
+    const u32 values_at = BLOCK / STRIPE * key_stride, grids_at = values_at + BLOCK * width_ * bits_of(Stored) / 8;
+    const u32 bytes = grids_at + 2 * BLOCK * grid_runs(Stored);
+    const auto later = [&](int page) { return page < end_page_ ? task.block(heads_, page) : afterwards_[page - end_page_]; };
     const bool is_padded = cache.has_padding(end), is_sparse = queries.choices.data;
     for (int row = 0; row < rows; row++) Running{results[row], width_}.clear();
     int first_row = 0, end_row = 0;
@@ -188,29 +190,29 @@ template <Storage Stored> class Attention : AttentionMemory {
       if (!is_seen || first_row >= end_row) continue;
 
       const u8* block = task.block(heads_, page);
-      const u8* next = page + 1 < task.end_page ? task.block(heads_, page + 1) : afterwards;
       const u8* real = is_padded ? cache.header(page).real : nullptr;
       const Visit visit = {cache, start, live, first_row, end_row, block + grids_at, real, is_sparse};
-      const Lines keys = {block, key_stride}, values = {block + values_at, value_stride};
-      const int strips = ceil_div(end_row - first_row, QUERY_STRIP);
-      fetch(next + grids_at, 2 * BLOCK * grid_runs(Stored));
+      const Lines keys = {block, key_stride}, values = {block + values_at, VALUE_STRIDE};
+      const auto stream = [&](u32 read) {  // the second half of the next block, and the first of the one after it
+        read *= u32(end_row - first_row + QUERY_STRIP - 1) / QUERY_STRIP;
+        return Stream{later(page + 1) + bytes / 2, later(page + 2), (LINE * bytes + read - 1) / read};
+      };
       if constexpr (MAY_WIDEN) {
         if (end_row - first_row >= WIDEN_FROM) {
           using Floats = Reader<Storage::F32>;
           const int depth = key_lines * Keys::DEPTHS;
           read_block<Floats, Floats>(visit, widen<Keys>(keys, BLOCK, key_lines, widened_), depth,
                                      widen<Values>(values, width_, live, widened_ + depth * BLOCK), results,
-                                     {next, (2 * bits_of(Stored) + strips - 1) / strips});
+                                     stream(grids_at / bits_of(Stored) * 32));
           continue;
         }
       }
-      read_block<Keys, Values>(visit, keys, key_lines, values, results, {next, (LINE + strips - 1) / strips});
+      read_block<Keys, Values>(visit, keys, key_lines, values, results, stream(grids_at));
     }
   }
 
   template <class ReadKeys, class ReadValues>
   QC_INLINE void read_block(const Visit& visit, Lines keys, int key_lines, Lines values, Matrix results, Stream stream) {
-    const Weigher<Stored> weigher(visit.grids, visit.live);
     float factors[BATCH];
     for (int first = visit.first_row; first < visit.end_row; first += BATCH) {
       const int end = min(first + BATCH, visit.end_row);
@@ -225,7 +227,7 @@ template <Storage Stored> class Attention : AttentionMemory {
       each_strip([&](int row, int count, int live, Matrix scores) {
         multiply<ReadKeys>(count, live, key_lines, {queries_[row], queries_.stride}, keys, scores, nullptr, stream);
       });
-      weigh(visit, weigher, first, end, results, factors);
+      weigh(visit, first, end, results, factors);
       each_strip([&](int row, int count, int live, Matrix weights) {
         const int depth = Values::IN_PAIRS ? pair_lines(live) : live;
         const Matrix sums = {results[row], results.stride};
@@ -235,10 +237,11 @@ template <Storage Stored> class Attention : AttentionMemory {
   }
 
   // Turns `scores_` into the weights of rows [first, end). There is one copy of this code, so it always rounds alike.
-  __attribute__((noinline)) void weigh(const Visit& visit, const Weigher<Stored>& weigher, int first, int end,
-                                       Matrix results, float* factors) const {
+  __attribute__((noinline)) void weigh(const Visit& visit, int first, int end, Matrix results, float* factors) const {
+    const Weigher<Stored> weigher(visit.grids, visit.live);
     constexpr int VECTORS = BLOCK / LANES;
     const bool is_plain = !(heads_.softcap || heads_.slopes || heads_.biases || visit.real || visit.is_sparse);
+    F sums[BATCH];
     for (int index = first; index < end; index++) {
       const Row& row = rows_[index];
       float* held = scores_[index - first];
@@ -254,8 +257,9 @@ template <Storage Stored> class Attention : AttentionMemory {
         QC_UNROLL for (int v = 0; v < VECTORS; v++)
           scores[v] = from_first + v * LANES <= u32(row.slot - row.first) ? scores[v] : splat(-__builtin_inff());
       }
-      factors[index - first] = weigher.weigh(scores, {results[index], width_}, held);
+      sums[index - first] = weigher.weigh(scores, {results[index], width_}, held);
     }
+    weigher.finish(scores_, end - first, sums, factors);
   }
 
   // Applies the soft cap, ALiBi and the biases by distance, and hides padding and the keys that were not chosen.

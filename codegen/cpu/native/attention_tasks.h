@@ -51,6 +51,7 @@ struct AttentionTask {
     return task;
   }
   const u8* block(const Heads& heads, int page) const { return queries->cache.block(heads, head, page); }
+  const u8* second_block(const Heads& heads) const { return block(heads, min(first_page + 1, end_page - 1)); }
 };
 
 // Numbers the tasks of at most CHUNK_ROWS sequences. Within a sequence the longest come first.

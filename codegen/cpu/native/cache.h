@@ -1,5 +1,6 @@
 // The KV cache of a sequence. It is a table of pages, each with BLOCK slots of every layer and head. Sequences that
-// begin alike may name the same full pages. In a block, keys lie as [channel][slot] and values as [slot][channel].
+// begin alike may name the same full pages. In a block, keys are a matrix [channel][slot] and values one [slot][channel].
+// Each is cut into *stripes* of columns, which lie one after another, so that products read it from start to end.
 // Layers that attend in a window or a chunk have pages of their own, which the table need name only while they are seen.
 //
 // A block may hold codes in their place, and then its `GridRun`s, each of BLOCK bfloat16. At 4 bits, a byte of keys holds
@@ -10,7 +11,12 @@
 
 namespace qc {
 
-constexpr int BLOCK = 64;
+constexpr int BLOCK = 64, STRIPE = 16;
+
+// The index of an element in a striped matrix of so many `lines`.
+constexpr i64 striped(u32 column, i64 line, i64 lines) {
+  return (column / STRIPE * lines + line) * STRIPE + column % STRIPE;
+}
 
 // What a block holds: floats of a `Type`, a scheme's codes of 8 or 4 bits, or the kernels' own codes of 16 bits.
 enum class Storage : int { F32, F16, BF16, BYTES, NIBBLES, SHORTS };
@@ -81,20 +87,20 @@ struct CacheGrid {
 };
 
 inline void pack_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
-  u8 *keys = block + slot, *values = block + BLOCK * heads.key_bytes() + slot * heads.value_bytes();
+  u8 *keys = block + striped(slot, 0, heads.key_bytes()), *values = block + BLOCK * heads.key_bytes();
   u16* grids = reinterpret_cast<u16*>(block + BLOCK * (heads.key_bytes() + heads.value_bytes())) + slot;
   const CacheGrid key_grid(key, heads.key_width, heads.bits), value_grid(value, heads.value_width, heads.bits);
   key_grid.write(grids + KEY_STEPS * BLOCK, grids + KEY_LOWS * BLOCK);
   value_grid.write(grids + VALUE_STEPS * BLOCK, grids + VALUE_LOWS * BLOCK);
   if (heads.bits == 8) {
-    key_grid.each_code(key, heads.key_width, [&](int channel, int code) { keys[channel * BLOCK] = code; });
-    value_grid.each_code(value, heads.value_width, [&](int channel, int code) { values[channel] = code; });
+    key_grid.each_code(key, heads.key_width, [&](int channel, int code) { keys[channel * STRIPE] = code; });
+    value_grid.each_code(value, heads.value_width, [&](int i, int code) { values[striped(i, slot, BLOCK)] = code; });
     return;
   }
   const auto put = [](u8& byte, bool high, int code) { byte = high ? byte | code << 4 : code; };
-  key_grid.each_code(key, heads.key_width, [&](int i, int code) { put(keys[i / 2 * BLOCK], i & 1, code); });
+  key_grid.each_code(key, heads.key_width, [&](int i, int code) { put(keys[i / 2 * STRIPE], i & 1, code); });
   value_grid.each_code(value, heads.value_width, [&](int i, int code) {
-    put(values[i / (2 * LANES) * LANES + i % LANES], i & LANES, code);
+    put(values[striped(i / (2 * LANES) * LANES + i % LANES, slot, BLOCK)], i & LANES, code);
   });
 }
 
@@ -102,17 +108,19 @@ inline void pack_token(const Heads& heads, u8* block, int slot, const float* key
 // product of two such rows then fits 32 bits. The step is NaN unless the row is finite.
 QC_INLINE F step_by_norm(const float* x, int width) {
   F squares = {};
-  each_vector(width, [&](int i, int count) { squares += load_some(x + i, count) * load_some(x + i, count); });
+  for (int i = 0; i < width; i += LANES) {
+    const F some = load_some(x + i, width - i);
+    squares += some * some;
+  }
   const float norm = __builtin_sqrtf(sum_lanes(squares)[0]);
   return splat(norm * SHORT_STEP + 1e-18f + (norm - norm));
 }
 
-// Calls `use(channel, count, codes)` for each vector of a row's 16-bit codes. Past `count` they are 0.
+// Calls `use(channel, channels left, codes)` for each vector of a row's 16-bit codes. Past its end they are 0.
 template <class Use> QC_INLINE void each_short(const float* x, int width, F step, Use use) {
   const F inverse = 1.0f / step;
-  each_vector(width, [&](int i, int count) {
-    use(i, count, __builtin_convertvector(U(load_some(x + i, count) * inverse + ROUNDER), Halves));
-  });
+  for (int i = 0; i < width; i += LANES)
+    use(i, width - i, __builtin_convertvector(U(load_some(x + i, width - i) * inverse + ROUNDER), Halves));
 }
 
 // The line of values that holds a slot, as SHORTS. The first `slots` slots lie in `pair_lines(slots)` lines.
@@ -122,10 +130,11 @@ constexpr int pair_lines(u32 slots) { return slots / (2 * LANES) * LANES + min<u
 // A value that is not finite spoils the key's step, so that it reaches only the queries that see it. Threads append
 // neighbouring slots at once, so a value's partner in its word is never read or written.
 inline void round_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
+  u32* keys = reinterpret_cast<u32*>(block) + striped(slot, 0, heads.key_bytes() / 4);
+  for (int i = 0; i < heads.key_bytes() / 4; i++) __builtin_prefetch(keys + i * STRIPE, 1);  // stores would wait in turn
   I sizes = {};
-  each_vector(heads.value_width, [&](int i, int count) {
-    sizes = larger(sizes, I(magnitude(load_some(value + i, count))));
-  });
+  for (int i = 0; i < heads.value_width; i += LANES)
+    sizes = larger(sizes, I(magnitude(load_some(value + i, heads.value_width - i))));
   const F most = F(max_lanes(sizes));
   const U key_step = to_bfloat16(step_by_norm(key, heads.key_width) + (most - most));
   const U value_step = to_bfloat16(most - most == 0 ? most * SHORT_STEP + 1e-20f : splat(1));
@@ -133,13 +142,12 @@ inline void round_token(const Heads& heads, u8* block, int slot, const float* ke
   u16* grids = values + BLOCK * heads.padded_value_width() + slot;
   grids[KEY_STEPS * BLOCK] = key_step[0], grids[VALUE_STEPS * BLOCK] = value_step[0];
   each_short(key, heads.key_width, F(key_step << 16), [&](int i, int count, Halves codes) {
-    u32 pairs[LANES / 2];
-    store(pairs, codes);
-    for (int j = 0; 2 * j < count; j++) store(block + ((i / 2 + j) * BLOCK + slot) * sizeof(u32), pairs[j]);
+    QC_UNROLL for (int j = 0; j < LANES / 2; j++)
+      if (2 * j < count) keys[(i / 2 + j) * STRIPE] = load<u32>(reinterpret_cast<u32*>(&codes) + j);
   });
-  values += 2 * pair_line(slot) * heads.padded_value_width() + slot / LANES % 2;
   each_short(value, heads.value_width, F(value_step << 16), [&](int i, int, Halves codes) {
-    QC_UNROLL for (int lane = 0; lane < LANES; lane++) values[2 * (i + lane)] = codes[lane];
+    u16* to = values + 2 * striped(i, pair_line(slot), BLOCK / 2) + slot / LANES % 2;
+    QC_UNROLL for (int lane = 0; lane < LANES; lane++) to[2 * lane] = codes[lane];
   });
 }
 
@@ -186,11 +194,12 @@ struct Cache {
   void append(const Heads& heads, int head, int slot, const float* key, const float* value) const {
     u8* to = block(heads, head, slot / BLOCK);
     if (heads.bits) return (heads.bits == 16 ? round_token : pack_token)(heads, to, slot % BLOCK, key, value);
-    const i64 value_start = i64(BLOCK) * heads.key_width + slot % BLOCK * heads.padded_value_width();
+    const auto key_at = [&](int i) { return striped(slot % BLOCK, i, heads.key_width); };
+    const auto value_at = [&](int i) { return i64(BLOCK) * heads.key_width + striped(i, slot % BLOCK, BLOCK); };
     if (type == Type::F32) {
       float* floats = reinterpret_cast<float*>(to);
-      for (int i = 0; i < heads.key_width; i++) floats[i * BLOCK + slot % BLOCK] = key[i];
-      __builtin_memcpy(floats + value_start, value, heads.value_width * sizeof(float));
+      for (int i = 0; i < heads.key_width; i++) floats[key_at(i)] = key[i];
+      each_vector(heads.value_width, [&](int i, int count) { store(floats + value_at(i), load_some(value + i, count)); });
       return;
     }
     u16* halves = reinterpret_cast<u16*>(to);
@@ -198,10 +207,10 @@ struct Cache {
     each_vector(heads.key_width, [&](int i, int count) {
       u32 lanes[LANES];
       store(lanes, narrow(load_some(key + i, count)));
-      for (int lane = 0; lane < count; lane++) halves[(i + lane) * BLOCK + slot % BLOCK] = lanes[lane];
+      for (int lane = 0; lane < count; lane++) halves[key_at(i + lane)] = lanes[lane];
     });
     each_vector(heads.value_width, [&](int i, int count) {
-      store(halves + value_start + i, __builtin_convertvector(narrow(load_some(value + i, count)), Halves));
+      store(halves + value_at(i), __builtin_convertvector(narrow(load_some(value + i, count)), Halves));
     });
   }
 };

@@ -106,11 +106,11 @@ class Indexer {
   void score(const Query& query, int page, float* scores) const {
     u8* block = query.cache.block(heads_, 0, page);
     const Type type = query.cache.type;
-    Lines keys = {block, BLOCK * size_of(type)};
+    Lines keys = {block, heads_.key_width * STRIPE * size_of(type)};
     if (type == Type::F16) keys = widen<Reader<Storage::F16>>(keys, BLOCK, heads_.key_width, block_);
     if (type == Type::BF16) keys = widen<Reader<Storage::BF16>>(keys, BLOCK, heads_.key_width, block_);
     F totals[BLOCK / LANES] = {};
-    Stream none = {block};
+    Stream none = {block, block};
     for (int head = 0; head < heads_.queries; head += QUERY_STRIP) {
       const int count = min(QUERY_STRIP, heads_.queries - head);
       const Matrix strip = {query.heads[head], query.heads.stride};

@@ -19,8 +19,9 @@ QC_INLINE void copy(const float* x, int width, float* y) {
 inline void rope(const float* x, const float* cos, const float* sin, int half, float* y) {
   each_vector(half, [&](int i, int count) QC_LAMBDA {
     const auto at = [&](const float* row) QC_LAMBDA { return load_some(row + i, count); };
-    store_some(y + i, at(x) * at(cos) - at(x + half) * at(sin), count);
-    store_some(y + half + i, at(x + half) * at(cos + half) + at(x) * at(sin + half), count);
+    const F low = at(x), high = at(x + half);
+    const F first = low * at(cos) - high * at(sin), second = high * at(cos + half) + low * at(sin + half);
+    store_some(y + i, first, count), store_some(y + half + i, second, count);
   });
 }
 

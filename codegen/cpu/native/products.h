@@ -8,14 +8,15 @@ namespace qc {
 
 constexpr int QUERY_STRIP = 6;  // the most rows in a product
 
-// Asks for the next block while products read this one: `pace` bytes for each LINE bytes that they read. Spreading the
-// requests over all the strips keeps the memory and the arithmetic busy at the same time.
+// Asks for what comes next while products read a block: `pace` bytes for each LINE bytes that they read. Spreading the
+// requests over all the strips keeps the memory and the arithmetic busy at the same time. Requests alternate between
+// two places, since a core reads two streams faster than one.
 struct Stream {
-  const u8* next;
-  int pace;
+  const u8 *one, *other;
+  u32 pace;
 };
 
-// A block's keys or values: a line of columns for each step of a product's depth.
+// A block's keys or values: stripes that lie `stride` bytes apart, each with a line for each step of a product's depth.
 struct Lines {
   const u8* data;
   int stride;
@@ -26,13 +27,20 @@ template <Storage Stored, bool HasTwoDepths = false> struct Reader {
   static constexpr bool IN_PAIRS = Stored == Storage::SHORTS;
   static constexpr int DEPTHS = HasTwoDepths ? 2 : 1;  // the words of a row that a line is multiplied by
   static constexpr int COLUMN_BITS = bits_of(Stored) * (IN_PAIRS ? 2 : DEPTHS);
-  static constexpr int VECTOR_BYTES = LANES * COLUMN_BITS / 8;
-  static constexpr int NARROW = max(16 / LANES, COLUMN_BITS == 4 ? 2 : 1);  // vectors that divide any line
+  static constexpr int LINE_VECTORS = (COLUMN_BITS == 4 ? 2 * STRIPE : STRIPE) / LANES;
+  static constexpr int VECTOR_BYTES = LANES * COLUMN_BITS / 8, LINE_BYTES = LINE_VECTORS * VECTOR_BYTES;
 
   // A float's sum waits four cycles for the one before it, so a few rows of floats take more columns at a time.
-  static constexpr int vectors(int rows) { return REGISTERS == 32 || (rows <= 3 && !IN_PAIRS) ? 4 : NARROW; }
+  static constexpr int vectors(int rows) { return REGISTERS == 32 || (rows <= 2 && !IN_PAIRS) ? 4 : 2; }
 
-  static QC_INLINE auto at(const u8* line, int vector, int depth) {
+  // The lines from the column at which a vector starts.
+  static QC_INLINE Lines from(Lines lines, u32 vector) {
+    return {lines.data + i64(vector / LINE_VECTORS) * lines.stride + vector % LINE_VECTORS * VECTOR_BYTES, lines.stride};
+  }
+
+  static QC_INLINE auto at(Lines lines, int vector, int depth) {
+    const u8* line = lines.data + i64(vector / LINE_VECTORS) * lines.stride;
+    vector %= LINE_VECTORS;
     if constexpr (Stored == Storage::SHORTS) {
       return load<I>(line + vector * VECTOR_BYTES);
     } else if constexpr (Stored == Storage::BYTES) {
@@ -53,34 +61,37 @@ template <Storage Stored, bool HasTwoDepths = false> struct Reader {
 
 template <Storage Stored> using KeyReader = Reader<Stored, Stored == Storage::NIBBLES>;
 
-// c = a b, or with `factors` c += factors[row] * a b, for so many `tiles` side by side and `depth` lines of b.
+// c = a b, or with `factors` c += factors[row] * a b, for the vectors [first, end) of c and `depth` lines of b.
 template <class Read, int Rows, int Vectors>
-void multiply_tiles(int tiles, int depth, Matrix a, Lines b, Matrix c, const float* factors, Stream& stream) {
-  using V = decltype(Read::at(nullptr, 0, 0));
+void multiply_tiles(int first, int end, int depth, Matrix a, Lines b, Matrix c, const float* factors, Stream& stream) {
+  using V = decltype(Read::at(b, 0, 0));
   constexpr int BYTES = Vectors * Read::VECTOR_BYTES, FETCHES = ceil_div(BYTES, LINE);
-  const i64 step = ceil_div(stream.pace * BYTES, LINE * FETCHES);
-  const u8* ahead = stream.next;
-  QC_LOOP for (; tiles; tiles--, b.data += BYTES, c.data += Vectors * LANES) {
+  const i64 step = (stream.pace * BYTES + LINE * FETCHES - 1) / (LINE * FETCHES);
+  const u8 *one = stream.one, *other = stream.other;
+  QC_LOOP for (; first < end; first += Vectors) {
     V sums[Rows][Vectors] = {};
-    const u8* line = b.data;
-    QC_LOOP for (i64 k = 0; k < depth * Read::DEPTHS; k += Read::DEPTHS, line += b.stride) {
+    Lines line = Read::from(b, first);
+    QC_LOOP for (i64 k = 0; k < depth * Read::DEPTHS; k += Read::DEPTHS, line.data += Read::LINE_BYTES) {
       QC_UNROLL for (int i = 0; i < Read::DEPTHS; i++) {
         V columns[Vectors];
         QC_UNROLL for (int v = 0; v < Vectors; v++) columns[v] = Read::at(line, v, i);
-        QC_UNROLL for (int n = 0; n < Rows * Vectors; n++) {  // the shorter side of the tile stays in registers
-          const int row = Rows < Vectors ? n % Rows : n / Vectors, v = Rows < Vectors ? n / Rows : n % Vectors;
-          sums[row][v] = Read::add_product(sums[row][v], columns[v], a[row] + k + i);
-        }
+        QC_UNROLL for (int row = 0; row < Rows; row++)
+          QC_UNROLL for (int v = 0; v < Vectors; v++)
+            sums[row][v] = Read::add_product(sums[row][v], columns[v], a[row] + k + i);
       }
-      QC_UNROLL for (int i = 0; i < FETCHES; i++) __builtin_prefetch(ahead, 0, 2), ahead += step;
+      QC_UNROLL for (int i = 0; i < FETCHES; i++) {
+        const u8* next = one + step;
+        __builtin_prefetch(one, 0, 2), one = other, other = next;
+      }
     }
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int v = 0; v < Vectors; v++) {
         const F sum = __builtin_convertvector(sums[row][v], F);
-        store(c[row] + v * LANES, factors ? load<F>(c[row] + v * LANES) + sum * factors[row] : sum);
+        float* to = c[row] + (first + v) * LANES;
+        store(to, factors ? load<F>(to) + sum * factors[row] : sum);
       }
   }
-  stream.next = ahead;
+  stream.one = one, stream.other = other;
 }
 
 // `multiply_tiles` for 1 to QUERY_STRIP `rows`, and for at least so many `columns`.
@@ -89,23 +100,23 @@ QC_INLINE void multiply(int rows, int columns, int depth, Matrix a, Lines b, Mat
                         Stream& stream) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply<Read, Rows - 1>(rows, columns, depth, a, b, c, factors, stream);
-  constexpr int WIDE = Read::vectors(Rows), NARROW = Read::NARROW;
-  const u32 vectors = ceil_div(u32(columns), NARROW * LANES) * NARROW, done = vectors / WIDE * WIDE;
-  multiply_tiles<Read, Rows, WIDE>(vectors / WIDE, depth, a, b, c, factors, stream);
-  if (WIDE == NARROW || done == vectors) return;
-  b.data += done * Read::VECTOR_BYTES, c.data += done * LANES;
-  multiply_tiles<Read, Rows, NARROW>((vectors - done) / NARROW, depth, a, b, c, factors, stream);
+  constexpr int WIDE = Read::vectors(Rows), NARROW = min(WIDE, Read::LINE_VECTORS);
+  const u32 end = ceil_div(u32(columns), NARROW * LANES) * NARROW, wide = end / WIDE * WIDE;
+  multiply_tiles<Read, Rows, WIDE>(0, wide, depth, a, b, c, factors, stream);
+  if (wide < end) multiply_tiles<Read, Rows, NARROW>(wide, end, depth, a, b, c, factors, stream);
 }
 
 // Writes `depth` lines as floats, which pays where many strips then read them. Codes stay codes.
 template <class Read> Lines widen(Lines from, int columns, int depth, float* to) {
-  float* next = to;
-  for (int k = 0; k < depth; k++, from.data += from.stride, next += Read::DEPTHS * columns)
-    for (int first = 0; first < columns / LANES; first += Read::NARROW)
+  const int lines = depth * Read::DEPTHS;
+  for (u32 first = 0; first < columns; first += Read::LINE_VECTORS * LANES, from.data += from.stride)
+    for (int k = 0; k < depth; k++)
       QC_UNROLL for (int i = 0; i < Read::DEPTHS; i++)
-        QC_UNROLL for (int v = 0; v < Read::NARROW; v++)
-          store(next + i * columns + (first + v) * LANES, Read::at(from.data + first * Read::VECTOR_BYTES, v, i));
-  return {reinterpret_cast<const u8*>(to), columns * int(sizeof(float))};
+        QC_UNROLL for (int v = 0; v < Read::LINE_VECTORS; v++) {
+          const F wide = Read::at({from.data + k * Read::LINE_BYTES}, v, i);
+          store(to + i64(first) * lines + striped(v * LANES, k * Read::DEPTHS + i, lines), wide);
+        }
+  return {reinterpret_cast<const u8*>(to), lines * STRIPE * int(sizeof(float))};
 }
 
 }  // namespace qc

@@ -43,7 +43,7 @@ struct Running {
     float total = sum_lanes(mass())[0];
     if (sink) total += exp(*sink - reference() * (1 / LOG2_E))[0];
     const float factor = total == 0 ? 0 : 1 / total;
-    each_vector(count, [&](int i, int some) { store_some(out + i, load<F>(sums + i) * factor, some); });
+    for (int i = 0; i < count; i += LANES) store_some(out + i, load<F>(sums + i) * factor, count - i);
   }
 };
 
@@ -72,8 +72,8 @@ template <Storage Stored> class Weigher {
     else return product;
   }
 
-  // Adds the scores to a running softmax, and writes their weights. Gives the factor for the weighted values.
-  QC_INLINE float weigh(const F (&scores)[VECTORS], Running running, float* row) const {
+  // Adds the scores to a running softmax, and writes their weights. Gives partial sums of those, for `finish`.
+  QC_INLINE F weigh(const F (&scores)[VECTORS], Running running, float* row) const {
     const F top = combined(scores, [](F a, F b) { return larger(a, b); });
     if (lane_bits(top > running.reference() + Running::MARGIN)) running.raise(max_lanes(top));
     const F reference = running.reference();
@@ -89,9 +89,30 @@ template <Storage Stored> class Weigher {
     if constexpr (IS_PACKED || IS_ROUNDED) {
       QC_UNROLL for (int v = 0; v < VECTORS; v++) weights[v] *= grids_[VALUE_STEPS][v];
     }
-    if constexpr (IS_ROUNDED) return store_pairs(weights, row);
     QC_UNROLL for (int v = 0; v < VECTORS; v++) store(row + v * LANES, weights[v]);
-    return 1;
+    return sum(weights);
+  }
+
+  // Writes the factor for each row's weighted values. With SHORTS it rounds the weights to 16 bits, paired as the values
+  // are. The even slots' codes sum to at most TOP, and so do the odd slots'. So each code fits, and no sum of products
+  // with the values' codes passes 2^31. These are loops of their own so that many rows' latencies overlap.
+  static QC_INLINE void finish(Matrix weights, int rows, F* sums, float* factors) {
+    constexpr float TOP = 32700, PARTNER = ROUNDER + (0x10000 - 0x4b40);  // which cancels ROUNDER's high half
+    for (int row = 0; row < rows; row++) {
+      F half = sums[row];
+      if constexpr (LANES > 8) half += swap_lanes<8>(half);
+      if constexpr (LANES > 4) half += swap_lanes<4>(half);
+      half += swap_lanes<2>(half);
+      const F most = larger(half, swap_lanes<1>(half)) + 1e-30f;
+      factors[row] = IS_ROUNDED ? most[0] * (1 / TOP) : 1;
+      if constexpr (IS_ROUNDED) sums[row] = TOP / most;
+    }
+    for (int row = 0; IS_ROUNDED && row < rows; row++) {
+      QC_UNROLL for (int i = 0; i < BLOCK; i += 2 * LANES) {
+        const F low = load<F>(weights[row] + i) * sums[row] + ROUNDER;
+        store(weights[row] + i / 2, U(low) + (U(load<F>(weights[row] + i + LANES) * sums[row] + PARTNER) << 16));
+      }
+    }
   }
 
  private:
@@ -106,20 +127,6 @@ template <Storage Stored> class Weigher {
 
   static QC_INLINE F sum(const F* all) {
     return combined(all, [](F a, F b) { return a + b; });
-  }
-
-  // Rounds the weights to 16 bits, paired as the values are, and gives their step. The even slots' codes sum to at most
-  // TOP, and so do the odd slots'. So each code fits, and no sum of products with the values' codes passes 2^31.
-  static QC_INLINE float store_pairs(const F* weights, float* row) {
-    constexpr float TOP = 32700, PARTNER = ROUNDER + (0x10000 - 0x4b40);  // which cancels ROUNDER's high half
-    F half = sum(weights);
-    if constexpr (LANES > 8) half += swap_lanes<8>(half);
-    if constexpr (LANES > 4) half += swap_lanes<4>(half);
-    half += swap_lanes<2>(half);
-    const F most = larger(half, swap_lanes<1>(half)) + 1e-30f, inverse = TOP / most;
-    QC_UNROLL for (int v = 0; v < VECTORS; v += 2)
-      store(row + v / 2 * LANES, U(weights[v] * inverse + ROUNDER) + (U(weights[v + 1] * inverse + PARTNER) << 16));
-    return most[0] * (1 / TOP);
   }
 };
 
