@@ -1,5 +1,6 @@
 """The row instructions of the native step against torch, and the test for ops that may run on one token alone."""
 
+import functools
 import math
 
 import pytest
@@ -157,6 +158,19 @@ def results():
 def test_an_op_gives_what_torch_gives(results, name):
     is_elementary = name in (*UNARY.split(), *BINARY.split())  # these are right even where they are tiny
     torch.testing.assert_close(*results[name], rtol=1e-5, atol=1e-37 if is_elementary else 1e-5, equal_nan=True)
+
+
+def test_threads_share_the_columns_of_a_lone_tokens_wide_ops(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(3)
+
+    def wide(t):
+        row = t.x.repeat(1, 1, 500)[..., 1:]
+        return row.scatter_add(-1, t.best // 4 * 2000 + 5, t.y) * t.y[..., :1] + row.abs()
+
+    model, inputs = Ops([wide]), example(2, 2)
+    actual = session_of(model, 2, 2).advance(inputs[0], inputs[2])
+    torch.testing.assert_close(actual, model(*inputs)[:, -1])
 
 
 def test_an_index_out_of_range_gives_nan():

@@ -65,12 +65,12 @@ template <Storage Stored> class Attention : AttentionMemory {
   // may be null in a workspace for no sequences.
   void run(Team& team, const Queries* queries, int sequences, int* finished) {
     const AttentionTasks tasks(heads_, queries, sequences, team.size, shared_rows_);
-    const int turns = ceil_div(tasks.count, team.size);
-    team.share(turns * team.size, sequences > 1 || tasks.work >= 64, [&](int place) {
-      const int number = place % turns * team.size + place / turns;  // dealt like cards, so all end on short ones
-      if (number >= tasks.count) return;
-      const AttentionTask next = tasks[number + team.size < tasks.count ? number + team.size : number];
-      run(tasks[number], next, finished);
+    // Segments are dealt like cards, so that every thread ends on short ones. Other tasks go in runs, so that a thread
+    // mostly attends for the rows that it has just computed.
+    const int hands = tasks.has_segments ? team.size : 1, turns = ceil_div(tasks.count, hands);
+    team.share(turns * hands, sequences > 1 || tasks.work >= 64, [&](int place) {
+      const int number = place % turns * hands + place / turns;
+      if (number < tasks.count) run(tasks[number], tasks[min(number + hands, tasks.count - 1)], finished);
     });
   }
 
@@ -176,7 +176,9 @@ template <Storage Stored> class Attention : AttentionMemory {
     constexpr int VALUE_STRIDE = (Values::IN_PAIRS ? BLOCK / 2 : BLOCK) * Values::LINE_BYTES;
     const u32 values_at = BLOCK / STRIPE * key_stride, grids_at = values_at + BLOCK * width_ * bits_of(Stored) / 8;
     const u32 bytes = grids_at + 2 * BLOCK * grid_runs(Stored);
-    const auto later = [&](int page) { return page < end_page_ ? task.block(heads_, page) : afterwards_[page - end_page_]; };
+    const auto later = [&](int page) {
+      return page < end_page_ ? task.block(heads_, page) : afterwards_[page - end_page_];
+    };
     const bool is_padded = cache.has_padding(end), is_sparse = queries.choices.data;
     for (int row = 0; row < rows; row++) Running{results[row], width_}.clear();
     int first_row = 0, end_row = 0;
@@ -212,7 +214,8 @@ template <Storage Stored> class Attention : AttentionMemory {
   }
 
   template <class ReadKeys, class ReadValues>
-  QC_INLINE void read_block(const Visit& visit, Lines keys, int key_lines, Lines values, Matrix results, Stream stream) {
+  QC_INLINE void read_block(const Visit& visit, Lines keys, int key_lines, Lines values, Matrix results,
+                            Stream stream) {
     float factors[BATCH];
     for (int first = visit.first_row; first < visit.end_row; first += BATCH) {
       const int end = min(first + BATCH, visit.end_row);
@@ -270,7 +273,8 @@ template <Storage Stored> class Attention : AttentionMemory {
     if (heads_.slopes) {
       const float *counts = visit.cache.header(visit.start / BLOCK).counts, count = visit.cache.count(row.slot + 1);
       const float slope = heads_.slopes[row.head] * LOG2_E;
-      for (int i = 0; i < BLOCK; i += LANES) store(scores + i, load<F>(scores + i) + (load<F>(counts + i) - count) * slope);
+      for (int i = 0; i < BLOCK; i += LANES)
+        store(scores + i, load<F>(scores + i) + (load<F>(counts + i) - count) * slope);
     }
     for (int i = 0, distance = row.slot - visit.start; heads_.biases && i < BLOCK && distance >= 0; i++, distance--)
       scores[i] += heads_.biases[i64(row.head) * heads_.bias_count + min(distance, heads_.bias_count - 1)] * LOG2_E;

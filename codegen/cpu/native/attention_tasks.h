@@ -1,8 +1,8 @@
 // How attention is cut into tasks for a team.
 //
-// A task is one key head at some positions of one sequence. A few positions have too few tasks to occupy a team, so each
-// segment of their keys is then a task, and the last to finish merges the results. Every query is summed over the same
-// segments, in order, however it is run.
+// A task is one key head at some positions of one sequence. A few positions have too few tasks to occupy a team, so
+// each segment of their keys is then a task, and the last to finish merges the results. Every query is summed over the
+// same segments, in order, however it is run.
 #pragma once
 #include <algorithm>
 
@@ -54,11 +54,12 @@ struct AttentionTask {
   const u8* second_block(const Heads& heads) const { return block(heads, min(first_page + 1, end_page - 1)); }
 };
 
-// Numbers the tasks of at most CHUNK_ROWS sequences. Within a sequence the longest come first.
+// Numbers the tasks of up to CHUNK_ROWS sequences. Within a sequence, the first positions or the last segments lead.
 class AttentionTasks {
  public:
   static constexpr int COUNTERS = 512;  // one for each key head whose segments are tasks
   int count;
+  bool has_segments;
   i64 work = 0;  // in blocks, once for each position
 
   // The rows of results that the team must have room for.
@@ -80,31 +81,34 @@ class AttentionTasks {
       const int rows = segments * positions * heads.queries;
       const bool is_shared = is_short_of_tasks && segments > 1 && positions <= min(FEW_POSITIONS, most_positions) &&
                              counter + heads.keys <= COUNTERS && row + rows <= shared_rows;
-      cuts_[index] = {is_shared ? segments : (positions + most_positions - 1) / most_positions, counter, row, is_shared};
+      const int wanted = min<int>(ceil_div(2 * threads, sequences * heads.keys), positions * heads.group() / FEW_ROWS);
+      const int parts = max<int>(ceil_div(positions, most_positions), min(wanted, positions));
+      cuts_[index] = {is_shared ? segments : parts, counter, row, is_shared};
       starts_[index + 1] = starts_[index] + heads.keys * cuts_[index].parts;
       if (is_shared) counter += heads.keys, row += rows;
       work += i64(heads.keys) * positions * (all.end_page - all.first_page);
     }
-    count = starts_[sequences];
+    count = starts_[sequences], has_segments = counter;
   }
 
   __attribute__((noinline)) AttentionTask operator[](int number) const {
     const int index = std::upper_bound(starts_, starts_ + sequences_, number) - starts_ - 1;
     const auto [parts, counter, row, is_shared] = cuts_[index];
-    const int own = number - starts_[index], head = own % heads_.keys, part = parts - 1 - own / heads_.keys;
+    const int own = number - starts_[index], head = own % heads_.keys, part = own / heads_.keys;
     const int positions = queries_[index].positions;
     if (!is_shared) {
       const int first = i64(positions) * part / parts;
       return whole(index, head, first, i64(positions) * (part + 1) / parts - first);
     }
     AttentionTask task = whole(index, head, 0, positions);
-    task.part = part, task.parts = parts, task.counter = counter + head;
+    task.part = parts - 1 - part, task.parts = parts, task.counter = counter + head;
     task.row = row + head * parts * positions * heads_.group();
-    return task.within(segments_, segments_.of(task.first_page) + part);
+    return task.within(segments_, segments_.of(task.first_page) + task.part);
   }
 
  private:
-  static constexpr int FEW_POSITIONS = 17;  // a token and a draft
+  static constexpr int FEW_POSITIONS = 17;         // a token and a draft
+  static constexpr int FEW_ROWS = 24;              // a task is cut no smaller to occupy more threads
   static constexpr int PAIRS = 16, SEGMENTS = 48;  // of a sequence and a key head, whose results there is room for
 
   struct Cut {

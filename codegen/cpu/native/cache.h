@@ -1,11 +1,13 @@
-// The KV cache of a sequence. It is a table of pages, each with BLOCK slots of every layer and head. Sequences that
-// begin alike may name the same full pages. In a block, keys are a matrix [channel][slot] and values one [slot][channel].
-// Each is cut into *stripes* of columns, which lie one after another, so that products read it from start to end.
-// Layers that attend in a window or a chunk have pages of their own, which the table need name only while they are seen.
+// The KV cache of a sequence. It is a table of pages, each with a block of BLOCK slots for every layer and head.
+// Sequences that begin alike may name the same full pages. Layers that attend in a window or a chunk have pages of
+// their own, which the table need name only while they are seen.
 //
-// A block may hold codes in their place, and then its `GridRun`s, each of BLOCK bfloat16. At 4 bits, a byte of keys holds
-// two neighbouring channels, and a byte of values two that lie LANES apart. At 16 bits the codes are signed, and paired
-// as they are multiplied: a word of keys holds two neighbouring channels, and a word of values two slots LANES apart.
+// In a block, keys are a matrix [channel][slot] and values one [slot][channel]. Each is cut into *stripes* of columns,
+// which lie one after another, so that a product reads it from start to end.
+//
+// A block may hold codes, and then its `GridRun`s, each of BLOCK bfloat16. At 4 bits, a byte of keys holds two
+// neighbouring channels, and a byte of values two that lie LANES apart. At 16 bits the codes are signed, and paired as
+// they are multiplied: a word of keys holds two neighbouring channels, and a word of values two slots LANES apart.
 #pragma once
 #include "rows.h"
 
@@ -131,7 +133,7 @@ constexpr int pair_lines(u32 slots) { return slots / (2 * LANES) * LANES + min<u
 // neighbouring slots at once, so a value's partner in its word is never read or written.
 inline void round_token(const Heads& heads, u8* block, int slot, const float* key, const float* value) {
   u32* keys = reinterpret_cast<u32*>(block) + striped(slot, 0, heads.key_bytes() / 4);
-  for (int i = 0; i < heads.key_bytes() / 4; i++) __builtin_prefetch(keys + i * STRIPE, 1);  // stores would wait in turn
+  for (int i = 0; i < heads.key_bytes() / 4; i++) __builtin_prefetch(keys + i * STRIPE, 1);  // or stores miss in turn
   I sizes = {};
   for (int i = 0; i < heads.value_width; i += LANES)
     sizes = larger(sizes, I(magnitude(load_some(value + i, heads.value_width - i))));
@@ -199,7 +201,8 @@ struct Cache {
     if (type == Type::F32) {
       float* floats = reinterpret_cast<float*>(to);
       for (int i = 0; i < heads.key_width; i++) floats[key_at(i)] = key[i];
-      each_vector(heads.value_width, [&](int i, int count) { store(floats + value_at(i), load_some(value + i, count)); });
+      for (int i = 0; i < heads.value_width; i += LANES)
+        store(floats + value_at(i), load_some(value + i, heads.value_width - i));
       return;
     }
     u16* halves = reinterpret_cast<u16*>(to);

@@ -74,11 +74,13 @@ inline void pick(const float* runs, int size, int depth, const float* indices, i
     is_index(indices[i], size) ? copy(runs + i64(indices[i]) * depth, depth, y) : spoil(depth, y);
 }
 
+// Writes the columns [first, end) of the result.
 inline void scatter(Function function, const float* x, int width, const float* indices, const float* values, int count,
-                    float* y) {
-  copy(x, width, y);
+                    int first, int end, float* y) {
+  copy(x + first, end - first, y + first);
   for (int i = 0; i < count; i++) {
-    if (!is_index(indices[i], width)) return spoil(width, y);
+    if (!is_index(indices[i], width)) return spoil(end - first, y + first);
+    if (u32(int(indices[i]) - first) >= u32(end - first)) continue;
     float& place = y[int(indices[i])];
     place = apply(function, splat(place), splat(values[i]))[0];
   }

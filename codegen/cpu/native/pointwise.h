@@ -103,7 +103,14 @@ struct Strided {
 };
 
 inline void pointwise(Function function, Strided a, Strided b, Strided c, int width, float* y) {
-  for (int i = 0; i < width; i += LANES) {
+  int i = 0;
+  if ((function == Function::ADD || function == Function::MULTIPLY) && a.stride == 1 && u64(b.stride) <= 1) {
+    for (; i + LANES <= width; i += LANES) {  // the usual case, with few branches
+      const F first = load<F>(a.data + i), second = b.stride ? load<F>(b.data + i) : splat(*b.data);
+      store(y + i, function == Function::ADD ? first + second : first * second);
+    }
+  }
+  for (; i < width; i += LANES) {
     const F first = a.at(i, width - i), second = b.at(i, width - i);
     const F result = function == Function::WHERE ? (first != 0.0f ? second : c.at(i, width - i))
                                                  : apply(function, first, second);

@@ -35,7 +35,8 @@ template <Storage Stored, bool HasTwoDepths = false> struct Reader {
 
   // The lines from the column at which a vector starts.
   static QC_INLINE Lines from(Lines lines, u32 vector) {
-    return {lines.data + i64(vector / LINE_VECTORS) * lines.stride + vector % LINE_VECTORS * VECTOR_BYTES, lines.stride};
+    lines.data += i64(vector / LINE_VECTORS) * lines.stride + vector % LINE_VECTORS * VECTOR_BYTES;
+    return lines;
   }
 
   static QC_INLINE auto at(Lines lines, int vector, int depth) {

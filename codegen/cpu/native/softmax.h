@@ -93,9 +93,9 @@ template <Storage Stored> class Weigher {
     return sum(weights);
   }
 
-  // Writes the factor for each row's weighted values. With SHORTS it rounds the weights to 16 bits, paired as the values
-  // are. The even slots' codes sum to at most TOP, and so do the odd slots'. So each code fits, and no sum of products
-  // with the values' codes passes 2^31. These are loops of their own so that many rows' latencies overlap.
+  // Writes the factor for each row's weighted values. With SHORTS it rounds the weights to 16 bits, paired as the
+  // values are. The even slots' codes sum to about TOP at most, and so do the odd slots'. So each code fits, and no sum
+  // of products with the values' codes passes 2^31. These are loops of their own so that many rows' latencies overlap.
   static QC_INLINE void finish(Matrix weights, int rows, F* sums, float* factors) {
     constexpr float TOP = 32700, PARTNER = ROUNDER + (0x10000 - 0x4b40);  // which cancels ROUNDER's high half
     for (int row = 0; row < rows; row++) {

@@ -143,9 +143,11 @@ class Chunk {
         choose_keys(*next++, rows);
       } else if (next->code == Code::ATTEND || next->code == Code::CROSS_ATTEND) {
         attend(*next++);
+      } else if (is_wide(*next)) {
+        run_columns(*next++);
       } else {  // a token's own row goes through all the instructions that need no other, with no barrier between
         const Instruction* first = next;
-        while (next < end && next->code > Code::ATTEND) next++;
+        while (next < end && next->code > Code::ATTEND && !is_wide(*next)) next++;
         team_.split(rows, [&](i64 row) {
           for (const Instruction* instruction = first; instruction < next; instruction++) run_row(*instruction, row);
         });
@@ -217,6 +219,24 @@ class Chunk {
     parts.scan(op.recurrence, {parts_, count_}, operands, team_);
   }
 
+  // Whether the team shares an instruction's columns, as it has too few rows. Such work is usually on the logits.
+  bool is_wide(const Instruction& op) const {
+    return op.width >= 1 << 14 && op.count == 1 && (op.code == Code::SCATTER || op.code == Code::POINTWISE) &&
+           rows_ < team_.size;
+  }
+
+  void run_columns(const Instruction& op) const {
+    const auto column = [&](int id) { return min<int>(op.width, 16 * team_.first_task(ceil_div(op.width, 16), id)); };
+    const int first = column(team_.id), end = column(team_.id + 1);
+    for (int row = 0; row < rows_; row++) {
+      const auto in = [&](int i) { return matrix(op.in[i])[row]; };
+      const auto rest = [&](int i) { return Strided{in(i) + i64(first) * op.in[i].stride, op.in[i].stride}; };
+      float* out = matrix(op.out)[row];
+      if (op.code == Code::SCATTER) scatter(op.function, in(0), op.width, in(1), in(2), op.size, first, end, out);
+      else pointwise(op.function, rest(0), rest(1), rest(2), end - first, out + first);
+    }
+  }
+
   void run_row(const Instruction& op, int row) const {
     const Part& part = parts_[part_of_[row]];
     const int position = row - part.row;
@@ -248,7 +268,7 @@ class Chunk {
       case Code::REDUCE: return reduce(op.function, a, op.size, out);
       case Code::DOT: return dot(a, b, op.size, op.in[1].stride, op.width, out);
       case Code::PICK: return pick(a, op.size, op.depth, b, op.width / op.depth, out);
-      case Code::SCATTER: return scatter(op.function, a, op.width, b, c, op.size, out);
+      case Code::SCATTER: return scatter(op.function, a, op.width, b, c, op.size, 0, op.width, out);
       default:
         pointwise(op.function, {a, op.in[0].stride}, {b, op.in[1].stride}, {c, op.in[2].stride}, op.width, out);
     }
