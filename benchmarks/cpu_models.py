@@ -202,23 +202,26 @@ def session_with(step: Step, change: Callable[[RowTransform], RowTransform], cap
     kernels = CppTarget().build(specs)
     for call, spec in zip(calls, specs, strict=True):
         call.kernel = kernels[spec]
+        call.order = torch.arange(spec.weight.columns, dtype=torch.int32) if spec.prologue.permute else None
     return Batch(partial(NativeSession, replace(step)), 1, capacity)
 
 
 def rewrites(arguments: argparse.Namespace) -> None:
-    """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token."""
-    if not (folder := arguments.work / "rewritten").exists():
-        recipe = {"calibration": arguments.calibration, "act_order": "group", "rotate": ("online", "R2", "R4")}
-        qcompile.compile(arguments.work / "original", **recipe).save(folder)
-    model = qcompile.load(folder)
+    """Where weights lie in memory matters more than these do. So one copy is run with and without, token by token.
+
+    Act-order is added to the default artifact as a permutation that moves nothing. That is as much work as any other,
+    and leaves the activations as they are, so the guard has the same work too.
+    """
+    model = qcompile.load(arguments.artifact or arguments.work / "artifact")
     step, prompt = derive_step(model._engine.bound), model.tokenizer("Long ago,", return_tensors="pt").input_ids
     tokens = model.generate(prompt, do_sample=True, max_length=128, eos_token_id=None).view(-1, 1, 1)  # likely text
     changes = {
-        "everything": lambda prologue: prologue,
-        "R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),
-        "group act-order": lambda prologue: replace(prologue, permute=False),
+        "default": lambda prologue: prologue,
+        "no R4": lambda prologue: prologue if prologue.norm else replace(prologue, hadamard=0),
+        "act-order": lambda prologue: replace(prologue, permute=bool(prologue.hadamard)),
     }
-    added: dict[str, list[float]] = {name: [] for name in list(changes)[1:]}
+    pairs = {"R4": ("default", "no R4"), "group act-order": ("act-order", "default")}
+    added: dict[str, list[float]] = {name: [] for name in pairs}
     for _ in range(arguments.rounds):
         sessions = {name: session_with(step, change, 128) for name, change in changes.items()}
         seconds: dict[str, list[float]] = {name: [] for name in changes}
@@ -227,10 +230,8 @@ def rewrites(arguments: argparse.Namespace) -> None:
                 start = time.perf_counter()
                 session.advance(token, position)
                 seconds[name].append(time.perf_counter() - start)
-        for name, values in added.items():
-            values.append(
-                statistics.median(a / b - 1 for a, b in zip(seconds["everything"], seconds[name], strict=True))
-            )
+        for name, (more, less) in pairs.items():
+            added[name].append(statistics.median(a / b - 1 for a, b in zip(seconds[more], seconds[less], strict=True)))
     for name, values in added.items():
         print(f"{name}: {statistics.median(values):+.1%} decode time ({min(values):+.1%} to {max(values):+.1%})")
 
@@ -306,7 +307,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--model", default=SMALL, help="a hub id, or 1b for a random Llama of Llama-3.2-1B's shape")
     parser.add_argument("--calibration", default="self", help="a text file; by default the model writes its own")
-    parser.add_argument("--artifact", type=Path, help="for prepare, speed and kl: take this one, and make none")
+    parser.add_argument("--artifact", type=Path, help="take this one, and make none")
     parser.add_argument("--text", type=Path, help="for kl: the text to score")
     parser.add_argument("--rows", type=int, default=16, help="for kl: of 512 tokens")
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))

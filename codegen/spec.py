@@ -97,6 +97,7 @@ class LinearSpec:
     fan: int = 1  # the choices for each row of x. If there are several, x has an axis of 1 for them
     residual_first: bool = False  # the residual is added before the activation, which is then not gated
     patches: Patches | None = None
+    logits: bool = False  # y is a language model's logits, whose absolute error counts more than their relative one
 
     @property
     def outputs(self) -> int:

@@ -92,9 +92,10 @@ def lower(program: Program, lowering: Lowering) -> None:
             _place(node, placement)
     scalings = set(filter(_scales_products, program.find(aten.mul.Tensor)))
     nodes = [node for node in program.graph.nodes if is_tensor(node) and type_of(node).dtype in _KERNEL_DTYPES]
+    heads = _heads(program)
     for node in nodes:
         if is_layer(node) and constant_of(weight_of(node)).numel:
-            _lower_layer(node, exact_activations)
+            _lower_layer(node, exact_activations, node in heads)
     remove_dead(program.graph)
     for node in nodes:
         if node.users and (call := _scaling_call(node) if node in scalings else _row_call(node)):
@@ -111,7 +112,15 @@ def _place(node: Node, placement: Placement) -> None:
             replace_node(node, x)
 
 
-def _lower_layer(node: Node, exact_activations: bool) -> None:
+def _heads(program: Program) -> set[Node]:
+    """A language model's products that have an output for each token, and feed no other product."""
+    if (limits := program.signature.language_model) is None:
+        return set()
+    wide = [x for x in program.find(*PRODUCTS) if type_of(x).shape[-1:] == (limits.vocabulary,)]
+    return set(wide) - reachable(x for node in program.find(*PRODUCTS) for x in node.all_input_nodes)
+
+
+def _lower_layer(node: Node, exact_activations: bool, is_head: bool) -> None:
     weight, args, result = weight_of(node), args_of(node), type_of(node)
     stored, late_bias = format_for(constant_of(weight)), None
     if node.target in EMBEDDINGS:
@@ -131,7 +140,7 @@ def _lower_layer(node: Node, exact_activations: bool) -> None:
         x, rounding = (args[0], None) if order else unrounded(args[0])
         prologue = RowTransform(permute=order is not None, rounding=rounding)
         spec = LinearSpec(stored, result.dtype, prologue, bias is not None, exact_activations=exact_activations)
-        call = Launch(spec, x, weight, bias, order=order)
+        call = Launch(replace(spec, logits=is_head), x, weight, bias, order=order)
     lowered = insert(node, launch, *call, type=result)
     lowered.meta["layers"] = (layer_name(node),)
     replace_node(node, insert(node, aten.add.Tensor, lowered, late_bias, type=result) if late_bias else lowered)

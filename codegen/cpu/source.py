@@ -107,13 +107,14 @@ def _product(spec: KernelSpec) -> str:
 def _loops(spec: KernelSpec) -> dict[str, str | bool]:
     """The function for each pointer of `Kernel`, in order, or False where the kernel has no use for one."""
     is_linear, rounds, is_guarded = isinstance(spec, LinearSpec), rounds_activations(spec), _is_guarded(spec)
+    logits = isinstance(spec, LinearSpec) and spec.logits
     expand = f"expand_codes<{_literal(is_guarded)}>" if rounds else "expand_floats"
     return {
         "multiply_rounded": rounds and f"Weight<LAYOUT>::multiply_rounded<{_literal(is_guarded)}>",
         "multiply_floats": is_linear and (is_guarded or not rounds) and "Weight<LAYOUT>::multiply_floats",
         "expand": not isinstance(spec, RowSpec) and f"Weight<LAYOUT>::{expand}",
         "add_outliers": is_guarded and "Weight<LAYOUT>::add_outliers",
-        "check": is_guarded and "Check<LAYOUT, EPILOGUE.bias>::failures",
+        "check": is_guarded and f"Check<LAYOUT, EPILOGUE.bias, {_literal(logits)}>::failures",
         "finish": is_linear and "Outputs<LAYOUT, EPILOGUE>::finish",
     }
 

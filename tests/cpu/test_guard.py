@@ -179,3 +179,16 @@ def test_a_language_models_layers_and_head():
     exact = model.double()(made.sequences).logits
     assert errors(q(made.sequences).logits, exact).mean() < 0.02
     assert errors(torch.stack(made.logits, 1), exact[:, 8:-1]).mean() < 0.02
+
+
+def test_small_errors_in_logits_are_left(target):
+    """An offset that the weights cancel gives an error of about 2.5%, and a larger one 10%."""
+    form, spec = FORMATS[0], LinearSpec(FORMATS[0], F32, logits=True)
+    w, x = cancelling(whole_weights(form)), torch.randn(ROWS, K)
+    kernel, operands = target.build([spec])[spec], Operands(target.pack(packed(form, w)))
+
+    def error(x):
+        return errors(kernel(x, operands), x.double() @ w.double().T).median()
+
+    assert 0.015 < error(1e-4 * (x + 7)) < 0.0375
+    assert error(x + 7) < 0.015 and error(1e-4 * (x + 40)) < 0.015

@@ -147,7 +147,12 @@ def test_any_leading_axes_and_strides(target):
     assert kernel(torch.empty(2, 0, 192), operands).shape == (2, 0, 60)
 
 
-def test_a_row_does_not_depend_on_its_batch(target):
-    kernel, _, operands = bound(target, LinearSpec(DEFAULT, F32))
-    x = torch.randn(21, 192)
-    assert torch.equal(kernel(x, operands), torch.stack([kernel(row, operands) for row in x]))
+@pytest.mark.parametrize("form", [DEFAULT, IntEncoding(60, 192, 2, 64), IntEncoding(60, 192, 5, 64, Zero.OFFSET)])
+def test_a_row_does_not_depend_on_its_batch(target, form):
+    """The counts take each way through the rows: alone, by twos and fours, in strips, and in each thread's blocks."""
+    kernel, _, operands = bound(target, LinearSpec(form, F32))
+    x = torch.randn(301, 192)
+    x[::5, 7] = 100
+    alone = torch.stack([kernel(row, operands) for row in x])
+    for count in (*range(2, 14), 97, 150, 301):
+        assert torch.equal(kernel(x[:count], operands), alone[:count]), count

@@ -20,7 +20,7 @@ struct Guard {
   // Narrow weights have an error many times the tolerance, so less time is spent on their inputs. In a span of 16
   // columns, a large value coarsens few others.
   static constexpr Guard of(const Layout& layout) {
-    return layout.bits <= 5 ? Guard{10, 0.02f} : Guard{layout.quads <= 4 ? 10.0f : 7.0f, 0.015f};
+    return layout.bits <= 4 ? Guard{10, 0.02f} : Guard{layout.quads <= 4 ? 10.0f : 7.0f, 0.015f};
   }
 };
 
@@ -207,7 +207,7 @@ inline void sort_by_span(const Outlier* begin, const Outlier* end, int spans, in
 
 // The second guard, which a generated kernel instantiates. Rounding adds a row's noise and drift, each times a tile's
 // gain for it, to the sum of the tile's squared errors. Each lane judges a tile, so a pair of lanes a run of PANEL sums.
-template <const Layout& L, bool Biased> struct Check {
+template <const Layout& L, bool Biased, bool Logits> struct Check {
   static int failures(const u8* weight, const float* bias, const RowError* errors, const Sums& sums, int* failed) {
     const int runs = sums.rows * sums.panels, across = sums.panels > 1;
     int count = 0;
@@ -232,7 +232,10 @@ template <const Layout& L, bool Biased> struct Check {
     const F errors = pairs(error, Tiles > 2 && !across);
     const F first = pairs(weight + L.gains_offset(panel), Tiles > 2 && across);
     const F second = pairs(weight + L.gains_offset(panel + L.panels()), Tiles > 2 && across);
-    const F least = sum_pairs<1>(errors * first, errors * second) * (1 / (TOLERANCE * TOLERANCE));
+    const F expected = sum_pairs<1>(errors * first, errors * second);
+    F least = expected * (1 / (TOLERANCE * TOLERANCE));
+    // A softmax feels only absolute errors. One of 0.04 in every logit would add a KL divergence of 0.0008.
+    if constexpr (Logits) least = expected < TILE * 0.04f * 0.04f ? least * (1 / (2.5f * 2.5f)) : least;
     I passes = sum_from<Tiles>(squares<Tiles, false>(0)) - least >= 0;
     if constexpr (Biased) passes &= sum_from<Tiles>(squares<Tiles, true>(0)) - least >= 0;
     return ~lane_bits(passes) & ((1u << Tiles) - 1);
