@@ -84,7 +84,7 @@ void multiply_codes(const u8* panel, int spans, u8* rows, float* sums, Upcoming&
   for (int span = 0; span < spans; span++, x = x.from(STRIP), panel += sizeof(Expanded) + Quads * 2 * LINE) {
     const Expanded& header = *reinterpret_cast<const Expanded*>(panel);
     QC_LOOP for (int lane = 0; lane < PANEL; lane += 2 * LANES) {
-      ahead.fetch<LANES / 4>();
+      ahead.fetch<LANES / 2>();
       Dots<Rows, HALVES ? 4 : Bits> dots;
       const u8* codes = panel + sizeof(Expanded) + 4 * lane;
       if constexpr (HALVES) {
