@@ -7,10 +7,11 @@ Two channels may be mixed or swapped only if every op treats them alike. To find
 a random *mark* from every place that it occurs in, and channels with equal sums form a *space*.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
-import networkx as nx
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -40,6 +41,12 @@ class Space:
     def passes(self, target: object) -> list[Node]:
         return [node for node in self.through if node.target is target]
 
+    def moved(self, new: Callable[[Any], Any]) -> "Space":
+        """A copy that has `new(node)` for each node."""
+        writers, readers = ([Port(new(x.node), x.index) for x in ports] for ports in (self.writers, self.readers))
+        pinned_by = None if self.pinned_by is None else new(self.pinned_by)
+        return Space(self.blocks, self.width, writers, readers, list(map(new, self.through)), pinned_by)
+
 
 class Role(Enum):
     WRITER = "writer"
@@ -53,7 +60,7 @@ class Channels:
 
     def __init__(self) -> None:
         self._count = 0
-        self._ties = nx.Graph()
+        self._ties = [torch.zeros(2, 0, dtype=torch.int64)]
         self._marks: list[tuple[Tensor, Tensor]] = []
         self._cells: list[tuple[Tensor, Tensor]] = []
         self._roles: list[tuple[Role, Node, Tensor]] = []
@@ -84,8 +91,8 @@ class Channels:
     def tie(self, *labels: Tensor) -> Tensor:
         first, *others = torch.broadcast_tensors(*labels)
         for other in others:
-            differs = first != other
-            self._ties.add_edges_from(zip(first[differs].tolist(), other[differs].tolist(), strict=True))
+            if not torch.equal(first, other):
+                self._ties.append(torch.stack([first, other]).view(2, -1))
         return first
 
     def collapse(self, labels: Tensor, axes: list[int]) -> Tensor:
@@ -95,38 +102,50 @@ class Channels:
         return first
 
     def spaces(self) -> list[Space]:
-        channel = torch.arange(self._count)  # of each label: the least label that it is tied to
-        leasts: dict[int, int] = {}
-        for tied in nx.connected_components(self._ties):
-            leasts |= dict.fromkeys(tied, min(tied))
-        channel[list(leasts)] = torch.tensor(list(leasts.values()), dtype=torch.int64)
+        channel = self._channels()
         marks, cells = (self._sums(channel, records) for records in (self._marks, self._cells))
 
+        # A reader leaves its mark, so the channels that none reads share no space with those that one does.
+        roles, is_read = [(role, node, channel[labels]) for role, node, labels in self._roles], channel < 0
+        for here in (here for role, _, here in roles if role is Role.READER):
+            is_read[here] = True
+        channels = is_read.nonzero()[:, 0]
+
         # A block is the channels with equal marks and cells, and a space is the blocks with equal marks and width.
-        channels = channel.unique()
-        _, block, widths = (marks + cells)[channels].unique(return_inverse=True, return_counts=True)
-        _, space, sizes = (marks[channels] + widths[block]).unique(return_inverse=True, return_counts=True)
+        marks, cells = marks[channels], cells[channels]
+        block, widths = _classes(marks + cells)
+        space, sizes = _classes(marks + widths[block])
         first = torch.zeros_like(widths).scatter_reduce(0, block, channels, "amin", include_self=False)
-        order = first[block].argsort(stable=True)
-        order = order[space[order].argsort(stable=True)]
-        rank, space_of, width_of = torch.zeros(3, self._count, dtype=torch.int64)
-        rank[channels[order]], space_of[channels], width_of[channels] = torch.arange(len(order)), space, widths[block]
+        rank, space_of = torch.empty_like(channel), torch.full_like(channel, -1)
+        rank[channels[_order(first[block])]], space_of[channels] = torch.arange(len(channels)), space
+        width_of = torch.zeros_like(sizes).scatter_(0, space, widths[block])
 
         found: dict[int, Space] = {}
-        for role, node, labels in self._roles:
-            here = channel[labels]
-            for key in space_of[here].unique().tolist():
-                places = (space_of[here] == key).nonzero()[:, 0]
-                width = int(width_of[here[places[0]]])
+        indices: dict[tuple[object, bytes], Tensor] = {}  # most are equal, and share one tensor
+        for role, node, here in roles:
+            keys = space_of[here]
+            for key in sorted(set(keys.unique_consecutive().tolist()) - {-1}):
+                width = int(width_of[key])
                 entry = found.setdefault(key, Space(int(sizes[key]) // width, width))
                 if role is Role.PIN:
                     entry.pinned_by = entry.pinned_by or node
                 elif role is Role.THROUGH:
                     entry.through.append(node)
                 else:
-                    index = places[rank[here[places]].argsort(stable=True)].view(entry.blocks, width, -1).mT
+                    places = (keys == key).nonzero()[:, 0]
+                    index = places[_order(rank[here[places]])].view(entry.blocks, width, -1).mT
+                    index = indices.setdefault((index.shape, index.numpy().tobytes()), index)
                     (entry.writers if role is Role.WRITER else entry.readers).append(Port(node, index))
-        return sorted((entry for entry in found.values() if entry.readers), key=lambda entry: entry.readers[0].node)
+        return sorted(found.values(), key=lambda entry: entry.readers[0].node)
+
+    def _channels(self) -> Tensor:
+        """The channel of each label: the least label that it is tied to."""
+        channel, tied = torch.arange(self._count), torch.cat(self._ties, 1)
+        while not torch.equal(*(ends := channel[tied])):
+            channel.scatter_reduce_(0, ends.amax(0), ends.amin(0), "amin")
+            while not torch.equal(further := channel[near := channel[tied]], near):
+                channel[tied] = further
+        return channel
 
     def _random(self, shape: tuple[()] | list[int]) -> Tensor:
         return torch.randint(1 << 62, tuple(shape), generator=self._generator)
@@ -136,3 +155,15 @@ class Channels:
         for labels, values in records:
             total.index_add_(0, channel[labels], values)  # wraps around, which does no harm
         return total
+
+
+def _classes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Number the distinct values in order, and count each. Equal ones come in long runs, so only runs are sorted."""
+    runs, lengths = values.unique_consecutive(return_counts=True)
+    distinct, numbers = runs.unique(return_inverse=True)
+    return numbers.repeat_interleave(lengths), torch.zeros_like(distinct).index_add_(0, numbers, lengths)
+
+
+def _order(values: Tensor) -> Tensor:
+    """A stable `argsort`. NumPy's takes one sweep over values that are nearly in order, as these are."""
+    return torch.from_numpy(values.numpy().argsort(kind="stable"))

@@ -6,14 +6,14 @@ channels that it touches: they may not change. So an unknown op costs an optimiz
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum
 
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from qcompile.ir.nodes import args_of, bias_of, is_layer, is_pointwise, tensor_inputs, weight_of
 from qcompile.ir.ops import EMBEDDINGS, EXPERTS, FLOAT_PRODUCTS, PRODUCTS, RESHAPES, aten, qc
@@ -51,9 +51,40 @@ Rule = Callable[[_Trace, Node], Tensor | None]
 
 
 def spaces(program: Program, change: Change) -> list[Space]:
-    """Every space that has a reader, pinned or not, in the order of the graph."""
-    state = _Trace(change, _shared(program, change))
-    for node in program.graph.nodes:
+    """Every space that has a reader, pinned or not, in the order of the graph.
+
+    Most passes change only constants, and each trial runs them on a copy. So the answers for a few graphs are kept.
+    """
+    nodes, shared = list(program.graph.nodes), _shared(program, change)
+    kept = _answers(change, _structure(nodes, shared))
+    if not kept:
+        with torch.inference_mode(False):  # a later caller may need gradients
+            found = _spaces(nodes, _Trace(change, shared))
+        places = {node: place for place, node in enumerate(nodes)}
+        kept.append([space.moved(places.__getitem__) for space in found])
+    return [space.moved(nodes.__getitem__) for space in kept[0]]
+
+
+@functools.lru_cache(4)
+def _answers(change: Change, structure: Hashable) -> list[list[Space]]:
+    """Where the spaces of such a graph are kept, with each node's place in the graph for the node."""
+    return []
+
+
+def _structure(nodes: list[Node], shared: set[Constant]) -> Hashable:
+    """All that the rules read of a graph."""
+    places = {node: {"node": place} for place, node in enumerate(nodes)}
+
+    def described(node: Node) -> Hashable:
+        arguments = repr(map_arg((node.args, node.kwargs), places.__getitem__))
+        weight = is_constant(node) and (constant_of(node) in shared, constant_of(node).format is None)
+        return node.op, node.target, arguments, node.meta.get("type"), node.meta.get("is_scaling"), weight
+
+    return tuple(map(described, nodes))
+
+
+def _spaces(nodes: list[Node], state: _Trace) -> list[Space]:
+    for node in nodes:
         if is_constant(node):
             continue
         rule = _RULES.get(node.target) or (_pointwise if is_pointwise(node) else None)
