@@ -143,13 +143,14 @@ class NotRunnableError(Exception):
     """transformers itself cannot build the model at a tiny size, or cannot run it."""
 
 
-def tiny_model(kind: str, model_type: str) -> Any:
+def tiny_model(kind: str, model_type: str, repeats: int = 1) -> Any:
+    """`repeats` multiplies its depth."""
     names = KINDS[kind][model_type]
     model_class = getattr(transformers, names if isinstance(names, str) else names[0])
     config = transformers.CONFIG_MAPPING[model_type]()
     if model_class.config_class in config.sub_configs.values() or not isinstance(config, model_class.config_class):
         config = model_class.config_class()  # the text model of a larger one
-    config = _shrunk(config, kind, {})
+    config = _shrunk(config, kind, {}, repeats)
     with torch.device("meta"):
         skeleton = model_class(config)
     sizes = {name: x.numel() for name, x in (*skeleton.named_parameters(), *skeleton.named_buffers())}
@@ -159,7 +160,7 @@ def tiny_model(kind: str, model_type: str) -> Any:
     return randomized(model_class(config).eval())
 
 
-def _shrunk(config: Any, kind: str, tokens: dict[int, int]) -> Any:
+def _shrunk(config: Any, kind: str, tokens: dict[int, int], repeats: int) -> Any:
     """`tokens` holds the new id of each special token, which sub-configs must agree on."""
     common = {x.name for x in dataclasses.fields(transformers.PreTrainedConfig)}
     fields = {x.name: x.default for x in dataclasses.fields(config) if x.name not in common and x.name in vars(config)}
@@ -167,9 +168,9 @@ def _shrunk(config: Any, kind: str, tokens: dict[int, int]) -> Any:
     if old.get("vision_config", True) is None and f"{config.model_type}_vision" in transformers.CONFIG_MAPPING:
         old["vision_config"] = transformers.CONFIG_MAPPING[f"{config.model_type}_vision"]()
     new = {}
-    for name, value in (old | (layers := _fewer_layers(old))).items():
+    for name, value in (old | (layers := _fewer_layers(old, repeats))).items():
         if isinstance(value, transformers.PreTrainedConfig):
-            new[name] = _shrunk(value, kind, tokens)
+            new[name] = _shrunk(value, kind, tokens, repeats)
         elif value is None:
             new[name] = _look_up(UNSET, name)
         elif re.fullmatch(TOKEN, name):
@@ -213,7 +214,7 @@ def _look_up(rules: dict[str, Any], name: str) -> Any:
     return next((value for pattern, value in rules.items() if re.fullmatch(pattern, name)), None)
 
 
-def _fewer_layers(settings: dict[str, Any]) -> dict[str, Any]:
+def _fewer_layers(settings: dict[str, Any], repeats: int) -> dict[str, Any]:
     """The depth and the lists about layers, for a model that keeps one layer of each type and at least two."""
     name = next((x for x in DEPTH if type(settings.get(x)) is int), None)
     if name is None or (depth := settings[name]) < 2:
@@ -224,7 +225,7 @@ def _fewer_layers(settings: dict[str, Any]) -> dict[str, Any]:
     patterns |= {key: x for key, x in lists.items() if len(x) == depth > 8 and key not in indices}
     columns = [*patterns.values(), *([layer in x for layer in range(depth)] for x in indices.values())]
     firsts = {column.index(value) for column in columns for value in column}
-    kept = sorted(firsts if len(firsts) > 1 else {0, 1})[:4]
+    kept = sorted(firsts if len(firsts) > 1 else {0, 1})[:4] * repeats
     return (
         {name: len(kept)}
         | {key: [x[layer] for layer in kept] for key, x in patterns.items()}

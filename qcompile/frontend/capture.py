@@ -2,10 +2,11 @@
 
 import io
 import linecache
+import os
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext, redirect_stderr, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ from qcompile.frontend.exported import axis_of, condition_of, import_graph, is_m
 from qcompile.frontend.loops import EveryExpert, stopped_at_a_loop
 from qcompile.frontend.masks import drop_uniform_masks
 from qcompile.frontend.nested import clear_padding
+from qcompile.frontend.repeats import copying_repeats
 from qcompile.frontend.scans import swapping_scans
 from qcompile.frontend.size_budget import FixedLengthError, SizeBudgetError, dynamic_length, size_budget
 from qcompile.frontend.state import (
@@ -93,7 +95,7 @@ class _Flat(nn.Module):
         self.runs_every_expert = False
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        with EveryExpert() if self.runs_every_expert else nullcontext():
+        with copying_repeats(), EveryExpert() if self.runs_every_expert else nullcontext():
             return self.call(tensors)[1]
 
 
@@ -327,7 +329,8 @@ def _export(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProg
 
 def _export_once(flat: _Flat, example: list[Tensor], dims: list[Any]) -> ExportedProgram:
     try:
-        with redirect_stderr(io.StringIO()), warnings.catch_warnings():  # where it fails, it prints the graph so far
+        # Where export fails, it prints the graph so far.
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings(), _leaving_nothing():
             warnings.filterwarnings("ignore", "The tensor attributes? ")  # `traceable` restores them
             exported = torch.export.export(
                 flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
@@ -346,6 +349,18 @@ def _export_once(flat: _Flat, example: list[Tensor], dims: list[Any]) -> Exporte
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
             raise CaptureError(f"The model writes to its own {spec.target} as it runs, which a graph cannot do.")
     return exported
+
+
+@contextmanager
+def _leaving_nothing() -> Iterator[None]:
+    """Free what export would keep for good: its whole graph, and the text of each source file on the stack."""
+    known = set(linecache.cache)
+    try:
+        yield
+    finally:
+        torch_private.LAST_EXPORTED_NODES.clear()
+        for file in [file for file in list(linecache.cache) if file not in known and os.path.isfile(file)]:
+            linecache.cache.pop(file, None)
 
 
 def _untraceable(error: Exception) -> QCompileError:

@@ -48,6 +48,13 @@ NAMES = {
     "TensorBase": "torch._C:TensorBase",
     "EXTENSION_FILE": "torch._C:__file__",
     "FakeTensorMode": "torch._subclasses:FakeTensorMode",
+    "FakeTensor": "torch._subclasses:FakeTensor",
+    "proxy_mode": "torch.fx.experimental.proxy_tensor:get_proxy_mode",  # of the export that this thread runs, if any
+    "traced_value": "torch.fx.experimental.proxy_tensor:get_proxy_slot",  # a fake tensor's node and known value
+    "traced_sizes": "torch.fx.experimental.proxy_tensor:fetch_sym_proxy",
+    "track_tensor": "torch.fx.experimental.proxy_tensor:track_tensor",  # makes a node stand for a fake tensor
+    "copy_fake": "torch.fx.experimental.proxy_tensor:snapshot_fake",
+    "LAST_EXPORTED_NODES": "torch.fx.experimental.proxy_tensor:_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT",
     "end_allocating_to_pool": "torch.cuda.memory:_cuda_endAllocateToPool",
     "release_pool": "torch.cuda.memory:_cuda_releasePool",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
