@@ -4,8 +4,8 @@
     python benchmarks/formats.py gguf WORK wikitext2-valid.txt wikitext2-test.txt --llama-cpp FOLDER
     python benchmarks/formats.py speed | memory WORK
 
-What a task makes is kept in the folder WORK. `speed` and `memory` start from what `transformers` left there. They need
-the `peers` extra. FOLDER is a checkout of llama.cpp, built in `build`; its converter needs the sentencepiece package.
+What a task makes is kept in the folder WORK. `speed` and `memory` make their own checkpoints, and need the `peers`
+extra. FOLDER is a checkout of llama.cpp, built in `build`; its converter needs the sentencepiece package.
 """
 
 import argparse
@@ -76,18 +76,26 @@ def gguf(args):
         print(f"{file.name}: {megabytes(file):.1f} MB, perplexity {found[1] if found else result.stderr}", flush=True)
 
 
+def plain_checkpoint(args):
+    """The model, rounded to nearest with the default scheme. Speed and memory do not depend on the codes."""
+    if not (folder := args.work / "rounded").exists():
+        options = {"method": "rtn", "rotate": (), "calibration": None, "target": CT}
+        qcompile.compile(args.model, qcompile.Scheme(), **options).export(folder, CT)
+    return folder
+
+
 def act_order_checkpoint(args):
-    """The exported checkpoint, rounded again with a random `g_idx` for each input of a linear."""
+    """`plain_checkpoint`, rounded again with a random `g_idx` for each input of a linear."""
     from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     if (folder := args.work / "act-order").exists():
         return folder
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.work / CT)
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain := plain_checkpoint(args))
     inputs = {}
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda _, given, name=name: inputs.update({name: given[:1]}))
     model(torch.arange(4)[None])  # which also unpacks the weights
-    tensors, orders = load_file(args.work / CT / "model.safetensors"), {}
+    tensors, orders = load_file(plain / "model.safetensors"), {}
     for name in [key.removesuffix(".weight_packed") for key in tensors if key.endswith(".weight_packed")]:
         weight = model.get_submodule(name).weight.detach()
         order = orders.setdefault(inputs[name][0], torch.randperm(weight.shape[1]))
@@ -96,7 +104,7 @@ def act_order_checkpoint(args):
         tensors[f"{name}.weight_packed"] = pack_to_int32(codes[:, order.argsort()].char() - 8, 4)
         tensors[f"{name}.weight_zero_point"] = pack_to_int32(zeros.char() - 8, 4, packed_dim=0)
         tensors[f"{name}.weight_scale"], tensors[f"{name}.weight_g_idx"] = scales, (order.argsort() // 64).int()
-    shutil.copytree(args.work / CT, folder)
+    shutil.copytree(plain, folder)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"]["config_groups"]["group_0"]["weights"]["actorder"] = "group"
@@ -106,8 +114,8 @@ def act_order_checkpoint(args):
 
 def speed(args):
     """The difference is small, so the two take many short turns, and are loaded afresh for each round."""
-    folders, turn = (act_order_checkpoint(args), args.work / CT), Work(56, 16)
-    peer = transformers.AutoModelForCausalLM.from_pretrained(args.work / CT)
+    folders, turn = (act_order_checkpoint(args), plain_checkpoint(args)), Work(56, 16)
+    peer = transformers.AutoModelForCausalLM.from_pretrained(folders[1])
     generate_rate(peer, Work(4, 2))
     for _ in range(args.rounds):
         models = [qcompile.load(folder) for folder in folders]

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from qcompile.cli.flags import Json, RecipeFlags, RunFlags
+from qcompile.cli.generate import gc_paused
 from qcompile.cli.output import print_json
 from qcompile.errors import QCompileError
 from qcompile.system.progress import note
@@ -32,17 +33,18 @@ def quantize(
     if not output and not dry_run:
         raise QCompileError("There is nowhere to save the model. Pass -o DIR, or --dry-run.")
 
-    from qcompile import api
-    from qcompile.cli.subject import compile_arguments
-    from qcompile.formats.artifact import check_destination
-    from qcompile.formats.pretrained.loading import open_pretrained
-    from qcompile.frontend.calls import is_language_model
+    with gc_paused():
+        from qcompile import api
+        from qcompile.cli.subject import compile_arguments
+        from qcompile.formats.artifact import check_destination
+        from qcompile.formats.pretrained.loading import open_pretrained
+        from qcompile.frontend.calls import is_language_model
 
-    if output:
-        check_destination(output)
-    arguments = compile_arguments(model, recipe, run, run.start(), "self")
-    is_for_export = recipe.target not in (None, "aoti") and not dry_run  # which may be refused before the download
-    opened = model if is_for_export else open_pretrained(model, recipe.revision, shapes_only=dry_run)
+        if output:
+            check_destination(output)
+        arguments = compile_arguments(model, recipe, run, run.start(), "self")
+        is_for_export = recipe.target not in (None, "aoti") and not dry_run  # which may be refused before the download
+        opened = model if is_for_export else open_pretrained(model, recipe.revision, shapes_only=dry_run)
     if isinstance(opened, str):
         arguments["revision"] = recipe.revision
     elif not is_language_model(opened):  # it cannot write its own data

@@ -15,6 +15,7 @@ from qcompile.ir.program import Constant, TensorType
 from qcompile.report import Skip
 
 Load = Callable[[], PackedWeight]
+_BLOCK = 1 << 18  # codes that are unpacked at a time
 
 
 def packed_layer(stored: Encoding, load: Load, order: Tensor | None = None) -> QuantizedLayer:
@@ -28,8 +29,11 @@ def packed_layer(stored: Encoding, load: Load, order: Tensor | None = None) -> Q
 def _with_columns(weight: PackedWeight, order: Tensor) -> PackedWeight:
     stored = weight.encoding
     assert isinstance(stored, GroupedEncoding)
-    codes = unpack_bits(weight.tensors["codes"], stored.bits, stored.columns)
-    return weight.with_tensors(codes=pack_bits(codes.index_select(1, order), stored.bits))
+    codes, rows = weight.tensors["codes"], max(1, _BLOCK // stored.columns)
+    result = torch.empty(codes.shape, dtype=codes.dtype, device=codes.device)
+    for block, place in zip(codes.split(rows), result.split(rows), strict=True):
+        place.copy_(pack_bits(unpack_bits(block, stored.bits, stored.columns).index_select(1, order), stored.bits))
+    return weight.with_tensors(codes=result)
 
 
 def joined(layers: Sequence[QuantizedLayer], rows: Tensor | None = None) -> QuantizedLayer:

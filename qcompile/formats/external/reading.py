@@ -33,7 +33,7 @@ from qcompile.ir.basis import Basis
 from qcompile.ir.encodings import PackedWeight
 from qcompile.ir.layers import QuantizedLayer
 from qcompile.ir.nodes import layer_name, layers_of, weight_of
-from qcompile.ir.program import Constant, Program, constant_of
+from qcompile.ir.program import Constant, Program, constant_of, copy_graph
 from qcompile.ir.split_model import SplitModel
 from qcompile.passes.order import run_passes
 from qcompile.passes.recipe import Recipe
@@ -82,6 +82,7 @@ def finished(program: Program, method: str, layers: Mapping[str, QuantizedLayer]
     gc.collect()  # what capture left in cycles
     run_passes(program, Recipe(self_contained=not folds), [reorder_channels])
     count_totals(program)
+    program.graph = copy_graph(program.graph)  # a graph remembers its erased nodes
     return program
 
 

@@ -20,12 +20,14 @@ from qcompile.ir.interpreter import CPU, Placement, run, same_draws
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.passes.canonicalize import canonicalize
 from qcompile.passes.order import tolerance_for
+from qcompile.system.memory import reuse_heap
 from qcompile.system.torch_private import without_dynamo
 
 T = TypeVar("T")
 
 _LEAST_TOLERANCE = 1e-4
 _MARGIN = 10  # over the error on the example, which is rounding alone
+_BLOCK = 1 << 18  # elements that are compared at a time, since a long text's logits are large
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,7 @@ def comparing(
     model: nn.Module, program: Program, original: Callable[..., list[Tensor]], example: Sequence[Tensor]
 ) -> Iterator[Comparison]:
     """Check the example, and run the block on surrogate weights, or on the model's own if its code needs those."""
+    reuse_heap()
     for weights in (surrogate_weights, nullcontext):
         with _quietly(), torch.inference_mode(False), torch.no_grad(), evaluating(model), weights(model):
             placement = Placement(CPU) if weights is surrogate_weights else Placement(device_of(model), ())
@@ -111,14 +114,23 @@ def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor], is_noisy: bo
     if [x.shape for x in actual] != [y.shape for y in expected]:
         return math.inf
     errors = [0.0]
-    for x, y in ((x.cpu() * 1.0, y.cpu() * 1.0) for x, y in zip(actual, expected, strict=True) if y.numel()):
-        difference, size = (
-            torch.atleast_2d(z.where(is_ordinary(y), 0)).flatten(0, -2).norm(dim=-1) for z in (x - y, y)
-        )
+    for difference, size in (_row_norms(x, y) for x, y in zip(actual, expected, strict=True) if y.numel()):
         if is_noisy:
             difference = difference.clamp(max=difference.kthvalue(math.ceil(0.75 * len(difference))).values)
         errors.append(float((difference.norm() / size.norm().clamp(min=1e-6)).nan_to_num(math.inf)))
     return max(errors)
+
+
+def _row_norms(actual: Tensor, expected: Tensor) -> Tensor:
+    """`[2, rows]`: the norm of each row of the error, and of `expected`."""
+    actual, expected = (torch.atleast_2d(z.cpu()).flatten(0, -2) for z in (actual, expected))
+    norms = torch.empty(2, len(expected), dtype=torch.float64, device=CPU)
+    step = max(1, _BLOCK // expected.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(expected), step)):
+        x, y = actual[rows] * 1.0, expected[rows] * 1.0
+        counts = is_ordinary(y)
+        norms[0, rows], norms[1, rows] = (z.where(counts, 0).norm(dim=-1) for z in (x - y, y))
+    return norms
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qcompile.frontend.deferred import Deferred
@@ -24,6 +23,7 @@ PERIOD = 61  # a prime, so that no two heads are alike
 _LARGE = 1 << 16  # elements; a product with a smaller matrix is quick as it is
 _MANY_SCORES = 512 * 512  # of one head; attention with fewer is too
 _REMEMBERED_BYTES = 256 << 20
+_PRODUCTS = frozenset((aten.mm.default, aten.addmm.default, aten.bmm.default))
 
 
 @contextmanager
@@ -66,10 +66,11 @@ class _PeriodicProducts(OpInterceptor):
         self._results: dict[object, tuple[Tensor, ...]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and not kwargs:
+        if func in _PRODUCTS and not kwargs:
             *bias, x, weight = args
             if _is_periodic(weight) and _storage(weight) in self._periodic:
-                y = _tiled(_folded(x) @ weight[..., :PERIOD, :PERIOD], weight.shape[-1])
+                corner = weight.as_strided((*weight.shape[:-2], PERIOD, PERIOD), weight.stride())
+                y = _tiled(_folded(x) @ corner, weight.shape[-1])
                 return y.add_(bias[0]) if bias else y
         is_attention = func is CPU_ATTENTION and args[0].shape[-2] * args[1].shape[-2] >= _MANY_SCORES
         return self._remembered(func, args, kwargs or {}) if is_attention else func(*args, **kwargs or {})
@@ -85,20 +86,16 @@ class _PeriodicProducts(OpInterceptor):
 
 def _folded(x: Tensor) -> Tensor:
     """Sum the channels that lie a period apart."""
-    whole, rest = _periods(x)
-    return whole.sum(-2) + F.pad(rest, (0, PERIOD - rest.shape[-1]))
+    sums, rest = x.unfold(-1, PERIOD, PERIOD).sum(-2), x.shape[-1] % PERIOD
+    sums.narrow(-1, 0, rest).add_(x.narrow(-1, x.shape[-1] - rest, rest))
+    return sums
 
 
 def _tiled(period: Tensor, width: int) -> Tensor:
-    whole, rest = _periods(y := period.new_empty(*period.shape[:-1], width))
-    whole[:], rest[:] = period[..., None, :], period[..., : rest.shape[-1]]
+    y, rest = period.new_empty(*period.shape[:-1], width), width % PERIOD
+    y.unfold(-1, PERIOD, PERIOD).copy_(period.unsqueeze(-2))
+    y.narrow(-1, width - rest, rest).copy_(period.narrow(-1, 0, rest))
     return y
-
-
-def _periods(x: Tensor) -> tuple[Tensor, Tensor]:
-    """View the last axis as whole periods, and what is left."""
-    count = x.shape[-1] // PERIOD
-    return x[..., : count * PERIOD].unflatten(-1, (count, PERIOD)), x[..., count * PERIOD :]
 
 
 def _digest(x: object) -> object:
