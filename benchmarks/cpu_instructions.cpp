@@ -16,8 +16,8 @@ int main() {
   const volatile auto on_floats = product<PRODUCT>().floats[0];
   const float *floats = reinterpret_cast<float*>(rows), *expanded = reinterpret_cast<float*>(panel);
   mark();
-  if (qc_kernel.rounds) kernel->multiply_rounded(weight, 0, rows, 1, sums, {});
-  else kernel->multiply_floats(weight, 0, floats, sums);
+  if (qc_kernel.rounds) kernel->multiply_rounded(weight, LAYOUT.tiles_of(0), rows, 1, sums, {});
+  else kernel->multiply_floats(weight, LAYOUT.tiles_of(0), floats, sums);
   mark();
   for (int half = 0; half < 2; half++) kernel->expand(weight, half, 0, LAYOUT.spans, panel, half);
   mark();

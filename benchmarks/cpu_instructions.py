@@ -19,9 +19,10 @@ from unittest import mock
 
 import torch
 
+from qcompile.codegen.cpu import NATIVE
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.layout import TILE
-from qcompile.codegen.cpu.source import NATIVE, kernel_source
+from qcompile.codegen.cpu.source import kernel_source
 from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.codegen.spec import FloatFormat, Format, LinearSpec
 from qcompile.ir.encodings import IntEncoding, Iq4Encoding, KQuantEncoding, TrellisEncoding, Zero

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from models import language_model, tokens
 
 import qcompile
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.codegen.cpu.source import kernel_source
+from qcompile.codegen.cpu.source import in_groups, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.codegen.oracle import Operands
@@ -118,6 +119,16 @@ def test_damaged_files_of_the_cache_are_made_again(monkeypatch, tmp_path):
             path.write_bytes(damage(content))
         toolchain.build(source)
         assert all(path.read_bytes() == content for path, content in whole.items()), name
+
+
+def test_linears_that_differ_only_in_rows_share_their_loops():
+    specs = [SPEC, replace(SPEC, weight=replace(SPEC.weight, rows=37), bias=not SPEC.bias)]
+    other = replace(SPEC, weight=replace(SPEC.weight, bits=3))
+    assert in_groups([*specs, other]) == [specs, [other]]
+    for spec, kernel in CppTarget().build(specs).items():
+        weight, values = random_weight(spec.weight)
+        for rows in (1, 3, 20):
+            check(kernel, torch.randn(rows, 1100), values, random_operands(spec, CppTarget().pack(weight)))
 
 
 def test_a_warm_build_runs_no_compiler(monkeypatch):

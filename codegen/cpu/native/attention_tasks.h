@@ -4,8 +4,6 @@
 // each segment of their keys is then a task, and the last to finish merges the results. Every query is summed over the
 // same segments, in order, however it is run.
 #pragma once
-#include <algorithm>
-
 #include "fixed_keys.h"
 #include "run.h"
 
@@ -92,7 +90,7 @@ class AttentionTasks {
   }
 
   __attribute__((noinline)) AttentionTask operator[](int number) const {
-    const int index = std::upper_bound(starts_, starts_ + sequences_, number) - starts_ - 1;
+    const int index = first_above(starts_, starts_ + sequences_, number) - starts_ - 1;
     const auto [parts, counter, row, is_shared] = cuts_[index];
     const int own = number - starts_[index], head = own % heads_.keys, part = own / heads_.keys;
     const int positions = queries_[index].positions;

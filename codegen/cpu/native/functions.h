@@ -9,17 +9,21 @@ constexpr float LOG2_E = 1.44269504f;
 
 // The first `count` floats, and zeros. Nothing past them is read.
 QC_INLINE F load_some(const float* from, i64 count) {
-  if (__builtin_expect(count >= LANES, 1)) return load<F>(from);
-  float lanes[LANES] = {};
-  QC_LOOP for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
-  return load<F>(lanes);
+  return __builtin_expect(count >= LANES, 1) ? load<F>(from) : load_few(from, count);
 }
 
 QC_INLINE void store_some(float* to, F value, i64 count) {
-  if (__builtin_expect(count >= LANES, 1)) return store(to, value);
-  float lanes[LANES];
-  store(lanes, value);
-  QC_LOOP for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+  __builtin_expect(count >= LANES, 1) ? store(to, value) : store_few(to, value, count);
+}
+
+// The first of some sorted values that is above `limit`, or their end.
+template <class T> const T* first_above(const T* first, const T* end, i64 limit) {
+  while (first < end) {
+    const T* middle = first + (end - first) / 2;
+    if (*middle > limit) end = middle;
+    else first = middle + 1;
+  }
+  return first;
 }
 
 QC_INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }

@@ -32,6 +32,11 @@ constexpr int CENTRED_BITS = 5, CENTRED_QUADS = 4;  // a `Dot` of these bits sum
 constexpr int code_bytes(int quads) { return quads <= 4 ? 16 : quads <= 8 ? 32 : SPAN; }
 constexpr int rounded_bytes(int quads, bool centred) { return 8 + code_bytes(quads) + 8 * centred; }
 
+// The two tiles of a panel.
+struct Tiles {
+  int first, second;
+};
+
 // A repacked weight. The fields are those of `Layout` in layout.py, which describes them.
 struct Layout {
   int rows, columns, bits, level_bits, scale_bits, group_size;
@@ -82,6 +87,7 @@ struct Layout {
   }
   // A panel takes a tile from each half of the weight. So a gate meets its partner, and a thread reads two streams.
   constexpr int tile_of(int panel, int half) const { return min(panel + half * panels(), tiles() - 1); }
+  constexpr Tiles tiles_of(int panel) const { return {panel, tile_of(panel, 1)}; }
   constexpr i64 tile_offset(i64 tile) const { return table_bytes + tile * tile_bytes; }
   constexpr i64 gains_offset(i64 tile) const { return tile_offset(tiles()) + tile * sizeof(TileGains); }
   constexpr i64 profile_offset() const { return gains_offset(2 * panels()); }
@@ -111,6 +117,8 @@ struct Layout {
     return block_bytes ? (bundle / bundles_per_block + 1) * block_bytes : 0;
   }
 };
+
+constexpr Layout with_rows(Layout layout, int rows) { return layout.rows = rows, layout; }
 
 // Four columns' codes, a byte each, which start at bit `shift` of a line's bytes and may run on into the next line.
 QC_INLINE U read_quad(const u8* line, int shift, int bits) {
@@ -259,14 +267,14 @@ struct Kernel {
   Patches patches;
   int product;  // the number of a linear's `ProductKind`
   // A panel times a few rows [row][span] of `Rounded`, to PANEL sums for each, which lie BATCH runs apart.
-  void (*multiply_rounded)(const u8* weight, int panel, u8* rows, int count, float* sums, Lead lead);
+  void (*multiply_rounded)(const u8* weight, Tiles panel, u8* rows, int count, float* sums, Lead lead);
   // A panel times one row of padded floats.
-  void (*multiply_floats)(const u8* weight, int panel, const float* row, float* sums);
+  void (*multiply_floats)(const u8* weight, Tiles panel, const float* row, float* sums);
   // Some spans of a tile, to its half of a panel of `Expanded` spans, or else of floats [column][PANEL].
   void (*expand)(const u8* weight, int tile, int first_span, int end_span, void* panel, int half);
   // Only a kernel whose rounding is guarded has these two. The first adds to a panel's sums [row][PANEL], which start
   // at `first_row`. The second lists the runs of PANEL sums whose error is too large, and gives their number.
-  void (*add_outliers)(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row, float* sums);
+  void (*add_outliers)(const u8* weight, Tiles panel, const Outlier* x, const Outlier* end, int first_row, float* sums);
   int (*check)(const u8* weight, const float* bias, const RowError* errors, const Sums& sums, int* failed);
   void (*finish)(const float* bias, const Matrix& residual, const Picked& y, const Sums& sums);
 };

@@ -273,11 +273,12 @@ class Linear {
         for (int half = 0; layer_.adapter && half < 2; half++)
           layer_.adapter.fetch_tile(layout_.tile_of(first + index, half));
         if (kernel_.rounds)
-          kernel_.multiply_rounded(layer_.weight, first + index, inputs_, rows_, sums_ + index * PANEL, lead_);
+          kernel_.multiply_rounded(layer_.weight, layout_.tiles_of(first + index), inputs_, rows_,
+                                   sums_ + index * PANEL, lead_);
         lead_.shrink(layout_.spans);
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
-          if (!kernel_.rounds) kernel_.multiply_floats(layer_.weight, first + index, floats(row), sums);
+          if (!kernel_.rounds) kernel_.multiply_floats(layer_.weight, layout_.tiles_of(first + index), floats(row), sums);
           if (guarded()) add_outliers(first + index, lists_[row], row, sums);
         }
       }
@@ -316,7 +317,8 @@ class Linear {
 
   // `sums` starts at `first_row`.
   QC_INLINE void add_outliers(int panel, const List& list, int first_row, float* sums) const {
-    if (list.begin != list.end) kernel_.add_outliers(layer_.weight, panel, list.begin, list.end, first_row, sums);
+    if (list.begin != list.end)
+      kernel_.add_outliers(layer_.weight, layout_.tiles_of(panel), list.begin, list.end, first_row, sums);
   }
 
   void finish(const Sums& sums) {
@@ -330,7 +332,8 @@ class Linear {
     const int count = kernel_.check(layer_.weight, layer_.bias, errors_, sums, failed_);
     for (const int* run = failed_; run < failed_ + count; run++) {
       const float* row = unrounded(sums.row + *run / sums.panels);
-      kernel_.multiply_floats(layer_.weight, sums.panel + *run % sums.panels, row, sums.data + *run * PANEL);
+      const Tiles panel = layout_.tiles_of(sums.panel + *run % sums.panels);
+      kernel_.multiply_floats(layer_.weight, panel, row, sums.data + *run * PANEL);
     }
   }
 

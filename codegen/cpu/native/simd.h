@@ -20,6 +20,19 @@ template <Type Stored> QC_INLINE F load_floats(const void* from) {
   else return load_float16(from);
 }
 
+// Fewer than LANES floats. An instruction set with masks has overloads, which are much less code to compile.
+template <class Float> QC_INLINE F load_few(const Float* from, int count) {
+  float lanes[LANES] = {};
+  QC_LOOP for (int lane = 0; lane < count; lane++) lanes[lane] = from[lane];
+  return load<F>(lanes);
+}
+
+template <class Float> QC_INLINE void store_few(Float* to, F value, int count) {
+  float lanes[LANES];
+  store(lanes, value);
+  QC_LOOP for (int lane = 0; lane < count; lane++) to[lane] = lanes[lane];
+}
+
 // An instruction set may have a quicker overload for four vectors.
 template <int Count> QC_INLINE void store_low_bytes(signed char* to, const U (&values)[Count]) {
   if constexpr (Count > 4)

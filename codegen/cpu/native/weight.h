@@ -1,5 +1,5 @@
 // The loops that read a repacked weight. A generated kernel instantiates them for its layout, so that every shift,
-// mask, offset and trip count is a constant.
+// mask, offset and trip count is a constant. They do not depend on the number of rows, so kernels may share them.
 #pragma once
 #include "scales.h"
 #include "trellis.h"
@@ -81,8 +81,8 @@ template <const Layout& L> struct Weight {
     }
   };
 
-  static QC_INLINE const u8* tile_of(const u8* weight, int panel, int half) {
-    return weight + L.tile_offset(half ? L.tile_of(panel, 1) : panel);
+  static QC_INLINE const u8* tile_of(const u8* weight, Tiles panel, int half) {
+    return weight + L.tile_offset(half ? panel.second : panel.first);
   }
 
   // Asks for as many lines as some quads of a bundle take. Requests that are spread out hold the arithmetic up less.
@@ -99,7 +99,7 @@ template <const Layout& L> struct Weight {
   }
 
   template <bool Guarded>
-  static void multiply_rounded(const u8* weight, int panel, u8* rows, int count, float* sums, Lead lead) {
+  static void multiply_rounded(const u8* weight, Tiles panel, u8* rows, int count, float* sums, Lead lead) {
     for (int some; count; count -= some, rows += some * L.spans * L.rounded_bytes(Guarded), sums += some * ROW_SUMS) {
       some = count == 1 ? 1 : min(count, count == 2 ? 2 : FEW);
       if (some == 1) multiply_rows<Guarded, 1>(weight, panel, rows, sums, lead);
@@ -119,7 +119,7 @@ template <const Layout& L> struct Weight {
 
   // Each code is unpacked once for all the rows.
   template <bool Guarded, int Rows>
-  __attribute__((noinline)) static void multiply_rows(const u8* weight, int panel, u8* rows, float* sums, Lead lead) {
+  __attribute__((noinline)) static void multiply_rows(const u8* weight, Tiles panel, u8* rows, float* sums, Lead lead) {
     constexpr int PARTS = parts_for(Rows);
     constexpr bool HOLDS = Rows == 1 && PARTS * LANES == PANEL;  // the whole panel's sums in registers
     constexpr Term TERM = PREPAID ? Term::NONE : L.term(Guarded);
@@ -217,7 +217,7 @@ template <const Layout& L> struct Weight {
     return (low & 255u >> bit) | load<U>(line + (bit + L.bits > 8) * LINE) >> (outlier.shift - bit) << (8 - bit);
   }
 
-  static void add_outliers(const u8* weight, int panel, const Outlier* x, const Outlier* end, int first_row,
+  static void add_outliers(const u8* weight, Tiles panel, const Outlier* x, const Outlier* end, int first_row,
                            float* sums) {
     constexpr u32 MASK = (1 << (TRELLIS ? L.level_bits : L.bits)) - 1;
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};
@@ -269,7 +269,7 @@ template <const Layout& L> struct Weight {
       TRELLIS ? RUN : L.bits >= 8 ? 1 : L.bits == 4 ? 2 : L.bits % 2 == 0 ? 4 : 8;
 
   // Each sum takes its columns in order, as in gemm.h. So a row has the same bits however many rows are run with it.
-  static void multiply_floats(const u8* weight, int panel, const float* x, float* sums) {
+  static void multiply_floats(const u8* weight, Tiles panel, const float* x, float* sums) {
     // These parts' sums are in registers together, to hide the latency. Decoding a trellis hides some of it.
     constexpr int PARTS = min(PANEL / LANES, TRELLIS ? max(TILE / LANES, 2) : 4);
     const u8* const both[] = {tile_of(weight, panel, 0), tile_of(weight, panel, 1)};

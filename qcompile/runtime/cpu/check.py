@@ -43,13 +43,12 @@ def require_agreement(
 ) -> None:
     """Raise `KernelBuildError` unless all `kernels` pass."""
     processor = torch.cpu.get_capabilities().get("cpu_name")  # several may share a cache
-    keys = [repr(([path.name for path in binaries], processor)) for _, binaries in kernels]
+    keys = [repr(([path.name for path in binaries], kernel.spec, processor)) for kernel, binaries in kernels]
     new = [kernel for (kernel, _), key in zip(kernels, keys, strict=True) if not cached_path(key, ".verdict").exists()]
-    if new:
-        build_portable([_one_period(kernel.spec) for kernel in new])  # side by side
+    twins = {x.spec: x for x, _ in build_portable([_one_period(kernel.spec) for kernel in new])} if new else {}
 
     def judge(kernel: CppKernel, path: Path) -> None:
-        ((portable, _),) = build_portable([_one_period(kernel.spec)])
+        portable = twins.get(spec := _one_period(kernel.spec)) or build_portable([spec])[0][0]
         path.write_text(_isolated(partial(_disagreement, kernel, pack, portable, pack_portable)), encoding="utf-8")
 
     for (kernel, _), key in zip(kernels, keys, strict=True):

@@ -1,13 +1,17 @@
 """The native library that all kernels share. Each of its parts is built and loaded when it is first needed."""
 
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
 from qcompile.codegen.cpu.part import CORE, Part
 from qcompile.codegen.cpu.toolchain import Toolchain, load, load_threaded
+from qcompile.codegen.spec import KernelSpec
+from qcompile.errors import KernelBuildError
 from qcompile.runtime.cpu.instructions import Floats, Layer
 from qcompile.system.threads import core_count
 
@@ -62,6 +66,7 @@ class Library:
     def __init__(self, toolchain: Toolchain) -> None:
         self._toolchain, self._loaded = toolchain, dict[Part, ctypes.CDLL]()
         self.isa = toolchain.isa
+        self.groups: dict[KernelSpec, list[KernelSpec]] = {}  # in which a kernel was built, so it need not be alone
 
     def need(self, *parts: Part) -> None:
         """Build and load parts, side by side. Raises `KernelBuildError`."""
@@ -70,6 +75,16 @@ class Library:
                 list(pool.map(self._toolchain.build, (part.source for part in missing)))
             for part in missing:
                 self[part]
+
+    def start(self, *parts: Part) -> None:
+        """Begin to build parts in the background. `need` waits for them, and raises any error."""
+
+        def build(part: Part) -> None:
+            with suppress(KernelBuildError):
+                self._toolchain.build(part.source)
+
+        for part in (part for part in parts if part not in self._loaded):
+            threading.Thread(target=build, args=[part]).start()
 
     def __getitem__(self, part: Part) -> ctypes.CDLL:
         if part not in self._loaded:

@@ -4,16 +4,16 @@ import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of, table_of
-from qcompile.codegen.cpu.source import kernel_source, rounds_activations
+from qcompile.codegen.cpu.source import in_groups, kernel_source, rounds_activations, symbol_of
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load, supported_isas
-from qcompile.codegen.spec import FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
+from qcompile.codegen.spec import AttentionSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
 from qcompile.errors import KernelBuildError, warn
 from qcompile.ir.encodings import PackedWeight, TrellisEncoding
 from qcompile.runtime.cpu.check import Built, require_agreement
@@ -23,13 +23,16 @@ from qcompile.runtime.cpu.library import (
     PIXELS,
     PLAIN_REPACK,
     REPACK,
+    SAMPLER,
     Library,
     Part,
+    attention_part,
     product_part,
     require_memory,
     shared_library,
 )
 from qcompile.runtime.cpu.memory import Arena
+from qcompile.runtime.cpu.states import with_shorts
 from qcompile.runtime.cpu.tuner import tiled
 from qcompile.runtime.target import WIDENED, Kernel, Target, kernel_name
 from qcompile.system.threads import core_count, thread_count
@@ -136,6 +139,12 @@ class CppTarget(Target):
             warn(f"Running on {self._isa.label} and not on {what}, which is slower: {why}.")
         return {kernel.spec: tiled(kernel, binaries[:2]) for kernel, binaries in built}
 
+    def start_step(self, attention: Iterable[AttentionSpec], cache_dtype: torch.dtype, rounds: bool) -> None:
+        """Begin to build the parts that a step will probably need, on the core that repacking leaves idle."""
+        cache_type = list(FLOAT_TYPES).index(cache_dtype) if cache_dtype in FLOAT_TYPES else 0
+        bits = {(with_shorts(x, self._isa) if rounds else x).cache_bits for x in attention}
+        self._library.start(*(attention_part(x, cache_type) for x in bits), SAMPLER)
+
     def _checked(self, specs: Sequence[KernelSpec]) -> list[Built]:
         built = self._built(specs)
         if not self._isa.is_proven:
@@ -144,33 +153,48 @@ class CppTarget(Target):
         return built
 
     def _built(self, specs: Sequence[KernelSpec]) -> list[Built]:
-        toolchain = self._toolchain
+        toolchain, known = self._toolchain, self._library.groups
+        groups = [known.get(group[0], group) if len(group) == 1 else group for group in in_groups(specs)]
+        groups.sort(key=_build_cost, reverse=True)
+        known |= {spec: group for group in groups if len(group) > 1 for spec in group}
         repackers = dict.fromkeys(_repacker(spec.weight) for spec in specs if not isinstance(spec, RowSpec))
         with ThreadPoolExecutor(core_count()) as pool:
-            shared = pool.map(toolchain.build, [part.source for part in (CORE, *repackers)])
-            paths = list(pool.map(toolchain.build, map(kernel_source, specs)))
-            parts = [_parts_of(spec, load(path)) for spec, path in zip(specs, paths, strict=True)]
-            self._library.need(*(part for own in parts for part in own), CORE, *repackers)
-            library, *_ = shared
+            start = cache(partial(pool.submit, toolchain.build))
+            library, sources = start(CORE.source), [start(kernel_source(*group)) for group in groups]
+            for part in repackers:
+                start(part.source)
+            found = {}
+            for group, source in zip(groups, sources, strict=True):
+                for index, spec in enumerate(group):
+                    found[spec] = (path := source.result()), index, (own := _parts_of(spec, load(path), index))
+                    for part in own:  # which only the built kernel can name
+                        start(part.source)
+        self._library.need(*(part for *_, own in found.values() for part in own), CORE, *repackers)
         built = []
-        for spec, path, own in zip(specs, paths, parts, strict=True):
-            descriptor = ctypes.cast(load(path).qc_kernel, ctypes.c_void_p).value or 0
+        for spec in specs:
+            path, index, own = found[spec]
+            descriptor = ctypes.cast(getattr(load(path), symbol_of("qc_kernel", index)), ctypes.c_void_p).value or 0
             mark = f" {WIDENED}" if not isinstance(spec, RowSpec) and is_widened(spec.weight) else ""
             name = kernel_name(f"cpp {self._isa.label}{mark}", spec, rounds_activations(spec))
             others = () if isinstance(spec, RowSpec) or self._isa.is_proven else (*own, _repacker(spec.weight))
-            binaries = library, path, *(toolchain.build(part.source) for part in others)
+            binaries = library.result(), path, *(start(part.source).result() for part in others)
             built.append((CppKernel(spec, name, self._library, descriptor, own), binaries))
         return built
+
+
+def _build_cost(group: Sequence[KernelSpec]) -> int:
+    """Roughly. The longest builds start first, so that all cores end together."""
+    return len(group) + 3 * rounds_activations(group[0])
 
 
 def _repacker(weight_format: Format) -> Part:
     return PLAIN_REPACK if layout_of(weight_format).coding in (Coding.PLAIN, Coding.FP8) else REPACK
 
 
-def _parts_of(spec: KernelSpec, kernel: ctypes.CDLL) -> tuple[Part, ...]:
+def _parts_of(spec: KernelSpec, binary: ctypes.CDLL, index: int) -> tuple[Part, ...]:
     if not isinstance(spec, LinearSpec):
         return ()
-    return product_part(kernel.qc_product()), *[PIXELS] * bool(spec.patches)
+    return product_part(getattr(binary, symbol_of("qc_product", index))()), *[PIXELS] * bool(spec.patches)
 
 
 def _check(spec: KernelSpec) -> None:

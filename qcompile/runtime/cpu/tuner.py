@@ -29,7 +29,7 @@ def tiled(kernel: CppKernel, binaries: Iterable[Path]) -> CppKernel:
         return kernel
     sizes = (processor.get(f"{level}_cache_size", 0) for level in ("l1d", "l2"))  # which some systems do not tell
     kernel = replace(kernel, tiling=modelled_tiling(spec, *sizes))
-    key = repr(([path.name for path in binaries], processor.get("cpu_name"), kernel.tiling, thread_count()))
+    key = repr(([path.name for path in binaries], spec, processor.get("cpu_name"), kernel.tiling, thread_count()))
     if os.environ.get("QCOMPILE_TUNE") != "1" and not cached_path(key, ".json").exists():
         return kernel
     found = cached_file(key, ".json", lambda path: path.write_text(json.dumps(asdict(_fastest(kernel, spec)))))

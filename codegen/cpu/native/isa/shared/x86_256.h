@@ -14,6 +14,18 @@ QC_INLINE u32 lane_bits(I mask) {
   return bits;
 }
 
+QC_INLINE F load_few(const float* from, int count) {
+  F value;
+  asm("vmaskmovps %2, %1, %0" : "=x"(value) : "x"(lane_numbers() < count),
+      "m"(*reinterpret_cast<const float(*)[LANES]>(from)));
+  return value;
+}
+
+QC_INLINE void store_few(float* to, F value, int count) {
+  asm("vmaskmovps %2, %1, %0" : "+m"(*reinterpret_cast<float(*)[LANES]>(to))
+      : "x"(lane_numbers() < count), "x"(value));
+}
+
 QC_INLINE void store_low_bytes(signed char* to, I values) {
   asm("vpackssdw %0, %0, %0; vpacksswb %0, %0, %0" : "+x"(values));
   store(to, values[0]), store(to + 4, values[4]);

@@ -14,6 +14,19 @@ QC_INLINE u32 lane_bits(I mask) {
   return bits;
 }
 
+QC_INLINE u16 first_lanes(int count) { return (1u << max(count, 0)) - 1; }
+
+QC_INLINE F load_few(const float* from, int count) {
+  F value;
+  asm("vmovups %2, %0%{%1%}%{z%}" : "=v"(value) : "Yk"(first_lanes(count)),
+      "m"(*reinterpret_cast<const float(*)[LANES]>(from)));
+  return value;
+}
+
+QC_INLINE void store_few(float* to, F value, int count) {
+  asm("vmovups %2, %0%{%1%}" : "+m"(*reinterpret_cast<float(*)[LANES]>(to)) : "Yk"(first_lanes(count)), "v"(value));
+}
+
 QC_INLINE void store_low_bytes(signed char* to, I values) {
   asm("vpmovdb %1, %0" : "=m"(*reinterpret_cast<signed char(*)[LANES]>(to)) : "v"(values));
 }
