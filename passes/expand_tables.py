@@ -45,7 +45,8 @@ def parts_of(table: Constant) -> Parts:
 
         @functools.cache
         def shared() -> Tensors:
-            return {name: x.cpu().clone() for name, x in load().tensors.items() if name in encoding.shared}
+            tensors = load().tensors
+            return {name: tensors[name].cpu().clone() for name in encoding.shared}
 
         high = Constant(table.type, lambda: encoding.high_part(load().tensors), encoding.high)
         low_type = TensorType((encoding.low.rows, encoding.columns), dtype)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from qcompile.errors import QCompileError, refuse_unknown
 from qcompile.system import background, weight_cache
-from qcompile.system.digests import digest_task
+from qcompile.system.collector import gc_paused
+from qcompile.system.digests import remembering_task
 
 if TYPE_CHECKING:
     import torch
@@ -45,8 +46,9 @@ def load(
     refuse_unknown("load", unknown, inspect.signature(load).parameters)
     start_early(folder, device, kernels)
     try:
-        from qcompile.runtime.bind import machine_for
-        from qcompile.system.threads import within_cpu_limits
+        with gc_paused():
+            from qcompile.runtime.bind import machine_for
+            from qcompile.system.threads import within_cpu_limits
 
         machine = machine_for(device, kernels, exact_activations)
         return within_cpu_limits(_load)(folder, revision, tokenizer, machine, allow_native_code, model)
@@ -61,11 +63,15 @@ def start_early(folder: Any, device: object, kernels: object) -> None:
         if not manifest.is_file() or manifest.stat().st_size > 1 << 22:
             return
         listed = json.loads(manifest.read_bytes())
-        names = {file["name"] for file in listed["files"]}
-        shards = [path for path in sorted(root.glob("*.safetensors")) if path.name in names and path.is_file()]
-        tasks = dict[Any, Any](map(digest_task, shards))
-        if kernels in ("auto", "cpp") and str(device) in ("auto", "cpu") and "model.pt2" not in names:
-            tasks.update([weight_cache.read_task(str(listed["sha256"]))])
+        digests, name = {file["name"]: file["sha256"] for file in listed["files"]}, str(listed["sha256"])
+        is_native = kernels in ("auto", "cpp") and str(device) in ("auto", "cpu") and "model.pt2" not in digests
+        tasks: dict[Any, Any] = {}
+        for path in sorted(root.glob("*.safetensors")):
+            if path.name in digests and path.is_file() and path.stat().st_size >= weight_cache.LEAST_BYTES:
+                is_cached = is_native and path.name.startswith("weights-") and weight_cache.has(name)
+                tasks.update([remembering_task(path, digests[path.name], may_skip=is_cached)])
+        if is_native:
+            tasks.update([weight_cache.read_task(name)])
             if "torch" not in sys.modules:
                 from qcompile.codegen.cpu.head_start import build_core
 

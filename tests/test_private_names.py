@@ -42,6 +42,7 @@ def their_attributes():
     storage, op = torch.UntypedStorage(1), torch.ops.aten.add.Tensor
     objects = [model, model.config, torch.ones(1), storage, op, torch.compiler, eval_frame, *compiled]
     objects += [transformers.AutoModel, tiny_tokenizer(), torch.fx.Graph().placeholder("x")]
+    objects += [torch.compiler.assume_constant_result(lambda: None)]
     names = {name for x in objects for name in (*dir(x), *getattr(x, "_modules", ())) if is_private(name)}
     return names - {"_handle"}  # which is also a documented attribute of ctypes
 

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
-from qcompile.cli.generate import Adapter, SamplingFlags, System, gc_paused
+from qcompile.cli.generate import Adapter, SamplingFlags, System
 from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
 from qcompile.loading import start_early
+from qcompile.system.collector import gc_paused
 from qcompile.system.progress import note
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def chat(
     """Talk with a model. Each line of stdin is a message."""
     options = sampling.arguments()
     start_early(model, run.device, run.kernels)
-    with gc_paused():
+    with gc_paused(freeze=True):
         import torch
 
         from qcompile.cli.conversation import Conversation

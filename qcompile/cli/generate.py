@@ -1,11 +1,7 @@
 """`qcompile generate`."""
 
-import atexit
-import gc
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +15,7 @@ from qcompile.cli.speculation import SpeculationFlags
 from qcompile.cli.timing import TextStream
 from qcompile.errors import QCompileError, first_line, located_at
 from qcompile.loading import start_early
+from qcompile.system.collector import gc_paused
 from qcompile.system.progress import note
 
 _NEW_TOKENS = 256
@@ -82,7 +79,7 @@ def generate(
         raise QCompileError("The prompt is empty. Give some text.")
 
     start_early(model, run.device, run.kernels)
-    with gc_paused():
+    with gc_paused(freeze=True):
         import torch
 
         from qcompile.calibration.pictures import read_picture
@@ -143,18 +140,6 @@ def generate(
     count = f"{len(tokens)} tokens" + (" (the limit)" if len(tokens) == limit else "")
     pace = f" at {rate:.1f} tokens/s" if rate else ""
     note(f"{count}{pace}, after a prompt of {ids.shape[1]} in {stream.prefill_seconds:.2f} s; kernels: {kernels}")
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pause garbage collection during imports, whose objects all survive. Scanning them would delay the first token."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton's bindings report what was frozen as leaked
 
 
 def _chat_inputs(prompter: Any, prompt: str, system: str | None, pictures: list[Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from qcompile.cli.flags import ModelOrArtifact, RecipeFlags, RunFlags
 from qcompile.cli.speculation import SpeculationFlags
 from qcompile.errors import QCompileError
 from qcompile.loading import start_early
+from qcompile.system.collector import gc_paused
 from qcompile.system.progress import note
 from qcompile.system.sizes import byte_count
 
@@ -59,11 +60,12 @@ def serve(
     from qcompile.serve.http.listening import listen, server_for, stop_on_signals, url_of
 
     with listen(host, port, api_key) as listener:
-        from qcompile.cli.subject import NotALanguageModelError, open_encoder, open_subject
-        from qcompile.serve.http.app import create_app
-        from qcompile.serve.http.embeddings import EmbeddingService
-        from qcompile.serve.http.language import LanguageService
-        from qcompile.serve.prompts import Prompter
+        with gc_paused():
+            from qcompile.cli.subject import NotALanguageModelError, open_encoder, open_subject
+            from qcompile.serve.http.app import create_app
+            from qcompile.serve.http.embeddings import EmbeddingService
+            from qcompile.serve.http.language import LanguageService
+            from qcompile.serve.prompts import Prompter
 
         service: Service
         try:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from qcompile.ir.split_model import SplitModel, language_model_of
 from qcompile.model import CompiledModel
 from qcompile.runtime.bind import Machine
 from qcompile.system import background
+from qcompile.system.collector import gc_paused
 from qcompile.system.progress import progress_if_slow
 
 
@@ -180,7 +182,7 @@ def _open_quantized(name: str, found: Quantized, recipe: RecipeFlags, machine: M
 
 
 def _build(program: Program | SplitModel, assets: Assets, machine: Machine) -> CompiledModel:
-    with progress_if_slow("Building kernels"):
+    with progress_if_slow("Building kernels"), gc_paused(freeze=True) if assets.checksum else nullcontext():
         model = CompiledModel(program, assets, machine)
     background.forget()
     return model

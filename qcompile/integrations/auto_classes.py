@@ -5,10 +5,9 @@ builds the source's class with random weights.
 """
 
 import importlib
+import sys
 from types import ModuleType
 from typing import Any
-
-import wrapt
 
 from qcompile.errors import QCompileError
 from qcompile.formats import MODEL_TYPE
@@ -16,9 +15,30 @@ from qcompile.system.diffusers_private import register_component
 from qcompile.system.transformers_private import register_model_type
 
 _CLASS = "CompiledModel"
+_LIBRARIES = ("transformers.", "diffusers.", "sentence_transformers.")
+
+
+class _FirstUse:
+    """A finder that finds nothing. It sets the hooks once a library begins to load, since wrapt is slow to import."""
+
+    is_waiting = True
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if self.is_waiting and name.startswith(_LIBRARIES):
+            self.is_waiting = False
+            _set_hooks()
 
 
 def register() -> None:
+    if any(name.startswith(_LIBRARIES) for name in list(sys.modules)):
+        _set_hooks()
+    else:
+        sys.meta_path.insert(0, _FirstUse())
+
+
+def _set_hooks() -> None:
+    import wrapt
+
     register_model_type(MODEL_TYPE, _config_class, _loader_class, _CLASS, "CompiledSpeechModel")
     register_component("qcompile", _CLASS, _Loader.from_pretrained, _is_compiled)
     wrapt.register_post_import_hook(_accept_auto_model, "sentence_transformers.base.modules.transformer")
@@ -30,6 +50,8 @@ def _is_compiled(model: object) -> bool:
 
 def _accept_auto_model(module: ModuleType) -> None:
     """Make `st[0].auto_model = compiled` set `model`. The property would hide it, and the float model would run."""
+
+    import wrapt
 
     def assign(original: Any, _: object, args: Any, kwargs: Any) -> None:
         name, value = args

@@ -19,7 +19,7 @@ from qcompile.errors import KernelBuildError, NotCapturedError, QCompileError, c
 from qcompile.ir.encodings import TieredEncoding
 from qcompile.ir.interpreter import CPU, Placement
 from qcompile.ir.nodes import args_of, insert, remove_dead, replace_node
-from qcompile.ir.ops import aten
+from qcompile.ir.ops import aten, qc
 from qcompile.ir.program import Constant, Program, constant_of, copy_graph, is_constant
 from qcompile.ir.split_model import with_constants
 from qcompile.passes.device import DEVICE_PASSES
@@ -34,8 +34,10 @@ from qcompile.runtime.cpu.recurrences import with_native_scans
 from qcompile.runtime.cpu.saved_weights import SavedWeights
 from qcompile.runtime.kernel_call import KernelCall
 from qcompile.runtime.slowdowns import Slowdowns
+from qcompile.runtime.step_graph import causal_attention
 from qcompile.runtime.target import FLOAT_PRODUCTS, WIDENED, Kernel, OracleKernel, ReferenceTarget, Target
 from qcompile.system import weight_cache
+from qcompile.system.torch_private import lazy_graph_module
 
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
@@ -198,9 +200,13 @@ def bind_all(
     target, kernels, fallback = _built(graphs, machine)
     repacked = WeakKeyDictionary() if repacked is None else repacked
     saved = _saved_weights(checksum, graphs, target) if checksum else None
+    if saved and saved.is_missing and isinstance(target, CppTarget) and programs[0].signature.language_model:
+        layers = filter(None, map(causal_attention, graphs[0].find(qc.attention.default)))
+        target.start_step([x[0] for x in layers], programs[0].dtype, any(map(rounds_activations, kernels)))
     binder = _Binder(target, kernels, placement, repacked, saved)
     stacked = [_stacks(fused) for fused in graphs]
-    modules, held = [binder.module(fused.graph) for fused in graphs], binder.held
+    modules = [binder.module(x.graph, bool(checksum and x.signature.language_model)) for x in graphs]
+    held = binder.held
     binder.share_with(held)
     skipped = {"the cache of repacked weights": why} if saved and (why := saved.keep()) else {}
     stacks = ([tuple(map(held, stack)) for stack in own] for own in stacked)
@@ -300,7 +306,7 @@ class _Binder:
         self._value = functools.cache(Constant.stored)
         self._held: dict[Constant, Constant] = {}
 
-    def module(self, graph: fx.Graph) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
+    def module(self, graph: fx.Graph, is_lazy: bool) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
         root, calls = nn.Module(), dict[str, KernelCall]()
         for node in graph.find_nodes(op="call_function", target=launch):
             call = Launch(*args_of(node))
@@ -317,7 +323,9 @@ class _Binder:
         for node in filter(is_constant, list(graph.nodes)):
             root.register_buffer(node.name, self._placement(self._value(node.meta.pop("constant"))))
             node.target = node.name
-        return fx.GraphModule(root, copy_graph(graph)), calls  # a graph remembers its erased nodes, and their weights
+        graph = copy_graph(graph)  # a graph remembers its erased nodes, and their weights
+        # A loaded language model may only ever run its step.
+        return (lazy_graph_module if is_lazy else fx.GraphModule)(root, graph), calls
 
     def held(self, constant: Constant) -> Constant:
         """Return an equal constant that keeps neither the source model nor a second copy of the weight alive."""

@@ -24,6 +24,7 @@ from qcompile.runtime.step import NoStepError, derive_step
 from qcompile.runtime.step_graph import Step
 from qcompile.runtime.text_sessions import PhasedSession, UncachedSession
 from qcompile.system.libraries import new_output
+from qcompile.system.torch_private import generate_lazy_code
 
 if TYPE_CHECKING:
     from qcompile.runtime.encoder_decoder.halves import Halves
@@ -213,6 +214,8 @@ class KernelEngine(Engine):
         self._step_at = cache(partial(derive_step, bound))
 
     def _run_graph(self, inputs: list[Any], changes: Sequence[Change]) -> list[Tensor]:
+        if torch.compiler.is_compiling():
+            generate_lazy_code()
         module = self.bound.variant(*changes) if changes else self.bound.forward
         return list(module(*map(self.bound.placement, inputs)))
 

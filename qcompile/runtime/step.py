@@ -27,7 +27,7 @@ from qcompile.runtime.step_graph import (
     causal_attention,
     cross_attention,
 )
-from qcompile.system.torch_private import LazyGraphModule
+from qcompile.system.torch_private import lazy_graph_module
 
 
 class NoStepError(Exception):
@@ -46,7 +46,7 @@ def derive_step(bound: Bound, phase: int = 0, graph: fx.Graph | None = None) -> 
     (logits,) = args_of(graph.output_node())[0]
     vocabulary, dtype = shape_of(logits)[-1], bound.program.dtype
     cache_dtype = torch.float32 if dtype == torch.float64 else dtype
-    module, limits = LazyGraphModule(bound.module, graph), bound.program.signature.language_model
+    module, limits = lazy_graph_module(bound.module, graph), bound.program.signature.language_model
     context = limits.context if limits else None
     return Step(module, layers, owners, vocabulary, cache_dtype, bound.machine.device, context, end_position)
 

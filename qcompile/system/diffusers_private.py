@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-import wrapt
-
 CLASS_KEY = "_class_name"  # in a model's config.json
 PIPELINES = "diffusers.pipelines.pipeline_utils"
 HOOKED = ("load_sub_model", "maybe_raise_or_warn", "_is_valid_type")  # functions of that module
@@ -42,6 +40,8 @@ def register_component(library: str, name: str, load: Callable[..., Any], is_our
 
     def has_type(original: Any, _: object, args: Any, given: Any) -> bool:
         return any(map(is_ours, args[:1])) or original(*args, **given)
+
+    import wrapt
 
     @wrapt.when_imported(PIPELINES)
     def register(module: ModuleType) -> None:

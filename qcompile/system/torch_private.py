@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, fx, nn
@@ -76,7 +77,28 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
 
 
-LazyGraphModule = _LazyGraphModule  # which generates its code when it is first called. Dynamo cannot trace that call
+_LAZY_MODULES = WeakSet[_LazyGraphModule]()
+
+
+def lazy_graph_module(root: nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """A module that generates its code when it is first called. Call `generate_lazy_code` before tracing it."""
+    _LAZY_MODULES.add(module := _LazyGraphModule(root, graph))
+    return module
+
+
+def is_lazy(module: fx.GraphModule) -> bool:
+    return module in _LAZY_MODULES
+
+
+def generate_lazy_code() -> None:
+    """Dynamo cannot trace the generation of code. It runs this function as it is, while it traces the caller."""
+    for module in list(_LAZY_MODULES):
+        module.real_recompile()
+        _LAZY_MODULES.discard(module)
+
+
+# What `torch.compiler.assume_constant_result` does, which would import Dynamo.
+vars(generate_lazy_code)["_dynamo_marked_constant"] = True
 
 
 class QuickGraph(fx.Graph):
@@ -84,7 +106,8 @@ class QuickGraph(fx.Graph):
 
     def create_node(self, op: str, target: Any, args: Any = None, kwargs: Any = None, *more: Any, **named: Any) -> Any:
         node = super().create_node(op, target, None, None, *more, **named)
-        node._update_args_kwargs(args or (), kwargs or {})
+        if args or kwargs:
+            node._update_args_kwargs(args or (), kwargs or {})
         return node
 
 

@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-import wrapt
-
 GROUPED_MM_FALLBACK = "transformers.grouped_mm_fallback.default"  # the op that experts use where torch's cannot run
 # The functions that run a scan over a whole sequence. Each model's file has its own copy.
 MAMBA_SCAN, MAMBA2_SCAN = "mamba_selective_scan", "mamba2_chunk_scan"
@@ -41,6 +39,8 @@ def register_model_type(
     `make_config` is given the base class of configs, and `make_loader` an auto class. `causal` and `speech` are the
     names by which lm-eval will know a causal model's class, and the speech pipeline an encoder-decoder's.
     """
+    import wrapt
+
     configs = "transformers.models.auto.configuration_auto"
 
     @wrapt.when_imported(configs)

@@ -26,6 +26,7 @@ from qcompile.system.pages import ALIGNMENT, new_pages
 LEAST_BYTES = 16 << 20  # fewer are repacked in a few hundredths of a second
 _DEFAULT_LIMIT = 20e9
 _DELAY = 3  # seconds from loading to writing, in which the first tokens have the processor to themselves
+_CHUNK = 64 << 20
 _HEADER = struct.Struct("<32sQI")  # the digest of the key, the bytes that follow, and their CRC-32
 
 _writers: list[tuple[threading.Thread, threading.Event]] = []
@@ -40,6 +41,10 @@ def read(name: str, key: str) -> memoryview | None:
     with suppress(OSError):
         os.utime(_path(name))  # which puts it last in line for eviction
     return weights
+
+
+def has(name: str) -> bool:
+    return bool(_limit()) and os.path.exists(_path(name))
 
 
 def read_task(name: str) -> tuple[Hashable, Callable[[], tuple[bytes, memoryview] | None]]:
@@ -105,7 +110,7 @@ def _padded(size: int) -> int:
 
 
 def _chunks(memory: memoryview) -> Iterator[memoryview]:
-    return (memory[start : start + background.CHUNK] for start in range(0, len(memory), background.CHUNK))
+    return (memory[start : start + _CHUNK] for start in range(0, len(memory), _CHUNK))
 
 
 def _read(path: Path) -> tuple[bytes, memoryview] | None:
@@ -144,7 +149,7 @@ def _write(path: Path, key: str, weights: Sequence[memoryview]) -> None:
 def _evict(folder: Path, room: float) -> None:
     """Delete the files that were used longest ago, a killed writer's among them, until the rest fit in `room` bytes."""
     files = []
-    for path in (*folder.glob("*.bin"), *folder.glob("*.partial")):
+    for path in (path for suffix in ("bin", "partial", "checked") for path in folder.glob(f"*.{suffix}")):
         with suppress(OSError):
             files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(files, reverse=True):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ import qcompile
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.runtime.cpu import CppTarget
-from qcompile.system import weight_cache
+from qcompile.system import digests, weight_cache
 
 HEAVY = {
     *("transformers", "huggingface_hub", "sympy", "networkx", "rich", "jinja2", "filelock", "triton"),
@@ -55,7 +56,8 @@ def cache(monkeypatch, tmp_path):
     """An empty cache that takes weights of any size, and a list that grows with each weight that is repacked."""
     repacked, pack = [], CppTarget._pack_into
     monkeypatch.setattr(weight_cache, "LEAST_BYTES", 1)
-    monkeypatch.setattr(weight_cache, "cache_folder", lambda: tmp_path)
+    for module in (weight_cache, digests):
+        monkeypatch.setattr(module, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e12))
     monkeypatch.setattr(CppTarget, "_pack_into", lambda *args: repacked.append(1) or pack(*args))
 
@@ -65,7 +67,7 @@ def cache(monkeypatch, tmp_path):
         weight_cache.finish_writing()
         return model, bool(repacked)
 
-    return SimpleNamespace(load=load, files=lambda: sorted((tmp_path / "weights").glob("*")))
+    return SimpleNamespace(load=load, files=lambda: sorted((tmp_path / "weights").glob("*.bin")))
 
 
 def test_a_warm_start_imports_nothing_heavy(saved):
@@ -74,6 +76,11 @@ def test_a_warm_start_imports_nothing_heavy(saved):
     raw, chat, loaded = (set(x.split()) for x in result.stdout.splitlines() if x.startswith("modules "))
     assert raw & HEAVY == set()
     assert chat & HEAVY == loaded & HEAVY == {"jinja2"}
+
+
+def test_a_loaded_model_can_be_traced_before_its_first_call(saved):
+    model = torch.compile(qcompile.load(saved.folder), fullgraph=True, backend="eager")
+    assert torch.equal(model(tokens(), use_cache=False).logits, saved.logits)
 
 
 def test_a_second_load_repacks_nothing_and_saves_the_same_files(saved, cache, tmp_path):
@@ -111,7 +118,19 @@ def test_a_changed_artifact_never_meets_old_weights(saved, cache, tmp_path):
     model, has_repacked = cache.load(folder)
     assert has_repacked and not torch.equal(model(tokens()).logits, saved.logits)
 
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a ctime")
+def test_a_shard_is_hashed_again_only_if_it_has_changed(saved, cache, monkeypatch, tmp_path):
+    shutil.copytree(saved.folder, folder := tmp_path / "artifact")
+    (shard,), hashed, digest = folder.glob("weights-*"), [], digests._digest
+    monkeypatch.setattr(digests, "_digest", lambda path, size: hashed.append(path) or digest(path, size))
+    time.sleep(0.06 if (before := shard.stat()).st_ctime_ns % 10**9 else 2)
+    cache.load(folder), cache.load(folder)
+    assert hashed.count(shard) == 1
+
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    time.sleep(0.06)
     with pytest.raises(QCompileError, match="checksum is wrong"):
         cache.load(folder)
 

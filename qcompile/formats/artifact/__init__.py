@@ -42,6 +42,7 @@ from qcompile.formats.assets import CARD, MODULES, Assets, is_tokenizer_file, se
 from qcompile.ir.program import SCALING, Constant, Program
 from qcompile.ir.split_model import SplitModel
 from qcompile.report import Report, some
+from qcompile.system.background import CHUNK
 from qcompile.system.threads import core_count
 
 __all__ = ["MANIFEST", "OWN_NAMES", "SOURCE_CONFIG", "check_destination", "is_artifact", "load", "save"]
@@ -163,7 +164,8 @@ def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
         if sum(file.bytes for file in manifest.files if not is_shard(file.name)) > _MAX_SMALL_FILES_BYTES:
             raise Malformed(f"the files besides the weights are over the limit of {_MAX_SMALL_FILES_BYTES:,} bytes")
     with ThreadPoolExecutor(min(8, core_count())) as pool:  # hashing releases the GIL
-        contents = dict(zip(names, pool.map(checked, listed), strict=True))
+        large = {file.name: pool.submit(checked, file) for file in listed if file.bytes > CHUNK}
+        contents = {x.name: large[x.name].result() if x.name in large else checked(x) for x in listed}
     shards = {name: content for name, content in contents.items() if isinstance(content, Shard)}
     files = {name: content for name, content in contents.items() if isinstance(content, bytes)}
 

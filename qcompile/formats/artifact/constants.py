@@ -1,8 +1,9 @@
 """Read and write `constants.json`, and the safetensors shards that it points into."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -117,7 +118,25 @@ def _constant(record: ConstantRecord, shard: Shard) -> Constant:
     keys = {field: value for field, value in packed.items() if isinstance(value, str)}
     name = keys.pop("encoding", "table" if "table" in keys else "int")  # older artifacts have these two, unnamed
     encoding = _encoding(name, settings, keys, type, shard)
+    if encoding.shared:
+        return Constant(type, lambda: PackedWeight(encoding, _Unread(shard, keys)), encoding)
     return Constant(type, lambda: PackedWeight(encoding, {part: shard.read(x) for part, x in keys.items()}), encoding)
+
+
+class _Unread(Mapping[str, Tensor]):
+    """A weight's tensors. Each is read when it is first used, since some users want only the shared ones."""
+
+    def __init__(self, shard: Shard, keys: Mapping[str, str]) -> None:
+        self._keys, self._read = keys, cache(shard.read)
+
+    def __getitem__(self, part: str) -> Tensor:
+        return self._read(self._keys[part])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def _encoding(name: str, settings: dict[str, int], keys: dict[str, str], type: TensorType, shard: Shard) -> Encoding:

@@ -75,7 +75,8 @@ def _check_limits(value: object, path: tuple[int | str, ...]) -> None:
         raise Malformed(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) is not str or len(path) == MAX_DEPTH:
+            is_plain = type(item) is str or (type(item) is int and -(2**63) <= item < 2**63)  # as most are
+            if not is_plain or len(path) == MAX_DEPTH:
                 _check_limits(item, (*path, key))
     elif type(value) in (int, float) and not is_number(value):
         raise Malformed(f"the number {shown(value)} is out of range, at {list(path)!a:.200}")

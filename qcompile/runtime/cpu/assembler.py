@@ -5,6 +5,7 @@ A *place* says where one token's share of a tensor lies. It is an int64 tensor o
 torch itself works out any view, by applying it to the place, and views cost nothing when the step runs.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,8 +47,11 @@ def evenly_spaced(place: Tensor, width: int) -> Operand | None:
     first, step = int(pieces[0, 0]), int(pieces[-1, 0] - pieces[0, 0]) // max(1, len(pieces) - 1)
     stride = int(pieces[0, 1]) - first if width > 1 else 1
     buffer, offset = divmod(first, 1 << _OFFSET_BITS)
-    even = first + step * np.arange(len(pieces))[:, None] + stride * np.arange(width)
-    is_even = (pieces >> _OFFSET_BITS == buffer).all() and np.array_equal(pieces, even)
+    starts, last = first + step * np.arange(len(pieces))[:, None], stride * (width - 1)
+    corners = first + last, first + step * (len(pieces) - 1), first + step * (len(pieces) - 1) + last
+    is_even = all(x >> _OFFSET_BITS == buffer for x in corners) and (
+        (starts + stride * np.arange(width)).tobytes() == pieces.tobytes()
+    )
     return Operand(buffer, offset, step, stride) if is_even else None
 
 
@@ -62,14 +66,14 @@ class Assembler:
         """Add a buffer that holds a contiguous tensor of `shape`, and return its place."""
         start = len(self.buffers) << _OFFSET_BITS
         self.buffers.append(storage)
-        return torch.from_numpy(np.arange(start, start + np.prod(shape, dtype=np.int64)).reshape(shape))
+        return torch.from_numpy(np.arange(start, start + math.prod(shape), dtype=np.int64).reshape(shape))
 
     def constant(self, value: Tensor | float) -> Tensor:
         value = torch.as_tensor(value, dtype=torch.float32, device="cpu").detach().contiguous()
         return self.place(value, value.shape)
 
     def rows(self, shape: Sequence[int]) -> Tensor:
-        return self.place(Rows(int(np.prod(shape)), self.tail is None), shape)
+        return self.place(Rows(math.prod(shape), self.tail is None), shape)
 
     def emit(self, code: Code, inputs: Sequence[Operand], out: Operand = NO_OPERAND, **fields: Any) -> None:
         operands = (*inputs, *[NO_OPERAND] * (5 - len(inputs)))

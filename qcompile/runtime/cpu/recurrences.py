@@ -18,6 +18,7 @@ from qcompile.runtime.cpu.instructions import Code, Recurrence
 from qcompile.runtime.cpu.library import SCAN, Library
 from qcompile.runtime.positionwise import token_shape
 from qcompile.system.threads import thread_count
+from qcompile.system.torch_private import is_lazy, lazy_graph_module
 
 
 def constants_of(node: Node) -> Sequence[Node | None]:
@@ -84,4 +85,4 @@ def with_native_scans(module: fx.GraphModule, library: Library) -> fx.GraphModul
     for node in graph.find_nodes(op="call_function", target=qc.scan.default):
         if all(type_of(x).dtype == torch.float32 for x in tensor_inputs(node)):
             node.target = native_scan(library)
-    return fx.GraphModule(module, graph)
+    return lazy_graph_module(module, graph) if is_lazy(module) else fx.GraphModule(module, graph)
