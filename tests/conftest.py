@@ -151,15 +151,22 @@ def no_drafts(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch, no_drafts):
     """The kind of session and the count of positions, for each step that runs."""
+    from qcompile.runtime.cpu import NativeSession
     from qcompile.runtime.session import Session
 
-    seen, run = [], Session.run
+    seen, run, repeat = [], Session.run, NativeSession.repeat
+
+    def repeating(self, *arguments):
+        if (logits := repeat(self, *arguments)) is not None:
+            seen.append((type(self), 1))
+        return logits
 
     def recording(self, runs, tokens):
         seen.append((type(self), runs[0].count))
         return run(self, runs, tokens)
 
     monkeypatch.setattr(Session, "run", recording)
+    monkeypatch.setattr(NativeSession, "repeat", repeating)
     return seen
 
 

@@ -58,16 +58,14 @@ def step_of(family):
 
 
 @pytest.mark.parametrize("family", MODELS)
-def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family, monkeypatch, no_drafts):
-    (model, compiled), ids, lengths = pair(family), tokens(3, 11), []
+def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family, steps):
+    (model, compiled), ids, steps[:] = pair(family), tokens(3, 11), []
     mask = (torch.arange(11) >= torch.tensor([0, 3, 9])[:, None]).long()
-    native = NativeSession._run
-    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: lengths.append(x[0].count) or native(self, x, at))
     expected, actual = (x.generate(ids, attention_mask=mask, max_new_tokens=12, **GREEDY) for x in (model, compiled))
     assert torch.equal(actual.sequences, expected.sequences)
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     again = [17] if family == "phi3" else [1]  # LongRoPE changes every key as the text passes 16 tokens
-    assert lengths == [11, *[1] * 5, *again, *[1] * 5]
+    assert [count for kind, count in steps if kind is NativeSession] == [11, *[1] * 5, *again, *[1] * 5]
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "bloom", "mpt", "llama4_text", "gemma4_text"])

@@ -33,16 +33,16 @@ def padded(length):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(family, monkeypatch, no_drafts):
-    model, prompt, counts = language_model(family, **FAMILIES[family]), padded(70), []
+def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(family, steps):
+    model, prompt = language_model(family, **FAMILIES[family]), padded(70)
     q = qcompile.compile(model, "float", rotate=("R1", "R2", "R4"), method="awq", calibration=[tokens(2, 8)])
     assert q._own is None and q.report.rotations["R1"] == 1 and q.report.rotations["R4"] >= len(model.base_model.layers)
     assert q.report.scaled_spaces and not [skip for skip in q.report.skipped if skip.what.startswith("R1")]
 
-    run = NativeSession._run
-    monkeypatch.setattr(NativeSession, "_run", lambda self, x, at: counts.append(x[0].count) or run(self, x, at))
+    steps.clear()
     actual, expected = (x.generate(**prompt, **GREEDY, **STEPS) for x in (q, model))
-    assert torch.equal(actual.sequences, expected.sequences) and counts == [62, 8, 1, 1, 1, 1, 1]
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert steps == [(NativeSession, count) for count in (62, 8, 1, 1, 1, 1, 1)]
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     real = prompt["attention_mask"].bool()
     assert relative_error(q(**prompt).logits[real], model(**prompt).logits.detach()[real]) < 1e-4
