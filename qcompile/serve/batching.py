@@ -153,7 +153,7 @@ class Batcher:
     def _follow(self, job: Job, session: Session) -> None:
         """Give a job new drafters. The assistant reuses what it has read of earlier texts, as the model does."""
         if speculator := self.speculators.get(session):
-            job.group = speculator.follow([job.text], job.sampler, job.total)
+            job.group = speculator.follow([job.text], job.sampler, job.request.options.stop_ids, job.total)
         if self._assistant and job.group and (assisted := job.group.assisted):
             prefix, length, _ = self._prefixes.match(self._assistant.session, job.ids[:-1], b"", ())
             assisted.sequences = [self._assistant.session.fork(prefix.sequence, length) if prefix else CachedSequence()]
@@ -219,15 +219,15 @@ class Batcher:
 
     def _run(self, session: Session, counts: dict[Job, int]) -> None:
         speculator = self.speculators.get(session)
-        groups = {job.group: [job.sequence] for job in counts if job.group and job.is_decoding} if speculator else {}
-        is_timed = len(groups) == len(counts)
+        groups = {job.group: [job.sequence] for job in counts if job.group and job.is_decoding}
         try:
-            if speculator and is_timed:
-                speculator.propose(groups, self._has_room_for_drafts)
+            timed = speculator if speculator and len(groups) == len(counts) and not speculator.skips(groups) else None
+            if timed:
+                timed.propose(groups, self._has_room_for_drafts)
             runs, tokens = _joined(counts)
             logits = session.run(runs, tokens)
-            if speculator and is_timed:
-                speculator.measure()
+            if timed:
+                timed.measure()
             best, ends = best_tokens(logits), itertools.accumulate(run.keep for run in runs)
             last_rows = {job: end - 1 for job, run, end in zip(counts, runs, ends, strict=True) if run.keep}
             chosen = Job.choose_together(logits, last_rows)

@@ -3,7 +3,7 @@
 import math
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Self
 
 import torch
@@ -52,8 +52,8 @@ class Assisted(Drafter):
     The two models then choose alike nearly as often as under the usual rejection rule, and a seed keeps its tokens.
     """
 
-    def __init__(self, assistant: Assistant, texts: Sequence["array[int]"], sampler: Sampler) -> None:
-        self._assistant, self._texts, self._sampler = assistant, texts, sampler
+    def __init__(self, assistant: Assistant, texts: Sequence["array[int]"], stops: Set[int], sampler: Sampler) -> None:
+        self._assistant, self._texts, self._stops, self._sampler = assistant, texts, stops, sampler
         self.sequences = [CachedSequence() for _ in texts]  # each holds a beginning of its text
         self._acceptance, self._patience = Acceptance(_PRIOR ** len(texts)), _PATIENCE
         self._last_used = len(texts[0])
@@ -91,15 +91,17 @@ class Assisted(Drafter):
             logits, row = assistant.run(parts), 0
             for own in active:
                 own._extend(logits[row : (row := row + len(own._texts))], previews.get(own))
-            active = [own for own in active if len(own._drafts[0]) < counts[own] and own._has_room()]
+            active = [own for own in active if len(own._drafts[0]) < counts[own] and own._can_go_on()]
             parts = [(x, draft[-1:]) for own in active for x, draft in zip(own.sequences, own._drafts, strict=True)]
         return [own._drafts for own in counts]
 
     def _unread(self) -> list[tuple[CachedSequence, Sequence[int]]]:
         return [(x, ids[x.length :]) for x, ids in zip(self.sequences, self._texts, strict=True)]
 
-    def _has_room(self) -> bool:
-        """Whether the last drafted token can be run, and then taken back."""
+    def _can_go_on(self) -> bool:
+        """Whether the last drafted token has a sequel, and can be run and then taken back."""
+        if self._drafts[0][-1] in self._stops:
+            return False
         return all(self._assistant.session.draft_room(x, x.length - 1) for x in self.sequences)
 
     def _extend(self, logits: Tensor, preview: Sampler | None) -> None:

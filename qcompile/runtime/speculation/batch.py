@@ -30,23 +30,28 @@ class SpeculativeBatch:
 
     def __init__(self, batch: Batch, speculator: Speculator, group: Group, assistant: Decoder | None) -> None:
         self._batch, self._speculator, self._group, self._assistant = batch, speculator, group, assistant
-        self._length = batch.length  # the slots that the caller has given. A batch that has gone back has fewer
+        self._padding = batch.length - len(group.texts[0])  # of the first row
+        self._ids: Tensor | None = None
+        self._tokens = memoryview(b"")  # of those
         self._logits: tuple[Tensor, ...] = ()  # after the last step's first token, and after each of its draft
         self._accepted = 0
 
     def step(self, ids: Tensor, positions: Tensor) -> Tensor:
         """`Batch.step`. It reads the tokens, so on a GPU it waits."""
         group, batch, speculator = self._group, self._batch, self._speculator
-        for text, row in zip(group.texts, ids.tolist(), strict=True):
-            text.extend(row)
-        self._length += 1
+        if ids is not self._ids:  # a loop on the host refills one tensor, and a view reads that faster than torch does
+            self._ids, self._tokens = ids if ids.is_cpu else None, ids.cpu().numpy().reshape(-1).data
+        for row, text in enumerate(group.texts):
+            text.append(self._tokens[row])
         if group.drafts:
             if group.has_guessed(self._accepted):
                 self._accepted += 1
                 return self._logits[self._accepted]
             self._settle()
-        if (unread := self._length - batch.length) > 1:
-            return self._run([text[-unread:].tolist() for text in group.texts], positions, 1 - unread, 1)
+            if (unread := len(group.texts[0]) + self._padding - batch.length) > 1:  # a recurrence has gone back
+                return self._run([text[-unread:].tolist() for text in group.texts], positions, 1 - unread, 1)
+        if speculator.skips((group,)):
+            return batch.step(ids, positions)
         if not speculator.propose({group: batch.sequences}):
             logits = batch.step(ids, positions)
             speculator.measure()
@@ -94,7 +99,7 @@ def speculating(
         return None
     texts = [array("q", ids[real].tobytes()) for ids, real in zip(prompt.ids.numpy(), prompt.real.numpy(), strict=True)]
     end, lead = len(texts[0]) + total - prompt.ids.shape[1], int(prompt.last_positions().max()) + 1 - len(texts[0])
-    group = speculator.follow(texts, sampler, end, lead)
+    group = speculator.follow(texts, sampler, options.stop_ids, end, lead)
     earlier = None if cache is None else cache.assistant
     if assistant and group.assisted and earlier and earlier.decoder() is smaller and len(earlier.rows) == len(texts):
         for row, (ids, sequence) in enumerate(earlier.rows):

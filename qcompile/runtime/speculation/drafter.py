@@ -7,11 +7,15 @@ from typing import Self
 Drafts = list[list[int]]
 """The guessed tokens of each text in a group. All have as many."""
 
-_FIRST_WEIGHT, _MOST_WEIGHT = 8, 32  # in guesses: what the prior counts for, and how far back the memory goes
+_FIRST_WEIGHT, _MOST_WEIGHT = 12, 32  # in guesses: what the prior counts for, and how far back the memory goes
 
 
 class Drafter(ABC):
     """Guesses for a group of texts that advance together. It reads their arrays of ids, which the caller extends."""
+
+    def has_guess(self) -> bool:
+        """A quick test, which is false only if there are no `chances`."""
+        return True
 
     @abstractmethod
     def chances(self, most: int, floor: float) -> list[float]:

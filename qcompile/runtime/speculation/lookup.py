@@ -3,13 +3,13 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Self
 
 from qcompile.runtime.speculation.drafter import Acceptance, Drafter, Drafts
 
 # For a match of at least so many tokens, the chance that it goes on for one more, until the text shows otherwise.
-_PRIORS = {2: 0.4, 3: 0.55, 4: 0.68, 6: 0.8, 10: 0.88, 20: 0.94, 40: 0.97}
+_PRIORS = {2: 0.45, 3: 0.62, 4: 0.75, 6: 0.85, 10: 0.91, 20: 0.96, 40: 0.98}
 _LONGEST = max(_PRIORS)
 _CLASSES = [bisect.bisect_right(list(_PRIORS), length) - 1 for length in range(_LONGEST + 1)]
 _TRIES = 8  # the latest occurrences of a pair that are compared
@@ -63,24 +63,32 @@ class Match:
 
     def following(self, count: int) -> list[int]:
         """A match that runs into the text's end is a loop, and goes round it."""
-        return list(itertools.islice(itertools.cycle(self._ids[self.place : self.place + count]), count))
+        return list(itertools.islice(itertools.cycle(self._ids[self.place : self.place + count]), max(0, count)))
 
 
 class Lookup(Drafter):
-    """Drafts from each text's own earlier tokens. `most_compared` bounds the n-grams that choose among places."""
+    """Drafts from each text's own earlier tokens. `most_compared` bounds the n-grams that choose among places.
 
-    def __init__(self, texts: Sequence["array[int]"], most_compared: int | None) -> None:
-        self._matches = [Match(ids, most_compared) for ids in texts]
+    A draft ends before any of `stops`: the text would end there, and need no more logits.
+    """
+
+    def __init__(self, texts: Sequence["array[int]"], stops: Set[int], most_compared: int | None) -> None:
+        self._matches, self._stops = [Match(ids, most_compared) for ids in texts], stops
+
+    def has_guess(self) -> bool:
+        for match in self._matches:  # noqa: SIM110  (this runs at every token, and a generator is slow out of cache)
+            if not match.update():
+                return False
+        return True
 
     def chances(self, most: int, floor: float) -> list[float]:
-        for match in self._matches:
-            if not match.update():
-                return []
+        if not self.has_guess():
+            return []
         chances, chance = [], 1.0
-        for depth in range(most):
+        for depth, token in enumerate(self._matches[0].following(most)):
             for match in self._matches:
                 chance *= match.chance(depth)
-            if chance <= floor:
+            if chance <= floor or token in self._stops:
                 break
             chances.append(chance)
         return chances

@@ -13,7 +13,7 @@ ROWS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 """The sizes of step that are timed and chosen among. Kernels work in strips of rows, so a cost is far from linear."""
 
 _SAMPLES = 5
-_FORGET_EVERY = 256  # steps. Without forgetting, a size that was once timed on a busy machine would never be run again
+_FORGET_EVERY = 128  # timed steps. Without it, a size that was once timed on a busy machine would never be run again
 _OPTIMISM = 0.8  # of a slope that is borrowed from the nearest size, so that a promising size gets timed
 _LEAST_GAIN = 1.02
 

@@ -1,7 +1,7 @@
 """One step of speculation on a session: choose the drafts, time the step, and take back what was rejected."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Self
@@ -21,6 +21,7 @@ _LOOKUP_TOKENS, _ASSISTANT_TOKENS = 31, 15  # the most, unless the caller says
 _ASSISTANT_PRICE = 0.1  # until it has been timed
 _PRICE_STEPS = 2048  # for which a timed price holds, if it keeps its drafter from running again
 _PLAIN_EVERY = 32  # steps, since drafts are timed against a plain step
+_PLAIN_SAMPLES, _UNTIMED = 3, 15  # the timings of plain steps that count, and the most steps between two
 _SURPRISE = 1.3  # a step that takes so much longer than expected may mean that the machine has got busy
 
 _COSTS: WeakKeyDictionary[Decoder, StepCosts] = WeakKeyDictionary()
@@ -85,6 +86,7 @@ class Speculator:
             self._sources.append(_Source(Assisted, most, first_price=_ASSISTANT_PRICE))
         self._costs = _COSTS.setdefault(decoder, StepCosts()) if session.is_exact else StepCosts()
         self._plain, self._since_plain = Samples(), 0  # the seconds of the latest plain steps, and the steps since
+        self._untimed = 0  # the steps that may yet be skipped
         self._texts = self._rows = 0  # of the present step
         self._slopes, self._began = self._costs.slopes(1), 0.0
         self.drafted = self.accepted = self._steps = 0
@@ -100,13 +102,28 @@ class Speculator:
             return None
         return made if (made := cls(decoder, session, options, assistant))._sources else None
 
-    def follow(self, texts: Sequence["array[int]"], sampler: Sampler, end: int, lead: int = 0) -> Group:
+    def follow(
+        self, texts: Sequence["array[int]"], sampler: Sampler, stop_ids: Iterable[int], end: int, lead: int = 0
+    ) -> Group:
+        stops = frozenset(stop_ids if len(texts) == 1 else ())  # among several, one that has stopped is padded
+
         def drafter(source: _Source) -> Drafter:
             if self._assistant and source.kind is Assisted:
-                return Assisted(self._assistant, texts, sampler)
-            return Lookup(texts, self._options.max_matching_ngram_size)
+                return Assisted(self._assistant, texts, stops, sampler)
+            return Lookup(texts, stops, self._options.max_matching_ngram_size)
 
         return Group(texts, end, lead, list(map(drafter, self._sources)))
+
+    def skips(self, groups: Iterable[Group]) -> bool:
+        """Whether this step needs neither `propose` nor `measure`. That is most steps of free text, so it is quick."""
+        if not self._untimed:
+            return False
+        for group in groups:
+            for drafter in group.drafters:
+                if drafter.has_guess():
+                    return False
+        self._untimed -= 1
+        return True
 
     def propose(
         self, groups: Mapping[Group, Sequence[CachedSequence]], fits: Callable[[int], bool] | None = None
@@ -176,8 +193,8 @@ class Speculator:
         if self._steps % _PRICE_STEPS == 0:
             self._sources[-1].prices.clear()
         if not extra:
-            self._plain.add(seconds, kept=3)
-            self._since_plain = 0
+            self._plain.add(seconds, _PLAIN_SAMPLES)
+            self._since_plain, self._untimed = 0, _UNTIMED * (len(self._plain) == _PLAIN_SAMPLES)
             return
         cost = seconds / self._plain.median
         if self._since_plain and cost > _SURPRISE * (1 + extra * self._slopes.at(self._rows)):
