@@ -277,7 +277,9 @@ class CompiledModel(AdapterMethods, nn.Module):
 
     def _with_assistant(self, defaults: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The defaults and the keywords for sessions, which take an assistant's decoder, if both models have one."""
-        if not isinstance(assistant := kwargs.get("assistant_model"), CompiledModel) or "assistant_tokenizer" in kwargs:
+        if not isinstance(assistant := kwargs.get("assistant_model"), CompiledModel):
+            return defaults, kwargs
+        if kwargs.get("assistant_tokenizer") is not None:  # only the own code can translate between tokenizers
             return defaults, kwargs
         if not ((assisted := self._step_decoder) and (decoder := assistant._step_decoder)):
             return defaults, kwargs

@@ -16,6 +16,22 @@ def batch_on(kind, step, size, capacity, *more):
     )
 
 
+def assert_drafts_change_nothing(q, steps, tolerance=0.0, count=30, **call):
+    """Force a text that loops, with a slip now and then, so that lookup's drafts are both right and wrong."""
+    start = call["input_ids"].shape[1]
+
+    def looping(ids, scores):
+        at = ids.shape[1] - start
+        return scores.index_fill(1, torch.tensor([10 + at % 3 + 20 * (at % 11 == 8)], device=ids.device), 1e9)
+
+    call |= {"max_new_tokens": count, "logits_processor": [looping], "output_logits": True}
+    expected = q.generate(**call, return_dict_in_generate=True, prompt_lookup_num_tokens=0)
+    steps.clear()
+    found = q.generate(**call, return_dict_in_generate=True, prompt_lookup_num_tokens=3)
+    torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=tolerance)
+    assert 4 in (size for _, size in steps)
+
+
 LONG = {"max_position_embeddings": 2048}
 KINDS = {
     "dense": ("llama", LONG | {"dtype": torch.bfloat16}),

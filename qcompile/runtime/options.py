@@ -33,7 +33,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "use_mtp"), (False,)),
     **dict.fromkeys(("force_words_ids", "constraints", "top_h"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), ()),
-    **dict.fromkeys(("assistant_early_exit", "inputs_embeds", "position_ids", "token_type_ids"), ()),
+    **dict.fromkeys(("assistant_early_exit", "assistant_tokenizer"), ()),
+    **dict.fromkeys(("inputs_embeds", "position_ids", "token_type_ids"), ()),
 }
 # These act only within a beam search, so a model's generation config may set them to anything.
 _BEAM_SETTINGS: dict[str, tuple[object, ...]] = {

@@ -13,6 +13,7 @@ from checkpoints import small_model
 from gpu.devices import real_or_simulated
 from models import VOCABULARY, language_model, randomize, relative_error, tokens
 from safetensors.torch import load_file, save_file
+from sessions import assert_drafts_change_nothing
 from tokenizer import tiny_tokenizer
 from torch import nn
 from vision import PICTURE, llava, llava_processor
@@ -59,7 +60,7 @@ def reloaded(q, folder, **settings):
     return qcompile.load(folder, **settings)
 
 
-def test_it_runs_in_the_native_step_on_the_bases_own_weights(q, base, tuned, monkeypatch):
+def test_it_runs_in_the_native_step_on_the_bases_own_weights(q, base, tuned, monkeypatch, steps):
     (model, folder), before = tuned[0], {x.data_ptr() for x in q.buffers()}
     assert error(q, model) > 0.1
     monkeypatch.setitem(sys.modules, "peft", None)
@@ -68,6 +69,7 @@ def test_it_runs_in_the_native_step_on_the_bases_own_weights(q, base, tuned, mon
     assert error(q, model) < 1e-5 and greedy(q) == greedy(model) != greedy(base)
     assert isinstance(q._engine.decoder.session(1), NativeSession)
     assert before < {x.data_ptr() for x in q.buffers()}
+    assert_drafts_change_nothing(q, steps, input_ids=tokens(1, 5))
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`lora_bias=True`")

@@ -12,6 +12,7 @@ import torch
 import transformers
 from gpu.simulated import simulated
 from models import language_model, randomize, relative_error, tokens
+from sessions import assert_drafts_change_nothing
 from torch import nn
 from vision import PICTURE, llava, llava_processor
 
@@ -169,6 +170,8 @@ def test_options_work_after_a_picture(model, exact, steps):
     assert torch.equal(exact.generate(**asked(), **options, streamer=streamer), expected)
     assert pieces.pop() is None and torch.equal(torch.cat(pieces), expected[0])
     assert len(steps) >= 2 * (NEW - 1)
+    assert_drafts_change_nothing(exact, steps, **asked())
+    assert torch.equal(exact.generate(**asked(), **options, assistant_model=exact), expected)
 
     with pytest.raises(QCompileError, match="do not match"):  # two pictures, and a place for one
         exact.generate(**asked() | {"pixel_values": asked(2)["pixel_values"]}, streamer=streamer)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from graphs import error_against, inputs_for
 from models import language_model, relative_error, tokens
-from sessions import batch_on
+from sessions import assert_drafts_change_nothing, batch_on
 
 import qcompile
 from qcompile.ir.interpreter import run
@@ -66,6 +66,10 @@ def test_greedy_tokens_are_the_originals_and_each_step_runs_one_position(family,
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     again = [17] if family == "phi3" else [1]  # LongRoPE changes every key as the text passes 16 tokens
     assert [count for kind, count in steps if kind is NativeSession] == [11, *[1] * 5, *again, *[1] * 5]
+    if compiled._engine.decoder.session(1).is_exact:
+        assert_drafts_change_nothing(compiled, steps, input_ids=ids[:1, :7])
+    else:
+        assert family == "glm_moe_dsa"
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "bloom", "mpt", "llama4_text", "gemma4_text"])

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from graphs import Function, canonical, error_against, ops_of
 from models import language_model, relative_error, tokens
+from sessions import assert_drafts_change_nothing
 from torch import nn
 
 import qcompile
@@ -46,6 +47,7 @@ def test_a_rotated_and_scaled_model_generates_the_originals_tokens_natively(fami
     assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
     real = prompt["attention_mask"].bool()
     assert relative_error(q(**prompt).logits[real], model(**prompt).logits.detach()[real]) < 1e-4
+    assert_drafts_change_nothing(q, steps, input_ids=tokens(1, 5))
 
 
 def test_a_16_bit_model_learns_its_scales_and_is_saved(tmp_path, monkeypatch):

@@ -68,8 +68,8 @@ class _Source:
 class Speculator:
     """Drafts for the groups of one session, which must all have as many texts.
 
-    For a step in which each text has one new token, call `propose`, run each text's token and draft with all their
-    logits, and call `measure`. Then choose tokens while `Group.has_guessed`, and call `settle`.
+    For a step in which each text has one new token, unless it `skips`, call `propose`, run each text's token and draft
+    with all their logits, and call `measure`. Then choose tokens while `Group.has_guessed`, and call `settle`.
 
     Timings vary from run to run. So they steer the drafts only where the session `is_exact`, and cannot change a bit.
     """
