@@ -265,7 +265,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         """Check `generate`'s arguments for speculation, and fill in those that the generation config has."""
         if given.get("assistant_model") is not None and not self._step_decoder:
             raise QCompileError("This model has no decode step, so it cannot take an assistant here.")
-        defaults, given = self._with_assistant(self._generation_defaults(), given)
+        defaults, given = self._with_assistant(self.generation_defaults(), given)
         given = {name: x for name, x in given.items() if x is not None}
         return GenerationOptions.resolve({x: defaults[x] for x in SPECULATION if x in defaults}, (), given)
 
@@ -284,7 +284,7 @@ class CompiledModel(AdapterMethods, nn.Module):
         if not ((assisted := self._step_decoder) and (decoder := assistant._step_decoder)):
             return defaults, kwargs
         check_assistant(assisted, self._assets, decoder, assistant._assets)
-        own = {"num_assistant_tokens": assistant._generation_defaults().get("num_assistant_tokens")}
+        own = {"num_assistant_tokens": assistant.generation_defaults().get("num_assistant_tokens")}
         return own | defaults, kwargs | {"assistant_model": decoder}
 
     def _as_assistant(self, assisted: OwnCode) -> Any:

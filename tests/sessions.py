@@ -1,6 +1,8 @@
 """Batches on a chosen kind of session, and models with each kind of state."""
 
 import functools
+import itertools
+from unittest import mock
 
 import torch
 from models import language_model
@@ -8,6 +10,7 @@ from models import language_model
 import qcompile
 from qcompile.runtime.batch import Batch
 from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.speculation import speculator
 
 
 def batch_on(kind, step, size, capacity, *more):
@@ -27,7 +30,8 @@ def assert_drafts_change_nothing(q, steps, tolerance=0.0, count=30, **call):
     call |= {"max_new_tokens": count, "logits_processor": [looping], "output_logits": True}
     expected = q.generate(**call, return_dict_in_generate=True, prompt_lookup_num_tokens=0)
     steps.clear()
-    found = q.generate(**call, return_dict_in_generate=True, prompt_lookup_num_tokens=3)
+    with mock.patch.multiple(speculator, perf_counter=itertools.count().__next__, _COSTS={}):  # all steps cost alike
+        found = q.generate(**call, return_dict_in_generate=True, prompt_lookup_num_tokens=3)
     torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=tolerance)
     assert 4 in (size for _, size in steps)
 

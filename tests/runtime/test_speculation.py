@@ -1,7 +1,6 @@
 """Speculation must not be observable, so each test compares it with the loop that runs one token a step."""
 
 import copy
-import itertools
 import pickle
 import random
 from array import array
@@ -68,11 +67,11 @@ def machine(monkeypatch):
 @pytest.fixture
 def oracle(monkeypatch):
     """A list of texts. Lookup then guesses how one of them goes on at every step, with a mistake now and then."""
-    known, guesses = [], itertools.count(9)
+    known = []
 
     def following(self, count):
         rest = next(x for x in known if x[: len(self._ids)] == self._ids.tolist())[len(self._ids) :] + [7] * count
-        return [x if next(guesses) % 13 else x + 50 for x in rest[:count]]  # which may be no token at all
+        return [x + 50 * (at % 13 == 7) for at, x in enumerate(rest[:count], len(self._ids))]  # it may be no token
 
     monkeypatch.setattr(Match, "update", lambda self: 1)
     monkeypatch.setattr(Match, "chance", lambda *_: 0.92)
@@ -216,8 +215,8 @@ def test_the_policy_follows_the_measured_costs_and_the_acceptance(machine):
     assert max(rows) >= 16 and time < 0.2
     rows, time = rows_for(lambda rows: 1.2 if rows <= 4 else 0.8 * rows, cycle)  # a kernel with strips of four rows
     assert rows[-20:].count(4) > 15
-    rows, _ = rows_for(lambda rows: 1.1 * rows - 0.1, cycle)  # where no draft can pay
-    assert rows[-200:].count(1) > 180
+    rows, time = rows_for(lambda rows: 1.1 * rows - 0.1, cycle)  # where no draft can pay
+    assert rows.count(1) > 0.6 * len(rows) and time < 1.1
     assert rows_for(lambda rows: 0.7 + 0.3 * rows, tokens(1, 740) % 7)[1] < 1.03  # many matches, and none goes on
     assert set(rows_for(lambda rows: 1 + 0.1 * rows, cycle, prompt_lookup_num_tokens=6)[0][:-1]) == {1, 7}
 
