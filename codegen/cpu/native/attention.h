@@ -65,9 +65,9 @@ template <Storage Stored> class Attention : AttentionMemory {
   // may be null in a workspace for no sequences.
   void run(Team& team, const Queries* queries, int sequences, int* finished) {
     const AttentionTasks tasks(heads_, queries, sequences, team.size, shared_rows_);
-    // Segments are dealt like cards, so that every thread ends on short ones. Other tasks go in runs, so that a thread
-    // mostly attends for the rows that it has just computed.
-    const int hands = tasks.has_segments ? team.size : 1, turns = ceil_div(tasks.count, hands);
+    // Parts of the keys are dealt like cards, so that every thread ends on short ones. Other tasks go in runs, so that
+    // a thread mostly attends for the rows that it has just computed.
+    const int hands = tasks.has_parts ? team.size : 1, turns = ceil_div(tasks.count, hands);
     team.share(turns * hands, sequences > 1 || tasks.work >= 64, [&](int place) {
       const int number = place % turns * hands + place / turns;
       if (number < tasks.count) run(tasks[number], tasks[min(number + hands, tasks.count - 1)], finished);
@@ -101,19 +101,19 @@ template <Storage Stored> class Attention : AttentionMemory {
     end_page_ = task.end_page;
     afterwards_[0] = next.block(heads_, next.first_page), afterwards_[1] = next.second_block(heads_);
     load_queries(task);
+    const int first = segments.of(task.first_page), last = segments.of(task.end_page - 1);
+    for (int segment = first; segment <= last; segment++) {
+      attend(task.within(segments, segment), segment == first ? results_ : segment_);
+      if (segment > first) merge(segment_, rows);
+    }
     if (task.parts) {
       const auto shared = [&](int part) { return Matrix{shared_[task.row + part * rows], shared_.stride}; };
-      attend(task, shared(task.part));
+      const i64 bytes = rows * results_.stride * sizeof(float);
+      __builtin_memcpy(shared(task.part).data, results_.data, bytes);
       if (__atomic_add_fetch(finished + task.counter, 1, __ATOMIC_ACQ_REL) < task.parts) return;
       finished[task.counter] = 0;
-      __builtin_memcpy(results_.data, shared(0).data, rows * results_.stride * sizeof(float));
+      __builtin_memcpy(results_.data, shared(0).data, bytes);
       for (int part = 1; part < task.parts; part++) merge(shared(part), rows);
-    } else {
-      const int first = segments.of(task.first_page), last = segments.of(task.end_page - 1);
-      for (int segment = first; segment <= last; segment++) {
-        attend(task.within(segments, segment), segment == first ? results_ : segment_);
-        if (segment > first) merge(segment_, rows);
-      }
     }
     for (int row = 0; row < rows; row++) {
       const int head = rows_[row].head;

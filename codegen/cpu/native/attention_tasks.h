@@ -1,8 +1,9 @@
 // How attention is cut into tasks for a team.
 //
 // A task is one key head at some positions of one sequence. A few positions have too few tasks to occupy a team, so
-// each segment of their keys is then a task, and the last to finish merges the results. Every query is summed over the
-// same segments, in order, however it is run.
+// their keys are then cut into parts, and the last to finish merges the results. Every query is summed over the same
+// segments, in order, however it is run. So only the first part may hold several. It holds as many as the balance
+// allows, since passing a result to another core is slow.
 #pragma once
 #include "fixed_keys.h"
 #include "run.h"
@@ -39,7 +40,7 @@ struct Segments {
 struct AttentionTask {
   const Queries* queries;
   int head, position, positions, first_page, end_page;
-  // Where the task is one segment: which of how many, its head's counter, and the first row of its head's results.
+  // Where the task is a part of the keys: which of how many, its head's counter, and the first row of its head's results.
   int part, parts, counter, row;
 
   AttentionTask within(Segments segments, int segment) const {
@@ -52,12 +53,12 @@ struct AttentionTask {
   const u8* second_block(const Heads& heads) const { return block(heads, min(first_page + 1, end_page - 1)); }
 };
 
-// Numbers the tasks of up to CHUNK_ROWS sequences. Within a sequence, the first positions or the last segments lead.
+// Numbers the tasks of up to CHUNK_ROWS sequences. Within one, the first positions or the longest parts lead.
 class AttentionTasks {
  public:
-  static constexpr int COUNTERS = 512;  // one for each key head whose segments are tasks
+  static constexpr int COUNTERS = 512;  // one for each key head whose keys are cut into parts
   int count;
-  bool has_segments;
+  bool has_parts;
   i64 work = 0;  // in blocks, once for each position
 
   // The rows of results that the team must have room for.
@@ -69,39 +70,44 @@ class AttentionTasks {
   AttentionTasks(const Heads& heads, const Queries* queries, int sequences, int threads, int shared_rows)
       : heads_(heads), queries_(queries), sequences_(sequences), segments_{heads.reach()} {
     const int most_positions = max(1, TASK_ROWS / heads.group());
-    const bool is_short_of_tasks = threads > 1 && sequences * heads.keys < 4 * threads;
+    const int pairs = sequences * heads.keys, places = round_up(pairs, threads);
+    const bool is_short_of_tasks = threads > 1 && pairs < 4 * threads;
     int counter = 0, row = 0;
     starts_[0] = 0;
     for (int index = 0; index < sequences; index++) {
       const int positions = queries[index].positions;
       const AttentionTask all = whole(index, 0, 0, positions);
-      const int segments = segments_.of(all.end_page - 1) + 1 - segments_.of(all.first_page);
-      const int rows = segments * positions * heads.queries;
-      const bool is_shared = is_short_of_tasks && segments > 1 && positions <= min(FEW_POSITIONS, most_positions) &&
+      const int pages = all.end_page - all.first_page, leading = min(pages * 3 / 4, pages * pairs / places);
+      const int second = max(segments_.of(all.first_page) + 1, segments_.of(all.first_page + leading));
+      const int key_parts = segments_.of(all.end_page - 1) + 2 - second;
+      const int rows = key_parts * positions * heads.queries;
+      const bool is_shared = is_short_of_tasks && key_parts > 1 && positions <= min(FEW_POSITIONS, most_positions) &&
                              counter + heads.keys <= COUNTERS && row + rows <= shared_rows;
-      const int wanted = min<int>(ceil_div(2 * threads, sequences * heads.keys), positions * heads.group() / FEW_ROWS);
+      const int wanted = min<int>(ceil_div(2 * threads, pairs), positions * heads.group() / FEW_ROWS);
       const int parts = max<int>(ceil_div(positions, most_positions), min(wanted, positions));
-      cuts_[index] = {is_shared ? segments : parts, counter, row, is_shared};
+      cuts_[index] = {is_shared ? key_parts : parts, counter, row, is_shared ? second : 0};
       starts_[index + 1] = starts_[index] + heads.keys * cuts_[index].parts;
       if (is_shared) counter += heads.keys, row += rows;
-      work += i64(heads.keys) * positions * (all.end_page - all.first_page);
+      work += i64(heads.keys) * positions * pages;
     }
-    count = starts_[sequences], has_segments = counter;
+    count = starts_[sequences], has_parts = counter;
   }
 
   __attribute__((noinline)) AttentionTask operator[](int number) const {
     const int index = first_above(starts_, starts_ + sequences_, number) - starts_ - 1;
-    const auto [parts, counter, row, is_shared] = cuts_[index];
+    const auto [parts, counter, row, second] = cuts_[index];
     const int own = number - starts_[index], head = own % heads_.keys, part = own / heads_.keys;
     const int positions = queries_[index].positions;
-    if (!is_shared) {
+    if (!second) {
       const int first = i64(positions) * part / parts;
       return whole(index, head, first, i64(positions) * (part + 1) / parts - first);
     }
     AttentionTask task = whole(index, head, 0, positions);
-    task.part = parts - 1 - part, task.parts = parts, task.counter = counter + head;
+    task.part = part ? parts - part : 0, task.parts = parts, task.counter = counter + head;
     task.row = row + head * parts * positions * heads_.group();
-    return task.within(segments_, segments_.of(task.first_page) + task.part);
+    if (part) return task.within(segments_, second + task.part - 1);
+    task.end_page = segments_.first_page(second);
+    return task;
   }
 
  private:
@@ -111,7 +117,7 @@ class AttentionTasks {
 
   struct Cut {
     int parts, counter, row;
-    bool is_shared;
+    int second;  // the segment that is the second part of the keys, or 0 where the parts are of the positions
   };
 
   const Heads& heads_;

@@ -66,8 +66,8 @@ template <Storage Stored> using KeyReader = Reader<Stored, Stored == Storage::NI
 template <class Read, int Rows, int Vectors>
 void multiply_tiles(int first, int end, int depth, Matrix a, Lines b, Matrix c, const float* factors, Stream& stream) {
   using V = decltype(Read::at(b, 0, 0));
-  constexpr int BYTES = Vectors * Read::VECTOR_BYTES, FETCHES = ceil_div(BYTES, LINE);
-  const i64 step = (stream.pace * BYTES + LINE * FETCHES - 1) / (LINE * FETCHES);
+  constexpr int BYTES = Vectors * Read::VECTOR_BYTES;
+  const i64 step = (stream.pace * BYTES + LINE - 1) / LINE;
   const u8 *one = stream.one, *other = stream.other;
   QC_LOOP for (; first < end; first += Vectors) {
     V sums[Rows][Vectors] = {};
@@ -80,10 +80,9 @@ void multiply_tiles(int first, int end, int depth, Matrix a, Lines b, Matrix c, 
           QC_UNROLL for (int v = 0; v < Vectors; v++)
             sums[row][v] = Read::add_product(sums[row][v], columns[v], a[row] + k + i);
       }
-      QC_UNROLL for (int i = 0; i < FETCHES; i++) {
-        const u8* next = one + step;
-        __builtin_prefetch(one, 0, 2), one = other, other = next;
-      }
+      QC_UNROLL for (int i = 0; i < BYTES; i += LINE) __builtin_prefetch(one + i, 0, 2);
+      const u8* next = one + step;
+      one = other, other = next;
     }
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int v = 0; v < Vectors; v++) {
