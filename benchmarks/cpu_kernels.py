@@ -1,23 +1,26 @@
-"""One 4096 x 4096 linear on the CPU, beside ATen's int4 kernel and bf16 `linear`.
+"""One 4096 x 4096 linear on the CPU, beside ATen's int4 kernel and bf16 `linear`; and attention alone.
 
-    python benchmarks/cpu_kernels.py [--size 4096] [--rounds 9] [--only encodings]
+    python benchmarks/cpu_kernels.py [--size 4096] [--rounds 9] [--only encodings attention]
 
 Every contender cycles through more weights than the caches hold, and they take turns within each round. Each figure is
 the median over the rounds, and includes the call from Python.
 """
 
 import argparse
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load_threaded
 from qcompile.codegen.oracle import Operands
-from qcompile.codegen.spec import LinearSpec
+from qcompile.codegen.spec import AttentionSpec, LinearSpec
 from qcompile.ir.encodings import (
     BlockEncoding,
     Fp8Encoding,
@@ -34,6 +37,11 @@ from qcompile.ir.encodings import (
 )
 from qcompile.ir.encodings.levels import IQ4
 from qcompile.runtime.cpu import CppTarget, memory_bandwidth
+from qcompile.runtime.cpu.attention import KeyStore
+from qcompile.runtime.cpu.instructions import Floats
+from qcompile.runtime.cpu.library import attention_part, require_memory, shared_library
+from qcompile.runtime.cpu.states import with_shorts
+from qcompile.system.threads import thread_count
 
 CYCLED_BYTES = 400e6
 Calls = Sequence[Callable[[torch.Tensor], object]]  # one for each copy of the weight
@@ -151,8 +159,52 @@ def by_encoding(size: int, rounds: int) -> None:
         print(f"{name:<24}{one[first] / one[name]:>14.2f}{rate:>14.1f}{many[first] / many[name]:>14.2f}")
 
 
+def float_peak() -> float:
+    """Float32 products a second, by cpu_peak.cpp."""
+    source = Path(__file__).with_name("cpu_peak.cpp").read_text(encoding="utf-8")
+    multiply = load_threaded(Toolchain.find(chosen_isa()).build(source)).qc_multiply_floats
+    multiply.restype, multiply.argtypes = ctypes.c_double, (ctypes.c_int64, ctypes.c_int)
+    call = partial(multiply, 1_000_000, thread_count())
+    return call() / race({"peak": ([lambda _: call()], torch.empty(0))}, 5)["peak"]
+
+
+def attention_over(spec: AttentionSpec, k: torch.Tensor, v: torch.Tensor) -> Calls:
+    """The step's attention kernel on a cache that holds `k` and `v`, in bfloat16 unless the spec has bits."""
+    library, layers = shared_library(Toolchain.find(chosen_isa())), len(copies(2 * k.numel() * 2))
+    store = KeyStore(library, [spec] * layers, torch.bfloat16, [(k, v)] * layers, torch.ones(len(k), k.shape[2]))
+    attend = library[attention_part(spec.cache_bits, store.native.type, is_forward=True)].qc_attend
+
+    def call(layer: int, q: torch.Tensor) -> torch.Tensor:
+        out, places = torch.empty(len(q), q.shape[2], *q.shape[1::2]), (store.native, store.heads[layer])
+        queries = Floats(q.data_ptr(), *q.stride()[:3]), q.shape[2]
+        require_memory(attend(*map(ctypes.byref, places), *queries, out.data_ptr(), thread_count()))
+        return out.transpose(1, 2)
+
+    return [partial(call, layer) for layer in range(layers)]
+
+
+def by_heads(size: int, rounds: int) -> None:
+    """Each thread has a sequence of `size` keys, all of which its queries see. The error is against float64."""
+    peak, counts = float_peak(), (1, 4, 8, 128)
+    print(f"\nattention over {size} keys, in GB/s of cache; float32 peaks at {peak / 1e9:.0f} G products/s")
+    print(f"{'heads, key heads, width':<36}", *(f"{n:>5} new " for n in counts[:-1]), " 128, of that peak   error")
+    for heads, kv_heads, width in ((9, 3, 64), (32, 8, 64), (32, 8, 128), (16, 2, 128), (8, 8, 128)):
+        k, v = torch.randn(2, thread_count(), kv_heads, size, width)
+        queries = {n: 2 * torch.randn(thread_count(), heads, n, width) for n in counts}
+        exact = F.scaled_dot_product_attention(queries[4].double(), k.double(), v.double(), enable_gqa=True)
+        plain = AttentionSpec(heads, kv_heads, width, width, width**-0.5)
+        for spec in dict.fromkeys([with_shorts(plain, chosen_isa()), plain]):
+            calls, name = attention_over(spec, k, v), "16-bit integers" if spec.cache_bits else "bfloat16"
+            *few, many = (race({name: (calls, q)}, rounds)[name] for q in queries.values())
+            share, error = 2 * queries[128].numel() * size / many / peak, (calls[0](queries[4]) - exact).norm()
+            rates = (f"{2 * k.numel() * 2 / seconds / 1e9:>10.1f}" for seconds in few)
+            print(
+                f"{heads:>2}, {kv_heads}, {width:<12}{name:<17}", *rates, f"{share:>18.0%}{error / exact.norm():>8.2%}"
+            )
+
+
 def main() -> None:
-    tables = {"rows": by_rows, "formats": by_format, "encodings": by_encoding}
+    tables = {"rows": by_rows, "formats": by_format, "encodings": by_encoding, "attention": by_heads}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=9)

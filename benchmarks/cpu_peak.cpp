@@ -1,4 +1,4 @@
-// The most int8 products that the processor can sum in a second, with every operand in a register.
+// The most products that the processor can sum in a second, with every operand in a register.
 #include "launch.h"
 
 using namespace qc;
@@ -24,4 +24,18 @@ template <int Bits> static void multiply(i64 spans) {
 QC_EXPORT double qc_multiply(bool narrow, i64 spans, int threads) {
   Team::launch(threads, [&](Team&) { narrow ? multiply<3>(spans) : multiply<7>(spans); });
   return double(threads) * spans * 16 * (DOTS / 2) * 4 * LANES;
+}
+
+// The same for float32. Gives the number of products.
+QC_EXPORT double qc_multiply_floats(i64 rounds, int threads) {
+  constexpr int SUMS = REGISTERS == 32 ? 16 : 12;
+  Team::launch(threads, [&](Team&) {
+    volatile float zero = 0;
+    F sums[SUMS] = {}, x = splat(zero);
+    for (i64 round = 0; round < rounds; round++) {
+      QC_UNROLL for (F& sum : sums) pin(x), sum += x * x, pin(sum);
+    }
+    QC_UNROLL for (F sum : sums) asm volatile("" ::"m"(sum));
+  });
+  return double(threads) * rounds * SUMS * LANES;
 }
