@@ -60,6 +60,7 @@ CODE = """def summarize(rows, limit):
     return dict(ranked[:limit])"""
 REPEATING = {
     "proofread a letter": f"Fix the spelling and grammar mistakes in this letter.\n\n{LETTER}",
+    "proofread two pages": f"Correct any mistakes, and return the whole text.\n\n{NOTICE}\n\n{ORDERS}\n\n{LETTER}",
     "change a word": f"Rewrite this notice, replacing the word library with museum.\n\n{NOTICE}",
     "reword a notice": f"Rewrite this notice in a friendlier tone.\n\n{NOTICE}",
     "extract sentences": f"List the sentences of this notice as bullet points.\n\n{NOTICE}",
@@ -74,12 +75,17 @@ FREE = {
     "an opinion": "Is it better to live in a city or in the country? Give your reasons.",
 }
 MODES = {"greedy": {"do_sample": False}, "sampled": {"do_sample": True, "temperature": 0.7, "top_p": 0.9}}
-NEW_TOKENS, OFF = 200, {"prompt_lookup_num_tokens": 0}
+NEW_TOKENS, FREE_TOKENS, OFF = 400, 200, {"prompt_lookup_num_tokens": 0}
+
+
+def limit_of(prompt: str) -> int:
+    """A small model that goes on for long begins to loop."""
+    return FREE_TOKENS if prompt in FREE.values() else NEW_TOKENS
 
 
 def decoded(model: Any, ids: torch.Tensor, **options: Any) -> tuple[list[int], float]:
     torch.manual_seed(0)
-    text = model.generate(ids, max_new_tokens=NEW_TOKENS, streamer=(clock := Stopwatch()), **options)
+    text = model.generate(ids, streamer=(clock := Stopwatch()), **options)
     return text[0].tolist(), clock.decode_rate or 0.0
 
 
@@ -93,6 +99,7 @@ def compare(model: Any, prompts: dict[str, str], rounds: int, **drafting: Any) -
     for name, prompt in prompts.items():
         ids = ids_of(model, [user(prompt)])
         for mode, options in MODES.items():
+            options = options | {"max_new_tokens": limit_of(prompt)}
             rates, texts = ([], []), []
             for turn in range(2 * rounds):
                 drafts = (turn + turn // 2) % 2  # so that each goes first as often
@@ -120,7 +127,7 @@ def assistant(arguments: argparse.Namespace) -> None:
         with closing(Scheduler(model, assistant_model=smaller, **OFF)) as scheduler:
             settings = GenerationOptions(**options, eos_token_id=model.tokenizer.eos_token_id)
             for prompt in prompts.values():
-                request = Request(ids_of(model, [user(prompt)])[0].tolist(), lambda _: False, settings, NEW_TOKENS, 0)
+                request = Request(ids_of(model, [user(prompt)])[0].tolist(), lambda _: False, settings, FREE_TOKENS, 0)
                 scheduler.submit([request])[0].result.result()
             load = scheduler.load
         print(f"{mode}, in the scheduler: {load.accepted_tokens} of {load.drafted_tokens} drafted tokens were right")
@@ -131,7 +138,7 @@ def served(arguments: argparse.Namespace) -> None:
 
     def ask(client: Any, prompt: str) -> tuple[str, int]:
         answer = client.chat.completions.create(
-            model=NAME, messages=[user(prompt)], temperature=0, max_tokens=NEW_TOKENS
+            model=NAME, messages=[user(prompt)], temperature=0, max_tokens=limit_of(prompt)
         )
         return answer.choices[0].message.content, answer.usage.completion_tokens
 

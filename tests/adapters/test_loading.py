@@ -63,9 +63,9 @@ def reloaded(q, folder, **settings):
 def test_it_runs_in_the_native_step_on_the_bases_own_weights(q, base, tuned, monkeypatch, steps):
     (model, folder), before = tuned[0], {x.data_ptr() for x in q.buffers()}
     assert error(q, model) > 0.1
-    monkeypatch.setitem(sys.modules, "peft", None)
-    q.load_adapter(folder)
-    monkeypatch.undo()
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "peft", None)
+        q.load_adapter(folder)
     assert error(q, model) < 1e-5 and greedy(q) == greedy(model) != greedy(base)
     assert isinstance(q._engine.decoder.session(1), NativeSession)
     assert before < {x.data_ptr() for x in q.buffers()}
