@@ -3,7 +3,8 @@
     python benchmarks/cpu_models.py prepare WORK --llama-cpp FOLDER [--model 1b]
     python benchmarks/cpu_models.py speed WORK --llama-cpp FOLDER [--only decode] [--artifact DIR]
     python benchmarks/cpu_models.py kl WORK --text FILE [--artifact DIR]
-    python benchmarks/cpu_models.py transformers | rewrites | start | memory WORK
+    python benchmarks/cpu_models.py transformers | rewrites | memory WORK
+    python benchmarks/cpu_models.py start WORK [--artifact DIR]
 
 `prepare` fills the folder WORK with all that the others measure, and keeps what is already there. FOLDER is a checkout
 of llama.cpp, built natively in `build`; its converter needs the sentencepiece package. Peers take turns within each
@@ -15,6 +16,7 @@ import argparse
 import ctypes
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -34,6 +36,8 @@ from qcompile.calibration.data import text_rows
 from qcompile.cli.timing import Stopwatch, without_lookup
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load_threaded
 from qcompile.codegen.spec import LinearSpec, RowTransform
+from qcompile.formats.artifact import load as load_artifact
+from qcompile.formats.artifact import save as save_artifact
 from qcompile.metrics import accuracy
 from qcompile.runtime.batch import Batch
 from qcompile.runtime.cpu import CppTarget, NativeSession, memory_bandwidth
@@ -248,18 +252,36 @@ def seconds_to_output(*command: object, **environment: str) -> float:
     return seconds
 
 
+_LOAD = """
+import sys, qcompile
+model = qcompile.load(sys.argv[1])
+import torch
+print(model.generate(torch.arange(5)[None], max_new_tokens=1), flush=True)
+"""
+
+
 def start(arguments: argparse.Namespace) -> None:
-    artifact = arguments.work / "artifact"
-    command = ("-m", "qcompile", "generate", artifact, "The capital of France is", "--max-new-tokens", 4)
-    imports = (
-        "import sys, torch, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1]); print(flush=True)"
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        generate = partial(seconds_to_output, *command, QCOMPILE_CACHE=cache)
-        print(f"first token with an empty cache: {generate():.1f} s")
-        pairs = [(generate(), seconds_to_output("-c", imports, artifact)) for _ in range(arguments.rounds)]
-    warm, bare = map(statistics.median, zip(*pairs, strict=True))
-    print(f"warm: {warm:.1f} s, {warm - bare:+.1f} s beside importing torch and loading the tokenizer")
+    """From a process's start to its first token, beside a process that only imports torch."""
+    with tempfile.TemporaryDirectory(dir=arguments.work) as name:
+        folder = (scratch := Path(name)) / "artifact"
+        save_artifact(*load_artifact(arguments.artifact or arguments.work / "artifact"), folder)  # as this code does
+        bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+        seconds = partial(seconds_to_output, QCOMPILE_CACHE=str(scratch / "cache"), **bytecode)
+        generate = ("-m", "qcompile", "generate", folder, "The capital of France is", "--max-new-tokens", 4)
+        commands = {
+            "import torch": ("-c", "import torch; print(flush=True)"),
+            "cold": generate,
+            "warm": generate,
+            "warm, by qcompile.load": ("-c", _LOAD, folder),
+        }
+        seconds(*generate)  # which writes the bytecode
+        rounds = []
+        for _ in range(arguments.rounds):
+            shutil.rmtree(scratch / "cache")
+            rounds.append([seconds(*command) for command in commands.values()])
+    medians = list(map(statistics.median, zip(*rounds, strict=True)))
+    for label, median in zip(commands, medians, strict=True):
+        print(f"{label}: {median:.2f} s ({median - medians[0]:+.2f})")
 
 
 _DECODE = """

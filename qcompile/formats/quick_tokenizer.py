@@ -223,7 +223,7 @@ def _renders_alike(quick: QuickTokenizer, tokenizer: Any) -> bool:
     call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
     answers = [{"role": "assistant", "content": "b", name: "c"} for name in _THOUGHTS]
     rest = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "d"}, user]
-    chats = [
+    chats: list[Any] = [
         [user],
         [{"role": "system", "content": "e"}, *(x for answer in answers for x in (user, answer)), user, *rest],
     ]

@@ -202,7 +202,8 @@ def bind_all(
     saved = _saved_weights(checksum, graphs, target) if checksum else None
     if saved and saved.is_missing and isinstance(target, CppTarget) and programs[0].signature.language_model:
         layers = filter(None, map(causal_attention, graphs[0].find(qc.attention.default)))
-        target.start_step([x[0] for x in layers], programs[0].dtype, any(map(rounds_activations, kernels)))
+        rounds, scans = any(map(rounds_activations, kernels)), bool(graphs[0].find(qc.scan.default))
+        target.start_step([x[0] for x in layers], programs[0].dtype, rounds=rounds, scans=scans)
     binder = _Binder(target, kernels, placement, repacked, saved)
     stacked = [_stacks(fused) for fused in graphs]
     modules = [binder.module(x.graph, bool(checksum and x.signature.language_model)) for x in graphs]

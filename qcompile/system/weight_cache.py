@@ -6,6 +6,7 @@ more slowly, and would crash if the file were cut short.
 """
 
 import atexit
+import ctypes
 import hashlib
 import os
 import shutil
@@ -122,6 +123,8 @@ def _read(path: Path) -> tuple[bytes, memoryview] | None:
             return None
         weights, checksum = new_pages(size, huge=True), 0
         for chunk in _chunks(weights):
+            # Linux is slow to map pages from within a read, and stalls the process's other threads meanwhile.
+            ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(chunk)), 0, len(chunk))
             file.readinto(chunk)
             checksum = zlib.crc32(chunk, checksum)
         return (digest, weights) if checksum == expected else None
@@ -135,7 +138,7 @@ def _write(path: Path, key: str, weights: Sequence[memoryview]) -> None:
             checksum = 0
             file.seek(_HEADER.size)
             for weight in weights:
-                for chunk in (*_chunks(weight), bytes(-len(weight) % ALIGNMENT)):
+                for chunk in (*_chunks(weight), memoryview(bytes(-len(weight) % ALIGNMENT))):
                     file.write(chunk)
                     checksum = zlib.crc32(chunk, checksum)
             size = file.tell() - _HEADER.size

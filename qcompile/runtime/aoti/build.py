@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 
 from qcompile.codegen.cpu.isa import Isa
-from qcompile.codegen.cpu.source import kernel_source
+from qcompile.codegen.cpu.source import in_groups, kernel_source, symbol_of
 from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.runtime.aoti.graphs import C_SHIMS
 from qcompile.runtime.aoti.image import Image
@@ -55,13 +55,14 @@ class Builder:
 
         Gives the library's name, which is unique to its content because a process maps each name only once.
         """
-        kernel_files = [f"qcompile-kernel{index}.bin" for index in range(len(image.specs))]
+        groups = {f"qcompile-kernel{index}.bin": group for index, group in enumerate(in_groups(image.specs))}
+        places = {spec: (name, index) for name, group in groups.items() for index, spec in enumerate(group)}
         part_files = [f"qcompile-part{index}.bin" for index in range(len(image.parts))]
-        sources = [CORE.source, *map(kernel_source, image.specs), *(part.source for part in sorted(image.parts))]
-        for name, source in zip([_LIBRARY_FILE, *kernel_files, *part_files], sources, strict=True):
+        sources = [CORE.source, *(kernel_source(*x) for x in groups.values()), *(x.source for x in sorted(image.parts))]
+        for name, source in zip([_LIBRARY_FILE, *groups, *part_files], sources, strict=True):
             shutil.copyfile(self._toolchain.build(source), self.shared / name)
         contents = self._scratch / "contents.h"
-        contents.write_text(self._contents(image, kernel_files, part_files), encoding="utf-8")
+        contents.write_text(self._contents(image, [places[x] for x in image.specs], part_files), encoding="utf-8")
         dump("package-contents.h", contents.read_text)
 
         digest = hashlib.sha256()
@@ -76,7 +77,7 @@ class Builder:
         self._toolchain.compile(_OWN / "ops.cpp", self.shared / name, flags)
         return name
 
-    def _contents(self, image: Image, kernel_files: list[str], part_files: list[str]) -> str:
+    def _contents(self, image: Image, kernels: list[tuple[str, int]], part_files: list[str]) -> str:
         text = (_OWN / "contents.h.jinja").read_text(encoding="utf-8")
         template = jinja2.Template(text, trim_blocks=True, undefined=jinja2.StrictUndefined)
         return template.render(
@@ -85,7 +86,8 @@ class Builder:
             features=[name for name in self._isa.features if name != "f16c"],  # implied by AVX2, and unknown to Clang
             image_file=IMAGE_FILE,
             library_file=_LIBRARY_FILE,
-            kernel_files=kernel_files,
+            kernel_files=[name for name, _ in kernels],
+            kernel_symbols=[symbol_of("qc_kernel", index) for _, index in kernels],
             part_files=part_files,
             image=image,
         )

@@ -48,7 +48,7 @@ def require_agreement(
     twins = {x.spec: x for x, _ in build_portable([_one_period(kernel.spec) for kernel in new])} if new else {}
 
     def judge(kernel: CppKernel, path: Path) -> None:
-        portable = twins.get(spec := _one_period(kernel.spec)) or build_portable([spec])[0][0]
+        portable = twins.get(small := _one_period(kernel.spec)) or build_portable([small])[0][0]
         path.write_text(_isolated(partial(_disagreement, kernel, pack, portable, pack_portable)), encoding="utf-8")
 
     for (kernel, _), key in zip(kernels, keys, strict=True):

@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from qcompile.runtime.cpu.library import (
     PLAIN_REPACK,
     REPACK,
     SAMPLER,
+    SCAN,
     Library,
     Part,
     attention_part,
@@ -116,7 +117,7 @@ class CppTarget(Target):
             tensors = {**tensors, "levels": torch.tensor(weight_format.levels, dtype=torch.uint8, device="cpu")}
         pointers = [next((tensors[name].data_ptr() for name in names if name in tensors), None) for names in _STORED]
         layout, stored = layout_of(weight_format).native(), (ctypes.c_void_p * len(pointers))(*pointers)
-        repack = self._library[_repacker(weight_format)].qc_repack
+        repack = self._library[REPACK if restore else _repacker(weight_format)].qc_repack
         require_memory(repack(layout, stored, repacked.data_ptr(), restore, thread_count()))
 
     def build(self, specs: Sequence[KernelSpec]) -> dict[KernelSpec, Kernel]:
@@ -139,11 +140,13 @@ class CppTarget(Target):
             warn(f"Running on {self._isa.label} and not on {what}, which is slower: {why}.")
         return {kernel.spec: tiled(kernel, binaries[:2]) for kernel, binaries in built}
 
-    def start_step(self, attention: Iterable[AttentionSpec], cache_dtype: torch.dtype, rounds: bool) -> None:
+    def start_step(
+        self, attention: Iterable[AttentionSpec], cache_dtype: torch.dtype, *, rounds: bool, scans: bool
+    ) -> None:
         """Begin to build the parts that a step will probably need, on the core that repacking leaves idle."""
         cache_type = list(FLOAT_TYPES).index(cache_dtype) if cache_dtype in FLOAT_TYPES else 0
         bits = {(with_shorts(x, self._isa) if rounds else x).cache_bits for x in attention}
-        self._library.start(*(attention_part(x, cache_type) for x in bits), SAMPLER)
+        self._library.start(*[SCAN] * scans, *(attention_part(x, cache_type) for x in bits), SAMPLER)
 
     def _checked(self, specs: Sequence[KernelSpec]) -> list[Built]:
         built = self._built(specs)
@@ -159,7 +162,7 @@ class CppTarget(Target):
         known |= {spec: group for group in groups if len(group) > 1 for spec in group}
         repackers = dict.fromkeys(_repacker(spec.weight) for spec in specs if not isinstance(spec, RowSpec))
         with ThreadPoolExecutor(core_count()) as pool:
-            start = cache(partial(pool.submit, toolchain.build))
+            start = cache(lambda source: pool.submit(toolchain.build, source))
             library, sources = start(CORE.source), [start(kernel_source(*group)) for group in groups]
             for part in repackers:
                 start(part.source)

@@ -61,7 +61,7 @@ class LanguageService(Service):
         threading.stack_size(STACK_BYTES)  # of threads that start from now on. Only what they use takes memory
         super().__init__(model, name, adapters, _THREADS, max_running + max_waiting)
         self._prompter, self._tokenizer = prompter, prompter.tokenizer
-        self._config = model.generation_defaults()
+        self._config = {name: x for name, x in model.generation_defaults().items() if x is not None}
         self._most_choices = min(MAX_CHOICES, max_running + max_waiting)
         self.scheduler = Scheduler(
             model, cache_bytes=cache_bytes, max_running=max_running, max_waiting=max_waiting, **speculation

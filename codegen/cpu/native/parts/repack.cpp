@@ -1,4 +1,4 @@
-// Repacks a weight for the kernels, or with `restore` gives back its stored tensors.
+// Repacks a weight for the kernels, or with `restore` gives back its stored tensors. A PLAIN build only repacks.
 #include "gains.h"
 #include "launch.h"
 #include "repack.h"
@@ -14,7 +14,7 @@ QC_EXPORT bool qc_repack(const Layout* layout, const Stored* stored, u8* weight,
     float* squares = reinterpret_cast<float*>(workspace.common());
     team.share(layout->tiles(), true, [&](i64 tile) {
       Repacker repacker(*layout, *stored, weight, tile);
-      restore ? repacker.restore(workspace.own(team)) : repacker.repack();
+      !PLAIN && restore ? repacker.restore(workspace.own(team)) : repacker.repack();
       if (measures) TileMeter(*layout, weight, tile).measure(squares + tile * layout->spans);
     });
     team.barrier();

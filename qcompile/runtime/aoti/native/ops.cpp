@@ -136,7 +136,7 @@ class Model {
     }
     for (const Pointer& pointer : DATA_POINTERS) *at<void*>(pointer.at) = at<void>(pointer.to);
     for (const Pointer& pointer : KERNEL_POINTERS)
-      *at<void*>(pointer.at) = symbol<void>(files.kernels[pointer.to], "qc_kernel");
+      *at<void*>(pointer.at) = symbol<void>(files.kernels[pointer.to], KERNEL_SYMBOLS.begin()[pointer.to]);
     for (void* part : files.parts) symbol<void(Parts&)>(part, "qc_link")(*qc_parts());
 
     Dl_info torch;
