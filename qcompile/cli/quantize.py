@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from qcompile.cli.flags import Json, RecipeFlags, RunFlags
-from qcompile.cli.generate import gc_paused
 from qcompile.cli.output import print_json
 from qcompile.errors import QCompileError
+from qcompile.system.collector import gc_paused
 from qcompile.system.progress import note
 
 
@@ -33,7 +33,7 @@ def quantize(
     if not output and not dry_run:
         raise QCompileError("There is nowhere to save the model. Pass -o DIR, or --dry-run.")
 
-    with gc_paused():
+    with gc_paused(freeze=True):
         from qcompile import api
         from qcompile.cli.subject import compile_arguments
         from qcompile.formats.artifact import check_destination

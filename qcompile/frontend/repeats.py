@@ -109,7 +109,7 @@ class _Repeats:
             places += (id(code), frame.f_lasti)
         return array("Q", places).tobytes()
 
-    def _described(self, value: Any, tensors: list[Tensor]) -> Hashable:
+    def _described(self, value: Any, tensors: list[Tensor]) -> Any:
         """All that an op's result can depend on in an argument. Its tensors are added to `tensors`."""
         if (kind := type(value)) in _PLAIN:
             return kind, value
