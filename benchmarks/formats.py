@@ -146,7 +146,8 @@ def memory(args):
     folder = args.checkpoint or act_order_checkpoint(args)
     peak, *modules = run(sys.executable, "-c", _LOAD, folder).split()
     bare = run(sys.executable, "-c", _IMPORT, *modules).split()[0]
-    held, size = (int(peak) - int(bare)) * 1024 / 1e6, megabytes(*folder.glob("*.safetensors"))
+    files = [folder] if folder.is_file() else folder.glob("*.safetensors")
+    held, size = (int(peak) - int(bare)) * 1024 / 1e6, megabytes(*files)
     print(f"{held:.0f} MB over the interpreter's {int(bare) * 1024 / 1e6:.0f}: {held / size:.2f} x {size:.0f} MB")
 
 
@@ -161,7 +162,7 @@ def main():
     parser.add_argument("--llama-cpp", type=Path)
     parser.add_argument("--chunks", type=int, default=64, help="of 512 tokens, for llama-perplexity")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--checkpoint", type=Path, help="for memory: another quantized checkpoint to load")
+    parser.add_argument("--checkpoint", type=Path, help="for memory: another quantized checkpoint, or a GGUF file")
     args = parser.parse_args()
     if args.task in ("transformers", "gguf") and not args.scoring:
         parser.error(f"{args.task} needs the two text files")

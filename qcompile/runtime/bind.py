@@ -42,6 +42,7 @@ from qcompile.system.torch_private import lazy_graph_module
 Repacked = WeakKeyDictionary[Constant, dict[Hashable, tuple[Tensor, ...]]]  # by the first of a stack's weights
 
 NARROWED_ON_A_GPU = (torch.float64,)  # to float32
+_LARGE_SHARE = 1 / 16  # of all weights' bytes. The others stay in the graph's order, in which they are read
 
 
 class Kernels(Enum):
@@ -308,11 +309,12 @@ class _Binder:
         self._held: dict[Constant, Constant] = {}
 
     def module(self, graph: fx.Graph, is_lazy: bool) -> tuple[fx.GraphModule, dict[str, KernelCall]]:
-        root, calls = nn.Module(), dict[str, KernelCall]()
+        """What takes memory for a while comes before most weights do: generating the code, and the largest weights."""
+        root, launches, layers = nn.Module(), dict[str, Launch](), dict[str, str]()
         for node in graph.find_nodes(op="call_function", target=launch):
-            call = Launch(*args_of(node))
-            root.add_module(node.name, kernel_call := self._kernel_call(call))
-            calls |= dict.fromkeys(node.meta.get("layers", ()), kernel_call)
+            launches[node.name] = call = Launch(*args_of(node))
+            root.add_module(node.name, nn.Module())  # which holds its place
+            layers |= dict.fromkeys(node.meta.get("layers", ()), node.name)
             with graph.inserting_before(node):
                 bound = graph.call_module(node.name, (call.x, *filter(None, (call.residual, call.chosen))))
             node.replace_all_uses_with(bound, propagate_meta=True)
@@ -321,12 +323,18 @@ class _Binder:
         remove_dead(graph)
         for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
             replace_node(node, insert(node, require, node.args[0], type=None))
-        for node in filter(is_constant, list(graph.nodes)):
+        graph = copy_graph(graph)  # a graph remembers its erased nodes, and their weights
+        for node in filter(is_constant, graph.nodes):
             root.register_buffer(node.name, self._placement(self._value(node.meta.pop("constant"))))
             node.target = node.name
-        graph = copy_graph(graph)  # a graph remembers its erased nodes, and their weights
         # A loaded language model may only ever run its step.
-        return (lazy_graph_module if is_lazy else fx.GraphModule)(root, graph), calls
+        module = (lazy_graph_module if is_lazy else fx.GraphModule)(root, graph)
+        sizes = {name: constant_of(call.weight).nbytes if call.weight else 0 for name, call in launches.items()}
+        large, calls = sum(sizes.values()) * _LARGE_SHARE, dict[str, KernelCall]()
+        for name in sorted(launches, key=lambda name: sizes[name] <= large):
+            calls[name] = self._kernel_call(launches[name])
+            module.add_module(name, calls[name])
+        return module, {layer: calls[name] for layer, name in layers.items()}
 
     def held(self, constant: Constant) -> Constant:
         """Return an equal constant that keeps neither the source model nor a second copy of the weight alive."""
