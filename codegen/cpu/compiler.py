@@ -98,8 +98,8 @@ def installed_commands() -> Iterator[Command]:
         if (real := os.path.realpath(path)) not in seen and not _is_apples_stub(path):
             seen.add(real)
             yield _command(path)
-    if path := _ziglang():
-        yield _command(path, "c++")
+    if from_pip := _ziglang():
+        yield _command(from_pip, "c++")
 
 
 @cache

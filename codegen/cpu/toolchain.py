@@ -62,8 +62,10 @@ class Toolchain:
 
     @classmethod
     def of(cls, command: Command, isa: Isa) -> Self:
-        compiler = identify(command)
-        return cls(compiler, (*_FLAGS, *compiler.flags, *isa.flags), isa)
+        compiler, flags = identify(command), isa.flags
+        if compiler.is_clang and not command.is_zig and "dot" in isa.features:  # an older Clang ignores `.arch`
+            flags += ("-march=armv8.2-a+dotprod" + "+i8mm" * ("i8mm" in isa.features),)
+        return cls(compiler, (*_FLAGS, *compiler.flags, *flags), isa)
 
     def build(self, source: str) -> Path:
         """Build a source into a shared library, unless the cache has it, and return its path."""

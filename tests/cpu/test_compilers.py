@@ -15,6 +15,7 @@ import torch
 from cpu.cases import check, random_operands, random_weight
 
 from qcompile.codegen.cpu import compiler
+from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
 from qcompile.codegen.spec import LinearSpec
 from qcompile.errors import KernelBuildError, QCompileWarning
@@ -120,6 +121,7 @@ def test_each_system_gets_the_flags_that_it_accepts(monkeypatch, tmp_path, macro
     monkeypatch.setenv("CXX", str(program(tmp_path / "c++", answer)))
     toolchain = Toolchain.find(chosen_isa())
     assert {"-static", "-fPIC", "-Wa,-muse-unaligned-vector-move"}.intersection(toolchain.flags) == flags
+    assert ("-march=armv8.2-a+dotprod+i8mm" in Toolchain.find(Isa.NEON_I8MM).flags) == ("__clang__" in macros)
     assert toolchain.compiler.suffix == (".dll" if "_WIN32" in macros else ".dylib")
 
 
@@ -187,6 +189,15 @@ def test_each_process_removes_its_own_temporary_folder(no_cache, spare):
     settings = os.environ | {"TMPDIR": str(spare), "PYTHONPATH": str(Path(__file__).parents[2])}
     made = Path(subprocess.check_output([sys.executable, "-c", script], env=settings, text=True).strip())
     assert made.parent == spare and not made.exists()
+
+
+def test_another_process_removes_what_windows_holds_until_the_exit(spare, monkeypatch):
+    started, start, private = [], subprocess.Popen, PrivateFolder()
+    (private.get()[0] / "kernel.dll").touch()
+    monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)
+    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kwargs: started.append(start(*args, **kwargs)))
+    private._remove()
+    assert started[0].wait() == 0 and not any(spare.iterdir())
 
 
 def test_with_nowhere_to_write_the_error_says_so(no_cache, spare):

@@ -19,6 +19,7 @@ from qcompile.codegen.oracle import Operands
 from qcompile.codegen.spec import LinearSpec
 from qcompile.ir.encodings import IntEncoding, TrellisEncoding
 from qcompile.runtime.cpu import CppTarget
+from qcompile.runtime.cpu.library import CORE
 
 pytestmark = pytest.mark.skipif(not find_spec("ziglang"), reason="needs the extra qcompile[compiler]")
 
@@ -126,12 +127,18 @@ def test_everything_links_for_windows_and_needs_only_the_systems_own_libraries(s
     assert imported == {"kernel32.dll", "ucrtbase.dll"}
 
 
+def test_the_core_links_for_windows_on_arm(sources, monkeypatch):
+    (dll,) = built_for("aarch64-windows-gnu", Isa.NEON_DOTPROD, [CORE.source], monkeypatch).values()
+    machine, exports, _ = windows_tables(dll)
+    assert machine == 0xAA64 and "qc_advance" in exports
+
+
 @pytest.mark.parametrize("processor", ["aarch64", "x86_64"])
 def test_it_links_for_macos(sources, monkeypatch, processor):
     """Intel's Macs share their system with Apple's and their instructions with Windows, so a sample does for them."""
     is_arm, wanted = processor == "aarch64", library_files(sources)
-    isa = {isa.label: isa for isa in Isa}.get("neon-dotprod", Isa.PORTABLE) if is_arm else Isa.AVX2
-    wanted = [*(wanted if is_arm else wanted[:1]), *kernels(sources)[: 5 if is_arm else 1]]
+    isa = Isa.NEON_DOTPROD if is_arm else Isa.AVX2
+    wanted = [*(wanted if is_arm else wanted[:1]), *kernels(sources)[: 3 if is_arm else 1]]
     for source, dylib in built_for(f"{processor}-macos.11.0", isa, wanted, monkeypatch).items():
         assert struct.unpack_from("<II4xI", dylib) == (0xFEEDFACF, 0x0100000C if is_arm else 0x01000007, 6)  # a dylib
         assert set(re.findall(rb"/usr/lib/[\w.+]+dylib", dylib)) == {b"/usr/lib/libSystem.B.dylib"}

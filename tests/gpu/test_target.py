@@ -135,6 +135,19 @@ def test_a_damaged_source_is_written_again(monkeypatch, tmp_path):
     launch.load.cache_clear()
 
 
+def test_tritons_own_cache_moves_to_ours_if_it_cannot_be_written(monkeypatch, tmp_path):
+    from gpu.simulated import simulated
+    from triton import knobs
+
+    (tmp_path / "file").touch()
+    with simulated("sm_90"), knobs.cache.scope():
+        monkeypatch.setenv("QCOMPILE_CACHE", str(tmp_path))
+        for given, taken in ((tmp_path / "own",) * 2, (tmp_path / "file" / "own", tmp_path / "triton")):
+            knobs.cache.dir = str(given)
+            launch.platform_of(torch.device("cuda"))
+            assert knobs.cache.dir == str(taken)
+
+
 def test_a_cpu_needs_the_interpreter_and_importing_needs_no_triton():
     code = (
         "import sys; from qcompile.runtime.gpu import TritonTarget\nprint('triton' in sys.modules)\nTritonTarget('cpu')"

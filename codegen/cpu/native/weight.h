@@ -180,7 +180,8 @@ template <const Layout& L> struct Weight {
           bundles[pair].load_pair(span, quad);
           QC_UNROLL for (int side = 0; side < 2; side++) {
             Bundle& bundle = bundles[pair + side];
-            if (bundle.lane == 0) look_ahead(bundle, span * L.quads + quad, 1, lead);
+            constexpr int EVERY = TRELLIS ? 2 : 1;  // a step's two quads share work, but under Clang not across a prefetch
+            if (bundle.lane == 0 && quad % EVERY == 0) look_ahead(bundle, span * L.quads + quad, EVERY, lead);
             codes[side][i] = LIFTS && quad % 2 ? bundle.lifted(span, quad) : bundle.integers(span, quad, L.flip());
           }
         }

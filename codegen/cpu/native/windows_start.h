@@ -22,8 +22,8 @@ int DllMainCRTStartup(void*, unsigned, void*) {
 }
 
 // A stack grows only when its guard page is touched. So a function with a large frame first calls this, which touches
-// each page of the frame from the top. The size is in rax, and no register may change. On ARM, kernel32 has the like.
-#ifdef __x86_64__
+// each page of the frame from the top.
+#ifdef __x86_64__  // the size is in rax, and no register may change
 __attribute__((naked)) void ___chkstk_ms() {
   asm(R"(
       push %rax
@@ -39,6 +39,18 @@ __attribute__((naked)) void ___chkstk_ms() {
       test %rax, (%rcx)
       pop %rcx
       pop %rax
+      ret)");
+}
+#else  // the size is 16 times x15, and only x16 and x17 may change
+__attribute__((naked)) void __chkstk() {
+  asm(R"(
+      mov x16, sp
+      sub x17, x16, x15, lsl #4
+  1:  sub x16, x16, #4096
+      cmp x16, x17
+      csel x16, x16, x17, hi
+      ldr xzr, [x16]
+      b.hi 1b
       ret)");
 }
 #endif
