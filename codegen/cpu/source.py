@@ -34,10 +34,10 @@ def rounds_activations(spec: KernelSpec) -> bool:
 
 
 def in_groups(specs: Iterable[KernelSpec]) -> list[list[KernelSpec]]:
-    """Group linears whose layouts differ only in their rows. Most of their code is the same, and is built once."""
-    groups: dict[object, list[KernelSpec]] = {}
+    """Group kernels whose layouts differ only in their rows. The loops that they share are built once."""
+    groups: dict[Layout, list[KernelSpec]] = {}
     for spec in dict.fromkeys(specs):
-        groups.setdefault(_format_of(spec) if isinstance(spec, LinearSpec) else spec, []).append(spec)
+        groups.setdefault(_format_of(spec), []).append(spec)
     return list(groups.values())
 
 

@@ -187,7 +187,7 @@ class CppTarget(Target):
 
 def _build_cost(group: Sequence[KernelSpec]) -> int:
     """Roughly. The longest builds start first, so that all cores end together."""
-    return len(group) + 3 * rounds_activations(group[0])
+    return len(group) + 3 * any(map(rounds_activations, group))
 
 
 def _repacker(weight_format: Format) -> Part:
