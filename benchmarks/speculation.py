@@ -43,6 +43,16 @@ to the box outside the post office on Mill Street. No fines will be charged whil
 children's reading hour will move to the community hall, where it will take place every Saturday at ten. Members who \
 have reserved a book will receive an email when it is ready to collect. The library will reopen with a new roof, \
 better lighting and twelve more computers."""
+ARTICLE = """The footbridge over the river Teme was opened in 1908, after a flood had carried away the wooden one \
+that stood in the same place. It was paid for by the owners of the paper mill, whose workers lived on the far bank \
+and had otherwise to walk three miles to the nearest crossing. The iron for its two arches was cast in Derby and \
+brought to the site by canal. For most of the next century the bridge needed nothing but paint. In 2019, however, an \
+inspection found that rust had eaten through several of the bolts under the deck, and the council closed it the same \
+afternoon. Repairs were expected to take six months. They took three years, partly becuase the original drawings had \
+been lost, and partly because a colony of bats was discovered in the western pier. Engineers had to measure every \
+part by hand before a foundry in Sheffield could make copies. The bats were given a new home in a box on the bank, \
+which they have so far ignored. The bridge reopened last spring with a brass band and a procession of schoolchildren. \
+About nine hundred people now cross it every day, and the cafe at its eastern end has had to buy more chairs."""
 ORDERS = """Order 1041: Hannah Lindqvist bought a walnut dining table, to be delivered to 18 Harbour Road, Bristol.
 Order 1042: Tomasz Wieczorek bought two linen armchairs, to be delivered to 7 Castle Terrace, Edinburgh.
 Order 1043: Priya Raghunathan bought a brass floor lamp, to be delivered to 52 Orchard Lane, Cambridge.
@@ -58,14 +68,40 @@ CODE = """def summarize(rows, limit):
     for position, (customer, amount) in enumerate(ranked[:limit], start=1):
         print(f"{position}. {customer}: {amount:.2f}")
     return dict(ranked[:limit])"""
+CLASS = """class Inventory:
+    def __init__(self, capacity=100):
+        self.capacity = capacity
+        self.items = {}
+
+    def add(self, name, count):
+        if count <= 0:
+            raise ValueError("the count must be positive")
+        if sum(self.items.values()) + count > self.capacity:
+            raise OverflowError(f"there is no room for {count} of {name}")
+        self.items[name] = self.items.get(name, 0) + count
+
+    def remove(self, name, count):
+        left = self.items.get(name, 0) - count
+        if left < 0:
+            raise KeyError(f"only {left + count} of {name} are in stock")
+        if left == 0:
+            del self.items[name]
+        else:
+            self.items[name] = left
+
+    def report(self):
+        width = max(len(name) for name in self.items)
+        for name, count in sorted(self.items.items()):
+            print(name.ljust(width), count)"""
 REPEATING = {
     "proofread a letter": f"Fix the spelling and grammar mistakes in this letter.\n\n{LETTER}",
-    "proofread two pages": f"Correct any mistakes, and return the whole text.\n\n{NOTICE}\n\n{ORDERS}\n\n{LETTER}",
+    "proofread an article": f"Fix the spelling mistakes in this text.\n\n{ARTICLE}",
     "change a word": f"Rewrite this notice, replacing the word library with museum.\n\n{NOTICE}",
     "reword a notice": f"Rewrite this notice in a friendlier tone.\n\n{NOTICE}",
     "extract sentences": f"List the sentences of this notice as bullet points.\n\n{NOTICE}",
     "extract fields": f"List each customer's name, purchase and address.\n\n{ORDERS}",
     "rename in code": f"Rename the variable totals to sums in this function.\n\n```python\n{CODE}\n```",
+    "edit a class": f"Change the default capacity from 100 to 500 in this code.\n\n```python\n{CLASS}\n```",
     "document code": f"Add a docstring to this function.\n\n```python\n{CODE}\n```",
 }
 FREE = {
