@@ -48,7 +48,7 @@ that stood in the same place. It was paid for by the owners of the paper mill, w
 and had otherwise to walk three miles to the nearest crossing. The iron for its two arches was cast in Derby and \
 brought to the site by canal. For most of the next century the bridge needed nothing but paint. In 2019, however, an \
 inspection found that rust had eaten through several of the bolts under the deck, and the council closed it the same \
-afternoon. Repairs were expected to take six months. They took three years, partly becuase the original drawings had \
+afternoon. Repairs were expected to take six months. They took three years, partly because the original drawings had \
 been lost, and partly because a colony of bats was discovered in the western pier. Engineers had to measure every \
 part by hand before a foundry in Sheffield could make copies. The bats were given a new home in a box on the bank, \
 which they have so far ignored. The bridge reopened last spring with a brass band and a procession of schoolchildren. \
@@ -95,13 +95,13 @@ CLASS = """class Inventory:
             print(name.ljust(width), count)"""
 REPEATING = {
     "proofread a letter": f"Fix the spelling and grammar mistakes in this letter.\n\n{LETTER}",
-    "proofread an article": f"Fix the spelling mistakes in this text.\n\n{ARTICLE}",
+    "edit an article": f"Rewrite this text, replacing the word council with town.\n\n{ARTICLE}",
     "change a word": f"Rewrite this notice, replacing the word library with museum.\n\n{NOTICE}",
     "reword a notice": f"Rewrite this notice in a friendlier tone.\n\n{NOTICE}",
     "extract sentences": f"List the sentences of this notice as bullet points.\n\n{NOTICE}",
     "extract fields": f"List each customer's name, purchase and address.\n\n{ORDERS}",
     "rename in code": f"Rename the variable totals to sums in this function.\n\n```python\n{CODE}\n```",
-    "edit a class": f"Change the default capacity from 100 to 500 in this code.\n\n```python\n{CLASS}\n```",
+    "annotate a class": f"Add type hints to this class.\n\n```python\n{CLASS}\n```",
     "document code": f"Add a docstring to this function.\n\n```python\n{CODE}\n```",
 }
 FREE = {

@@ -217,18 +217,21 @@ def test_the_policy_follows_the_measured_costs_and_the_acceptance(machine):
     assert rows[-20:].count(4) > 15
     rows, time = rows_for(lambda rows: 1.1 * rows - 0.1, cycle)  # where no draft can pay
     assert rows.count(1) > 0.6 * len(rows) and time < 1.1
-    assert rows_for(lambda rows: 0.7 + 0.3 * rows, tokens(1, 740) % 7)[1] < 1.03  # many matches, and none goes on
+    for cost in (lambda rows: 0.7 + 0.3 * rows, lambda rows: max(1, 0.5 * rows)):
+        assert rows_for(cost, tokens(1, 740) % 7)[1] < 1.02  # many matches, which go on only by chance
     assert set(rows_for(lambda rows: 1 + 0.1 * rows, cycle, prompt_lookup_num_tokens=6)[0][:-1]) == {1, 7}
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_an_assistant_draws_with_the_models_noise_and_keeps_its_cache(kind, machine):
     (model, q), ids = pair(kind), tokens(1, 70)
-    assistant = qcompile.compile(model, qcompile.Scheme(5, 16), rotate=())
+    for parameter in (model := copy.deepcopy(model)).parameters():
+        parameter *= 1 + 0.05 * torch.randn_like(parameter)
+    assistant = qcompile.compile(model, qcompile.Scheme(4, 16) if kind == "dense" else "float", rotate=())
     options = {"max_new_tokens": 80, "do_sample": True, "top_k": 0} | OFF
     expected, machine.rows[:] = generated(q, ids, **options), []
     assert_same(found := generated(q, ids, **options, assistant_model=assistant, num_assistant_tokens=4), expected)
-    assert len(machine.rows) < 50 and max(machine.rows[2:]) == 5 and sum(machine.rows) > 149
+    assert len(machine.rows) < 60 and max(machine.rows[2:]) <= 5 and sum(machine.rows) > 149
     longer, machine.drafting[:] = torch.cat([found.sequences, tokens(1, 4)], 1), []
     options |= {"max_new_tokens": 12}
     again = generated(q, longer, **options, assistant_model=assistant, past_key_values=found.past_key_values)
@@ -301,6 +304,7 @@ def test_a_full_batch_drafts_only_what_pays_at_its_size(oracle, machine):
     oracle += [
         prompt + [x.id for x in own] for prompt, own in zip(prompts, served(q, prompts, 90, **OFF)[0], strict=True)
     ]
-    machine.rows.clear()
-    served(q, prompts, 90)
+    for _ in range(2):  # the first time, it tries each size
+        machine.rows.clear()
+        served(q, prompts, 90)
     assert machine.rows.count(12) > 50 and served(q, prompts[:1], 90)[1][-1].accepted_tokens > 40

@@ -13,9 +13,10 @@ ROWS = (2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 """The sizes of step that are timed and chosen among. Kernels work in strips of rows, so a cost is far from linear."""
 
 _SAMPLES = 5
-_FORGET_EVERY = 128  # timed steps. Without it, a size that was once timed on a busy machine would never be run again
+_FORGET_EVERY = 256  # timed steps. Without it, a size that was once timed on a busy machine would never be run again
 _OPTIMISM = 0.8  # of a slope that is borrowed from the nearest size, so that a promising size gets timed
-_LEAST_GAIN = 1.02
+_STRIP = 5  # rows
+_LEAST_GAIN = 1.02  # of longer drafts over shorter ones, since they lose more where the estimates are wrong
 
 
 class Samples(list[float]):
@@ -36,7 +37,7 @@ class Slopes:
 
     def __init__(self, texts: int) -> None:
         self._prior = 1 / (texts + 3)  # as if reading the weights took as long as three rows
-        self._most_borrowed = max(self._prior, 0.5 / texts)
+        self._texts, self._most_borrowed = texts, 0.65 / texts  # so that sure drafts are tried after any bad timing
         self._samples, self._steps = [Samples() for _ in ROWS], 0
         self._estimate()
 
@@ -58,8 +59,14 @@ class Slopes:
         known = {size: x.median for size, x in enumerate(self._samples) if len(x) > 1}
 
         def guess(size: int) -> float:
-            nearest = min(known, key=lambda other: abs(other - size), default=None)
-            return self._prior if nearest is None else min(_OPTIMISM * known[nearest], self._most_borrowed)
+            if (nearest := min(known, key=lambda other: abs(other - size), default=None)) is None:
+                return self._prior
+            borrowed, timed = min(_OPTIMISM * known[nearest], self._most_borrowed), ROWS[nearest] - self._texts
+            if size < nearest or (size == nearest + 1 and timed >= _STRIP):
+                return borrowed
+            # The few rows that fill a kernel's strip may be almost free, and say nothing of the next ones.
+            untimed = ROWS[size] - ROWS[nearest]
+            return (borrowed * timed + max(borrowed, self._prior) * untimed) / (timed + untimed)
 
         self._slopes = [known[size] if size in known else guess(size) for size in range(len(ROWS))]
         self.least = min(self._slopes)
@@ -102,7 +109,7 @@ def best_counts(
     )
     texts, (slopes, price, replays) = width * len(chances), costs
     counts, rows, tokens, replayed = [0] * len(chances), texts, float(texts), 0.0
-    best = _LEAST_GAIN, counts.copy()
+    best = 1.0, counts.copy()
     for taken, (_, group, depth) in enumerate(ranked, 1):
         own = chances[group]
         counts[group], rows, tokens = depth + 1, rows + width, tokens + width * own[depth]
@@ -112,6 +119,6 @@ def best_counts(
         fills_a_size = rows + width > ROWS[bisect.bisect_left(ROWS, rows)]
         if depth + 1 == len(own) if is_whole else fills_a_size or taken == len(ranked):
             cost = 1 + slopes.at(rows) * (rows - texts + replayed) + price * (rows - texts) / texts
-            if tokens / texts / cost > best[0]:
+            if tokens / texts / cost > _LEAST_GAIN * best[0]:
                 best = tokens / texts / cost, counts.copy()
     return best
