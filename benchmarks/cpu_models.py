@@ -293,7 +293,8 @@ class Watch:
             self.most = max(self.most, psutil.Process().memory_info())
     def end(self): pass
 model, watch = qcompile.load(sys.argv[1]), Watch()
-model.generate(torch.arange(512)[None], max_new_tokens=128, do_sample=False, eos_token_id=None, streamer=watch)
+options = dict(do_sample=False, eos_token_id=None, prompt_lookup_num_tokens=0)
+model.generate(torch.arange(512)[None], max_new_tokens=128, streamer=watch, **options)
 print(watch.most.rss, watch.most.shared, *sys.modules)
 """
 _IMPORT = """

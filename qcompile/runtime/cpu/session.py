@@ -23,6 +23,7 @@ from qcompile.runtime.step_graph import Step
 from qcompile.system.threads import thread_count
 
 _NO_CROSS = None, 0, 0  # or a `KeyStore`, the address of a sequence's table in it, and the count of its keys
+_LEAST_ROWS = 32  # of scratch memory, or each longer draft would map it again and fault its pages in
 _RUN_FIELDS, _LENGTH_FIELD = 8, 5  # of `Run` in native/run.h
 
 
@@ -102,7 +103,6 @@ class NativeSession(PagedSession):
 
     def _run_paged(self, runs: Sequence[Run], tokens: Tokens) -> Tensor:
         fields, rows, kept, (ids, positions, real) = list[int](), 0, 0, tokens
-        self._decoding = None
         for sequence, count, keep, _ in runs:
             fields += *self._tables(sequence.states), *(sequence.states.cross or _NO_CROSS)[1:]
             fields += sequence.length, count, keep
@@ -138,7 +138,8 @@ class NativeSession(PagedSession):
         *sizes, threads = self._opened_for
         if rows <= sizes[0] and kept <= sizes[1] and sequences <= sizes[2] and threads == thread_count():
             return
-        arguments = max(rows, sizes[0]), max(kept, sizes[1]), max(sequences, sizes[2]), thread_count()
+        rows, kept = max(rows, sizes[0], _LEAST_ROWS), max(kept, sizes[1], _LEAST_ROWS)
+        arguments, self._decoding = (rows, kept, max(sequences, sizes[2]), thread_count()), None
         lay_out = functools.partial(self._library.qc_open, ctypes.byref(self._native), *arguments)
         self._opened_for, self._scratch = (0, 0, 0, 0), zeroed_pages(lay_out(None), huge=False)
         lay_out(self._scratch.data_ptr())
