@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +134,7 @@ def plan(model: Source, *args: Any, output: Path | None = None, **kwargs: Any) -
     """A dry run of `compile`, or with `output` of `compile_to`: the report with no errors, and what the run needs."""
     with torch.random.fork_rng([]):
         start = time.perf_counter()
-        job = Job(request := _request(model, args, kwargs, output))
+        job = Job(request := replace(_request(model, args, kwargs, output), is_dry=True))
         capturing, reach = time.perf_counter() - start, budget_of(job).reach if job.options.scheme else None
         needs, start = Needs.of(job), time.perf_counter()
         report_assets(planned := job.plan(), job.request.assets)

@@ -1,5 +1,6 @@
 """`qcompile quantize`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from qcompile.cli.output import print_json
 from qcompile.errors import QCompileError
 from qcompile.system.collector import gc_paused
 from qcompile.system.progress import note
+
+# transformers imports these wherever they are installed, which takes a second. Only quantized checkpoints need them.
+_OTHER_QUANTIZERS = ("hqq", "torchao")
 
 
 def quantize(
@@ -33,6 +37,9 @@ def quantize(
     if not output and not dry_run:
         raise QCompileError("There is nowhere to save the model. Pass -o DIR, or --dry-run.")
 
+    needless = (*_OTHER_QUANTIZERS, *["triton"] * (dry_run and run.kernels != "triton"))  # a plan builds no kernel
+    for name in () if "torch" in sys.modules else needless:  # in a process of its own
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # which makes it look absent
     with gc_paused(freeze=True):
         from qcompile import api
         from qcompile.cli.subject import compile_arguments

@@ -76,6 +76,7 @@ class Captured:
     inputs: list[Tensor]
     outputs: list[Tensor]
     gaps: tuple[str, ...] = ()  # the calls that the model takes and its program refuses, as the proof found them
+    unproved: float = 0.0  # the share of the graph that a dry run left out of the proof
 
 
 def _flattened(value: object) -> tuple[Structure, list[Tensor]]:
@@ -95,8 +96,16 @@ class _Flat(nn.Module):
         self.runs_every_expert = False
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        _generate_no_code()
         with copying_repeats(), EveryExpert() if self.runs_every_expert else nullcontext():
             return self.call(tensors)[1]
+
+
+def _generate_no_code() -> None:
+    """Export would write and compile the graph's Python after each of its passes, and never run it."""
+    if mode := torch_private.proxy_mode():
+        (empty := fx.Graph()).output(None)
+        vars(mode.tracer.graph)["python_code"] = empty.python_code
 
 
 def capture_empty_language_model(model: Any) -> Program:
@@ -335,7 +344,9 @@ def _export_once(flat: _Flat, example: list[Tensor], dims: list[Any]) -> Exporte
             exported = torch.export.export(
                 flat, (example,), dynamic_shapes=(dims,), strict=False, prefer_deferred_runtime_asserts_over_guards=True
             )
+        vars(exported.graph).pop("python_code", None)  # see `_generate_no_code`
         if not all(map(_is_pure, exported.graph.nodes)):
+            exported.graph_module.recompile()
             with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about torch's own code
                 exported = exported.run_decompositions({})  # decomposes nothing; removes mutation and autocast regions
     except Exception as error:

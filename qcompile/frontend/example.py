@@ -14,6 +14,7 @@ from qcompile.frontend.calls import forward_parameters, is_language_model, named
 from qcompile.frontend.capture import Captured, CaptureError
 from qcompile.frontend.proof.language import proved_language_model
 from qcompile.frontend.proof.modules import proved_module
+from qcompile.frontend.proof.short import briefly_proved
 from qcompile.frontend.state import device_of, evaluating, float_type
 from qcompile.ir.language import TOKEN_INPUTS, Positions
 from qcompile.ir.signature import flatten
@@ -154,10 +155,10 @@ def _made_up_inputs(model: Any) -> dict[str, Tensor]:
     return {name: values.to(model.device, float_type(model))}
 
 
-def capture_and_prove(model: nn.Module, call: Call | None) -> Captured:
+def capture_and_prove(model: nn.Module, call: Call | None, *, is_dry: bool = False) -> Captured:
     """Capture and prove a causal language model, or any other model on its `call`."""
     if call is None:
-        return proved_language_model(model)
+        return briefly_proved(model) if is_dry else proved_language_model(model)
     if call.is_unknown:
         raise CaptureError("There is no example to capture. Pass example_inputs, or calibration.")
     if call.is_made_up and (fuller := _with_positions(model, call) or _with_sound_mask(model, call)):

@@ -60,7 +60,7 @@ class Job:
     def __init__(self, request: Request) -> None:
         found = partition(request)
         self.units, self.report, self._captured = found.units, found.report, found.captured
-        self._dtype = float_type(model := request.model)
+        self.unproved, self._dtype = found.unproved, float_type(model := request.model)
         if found.captured:
             request = replace(request, assets=with_unused(request.assets, model, found.captured))
         else:

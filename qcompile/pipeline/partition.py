@@ -1,7 +1,7 @@
 """Get a request's programs from the frontend: one graph where that will do, and otherwise several units."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -41,6 +41,7 @@ class Partition:
     captured: Program | None = None  # that graph as it was captured, if the model's own code is not kept beside it
     report: Report = field(default_factory=Report)
     beside_code: Program | None = None  # that graph as it was captured, if the own code is kept
+    unproved: float = 0.0  # see `Captured`
 
 
 def partition(request: Request) -> Partition:
@@ -48,11 +49,11 @@ def partition(request: Request) -> Partition:
         return _split(request, why=_HALVES)
     with progress("Capturing the graph"):
         try:
-            captured = capture_and_prove(request.model, request.call)
+            captured = capture_and_prove(request.model, request.call, is_dry=request.is_dry)
         except CaptureError as error:
             failure = error
         else:
-            return _with_graph(request, captured)
+            return replace(_with_graph(request, captured), unproved=captured.unproved)
     return _split(request, failure)
 
 

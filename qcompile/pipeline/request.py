@@ -50,6 +50,7 @@ class Request:
     output: Path | None  # where the result goes, if it is not to be run
     fit: Fit | None = None  # of the model's class to `target`
     layers_only: bool = False  # the backend's: it takes the quantized layers, and Dynamo runs the code around them
+    is_dry: bool = False  # only a plan is wanted
 
     @classmethod
     def of(

@@ -39,6 +39,7 @@ _LEARNING_PASSES = {Learn.SCALES: 56 * 3, Learn.ROTATIONS: 160 * 2}  # over one 
 _SWEEPS = 6  # over a weight's memory, to read it or to apply one change of basis
 _SAMPLE = 1024, 128  # the largest weight that a solver is timed on
 _CONVOLUTIONS = (aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d)
+_PROOF_RUNS = 100  # the proof's work, in runs of the graph on the example, without their products
 _CHECKED_TOKENS = 26  # in a language model's example
 
 
@@ -72,7 +73,7 @@ def estimate_seconds(job: Job, capturing: float, planning: float) -> dict[str, f
     trials = sum(auto.trials(unit.program, job.options, recipe) for unit in job.units if unit.module == ROOT)
     probed = walk(tokens_and_bytes(job.programs)[0], 2 * reading) + example.seconds(speed) * (not is_calibrated)
     phases = {
-        "capture": capturing,
+        "capture": capturing + job.unproved * _PROOF_RUNS * replace(example, flops=0).seconds(speed),
         "checks": 2 * planning + 2 * reading + deriving + 2 * example.seconds(speed),
         "sampling": bool(request.writes_text or (job.made_up and job.made_up.writes)) * walk(math.inf, 2 * reading),
         "choosing the bits": bool(job.options.size) * (2 * planning + PASSES * 3 * probed),  # backward counts as two

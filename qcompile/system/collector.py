@@ -23,5 +23,5 @@ def gc_paused(*, freeze: bool = False) -> Iterator[None]:
 
 
 def _unfreeze_for_triton() -> None:
-    if "triton" in sys.modules:  # whose bindings would report what was frozen as leaked
+    if sys.modules.get("triton"):  # whose bindings would report what was frozen as leaked
         gc.unfreeze()

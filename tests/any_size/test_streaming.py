@@ -13,7 +13,10 @@ from qcompile import QCompileError, QCompileWarning, Scheme, api
 from qcompile.cli import main
 from qcompile.formats.artifact.shards import Shard
 from qcompile.formats.pretrained.loading import load_pretrained, open_pretrained
+from qcompile.frontend.capture import CaptureError
 from qcompile.frontend.deferred import Deferred
+from qcompile.frontend.proof.language import proved_language_model
+from qcompile.frontend.proof.short import briefly_proved
 from qcompile.pipeline import job, timing
 
 SETTINGS = {"scheme": Scheme(4, 16), "rotate": ("R1", "R2"), "method": "rtn", "kernels": "reference"}
@@ -81,6 +84,23 @@ def test_a_dry_run_reads_no_linear_and_gives_the_size(folder, reads, capsys, tmp
     assert not [key for key in reads if "proj" in key]
     assert plan["bytes"] == qcompile.compile(folder, **SETTINGS).report.bytes
     assert plan["peak_memory_bytes"] > plan["disk_bytes"] > plan["bytes"]
+
+
+def test_a_dry_run_proves_one_block_of_each_kind():
+    model = language_model(num_hidden_layers=5)
+    model.model.layers[3].self_attn.scaling *= 2  # a kind of its own, which only the graph shows
+    brief, whole = briefly_proved(model), proved_language_model(model)
+    assert [skip.what for skip in brief.program.report.skipped] == ["the proof of 3 repeated blocks"]
+    assert 0.4 < brief.unproved < 0.6
+    assert (brief.program.signature, brief.gaps) == (whole.program.signature, whole.gaps)
+    assert str(brief.program) == str(whole.program)
+
+
+def test_a_dry_run_proves_every_block_once_the_first_shows_a_fault():
+    model = language_model(num_hidden_layers=5)
+    model.model.norm.register_forward_hook(lambda _, args, y: y if torch.compiler.is_exporting() else -y)
+    with pytest.raises(CaptureError, match="differs"):
+        briefly_proved(model)
 
 
 def test_the_estimated_time_follows_the_arithmetic(monkeypatch):

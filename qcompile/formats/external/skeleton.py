@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from qcompile.errors import QCompileError
-from qcompile.formats.external.blocks import repeated_blocks, skipping
 from qcompile.formats.external.checkpoint import Checkpoint
 from qcompile.formats.external.names import Names
 from qcompile.formats.external.settings import UnsupportedError
 from qcompile.formats.external.sites import Site, sites_of
 from qcompile.formats.pretrained.carried import unread
+from qcompile.frontend.blocks import repeated_blocks, skipping
 from qcompile.frontend.capture import CaptureError, capture_empty_language_model
 from qcompile.frontend.media import takes_media
 from qcompile.frontend.proof.language import prove_language_model

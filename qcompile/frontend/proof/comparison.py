@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -40,13 +40,15 @@ class Comparison:
     program: Program  # canonical, on the weights that the model has for now
     device: torch.device  # the model's
     tolerance: float = 0.0
+    refusals: list[str] = field(default_factory=list)  # the type of each error that `expect` has met
 
     def expect(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T | None:
         """The result of a call of the model, or `None` if it fails."""
         try:
             with same_draws():
                 return function(*args, **kwargs)
-        except Exception:  # noqa: BLE001  (a model may refuse a call with any error, and then has no answer to keep)
+        except Exception as error:  # noqa: BLE001  (a model may refuse a call with any error, and then has no answer)
+            self.refusals.append(type(error).__name__)
             return None
 
     def run(self, inputs: Sequence[Tensor], variant: Callable[[fx.Graph], None] | None = None) -> list[Tensor] | None:

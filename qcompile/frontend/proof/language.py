@@ -35,14 +35,17 @@ def proved_language_model(model: Any) -> Captured:
     return Captured(program, [], [], prove_language_model(model, program))
 
 
-def prove_language_model(model: Any, program: Program) -> tuple[str, ...]:
-    """Run the trials on a newly captured program, complete its signature from them, and return its gaps."""
+def prove_language_model(model: Any, program: Program, refusals: list[str] | None = None) -> tuple[str, ...]:
+    """Run the trials on a newly captured program, complete its signature from them, and return its gaps.
+
+    The calls on which the model itself fails are noted in `refusals`.
+    """
 
     def original(inputs: Sequence[Tensor]) -> list[Tensor]:
         return [call_on_tokens(model, dict(zip(TOKEN_INPUTS, inputs, strict=True)), use_cache=False).logits]
 
     with comparing(model, program, original, example_tokens(model)) as comparison:
-        return _Trials(program, comparison).run()
+        return _Trials(program, comparison if refusals is None else replace(comparison, refusals=refusals)).run()
 
 
 class _Trials:
