@@ -68,6 +68,8 @@ class Compiler:
         flags = ["-shared"] if self.system == "win32" else ["-shared", "-fPIC"]
         if self.is_clang:
             flags += ["-fno-slp-vectorize"]
+        if self.processor == "aarch64":  # their first schedulers would load far ahead, and spill what they had loaded
+            flags += ["-mllvm", "-enable-misched=false"] if self.is_clang else ["-fno-schedule-insns"]
         if self.is_mingw and not self.command.is_zig:
             flags += ["-static"]  # Python does not look for MinGW's own libraries in the path
         if self.is_mingw and not self.is_clang:  # GCC spills wide vectors to a stack that it has not aligned for them

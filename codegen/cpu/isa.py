@@ -4,7 +4,6 @@ from enum import Enum
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-_ARM_FLAGS = ("-fno-schedule-insns",)  # GCC's first scheduler would load far ahead, and then spill what it loaded
 
 
 class Isa(Enum):
@@ -27,4 +26,4 @@ class Isa(Enum):
         self.is_proven = label in ("avx2", "portable")  # on real hardware. See runtime/cpu/check.py for the others
         stem = label.replace("-", "_")
         self.header = f"isa/{stem}.h"
-        self.flags = (f"-DQC_ISA={stem}", *(_ARM_FLAGS if self.is_arm else (f"-m{name}" for name in features)))
+        self.flags = (f"-DQC_ISA={stem}", *(f"-m{name}" for name in features if not self.is_arm))

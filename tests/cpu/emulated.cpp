@@ -28,6 +28,12 @@ int memory;                                      // the other process's, as a fi
 std::map<Word, std::array<Word, WORDS>> copied;  // each page, as it was
 std::mutex lock;
 
+// glibc's clears whole lines with `dc zva`, and QEMU 7.2 resumes wrongly after a fault in that instruction.
+extern "C" void* memset(void* to, int value, size_t size) {
+  for (size_t at = 0; at < size; at++) static_cast<volatile char*>(to)[at] = value;
+  return to;
+}
+
 void copy_in(int, siginfo_t* fault, void*) {
   const Word page = Word(fault->si_addr) / PAGE * PAGE;
   const std::lock_guard<std::mutex> held(lock);

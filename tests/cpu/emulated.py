@@ -1,5 +1,6 @@
 """An ARM processor for this process: its native libraries are cross-compiled, and their functions run under QEMU."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -27,7 +28,7 @@ class Processor:
 
     def __init__(self, model):
         source = Path(__file__).with_suffix(".cpp")
-        build = [COMPILER, "-std=c++17", "-O1", "-w", source, "-o"]
+        build = [COMPILER, "-std=c++17", "-O1", "-w", "-rdynamic", source, "-o"]
         server = cached_file(source.read_text(), ".server", lambda path: subprocess.run([*build, path], check=True))
         memory = os.open("/proc/self/mem", os.O_RDWR)
         # With no limit on its stack, QEMU's own mappings lie far below ours, which must be free in its address space.
@@ -35,6 +36,7 @@ class Processor:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0, "pass_fds": [memory]}
         self._process, self._lock = subprocess.Popen(command, **pipes), threading.Lock()
         os.close(memory)
+        atexit.register(self._process.communicate)  # it ends with its input
         self.dlopen, self.dlsym = (Function(self, self._word(), ctypes.c_void_p) for _ in range(2))
 
     def call(self, function, words, floats):

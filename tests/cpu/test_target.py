@@ -15,7 +15,6 @@ from cpu.cases import check, random_operands, random_weight
 from models import language_model, tokens
 
 import qcompile
-from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.source import in_groups, kernel_source
 from qcompile.codegen.cpu.tiling import alternatives
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
@@ -187,11 +186,3 @@ def test_clang(monkeypatch):
     kernel, values, operands = bound()
     for rows in (1, 7):
         check(kernel, torch.randn(rows, 1100), values, operands)
-
-
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a compiler for ARM")
-def test_the_portable_code_builds_for_arm(monkeypatch):
-    monkeypatch.setenv("CXX", "aarch64-linux-gnu-g++")
-    for source in (kernel_source(SPEC), CORE.source):
-        header = Toolchain.find(Isa.PORTABLE).build(source).read_bytes()[:20]
-        assert int.from_bytes(header[18:], "little") == 183  # the ELF number of AArch64

@@ -1,8 +1,8 @@
 // Vectors of the target's own width, and the few operations on them that differ between instruction sets.
 //
-// An instruction set is the header in isa/ that QC_ISA names. It defines what isa/portable.h defines and
-// describes, in GCC's and Clang's vector extensions and a little inline assembly. <immintrin.h> alone would take longer
-// to parse than a generated kernel takes to build.
+// An instruction set is the header in isa/ that QC_ISA names. It defines what isa/portable.h describes, in
+// GCC's and Clang's vector extensions and a little inline assembly. <immintrin.h> alone would take longer to parse than
+// a generated kernel takes to build.
 #pragma once
 
 #ifndef QC_ISA

@@ -2,7 +2,7 @@
 #pragma once
 #include "isa/shared/arm.h"
 
-// Each compiler spells the flag for an extension in its own way, but all their assemblers take this.
+// Each compiler spells the flag for an extension in its own way, but all their assemblers take this directive.
 #ifdef __ARM_FEATURE_DOTPROD
 #define QC_ARCH
 #else

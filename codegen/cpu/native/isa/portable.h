@@ -7,7 +7,7 @@ namespace qc {
 
 constexpr int REGISTERS = 16;         // of vectors
 constexpr int DOTS = 12;              // that can be summed in those at a time
-constexpr int LOOK_AHEAD = 3072;      // in bytes: the processor's own prefetcher does not run far enough ahead
+constexpr int LOOK_AHEAD = 3072;      // in bytes, for weights, or 0 to leave them to the processor's own prefetcher
 constexpr bool SHIFTS_BYTES = false;  // whether one instruction shifts each byte by itself
 constexpr bool SIGNED_CODES = false;  // whether `Dot` reads codes as signed bytes. See `Layout::flip`
 constexpr int QUADS_AT_ONCE = 1;      // or 4, if `Dot` also has an `add` that takes each from a lane of one vector
