@@ -51,6 +51,7 @@ template <int Rows, int Bits> struct Dots {
 
   template <Term T> QC_INLINE void add_to(float* sums, const Expanded& header, int lane, RoundedSpans x) const {
     asm volatile("" ::: "memory");  // or GCC holds the sums in registers that the products need
+    load_together<F>(header.scales + lane), load_together<F>(header.zeros + lane);
     F parts[Rows][2];  // each step is taken for all of them, so that few instructions wait for the one before
     QC_UNROLL for (int row = 0; row < Rows; row++)
       QC_UNROLL for (int side = 0; side < 2; side++) pin(parts[row][side] = to_float(of[row][side].total));
