@@ -23,10 +23,12 @@ QC_INLINE void relax() { asm volatile("isb"); }
 
 template <class V> QC_INLINE void pin(V&) {}
 
-// GCC joins two loads into one instruction only if nothing stands between them.
+// GCC joins two loads into one instruction only if nothing stands between them. Clang needs no hint.
 template <class V> QC_INLINE void load_together(const void* from) {
+#ifndef __clang__
   const V first = load<V>(from), second = load<V>(static_cast<const V*>(from) + 1);
   asm("" : : "w"(first), "w"(second));
+#endif
 }
 
 QC_INLINE u32 lane_bits(I mask) {
