@@ -1,6 +1,6 @@
 """Count the instructions that the linears' inner loops execute, for each instruction set.
 
-    python benchmarks/cpu_instructions.py [--sets avx2 neon-dotprod] [--formats "4 bits"] [--clang "clang++"]
+    python benchmarks/cpu_instructions.py [--sets avx2 neon-dotprod] [--formats "4 bits"] [--clang ziglang]
 
 Each loop runs under QEMU, which logs every instruction. No branch of these loops depends on a vector, so x86's vector
 instructions are replaced by `nop`, and the sets that QEMU lacks are counted like the others. It needs qemu-user, g++
@@ -11,7 +11,6 @@ import argparse
 import itertools
 import os
 import re
-import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -45,12 +44,12 @@ def counts(isa: Isa, form: Format, clang: str | None, folder: Path) -> tuple[flo
     """The instructions for each weight and row of activations: with one row, and with `BLOCK` rows."""
     machine = "aarch64" if isa.is_arm else "x86_64"
     gcc = f"{machine}-linux-gnu-g++"
-    with mock.patch.dict(os.environ, CXX=gcc):
-        flags = [flag for flag in Toolchain.find(isa).flags if flag != "-shared"]
+    with mock.patch.dict(os.environ, CXX=f"{clang} -target {machine}-linux-gnu -w -g0" if clang else gcc):
+        toolchain = Toolchain.find(isa)
+    compiler = [*toolchain.compiler.command.words, *(flag for flag in toolchain.flags if flag != "-shared")]
     source, assembly, program, log = (folder / name for name in ("loops.cpp", "loops.s", "loops", "log"))
     source.write_text(kernel_source(LinearSpec(form, torch.float32)) + Path(__file__).with_suffix(".cpp").read_text())
-    compiler = [*shlex.split(clang), f"--target={machine}-linux-gnu", "-w", "-g0"] if clang else [gcc]
-    subprocess.run([*compiler, *flags, f"-I{NATIVE}", "-S", source, "-o", assembly], check=True)
+    subprocess.run([*compiler, f"-I{NATIVE}", "-S", source, "-o", assembly], check=True)
     text = re.sub(r"^\s*\.addrsig.*", "", assembly.read_text(), flags=re.MULTILINE)
     if not isa.is_arm:
         text = re.sub(r"(^[ \t]+|; )(\{vex\}\s+)?[vk]\w+[^;\n]*", r"\1nop", text, flags=re.MULTILINE)
@@ -71,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sets", nargs="+", choices=sets, default=list(sets))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--clang", help="the command of a Clang to compile with, in place of GCC")
+    parser.add_argument("--clang", help="clang++ or ziglang, to compile with in place of GCC")
     arguments = parser.parse_args()
     print(f"Instructions for each weight and row: with one row / with {BLOCK} rows.\n")
     print("| set |", " | ".join(arguments.formats), "|\n|", "--- |" + " --- |" * len(arguments.formats))
