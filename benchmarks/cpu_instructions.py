@@ -77,7 +77,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for label in arguments.sets:
             found = (counts(sets[label], FORMATS[name], arguments.clang, Path(folder)) for name in arguments.formats)
-            print(f"| `{label}` |", " | ".join(f"{one:.3f} / {many:.4f}" for one, many in found), "|", flush=True)
+            print(f"| `{label}` |", " | ".join(f"{one:.3f} / {many:.3f}" for one, many in found), "|", flush=True)
 
 
 if __name__ == "__main__":
