@@ -1,4 +1,17 @@
 // Entry points through which test_team.py drives a team, and what it learns, with no kernels.
+#ifndef _WIN32
+#include <time.h>
+
+static long long tick = 1;  // of the clock of each thread's own time
+
+static int ticking(clockid_t clock, timespec* now) {
+  const int error = clock_gettime(clock, now);
+  if (clock == CLOCK_THREAD_CPUTIME_ID) now->tv_nsec -= now->tv_nsec % tick;
+  return error;
+}
+#define clock_gettime ticking
+#endif
+
 #include "openmp.h"
 
 using namespace qc;
@@ -28,6 +41,16 @@ QC_EXPORT int share_with_a_latecomer(int threads, int tasks, int* takers) {
   });
   return ended;
 }
+
+#ifndef _WIN32
+// What a thread's own time and the wall's have gained over `length` ns, where the former moves by ticks of `size`.
+QC_EXPORT void time_a_wait(i64 size, i64 length, i64* gained) {
+  tick = size;
+  const i64 own = os::thread_time(), start = os::wall_time();
+  while (os::wall_time() < start + length) relax();
+  gained[1] = os::wall_time() - start, gained[0] = os::thread_time() - own, tick = 1;
+}
+#endif
 
 QC_EXPORT void forget() { governor = {}, speeds = {}; }
 

@@ -135,3 +135,10 @@ def test_a_full_team_is_tried_less_often_while_it_keeps_losing(team):
         pauses.append(next(x for x in range(0, 9000, 100) if team.allowed(2, c_int64(now + x * MS)) == 2))
         now += pauses[-1] * MS
     assert pauses == [200, 400, 800, 800, 200]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows counts cycles")
+def test_no_time_seems_lost_where_a_threads_clock_moves_in_ticks(team):
+    with ThreadPoolExecutor(1) as caller:  # each thread tries the clock once
+        caller.submit(team.time_a_wait, c_int64(1000 * MS), c_int64(2 * MS), gained := (c_int64 * 2)()).result()
+    assert gained[0] >= gained[1] >= 2 * MS

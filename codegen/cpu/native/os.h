@@ -92,7 +92,19 @@ inline i64 wall_time() {
   return nanoseconds(CLOCK_MONOTONIC);
 #endif
 }
-inline i64 thread_time() { return nanoseconds(CLOCK_THREAD_CPUTIME_ID); }
+
+// Some sandboxes count a thread's time only in ticks of milliseconds, by which every thread would seem to stall. There
+// the wall clock stands in for it.
+inline i64 thread_time() {
+  static thread_local enum { UNKNOWN, FINE, COARSE } clock = UNKNOWN;
+  if (clock == UNKNOWN) {
+    const i64 before = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
+    for (const i64 start = wall_time(); wall_time() < start + 20'000;) relax();
+    const i64 passed = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - before;
+    clock = passed > 0 && passed < 900'000 ? FINE : COARSE;
+  }
+  return clock == FINE ? nanoseconds(CLOCK_THREAD_CPUTIME_ID) : wall_time();
+}
 
 inline void yield() { sched_yield(); }
 inline void nap() {
