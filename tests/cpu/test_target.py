@@ -66,7 +66,8 @@ def test_the_own_pool_gives_the_bits_of_openmp(threads, request, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(openmp, "RUNTIME", None)
         openmp.give_threads(kernel.library[CORE])
-    assert all(torch.equal(kernel(x, operands), y) for x, y in zip(inputs, expected, strict=True))
+    with ThreadPoolExecutor(1, initializer=threads, initargs=[3]) as caller:  # whose team no earlier stall has cut
+        assert all(map(torch.equal, caller.map(lambda x: kernel(x, operands), inputs), expected))
     assert openmp._POOLS.value  # it has made one
 
 
