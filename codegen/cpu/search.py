@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load_threaded
+from qcompile.codegen.cpu.toolchain import Toolchain, load_threaded
 from qcompile.errors import KernelBuildError
 from qcompile.ir.encodings import TrellisEncoding
 
@@ -37,7 +37,7 @@ class Grids(Structure):
 def search_library() -> ctypes.CDLL | str:
     """The library, or the reason why it cannot be built."""
     try:
-        return _built(Toolchain.find(chosen_isa()))
+        return _built(Toolchain.best())
     except KernelBuildError as error:
         return str(error)
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -45,6 +46,11 @@ def chosen_isa() -> Isa:
     return supported[name]
 
 
+def next_isa(refused: Isa) -> Isa:
+    """The instruction set that one gives way to."""
+    return next(isa for isa in supported_isas() if list(Isa).index(isa) > list(Isa).index(refused))
+
+
 @dataclass(frozen=True)
 class Toolchain:
     """A C++ compiler, and the flags that build kernels for one instruction set."""
@@ -59,6 +65,17 @@ class Toolchain:
         if named := named_command():
             return cls.of(named, isa)
         return _first_working(tuple(installed_commands()), isa)
+
+    @classmethod
+    def best(cls) -> "Toolchain":
+        """Take the chosen instruction set, or the next one that the compiler knows. It is for code with no kernels."""
+        isa = chosen_isa()
+        while not isa.is_proven:
+            with suppress(KernelBuildError):
+                (toolchain := cls.find(isa)).build(_TRIAL)
+                return toolchain
+            isa = next_isa(isa)
+        return cls.find(isa)
 
     @classmethod
     def of(cls, command: Command, isa: Isa) -> Self:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qcompile.codegen.cpu.isa import Isa
 from qcompile.ir.language import LanguageModel
 from qcompile.runtime.batch import Batch
 from qcompile.runtime.session import Session
@@ -21,7 +22,7 @@ class Decoder:
     session: Callable[[int], Session]  # the fastest kind that works here, prepared for about so many positions
     step: Step | None = None  # which those sessions run, if they can take over states
     first_phase: "Decoder | None" = None  # for a model with several phases, a decoder that stays in the first
-    is_native: bool = False  # the model runs on generated C++, so its tokens can be chosen there too
+    isa: Isa | None = None  # of the model's generated C++, in which its tokens can then be chosen too
 
     @property
     def end_position(self) -> int:

@@ -16,6 +16,7 @@ from qcompile.ir.signature import Signature
 from qcompile.ir.variants import Change, with_chosen_positions, with_documents_apart, with_token_types, without_padding
 from qcompile.runtime.bind import Bound, Kernels
 from qcompile.runtime.cpu import NativeSession
+from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.decoder import Decoder
 from qcompile.runtime.past import CACHE_NAMES, cache_among, cache_class, cache_name, continued_text, is_ours
 from qcompile.runtime.session import Session, Tokens
@@ -227,8 +228,9 @@ class KernelEngine(Engine):
         return None
 
     def _new_decoder(self, limits: LanguageModel) -> Decoder:
-        is_native = not self.bound.fallback and self.bound.machine.generator is Kernels.CPP
-        decoder_of = partial(Decoder, limits, self.device, is_native=is_native)
+        kernels = (call.kernel for call in self.bound.kernel_calls.values())
+        isa = next((kernel.library.isa for kernel in kernels if isinstance(kernel, CppKernel)), None)
+        decoder_of = partial(Decoder, limits, self.device, isa=isa)
         if why := self.why_no_step():
             self.slowed.warn("the KV cache", f"{why}, so generate runs the whole sequence for each token")
             return decoder_of(lambda _: UncachedSession(self._logits, self.device))

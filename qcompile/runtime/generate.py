@@ -118,7 +118,7 @@ def _decode(
     device, (batch, start) = decoder.device, prompt.ids.shape
     steps = processors(options, prompt, _total_length(options, start), device)
     criteria = _criteria(options)
-    sampler = Sampler(options, steps, is_native=decoder.is_native)
+    sampler = Sampler(options, steps, isa=decoder.isa)
     sampler.recorded = all_scores
     streamer = options.streamer
     deadline = time.monotonic() + (options.max_time or math.inf)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from qcompile.codegen.cpu.isa import Isa
 from qcompile.errors import QCompileError
 from qcompile.runtime.cpu.sampler import NativeSampler, Texts
 from qcompile.runtime.filters import Filters
@@ -24,7 +25,7 @@ class Sampler:
 
     It keeps nothing of the texts. Each sampled choice takes the same numbers from the generator as transformers does,
     whatever the logits, so choosing at several positions in turn gives the tokens of as many separate steps.
-    `is_native` chooses in generated C++, and gives the tokens that plain torch does.
+    With an `isa` it chooses in generated C++, and gives the tokens that plain torch does.
     """
 
     def __init__(
@@ -32,12 +33,12 @@ class Sampler:
         options: GenerationOptions,
         processors: Sequence[Processor],
         *,
-        is_native: bool,
+        isa: Isa | None,
         generator: torch.Generator | None = None,
     ) -> None:
         self.processors, self.filters = processors, Filters.of(options) if options.do_sample else None
         self.recorded: list[Tensor] | None = None  # set it to a list to get the scores that each choice was made from
-        self._generator, self._is_native = generator, is_native
+        self._generator, self._isa = generator, isa
         self._native: NativeSampler | None = None
         self._last: tuple[Any, ...] = (None,) * 6  # the tensors and the row of the last native choice, and their places
 
@@ -46,7 +47,7 @@ class Sampler:
 
         The texts' logits start at `row` of `logits [N, V]`, and may be changed. `text` is contiguous int64.
         """
-        if not self._is_native:
+        if not self._isa:
             scores, ids = self.draw(logits[row : row + len(text)], text[:, :length])
             best = best_tokens(scores)
             return best if ids is None else [x if x < 0 else int(ids[text_row, x]) for text_row, x in enumerate(best)]
@@ -57,7 +58,7 @@ class Sampler:
     def can_share(self) -> bool:
         """Whether it can be in `choose_together`: it is native, has its own noise, and runs no code that may fail."""
         is_plain = all(isinstance(processor, Penalty | Bias) for processor in self.processors)
-        return self._is_native and is_plain and not (self.filters and self._generator is None)
+        return bool(self._isa) and is_plain and not (self.filters and self._generator is None)
 
     @staticmethod
     def choose_together(logits: Tensor, choices: Sequence[tuple["Sampler", Tensor, int, int]]) -> list[int]:
@@ -93,7 +94,8 @@ class Sampler:
         if len(shape) != 2 or not (0 <= row <= shape[0] - count and shape[1]):
             raise QCompileError(f"The scores need a row for each of {count} texts, but have the shape {list(shape)}.")
         if self._native is None or self._native.shape != (count, shape[1]):
-            self._native = NativeSampler(self.filters, (count, shape[1]))
+            assert self._isa
+            self._native = NativeSampler(self._isa, self.filters, (count, shape[1]))
         return logits, logits.data_ptr() + 4 * row * shape[1], self._native
 
     def draw(self, scores: Tensor, text: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -46,7 +46,7 @@ class Batcher:
         self._sessions: dict[tuple[tuple[str, ...], bool], Session] = {}
         self._prefixes, self.limits = Prefixes(), self._served(()).decoder.limits
         self._first_positions = min(_FIRST_POSITIONS, self.limits.context or _FIRST_POSITIONS)
-        self.is_native = self._served(()).decoder.is_native
+        self.isa = self._served(()).decoder.isa
         self.running: dict[Job, Session] = {}  # in the order of their arrival
         self.waiting: deque[Job] = deque()
         self.held = self.preemptions = 0

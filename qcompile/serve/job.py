@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcompile.codegen.cpu.isa import Isa
 from qcompile.errors import QCompileError
 from qcompile.runtime.batch import PicturesRead
 from qcompile.runtime.processors import processors
@@ -36,7 +37,7 @@ class Ticket:
 class Job:
     """Only the scheduler's thread uses a job once it is queued. `total` is the longest that its text may get."""
 
-    def __init__(self, request: Request, prompt: Prompt, total: int, digest: bytes, *, is_native: bool) -> None:
+    def __init__(self, request: Request, prompt: Prompt, total: int, digest: bytes, *, isa: Isa | None) -> None:
         self.request, self.prompt, self.total, self.ticket = request, prompt, total, Ticket()
         self.digest = digest  # of its pictures, or empty
         self.start = self.length = prompt.ids.shape[1]  # of the prompt, and of the text so far
@@ -54,7 +55,7 @@ class Job:
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         generator = torch.Generator("cpu").manual_seed(seed) if options.do_sample else None
         steps = processors(options, prompt, total, prompt.ids.device)
-        self.sampler = Sampler(options, steps, is_native=is_native, generator=generator)
+        self.sampler = Sampler(options, steps, isa=isa, generator=generator)
         is_scored = request.logprobs is not None or request.on_prompt is not None
         self.needs_scores = bool(steps or options.do_sample or is_scored or total == self.start)  # all of them
         self._can_share = self.needs_scores and not is_scored and self.sampler.can_share

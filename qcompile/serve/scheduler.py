@@ -101,7 +101,7 @@ class Scheduler:
         (limits.for_pictures() if request.media else limits).check_ids(ids)
         digest = digest_of(request.media, ids) if request.media else b""
         prompt = Prompt(ids, torch.ones_like(ids, dtype=torch.bool))
-        return Job(request, prompt, total, digest, is_native=self._batcher.is_native)
+        return Job(request, prompt, total, digest, isa=self._batcher.isa)
 
     @within_cpu_limits
     @torch.no_grad()

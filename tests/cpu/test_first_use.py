@@ -6,20 +6,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from models import relative_error
+from models import language_model, relative_error, tokens
 from torch import nn
 from weights import published
 
 import qcompile
 from qcompile.codegen.cpu import toolchain
 from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.search import search_library
 from qcompile.codegen.spec import EmbeddingSpec, FloatFormat, LinearSpec, Norm, RowSpec, RowTransform
 from qcompile.errors import QCompileWarning
 from qcompile.ir.encodings import IntEncoding, TrellisEncoding
 from qcompile.ir.ops import Activation
 from qcompile.ir.patches import Patches
 from qcompile.ir.rounding import Rounding
-from qcompile.runtime.cpu import CppTarget, check, target
+from qcompile.runtime.cpu import CppTarget, check
 
 F32 = torch.float32
 NEW = Isa.AVX512_VNNI
@@ -44,8 +45,7 @@ def new_set(monkeypatch, tmp_path_factory):
         monkeypatch.setattr(NEW, "flags", ("-DQC_ISA=new", f"-I{folder}", "-O0"))
         monkeypatch.setattr(NEW, "is_proven", False)
         toolchain._first_working.cache_clear()
-        for module in (toolchain, target):
-            monkeypatch.setattr(module, "supported_isas", lambda: [NEW, Isa.PORTABLE])
+        monkeypatch.setattr(toolchain, "supported_isas", lambda: [NEW, Isa.PORTABLE])
 
     yield install
     toolchain._first_working.cache_clear()
@@ -80,6 +80,23 @@ def test_a_check_that_does_not_finish_is_not_held_against_the_kernel(new_set, mo
         patch.setattr(check, "_disagreement", lambda *_: os.kill(os.getpid(), 9))
         assert CppTarget().build([spec])[spec].name == "cpp portable"
     assert CppTarget().build([spec])[spec].name == "cpp avx512-vnni"
+
+
+def test_all_native_code_gives_way_when_the_compiler_does_not_know_the_set(monkeypatch):
+    """As with GCC 10 on a processor that has AVX-VNNI."""
+    usable = toolchain.chosen_isa()
+    if usable is NEW:
+        usable = toolchain.next_isa(NEW)
+    monkeypatch.delenv("QCOMPILE_CPU_ISA", raising=False)
+    monkeypatch.setattr(NEW, "flags", ("-mno-such-set",))
+    monkeypatch.setattr(NEW, "is_proven", False)
+    monkeypatch.setattr(toolchain, "supported_isas", lambda: [NEW, usable])
+    monkeypatch.setattr(toolchain, "_first_working", toolchain._first_working.__wrapped__)
+    with pytest.warns(QCompileWarning, match="not on the avx512-vnni kernels"):
+        q = qcompile.compile(language_model("llama", num_hidden_layers=1))
+    ids = q.generate(tokens(1, 4), max_new_tokens=1, do_sample=False)
+    assert ids[0, -1] == q(ids[:, :-1]).logits[0, -1].argmax()
+    assert not isinstance(search_library(), str)
 
 
 def test_right_kernels_of_every_kind_pass(monkeypatch):

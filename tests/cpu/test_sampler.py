@@ -12,6 +12,7 @@ from models import language_model, tokens
 
 import qcompile
 from qcompile import QCompileError
+from qcompile.codegen.cpu.toolchain import chosen_isa
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.options import GenerationOptions
 from qcompile.runtime.processors import Bias, Mask, Penalty
@@ -39,7 +40,7 @@ def seeded(seed=0):
 
 def sampler(processors=(), generator=None, is_native=True, **filters):
     options = GenerationOptions(**{"do_sample": generator is not None, "top_k": 0} | filters)
-    return Sampler(options, processors, is_native=is_native, generator=generator)
+    return Sampler(options, processors, isa=chosen_isa() if is_native else None, generator=generator)
 
 
 def choose(chooser, logits):

@@ -2,7 +2,7 @@
 
 import time
 
-from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
+from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.cpu.memory import zeroed_pages
 from qcompile.system.threads import thread_count
@@ -12,7 +12,7 @@ _BYTES = 1 << 30  # well past the largest caches
 
 def memory_bandwidth() -> float:
     """Measure the bytes that torch's threads read in a second, at best. Raises `KernelBuildError` with no compiler."""
-    library = shared_library(Toolchain.find(chosen_isa()))
+    library = shared_library(Toolchain.best())
     memory = zeroed_pages(_BYTES, huge=True).fill_(1)
 
     def seconds(streams: int, ahead: int) -> float:

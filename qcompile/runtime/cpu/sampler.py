@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa
+from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.toolchain import Toolchain
 from qcompile.runtime.cpu.library import shared_library
 from qcompile.runtime.filters import Filters
 from qcompile.runtime.processors import Bias, Edit, Mask, Penalty
@@ -50,8 +51,8 @@ class Texts(NamedTuple):
 class NativeSampler:
     """Works on contiguous float32 scores of one `shape`, which are given by their address. One thread may use it."""
 
-    def __init__(self, filters: Filters | None, shape: tuple[int, int]) -> None:
-        self._library, self.shape = shared_library(Toolchain.find(chosen_isa())), shape
+    def __init__(self, isa: Isa, filters: Filters | None, shape: tuple[int, int]) -> None:
+        self._library, self.shape = shared_library(Toolchain.find(isa)), shape
         count, width = shape
         threads = _threads_for(count, width)
         floats = min(count, threads) * _SCRATCH_ARRAYS * (width + -width % 64)  # of which few are ever touched

@@ -12,7 +12,7 @@ from torch import Tensor
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of, table_of
 from qcompile.codegen.cpu.source import in_groups, kernel_source, rounds_activations, symbol_of
-from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load, supported_isas
+from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load, next_isa
 from qcompile.codegen.spec import AttentionSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
 from qcompile.errors import KernelBuildError, warn
 from qcompile.ir.encodings import PackedWeight, TrellisEncoding
@@ -133,7 +133,7 @@ class CppTarget(Target):
                 if self._isa.is_proven:
                     raise
                 refused[f"the {self._isa.label} kernels"] = str(error)
-            self._isa = next(isa for isa in supported_isas() if list(Isa).index(isa) > list(Isa).index(self._isa))
+            self._isa = next_isa(self._isa)
             vars(self).pop("_toolchain", None)
         self.refused = {**self.refused, **refused}
         for what, why in refused.items():
