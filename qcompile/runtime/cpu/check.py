@@ -76,6 +76,7 @@ def _disagreement(kernel: CppKernel, pack: Pack, portable: CppKernel, pack_porta
     generator, spec, short = torch.Generator().manual_seed(0), kernel.spec, portable.spec
     normal = partial(torch.randn, generator=generator, dtype=torch.float32)
     if isinstance(spec, EmbeddingSpec):
+        assert isinstance(short, EmbeddingSpec)
         weight, ids = _random_weight(short.weight, generator), torch.linspace(0, spec.weight.rows - 1, 64).long()
         stored = pack(weight[torch.arange(spec.weight.rows) % _PERIOD])
         pairs = [(kernel(ids, Operands(stored)), portable(ids % _PERIOD, Operands(pack_portable(weight))))]
