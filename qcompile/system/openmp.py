@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -27,6 +28,19 @@ def _candidates() -> Iterator[ctypes.CDLL]:
 
 
 RUNTIME = next((x for x in _candidates() if torch.backends.openmp.is_available() and hasattr(x, "omp_get_level")), None)
+_SET_MKL_THREADS = getattr(ctypes.CDLL(EXTENSION_FILE), "MKL_Set_Num_Threads_Local", None)  # gives the count it had
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Run this thread's ops on so many threads. `torch.set_num_threads` would also set that of each new thread."""
+    with ExitStack() as stack:
+        if RUNTIME:
+            stack.callback(RUNTIME.omp_set_num_threads, torch.get_num_threads())
+            RUNTIME.omp_set_num_threads(count)
+        if _SET_MKL_THREADS:
+            stack.callback(_SET_MKL_THREADS, _SET_MKL_THREADS(count))
+        yield
 
 
 def give_threads(library: ctypes.CDLL) -> None:

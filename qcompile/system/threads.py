@@ -60,13 +60,10 @@ def within_cpu_limits(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def limited(*args: P.args, **kwargs: P.kwargs) -> T:
-        if torch.compiler.is_compiling() or (used := thread_count()) == (asked := torch.get_num_threads()):
+        if torch.compiler.is_compiling() or (used := thread_count()) == torch.get_num_threads():
             return function(*args, **kwargs)
-        torch.set_num_threads(used)
-        try:
+        with openmp.torch_threads(used):
             return function(*args, **kwargs)
-        finally:
-            torch.set_num_threads(asked)
 
     return limited
 

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -110,3 +111,23 @@ def test_torchs_own_ops_keep_to_the_quota_during_a_call_and_the_report_says_so(m
     assert "skipped 7 of 8 threads: the CPU quota is 1 core" in model.report.summary()
     machine.quota = math.inf
     assert "threads" not in model.report.summary()
+
+
+def test_the_limit_reaches_mkl_and_no_other_thread(machine):
+    def counts():
+        lines = torch.__config__.parallel_info().splitlines()
+        return {torch.get_num_threads(), *(int(x.split()[-1]) for x in lines if "mkl_get_max_threads" in x)}
+
+    def on_a_new_thread(function):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function).result()
+
+    @threads.within_cpu_limits
+    def call():
+        seen = counts(), on_a_new_thread(counts)
+        on_a_new_thread(lambda: torch.set_num_threads(3))  # as a user may, while a server runs
+        return seen
+
+    machine.quota = 2
+    assert call() == ({2}, {8})
+    assert (counts(), on_a_new_thread(counts)) == ({8}, {3})
