@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -63,7 +63,8 @@ def isolated(description: str, function: Callable[..., Speed], *arguments: Any) 
 
 def quantized(folder: str, work: Work, run: RunFlags) -> Speed:
     program, assets = artifact.load(folder)
-    model = CompiledModel(program, assets, run.start())
+    # With no checksum, no weights are written to the cache while this is timed. `folder` may be a temporary one too.
+    model = CompiledModel(program, replace(assets, checksum=None), run.start())
     nodes = (node for part in programs_of(program) for node in part.graph.nodes if is_constant(node))
     read = {constant_of(node) for node in nodes if any(user.target not in EMBEDDINGS for user in node.users)}
     return _speed(model, kernel_names(model), work, sum(constant.nbytes for constant in read), program.report.bytes)

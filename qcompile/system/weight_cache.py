@@ -13,6 +13,7 @@ import shutil
 import struct
 import tempfile
 import threading
+import time
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ from qcompile.system.pages import ALIGNMENT, new_pages
 LEAST_BYTES = 16 << 20  # fewer are repacked in a few hundredths of a second
 _DEFAULT_LIMIT = 20e9
 _DELAY = 3  # seconds from loading to writing, in which the first tokens have the processor to themselves
+_ABANDONED = 600  # seconds since a partial file last grew, after which its writer must have been killed
 _CHUNK = 64 << 20
 _HEADER = struct.Struct("<32sQI")  # the digest of the key, the bytes that follow, and their CRC-32
 
@@ -150,12 +152,12 @@ def _write(path: Path, key: str, weights: Sequence[memoryview]) -> None:
 
 
 def _evict(folder: Path, room: float) -> None:
-    """Delete the files that were used longest ago, a killed writer's among them, until the rest fit in `room` bytes."""
+    """Delete what killed writers have left, and the files that were used longest ago until the rest fit in `room`."""
     files = []
     for path in (path for suffix in ("bin", "partial", "checked") for path in folder.glob(f"*.{suffix}")):
         with suppress(OSError):
-            files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
-    for _, size, path in sorted(files, reverse=True):
-        if (room := room - size) < 0:
+            files.append(((status := path.stat()).st_mtime, status.st_size, path))
+    for used, size, path in sorted(files, reverse=True):
+        if (path.suffix == ".partial" and used < time.time() - _ABANDONED) or (room := room - size) < 0:
             with suppress(OSError):  # Windows deletes no file that another process is reading
                 path.unlink()

@@ -13,6 +13,8 @@ from models import language_model, tokens
 from tokenizer import tiny_tokenizer
 
 import qcompile
+from qcompile.cli import measure
+from qcompile.cli.flags import RunFlags
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.runtime.cpu import CppTarget
@@ -153,3 +155,19 @@ def test_the_cache_keeps_to_its_limit_and_to_the_disk(saved, cache, monkeypatch)
     monkeypatch.setenv("QCOMPILE_WEIGHT_CACHE", "much")
     with pytest.raises(QCompileError, match="a number of GB"):
         cache.load(saved.folder)
+
+
+def test_what_a_killed_writer_left_is_deleted(cache):
+    (folder := weight_cache._path("a").parent).mkdir()
+    for name in ("killed", "running"):
+        (folder / f"{name}.partial").write_bytes(b"weights")
+    os.utime(folder / "killed.partial", (time.time() - 3600,) * 2)
+    weight_cache.write_later("a", "key", [memoryview(bytes(1000))])
+    weight_cache.finish_writing()
+    assert [x.stem for x in folder.glob("*.partial")] == ["running"] and cache.files()
+
+
+def test_bench_writes_no_weights_while_it_times(saved, cache):
+    measure.quantized(saved.folder, measure.Work(2, 2, 1, 1, 50), RunFlags(device="cpu"))
+    weight_cache.finish_writing()
+    assert not cache.files()
