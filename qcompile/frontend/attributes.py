@@ -21,6 +21,7 @@ CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 LIBRARIES = ("torch", "transformers", "diffusers")
 
 _OPAQUE_PACKAGES = sys.stdlib_module_names - {"types", "argparse", "collections"}  # as for a logger or a queue
+_EMPTY: dict[Any, Any] = {}
 _BASE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -85,7 +86,7 @@ class Attributes:
             else:
                 self.leaves.append(value)
         self._views = list(map(items_of, self._containers))
-        self._copies: list[Any] = [dict(x) if isinstance(x, dict) else list(x) for x in self._containers]
+        self._copies: list[Any] = list(map(_shallow_copy, self._containers))
         self._tensors = list(filter(is_dense, self.leaves))
         self.data = [x.detach() for x in self._tensors]  # which an assignment to `.data` leaves alone
         self._versioned = [x for x in self._tensors if not x.is_inference()]
@@ -117,6 +118,12 @@ class Attributes:
         for tensor, data in zip(self._tensors, self.data, strict=True):
             if tensor.untyped_storage() is not data.untyped_storage():
                 tensor.data = data
+
+
+def _shallow_copy(container: Any) -> Any:
+    if not container:  # as most of a module's dicts of hooks are
+        return _EMPTY
+    return dict(container) if isinstance(container, dict) else list(container)
 
 
 def _same(values: Any, others: Any) -> bool:
