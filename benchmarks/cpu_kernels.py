@@ -1,4 +1,4 @@
-"""One 4096 x 4096 linear on the CPU, beside ATen's int4 kernel and bf16 `linear`; and attention alone.
+"""One 4096 x 4096 linear on the CPU, beside ATen's int4 kernel and torch's `linear`; and attention alone.
 
     python benchmarks/cpu_kernels.py [--size 4096] [--rounds 9] [--only encodings attention]
 
@@ -86,8 +86,8 @@ def aten_int4(size: int) -> Calls:
     return [partial(call, codes.clone(), scales.clone()) for _ in copies(codes.nbytes + scales.nbytes)]
 
 
-def bf16_linear(size: int) -> Calls:
-    weight = torch.randn(size, size).bfloat16()
+def float_linear(size: int, dtype: torch.dtype) -> Calls:
+    weight = torch.randn(size, size).to(dtype)
     return [partial(F.linear, weight=weight.clone()) for _ in copies(weight.nbytes)]
 
 
@@ -107,17 +107,17 @@ def race(contenders: dict[str, tuple[Calls, torch.Tensor]], rounds: int) -> dict
 
 def by_rows(size: int, rounds: int) -> None:
     spec = LinearSpec(IntEncoding(size, size, 4, 64), torch.float32)
-    ours = generated({"qcompile": spec, "exact activations": replace(spec, exact_activations=True)})
-    peers = {"ATen int4": aten_int4(size), "bf16 linear": bf16_linear(size)}
-    print(
-        f"\n4 bits, groups of 64, microseconds\n{'rows':>5}", *(f"{name:>18}" for name in ours | peers), "  speed-ups"
-    )
+    specs = {"4 bits": spec, "exact activations": replace(spec, exact_activations=True)}
+    ours = generated(specs | {"8 bits": replace(spec, weight=IntEncoding(size, size, 8, size, Zero.IMPLIED))})
+    narrow = {"ATen int4": aten_int4(size), "bf16 linear": float_linear(size, torch.bfloat16)}
+    all_calls = ours | narrow | {"float32 linear": float_linear(size, torch.float32)}
+    print(f"\nmicroseconds\n{'rows':>5}", *(f"{name:>18}" for name in all_calls))
     for rows in (1, 4, 16, 128, 512):
         x = torch.randn(rows, size)
-        contenders = {name: (calls, x if name in ours else x.bfloat16()) for name, calls in (ours | peers).items()}
-        seconds = race(contenders, rounds)
-        ratios = ", ".join(f"{seconds[name] / seconds['qcompile']:.2f} x {name}" for name in peers)
-        print(f"{rows:>5}", *(f"{value * 1e6:>18,.0f}" for value in seconds.values()), " ", ratios)
+        seconds = race(
+            {name: (calls, x.bfloat16() if name in narrow else x) for name, calls in all_calls.items()}, rounds
+        )
+        print(f"{rows:>5}", *(f"{value * 1e6:>18,.0f}" for value in seconds.values()))
 
 
 def by_format(size: int, rounds: int) -> None:
