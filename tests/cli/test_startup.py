@@ -15,6 +15,8 @@ from tokenizer import tiny_tokenizer
 import qcompile
 from qcompile.cli import measure
 from qcompile.cli.flags import RunFlags
+from qcompile.codegen.cpu.isa import Isa
+from qcompile.codegen.cpu.toolchain import chosen_isa
 from qcompile.errors import QCompileError
 from qcompile.formats import artifact
 from qcompile.runtime.cpu import CppTarget
@@ -73,8 +75,9 @@ def cache(monkeypatch, tmp_path):
 
 
 def test_a_warm_start_imports_nothing_heavy(saved):
-    result = subprocess.run([sys.executable, "-c", START, saved.folder], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    for _ in range(1 if chosen_isa() is Isa.AVX2 else 2):  # other sets pass their check in the first run
+        result = subprocess.run([sys.executable, "-c", START, saved.folder], capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
     raw, chat, loaded = (set(x.split()) for x in result.stdout.splitlines() if x.startswith("modules "))
     assert raw & HEAVY == set()
     assert chat & HEAVY == loaded & HEAVY == {"jinja2"}

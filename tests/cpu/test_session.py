@@ -117,8 +117,11 @@ def test_16_bit_integers_stand_in_for_a_float_cache_only_beside_rounded_linears(
     has_shorts = "avx2" in chosen_isa().features
     sizes = [NativeSession(x, 64)._native.window_bytes for x in (step, exact)]
     assert sizes == [64 * 2 * (4 * 64 + 4 if has_shorts else 8 * 64), 64 * 2 * 8 * 64]
-    actual, expected = (run(kind, step, ids, cuts) for kind in (NativeSession, TorchSession))
-    assert relative_error(actual, expected) < relative_error(run(NativeSession, exact, ids, cuts), expected)
+    # Beside rounded linears any small change rounds their inputs anew, so the cache's own error is taken without them.
+    layers = tuple(dataclasses.replace(x, cache_bits=16 * has_shorts) for x in exact.layers)
+    steps = exact, dataclasses.replace(exact, layers=layers), step
+    expected, shorts, rounded = (run(NativeSession, x, ids, cuts) for x in steps)
+    assert 10 * relative_error(shorts, expected) < relative_error(rounded, expected) < 0.02
 
 
 def test_positions_past_the_capacity():
