@@ -56,8 +56,6 @@ template <bool Coarse = false> QC_INLINE F power_of_two(F x) {
   return (series * r + 1.0f) * F(U(shifted) << 23);
 }
 
-QC_INLINE F sigmoid(F x) { return 1.0f / (1.0f + exp(-x)); }
-
 QC_INLINE F silu(F x) {
   F most = splat(126);
   pin(most);  // as in `power_of_two`

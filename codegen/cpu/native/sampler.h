@@ -128,7 +128,7 @@ class Choice {
   // The race ends when so many allowed tokens are expected to have arrived. In 4 of 10^11, none has, and the best wins.
   static constexpr float PATIENCE = 24;
   static constexpr float ROUGHNESS = 1.07f;  // a rough weight is at least the true one, and less than so many times it
-  static constexpr float OCTAVE = 0x1p23f, LOG2_E = 1.44269504f;  // doubling a float adds OCTAVE to its bits
+  static constexpr float OCTAVE = 0x1p23f;    // doubling a float adds OCTAVE to its bits
 
   struct Arrival {
     int place;  // in `scores_`
