@@ -1,7 +1,7 @@
 """A dry run's proof, on the model and its graph with the repeated blocks cut out of both.
 
 A plan needs only to know whether the graph serves every call. One block of each kind shows that, in a fraction of the
-time. If anything at all comes of these trials, the whole proof runs, so a cut that is wrong costs only time.
+time. If anything at all comes of these trials, the whole proof runs, so a wrong cut costs only time.
 """
 
 from collections import defaultdict
@@ -16,8 +16,12 @@ from qcompile.errors import QCompileError
 from qcompile.frontend.blocks import repeated_blocks, skipping
 from qcompile.frontend.capture import Captured, capture_empty_language_model, is_transformers
 from qcompile.frontend.proof.language import prove_language_model
-from qcompile.ir.nodes import remove_dead
+from qcompile.ir.nodes import packet_of, remove_dead
+from qcompile.ir.ops import aten
 from qcompile.ir.program import Program, is_constant, is_tensor, type_of
+
+# Blocks that choose, as among experts, are all kept. Rounding may tip a choice in any of them.
+_CHOICES = (aten.topk, aten.sort, aten.argsort, aten.argmax, aten.max)
 
 
 def briefly_proved(model: Any) -> Captured:
@@ -37,7 +41,7 @@ def briefly_proved(model: Any) -> Captured:
 def _cut_repeats(program: Program, repeats: dict[str, str]) -> dict[str, str]:
     """Bypass each of the `repeats` whose ops are those of an earlier block too, and return the ones that are gone."""
     blocks, nodes = {*repeats, *repeats.values()}, defaultdict[str, list[Node]](list)
-    for node in filter(is_tensor, program.graph.nodes):
+    for node in (x for x in program.graph.nodes if "size" not in x.meta):  # any block may use another's sizes
         path = node.meta.get("origin", "").partition(",")[0]
         while path and path not in blocks:
             path = path.rpartition(".")[0]
@@ -46,7 +50,8 @@ def _cut_repeats(program: Program, repeats: dict[str, str]) -> dict[str, str]:
     seen, cut = set[Hashable](), {}
     for block, own in nodes.items():
         ops = tuple((x.target, str(map_arg((x.args, x.kwargs), lambda _: None))) for x in own)
-        if block in repeats and ops in seen and _bypass(own):
+        chooses = any(packet_of(x) in _CHOICES for x in own)
+        if block in repeats and ops in seen and not chooses and _bypass(own):
             cut[block] = repeats[block]
         seen.add(ops)
     remove_dead(program.graph)
@@ -57,7 +62,7 @@ def _bypass(block: Sequence[Node]) -> bool:
     """Give the users of a block's one result its one input of that type, if it has such."""
     inside = set(block)
     results = [x for x in block if any(user not in inside and "size" not in user.meta for user in x.users)]
-    if len(results) != 1:
+    if len(results) != 1 or not is_tensor(results[0]):
         return False
     inputs = {x for node in block for x in node.all_input_nodes if x not in inside and not is_constant(x)}
     if len(alike := [x for x in inputs if is_tensor(x) and type_of(x) == type_of(results[0])]) != 1:
