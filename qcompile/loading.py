@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,9 +72,9 @@ def start_early(folder: Any, device: object, kernels: object) -> None:
         if is_native:
             tasks.update([weight_cache.read_task(name)])
             if "torch" not in sys.modules:
-                from qcompile.codegen.cpu.head_start import build_core
+                from qcompile.codegen.cpu.head_start import start_building
 
-                threading.Thread(target=build_core).start()
+                start_building()
         background.start(tasks)
 
 

@@ -23,6 +23,13 @@ REMEDY = (
 )
 _SYSTEMS = {"__linux__": "linux", "__APPLE__": "darwin", "_WIN32": "win32"}  # as `sys.platform` spells them
 _PROCESSORS = {"__x86_64__": "x86_64", "__aarch64__": "aarch64"}
+# Passes of -O2 that take a fifth of GCC's time, and gain little on loops that are written in vectors. ARM keeps them,
+# as it has not been timed. gemm.h needs `rerun-cse-after-loop` and `cse-follow-jumps`, and weight.h needs `tree-vrp`.
+_IDLE_PASSES = (
+    *("schedule-insns2", "gcse", "dse", "crossjumping", "thread-jumps", "lra-remat", "code-hoisting", "store-merging"),
+    *("tree-pre", "tree-pta", "tree-bit-ccp", "tree-tail-merge", "tree-loop-distribute-patterns"),
+    *("ipa-icf", "ipa-vrp", "ipa-bit-cp", "partial-inlining", "optimize-strlen", "isolate-erroneous-paths-dereference"),
+)
 _QUESTION = """
 #if !__has_include(<algorithm>) || !__has_include(<stdlib.h>)
 #error the headers of C++ are not installed
@@ -68,6 +75,8 @@ class Compiler:
         flags = ["-shared"] if self.system == "win32" else ["-shared", "-fPIC"]
         if self.is_clang:
             flags += ["-fno-slp-vectorize"]
+        elif self.processor == "x86_64":
+            flags += [f"-fno-{name}" for name in _IDLE_PASSES]
         if self.processor == "aarch64":  # their first schedulers would load far ahead, and spill what they had loaded
             flags += ["-mllvm", "-enable-misched=false"] if self.is_clang else ["-fno-schedule-insns"]
         if self.is_mingw and not self.command.is_zig:

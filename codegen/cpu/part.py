@@ -15,3 +15,5 @@ class Part(NamedTuple):
 
 
 CORE = Part("library.cpp")
+REPACK = Part("parts/repack.cpp")
+PLAIN_REPACK = Part(REPACK.file, "QC_PLAIN")

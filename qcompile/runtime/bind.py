@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -198,13 +199,13 @@ def bind_all(
         return [], functools.cache(lambda constant: Constant.of(constant.stored(), constant.type.dtype))
     placement = machine.placement(programs[0])
     graphs = [lowered(program, placement, machine.exact_activations, kept) for program in programs]
-    target, kernels, fallback = _built(graphs, machine)
+    calls = [Launch(*args_of(node)) for fused in graphs for node in fused.find(launch)]
+    weights = [(call.spec, call.weight) for call in calls if call.weight and not isinstance(call.spec, RowSpec)]
+    is_large = sum(constant_of(x).nbytes for _, x in weights) >= weight_cache.LEAST_BYTES
+    is_first_load = bool(checksum and is_large and not weight_cache.has(checksum))
+    target, kernels, fallback = _built(graphs, machine, starts_step=is_first_load)
     repacked = WeakKeyDictionary() if repacked is None else repacked
-    saved = _saved_weights(checksum, graphs, target) if checksum else None
-    if saved and saved.is_missing and isinstance(target, CppTarget) and programs[0].signature.language_model:
-        layers = filter(None, map(causal_attention, graphs[0].find(qc.attention.default)))
-        rounds, scans = any(map(rounds_activations, kernels)), bool(graphs[0].find(qc.scan.default))
-        target.start_step([x[0] for x in layers], programs[0].dtype, rounds=rounds, scans=scans)
+    saved = _saved_weights(checksum, weights, target) if checksum and is_large else None
     binder = _Binder(target, kernels, placement, repacked, saved)
     stacked = [_stacks(fused) for fused in graphs]
     modules = [binder.module(x.graph, bool(checksum and x.signature.language_model)) for x in graphs]
@@ -219,10 +220,8 @@ def bind_all(
     ], held
 
 
-def _saved_weights(checksum: str, graphs: Sequence[Program], target: Target) -> SavedWeights | None:
-    calls = [Launch(*args_of(node)) for fused in graphs for node in fused.find(launch)]
-    weights = [(call.spec, call.weight) for call in calls if call.weight and not isinstance(call.spec, RowSpec)]
-    if not isinstance(target, CppTarget) or sum(constant_of(x).nbytes for _, x in weights) < weight_cache.LEAST_BYTES:
+def _saved_weights(checksum: str, weights: Sequence[tuple[Any, Node]], target: Target) -> SavedWeights | None:
+    if not isinstance(target, CppTarget):
         return None
     stacks = [(spec.weight, spec.experts, [(x.layer, x.start, x.stop) for x in pieces_of(y)]) for spec, y in weights]
     return SavedWeights(checksum, repr((stacks, target.repacking_key(spec.weight for spec, _ in weights))))
@@ -242,10 +241,21 @@ def kernel_names(programs: Sequence[Program], machine: Machine) -> dict[str, str
     return {name: kernels[args_of(node)[0]].name for node in nodes for name in node.meta.get("layers", ())}
 
 
-def _built(graphs: Sequence[Program], machine: Machine) -> tuple[Target, dict[KernelSpec, Kernel], str | None]:
+def _start_step(target: CppTarget, fused: Program, specs: Sequence[KernelSpec]) -> None:
+    layers = filter(None, map(causal_attention, fused.find(qc.attention.default)))
+    rounds = any(rounds_activations(x) for x in specs if not isinstance(x, RowSpec) and target.reads(x.weight))
+    with suppress(KernelBuildError):  # which `build` meets too
+        target.start_step([x[0] for x in layers], fused.dtype, rounds=rounds, scans=bool(fused.find(qc.scan.default)))
+
+
+def _built(
+    graphs: Sequence[Program], machine: Machine, *, starts_step: bool = False
+) -> tuple[Target, dict[KernelSpec, Kernel], str | None]:
     specs, fallback = _specs(graphs), None
     try:
         target = machine.target()
+        if starts_step and isinstance(target, CppTarget) and graphs[0].signature.language_model:
+            _start_step(target, graphs[0], specs)
         kernels = _kernels(target, specs, machine.generator)
     except KernelBuildError as error:
         fallback = str(error)

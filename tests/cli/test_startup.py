@@ -1,5 +1,7 @@
 """What a start leaves out: heavy imports, and repacking that it has done before."""
 
+import json
+import math
 import os
 import shutil
 import subprocess
@@ -51,7 +53,7 @@ def saved(tmp_path_factory):
     """A mixture of experts with a chat template, and its logits."""
     model, folder = language_model("mixtral", num_hidden_layers=1), tmp_path_factory.mktemp("start") / "artifact"
     (compiled := qcompile.compile(model, "W4A16", tokenizer=tiny_tokenizer())).save(folder)
-    compiled.generate(tokens(1, 3), max_new_tokens=1)  # which builds the rest of the library
+    compiled.generate(tokens(1, 3), max_new_tokens=1, do_sample=True)  # which builds the rest of the library
     return SimpleNamespace(folder=folder, logits=compiled(tokens()).logits)
 
 
@@ -136,6 +138,26 @@ def test_a_shard_is_hashed_again_only_if_it_has_changed(saved, cache, monkeypatc
     shard.write_bytes(shard.read_bytes()[:-1] + b"?")
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
     time.sleep(0.06)
+    with pytest.raises(QCompileError, match="checksum is wrong"):
+        cache.load(folder)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a ctime")
+@pytest.mark.parametrize("is_vector", [True, False])
+def test_no_byte_that_a_disk_has_spoiled_is_used(saved, cache, monkeypatch, tmp_path, is_vector):
+    shutil.copytree(saved.folder, folder := tmp_path / "artifact")
+    (shard,), task = folder.glob("weights-*"), digests.digest_task
+    monkeypatch.setattr(digests, "digest_task", lambda path: (path, task(path)[1]))  # as if its times never changed
+    monkeypatch.setattr(digests, "time", SimpleNamespace(time=lambda: time.time() + 2))
+    cache.load(folder)
+    start = 8 + int.from_bytes((whole := shard.read_bytes())[:8], "little")
+    tensors = [x for x in json.loads(whole[8:start]).values() if (len(x["shape"]) == 1) == is_vector]
+    at = start + max(tensors, key=lambda x: math.prod(x["shape"]))["data_offsets"][0]
+    shard.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    if not is_vector:
+        cache.load(folder)[0].save(tmp_path / "again")
+        assert (tmp_path / "again" / shard.name).read_bytes() == whole
+        cache.files()[0].write_bytes(b"")
     with pytest.raises(QCompileError, match="checksum is wrong"):
         cache.load(folder)
 

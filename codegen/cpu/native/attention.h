@@ -188,7 +188,7 @@ template <Storage Stored> class Attention : AttentionMemory {
       while (end_row < rows && rows_[end_row].first < start + BLOCK) end_row++;
       bool is_seen = !is_sparse;
       for (int i = 0; is_sparse && i < task.positions; i++)
-        is_seen |= Choice{queries.choices[task.position + i]}.flag(start, chosen_ + i * BLOCK);
+        is_seen |= KeyChoice{queries.choices[task.position + i]}.flag(start, chosen_ + i * BLOCK);
       if (!is_seen || first_row >= end_row) continue;
 
       const u8* block = task.block(heads_, page);

@@ -18,7 +18,7 @@ struct Queries {
   Floats in, out;  // of which this is sequence 0
   int first_slot, positions;
   bool causal;
-  Matrix choices;  // each query's `Choice`, where attention is sparse
+  Matrix choices;  // each query's `KeyChoice`, where attention is sparse
 
   int slot(int position) const { return first_slot + position * causal; }
 };

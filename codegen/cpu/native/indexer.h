@@ -10,7 +10,7 @@
 namespace qc {
 
 // A query's choice, in a row of a buffer: the number of keys, and then their slots in rising order, all as floats.
-struct Choice {
+struct KeyChoice {
   const float* row;
 
   // Sets a flag for each slot of the block at `start`. False if none of them is chosen.

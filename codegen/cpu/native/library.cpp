@@ -3,6 +3,7 @@
 #include "library.h"
 
 #include "launch.h"
+#include "score_rows.h"
 
 using namespace qc;
 
@@ -171,6 +172,8 @@ QC_EXPORT bool qc_advance(const Session* session, const Run* runs, int count, co
   });
   return true;
 }
+
+QC_EXPORT void qc_choose_best(const Rows* rows, const float* scores) { rows->choose_best(scores); }
 
 // Fills a new sequence's pages as if `length` tokens had been appended. With no `heads` it records which are `real`.
 // With `heads` it stores that layer's keys and values of the last `count` slots, each [heads][count][width].

@@ -194,7 +194,7 @@ class Linear {
   float* floats(int row) const { return reinterpret_cast<float*>(inputs_) + row * float_stride_; }
 
   const float* transformed(int row, Upcoming& upcoming) const {
-    const float* x = pictures_ ? pictures_->gather(first_patch_ + row, spare_) : x_[row];
+    const float* x = pictures_ ? parts.gather(*pictures_, first_patch_ + row, spare_) : x_[row];
     return transform_row(kernel_.prologue, layer_.operands, x, layout_.columns, spare_, row_, upcoming);
   }
 
@@ -212,7 +212,7 @@ class Linear {
         }
         RowRounder rounder(layout_, layer_.weight, row, list->end);
         errors_[row] = values ? (rounder.*parts.products[kernel_.product].round)(values, rounded(row), upcoming)
-                              : pictures_->gather_rounded(first_patch_ + row, rounder, rounded(row));
+                              : parts.gather_rounded(*pictures_, first_patch_ + row, rounder, rounded(row));
         list->end = rounder.end();
         if (row + 1 == list->end_row && !direct()) sort(*list);
       } else if (kernel_.rounds) {
@@ -245,20 +245,20 @@ class Linear {
     const int end = team_->first_task(slices, team_->id + 1);
     if (is_private()) return parts.shrink(adapter, values, layout_.columns, first, end, partials(row));
     parts.shrink(adapter, values, layout_.columns, 0, slices, partials_);
-    adapter.total(partials_, shrunk_ + row * adapter.blocks);
+    parts.total(adapter, partials_, shrunk_ + row * adapter.blocks);
   }
 
   void add_adapter(const Sums& sums) {
     const LowRank& adapter = layer_.adapter;
     if (is_shrinking_) {
       team_->wait(), is_shrinking_ = false;
-      for (int row = 0; row < rows_; row++) adapter.total(partials(row), shrunk_ + row * adapter.blocks);
+      for (int row = 0; row < rows_; row++) parts.total(adapter, partials(row), shrunk_ + row * adapter.blocks);
     }
     const int next = sums.panel + sums.panels;
     const u8* ahead = layer_.weight + layout_.tile_offset(next) + LOOK_AHEAD;
     const bool goes_on = direct() && sums.row == 0 && next < layout_.panels();
     const Upcoming upcoming = {ahead, ahead + goes_on * 4096, between_tiles(layout_, next)};
-    adapter.expand(layout_, shrunk_ + sums.row * adapter.blocks, sums, upcoming);
+    parts.expand(adapter, layout_, shrunk_ + sums.row * adapter.blocks, sums, upcoming);
   }
 
   // Short panels are checked and finished several at a time, since each of those steps waits for the one before it.

@@ -23,6 +23,7 @@ struct LowRank;
 struct Queries;
 struct Recurrence;
 struct ScanOperands;
+union Shrunk;
 
 // The functions of gemm.h for one `ProductKind`: for a whole strip of rows, and for half of one.
 struct Product {
@@ -39,6 +40,10 @@ struct Parts {
                       int rows);
   void (*scan)(const Recurrence& op, Advance advance, const ScanOperands& operands, const Team& team);
   void (*round_pixels)(Pictures& pictures, Team& team, u8* memory);
+  const float* (*gather)(const Pictures& pictures, i64 row, float* out);
+  RowError (*gather_rounded)(const Pictures& pictures, i64 row, RowRounder& rounder, RoundedSpans out);
+  void (*total)(const LowRank& adapter, const float* partials, Shrunk* shrunk);
+  void (*expand)(const LowRank& adapter, const Layout& layout, const Shrunk* shrunk, const Sums& sums, Upcoming upcoming);
   void (*shrink)(const LowRank& adapter, const float* x, int width, int first, int end, float* partials);
   Product products[ProductKind::COUNT];
 };

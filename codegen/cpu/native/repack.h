@@ -26,16 +26,15 @@ class Repacker {
     const int bits = layout_.bits;
     const u32 mask = (1u << bits) - 1;
     each_quad([&](u8* line, int shift, i64 bit, int count) {
-      u32 words[TILE] = {};
-      const u8* from = stored_.codes + first_row_ * row_bytes_ + bit / 8;
-      if (const i64 left = row_bytes_ - bit / 8; left >= 8)
-        for (int row = 0; row < rows_; row++) words[row] = load<u64>(from + row * row_bytes_) >> bit % 8;
-      else
-        for (int row = 0; row < rows_; row++) words[row] = read(from + row * row_bytes_, bit % 8, count * bits);
+      const i64 stride = row_bytes_;
+      const u8* from = stored_.codes + first_row_ * stride + (bit >> 3);
+      const bool is_whole = rows_ == TILE && stride - (bit >> 3) >= 4 && (bit & 7) + 4 * bits <= 32;
       const u32 used = ~0u >> 8 * (4 - count), here = 0x01010101u * (255u >> shift);
       for (int lane = 0; lane < TILE; lane += LANES) {
-        const U word = load<U>(words + lane);
-        U quad = {};
+        U word = {}, quad = {};
+#define QC_WORD(row) load<u32>(from + (lane + row) * stride)
+        if (is_whole) word = U{QC_EACH_LANE(QC_WORD)} >> int(bit & 7);
+        else word = read_rows(from, lane, bit & 7, count * bits);
         QC_UNROLL for (int byte = 0; byte < 4; byte++) quad |= (word >> byte * bits & mask) << 8 * byte;
         quad &= used;
         u8* to = line + 4 * lane;
@@ -82,6 +81,14 @@ class Repacker {
     u64 word = 0;
     for (int byte = 0; 8 * byte < shift + count; byte++) word |= u64(from[byte]) << 8 * byte;
     return word >> shift;
+  }
+
+  // The same for LANES rows of the tile, of which some may not exist.
+  __attribute__((noinline)) U read_rows(const u8* from, int first, int shift, int count) const {
+    u32 words[LANES] = {};
+    for (int row = first; row < min(rows_, first + LANES); row++)
+      words[row - first] = read(from + row * row_bytes_, shift, count);
+    return load<U>(words);
   }
 
   static void write(u8* to, int shift, int count, u32 value) {

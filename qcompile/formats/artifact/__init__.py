@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -128,8 +129,14 @@ def load(folder: str | os.PathLike) -> tuple[Program | SplitModel, Assets]:
     if not is_artifact(folder):
         problem = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
         raise QCompileError(f"{folder} is not a qcompile artifact: {problem}. Give a folder that save() wrote.")
-    try:
+    with _as_damage(folder):
         return _read(folder)
+
+
+@contextmanager
+def _as_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except Malformed as error:
         raise QCompileError(f"The artifact {folder} is damaged. {error}. Copy it or quantize it again.") from None
 
@@ -144,10 +151,14 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _read(folder: Path) -> tuple[Program | SplitModel, Assets]:
+    def check_again(file: FileRecord, path: Path) -> None:
+        with _as_damage(folder), _reading(file.name):
+            file.check(path)
+
     def checked(file: FileRecord) -> Shard | bytes:
         with _reading(file.name):
-            file.check(path := locate(folder, file.name))
-            return Shard(path) if is_shard(file.name) else read_small(path)
+            check_rest = None if file.check(path := locate(folder, file.name)) else partial(check_again, file, path)
+            return Shard(path, check_rest) if is_shard(file.name) else read_small(path)
 
     with _reading(MANIFEST):
         manifest = read_manifest(locate(folder, MANIFEST))

@@ -11,7 +11,7 @@ from msgspec import Meta
 from qcompile.errors import QCompileError
 from qcompile.formats.artifact import records
 from qcompile.formats.artifact.records import Malformed, Record, shown
-from qcompile.system.digests import file_digest
+from qcompile.system.digests import Recalled, file_digest
 
 MANIFEST = "qcompile.json"
 ARCHIVE = "model.pt2"  # listed in place of a graph by an ahead-of-time package
@@ -29,11 +29,13 @@ class FileRecord(Record):
     bytes: int
     sha256: str
 
-    def check(self, path: Path) -> None:
+    def check(self, path: Path) -> bool:
+        """Raise `Malformed` for a damaged file. False if only a part was read, as `Recalled` describes."""
         if (size := size_of(path)) != self.bytes:
             raise Malformed(f"it has {size:,} bytes, not {self.bytes:,}")
-        if file_digest(path) != self.sha256:
+        if (digest := file_digest(path)) != self.sha256:
             raise Malformed("its checksum is wrong")
+        return not isinstance(digest, Recalled)
 
     def is_intact(self, path: Path) -> bool:
         return path.is_file() and file_digest(path) == self.sha256

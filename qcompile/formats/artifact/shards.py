@@ -1,6 +1,6 @@
 """Read and write safetensors shards, for the artifact and for other tools' checkpoints."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from qcompile.errors import QCompileError
 from qcompile.formats.artifact.records import Malformed, shown
 from qcompile.formats.artifact.vocabulary import lookup
 from qcompile.ir.program import Constant, TensorType
+from qcompile.system.digests import is_small
 
 K = TypeVar("K")
 V = TypeVar("V", Constant, Tensor)
@@ -59,10 +60,11 @@ class Shard:
     """An open shard. It is read, not mapped, so nothing of it is resident but the tensors that are in use.
 
     It stays readable if its file is deleted or replaced, as by saving a loaded model over its own folder.
+    `check_rest` is called before the first tensor that is not small is read.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, check_rest: Callable[[], None] | None = None) -> None:
+        self.path, self._check_rest = path, check_rest
         try:
             self._file: Any = safe_open(path, "pt", backend="pread")
         except SafetensorError as error:
@@ -83,6 +85,9 @@ class Shard:
             raise Malformed(f"the tensor {shown(key)} in {self.path.name} is {found}, not {type}")
 
     def read(self, key: str, index: tuple[int | slice, ...] = ()) -> Tensor:
+        if (check := self._check_rest) and not is_small(self.type_of(key).shape):
+            check()
+            self._check_rest = None
         try:
             return self._file.get_slice(key)[index] if index else self._file.get_tensor(key)
         except (SafetensorError, OSError) as error:

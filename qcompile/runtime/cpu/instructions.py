@@ -17,7 +17,7 @@ class Code(IntEnum):
     EXPERTS = auto()  # `layer` on each piece of a, for the expert whose number b holds
     CONVOLVE = auto()  # the causal convolution `recurrence` of a
     SCAN = auto()  # the scan `recurrence`, whose five inputs are q, k, v, steps and beta
-    TOP_KEYS = auto()  # the `Choice` of native/indexer.h, for the queries a and weights b, in the cache of `heads`
+    TOP_KEYS = auto()  # the `KeyChoice` of native/indexer.h, for the queries a and weights b, in `heads`' cache
     CROSS_ATTEND = auto()  # the queries a over the fixed keys of `heads`
     ATTEND = auto()  # the queries a over the cache of `heads`, or over the keys in it that b has chosen
     APPEND = auto()  # the keys a and the values b to that cache

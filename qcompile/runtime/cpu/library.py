@@ -8,18 +8,16 @@ from ctypes import POINTER, c_bool, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
-from qcompile.codegen.cpu.part import CORE, Part
+from qcompile.codegen.cpu.part import CORE, REPACK, Part
 from qcompile.codegen.cpu.toolchain import Toolchain, load, load_threaded
 from qcompile.codegen.spec import KernelSpec
 from qcompile.errors import KernelBuildError
 from qcompile.runtime.cpu.instructions import Floats, Layer
 from qcompile.system.threads import core_count
 
-ADAPTER, INDEXER, PIXELS, REPACK, SCAN = (
-    Part(f"parts/{name}.cpp") for name in ("adapter", "indexer", "pixels", "repack", "scan")
+ADAPTER, INDEXER, PIXELS, SAMPLER, SCAN = (
+    Part(f"parts/{name}.cpp") for name in ("adapter", "indexer", "pixels", "sampler", "scan")
 )
-SAMPLER = Part("parts/sampler.cpp")
-PLAIN_REPACK = Part(REPACK.file, "QC_PLAIN")
 
 _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result of each, and its arguments
     CORE.file: {
@@ -29,6 +27,7 @@ _ENTRY_POINTS: dict[str, dict[str, tuple[Any, ...]]] = {  # by file: the result 
         "qc_scan": (None, *[c_void_p] * 8, c_int, c_int, c_int),
         "qc_open": (c_int64, c_void_p, c_int, c_int, c_int, c_int, c_void_p),
         "qc_advance": (c_bool, c_void_p, c_void_p, c_int, *[c_void_p] * 4),
+        "qc_choose_best": (None, c_void_p, c_void_p),
         "qc_restore": (None, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p, c_int, c_void_p, c_void_p),
     },
     REPACK.file: {"qc_repack": (c_bool, c_void_p, c_void_p, c_void_p, c_bool, c_int)},

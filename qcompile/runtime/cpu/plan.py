@@ -22,7 +22,7 @@ from qcompile.runtime.cpu.assembler import Assembler, Rows, Storage, Table
 from qcompile.runtime.cpu.formulas import NoInstructionError
 from qcompile.runtime.cpu.instructions import Buffer, Code, Heads, Index, Instruction, NativePlan
 from qcompile.runtime.cpu.kernel import CppKernel
-from qcompile.runtime.cpu.library import INDEXER, SAMPLER, SCAN, Library, Part, attention_part
+from qcompile.runtime.cpu.library import INDEXER, SCAN, Library, Part, attention_part
 from qcompile.runtime.cpu.recurrences import constants_of, emit_recurrence
 from qcompile.runtime.cpu.rowwise import VIEWS, largest_integer, translate
 from qcompile.runtime.cpu.states import StateLayout, fixed_heads, with_shorts
@@ -138,7 +138,7 @@ class _Planner:
             vocabulary=self._step.vocabulary,
         )
         native.held = [*code.held, instructions]
-        (library := self._kernels[0].library).need(*parts_for(native), SAMPLER)
+        (library := self._kernels[0].library).need(*parts_for(native))
         return Plan(library, native, code.buffers, self._module, self._layout.states)
 
     def _filled(self, node: Node) -> Tensor:

@@ -79,7 +79,7 @@ class NativeSampler:
     def choose(self, scores: int, generator: torch.Generator | None) -> list[int]:
         """Sample with the generator, or without one take the best tokens."""
         if generator is None:
-            self._library.qc_choose(self._address, scores, None)
+            self._library.qc_choose_best(self._address, scores)
         else:
             with DRAWING:  # or two threads could draw the same noise
                 state = generator.get_state()

@@ -33,7 +33,6 @@ class SavedWeights:
     def __init__(self, checksum: str, recipe: str) -> None:
         self._name, self._key = checksum, "\n".join([checksum, recipe, _code_digest(), torch.__version__])
         self._unread = weight_cache.read(self._name, self._key)
-        self.is_missing = self._unread is None
         self._made: list[memoryview] = []
 
     def next(self, stored: Format, experts: int, pack: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

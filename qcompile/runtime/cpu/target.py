@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qcompile.codegen.cpu.isa import Isa
 from qcompile.codegen.cpu.layout import ENCODINGS, FLOAT_TYPES, Coding, is_widened, layout_of, table_of
+from qcompile.codegen.cpu.part import PLAIN_REPACK, REPACK
 from qcompile.codegen.cpu.source import in_groups, kernel_source, rounds_activations, symbol_of
 from qcompile.codegen.cpu.toolchain import Toolchain, chosen_isa, load, next_isa
 from qcompile.codegen.spec import AttentionSpec, FloatFormat, Format, KernelSpec, LinearSpec, RowSpec, Weight, format_of
@@ -21,8 +22,6 @@ from qcompile.runtime.cpu.kernel import CppKernel
 from qcompile.runtime.cpu.library import (
     CORE,
     PIXELS,
-    PLAIN_REPACK,
-    REPACK,
     SAMPLER,
     SCAN,
     Library,
@@ -143,10 +142,11 @@ class CppTarget(Target):
     def start_step(
         self, attention: Iterable[AttentionSpec], cache_dtype: torch.dtype, *, rounds: bool, scans: bool
     ) -> None:
-        """Begin to build the parts that a step will probably need, on the core that repacking leaves idle."""
+        """Begin to build the parts that a step will probably need, beside the kernels."""
         cache_type = list(FLOAT_TYPES).index(cache_dtype) if cache_dtype in FLOAT_TYPES else 0
         bits = {(with_shorts(x, self._isa) if rounds else x).cache_bits for x in attention}
-        self._library.start(*[SCAN] * scans, *(attention_part(x, cache_type) for x in bits), SAMPLER)
+        spare = [SAMPLER] if core_count() > 2 else []  # greedy decoding does without it
+        self._library.start(*[SCAN] * scans, *(attention_part(x, cache_type) for x in bits), *spare)
 
     def _checked(self, specs: Sequence[KernelSpec]) -> list[Built]:
         built = self._built(specs)

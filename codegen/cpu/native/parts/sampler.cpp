@@ -1,26 +1,9 @@
-// The entry points that choose tokens. qcompile/runtime/cpu/sampler.py calls them.
+// The entry points that edit scores and sample tokens. qcompile/runtime/cpu/sampler.py calls them.
 #include "edits.h"
 #include "openmp.h"
-#include "sampler.h"
+#include "score_rows.h"
 
 using namespace qc;
-
-// The rows of scores that a call works on. This mirrors qcompile/runtime/cpu/sampler.py.
-struct Rows {
-  int count, width, threads;
-  Filters filters;
-  float* scratch;  // a `Choice`'s for each of the first `count` threads
-  int* tokens;     // gets the choices
-
-  // Runs `body(first, end, scratch)` for each thread's run of rows.
-  template <class Body> void share(Body body) const {
-    if (threads == 1 || count == 1) return body(0, count, scratch);
-    Team::launch(threads, [&](Team& team) {
-      const i64 parts = min(team.size, count), own = Choice::SCRATCH_ARRAYS * round_up(width, 64);
-      if (team.id < parts) body(count * team.id / parts, count * (team.id + 1) / parts, scratch + team.id * own);
-    });
-  }
-};
 
 // Changes the scores that follow texts of `length` tokens, which lie `stride` apart.
 QC_EXPORT void qc_edit(const Rows* rows, float* scores, const Edit* edit, const i64* texts, i64 stride, i64 length) {
@@ -31,14 +14,10 @@ QC_EXPORT void qc_edit(const Rows* rows, float* scores, const Edit* edit, const 
 }
 
 static void choose_by_rows(const Rows* rows, const float* scores, GeneratorState* state) {
-  GeneratorState before;  // every thread starts from it, and the one with the last row overwrites `state`
-  if (state) before = *state;
+  if (!state) return rows->choose_best(scores);
+  const GeneratorState before = *state;  // every thread starts from it, and the one with the last row overwrites `state`
   rows->share([&](i64 first, i64 end, float* scratch) __attribute__((noinline)) {
     const i64 width = rows->width;
-    if (!state) {
-      for (i64 row = first; row < end; row++) rows->tokens[row] = Choice(scores + row * width, width, scratch).best();
-      return;
-    }
     Twister noise(before);
     for (i64 row = first; row < end; row++) {
       Choice choice(scores + row * width, width, scratch);
@@ -68,13 +47,13 @@ static int sample_by_columns(const Rows& rows, const float* scores, GeneratorSta
   return is_finite ? choice.winner() : NOT_FINITE;
 }
 
-// Samples each row's token and advances the generator's `state`. With no state, it takes the best.
+// Samples each row's token and advances the generator's `state`.
 QC_EXPORT void qc_choose(const Rows* rows, const float* scores, GeneratorState* state) {
-  if (!state || rows->count > 1 || rows->threads == 1 || rows->filters.top_k) choose_by_rows(rows, scores, state);
+  if (rows->count > 1 || rows->threads == 1 || rows->filters.top_k) choose_by_rows(rows, scores, state);
   else *rows->tokens = sample_by_columns(*rows, scores, *state);
 }
 
-// The arguments of one call of `qc_choose`, for one row.
+// The arguments of one call of `qc_choose`, for one row. With no `state`, it takes the best token.
 struct Call {
   const Rows* rows;
   const float* scores;
