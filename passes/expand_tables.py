@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -128,10 +128,10 @@ def _rotated_mean(shared: Tensors) -> Tensor:
 
 def _rows(shared: Tensors) -> Tensor:
     """The table's row for each row of `low`. The last of those is all zeros, so it may go anywhere."""
-    return F.pad(shared["likely"].nonzero()[:, 0], (0, 1))
+    return torch.from_numpy(np.append(shared["likely"].numpy().nonzero()[0], 0).astype(np.int64))
 
 
 def _places(shared: Tensors) -> Tensor:
     """The row of `low` for each row of the table."""
-    counts = shared["likely"].cumsum(0)
-    return torch.where(shared["likely"].bool(), counts - 1, counts[-1])
+    counts = (likely := shared["likely"].numpy()).cumsum(dtype=np.int64)  # torch would first wake its threads
+    return torch.from_numpy(np.where(likely, counts - 1, counts[-1]))

@@ -59,11 +59,11 @@ class TieredEncoding(Encoding):
                 f"a table of {columns} columns cannot have {bits} + {low_bits} bits in groups of {group_size}"
             )
         likely, mean, scales = (shared[name] for name in cls.shared)
-        if likely.dtype != torch.uint8 or (likely > 1).any():
+        if likely.dtype != torch.uint8 or (flags := likely.cpu().numpy()).max(initial=0) > 1:
             raise EncodingError("its flags for the likely rows are not all bytes of 0 or 1")
         if not all(x.dtype == torch.float32 and x.isfinite().all() for x in (mean, scales)) or not scales.all():
             raise EncodingError("its mean and its column scales are not finite float32s, or a scale is 0")
-        return cls(rows, columns, bits, group_size, low_bits, int(likely.sum()))
+        return cls(rows, columns, bits, group_size, low_bits, int(flags.sum()))
 
     def high_part(self, tensors: Tensors) -> PackedWeight:
         return PackedWeight(self.high, {name: tensors[name] for name in self.high.tensor_types()})
