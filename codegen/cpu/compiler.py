@@ -23,11 +23,11 @@ REMEDY = (
 )
 _SYSTEMS = {"__linux__": "linux", "__APPLE__": "darwin", "_WIN32": "win32"}  # as `sys.platform` spells them
 _PROCESSORS = {"__x86_64__": "x86_64", "__aarch64__": "aarch64"}
-# Passes of -O2 that take a fifth of GCC's time, and gain little on loops that are written in vectors. ARM keeps them,
-# as it has not been timed. gemm.h needs `rerun-cse-after-loop` and `cse-follow-jumps`, and weight.h needs `tree-vrp`.
+# Passes of -O2 that take a quarter of GCC's time, and gain little on loops that are written in vectors. ARM keeps them,
+# as it has not been timed. gemm.h needs `rerun-cse-after-loop` and `cse-follow-jumps`, or it spills its sums.
 _IDLE_PASSES = (
     *("schedule-insns2", "gcse", "dse", "crossjumping", "thread-jumps", "lra-remat", "code-hoisting", "store-merging"),
-    *("tree-pre", "tree-pta", "tree-bit-ccp", "tree-tail-merge", "tree-loop-distribute-patterns"),
+    *("tree-pre", "tree-vrp", "tree-pta", "tree-bit-ccp", "tree-tail-merge", "tree-loop-distribute-patterns"),
     *("ipa-icf", "ipa-vrp", "ipa-bit-cp", "partial-inlining", "optimize-strlen", "isolate-erroneous-paths-dereference"),
 )
 _QUESTION = """

@@ -90,8 +90,9 @@ class Toolchain:
             source = zig.WINDOWS_START + source
         path = cached_source(source, ".cpp")
         headers = sorted(_includes(f'#include "{self.isa.header}"\n{source}'))
-        key = "\n".join([repr(self.compiler.command), *self.flags, source, *map(_header, headers)])
-        return cached_file(key, self.compiler.suffix, lambda output: self.compile(path, output, self.flags))
+        flags = [x for x in self.flags if x != "-fno-tree-vrp" or "weight.h" not in headers]  # whose loops gain 3%
+        key = "\n".join([repr(self.compiler.command), *flags, source, *map(_header, headers)])
+        return cached_file(key, self.compiler.suffix, lambda output: self.compile(path, output, flags))
 
     def compile(self, source: Path, output: Path, flags: Sequence[str]) -> None:
         """Run the compiler on one file, which may include the kernels' headers. It may leave files beside `output`."""
