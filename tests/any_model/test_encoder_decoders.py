@@ -186,8 +186,9 @@ def test_a_compiled_model_can_be_the_assistant():
     (model, compiled), ids = pair(t5), tokens(1, 6)
     found = compiled.generate(ids, assistant_model=copy.deepcopy(compiled), max_new_tokens=6)
     assert torch.equal(found, model.generate(ids, max_new_tokens=6)) and fallbacks(compiled)
+    copied = copy.deepcopy(compiled)  # another test reads the shared model's report
     for count in (0, 3):
-        assert torch.equal(compiled.generate(ids, prompt_lookup_num_tokens=count, max_new_tokens=6), found)
+        assert torch.equal(copied.generate(ids, prompt_lookup_num_tokens=count, max_new_tokens=6), found)
 
 
 def test_switches_in_the_config_act_as_arguments():

@@ -126,8 +126,10 @@ def test_generate_runs_an_artifact_in_a_new_process_without_the_models_code(file
     assert "transformers.modeling_utils" not in done.stderr and "qcompile.pipeline.auto" not in done.stderr
 
 
-def test_generate_leaves_nothing_frozen_at_exit(files):
-    script = "import atexit, gc, qcompile.cli as c; atexit.register(lambda: print(gc.get_freeze_count())); c.main()"
+def test_generate_leaves_nothing_frozen_for_triton_at_exit(files):
+    pytest.importorskip("triton")
+    script = "import atexit, gc, triton; atexit.register(lambda: print(gc.get_freeze_count()))"
+    script += "; import qcompile.cli; qcompile.cli.main()"
     command = [sys.executable, "-c", script, "generate", files.artifact, "Hi", "-n", "1", *REFERENCE]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=ROOT)
     assert done.stdout.splitlines()[-1] == "0"

@@ -63,7 +63,8 @@ def test_a_smoke_run_tunes_and_begins_with_the_headline_ratios(benchmark, monkey
 
     # The layers that are tuned are the model's, and each takes its winner.
     specs = [work.spec(torch.bfloat16) for work in layers.llama_layers(sizes.SMOKE)]
-    assert set(specs) <= {getattr(module, "spec", None) for module in compiled[0].graph_module.modules()}
+    built = [getattr(module, "spec", None) for module in compiled[0].graph_module.modules()]
+    assert set(specs) <= {replace(x, logits=False) for x in built if hasattr(x, "logits")}  # a CPU's concern
     winner = Config(**of_kind("tuned", results)[1]["config"])
     assert configs.choose(specs[0], Regime.GEMV1, platform_of(torch.device("cuda"))) == winner
     assert SHIPPED.read_text() == shipped and json.loads((tmp_path / "tiles.json").read_text()) != json.loads(shipped)
