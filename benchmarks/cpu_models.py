@@ -144,7 +144,7 @@ def int8_peak(narrow: bool) -> float:
 
     def rate() -> float:
         start = time.perf_counter()
-        return multiply(narrow, 1_000_000, thread_count()) / (time.perf_counter() - start)
+        return multiply(narrow, 10_000_000, thread_count()) / (time.perf_counter() - start)
 
     return max(rate() for _ in range(5))
 

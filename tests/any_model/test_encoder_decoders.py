@@ -186,9 +186,6 @@ def test_a_compiled_model_can_be_the_assistant():
     (model, compiled), ids = pair(t5), tokens(1, 6)
     found = compiled.generate(ids, assistant_model=copy.deepcopy(compiled), max_new_tokens=6)
     assert torch.equal(found, model.generate(ids, max_new_tokens=6)) and fallbacks(compiled)
-    copied = copy.deepcopy(compiled)  # another test reads the shared model's report
-    for count in (0, 3):
-        assert torch.equal(copied.generate(ids, prompt_lookup_num_tokens=count, max_new_tokens=6), found)
 
 
 def test_switches_in_the_config_act_as_arguments():
@@ -216,6 +213,13 @@ def test_the_returned_cache_is_the_originals_and_can_be_continued():
 
     assert_same(continued(pair(t5)[1]), continued(pair(t5)[0]))
     assert "gave a cache" in fallbacks(pair(t5)[1])["the decode step, for some calls"]
+
+
+def test_lookup_gives_the_same_tokens():
+    (model, compiled), ids = pair(t5), tokens(1, 6)
+    for count in (0, 3):
+        found = compiled.generate(ids, prompt_lookup_num_tokens=count, max_new_tokens=6)
+        assert torch.equal(found, model.generate(ids, max_new_tokens=6))
 
 
 def test_a_session_grows_and_the_own_code_takes_over_past_the_table_of_positions(monkeypatch, steps):
