@@ -13,8 +13,8 @@ _FIRST_WEIGHT, _MOST_WEIGHT = 12, 32  # in guesses: what the prior counts for, a
 class Drafter(ABC):
     """Guesses for a group of texts that advance together. It reads their arrays of ids, which the caller extends."""
 
-    def has_guess(self) -> bool:
-        """A quick test, which is false only if there are no `chances`."""
+    def has_guess(self, floor: float) -> bool:
+        """A quick test, which is false only if there are no `chances` above `floor`."""
         return True
 
     @abstractmethod

@@ -75,14 +75,14 @@ class Lookup(Drafter):
     def __init__(self, texts: Sequence["array[int]"], stops: Set[int], most_compared: int | None) -> None:
         self._matches, self._stops = [Match(ids, most_compared) for ids in texts], stops
 
-    def has_guess(self) -> bool:
+    def has_guess(self, floor: float) -> bool:
         for match in self._matches:  # noqa: SIM110  (this runs at every token, and a generator is slow out of cache)
-            if not match.update():
+            if not match.update() or match.chance(0) <= floor:
                 return False
         return True
 
     def chances(self, most: int, floor: float) -> list[float]:
-        if not self.has_guess():
+        if not self.has_guess(floor):
             return []
         chances, chance = [], 1.0
         for depth, token in enumerate(self._matches[0].following(most)):

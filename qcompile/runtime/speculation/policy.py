@@ -89,6 +89,7 @@ class Costs(NamedTuple):
 
     slopes: Slopes
     price: float  # of drafting one token of every text
+    fixed: float  # of a step with any drafts, beyond what is timed
     replays: bool  # after a wrong guess, the step's good tokens are run again
 
 
@@ -107,7 +108,7 @@ def best_counts(
         for group, own in enumerate(chances)
         for depth, chance in enumerate(own)
     )
-    texts, (slopes, price, replays) = width * len(chances), costs
+    texts, (slopes, price, fixed, replays) = width * len(chances), costs
     counts, rows, tokens, replayed = [0] * len(chances), texts, float(texts), 0.0
     best = 1.0, counts.copy()
     for taken, (_, group, depth) in enumerate(ranked, 1):
@@ -118,7 +119,7 @@ def best_counts(
             break
         fills_a_size = rows + width > ROWS[bisect.bisect_left(ROWS, rows)]
         if depth + 1 == len(own) if is_whole else fills_a_size or taken == len(ranked):
-            cost = 1 + slopes.at(rows) * (rows - texts + replayed) + price * (rows - texts) / texts
+            cost = 1 + fixed + slopes.at(rows) * (rows - texts + replayed) + price * (rows - texts) / texts
             if tokens / texts / cost > _LEAST_GAIN * best[0]:
                 best = tokens / texts / cost, counts.copy()
     return best

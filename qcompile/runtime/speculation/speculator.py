@@ -22,6 +22,9 @@ _ASSISTANT_PRICE = 0.1  # until it has been timed
 _PRICE_STEPS = 2048  # for which a timed price holds, if it keeps its drafter from running again
 _PLAIN_EVERY = 32  # steps, since drafts are timed against a plain step
 _PLAIN_SAMPLES, _UNTIMED = 3, 15  # the timings of plain steps that count, and the most steps between two
+# Choosing a draft, and laying out the plain step after it, lie outside a step's timing. The second is of a plain step.
+_HOST_SECONDS, _MOST_HOST_SHARE = 4e-4, 0.2
+_SURE = 0.9  # a chance that always gets a look
 _SURPRISE = 1.3  # a step that takes so much longer than expected may mean that the machine has got busy
 
 _COSTS: WeakKeyDictionary[Decoder, StepCosts] = WeakKeyDictionary()
@@ -87,6 +90,7 @@ class Speculator:
         self._costs = _COSTS.setdefault(decoder, StepCosts()) if session.is_exact else StepCosts()
         self._plain, self._since_plain = Samples(), 0  # the seconds of the latest plain steps, and the steps since
         self._untimed = 0  # the steps that may yet be skipped
+        self._fixed = self._floor = 0.0  # as in `Costs`, and the least chance that is worth a look
         self._texts = self._rows = 0  # of the present step
         self._slopes, self._began = self._costs.slopes(1), 0.0
         self.drafted = self.accepted = self._steps = 0
@@ -120,7 +124,7 @@ class Speculator:
             return False
         for group in groups:
             for drafter in group.drafters:
-                if drafter.has_guess():
+                if drafter.has_guess(self._floor):
                     return False
         self._untimed -= 1
         return True
@@ -141,7 +145,7 @@ class Speculator:
                 chances = [self._chances(group, sequences, number, floor) for group, sequences in groups.items()]
                 if not any(chances):
                     continue
-                costs = Costs(self._slopes, price, self._session.overwrites)
+                costs = Costs(self._slopes, price, self._fixed, self._session.overwrites)
                 speed, counts = best_counts(chances, texts // len(groups), costs, is_whole=source.is_whole)
                 if speed > best and any(counts):
                     best, chosen = speed, (number, {x: n for x, n in zip(groups, counts, strict=True) if n})
@@ -195,6 +199,9 @@ class Speculator:
         if not extra:
             self._plain.add(seconds, _PLAIN_SAMPLES)
             self._since_plain, self._untimed = 0, _UNTIMED * (len(self._plain) == _PLAIN_SAMPLES)
+            if not self._sources[0].is_whole:
+                self._fixed = min(_HOST_SECONDS / self._plain.median, _MOST_HOST_SHARE)
+                self._floor = min(self._texts * self._slopes.least + self._fixed, _SURE)
             return
         cost = seconds / self._plain.median
         if self._since_plain and cost > _SURPRISE * (1 + extra * self._slopes.at(self._rows)):
