@@ -28,3 +28,17 @@ QC_EXPORT double qc_multiply(bool narrow, i64 rounds, int threads) {
   Team::launch(threads, [&](Team&) { narrow ? multiply<true>(rounds) : multiply<false>(rounds); });
   return double(threads) * rounds * DOTS * 4 * LANES;
 }
+
+// The same for float32. Gives the number of products.
+QC_EXPORT double qc_multiply_floats(i64 rounds, int threads) {
+  constexpr int SUMS = REGISTERS == 32 ? 16 : 12;
+  Team::launch(threads, [&](Team&) {
+    volatile float zero = 0;
+    F sums[SUMS] = {}, x = splat(zero);
+    for (i64 round = 0; round < rounds; round++) {
+      QC_UNROLL for (F& sum : sums) pin(x), sum += x * x, pin(sum);
+    }
+    QC_UNROLL for (F sum : sums) asm volatile("" ::"m"(sum));
+  });
+  return double(threads) * rounds * SUMS * LANES;
+}
