@@ -108,8 +108,14 @@ template <const Layout& L> struct Weight {
     }
   }
 
+  // Whether one row sums the odd quads of 2-bit codes apart, and four times as large, which saves their shifts.
+  static constexpr bool lifts(int rows) {
+    return rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
+  }
+
   // The vectors of a panel whose sums with so many rows are in registers together.
   static constexpr int parts_for(int rows) {
+    if (lifts(rows) && PANEL == 4 * LANES) return 4;
     if (!HAS_DOT || 4 * rows > DOTS) return 2;
     return min(PANEL / LANES, rows == 1 && DOTS >= 16 && !TRELLIS ? 8 : 4);
   }
@@ -160,9 +166,8 @@ template <const Layout& L> struct Weight {
   template <bool Guarded, int Rows, int Parts>
   static QC_INLINE void multiply_span(Bundle (&bundles)[Parts], int span, RoundedSpans spans, i64 lead,
                                       I (&out)[Rows][Parts]) {
-    // Two sums for each vector hide the latency of a dot instruction. Without one, they save half of 2-bit codes' shifts.
-    constexpr bool LIFTS = Rows == 1 && !HAS_DOT && L.bits == 2 && L.coding == Coding::PLAIN && L.quads % 2 == 0;
-    constexpr int CHAINS = Rows * Parts == 2 && (HAS_DOT || LIFTS) ? 2 : 1;
+    constexpr bool LIFTS = lifts(Rows);
+    constexpr int CHAINS = LIFTS || (HAS_DOT && Rows * Parts == 2) ? 2 : 1;  // two hide a dot instruction's latency
     using Sum = Dot<L.dot_bits(Guarded)>;
     Sum dots[Rows][Parts][CHAINS];
     QC_UNROLL for (int part = 0; part < Parts * PREPAID; part++) {
@@ -192,15 +197,16 @@ template <const Layout& L> struct Weight {
             if constexpr (L.centre(Guarded) != 0)
               if (index % CENTRED_QUADS == 0) dot.start(x.starts(L.quads, index));
             add_quads(dot, codes[side], x.codes + 4 * index);
-            if (is_last || (index / CHAINS + QUADS_AT_ONCE) % Sum::BURST == 0) dot.settle();
+            if (!LIFTS && (is_last || (index / CHAINS + QUADS_AT_ONCE) % Sum::BURST == 0)) dot.settle();
           }
         }
       }
     }
     QC_UNROLL for (int row = 0; row < Rows; row++) {
       QC_UNROLL for (int part = 0; part < Parts; part++) {
+        if constexpr (LIFTS) dots[row][part][0].low += dots[row][part][1].low >> 2, dots[row][part][0].settle();
         out[row][part] = dots[row][part][0].total;
-        if constexpr (CHAINS == 2) out[row][part] += dots[row][part][1].total >> 2 * LIFTS;
+        if constexpr (CHAINS == 2 && !LIFTS) out[row][part] += dots[row][part][1].total;
       }
     }
   }
