@@ -24,7 +24,8 @@ struct Layer {
   int experts, fan;  // as in `LinearSpec`. The experts' weights follow each other.
   LowRank adapter;
 
-  i64 rounded_bytes() const { return kernel->layout.spans * kernel->layout.rounded_bytes(kernel->add_outliers); }  // of a row
+  // Of a row of activations.
+  i64 rounded_bytes() const { return kernel->layout.spans * kernel->layout.rounded_bytes(kernel->add_outliers); }
   int outputs() const { return kernel->layout.rows / (kernel->epilogue.gated ? 2 : 1); }
 };
 
@@ -50,19 +51,22 @@ class Linear {
       unrounded_ = own_.take<float>(float_stride_);
     }
     if (const LowRank& adapter = layer.adapter) {
-      partials_ = (is_private() ? common_ : own_).take<float>((is_private() ? rows : 1) * adapter.slices() * adapter.ranks());
+      const int floats = adapter.slices() * adapter.ranks();
+      partials_ = is_private() ? common_.take<float>(rows * floats) : own_.take<float>(floats);
       shrunk_ = prepared.take<Shrunk>(rows * adapter.blocks);
     }
     row_ = own_.take<float>(layout_.columns);
     spare_ = own_.take<float>(layout_.columns);
-    sums_ = own_.take<float>((direct() ? padded_rows() * BATCH : round_up(min(rows, tiling.block_rows), STRIP)) * PANEL);
+    const i64 runs = direct() ? padded_rows() * BATCH : round_up(min(rows, tiling.block_rows), STRIP);
+    sums_ = own_.take<float>(runs * PANEL);
     const i64 span_bytes = kernel_.rounds ? sizeof(Expanded) + layout_.width() * PANEL : layout_.width() * PANEL * 4;
     panel_ = own_.take<u8>(tiling.chunk_spans * span_bytes);
   }
 
   // Makes room for any number of rows up to `rows`.
   static void require(const Layer& layer, int rows, Workspace& workspace, i64 row_room = 0) {
-    const int direct_rows = min(rows, layer.tiling.direct_rows), counts[] = {rows, direct_rows, min(direct_rows, PRIVATE_ROWS)};
+    const int direct_rows = min(rows, layer.tiling.direct_rows);
+    const int counts[] = {rows, direct_rows, min(direct_rows, PRIVATE_ROWS)};
     for (const int some : counts) {
       const Linear measured(layer, some, nullptr, nullptr, row_room);
       workspace.require(measured.common_.used, measured.own_.used);
@@ -102,9 +106,10 @@ class Linear {
       team.barrier();
     }
     if (direct()) {
-      const i64 ahead = upcoming.next - warmed, own = team.first_task(count, team.id + 1) - team.first_task(count, team.id);
-      // It is gone by the end of the thread's share, past which nothing is wanted.
-      lead_ = {ahead, max<i64>(ceil_div(ahead, max<i64>(1, own) * layout_.spans), layout_.tile_bytes / layout_.spans / 12)};
+      // The lead is gone by the end of the thread's share, past which nothing is wanted, and sooner in a long one.
+      const i64 own = max<i64>(1, team.first_task(count, team.id + 1) - team.first_task(count, team.id));
+      const i64 ahead = upcoming.next - warmed, least_step = layout_.tile_bytes / layout_.spans / 12;
+      lead_ = {ahead, max(ceil_div(ahead, own * layout_.spans), least_step)};
       const i64 run = round_up(max<i64>(1, TASK_BYTES / (2 * layout_.tile_bytes)), batch());
       const i64 start = team.clock();
       i64 done = 0;
@@ -169,7 +174,7 @@ class Linear {
   bool guarded() const { return kernel_.add_outliers; }
 
   // With enough rows, each thread gets blocks of its own, at the price of expanding every panel. It then multiplies the
-  // rows that it has prepared, and prepares those that it has written, so that few pass from one core's cache to another's.
+  // rows that it has prepared, and prepares those that it has written, so that few pass between the cores' caches.
   int block_rows(int threads) const {
     const int blocks = ceil_div(rows_, layer_.tiling.block_rows), own = round_up(blocks, threads);
     return round_up(ceil_div(rows_, rows_ >= own * LEAST_BLOCK ? own : blocks), STRIP);
@@ -278,7 +283,8 @@ class Linear {
         lead_.shrink(layout_.spans);
         for (int row = 0; row < rows_; row++) {
           float* sums = sums_ + (row * BATCH + index) * PANEL;
-          if (!kernel_.rounds) kernel_.multiply_floats(layer_.weight, layout_.tiles_of(first + index), floats(row), sums);
+          if (!kernel_.rounds)
+            kernel_.multiply_floats(layer_.weight, layout_.tiles_of(first + index), floats(row), sums);
           if (guarded()) add_outliers(first + index, lists_[row], row, sums);
         }
       }

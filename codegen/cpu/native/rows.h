@@ -36,7 +36,9 @@ inline void normalize(const Transform& transform, const RowOperands& operands, c
                       Upcoming& upcoming) {
   F sums[CHAINS] = {}, squares[CHAINS] = {};
   if (transform.norm == Norm::LAYER)
-    each_chained(width, upcoming, [&](int i, int count, int chain) QC_LAMBDA { sums[chain] += load_some(x + i, count); });
+    each_chained(width, upcoming, [&](int i, int count, int chain) QC_LAMBDA {
+      sums[chain] += load_some(x + i, count);
+    });
   const F mean = transform.norm == Norm::LAYER ? sum_chains(sums) / float(width) : F{};
   each_chained(width, upcoming, [&](int i, int count, int chain) QC_LAMBDA {
     F centred = load_some(x + i, count) - mean;
@@ -121,7 +123,8 @@ inline void hadamard(const float* x, int width, int block, float* y, Upcoming& u
 }
 
 template <class Index>
-void gather(const float* __restrict x, const Index* __restrict order, int width, float* __restrict y, Upcoming& upcoming) {
+void gather(const float* __restrict x, const Index* __restrict order, int width, float* __restrict y,
+            Upcoming& upcoming) {
   constexpr int BITS = 8 * sizeof(Index);
   const auto pair = [&](int i) { return BITS == 16 ? load<u32>(order + i) : load<u64>(order + i); };
   Upcoming ahead = upcoming;
@@ -145,7 +148,8 @@ inline const float* transform_row(const Transform& transform, const RowOperands&
   else if (transform.gain) multiply(x, operands.gain, width, next, upcoming), x = next;
   if (transform.hadamard) hadamard(x, width, transform.hadamard, next, upcoming), x = next;
   if (!transform.permute) return x;
-  operands.short_order ? gather(x, operands.short_order, width, y, upcoming) : gather(x, operands.order, width, y, upcoming);
+  if (operands.short_order) gather(x, operands.short_order, width, y, upcoming);
+  else gather(x, operands.order, width, y, upcoming);
   return y;
 }
 
