@@ -37,7 +37,11 @@ def test_a_model_compiles_saves_over_its_open_files_and_generates(monkeypatch, t
             raise PermissionError(13, "Access is denied")
         return replace(self, target)
 
-    monkeypatch.setattr(Shard, "__init__", lambda self, path: opened.add(path.stat().st_ino) or open_shard(self, path))
+    def noting(self, path, *rest):
+        opened.add(path.stat().st_ino)
+        open_shard(self, path, *rest)
+
+    monkeypatch.setattr(Shard, "__init__", noting)
     monkeypatch.setattr(Path, "replace", refusing)
     before, loaded = sorted(tmp_path.iterdir()), qcompile.load(tmp_path)
     loaded.save(tmp_path)
