@@ -100,8 +100,10 @@ def prepare(arguments: argparse.Namespace) -> None:
     save_original(work, arguments.model)
     gguf_files(work, arguments.llama_cpp, arguments.model, ["Q4_0"])
     if not (arguments.artifact or (work / "artifact").exists()):
-        # Random weights have little to calibrate, and four short rows give them the same recipe.
-        calibration = torch.randint(100, 40000, (4, 128)) if large else arguments.calibration
+        calibration = arguments.calibration
+        if large and calibration != "self":  # four short rows give the same recipe in a few minutes
+            tokenizer = transformers.AutoTokenizer.from_pretrained(work / "original")
+            calibration = torch.stack(text_rows(Path(calibration), tokenizer, 4)[0])[:, :128]
         qcompile.compile(work / "original", calibration=calibration).save(work / "artifact")
 
 
